@@ -1,0 +1,19 @@
+# Packets pick their next link on a congested network.
+env: graphrl.tasks:Routing
+env_args: {routers: [12, 20]}
+validation_args: {routers: 30}
+algorithm:
+  name: ppo
+  frames_per_batch: 1024
+  minibatch_size: 128
+  epochs: 2
+  lr: 2.0e-3
+  gamma: 0.99
+  lmbda: 0.9
+  entropy_coeff: 0.003
+  centralized: false
+encoder: {hidden: 32, depth: 2, reverse: true}
+frames: 150_000
+num_envs: 32
+validations: 6
+validation_episodes: 16

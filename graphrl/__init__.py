@@ -1,0 +1,68 @@
+"""Graph-valued envs, PyG batches and GNN policies for TorchRL."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from graphrl.data.actions import PerEdge, PerNode, SelectEdge, SelectNode
+    from graphrl.data.batcher import GraphBatch, GraphBatcher
+    from graphrl.data.graph_spec import GraphSpec, HeteroGraphSpec
+    from graphrl.data.leaf_specs import NodeIndex
+    from graphrl.data.ragged import Ragged
+    from graphrl.envs.batched import BatchedGraphEnv
+    from graphrl.envs.check import check_env
+    from graphrl.envs.graph_env import GraphEnv
+    from graphrl.envs.protocol import Agents, Observation, Outcome
+    from graphrl.envs.random_policy import RandomPolicy
+    from graphrl.envs.returns import AgentRewardSum
+    from graphrl.envs.transforms import PackGraphs
+    from graphrl.envs.vector import vectorize
+    from graphrl.modules.actor import GraphActor
+    from graphrl.modules.critic import GraphCritic
+    from graphrl.modules.encoder import GraphEncoder
+    from graphrl.training.evaluation import Evaluation, evaluate
+    from graphrl.training.loop import train
+    from graphrl.training.ppo import PPO
+    from graphrl.training.runs import Run, load_run
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that `graphrl --help` does not wait for torch.
+_EXPORTS = {
+    "data.actions": ["PerEdge", "PerNode", "SelectEdge", "SelectNode"],
+    "data.batcher": ["GraphBatch", "GraphBatcher"],
+    "data.graph_spec": ["GraphSpec", "HeteroGraphSpec"],
+    "data.leaf_specs": ["NodeIndex"],
+    "data.ragged": ["Ragged"],
+    "envs.batched": ["BatchedGraphEnv"],
+    "envs.check": ["check_env"],
+    "envs.graph_env": ["GraphEnv"],
+    "envs.protocol": ["Agents", "Observation", "Outcome"],
+    "envs.random_policy": ["RandomPolicy"],
+    "envs.returns": ["AgentRewardSum"],
+    "envs.transforms": ["PackGraphs"],
+    "envs.vector": ["vectorize"],
+    "modules.actor": ["GraphActor"],
+    "modules.critic": ["GraphCritic"],
+    "modules.encoder": ["GraphEncoder"],
+    "training.evaluation": ["Evaluation", "evaluate"],
+    "training.loop": ["train"],
+    "training.ppo": ["PPO"],
+    "training.runs": ["Run", "load_run"],
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'graphrl' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"graphrl.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,119 @@
+"""From YAML and ``key=value`` overrides to the arguments of ``train``."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from graphrl.cli.catalog import shipped
+from graphrl.tasks.text import decode, read_bytes
+from graphrl.training.loop import train
+from graphrl.training.runs import load_algorithm
+from graphrl.training.settings import checked, require_known
+
+_SECTIONS = ("env_args", "validation_args", "algorithm", "encoder")
+_PLAIN = ("frames", "seed", "num_envs", "validations", "validation_episodes", "device", "logger")
+KEYS = ("env", *_SECTIONS, *_PLAIN)
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        names = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        for key, _ in reversed(node.value):
+            if names.count(key.value) > 1:
+                problem = f"the key {key.value!r} appears twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 takes 1e-3 for a string.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$"), None
+)
+
+
+def _parse(text: str, source: str) -> Any:
+    try:
+        return yaml.load(text.expandtabs(2), _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ValueError(f"{source}{line}: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise ValueError(f"{source} is not valid YAML: {error}") from None
+
+
+def read_config(name: str) -> dict[str, Any]:
+    """A shipped config by name, or a file."""
+    path = Path(name)
+    if not path.suffix and len(path.parts) == 1 and (name in shipped() or not path.is_file()):
+        require_known(name, shipped(), "config")
+        path = shipped()[name]
+    config = _parse(decode(path, read_bytes(path)), str(path))
+    if not isinstance(config, dict):
+        raise ValueError(f"{path} must hold keys and values, such as 'env: my_module:MyEnv'.")
+    return config
+
+
+def override(config: Mapping[str, Any], assignments: Iterable[str]) -> dict[str, Any]:
+    out = dict(config)
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise ValueError(f"Expected key=value, got {assignment!r}.")
+        *parents, last = key.split(".")
+        branch = out
+        for name in parents:
+            if not isinstance(branch.get(name) or {}, dict):
+                raise ValueError(f"Cannot set {key}: {name} is {branch[name]!r}, not a section.")
+            branch[name] = dict(branch.get(name) or {})  # a copy: the caller keeps its config
+            branch = branch[name]
+        branch[last] = _parse(text, f"The value of {key}")
+    for key in out:
+        for section in _SECTIONS:
+            if key not in KEYS and isinstance(out.get(section), dict) and key in out[section]:
+                raise ValueError(f"Unknown config key {key!r}. Did you mean '{section}.{key}'?")
+        require_known(key, KEYS, "config key")
+    return out
+
+
+def import_env(name: Any) -> Any:
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.]*:\w+", name):
+        raise ValueError(f"env must name a class or function as 'module:Class', got {name!r}.")
+    module, _, attribute = name.partition(":")
+    if "" not in sys.path:
+        sys.path.append("")  # a console script does not look in the current folder
+    try:
+        found = importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(f"Cannot import the env {name!r}: {error}.") from None
+    require_known(attribute, dir(found), f"name in {module}:")
+    return getattr(found, attribute)
+
+
+def env_maker(config: Mapping[str, Any], *sections: str) -> Callable[..., Any]:
+    """The config's env, with the arguments from the given sections."""
+    kind, arguments = import_env(config.get("env")), {}
+    for section in sections:
+        arguments |= checked(kind, config.get(section) or {}, section)
+        if "num_envs" in arguments:
+            raise ValueError(f"num_envs belongs at the top of the config, not in {section}.")
+    return functools.partial(kind, **arguments)
+
+
+def train_arguments(config: Mapping[str, Any]) -> dict[str, Any]:
+    if "frames" not in config:
+        raise ValueError("The config needs frames: how many env steps to train on.")
+    return {
+        "env": env_maker(config, "env_args"),
+        "validation": env_maker(config, "env_args", "validation_args"),
+        "algorithm": load_algorithm(config.get("algorithm") or {}),
+        "encoder": config.get("encoder"),
+        **checked(train, {key: config[key] for key in _PLAIN if key in config}, ""),
+    }

@@ -1,0 +1,90 @@
+"""Argument parsing. It imports no torch, so that help is instant."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from graphrl import __version__
+
+_USER_ERRORS = (ValueError, TypeError, LookupError, OSError, ImportError, FloatingPointError)
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = argparse.ArgumentParser(
+        prog="graphrl", description="Train and evaluate GNN policies.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, module: str, summary: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.set_defaults(module=module)
+        sub.add_argument("--traceback", action="store_true", help="show where an error arose")
+        return sub
+
+    def uses_run(sub: argparse.ArgumentParser) -> None:
+        sub.add_argument("run", type=Path, metavar="DIR", help="a run folder")
+        sub.add_argument("--checkpoint", choices=["best", "last"], default="best")
+        sub.add_argument("--seed", type=int, default=1_000_000, help="seeds episodes and sampling")
+        sub.add_argument("--trust", action="store_true", help="import the env that the run names")
+
+    train = command("train", "train", "Train a policy from a config.")
+    train.add_argument("config", metavar="NAME|FILE.yaml", help="see `graphrl list` for names")
+    train.add_argument("overrides", nargs="*", metavar="key=value", help="as in algorithm.lr=1e-3")
+    train.add_argument("--out", type=Path, metavar="DIR", help="the run folder (runs/NAME)")
+    train.add_argument("--overwrite", action="store_true", help="replace a run that is in DIR")
+
+    evaluate = command("eval", "evaluate", "Evaluate a run, on files or on new episodes.")
+    uses_run(evaluate)
+    evaluate.add_argument(
+        "inputs",
+        nargs="*",
+        metavar="FILE|key=value",
+        help="instances to solve, or changes to the env such as env_args.nodes=500",
+    )
+    evaluate.add_argument("--samples", type=int, metavar="K", help="best of K tries for each file")
+    evaluate.add_argument("--episodes", type=int, default=20, help="how many to play without files")
+    evaluate.add_argument("--json", action="store_true", help="print one JSON object a line")
+
+    command("list", "catalog", "List the shipped configs.")
+    return parser, dict(commands.choices)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else list(argv)
+    parser, commands = _parsers()
+    if not argv or argv[0] not in commands:
+        parser.parse_args(argv)  # prints the help, the version or an error, and exits
+    arguments = commands[argv[0]].parse_intermixed_args(argv[1:])
+    try:
+        importlib.import_module(f"graphrl.cli.{arguments.module}").run(arguments)
+    except KeyboardInterrupt:
+        print("graphrl: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as in `graphrl eval ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:
+        if arguments.traceback:
+            raise
+        print(f"graphrl: error: {_describe(error)}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _describe(error: Exception) -> str:
+    message = " ".join([str(error), *getattr(error, "__notes__", ())])
+    frame = error.__traceback__
+    while frame is not None and frame.tb_next is not None:
+        frame = frame.tb_next
+    origin = "" if frame is None else frame.tb_frame.f_globals.get("__name__", "")
+    if isinstance(error, OSError) or (
+        isinstance(error, _USER_ERRORS) and origin.partition(".")[0] == "graphrl"
+    ):
+        return message
+    return f"{type(error).__name__} in {origin}: {message} (--traceback shows more.)"

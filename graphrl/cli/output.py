@@ -1,0 +1,27 @@
+"""Tables for the terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+
+def table(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> Table:
+    out = Table(box=box.SIMPLE_HEAD)
+    for place, name in enumerate(columns):
+        words = all(isinstance(row[place], str) for row in rows)
+        out.add_column(Text(name), justify="left" if words else "right", overflow="fold")
+    for row in rows:
+        out.add_row(*map(_cell, row))
+    return out
+
+
+def _cell(value: Any) -> Text:
+    if isinstance(value, float):
+        value = f"{value:.4g}" if abs(value) < 1000 else f"{value:.1f}".removesuffix(".0")
+    # A name from a user's file is never markup or a terminal escape.
+    return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value)))

@@ -1,0 +1,36 @@
+"""Open a run, and the env that it names."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from graphrl import tasks
+from graphrl.cli.config import env_maker, override
+from graphrl.training.runs import Run, load_run
+
+
+def require_trust(config: dict[str, Any], trust: bool) -> None:
+    name = config["env"]
+    if name is None:
+        raise ValueError(
+            "This run does not name its env, as it was trained on a lambda or on a class in a "
+            "script. Add env=module:Class, or use the Python API."
+        )
+    if not trust and name not in [f"graphrl.tasks:{task}" for task in tasks.__all__]:
+        raise ValueError(
+            f"This run names the env {name!r}, and importing it runs its code. Pass --trust if "
+            "you trust the run."
+        )
+
+
+def open_run(arguments: Namespace, overrides: Sequence[str]) -> tuple[Run, Callable[..., Any]]:
+    for assignment in overrides:
+        if not assignment.startswith(("env=", "env_args.")):
+            key = assignment.partition("=")[0]
+            raise ValueError(f"Only env and env_args can change. Did you mean env_args.{key}?")
+    run = load_run(arguments.run, checkpoint=arguments.checkpoint)
+    config = override({key: run.config[key] for key in ("env", "env_args")}, overrides)
+    require_trust(config, arguments.trust)
+    return run, env_maker(config, "env_args")

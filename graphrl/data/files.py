@@ -1,0 +1,90 @@
+"""The container of every stored format: a safetensors file with a versioned JSON header."""
+
+from __future__ import annotations
+
+import json
+import os
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+StrPath = str | os.PathLike[str]
+
+VERSIONS = {"checkpoint": 1}
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a scratch path that replaces ``path`` in one step, and only if all went well."""
+    scratch = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        yield scratch
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_file(path: Path, kind: str, header: Any, tensors: Mapping[str, Tensor]) -> None:
+    plain: dict[str, Tensor] = {}
+    seen = set()
+    for name, tensor in tensors.items():
+        plain[name] = tensor.detach().cpu().contiguous()
+        if (memory := plain[name].untyped_storage().data_ptr()) in seen:
+            plain[name] = plain[name].clone()  # safetensors refuses tensors that share memory
+        seen.add(memory)
+    text = json.dumps(header)
+    metadata = {
+        "format": f"graphrl.{kind}",
+        "version": str(VERSIONS[kind]),
+        "header": text,
+        "crc32": _checksum(text, plain),
+    }
+    with replacing(path) as scratch:
+        scratch.touch()
+        mode = scratch.stat().st_mode
+        try:
+            save_file(plain, scratch, metadata)
+        except SafetensorError as error:
+            raise OSError(f"Cannot write {path}: {error}") from None
+        scratch.chmod(mode)  # safetensors ignores the umask
+
+
+def read_file(path: Path, kind: str) -> tuple[Any, dict[str, Tensor]]:
+    """The header, and tensors that are memory-mapped: writing to them leaves the file alone."""
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no {kind} file at {path}.")
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise ValueError(f"{path} is truncated, or is no {kind} file: {error}") from None
+    if metadata.get("format") != f"graphrl.{kind}":
+        raise ValueError(f"{path} is no graphrl {kind}: its format is {metadata.get('format')!r}.")
+    version = metadata.get("version", "")
+    if version not in map(str, range(1, VERSIONS[kind] + 1)):
+        raise ValueError(
+            f"{path} has {kind} format version {version}, and this graphrl reads up to "
+            f"{VERSIONS[kind]}. Upgrade graphrl."
+        )
+    if metadata.get("crc32") != _checksum(metadata.get("header", ""), tensors):
+        raise ValueError(f"{path} is corrupt: its checksum does not match its content.")
+    return json.loads(metadata["header"]), tensors
+
+
+def _checksum(header: str, tensors: Mapping[str, Tensor]) -> str:
+    crc = zlib.crc32(header.encode())
+    for name, tensor in sorted(tensors.items()):
+        crc = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), crc)
+        if tensor.numel():
+            crc = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, crc)
+    return f"{crc:08x}"

@@ -1,0 +1,239 @@
+"""Who acts in an env, and how, as read from its specs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torchrl.data import Bounded, Categorical, Composite, MultiCategorical, TensorSpec, Unbounded
+
+from graphrl.data.actions import PerNode, PerRow, SelectEdge, Selection, SelectNode
+from graphrl.data.batcher import as_key
+from graphrl.data.graph_spec import BaseGraphSpec, schema_of, unbatched
+from graphrl.data.schema import Field, Key, Schema, Values
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """One leaf of an action.
+
+    Attributes:
+        path: its place under ``"action"``; empty unless the action is a dict.
+        owner: for an action on the graph, the node or edge type that it is about.
+        mask_field: for a selection, the field that says which rows are legal.
+        masked: whether the observation has an ``"action_mask"`` for it.
+    """
+
+    path: Key
+    spec: TensorSpec
+    owner: Any
+    mask_field: Field | None
+    masked: bool
+
+    @cached_property
+    def values(self) -> Values:
+        """The form of one value."""
+        return Values(self.spec.row if isinstance(self.spec, PerRow) else self.spec)
+
+    @cached_property
+    def selects(self) -> bool:
+        return isinstance(self.spec, Selection)
+
+    @cached_property
+    def per_row(self) -> bool:
+        return isinstance(self.spec, PerRow)
+
+    @cached_property
+    def choices(self) -> int:
+        """The largest number of options of a categorical value; 0 for any other."""
+        row = self.values.row
+        if isinstance(row, MultiCategorical):
+            return int(row.nvec.max())
+        return int(row.space.n) if isinstance(row, Categorical) else 0
+
+    @property
+    def continuous(self) -> bool:
+        return not (self.selects or self.choices)
+
+    @property
+    def label(self) -> str:
+        return ".".join(("action", *self.path))
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Agents of one shape. The single agent that sees the whole graph has the name None."""
+
+    name: str | None
+    node_type: str | None
+    observation: TensorSpec | None
+    parts: tuple[Part, ...]
+
+    def key(self, *names: str) -> Any:
+        """The TensorDict key of one of this group's entries."""
+        key = names if self.name is None else (self.name, *names)
+        return key[0] if len(key) == 1 else key
+
+    @property
+    def label(self) -> str:
+        return "The agent" if self.name is None else f"Group {self.name!r}"
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """All that a policy needs to know about an env. No size or capacity is part of it."""
+
+    spec: BaseGraphSpec
+    key: Key
+    groups: tuple[Group, ...]
+
+    @cached_property
+    def schema(self) -> Schema:
+        return schema_of(self.spec)
+
+    @classmethod
+    def of(cls, env: Any) -> Layout:
+        if isinstance(env, Layout):
+            return env
+        if not isinstance(getattr(env, "full_observation_spec", None), Composite):
+            raise TypeError(f"Expected an instance of a TorchRL env, got {env!r}.")
+        observed, actions = env.full_observation_spec, env.full_action_spec
+        keys = [key for key, spec in observed.items(True) if isinstance(spec, BaseGraphSpec)]
+        if len(keys) != 1:
+            raise ValueError(
+                f"The env's observation_spec must hold exactly one GraphSpec, found {len(keys)}."
+            )
+        spec = unbatched(observed[keys[0]], observed.ndim).to("cpu")
+        schema = schema_of(spec)
+        groups = []
+        for name, action in actions.items():
+            if name == "action":
+                masks = _mask_paths(observed)
+                groups.append(make_group(schema, None, unbatched(action, actions.ndim), masks))
+                continue
+            slots = observed.get(name, None)
+            if not (
+                isinstance(action, Composite)
+                and isinstance(slots, Composite)
+                and "action" in action.keys()  # noqa: SIM118
+                and {"id", "node", "mask"} <= set(slots.keys())
+            ):
+                raise ValueError(
+                    f"The env's action {name!r} must be named 'action', at the root or in a "
+                    "group of slots that observes 'id', 'node' and 'mask'."
+                )
+            ndim = slots["id"].ndim
+            features = slots.get("observation", None)
+            groups.append(
+                make_group(
+                    schema,
+                    name,
+                    unbatched(action["action"], ndim),
+                    _mask_paths(slots),
+                    getattr(slots["node"], "node_type", None),
+                    None if features is None else unbatched(features, ndim).to("cpu"),
+                )
+            )
+        return cls(spec, as_key(keys[0]), tuple(groups))
+
+    def group(self, name: str | None) -> Group:
+        """The group of that name, which may be left out when there is only one."""
+        for group in self.groups:
+            if group.name == name or (name is None and len(self.groups) == 1):
+                return group
+        raise ValueError(f"group must be one of {[g.name for g in self.groups]}, got {name!r}.")
+
+    def in_keys(self, group: Group) -> list[Any]:
+        """The leaves that a module reads in order to act for ``group``."""
+        keys: list[Any] = [(*self.key, *field.key) for field in self.schema.fields]
+        if group.name is not None:
+            keys += [group.key(name) for name in ("id", "node", "mask")]
+        if group.observation is not None:
+            keys.append(group.key("observation"))
+        return keys + [group.key("action_mask", *p.path) for p in group.parts if p.masked]
+
+
+def leaves(tree: Any, path: Key = ()) -> Iterator[tuple[Key, Any]]:
+    """The leaves of nested dicts or Composites, with their paths."""
+    if isinstance(tree, Mapping | Composite):
+        for name, child in tree.items():
+            yield from leaves(child, (*path, name))
+    else:
+        yield path, tree
+
+
+def nest(by_path: Mapping[Key, Any]) -> Any:
+    """Undo ``leaves``."""
+    if () in by_path:
+        return by_path[()]
+    tree: dict[str, Any] = {}
+    for path, value in by_path.items():
+        branch = tree
+        for name in path[:-1]:
+            branch = branch.setdefault(name, {})
+        branch[path[-1]] = value
+    return tree
+
+
+def _mask_paths(observed: Composite) -> list[Key]:
+    return [path[1:] for path, _ in leaves(observed) if path[0] == "action_mask"]
+
+
+def make_group(
+    schema: Schema,
+    name: str | None,
+    action: Any,
+    masked: list[Key],
+    node_type: str | None = None,
+    observation: TensorSpec | None = None,
+) -> Group:
+    """Check an action against the graph. ``masked`` lists the parts that have a mask."""
+    user = "The action" if name is None else f"Group {name!r}"
+    node_type = None if name is None else schema.node_type(node_type, user)
+    parts = tuple(
+        _make_part(schema, user, node_type, path, spec, path in masked)
+        for path, spec in leaves(action)
+    )
+    if not parts:
+        raise ValueError(f"{user}: a dict action needs at least one part.")
+    return Group(name, node_type, observation, parts)
+
+
+def _make_part(
+    schema: Schema, user: str, node_type: str | None, path: Key, spec: Any, masked: bool
+) -> Part:
+    owner: Any = None
+    mask = None
+    if isinstance(spec, SelectNode | PerNode):
+        owner = schema.node_type(spec.owner, user)
+    elif isinstance(spec, Selection | PerRow):
+        owner = schema.edge_type(spec.owner, user)
+    if isinstance(spec, PerRow) and node_type is not None:
+        raise ValueError(
+            f"{user}: {type(spec).__name__} is for one agent that sees the whole graph. "
+            "Pass it as the env's action=, or give each agent a plain spec."
+        )
+    if isinstance(spec, SelectEdge) and node_type not in (None, owner[0]):
+        raise ValueError(f"{user} sits on {node_type!r} nodes, which no {owner} edge leaves.")
+    if isinstance(spec, Selection) and spec.mask_field is not None:
+        flags = [f for f in schema.fields if f.owner == owner and f.row.dtype == torch.bool]
+        flags = [field for field in flags if field.shape in ((), (1,))]
+        mask = next((field for field in flags if field.key[-1] == spec.mask_field), None)
+        if mask is None:
+            raise ValueError(
+                f"{user}: mask={spec.mask_field!r} must name a field of one boolean per row, "
+                "declared as Binary(1, dtype=torch.bool); "
+                f"the spec has {[field.key[-1] for field in flags]}."
+            )
+    row = spec.row if isinstance(spec, PerRow) else spec
+    continuous = isinstance(row, Bounded | Unbounded) and row.dtype.is_floating_point
+    if not (continuous or isinstance(row, Categorical) or isinstance(spec, Selection)):
+        raise ValueError(
+            f"{user}: an action is a Categorical, MultiCategorical or Binary spec, a Bounded or "
+            "Unbounded one of floats, SelectNode, SelectEdge, PerNode, PerEdge, or a dict of "
+            f"these; got {type(row).__name__}."
+        )
+    return Part(path, spec.to("cpu"), owner, mask, masked)

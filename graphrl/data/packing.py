@@ -1,0 +1,86 @@
+"""Between lazy stacks and dense TensorDicts with ``Ragged`` leaves."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from tensordict import NonTensorStack, TensorDict, TensorDictBase, lazy_stack
+from tensordict.utils import is_non_tensor
+from torch import Tensor
+
+from graphrl.data.ragged import Ragged, deduplicate
+from graphrl.data.schema import Key
+from graphrl.data.stacks import Blocks
+
+
+def pack(blocks: Blocks, given: Mapping[Key, Tensor], path: Key = ()) -> TensorDict:
+    """Stack ``blocks`` densely. ``given`` holds leaves that the caller has already packed.
+
+    Other leaves become ragged if their sizes differ, or if they belong to an agent group
+    without slots.
+    """
+    names = list(dict.fromkeys(name for td in blocks.tds for name in td.keys()))  # noqa: SIM118
+    varying = bool(path) and {"id", "node"} <= set(names) and "mask" not in names
+    out: dict[str, Any] = {}
+    for name in names:
+        key = (*path, name)
+        if key in given:
+            out[name] = given[key]
+            continue
+        values = blocks.entries(name)
+        if is_non_tensor(values[0]):
+            out[name] = _stack_objects(blocks, values)
+        elif isinstance(values[0], TensorDictBase):
+            out[name] = pack(blocks.child((name,)), given, key)
+        else:
+            out[name] = _stack_tensors(blocks, values, varying, key)
+    ndim = len(blocks.batch_size)
+    tails = {td.batch_size[own:] for td, own in zip(blocks.tds, blocks.ndims, strict=True)}
+    keep_tail = len(tails) == 1 and not any(isinstance(leaf, Ragged) for leaf in out.values())
+    batch_size = (*blocks.batch_size[:ndim], *(tails.pop() if keep_tail else ()))
+    return TensorDict(out, batch_size=batch_size, device=blocks.tds[0].device)
+
+
+def _stack_tensors(blocks: Blocks, values: list[Tensor], varying: bool, key: Key) -> Tensor:
+    plain = [(v, n) for v, n in zip(values, blocks.ndims, strict=True) if not isinstance(v, Ragged)]
+    shapes = {value.shape[ndim:] for value, ndim in plain}
+    if len(plain) == len(values) and len(shapes) == 1 and not (varying and () not in shapes):
+        stacked = blocks.dense(values)
+        return stacked.clone() if blocks.position is None else stacked
+    axes = [axis for axis, sizes in enumerate(zip(*shapes, strict=False)) if len(set(sizes)) > 1]
+    try:
+        return deduplicate(blocks.ragged(values, axes[0] if axes else 0))
+    except (ValueError, IndexError) as error:
+        raise ValueError(f"Cannot pack {'.'.join(key)!r}: {error}") from None
+
+
+def _stack_objects(blocks: Blocks, values: list[Any]) -> Any:
+    if blocks.position is None:
+        return values[0].clone()
+    steps = []
+    for value, ndim in zip(values, blocks.ndims, strict=True):
+        level = [value]
+        for _ in range(ndim):
+            level = [item for entry in level for item in entry.unbind(0)]
+        steps += [item.clone() for item in level]
+
+    def nest(position: Any) -> Any:
+        if isinstance(position, int):
+            return steps[position]
+        return NonTensorStack(*map(nest, position), stack_dim=0)
+
+    return nest(blocks.position.tolist())
+
+
+def unpack(packed: TensorDictBase) -> TensorDictBase:
+    """A lazy stack, one level per batch axis, of steps with plain tensors."""
+    if packed.ndim:
+        return lazy_stack([unpack(item) for item in packed.unbind(0)])
+    step = packed.clone()
+    for key, leaf in list(step.items(True, True)):
+        if isinstance(leaf, Ragged):
+            if leaf.ndim:
+                raise ValueError(f"Cannot unpack {key!r}: it holds several elements per step.")
+            step.set(key, leaf.concat())
+    return step

@@ -1,0 +1,199 @@
+"""The role of each field of a graph, and the checks that follow from it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torchrl.data import Bounded, Categorical, MultiCategorical, TensorSpec
+
+from graphrl.data.leaf_specs import NodeIndex
+
+Key = tuple[str, ...]
+EdgeType = tuple[str, str, str]
+Role = Literal["node", "edge", "edge_index", "context"]
+
+# A homogeneous graph is a typed graph with these two types.
+NODE = "node"
+EDGE: EdgeType = (NODE, "to", NODE)
+
+
+@dataclass(frozen=True, eq=False)
+class Values:
+    """The shape, dtype and range of a spec, for fast checks in NumPy."""
+
+    row: TensorSpec
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.row.shape)
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        return torch.empty(0, dtype=self.row.dtype).numpy().dtype
+
+    @cached_property
+    def bounds(self) -> tuple[Any, Any] | None:
+        if isinstance(self.row, MultiCategorical):
+            return 0, self.row.nvec.cpu().numpy() - 1
+        if isinstance(self.row, Categorical) and self.row.dtype != torch.bool:
+            return 0, self.row.space.n - 1
+        if isinstance(self.row, Bounded):
+            return self.row.low.cpu().numpy(), self.row.high.cpu().numpy()
+        return None
+
+    def convert(self, value: Any, name: str) -> np.ndarray:
+        """Copy ``value`` to the spec's dtype, unless that would change it."""
+        if isinstance(value, torch.Tensor):
+            value = value.detach().cpu().numpy()
+        try:
+            given = np.asarray(value)
+        except (ValueError, TypeError, RuntimeError):
+            raise ValueError(f"{name}: expected numbers in rows of one length.") from None
+        if given.dtype == self.dtype:
+            return given.copy()
+        if given.dtype.kind not in "biuf":
+            raise ValueError(f"{name}: expected numbers, got {value!r:.60}.")
+        with np.errstate(invalid="ignore", over="ignore"):
+            array = given.astype(self.dtype, order="C")
+        if self.dtype.kind != "f" and (array != given).any():
+            raise ValueError(f"{name}: expected {self.dtype}, got {given[array != given][0]}.")
+        return array
+
+    def convert_row(self, value: Any, name: str) -> np.ndarray:
+        """Convert and check a single row. Axes of size one may be missing or added."""
+        array = self.convert(value, name)
+        if array.shape != self.shape:
+            if array.squeeze().shape != tuple(size for size in self.shape if size != 1):
+                raise ValueError(
+                    f"{name}: expected shape {list(self.shape)}, got {list(array.shape)}."
+                )
+            array = array.reshape(self.shape)
+        self.check(array, name)
+        return array
+
+    def check(self, array: np.ndarray, name: str) -> None:
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            found = array[~np.isfinite(array)][0]
+            raise ValueError(f"{name}: expected finite values, got {found}.")
+        if self.bounds is not None:
+            low, high = self.bounds
+            outside = (array < low) | (array > high)
+            if outside.any():
+                raise ValueError(
+                    f"{name}: expected values from {low} to {high}, got {array[outside][0]}."
+                )
+
+
+@dataclass(frozen=True, eq=False)
+class Field(Values):
+    """One leaf of a graph. ``owner`` is its node type, its edge type, or None for context."""
+
+    key: Key
+    role: Role
+    owner: Any
+
+    @cached_property
+    def label(self) -> str:
+        return f"Graph field {'.'.join(self.key)!r}"
+
+    @cached_property
+    def dim(self) -> int:
+        """The axis along which the rows lie."""
+        return int(self.role == "edge_index")
+
+    @cached_property
+    def target(self) -> str | None:
+        """The node type that a ``NodeIndex`` field points at."""
+        return (self.row.node_type or NODE) if isinstance(self.row, NodeIndex) else None
+
+    def check_form(self, shape: tuple[int, ...], dtype: Any) -> None:
+        rows = self.role != "context"
+        if (shape[: self.dim] + shape[self.dim + rows :] != self.shape) or (
+            len(shape) != len(self.shape) + rows
+        ):
+            expected = [str(size) for size in self.shape]
+            if rows:
+                expected.insert(self.dim, "N" if self.role == "node" else "E")
+            flipped = self.dim == 1 and len(shape) == 2 and shape[1] == 2
+            raise ValueError(
+                f"{self.label}: expected shape [{', '.join(expected)}], got {list(shape)}."
+                + (" Transpose a list of pairs." if flipped else "")
+            )
+        if dtype != (self.row.dtype if isinstance(dtype, torch.dtype) else self.dtype):
+            raise ValueError(f"{self.label}: expected dtype {self.dtype}, got {dtype}.")
+
+
+class Schema:
+    """The fields of a graph spec, grouped by the type that owns them."""
+
+    def __init__(self, fields: list[Field], typed: bool) -> None:
+        self.typed = typed
+        self.nodes: dict[str, list[Field]] = {}
+        self.edges: dict[EdgeType, list[Field]] = {}
+        self.edge_index = {f.owner: f for f in fields if f.role == "edge_index"}
+        self.context = [field for field in fields if field.role == "context"]
+        for field in fields:
+            if field.role == "node":
+                self.nodes.setdefault(field.owner, []).append(field)
+        for edge_type in self.edge_index:
+            self.edges[edge_type] = [f for f in fields if f.role == "edge" and f.owner == edge_type]
+        # Nodes come first, since the other fields are checked against their counts.
+        order = ["node", "edge_index", "edge", "context"]
+        self.fields = sorted(fields, key=lambda field: order.index(field.role))
+
+    def node_type(self, name: str | None, user: str) -> str:
+        """Resolve a node type, which may be left out when there is only one."""
+        return self._resolve(name, list(self.nodes), user, "node_type")  # type: ignore[no-any-return]
+
+    def edge_type(self, name: EdgeType | None, user: str) -> EdgeType:
+        return self._resolve(name, list(self.edges), user, "edge_type")  # type: ignore[no-any-return]
+
+    def _resolve(self, name: Any, known: list[Any], user: str, argument: str) -> Any:
+        if name is None and len(known) == 1:
+            return known[0]
+        if name not in known:
+            choices = f"one of {known}" if self.typed else "None, as the graph has no types"
+            raise ValueError(f"{user}: {argument} must be {choices}; got {name!r}.")
+        return name
+
+    def check(self, graph: Mapping[Key, np.ndarray]) -> dict[Any, int]:
+        """Check one graph, and return the number of rows of each node and edge type."""
+        counts: dict[Any, int] = {}
+        for field in self.fields:
+            array = graph[field.key]
+            field.check_form(array.shape, array.dtype)
+            if field.role != "context":
+                rows = array.shape[field.dim]
+                if counts.setdefault(field.owner, rows) != rows:
+                    first = next(other for other in self.fields if other.owner == field.owner)
+                    raise ValueError(
+                        f"{field.label}: expected {counts[field.owner]} rows, as in "
+                        f"{'.'.join(first.key)!r}, got {rows}."
+                    )
+            field.check(array, field.label)
+        for field in self.fields:
+            array = graph[field.key]
+            if field.target is not None:
+                _check_nodes(field, array, -1, counts[field.target])
+            elif field.role == "edge_index":
+                source, _, target = field.owner
+                if source == target:
+                    _check_nodes(field, array, 0, counts[source])
+                else:
+                    _check_nodes(field, array[0], 0, counts[source])
+                    _check_nodes(field, array[1], 0, counts[target])
+        return counts
+
+
+def _check_nodes(field: Field, nodes: np.ndarray, low: int, count: int) -> None:
+    if nodes.size and (nodes.min() < low or nodes.max() >= count):
+        found = nodes[(nodes < low) | (nodes >= count)][0]
+        raise ValueError(
+            f"{field.label}: expected rows of this graph's {count} nodes"
+            f"{', or -1' if low else ''}, got {found}."
+        )

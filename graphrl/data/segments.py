@@ -1,0 +1,76 @@
+"""Consecutive runs of rows, and reductions over them."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+
+class Segments:
+    """A split of ``total`` rows into consecutive runs of the given lengths."""
+
+    def __init__(self, lengths: Tensor) -> None:
+        self.lengths = lengths
+        self.count = lengths.shape[0]
+        self.ptr = lengths.new_zeros(self.count + 1)
+        torch.cumsum(lengths, 0, out=self.ptr[1:])
+        self.total = int(self.ptr[-1])
+        self._last_rows: tuple[Tensor, Tensor] | None = None
+
+    @classmethod
+    def from_owner(cls, owner: Tensor, count: int) -> Segments:
+        """Build from the sorted segment number of each row."""
+        segments = cls(torch.bincount(owner, minlength=count))
+        segments.owner = owner
+        return segments
+
+    @cached_property
+    def owner(self) -> Tensor:
+        """The segment of each row, ``[total]``."""
+        return torch.repeat_interleave(self.lengths, output_size=self.total)
+
+    def spread(self, values: Tensor) -> Tensor:
+        """Repeat each segment's value for each of its rows."""
+        return values.index_select(0, self.owner)
+
+    def rows(self, starts: Tensor) -> Tensor:
+        """Number the rows of segment ``i`` from ``starts[i]``."""
+        # The fields of one node or edge type usually share their starts.
+        if self._last_rows is None or not torch.equal(self._last_rows[0], starts):
+            rows = self.spread(starts - self.ptr[:-1])
+            rows += torch.arange(self.total, device=rows.device)
+            self._last_rows = starts, rows
+        return self._last_rows[1]
+
+    def local(self) -> Tensor:
+        """Each row's place within its segment."""
+        return self.rows(torch.zeros_like(self.lengths))
+
+    def sum(self, values: Tensor) -> Tensor:
+        return values.new_zeros(self.count, *values.shape[1:]).index_add(0, self.owner, values)
+
+    def mean(self, values: Tensor) -> Tensor:
+        """The mean of ``[total, width]`` values; zero for an empty segment."""
+        return self.sum(values) / self.lengths.clamp(min=1).unsqueeze(-1)
+
+    def max(self, values: Tensor) -> Tensor:
+        """The maximum of ``[total]`` values; zero for an empty segment."""
+        out = values.new_zeros(self.count)
+        return out.scatter_reduce(0, self.owner, values, "amax", include_self=False)
+
+    def any(self, flags: Tensor) -> Tensor:
+        return self.sum(flags.long()) > 0
+
+    def argmax(self, values: Tensor) -> Tensor:
+        """The first row with each segment's maximum; ``total`` for an empty segment."""
+        best = (values == self.spread(self.max(values))).nonzero().squeeze(1)
+        out = torch.full_like(self.lengths, self.total)
+        return out.scatter_reduce(0, self.owner[best], best, "amin")
+
+    def log_softmax(self, values: Tensor) -> Tensor:
+        shifted = values - self.spread(self.max(values.detach()))
+        # A sum is at least 1 unless its segment is empty, where log(0) would spoil gradients.
+        total = self.sum(shifted.exp()) + (self.lengths == 0)
+        return shifted - self.spread(total.log())

@@ -1,0 +1,1 @@
+"""Graph environments, their vector form, transforms and checks."""

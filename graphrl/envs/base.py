@@ -1,0 +1,125 @@
+"""What all our envs share on the TorchRL side."""
+
+from __future__ import annotations
+
+import abc
+from typing import Any
+
+import torch
+from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
+from torch import Tensor
+from torchrl.envs import EnvBase
+
+from graphrl.data.actions import placeholder
+from graphrl.data.batcher import as_key
+from graphrl.data.graph_spec import packed_spec
+from graphrl.data.layout import Part, nest
+from graphrl.data.ragged import Ragged, parts
+from graphrl.data.schema import Key
+from graphrl.envs.declaration import FLAGS, Declaration
+from graphrl.envs.random_policy import RandomPolicy
+
+
+class DeclaredEnv(EnvBase):
+    """An ``EnvBase`` whose specs come from a declaration. With a batch size, it emits packed."""
+
+    def __init__(self, declared: Declaration, num_envs: int | None, device: Any = None) -> None:
+        if num_envs is not None and (not isinstance(num_envs, int) or num_envs < 1):
+            raise ValueError(f"num_envs must be a positive int, got {num_envs!r}.")
+        batch_size = () if num_envs is None else (num_envs,)
+        super().__init__(batch_size=batch_size, device=device)
+        self._declared = declared
+        observed = declared.observed.clone()
+        if batch_size:
+            observed["graph"] = packed_spec(observed["graph"])
+        specs = (observed, declared.actions, declared.rewards, declared.flags)
+        (
+            self.full_observation_spec,
+            self.full_action_spec,
+            self.full_reward_spec,
+            self.full_done_spec,
+        ) = (spec.expand(batch_size).to(device) if batch_size else spec.clone() for spec in specs)
+        self._random_policy = RandomPolicy(declared.layout)
+
+    @abc.abstractmethod
+    def _current(self) -> TensorDict:
+        """The latest observation."""
+
+    def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        """Write a uniformly random legal action."""
+        if tensordict is not None and "graph" in tensordict:
+            return self._random_policy(tensordict)
+        action = self._random_policy(self._current()).select(*self.action_keys)
+        return action if tensordict is None else tensordict.update(action)
+
+    def _read_actions(self, tensordict: TensorDictBase) -> dict[Key, Tensor]:
+        """The leaves of the action, of the right shape and type, with placeholders filled in."""
+        actions = {}
+        for group in self._declared.layout.groups:
+            batch = tuple(self.batch_size)
+            if group.name is not None:
+                batch += (self._declared.agents[group.name].capacity,)
+            for part in group.parts:
+                key = group.key("action", *part.path)
+                if (value := tensordict.get(key, None)) is None:
+                    raise KeyError(f"The action {key!r} is missing.")
+                if _is_placeholder(part, value):
+                    # In place, so that the rollout records the action that was really taken.
+                    value.copy_(self.rand_action().get(key))
+                actions[as_key(key)] = _conform(part, key, value, batch)
+        return actions
+
+    def _assemble(self, graph: dict[Key, Tensor], entries: dict[Key, Any]) -> TensorDict:
+        batch_size, device = self.batch_size, self.device
+        tree = nest({("graph", *key): value for key, value in graph.items()} | entries)
+        for name, members in self._declared.agents.items():
+            tree[name] = TensorDict(tree[name], (*batch_size, members.capacity), device)
+        for name, values in self._declared.extras.items():
+            if values is None:
+                text = tree[name]
+                wrapped = [NonTensorData(item) for item in (text if batch_size else [text])]
+                tree[name] = NonTensorStack(*wrapped) if batch_size else wrapped[0]
+        return TensorDict(tree, batch_size, device)
+
+    def _chosen(self, tensordict: TensorDictBase | None, key: str) -> Tensor:
+        """Which envs a partial ``"_reset"`` or ``"_step"`` is for."""
+        chosen = None if tensordict is None else tensordict.get(key, None)
+        if chosen is None:
+            return torch.ones(self.batch_size, dtype=torch.bool, device=self.device)
+        return chosen.reshape(self.batch_size)  # type: ignore[no-any-return]
+
+    def _post_step_mdp_hooks(
+        self, step: TensorDictBase, following: TensorDictBase
+    ) -> tuple[TensorDictBase, TensorDictBase]:
+        # step_mdp copies a life's done flags to the next root, where a newcomer may sit.
+        for name in self._declared.agents:
+            group = following.get(name)
+            for flag in FLAGS:
+                group.set(flag, torch.zeros_like(group.get(flag)))
+        return step, following
+
+
+def _is_placeholder(part: Part, value: Tensor) -> bool:
+    if part.per_row and isinstance(value, Ragged):
+        value = parts(value)[0].values
+    elif not part.selects:
+        return False
+    if value.dtype in (torch.bool, torch.uint8) or not value.numel():
+        return False
+    return bool((value == placeholder(value.dtype)).all())
+
+
+def _conform(part: Part, key: Any, value: Tensor, batch: tuple[int, ...]) -> Tensor:
+    dtype = part.spec.dtype
+    if value.is_floating_point() and not dtype.is_floating_point:
+        raise ValueError(f"The action {key!r} must have dtype {dtype}, got {value.dtype}.")
+    if part.per_row:
+        if not isinstance(value, Ragged):
+            value = Ragged.from_list(list(value) if batch else [value]).reshape(batch)
+        return value
+    shape = (*batch, *part.values.shape)
+    if value.shape != shape and value.shape != (*shape, 1):
+        raise ValueError(
+            f"The action {key!r} must have shape {list(shape)}, got {list(value.shape)}."
+        )
+    return value.detach().reshape(shape)

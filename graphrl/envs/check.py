@@ -1,0 +1,85 @@
+"""A checker for new envs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
+
+from graphrl.data.batcher import GraphBatcher
+from graphrl.data.layout import Layout, leaves
+from graphrl.envs.random_policy import RandomPolicy
+
+
+def check_env(
+    env: EnvBase | Callable[[], EnvBase], *, episodes: int = 3, max_steps: int = 10_000
+) -> None:
+    """Play random legal actions, and raise a ``ValueError`` that says how to fix any fault.
+
+    Every observation, the first included, must fit its spec and leave each agent a legal
+    action. Episodes must end, and the same seed must give the same episode. This reseeds the env.
+
+    Args:
+        env: an env with a graph spec among its observations, or a function that makes one.
+        episodes: how many episodes to play.
+        max_steps: how long an episode may run.
+    """
+    env = env if isinstance(env, EnvBase) else env()
+    for seed in range(episodes):
+        first = _episode(env, seed, max_steps)
+        if seed == 0:
+            _require_same(first, _episode(env, seed, max_steps))
+
+
+def _episode(env: EnvBase, seed: int, max_steps: int) -> list[TensorDictBase]:
+    layout, policy = Layout.of(env), RandomPolicy(env)
+    batcher = GraphBatcher(env.full_observation_spec, layout.key)
+    seen: list[TensorDictBase] = []
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        env.set_seed(seed)
+        try:
+            state = observed = env.reset()
+            while True:
+                layout.spec.validate(observed.get(layout.key))
+                batcher(observed)
+                _check_entries(env, layout, observed, rewarded=bool(seen))
+                seen.append(observed.clone())
+                if observed["done"].any():
+                    return seen
+                if len(seen) > max_steps:
+                    break
+                step = env.step(policy(state))
+                state, observed = env.step_mdp(step), step["next"]
+        except ValueError as error:
+            when = f"on step {len(seen)}" if seen else "on reset"
+            raise ValueError(f"{type(env).__name__}, {when} with seed {seed}: {error}") from error
+    raise ValueError(
+        f"{type(env).__name__}: a random episode did not end in {max_steps} steps. Pass "
+        "max_steps= to the env's constructor, or return Outcome(terminated=True) from act()."
+    )
+
+
+def _check_entries(env: EnvBase, layout: Layout, td: TensorDictBase, rewarded: bool) -> None:
+    specs = [env.full_observation_spec, env.full_done_spec] + [env.full_reward_spec] * rewarded
+    for key, spec in (leaf for composite in specs for leaf in leaves(composite)):
+        if key[: len(layout.key)] == layout.key:
+            continue
+        value = td.get(key, None)
+        if value is None:
+            raise ValueError(f"{key} is in the specs, but not in the output.")
+        if type(value) is torch.Tensor and -1 not in spec.shape:
+            if value.shape != spec.shape or not spec.is_in(value) or not value.isfinite().all():
+                raise ValueError(f"{key}: expected finite values of {spec}, got {value}.")
+
+
+def _require_same(first: list[TensorDictBase], second: list[TensorDictBase]) -> None:
+    for number, (left, right) in enumerate(zip(first, second, strict=False)):
+        for key, value in left.items(True, True):
+            if not torch.equal(value, right[key]):
+                raise ValueError(
+                    f"Two episodes with the same seed differ in {key!r} on step {number}. Draw "
+                    "all randomness from self.rng, and reset all state in new_episode()."
+                )

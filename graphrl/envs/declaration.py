@@ -1,0 +1,115 @@
+"""From an author's declaration to TorchRL's specs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torchrl.data import Categorical, Composite, NonTensor, TensorSpec, Unbounded
+
+from graphrl.data.graph_spec import BaseGraphSpec, schema_of
+from graphrl.data.layout import Group, Layout, leaves, make_group
+from graphrl.data.leaf_specs import NodeIndex, row_spec
+from graphrl.data.schema import Key, Values
+from graphrl.envs.protocol import Agents
+
+FLAGS = ("done", "terminated", "truncated")
+_TAKEN = ("graph", "action", "action_mask", "reward", "next", "collector", *FLAGS)
+
+
+class Declaration:
+    """The checked arguments of an env's constructor, and the unbatched specs that follow."""
+
+    def __init__(
+        self,
+        spec: BaseGraphSpec,
+        action: Any,
+        agents: Agents | Mapping[str, Agents] | None,
+        extras: Mapping[str, Any] | None,
+        max_steps: int | None,
+    ) -> None:
+        if (action is None) == (agents is None):
+            raise ValueError(
+                "Pass either action= (one agent that sees the whole graph) or agents=, not "
+                f"{'neither' if action is None else 'both'}."
+            )
+        if max_steps is not None and (not isinstance(max_steps, int) or max_steps < 1):
+            raise ValueError(f"max_steps must be a positive int or None, got {max_steps!r}.")
+        self.max_steps = max_steps
+        self.nested = isinstance(agents, Mapping)
+        self.agents: dict[str, Agents] = {}
+        if agents is not None:
+            self.agents = dict(agents) if isinstance(agents, Mapping) else {"agents": agents}
+            if not self.agents or not all(isinstance(a, Agents) for a in self.agents.values()):
+                raise ValueError(f"agents must be an Agents or a dict of them, got {agents!r}.")
+        names = [*self.agents, *(extras or {})]
+        for name in names:
+            if not isinstance(name, str) or name in _TAKEN or names.count(name) > 1:
+                raise ValueError(f"{name!r} cannot name a group or an extra: the name is taken.")
+
+        schema = schema_of(spec)
+        self.observed = Composite(graph=spec.clone())
+        self.actions, self.rewards, self.flags = Composite(), Composite(), _flags()
+        groups = []
+        if action is not None:
+            groups.append(make_group(schema, None, action, _masked(action)))
+            self._add(groups[0], self.observed, self.actions)
+        for name, members in self.agents.items():
+            features = members.observation
+            if features is not None:
+                features = row_spec(features, f"The observation of group {name!r}")
+            masks = _masked(members.action)
+            groups.append(
+                make_group(schema, name, members.action, masks, members.node_type, features)
+            )
+            self._add_slots(groups[-1], members.capacity, schema.typed)
+        self.team = [name for name, members in self.agents.items() if members.reward == "team"]
+        if action is not None or self.team:
+            self.rewards["reward"] = Unbounded((1,))
+        self.layout = Layout(spec.clone(), ("graph",), tuple(groups))
+
+        # An extra without Values is a Python object.
+        self.extras: dict[str, Values | None] = {}
+        for name, extra in (extras or {}).items():
+            if extra is str or isinstance(extra, NonTensor):
+                self.observed[name], self.extras[name] = NonTensor((), example_data=""), None
+            else:
+                self.observed[name] = row_spec(extra, f"Extra {name!r}")
+                self.extras[name] = Values(self.observed[name])
+
+    @staticmethod
+    def _add(group: Group, observed: Composite, actions: Composite) -> None:
+        for part in group.parts:
+            actions["action", *part.path] = part.spec.clone()
+            if part.masked:
+                observed["action_mask", *part.path] = _boolean(*part.spec.shape, part.choices)
+
+    def _add_slots(self, group: Group, capacity: int, typed: bool) -> None:
+        observed = Composite(
+            id=Unbounded((), dtype=torch.int64),
+            node=NodeIndex(group.node_type if typed else None),
+            mask=_boolean(),
+            is_init=_boolean(1),
+        )
+        if group.observation is not None:
+            observed["observation"] = group.observation
+        actions = Composite()
+        self._add(group, observed, actions)
+        self.observed[group.name] = observed.expand(capacity)
+        self.actions[group.name] = actions.expand(capacity)
+        self.rewards[group.name] = Composite(reward=Unbounded((1,))).expand(capacity)
+        self.flags[group.name] = _flags().expand(capacity)
+
+
+def _boolean(*shape: int) -> TensorSpec:
+    return Categorical(2, shape, dtype=torch.bool)
+
+
+def _flags() -> Composite:
+    return Composite({name: _boolean(1) for name in FLAGS})
+
+
+def _masked(action: Any) -> list[Key]:
+    """The parts that get a mask: the categorical ones."""
+    return [path for path, spec in leaves(action) if isinstance(spec, Categorical)]

@@ -1,0 +1,73 @@
+"""What an env's author declares and returns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+from torchrl.data import TensorSpec
+
+
+@dataclass(frozen=True)
+class Agents:
+    """A group of agents with the same kind of observation and action.
+
+    Args:
+        action: what one agent does: a TorchRL spec, ``SelectNode``, ``SelectEdge`` or a dict
+            of these.
+        capacity: the most agents that are present at once.
+        node_type: in a typed graph, the type of node that the agents sit on.
+        observation: the width or spec of each agent's own features, if it has any.
+        reward: ``"individual"`` for a reward by id, ``"team"`` for one number that all share.
+    """
+
+    action: Any
+    capacity: int
+    _: KW_ONLY
+    node_type: str | None = None
+    observation: int | TensorSpec | None = None
+    reward: Literal["individual", "team"] = "individual"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.capacity, int) or self.capacity < 1:
+            raise ValueError(f"capacity must be a positive int, got {self.capacity!r}.")
+        if self.reward not in ("individual", "team"):
+            raise ValueError(f"reward must be 'individual' or 'team', got {self.reward!r}.")
+
+
+@dataclass
+class Observation:
+    """What ``observe`` returns. With several groups, all that is by id is nested by group.
+
+    Args:
+        graph: a dict of arrays, tensors or lists, or a PyG ``Data`` or ``HeteroData``.
+        agents: the node of each present agent, by id.
+        features: each agent's own features, by id.
+        action_mask: which values of a categorical action are legal: by id in a group, and by
+            part in a dict action. What is left out is legal.
+        extras: the values of the env's ``extras``, by name.
+    """
+
+    graph: Any
+    agents: Mapping[Any, Any] | None = None
+    _: KW_ONLY
+    features: Mapping[Any, Any] | None = None
+    action_mask: Any = None
+    extras: Mapping[str, Any] | None = None
+
+
+@dataclass
+class Outcome:
+    """What ``act`` returns. With several groups, all that is by id is nested by group.
+
+    Args:
+        reward: a number for a single agent or a team, else by id. A missing reward is 0.
+        terminated: True ends the episode; a set of ids ends those agents.
+        truncated: the same for an end that says nothing of the future, such as a time limit.
+            A truncated agent must be in the next observation, where its value is read.
+    """
+
+    reward: Any = None
+    terminated: Any = False
+    truncated: Any = False

@@ -1,0 +1,39 @@
+"""Per-agent returns."""
+
+from __future__ import annotations
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.data import Composite, Unbounded
+from torchrl.envs import Transform
+
+
+class AgentRewardSum(Transform):
+    """Sums each agent's rewards over its own life, into ``(group, "episode_reward")``.
+
+    Where ``("next", group, "done")`` is true, ``("next", group, "episode_reward")`` is that life's
+    return. TorchRL's ``RewardSum`` would hand it on to the next agent in the slot.
+
+    Args:
+        group: the name of the group.
+    """
+
+    def __init__(self, group: str = "agents") -> None:
+        super().__init__()
+        self._group = group
+        self._key = (group, "episode_reward")
+
+    def transform_observation_spec(self, observation_spec: Composite) -> Composite:
+        slots = observation_spec.get(self._group, None)
+        if not isinstance(slots, Composite) or "is_init" not in slots:
+            raise ValueError(f"The env has no group of slots named {self._group!r}.")
+        observation_spec[self._key] = Unbounded(slots["is_init"].shape, device=slots.device)
+        return observation_spec
+
+    def _reset(self, tensordict: TensorDictBase, reset: TensorDictBase) -> TensorDictBase:
+        return reset.set(self._key, torch.zeros_like(reset[self._group, "is_init"]).float())
+
+    def _step(self, tensordict: TensorDictBase, following: TensorDictBase) -> TensorDictBase:
+        group = tensordict[self._group]
+        so_far = torch.where(group["mask"][..., None] & ~group["is_init"], tensordict[self._key], 0)
+        return following.set(self._key, so_far + following[self._group, "reward"])

@@ -1,0 +1,150 @@
+"""Many envs as one batched env with packed output."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torchrl.envs import EnvBase, SerialEnv, TransformedEnv
+
+from graphrl.data.ids import AgentId
+from graphrl.data.layout import Layout, leaves
+from graphrl.data.ragged import Ragged
+from graphrl.data.schema import Key
+from graphrl.envs.base import DeclaredEnv
+from graphrl.envs.episode import Frame
+from graphrl.envs.graph_env import GraphEnv, name_of
+from graphrl.envs.repeats import Repeats
+from graphrl.envs.transforms import PackGraphs
+
+
+def vectorize(make_env: Callable[..., EnvBase], num_envs: int) -> EnvBase:
+    """One env of batch size ``[num_envs]`` whose graphs are packed.
+
+    Args:
+        make_env: an env class, or a function that returns a new env. If it has a ``num_envs``
+            parameter, as a ``BatchedGraphEnv`` does, it is called once and batches itself.
+        num_envs: how many instances to step together.
+    """
+    if isinstance(make_env, EnvBase) or not callable(make_env):
+        raise TypeError(
+            "Expected an env class or a function that makes a new env, such as "
+            f"lambda: MyEnv(size=5); got an instance of {type(make_env).__name__}."
+        )
+    if not isinstance(num_envs, int) or num_envs < 1:
+        raise ValueError(f"num_envs must be a positive int, got {num_envs!r}.")
+    if "num_envs" in inspect.signature(make_env).parameters:
+        return _packed(make_env(num_envs=num_envs))
+    first = make_env()
+    Layout.of(first)
+    if first.batch_size:
+        raise ValueError(
+            "This env is batched already, so its factory must take num_envs. Pass the class, "
+            "a functools.partial of it, or lambda num_envs: MyEnv(num_envs=num_envs)."
+        )
+    if isinstance(first, GraphEnv):
+        return VectorEnv([first, *(make_env() for _ in range(num_envs - 1))])
+    first.close(raise_if_closed=False)
+    return SerialEnv(num_envs, lambda: _packed(make_env()))
+
+
+def _packed(env: EnvBase) -> EnvBase:
+    layout = Layout.of(env)
+    if layout.spec[layout.schema.fields[0].key].packed:
+        return env
+    return TransformedEnv(env, PackGraphs(layout.spec, layout.key))
+
+
+class VectorEnv(DeclaredEnv):
+    """Steps ``GraphEnv`` instances in turn, and builds one TensorDict for them all."""
+
+    def __init__(self, envs: Sequence[GraphEnv]) -> None:
+        super().__init__(envs[0]._declared, len(envs))
+        if len(set(map(id, envs))) < len(envs):
+            raise ValueError("make_env must return a new env on each call.")
+        for env in envs[1:]:
+            if env.full_observation_spec != envs[0].full_observation_spec or (
+                env.full_action_spec != envs[0].full_action_spec
+            ):
+                raise ValueError("All the envs that make_env returns must have the same specs.")
+        self.envs = list(envs)
+        self._repeats = Repeats()
+
+    def agent_name(self, id: int | torch.Tensor) -> AgentId:
+        """The id that the env used for the number found under ``"id"``."""
+        return name_of(int(id), (env._episode for env in self.envs))
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        for env in self.envs:
+            env.close(raise_if_closed=False)
+        super().close(raise_if_closed=raise_if_closed)
+
+    def _set_seed(self, seed: int | None) -> None:
+        seeds = np.random.SeedSequence(seed).generate_state(len(self.envs))
+        for env, own in zip(self.envs, seeds.tolist(), strict=True):
+            env.set_seed(own)
+
+    def _call(self, number: int, method: Callable[..., Any], *args: Any) -> Any:
+        env = self.envs[number]
+        step = env._episode.steps if args else None
+        try:
+            return method(env, *args)
+        except Exception as error:
+            error.add_note(f"In env {number}, {'on reset' if step is None else f'at step {step}'}.")
+            raise
+
+    def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDict:
+        for number, chosen in enumerate(self._chosen(tensordict, "_reset").tolist()):
+            episode = self.envs[number]._episode
+            if chosen or episode.frame is None:
+                self._call(number, episode.reset)
+        return self._current()
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDict:
+        actions = {
+            key: [element.numpy() for element in value.cpu().to_list()]
+            if isinstance(value, Ragged)
+            else value.cpu().numpy()
+            for key, value in self._read_actions(tensordict).items()
+        }
+        rewards = {
+            key: np.zeros(spec.shape, np.float32) for key, spec in leaves(self.full_reward_spec)
+        }
+        for number, chosen in enumerate(self._chosen(tensordict, "_step").tolist()):
+            if chosen:
+                own = {key: value[number] for key, value in actions.items()}
+                _, earned = self._call(number, self.envs[number]._episode.step, own)
+                for key, reward in earned.items():
+                    rewards[key][number] = reward
+        return self._emit({key: torch.from_numpy(value) for key, value in rewards.items()})
+
+    def _current(self) -> TensorDict:
+        return self._emit({})
+
+    def _emit(self, entries: dict[Key, Any]) -> TensorDict:
+        frames: list[Frame] = [frame for env in self.envs if (frame := env._episode.frame)]
+        if len(frames) < len(self.envs):
+            raise RuntimeError("Call reset() first.")
+        graph: dict[Key, torch.Tensor] = {}
+        offsets: dict[Any, torch.Tensor] = {}
+        for field in self._declared.layout.schema.fields:
+            arrays = [frame.graph[field.key] for frame in frames]
+            if field.role == "context":
+                graph[field.key] = torch.from_numpy(np.array(arrays))
+                continue
+            if field.owner not in offsets:
+                lengths = [0, *(array.shape[field.dim] for array in arrays)]
+                offsets[field.owner] = torch.from_numpy(np.cumsum(lengths))
+            values = torch.from_numpy(np.concatenate(arrays, field.dim))
+            graph[field.key] = self._repeats.pack(
+                field.key, values, offsets[field.owner], field.dim
+            )
+        for key in frames[0].entries:
+            column = [frame.entries[key] for frame in frames]
+            is_text = self._declared.extras.get(key[0], True) is None
+            entries[key] = column if is_text else torch.from_numpy(np.array(column))
+        return self._assemble(graph, entries)

@@ -1,0 +1,1 @@
+"""GNN encoders, and the TensorDict modules that act and evaluate with them."""

@@ -1,0 +1,98 @@
+"""The stochastic policy."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensordict import TensorDictBase
+from tensordict.nn import InteractionType, TensorDictModuleBase
+from tensordict.nn.probabilistic import interaction_type
+from torch import Tensor, nn
+from torchrl.envs import EnvBase
+
+from graphrl.data.layout import Layout
+from graphrl.modules.distributions import ActionDistribution, Choices, Squashed
+from graphrl.modules.heads import Head
+from graphrl.modules.memory import Memory
+from graphrl.modules.trunk import Trunk
+
+
+def exploring() -> bool:
+    """Whether to sample. We do, unless TorchRL's exploration type asks for the best action."""
+    return interaction_type() in (None, InteractionType.RANDOM)
+
+
+class GraphActor(TensorDictModuleBase):
+    """A GNN policy whose heads follow the env's action spec.
+
+    It writes ``"action"`` and ``"action_log_prob"``, under the group if there is one. It
+    samples, except under ``set_exploration_type(ExplorationType.DETERMINISTIC)``. An agent in a
+    group sees only its own node's embedding and its own features.
+
+    Args:
+        env: an env with a graph spec among its observations.
+        group: the group to act for, if the env has several.
+        encoder: a module from a PyG batch to node embeddings; by default a ``GraphEncoder``.
+        memory: give each agent a GRU state, stored as ``"memory"`` and ``"next_memory"``.
+            Gradients flow through time along the last batch axis.
+
+    Examples:
+        >>> import graphrl as gr
+        >>> from graphrl.tasks import VertexCover
+        >>> env = gr.vectorize(VertexCover, num_envs=4)
+        >>> env.rollout(3, GraphActor(env))["action_log_prob"].shape
+        torch.Size([4, 3])
+    """
+
+    def __init__(
+        self,
+        env: EnvBase,
+        *,
+        group: str | None = None,
+        encoder: nn.Module | None = None,
+        memory: bool = False,
+    ) -> None:
+        super().__init__()
+        layout = Layout.of(env)
+        self._group = own = layout.group(group)
+        self.trunk = Trunk(layout, own, encoder)
+        self.memory = Memory(self.trunk.width) if memory else None
+        self.heads = nn.ModuleList(Head(self.trunk, part) for part in own.parts)
+        # TorchRL's losses take their keys from these two.
+        self.dist_sample_keys = [own.key("action")]
+        self.log_prob_keys = [own.key("action_log_prob")]
+        self.in_keys = layout.in_keys(own)
+        self.out_keys = [own.key("action", *part.path) for part in own.parts] + self.log_prob_keys
+        if memory:
+            self.in_keys += [own.key("is_init"), own.key("next_memory")]
+            self.out_keys += [own.key("memory"), own.key("next_memory")]
+
+    def get_dist(self, tensordict: TensorDictBase) -> ActionDistribution:
+        """The distribution of the action, with one log-probability and entropy per agent."""
+        return self._dist(tensordict)[0]
+
+    def _dist(self, td: TensorDictBase) -> tuple[ActionDistribution, dict[str, Tensor]]:
+        embedded = self.trunk(td)
+        deciders, states = embedded.deciders, {}
+        if self.memory is not None:
+            states["memory"], states["next_memory"] = self.memory(deciders, embedded.agents)
+            embedded.agents = embedded.agents + states["next_memory"]
+        parts: dict[Any, Any] = {}
+        for head, part in zip(self.heads, self._group.parts, strict=True):
+            assert isinstance(head, Head)
+            if part.continuous:
+                parts[part] = Squashed(part, *head.normal(embedded))
+            else:
+                parts[part] = Choices(*head.scores(embedded))
+                deciders.require_options(part, parts[part].options)
+        return ActionDistribution(deciders, parts), states
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        dist, states = self._dist(tensordict)
+        action = dist.sample() if exploring() else dist.mode.detach()
+        outputs = {name: dist.deciders.place(state.detach()) for name, state in states.items()}
+        # Without a gradient: PPO refuses a stored log-probability that has one.
+        outputs |= {"action": action, "action_log_prob": dist.log_prob(action).detach()}
+        for name, value in outputs.items():
+            tensordict.set(self._group.key(name), value)
+        return tensordict

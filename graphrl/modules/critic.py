@@ -1,0 +1,77 @@
+"""The state value."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+from torchrl.envs import EnvBase
+
+from graphrl.data.layout import Layout
+from graphrl.modules.features import output_layer
+from graphrl.modules.trunk import Trunk
+
+
+class GraphCritic(TensorDictModuleBase):
+    """A GNN value function. It writes ``"state_value"``, which is zero in empty slots.
+
+    Args:
+        env: an env with a graph spec among its observations.
+        group: the group to evaluate, if the env has several.
+        encoder: a module from a PyG batch to node embeddings; by default a ``GraphEncoder``.
+        centralized: let each agent's value also see the pooled graph and team (MAPPO), and not
+            only its own node (IPPO).
+        pooling: ``"sum"`` adds a term for each node. That suits returns that grow with the
+            graph, as in combinatorial search.
+    """
+
+    def __init__(
+        self,
+        env: EnvBase,
+        *,
+        group: str | None = None,
+        encoder: nn.Module | None = None,
+        centralized: bool = True,
+        pooling: Literal["mean", "sum"] = "mean",
+    ) -> None:
+        super().__init__()
+        if pooling not in ("mean", "sum"):
+            raise ValueError(f"pooling must be 'mean' or 'sum', got {pooling!r}.")
+        layout = Layout.of(env)
+        own = layout.group(group)
+        self.trunk = trunk = Trunk(layout, own, encoder, pooled=centralized)
+        widths = [trunk.width, *(trunk.widths.values() if pooling == "sum" else ())]
+        self.terms = nn.ModuleList(
+            nn.Sequential(nn.Linear(width, trunk.width), nn.ReLU(), output_layer(trunk.width, 1))
+            for width in widths
+        )
+        self.register_buffer("shift", torch.zeros(()))
+        self.register_buffer("scale", torch.ones(()))
+        self.in_keys = layout.in_keys(own)
+        self.out_keys = [own.key("state_value")]
+
+    shift: Tensor
+    scale: Tensor
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        embedded = self.trunk(tensordict)
+        deciders = embedded.deciders
+        value = self.terms[0](embedded.agents)
+        for term, (name, nodes) in zip(self.terms[1:], embedded.nodes.items(), strict=False):
+            # Divided so that a graph of ordinary size starts with ordinary gradients.
+            value = value + deciders.graphs.segments[name].sum(term(nodes))[deciders.graph] / 16
+        return tensordict.set(self.out_keys[0], deciders.place(value * self.scale + self.shift))
+
+    @torch.no_grad()
+    def _rescale(self, shift: Tensor, scale: Tensor) -> None:
+        """Change the units in which the network works, and keep its outputs (PopArt)."""
+        outputs = [term[-1] for term in self.terms]  # type: ignore[index]
+        for layer in outputs:
+            layer.weight *= self.scale / scale
+            layer.bias *= self.scale / scale
+        outputs[0].bias += (self.shift - shift) / scale
+        self.shift.copy_(shift)
+        self.scale.copy_(scale)

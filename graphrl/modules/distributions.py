@@ -1,0 +1,216 @@
+"""The joint distribution of an agent's action."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+from torch.distributions import Distribution, Normal, kl_divergence, register_kl
+from torch.nn.functional import softplus
+
+from graphrl.data.layout import Part
+from graphrl.data.options import Deciders, Options
+
+_POINTS, _WEIGHTS = (torch.tensor(a).float() for a in np.polynomial.hermite_e.hermegauss(15))
+
+# Finite, so that probability times log-probability is 0 for an illegal option, not NaN.
+ILLEGAL = -1e9
+
+
+class Choices:
+    """Independent categorical choices, each over its own legal options."""
+
+    def __init__(self, options: Options, scores: Tensor) -> None:
+        self.options = options
+        self.log_probs = options.choices.log_softmax(scores)
+
+    def sample(self) -> Tensor:
+        noise = torch.empty_like(self.log_probs).exponential_().log()
+        return self.options.best(self.log_probs.detach() - noise)
+
+    def mode(self) -> Tensor:
+        return self.options.best(self.log_probs.detach())
+
+    def taken(self, action: Tensor) -> Tensor:
+        return self.options.action == self.options.choices.spread(action.reshape(-1))
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        return self.options.choices.sum(self.log_probs * self.taken(action))
+
+    def entropy(self) -> Tensor:
+        return -self.options.choices.sum(self.log_probs.exp() * self.log_probs)
+
+    def kl(self, other: Choices) -> Tensor:
+        return self.options.choices.sum(self.log_probs.exp() * (self.log_probs - other.log_probs))
+
+
+class Squashed:
+    """Independent normals; those with two finite bounds are squashed into them by tanh.
+
+    TorchRL's ``TanhNormal`` has no entropy, and cannot leave some values unbounded.
+    """
+
+    def __init__(self, part: Part, loc: Tensor, scale: Tensor) -> None:
+        self.normal = Normal(loc, scale, validate_args=False)
+        bounds = part.values.bounds or (-math.inf, math.inf)
+        self.low, self.high = (
+            torch.as_tensor(bound).to(loc).expand(part.values.shape).reshape(-1) for bound in bounds
+        )
+        self.bounded = self.high - self.low < 1e30
+        self.centre = torch.where(self.bounded, (self.high + self.low) / 2, 0.0)
+        self.radius = torch.where(self.bounded, (self.high - self.low) / 2, 1.0).clamp(min=1e-30)
+
+    def _squash(self, raw: Tensor) -> Tensor:
+        squashed = torch.where(self.bounded, self.centre + self.radius * raw.tanh(), raw)
+        return squashed.clamp(self.low, self.high)
+
+    def _log_slope(self, raw: Tensor) -> Tensor:
+        return self.bounded * (self.radius.log() + 2 * (math.log(2) - raw - softplus(-2 * raw)))
+
+    def sample(self) -> Tensor:
+        return self.draw()[0]
+
+    def draw(self) -> tuple[Tensor, Tensor]:
+        """A differentiable sample and its log-probability, exact even where tanh saturates."""
+        raw = self.normal.rsample()
+        return self._squash(raw), self.normal.log_prob(raw) - self._log_slope(raw)
+
+    def mode(self) -> Tensor:
+        return self._squash(self.normal.loc)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        action = action.reshape(self.normal.loc.shape).to(self.normal.loc.dtype)
+        unit = ((action - self.centre) / self.radius).clamp(-1 + 1e-6, 1 - 1e-6)
+        raw = torch.where(self.bounded, unit.atanh(), action)
+        return self.normal.log_prob(raw) - self._log_slope(raw)  # type: ignore[no-any-return]
+
+    def entropy(self) -> Tensor:
+        # Gauss-Hermite quadrature of the squashing term: accurate, and without sampling noise.
+        loc, scale = self.normal.loc, self.normal.scale
+        slopes = self._log_slope(loc + scale * _POINTS.to(loc)[:, None, None])
+        weights = (_WEIGHTS / _WEIGHTS.sum()).to(loc)[:, None, None]
+        return self.normal.entropy() + (weights * slopes).sum(0)  # type: ignore[no-any-return]
+
+    def kl(self, other: Squashed) -> Tensor:
+        return kl_divergence(self.normal, other.normal)
+
+
+class ActionDistribution(Distribution):
+    """The parts of an action, independent given the state, with one log-probability per agent.
+
+    The batch shape is ``[*batch]``, or ``[*batch, capacity]`` with zeros for empty slots.
+    """
+
+    arg_constraints: dict[str, Any] = {}  # noqa: RUF012
+
+    def __init__(self, deciders: Deciders, parts: dict[Part, Any]) -> None:
+        super().__init__(deciders.shape, validate_args=False)
+        self.deciders, self.parts = deciders, parts
+        self.has_rsample = all(part.continuous and not part.per_row for part in parts)
+
+    def _action(self, flat: dict[Part, Tensor]) -> Any:
+        placed = {part.path: self.deciders.place_action(part, v) for part, v in flat.items()}
+        return placed[()] if () in placed else TensorDict(placed, self.batch_shape)
+
+    def _total(self, per_value: dict[Part, Tensor]) -> Tensor:
+        total: Any = 0
+        for part, values in per_value.items():
+            per_unit = values.reshape(self.deciders.units(part), part.values.row.shape.numel()).sum(
+                1
+            )
+            total += (
+                self.deciders.graphs.segments[part.owner].sum(per_unit)
+                if part.per_row
+                else per_unit
+            )
+        return self.deciders.place(total)
+
+    def _repeat(self, draw: Any, sample_shape: Any) -> Any:
+        if not len(sample_shape):
+            return draw()
+        return torch.stack([self._repeat(draw, sample_shape[1:]) for _ in range(sample_shape[0])])
+
+    def rsample(self, sample_shape: Any = ()) -> Any:
+        return self._repeat(
+            lambda: self._action({part: dist.sample() for part, dist in self.parts.items()}),
+            sample_shape,
+        )
+
+    def sample(self, sample_shape: Any = ()) -> Any:
+        with torch.no_grad():
+            return self.rsample(sample_shape)
+
+    def rsample_and_log_prob(self, sample_shape: Any = ()) -> tuple[Any, Tensor]:
+        if len(sample_shape) or not self.has_rsample:
+            raise NotImplementedError("Only one continuous action can be drawn with gradients.")
+        drawn = {part: dist.draw() for part, dist in self.parts.items()}
+        action, log_prob = ({part: pair[i] for part, pair in drawn.items()} for i in (0, 1))
+        return self._action(action), self._total(log_prob)
+
+    @property
+    def mode(self) -> Any:
+        return self._action({part: dist.mode() for part, dist in self.parts.items()})
+
+    deterministic_sample = mode
+
+    def log_prob(self, value: Tensor | TensorDictBase) -> Tensor:
+        log_probs = {}
+        for part, dist in self.parts.items():
+            action = self.deciders.take_action(part, value.get(part.path) if part.path else value)  # type: ignore[union-attr]
+            if isinstance(dist, Choices):
+                self._require_legal(part, dist, action)
+            log_probs[part] = dist.log_prob(action)
+        return self._total(log_probs)
+
+    def _require_legal(self, part: Part, dist: Choices, action: Tensor) -> None:
+        choices = dist.options.choices
+        illegal = (choices.lengths > 0) & ~choices.any(dist.taken(action))
+        for choice in illegal.nonzero()[:, 0] if illegal.any() else ():
+            unit = choice // part.values.row.shape.numel()
+            agent = self.deciders.graphs.segments[part.owner].owner[unit] if part.per_row else unit
+            if self.deciders.alive[agent]:
+                raise ValueError(
+                    f"{self.deciders.name(agent)} has the illegal value "
+                    f"{action.reshape(-1)[choice]} for {part.label!r}. Random actions that a "
+                    "ParallelEnv draws from its spec are not recorded: use RandomPolicy(env)."
+                )
+
+    def entropy(self) -> Tensor:
+        return self._total({part: dist.entropy() for part, dist in self.parts.items()})
+
+    @cached_property
+    def logits(self) -> Tensor:
+        """For an action that is one discrete choice: log-probabilities, padded to the widest."""
+        ((part, dist), *others) = self.parts.items()
+        if others or not is_one_choice(part):
+            raise AttributeError("Only an action that is one discrete choice has logits.")
+        return padded(self.deciders, part, dist.options, dist.log_probs, ILLEGAL)
+
+    @property
+    def probs(self) -> Tensor:
+        return self.logits.exp()
+
+
+@register_kl(ActionDistribution, ActionDistribution)
+def _kl(p: ActionDistribution, q: ActionDistribution) -> Tensor:
+    pairs = zip(p.parts.items(), q.parts.values(), strict=True)
+    return p._total({part: mine.kl(theirs) for (part, mine), theirs in pairs})
+
+
+def is_one_choice(part: Part) -> bool:
+    return not (part.continuous or part.per_row) and part.values.row.shape.numel() == 1
+
+
+def padded(deciders: Deciders, part: Part, options: Options, values: Tensor, fill: float) -> Tensor:
+    """A value per option as ``[*shape, actions]``. An agent with no option gets zeros."""
+    width = part.choices
+    if part.selects:
+        lengths = deciders.graphs.segments[part.owner].lengths
+        width = max(int(lengths.max()) if len(lengths) else 0, 1)
+    table = (options.choices.lengths > 0).to(values.dtype).mul(fill).unsqueeze(1).repeat(1, width)
+    return deciders.place(table.index_put((options.choices.owner, options.action), values))

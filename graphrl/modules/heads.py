@@ -1,0 +1,69 @@
+"""From embeddings to a score per legal option, or to the parameters of a normal."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from graphrl.data.layout import Part
+from graphrl.data.options import Options
+from graphrl.modules.features import as_columns, join, output_layer, width_of
+from graphrl.modules.trunk import Embedded, Trunk
+
+
+class _Rows(nn.Module):
+    """Describes chosen nodes or edges of one type, as seen by an agent."""
+
+    def __init__(self, trunk: Trunk, owner: str | tuple[str, str, str]) -> None:
+        super().__init__()
+        self.owner = owner
+        self.ends = [owner] if isinstance(owner, str) else [owner[0], owner[2]]
+        self.fields = [] if isinstance(owner, str) else trunk.layout.schema.edges[owner]
+        inputs = sum(trunk.widths[end] for end in self.ends)
+        self.rows = nn.Linear(inputs + width_of([f.row for f in self.fields]), trunk.width)
+        self.agents = nn.Linear(trunk.width, trunk.width, bias=False)
+
+    def forward(self, embedded: Embedded, rows: Tensor, agent: Tensor) -> Tensor:
+        graphs = embedded.deciders.graphs
+        nodes = rows.unsqueeze(0)
+        if not isinstance(self.owner, str):
+            nodes = graphs.values[graphs.schema.edge_index[self.owner].key][:, rows]
+        inputs = [
+            embedded.nodes[e].index_select(0, n) for e, n in zip(self.ends, nodes, strict=True)
+        ]
+        inputs += [as_columns(field.row, graphs.values[field.key][rows]) for field in self.fields]
+        return torch.relu(
+            self.rows(join(inputs)) + self.agents(embedded.agents).index_select(0, agent)
+        )
+
+
+class Head(nn.Module):
+    """The outputs for one part of an action."""
+
+    def __init__(self, trunk: Trunk, part: Part) -> None:
+        super().__init__()
+        self.part = part
+        width = trunk.width
+        self.hidden = nn.Linear(width, width) if part.owner is None else _Rows(trunk, part.owner)
+        per_value = 1 if part.selects else part.choices or 2
+        self.out = output_layer(width, part.values.row.shape.numel() * per_value)
+
+    def _per_unit(self, embedded: Embedded) -> Tensor:
+        if self.part.owner is None:
+            return self.out(self.hidden(embedded.agents).relu())  # type: ignore[no-any-return]
+        rows = embedded.deciders.graphs.segments[self.part.owner]
+        every = torch.arange(rows.total, device=rows.ptr.device)
+        return self.out(self.hidden(embedded, every, rows.owner))  # type: ignore[no-any-return]
+
+    def scores(self, embedded: Embedded) -> tuple[Options, Tensor]:
+        """The legal options of a discrete part, and a score for each."""
+        options = embedded.deciders.options(self.part)
+        if self.part.selects:
+            hidden = self.hidden(embedded, options.source, options.choices.owner)
+            return options, self.out(hidden).squeeze(-1)
+        return options, self._per_unit(embedded).reshape(-1).index_select(0, options.source)
+
+    def normal(self, embedded: Embedded) -> tuple[Tensor, Tensor]:
+        """The location and scale of a continuous part, ``[units, values]`` each."""
+        loc, raw = self._per_unit(embedded).chunk(2, -1)
+        return loc, nn.functional.softplus(raw) + 1e-3

@@ -1,0 +1,62 @@
+"""A GRU state per agent that lasts for its life."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from graphrl.data.options import Deciders
+
+
+class Memory(nn.Module):
+    """Each step stores the state that it began with and the one that it ended with.
+
+    ``step_mdp`` carries ``"next_memory"`` over to the following step, where ``is_init`` clears
+    it. Training needs no flag to tell sequences from shuffled steps: a step continues the one
+    before it on the last batch axis exactly when their stored states match.
+    """
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.cell = nn.GRUCell(width, width)
+
+    def forward(self, deciders: Deciders, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """The state of each agent before and after this step."""
+        td, key = deciders.td, deciders.group.key
+        if td.get(key("is_init"), None) is None:
+            raise KeyError("Memory needs 'is_init'. Append TorchRL's InitTracker to the env.")
+        going = ~deciders.read("is_init").reshape(-1, 1)
+        # A step that has its action already is being replayed, not taken.
+        action = key("action", *deciders.group.parts[0].path)
+        stored = all(td.get(entry, None) is not None for entry in (action, key("memory")))
+        name = "memory" if stored else "next_memory"
+        before = torch.zeros_like(inputs)
+        if td.get(key(name), None) is not None:
+            before = torch.where(going, deciders.read(name).detach(), before)
+        elif going.any():
+            raise KeyError(f"A life is under way, but its state {key(name)!r} is missing.")
+        if stored and td.ndim and td.shape[-1] > 1:
+            return before, self._through_time(deciders, inputs, before, going)
+        return before, self.cell(inputs, before)
+
+    def _through_time(
+        self, deciders: Deciders, inputs: Tensor, before: Tensor, going: Tensor
+    ) -> Any:
+        time = deciders.td.ndim - 1
+        start = deciders.place(before).movedim(time, 0)
+        ended = deciders.td.get(deciders.group.key("next_memory")).movedim(time, 0)
+        follows = (start[1:] == ended[:-1]).all(-1, keepdim=True)
+        follows &= deciders.place(going).movedim(time, 0)[1:]
+        if not follows.any():
+            return self.cell(inputs, before)
+        steps = deciders.place(inputs).movedim(time, 0)
+        states: list[Tensor] = []
+        for t, step in enumerate(steps):
+            state = torch.where(follows[t - 1], states[-1], start[t]) if t else start[0]
+            width = state.shape[-1]
+            states.append(
+                self.cell(step.reshape(-1, width), state.reshape(-1, width)).view(state.shape)
+            )
+        return deciders.take(torch.stack(states, time))

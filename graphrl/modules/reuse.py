@@ -1,0 +1,37 @@
+"""Lets the modules of one forward pass share work on the same graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_scope: ContextVar[tuple[dict[Any, Any], bool] | None] = ContextVar("reuse", default=None)
+
+
+@contextmanager
+def reuse(*, weights_fixed: bool) -> Iterator[None]:
+    """Within this block the data is not written to, so its batches are built once.
+
+    With ``weights_fixed``, a shared encoder also runs once. That is wrong for a loss that
+    swaps target weights into its networks.
+    """
+    token = _scope.set(({}, weights_fixed))
+    try:
+        yield
+    finally:
+        _scope.reset(token)
+
+
+def once(name: str, inputs: Sequence[Any], compute: Callable[[], T], *, learned: bool = False) -> T:
+    """``compute()``, or its earlier result for these very ``inputs`` within ``reuse``."""
+    scope = _scope.get()
+    if scope is None or (learned and not scope[1]):
+        return compute()
+    key = (name, *map(id, inputs))
+    if key not in scope[0]:
+        scope[0][key] = compute(), inputs  # holding the inputs keeps their ids unique
+    return scope[0][key][0]  # type: ignore[no-any-return]

@@ -1,0 +1,169 @@
+"""The job shop as a typed graph."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torchrl.data import Binary
+
+from graphrl.data.actions import SelectNode
+from graphrl.data.files import StrPath
+from graphrl.data.graph_spec import HeteroGraphSpec
+from graphrl.envs.batched import BatchedGraphEnv
+from graphrl.envs.play import Policy
+from graphrl.envs.protocol import Observation, Outcome
+from graphrl.tasks.job_shop import instances, reference
+from graphrl.tasks.job_shop.instances import Jobs
+from graphrl.tasks.job_shop.shop import Shops
+from graphrl.tasks.sizes import Size, size_range
+from graphrl.tasks.solving import Solution, finished
+
+_WINDOW = 3
+_DELAY = 0.4
+_ON, _RUNS, _AFTER = ("op", "on", "machine"), ("machine", "runs", "op"), ("op", "after", "op")
+
+
+class JobShop(BatchedGraphEnv):
+    """Choose which operation a machine runs next, so that all jobs end soon.
+
+    The graph holds the next three operations of each job, and the machines with work left.
+    Operations without a rival start by themselves. A step costs the idle time that it adds, so
+    an episode's return is a constant less its makespan, in mean operation lengths.
+
+    Args:
+        jobs: the number of jobs in the random shops, or an inclusive range.
+        machines: the same for machines.
+        num_envs: the number of instances.
+        device: where the env's tensors are.
+    """
+
+    def __init__(
+        self,
+        jobs: Size = 10,
+        machines: Size = 10,
+        *,
+        num_envs: int = 1,
+        device: torch.device | str | None = None,
+    ) -> None:
+        spec = HeteroGraphSpec(
+            nodes={"op": {"x": 10, "legal": Binary(1, dtype=torch.bool)}, "machine": {"x": 4}},
+            edges={_ON: {}, _RUNS: {}, _AFTER: {}},
+            context={"outlook": 4},
+        )
+        action = SelectNode(mask="legal", node_type="op")
+        super().__init__(
+            spec, action=action, num_envs=num_envs, extras={"makespan": 1}, device=device
+        )
+        self._sizes = size_range(jobs, "jobs", 1), size_range(machines, "machines", 1)
+        self._given: Jobs | None = None
+        most_jobs, most_machines = (high for _, high in self._sizes)
+        self._shops = Shops(num_envs, (most_jobs, most_machines, most_machines), _DELAY, device)
+
+    def new_episodes(self, which: Tensor) -> None:
+        for number in which.nonzero()[:, 0].tolist():
+            sizes = (int(self.rng.integers(*size, endpoint=True)) for size in self._sizes)
+            self._shops.load_instance(number, self._given or instances.generate(self.rng, *sizes))
+        shops = self._shops
+        total = shops.duration.sum((1, 2)).clamp(min=1)
+        self._unit = (total / shops.length.sum(1)).unsqueeze(1)
+
+    def _mean_end(self) -> Tensor:
+        """When the machines would end on average if they never idled again; at last, the end."""
+        shops = self._shops
+        ends = shops.free + shops.load
+        mean = ends.sum(1) / (ends > 0).sum(1).clamp(min=1)
+        return mean.where(shops.waiting.any(1), ends.amax(1))
+
+    def observe(self) -> Observation:
+        shops, unit = self._shops, self._unit
+        legal, now = shops.conflict()
+        places = torch.arange(_WINDOW, device=now.device)
+        step = shops.next.unsqueeze(-1) + places
+        shown = step < shops.length.unsqueeze(-1)
+        step = step.clamp(max=shops.machine.shape[2] - 1)
+        machine, duration = (
+            shops.machine.gather(2, step),
+            shops.duration.gather(2, step) / unit[:, None],
+        )
+
+        # Times count from now, in mean operation lengths.
+        free, ready = ((t - now).clamp(min=0) / unit for t in (shops.free, shops.ready))
+        starts = []
+        for place in range(_WINDOW):
+            starts.append(ready.maximum(free.gather(1, machine[..., place])))
+            ready = starts[-1] + duration[..., place]
+        start = torch.stack(starts, -1)
+        work, load = shops.work / unit, shops.load / unit
+        job_end, machine_end = (starts[0] + work) * shown[..., 0], free + load
+        bounds = job_end.amax(1, keepdim=True), machine_end.amax(1, keepdim=True)
+        bound = bounds[0].maximum(bounds[1]).clamp(min=1e-3)
+        left = shops.length - shops.next
+
+        shop, job, place = self._ops = shown.nonzero(as_tuple=True)
+        per_op = [duration, start / 2, (start + duration) / 3, (places == 0).expand_as(start)]
+        per_job = [work / bound, (bound - job_end) / 4, left / 10, work / left.clamp(min=1)]
+        per_op += [feature.unsqueeze(-1).expand_as(start) for feature in per_job]
+        per_machine = [free, load / bound, (bound - machine_end) / 4, shops.waiting / 10]
+        per_op += [per_machine[i].gather(1, machine.flatten(1)).view_as(start) for i in (1, 2)]
+
+        busy = shops.waiting > 0
+        op = torch.arange(len(shop), device=now.device)
+        on = torch.stack([op, (busy.view(-1).cumsum(0) - 1).view_as(busy)[shop, machine[shown]]])
+        later = op[place > 0]
+        idle = bound - (self._mean_end().unsqueeze(1) - now) / unit
+        graph = {
+            "op": {
+                "x": torch.stack(per_op, -1)[shown],
+                "legal": legal[shop, job] & (place == 0),
+                "batch": shop,
+            },
+            "machine": {"x": torch.stack(per_machine, -1)[busy], "batch": busy.nonzero()[:, 0]},
+            _ON: {"edge_index": on},
+            _RUNS: {"edge_index": on.flip(0)},
+            _AFTER: {"edge_index": torch.stack([later, later - 1])},
+            "outlook": torch.cat([bounds[0] / bound, bounds[1] / bound, bound / 15, idle / 4], 1),
+        }
+        return Observation(graph, extras={"makespan": shops.free.amax(1)})
+
+    def act(self, action: Tensor) -> Outcome:
+        before = self._mean_end()
+        self._shops.dispatch(self._ops[0][action], self._ops[1][action])
+        self._shops.dispatch_unopposed()
+        reward = (before - self._mean_end()) / self._unit[:, 0]
+        return Outcome(reward=reward, terminated=~self._shops.waiting.any(1))
+
+    @classmethod
+    def solve(
+        cls, policy: Policy, instance: Jobs | StrPath, *, samples: int | None = None, seed: int = 0
+    ) -> Solution:
+        """Each job's start times, beside the makespan of the most-work-remaining rule.
+
+        Args:
+            policy: a policy for this env.
+            instance: for each job, a list of ``(machine, duration)`` with machines from 0; or a
+                file in the OR-Library or Taillard layout.
+            samples: keep the best of this many sampled schedules. None builds one, greedily.
+            seed: seeds the sampling.
+        """
+        jobs = instance if isinstance(instance, list) else instances.read(Path(instance))
+        numbers = [number for job in jobs for operation in job for number in operation]
+        if not numbers or any(int(number) != number or number < 0 for number in numbers):
+            raise ValueError("A shop needs operations, each a pair of whole numbers from 0.")
+        jobs = [[(int(machine), int(length)) for machine, length in job] for job in jobs]
+        width = max(*map(len, jobs), int(max(numbers[::2])) + 1)
+        started = time.perf_counter()
+
+        def make_env(count: int) -> JobShop:
+            env = cls(len(jobs), width, num_envs=count)
+            env._given = jobs
+            return env
+
+        ends = finished(make_env, policy, samples, seed, len(numbers))
+        _, table = min((int(e._shops.free[i].max()), e._shops.start[i].tolist()) for e, i in ends)
+        starts = [times[: len(job)] for times, job in zip(table, jobs, strict=True)]
+        seconds = time.perf_counter() - started
+        baseline = reference.check(jobs, reference.most_work_remaining(jobs))
+        return Solution(reference.check(jobs, starts), starts, seconds, baseline)

@@ -1,0 +1,47 @@
+"""The checker and the dispatching rule."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from itertools import pairwise
+
+from graphrl.tasks.job_shop.instances import Jobs
+
+
+def check(jobs: Jobs, starts: list[list[int]]) -> int:
+    """The makespan of a schedule. Raises unless it is feasible."""
+    if list(map(len, jobs)) != list(map(len, starts)):
+        raise ValueError("A schedule needs one start time for each operation.")
+    busy, makespan = defaultdict(list), 0
+    for number, (job, times) in enumerate(zip(jobs, starts, strict=True)):
+        ready = 0
+        for (machine, duration), start in zip(job, times, strict=True):
+            if start < ready:
+                raise ValueError(f"Job {number} starts an operation at {start}, before {ready}.")
+            ready = start + duration
+            busy[machine].append((start, ready))
+        makespan = max(makespan, ready)
+    for machine, spans in busy.items():
+        for (_, end), (start, _) in pairwise(sorted(spans)):
+            if start < end:
+                raise ValueError(f"Machine {machine} runs two operations at time {start}.")
+    return makespan
+
+
+def most_work_remaining(jobs: Jobs) -> list[list[int]]:
+    """Of the operations that can start soonest, start the one whose job has most work left."""
+    starts: list[list[int]] = [[] for _ in jobs]
+    ready = [0] * len(jobs)
+    work = [sum(duration for _, duration in job) for job in jobs]
+    free: dict[int, int] = defaultdict(int)
+    for _ in range(sum(map(len, jobs))):
+        start, _, number = min(
+            (max(ready[j], free[job[len(starts[j])][0]]), -work[j], j)
+            for j, job in enumerate(jobs)
+            if len(starts[j]) < len(job)
+        )
+        machine, duration = jobs[number][len(starts[number])]
+        starts[number].append(start)
+        ready[number] = free[machine] = start + duration
+        work[number] -= duration
+    return starts

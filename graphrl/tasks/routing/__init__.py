@@ -1,0 +1,1 @@
+"""Packet routing over congested links."""

@@ -1,0 +1,97 @@
+"""The dynamics of routing."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from graphrl.data.actions import SelectEdge
+from graphrl.data.graph_spec import HeteroGraphSpec
+from graphrl.envs.graph_env import GraphEnv
+from graphrl.envs.protocol import Agents, Observation, Outcome
+from graphrl.tasks.routing import instances, reference
+from graphrl.tasks.sizes import Size, size_range
+
+_LINK, _HOP = ("router", "link", "router"), ("packet", "hop", "router")
+
+
+class Routing(GraphEnv):
+    """Each packet picks a link out of its router. A link carries one packet a tick, the oldest.
+
+    The others stay, and pick again. A packet pays 1 for each tick until it is delivered. It is
+    a node with an edge for each link that it can take, since what a link is worth depends on
+    the packet's destination.
+
+    Args:
+        routers: the size of the random networks, or an inclusive range.
+        load: the chance that a flow sends a packet on a tick. At 1, one flow fills a link.
+        ticks: how long the flows send. The episode is truncated after four times as long.
+    """
+
+    baseline = staticmethod(reference.shortest_path)
+
+    def __init__(self, routers: Size = (12, 20), load: float = 0.9, ticks: int = 20) -> None:
+        self._sizes = size_range(routers, "routers", 5)
+        if not 0 <= load <= 1 or ticks < 1:
+            raise ValueError(f"load must be from 0 to 1 and ticks positive: {load}, {ticks}.")
+        spec = HeteroGraphSpec(
+            nodes={"packet": {"x": 2}, "router": {"x": 2}},
+            edges={_LINK: {}, _HOP: {"edge_attr": 5}},
+        )
+        agents = Agents(SelectEdge(edge_type=_HOP), self._sizes[1] // 3 * ticks, node_type="packet")
+        extras = {"delay": 1, "delivered": 1}
+        super().__init__(spec, agents=agents, extras=extras, max_steps=4 * ticks + 20)
+        self._load, self._ticks = load, ticks
+
+    def new_episode(self) -> None:
+        routers = int(self.rng.integers(*self._sizes, endpoint=True))
+        self._network = instances.generate(self.rng, routers, self._load, self._ticks)
+        self._born, self._at, self._to = self._network.packets.T.copy()
+        self._tick = self._waited = 0
+
+    def observe(self) -> Observation:
+        linked, hops, _ = self._network
+        self._packets = np.flatnonzero((self._born <= self._tick) & (self._at != self._to))
+        at, to = self._at[self._packets], self._to[self._packets]
+        packet, self._ahead = linked[at].nonzero()
+        left = hops[at, to]
+        progress = left[packet] - hops[self._ahead, to[packet]]
+
+        # How much each link is wanted: a packet spreads one vote over its shortest ways.
+        votes = np.zeros((len(at), len(linked)))
+        votes[packet, self._ahead] = progress > 0
+        votes /= np.maximum(votes.sum(1, keepdims=True), 1)
+        elders = np.tril(at[:, None] == at, -1)
+        demand = np.zeros(linked.shape)
+        np.add.at(demand, at, votes)
+        onward = linked[self._ahead] & (hops[to[packet]] < (left[packet] - progress)[:, None])
+        next_wait = np.where(onward, demand[self._ahead], np.inf).min(1)
+        features = [
+            progress,
+            np.log1p((elders @ votes)[packet, self._ahead]),
+            np.log1p(demand[at[packet], self._ahead]),
+            np.log1p(np.nan_to_num(next_wait, posinf=0)),
+            np.log1p(onward.sum(1)),
+        ]
+        queue = demand.sum(1)
+        graph = {
+            "packet": {"x": np.column_stack([left / 4, np.log1p(elders.sum(1))])},
+            "router": {"x": np.log1p(np.column_stack([queue, demand.max(1)]))},
+            _LINK: {"edge_index": np.array(linked.nonzero()[::-1])},
+            _HOP: {
+                "edge_index": np.array([packet, self._ahead]),
+                "edge_attr": np.column_stack(features),
+            },
+        }
+        extras = {"delay": self._waited / len(self._at), "delivered": (self._at == self._to).mean()}
+        agents = {number: row for row, number in enumerate(self._packets.tolist())}
+        return Observation(graph, agents, extras=extras)
+
+    def act(self, action: dict[int, int]) -> Outcome:
+        packets = self._packets
+        ahead = self._ahead[[action[number] for number in packets.tolist()]]
+        links = self._at[packets] * len(self._network.linked) + ahead
+        _, oldest = np.unique(links, return_index=True)
+        self._at[packets[oldest]] = ahead[oldest]
+        self._tick += 1
+        self._waited += len(packets)
+        return Outcome(dict.fromkeys(action, -1.0), terminated=(self._at == self._to).all())

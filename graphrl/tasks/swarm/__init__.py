@@ -1,0 +1,1 @@
+"""Robots that cross an arena without touching."""

@@ -1,0 +1,128 @@
+"""The dynamics of the swarm."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from torchrl.data import Bounded
+
+from graphrl.data.graph_spec import GraphSpec
+from graphrl.envs.graph_env import GraphEnv
+from graphrl.envs.protocol import Agents, Observation, Outcome
+from graphrl.tasks.sizes import Size, size_range
+from graphrl.tasks.swarm import instances, reference
+
+# Lengths are in units of the sensing radius.
+_SPEED = 0.12
+_TOUCH = 0.3
+_ARRIVED = 0.15
+_CLEARANCE = 0.55
+
+
+class Swarm(GraphEnv):
+    """Robots set their velocity to reach their goals. Each senses the robots within a radius.
+
+    A robot leaves on arrival, and the next one enters when its start is clear. One that has
+    used twice the time of a straight trip, plus 20 steps, is truncated. A step earns the
+    progress made, less a charge for time and for touching another robot.
+
+    Args:
+        robots: the most robots in the arena at once, or an inclusive range. Twice as many
+            make a trip in an episode.
+        density: robots per square sensing radius, which sets the size of the arena.
+    """
+
+    baseline = staticmethod(reference.steer_straight)
+
+    def __init__(self, robots: Size = 10, density: float = 1.0) -> None:
+        self._sizes = size_range(robots, "robots", 1)
+        if not density > 0:
+            raise ValueError(f"density must be positive, got {density}.")
+        super().__init__(
+            GraphSpec(nodes={"x": 4}, edges={"edge_attr": 5}),
+            agents=Agents(Bounded(-1, 1, (2,)), self._sizes[1], observation=2),
+            extras={"arrived": 1, "collisions": 1},
+        )
+        self._density = density
+
+    def new_episode(self) -> None:
+        self._room = int(self.rng.integers(*self._sizes, endpoint=True))
+        side = (self._room / self._density) ** 0.5
+        self._place, self._goal = instances.generate(self.rng, 2 * self._room, side)
+        self._velocity = np.zeros_like(self._place)
+        self._patience = 2 * _norm(self._goal - self._place) / _SPEED + 20
+        self._waiting = list(range(2 * self._room))
+        self._present: list[int] = []
+        self._late: list[int] = []
+        self._touching: set[tuple[int, int]] = set()
+        self._arrivals = self._collisions = 0
+        self._admit()
+
+    def _admit(self) -> None:
+        for robot in list(self._waiting):
+            if len(self._present) + len(self._late) >= self._room:
+                break
+            if (_norm(self._place[self._present] - self._place[robot]) > _CLEARANCE).all():
+                self._waiting.remove(robot)
+                self._present.append(robot)
+
+    def observe(self) -> Observation:
+        robots = self._present + self._late
+        place, velocity = self._place[robots], self._velocity[robots]
+        goal = self._goal[robots] - place
+        goal /= np.maximum(_norm(goal), 1)[:, None]  # far goals look alike in any arena
+        edges, offset, distance = _pairs(place, 1.0)
+        closing = velocity[edges[0]] - velocity[edges[1]]
+        graph = {
+            "x": np.hstack([goal, velocity]),
+            "edge_index": edges,
+            "edge_attr": np.hstack([2 * offset, closing, 2 - 2 * distance[:, None]]),
+        }
+        trips = len(self._place)
+        return Observation(
+            graph,
+            {robot: row for row, robot in enumerate(robots)},
+            features=dict(zip(robots, goal, strict=True)),
+            extras={"arrived": self._arrivals / trips, "collisions": self._collisions / trips},
+        )
+
+    def act(self, action: dict[int, Any]) -> Outcome:
+        robots = np.array(self._present, int)
+        velocity = np.array([action[robot] for robot in self._present]).reshape(-1, 2)
+        velocity /= np.maximum(_norm(velocity), 1)[:, None]
+        before = _norm(self._goal[robots] - self._place[robots])
+        self._place[robots] += _SPEED * velocity
+        self._velocity[robots] = velocity
+        self._patience[robots] -= 1
+        after = _norm(self._goal[robots] - self._place[robots])
+
+        contacts, _, _ = _pairs(self._place[robots], _TOUCH)
+        touching = {(a, b) for a, b in robots[contacts].T.tolist() if a < b}
+        self._collisions += len(touching - self._touching)
+        self._touching = touching
+        arrived = after < _ARRIVED
+        self._arrivals += int(arrived.sum())
+        reward = before - after - 0.02 + arrived - np.bincount(contacts[0], minlength=len(robots))
+
+        late = (self._patience[robots] <= 0) & ~arrived
+        self._present, self._late = robots[~arrived & ~late].tolist(), robots[late].tolist()
+        self._admit()
+        return Outcome(
+            reward=dict(zip(robots.tolist(), reward.tolist(), strict=True)),
+            terminated=not (self._present or self._late or self._waiting),
+            truncated=set(self._late),
+        )
+
+
+def _norm(vectors: np.ndarray) -> Any:
+    return np.hypot(vectors[..., 0], vectors[..., 1])
+
+
+def _pairs(place: np.ndarray, radius: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The edges between near robots, with the offset and distance of each source."""
+    offset = place[None] - place[:, None]
+    distance = _norm(offset)
+    np.fill_diagonal(distance, np.inf)
+    target, source = near = np.nonzero(distance < radius)
+    return np.array([source, target]), offset[near], distance[near]

@@ -1,0 +1,1 @@
+"""One training loop, its algorithms, run folders and evaluation."""

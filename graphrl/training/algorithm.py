@@ -1,0 +1,110 @@
+"""What the training loop needs from an algorithm."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase, TensorDictSequential
+from torch import Tensor, nn
+
+from graphrl.data.layout import Group, Layout
+from graphrl.training.settings import checked, require_range
+
+MakeEncoder = Callable[[], nn.Module]
+
+
+class Learner(nn.Module, abc.ABC):
+    """An algorithm's networks and optimiser.
+
+    Attributes:
+        policy: what a run saves and evaluates.
+        explorer: what collects.
+    """
+
+    policy: TensorDictModuleBase
+    explorer: TensorDictModuleBase
+
+    @abc.abstractmethod
+    def update(self, batch: TensorDictBase, progress: float) -> dict[str, float]:
+        """Learn from a ``[envs, time]`` batch, collected at ``progress`` from 0 to 1."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Algorithm(abc.ABC):
+    """The hyperparameters of an algorithm."""
+
+    name: ClassVar[str]
+
+    frames_per_batch: int
+    lr: float = 1e-3
+    gamma: float = 0.99
+    max_grad_norm: float = 1.0
+    shared_groups: bool = True
+
+    def __post_init__(self) -> None:
+        for key, value in checked(type(self), vars(self), type(self).__name__).items():
+            object.__setattr__(self, key, value)
+        require_range(self, 1, math.inf, "frames_per_batch")
+        require_range(self, 0, math.inf, "lr", "max_grad_norm")
+        require_range(self, 0, 1, "gamma")
+
+    @abc.abstractmethod
+    def _networks(self, layout: Layout, make_encoder: MakeEncoder) -> list[Any]:
+        """The acting network of each group."""
+
+    @abc.abstractmethod
+    def _learner(self, layout: Layout, make_encoder: MakeEncoder, device: torch.device) -> Learner:
+        pass
+
+    def _policy(self, networks: Sequence[Any]) -> TensorDictModuleBase:
+        return networks[0] if len(networks) == 1 else TensorDictSequential(*networks)
+
+    def _encoders(self, layout: Layout, make_encoder: MakeEncoder) -> list[nn.Module]:
+        if self.shared_groups:
+            return [make_encoder()] * len(layout.groups)
+        return [make_encoder() for _ in layout.groups]
+
+
+def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_grad_norm: float) -> Tensor:
+    """One clipped gradient step. Returns the norm of the gradient."""
+    optimizer.zero_grad()  # to None, so that Adam leaves the networks of absent groups alone
+    loss.backward()  # type: ignore[no-untyped-call]
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    norm = nn.utils.clip_grad_norm_(parameters, max_grad_norm, foreach=True)
+    if not (loss + norm).isfinite():
+        raise FloatingPointError(
+            f"The loss is {loss.item():g} and its gradient norm is {norm.item():g}, so training "
+            "stopped before the weights changed. Scale the features and rewards, or lower lr."
+        )
+    optimizer.step()
+    return norm
+
+
+def fill_signals(batch: TensorDictBase, group: Group) -> None:
+    """Give a group the episode's reward and done flags where the env gives it none of its own."""
+    following = batch["next"]
+    for name in ("reward", "done", "terminated") if group.name is not None else ():
+        if following.get(group.key(name), None) is None:
+            shape = (*batch[group.key("id")].shape, 1)
+            following.set(group.key(name), following[name].unsqueeze(-2).expand(shape))
+
+
+class Averages:
+    """The mean of each statistic over the updates on one batch."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, list[Tensor]] = {}
+
+    def add(self, group: Group | None, **values: Tensor) -> None:
+        prefix = "" if group is None or group.name is None else f"{group.name}/"
+        for name, value in values.items():
+            self._values.setdefault(prefix + name, []).append(value.detach().mean())
+
+    def result(self) -> dict[str, float]:
+        return {name: float(torch.stack(values).mean()) for name, values in self._values.items()}

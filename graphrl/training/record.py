@@ -1,0 +1,85 @@
+"""What a run writes down: the names of its parts, and its metrics."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import inspect
+import json
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torchrl.record.loggers import CSVLogger, get_logger
+
+from graphrl.modules.encoder import GraphEncoder
+from graphrl.training.runs import CUSTOM, EncoderChoice, Metrics
+from graphrl.training.settings import require_known
+
+
+def describe_env(make_env: Callable[..., Any]) -> tuple[str | None, dict[str, Any]]:
+    """``"module:Class"`` and its arguments, if these are enough to make the env again."""
+    given: Mapping[str, Any] = {}
+    if isinstance(make_env, functools.partial) and not make_env.args:
+        make_env, given = make_env.func, make_env.keywords
+    name = getattr(make_env, "__qualname__", "")
+    packages = getattr(make_env, "__module__", "").split(".")
+    for depth in range(1, len(packages) + 1):  # the shortest path is the public one
+        module = ".".join(packages[:depth])
+        if module != "__main__" and getattr(sys.modules.get(module), name, None) is make_env:
+            arguments = _with_defaults(make_env, given)
+            return (None, {}) if arguments is None else (f"{module}:{name}", arguments)
+    return None, {}
+
+
+def describe_encoder(choice: EncoderChoice) -> Any:
+    settings = None if callable(choice) else _with_defaults(GraphEncoder, choice or {})
+    return CUSTOM if settings is None else settings
+
+
+def _with_defaults(target: Callable[..., Any], given: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Arguments as plain values, or None if one is not. Defaults too, as they may change."""
+    defaults = {
+        name: parameter.default
+        for name, parameter in inspect.signature(target).parameters.items()
+        if isinstance(parameter.default, int | float | str | tuple) and name != "num_envs"
+    }
+    try:
+        return json.loads(json.dumps(defaults | dict(given)))  # type: ignore[no-any-return]
+    except TypeError:
+        return None
+
+
+def check_logger(name: str, out: Path | None) -> None:
+    require_known(name, ("csv", "tensorboard", "wandb"), "logger")
+    if name != "csv" and out is None:
+        raise ValueError(f"logger={name!r} needs a run folder: pass out=.")
+    if name != "csv" and importlib.util.find_spec(name) is None:
+        raise ModuleNotFoundError(f"logger={name!r} needs a package: pip install {name}")
+
+
+class Log:
+    """Metrics in memory and, for a run folder, in TorchRL's CSV logger and one other."""
+
+    def __init__(self, name: str, out: Path | None, config: dict[str, Any]) -> None:
+        self.metrics: Metrics = {}
+        self._loggers = [] if out is None else [CSVLogger("metrics", str(out))]
+        if out is not None and name != "csv":
+            folder = str(out / "metrics")
+            other = get_logger(name, folder, out.name, wandb_kwargs={"config": config})
+            self._loggers.append(other)
+
+    def write(self, frames: int, values: Mapping[str, float]) -> None:
+        for name, value in values.items():
+            self.metrics.setdefault(name, []).append((frames, value))
+        for logger in self._loggers:
+            logger.log_metrics(dict(values), step=frames)
+
+    def close(self) -> None:
+        for logger in self._loggers:
+            experiment = logger.experiment
+            for file in experiment.files.values() if isinstance(logger, CSVLogger) else ():
+                file.close()
+            if not isinstance(logger, CSVLogger):
+                (getattr(experiment, "finish", None) or experiment.close)()
