@@ -4,15 +4,15 @@ env_args: {jobs: [8, 14], machines: [8, 14]}
 validation_args: {jobs: 15, machines: 15}
 algorithm:
   name: ppo
-  frames_per_batch: 8192
-  minibatch_size: 512
+  frames_per_batch: 4096
+  minibatch_size: 256
   epochs: 1
   lr: 1.5e-3
   gamma: 1.0
   lmbda: 0.9
   entropy_coeff: 0.003
 encoder: {hidden: 32, depth: 2}
-frames: 5_000_000
-num_envs: 256
-validations: 20
-validation_episodes: 128
+frames: 2_000_000
+num_envs: 128
+validations: 12
+validation_episodes: 64

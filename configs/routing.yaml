@@ -13,7 +13,7 @@ algorithm:
   entropy_coeff: 0.003
   centralized: false
 encoder: {hidden: 32, depth: 2, reverse: true}
-frames: 150_000
+frames: 60_000
 num_envs: 32
-validations: 6
+validations: 4
 validation_episodes: 16

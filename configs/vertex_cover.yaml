@@ -13,7 +13,7 @@ algorithm:
   entropy_coeff: 0.003
   pooling: sum
 encoder: {hidden: 32, depth: 4}
-frames: 300_000
+frames: 200_000
 num_envs: 128
 validations: 8
 validation_episodes: 64

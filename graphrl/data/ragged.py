@@ -314,6 +314,11 @@ def _zeros_like(input: Ragged, **kwargs: Any) -> Ragged:
     return input.new_zeros(input.shape, **kwargs)
 
 
+def _copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor], **_: Any) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+
+
 def _refuse(operation: str) -> NoReturn:
     raise NotImplementedError(
         f"Ragged tensors do not support {operation}. Read values with concat(), to_list() or a "
@@ -328,6 +333,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.stack: _joining(torch.stack),
     torch.cat: _joining(torch.cat),
     torch.where: _where,
+    torch._foreach_copy_: _copy_each,
     torch.zeros_like: _zeros_like,
     torch.empty_like: _zeros_like,
     torch.equal: lambda left, right: left.shape == right.shape and bool((left == right).all()),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from graphrl.data.ragged import Ragged
 from graphrl.data.schema import Key
 from graphrl.envs.base import DeclaredEnv
 from graphrl.envs.episode import Frame
+from graphrl.envs.factories import parameters_of
 from graphrl.envs.graph_env import GraphEnv, name_of
 from graphrl.envs.repeats import Repeats
 from graphrl.envs.transforms import PackGraphs
@@ -37,7 +37,7 @@ def vectorize(make_env: Callable[..., EnvBase], num_envs: int) -> EnvBase:
         )
     if not isinstance(num_envs, int) or num_envs < 1:
         raise ValueError(f"num_envs must be a positive int, got {num_envs!r}.")
-    if "num_envs" in inspect.signature(make_env).parameters:
+    if "num_envs" in parameters_of(make_env):
         return _packed(make_env(num_envs=num_envs))
     first = make_env()
     Layout.of(first)

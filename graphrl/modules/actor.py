@@ -69,13 +69,17 @@ class GraphActor(TensorDictModuleBase):
 
     def get_dist(self, tensordict: TensorDictBase) -> ActionDistribution:
         """The distribution of the action, with one log-probability and entropy per agent."""
-        return self._dist(tensordict)[0]
+        return self._dist(tensordict, replayed=True)[0]
 
-    def _dist(self, td: TensorDictBase) -> tuple[ActionDistribution, dict[str, Tensor]]:
+    def _dist(
+        self, td: TensorDictBase, replayed: bool
+    ) -> tuple[ActionDistribution, dict[str, Tensor]]:
         embedded = self.trunk(td)
         deciders, states = embedded.deciders, {}
         if self.memory is not None:
-            states["memory"], states["next_memory"] = self.memory(deciders, embedded.agents)
+            states["memory"], states["next_memory"] = self.memory(
+                deciders, embedded.agents, replayed
+            )
             embedded.agents = embedded.agents + states["next_memory"]
         parts: dict[Any, Any] = {}
         for head, part in zip(self.heads, self._group.parts, strict=True):
@@ -88,7 +92,7 @@ class GraphActor(TensorDictModuleBase):
         return ActionDistribution(deciders, parts), states
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        dist, states = self._dist(tensordict)
+        dist, states = self._dist(tensordict, replayed="next" in tensordict)
         action = dist.sample() if exploring() else dist.mode.detach()
         outputs = {name: dist.deciders.place(state.detach()) for name, state in states.items()}
         # Without a gradient: PPO refuses a stored log-probability that has one.

@@ -22,15 +22,13 @@ class Memory(nn.Module):
         super().__init__()
         self.cell = nn.GRUCell(width, width)
 
-    def forward(self, deciders: Deciders, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """The state of each agent before and after this step."""
+    def forward(self, deciders: Deciders, inputs: Tensor, replayed: bool) -> tuple[Tensor, Tensor]:
+        """The state of each agent before and after a step that is being taken or replayed."""
         td, key = deciders.td, deciders.group.key
         if td.get(key("is_init"), None) is None:
             raise KeyError("Memory needs 'is_init'. Append TorchRL's InitTracker to the env.")
         going = ~deciders.read("is_init").reshape(-1, 1)
-        # A step that has its action already is being replayed, not taken.
-        action = key("action", *deciders.group.parts[0].path)
-        stored = all(td.get(entry, None) is not None for entry in (action, key("memory")))
+        stored = replayed and td.get(key("memory"), None) is not None
         name = "memory" if stored else "next_memory"
         before = torch.zeros_like(inputs)
         if td.get(key(name), None) is not None:

@@ -7,6 +7,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictSequential
+
 T = TypeVar("T")
 
 _scope: ContextVar[tuple[dict[Any, Any], bool] | None] = ContextVar("reuse", default=None)
@@ -35,3 +38,13 @@ def once(name: str, inputs: Sequence[Any], compute: Callable[[], T], *, learned:
     if key not in scope[0]:
         scope[0][key] = compute(), inputs  # holding the inputs keeps their ids unique
     return scope[0][key][0]  # type: ignore[no-any-return]
+
+
+class Together(TensorDictSequential):
+    """Runs modules in turn, with one batch and one pass of each encoder for them all."""
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        with reuse(weights_fixed=True):
+            for module in self.module:
+                tensordict = module(tensordict)
+        return tensordict

@@ -10,10 +10,11 @@ from typing import Any, ClassVar
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import TensorDictModuleBase, TensorDictSequential
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from graphrl.data.layout import Group, Layout
+from graphrl.modules.reuse import Together
 from graphrl.training.settings import checked, require_range
 
 MakeEncoder = Callable[[], nn.Module]
@@ -63,7 +64,7 @@ class Algorithm(abc.ABC):
         pass
 
     def _policy(self, networks: Sequence[Any]) -> TensorDictModuleBase:
-        return networks[0] if len(networks) == 1 else TensorDictSequential(*networks)
+        return networks[0] if len(networks) == 1 else Together(*networks)
 
     def _encoders(self, layout: Layout, make_encoder: MakeEncoder) -> list[nn.Module]:
         if self.shared_groups:

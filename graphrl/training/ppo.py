@@ -17,7 +17,7 @@ from graphrl.data.ids import EMPTY
 from graphrl.data.layout import Group, Layout
 from graphrl.modules.actor import GraphActor
 from graphrl.modules.critic import GraphCritic
-from graphrl.modules.reuse import reuse
+from graphrl.modules.reuse import Together, reuse
 from graphrl.training.algorithm import (
     Algorithm,
     Averages,
@@ -102,7 +102,9 @@ class PPOLearner(Learner):
             GroupPPO(config, layout, *members)
             for members in zip(layout.groups, actors, encoders, strict=True)
         )
-        self.policy = self.explorer = config._policy(actors)
+        self.policy = config._policy(actors)
+        # Values are nearly free while collecting, as the encoder has just run for the actor.
+        self.explorer = Together(*actors, *(group.critic for group in self.groups))
         self.to(device)
         self.optimizer = torch.optim.Adam(self.parameters(), config.lr, eps=1e-5, fused=True)
 
@@ -170,15 +172,14 @@ class GroupPPO(nn.Module):
 
     @torch.no_grad()
     def estimate(self, batch: TensorDictBase) -> None:
-        """Write advantages and value targets."""
+        """Write advantages and value targets, from the values that the explorer wrote."""
         fill_signals(batch, self.group)
-        values = self._values(batch.reshape(-1)).unflatten(0, batch.shape)
+        values = batch[self.group.key("state_value")]
         # A next graph is the following step's graph, so only the others need their own pass.
         cut = batch["next", "done"].squeeze(-1).clone()
         cut[:, -1] = True
         following = values.roll(-1, 1)
         following[cut] = self._values(batch["next"][cut])
-        batch.set(self.group.key("state_value"), values)
         batch["next"].set(self.group.key("state_value"), following)
         self.gae(batch, time_dim=1)
 

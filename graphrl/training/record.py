@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-import inspect
 import json
 import sys
 from collections.abc import Callable, Mapping
@@ -13,6 +12,7 @@ from typing import Any
 
 from torchrl.record.loggers import CSVLogger, get_logger
 
+from graphrl.envs.factories import parameters_of
 from graphrl.modules.encoder import GraphEncoder
 from graphrl.training.runs import CUSTOM, EncoderChoice, Metrics
 from graphrl.training.settings import require_known
@@ -42,7 +42,7 @@ def _with_defaults(target: Callable[..., Any], given: Mapping[str, Any]) -> dict
     """Arguments as plain values, or None if one is not. Defaults too, as they may change."""
     defaults = {
         name: parameter.default
-        for name, parameter in inspect.signature(target).parameters.items()
+        for name, parameter in parameters_of(target).items()
         if isinstance(parameter.default, int | float | str | tuple) and name != "num_envs"
     }
     try:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import difflib
-import inspect
 import math
 import types
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from graphrl.envs.factories import parameters_of
 
 
 def require_known(name: Any, known: Collection[str], what: str) -> None:
@@ -21,7 +22,7 @@ def checked(target: Callable[..., Any], given: Any, section: str) -> dict[str, A
     """``given`` as keyword arguments of ``target``, converted to its annotated types."""
     if not isinstance(given, Mapping):
         raise ValueError(f"{section or 'The config'} must be a mapping of keys, got {given!r}.")
-    parameters = inspect.signature(target).parameters
+    parameters = parameters_of(target)
     try:
         hints = get_type_hints(target.__init__ if isinstance(target, type) else target)  # type: ignore[misc]
     except NameError:  # annotations that exist only for a type checker

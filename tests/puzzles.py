@@ -1,0 +1,209 @@
+"""Tiny envs, one for each capability. Each has a best mean return of 1."""
+
+import numpy as np
+from torchrl.data import Bounded, Categorical
+
+import graphrl as gr
+from tests.support import FLAG, PLAIN
+
+
+def ring(n):
+    return np.array([np.arange(n), np.roll(np.arange(n), -1)])
+
+
+class OneShot(gr.GraphEnv):
+    """One decision on a ring of nodes marked 1 or -1, with at least one of each."""
+
+    action = None
+
+    def __init__(self):
+        spec = gr.GraphSpec(nodes={"x": 1}, edges={"w": 1})
+        super().__init__(spec, action=self.action)
+
+    def new_episode(self):
+        n = self.rng.integers(3, 7)
+        self.x = self.rng.permutation([1, -1, *self.rng.choice([1, -1], n - 2)])
+        self.w = self.rng.permutation([1, *[-1] * (n - 1)])
+
+    def observe(self):
+        return gr.Observation({"x": self.x, "edge_index": ring(len(self.x)), "w": self.w})
+
+    def act(self, action):
+        return gr.Outcome(float(self.score(action)), terminated=True)
+
+
+class PickNode(OneShot):
+    action = gr.SelectNode()
+
+    def score(self, node):
+        return self.x[node]
+
+
+class PickEdge(OneShot):
+    action = gr.SelectEdge()
+
+    def score(self, edge):
+        return self.w[edge]
+
+
+class Vote(OneShot):
+    action = Categorical(2)
+
+    def score(self, vote):
+        return 1 if vote == (self.x.sum() > 0) else -1
+
+
+class Aim(OneShot):
+    action = Bounded(-1, 1, (1,))
+
+    def score(self, aim):
+        return 1 - 3 * abs(aim[0] - self.x.mean())
+
+
+class Paint(OneShot):
+    action = gr.PerNode(Categorical(2))
+
+    def score(self, colours):
+        return np.mean((2 * colours - 1) * self.x)
+
+
+class Toll(OneShot):
+    action = gr.PerEdge(Bounded(-1, 1, (1,)))
+
+    def score(self, tolls):
+        return 1 - 2 * np.abs(tolls[:, 0] - self.w / 2).mean()
+
+
+class Mixed(OneShot):
+    action = {"node": gr.SelectNode(), "box": Bounded(-1, 1, (3, 1)), "go": FLAG}
+
+    def score(self, action):
+        box = 1 - 2 * np.abs(action["box"] - 0.5).mean()
+        return (self.x[action["node"]] + box + 2 * action["go"][0] - 1) / 3
+
+
+class Patience(gr.GraphEnv):
+    """A marked node pays 0.2 and ends the episode. Three plain ones in a row pay 1."""
+
+    def __init__(self):
+        spec = gr.GraphSpec(nodes={"x": 1, "ok": FLAG}, context={"t": 1})
+        super().__init__(spec, action=gr.SelectNode(mask="ok"))
+
+    def new_episode(self):
+        self.t = 0
+
+    def observe(self):
+        self.x = self.rng.permutation([0, 1, 2, *[1] * self.rng.integers(3)])
+        return gr.Observation({"x": self.x, "ok": self.x < 2, "edge_index": [], "t": self.t})
+
+    def act(self, node):
+        self.t += 1
+        if self.x[node]:
+            return gr.Outcome(0.2, terminated=True)
+        return gr.Outcome(float(self.t == 3), terminated=self.t == 3)
+
+
+class Whisper(gr.GraphEnv):
+    """Each agent must repeat a bit that only its neighbour has. Rows are shuffled each step."""
+
+    def __init__(self, edges=True):
+        super().__init__(PLAIN, agents=gr.Agents(Categorical(2), 4), max_steps=3)
+        self.edges = edges
+
+    def new_episode(self):
+        pass
+
+    def observe(self):
+        self.bits, row = self.rng.integers(2, size=4), self.rng.permutation(4)
+        graph = {"x": self.bits[row.argsort()], "edge_index": row[ring(4)] if self.edges else []}
+        return gr.Observation(graph, dict(enumerate(row)))
+
+    def act(self, action):
+        return gr.Outcome({i: (1 if action[i] == self.bits[i - 1] else -1) / 12 for i in action})
+
+
+class Visitors(gr.GraphEnv):
+    """One agent is born each step, and lives for two. It is paid at the end for its first act."""
+
+    def __init__(self, reward="individual", action=None):
+        action = Categorical(2) if action is None else action
+        super().__init__(gr.GraphSpec(nodes={"x": 2}), agents=gr.Agents(action, 3, reward=reward))
+        self.team = reward == "team"
+
+    def new_episode(self):
+        self.t, self.bits, self.right = 0, self.rng.choice([-1, 1], 3), np.zeros(3)
+
+    def observe(self):
+        ids = self.rng.permutation([i for i in (self.t - 1, self.t) if 0 <= i < 3]).astype(int)
+        x = np.column_stack([self.bits[ids] * (ids == self.t), self.right[ids]])
+        return gr.Observation({"x": x, "edge_index": []}, {i: row for row, i in enumerate(ids)})
+
+    def act(self, action):
+        if self.t < 3:
+            self.right[self.t] = (1 if np.sum(action[self.t]) > 0 else -1) * self.bits[self.t]
+        paid = {self.t - 1: self.right[self.t - 1] / 3} if self.t else {}
+        self.t += 1
+        return gr.Outcome(sum(paid.values()) if self.team else paid, terminated=self.t == 4)
+
+
+class Doors(gr.GraphEnv):
+    """On a typed graph, scouts pick their best edge and pilots steer to their own features."""
+
+    def __init__(self):
+        spec = gr.HeteroGraphSpec(
+            nodes={"scout": {"x": 1}, "room": {"x": 1}}, edges={("scout", "sees", "room"): {}}
+        )
+        scouts = gr.Agents(gr.SelectEdge(), 2, node_type="scout", observation=wide(1, 328))
+        pilots = gr.Agents(Bounded(-1, 1, (2,)), 3, node_type="room", observation=wide(4, 6))
+        super().__init__(spec, agents={"scouts": scouts, "pilots": pilots})
+
+    def new_episode(self):
+        self.x, self.goal = self.rng.permutation([1, -1, -1]), self.rng.choice([-0.5, 0.5], 2)
+
+    def observe(self):
+        graph = {
+            "scout": {"x": [0, 0]},
+            "room": {"x": self.x},
+            ("scout", "sees", "room"): {"edge_index": [[0, 1] * 3, [0, 0, 1, 1, 2, 2]]},
+        }
+        features = {
+            "scouts": dict.fromkeys("ab", np.zeros((1, 328))),
+            "pilots": {i: np.full((4, 6), goal) for i, goal in enumerate(self.goal)},
+        }
+        agents = {"scouts": {"a": 0, "b": 1}, "pilots": {0: 2, 1: 0}}
+        return gr.Observation(graph, agents, features=features)
+
+    def act(self, action):
+        scouts = {name: self.x[edge // 2] / 4 for name, edge in action["scouts"].items()}
+        pilots = {i: (1 - abs(a - self.goal[i]).sum()) / 4 for i, a in action["pilots"].items()}
+        return gr.Outcome({"scouts": scouts, "pilots": pilots}, terminated=True)
+
+
+def wide(*shape):
+    return Bounded(-1, 1, shape)
+
+
+class Recall(gr.GraphEnv):
+    """Each agent sees a bit at birth, and must repeat it two steps later."""
+
+    def __init__(self):
+        super().__init__(PLAIN, agents=gr.Agents(Categorical(2), 3))
+
+    def new_episode(self):
+        self.t, self.bits = 0, self.rng.choice([-1, 1], 4)
+
+    def observe(self):
+        ids = self.rng.permutation([i for i in range(4) if 0 <= self.t - i < 3]).astype(int)
+        graph = {"x": self.bits[ids] * (ids == self.t), "edge_index": []}
+        return gr.Observation(graph, {i: row for row, i in enumerate(ids)})
+
+    def act(self, action):
+        paid = {i: (2 * a - 1) * self.bits[i] / 4 for i, a in action.items() if self.t - i == 2}
+        self.t += 1
+        return gr.Outcome(paid, terminated=self.t == 6)
+
+
+def score(env, algorithm, frames, **options):
+    settings = {"encoder": {"hidden": 16, "depth": 1}, "validations": 0, "num_envs": 32} | options
+    run = gr.train(env, algorithm, frames=frames, **settings)
+    return gr.evaluate(run.policy, env, episodes=128, seed=99).mean_return

@@ -1,0 +1,186 @@
+"""Packed graphs in TorchRL's own envs, collectors, losses and buffers."""
+
+import functools
+
+import pytest
+import torch
+from tensordict import lazy_stack
+from torchrl import data, envs, objectives
+from torchrl.collectors import Collector, MultiSyncCollector
+from torchrl.collectors.utils import split_trajectories
+from torchrl.objectives.value import GAE
+
+import graphrl as gr
+from graphrl.data.ragged import parts
+from tests.support import PLAIN, RICH, Churn, Drift, Foreign, as_lists, randomize, transitions
+
+BATCHER = gr.GraphBatcher(RICH)
+
+
+def packed_drift():
+    return envs.TransformedEnv(Drift(), gr.PackGraphs(RICH))
+
+
+def packed_foreign(counts):
+    return envs.TransformedEnv(Foreign(counts), gr.PackGraphs(PLAIN))
+
+
+def first_node(tensordict):
+    return tensordict.set("action", torch.zeros(tensordict.shape, dtype=torch.int64))
+
+
+def rollout(env, policy=first_node, length=12, seed=0):
+    env.set_seed(seed)
+    return env.rollout(length, policy, break_when_any_done=False)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [Drift, packed_drift, Churn, lambda: gr.vectorize(Drift, 2), lambda: gr.vectorize(Churn, 2)],
+)
+def test_check_env_specs(make):
+    envs.check_env_specs(make())
+
+
+def test_step_counter_and_init_tracker_follow_partial_resets():
+    env = envs.TransformedEnv(
+        gr.vectorize(Drift, 3), envs.Compose(envs.StepCounter(), envs.InitTracker())
+    )
+    steps = rollout(env)
+    done = steps["next", "done"][:, :-1]
+    assert (done.any(0) & ~done.all(0)).any()
+    assert torch.equal(steps["is_init"][:, 1:], done)
+    assert torch.equal(steps["step_count"][:, 1:], (steps["step_count"][:, :-1] + 1) * ~done)
+
+
+def test_serial_env_survives_sizes_that_sometimes_agree():
+    env = envs.SerialEnv(2, packed_drift)
+    for seed in range(10):
+        steps = rollout(env, None, 6, seed)
+        for part in (steps, steps["next"]):
+            counts = part["graph", "x"].lengths()
+            assert torch.equal(counts, part["graph", "clock"][..., 0].long())
+            assert part["note"] == [[f"{n} nodes" for n in row] for row in counts.tolist()]
+        assert ((steps["action"] >= 0) & (steps["action"] < steps["graph", "x"].lengths())).all()
+
+
+def test_parallel_env_equals_serial_env():
+    serial = rollout(envs.SerialEnv(2, packed_drift))
+    env = envs.ParallelEnv(2, packed_drift, consolidate=False, mp_start_method="fork")
+    try:
+        assert as_lists(rollout(env)) == as_lists(serial)
+    finally:
+        env.close()
+
+
+def test_workers_equal_a_serial_run():
+    makers = [functools.partial(packed_foreign, counts) for counts in [(3, 6, 2), (5, 1, 2)]]
+    collector = MultiSyncCollector(
+        makers, first_node, frames_per_batch=4, total_frames=4, use_buffers=False
+    )
+    try:
+        (batch,) = (batch.clone() for batch in collector)
+    finally:
+        collector.shutdown()
+    serial = envs.SerialEnv(2, makers).rollout(2, first_node)
+    assert batch["graph", "x"].lengths().tolist() == [[3, 6], [5, 1]]
+    assert as_lists(batch.exclude("collector")) == as_lists(serial)
+
+
+def test_collector_equals_rollout():
+    env = gr.vectorize(Drift, 2)
+    collector = Collector(env, first_node, frames_per_batch=8, total_frames=24)
+    collector.set_seed(0)
+    collector.reset()
+    batches = torch.cat(list(collector), 1).exclude("collector")
+    assert as_lists(batches) == as_lists(rollout(gr.vectorize(Drift, 2)))
+
+
+def test_a_feature_transform_goes_before_packing():
+    def norm():
+        return envs.ObservationNorm(loc=1.0, scale=2.0, in_keys=[("graph", "x")])
+
+    env = envs.TransformedEnv(Drift(), envs.Compose(norm(), gr.PackGraphs(RICH)))
+    assert isinstance(env.observation_spec["graph"], gr.GraphSpec)
+    scaled, raw = (rollout(e)["graph", "x"].concat() for e in (env, packed_drift()))
+    torch.testing.assert_close(scaled, 2 * raw + 1)
+    with pytest.raises(NotImplementedError, match="before PackGraphs"):
+        envs.TransformedEnv(packed_drift(), norm()).reset()
+
+
+def test_ppo_starts_at_ratio_one_and_has_gradients():
+    env = gr.vectorize(Drift, 3)
+    actor, critic = randomize(gr.GraphActor(env)), gr.GraphCritic(env)
+    batch = rollout(env, actor)
+    GAE(gamma=0.9, lmbda=0.9, value_network=critic, deactivate_vmap=True)(batch)
+    out = objectives.ClipPPOLoss(actor, critic)(batch.reshape(-1)[torch.randperm(36)[:20]])
+    assert out["kl_approx"].abs() < 1e-5
+    (out["loss_objective"] + out["loss_critic"]).backward()
+    for module in (actor, critic):
+        assert module.trunk.encoder.inputs[0].weight.grad.abs().sum() > 0
+
+
+def test_mappo_loss_runs_on_slots():
+    env = gr.vectorize(Churn, 3)
+    actor, critic = randomize(gr.GraphActor(env)), gr.GraphCritic(env)
+    batch = rollout(env, actor)
+    loss = objectives.MAPPOLoss(actor, critic, normalize_advantage=False)
+    names = ("advantage", "value_target", "reward", "done", "terminated")
+    keys = {name: ("agents", name) for name in names} | {"value": ("agents", "state_value")}
+    loss.set_keys(**keys)
+    gae = GAE(gamma=0.9, lmbda=0.9, value_network=critic, deactivate_vmap=True)
+    gae.set_keys(**keys)
+    out = loss(gae(batch))
+    assert out["kl_approx"].abs() < 1e-5
+    assert out["loss_critic"] > 0
+
+
+@pytest.mark.parametrize("kind", [data.LazyTensorStorage, data.ListStorage, data.LazyStackStorage])
+def test_stock_storages_hold_the_right_values(kind):
+    buffer = data.ReplayBuffer(storage=kind(3))
+    added = transitions([3, 5, 1, 4])
+    for step in BATCHER.pack(added).split(2):
+        buffer.extend(step)
+    assert [as_lists(buffer[i]) for i in range(3)] == [as_lists(added[i]) for i in (3, 1, 2)]
+
+
+def test_lazy_tensor_storage_sheds_dead_rows():
+    buffer = data.ReplayBuffer(storage=data.LazyTensorStorage(20))
+    for _ in range(50):
+        buffer.extend(BATCHER.pack(transitions([4, 6] * 4)))
+    assert parts(buffer.storage._storage["graph", "x"])[0].rows <= 2.5 * 100
+
+
+def estimate(batch, **options):
+    GAE(gamma=0.9, lmbda=0.9, value_network=gr.GraphCritic(Drift()), **options)(batch)
+
+
+def dumps(batch, path):
+    buffer = data.ReplayBuffer(storage=data.LazyTensorStorage(50))
+    buffer.extend(batch)
+    buffer.dumps(path)
+
+
+@pytest.mark.parametrize(
+    ("call", "alternative"),
+    [
+        (lambda b, _: estimate(b), "deactivate_vmap=True"),
+        (lambda b, _: estimate(b, shifted=True, deactivate_vmap=True), "shifted=False"),
+        (lambda b, path: b.memmap(path), "GraphStorage"),
+        (lambda b, _: b.consolidate(), "consolidate=False"),
+        (lambda b, path: data.LazyMemmapStorage(9, scratch_dir=path).set(0, b), "GraphStorage"),
+        (dumps, "GraphStorage"),
+        (lambda b, _: split_trajectories(b), "SliceSampler"),
+    ],
+)
+def test_what_cannot_work_names_the_alternative(call, alternative, tmp_path):
+    batch = rollout(gr.vectorize(Drift, 2)).exclude("note", ("next", "note"))
+    with pytest.raises(Exception, match=alternative):
+        call(batch, tmp_path)
+
+
+def test_text_survives_packing_a_lazy_rollout():
+    steps = lazy_stack([rollout(Drift(), seed=seed) for seed in (0, 1)])
+    packed = BATCHER.pack(steps)
+    assert as_lists(BATCHER.unpack(packed)) == as_lists(steps)
+    assert packed[1, 0]["note"] == "3 nodes"

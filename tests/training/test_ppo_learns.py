@@ -1,0 +1,45 @@
+from functools import partial
+
+import pytest
+
+import graphrl as gr
+from tests import puzzles
+from tests.puzzles import score
+
+
+def ppo(**changes):
+    return gr.PPO(**{"frames_per_batch": 256, "minibatch_size": 128, "lr": 0.01} | changes)
+
+
+@pytest.mark.parametrize(
+    ("env", "frames"),
+    [
+        (puzzles.PickNode, 1000),
+        (puzzles.PickEdge, 1000),
+        (puzzles.Vote, 4000),
+        (puzzles.Aim, 5000),
+        (puzzles.Paint, 1500),
+        (puzzles.Toll, 5000),
+        (puzzles.Mixed, 5000),
+        (puzzles.Patience, 2500),
+        (puzzles.Doors, 3000),
+        (partial(puzzles.Visitors, "team"), 2000),
+    ],
+)
+def test_each_kind_of_action_is_learned(env, frames):
+    assert score(env, ppo(), frames) > 0.85
+
+
+def test_independent_critics_learn_through_births_and_deaths():
+    algorithm = ppo(centralized=False, shared_critic=False)
+    assert score(puzzles.Visitors, algorithm, 2000) > 0.95
+
+
+def test_a_neighbours_signal_is_learned_only_with_edges():
+    assert score(puzzles.Whisper, ppo(), 1500) > 0.95
+    assert score(partial(puzzles.Whisper, edges=False), ppo(), 1500) < 0.15
+
+
+def test_a_cue_is_recalled_only_with_memory():
+    assert score(puzzles.Recall, ppo(memory=True, frames_per_batch=384), 5000) > 0.95
+    assert score(puzzles.Recall, ppo(), 2000) < 0.2
