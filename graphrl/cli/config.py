@@ -99,7 +99,8 @@ def import_env(name: Any) -> Any:
 
 def env_maker(config: Mapping[str, Any], *sections: str) -> Callable[..., Any]:
     """The config's env, with the arguments from the given sections."""
-    kind, arguments = import_env(config.get("env")), {}
+    kind = import_env(config.get("env"))
+    arguments: dict[str, Any] = {}
     for section in sections:
         arguments |= checked(kind, config.get(section) or {}, section)
         if "num_envs" in arguments:

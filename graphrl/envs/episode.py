@@ -100,8 +100,8 @@ class Episode:
             and value.dtype in (torch.bool, bool)
         ):
             return bool(value), {}
-        ids = self._by_group(value, f"Outcome.{name} as a set of ids") if self.slots else {"": 0}
-        if not all(isinstance(group, set | frozenset) for group in ids.values()):
+        ids = self._by_group(value, f"Outcome.{name} as a set of ids") if self.slots else {}
+        if not self.slots or not all(isinstance(group, set | frozenset) for group in ids.values()):
             raise ValueError(
                 f"Outcome.{name} must be a bool{' or a set of ids' if self.slots else ''}, "
                 f"got {value!r:.100}."

@@ -97,10 +97,11 @@ class GraphEnv(DeclaredEnv):
 
     def _emit(self, frame: Frame, rewards: dict[Key, np.ndarray]) -> TensorDict:
         texts = {(name,) for name, values in self._declared.extras.items() if values is None}
-        graph, entries = (
-            {k: v if k in skip else torch.from_numpy(v.copy()) for k, v in arrays.items()}
-            for arrays, skip in ((frame.graph, ()), (frame.entries | rewards, texts))
-        )
+        graph = {key: torch.from_numpy(value.copy()) for key, value in frame.graph.items()}
+        entries = {
+            key: value if key in texts else torch.from_numpy(value.copy())
+            for key, value in (frame.entries | rewards).items()
+        }
         return self._assemble(graph, entries)
 
 

@@ -76,7 +76,7 @@ class Rules:
         for part in self.group.parts if alive else ():
             if part.masked:
                 mask = self.masks[part.path]
-                able = mask.any(-1).reshape(len(mask), -1).all(1)
+                able: Any = mask.any(-1).reshape(len(mask), -1).all(1)
             elif part.selects:
                 legal = np.ones(self.counts[part.owner], bool)
                 if part.mask_field is not None:

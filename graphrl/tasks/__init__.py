@@ -1,4 +1,4 @@
-"""Built-in problems. Each has an env, its instances, and a reference that shares no code with it."""
+"""Built-in problems. Each has an env, its instances, and an independent reference."""
 
 from graphrl.tasks.job_shop.env import JobShop
 from graphrl.tasks.routing.env import Routing

@@ -22,7 +22,7 @@ def describe_env(make_env: Callable[..., Any]) -> tuple[str | None, dict[str, An
     """``"module:Class"`` and its arguments, if these are enough to make the env again."""
     given: Mapping[str, Any] = {}
     if isinstance(make_env, functools.partial) and not make_env.args:
-        make_env, given = make_env.func, make_env.keywords
+        given, make_env = make_env.keywords, make_env.func
     name = getattr(make_env, "__qualname__", "")
     packages = getattr(make_env, "__module__", "").split(".")
     for depth in range(1, len(packages) + 1):  # the shortest path is the public one

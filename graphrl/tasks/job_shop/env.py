@@ -92,9 +92,9 @@ class JobShop(BatchedGraphEnv):
         # Times count from now, in mean operation lengths.
         free, ready = ((t - now).clamp(min=0) / unit for t in (shops.free, shops.ready))
         starts = []
-        for place in range(_WINDOW):
-            starts.append(ready.maximum(free.gather(1, machine[..., place])))
-            ready = starts[-1] + duration[..., place]
+        for ahead in range(_WINDOW):
+            starts.append(ready.maximum(free.gather(1, machine[..., ahead])))
+            ready = starts[-1] + duration[..., ahead]
         start = torch.stack(starts, -1)
         work, load = shops.work / unit, shops.load / unit
         job_end, machine_end = (starts[0] + work) * shown[..., 0], free + load

@@ -56,8 +56,8 @@ class VertexCover(BatchedGraphEnv):
                 edges = instances.generate(self.rng, nodes)
             new += [edges + number * self._width, edges[::-1] + number * self._width]
         kept = self._edges[:, ~which[self._edges[0] // self._width]]
-        edges = torch.cat([kept, *(torch.from_numpy(part).to(kept.device) for part in new)], 1)
-        self._edges = edges[:, edges[1].argsort(stable=True)]
+        every = torch.cat([kept, *(torch.from_numpy(part).to(kept.device) for part in new)], 1)
+        self._edges = every[:, every[1].argsort(stable=True)]
         self._cover[which] = False
         self._count_edges()
 

@@ -1,0 +1,92 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+import graphrl as gr
+from graphrl.cli.catalog import shipped
+from graphrl.cli.config import read_config, train_arguments
+from graphrl.cli.main import main
+
+QUICK = ["frames=32", "num_envs=2", "algorithm.frames_per_batch=32", "validations=0"]
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments, code=0):
+        assert main(list(map(str, arguments))) == code, capsys.readouterr().err
+        out, err = capsys.readouterr()
+        return err if code else out
+
+    return call
+
+
+def test_help_does_not_import_torch():
+    code = "import sys, graphrl.cli.main as m; m._parsers(); sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("name", shipped())
+def test_each_shipped_config_is_listed_and_trains(cli, name):
+    assert name in cli("list")
+    cli("train", name, *QUICK)
+    assert gr.load_run(f"runs/{name}").frames == 32
+
+
+def test_files_are_solved_in_their_own_labels(cli, tmp_path):
+    cli("train", "vertex_cover", *QUICK, "--out", "run")
+    (tmp_path / "[red]pair.csv").write_text("from,to\nZoé,Zoé\nZoé,b\n")
+    (line,) = cli("eval", "run", "[red]pair.csv", "--json").splitlines()
+    found = json.loads(line)
+    assert (found["instance"], found["objective"], found["solution"]) == ("[red]pair", 1, ["Zoé"])
+    assert "[red]pair" in cli("eval", "run", "[red]pair.csv", "--samples", 2)
+    assert "random" in cli("eval", "run", "env_args.nodes=9", "--episodes", 2)
+
+
+def test_a_users_env_is_imported_from_a_run_only_with_consent(cli, tmp_path):
+    (tmp_path / "mine.yaml").write_text("env: tests.puzzles:PickNode\n")
+    cli("train", "mine.yaml", *QUICK)
+    assert "--trust" in cli("eval", "runs/mine", code=1)
+    assert json.loads(cli("eval", "runs/mine", "--trust", "--json"))["policy"]["length"] == 1
+
+
+def test_a_runs_config_trains_the_same_run_again(cli):
+    cli("train", "job_shop", *QUICK, "--out", "a")
+    cli("train", "a/config.yaml", "--out", "b")
+    first, second = map(gr.load_run, "ab")
+    assert first.config == second.config
+    assert first.metrics["train/loss_critic"] == second.metrics["train/loss_critic"]
+
+
+def test_a_config_is_read_as_people_save_it(tmp_path):
+    text = "env: graphrl.tasks:Swarm\r\n\r\n# é\r\nframes: 100_000\r\nalgorithm:\r\n\tlr: 1e-3\r\n"
+    (tmp_path / "a.yaml").write_bytes(text.encode("utf-8-sig"))
+    arguments = train_arguments(read_config(str(tmp_path / "a.yaml")))
+    assert (arguments["frames"], arguments["algorithm"].lr) == (100_000, 0.001)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train", "vertex_cove"], "Did you mean 'vertex_cover'"),
+        (["train", "swarm", "frmes=3"], "Did you mean 'frames'"),
+        (["train", "swarm", "lr=3"], "Did you mean 'algorithm.lr'"),
+        (["train", "swarm", "algorithm.gama=1"], "Did you mean 'gamma'"),
+        (["train", "swarm", "algorithm.gamma=2"], "gamma must be from 0 to 1"),
+        (["train", "swarm", "env_args.robots=many"], "env_args.robots must be"),
+        (["train", "swarm", "frames=1.5"], "frames must be int"),
+        (["train", "swarm", "env=nowhere:Env"], "Cannot import the env"),
+        (["train", "swarm", "device=abacus"], "device='abacus' cannot be used"),
+        (["train", "twice.yaml"], "twice.yaml, line 2: the key 'frames' appears twice"),
+        (["train", "absent.yaml"], "absent.yaml"),
+        (["eval", "nowhere"], "not a run folder"),
+    ],
+)
+def test_a_mistake_gives_one_line_and_writes_nothing(cli, tmp_path, arguments, message):
+    (tmp_path / "twice.yaml").write_text("frames: 1\nframes: 2\n")
+    (line,) = cli(*arguments, code=1).splitlines()
+    assert message in line
+    assert not (tmp_path / "runs").exists()

@@ -1,0 +1,102 @@
+import gzip
+
+import networkx as nx
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from graphrl.tasks.job_shop.instances import read as read_shop
+from graphrl.tasks.vertex_cover.instances import read as read_graph
+
+DIMACS = "c a path and a loner\np edge 4 2\ne 1 2\ne 2 3\n"
+OR_LIBRARY = "# two jobs\n2 2\n0 3 1 2\n1 4 0 1\n"
+TAILLARD = "Nb of jobs, Nb of Machines\n2 2 7 7 6 6\nTimes\n3 2\n4 1\nMachines\n1 2\n2 1\n"
+JOBS = [[(0, 3), (1, 2)], [(1, 4), (0, 1)]]
+
+
+def graph_of(path):
+    graph = read_graph(path)
+    return sorted(graph), sorted(map(sorted, graph.edges))
+
+
+SAMPLES = [
+    (graph_of, DIMACS, ([1, 2, 3, 4], [[1, 2], [2, 3]])),
+    (graph_of, "0 1\n1 2\n2 1\n5\n", ([0, 1, 2, 5], [[0, 1], [1, 2]])),
+    (graph_of, "source target\nZoé Åsa\nÅsa 007\n", (["007", "Zoé", "Åsa"], [["007", "Åsa"], ["Zoé", "Åsa"]])),
+    (read_shop, OR_LIBRARY, JOBS),
+    (read_shop, TAILLARD, JOBS),
+]
+SAVED_AS = {
+    "clean": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "crlf": lambda text: text.replace("\n", " \r\n").encode(),
+    "tabs": lambda text: text.replace(" ", "\t").encode(),
+    "commas": lambda text: text.replace(" ", ",").encode(),
+    "comments": lambda text: text.replace("\n", "\n\n# note\n").encode(),
+    "gzip": lambda text: gzip.compress(text.encode()),
+}
+
+
+@pytest.fixture(scope="module")
+def file(tmp_path_factory):
+    return tmp_path_factory.mktemp("readers") / "instance.txt"
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+@pytest.mark.parametrize(("read", "text", "expected"), SAMPLES)
+def test_a_file_reads_the_same_however_it_was_saved(file, read, text, expected, form):
+    file.write_bytes(SAVED_AS[form](text))
+    assert read(file) == expected
+
+
+@pytest.mark.parametrize("header", ["p edge 3 2", "p col 3 4"])
+def test_edges_may_be_listed_both_ways_and_counted_either_way(file, header):
+    file.write_text(f"{header}\ne 0 1\ne 1 0\ne 1 2\ne 2 1\n")
+    assert graph_of(file) == ([0, 1, 2], [[0, 1], [1, 2]])
+
+
+def test_graphml_keeps_its_labels(file):
+    nx.write_graphml(nx.DiGraph([("é", "b"), ("b", "é")]), file)
+    assert graph_of(file) == (["b", "é"], [["b", "é"]])
+
+
+@pytest.mark.parametrize(
+    ("read", "text", "message"),
+    [
+        (read_graph, "p edge 3 2\ne 1 2\n", "line 1: the header says 2 edges, but the file has 1"),
+        (read_graph, "p edge 3 1\ne 1 7\n", "line 2: a node must be .* 0 to 3"),
+        (read_graph, "p edge 1000000000000 0\n", "line 1: the number of nodes"),
+        (read_graph, "e 1 2\n", "no 'p edge"),
+        (read_graph, "New York Los Angeles\n", "line 1: .*Quote a label"),
+        (read_graph, "<graphml><graph>", "not valid GraphML"),
+        (read_graph, "# nothing\n", "no data"),
+        (read_shop, "2 2\n0 3 1 2\n", "line 1: the header says 2 jobs, but 1"),
+        (read_shop, "1 2\n0 3 1\n", "line 2: expected 4 numbers"),
+        (read_shop, "1 2\n0 3 1 -2\n", "line 2: a duration"),
+        (read_shop, "1000000000000 2\n", "line 1: the number of jobs"),
+        (read_shop, TAILLARD.split("Machines\n1")[0], "ends before its 'Machines'"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_line(file, read, text, message):
+    file.write_text(text)
+    with pytest.raises(ValueError, match=message):
+        read(file)
+
+
+PIECES = st.sampled_from([*'\n\n \t,;"#<ep019-', "1e9", "nan", "\0", "é", "p edge ", "Times", "\x1f"])
+
+
+@settings(max_examples=400)
+@given(st.sampled_from(SAMPLES), st.lists(st.tuples(st.integers(0, 70), st.integers(0, 6), PIECES), max_size=3))
+def test_a_mangled_file_gives_only_our_errors(file, sample, edits):
+    read, text, _ = sample
+    for start, length, piece in edits:
+        text = text[:start] + piece + text[start + length :]
+    file.write_text(text)
+    message = str(file)
+    try:
+        read(file)
+    except ValueError as error:
+        message = str(error)
+    assert message.startswith(str(file))

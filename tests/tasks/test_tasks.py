@@ -1,0 +1,103 @@
+import itertools
+from functools import partial
+
+import networkx as nx
+import numpy as np
+import pytest
+import torch
+
+import graphrl as gr
+from graphrl.tasks import JobShop, Routing, Swarm, VertexCover
+from graphrl.tasks.job_shop import instances as shops
+from graphrl.tasks.job_shop import reference as schedules
+from graphrl.tasks.routing.instances import Network
+from graphrl.tasks.vertex_cover import reference as covers
+
+JOBS = [[(0, 3), (1, 2)], [(1, 4), (0, 1)]]
+
+
+@pytest.mark.parametrize(
+    "task", [VertexCover, partial(JobShop, 4, 3), partial(Swarm, 4), partial(Routing, 6, ticks=3)]
+)
+def test_tasks_pass_the_checker(task):
+    gr.check_env(task)
+
+
+def test_the_cover_checker_and_greedy():
+    graph = nx.Graph([(0, 1), (0, 2), (0, 3), (1, 4), (2, 5), (3, 6)])  # greedy falls for the hub
+    assert covers.greedy(graph) == [0, 1, 2, 3]
+    assert covers.check(graph, [1, 2, 3]) == 3
+    with pytest.raises(ValueError, match="between 3 and 6"):
+        covers.check(graph, [0, 1, 2])
+
+
+def test_a_cover_episode_shrinks_and_returns_the_nodes_left_out():
+    env = VertexCover(12)
+    steps = env.rollout(99)[0]
+    assert (steps["next", "graph", "x"].lengths() < steps["graph", "x"].lengths()).all()
+    assert steps["next", "reward"].sum() == steps["graph", "x"].lengths()[0] - len(steps)
+
+
+@pytest.mark.parametrize(
+    ("edges", "size"), [([], 0), ([("a", "a"), ("a", "b")], 1), (nx.cycle_graph("abcde").edges, 3)]
+)
+def test_sampling_finds_small_minimum_covers(edges, size):
+    found = VertexCover.solve(gr.RandomPolicy(VertexCover()), nx.Graph(edges), samples=20)
+    assert found.objective == len(found.solution) == size
+
+
+def test_the_schedule_checker_and_rule():
+    assert schedules.most_work_remaining(JOBS) == [[0, 4], [0, 4]]
+    assert schedules.check(JOBS, [[0, 4], [0, 4]]) == 6
+    with pytest.raises(ValueError, match="Machine 1 runs two"):
+        schedules.check(JOBS, [[0, 3], [0, 4]])
+    with pytest.raises(ValueError, match="Job 1 starts"):
+        schedules.check(JOBS, [[0, 4], [0, 3]])
+
+
+def test_sampled_schedules_reach_the_best_of_all_orders():
+    jobs = shops.generate(np.random.default_rng(1), 3, 3)
+
+    def makespan(order):
+        ends, free, left = [0] * 3, [0] * 3, list(map(iter, jobs))
+        for job in order:
+            machine, duration = next(left[job])
+            ends[job] = free[machine] = max(ends[job], free[machine]) + duration
+        return max(ends)
+
+    best = min(map(makespan, set(itertools.permutations([0, 1, 2] * 3))))
+    assert JobShop.solve(gr.RandomPolicy(JobShop()), jobs, samples=64).objective == best
+
+
+def test_uneven_shops_with_revisits_and_empty_operations_are_scheduled():
+    jobs = [[(2, 3), (2, 0), (0, 1)], [(2, 4)], []]
+    assert JobShop.solve(gr.RandomPolicy(JobShop()), jobs, samples=16).objective == 7
+
+
+def test_a_shops_return_ranks_schedules_by_makespan():
+    env = JobShop(5, 5, num_envs=8)
+    env._given = shops.generate(np.random.default_rng(0), 5, 5)
+    result = gr.evaluate(gr.RandomPolicy(env), lambda num_envs: env, episodes=8)
+    assert np.corrcoef(result.returns, result.extras["makespan"])[0, 1] == pytest.approx(-1)
+
+
+def test_robots_that_meet_head_on_collide_once_and_arrive(monkeypatch):
+    starts = np.array([[0.0, 0], [2, 0], [0, 9], [9, 9]])
+    goals = np.array([[2.0, 0], [0, 0], [1, 9], [8, 9]])
+    monkeypatch.setattr("graphrl.tasks.swarm.instances.generate", lambda *_: (starts.copy(), goals))
+    result = gr.evaluate(Swarm.baseline, partial(Swarm, 2), episodes=1)
+    assert result.extras == {"arrived": [1], "collisions": [0.25]}
+
+    def stand(step):
+        return step.set(("agents", "action"), torch.zeros(1, 2, 2))
+
+    assert gr.evaluate(stand, partial(Swarm, 2), episodes=1).extras["arrived"] == [0]
+
+
+def test_three_packets_queue_for_one_shortest_path(monkeypatch):
+    hops = nx.floyd_warshall_numpy(nx.cycle_graph(5)).astype(int)
+    network = Network(hops == 1, hops, np.array([[0, 0, 2]] * 3))
+    monkeypatch.setattr("graphrl.tasks.routing.instances.generate", lambda *_: network)
+    result = gr.evaluate(Routing.baseline, Routing, episodes=1)
+    assert result.agent_returns == {"agents": [-2, -3, -4]}
+    assert result.extras == {"delay": [3], "delivered": [1]}
