@@ -8,9 +8,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from graphrl.data.actions import PerEdge, PerNode, SelectEdge, SelectNode
     from graphrl.data.batcher import GraphBatch, GraphBatcher
+    from graphrl.data.dataset import RolloutDataset
     from graphrl.data.graph_spec import GraphSpec, HeteroGraphSpec
     from graphrl.data.leaf_specs import NodeIndex
     from graphrl.data.ragged import Ragged
+    from graphrl.data.rollouts import Rollout, load_rollout, save_rollout
+    from graphrl.data.storage import GraphStorage
     from graphrl.envs.batched import BatchedGraphEnv
     from graphrl.envs.check import check_env
     from graphrl.envs.graph_env import GraphEnv
@@ -22,10 +25,13 @@ if TYPE_CHECKING:
     from graphrl.modules.actor import GraphActor
     from graphrl.modules.critic import GraphCritic
     from graphrl.modules.encoder import GraphEncoder
+    from graphrl.modules.q import GraphQ
+    from graphrl.training.dqn import DQN, QMIX, VDN
     from graphrl.training.evaluation import Evaluation, evaluate
     from graphrl.training.loop import train
     from graphrl.training.ppo import PPO
     from graphrl.training.runs import Run, load_run
+    from graphrl.training.sac import SAC
 
 __version__ = "0.1.0"
 
@@ -33,9 +39,12 @@ __version__ = "0.1.0"
 _EXPORTS = {
     "data.actions": ["PerEdge", "PerNode", "SelectEdge", "SelectNode"],
     "data.batcher": ["GraphBatch", "GraphBatcher"],
+    "data.dataset": ["RolloutDataset"],
     "data.graph_spec": ["GraphSpec", "HeteroGraphSpec"],
     "data.leaf_specs": ["NodeIndex"],
     "data.ragged": ["Ragged"],
+    "data.rollouts": ["Rollout", "load_rollout", "save_rollout"],
+    "data.storage": ["GraphStorage"],
     "envs.batched": ["BatchedGraphEnv"],
     "envs.check": ["check_env"],
     "envs.graph_env": ["GraphEnv"],
@@ -47,10 +56,13 @@ _EXPORTS = {
     "modules.actor": ["GraphActor"],
     "modules.critic": ["GraphCritic"],
     "modules.encoder": ["GraphEncoder"],
+    "modules.q": ["GraphQ"],
+    "training.dqn": ["DQN", "QMIX", "VDN"],
     "training.evaluation": ["Evaluation", "evaluate"],
     "training.loop": ["train"],
     "training.ppo": ["PPO"],
     "training.runs": ["Run", "load_run"],
+    "training.sac": ["SAC"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 

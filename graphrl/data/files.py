@@ -17,7 +17,7 @@ from torch import Tensor
 
 StrPath = str | os.PathLike[str]
 
-VERSIONS = {"checkpoint": 1}
+VERSIONS = {"checkpoint": 1, "rollout": 1, "buffer": 1}
 
 
 @contextmanager
@@ -79,6 +79,15 @@ def read_file(path: Path, kind: str) -> tuple[Any, dict[str, Tensor]]:
     if metadata.get("crc32") != _checksum(metadata.get("header", ""), tensors):
         raise ValueError(f"{path} is corrupt: its checksum does not match its content.")
     return json.loads(metadata["header"]), tensors
+
+
+@contextmanager
+def malformed(source: object) -> Iterator[None]:
+    """Blame the file for what goes wrong in reading a header that has a valid checksum."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        raise ValueError(f"{source} is malformed: {type(error).__name__}: {error}") from None
 
 
 def _checksum(header: str, tensors: Mapping[str, Tensor]) -> str:

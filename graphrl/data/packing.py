@@ -42,6 +42,30 @@ def pack(blocks: Blocks, given: Mapping[Key, Tensor], path: Key = ()) -> TensorD
     return TensorDict(out, batch_size=batch_size, device=blocks.tds[0].device)
 
 
+def pack_without_spec(steps: TensorDictBase) -> TensorDictBase:
+    """Pack steps, taking as a graph whatever holds an ``edge_index``. It may alias them."""
+    blocks = Blocks.of(steps)
+    first = blocks.tds[0]
+    keys = [(key,) if isinstance(key, str) else key for key in first.keys(True, True)]
+    # The edges of a typed graph are one level down, under "source__relation__target".
+    graphs = {
+        key[: -2 if len(key) > 1 and key[-2].count("__") == 2 else -1]
+        for key in keys
+        if key[-1] == "edge_index" and not isinstance(first.get(key), Ragged)
+    }
+    if not graphs and blocks.position is None:
+        if any(isinstance(first.get(key), Ragged) for key in keys):
+            return steps
+    given = {}
+    for key in keys:
+        if any(key[: len(graph)] == graph for graph in graphs):
+            parent = blocks.child(key[:-1])
+            values = parent.entries(key[-1])
+            if values[0].ndim > parent.ndims[0]:
+                given[key] = parent.ragged(values, int(key[-1] == "edge_index"))
+    return pack(blocks, given)
+
+
 def _stack_tensors(blocks: Blocks, values: list[Tensor], varying: bool, key: Key) -> Tensor:
     plain = [(v, n) for v, n in zip(values, blocks.ndims, strict=True) if not isinstance(v, Ragged)]
     shapes = {value.shape[ndim:] for value, ndim in plain}

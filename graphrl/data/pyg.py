@@ -10,6 +10,10 @@ from torch import Tensor
 from torch_geometric.data import Batch, Data, HeteroData
 
 
+GRAPH = 0
+"""As the target of a field: it holds the number of its graph."""
+
+
 class NodeOffset(Tensor):
     """The increment of a field of node rows: adding or subtracting it leaves -1 alone."""
 
@@ -35,6 +39,8 @@ class _Roles:
         if place not in targets:
             return 0
         target = targets[place]
+        if target == GRAPH:
+            return 1
         rows = self if isinstance(self, Data) else self[target]
         count = rows.num_nodes if isinstance(target, str) else rows.edge_index.shape[1]
         return torch.tensor(count).as_subclass(NodeOffset)

@@ -105,7 +105,7 @@ class Blocks:
             raise ValueError(f"{field.label} is missing.") from None
         try:
             if field.role == "context":
-                column = blocks.dense(values)
+                column = blocks.dense([_as_dense(value, field) for value in values])
                 field.check_form(tuple(column.shape[len(self.batch_size) :]), column.dtype)
             else:
                 column = blocks.ragged(values, field.dim)
@@ -117,6 +117,16 @@ class Blocks:
             _blame(field, values, blocks.ndims)
             raise
         return column
+
+
+def _as_dense(value: Tensor, field: Field) -> Tensor:
+    """Context is ragged in steps that were packed without their spec."""
+    if not isinstance(value, Ragged):
+        return value
+    if not field.shape or (value.lengths() != field.shape[0]).any():
+        raise ValueError(f"{field.label}: expected shape {list(field.shape)} in every graph.")
+    flat = value.concat()
+    return flat.reshape(*value.shape, field.shape[0], *flat.shape[1:])
 
 
 def _one_batch_axis(value: Tensor, ndim: int) -> Tensor:

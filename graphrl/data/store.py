@@ -11,7 +11,7 @@ from torch import Tensor
 from graphrl.data.segments import Segments
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
 class Store:
     """Elements concatenated along ``dim``: element ``i`` is ``offsets[i]:offsets[i + 1]``."""
 

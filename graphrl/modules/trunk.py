@@ -86,6 +86,9 @@ class Trunk(nn.Module):
                 )
         return {name: nodes[name] for name in graphs.schema.nodes}
 
+    def deciders(self, td: TensorDictBase) -> Deciders:
+        return Deciders(td, self._graphs(td), self.group)
+
     def forward(self, td: TensorDictBase) -> Embedded:
         graphs, group = self._graphs(td), self.group
         nodes = once("nodes", [graphs, self.encoder], lambda: self._encode(graphs), learned=True)

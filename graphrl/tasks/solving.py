@@ -34,9 +34,9 @@ class Solution:
 
 
 def finished(
-    make_env: Callable[[int], Env], policy: Policy, samples: int | None, seed: int, rows: int
+    make_env: Callable[[int], Env], policy: Policy, samples: int | None, seed: int, rows: int, *, greedy: bool = False
 ) -> Iterator[tuple[Env, int]]:
-    """Play one greedy episode, or ``samples`` sampled ones, on graphs of about ``rows`` rows.
+    """Play one greedy episode, or ``samples`` of them, on graphs of about ``rows`` rows.
 
     Yields the env and the number of an instance while that instance is in its final state.
     """
@@ -49,6 +49,6 @@ def finished(
         torch.manual_seed(seed)
         env.set_seed(seed)
         shares = (episodes % count).bincount()
-        for step, counted in play(env, policy, shares, greedy=samples is None):
+        for step, counted in play(env, policy, shares, greedy=greedy or samples is None):
             for number in (step["next", "done"].reshape(-1).cpu() & counted).nonzero()[:, 0]:
                 yield env, int(number)

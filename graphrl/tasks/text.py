@@ -9,6 +9,7 @@ import math
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 MAX_BYTES = 2**30
 MAX_COUNT = 10**7
@@ -45,6 +46,10 @@ class Line:
     @property
     def numeric(self) -> bool:
         return all(as_number(field) is not None for field in self.fields)
+
+    @property
+    def titles(self) -> bool:
+        return all(as_number(field) is None for field in self.fields)
 
 
 def as_number(text: str) -> float | None:
@@ -112,3 +117,13 @@ def split_words(lines: list[Line]) -> list[Line]:
 
 def read_words(path: Path) -> list[Line]:
     return split_words(split_lines(path, decode(path, read_bytes(path))))
+
+
+def first_label(header: Line, edges: list[Any], nodes: int) -> int:
+    """Nodes count from 1, unless a node 0 appears."""
+    used = {end for edge in edges for end in edge[:2]}
+    if 0 in used and nodes in used:
+        raise header.error(f"the header says {nodes} nodes, but both 0 and {nodes} appear.")
+    return int(0 not in used)
+
+

@@ -26,10 +26,13 @@ class Learner(nn.Module, abc.ABC):
     Attributes:
         policy: what a run saves and evaluates.
         explorer: what collects.
+        buffer: the replay buffer, if there is one.
     """
 
     policy: TensorDictModuleBase
     explorer: TensorDictModuleBase
+    optimizer: torch.optim.Optimizer
+    buffer: Any = None
 
     @abc.abstractmethod
     def update(self, batch: TensorDictBase, progress: float) -> dict[str, float]:
@@ -44,6 +47,7 @@ class Algorithm(abc.ABC):
 
     frames_per_batch: int
     lr: float = 1e-3
+    anneal_lr: bool = True
     gamma: float = 0.99
     max_grad_norm: float = 1.0
     shared_groups: bool = True

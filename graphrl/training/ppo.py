@@ -64,7 +64,6 @@ class PPO(Algorithm):
     clip_epsilon: float = 0.2
     entropy_coeff: float = 0.01
     critic_coeff: float = 0.5
-    anneal_lr: bool = True
     centralized: bool = True
     pooling: Literal["mean", "sum"] = "mean"
     shared_critic: bool = True

@@ -20,13 +20,15 @@ from graphrl.data.layout import Layout
 from graphrl.data.spec_json import dump_layout, load_layout
 from graphrl.modules.encoder import GraphEncoder
 from graphrl.training.algorithm import Algorithm, MakeEncoder
+from graphrl.training.dqn import DQN, QMIX, VDN
 from graphrl.training.ppo import PPO
+from graphrl.training.sac import SAC
 from graphrl.training.settings import checked, require_known
 
 EncoderChoice = Mapping[str, Any] | Callable[[BaseGraphSpec], nn.Module] | None
 Metrics = dict[str, list[tuple[int, float]]]
 
-ALGORITHMS: dict[str, type[Algorithm]] = {kind.name: kind for kind in (PPO,)}
+ALGORITHMS: dict[str, type[Algorithm]] = {kind.name: kind for kind in (PPO, DQN, VDN, QMIX, SAC)}
 CUSTOM = "custom"
 _CONTENTS = ("config.yaml", "best.safetensors", "last.safetensors", "metrics")
 

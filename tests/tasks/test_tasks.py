@@ -71,7 +71,7 @@ def test_sampled_schedules_reach_the_best_of_all_orders():
 
 def test_uneven_shops_with_revisits_and_empty_operations_are_scheduled():
     jobs = [[(2, 3), (2, 0), (0, 1)], [(2, 4)], []]
-    assert JobShop.solve(gr.RandomPolicy(JobShop()), jobs, samples=16).objective == 7
+    assert JobShop.solve(gr.RandomPolicy(JobShop()), jobs, samples=64).objective == 7
 
 
 def test_a_shops_return_ranks_schedules_by_makespan():

@@ -60,7 +60,7 @@ def read(path: Path) -> Jobs:
 
 
 def _rows(header: Line, rows: list[Line], jobs: int, width: int, content: str) -> list[Line]:
-    if rows and not any(Line(header.path, 0, [field]).numeric for field in rows[0].fields):
+    if rows and rows[0].titles:
         rows = rows[1:]  # column titles
     for row in rows[:jobs]:
         row.expect(f"{width} numbers ({content})", width)

@@ -66,21 +66,13 @@ def _dimacs(lines: list[Line]) -> nx.Graph:
             raise line.error(f"expected 'e U V', got {' '.join(line.fields)!r:.80}.")
         line.expect("'e U V'", 3, 4)
         edges.append((line.integer(1, "a node", 0, nodes), line.integer(2, "a node", 0, nodes)))
-    first = first_label(header, edges, nodes)
+    first = text.first_label(header, edges, nodes)
     graph = nx.empty_graph(range(first, first + nodes))
     graph.add_edges_from(edges)
     # Where edges are listed both ways, a header may count the lines or the edges.
     if claimed not in (len(edges), graph.number_of_edges()):
         raise header.error(f"the header says {claimed} edges, but the file has {len(edges)}.")
     return graph
-
-
-def first_label(header: Line, edges: list[Any], nodes: int) -> int:
-    """Nodes count from 1, unless a node 0 appears."""
-    used = {end for edge in edges for end in edge[:2]}
-    if 0 in used and nodes in used:
-        raise header.error(f"the header says {nodes} nodes, but both 0 and {nodes} appear.")
-    return int(0 not in used)
 
 
 def _edge_list(lines: list[Line]) -> nx.Graph:

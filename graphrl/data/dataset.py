@@ -1,0 +1,166 @@
+"""A rollout as a PyG dataset."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torch_geometric.data import Data, Dataset, HeteroData
+from torchrl.envs import EnvBase
+
+from graphrl.data.collate import pointer_targets
+from graphrl.data.files import StrPath
+from graphrl.data.layout import Group, Layout
+from graphrl.data.pyg import GRAPH, container, store_of
+from graphrl.data.ragged import Ragged, parts, wrap
+from graphrl.data.rollouts import batcher_of, load_rollout
+from graphrl.data.store import Store
+
+
+class RolloutDataset(Dataset):
+    """One PyG graph per step, for PyG's own ``DataLoader``.
+
+    Beside the graph's fields, an item has ``action``, ``reward``, ``returns`` and ``finished``,
+    which is false where the recording stopped before the return was complete. For a group they
+    are named ``{group}_action`` and so on, with a row per acting agent, and ``{group}_id``,
+    ``{group}_node`` and ``{group}_graph`` say who that is. A part of a dict action is
+    ``action_{part}``. In a batch, nodes, graphs and selections are rows of that batch.
+
+    Args:
+        rollout: steps with time on their last axis, or the path of a rollout file.
+        env: the env that the steps came from. A file needs none.
+        gamma: the discount of ``returns``.
+        transform: as for any PyG dataset.
+
+    Examples:
+        >>> from torch_geometric.loader import DataLoader
+        >>> from graphrl.tasks import VertexCover
+        >>> env = VertexCover(num_envs=2)
+        >>> batch = next(iter(DataLoader(RolloutDataset(env.rollout(4), env), batch_size=3)))
+        >>> batch.batch[batch.action]
+        tensor([0, 1, 2])
+    """
+
+    def __init__(
+        self,
+        rollout: TensorDictBase | StrPath,
+        env: EnvBase | None = None,
+        *,
+        gamma: float = 1.0,
+        transform: Any = None,
+    ) -> None:
+        super().__init__(transform=transform)
+        if not isinstance(rollout, TensorDictBase):
+            loaded = load_rollout(rollout)
+            steps, layout = loaded.steps, loaded._layout
+        elif env is None:
+            raise ValueError("Pass the env too: its specs say which entries point at rows.")
+        else:
+            layout = Layout.of(env)
+            steps = batcher_of(layout).pack(rollout).cpu()
+        if not steps.ndim or "next" not in steps or not 0 <= gamma <= 1:
+            raise ValueError("Expected steps with a time axis and 'next', and gamma from 0 to 1.")
+        self._schema, self._count, self._gamma = layout.schema, steps.numel(), gamma
+        self._targets = pointer_targets(layout.schema)
+        self._columns: dict[tuple[Any, str], Tensor] = {}
+        flat = steps.reshape(-1)
+        for field in layout.schema.fields:
+            self._columns[field.owner, field.key[-1]] = flat[*layout.key, *field.key]
+        continued = _continued(steps, layout)
+        for group in layout.groups:
+            self._add_group(steps, group, continued)
+        for name, entry in flat.items():  # a user's own variable-length agent vectors
+            if isinstance(entry, TensorDictBase) and isinstance(entry.get("node", None), Ragged):
+                if isinstance(entry.get("id", None), Ragged) and name != layout.key[0]:
+                    own_type = name if name in layout.schema.nodes else None
+                    node_type = layout.schema.node_type(own_type, f"Group {name!r}")
+                    self._add_map(name, entry["id"], entry["node"], node_type)
+
+    def _add(self, name: str, column: Tensor, target: Any = None) -> None:
+        taken = [n for owner, n in self._columns if owner is None or not self._schema.typed]
+        if name in taken or (self._schema.typed and name in self._schema.nodes):
+            raise ValueError(f"The graph uses the name {name!r}, which a dataset item needs.")
+        self._columns[None, name] = column
+        if target is not None:
+            self._targets[None, name] = target
+
+    def _add_map(self, group: str, ids: Tensor, nodes: Any, node_type: Any) -> None:
+        store, index = parts(nodes)
+        self._add(f"{group}_id", ids)
+        self._add(f"{group}_node", nodes, node_type)
+        zeros = Store(torch.zeros_like(store.values), store.offsets, 0)
+        self._add(f"{group}_graph", wrap(zeros, index.clone()), GRAPH)
+
+    def _add_group(self, steps: TensorDictBase, group: Group, continued: Tensor) -> None:
+        following, ndim = steps["next"], steps.ndim
+        prefix = "" if group.name is None else f"{group.name}_"
+        acting = None if group.name is None else steps[group.key("mask")]
+
+        def column(value: Tensor) -> Tensor:
+            if acting is None:
+                return value.reshape(self._count, *value.shape[ndim:])
+            return wrap(Store.from_lengths(value[acting], acting.sum(-1).reshape(-1), 0))
+
+        def signal(name: str) -> Tensor:
+            own = following.get(group.key(name), None)
+            value = (following[name] if own is None else own).squeeze(-1)
+            return value if acting is None or own is not None else value[..., None] * acting
+
+        if group.name is not None:
+            ids, nodes = (column(steps[group.key(name)]) for name in ("id", "node"))
+            self._add_map(group.name, ids, nodes, group.node_type)
+            continued = continued.unsqueeze(-1)
+            if group.observation is not None:
+                self._add(f"{prefix}observation", column(steps[group.key("observation")]))
+        for part in group.parts:
+            action = column(steps[group.key("action", *part.path)])
+            name = prefix + "_".join(("action", *part.path))
+            self._add(name, action, part.owner if part.selects else None)
+        reward, done = signal("reward"), signal("done")
+        returns, finished = _returns(reward, done, continued, self._gamma, ndim - 1)
+        for name, value in (("reward", reward), ("returns", returns), ("finished", finished)):
+            self._add(prefix + name, column(value))
+
+    def len(self) -> int:
+        return self._count
+
+    def get(self, idx: int) -> Data | HeteroData:
+        data = container(self._schema.typed, False, self._targets)
+        for (owner, name), column in self._columns.items():
+            if isinstance(column, Ragged):
+                store, index = parts(column)
+                start, end = store.offsets[int(index[idx]) :][:2].tolist()
+                value = store.values.narrow(store.dim, start, end - start)
+            else:
+                value = column[idx].unsqueeze(0)
+            store_of(data, owner)[name] = value.clone()
+            if isinstance(owner, str):
+                store_of(data, owner).num_nodes = len(value)
+        return data
+
+
+def _continued(steps: TensorDictBase, layout: Layout) -> Tensor:
+    """Whether each step's outcome is where the following step starts. Appending leaves seams."""
+    keys = [(*layout.key, *field.key) for field in layout.schema.fields]
+    keys += [group.key("id") for group in layout.groups if group.name is not None]
+    time = steps.ndim - 1
+    out = ~steps["next", "done"].reshape(steps.batch_size)
+    out[..., -1] = False
+    for key in keys:
+        size = steps.batch_size[-1] - 1
+        same = steps["next"][key].narrow(time, 0, size) == steps[key].narrow(time, 1, size)
+        out[..., :-1] &= same.unsqueeze(-1).flatten(steps.ndim).all(-1)
+    return out  # type: ignore[no-any-return]
+
+
+def _returns(
+    reward: Tensor, done: Tensor, continued: Tensor, gamma: float, time: int
+) -> tuple[Tensor, Tensor]:
+    returns, finished = reward.clone(), done.clone()
+    total, whole, going = (t.movedim(time, 0) for t in (returns, finished, continued & ~done))
+    for t in reversed(range(len(total) - 1)):
+        total[t] += gamma * going[t] * total[t + 1]
+        whole[t] |= going[t] & whole[t + 1]
+    return returns, finished

@@ -1,0 +1,52 @@
+"""From the action values of any number of agents to the team's."""
+
+from __future__ import annotations
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModule
+from torch import nn
+
+from graphrl.data.layout import Group, Layout
+from graphrl.data.options import Deciders
+from graphrl.modules.features import as_columns, join, output_layer, width_of
+from graphrl.modules.trunk import Trunk
+
+TEAM_VALUE = "chosen_action_value"
+
+
+class SumMixer(TensorDictModule):
+    """VDN: the sum over the agents that act."""
+
+    def __init__(self, group: Group) -> None:
+        keys = [group.key("chosen_action_value"), group.key("mask")]
+        super().__init__(_masked_sum, keys, [TEAM_VALUE])
+
+
+def _masked_sum(values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    return values.where(mask.unsqueeze(-1), 0).sum(-2)
+
+
+class MonotonicMixer(TensorDictModule):  # QMixerLoss takes no other kind of module
+    """QMIX. An agent's weights come from its own node, so none depends on the agent count."""
+
+    def __init__(self, layout: Layout, group: Group, encoder: nn.Module) -> None:
+        trunk = Trunk(layout, Group(None, None, None, ()), encoder)
+        super().__init__(trunk, [group.key("chosen_action_value"), *layout.in_keys(group)], [TEAM_VALUE])
+        self._group, width = group, trunk.width
+        own = [] if group.observation is None else [group.observation]
+        self.agent_weights = nn.Linear(trunk.widths[str(group.node_type)] + width_of(own) + width, width)
+        self.team_weights = nn.Linear(width, 2 * width)
+        self.base = nn.Sequential(nn.Linear(width, width), nn.ReLU(), output_layer(width, 1))
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        embedded, group = self.module(tensordict), self._group
+        state, agents = embedded.agents, Deciders(tensordict, embedded.deciders.graphs, group)
+        inputs = [embedded.nodes[group.node_type][agents.node], state[agents.graph]]
+        if group.observation is not None:
+            inputs.append(as_columns(group.observation, agents.read("observation")))
+        values = agents.read("chosen_action_value").where(agents.alive.unsqueeze(-1), 0)
+        bias, weights = self.team_weights(state).chunk(2, -1)
+        hidden = bias.index_add(0, agents.graph, self.agent_weights(join(inputs)).abs() * values)
+        team = (nn.functional.elu(hidden) * weights.abs()).mean(-1, keepdim=True) + self.base(state)
+        return tensordict.set(TEAM_VALUE, embedded.deciders.place(team))

@@ -1,0 +1,137 @@
+"""Action values, and the policy that explores with them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+from torchrl.envs import EnvBase
+
+from graphrl.data.layout import Group, Layout, Part
+from graphrl.data.options import Deciders, Options
+from graphrl.modules.actor import exploring
+from graphrl.modules.distributions import ILLEGAL, is_one_choice, padded
+from graphrl.modules.features import as_columns, join, output_layer, width_of
+from graphrl.modules.heads import Head
+from graphrl.modules.trunk import Trunk
+
+
+def one_choice(group: Group, user: str) -> Part:
+    """The group's action, if action values can be listed for it."""
+    if group.parts[0].path or not is_one_choice(group.parts[0]):
+        kinds = ", ".join(type(part.spec).__name__ for part in group.parts)
+        raise ValueError(
+            f"{user} needs an action that is one discrete choice: SelectNode, SelectEdge or a "
+            f"scalar Categorical. {group.label} has {'a dict of ' * bool(group.parts[0].path)}"
+            f"{kinds}. PPO takes every kind of action."
+        )
+    return group.parts[0]
+
+
+class GraphQ(TensorDictModuleBase):
+    """A GNN action-value function, for TorchRL's ``DQNLoss`` and ``QMixerLoss``.
+
+    It writes the greedy ``"action"``, its ``"chosen_action_value"``, and ``"action_value"``,
+    padded to the largest graph of the call with -1e9 for what is illegal. An agent without
+    options, as in a final graph, gets zeros. To collect, use :meth:`policy`.
+
+    Args:
+        env: an env whose action is ``SelectNode``, ``SelectEdge`` or one ``Categorical``.
+        group: the group to act for, if the env has several.
+        encoder: a module from a PyG batch to node embeddings; by default a ``GraphEncoder``.
+
+    Examples:
+        >>> from graphrl.tasks import VertexCover
+        >>> env = VertexCover(nodes=12, num_envs=4)
+        >>> q = GraphQ(env)
+        >>> q(env.rollout(2, q.policy(epsilon=0.1)))["chosen_action_value"].shape
+        torch.Size([4, 2, 1])
+    """
+
+    action_space = "categorical"
+
+    def __init__(
+        self, env: EnvBase, *, group: str | None = None, encoder: nn.Module | None = None
+    ) -> None:
+        super().__init__()
+        layout = Layout.of(env)
+        self._group = own = layout.group(group)
+        part = one_choice(own, "GraphQ")
+        self.trunk = Trunk(layout, own, encoder)
+        self.head = Head(self.trunk, part)
+        # What all options share goes here, which leaves the head to rank them.
+        self.base = output_layer(self.trunk.width, 1)
+        self.in_keys = layout.in_keys(own)
+        self.out_keys = [own.key(n) for n in ("action", "action_value", "chosen_action_value")]
+
+    def _values(self, td: TensorDictBase) -> tuple[Deciders, Options, Tensor]:
+        embedded = self.trunk(td)
+        options, scores = self.head.scores(embedded)
+        base = options.choices.spread(self.base(embedded.agents).squeeze(-1))
+        return embedded.deciders, options, scores + base
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        deciders, options, values = self._values(tensordict)
+        part = self.head.part
+        outputs = (
+            deciders.place(options.best(values.detach())),
+            padded(deciders, part, options, values, ILLEGAL),
+            deciders.place(options.choices.max(values).unsqueeze(-1)),
+        )
+        for key, value in zip(self.out_keys, outputs, strict=True):
+            tensordict.set(key, value)
+        return tensordict
+
+    def policy(self, epsilon: float = 0.0) -> TensorDictModuleBase:
+        """A policy that shares these weights and writes only ``"action"``.
+
+        Each agent takes a random legal action with probability ``epsilon``, except under
+        ``ExplorationType.DETERMINISTIC``. To anneal, call ``policy.epsilon.fill_(value)``.
+        """
+        if not 0 <= epsilon <= 1:
+            raise ValueError(f"epsilon must be from 0 to 1, got {epsilon}.")
+        return EpsilonGreedy(self, epsilon)
+
+
+class EpsilonGreedy(TensorDictModuleBase):
+    epsilon: Tensor
+
+    def __init__(self, q: GraphQ, epsilon: float) -> None:
+        super().__init__()
+        self.q = q
+        self.register_buffer("epsilon", torch.tensor(float(epsilon), device=q.base.bias.device))
+        self.in_keys, self.out_keys = q.in_keys, q.out_keys[:1]
+
+    @torch.no_grad()
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        deciders, options, values = self.q._values(tensordict)
+        part = self.q.head.part
+        deciders.require_options(part, options)
+        if exploring():
+            wandering = torch.rand(len(deciders), device=values.device) < self.epsilon
+            values = torch.where(options.choices.spread(wandering), torch.rand_like(values), values)
+        return tensordict.set(self.out_keys[0], deciders.place_action(part, options.best(values)))
+
+
+class ContinuousQ(TensorDictModuleBase):
+    """The value of each agent's continuous action, as ``"state_action_value"``."""
+
+    def __init__(self, layout: Layout, group: Group, encoder: nn.Module) -> None:
+        super().__init__()
+        self.trunk = Trunk(layout, group, encoder, pooled=True)
+        width, actions = self.trunk.width, width_of([part.spec for part in group.parts])
+        layers: list[Any] = [nn.Linear(width + actions, 2 * width), nn.ReLU()]
+        self.head = nn.Sequential(*layers, nn.Linear(2 * width, width), nn.ReLU())
+        self.out = output_layer(width, 1)
+        self.in_keys = layout.in_keys(group) + [group.key("action", *p.path) for p in group.parts]
+        self.out_keys = [group.key("state_action_value")]
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        embedded = self.trunk(tensordict)
+        deciders = embedded.deciders
+        actions = [as_columns(p.spec, deciders.read("action", *p.path)) for p in deciders.group.parts]
+        value = self.out(self.head(join([embedded.agents, *actions])))
+        return tensordict.set(self.out_keys[0], deciders.place(value))

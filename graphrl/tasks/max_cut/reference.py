@@ -1,0 +1,36 @@
+"""The checker and greedy local search."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import networkx as nx
+
+
+def check(graph: nx.Graph, side: Collection[Any]) -> float:
+    """The weight of the edges between ``side`` and the other nodes."""
+    if len(set(side)) != len(side) or not set(side) <= set(graph):
+        raise ValueError("A side must list nodes of the graph, each once.")
+    value = nx.cut_size(graph, side, weight="weight")
+    return int(value) if value % 1 == 0 else float(value)
+
+
+def local_search(graph: nx.Graph, start: Collection[Any]) -> list[Any]:
+    """Move the node that gains most to the other side, until none gains."""
+    side = set(start)
+
+    def pulls(node: Any) -> list[tuple[Any, float]]:
+        return [
+            (other, edge.get("weight", 1) * (1 if (node in side) == (other in side) else -1))
+            for other, edge in graph.adj[node].items()
+            if other != node
+        ]
+
+    gain = {node: sum(pull for _, pull in pulls(node)) for node in graph}
+    while gain and gain[best := max(gain, key=gain.__getitem__)] > 1e-9:
+        side ^= {best}
+        gain[best] = -gain[best]
+        for other, pull in pulls(best):
+            gain[other] += 2 * pull
+    return [node for node in graph if node in side]
