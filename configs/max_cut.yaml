@@ -16,7 +16,7 @@ algorithm:
   eps_end: 0.02
   eps_fraction: 0.15
 encoder: {hidden: 32, depth: 1}
-frames: 500_000
+frames: 300_000
 num_envs: 32
 validations: 10
 validation_episodes: 64

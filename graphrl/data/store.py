@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -89,13 +91,25 @@ class Store:
     def row_bytes(self) -> Tensor:
         """The values as ``[rows, bytes]``: comparing these is exact, even for NaN and -0.0."""
         width = torch.Size(size for size in self.element_shape if size >= 0).numel()
-        flat = self.values.movedim(self.dim, 0).reshape(-1).contiguous()
+        rows = self.values.movedim(self.dim, 0)
+        if self.dim == 1 and rows.ndim == 2 and 0 < width < 5:  # far faster than a transposing copy
+            rows = torch.stack(self.values.unbind(0), 1)
+        flat = rows.reshape(-1).contiguous()
         if not flat.numel():
             return flat.new_zeros((self.rows, width * flat.element_size()), dtype=torch.uint8)
         return flat.view(torch.uint8).view(self.rows, -1)
 
     def first_copies(self) -> Tensor:
         """For each element, the number of the first element with the same content."""
+        if self.values.device.type != "cpu":
+            return self._first_copies_on_device()
+        rows = self.row_bytes()
+        content, ends = rows.numpy().tobytes(), (self.offsets * rows.shape[1]).tolist()
+        seen: dict[bytes, int] = {}
+        first = [seen.setdefault(content[a:b], i) for i, (a, b) in enumerate(pairwise(ends))]
+        return torch.from_numpy(np.array(first, np.int64))
+
+    def _first_copies_on_device(self) -> Tensor:
         segments = Segments(self.offsets.diff())
         words = self.row_bytes()
         if words.numel() and words.shape[1] % 4 == 0:
