@@ -18,10 +18,14 @@ if TYPE_CHECKING:
     from graphrl.envs.check import check_env
     from graphrl.envs.graph_env import GraphEnv
     from graphrl.envs.protocol import Agents, Observation, Outcome
+    from graphrl.envs.proximity import ProximityGraph
     from graphrl.envs.random_policy import RandomPolicy
     from graphrl.envs.returns import AgentRewardSum
     from graphrl.envs.transforms import PackGraphs
     from graphrl.envs.vector import vectorize
+    from graphrl.integrations.gymnasium import from_gymnasium
+    from graphrl.integrations.gymnasium_view import to_gymnasium
+    from graphrl.integrations.pettingzoo import from_pettingzoo
     from graphrl.modules.actor import GraphActor
     from graphrl.modules.critic import GraphCritic
     from graphrl.modules.encoder import GraphEncoder
@@ -49,10 +53,14 @@ _EXPORTS = {
     "envs.check": ["check_env"],
     "envs.graph_env": ["GraphEnv"],
     "envs.protocol": ["Agents", "Observation", "Outcome"],
+    "envs.proximity": ["ProximityGraph"],
     "envs.random_policy": ["RandomPolicy"],
     "envs.returns": ["AgentRewardSum"],
     "envs.transforms": ["PackGraphs"],
     "envs.vector": ["vectorize"],
+    "integrations.gymnasium": ["from_gymnasium"],
+    "integrations.gymnasium_view": ["to_gymnasium"],
+    "integrations.pettingzoo": ["from_pettingzoo"],
     "modules.actor": ["GraphActor"],
     "modules.critic": ["GraphCritic"],
     "modules.encoder": ["GraphEncoder"],

@@ -92,7 +92,7 @@ def import_env(name: Any) -> Any:
     try:
         found = importlib.import_module(module)
     except ImportError as error:
-        raise ImportError(f"Cannot import the env {name!r}: {error}.") from None
+        raise ImportError(f"Cannot import the env {name!r}: {error}") from None
     require_known(attribute, dir(found), f"name in {module}:")
     return getattr(found, attribute)
 

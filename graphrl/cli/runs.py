@@ -6,8 +6,8 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from graphrl import tasks
-from graphrl.cli.config import env_maker, override
+from graphrl.cli.catalog import shipped
+from graphrl.cli.config import env_maker, override, read_config
 from graphrl.training.runs import Run, load_run
 
 
@@ -18,7 +18,7 @@ def require_trust(config: dict[str, Any], trust: bool) -> None:
             "This run does not name its env, as it was trained on a lambda or on a class in a "
             "script. Add env=module:Class, or use the Python API."
         )
-    if not trust and name not in [f"graphrl.tasks:{task}" for task in tasks.__all__]:
+    if not trust and name not in [read_config(own)["env"] for own in shipped()]:
         raise ValueError(
             f"This run names the env {name!r}, and importing it runs its code. Pass --trust if "
             "you trust the run."

@@ -1,0 +1,247 @@
+"""A PettingZoo parallel env as a graph env."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphrl.data.convert import to_arrays
+from graphrl.data.graph_spec import GraphSpec, HeteroGraphSpec, schema_of
+from graphrl.envs.graph_env import GraphEnv
+from graphrl.envs.protocol import Agents, Observation, Outcome
+from graphrl.extras import needs
+
+with needs("pettingzoo"):
+    from pettingzoo import AECEnv
+
+from graphrl.integrations import spaces as bridge
+from graphrl.integrations.spaces import MASK, GraphSpace, spaces
+
+Edges = Iterable[Sequence[Any]]
+
+
+def from_pettingzoo(
+    env: Any,
+    edges: Edges | Callable[[dict[Any, Any]], Edges] | None = None,
+    *,
+    edge_features: int = 0,
+    undirected: bool = False,
+    node: Callable[[Any, Any], int] | None = None,
+) -> GraphEnv:
+    """Wrap a PettingZoo parallel env. Agents may leave and join, and keep their names as ids.
+
+    Agents with equal spaces form a group: ``"agents"`` if there is one, else named after the
+    agents (``"adversary"`` for ``adversary_0``). An ``"action_mask"`` in an observation or an
+    ``info`` is obeyed. Only agents that acted on a step get its reward.
+
+    Args:
+        env: the env. ``set_seed`` seeds its next reset.
+        edges: ``(source, target)`` pairs of names, or a function from the observations to such
+            pairs. Each agent is a node whose ``x`` is its flattened observation. An edge with an
+            absent end is left out. Several groups become node types, joined by ``"to"`` edges.
+        edge_features: if not 0, each edge is ``(source, target, features)`` of this width.
+        undirected: each edge also goes the other way.
+        node: instead of ``edges``, for an env whose ``state_space``, or else each observation
+            space, is a ``spaces.Graph``: a function from an agent and its observation to its row.
+    """
+    if isinstance(env, AECEnv) or not hasattr(env, "possible_agents"):
+        raise TypeError("Expected a parallel env with possible_agents. Call parallel_env(), not env().")
+    if (edges is None) == (node is None):
+        raise ValueError(
+            "Pass either edges= (pairs of names, or a function of the observations) or, if the env "
+            "has a Graph space, node= (a function from an agent and its observation to its row)."
+        )
+    members = _Members(env)
+    if node is not None:
+        return _PettingZoo(env, members, _OwnGraph(env, members, node))
+    return _PettingZoo(env, members, _AgentGraph(members, edges, edge_features, undirected))
+
+
+class _Members:
+    """The groups of an env: each agent's, and each group's spaces without the mask."""
+
+    def __init__(self, env: Any) -> None:
+        kinds: list[tuple[Any, Any]] = []
+        lists: list[list[Any]] = []
+        for agent in env.possible_agents:
+            seen = env.observation_space(agent)
+            if isinstance(seen, spaces.Dict):
+                seen = spaces.Dict({key: space for key, space in seen.items() if key != MASK})
+            if (kind := (seen, env.action_space(agent))) not in kinds:
+                kinds.append(kind)
+                lists.append([])
+            lists[kinds.index(kind)].append(agent)
+        names = [re.sub(r"[\W_]*\d*$", "", str(agents[0])) for agents in lists]
+        if len(set(names)) < len(names) or not all(n.isidentifier() and "__" not in n for n in names):
+            names = [f"group_{number}" for number in range(len(lists))]
+        self.agents = dict(zip(names if len(names) > 1 else ["agents"], lists, strict=True))
+        self.spaces = dict(zip(self.agents, kinds, strict=True))
+        self.group = {agent: name for name, agents in self.agents.items() for agent in agents}
+
+    def width(self, group: str) -> int:
+        if not self.spaces[group][0].is_np_flattenable:
+            raise ValueError(f"{self.spaces[group][0]} is no vector. For a Graph space, pass node=.")
+        return int(spaces.flatdim(self.spaces[group][0]))
+
+    def vector(self, agent: Any, observation: Any) -> Any:
+        return spaces.flatten(self.spaces[self.group[agent]][0], observation)
+
+    def split(self, by_agent: Mapping[Any, Any]) -> dict[str, dict[Any, Any]]:
+        out: dict[str, dict[Any, Any]] = {name: {} for name in self.agents}
+        for agent, value in by_agent.items():
+            out[self.group[agent]][agent] = value
+        return out
+
+
+class _AgentGraph:
+    """A node per agent, and the user's edges by name."""
+
+    has_features = False
+
+    def __init__(self, members: _Members, edges: Any, width: int, undirected: bool) -> None:
+        self.members, self.width, self.undirected = members, width, undirected
+        self.edges = edges if callable(edges) else self._checked(edges)
+        nodes = {name: {"x": members.width(name)} for name in members.agents}
+        self.fields = {"edge_attr": width} if width else {}
+        self.pairs = [(a, "to", b) for a in nodes for b in nodes]
+        self.spec: Any = GraphSpec(next(iter(nodes.values())), self.fields)
+        if len(nodes) > 1:
+            self.spec = HeteroGraphSpec(nodes, dict.fromkeys(self.pairs, self.fields))
+
+    def _checked(self, edges: Edges) -> list[tuple[Any, ...]]:
+        out = [tuple(edge) for edge in edges]
+        known = self.members.group
+        for edge in out:
+            if len(edge) != 2 + bool(self.width):
+                raise ValueError(
+                    f"With edge_features={self.width}, an edge is (source, target"
+                    f"{', features' * bool(self.width)}); got {edge!r:.80}."
+                )
+            if edge[0] not in known or edge[1] not in known:
+                raise ValueError(f"The edge {edge[:2]} must join two of {list(known)[:20]}.")
+        if not self.undirected:
+            return out
+        listed = {edge[:2] for edge in out}
+        return out + [(b, a, *rest) for a, b, *rest in out if (b, a) not in listed]
+
+    def __call__(self, seen: dict[Any, Any]) -> tuple[Any, dict[Any, int]]:
+        members, graph, row = self.members, {}, {}
+        for name, own in members.split(seen).items():
+            graph[name] = {"x": [members.vector(*item) for item in own.items()]}
+            row |= {agent: place for place, agent in enumerate(own)}
+        found: dict[Any, list[Any]] = {pair: [] for pair in self.pairs}
+        for a, b, *rest in self._checked(self.edges(seen)) if callable(self.edges) else self.edges:
+            if a in row and b in row:
+                found[members.group[a], "to", members.group[b]].append((row[a], row[b], *rest))
+        for pair, edges in found.items():
+            graph[pair] = {"edge_index": np.array([e[:2] for e in edges], int).reshape(-1, 2).T}
+            graph[pair] |= {name: [edge[2] for edge in edges] for name in self.fields}
+        if len(members.agents) == 1:
+            return graph["agents"] | graph[self.pairs[0]], row
+        return graph, row
+
+
+class _OwnGraph:
+    """The env's state, or its agents' graphs side by side."""
+
+    def __init__(self, env: Any, members: _Members, node: Callable[[Any, Any], int]) -> None:
+        self.env, self.node = env, node
+        self.has_features = isinstance(getattr(env, "state_space", None), spaces.Graph)
+        found = [[((), env.state_space)]] if self.has_features else [
+            list(bridge.leaf_spaces(seen)) for seen, _ in members.spaces.values()
+        ]
+        (self.path, space), *others = found[0]
+        if others or not isinstance(space, spaces.Graph) or any(f != found[0] for f in found):
+            raise ValueError(
+                "node= needs a Graph as the env's state_space, or the same Graph space, with at "
+                "most an action_mask beside it, as every agent's observation. Else pass edges=."
+            )
+        self.space = GraphSpace(space)
+        self.spec = self.space.spec()
+        self.schema = schema_of(self.spec)
+
+    def __call__(self, seen: dict[Any, Any]) -> tuple[Any, dict[Any, int]]:
+        rows = {agent: self.node(agent, observation) for agent, observation in seen.items()}
+        if self.has_features:
+            return self.space.read(self.env.state()), rows
+        graphs, starts, total = [], {}, 0
+        for agent, observation in seen.items():
+            instance = bridge.pick(observation, self.path)
+            if id(instance) not in starts:  # agents that see the very same graph share it
+                graphs.append(to_arrays(self.schema, self.space.read(instance)))
+                size = self.schema.check(graphs[-1])["node"]
+                graphs[-1]["edge_index",] += total
+                starts[id(instance)], total = (total, size), total + size
+            start, size = starts[id(instance)]
+            if not 0 <= rows[agent] < size:
+                raise ValueError(f"node= put {agent!r} at row {rows[agent]} of its {size} nodes.")
+            rows[agent] += start
+        return {
+            f.key[0]: np.concatenate([graph[f.key] for graph in graphs], f.dim) if graphs else ()
+            for f in self.schema.fields
+        }, rows
+
+
+class _PettingZoo(GraphEnv):
+    def __init__(self, env: Any, members: _Members, graph: _AgentGraph | _OwnGraph) -> None:
+        typed = isinstance(graph.spec, HeteroGraphSpec)
+        agents = {
+            name: Agents(
+                bridge.to_spec(action, action=True),
+                len(members.agents[name]),
+                node_type=name if typed else None,
+                observation=members.width(name) if graph.has_features else None,
+            )
+            for name, (_, action) in members.spaces.items()
+        }
+        super().__init__(graph.spec, agents=agents)
+        self.env, self._members, self._graph = env, members, graph
+        self._next_seed: int | None = None
+
+    def _set_seed(self, seed: int | None) -> None:
+        self._next_seed = seed
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        self.env.close()
+        super().close(raise_if_closed=raise_if_closed)
+
+    def new_episode(self) -> None:
+        seen, self._infos = self.env.reset(seed=self._next_seed)
+        self._next_seed = None
+        self._keep(seen, self.env.agents)
+
+    def _keep(self, seen: Mapping[Any, Any], present: Sequence[Any]) -> None:
+        for agent in present:
+            if agent not in seen or agent not in self._members.group:
+                lack = "is not in possible_agents" if agent in seen else "has no observation"
+                raise ValueError(f"Agent {agent!r} {lack}.")
+        self._seen = {agent: seen[agent] for agent in present}
+
+    def observe(self) -> Observation:
+        members, seen = self._members, self._seen
+        graph, rows = self._graph(seen)
+        masks = {agent: bridge.mask_of(seen[agent], self._infos.get(agent)) for agent in seen}
+        features = {a: members.vector(a, o) for a, o in seen.items() if self._graph.has_features}
+        return Observation(
+            graph, members.split(rows), features=members.split(features), action_mask=members.split(masks)
+        )
+
+    def act(self, action: dict[str, dict[Any, Any]]) -> Outcome:
+        members = self._members
+        taken = {
+            agent: bridge.to_env(members.spaces[name][1], value)
+            for name, own in action.items()
+            for agent, value in own.items()
+        }
+        seen, rewards, terminated, truncated, self._infos = self.env.step(taken)
+        cut = [agent for agent in taken if truncated.get(agent) and not terminated.get(agent)]
+        alive = [a for a in self.env.agents if not (terminated.get(a) or truncated.get(a))]
+        self._keep(seen, alive + cut)
+        earned = members.split({agent: rewards[agent] for agent in taken if agent in rewards})
+        if not alive:
+            return Outcome(earned, terminated=not cut, truncated=bool(cut))
+        by_group = members.split(dict.fromkeys(cut))
+        return Outcome(earned, truncated={name: set(own) for name, own in by_group.items()})

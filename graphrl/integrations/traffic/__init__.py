@@ -1,0 +1,1 @@
+"""Traffic lights on the SUMO simulator."""

@@ -1,0 +1,164 @@
+"""Traffic lights as agents."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torchrl.data import Binary
+
+from graphrl.data.actions import SelectEdge
+from graphrl.data.graph_spec import HeteroGraphSpec
+from graphrl.envs.graph_env import GraphEnv
+from graphrl.envs.protocol import Agents, Observation, Outcome
+from graphrl.integrations.traffic import reference, scenarios
+from graphrl.integrations.traffic.simulation import SIGHT, STEP, Junction, Reading, Simulator
+
+_SERVES, _OFFERS = ("movement", "in", "phase"), ("junction", "offers", "phase")
+_OF, _ROAD = ("phase", "of", "junction"), ("junction", "road", "junction")
+_PRESSURE_SIGHT = 75  # metres; of 30 to 200, max-pressure control does best with this
+
+
+class Traffic(GraphEnv):
+    """Every five seconds, each traffic light picks one of the green phases of its own plan.
+
+    Phases and movements are nodes, so junctions of any shape share one policy. A change shows
+    three seconds of yellow, and the new phase then stays for at least seven. A light sees the
+    vehicles within 200 m, and pays for the time lost by all that are on their way to it.
+
+    The extras ``delay`` (seconds per vehicle, with those that never got in) and ``arrived``
+    are zero until the last step.
+
+    Args:
+        scenario: a RESCO scenario from the installed ``sumo-rl`` package.
+        net: instead, your own ``.net.xml`` file.
+        routes: its route files, separated by commas.
+        begin: the first second; by default the scenario's, or 0.
+        seconds: the length of an episode.
+        fixed_time: ignore the actions, and run the network's own plans.
+    """
+
+    baseline = staticmethod(reference.max_pressure)
+
+    def __init__(
+        self,
+        scenario: str = "cologne8",
+        *,
+        net: str | None = None,
+        routes: str | None = None,
+        begin: int | None = None,
+        seconds: int = 3600,
+        fixed_time: bool = False,
+    ) -> None:
+        start = 0
+        if net is None and routes is None:
+            net, routes, start, _ = scenarios.resco(scenario)
+        if net is None or routes is None or seconds < STEP:
+            raise ValueError(f"Pass net and routes together, and at least {STEP} seconds.")
+        for file in (net, *str(routes).split(",")):
+            if not Path(file).is_file():
+                raise FileNotFoundError(f"There is no file {file}.")
+        start = start if begin is None else begin
+        self._inputs = str(net), str(routes), start, start + seconds // STEP * STEP
+        self._length, self._fixed_time = seconds // STEP, fixed_time
+        self._simulator: Any = Simulator()
+        try:
+            self._map(self._simulator("start", *self._inputs, 0))
+        except ValueError:
+            self._simulator.close()
+            raise
+        spec = HeteroGraphSpec(
+            nodes={"junction": {"x": 2}, "phase": {"x": 15}, "movement": {"x": 7}},
+            edges={_SERVES: {}, _OFFERS: {"legal": Binary(1, dtype=torch.bool)}, _OF: {}, _ROAD: {}},
+        )
+        action = SelectEdge(mask="legal", edge_type=_OFFERS)
+        agents = Agents(action, len(self._rows), node_type="junction")
+        super().__init__(spec, agents=agents, extras={"delay": 1, "arrived": 1})
+
+    def _map(self, junctions: list[Junction]) -> None:
+        if not junctions:
+            raise ValueError(f"{self._inputs[0]} has no traffic lights.")
+        self._rows = {junction.name: row for row, junction in enumerate(junctions)}
+        self._states = [state for junction in junctions for state in junction.phases]
+        rows = np.arange(len(junctions))
+        self._phase_owner = rows.repeat([len(junction.phases) for junction in junctions])
+        self._movement_owner = rows.repeat([len(junction.exits) for junction in junctions])
+        served = [
+            (movement, phase, letter == "G")
+            for phase, (state, owner) in enumerate(zip(self._states, self._phase_owner, strict=True))
+            for movement, letter in zip(np.flatnonzero(self._movement_owner == owner), state, strict=False)
+            if letter in "Gg"
+        ]
+        self._movement, self._phase, self._protected = np.array(served).T
+        pairs, self._places = scenarios.road_map(self._inputs[0])
+        pairs = {(a, b) for a, b in pairs if a in self._rows and b in self._rows}
+        roads = np.array(sorted((self._rows[a], self._rows[b]) for a, b in pairs), int)
+        self._roads = roads.reshape(-1, 2).T
+
+    def node_positions(self) -> dict[str, Any]:
+        return {"junction": np.array([self._places[name] for name in self._rows])}
+
+    def new_episode(self) -> None:
+        self._simulator("start", *self._inputs, int(self.rng.integers(2**31)))
+        self._current_phase = np.searchsorted(self._phase_owner, np.arange(len(self._rows)))
+        self._age = np.ones(len(self._rows))
+        self._steps, self._result = 0, (0.0, 0.0)
+        self._reading: Reading = self._simulator("read")
+
+    def _per_movement(self, weights: np.ndarray) -> np.ndarray:
+        movement = self._reading.vehicles[:, 0].astype(int)
+        return np.bincount(movement, weights, len(self._movement_owner))
+
+    def _per_phase(self, values: np.ndarray, weight: Any = 1) -> np.ndarray:
+        return np.bincount(self._phase, values[self._movement] * weight, len(self._states))
+
+    def observe(self) -> Observation:
+        _, distance, speed, _, wait = self._reading.vehicles.T
+        seen, moving = distance < SIGHT, speed >= 0.1
+        arrival = distance / np.maximum(speed, 0.1)
+        kinds = [seen & ~moving, seen & (arrival < 5), seen & (arrival < 12), seen & moving]
+        counts = [self._per_movement(kind) for kind in (*kinds, distance < 15, seen * wait / 30)]
+        current = np.isin(np.arange(len(self._states)), self._current_phase)
+        green = np.bincount(self._movement, current[self._phase], len(self._movement_owner))
+        coming = self._per_movement(distance < _PRESSURE_SIGHT)
+        pressure = self._per_phase(coming - self._reading.blocked)
+        age = np.tanh(self._age / 6)
+        phase = [self._per_phase(c, w) for w in (1, self._protected) for c in counts]
+        phase = [pressure / 10, current, current * age[self._phase_owner], *np.log1p(phase)]
+        queued = np.bincount(self._movement_owner, counts[0])
+        phases = np.arange(len(self._states))
+        graph = {
+            "junction": {"x": np.column_stack([age, np.log1p(queued)])},
+            "phase": {"x": np.column_stack(phase)},
+            "movement": {"x": np.log1p(np.column_stack([*counts[:5], self._reading.blocked, green]))},
+            _SERVES: {"edge_index": np.array([self._movement, self._phase])},
+            _OFFERS: {
+                "edge_index": np.array([self._phase_owner, phases]),
+                "legal": current | (self._age[self._phase_owner] > 0),
+            },
+            _OF: {"edge_index": np.array([phases, self._phase_owner])},
+            _ROAD: {"edge_index": self._roads},
+        }
+        extras = dict(zip(("delay", "arrived"), self._result, strict=True))
+        return Observation(graph, self._rows, extras=extras)
+
+    def act(self, action: dict[str, int]) -> Outcome:
+        chosen = np.array([action[name] for name in self._rows])
+        self._age = (self._age + 1) * (chosen == self._current_phase)
+        self._current_phase, self._steps = chosen, self._steps + 1
+        signals = None if self._fixed_time else [self._states[phase] for phase in chosen]
+        self._reading = self._simulator("advance", signals)
+        if self._steps == self._length:
+            self._result = self._simulator("finish")
+        _, _, speed, limit, _ = self._reading.vehicles.T
+        lost = self._per_movement(STEP * (1 - speed / np.maximum(limit, 0.1)).clip(0))
+        rewards = dict(zip(self._rows, -np.bincount(self._movement_owner, lost) / 100, strict=True))
+        return Outcome(rewards, truncated=self._steps == self._length)
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        if self._simulator is not None:
+            self._simulator.close()
+            self._simulator = None
+        super().close(raise_if_closed=raise_if_closed)

@@ -1,0 +1,21 @@
+"""The baseline."""
+
+from __future__ import annotations
+
+import torch
+from tensordict import TensorDictBase
+
+
+def max_pressure(step: TensorDictBase) -> TensorDictBase:
+    """Give green to the legal phase with the most vehicles coming, less those halted beyond.
+
+    The current phase wins a tie.
+    """
+    graph, action = step["graph"], torch.zeros_like(step["agents", "node"])
+    choices = graph["junction__offers__phase"]
+    columns = graph["phase", "x"], choices["edge_index"], choices["legal"]
+    for number, (x, edges, legal) in enumerate(zip(*(c.to_list() for c in columns), strict=True)):
+        score = x[:, 0] + 1e-3 * x[:, 1]
+        own = (edges[0] == step["agents", "node"][number, :, None]) & legal[:, 0]
+        action[number] = score[edges[1]].where(own, -torch.inf).argmax(1)
+    return step.set(("agents", "action"), action)

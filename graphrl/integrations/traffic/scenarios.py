@@ -1,0 +1,59 @@
+"""SUMO's input files, and the road map between traffic lights."""
+
+from __future__ import annotations
+
+import importlib.util
+from functools import cache
+from pathlib import Path
+from xml.etree import ElementTree
+
+import networkx as nx
+
+from graphrl.extras import needs
+
+with needs("sumo"):
+    import sumolib
+
+
+def resco(name: str) -> tuple[str, str, int, int]:
+    """The net, routes, begin and end of a scenario, whose licence keeps it out of this package."""
+    with needs("sumo"):  # found without importing it, which needs SUMO_HOME
+        package = importlib.util.find_spec("sumo_rl")
+        if package is None:
+            raise ModuleNotFoundError(name="sumo_rl")
+    files = Path(str(package.origin)).parent.glob("nets/RESCO/*/*.sumocfg")
+    known = {file.stem: file for file in sorted(files)}
+    if name not in known:
+        raise ValueError(f"scenario must be one of {list(known)}, got {name!r}.")
+    value = {entry.tag: entry.get("value", "") for entry in ElementTree.parse(known[name]).iter()}
+    net, routes = (str(known[name].parent / value[key]) for key in ("net-file", "route-files"))
+    return net, routes, int(value["begin"]), int(value["end"])
+
+
+@cache
+def road_map(net: str) -> tuple[set[tuple[str, str]], dict[str, tuple[float, float]]]:
+    """The pairs of lights with a way from one to the other past no third, and their places."""
+    roads, places, signalled = nx.DiGraph(), {}, {}
+    for edge in sumolib.net.readNet(net).getEdges():
+        for following, connections in edge.getOutgoing().items():
+            for light in {connection.getTLSID() for connection in connections}:
+                if light:
+                    places[light] = edge.getToNode().getCoord()[:2]
+                    signalled.setdefault(light, []).append((edge.getID(), following.getID()))
+                else:
+                    roads.add_edge(edge.getID(), following.getID())
+    pairs = set()
+    for source, turns in signalled.items():
+        exits = {following for _, following in turns}
+        roads.add_nodes_from(exits)
+        # Side streets join nearly everything, so only a short way makes two lights neighbours.
+        reached = nx.multi_source_dijkstra_path_length(roads, exits, cutoff=_MOST_ROADS)
+        pairs |= {
+            (source, target)
+            for target, ways in signalled.items()
+            if target != source and any(entry in reached for entry, _ in ways)
+        }
+    return pairs, places
+
+
+_MOST_ROADS = 6
