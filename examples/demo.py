@@ -40,7 +40,9 @@ def main(frames: int) -> None:
     for name, load in NETWORKS.items():
         graph = load()
         found = VertexCover.solve(run.policy, graph)
-        print(f"{name:<22}{len(graph):>7}{found.objective:>8}{found.baseline:>8}{optimum(graph):>9}")
+        print(
+            f"{name:<22}{len(graph):>7}{found.objective:>8}{found.baseline:>8}{optimum(graph):>9}"
+        )
 
 
 if __name__ == "__main__":

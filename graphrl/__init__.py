@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from graphrl.modules.critic import GraphCritic
     from graphrl.modules.encoder import GraphEncoder
     from graphrl.modules.q import GraphQ
+    from graphrl.plots.graphs import draw
     from graphrl.training.dqn import DQN, QMIX, VDN
     from graphrl.training.evaluation import Evaluation, evaluate
     from graphrl.training.loop import train
@@ -65,6 +66,7 @@ _EXPORTS = {
     "modules.critic": ["GraphCritic"],
     "modules.encoder": ["GraphEncoder"],
     "modules.q": ["GraphQ"],
+    "plots.graphs": ["draw"],
     "training.dqn": ["DQN", "QMIX", "VDN"],
     "training.evaluation": ["Evaluation", "evaluate"],
     "training.loop": ["train"],

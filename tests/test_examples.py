@@ -1,9 +1,13 @@
-from examples import demo, plain_torchrl
+from examples import behaviour_cloning, demo, plain_torchrl
 
 
 def test_plain_torchrl_learns():
     covers = plain_torchrl.main()
     assert covers[-1] < covers[0] - 2
+
+
+def test_a_clone_learns_from_a_rollout_file():
+    assert behaviour_cloning.main() > 0.9
 
 
 def test_the_demo_prints_the_known_optima(capsys):

@@ -29,6 +29,13 @@ def run(arguments: Namespace) -> None:
     if arguments.samples is not None and not files:
         raise ValueError("--samples is for files. Use --episodes to play more episodes.")
     result, env = open_run(arguments, overrides)
+    if arguments.render is not None:
+        if files and (len(files) > 1 or not hasattr(env.func, "_bars")):
+            raise ValueError("--render takes one job shop file, or no file to film an episode.")
+        if not files:
+            from graphrl.plots.episodes import film
+
+            film(result.policy, env, arguments.render, arguments.seed)
     if files:
         _solve(result.policy, env, files, arguments)
     else:
@@ -43,6 +50,10 @@ def _solve(policy: Any, env: Any, files: list[Path], arguments: Namespace) -> No
         found = env.func.solve(policy, file, samples=arguments.samples, seed=arguments.seed)
         name = Path(file.name.removesuffix(".gz")).stem
         rows.append([name, found.objective, found.baseline, round(found.seconds, 2)])
+        if arguments.render is not None:
+            from graphrl.plots.charts import gantt
+
+            gantt(env.func._bars(file, found.solution), name).savefig(arguments.render)
         if arguments.json:
             print(json.dumps({"instance": name, **vars(found)}), flush=True)
     if not arguments.json:

@@ -27,17 +27,39 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         sub.add_argument("--traceback", action="store_true", help="show where an error arose")
         return sub
 
+    def trusts(sub: argparse.ArgumentParser) -> None:
+        sub.add_argument("--trust", action="store_true", help="import the env that the run names")
+
     def uses_run(sub: argparse.ArgumentParser) -> None:
         sub.add_argument("run", type=Path, metavar="DIR", help="a run folder")
         sub.add_argument("--checkpoint", choices=["best", "last"], default="best")
         sub.add_argument("--seed", type=int, default=1_000_000, help="seeds episodes and sampling")
-        sub.add_argument("--trust", action="store_true", help="import the env that the run names")
+        trusts(sub)
+
+    def makes_run(sub: argparse.ArgumentParser, nargs: str) -> None:
+        sub.add_argument(
+            "inputs",
+            nargs=nargs,
+            metavar="NAME|FILE.yaml|key=value",
+            help="a config (see `graphrl list`), then changes such as algorithm.lr=1e-3",
+        )
+        sub.add_argument("--out", type=Path, metavar="DIR", help="the run folder (runs/NAME)")
+        sub.add_argument("--overwrite", action="store_true", help="replace a run that is in DIR")
 
     train = command("train", "train", "Train a policy from a config.")
-    train.add_argument("config", metavar="NAME|FILE.yaml", help="see `graphrl list` for names")
-    train.add_argument("overrides", nargs="*", metavar="key=value", help="as in algorithm.lr=1e-3")
-    train.add_argument("--out", type=Path, metavar="DIR", help="the run folder (runs/NAME)")
-    train.add_argument("--overwrite", action="store_true", help="replace a run that is in DIR")
+    makes_run(train, "*")
+    train.add_argument("--resume", type=Path, metavar="DIR", help="go on with the run in DIR")
+    trusts(train)
+
+    federate = command("federate", "federate", "Train with a local Flower server and clients.")
+    makes_run(federate, "+")
+    federate.add_argument(
+        "--client",
+        action="append",
+        metavar="'key=value ...'",
+        help="add a client, with its changes to the env (two unchanged clients by default)",
+    )
+    federate.add_argument("--rounds", type=int, default=10, help="how often weights are averaged")
 
     evaluate = command("eval", "evaluate", "Evaluate a run, on files or on new episodes.")
     uses_run(evaluate)
@@ -51,7 +73,29 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     evaluate.add_argument("--episodes", type=int, default=20, help="how many to play without files")
     evaluate.add_argument("--json", action="store_true", help="print one JSON object a line")
 
-    command("list", "catalog", "List the shipped configs.")
+    evaluate.add_argument(
+        "--render",
+        type=Path,
+        metavar="FILE",
+        help="save a GIF of an episode, or a file's Gantt chart",
+    )
+
+    collect = command("collect", "collect", "Write a run's steps to a rollout file.")
+    uses_run(collect)
+    collect.add_argument("overrides", nargs="*", metavar="key=value", help="changes to the env")
+    collect.add_argument("--out", type=Path, required=True, metavar="FILE", help="the rollout file")
+    collect.add_argument("--frames", type=int, default=1000, help="how many steps, at least")
+    collect.add_argument("--greedy", action="store_true", help="take the best action, not a sample")
+    existing = collect.add_mutually_exclusive_group()
+    existing.add_argument("--append", action="store_true", help="add to FILE")
+    existing.add_argument("--overwrite", action="store_true", help="replace FILE")
+
+    plot = command("plot", "plot", "Draw the learning curves of runs.")
+    plot.add_argument("runs", type=Path, nargs="+", metavar="DIR", help="run folders")
+    plot.add_argument("--metric", action="append", metavar="NAME", help="a panel (the returns)")
+    plot.add_argument("--out", type=Path, default="curves.png", metavar="FILE", help="(curves.png)")
+
+    command("list", "listing", "List the shipped configs.")
     return parser, dict(commands.choices)
 
 

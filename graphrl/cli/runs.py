@@ -6,13 +6,13 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from graphrl.cli.catalog import shipped
-from graphrl.cli.config import env_maker, override, read_config
+from graphrl.catalog import shipped
+from graphrl.config import env_maker, override, read_config
 from graphrl.training.runs import Run, load_run
 
 
 def require_trust(config: dict[str, Any], trust: bool) -> None:
-    name = config["env"]
+    name = config.get("env")
     if name is None:
         raise ValueError(
             "This run does not name its env, as it was trained on a lambda or on a class in a "
@@ -25,7 +25,7 @@ def require_trust(config: dict[str, Any], trust: bool) -> None:
         )
 
 
-def open_run(arguments: Namespace, overrides: Sequence[str]) -> tuple[Run, Callable[..., Any]]:
+def open_run(arguments: Namespace, overrides: Sequence[str]) -> tuple[Run, Any]:
     for assignment in overrides:
         if not assignment.startswith(("env=", "env_args.")):
             key = assignment.partition("=")[0]

@@ -8,15 +8,32 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import Progress, TextColumn
 
-from graphrl.cli.config import override, read_config, train_arguments
 from graphrl.cli.output import table
+from graphrl.cli.runs import require_trust
+from graphrl.config import override, read_config, train_arguments
+from graphrl.training.folder import CONFIG, require_run
 from graphrl.training.loop import train
-from graphrl.training.runs import Run
+from graphrl.training.runs import CUSTOM, Run
 
 
 def run(arguments: Namespace) -> None:
-    settings = train_arguments(override(read_config(arguments.config), arguments.overrides))
-    out = arguments.out or Path("runs", Path(arguments.config).stem)
+    if (out := arguments.resume) is not None:
+        if arguments.out is not None:
+            raise ValueError("--resume names the run folder, so it does not go with --out.")
+        require_run(out)
+        saved = read_config(str(out / CONFIG))
+        saved.pop("address", None)  # a cluster can run code here, so only the user names one
+        config = override(saved, arguments.inputs)
+        require_trust(config, arguments.trust)
+        if config.get("encoder") == CUSTOM:
+            raise ValueError("This run has a custom encoder. Resume it with train(resume=True).")
+    elif arguments.inputs:
+        name, *overrides = arguments.inputs
+        config, out = override(read_config(name), overrides), arguments.out or default_folder(name)
+    else:
+        raise ValueError("Name a config (see `graphrl list`), or a run with --resume DIR.")
+    settings = train_arguments(config)
+    settings["resume"] = arguments.resume is not None
     console = Console(stderr=True)
     columns = *Progress.get_default_columns(), TextColumn("{task.fields[status]}")
     with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
@@ -30,10 +47,14 @@ def run(arguments: Namespace) -> None:
                 console.print(f"{frames} frames: validation {metrics['validation/return']:.4g}")
 
         result = train(**settings, out=out, overwrite=arguments.overwrite, callback=report)
-    _summarize(result)
+    summarize(result)
 
 
-def _summarize(result: Run) -> None:
+def default_folder(config: str) -> Path:
+    return Path("runs", Path(config).stem)
+
+
+def summarize(result: Run) -> None:
     names = [name for name in result.metrics if name.startswith("validation/")]
     values = [dict(result.metrics[name]) for name in (*names, "seconds")]
     rows = [[frames, *(column.get(frames, "") for column in values)] for frames in values[0]]

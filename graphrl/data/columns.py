@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -90,6 +90,22 @@ class Columns:
                     f"but {expected.get(key, 'missing')} in the stored ones. All steps must have "
                     "the same entries, and only graph fields and Ragged ones may vary in size."
                 )
+
+
+def concatenate(pieces: Sequence[TensorDictBase], dim: int) -> TensorDict:
+    """``torch.cat`` for packed steps. TensorDict's own fails on some stacks of Python objects."""
+    columns, places, count = [Columns.of(piece) for piece in pieces], [], 0
+    for own, piece in zip(columns, pieces, strict=True):
+        own.require_forms(columns[0].forms())
+        places.append(torch.arange(count, count := count + own.count).view(piece.batch_size))
+    leaves = {
+        key: [item for own in columns for item in own.leaves[key]]
+        if isinstance(leaf, list)
+        else torch.cat([own.leaves[key] for own in columns])
+        for key, leaf in columns[0].leaves.items()
+    }
+    order = torch.cat(places, dim)
+    return Columns(count, leaves, columns[0].tails).rows(order.reshape(-1)).steps(tuple(order.shape))
 
 
 def form_of(leaf: Any) -> str:

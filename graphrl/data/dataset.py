@@ -152,7 +152,7 @@ def _continued(steps: TensorDictBase, layout: Layout) -> Tensor:
         size = steps.batch_size[-1] - 1
         same = steps["next"][key].narrow(time, 0, size) == steps[key].narrow(time, 1, size)
         out[..., :-1] &= same.unsqueeze(-1).flatten(steps.ndim).all(-1)
-    return out  # type: ignore[no-any-return]
+    return out
 
 
 def _returns(

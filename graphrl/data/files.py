@@ -65,7 +65,7 @@ def read_file(path: Path, kind: str) -> tuple[Any, dict[str, Tensor]]:
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            tensors = {name: file.get_tensor(name) for name in file.keys()}
     except SafetensorError as error:
         raise ValueError(f"{path} is truncated, or is no {kind} file: {error}") from None
     if metadata.get("format") != f"graphrl.{kind}":

@@ -76,7 +76,7 @@ class BaseGraphSpec(Composite):
             row = Unbounded(spec.shape[self.ndim + 1 :], dtype=spec.dtype, device=spec.device)
             spec = FieldSpec(row, old.role, old.owner).expand(spec.shape)
             spec.packed = old.packed
-        return super().set(name, spec)  # type: ignore[no-any-return]
+        return super().set(name, spec)
 
     def validate(self, graph: Any) -> None:
         """Raise a ``ValueError`` that names the field, unless ``graph`` fits this spec.

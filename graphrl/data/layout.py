@@ -118,7 +118,7 @@ class Layout:
             if not (
                 isinstance(action, Composite)
                 and isinstance(slots, Composite)
-                and "action" in action.keys()  # noqa: SIM118
+                and "action" in action.keys()
                 and {"id", "node", "mask"} <= set(slots.keys())
             ):
                 raise ValueError(

@@ -115,7 +115,7 @@ class Deciders:
         flat = flat.reshape(self.units(part), *row.shape).to(row.dtype)
         if part.per_row:
             store = Store(flat.detach().clone(), self.graphs.segments[part.owner].ptr.clone(), 0)
-            return wrap(store).reshape(self.shape)  # type: ignore[no-any-return]
+            return wrap(store).reshape(self.shape)
         dense = self.place(flat)
         if part.continuous and part.values.bounds is not None:  # empty slots obey the spec too
             return dense.clamp(row.low.to(dense.device), row.high.to(dense.device))

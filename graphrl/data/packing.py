@@ -20,7 +20,7 @@ def pack(blocks: Blocks, given: Mapping[Key, Tensor], path: Key = ()) -> TensorD
     Other leaves become ragged if their sizes differ, or if they belong to an agent group
     without slots.
     """
-    names = list(dict.fromkeys(name for td in blocks.tds for name in td.keys()))  # noqa: SIM118
+    names = list(dict.fromkeys(name for td in blocks.tds for name in td.keys()))
     varying = bool(path) and {"id", "node"} <= set(names) and "mask" not in names
     out: dict[str, Any] = {}
     for name in names:
@@ -46,7 +46,7 @@ def pack_without_spec(steps: TensorDictBase) -> TensorDictBase:
     """Pack steps, taking as a graph whatever holds an ``edge_index``. It may alias them."""
     blocks = Blocks.of(steps)
     first = blocks.tds[0]
-    keys = [(key,) if isinstance(key, str) else key for key in first.keys(True, True)]
+    keys: list[Key] = [(key,) if isinstance(key, str) else key for key in first.keys(True, True)]
     # The edges of a typed graph are one level down, under "source__relation__target".
     graphs = {
         key[: -2 if len(key) > 1 and key[-2].count("__") == 2 else -1]

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Batch, Data, HeteroData
 
-
 GRAPH = 0
 """As the target of a field: it holds the number of its graph."""
 

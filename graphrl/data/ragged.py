@@ -79,10 +79,10 @@ class Ragged(Tensor):
         return self._cell.store.select(self._index.reshape(-1)).values
 
     # These skip the round trip through __torch_function__; TensorDict reads them constantly.
-    shape = property(lambda self: self._index.shape)  # type: ignore[assignment]
-    ndim = property(lambda self: self._index.ndim)  # type: ignore[assignment]
-    device = property(lambda self: self._index.device)  # type: ignore[assignment]
-    data = property(lambda self: self)  # type: ignore[assignment]
+    shape = property(lambda self: self._index.shape)
+    ndim = property(lambda self: self._index.ndim)
+    device = property(lambda self: self._index.device)
+    data = property(lambda self: self)
 
     def _derive(self, index: Tensor) -> Ragged:
         cell = self._cell
@@ -117,7 +117,7 @@ class Ragged(Tensor):
     view = _on_index("view")
 
     def expand_as(self, other: Tensor) -> Ragged:
-        return self.expand(other.shape)  # type: ignore[no-any-return]
+        return self.expand(other.shape)
 
     def is_contiguous(self, *args: Any, **kwargs: Any) -> bool:
         return self._index.is_contiguous(*args, **kwargs)
@@ -192,7 +192,7 @@ class Ragged(Tensor):
             return torch.zeros_like(same).reshape(shape)
         store = left._cell.store.select(left._index[same])
         same[same.clone()] = ~_any_per_element(store, store.values != right[same].concat())
-        return same.reshape(shape)  # type: ignore[no-any-return]
+        return same.reshape(shape)
 
     def ne(self, other: Any) -> Tensor:
         return ~self.eq(other)
@@ -210,7 +210,7 @@ class Ragged(Tensor):
         return _unpickle, (*state, self._cell.shared)
 
     def __deepcopy__(self, memo: Any) -> Ragged:
-        return self.clone()  # type: ignore[no-any-return]
+        return self.clone()
 
     def __repr__(self) -> str:
         element = list(self._cell.store.element_shape)
@@ -300,7 +300,7 @@ def _joining(func: Callable[..., Tensor]) -> Callable[..., Ragged]:
     def join(tensors: Sequence[Ragged], dim: int = 0, *, out: Ragged | None = None) -> Ragged:
         store, indices = _merge(tensors)
         joined = wrap(store, func(indices, dim))
-        return joined if out is None else out.copy_(joined)  # type: ignore[return-value]
+        return joined if out is None else out.copy_(joined)
 
     return join
 

@@ -10,7 +10,7 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from graphrl.data.batcher import GraphBatcher
-from graphrl.data.columns import Columns, dump_columns, load_columns
+from graphrl.data.columns import Columns, concatenate, dump_columns, load_columns
 from graphrl.data.files import StrPath, malformed, read_file, write_file
 from graphrl.data.graph_spec import BaseGraphSpec
 from graphrl.data.layout import Layout
@@ -60,8 +60,7 @@ def save_rollout(
                 f"{path} has batch size {list(old.steps.batch_size)}, and these steps "
                 f"{list(packed.batch_size)}. Only the last axis, time, may differ."
             )
-        Columns.of(packed).require_forms(Columns.of(old.steps).forms())
-        packed = torch.cat([old.steps, packed], -1)
+        packed = concatenate([old.steps, packed], -1)
     columns, tensors = dump_columns(Columns.of(packed), merge=True)
     header = {
         "layout": dump_layout(layout),

@@ -148,10 +148,10 @@ class Schema:
 
     def node_type(self, name: str | None, user: str) -> str:
         """Resolve a node type, which may be left out when there is only one."""
-        return self._resolve(name, list(self.nodes), user, "node_type")  # type: ignore[no-any-return]
+        return self._resolve(name, list(self.nodes), user, "node_type")
 
     def edge_type(self, name: EdgeType | None, user: str) -> EdgeType:
-        return self._resolve(name, list(self.edges), user, "edge_type")  # type: ignore[no-any-return]
+        return self._resolve(name, list(self.edges), user, "edge_type")
 
     def _resolve(self, name: Any, known: list[Any], user: str, argument: str) -> Any:
         if name is None and len(known) == 1:

@@ -160,7 +160,7 @@ def check_columns(schema: Schema, columns: dict[Key, Tensor], batch_size: torch.
     """Check graph by graph, and say which one is at fault."""
     count = batch_size.numel()
     elements = {
-        key: column.cpu().to_list()  # type: ignore[attr-defined]
+        key: column.cpu().to_list()
         if isinstance(column, Ragged)
         else _one_batch_axis(column.detach().cpu(), len(batch_size))
         for key, column in columns.items()

@@ -86,7 +86,7 @@ class DeclaredEnv(EnvBase):
         chosen = None if tensordict is None else tensordict.get(key, None)
         if chosen is None:
             return torch.ones(self.batch_size, dtype=torch.bool, device=self.device)
-        return chosen.reshape(self.batch_size)  # type: ignore[no-any-return]
+        return chosen.reshape(self.batch_size)
 
     def _post_step_mdp_hooks(
         self, step: TensorDictBase, following: TensorDictBase

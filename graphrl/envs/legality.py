@@ -69,7 +69,7 @@ class Rules:
         """The node that each edge leaves, if that limits the choice."""
         if self.slots is None or not isinstance(part.spec, SelectEdge):
             return None
-        return self.graph[self.schema.edge_index[part.owner].key][0]  # type: ignore[no-any-return]
+        return self.graph[self.schema.edge_index[part.owner].key][0]
 
     def require_options(self) -> None:
         alive = {None: 0} if self.slots is None else self.slots.alive

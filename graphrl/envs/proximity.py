@@ -46,7 +46,10 @@ class ProximityGraph(Transform):
         for name, group in observation_spec.items():
             if isinstance(group, Composite) and "observation" in group.keys():
                 shape = group["observation"].shape[len(batch) :]
-                if len(shape) != 2 or not 0 <= min(self._position) <= max(self._position) < shape[1]:
+                if (
+                    len(shape) != 2
+                    or not 0 <= min(self._position) <= max(self._position) < shape[1]
+                ):
                     raise ValueError(
                         f"Group {name!r} must observe [agents, width] with the position in columns "
                         f"{self._position}; got {list(shape)}."

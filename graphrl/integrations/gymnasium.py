@@ -102,7 +102,9 @@ class _Gymnasium(GraphEnv):
         elif isinstance(seen, nx.Graph):
             graph, self._labels = _from_networkx(seen, self._given)
         else:
-            graph = {k: v for k, v in seen.items() if k != MASK} if isinstance(seen, Mapping) else seen
+            graph = (
+                {k: v for k, v in seen.items() if k != MASK} if isinstance(seen, Mapping) else seen
+            )
         if self._adds_mask:
             graph = {key[0]: value for key, value in flatten_graph(graph).items()}
             graph[_LEGAL], mask = self._legal(graph, mask), None
@@ -124,13 +126,15 @@ class _Gymnasium(GraphEnv):
             places = np.array(self._labels[0], int) - space.start
         allowed = np.ones(space.n, bool) if mask is None else np.asarray(mask, bool).reshape(-1)
         inside = (places >= 0) & (places < len(allowed))
-        return inside & np.append(allowed, False)[np.where(inside, places, -1)]  # type: ignore[no-any-return]
+        return inside & np.append(allowed, False)[np.where(inside, places, -1)]
 
     def act(self, action: Any) -> Outcome:
         space = self.env.action_space
         if self._selection is not None and self._labels is not None:
             action = self._labels[isinstance(self._selection, SelectEdge)][action]
-        elif self._follows_space or (self._selection is not None and isinstance(space, spaces.Discrete)):
+        elif self._follows_space or (
+            self._selection is not None and isinstance(space, spaces.Discrete)
+        ):
             action = bridge.to_env(space, action)
         self._seen, reward, terminated, truncated, self._info = self.env.step(action)
         return Outcome(reward, bool(terminated), bool(truncated))
@@ -139,7 +143,9 @@ class _Gymnasium(GraphEnv):
 def _from_networkx(graph: nx.Graph, schema: Schema) -> tuple[dict[str, Any], tuple[list[Any], ...]]:
     """The fields, and the label of each node and edge."""
     if schema.typed:
-        raise ValueError("A NetworkX graph needs a GraphSpec. For a typed graph, return HeteroData.")
+        raise ValueError(
+            "A NetworkX graph needs a GraphSpec. For a typed graph, return HeteroData."
+        )
     edges = list(graph.edges(data=True))
     if not graph.is_directed():
         edges += [(v, u, attributes) for u, v, attributes in edges if u != v]

@@ -36,7 +36,7 @@ def to_gymnasium(env: EnvBase, *, max_options: int | None = None) -> gymnasium.E
     return _View(env, max_options)
 
 
-class _View(gymnasium.Env):  # type: ignore[type-arg]
+class _View(gymnasium.Env):
     def __init__(self, env: EnvBase, max_options: int | None) -> None:
         self._env, self._layout = env, Layout.of(env)
         schema, (self._group, *_) = self._layout.schema, self._layout.groups
@@ -105,7 +105,9 @@ class _View(gymnasium.Env):  # type: ignore[type-arg]
             return self._observe(), 0.0, False, False, {"illegal_action": True}
         for part, value in values.items():
             tensor = torch.tensor(value).to(part.spec.dtype)
-            self._state["action", *part.path] = tensor.reshape((*self._env.batch_size, *value.shape))
+            self._state["action", *part.path] = tensor.reshape(
+                (*self._env.batch_size, *value.shape)
+            )
         step = self._env.step(self._state)
         self._state, following = self._env.step_mdp(step), step["next"]
         terminated, done = bool(following["terminated"]), bool(following["done"])
@@ -122,6 +124,8 @@ def _space_of(fields: list[Field]) -> Any:
 
 def _tree(by_path: dict[Any, Any]) -> Any:
     def wrap(tree: Any) -> Any:
-        return spaces.Dict({k: wrap(v) for k, v in tree.items()}) if isinstance(tree, dict) else tree
+        return (
+            spaces.Dict({k: wrap(v) for k, v in tree.items()}) if isinstance(tree, dict) else tree
+        )
 
     return wrap(nest(by_path))

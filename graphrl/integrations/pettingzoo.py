@@ -48,7 +48,9 @@ def from_pettingzoo(
             space, is a ``spaces.Graph``: a function from an agent and its observation to its row.
     """
     if isinstance(env, AECEnv) or not hasattr(env, "possible_agents"):
-        raise TypeError("Expected a parallel env with possible_agents. Call parallel_env(), not env().")
+        raise TypeError(
+            "Expected a parallel env with possible_agents. Call parallel_env(), not env()."
+        )
     if (edges is None) == (node is None):
         raise ValueError(
             "Pass either edges= (pairs of names, or a function of the observations) or, if the env "
@@ -75,7 +77,9 @@ class _Members:
                 lists.append([])
             lists[kinds.index(kind)].append(agent)
         names = [re.sub(r"[\W_]*\d*$", "", str(agents[0])) for agents in lists]
-        if len(set(names)) < len(names) or not all(n.isidentifier() and "__" not in n for n in names):
+        if len(set(names)) < len(names) or not all(
+            n.isidentifier() and "__" not in n for n in names
+        ):
             names = [f"group_{number}" for number in range(len(lists))]
         self.agents = dict(zip(names if len(names) > 1 else ["agents"], lists, strict=True))
         self.spaces = dict(zip(self.agents, kinds, strict=True))
@@ -83,7 +87,9 @@ class _Members:
 
     def width(self, group: str) -> int:
         if not self.spaces[group][0].is_np_flattenable:
-            raise ValueError(f"{self.spaces[group][0]} is no vector. For a Graph space, pass node=.")
+            raise ValueError(
+                f"{self.spaces[group][0]} is no vector. For a Graph space, pass node=."
+            )
         return int(spaces.flatdim(self.spaces[group][0]))
 
     def vector(self, agent: Any, observation: Any) -> Any:
@@ -128,7 +134,9 @@ class _AgentGraph:
         return out + [(b, a, *rest) for a, b, *rest in out if (b, a) not in listed]
 
     def __call__(self, seen: dict[Any, Any]) -> tuple[Any, dict[Any, int]]:
-        members, graph, row = self.members, {}, {}
+        members = self.members
+        graph: dict[Any, Any] = {}
+        row: dict[Any, int] = {}
         for name, own in members.split(seen).items():
             graph[name] = {"x": [members.vector(*item) for item in own.items()]}
             row |= {agent: place for place, agent in enumerate(own)}
@@ -150,9 +158,11 @@ class _OwnGraph:
     def __init__(self, env: Any, members: _Members, node: Callable[[Any, Any], int]) -> None:
         self.env, self.node = env, node
         self.has_features = isinstance(getattr(env, "state_space", None), spaces.Graph)
-        found = [[((), env.state_space)]] if self.has_features else [
-            list(bridge.leaf_spaces(seen)) for seen, _ in members.spaces.values()
-        ]
+        found: Any = (
+            [[((), env.state_space)]]
+            if self.has_features
+            else [list(bridge.leaf_spaces(seen)) for seen, _ in members.spaces.values()]
+        )
         (self.path, space), *others = found[0]
         if others or not isinstance(space, spaces.Graph) or any(f != found[0] for f in found):
             raise ValueError(
@@ -226,7 +236,10 @@ class _PettingZoo(GraphEnv):
         masks = {agent: bridge.mask_of(seen[agent], self._infos.get(agent)) for agent in seen}
         features = {a: members.vector(a, o) for a, o in seen.items() if self._graph.has_features}
         return Observation(
-            graph, members.split(rows), features=members.split(features), action_mask=members.split(masks)
+            graph,
+            members.split(rows),
+            features=members.split(features),
+            action_mask=members.split(masks),
         )
 
     def act(self, action: dict[str, dict[Any, Any]]) -> Outcome:

@@ -52,7 +52,7 @@ def to_spec(space: Any, *, action: bool = False) -> Any:
         return Binary(shape=torch.Size(space.shape), dtype=torch.bool)
     if isinstance(space, spaces.Box) and not action:
         return Unbounded(space.shape or (1,), dtype=torch.float32)
-    if isinstance(space, spaces.Box) and space.dtype.kind == "f":  # type: ignore[union-attr]
+    if isinstance(space, spaces.Box) and space.dtype.kind == "f":
         low, high = (torch.as_tensor(bound).float() for bound in (space.low, space.high))
         return Bounded(low, high, space.shape)
     raise ValueError(
@@ -84,7 +84,11 @@ def to_space(spec: TensorSpec) -> Any:
         return spaces.MultiDiscrete(spec.nvec.numpy())
     if isinstance(spec, Categorical):
         size = int(spec.space.n)
-        return spaces.MultiDiscrete(np.full(values.shape, size)) if values.shape else spaces.Discrete(size)
+        return (
+            spaces.MultiDiscrete(np.full(values.shape, size))
+            if values.shape
+            else spaces.Discrete(size)
+        )
     limits: Any = (np.finfo if values.dtype.kind == "f" else np.iinfo)(values.dtype)
     return spaces.Box(*(values.bounds or (limits.min, limits.max)), values.shape, values.dtype.type)
 
@@ -121,7 +125,7 @@ class GraphSpace:
         links = np.asarray(() if instance.edge_links is None else instance.edge_links)
         if links.size and (links.ndim != 2 or links.shape[1] != 2):
             raise ValueError(f"edge_links must have shape [E, 2], got {list(links.shape)}.")
-        graph = {"edge_index": links.reshape(-1, 2).T}
+        graph: dict[str, Any] = {"edge_index": links.reshape(-1, 2).T}
         for values, fields in ((instance.nodes, self.nodes), (instance.edges, self.edges)):
             for name, (path, space) in fields.items():
                 graph[name] = () if values is None else from_env(space, pick(values, path))

@@ -19,4 +19,6 @@ def navigation(agents: int = 4, edges: bool = True, *, num_envs: int = 1) -> Env
     """Agents reach their goals without colliding. With ``edges``, each hears those within 0.6."""
     env = VmasEnv("navigation", num_envs=num_envs, n_agents=agents, shared_rew=False)
     # VMAS reports its own step limit as a termination.
-    return TransformedEnv(env, Compose(StepCounter(100), ProximityGraph(radius=0.6, k=None if edges else 0)))
+    return TransformedEnv(
+        env, Compose(StepCounter(100), ProximityGraph(radius=0.6, k=None if edges else 0))
+    )

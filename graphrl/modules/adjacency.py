@@ -46,7 +46,7 @@ class Adjacency:
 
     def sum(self, x: Tensor) -> Tensor:
         """For each target, the sum of ``x`` over the sources of its edges."""
-        return _NeighbourSum.apply(x, self)  # type: ignore[no-any-return]
+        return _NeighbourSum.apply(x, self)
 
     def sum_messages(self, x: Tensor, edges: Tensor | None) -> Tensor:
         """As :meth:`sum`, but with edge embeddings each message is ``relu(x + edge)``."""

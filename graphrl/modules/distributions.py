@@ -87,14 +87,14 @@ class Squashed:
         action = action.reshape(self.normal.loc.shape).to(self.normal.loc.dtype)
         unit = ((action - self.centre) / self.radius).clamp(-1 + 1e-6, 1 - 1e-6)
         raw = torch.where(self.bounded, unit.atanh(), action)
-        return self.normal.log_prob(raw) - self._log_slope(raw)  # type: ignore[no-any-return]
+        return self.normal.log_prob(raw) - self._log_slope(raw)
 
     def entropy(self) -> Tensor:
         # Gauss-Hermite quadrature of the squashing term: accurate, and without sampling noise.
         loc, scale = self.normal.loc, self.normal.scale
         slopes = self._log_slope(loc + scale * _POINTS.to(loc)[:, None, None])
         weights = (_WEIGHTS / _WEIGHTS.sum()).to(loc)[:, None, None]
-        return self.normal.entropy() + (weights * slopes).sum(0)  # type: ignore[no-any-return]
+        return self.normal.entropy() + (weights * slopes).sum(0)
 
     def kl(self, other: Squashed) -> Tensor:
         return kl_divergence(self.normal, other.normal)

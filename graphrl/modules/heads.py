@@ -50,10 +50,10 @@ class Head(nn.Module):
 
     def _per_unit(self, embedded: Embedded) -> Tensor:
         if self.part.owner is None:
-            return self.out(self.hidden(embedded.agents).relu())  # type: ignore[no-any-return]
+            return self.out(self.hidden(embedded.agents).relu())
         rows = embedded.deciders.graphs.segments[self.part.owner]
         every = torch.arange(rows.total, device=rows.ptr.device)
-        return self.out(self.hidden(embedded, every, rows.owner))  # type: ignore[no-any-return]
+        return self.out(self.hidden(embedded, every, rows.owner))
 
     def scores(self, embedded: Embedded) -> tuple[Options, Tensor]:
         """The legal options of a discrete part, and a score for each."""

@@ -32,10 +32,14 @@ class MonotonicMixer(TensorDictModule):  # QMixerLoss takes no other kind of mod
 
     def __init__(self, layout: Layout, group: Group, encoder: nn.Module) -> None:
         trunk = Trunk(layout, Group(None, None, None, ()), encoder)
-        super().__init__(trunk, [group.key("chosen_action_value"), *layout.in_keys(group)], [TEAM_VALUE])
+        super().__init__(
+            trunk, [group.key("chosen_action_value"), *layout.in_keys(group)], [TEAM_VALUE]
+        )
         self._group, width = group, trunk.width
         own = [] if group.observation is None else [group.observation]
-        self.agent_weights = nn.Linear(trunk.widths[str(group.node_type)] + width_of(own) + width, width)
+        self.agent_weights = nn.Linear(
+            trunk.widths[str(group.node_type)] + width_of(own) + width, width
+        )
         self.team_weights = nn.Linear(width, 2 * width)
         self.base = nn.Sequential(nn.Linear(width, width), nn.ReLU(), output_layer(width, 1))
 

@@ -132,6 +132,8 @@ class ContinuousQ(TensorDictModuleBase):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         embedded = self.trunk(tensordict)
         deciders = embedded.deciders
-        actions = [as_columns(p.spec, deciders.read("action", *p.path)) for p in deciders.group.parts]
+        actions = [
+            as_columns(p.spec, deciders.read("action", *p.path)) for p in deciders.group.parts
+        ]
         value = self.out(self.head(join([embedded.agents, *actions])))
         return tensordict.set(self.out_keys[0], deciders.place(value))

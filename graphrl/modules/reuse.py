@@ -37,7 +37,7 @@ def once(name: str, inputs: Sequence[Any], compute: Callable[[], T], *, learned:
     key = (name, *map(id, inputs))
     if key not in scope[0]:
         scope[0][key] = compute(), inputs  # holding the inputs keeps their ids unique
-    return scope[0][key][0]  # type: ignore[no-any-return]
+    return scope[0][key][0]
 
 
 class Together(TensorDictSequential):

@@ -34,7 +34,13 @@ class Solution:
 
 
 def finished(
-    make_env: Callable[[int], Env], policy: Policy, samples: int | None, seed: int, rows: int, *, greedy: bool = False
+    make_env: Callable[[int], Env],
+    policy: Policy,
+    samples: int | None,
+    seed: int,
+    rows: int,
+    *,
+    greedy: bool = False,
 ) -> Iterator[tuple[Env, int]]:
     """Play one greedy episode, or ``samples`` of them, on graphs of about ``rows`` rows.
 

@@ -125,5 +125,3 @@ def first_label(header: Line, edges: list[Any], nodes: int) -> int:
     if 0 in used and nodes in used:
         raise header.error(f"the header says {nodes} nodes, but both 0 and {nodes} appear.")
     return int(0 not in used)
-
-

@@ -26,17 +26,22 @@ class Learner(nn.Module, abc.ABC):
     Attributes:
         policy: what a run saves and evaluates.
         explorer: what collects.
-        buffer: the replay buffer, if there is one.
     """
 
     policy: TensorDictModuleBase
     explorer: TensorDictModuleBase
     optimizer: torch.optim.Optimizer
-    buffer: Any = None
 
     @abc.abstractmethod
     def update(self, batch: TensorDictBase, progress: float) -> dict[str, float]:
         """Learn from a ``[envs, time]`` batch, collected at ``progress`` from 0 to 1."""
+
+    def replay_state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """The stored steps, if the algorithm keeps any."""
+        return {}, {}
+
+    def load_replay_state(self, header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        pass
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -79,7 +84,7 @@ class Algorithm(abc.ABC):
 def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_grad_norm: float) -> Tensor:
     """One clipped gradient step. Returns the norm of the gradient."""
     optimizer.zero_grad()  # to None, so that Adam leaves the networks of absent groups alone
-    loss.backward()  # type: ignore[no-untyped-call]
+    loss.backward()
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     norm = nn.utils.clip_grad_norm_(parameters, max_grad_norm, foreach=True)
     if not (loss + norm).isfinite():

@@ -99,9 +99,9 @@ class Tally:
         return result
 
 
-def with_init(env: EnvBase, policy: Any) -> EnvBase:
+def with_init(env: EnvBase, in_keys: Any) -> EnvBase:
     """Track ``is_init`` for a single agent with memory. Groups have it already."""
-    if "is_init" in getattr(policy, "in_keys", ()) and "is_init" not in env.full_observation_spec:
+    if "is_init" in in_keys and "is_init" not in env.full_observation_spec:
         return TransformedEnv(env, InitTracker())
     return env
 
@@ -132,7 +132,7 @@ def evaluate(
     with torch.random.fork_rng(
         devices=range(torch.cuda.device_count() * torch.cuda.is_initialized())
     ):
-        vector = with_init(vectorize(env, count), policy)
+        vector = with_init(vectorize(env, count), getattr(policy, "in_keys", ()))
         try:
             torch.manual_seed(seed)
             vector.set_seed(seed)

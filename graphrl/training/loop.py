@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import copy
-import math
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from torchrl.collectors import Collector
 from torchrl.envs import EnvBase
 
 from graphrl.data.files import StrPath
@@ -19,16 +15,14 @@ from graphrl.data.layout import Layout
 from graphrl.data.spec_json import dump_layout
 from graphrl.envs.vector import vectorize
 from graphrl.training.algorithm import Algorithm
-from graphrl.training.evaluation import Tally, evaluate, with_init
-from graphrl.training.record import Log, check_logger, describe_encoder, describe_env
-from graphrl.training.runs import (
-    EncoderChoice,
-    Run,
-    dump_algorithm,
-    encoder_maker,
-    prepare_folder,
-    save_checkpoint,
-)
+from graphrl.training.collection import here, in_workers
+from graphrl.training.evaluation import Tally
+from graphrl.training.folder import claim
+from graphrl.training.keeper import Keeper
+from graphrl.training.record import check_logger, describe
+from graphrl.training.runs import EncoderChoice, Run, encoder_maker
+from graphrl.training.settings import require_known
+from graphrl.training.signals import deferred_signals
 
 
 def train(
@@ -39,12 +33,16 @@ def train(
     seed: int = 0,
     out: StrPath | None = None,
     overwrite: bool = False,
+    resume: bool = False,
     num_envs: int = 16,
     encoder: EncoderChoice = None,
     validation: Callable[..., EnvBase] | None = None,
     validations: int = 10,
     validation_episodes: int = 16,
     device: torch.device | str = "cpu",
+    workers: int = 0,
+    backend: Literal["process", "ray"] = "process",
+    address: str | None = None,
     logger: Literal["csv", "tensorboard", "wandb"] = "csv",
     callback: Callable[[int, dict[str, float]], None] | None = None,
 ) -> Run:
@@ -57,13 +55,18 @@ def train(
         seed: seeds the envs and torch's global generator.
         out: a folder for the config, metrics and checkpoints. None writes nothing.
         overwrite: replace a run that is already in ``out``.
-        num_envs: how many envs collect together.
+        resume: go on from the last checkpoint in ``out``, if there is one. Ctrl-C and SIGTERM
+            save one before they end the run.
+        num_envs: how many envs collect, over all workers.
         encoder: arguments of ``GraphEncoder``, or a function from the graph spec to a module.
         validation: the env to validate on, such as one with larger graphs; by default ``env``.
         validations: how often to validate. With 0 the last weights count as the best, which
             suits an env whose episodes never end.
         validation_episodes: greedy episodes per validation, on the same instances each time.
         device: where the networks run.
+        workers: collect in this many other processes, on the CPU. 0 collects in this one.
+        backend: ``"ray"`` runs the workers, at least one, on Ray.
+        address: the Ray cluster to join. None starts a local one.
         logger: ``"tensorboard"`` or ``"wandb"`` logs there as well as to CSV.
         callback: called after each batch with the frames so far and the batch's metrics.
     """
@@ -76,81 +79,60 @@ def train(
         )
     folder, device = None if out is None else Path(out), _available(device)
     check_logger(logger, folder)
+    require_known(backend, ("process", "ray"), "backend")
+    if resume and (folder is None or overwrite):
+        raise ValueError("resume needs the run folder as out=, and does not go with overwrite.")
+    if not 0 <= workers <= num_envs or (address is not None and backend != "ray"):
+        raise ValueError("workers must be from 0 to num_envs, and address needs backend='ray'.")
+    config = describe(env, validation, algorithm, encoder) | {
+        "frames": frames,
+        "seed": seed,
+        "num_envs": num_envs,
+        "validations": validations,
+        "validation_episodes": validation_episodes,
+        "device": str(device),
+        "logger": logger,
+        "workers": workers,
+        "backend": backend,
+    }
+    workers = workers or int(backend == "ray")
     with ExitStack() as cleanup:
         torch.manual_seed(seed)
-        vector = vectorize(env, num_envs)
+        vector = vectorize(env, 1 if workers else num_envs)
         cleanup.callback(vector.close, raise_if_closed=False)
-        layout = Layout.of(vector)
+        layout, tally = Layout.of(vector), Tally(vector)
         learner = algorithm._learner(layout, encoder_maker(encoder, layout), device)
         if validation is not None:
             _require_same_layout(layout, validation)
-        name, arguments = describe_env(env)
-        other_name, other_arguments = describe_env(validation or env)
-        config = {
-            "env": name,
-            "env_args": arguments,
-            "validation_args": {
-                key: value
-                for key, value in other_arguments.items()
-                if other_name == name and value != arguments.get(key)
-            },
-            "algorithm": dump_algorithm(algorithm),
-            "encoder": describe_encoder(encoder),
-            "frames": frames,
-            "seed": seed,
-            "num_envs": num_envs,
-            "validations": validations,
-            "validation_episodes": validation_episodes,
-            "device": str(device),
-            "logger": logger,
-        }
-        collector = _collector(vector, learner.explorer, algorithm, seed, device)
-        cleanup.callback(collector.shutdown, close_env=False)
+        keeper = Keeper(learner, layout, config, folder, validation or env)
         if folder is not None:
-            prepare_folder(folder, config, overwrite)
-        log = Log(logger, folder, config)
-        cleanup.callback(log.close)
-
-        def save(checkpoint: str) -> None:
-            if folder is not None:
-                save_checkpoint(folder, checkpoint, learner.policy, layout, config, done)
-
-        tally, started, saved = Tally(vector), time.monotonic(), -math.inf
-        done, best_return, best_frames = 0, -math.inf, 0
-        for batch in collector:
-            before, done = done, done + batch.numel()
-            tally.add_batch(batch)
-            metrics = learner.update(batch.to(device), before / frames) | tally.take().means()
-            metrics = {f"train/{key}": value for key, value in metrics.items()}
-            last = done >= frames
-            if validations and (
-                last or done * validations // frames > before * validations // frames
-            ):
-                result = evaluate(
-                    learner.policy, validation or env, episodes=validation_episodes, seed=seed + 1
-                )
-                metrics |= {f"validation/{key}": value for key, value in result.means().items()}
-            score = metrics.get("validation/return", -math.inf)
-            checkpoint_due = last or time.monotonic() > saved + _SECONDS_BETWEEN_SAVES
-            # Until the first validation, the latest weights are the best that we know of.
-            if score >= best_return and (checkpoint_due or score > -math.inf):
-                best_return, best_frames = score, done
-                best = copy.deepcopy(learner.policy.state_dict())
-                save("best")
-            if checkpoint_due:
-                save("last")
-                saved = time.monotonic()
-            metrics["seconds"] = time.monotonic() - started
-            log.write(done, metrics)
-            if callback is not None:
-                callback(done, metrics)
-            if last:
-                break
-    learner.policy.load_state_dict(best)
-    return Run(learner.policy, config, log.metrics, best_frames, folder)
-
-
-_SECONDS_BETWEEN_SAVES = 10
+            cleanup.enter_context(claim(folder, overwrite=overwrite, resume=resume))
+        if resume:
+            keeper.resume()
+        # An env's state cannot be saved, so a resumed run starts new episodes from a new seed.
+        settings = (
+            learner.explorer,
+            algorithm.frames_per_batch,
+            (seed + 7919 * keeper.frames) % 2**32,
+        )
+        if workers:
+            placement: Any = {"workers": workers, "backend": backend, "address": address}
+            collecting = in_workers(env, *settings, num_envs=num_envs, **placement)
+        else:
+            collecting = here(vector, *settings, device)
+        collect = cleanup.enter_context(collecting)
+        cleanup.callback(keeper.start().close)
+        with deferred_signals() as signals:
+            while not (keeper.finished or signals):
+                batch = collect()
+                tally.add_batch(batch)
+                trained = learner.update(batch.to(device), keeper.frames / frames)
+                metrics = keeper.record(batch.numel(), trained | tally.take().means())
+                if callback is not None:
+                    callback(keeper.frames, metrics)
+            if signals:
+                keeper.save()
+    return keeper.result()
 
 
 def _available(device: torch.device | str) -> torch.device:
@@ -165,21 +147,3 @@ def _require_same_layout(layout: Layout, validation: Callable[..., EnvBase]) -> 
     env.close(raise_if_closed=False)
     if dump_layout(Layout.of(env)) != dump_layout(layout):
         raise ValueError("The validation env must have the same fields and actions as the env.")
-
-
-def _collector(
-    env: EnvBase, policy: Any, algorithm: Algorithm, seed: int, device: torch.device
-) -> Collector:
-    env = with_init(env, policy)
-    env.set_seed(seed)
-    home = env.device or torch.device("cpu")
-    devices = {"policy_device": device, "env_device": home, "storing_device": home}
-    return Collector(
-        env,
-        policy,
-        frames_per_batch=math.ceil(algorithm.frames_per_batch / env.numel()) * env.numel(),
-        track_traj_ids=False,
-        trust_policy=True,
-        auto_register_policy_transforms=False,
-        **({} if device == home else devices),
-    )

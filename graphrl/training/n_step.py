@@ -28,7 +28,9 @@ def n_step(batch: TensorDictBase, groups: Sequence[Group], n: int, gamma: float)
     env = torch.arange(batch.shape[0], device=stop.device).unsqueeze(1)
     last = torch.arange(batch.shape[1], device=stop.device).expand_as(stop)
     names = ("reward", "done", "terminated")
-    signals = [[key(name) for name in names] for key in keys] + [list(names)] * ("reward" in following)
+    signals = [[key(name) for name in names] for key in keys] + [list(names)] * (
+        "reward" in following
+    )
     sums = {key: following[key].clone() for own in signals for key in own}
     steps = torch.ones_like(last)
     for ahead in range(1, n):
@@ -39,7 +41,9 @@ def n_step(batch: TensorDictBase, groups: Sequence[Group], n: int, gamma: float)
             sums[reward] += gamma**ahead * following[reward][env, last].where(going, 0)
             for flag in (done, terminated):
                 sums[flag] |= going & following[flag][env, last]
-    out = batch.copy().set("next", following[env, last].update(sums)).set(STEPS, steps.unsqueeze(-1))
+    out = (
+        batch.copy().set("next", following[env, last].update(sums)).set(STEPS, steps.unsqueeze(-1))
+    )
     for key in keys:
         out.set(key(STEPS), steps[..., None, None].expand_as(sums[key("reward")]))
     return out

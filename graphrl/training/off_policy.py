@@ -49,6 +49,7 @@ class OffPolicyLearner(Learner):
         self._updaters = [SoftUpdate(loss, tau=config.tau) for loss in losses]
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
         self.optimizer = torch.optim.Adam(trained, config.lr, fused=True)
+        self._priorities = torch.ones(config.buffer_size * config.prioritized)
         self.buffer = TensorDictReplayBuffer(
             storage=GraphStorage(config.buffer_size, device=device),
             sampler=_prioritized(config.buffer_size) if config.prioritized else RandomSampler(),
@@ -81,8 +82,9 @@ class OffPolicyLearner(Learner):
     def update(self, batch: TensorDictBase, progress: float) -> dict[str, float]:
         config, stats = self.config, Averages()
         self.optimizer.param_groups[0]["lr"] = config.lr * (1 - progress * config.anneal_lr)
-        self.buffer.extend(self._transitions(batch))
+        index = self.buffer.extend(self._transitions(batch))
         if config.prioritized:
+            self._prioritize(index, self._priorities.max().expand(len(index)))
             self.buffer.sampler.beta = 0.4 + 0.6 * progress
         for _ in range(config.updates if len(self.buffer) >= config.warmup_frames else 0):
             self._step(self.buffer.sample(), stats)
@@ -98,7 +100,9 @@ class OffPolicyLearner(Learner):
                 own = sample.copy()
                 losses.append(self._loss(loss, group, own, stats))
                 error = own["td_error"].reshape(len(sample), -1)
-                errors.append((error * alive if group.name and error.shape == alive.shape else error).amax(1))
+                if alive is not None and error.shape == alive.shape:
+                    error = error * alive
+                errors.append(error.amax(1))
         if not losses:
             return
         total = torch.stack(losses).sum()
@@ -106,7 +110,24 @@ class OffPolicyLearner(Learner):
         for updater in self._updaters:
             updater.step()
         if self.config.prioritized:
-            self.buffer.update_priority(sample["index"], torch.stack(errors).amax(0) + 1e-3)
+            self._prioritize(sample["index"], torch.stack(errors).amax(0) + 1e-3)
+
+    def _prioritize(self, index: Tensor, priority: Tensor) -> None:
+        # The sampler's own state can be saved only with pickle, so keep a copy.
+        index = index.cpu()
+        self._priorities[index] = priority.cpu()
+        self.buffer.update_priority(index, self._priorities[index])
+
+    def replay_state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        state = self.buffer.storage.state_dict()
+        header = {"storage": state["header"], "writer": self.buffer.writer.state_dict()}
+        return header, state["tensors"] | {"priorities": self._priorities[: len(self.buffer)]}
+
+    def load_replay_state(self, header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        self.buffer.storage.load_state_dict({"header": header["storage"], "tensors": tensors})
+        self.buffer.writer.load_state_dict(header["writer"])
+        if self.config.prioritized and len(self.buffer):
+            self._prioritize(torch.arange(len(self.buffer)), tensors["priorities"])
 
 
 def bind(loss: Any, group: Group, gamma: float, *names: str) -> Any:
@@ -114,7 +135,9 @@ def bind(loss: Any, group: Group, gamma: float, *names: str) -> Any:
     names = (*names, "action", "reward", "done", "terminated")
     loss.set_keys(**{name: group.key(name) for name in names})
     loss.make_value_estimator(ValueEstimators.TD0, gamma=gamma)
-    loss.value_estimator.set_keys(**{**vars(loss.value_estimator.tensor_keys), STEPS: group.key(STEPS)})
+    loss.value_estimator.set_keys(
+        **{**vars(loss.value_estimator.tensor_keys), STEPS: group.key(STEPS)}
+    )
     loss.loss_mask_key = None if group.name is None else group.key("mask")
     return loss
 

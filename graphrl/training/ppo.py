@@ -167,7 +167,7 @@ class GroupPPO(nn.Module):
         """Who acted, ``[*batch, 1]`` or ``[*batch, capacity, 1]``."""
         if self.group.name is None:
             return torch.ones_like(td["done"])
-        return td[self.group.key("mask")].unsqueeze(-1)  # type: ignore[no-any-return]
+        return td[self.group.key("mask")].unsqueeze(-1)
 
     @torch.no_grad()
     def estimate(self, batch: TensorDictBase) -> None:
@@ -211,4 +211,4 @@ class GroupPPO(nn.Module):
         present = self.alive(minibatch).float().mean()
         rescaled = {name: out[name] / present for name in ("entropy", "kl_approx", "clip_fraction")}
         stats.add(self.group, loss_objective=out["loss_objective"], loss_critic=critic, **rescaled)
-        return out["loss_objective"] + out["loss_entropy"] + self.config.critic_coeff * critic  # type: ignore[no-any-return]
+        return out["loss_objective"] + out["loss_entropy"] + self.config.critic_coeff * critic

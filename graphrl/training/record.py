@@ -14,11 +14,33 @@ from torchrl.record.loggers import CSVLogger, get_logger
 
 from graphrl.envs.factories import parameters_of
 from graphrl.modules.encoder import GraphEncoder
-from graphrl.training.runs import CUSTOM, EncoderChoice, Metrics
+from graphrl.training.algorithm import Algorithm
+from graphrl.training.folder import Metrics
+from graphrl.training.runs import CUSTOM, EncoderChoice, dump_algorithm
 from graphrl.training.settings import require_known
 
 
-def describe_env(make_env: Callable[..., Any]) -> tuple[str | None, dict[str, Any]]:
+def describe(
+    env: Callable[..., Any],
+    validation: Callable[..., Any] | None,
+    algorithm: Algorithm,
+    encoder: EncoderChoice,
+) -> dict[str, Any]:
+    """These arguments of ``train`` as the sections of a config."""
+    name, arguments = _describe_env(env)
+    other_name, others = _describe_env(validation or env)
+    changed = {k: v for k, v in others.items() if other_name == name and v != arguments.get(k)}
+    settings = None if callable(encoder) else _with_defaults(GraphEncoder, encoder or {})
+    return {
+        "env": name,
+        "env_args": arguments,
+        "validation_args": changed,
+        "algorithm": dump_algorithm(algorithm),
+        "encoder": CUSTOM if settings is None else settings,
+    }
+
+
+def _describe_env(make_env: Callable[..., Any]) -> tuple[str | None, dict[str, Any]]:
     """``"module:Class"`` and its arguments, if these are enough to make the env again."""
     given: Mapping[str, Any] = {}
     if isinstance(make_env, functools.partial) and not make_env.args:
@@ -33,11 +55,6 @@ def describe_env(make_env: Callable[..., Any]) -> tuple[str | None, dict[str, An
     return None, {}
 
 
-def describe_encoder(choice: EncoderChoice) -> Any:
-    settings = None if callable(choice) else _with_defaults(GraphEncoder, choice or {})
-    return CUSTOM if settings is None else settings
-
-
 def _with_defaults(target: Callable[..., Any], given: Mapping[str, Any]) -> dict[str, Any] | None:
     """Arguments as plain values, or None if one is not. Defaults too, as they may change."""
     defaults = {
@@ -46,7 +63,7 @@ def _with_defaults(target: Callable[..., Any], given: Mapping[str, Any]) -> dict
         if isinstance(parameter.default, int | float | str | tuple) and name != "num_envs"
     }
     try:
-        return json.loads(json.dumps(defaults | dict(given)))  # type: ignore[no-any-return]
+        return json.loads(json.dumps(defaults | dict(given)))
     except TypeError:
         return None
 
@@ -62,8 +79,10 @@ def check_logger(name: str, out: Path | None) -> None:
 class Log:
     """Metrics in memory and, for a run folder, in TorchRL's CSV logger and one other."""
 
-    def __init__(self, name: str, out: Path | None, config: dict[str, Any]) -> None:
-        self.metrics: Metrics = {}
+    def __init__(
+        self, name: str, out: Path | None, config: dict[str, Any], earlier: Metrics
+    ) -> None:
+        self.metrics = earlier
         self._loggers = [] if out is None else [CSVLogger("metrics", str(out))]
         if out is not None and name != "csv":
             folder = str(out / "metrics")

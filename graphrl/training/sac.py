@@ -66,10 +66,10 @@ class MaskedDiscreteSACLoss(DiscreteSACLoss):
     def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         deciders = self.actor_network.trunk.deciders(tensordict)
         self._options = deciders.place(deciders.options(deciders.group.parts[0]).choices.lengths)
-        return super().actor_loss(tensordict)  # type: ignore[no-any-return]
+        return super().actor_loss(tensordict)
 
     def _alpha_loss(self, log_prob: Tensor) -> Tensor:
-        return -self.log_alpha * (log_prob + self.weight * self._options.clamp(min=1).log())  # type: ignore[no-any-return]
+        return -self.log_alpha * (log_prob + self.weight * self._options.clamp(min=1).log())
 
 
 class SACLearner(OffPolicyLearner):
@@ -102,4 +102,4 @@ class SACLearner(OffPolicyLearner):
         present = sample[group.key("mask")].float().mean() if group.name else 1
         terms = {name: out[name] for name in ("loss_actor", "loss_qvalue")}
         stats.add(group, **terms, alpha=out["alpha"], entropy=out["entropy"] / present)
-        return out["loss_actor"] + out["loss_qvalue"] + out["loss_alpha"]  # type: ignore[no-any-return]
+        return out["loss_actor"] + out["loss_qvalue"] + out["loss_alpha"]

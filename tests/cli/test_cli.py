@@ -5,9 +5,9 @@ import sys
 import pytest
 
 import graphrl as gr
-from graphrl.cli.catalog import shipped
-from graphrl.cli.config import read_config, train_arguments
+from graphrl.catalog import shipped
 from graphrl.cli.main import main
+from graphrl.config import read_config, train_arguments
 
 QUICK = ["frames=32", "num_envs=2", "algorithm.frames_per_batch=32", "validations=0"]
 

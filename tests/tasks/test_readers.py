@@ -22,7 +22,11 @@ def graph_of(path):
 SAMPLES = [
     (graph_of, DIMACS, ([1, 2, 3, 4], [[1, 2], [2, 3]])),
     (graph_of, "0 1\n1 2\n2 1\n5\n", ([0, 1, 2, 5], [[0, 1], [1, 2]])),
-    (graph_of, "source target\nZoé Åsa\nÅsa 007\n", (["007", "Zoé", "Åsa"], [["007", "Åsa"], ["Zoé", "Åsa"]])),
+    (
+        graph_of,
+        "source target\nZoé Åsa\nÅsa 007\n",
+        (["007", "Zoé", "Åsa"], [["007", "Åsa"], ["Zoé", "Åsa"]]),
+    ),
     (read_shop, OR_LIBRARY, JOBS),
     (read_shop, TAILLARD, JOBS),
 ]
@@ -84,11 +88,16 @@ def test_a_bad_file_is_refused_with_its_line(file, read, text, message):
         read(file)
 
 
-PIECES = st.sampled_from([*'\n\n \t,;"#<ep019-', "1e9", "nan", "\0", "é", "p edge ", "Times", "\x1f"])
+PIECES = st.sampled_from(
+    [*'\n\n \t,;"#<ep019-', "1e9", "nan", "\0", "é", "p edge ", "Times", "\x1f"]
+)
 
 
 @settings(max_examples=400)
-@given(st.sampled_from(SAMPLES), st.lists(st.tuples(st.integers(0, 70), st.integers(0, 6), PIECES), max_size=3))
+@given(
+    st.sampled_from(SAMPLES),
+    st.lists(st.tuples(st.integers(0, 70), st.integers(0, 6), PIECES), max_size=3),
+)
 def test_a_mangled_file_gives_only_our_errors(file, sample, edits):
     read, text, _ = sample
     for start, length, piece in edits:

@@ -38,7 +38,9 @@ def test_a_loaded_run_equals_the_trained_one(env, tmp_path):
 
 def test_the_best_checkpoint_is_the_one_that_validated_best(monkeypatch, tmp_path):
     scores = iter([1, 3, 2])
-    monkeypatch.setattr("graphrl.training.loop.evaluate", lambda *_, **__: gr.Evaluation([next(scores)]))
+    monkeypatch.setattr(
+        "graphrl.training.keeper.evaluate", lambda *_, **__: gr.Evaluation([next(scores)])
+    )
     run = train(out=tmp_path, frames=96, validations=3)
     assert run.frames == 64
     assert not same_weights(run, gr.load_run(tmp_path, checkpoint="last"))

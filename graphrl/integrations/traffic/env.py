@@ -71,7 +71,12 @@ class Traffic(GraphEnv):
             raise
         spec = HeteroGraphSpec(
             nodes={"junction": {"x": 2}, "phase": {"x": 15}, "movement": {"x": 7}},
-            edges={_SERVES: {}, _OFFERS: {"legal": Binary(1, dtype=torch.bool)}, _OF: {}, _ROAD: {}},
+            edges={
+                _SERVES: {},
+                _OFFERS: {"legal": Binary(1, dtype=torch.bool)},
+                _OF: {},
+                _ROAD: {},
+            },
         )
         action = SelectEdge(mask="legal", edge_type=_OFFERS)
         agents = Agents(action, len(self._rows), node_type="junction")
@@ -87,8 +92,12 @@ class Traffic(GraphEnv):
         self._movement_owner = rows.repeat([len(junction.exits) for junction in junctions])
         served = [
             (movement, phase, letter == "G")
-            for phase, (state, owner) in enumerate(zip(self._states, self._phase_owner, strict=True))
-            for movement, letter in zip(np.flatnonzero(self._movement_owner == owner), state, strict=False)
+            for phase, (state, owner) in enumerate(
+                zip(self._states, self._phase_owner, strict=True)
+            )
+            for movement, letter in zip(
+                np.flatnonzero(self._movement_owner == owner), state, strict=False
+            )
             if letter in "Gg"
         ]
         self._movement, self._phase, self._protected = np.array(served).T
@@ -97,7 +106,7 @@ class Traffic(GraphEnv):
         roads = np.array(sorted((self._rows[a], self._rows[b]) for a, b in pairs), int)
         self._roads = roads.reshape(-1, 2).T
 
-    def node_positions(self) -> dict[str, Any]:
+    def _node_positions(self) -> dict[str, Any]:
         return {"junction": np.array([self._places[name] for name in self._rows])}
 
     def new_episode(self) -> None:
@@ -132,7 +141,9 @@ class Traffic(GraphEnv):
         graph = {
             "junction": {"x": np.column_stack([age, np.log1p(queued)])},
             "phase": {"x": np.column_stack(phase)},
-            "movement": {"x": np.log1p(np.column_stack([*counts[:5], self._reading.blocked, green]))},
+            "movement": {
+                "x": np.log1p(np.column_stack([*counts[:5], self._reading.blocked, green]))
+            },
             _SERVES: {"edge_index": np.array([self._movement, self._phase])},
             _OFFERS: {
                 "edge_index": np.array([self._phase_owner, phases]),

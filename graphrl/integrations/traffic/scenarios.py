@@ -33,7 +33,8 @@ def resco(name: str) -> tuple[str, str, int, int]:
 @cache
 def road_map(net: str) -> tuple[set[tuple[str, str]], dict[str, tuple[float, float]]]:
     """The pairs of lights with a way from one to the other past no third, and their places."""
-    roads, places, signalled = nx.DiGraph(), {}, {}
+    roads, places = nx.DiGraph(), {}
+    signalled: dict[str, list[tuple[str, str]]] = {}
     for edge in sumolib.net.readNet(net).getEdges():
         for following, connections in edge.getOutgoing().items():
             for light in {connection.getTLSID() for connection in connections}:

@@ -61,16 +61,18 @@ class Simulation:
         except (self._sumo.TraCIException, self._sumo.FatalTraCIError) as error:
             raise ValueError(f"SUMO cannot load {net} with {routes}: {error}") from None
         lights = self._sumo.trafficlight
-        self._junctions, self._first = [], {}
+        junctions: list[Junction] = []
+        self._first: dict[str, int] = {}
         for name in sorted(lights.getIDList()):
             program = lights.getProgram(name)
             plan = next(p for p in lights.getAllProgramLogics(name) if p.programID == program)
             states = [p.state for p in plan.phases if "y" not in p.state and "g" in p.state.lower()]
             exits = [[link[1] for link in links] for links in lights.getControlledLinks(name)]
             if states:
-                self._first[name] = sum(len(junction.exits) for junction in self._junctions)
-                self._junctions.append(Junction(name, list(dict.fromkeys(states)), exits))
-        return self._junctions
+                self._first[name] = sum(len(junction.exits) for junction in junctions)
+                junctions.append(Junction(name, list(dict.fromkeys(states)), exits))
+        self._exits = [lanes for junction in junctions for lanes in junction.exits]
+        return junctions
 
     def advance(self, signals: list[str] | None) -> Reading:
         """Run for one step. Movements that lose their green show yellow first."""
@@ -97,7 +99,7 @@ class Simulation:
                 if light in self._first:
                     state = cars.getSpeed(car), cars.getAllowedSpeed(car), cars.getWaitingTime(car)
                     rows.append((self._first[light] + movement, distance, *state))
-        blocked = [sum(map(halted, lanes)) for j in self._junctions for lanes in j.exits]
+        blocked = [sum(map(halted, lanes)) for lanes in self._exits]
         return Reading(np.array(rows, float).reshape(-1, 5), np.array(blocked, float))
 
     def stop(self) -> None:
@@ -162,7 +164,7 @@ def serve() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what SUMO prints must not mix with the answers
     simulation = Simulation()
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         method, arguments = pickle.load(sys.stdin.buffer)
         try:
             result = getattr(simulation, method)(*arguments)

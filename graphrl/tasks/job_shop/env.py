@@ -135,6 +135,15 @@ class JobShop(BatchedGraphEnv):
         reward = (before - self._mean_end()) / self._unit[:, 0]
         return Outcome(reward=reward, terminated=~self._shops.waiting.any(1))
 
+    @staticmethod
+    def _bars(file: Path, starts: list[list[int]]) -> list[tuple[int, int, int, int]]:
+        """The job, machine, start and duration of each operation of a solution."""
+        return [
+            (number, machine, start, duration)
+            for number, (job, times) in enumerate(zip(instances.read(file), starts, strict=True))
+            for (machine, duration), start in zip(job, times, strict=True)
+        ]
+
     @classmethod
     def solve(
         cls, policy: Policy, instance: Jobs | StrPath, *, samples: int | None = None, seed: int = 0

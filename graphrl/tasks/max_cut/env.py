@@ -47,7 +47,9 @@ class MaxCut(BatchedGraphEnv):
         self._given: Iterator[Instance] | None = None
         # Node i of instance b is number b * width + i. A side is 1 or -1, and 0 past the end.
         self._width = self._sizes[1]
-        self._side, self._best_side, self._age = torch.zeros(3, num_envs, self._width, device=device)
+        self._side, self._best_side, self._age = torch.zeros(
+            3, num_envs, self._width, device=device
+        )
         self._cut, self._best = torch.zeros(2, num_envs, dtype=torch.float64, device=device)
         self._left = torch.zeros(num_envs, device=device)
         self._edges = torch.zeros(2, 0, dtype=torch.int64, device=device)
@@ -143,7 +145,10 @@ class MaxCut(BatchedGraphEnv):
             raise ValueError("Max cut needs a plain nx.Graph. Add up parallel edges first.")
         labels, started = list(graph), time.perf_counter()
         row = {label: place for place, label in enumerate(labels)}
-        table = np.array([(row[u], row[v], w) for u, v, w in graph.edges(data="weight", default=1) if u != v], float)
+        table = np.array(
+            [(row[u], row[v], w) for u, v, w in graph.edges(data="weight", default=1) if u != v],
+            float,
+        )
         if not np.isfinite(table).all():
             raise ValueError("Edge weights must be finite numbers.")
         starts = np.random.default_rng(seed).choice([-1, 1], (max(samples or 1, 1), len(labels)))

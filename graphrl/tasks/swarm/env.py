@@ -87,6 +87,9 @@ class Swarm(GraphEnv):
             extras={"arrived": self._arrivals / trips, "collisions": self._collisions / trips},
         )
 
+    def _node_positions(self) -> dict[str, np.ndarray]:
+        return {"node": self._place[self._present + self._late]}
+
     def act(self, action: dict[int, Any]) -> Outcome:
         robots = np.array(self._present, int)
         velocity = np.array([action[robot] for robot in self._present]).reshape(-1, 2)

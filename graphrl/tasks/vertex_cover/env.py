@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from pathlib import Path
+from typing import Literal
 
 import networkx as nx
 import numpy as np
@@ -29,18 +30,27 @@ class VertexCover(BatchedGraphEnv):
 
     Args:
         nodes: the size of the random graphs, or an inclusive range of sizes.
+        family: Barabasi-Albert graphs, Erdos-Renyi graphs, or both.
         num_envs: the number of instances.
         device: where the env's tensors are.
     """
 
     def __init__(
-        self, nodes: Size = (30, 50), *, num_envs: int = 1, device: torch.device | str | None = None
+        self,
+        nodes: Size = (30, 50),
+        family: Literal["ba", "er", "both"] = "both",
+        *,
+        num_envs: int = 1,
+        device: torch.device | str | None = None,
     ) -> None:
         spec = GraphSpec(nodes={"x": 1})
         super().__init__(
             spec, action=SelectNode(), num_envs=num_envs, extras={"cover": 1}, device=device
         )
         self._sizes = size_range(nodes, "nodes", 2)
+        if family not in ("ba", "er", "both"):
+            raise ValueError(f"family must be 'ba', 'er' or 'both', got {family!r}.")
+        self._family = family
         self._given: np.ndarray | None = None
         # Node i of instance b is number b * width + i. Edges run both ways.
         self._width = self._sizes[1]
@@ -53,7 +63,7 @@ class VertexCover(BatchedGraphEnv):
             edges = self._given
             if edges is None:
                 nodes = int(self.rng.integers(*self._sizes, endpoint=True))
-                edges = instances.generate(self.rng, nodes)
+                edges = instances.generate(self.rng, nodes, self._family)
             new += [edges + number * self._width, edges[::-1] + number * self._width]
         kept = self._edges[:, ~which[self._edges[0] // self._width]]
         every = torch.cat([kept, *(torch.from_numpy(part).to(kept.device) for part in new)], 1)
@@ -74,6 +84,13 @@ class VertexCover(BatchedGraphEnv):
             "batch": self._shown // self._width,
         }
         return Observation(graph, extras={"cover": self._cover.sum(1)})
+
+    def _node_positions(self) -> dict[str, np.ndarray]:
+        if not self._cover[0].any():
+            edges = self._edges[:, self._edges[0] < self._width].T.tolist()
+            self._places = nx.spring_layout(nx.Graph(edges), seed=0)
+        shown = self._shown[self._shown < self._width].tolist()
+        return {"node": np.array([self._places[node] for node in shown])}
 
     def act(self, action: Tensor) -> Outcome:
         before = self._open.sum(1)

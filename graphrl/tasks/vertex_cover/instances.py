@@ -19,9 +19,9 @@ _COLUMN_NAMES = [
 ]  # fmt: skip
 
 
-def generate(rng: np.random.Generator, nodes: int) -> np.ndarray:
+def generate(rng: np.random.Generator, nodes: int, family: str = "both") -> np.ndarray:
     """The ``[2, E]`` edges of a Barabasi-Albert or Erdos-Renyi graph of mean degree 2 to 12."""
-    if rng.random() < 0.5:
+    if family == "ba" or (family == "both" and rng.random() < 0.5):
         links = min(int(rng.integers(2, 7)), nodes - 1)
         graph = nx.barabasi_albert_graph(nodes, links, seed=int(rng.integers(2**31)))
     else:

@@ -12,14 +12,25 @@ from typing import Any
 
 import yaml
 
-from graphrl.cli.catalog import shipped
+from graphrl.catalog import shipped
 from graphrl.tasks.text import decode, read_bytes
 from graphrl.training.loop import train
 from graphrl.training.runs import load_algorithm
 from graphrl.training.settings import checked, require_known
 
 _SECTIONS = ("env_args", "validation_args", "algorithm", "encoder")
-_PLAIN = ("frames", "seed", "num_envs", "validations", "validation_episodes", "device", "logger")
+_PLAIN = (
+    "frames",
+    "seed",
+    "num_envs",
+    "validations",
+    "validation_episodes",
+    "device",
+    "logger",
+    "workers",
+    "backend",
+    "address",
+)
 KEYS = ("env", *_SECTIONS, *_PLAIN)
 
 

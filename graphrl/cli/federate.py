@@ -1,0 +1,29 @@
+"""``graphrl federate``."""
+
+from __future__ import annotations
+
+import shlex
+from argparse import Namespace
+
+from graphrl.cli.train import default_folder, summarize
+from graphrl.config import env_maker, override, read_config, train_arguments
+from graphrl.integrations.flower.local import federate
+from graphrl.training.folder import claim
+from graphrl.training.runs import load_run
+
+
+def run(arguments: Namespace) -> None:
+    name, *overrides = arguments.inputs
+    config, out = override(read_config(name), overrides), arguments.out or default_folder(name)
+    clients = []
+    for changes in map(shlex.split, arguments.client or ["", ""]):
+        if not all(change.startswith(("env=", "env_args.", "num_envs=")) for change in changes):
+            raise ValueError(f"A client can change only env, env_args and num_envs: {changes}.")
+        clients.append(override(config, changes))
+        env_maker(clients[-1], "env_args")
+    if not 1 <= arguments.rounds <= train_arguments(config)["frames"]:
+        raise ValueError(f"--rounds must be from 1 to frames, got {arguments.rounds}.")
+    with claim(out, overwrite=arguments.overwrite, resume=False):
+        pass  # refuse a taken folder before any server starts
+    federate(config, clients, arguments.rounds, out, arguments.overwrite)
+    summarize(load_run(out))

@@ -1,0 +1,16 @@
+"""``graphrl list``."""
+
+from __future__ import annotations
+
+from rich.console import Console
+
+from graphrl.catalog import shipped
+from graphrl.cli.output import table
+
+
+def run(arguments: object) -> None:
+    rows = [
+        [name, path.read_text(encoding="utf-8").splitlines()[0].lstrip("# ")]
+        for name, path in shipped().items()
+    ]
+    Console().print(table(["config", "task"], rows))

@@ -1,0 +1,21 @@
+"""``graphrl plot``."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+from graphrl.plots.charts import curves
+from graphrl.training.folder import read_metrics
+from graphrl.training.settings import require_known
+
+
+def run(arguments: Namespace) -> None:
+    runs = {str(path): read_metrics(path) for path in arguments.runs}
+    known = sorted({name for metrics in runs.values() for name in metrics})
+    names = arguments.metric or [n for n in ("train/return", "validation/return") if n in known]
+    if not names:
+        raise ValueError(f"No episode has ended yet. Choose a --metric from {known}.")
+    for name in names:
+        require_known(name, known, "metric")
+    curves(runs, names).savefig(arguments.out)
+    print(f"Wrote {arguments.out}.")

@@ -1,0 +1,62 @@
+"""A client: it trains the server's weights on its own env."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import torch
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+
+from graphrl.config import env_maker, read_config
+from graphrl.data.layout import Layout
+from graphrl.envs.vector import vectorize
+from graphrl.training.collection import here
+from graphrl.training.evaluation import Tally
+from graphrl.training.runs import encoder_maker, load_algorithm
+from graphrl.training.state import capture, load_weights, restore, weights_of
+
+client = ClientApp()
+
+
+@client.train()
+def train(message: Message, context: Context) -> Message:
+    if "config" not in context.node_config:
+        raise ValueError("""Start the SuperNode with --node-config 'config="FILE.yaml"'.""")
+    own = read_config(str(context.node_config["config"]))
+    return Message(train_round(own, message.content, context.state), reply_to=message)
+
+
+def train_round(own: dict[str, Any], request: Any, state: Any) -> RecordDict:
+    """Only weights and means go into the answer. Optimiser and replay stay in ``state``."""
+    order, device = json.loads(request["config"]["order"]), torch.device(own.get("device", "cpu"))
+    algorithm = load_algorithm(order["algorithm"])
+    torch.manual_seed(order["seed"])
+    env = vectorize(env_maker(own, "env_args"), own.get("num_envs", 16))
+    try:
+        layout, tally, frames = Layout.of(env), Tally(env), 0
+        learner = algorithm._learner(layout, encoder_maker(order["encoder"], layout), device)
+        load_weights(learner, request["arrays"].to_torch_state_dict())
+        if "kept" in state:
+            header = json.loads(state["header"]["json"])
+            restore(learner, header, state["kept"].to_torch_state_dict())
+        start, end = order["progress"]
+        with here(
+            env, learner.explorer, algorithm.frames_per_batch, order["seed"], device
+        ) as collect:
+            while frames < order["frames"]:
+                batch = collect()
+                tally.add_batch(batch)
+                learner.update(batch.to(device), start + (end - start) * frames / order["frames"])
+                frames += batch.numel()
+    finally:
+        env.close(raise_if_closed=False)
+    header, tensors = capture(learner)
+    state["header"], state["kept"] = (
+        ConfigRecord({"json": json.dumps(header)}),
+        ArrayRecord(tensors),
+    )
+    means = {k: v for k, v in tally.take().means().items() if k in ("return", "length")}
+    metrics = MetricRecord({"frames": frames, **means})
+    return RecordDict({"arrays": ArrayRecord(weights_of(learner)), "metrics": metrics})

@@ -1,0 +1,141 @@
+"""One observation, with its agents and their actions."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import networkx as nx
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
+
+from graphrl.data.collate import Graphs
+from graphrl.data.layout import Layout, Part
+from graphrl.data.options import Deciders
+from graphrl.data.schema import NODE
+from graphrl.data.stacks import Blocks
+from graphrl.extras import needs
+from graphrl.plots import as_text
+
+_CHOSEN = "crimson"
+_MOST_LABELS = 30
+
+
+def draw(
+    step: TensorDictBase, env: EnvBase, *, positions: Any = None, ax: Axes | None = None
+) -> Figure:
+    """Draw one step's graph. Agents are ringed and named, and what they chose is red.
+
+    Args:
+        step: one step, with or without actions.
+        env: the env that it came from.
+        positions: ``[nodes, 2]`` places; for a typed graph, a dict for some node types. By
+            default a node field named ``pos`` is used, and else a spring layout.
+        ax: the Matplotlib axes to draw on. By default there is a new figure.
+    """
+    layout = Layout.of(env)
+    if step.numel() != 1:
+        raise ValueError(f"draw takes one step, got batch size {list(step.batch_size)}. Index it.")
+    schema, graphs = layout.schema, Graphs(layout.schema, Blocks.of(step.cpu()).child(layout.key))
+    edges = {name: graphs.values[field.key].numpy() for name, field in schema.edge_index.items()}
+    places = _places(graphs, edges, positions)
+    ends = {e: np.stack([places[e[0]][i[0]], places[e[2]][i[1]]], 1) for e, i in edges.items()}
+    ax = Figure((6, 6), layout="constrained").subplots() if ax is None else ax
+    size = float(np.clip(5000 / max(sum(map(len, places.values())), 1), 14, 120))
+    for lines in ends.values():
+        ax.add_collection(LineCollection(list(lines), colors="0.75", linewidths=0.7, zorder=1))
+    for number, (name, own) in enumerate(places.items()):
+        ax.scatter(*own.T, s=size, c=f"C{number + (number > 2)}", label=as_text(name), zorder=3)
+    for group in layout.groups:
+        deciders = Deciders(step.cpu(), graphs, group)
+        at = None if group.node_type is None else places[group.node_type][deciders.node.numpy()]
+        notes: list[list[str]] = [[] for _ in range(len(deciders))]
+        for part in group.parts:
+            if (action := deciders.td.get(group.key("action", *part.path), None)) is not None:
+                values = deciders.take_action(part, action).detach().numpy()
+                rows = (
+                    places.get(part.owner) if isinstance(part.owner, str) else ends.get(part.owner)
+                )
+                _draw_action(ax, part, values, deciders.alive.numpy(), at, rows, notes, size)
+        if at is None:
+            ax.set_xlabel(" ".join(notes[0]))
+            continue
+        ax.scatter(*at.T, s=2.2 * size, c="none", edgecolors="black", linewidths=0.8, zorder=4)
+        for number, place, note in zip(deciders.read("id").tolist(), at, notes, strict=True):
+            if len(at) <= _MOST_LABELS:
+                name = str(env.agent_name(number) if number < 0 else number)[:14]
+                text = as_text(": ".join([name, *note]))
+                ax.annotate(text, place, (7, 7), textcoords="offset points", fontsize=8, zorder=6)
+    if schema.typed:
+        ax.legend(loc="upper right", fontsize="small")
+    ax.set(xticks=[], yticks=[], aspect="equal")
+    ax.margins(0.1)
+    return ax.figure  # type: ignore[return-value]
+
+
+def _draw_action(
+    ax: Axes, part: Part, values: Any, alive: Any, at: Any, rows: Any, notes: list[Any], size: float
+) -> None:
+    if part.per_row:
+        if len(rows) <= _MOST_LABELS:
+            for place, value in zip(rows if rows.ndim == 2 else rows.mean(1), values, strict=True):
+                ax.annotate(_short(value), place, (6, 6), textcoords="offset points", color=_CHOSEN)
+    elif part.selects and len(rows):
+        chosen = rows[values[alive]]
+        if chosen.ndim == 2:
+            ax.scatter(*chosen.T, s=1.3 * size, c=_CHOSEN, zorder=5)
+        lines = (
+            chosen if chosen.ndim == 3 else () if at is None else np.stack([at[alive], chosen], 1)
+        )
+        for start, end in lines:
+            ax.annotate("", end, start, arrowprops={"arrowstyle": "->", "color": _CHOSEN}, zorder=5)
+    elif part.continuous and at is not None and part.values.shape == (2,):
+        ax.quiver(*at[alive].T, *values[alive].T, color=_CHOSEN, scale=16, width=0.005, zorder=5)
+    elif not part.selects:
+        for agent in alive.nonzero()[0]:
+            notes[agent].append(_short(values[agent]))
+
+
+def _short(value: np.ndarray) -> str:
+    return " ".join(f"{float(x):.2g}" for x in value.flat[:3]) + " ..." * (value.size > 3)
+
+
+def _places(graphs: Graphs, edges: dict[Any, Any], positions: Any) -> dict[str, np.ndarray]:
+    counts = {name: graphs.segments[name].total for name in graphs.schema.nodes}
+    fields = [f for f in graphs.schema.fields if f.key[-1] == "pos" and f.role == "node"]
+    given = {f.owner: graphs.values[f.key][:, :2] for f in fields if f.shape in ((2,), (3,))}
+    if positions is not None:
+        given |= positions if isinstance(positions, Mapping) else {NODE: positions}
+    for name, own in given.items():
+        if np.size(own) != 2 * counts.get(name, -1):
+            raise ValueError(f"positions must be [nodes, 2] for node types among {counts}.")
+    known = {(n, i): p for n, own in given.items() for i, p in enumerate(np.reshape(own, (-1, 2)))}
+    if len(known) < sum(counts.values()):
+        graph = nx.empty_graph([(name, i) for name, count in counts.items() for i in range(count)])
+        for (source, _, target), index in edges.items():
+            graph.add_edges_from(((source, u), (target, v)) for u, v in index.T.tolist())
+        known = _spring(graph, known)
+    return {
+        name: np.array([known[name, i] for i in range(count)], float).reshape(-1, 2)
+        for name, count in counts.items()
+    }
+
+
+def _spring(graph: nx.Graph, known: dict[Any, Any]) -> Any:
+    with needs("plot"):  # NetworkX takes SciPy for a large graph
+        if not known:
+            return nx.spring_layout(graph, seed=0)
+        # The others start beside their nearest placed node, in a unit square.
+        points, rng = np.array(list(known.values()), float), np.random.default_rng(0)
+        low, span = points.min(0), np.ptp(points, axis=0).max() or 1
+        paths = nx.multi_source_dijkstra_path(graph, set(known))
+        start = {
+            node: (known[path[0]] - low) / span + rng.normal(0, 0.01 * (len(path) - 1), 2)
+            for node, path in paths.items()
+        }
+        found = nx.spring_layout(graph, 0.2 / len(graph) ** 0.5, start, list(known), seed=0)
+    return {node: place * span + low for node, place in found.items()}

@@ -1,0 +1,135 @@
+"""Validates, logs and saves as training goes on."""
+
+from __future__ import annotations
+
+import copy
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torchrl.envs import EnvBase
+
+from graphrl.data.files import malformed, read_file, write_file
+from graphrl.data.layout import Layout
+from graphrl.data.spec_json import dump_layout
+from graphrl.training.algorithm import Learner
+from graphrl.training.evaluation import evaluate
+from graphrl.training.folder import begin
+from graphrl.training.record import Log
+from graphrl.training.runs import Run
+from graphrl.training.state import capture, load_weights, restore, under, weights_of, within
+
+SECONDS_BETWEEN_SAVES = 10
+_MUST_AGREE = (
+    "env", "env_args", "validation_args", "algorithm", "encoder", "seed", "validation_episodes"
+)  # fmt: skip
+
+
+class Keeper:
+    """``last`` alone holds all that resuming needs, so one atomic write commits a state."""
+
+    def __init__(
+        self,
+        learner: Learner,
+        layout: Layout,
+        config: dict[str, Any],
+        folder: Path | None,
+        validation: Callable[..., EnvBase],
+    ) -> None:
+        self.learner, self.config, self.folder = learner, config, folder
+        self.frames = 0
+        self._layout, self._validation = dump_layout(layout), validation
+        self._best = copy.deepcopy(learner.policy.state_dict())
+        self._best_return: float | None = None
+        self._best_frames, self._seconds, self._next_save = 0, 0.0, -math.inf
+
+    def resume(self) -> None:
+        """Take up the last checkpoint, if the run got that far."""
+        assert self.folder is not None
+        path = self.folder / "last.safetensors"
+        if not path.exists():
+            if (self.folder / "best.safetensors").exists():
+                raise FileNotFoundError(f"{path} is missing, and resuming needs it.")
+            return
+        header, tensors = read_file(path, "checkpoint")
+        with malformed(path):
+            changed = {
+                k: header["config"][k] for k in _MUST_AGREE if header["config"][k] != self.config[k]
+            }
+        for key, before in changed.items():
+            raise ValueError(
+                f"The run has {key}={before}, so it cannot go on with {self.config[key]}."
+            )
+        load_weights(self.learner, within("learner", tensors))
+        with malformed(path):
+            restore(self.learner, header["replay"], tensors)
+            self._best = copy.deepcopy(within("best", tensors))
+            self.frames, self._seconds = header["frames"], header["seconds"]
+            self._best_return, self._best_frames = header["best_return"], header["best_frames"]
+
+    def start(self) -> Log:
+        earlier = {} if self.folder is None else begin(self.folder, self.config, self.frames)
+        if self.frames:
+            self._save_best()
+        self._log = Log(self.config["logger"], self.folder, self.config, earlier)
+        self._started = time.monotonic() - self._seconds
+        return self._log
+
+    @property
+    def finished(self) -> bool:
+        return self.frames >= int(self.config["frames"])
+
+    def record(self, frames: int, trained: dict[str, float]) -> dict[str, float]:
+        """Take note of ``frames`` more frames, and return their metrics."""
+        config, before = self.config, self.frames
+        self.frames += frames
+        metrics = {f"train/{key}": value for key, value in trained.items()}
+        count, total = config["validations"], config["frames"]
+        improved = False
+        if count and (self.finished or self.frames * count // total > before * count // total):
+            options = {"episodes": config["validation_episodes"], "seed": config["seed"] + 1}
+            result = evaluate(self.learner.policy, self._validation, **options)
+            metrics |= {f"validation/{key}": value for key, value in result.means().items()}
+            if improved := self._best_return is None or result.mean_return >= self._best_return:
+                self._best_return = result.mean_return
+                self._keep_best()
+        metrics["seconds"] = self._seconds = time.monotonic() - self._started
+        self._log.write(self.frames, metrics)  # before the save, so that no row can be missing
+        if improved or self.finished or time.monotonic() > self._next_save:
+            self.save()
+        return metrics
+
+    def _keep_best(self) -> None:
+        self._best, self._best_frames = copy.deepcopy(self.learner.policy.state_dict()), self.frames
+
+    def save(self) -> None:
+        if self._best_return is None:  # until a validation, the latest are the best we know of
+            self._keep_best()
+        if self.folder is None:
+            return
+        started = time.monotonic()
+        replay, tensors = capture(self.learner)
+        tensors |= under("policy", self.learner.policy.state_dict())
+        tensors |= under("learner", weights_of(self.learner)) | under("best", self._best)
+        progress = {"best_return": self._best_return, "best_frames": self._best_frames}
+        self._write("last", self.frames, tensors, replay=replay, seconds=self._seconds, **progress)
+        self._save_best()
+        # A large replay buffer is saved less often, so that saving takes a twentieth of the time.
+        now = time.monotonic()
+        self._next_save = now + max(SECONDS_BETWEEN_SAVES, 20 * (now - started))
+
+    def _save_best(self) -> None:
+        self._write("best", self._best_frames, under("policy", self._best))
+
+    def _write(self, name: str, frames: int, tensors: Any, **more: Any) -> None:
+        assert self.folder is not None
+        header = {"config": self.config, "layout": self._layout, "frames": frames, **more}
+        write_file(self.folder / f"{name}.safetensors", "checkpoint", header, tensors)
+
+    def result(self) -> Run:
+        self.learner.policy.load_state_dict(self._best)
+        return Run(
+            self.learner.policy, self.config, self._log.metrics, self._best_frames, self.folder
+        )

@@ -1,0 +1,79 @@
+import errno
+import os
+import signal
+from functools import partial
+
+import pytest
+import torch
+
+import graphrl as gr
+from benchmarks.kills import survives_kills
+from graphrl.data import files
+from graphrl.training import keeper
+from graphrl.training.state import capture, weights_of
+from tests.faulty import train
+from tests.support import Churn, as_lists
+
+
+def signal_at(frames, number):
+    return lambda done, metrics: os.kill(os.getpid(), number) if done == frames else None
+
+
+@pytest.mark.parametrize("algorithm", [gr.PPO, *(partial(a, prioritized=True, buffer_size=40, warmup_frames=0, updates=2) for a in (gr.DQN, gr.QMIX, gr.SAC))])
+def test_a_resumed_learner_takes_the_very_same_next_step(algorithm, tmp_path, monkeypatch):
+    env, outcomes = gr.vectorize(Churn, 2), []
+    batch, start = env.rollout(8, gr.GraphActor(env), break_when_any_done=False), keeper.Keeper.start
+    batch["agents", "state_value"] = torch.zeros(2, 8, 4, 1)
+    learners = []
+    monkeypatch.setattr(keeper.Keeper, "start", lambda k: learners.append(k.learner) or start(k))
+    monkeypatch.setattr(keeper.Keeper, "result", lambda k: None)
+    for resume in (False, True):
+        gr.train(Churn, algorithm(frames_per_batch=32), frames=96, num_envs=2, validations=0, out=tmp_path, resume=resume)
+        learner = learners[-1]
+        learner.update(batch.clone(), 0.5)
+        stored = as_lists(learner.buffer[:]) if hasattr(learner, "buffer") else None
+        state = {k: v for k, v in capture(learner)[1].items() if not k.startswith("replay")}
+        outcomes.append((weights_of(learner) | state, stored))
+    torch.testing.assert_close(outcomes[0][0], outcomes[1][0], rtol=0, atol=0)
+    assert outcomes[0][1] == outcomes[1][1]
+
+
+@pytest.mark.parametrize(("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
+def test_a_signal_saves_and_the_run_goes_on_from_there(number, error, tmp_path):
+    before = signal.getsignal(number)
+    with pytest.raises(error):
+        train(tmp_path, callback=signal_at(384, number))
+    assert signal.getsignal(number) == before
+    assert gr.load_run(tmp_path, checkpoint="last").frames == 384
+    run = train(tmp_path, resume=True)
+    assert [frames for frames, _ in run.metrics["seconds"]] == list(range(128, 1025, 128))
+    assert run.metrics["train/return"][3][1] > 0.6
+    assert gr.load_run(tmp_path).metrics.keys() == run.metrics.keys()
+
+
+def test_a_full_disk_stops_the_run_and_rows_after_the_checkpoint_are_dropped(tmp_path, monkeypatch):
+    def full(tensors, path, metadata):
+        path.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device", str(path))
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        train(tmp_path, callback=lambda *_: patch.setattr(files, "save_file", full))
+    stopped = gr.load_run(tmp_path, checkpoint="last")
+    assert stopped.frames < stopped.metrics["seconds"][-1][0]
+    train(tmp_path, resume=True)
+    assert [frames for frames, _ in gr.load_run(tmp_path).metrics["seconds"]] == list(range(128, 1025, 128))
+
+
+def test_a_second_trainer_and_other_settings_are_refused(tmp_path):
+    def intrude(*_):
+        with pytest.raises(BlockingIOError, match="Another trainer"):
+            train(tmp_path, overwrite=True)
+
+    train(tmp_path, frames=128, callback=intrude)
+    with pytest.raises(ValueError, match="seed=0"):
+        train(tmp_path, resume=True, seed=1)
+    assert gr.load_run(tmp_path).config["seed"] == 0
+
+
+def test_a_killed_run_resumes_with_each_row_once(tmp_path):
+    assert survives_kills(tmp_path, kills=3)["rows"] > 3
