@@ -17,7 +17,7 @@ _TRAINER = """
 import multiprocessing, sys
 from graphrl.cli.main import main
 from graphrl.training import keeper
-multiprocessing.set_start_method("fork")
+multiprocessing.set_start_method("fork", force=True)
 keeper.Keeper._next_save = property(lambda self: 0, lambda self, value: None)
 sys.exit(main(sys.argv[1:]))
 """

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
+from torchrl.data import Composite
 from torchrl.envs import EnvBase, InitTracker, TransformedEnv
 
 from graphrl.data.layout import Layout
@@ -59,6 +60,7 @@ class Tally:
             name
             for name, spec in env.full_observation_spec.items()
             if spec.shape == (*env.batch_size, 1)
+            and not isinstance(spec, Composite)
             and getattr(spec.dtype, "is_floating_point", False)
         ]
         self._running: dict[Any, Any] = defaultdict(int)

@@ -86,6 +86,7 @@ class SACLearner(OffPolicyLearner):
                 qs: list[Any] = [ContinuousQ(layout, group, make_encoder()) for _ in range(2)]
                 values = sum(part.spec.shape.numel() for part in group.parts)
                 loss = SACLoss(actor, qs, target_entropy=-values, **options)
+                _ = loss.target_entropy  # its buffer appears on first use, and a checkpoint has it
                 losses.append(bind(loss, group, config.gamma, "state_action_value"))
             else:
                 qs = [GraphQ(layout, group=group.name, encoder=make_encoder()) for _ in range(2)]

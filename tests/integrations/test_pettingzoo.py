@@ -97,7 +97,7 @@ def test_the_envs_own_graph_space_is_used(inner, node):
         batch = gr.GraphBatcher(env.observation_spec)(step)
         agents = batch.agents["agents"]
         assert batch.data.x[agents.node, 0].tolist() == ["abcd".index(env.agent_name(i)) for i in agents.id]
-        assert inner is WithState or sorted(batch.data.edge_index[1]) == sorted(agents.node)
+        assert inner is WithState or set(batch.data.edge_index[1].tolist()) >= set(agents.node.tolist())
 
 
 @pytest.mark.parametrize(

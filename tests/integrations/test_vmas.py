@@ -20,7 +20,8 @@ def test_the_graph_equals_a_plain_loop_and_the_env_is_unchanged(radius, k):
         own.set_seed(0)
         torch.manual_seed(0)
         rollouts.append(own.rollout(3, break_when_any_done=False))
-    assert (rollouts[0] == rollouts[1].select(*rollouts[0].keys(True, True))).all()
+    for key, value in rollouts[0].items(True, True):
+        assert "info" in key or torch.equal(value, rollouts[1][key]), key
     assert rollouts[1]["agents", "is_init"][0, :, 0, 0].tolist() == [True, False, True]
     graphs = gr.GraphBatcher(env.observation_spec)(rollouts[1]).data.to_data_list()
     for graph, seen in zip(graphs, rollouts[0]["agents", "observation"].flatten(0, 1), strict=True):

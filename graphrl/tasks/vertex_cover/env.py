@@ -57,13 +57,14 @@ class VertexCover(BatchedGraphEnv):
         self._edges = torch.zeros(2, 0, dtype=torch.int64, device=device)
         self._cover = torch.zeros(num_envs, self._width, dtype=torch.bool, device=device)
 
+    def _draw(self, number: int) -> np.ndarray:
+        nodes = int(self.rng.integers(*self._sizes, endpoint=True))
+        return instances.generate(self.rng, nodes, self._family)
+
     def new_episodes(self, which: Tensor) -> None:
         new = []
         for number in which.nonzero()[:, 0].tolist():
-            edges = self._given
-            if edges is None:
-                nodes = int(self.rng.integers(*self._sizes, endpoint=True))
-                edges = instances.generate(self.rng, nodes, self._family)
+            edges = self._draw(number) if self._given is None else self._given
             new += [edges + number * self._width, edges[::-1] + number * self._width]
         kept = self._edges[:, ~which[self._edges[0] // self._width]]
         every = torch.cat([kept, *(torch.from_numpy(part).to(kept.device) for part in new)], 1)

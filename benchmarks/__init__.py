@@ -1,0 +1,1 @@
+"""Speed and learning benchmarks. `python -m benchmarks --help` lists them."""

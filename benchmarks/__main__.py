@@ -1,0 +1,34 @@
+"""Run the speed benchmarks, with one thread on each side. Keep the machine idle."""
+
+import argparse
+
+import torch
+
+from benchmarks import batching, collection, ppo, replay, versus_benchmarl
+
+ALL = {
+    run.__name__: run
+    for run in (
+        replay.wraps,  # first, while the heap is small
+        batching.batching,
+        batching.encoder,
+        collection.collection,
+        ppo.ppo,
+        ppo.share,
+        batching.growth,
+        replay.replay,
+        collection.workers,
+        versus_benchmarl.benchmarl,
+    )
+}
+ON_GPU = ("batching", "encoder", "growth", "replay")
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"some of {', '.join(ALL)}")
+    torch.set_num_threads(1)
+    for name in parser.parse_args().names or ALL:
+        for device in ["cpu"] + ["cuda"] * (torch.cuda.is_available() and name in ON_GPU):
+            print(f"[{name}, {device}]", flush=True)
+            torch.manual_seed(0)
+            ALL[name](device)

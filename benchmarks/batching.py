@@ -1,0 +1,89 @@
+"""Batching, the encoder, and how both grow."""
+
+from functools import partial
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+from torch_geometric.data import Batch
+from torch_geometric.nn import SAGEConv
+from torchrl.data import Categorical
+
+import graphrl as gr
+from benchmarks.graphs import BATCHER, SPEC, random_steps, require_equal, stock_batch, stock_data
+from benchmarks.timing import race, seconds, times
+
+
+def batching(device: str) -> None:
+    steps = random_steps(4096, device=device)
+    require_equal(BATCHER(steps).data, stock_batch(steps))
+    race("lazy stack of 4,096 to a batch", lambda: BATCHER(steps), lambda: stock_batch(steps))
+    packed, ready, index = BATCHER.pack(steps), stock_data(steps), torch.randperm(4096)[:256]
+    require_equal(BATCHER(packed[index]).data, stock_batch(steps[index]))
+    ours = times(10, lambda: BATCHER(packed[index]))
+    race("10 minibatches of 256, against stock", ours, times(10, lambda: stock_batch(steps[index])))
+    collate = times(10, lambda: Batch.from_data_list([ready[i] for i in index.tolist()]))
+    race("10 minibatches of 256, against ready Data objects", ours, collate)
+    race("100 single steps", times(100, lambda: BATCHER(steps[0])), times(100, lambda: stock_batch(steps[:1])))
+
+
+def _both_ways(encoder: torch.nn.Module, data: Batch) -> list[torch.Tensor]:
+    out = encoder(data)
+    return [out, *torch.autograd.grad(out[:, 0].mean(), list(encoder.parameters()))]
+
+
+def encoder(device: str) -> None:
+    spec = gr.GraphSpec(nodes={"x": 8})
+    ours, theirs = (gr.GraphEncoder(spec, conv=conv).to(device) for conv in ("sage", SAGEConv))
+    theirs.load_state_dict(ours.state_dict())
+    for degree in (4, 16):
+        data = gr.GraphBatcher(spec)(random_steps(256, degree=degree, device=device)).data
+        runs = [partial(_both_ways, network, data) for network in (ours, theirs)]
+        torch.testing.assert_close(runs[0](), runs[1](), atol=1e-4, rtol=1e-3)
+        race(f"encoder, forward and backward, {degree} edges a node", *runs, repeats=15)
+
+
+def _peak_megabytes(work: partial) -> float:
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as record:
+        work()
+    events = [e for e in record.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = torch.tensor([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())])
+    return changes.cumsum(0).max().item() / 1e6
+
+
+class _Crowd(gr.GraphEnv):
+    def __init__(self, agents: int) -> None:
+        super().__init__(SPEC, agents=gr.Agents(Categorical(4), agents))
+        self.graph, self.nodes = random_steps(1, agents)[0]["graph"].to_dict(), range(agents)
+
+    def new_episode(self) -> None:
+        pass
+
+    def observe(self) -> gr.Observation:
+        return gr.Observation(self.graph, {node: node for node in self.nodes})
+
+    def act(self, action: dict[int, int]) -> gr.Outcome:
+        return gr.Outcome(dict.fromkeys(action, 1.0))
+
+
+def growth(device: str) -> None:
+    network = gr.GraphEncoder(SPEC, hidden=32).to(device)
+
+    def learn(count: int, nodes: int) -> partial:
+        steps = random_steps(count, nodes, device=device)
+        return partial(lambda: _both_ways(network, BATCHER(BATCHER.pack(steps)).data))
+
+    def act(agents: int) -> partial:
+        env = _Crowd(agents)
+        return partial(env.rollout, 3, gr.GraphActor(env).requires_grad_(False))
+
+    for name, small, large in [
+        ("256 to 2,560 graphs", learn(256, 30), learn(2560, 30)),
+        ("30 to 300 nodes", learn(256, 30), learn(256, 300)),
+        ("one graph, 100,000 to 1,000,000 edges", learn(1, 25_000), learn(1, 250_000)),
+        ("1,000 to 10,000 agents", act(1000), act(10_000)),
+    ]:
+        seconds(small), seconds(large)
+        race(f"growth in time: {name}", small, large, repeats=3)
+        if device == "cpu":
+            before, after = _peak_megabytes(small), _peak_megabytes(large)
+            print(f"{'growth in memory':<64}{after / before:7.2f}x  ({before:,.1f} MB, {after:,.1f} MB)")
