@@ -23,7 +23,11 @@ def batching(device: str) -> None:
     race("10 minibatches of 256, against stock", ours, times(10, lambda: stock_batch(steps[index])))
     collate = times(10, lambda: Batch.from_data_list([ready[i] for i in index.tolist()]))
     race("10 minibatches of 256, against ready Data objects", ours, collate)
-    race("100 single steps", times(100, lambda: BATCHER(steps[0])), times(100, lambda: stock_batch(steps[:1])))
+    race(
+        "100 single steps",
+        times(100, lambda: BATCHER(steps[0])),
+        times(100, lambda: stock_batch(steps[:1])),
+    )
 
 
 def _both_ways(encoder: torch.nn.Module, data: Batch) -> list[torch.Tensor]:
@@ -86,4 +90,6 @@ def growth(device: str) -> None:
         race(f"growth in time: {name}", small, large, repeats=3)
         if device == "cpu":
             before, after = _peak_megabytes(small), _peak_megabytes(large)
-            print(f"{'growth in memory':<64}{after / before:7.2f}x  ({before:,.1f} MB, {after:,.1f} MB)")
+            print(
+                f"{'growth in memory':<64}{after / before:7.2f}x  ({before:,.1f} MB, {after:,.1f} MB)"
+            )

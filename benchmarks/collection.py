@@ -46,7 +46,10 @@ class _Burner(covers.Python):
 
 
 def workers(device: str) -> None:
-    actor, options = gr.GraphActor(_Burner()), {"num_envs": 32, "backend": "process", "address": None}
+    actor, options = (
+        gr.GraphActor(_Burner()),
+        {"num_envs": 32, "backend": "process", "address": None},
+    )
     with ExitStack() as cleanup:
         two, one = (
             cleanup.enter_context(in_workers(_Burner, actor, 1024, 0, workers=count, **options))

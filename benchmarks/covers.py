@@ -14,11 +14,14 @@ from graphrl.tasks import VertexCover
 
 
 @cache
+def _instances(giants: bool) -> list[np.ndarray]:
+    """Made once, so that no side is timed on the generator. With ``giants``, 1 in 100 is large."""
+    sizes = [1000 if giants and i % 100 == 0 else 10 + 17 * i % 41 for i in range(1600)]
+    return [np.array(nx.gnm_random_graph(n, 2 * n, seed).edges).T for seed, n in enumerate(sizes)]
+
+
 def instance(env: int, episode: int, giants: bool = False) -> np.ndarray:
-    """Cached, so that no side is timed on the generator. With ``giants``, 1 in 100 is large."""
-    seed = env + 64 * (episode % 25)
-    nodes = 1000 if giants and seed % 100 == 0 else 10 + 17 * seed % 41
-    return np.array(nx.gnm_random_graph(nodes, 2 * nodes, seed).edges).T
+    return _instances(giants)[env + 64 * (episode % 25)]
 
 
 class Tensorised(VertexCover):
@@ -94,4 +97,6 @@ class Stock(EnvBase):
 
 
 def stock_env() -> SerialEnv:
-    return SerialEnv(64, Stock, create_env_kwargs=[{"number": i} for i in range(64)], use_buffers=False)
+    return SerialEnv(
+        64, Stock, create_env_kwargs=[{"number": i} for i in range(64)], use_buffers=False
+    )

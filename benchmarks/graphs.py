@@ -10,10 +10,16 @@ SPEC = gr.GraphSpec(nodes={"x": 8}, edges={"edge_attr": 2})
 BATCHER = gr.GraphBatcher(SPEC)
 
 
-def random_steps(count: int, nodes: int = 0, degree: int = 4, device: str = "cpu") -> TensorDictBase:
+def random_steps(
+    count: int, nodes: int = 0, degree: int = 4, device: str = "cpu"
+) -> TensorDictBase:
     def step(n: int) -> TensorDict:
         edges = torch.randint(n, (2, degree * n))
-        graph = {"x": torch.randn(n, 8), "edge_index": edges, "edge_attr": torch.randn(degree * n, 2)}
+        graph = {
+            "x": torch.randn(n, 8),
+            "edge_index": edges,
+            "edge_attr": torch.randn(degree * n, 2),
+        }
         return TensorDict(graph=graph, reward=torch.randn(1)).to(device)
 
     return lazy_stack([step(nodes or int(torch.randint(10, 51, ()))) for _ in range(count)])

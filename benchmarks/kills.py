@@ -48,7 +48,15 @@ def survives_kills(folder: Path, kills: int) -> dict[str, int]:
             raise RuntimeError("A worker outlived its trainer.")
         arguments = ["--resume", str(run)]
     frames = gr.load_run(run, checkpoint="last").frames + 3 * BATCH
-    command = [sys.executable, "-m", "graphrl", "train", *arguments, f"frames={frames}", "workers=0"]
+    command = [
+        sys.executable,
+        "-m",
+        "graphrl",
+        "train",
+        *arguments,
+        f"frames={frames}",
+        "workers=0",
+    ]
     subprocess.run(command, check=True, capture_output=True)
     metrics, expected = gr.load_run(run).metrics, list(range(BATCH, frames + 1, BATCH))
     for name in ("seconds", "train/loss", "train/epsilon"):

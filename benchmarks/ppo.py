@@ -66,9 +66,15 @@ def theirs(env: EnvBase, to_data: Callable[[TensorDictBase], list[Data]], frames
                 outcome = step["next", "reward"], step["next", "done"]
                 rows.append((action, dist.log_prob(action), value, *outcome))
             action, log_prob, value, reward, done = map(torch.stack, zip(*rows, strict=True))
-            following = torch.cat([value[1:], network(Batch.from_data_list(to_data(state)))[1][None]])
-            estimates = generalized_advantage_estimate(0.99, 0.95, value, following, reward, done, time_dim=0)
-            action, log_prob, advantage, target = (t.flatten() for t in (action, log_prob, *estimates))
+            following = torch.cat(
+                [value[1:], network(Batch.from_data_list(to_data(state)))[1][None]]
+            )
+            estimates = generalized_advantage_estimate(
+                0.99, 0.95, value, following, reward, done, time_dim=0
+            )
+            action, log_prob, advantage, target = (
+                t.flatten() for t in (action, log_prob, *estimates)
+            )
             advantage = (advantage - advantage.mean()) / advantage.std()
         for index in torch.cat([torch.randperm(BATCH) for _ in range(2)]).split(MINIBATCH):
             dist, value = network(Batch.from_data_list([graphs[i] for i in index.tolist()]))
@@ -100,7 +106,12 @@ def share(device: str) -> None:
     ours(False, BATCH, device)
     task = covers.Tensorised
     with accounts(
-        network=[(gr.GraphActor, "forward"), (gr.GraphActor, "get_dist"), (gr.GraphCritic, "forward"), (algorithm, "descend")],
+        network=[
+            (gr.GraphActor, "forward"),
+            (gr.GraphActor, "get_dist"),
+            (gr.GraphCritic, "forward"),
+            (algorithm, "descend"),
+        ],
         task=[(task, "new_episodes"), (task, "observe"), (task, "act")],
         env=[(task, "step_and_maybe_reset")],
         batching=[(Graphs, "__init__"), (vars(Graphs)["data"], "func")],

@@ -47,17 +47,29 @@ def replay(device: str) -> None:
         steps = buffer.sample()
         collate(steps), collate(steps["next"])
 
-    ours, theirs = times(5, partial(sample, small, BATCHER)), times(5, partial(sample, stock, stock_batch))
+    ours, theirs = (
+        times(5, partial(sample, small, BATCHER)),
+        times(5, partial(sample, stock, stock_batch)),
+    )
     race("5 samples of 256 to batches, against LazyStackStorage", ours, theirs)
 
 
 def wraps(device: str) -> None:
     episodes, size, process = _episodes(8, 250, "cpu"), 100_000, psutil.Process()
-    leaves = [leaf for e in episodes for part in (e["graph"], e["next", "graph"][-1:]) for leaf in part.values()]
+    leaves = [
+        leaf
+        for e in episodes
+        for part in (e["graph"], e["next", "graph"][-1:])
+        for leaf in part.values()
+    ]
     distinct = sum(leaf.concat().nbytes for leaf in leaves) * size / 2000
     _add(ReplayBuffer(storage=gr.GraphStorage(1000)), episodes, 4000)
     gc.collect()
-    start, buffer, resident = process.memory_info().rss, ReplayBuffer(storage=gr.GraphStorage(size)), []
+    start, buffer, resident = (
+        process.memory_info().rss,
+        ReplayBuffer(storage=gr.GraphStorage(size)),
+        [],
+    )
     for _ in range(21):
         _add(buffer, episodes, size)
         resident.append((process.memory_info().rss - start) / distinct)

@@ -63,6 +63,8 @@ def accounts(**targets: list[tuple[Any, str]]) -> Iterator[dict[str, float]]:
     with ExitStack() as patches:
         for account, places in targets.items():
             for owner, name in places:
-                patches.enter_context(patch.object(owner, name, timed(account, getattr(owner, name))))
+                patches.enter_context(
+                    patch.object(owner, name, timed(account, getattr(owner, name)))
+                )
         yield spent
         book()

@@ -41,8 +41,17 @@ def _ours() -> Any:
         env = VmasEnv("navigation", num_envs=num_envs, n_agents=8, max_steps=100, shared_rew=False)
         return env.append_transform(gr.ProximityGraph())
 
-    ippo = gr.PPO(frames_per_batch=6000, minibatch_size=400, epochs=4, lr=5e-5, centralized=False, shared_critic=False)
-    return lambda: gr.train(make_env, ippo, frames=FRAMES, num_envs=60, encoder=_Layers, validations=0)
+    ippo = gr.PPO(
+        frames_per_batch=6000,
+        minibatch_size=400,
+        epochs=4,
+        lr=5e-5,
+        centralized=False,
+        shared_critic=False,
+    )
+    return lambda: gr.train(
+        make_env, ippo, frames=FRAMES, num_envs=60, encoder=_Layers, validations=0
+    )
 
 
 def _theirs() -> Any:
@@ -82,7 +91,9 @@ def _other_python() -> Path:
 
 
 def _timed(python: Any, side: str) -> dict[str, float]:
-    code = f"import sys; sys.path.append({str(ROOT)!r}); import {__name__} as b; b.time_one(b.{side})"
+    code = (
+        f"import sys; sys.path.append({str(ROOT)!r}); import {__name__} as b; b.time_one(b.{side})"
+    )
     with tempfile.TemporaryDirectory() as folder:
         done = subprocess.run([python, "-c", code], cwd=folder, capture_output=True, text=True)
     if done.returncode:
@@ -102,6 +113,11 @@ def time_one(prepare: Any) -> None:
 def benchmarl(device: str) -> None:
     other = _other_python()
     pairs = [(_timed(sys.executable, "_ours"), _timed(other, "_theirs")) for _ in range(3)]
-    for key, name in (("all", "IPPO, against BenchMARL"), ("rest", "the same, without the simulator")):
+    for key, name in (
+        ("all", "IPPO, against BenchMARL"),
+        ("rest", "the same, without the simulator"),
+    ):
         a, b = (median(run[key] for run in side) for side in zip(*pairs, strict=True))
-        print(f"{name:<64}{median(t[key] / o[key] for o, t in pairs):7.2f}x  ({a:.1f} s, {b:.1f} s)")
+        print(
+            f"{name:<64}{median(t[key] / o[key] for o, t in pairs):7.2f}x  ({a:.1f} s, {b:.1f} s)"
+        )

@@ -38,7 +38,9 @@ class Located(puzzles.PickNode):
 def train(out=None, frames=1024, notes="", fault="", **options):
     algorithm = gr.PPO(frames_per_batch=128, minibatch_size=64, lr=0.01)
     settings = {"encoder": {"hidden": 16, "depth": 1}, "validations": 0, "num_envs": 8} | options
-    return gr.train(lambda: Located(str(notes), fault), algorithm, frames=frames, out=out, **settings)
+    return gr.train(
+        lambda: Located(str(notes), fault), algorithm, frames=frames, out=out, **settings
+    )
 
 
 def noted(path):

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_geometric.data import Batch
 
 from graphrl.data.pyg import NodeOffset, container, store_of
-from graphrl.data.ragged import parts
+from graphrl.data.ragged import Ragged, parts
 from graphrl.data.schema import Field, Key, Schema
 from graphrl.data.segments import Segments
 from graphrl.data.stacks import Blocks, check_columns
@@ -28,6 +28,11 @@ class Graphs:
         self.schema = schema
         self.batch_size = blocks.batch_size
         self.count = self.batch_size.numel()
+        # Single steps are concatenated just now, so their rows need no second copy.
+        single = blocks.position is not None and not any(blocks.ndims)
+        self._fresh = single and not any(
+            isinstance(leaf, Ragged) for leaf in blocks.tds[0].values(True, True)
+        )
         self.columns = {field.key: blocks.column(field) for field in schema.fields}
         self.segments: dict[Any, Segments] = {}
         self.values: dict[Key, Tensor] = {f.key: self._gather(f) for f in schema.fields}
@@ -45,6 +50,9 @@ class Graphs:
             self.segments[field.owner] = Segments(lengths)
         elif not torch.equal(lengths, self.segments[field.owner].lengths):
             self._blame()
+        if self._fresh and not (field.dim or field.target) and store.count == self.count > 1:
+            if torch.equal(index, torch.arange(self.count, device=index.device)):
+                return store.values
         return store.gather(index, self.segments[field.owner])
 
     def _offset(self, field: Field) -> None:
@@ -59,7 +67,7 @@ class Graphs:
             )
             for rows, node_type in ends:
                 nodes = self.segments[node_type]
-                if rows.amin() < 0 or (rows - edges.spread(nodes.lengths)).amax() >= 0:
+                if not edges.all_within(rows, nodes.lengths):
                     self._blame()
                 rows += edges.spread(nodes.ptr)
         elif field.target is not None:

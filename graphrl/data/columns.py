@@ -105,7 +105,9 @@ def concatenate(pieces: Sequence[TensorDictBase], dim: int) -> TensorDict:
         for key, leaf in columns[0].leaves.items()
     }
     order = torch.cat(places, dim)
-    return Columns(count, leaves, columns[0].tails).rows(order.reshape(-1)).steps(tuple(order.shape))
+    return (
+        Columns(count, leaves, columns[0].tails).rows(order.reshape(-1)).steps(tuple(order.shape))
+    )
 
 
 def form_of(leaf: Any) -> str:

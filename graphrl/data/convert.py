@@ -13,6 +13,8 @@ from graphrl.data.schema import Key, Schema
 
 def flatten_graph(graph: Any) -> dict[Key, Any]:
     """The leaves of a dict, ``Data`` or ``HeteroData``, under the keys that a spec uses."""
+    if type(graph) is dict and set(map(type, graph.values())) == {np.ndarray}:
+        return {(name,): leaf for name, leaf in graph.items()}  # the common case, kept fast
     if isinstance(graph, HeteroData):
         stores = graph.to_dict()
         graph = {**stores.pop("_global_store", {}), **stores}
@@ -53,7 +55,7 @@ def check_names(schema: Schema, leaves: Mapping[Key, Any]) -> None:
 def to_arrays(schema: Schema, graph: Any) -> dict[Key, np.ndarray]:
     """Copy an author's graph into arrays of the schema's dtypes and ranks."""
     leaves = flatten_graph(graph)
-    if len(leaves) != len(schema.fields) or any(f.key not in leaves for f in schema.fields):
+    if leaves.keys() != schema.keys:
         check_names(schema, leaves)
     arrays = {}
     for field in schema.fields:

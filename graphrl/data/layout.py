@@ -77,6 +77,10 @@ class Group:
         key = names if self.name is None else (self.name, *names)
         return key[0] if len(key) == 1 else key
 
+    @cached_property
+    def masked(self) -> bool:
+        return any(part.masked for part in self.parts)
+
     @property
     def label(self) -> str:
         return "The agent" if self.name is None else f"Group {self.name!r}"

@@ -7,6 +7,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -55,8 +56,9 @@ class Ragged(Tensor):
             raise ValueError(f"The elements of a Ragged must have one dtype, got {dtypes}.")
         try:
             values = torch.cat(list(tensors), dim).detach()
-            lengths = torch.tensor([tensor.shape[dim] for tensor in tensors])
-            if any(tensor.ndim != values.ndim for tensor in tensors):
+            shapes: list[Any] = [tensor.shape for tensor in tensors]
+            lengths = torch.from_numpy(np.array([shape[dim] for shape in shapes], np.int64))
+            if len(set(map(len, shapes))) > 1:
                 raise IndexError  # torch.cat lets an empty 1-d tensor pass for any shape
         except (RuntimeError, IndexError):
             shapes = list(dict.fromkeys(tuple(tensor.shape) for tensor in tensors))

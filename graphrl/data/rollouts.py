@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 

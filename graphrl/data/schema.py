@@ -48,19 +48,21 @@ class Values:
 
     def convert(self, value: Any, name: str) -> np.ndarray:
         """Copy ``value`` to the spec's dtype, unless that would change it."""
+        if type(value) is np.ndarray and value.dtype == self.dtype:
+            return value.copy()
         if isinstance(value, torch.Tensor):
             value = value.detach().cpu().numpy()
         try:
             given = np.asarray(value)
         except (ValueError, TypeError, RuntimeError):
             raise ValueError(f"{name}: expected numbers in rows of one length.") from None
-        if given.dtype == self.dtype:
-            return given.copy()
         if given.dtype.kind not in "biuf":
             raise ValueError(f"{name}: expected numbers, got {value!r:.60}.")
-        with np.errstate(invalid="ignore", over="ignore"):
+        if self.dtype.kind == "f":
+            return given.astype(self.dtype, order="C")
+        with np.errstate(invalid="ignore"):
             array = given.astype(self.dtype, order="C")
-        if self.dtype.kind != "f" and (array != given).any():
+        if (array != given).any():
             raise ValueError(f"{name}: expected {self.dtype}, got {given[array != given][0]}.")
         return array
 
@@ -77,7 +79,7 @@ class Values:
         return array
 
     def check(self, array: np.ndarray, name: str) -> None:
-        if array.dtype.kind == "f" and not np.isfinite(array).all():
+        if array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) < array.size:
             found = array[~np.isfinite(array)][0]
             raise ValueError(f"{name}: expected finite values, got {found}.")
         if self.bounds is not None:
@@ -124,7 +126,9 @@ class Field(Values):
                 f"{self.label}: expected shape [{', '.join(expected)}], got {list(shape)}."
                 + (" Transpose a list of pairs." if flipped else "")
             )
-        if dtype != (self.row.dtype if isinstance(dtype, torch.dtype) else self.dtype):
+        if dtype is not self.dtype and dtype != (
+            self.row.dtype if isinstance(dtype, torch.dtype) else self.dtype
+        ):
             raise ValueError(f"{self.label}: expected dtype {self.dtype}, got {dtype}.")
 
 
@@ -133,6 +137,7 @@ class Schema:
 
     def __init__(self, fields: list[Field], typed: bool) -> None:
         self.typed = typed
+        self.keys = {field.key for field in fields}
         self.nodes: dict[str, list[Field]] = {}
         self.edges: dict[EdgeType, list[Field]] = {}
         self.edge_index = {f.owner: f for f in fields if f.role == "edge_index"}
@@ -191,7 +196,8 @@ class Schema:
 
 
 def _check_nodes(field: Field, nodes: np.ndarray, low: int, count: int) -> None:
-    if nodes.size and (nodes.min() < low or nodes.max() >= count):
+    # As an unsigned number, a negative one is huge.
+    if np.count_nonzero((nodes - low if low else nodes).view(np.uint64) >= count - low):
         found = nodes[(nodes < low) | (nodes >= count)][0]
         raise ValueError(
             f"{field.label}: expected rows of this graph's {count} nodes"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,11 +30,24 @@ class Segments:
     @cached_property
     def owner(self) -> Tensor:
         """The segment of each row, ``[total]``."""
+        if self.lengths.is_cpu:
+            return self.spread(torch.arange(self.count))
         return torch.repeat_interleave(self.lengths, output_size=self.total)
 
     def spread(self, values: Tensor) -> Tensor:
         """Repeat each segment's value for each of its rows."""
+        if values.is_cpu and values.dtype == torch.int64:  # NumPy needs no index for this
+            return torch.from_numpy(values.numpy()[: self.count].repeat(self.lengths.numpy(), 0))
         return values.index_select(0, self.owner)
+
+    def all_within(self, rows: Tensor, sizes: Tensor) -> bool:
+        """Whether the ``[..., total]`` rows of each segment are from 0 to below its size."""
+        if not rows.is_cpu:
+            return bool(((rows >= 0) & (rows < self.spread(sizes))).all())
+        used = self.lengths.numpy() > 0
+        # As an unsigned number, a negative one is huge.
+        largest = np.maximum.reduceat(rows.numpy().view(np.uint64), self.ptr.numpy()[:-1][used], -1)
+        return bool((largest < sizes.numpy()[used].view(np.uint64)).all())
 
     def rows(self, starts: Tensor) -> Tensor:
         """Number the rows of segment ``i`` from ``starts[i]``."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import NoneType
 from typing import Any
 
 import torch
@@ -62,8 +63,9 @@ class Blocks:
 
     def entries(self, name: str) -> list[Any]:
         """The entry ``name`` of each block."""
-        values = [td.get(name, None) for td in self.tds]
-        if any(value is None for value in values):
+        # The public get() would take half the time of batching a long lazy stack.
+        values = [td._get_str(name, None) for td in self.tds]
+        if NoneType in set(map(type, values)):
             missing = "missing" if all(v is None for v in values) else "missing from some steps"
             raise ValueError(f"The entry {name!r} is {missing}.")
         return values

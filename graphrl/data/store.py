@@ -65,17 +65,14 @@ class Store:
         return Store(self.values.new_zeros(shape), self.offsets.new_zeros(2), self.dim)
 
     def lengths(self, index: Tensor) -> Tensor:
-        return self.offsets[1:].take(index) - self.offsets.take(index)
+        return self.offsets.take(index + 1) - self.offsets.take(index)
 
     def gather(self, index: Tensor, segments: Segments) -> Tensor:
         """Copy out the elements at the flat ``index``, whose lengths are ``segments``."""
         starts = self.offsets.take(index)
         if segments.total == self.rows and torch.equal(starts, segments.ptr[:-1]):
             return self.values.clone(memory_format=torch.contiguous_format)
-        rows = segments.rows(starts)
-        if self.dim == 1 and self.values.ndim == 2:  # index_select is slow along this axis
-            return self.values.gather(1, rows.expand(self.values.shape[0], -1))
-        return self.values.index_select(self.dim, rows)
+        return take(self.values, self.dim, segments.rows(starts))
 
     def select(self, index: Tensor) -> Store:
         segments = Segments(self.lengths(index))
@@ -125,6 +122,17 @@ class Store:
         twin_rows = segments.spread(segments.ptr[first]) + place
         differs = segments.any((words != words.index_select(0, twin_rows)).any(1))
         return torch.where(differs, own, first)
+
+
+def take(values: Tensor, dim: int, rows: Tensor) -> Tensor:
+    """``index_select``, which NumPy does several times as fast for narrow rows."""
+    if values.is_cpu and values.dtype != torch.bfloat16 and values.numel():
+        array, index = values.numpy(), rows.numpy()
+        if array.flags.c_contiguous:  # else NumPy would first copy it all
+            return torch.from_numpy(array.take(index, dim))
+        if dim == 1 and array.ndim == 2 and array[0].flags.c_contiguous:
+            return torch.from_numpy(np.array([line.take(index) for line in array]))
+    return values.index_select(dim, rows)
 
 
 def _scramble(numbers: Tensor) -> Tensor:

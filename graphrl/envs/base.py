@@ -92,11 +92,23 @@ class DeclaredEnv(EnvBase):
         self, step: TensorDictBase, following: TensorDictBase
     ) -> tuple[TensorDictBase, TensorDictBase]:
         # step_mdp copies a life's done flags to the next root, where a newcomer may sit.
+        return step, self._without_ends(following)
+
+    def _without_ends(self, state: TensorDictBase) -> TensorDictBase:
         for name in self._declared.agents:
-            group = following.get(name)
+            group = state.get(name)
             for flag in FLAGS:
                 group.set(flag, torch.zeros_like(group.get(flag)))
-        return step, following
+        return state
+
+    def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if not self.batch_size:
+            return super().maybe_reset(tensordict)
+        if not (done := tensordict.get("done")).any():
+            return tensordict
+        # A partial reset observes every env, so TorchRL's row-by-row merge would be wasted.
+        fresh = self._reset(TensorDict({"_reset": done}, self.batch_size))
+        return tensordict.copy().update(self._without_ends(fresh))
 
 
 def _is_placeholder(part: Part, value: Tensor) -> bool:

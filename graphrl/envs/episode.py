@@ -20,6 +20,8 @@ from graphrl.envs.legality import Rules
 from graphrl.envs.protocol import Observation, Outcome
 from graphrl.envs.slots import Slots, as_reward
 
+_FLAG = {False: np.array([False]), True: np.array([True])}
+
 
 @dataclass
 class Frame:
@@ -87,6 +89,8 @@ class Episode:
         return value
 
     def _by_id(self, value: Any, name: str) -> dict[str, Mapping[Any, Any]]:
+        if value is None and not self.slots:
+            return {}
         groups = self._by_group(value, name)
         for by_id in groups.values():
             if not isinstance(by_id, Mapping):
@@ -94,7 +98,7 @@ class Episode:
         return {group: groups.get(group, {}) for group in self.slots}
 
     def _ends(self, value: Any, name: str) -> tuple[bool, Mapping[str, Collection[Any]]]:
-        if isinstance(value, bool | np.bool_) or (
+        if type(value) in (bool, np.bool_) or (
             isinstance(value, torch.Tensor | np.ndarray)
             and value.shape in ((), (1,))
             and value.dtype in (torch.bool, bool)
@@ -110,6 +114,8 @@ class Episode:
 
     def _rewards(self, reward: Any) -> dict[Key, np.ndarray]:
         team = self.declared.team
+        if not self.slots and type(reward) is float:  # the common case, kept fast
+            return {("reward",): np.array([as_reward(reward, str, "Outcome.reward")], np.float32)}
         shared = not isinstance(reward, Mapping) and len(team) == len(self.slots)
         if shared:
             total = 0.0 if reward is None else as_reward(reward, str, "Outcome.reward")
@@ -151,8 +157,8 @@ class Episode:
         counts = schema.check(graph)
         done = episode[0] or episode[1]
         entries = self._extras(seen.extras or {})
-        entries["done",] = np.array([done])
-        entries["terminated",], entries["truncated",] = np.array(episode)[:, None]
+        entries["done",] = _FLAG[done]
+        entries["terminated",], entries["truncated",] = _FLAG[episode[0]], _FLAG[episode[1]]
         if self.slots and seen.agents is None:
             raise ValueError("Observation.agents is missing: give each present agent's node by id.")
         nodes = self._by_id(seen.agents, "Observation.agents")

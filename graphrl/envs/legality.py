@@ -25,6 +25,8 @@ class Rules:
 
     def set_masks(self, given: Any) -> dict[Key, np.ndarray]:
         """Take the single agent's mask, and return its entries."""
+        if given is None and not self.group.masked:
+            return {}
         self._allow_all(1)
         self._fill(0, given, None)
         return {("action_mask", *path): mask[0] for path, mask in self.masks.items()}
@@ -77,6 +79,8 @@ class Rules:
             if part.masked:
                 mask = self.masks[part.path]
                 able: Any = mask.any(-1).reshape(len(mask), -1).all(1)
+            elif part.selects and self.slots is None and part.mask_field is None:
+                able = [self.counts[part.owner]]
             elif part.selects:
                 legal = np.ones(self.counts[part.owner], bool)
                 if part.mask_field is not None:

@@ -72,7 +72,11 @@ def test_steps_that_do_not_fit_leave_the_file_alone(tmp_path):
     ],
 )
 def test_a_damaged_file_is_refused_with_its_cause(damage, message, tmp_path):
-    (env, steps), path, storage = recorded(Drift), tmp_path / "steps.safetensors", gr.GraphStorage(3)
+    (env, steps), path, storage = (
+        recorded(Drift),
+        tmp_path / "steps.safetensors",
+        gr.GraphStorage(3),
+    )
     storage[0] = steps[0, 0]
     for save, load in [
         (lambda: gr.save_rollout(path, steps, env), lambda: gr.load_rollout(path)),
@@ -97,7 +101,10 @@ def test_a_forged_header_is_refused(tmp_path):
 @given(seeds)
 def test_pyg_collates_items_as_the_batcher_does(seed):
     env, steps = recorded(Drift, seed)
-    batch, expected = collated(gr.RolloutDataset(steps, env)), gr.GraphBatcher(env.observation_spec)(steps).data
+    batch, expected = (
+        collated(gr.RolloutDataset(steps, env)),
+        gr.GraphBatcher(env.observation_spec)(steps).data,
+    )
     for name in ("x", "edge_index", "parent", "clock", "batch"):
         assert torch.equal(batch[name], expected[name])
     assert torch.equal(batch.x[batch.action, :1], steps["next", "reward"].reshape(-1, 1))
@@ -111,15 +118,24 @@ def test_agent_maps_and_returns_follow_each_life(seed):
     assert [t.tolist() for t in maps] == [batch[f"agents_{n}"].tolist() for n in maps._fields]
     expected = []
     for t, slot in steps["agents", "mask"][0].nonzero().tolist():
-        rewards, done = (steps["next", "agents", n][0, t:, slot, 0].tolist() for n in ("reward", "done"))
+        rewards, done = (
+            steps["next", "agents", n][0, t:, slot, 0].tolist() for n in ("reward", "done")
+        )
         life = rewards[: done.index(True) + 1] if any(done) else rewards
-        expected.append((pytest.approx(sum(r / 2**k for k, r in enumerate(life)), abs=1e-5), any(done)))
-    assert list(zip(batch.agents_returns.tolist(), batch.agents_finished.tolist(), strict=True)) == expected
+        expected.append(
+            (pytest.approx(sum(r / 2**k for k, r in enumerate(life)), abs=1e-5), any(done))
+        )
+    assert (
+        list(zip(batch.agents_returns.tolist(), batch.agents_finished.tolist(), strict=True))
+        == expected
+    )
 
 
 def test_a_return_stops_at_the_seam_between_two_recordings(tmp_path):
     graphs = [gr.Observation({"x": [t], "edge_index": []}) for t in range(4)]
-    env = Scripted(graphs, [gr.Outcome(1), gr.Outcome(2), gr.Outcome(4, True)], action=gr.SelectNode())
+    env = Scripted(
+        graphs, [gr.Outcome(1), gr.Outcome(2), gr.Outcome(4, True)], action=gr.SelectNode()
+    )
     for length in (2, 3):
         gr.save_rollout(tmp_path / "f", env.rollout(length), env, append=True)
     batch = collated(gr.RolloutDataset(tmp_path / "f"))

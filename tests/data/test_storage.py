@@ -50,7 +50,10 @@ class AgainstAList(RuleBasedStateMachine):
     @rule(nodes=sizes, packed=st.booleans(), repeats=st.integers(1, 2), singly=st.booleans())
     def write(self, nodes, packed, repeats, singly):
         steps = transitions(nodes)
-        steps = lazy_stack([step.exclude(("graph", "clock"), ("next", "graph", "clock")) for step in steps] * repeats)
+        steps = lazy_stack(
+            [step.exclude(("graph", "clock"), ("next", "graph", "clock")) for step in steps]
+            * repeats
+        )
         given = pack_without_spec(steps) if packed else steps
         _ = [self.buffer.add(step) for step in given] if singly else self.buffer.extend(given)
         for step in as_lists(steps):
@@ -158,7 +161,9 @@ def test_unpacked_typed_graphs_are_stored():
 @pytest.mark.parametrize("size", [1, 7, 300])
 def test_a_topology_and_a_next_graph_are_stored_once(size):
     graphs = [plain([t] * 4, [[0, 1, 2], [1, 2, 3]]) for t in range(601)]
-    steps = lazy_stack([TensorDict(graph=graphs[t], next={"graph": graphs[t + 1]}) for t in range(600)])
+    steps = lazy_stack(
+        [TensorDict(graph=graphs[t], next={"graph": graphs[t + 1]}) for t in range(600)]
+    )
     buffer = buffer_of(600)
     for piece in gr.GraphBatcher(PLAIN).pack(steps).split(size):
         buffer.extend(piece)

@@ -7,11 +7,17 @@ import torch
 
 import graphrl as gr
 from graphrl.cli.main import main
-from graphrl.integrations.flower.client import ArrayRecord, ConfigRecord, MetricRecord, RecordDict, train_round
-from graphrl.integrations.flower.server import average
-from graphrl.training.state import weights_of
 from graphrl.data.layout import Layout
+from graphrl.integrations.flower.client import (
+    ArrayRecord,
+    ConfigRecord,
+    MetricRecord,
+    RecordDict,
+    train_round,
+)
+from graphrl.integrations.flower.server import average
 from graphrl.tasks import Swarm
+from graphrl.training.state import weights_of
 from tests import puzzles
 
 
@@ -31,16 +37,31 @@ def test_weights_are_averaged_by_frames_and_keep_their_form():
 
 def test_what_leaves_a_client_has_one_form_for_any_graphs_and_agent_counts():
     layout = Layout.of(Swarm())
-    weights = weights_of(gr.SAC()._learner(layout, lambda: gr.GraphEncoder(layout.spec), torch.device("cpu")))
-    algorithm = {"name": "sac", "frames_per_batch": 8, "warmup_frames": 0, "updates": 1, "minibatch_size": 4}
+    weights = weights_of(
+        gr.SAC()._learner(layout, lambda: gr.GraphEncoder(layout.spec), torch.device("cpu"))
+    )
+    algorithm = {
+        "name": "sac",
+        "frames_per_batch": 8,
+        "warmup_frames": 0,
+        "updates": 1,
+        "minibatch_size": 4,
+    }
     order = {"algorithm": algorithm, "encoder": {}, "seed": 0, "frames": 8, "progress": [0, 1]}
-    request = RecordDict({"arrays": ArrayRecord(weights), "config": ConfigRecord({"order": json.dumps(order)})})
+    request = RecordDict(
+        {"arrays": ArrayRecord(weights), "config": ConfigRecord({"order": json.dumps(order)})}
+    )
     for robots in (2, 7):
-        own, state = {"env": "graphrl.tasks:Swarm", "env_args": {"robots": robots}, "num_envs": 2}, RecordDict()
+        own, state = (
+            {"env": "graphrl.tasks:Swarm", "env_args": {"robots": robots}, "num_envs": 2},
+            RecordDict(),
+        )
         sent = [train_round(own, request, state) for _ in range(2)][-1]
         assert set(sent) == {"arrays", "metrics"}
         assert set(sent["metrics"]) <= {"frames", "return", "length"}
-        assert {n: a.shape for n, a in sent["arrays"].items()} == {n: w.shape for n, w in weights.items()}
+        assert {n: a.shape for n, a in sent["arrays"].items()} == {
+            n: w.shape for n, w in weights.items()
+        }
         assert json.loads(state["header"]["json"])["storage"]["columns"]["count"] == 16
 
 
@@ -52,7 +73,18 @@ def test_one_command_runs_a_server_and_two_clients_that_learn(tmp_path, monkeypa
     )
     clients = [f"--client=env_args.notes={tmp_path / name}" for name in "ab"]
     before = set(psutil.Process().children(recursive=True))
-    assert main(["federate", str(tmp_path / "c.yaml"), *clients, "--rounds=2", f"--out={tmp_path / 'run'}"]) == 0
+    assert (
+        main(
+            [
+                "federate",
+                str(tmp_path / "c.yaml"),
+                *clients,
+                "--rounds=2",
+                f"--out={tmp_path / 'run'}",
+            ]
+        )
+        == 0
+    )
     assert set(psutil.Process().children(recursive=True)) <= before
     assert (tmp_path / "a").read_text() != (tmp_path / "b").read_text()
     run = gr.load_run(tmp_path / "run")

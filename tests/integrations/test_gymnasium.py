@@ -35,12 +35,22 @@ class Sampled(gym.Env):
         self.t += 1
         self.taken.append(action)
         reward = self.np_random.random() + spaces.flatten(self.action_space, action)[-1]
-        return self.observation_space.sample(), reward, self.np_random.random() < 0.2, self.t == 4, {}
+        return (
+            self.observation_space.sample(),
+            reward,
+            self.np_random.random() < 0.2,
+            self.t == 4,
+            {},
+        )
 
 
 class Fixed(gym.Env):
     def __init__(self, observation, info=None, observation_space=GRAPH, action_space=None):
-        self.observation, self.info, self.observation_space = observation, info or {}, observation_space
+        self.observation, self.info, self.observation_space = (
+            observation,
+            info or {},
+            observation_space,
+        )
         self.action_space, self.taken = action_space or spaces.Discrete(9), []
 
     def reset(self, *, seed=None, options=None):
@@ -81,21 +91,35 @@ def test_the_adapter_replays_the_bare_env(space, path, action_space, seed):
             assert (step["graph", "clock"].item(), step["note"]) == (seen["clock"][0], seen["note"])
         assert path != 1 or step["graph", "context_0"] + 2 == seen[0]
         seen, *outcome, _ = bare.step(action)
-        assert [step["next", k].item() for k in ("reward", "terminated", "truncated")] == pytest.approx(outcome)
+        assert [
+            step["next", k].item() for k in ("reward", "terminated", "truncated")
+        ] == pytest.approx(outcome)
 
 
-@pytest.mark.parametrize(("links", "expected"), [([(0, 1), (2, 3)], [[0, 2], [1, 3]]), (None, [[], []])])
+@pytest.mark.parametrize(
+    ("links", "expected"), [([(0, 1), (2, 3)], [[0, 2], [1, 3]]), (None, [[], []])]
+)
 def test_two_links_are_transposed_and_none_are_empty(links, expected):
-    graph = spaces.GraphInstance(np.zeros((4, 2)), links and np.array([1, 2]), links and np.array(links))
+    graph = spaces.GraphInstance(
+        np.zeros((4, 2)), links and np.array([1, 2]), links and np.array(links)
+    )
     assert gr.from_gymnasium(Fixed(graph)).reset()["graph", "edge_index"].tolist() == expected
 
 
 @pytest.mark.parametrize("action", [None, gr.SelectNode()])
 @pytest.mark.parametrize("in_info", [False, True])
 def test_a_mask_is_obeyed_wherever_it_is(action, in_info):
-    graph, mask = spaces.GraphInstance(np.zeros((4, 2)), None, None), {"action_mask": [0, 1, 0, 1, 0]}
+    graph, mask = (
+        spaces.GraphInstance(np.zeros((4, 2)), None, None),
+        {"action_mask": [0, 1, 0, 1, 0]},
+    )
     space = GRAPH if in_info else spaces.Dict(g=GRAPH, action_mask=spaces.MultiBinary(5))
-    inner = Fixed(graph if in_info else {"g": graph, **mask}, mask if in_info else {}, space, spaces.Discrete(5))
+    inner = Fixed(
+        graph if in_info else {"g": graph, **mask},
+        mask if in_info else {},
+        space,
+        spaces.Discrete(5),
+    )
     gr.from_gymnasium(inner, action=action).rollout(30)
     assert set(inner.taken) == {1, 3}
 
@@ -125,7 +149,9 @@ def test_a_pyg_env_needs_its_spec():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("make_env", [Drift, puzzles.Patience, puzzles.Mixed, puzzles.Aim, partial(VertexCover, 8)])
+@pytest.mark.parametrize(
+    "make_env", [Drift, puzzles.Patience, puzzles.Mixed, puzzles.Aim, partial(VertexCover, 8)]
+)
 def test_the_reverse_wrapper_passes_gymnasiums_checker(make_env):
     check_env(gr.to_gymnasium(make_env(), max_options=8), skip_render_check=True)
 
@@ -139,11 +165,15 @@ def test_the_reverse_wrapper_replays_the_env_and_flags_an_illegal_action():
     for step in env.rollout(9)[:]:
         seen, *outcome, _ = view.step(int(step["action"]))
         assert np.array_equal(seen["graph"].nodes["x"], step["next", "graph", "x"])
-        assert outcome == [step["next", key].item() for key in ("reward", "terminated", "truncated")]
+        assert outcome == [
+            step["next", key].item() for key in ("reward", "terminated", "truncated")
+        ]
 
 
 def test_a_gymnasium_env_is_learned():
     def make_env():
-        return gr.from_gymnasium(gr.to_gymnasium(puzzles.PickNode(), max_options=6), action=gr.SelectNode())
+        return gr.from_gymnasium(
+            gr.to_gymnasium(puzzles.PickNode(), max_options=6), action=gr.SelectNode()
+        )
 
     assert puzzles.score(make_env, gr.PPO(frames_per_batch=256, lr=0.01), 768) > 0.9

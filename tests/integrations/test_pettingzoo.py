@@ -56,7 +56,9 @@ def test_agents_leave_and_join_and_edges_go_by_name():
 @pytest.mark.parametrize("module", [simple_spread_v4, simple_adversary_v3])
 @pytest.mark.parametrize("continuous", [False, True])
 def test_the_adapter_replays_the_bare_env(module, continuous):
-    inner, bare = (module.parallel_env(max_cycles=4, continuous_actions=continuous) for _ in range(2))
+    inner, bare = (
+        module.parallel_env(max_cycles=4, continuous_actions=continuous) for _ in range(2)
+    )
     env = gr.from_pettingzoo(inner, [tuple(inner.possible_agents[:2])], undirected=True)
     groups = ["agents"] if module is simple_spread_v4 else ["adversary", "agent"]
     gr.check_env(env)
@@ -67,9 +69,13 @@ def test_the_adapter_replays_the_bare_env(module, continuous):
         for name, (group, slot) in slots.items():
             x = step["graph", "x"] if len(groups) == 1 else step["graph", group, "x"]
             assert np.array_equal(x[step[group, "node"][slot]], seen[name])
-        seen, *outcome, _ = bare.step({n: step[g, "action"][s].numpy()[()] for n, (g, s) in slots.items()})
+        seen, *outcome, _ = bare.step(
+            {n: step[g, "action"][s].numpy()[()] for n, (g, s) in slots.items()}
+        )
         for key, expected in zip(("reward", "terminated", "truncated"), outcome, strict=True):
-            assert {n: step["next", g, key][s].item() for n, (g, s) in slots.items()} == pytest.approx(expected)
+            assert {
+                n: step["next", g, key][s].item() for n, (g, s) in slots.items()
+            } == pytest.approx(expected)
     assert not bare.agents
 
 
@@ -89,15 +95,20 @@ class WithOwnGraphs(Relay):
 
 
 @pytest.mark.parametrize(
-    ("inner", "node"), [(WithState, lambda agent, seen: 4 - int(seen[0])), (WithOwnGraphs, lambda *_: 1)]
+    ("inner", "node"),
+    [(WithState, lambda agent, seen: 4 - int(seen[0])), (WithOwnGraphs, lambda *_: 1)],
 )
 def test_the_envs_own_graph_space_is_used(inner, node):
     env = gr.from_pettingzoo(inner(), node=node)
     for step in env.rollout(9):
         batch = gr.GraphBatcher(env.observation_spec)(step)
         agents = batch.agents["agents"]
-        assert batch.data.x[agents.node, 0].tolist() == ["abcd".index(env.agent_name(i)) for i in agents.id]
-        assert inner is WithState or set(batch.data.edge_index[1].tolist()) >= set(agents.node.tolist())
+        assert batch.data.x[agents.node, 0].tolist() == [
+            "abcd".index(env.agent_name(i)) for i in agents.id
+        ]
+        assert inner is WithState or set(batch.data.edge_index[1].tolist()) >= set(
+            agents.node.tolist()
+        )
 
 
 @pytest.mark.parametrize(

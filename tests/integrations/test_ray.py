@@ -30,7 +30,10 @@ def local_ray(folder):
         started.update(psutil.Process().children(recursive=True))
         for socket in (c for p in started if p.is_running() for c in p.net_connections()):
             host = ipaddress.ip_address(socket.laddr.ip)
-            assert socket.status != "LISTEN" or (getattr(host, "ipv4_mapped", None) or host).is_loopback
+            assert (
+                socket.status != "LISTEN"
+                or (getattr(host, "ipv4_mapped", None) or host).is_loopback
+            )
 
     run = train(notes=folder / "notes", workers=2, backend="ray", callback=inspect)
     assert run.metrics["train/return"][-1][1] > 0.9

@@ -28,10 +28,22 @@ def test_the_fixed_plans_delay_equals_that_of_sumo_itself():
         seed = env.rng.integers(2**31)
         env.set_seed(0)
         ours = env.rollout(99)["next", "delay"][-1].item()
-    options = f"-b {begin} -e {begin + 300} --seed {seed} --duration-log.statistics --time-to-teleport -1"
-    command = [BIN / "sumo", "-n", net, "-r", routes, *options.split(), "--tripinfo-output.write-unfinished"]
+    options = (
+        f"-b {begin} -e {begin + 300} --seed {seed} --duration-log.statistics --time-to-teleport -1"
+    )
+    command = [
+        BIN / "sumo",
+        "-n",
+        net,
+        "-r",
+        routes,
+        *options.split(),
+        "--tripinfo-output.write-unfinished",
+    ]
     out = subprocess.check_output(command, text=True, stderr=subprocess.STDOUT)
-    lost, waited = (float(re.search(rf"{name}: ([\d.]+)", out)[1]) for name in ("TimeLoss", "DepartDelay"))
+    lost, waited = (
+        float(re.search(rf"{name}: ([\d.]+)", out)[1]) for name in ("TimeLoss", "DepartDelay")
+    )
     assert ours == pytest.approx(lost + waited, rel=0.01)  # ours has one that is still waiting
     assert delay(seconds=300) < 0.6 * ours
 
@@ -83,7 +95,10 @@ def test_a_helper_process_gives_the_same_episode_and_ends_with_its_env():
     envs = [Traffic(seconds=60), Traffic(seconds=60)]
     for env in envs:
         env.set_seed(0)
-    rewards = [e.rollout(99, lambda tensordict: tensordict.set(("agents", "action"), first(tensordict))) for e in envs]
+    rewards = [
+        e.rollout(99, lambda tensordict: tensordict.set(("agents", "action"), first(tensordict)))
+        for e in envs
+    ]
     assert rewards[0]["next", "agents", "reward"].equal(rewards[1]["next", "agents", "reward"])
     actor = gr.GraphActor(envs[0])
     for env in envs:

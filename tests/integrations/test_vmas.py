@@ -10,7 +10,9 @@ import graphrl as gr
 from graphrl.integrations.vmas import navigation
 
 
-@pytest.mark.parametrize(("radius", "k"), [(None, None), (0.9, None), (None, 2), (0.9, 2), (None, 0)])
+@pytest.mark.parametrize(
+    ("radius", "k"), [(None, None), (0.9, None), (None, 2), (0.9, 2), (None, 0)]
+)
 def test_the_graph_equals_a_plain_loop_and_the_env_is_unchanged(radius, k):
     bare, inner = (VmasEnv("navigation", num_envs=3, n_agents=5, max_steps=2) for _ in range(2))
     env = inner.append_transform(gr.ProximityGraph(radius=radius, k=k))
@@ -25,24 +27,33 @@ def test_the_graph_equals_a_plain_loop_and_the_env_is_unchanged(radius, k):
     assert rollouts[1]["agents", "is_init"][0, :, 0, 0].tolist() == [True, False, True]
     graphs = gr.GraphBatcher(env.observation_spec)(rollouts[1]).data.to_data_list()
     for graph, seen in zip(graphs, rollouts[0]["agents", "observation"].flatten(0, 1), strict=True):
-        far = {(s, t): (seen[s, :2] - seen[t, :2]).norm().item() for s, t in permutations(range(5), 2)}
+        far = {
+            (s, t): (seen[s, :2] - seen[t, :2]).norm().item() for s, t in permutations(range(5), 2)
+        }
         expected = {
             (s, t)
             for (s, t), d in far.items()
-            if d <= (radius or 9) and (k is None or sum(o < d for (_, u), o in far.items() if u == t) < k)
+            if d <= (radius or 9)
+            and (k is None or sum(o < d for (_, u), o in far.items() if u == t) < k)
         }
         assert set(map(tuple, graph.edge_index.T.tolist())) == expected
         assert torch.equal(graph.x, seen)
-        assert torch.equal(graph.edge_attr[:, :2], seen[graph.edge_index[0], :2] - seen[graph.edge_index[1], :2])
+        assert torch.equal(
+            graph.edge_attr[:, :2], seen[graph.edge_index[0], :2] - seen[graph.edge_index[1], :2]
+        )
 
 
 def test_unlike_groups_become_node_types_and_train():
     def make_env(num_envs):
-        return VmasEnv("simple_tag", num_envs=num_envs, max_steps=4).append_transform(gr.ProximityGraph((2, 3)))
+        return VmasEnv("simple_tag", num_envs=num_envs, max_steps=4).append_transform(
+            gr.ProximityGraph((2, 3))
+        )
 
     edges = make_env(2).reset()["graph", "adversary__near__agent", "edge_index"]
     assert edges.to_list()[1].tolist() == [[0, 1, 2], [0, 0, 0]]
-    run = gr.train(make_env, gr.PPO(frames_per_batch=16, memory=True), frames=16, num_envs=2, validations=1)
+    run = gr.train(
+        make_env, gr.PPO(frames_per_batch=16, memory=True), frames=16, num_envs=2, validations=1
+    )
     assert run.metrics["validation/length"] == [(16, 4)]
 
 
@@ -66,4 +77,6 @@ for package, module in [
         print(str(error).split("pip install ")[1])
 """
     out = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert out == [f"'.[{e}]'" for e in ("gymnasium", "pettingzoo", "vmas", "sumo", "flower", "plot")]
+    assert out == [
+        f"'.[{e}]'" for e in ("gymnasium", "pettingzoo", "vmas", "sumo", "flower", "plot")
+    ]

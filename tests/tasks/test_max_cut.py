@@ -29,7 +29,9 @@ def test_the_best_cut_seen_equals_a_replay_of_the_flips_in_networkx():
 
 def test_enough_starts_find_the_exhaustive_optimum_in_the_graphs_labels():
     graph = nx.Graph()
-    graph.add_weighted_edges_from([("a", "b", 2), ("b", "c", -1), ("c", "d", 0.5), ("a", "c", 3), ("d", "d", 9)])
+    graph.add_weighted_edges_from(
+        [("a", "b", 2), ("b", "c", -1), ("c", "d", 0.5), ("a", "c", 3), ("d", "d", 9)]
+    )
     sides = [side for size in range(5) for side in itertools.combinations(graph, size)]
     best = max(nx.cut_size(graph, side, weight="weight") for side in sides)
     found = MaxCut.solve(gr.RandomPolicy(MaxCut()), graph, samples=20)
@@ -54,7 +56,10 @@ def test_local_search_ends_where_no_flip_gains():
 def test_a_gset_file_reads_the_same_however_it_was_saved(text, tmp_path):
     (tmp_path / "g").write_bytes(text.encode())
     graph = instances.read(tmp_path / "g")
-    assert (list(graph), list(graph.edges(data="weight"))) == ([1, 2, 3, 4], [(1, 2, 1), (2, 3, -0.001)])
+    assert (list(graph), list(graph.edges(data="weight"))) == (
+        [1, 2, 3, 4],
+        [(1, 2, 1), (2, 3, -0.001)],
+    )
 
 
 @pytest.mark.parametrize(

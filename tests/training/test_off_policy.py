@@ -27,7 +27,9 @@ def graph(values, ok=None):
 
 def learner_of(algorithm, env):
     layout = Layout.of(env)
-    return algorithm._learner(layout, lambda: gr.GraphEncoder(layout.spec, hidden=16), torch.device("cpu"))
+    return algorithm._learner(
+        layout, lambda: gr.GraphEncoder(layout.spec, hidden=16), torch.device("cpu")
+    )
 
 
 class Echo(nn.Module):
@@ -55,7 +57,9 @@ def echo_q(env):
     ],
 )
 def test_the_target_of_the_stock_loss(following, ending, target, double):
-    env = Scripted([graph([0]), following], [gr.Outcome(1, **ending)], MASKED, action=gr.SelectNode(mask="ok"))
+    env = Scripted(
+        [graph([0]), following], [gr.Outcome(1, **ending)], MASKED, action=gr.SelectNode(mask="ok")
+    )
     loss = DQNLoss(echo_q(env), double_dqn=double)
     loss.make_value_estimator(gamma=0.9)
     SoftUpdate(loss, tau=0.1)
@@ -87,7 +91,10 @@ def test_n_step_targets_equal_a_plain_loop_over_each_life(seed, n):
             assert k == last or not batch["next", "done"][e, k]
             total += 0 if ended else 0.5 ** (k - t) * raw["reward"][e, k, slot].item()
             ended = ended or bool(raw["terminated"][e, k, slot])
-        assert (found["reward"].item(), bool(found["terminated"])) == (pytest.approx(total, abs=1e-5), ended)
+        assert (found["reward"].item(), bool(found["terminated"])) == (
+            pytest.approx(total, abs=1e-5),
+            ended,
+        )
         assert out["agents", "steps_to_next_obs"][e, t, slot] == last - t + 1 <= n
         assert ended or found["id"] == batch["agents", "id"][e, t, slot]
         early = last == 9 or batch["next", "done"][e, last] or raw["truncated"][e, last].any()
@@ -139,8 +146,14 @@ def test_without_agents_no_weight_moves_and_with_churn_all_stay_finite(algorithm
     learner = learner_of(settings, empty)
     before = {name: value.clone() for name, value in weights_of(learner).items()}
     learner.update(empty.rollout(2), 0.0)
-    assert all(torch.equal(before[n], w) for n, w in weights_of(learner).items() if "epsilon" not in n)
-    assert all(map(math.isfinite, learner.update(busy.rollout(30, break_when_any_done=False), 0.0).values()))
+    assert all(
+        torch.equal(before[n], w) for n, w in weights_of(learner).items() if "epsilon" not in n
+    )
+    assert all(
+        map(
+            math.isfinite, learner.update(busy.rollout(30, break_when_any_done=False), 0.0).values()
+        )
+    )
 
 
 @pytest.mark.parametrize(
@@ -168,5 +181,7 @@ def test_a_saved_policy_acts_as_the_trained_one(algorithm, tmp_path):
     assert score(gr.load_run(tmp_path).policy) == score(run.policy)
     steps = gr.vectorize(Churn, 4).rollout(4)
     with set_exploration_type(ExplorationType.DETERMINISTIC):
-        actions = [p(steps.clone())["agents", "action"] for p in (run.policy, gr.load_run(tmp_path).policy)]
+        actions = [
+            p(steps.clone())["agents", "action"] for p in (run.policy, gr.load_run(tmp_path).policy)
+        ]
     assert torch.equal(*actions)

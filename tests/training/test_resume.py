@@ -20,16 +20,36 @@ def signal_at(frames, number):
     return lambda done, metrics: os.kill(os.getpid(), number) if done == frames else None
 
 
-@pytest.mark.parametrize("algorithm", [gr.PPO, *(partial(a, prioritized=True, buffer_size=40, warmup_frames=0, updates=2) for a in (gr.DQN, gr.QMIX, gr.SAC))])
+@pytest.mark.parametrize(
+    "algorithm",
+    [
+        gr.PPO,
+        *(
+            partial(a, prioritized=True, buffer_size=40, warmup_frames=0, updates=2)
+            for a in (gr.DQN, gr.QMIX, gr.SAC)
+        ),
+    ],
+)
 def test_a_resumed_learner_takes_the_very_same_next_step(algorithm, tmp_path, monkeypatch):
     env, outcomes = gr.vectorize(Churn, 2), []
-    batch, start = env.rollout(8, gr.GraphActor(env), break_when_any_done=False), keeper.Keeper.start
+    batch, start = (
+        env.rollout(8, gr.GraphActor(env), break_when_any_done=False),
+        keeper.Keeper.start,
+    )
     batch["agents", "state_value"] = torch.zeros(2, 8, 4, 1)
     learners = []
     monkeypatch.setattr(keeper.Keeper, "start", lambda k: learners.append(k.learner) or start(k))
     monkeypatch.setattr(keeper.Keeper, "result", lambda k: None)
     for resume in (False, True):
-        gr.train(Churn, algorithm(frames_per_batch=32), frames=96, num_envs=2, validations=0, out=tmp_path, resume=resume)
+        gr.train(
+            Churn,
+            algorithm(frames_per_batch=32),
+            frames=96,
+            num_envs=2,
+            validations=0,
+            out=tmp_path,
+            resume=resume,
+        )
         learner = learners[-1]
         learner.update(batch.clone(), 0.5)
         stored = as_lists(learner.buffer[:]) if hasattr(learner, "buffer") else None
@@ -39,7 +59,9 @@ def test_a_resumed_learner_takes_the_very_same_next_step(algorithm, tmp_path, mo
     assert outcomes[0][1] == outcomes[1][1]
 
 
-@pytest.mark.parametrize(("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
+@pytest.mark.parametrize(
+    ("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+)
 def test_a_signal_saves_and_the_run_goes_on_from_there(number, error, tmp_path):
     before = signal.getsignal(number)
     with pytest.raises(error):
@@ -69,7 +91,9 @@ def test_a_full_disk_stops_the_run_and_rows_after_the_checkpoint_are_dropped(tmp
     stopped = gr.load_run(tmp_path, checkpoint="last")
     assert stopped.frames < stopped.metrics["seconds"][-1][0]
     train(tmp_path, resume=True)
-    assert [frames for frames, _ in gr.load_run(tmp_path).metrics["seconds"]] == list(range(128, 1025, 128))
+    assert [frames for frames, _ in gr.load_run(tmp_path).metrics["seconds"]] == list(
+        range(128, 1025, 128)
+    )
 
 
 def test_a_second_trainer_and_other_settings_are_refused(tmp_path):

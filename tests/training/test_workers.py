@@ -41,7 +41,9 @@ def test_a_workers_batch_is_packed_and_keeps_its_text():
     sizes = batch["graph", "x"].lengths()
     assert batch["note"] == [[f"{n} nodes" for n in row] for row in sizes.tolist()]
     assert gr.GraphBatcher(RICH)(batch).data.clock.flatten().tolist() == sizes.flatten().tolist()
-    torch.testing.assert_close(actor.get_dist(batch).log_prob(batch["action"]), batch["action_log_prob"])
+    torch.testing.assert_close(
+        actor.get_dist(batch).log_prob(batch["action"]), batch["action_log_prob"]
+    )
 
 
 def test_memory_carries_over_between_a_workers_batches():
@@ -67,7 +69,9 @@ def test_the_same_seed_gives_the_same_run():
         ("loss", 0, FloatingPointError, "The loss is nan"),
     ],
 )
-def test_a_fault_stops_the_run_with_its_source_and_keeps_a_checkpoint(fault, workers, error, message, tmp_path):
+def test_a_fault_stops_the_run_with_its_source_and_keeps_a_checkpoint(
+    fault, workers, error, message, tmp_path
+):
     with pytest.raises(error, match=message):
         train(tmp_path, fault=fault, workers=workers)
     policy = gr.load_run(tmp_path, checkpoint="last").policy
