@@ -90,6 +90,4 @@ def growth(device: str) -> None:
         race(f"growth in time: {name}", small, large, repeats=3)
         if device == "cpu":
             before, after = _peak_megabytes(small), _peak_megabytes(large)
-            print(
-                f"{'growth in memory':<64}{after / before:7.2f}x  ({before:,.1f} MB, {after:,.1f} MB)"
-            )
+            print(f"growth in memory {after / before:7.2f}x  ({before:,.1f} MB, {after:,.1f} MB)")

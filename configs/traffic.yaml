@@ -1,5 +1,5 @@
 # Traffic lights on the SUMO simulator (needs the sumo extra).
-env: graphrl.integrations.traffic.env:Traffic
+env: graphrl.integrations.traffic:Traffic
 env_args: {scenario: cologne8}
 algorithm:
   name: ppo

@@ -82,8 +82,15 @@ __all__ = sorted(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'graphrl' has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"graphrl.{_HOMES[name]}"), name)
-    return value
+    home = f"graphrl.{_HOMES[name]}"
+    try:
+        globals()[name] = getattr(importlib.import_module(home), name)
+    except ModuleNotFoundError:
+        if not home.startswith(("graphrl.integrations", "graphrl.plots")):
+            raise
+        # A missing extra is an error at the call, so that help() and `import *` still work.
+        return lambda *args, **kwargs: getattr(importlib.import_module(home), name)(*args, **kwargs)
+    return globals()[name]
 
 
 def __dir__() -> list[str]:

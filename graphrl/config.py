@@ -104,7 +104,8 @@ def import_env(name: Any) -> Any:
         found = importlib.import_module(module)
     except ImportError as error:
         raise ImportError(f"Cannot import the env {name!r}: {error}") from None
-    require_known(attribute, dir(found), f"name in {module}:")
+    if not hasattr(found, attribute):
+        require_known(attribute, dir(found), f"name in {module}:")
     return getattr(found, attribute)
 
 

@@ -1,13 +1,17 @@
 """Packed graphs in TorchRL's own envs, collectors, losses and buffers."""
 
 import functools
+from functools import partial
 
 import pytest
 import torch
 from tensordict import lazy_stack
+from tensordict.nn import TensorDictModule
 from torchrl import data, envs, objectives
 from torchrl.collectors import Collector, MultiSyncCollector
 from torchrl.collectors.utils import split_trajectories
+from torchrl.modules import VDNMixer
+from torchrl.objectives import DiscreteSACLoss, QMixerLoss, SoftUpdate
 from torchrl.objectives.value import GAE
 
 import graphrl as gr
@@ -184,3 +188,22 @@ def test_text_survives_packing_a_lazy_rollout():
     packed = BATCHER.pack(steps)
     assert as_lists(BATCHER.unpack(packed)) == as_lists(steps)
     assert packed[1, 0]["note"] == "3 nodes"
+
+
+@pytest.mark.parametrize("kind", ["qmix", "sac"])
+def test_stock_value_losses_run_on_packed_steps(kind):
+    env = gr.vectorize(partial(Churn, reward="team") if kind == "qmix" else Drift, 2)
+    steps, q = env.rollout(8, break_when_any_done=False).reshape(-1), gr.GraphQ(env)
+    if kind == "qmix":
+        mixer = TensorDictModule(
+            VDNMixer(4, "cpu"), [("agents", "chosen_action_value")], ["chosen_action_value"]
+        )
+        loss = QMixerLoss(q, mixer, action_space="categorical")
+    else:
+        options = {"action_space": "categorical", "target_entropy": 0.1, "deactivate_vmap": True}
+        loss = DiscreteSACLoss(gr.GraphActor(env), [q, gr.GraphQ(env)], **options)
+    SoftUpdate(loss, tau=0.1)
+    sum(value for name, value in loss(steps).items() if name.startswith("loss")).backward()
+    gradients = torch.cat([p.grad.flatten() for p in loss.parameters() if p.grad is not None])
+    assert gradients.isfinite().all()
+    assert gradients.any()

@@ -23,6 +23,12 @@ def require_trust(config: dict[str, Any], trust: bool) -> None:
             f"This run names the env {name!r}, and importing it runs its code. Pass --trust if "
             "you trust the run."
         )
+    for section in ("env_args", "validation_args") if not trust else ():
+        arguments = config.get(section)
+        for key, value in arguments.items() if isinstance(arguments, dict) else ():
+            # A simulator's input files can tell it to write others.
+            if key in ("net", "routes") and value is not None:
+                raise ValueError(f"This run loads {value!r}. Pass --trust if you trust that file.")
 
 
 def open_run(arguments: Namespace, overrides: Sequence[str]) -> tuple[Run, Any]:

@@ -24,7 +24,7 @@ class LeafSpec(TensorSpec):
         self.tail = torch.Size(tail)
 
     @property
-    def batch_shape(self) -> torch.Size:
+    def _batch_shape(self) -> torch.Size:
         return torch.Size(self.shape[: self.ndim - len(self.tail)])
 
     def _settings(self) -> dict[str, Any]:
@@ -36,7 +36,7 @@ class LeafSpec(TensorSpec):
 
     def _rebatched(self, operation: Callable[[Tensor], Tensor]) -> Self:
         out = self.clone()
-        out.shape = (*operation(torch.empty(self.batch_shape)).shape, *self.tail)
+        out.shape = (*operation(torch.empty(self._batch_shape)).shape, *self.tail)
         return out
 
     def _batch_of(self, shape: Sequence[Any]) -> tuple[int, ...]:
@@ -148,7 +148,7 @@ class RowsSpec(LeafSpec):
         return out
 
     def _repeat(self, element: Tensor, shape: Sequence[int] | None) -> Tensor:
-        batch = (*(shape or ()), *self.batch_shape)
+        batch = (*(shape or ()), *self._batch_shape)
         if not self.packed:
             return element.expand(*batch, *element.shape).clone()
         store = Store.from_lengths(element, torch.tensor([element.shape[self.dim]]), self.dim)

@@ -205,5 +205,6 @@ class GraphStorage(LazyStackStorage):
         write_file(Path(path, _FILE), "buffer", **self.state_dict())
 
     def loads(self, path: StrPath) -> None:
+        """Replace the steps by those saved in ``path``, from a storage of the same size."""
         header, tensors = read_file(Path(path, _FILE), "buffer")
         self.load_state_dict({"header": header, "tensors": tensors})

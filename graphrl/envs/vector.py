@@ -22,24 +22,24 @@ from graphrl.envs.repeats import Repeats
 from graphrl.envs.transforms import PackGraphs
 
 
-def vectorize(make_env: Callable[..., EnvBase], num_envs: int) -> EnvBase:
+def vectorize(env: Callable[..., EnvBase], num_envs: int) -> EnvBase:
     """One env of batch size ``[num_envs]`` whose graphs are packed.
 
     Args:
-        make_env: an env class, or a function that returns a new env. If it has a ``num_envs``
+        env: an env class, or a function that returns a new env. If it has a ``num_envs``
             parameter, as a ``BatchedGraphEnv`` does, it is called once and batches itself.
         num_envs: how many instances to step together.
     """
-    if isinstance(make_env, EnvBase) or not callable(make_env):
+    if isinstance(env, EnvBase) or not callable(env):
         raise TypeError(
             "Expected an env class or a function that makes a new env, such as "
-            f"lambda: MyEnv(size=5); got an instance of {type(make_env).__name__}."
+            f"lambda: MyEnv(size=5); got an instance of {type(env).__name__}."
         )
     if not isinstance(num_envs, int) or num_envs < 1:
         raise ValueError(f"num_envs must be a positive int, got {num_envs!r}.")
-    if "num_envs" in parameters_of(make_env):
-        return _packed(make_env(num_envs=num_envs))
-    first = make_env()
+    if "num_envs" in parameters_of(env):
+        return _packed(env(num_envs=num_envs))
+    first = env()
     Layout.of(first)
     if first.batch_size:
         raise ValueError(
@@ -47,9 +47,9 @@ def vectorize(make_env: Callable[..., EnvBase], num_envs: int) -> EnvBase:
             "a functools.partial of it, or lambda num_envs: MyEnv(num_envs=num_envs)."
         )
     if isinstance(first, GraphEnv):
-        return VectorEnv([first, *(make_env() for _ in range(num_envs - 1))])
+        return VectorEnv([first, *(env() for _ in range(num_envs - 1))])
     first.close(raise_if_closed=False)
-    return SerialEnv(num_envs, lambda: _packed(make_env()))
+    return SerialEnv(num_envs, lambda: _packed(env()))
 
 
 def _packed(env: EnvBase) -> EnvBase:
@@ -65,12 +65,12 @@ class VectorEnv(DeclaredEnv):
     def __init__(self, envs: Sequence[GraphEnv]) -> None:
         super().__init__(envs[0]._declared, len(envs))
         if len(set(map(id, envs))) < len(envs):
-            raise ValueError("make_env must return a new env on each call.")
+            raise ValueError("The env factory must return a new env on each call.")
         for env in envs[1:]:
             if env.full_observation_spec != envs[0].full_observation_spec or (
                 env.full_action_spec != envs[0].full_action_spec
             ):
-                raise ValueError("All the envs that make_env returns must have the same specs.")
+                raise ValueError("All the envs that the factory returns must have the same specs.")
         self.envs = list(envs)
         self._repeats = Repeats()
 

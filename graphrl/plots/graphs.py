@@ -49,7 +49,14 @@ def draw(
     for lines in ends.values():
         ax.add_collection(LineCollection(list(lines), colors="0.75", linewidths=0.7, zorder=1))
     for number, (name, own) in enumerate(places.items()):
-        ax.scatter(*own.T, s=size, c=f"C{number + (number > 2)}", label=as_text(name), zorder=3)
+        ax.scatter(
+            own[:, 0],
+            own[:, 1],
+            s=size,
+            c=f"C{number + (number > 2)}",
+            label=as_text(name),
+            zorder=3,
+        )
     for group in layout.groups:
         deciders = Deciders(step.cpu(), graphs, group)
         at = None if group.node_type is None else places[group.node_type][deciders.node.numpy()]
@@ -64,7 +71,9 @@ def draw(
         if at is None:
             ax.set_xlabel(" ".join(notes[0]))
             continue
-        ax.scatter(*at.T, s=2.2 * size, c="none", edgecolors="black", linewidths=0.8, zorder=4)
+        ax.scatter(
+            at[:, 0], at[:, 1], s=2.2 * size, c="none", edgecolors="black", linewidths=0.8, zorder=4
+        )
         for number, place, note in zip(deciders.read("id").tolist(), at, notes, strict=True):
             if len(at) <= _MOST_LABELS:
                 name = str(env.agent_name(number) if number < 0 else number)[:14]
@@ -87,7 +96,7 @@ def _draw_action(
     elif part.selects and len(rows):
         chosen = rows[values[alive]]
         if chosen.ndim == 2:
-            ax.scatter(*chosen.T, s=1.3 * size, c=_CHOSEN, zorder=5)
+            ax.scatter(chosen[:, 0], chosen[:, 1], s=1.3 * size, c=_CHOSEN, zorder=5)
         lines = (
             chosen if chosen.ndim == 3 else () if at is None else np.stack([at[alive], chosen], 1)
         )

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+from PIL import Image
 
 import graphrl as gr
 from graphrl.catalog import shipped
@@ -90,3 +91,42 @@ def test_a_mistake_gives_one_line_and_writes_nothing(cli, tmp_path, arguments, m
     (line,) = cli(*arguments, code=1).splitlines()
     assert message in line
     assert not (tmp_path / "runs").exists()
+
+
+def test_a_run_is_resumed_plotted_filmed_and_collected(cli, tmp_path):
+    cli("train", "routing", *QUICK, "env_args.ticks=2", "env_args.routers=6")
+    cli("train", "--resume", "runs/routing", "frames=96")
+    assert [at for at, _ in gr.load_run("runs/routing").metrics["seconds"]] == [32, 64, 96]
+    cli("plot", "runs/routing", "--metric", "seconds")
+    assert Image.open("curves.png").width == 600
+    assert "Did you mean 'seconds'" in cli("plot", "runs/routing", "--metric", "second", code=1)
+    cli("eval", "runs/routing", "--episodes=1", "--render=a.gif")
+    assert Image.open("a.gif").n_frames > 1
+    collect = "collect", "runs/routing", "--frames=16", "--out=steps.safetensors"
+    cli(*collect)
+    assert "--append" in cli(*collect, code=1)
+    cli(*collect, "--append")
+    assert len(gr.RolloutDataset("steps.safetensors")) == 32
+
+
+def test_a_schedule_is_drawn(cli, tmp_path):
+    (tmp_path / "shop.txt").write_text("2 2\n0 3 1 2\n1 4 0 1\n")
+    cli("train", "job_shop", *QUICK)
+    cli("eval", "runs/job_shop", "shop.txt", "--render=shop.png")
+    assert Image.open("shop.png").width == 1440
+
+
+def test_resuming_imports_nothing_without_consent(cli, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / "config.yaml").write_text("env: absent:Env\nframes: 1")
+    assert "--trust" in cli("train", "--resume", "run", code=1)
+    (tmp_path / "run" / "config.yaml").write_text(
+        "env: graphrl.integrations.traffic:Traffic\nenv_args: {net: a}"
+    )
+    assert "--trust" in cli("train", "--resume", "run", code=1)
+
+
+def test_a_default_run_prints_only_its_own_lines(tmp_path):
+    command = [sys.executable, "-m", "graphrl", "train", "max_cut", *QUICK, "workers=1"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert (done.stderr.strip(), done.stdout.split()[:2]) == ("", ["frames", "seconds"])

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import graphrl as gr
-from graphrl.integrations.traffic.env import Traffic
+from graphrl.integrations.traffic import Traffic
 from graphrl.integrations.traffic.scenarios import resco
 
 BIN = Path(sysconfig.get_path("scripts"))

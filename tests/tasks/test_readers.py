@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graphrl.tasks.job_shop.instances import read as read_shop
+from graphrl.tasks.max_cut.instances import read as read_cut
 from graphrl.tasks.vertex_cover.instances import read as read_graph
 
 DIMACS = "c a path and a loner\np edge 4 2\ne 1 2\ne 2 3\n"
@@ -19,6 +20,10 @@ def graph_of(path):
     return sorted(graph), sorted(map(sorted, graph.edges))
 
 
+def cut_of(path):
+    return list(read_cut(path).edges(data="weight"))
+
+
 SAMPLES = [
     (graph_of, DIMACS, ([1, 2, 3, 4], [[1, 2], [2, 3]])),
     (graph_of, "0 1\n1 2\n2 1\n5\n", ([0, 1, 2, 5], [[0, 1], [1, 2]])),
@@ -28,6 +33,7 @@ SAMPLES = [
         (["007", "Zoé", "Åsa"], [["007", "Åsa"], ["Zoé", "Åsa"]]),
     ),
     (read_shop, OR_LIBRARY, JOBS),
+    (cut_of, "3 2\n1 2 1\n2 3 -1e-3\n", [(1, 2, 1), (2, 3, -0.001)]),
     (read_shop, TAILLARD, JOBS),
 ]
 SAVED_AS = {

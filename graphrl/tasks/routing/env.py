@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import networkx as nx
 import numpy as np
 
 from graphrl.data.actions import SelectEdge
@@ -85,6 +86,10 @@ class Routing(GraphEnv):
         extras = {"delay": self._waited / len(self._at), "delivered": (self._at == self._to).mean()}
         agents = {number: row for row, number in enumerate(self._packets.tolist())}
         return Observation(graph, agents, extras=extras)
+
+    def _node_positions(self) -> dict[str, np.ndarray]:
+        places = nx.spring_layout(nx.Graph(self._network.linked), seed=0)
+        return {"router": np.array(list(places.values()))}
 
     def act(self, action: dict[int, int]) -> Outcome:
         packets = self._packets

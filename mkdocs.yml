@@ -1,0 +1,29 @@
+site_name: graphrl
+theme: readthedocs
+nav:
+  - index.md
+  - concepts.md
+  - envs.md
+  - training.md
+  - replay.md
+  - torchrl.md
+  - adapters.md
+  - tasks.md
+  - scaling.md
+  - formats.md
+  - results.md
+  - speed.md
+  - architecture.md
+  - api.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            heading_level: 3
+            filters: ["!^_"]

@@ -1,0 +1,105 @@
+"""What is promised for good. A line of api.txt may be added or extended, never taken back."""
+
+import ast
+import importlib
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import graphrl as gr
+from graphrl import config, tasks
+from graphrl.catalog import shipped
+from graphrl.cli.main import _parsers
+
+ROOT = Path(__file__).parents[1]
+RAGGED = {"from_list", "to_list", "lengths", "concat"}
+
+
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    plain = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+    return str(inspect.Signature(plain))
+
+
+def members(kind):
+    """Our own public members. Those without a docstring only fill in for a base class."""
+    bases = [base for base in kind.__mro__ if base.__module__.startswith("graphrl")]
+    names = {name for base in bases for name in vars(base) if name[0] != "_"}
+    return sorted(RAGGED if kind is gr.Ragged else names)
+
+
+def surface():
+    named = {name: getattr(gr, name) for name in gr.__all__}
+    named |= {f"tasks.{name}": getattr(tasks, name) for name in tasks.__all__}
+    envs = [config.read_config(name)["env"] for name in shipped()]
+    named |= {env: config.import_env(env) for env in envs if "tasks" not in env}
+    for name, value in named.items():
+        yield name + signature(value.__init__ if inspect.isclass(value) else value) * (
+            value is not gr.Ragged
+        )
+        for member in members(value) if inspect.isclass(value) else ():
+            found = getattr(value, member)
+            if inspect.isroutine(found) and found.__doc__:
+                yield f"{name}.{member}{signature(found)}"
+            elif isinstance(found, property):
+                yield f"{name}.{member}"
+    for command, parser in _parsers()[1].items():
+        flags = sorted(flag for action in parser._actions for flag in action.option_strings)
+        yield f"graphrl {command} {' '.join(flags)}"
+    yield f"config keys: {' '.join(config.KEYS)}"
+    yield f"configs: {' '.join(shipped())}"
+
+
+def test_the_public_surface_is_the_promised_one():
+    assert list(surface()) == (ROOT / "tests" / "api.txt").read_text().splitlines()
+
+
+def test_names_of_missing_extras_fail_only_when_called():
+    code = (
+        "import sys; sys.modules['matplotlib'] = None; from graphrl import *; print('in'); draw()"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout == "in\n"
+    assert done.stderr.strip().endswith("pip install '.[plot]'")
+
+
+PRIVATE = {
+    "tensordict:TensorDictBase": ["_get_str"],
+    "torchrl.data:Storage": ["_bump_mutation_revision", "_set_last_cursor", "_empty"],
+    "torchrl.data:TensorSpec": ["_reshape", "_unflatten", "_project", "_encode_eager"],
+    "torchrl.envs:EnvBase": ["_post_step_mdp_hooks"],
+    "torchrl.objectives:DiscreteSACLoss": ["_alpha_loss"],
+    "torch:Tensor": ["_make_wrapper_subclass"],
+    "torch:_C": ["_functorch", "DisableTorchFunctionSubclass"],
+    "torch:": ["_foreach_copy_", "_C"],
+}
+PYG = ["_slice_dict", "_inc_dict", "_num_graphs", "_num_nodes", "_key"]
+
+
+@pytest.mark.parametrize("place", PRIVATE)
+def test_the_private_names_that_we_touch_exist(place):
+    module, _, name = place.partition(":")
+    owner = getattr(importlib.import_module(module), name, sys.modules[module])
+    assert [own for own in PRIVATE[place] if not hasattr(owner, own)] == []
+
+
+def test_pygs_own_batch_has_the_private_names_that_ours_sets():
+    from torch_geometric.data import Batch, HeteroData
+
+    batch = Batch.from_data_list([HeteroData(a={"num_nodes": 1})])
+    assert [n for n in PYG if not (hasattr(batch, n) or hasattr(batch["a"], n))] == []
+
+
+def test_no_other_private_name_of_a_dependency_is_read():
+    nodes = [
+        n for f in (ROOT / "graphrl").rglob("*.py") for n in ast.walk(ast.parse(f.read_text()))
+    ]
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    ours = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
+    ours |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    ours |= {node.id for node in nodes if isinstance(node, ast.Name)}
+    read = {node.attr for node in attributes if node.attr[0] == "_" and node.attr[1] != "_"}
+    assert read - ours <= {"_exit", *PYG, *(name for names in PRIVATE.values() for name in names)}

@@ -1,0 +1,50 @@
+import re
+import shlex
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+import graphrl as gr
+from graphrl.cli.main import _parsers
+from graphrl.config import override, read_config, train_arguments
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+
+
+def blocks(language, text):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.S | re.M)
+
+
+@pytest.mark.parametrize("page", sorted(name for name in PAGES if blocks("python", PAGES[name])))
+def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(compile("\n".join(blocks("python", PAGES[page])), page, "exec"), {"__name__": "page"})
+
+
+def test_the_commands_and_configs_in_the_docs_are_valid(tmp_path):
+    text = "\n".join(PAGES.values())
+    commands = [
+        shlex.split(line)
+        for line in re.findall(r"^graphrl (.*)", "".join(blocks("bash", text)), re.M)
+    ]
+    assert len(commands) > 10
+    for name, *rest in commands:
+        arguments = _parsers()[1][name].parse_intermixed_args(rest)
+        if name in ("train", "federate") and "--resume" not in rest:
+            train_arguments(override(read_config(arguments.inputs[0]), arguments.inputs[1:]))
+    for config in blocks("yaml", text):
+        (tmp_path / "config.yaml").write_text(config)
+        train_arguments(override(read_config(str(tmp_path / "config.yaml")), []))
+
+
+def test_the_reference_has_every_public_name():
+    assert set(re.findall(r"^::: .*\.(\w+)$", PAGES["api.md"], re.M)) >= set(gr.__all__)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebook_runs(path):
+    notebook = NotebookClient(nbformat.read(path, as_version=4), timeout=300).execute()
+    assert notebook.cells[-1].outputs
