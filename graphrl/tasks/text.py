@@ -6,6 +6,7 @@ import codecs
 import csv
 import gzip
 import math
+import re
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,7 @@ class Line:
     path: Path
     number: int
     fields: list[str]
+    delimiter: str = " "
 
     def error(self, fault: str) -> ValueError:
         return ValueError(f"{self.path}, line {self.number}: {fault}")
@@ -90,12 +92,17 @@ def decode(path: Path, content: bytes) -> str:
 
 def split_lines(path: Path, text: str) -> list[Line]:
     """The lines that are not blank or comments, split at commas, semicolons, tabs or spaces."""
+    rows = {
+        # NetworkX ends an edge with a dict of its attributes.
+        number: re.split(r"[ \t]#|\s\{(?=['}])", raw)[0]
+        for number, raw in enumerate(map(str.strip, text.splitlines()), 1)
+        if raw and not raw.startswith(("#", "%", "//"))
+    }
+    # The most common mark first, since a label may hold one of the others.
+    marks = sorted("\t;,", key=lambda mark: -sum(mark in raw for raw in rows.values()))
     lines = []
-    for number, raw in enumerate(text.splitlines(), 1):
-        if (raw := raw.strip()).startswith(("#", "%", "//")):
-            continue
-        raw = raw.split(" #")[0].split("\t#")[0]
-        delimiter = next((mark for mark in "\t;," if mark in raw), " ")
+    for number, raw in rows.items():
+        delimiter = next((mark for mark in marks if mark in raw), " ")
         try:
             cells = next(csv.reader([raw], delimiter=delimiter, skipinitialspace=True, strict=True))
         except csv.Error as error:
@@ -104,7 +111,7 @@ def split_lines(path: Path, text: str) -> list[Line]:
         while fields and not fields[-1]:  # spreadsheets pad short rows
             fields.pop()
         if fields:
-            lines.append(Line(path, number, fields))
+            lines.append(Line(path, number, fields, delimiter))
     if not lines:
         raise ValueError(f"{path} has no data.")
     return lines

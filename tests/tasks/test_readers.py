@@ -66,6 +66,19 @@ def test_edges_may_be_listed_both_ways_and_counted_either_way(file, header):
     assert graph_of(file) == ([0, 1, 2], [[0, 1], [1, 2]])
 
 
+@pytest.mark.parametrize(
+    ("text", "edges"),
+    [
+        ("a;b,c\nc,d\n", [["a;b", "c"], ["c", "d"]]),
+        ("1 2 {'weight': 1, 'kind': 'x'}\n2 3 {}\n", [[1, 2], [2, 3]]),
+        ("weight,Target,Source\n0.5,a,b\n", [["a", "b"]]),
+    ],
+)
+def test_an_edge_lists_ends_are_found_among_other_things(file, text, edges):
+    file.write_text(text)
+    assert graph_of(file)[1] == edges
+
+
 def test_graphml_keeps_its_labels(file):
     nx.write_graphml(nx.DiGraph([("é", "b"), ("b", "é")]), file)
     assert graph_of(file) == (["b", "é"], [["b", "é"]])
@@ -80,6 +93,8 @@ def test_graphml_keeps_its_labels(file):
         (read_graph, "e 1 2\n", "no 'p edge"),
         (read_graph, "New York Los Angeles\n", "line 1: .*Quote a label"),
         (read_graph, "<graphml><graph>", "not valid GraphML"),
+        (read_graph, "Oslo,Rome\nNew York\n", "line 2: .*one separator"),
+        (read_graph, "source,target\n", "no data"),
         (read_graph, "# nothing\n", "no data"),
         (read_shop, "2 2\n0 3 1 2\n", "line 1: the header says 2 jobs, but 1"),
         (read_shop, "1 2\n0 3 1\n", "line 2: expected 4 numbers"),

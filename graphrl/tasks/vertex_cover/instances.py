@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import ParseError
@@ -76,6 +77,7 @@ def _dimacs(lines: list[Line]) -> nx.Graph:
 
 
 def _edge_list(lines: list[Line]) -> nx.Graph:
+    lines = _ends_first(lines)
     first, *rest = lines
     ends = [field for line in rest for field in line.fields[:2]]
     titles = {field.lower() for field in first.fields[:2]}
@@ -88,12 +90,14 @@ def _edge_list(lines: list[Line]) -> nx.Graph:
     else:
         named = 0
         _refuse_counts(first, rest)
+    if not lines:
+        raise first.error("the file has a header, but no data.")
+    _refuse_mixed_separators(lines)
     labels = _labels({field for line in lines for field in line.fields[:2]})
     graph = nx.Graph()
     for line in lines:
         extra = line.fields[max(named, 2) :]
-        # NetworkX writes a dict of attributes there.
-        if extra and not extra[0].startswith("{") and (len(extra) > 1 or not _numbers(extra)):
+        if extra and (len(extra) > 1 or text.as_number(extra[0]) is None):
             raise line.error(
                 f"expected two nodes and at most a weight, got {line.fields!r:.80}. "
                 "Quote a label with spaces, and start a comment with #."
@@ -104,8 +108,28 @@ def _edge_list(lines: list[Line]) -> nx.Graph:
     return graph
 
 
-def _numbers(fields: list[str]) -> bool:
-    return all(text.as_number(field) is not None for field in fields)
+def _ends_first(lines: list[Line]) -> list[Line]:
+    """Where the header names the two ends, keep only their columns."""
+    titles = [field.lower() for field in lines[0].fields]
+    names = next((pair for pair in _COLUMN_NAMES if pair <= set(titles)), None)
+    if names is None or names == set(titles[:2]):
+        return lines
+    columns = sorted(map(titles.index, names))
+    for line in lines:
+        line.expect(f"{len(titles)} columns", *range(columns[1] + 1, len(titles) + 1))
+    return [replace(line, fields=[line.fields[column] for column in columns]) for line in lines]
+
+
+def _refuse_mixed_separators(lines: list[Line]) -> None:
+    """In a CSV file, 'New York' alone on a line could be one node or an edge."""
+    edges = [line for line in lines if len(line.fields) > 1]
+    kinds = [line.delimiter.strip() for line in edges]
+    for line, kind in zip(edges, kinds, strict=True):
+        if kind != kinds[0] and not line.numeric:
+            raise line.error(
+                f"this line is split at {line.delimiter!r}, but line {edges[0].number} at "
+                f"{edges[0].delimiter!r}. Use one separator, and quote labels that hold another."
+            )
 
 
 def _refuse_counts(first: Line, rest: list[Line]) -> None:
