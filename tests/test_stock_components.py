@@ -10,12 +10,14 @@ from tensordict.nn import TensorDictModule
 from torchrl import data, envs, objectives
 from torchrl.collectors import Collector, MultiSyncCollector
 from torchrl.collectors.utils import split_trajectories
+from torchrl.data import ReplayBuffer
 from torchrl.modules import VDNMixer
 from torchrl.objectives import DiscreteSACLoss, QMixerLoss, SoftUpdate
 from torchrl.objectives.value import GAE
 
 import graphrl as gr
 from graphrl.data.ragged import parts
+from graphrl.tasks import Routing
 from tests.support import PLAIN, RICH, Churn, Drift, Foreign, as_lists, randomize, transitions
 
 BATCHER = gr.GraphBatcher(RICH)
@@ -207,3 +209,20 @@ def test_stock_value_losses_run_on_packed_steps(kind):
     gradients = torch.cat([p.grad.flatten() for p in loss.parameters() if p.grad is not None])
     assert gradients.isfinite().all()
     assert gradients.any()
+
+
+@pytest.mark.parametrize("make_env", [Routing, partial(Churn, 6), Drift])
+def test_all_that_reads_steps_takes_a_rollout_that_is_partly_dense_and_partly_lazy(
+    make_env, tmp_path
+):
+    env = make_env()
+    env.set_seed(0)
+    actor, batcher = gr.GraphActor(env), gr.GraphBatcher(env.observation_spec)
+    steps = env.rollout(5, actor, break_when_any_done=False)
+    packed, buffer = batcher.pack(steps), ReplayBuffer(storage=gr.GraphStorage(5))
+    buffer.extend(steps)
+    gr.save_rollout(tmp_path / "f", steps, env)
+    assert as_lists(batcher.pack(buffer[:])) == as_lists(gr.load_rollout(tmp_path / "f").steps)
+    assert batcher(steps).data.num_edges == batcher(packed).data.num_edges
+    torch.testing.assert_close(actor.get_dist(steps).entropy(), actor.get_dist(packed).entropy())
+    assert len(gr.RolloutDataset(steps, env)) == len(gr.RandomPolicy(env)(steps)) == 5

@@ -15,8 +15,8 @@ def require_trust(config: dict[str, Any], trust: bool) -> None:
     name = config.get("env")
     if name is None:
         raise ValueError(
-            "This run does not name its env, as it was trained on a lambda or on a class in a "
-            "script. Add env=module:Class, or use the Python API."
+            "This run does not name its env: it was a lambda, a class in a script, or had "
+            "arguments that YAML cannot hold. Add env=module:Class, or use the Python API."
         )
     if not trust and name not in [read_config(own)["env"] for own in shipped()]:
         raise ValueError(

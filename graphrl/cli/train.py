@@ -25,8 +25,11 @@ def run(arguments: Namespace) -> None:
         saved.pop("address", None)  # a cluster can run code here, so only the user names one
         config = override(saved, arguments.inputs)
         require_trust(config, arguments.trust)
-        if config.get("encoder") == CUSTOM:
-            raise ValueError("This run has a custom encoder. Resume it with train(resume=True).")
+        if CUSTOM in (config.get("encoder"), config.get("validation_args")):
+            raise ValueError(
+                "This run has a custom encoder or validation env. Resume it in Python, with "
+                "train(resume=True)."
+            )
     elif arguments.inputs:
         name, *overrides = arguments.inputs
         config, out = override(read_config(name), overrides), arguments.out or default_folder(name)
@@ -55,7 +58,8 @@ def default_folder(config: str) -> Path:
 
 
 def summarize(result: Run) -> None:
-    names = [name for name in result.metrics if name.startswith("validation/")]
+    names = sorted(name for name in result.metrics if name.startswith("validation/"))
+    names.sort(key=lambda name: name != "validation/return")
     values = [dict(result.metrics[name]) for name in (*names, "seconds")]
     rows = [[frames, *(column.get(frames, "") for column in values)] for frames in values[0]]
     titles = ["frames", *(name.removeprefix("validation/") for name in names), "seconds"]

@@ -134,7 +134,7 @@ class GraphBatcher:
         blocks = blocks.child(key)
         graphs = Graphs(self._schema, blocks)
         # Packed values were checked on their way in, and reading them again would sync a GPU.
-        if not isinstance(blocks.tds[0].get(self._schema.fields[0].key), Ragged):
+        if not isinstance(blocks.first(self._schema.fields[0].key), Ragged):
             graphs.check_values()
         return graphs
 

@@ -81,14 +81,19 @@ class Columns:
     def forms(self) -> dict[Key, str]:
         return {key: form_of(leaf) for key, leaf in self.leaves.items()}
 
-    def require_forms(self, expected: Mapping[Key, str]) -> None:
+    def conform(self, expected: Mapping[Key, str]) -> None:
+        """Make the leaves dense or ragged as ``expected``, and refuse any other difference."""
         found = self.forms()
         for key in sorted(found.keys() | expected.keys()) if found != expected else ():
-            if found.get(key) != expected.get(key):
+            other = _other_form(self.leaves.get(key))
+            if other is not None and form_of(other) == expected.get(key):
+                self.leaves[key] = other
+            elif found.get(key) != expected.get(key):
                 raise ValueError(
                     f"The entry {'.'.join(key)!r} is {found.get(key, 'missing')} in these steps, "
                     f"but {expected.get(key, 'missing')} in the stored ones. All steps must have "
-                    "the same entries, and only graph fields and Ragged ones may vary in size."
+                    "the same entries, so exclude() what only some have. Only graph fields and "
+                    "Ragged ones may vary in size."
                 )
 
 
@@ -96,7 +101,7 @@ def concatenate(pieces: Sequence[TensorDictBase], dim: int) -> TensorDict:
     """``torch.cat`` for packed steps. TensorDict's own fails on some stacks of Python objects."""
     columns, places, count = [Columns.of(piece) for piece in pieces], [], 0
     for own, piece in zip(columns, pieces, strict=True):
-        own.require_forms(columns[0].forms())
+        own.conform(columns[0].forms())
         places.append(torch.arange(count, count := count + own.count).view(piece.batch_size))
     leaves = {
         key: [item for own in columns for item in own.leaves[key]]
@@ -108,6 +113,18 @@ def concatenate(pieces: Sequence[TensorDictBase], dim: int) -> TensorDict:
     return (
         Columns(count, leaves, columns[0].tails).rows(order.reshape(-1)).steps(tuple(order.shape))
     )
+
+
+def _other_form(leaf: Any) -> Tensor | None:
+    """Context is dense if it was packed with its spec, and else ragged."""
+    if isinstance(leaf, Ragged):
+        uniform = leaf.ndim == 1 and not parts(leaf)[0].dim and len(leaf.lengths().unique()) == 1
+        return torch.stack(leaf.to_list()) if uniform else None
+    if isinstance(leaf, Tensor) and leaf.ndim > 1:
+        return wrap(
+            Store.from_lengths(leaf.flatten(0, 1), torch.full((len(leaf),), leaf.shape[1]), 0)
+        )
+    return None
 
 
 def form_of(leaf: Any) -> str:

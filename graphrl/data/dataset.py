@@ -15,7 +15,7 @@ from graphrl.data.files import StrPath
 from graphrl.data.layout import Group, Layout
 from graphrl.data.pyg import GRAPH, container, store_of
 from graphrl.data.ragged import Ragged, parts, wrap
-from graphrl.data.rollouts import batcher_of, load_rollout
+from graphrl.data.rollouts import Rollout, batcher_of, load_rollout
 from graphrl.data.store import Store
 
 
@@ -29,7 +29,7 @@ class RolloutDataset(Dataset):
     ``action_{part}``. In a batch, nodes, graphs and selections are rows of that batch.
 
     Args:
-        rollout: steps with time on their last axis, or the path of a rollout file.
+        rollout: steps with time on their last axis, or a rollout file, loaded or by its path.
         env: the env that the steps came from. A file needs none.
         gamma: the discount of ``returns``.
         transform: as for any PyG dataset.
@@ -45,7 +45,7 @@ class RolloutDataset(Dataset):
 
     def __init__(
         self,
-        rollout: TensorDictBase | StrPath,
+        rollout: TensorDictBase | Rollout | StrPath,
         env: EnvBase | None = None,
         *,
         gamma: float = 1.0,
@@ -53,7 +53,7 @@ class RolloutDataset(Dataset):
     ) -> None:
         super().__init__(transform=transform)
         if not isinstance(rollout, TensorDictBase):
-            loaded = load_rollout(rollout)
+            loaded = rollout if isinstance(rollout, Rollout) else load_rollout(rollout)
             steps, layout = loaded.steps, loaded._layout
         elif env is None:
             raise ValueError("Pass the env too: its specs say which entries point at rows.")
@@ -143,12 +143,13 @@ class RolloutDataset(Dataset):
 
 def _continued(steps: TensorDictBase, layout: Layout) -> Tensor:
     """Whether each step's outcome is where the following step starts. Appending leaves seams."""
-    keys = [(*layout.key, *field.key) for field in layout.schema.fields]
-    keys += [group.key("id") for group in layout.groups if group.name is not None]
+    keys: set[Any] = {(*layout.key, *field.key) for field in layout.schema.fields} | {"step_count"}
+    for group in layout.groups:
+        keys |= {*layout.in_keys(group), group.key("is_init")}
     time = steps.ndim - 1
     out = ~steps["next", "done"].reshape(steps.batch_size)
     out[..., -1] = False
-    for key in keys:
+    for key in keys & set(steps.keys(True)) & set(steps["next"].keys(True)):
         size = steps.batch_size[-1] - 1
         same = steps["next"][key].narrow(time, 0, size) == steps[key].narrow(time, 1, size)
         out[..., :-1] &= same.unsqueeze(-1).flatten(steps.ndim).all(-1)

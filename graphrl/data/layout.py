@@ -103,12 +103,16 @@ class Layout:
         if isinstance(env, Layout):
             return env
         if not isinstance(getattr(env, "full_observation_spec", None), Composite):
-            raise TypeError(f"Expected an instance of a TorchRL env, got {env!r}.")
+            raise TypeError(
+                f"Expected an instance of a TorchRL env, got {env!r}. Wrap other envs with "
+                "from_gymnasium or from_pettingzoo."
+            )
         observed, actions = env.full_observation_spec, env.full_action_spec
         keys = [key for key, spec in observed.items(True) if isinstance(spec, BaseGraphSpec)]
         if len(keys) != 1:
             raise ValueError(
-                f"The env's observation_spec must hold exactly one GraphSpec, found {len(keys)}."
+                f"The env's observation_spec must hold exactly one GraphSpec, found {len(keys)}. "
+                "A GraphEnv declares it by calling super().__init__(spec, ...)."
             )
         spec = unbatched(observed[keys[0]], observed.ndim).to("cpu")
         schema = schema_of(spec)
@@ -230,14 +234,16 @@ def _make_part(
             raise ValueError(
                 f"{user}: mask={spec.mask_field!r} must name a field of one boolean per row, "
                 "declared as Binary(1, dtype=torch.bool); "
-                f"the spec has {[field.key[-1] for field in flags]}."
+                f"of such fields, {owner!r} has {[field.key[-1] for field in flags]}."
             )
+    if isinstance(spec, type):
+        raise ValueError(f"{user}: pass an instance, as in {spec.__name__}(...), not the class.")
     row = spec.row if isinstance(spec, PerRow) else spec
     continuous = isinstance(row, Bounded | Unbounded) and row.dtype.is_floating_point
     if not (continuous or isinstance(row, Categorical) or isinstance(spec, Selection)):
         raise ValueError(
-            f"{user}: an action is a Categorical, MultiCategorical or Binary spec, a Bounded or "
-            "Unbounded one of floats, SelectNode, SelectEdge, PerNode, PerEdge, or a dict of "
-            f"these; got {type(row).__name__}."
+            f"{user}: an action is TorchRL's Categorical, MultiCategorical or Binary spec, a "
+            "Bounded or Unbounded one of floats, SelectNode, SelectEdge, PerNode, PerEdge, or a "
+            f"dict of these; got {type(row).__name__}."
         )
     return Part(path, spec.to("cpu"), owner, mask, masked)

@@ -172,6 +172,9 @@ class Deciders:
         """A uniformly random legal action."""
         if part.continuous:
             flat = part.values.row.rand([self.units(part)]).to(self.graph.device)
+            if part.values.bounds is not None and not flat.isfinite().all():  # an open bound
+                low, high = (torch.as_tensor(bound).to(flat) for bound in part.values.bounds)
+                flat = flat.where(flat.isfinite(), torch.randn_like(flat).clamp(low, high))
         else:
             options = self.options(part)
             self.require_options(part, options)

@@ -35,10 +35,9 @@ def pack(blocks: Blocks, given: Mapping[Key, Tensor], path: Key = ()) -> TensorD
             out[name] = pack(blocks.child((name,)), given, key)
         else:
             out[name] = _stack_tensors(blocks, values, varying, key)
-    ndim = len(blocks.batch_size)
     tails = {td.batch_size[own:] for td, own in zip(blocks.tds, blocks.ndims, strict=True)}
     keep_tail = len(tails) == 1 and not any(isinstance(leaf, Ragged) for leaf in out.values())
-    batch_size = (*blocks.batch_size[:ndim], *(tails.pop() if keep_tail else ()))
+    batch_size = (*blocks.batch_size, *(tails.pop() if keep_tail else ()))
     return TensorDict(out, batch_size=batch_size, device=blocks.tds[0].device)
 
 
@@ -51,10 +50,10 @@ def pack_without_spec(steps: TensorDictBase) -> TensorDictBase:
     graphs = {
         key[: -2 if len(key) > 1 and key[-2].count("__") == 2 else -1]
         for key in keys
-        if key[-1] == "edge_index" and not isinstance(first.get(key), Ragged)
+        if key[-1] == "edge_index" and not isinstance(blocks.first(key), Ragged)
     }
     if not graphs and blocks.position is None:
-        if any(isinstance(first.get(key), Ragged) for key in keys):
+        if any(isinstance(blocks.first(key), Ragged) for key in keys):
             return steps
     given = {}
     for key in keys:

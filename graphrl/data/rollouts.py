@@ -16,7 +16,7 @@ from graphrl.data.layout import Layout
 from graphrl.data.spec_json import dump_layout, load_layout
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Rollout:
     """What :func:`load_rollout` returns.
 
@@ -27,7 +27,7 @@ class Rollout:
 
     steps: TensorDictBase
     spec: BaseGraphSpec
-    _layout: Layout = field(repr=False)
+    _layout: Layout = field(init=False, repr=False)
 
 
 def batcher_of(layout: Layout) -> GraphBatcher:
@@ -46,6 +46,8 @@ def save_rollout(
         env: the env that the steps came from.
         append: add to the file along the time axis, if it exists. This rewrites the file.
     """
+    if not isinstance(steps, TensorDictBase):
+        raise TypeError("save_rollout takes the path, then a TensorDict of steps, then the env.")
     path, layout = Path(path), Layout.of(env)
     if not steps.ndim:
         raise ValueError("A rollout needs a time axis. Stack the steps, or unsqueeze this one.")
@@ -79,4 +81,6 @@ def load_rollout(path: StrPath) -> Rollout:
         steps = load_columns(header["columns"], tensors).steps(tuple(header["batch_size"]))
         if any(header["names"]):
             steps.refine_names(*header["names"])
-    return Rollout(steps, layout.spec, layout)
+    rollout = Rollout(steps, layout.spec)
+    rollout._layout = layout
+    return rollout

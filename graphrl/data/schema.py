@@ -190,16 +190,16 @@ class Schema:
                 if source == target:
                     _check_nodes(field, array, 0, counts[source])
                 else:
-                    _check_nodes(field, array[0], 0, counts[source])
-                    _check_nodes(field, array[1], 0, counts[target])
+                    _check_nodes(field, array[0], 0, counts[source], f"source {source!r} ")
+                    _check_nodes(field, array[1], 0, counts[target], f"target {target!r} ")
         return counts
 
 
-def _check_nodes(field: Field, nodes: np.ndarray, low: int, count: int) -> None:
+def _check_nodes(field: Field, nodes: np.ndarray, low: int, count: int, end: str = "") -> None:
     # As an unsigned number, a negative one is huge.
     if np.count_nonzero((nodes - low if low else nodes).view(np.uint64) >= count - low):
         found = nodes[(nodes < low) | (nodes >= count)][0]
         raise ValueError(
-            f"{field.label}: expected rows of this graph's {count} nodes"
+            f"{field.label}: expected rows of this graph's {count} {end}nodes"
             f"{', or -1' if low else ''}, got {found}."
         )

@@ -79,6 +79,11 @@ class Blocks:
             blocks = Blocks(entries, blocks.ndims, blocks.position, self.batch_size)._opened()
         return blocks
 
+    def first(self, key: Key) -> Any:
+        """The leaf of the first block. A dense TensorDict may hold lazy ones at any depth."""
+        head = Blocks(self.tds[:1], self.ndims[:1], None, self.tds[0].batch_size[: self.ndims[0]])
+        return head.child(key[:-1]).tds[0].get(key[-1], None)
+
     def dense(self, values: Sequence[Tensor]) -> Tensor:
         """Stack one entry per block into ``[*batch, ...]``."""
         if self.position is None:

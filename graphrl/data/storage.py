@@ -30,7 +30,8 @@ class GraphStorage(LazyStackStorage):
     a fixed topology, and a step's next graph. Samples are packed copies.
 
     Steps may be packed or not. Without a spec to go by, the storage takes any field of an
-    unpacked graph to vary in size, so context fields come back as ``Ragged``.
+    unpacked graph to vary in size, so if the first steps are unpacked, context comes back as
+    ``Ragged``. The batcher takes either.
 
     Args:
         max_size: the number of steps.
@@ -139,7 +140,7 @@ class GraphStorage(LazyStackStorage):
             raise IndexError(f"A write must not leave a gap after the {len(self)} stored steps.")
         if not len(self):
             self._set_up(columns)
-        columns.require_forms(self._forms)
+        columns.conform(self._forms)
         # Sorted, so that a filling buffer has no gap between pieces. Of two writes to one slot,
         # the later counts.
         slots, order = slots.sort(stable=True)
@@ -181,6 +182,11 @@ class GraphStorage(LazyStackStorage):
         self._length = max(len(self), int(slots[-1]) + 1)
 
     def state_dict(self) -> dict[str, Any]:
+        state = self._state()
+        return state | {"tensors": {name: t.clone() for name, t in state["tensors"].items()}}
+
+    def _state(self) -> dict[str, Any]:
+        """It may rest on the live rows, so it holds only until the next write."""
         columns = self._read(self._slots(slice(None), 0), copy_rows=False)
         header, tensors = dump_columns(columns, merge=False)
         return {"header": {"max_size": self.max_size, "columns": header}, "tensors": tensors}
@@ -202,7 +208,7 @@ class GraphStorage(LazyStackStorage):
     def dumps(self, path: StrPath) -> None:
         """Save to the folder ``path``. An interrupted save leaves the previous one whole."""
         Path(path).mkdir(parents=True, exist_ok=True)
-        write_file(Path(path, _FILE), "buffer", **self.state_dict())
+        write_file(Path(path, _FILE), "buffer", **self._state())
 
     def loads(self, path: StrPath) -> None:
         """Replace the steps by those saved in ``path``, from a storage of the same size."""

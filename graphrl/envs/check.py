@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -26,11 +27,12 @@ def check_env(
         episodes: how many episodes to play.
         max_steps: how long an episode may run.
     """
-    env = env if isinstance(env, EnvBase) else env()
+    made: Any = env() if callable(env) and not isinstance(env, EnvBase) else env
+    Layout.of(made)
     for seed in range(episodes):
-        first = _episode(env, seed, max_steps)
+        first = _episode(made, seed, max_steps)
         if seed == 0:
-            _require_same(first, _episode(env, seed, max_steps))
+            _require_same(first, _episode(made, seed, max_steps))
 
 
 def _episode(env: EnvBase, seed: int, max_steps: int) -> list[TensorDictBase]:
@@ -81,5 +83,6 @@ def _require_same(first: list[TensorDictBase], second: list[TensorDictBase]) -> 
             if not torch.equal(value, right[key]):
                 raise ValueError(
                     f"Two episodes with the same seed differ in {key!r} on step {number}. Draw "
-                    "all randomness from self.rng, and reset all state in new_episode()."
+                    "all randomness from self.rng, and reset all state in new_episode(). A "
+                    "wrapped env must obey the seed that its reset() gets."
                 )

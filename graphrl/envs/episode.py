@@ -104,8 +104,9 @@ class Episode:
             and value.dtype in (torch.bool, bool)
         ):
             return bool(value), {}
-        ids = self._by_group(value, f"Outcome.{name} as a set of ids") if self.slots else {}
-        if not self.slots or not all(isinstance(group, set | frozenset) for group in ids.values()):
+        listed = bool(self.slots) and isinstance(value, Collection)
+        ids = self._by_group(value, f"Outcome.{name}, unless a bool,") if listed else {}
+        if not listed or not all(isinstance(group, set | frozenset) for group in ids.values()):
             raise ValueError(
                 f"Outcome.{name} must be a bool{' or a set of ids' if self.slots else ''}, "
                 f"got {value!r:.100}."
@@ -121,7 +122,7 @@ class Episode:
             total = 0.0 if reward is None else as_reward(reward, str, "Outcome.reward")
             by_group: Mapping[str, Any] = dict.fromkeys(team, total)
         else:
-            total, by_group = 0.0, self._by_group(reward, "Outcome.reward as a dict")
+            total, by_group = 0.0, self._by_group(reward, "Outcome.reward")
         out: dict[Key, np.ndarray] = {}
         for name, slots in self.slots.items():
             given = by_group.get(name)

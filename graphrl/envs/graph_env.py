@@ -19,6 +19,8 @@ from graphrl.envs.declaration import Declaration
 from graphrl.envs.episode import Episode, Frame
 from graphrl.envs.protocol import Agents, Observation, Outcome
 
+_METHODS = frozenset(["step", "reset", "rollout", "close", "act", "observe"])
+
 
 class GraphEnv(DeclaredEnv):
     """A TorchRL env that observes a graph. Subclasses write three methods on plain values.
@@ -60,6 +62,11 @@ class GraphEnv(DeclaredEnv):
         super().__init__(Declaration(spec, action, agents, extras, max_steps), None)
         self._episode = Episode(self._declared)
         self.rng = np.random.default_rng()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _METHODS and not callable(value):
+            raise AttributeError(f"self.{name} is a method of the env. Choose another name.")
+        super().__setattr__(name, value)
 
     @abc.abstractmethod
     def new_episode(self) -> None:

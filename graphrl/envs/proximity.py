@@ -45,6 +45,11 @@ class ProximityGraph(Transform):
         nodes = {}
         for name, group in observation_spec.items():
             if isinstance(group, Composite) and "observation" in group.keys():
+                if "graph" in observation_spec or {"id", "node", "mask"} & set(group.keys()):
+                    raise ValueError(
+                        f"ProximityGraph would replace the env's graph, or the id, node or mask of "
+                        f"group {name!r}. For agents that come and go, use from_pettingzoo."
+                    )
                 shape = group["observation"].shape[len(batch) :]
                 if (
                     len(shape) != 2

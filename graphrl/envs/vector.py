@@ -64,8 +64,10 @@ class VectorEnv(DeclaredEnv):
 
     def __init__(self, envs: Sequence[GraphEnv]) -> None:
         super().__init__(envs[0]._declared, len(envs))
-        if len(set(map(id, envs))) < len(envs):
-            raise ValueError("The env factory must return a new env on each call.")
+        if len({id(getattr(env, "_inner", env)) for env in envs}) < len(envs):
+            raise ValueError(
+                "The env factory must make a new env on each call, the wrapped one too."
+            )
         for env in envs[1:]:
             if env.full_observation_spec != envs[0].full_observation_spec or (
                 env.full_action_spec != envs[0].full_action_spec

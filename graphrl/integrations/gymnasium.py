@@ -18,6 +18,7 @@ from graphrl.envs.graph_env import GraphEnv
 from graphrl.envs.protocol import Observation, Outcome
 from graphrl.integrations import spaces as bridge
 from graphrl.integrations.spaces import MASK, GraphSpace, spaces
+from graphrl.integrations.wrapper import Wrapper
 
 _LEGAL = "legal"
 
@@ -37,10 +38,12 @@ def from_gymnasium(env: Any, *, spec: BaseGraphSpec | None = None, action: Any =
             or ``PerNode`` or ``PerEdge``. On a NetworkX graph the env gets the node's label, or
             the pair of labels. By default the action follows ``action_space``.
     """
+    if isinstance(env, type | str):
+        raise TypeError(f"Expected an instance of a Gymnasium env, got {env!r}.")
     return _Gymnasium(env, spec, action)
 
 
-class _Gymnasium(GraphEnv):
+class _Gymnasium(Wrapper):
     def __init__(self, env: Any, spec: BaseGraphSpec | None, action: Any) -> None:
         self._follows_space = action is None
         self._selection = action if isinstance(action, Selection) else None
@@ -66,7 +69,6 @@ class _Gymnasium(GraphEnv):
         texts = {n: str for n, (_, s) in self._others.items() if isinstance(s, spaces.Text)}
         super().__init__(spec, action=action, extras=texts)
         self.env = env
-        self._next_seed: int | None = None
 
     def _read_space(self, space: Any, added: tuple[Any, Any]) -> GraphSpec:
         found = {p: s for p, s in bridge.leaf_spaces(space) if p[:1] != (MASK,)}
@@ -81,22 +83,14 @@ class _Gymnasium(GraphEnv):
         numbers = {n: s for n, (_, s) in self._others.items() if not isinstance(s, spaces.Text)}
         return self._space[1].spec(*added, {n: bridge.to_spec(s) for n, s in numbers.items()})
 
-    def _set_seed(self, seed: int | None) -> None:
-        self._next_seed = seed
-
-    def close(self, *, raise_if_closed: bool = True) -> None:
-        self.env.close()
-        super().close(raise_if_closed=raise_if_closed)
-
     def new_episode(self) -> None:
-        self._seen, self._info = self.env.reset(seed=self._next_seed)
-        self._next_seed = None
+        self._seen, self._info = self._reset_inner()
 
     def observe(self) -> Observation:
         seen, self._labels = self._seen, None
         others = {n: bridge.from_env(s, bridge.pick(seen, p)) for n, (p, s) in self._others.items()}
         texts = {name: others.pop(name) for name in self._declared.extras}
-        mask = bridge.mask_of(seen, self._info)
+        mask = bridge.mask_of(self.env.action_space, seen, self._info)
         if self._space is not None:
             graph = self._space[1].read(bridge.pick(seen, self._space[0])) | others
         elif isinstance(seen, nx.Graph):

@@ -21,13 +21,16 @@ from graphrl.integrations.spaces import MASK, pick, spaces, to_space
 with needs("gymnasium"):
     import gymnasium
 
+_PATIENCE = 100
+
 
 def to_gymnasium(env: EnvBase, *, max_options: int | None = None) -> gymnasium.Env[Any, Any]:
     """Wrap one instance of a single-agent env on a homogeneous graph.
 
     The observation is a ``Dict`` of ``"graph"``, the context fields and, for an action that is
     one discrete choice, ``"action_mask"``. Gymnasium lets any action of the space be taken, so an
-    illegal one changes nothing, earns 0, warns and sets ``info["illegal_action"]``.
+    illegal one changes nothing, earns 0, warns and sets ``info["illegal_action"]``. The 100th
+    truncates the episode.
 
     Args:
         env: the env.
@@ -95,6 +98,7 @@ class _View(gymnasium.Env):
         super().reset(seed=seed)
         if seed is not None:
             self._env.set_seed(seed)
+        self._ignored = 0
         self._state: TensorDictBase = self._env.reset()
         return self._observe(), {}
 
@@ -102,7 +106,8 @@ class _View(gymnasium.Env):
         values = {part: np.asarray(pick(action, part.path)) for part in self._actions}
         if any(not 0 <= values[p] < len(m) or not m[values[p]] for p, m in self._masks.items()):
             warnings.warn("An illegal action was ignored. Obey 'action_mask'.", stacklevel=2)
-            return self._observe(), 0.0, False, False, {"illegal_action": True}
+            self._ignored += 1
+            return self._observe(), 0.0, False, self._ignored >= _PATIENCE, {"illegal_action": True}
         for part, value in values.items():
             tensor = torch.tensor(value).to(part.spec.dtype)
             self._state["action", *part.path] = tensor.reshape(

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import networkx as nx
 import numpy as np
 
 from graphrl.data.convert import to_arrays
@@ -19,6 +20,7 @@ with needs("pettingzoo"):
 
 from graphrl.integrations import spaces as bridge
 from graphrl.integrations.spaces import MASK, GraphSpace, spaces
+from graphrl.integrations.wrapper import Wrapper
 
 Edges = Iterable[Sequence[Any]]
 
@@ -109,7 +111,9 @@ class _AgentGraph:
 
     def __init__(self, members: _Members, edges: Any, width: int, undirected: bool) -> None:
         self.members, self.width, self.undirected = members, width, undirected
-        self.edges = edges if callable(edges) else self._checked(edges)
+        # NetworkX's edge views can be called too, but not with observations.
+        dynamic = callable(edges) and not isinstance(edges, Iterable)
+        self.edges = edges if dynamic else self._checked(edges)
         nodes = {name: {"x": members.width(name)} for name in members.agents}
         self.fields = {"edge_attr": width} if width else {}
         self.pairs = [(a, "to", b) for a in nodes for b in nodes]
@@ -118,6 +122,8 @@ class _AgentGraph:
             self.spec = HeteroGraphSpec(nodes, dict.fromkeys(self.pairs, self.fields))
 
     def _checked(self, edges: Edges) -> list[tuple[Any, ...]]:
+        if isinstance(edges, nx.Graph):
+            raise TypeError("Pass graph.edges, with undirected=True if they go both ways.")
         out = [tuple(edge) for edge in edges]
         known = self.members.group
         for edge in out:
@@ -195,7 +201,7 @@ class _OwnGraph:
         }, rows
 
 
-class _PettingZoo(GraphEnv):
+class _PettingZoo(Wrapper):
     def __init__(self, env: Any, members: _Members, graph: _AgentGraph | _OwnGraph) -> None:
         typed = isinstance(graph.spec, HeteroGraphSpec)
         agents = {
@@ -209,18 +215,9 @@ class _PettingZoo(GraphEnv):
         }
         super().__init__(graph.spec, agents=agents)
         self.env, self._members, self._graph = env, members, graph
-        self._next_seed: int | None = None
-
-    def _set_seed(self, seed: int | None) -> None:
-        self._next_seed = seed
-
-    def close(self, *, raise_if_closed: bool = True) -> None:
-        self.env.close()
-        super().close(raise_if_closed=raise_if_closed)
 
     def new_episode(self) -> None:
-        seen, self._infos = self.env.reset(seed=self._next_seed)
-        self._next_seed = None
+        seen, self._infos = self._reset_inner()
         self._keep(seen, self.env.agents)
 
     def _keep(self, seen: Mapping[Any, Any], present: Sequence[Any]) -> None:
@@ -233,7 +230,10 @@ class _PettingZoo(GraphEnv):
     def observe(self) -> Observation:
         members, seen = self._members, self._seen
         graph, rows = self._graph(seen)
-        masks = {agent: bridge.mask_of(seen[agent], self._infos.get(agent)) for agent in seen}
+        masks = {
+            a: bridge.mask_of(members.spaces[members.group[a]][1], seen[a], self._infos.get(a))
+            for a in seen
+        }
         features = {a: members.vector(a, o) for a, o in seen.items() if self._graph.has_features}
         return Observation(
             graph,

@@ -93,17 +93,20 @@ def to_space(spec: TensorSpec) -> Any:
     return spaces.Box(*(values.bounds or (limits.min, limits.max)), values.shape, values.dtype.type)
 
 
-def mask_of(observation: Any, info: Any) -> Any:
-    """The action mask, from where Gymnasium and PettingZoo envs put it by custom."""
+def mask_of(space: Any, observation: Any, info: Any) -> Any:
+    """The mask of an action space, from where Gymnasium and PettingZoo envs put it by custom."""
     for source in (observation, info):
         if isinstance(source, Mapping) and MASK in source:
-            return _mask_tree(source[MASK])
+            return _mask(space, source[MASK])
     return None
 
 
-def _mask_tree(mask: Any) -> Any:
-    if isinstance(mask, Mapping):
-        return {str(name): _mask_tree(part) for name, part in mask.items() if part is not None}
+def _mask(space: Any, mask: Any) -> Any:
+    if mask is not None and (children := branches(space)) is not None:
+        given = mask if isinstance(mask, Mapping) else dict(enumerate(mask))
+        return {str(n): _mask(children.get(n), own) for n, own in given.items() if own is not None}
+    if isinstance(space, spaces.MultiDiscrete) and isinstance(mask, tuple):
+        return [np.pad(own, (0, space.nvec.max() - len(own))) for own in mask]
     return mask
 
 

@@ -67,10 +67,21 @@ class Trunk(nn.Module):
         return {name: embedding.shape[1] for name, embedding in nodes.items()}
 
     def _graphs(self, td: TensorDictBase) -> Graphs:
+        try:
+            return self._read(td)
+        except ValueError as error:
+            if "is missing" in str(error):
+                error.add_note("The module was built for an env with another graph spec.")
+            raise
+
+    def _read(self, td: TensorDictBase) -> Graphs:
         schema, blocks = self.layout.schema, Blocks.of(td).child(self.layout.key)
-        if blocks.position is not None:
+        parents = [blocks.child(field.key[:-1]) for field in schema.fields]
+        if any(parent.position is not None for parent in parents):
             return Graphs(schema, blocks)
-        leaves = [blocks.tds[0].get(field.key, None) for field in schema.fields]
+        leaves = [
+            p.tds[0].get(f.key[-1], None) for p, f in zip(parents, schema.fields, strict=True)
+        ]
         return once("graphs", leaves, lambda: Graphs(schema, blocks))
 
     def _encode(self, graphs: Graphs) -> dict[str, Tensor]:

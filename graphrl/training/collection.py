@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import copy
 import math
+import multiprocessing
 import os
 import pickle
 import signal
 import threading
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -86,14 +86,15 @@ def _worker_env(make_env: Any, count: int, seed: int, in_keys: Any) -> EnvBase:
     return env
 
 
-def _follow_parent(parent: int) -> None:
+def _follow_parent() -> None:
     """Leave it to the trainer when to stop, but do not outlive it."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
+    parent: Any = multiprocessing.parent_process()
+
     def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
+        parent.join()
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
@@ -133,7 +134,7 @@ def in_workers(
                 envs,
                 use_buffers=False,
                 num_threads=threads,  # the trainer and its workers take turns
-                init_fn=partial(_follow_parent, os.getpid()),
+                init_fn=_follow_parent,
                 **options,
                 **_OPTIONS,
             )

@@ -58,7 +58,7 @@ class DQN(OffPolicy):
         for group in layout.groups:
             one_choice(group, type(self).__name__)
         pairs = zip(layout.groups, self._encoders(layout, make_encoder), strict=True)
-        return [GraphQ(layout, group=g.name, encoder=e).policy(self.eps_init) for g, e in pairs]
+        return [GraphQ(layout, group=g.name, encoder=e).policy() for g, e in pairs]
 
     def _learner(self, layout: Layout, make_encoder: MakeEncoder, device: torch.device) -> Learner:
         return QLearner(self, layout, make_encoder, device)
@@ -73,8 +73,9 @@ class DQN(OffPolicy):
 class VDN(DQN):
     """Team Q-learning for one group: the team's value is the sum of its agents'.
 
-    The team earns the root reward, or else the sum of its agents' rewards. The arguments are
-    those of :class:`DQN`.
+    The team earns the root reward, or else the sum of its agents' rewards. An agent that
+    is truncated leaves the team, as one that terminates does. The arguments are those of
+    :class:`DQN`.
     """
 
     name = "vdn"
@@ -120,8 +121,11 @@ class QLearner(OffPolicyLearner):
         self, config: DQN, layout: Layout, make_encoder: MakeEncoder, device: torch.device
     ) -> None:
         super().__init__()
-        self._actors = config._networks(layout, make_encoder)
-        self.policy = self.explorer = config._policy(self._actors).to(device)
+        greedy = config._networks(layout, make_encoder)
+        self._actors = [actor.q.policy(config.eps_init) for actor in greedy]
+        self.policy, self.explorer = (
+            config._policy(own).to(device) for own in (greedy, self._actors)
+        )
         losses = [
             config._loss(actor.q, layout, group, make_encoder)
             for actor, group in zip(self._actors, layout.groups, strict=True)

@@ -127,6 +127,8 @@ def evaluate(
         greedy: take the most likely action instead of sampling.
         num_envs: the most episodes to play at once.
     """
+    if not callable(policy):
+        raise TypeError(f"Expected a policy, such as run.policy; got a {type(policy).__name__}.")
     if episodes < 1:
         raise ValueError(f"episodes must be positive, got {episodes}.")
     count = min(episodes, num_envs)

@@ -12,7 +12,7 @@ from typing import Any
 from torchrl.envs import EnvBase
 
 from graphrl.data.files import malformed, read_file, write_file
-from graphrl.data.layout import Layout
+from graphrl.data.layout import Layout, leaves
 from graphrl.data.spec_json import dump_layout
 from graphrl.training.algorithm import Learner
 from graphrl.training.evaluation import evaluate
@@ -55,13 +55,16 @@ class Keeper:
             return
         header, tensors = read_file(path, "checkpoint")
         with malformed(path):
-            changed = {
-                k: header["config"][k] for k in _MUST_AGREE if header["config"][k] != self.config[k]
-            }
-        for key, before in changed.items():
-            raise ValueError(
-                f"The run has {key}={before}, so it cannot go on with {self.config[key]}."
+            before, now = (
+                dict(leaves({k: c[k] for k in _MUST_AGREE}))
+                for c in (header["config"], self.config)
             )
+        for key in sorted(before.keys() | now.keys()):
+            if before.get(key) != now.get(key):
+                raise ValueError(
+                    f"The run has {'.'.join(key)}={before.get(key)}, so it cannot go on with "
+                    f"{now.get(key)}."
+                )
         load_weights(self.learner, within("learner", tensors))
         with malformed(path):
             restore(self.learner, header["replay"], tensors)
@@ -105,7 +108,9 @@ class Keeper:
         self._best, self._best_frames = copy.deepcopy(self.learner.policy.state_dict()), self.frames
 
     def save(self) -> None:
-        if self._best_return is None:  # until a validation, the latest are the best we know of
+        if self._best_frames < self.frames and not self.config["validations"]:
+            self._best_return = None
+        if self._best_return is None:  # without a validation, the latest are the best we know of
             self._keep_best()
         if self.folder is None:
             return

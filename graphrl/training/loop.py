@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -76,6 +77,10 @@ def train(
         raise ValueError(
             "frames and validation_episodes must be positive, and validations and seed not "
             f"negative; got {frames}, {validation_episodes}, {validations} and {seed}."
+        )
+    if frames < getattr(algorithm, "warmup_frames", 0):
+        warnings.warn(
+            f"Nothing will be learned: {frames} frames end within warmup_frames.", stacklevel=2
         )
     folder, device = None if out is None else Path(out), _available(device)
     check_logger(logger, folder)

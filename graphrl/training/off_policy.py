@@ -55,7 +55,7 @@ class OffPolicyLearner(Learner):
             sampler=_prioritized(config.buffer_size) if config.prioritized else RandomSampler(),
             batch_size=config.minibatch_size,
             # The prioritized sampler would otherwise draw from NumPy's global state.
-            generator=torch.default_generator if device.type == "cpu" else None,
+            generator=torch.default_generator if config.prioritized else None,
         )
 
     @abc.abstractmethod
@@ -119,7 +119,7 @@ class OffPolicyLearner(Learner):
         self.buffer.update_priority(index, self._priorities[index])
 
     def replay_state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        state = self.buffer.storage.state_dict()
+        state = self.buffer.storage._state()
         header = {"storage": state["header"], "writer": self.buffer.writer.state_dict()}
         return header, state["tensors"] | {"priorities": self._priorities[: len(self.buffer)]}
 
@@ -144,7 +144,7 @@ def bind(loss: Any, group: Group, gamma: float, *names: str) -> Any:
 
 def _prioritized(size: int) -> PrioritizedSampler:
     try:
-        return PrioritizedSampler(size, alpha=0.6, beta=0.4)
+        return PrioritizedSampler(size, alpha=0.6, beta=0.4, device="cpu")
     except (ImportError, NameError, RuntimeError, TypeError) as error:
         raise ImportError(
             f"Prioritized replay needs TorchRL's compiled part, which does not load with torch "

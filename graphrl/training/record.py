@@ -17,7 +17,7 @@ from graphrl.modules.encoder import GraphEncoder
 from graphrl.training.algorithm import Algorithm
 from graphrl.training.folder import Metrics
 from graphrl.training.runs import CUSTOM, EncoderChoice, dump_algorithm
-from graphrl.training.settings import require_known
+from graphrl.training.settings import checked, require_known
 
 
 def describe(
@@ -34,7 +34,9 @@ def describe(
     return {
         "env": name,
         "env_args": arguments,
-        "validation_args": changed,
+        "validation_args": changed
+        if validation in (None, env) or other_name == name is not None
+        else CUSTOM,
         "algorithm": dump_algorithm(algorithm),
         "encoder": CUSTOM if settings is None else settings,
     }
@@ -43,8 +45,11 @@ def describe(
 def _describe_env(make_env: Callable[..., Any]) -> tuple[str | None, dict[str, Any]]:
     """``"module:Class"`` and its arguments, if these are enough to make the env again."""
     given: Mapping[str, Any] = {}
-    if isinstance(make_env, functools.partial) and not make_env.args:
-        given, make_env = make_env.keywords, make_env.func
+    if isinstance(make_env, functools.partial):
+        names = list(parameters_of(make_env).values())[: len(make_env.args)]
+        if all(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in names):
+            given = {p.name: value for p, value in zip(names, make_env.args, strict=False)}
+            given, make_env = {**given, **make_env.keywords}, make_env.func
     name = getattr(make_env, "__qualname__", "")
     packages = getattr(make_env, "__module__", "").split(".")
     for depth in range(1, len(packages) + 1):  # the shortest path is the public one
@@ -63,8 +68,10 @@ def _with_defaults(target: Callable[..., Any], given: Mapping[str, Any]) -> dict
         if isinstance(parameter.default, int | float | str | tuple) and name != "num_envs"
     }
     try:
-        return json.loads(json.dumps(defaults | dict(given)))
-    except TypeError:
+        plain: dict[str, Any] = json.loads(json.dumps(arguments := defaults | dict(given)))
+        # A tuple or an int key may not come back as it was, and the env would silently differ.
+        return plain if plain == arguments or checked(target, plain, "") == arguments else None
+    except (TypeError, ValueError):
         return None
 
 

@@ -42,9 +42,9 @@ class Run:
         path: the run folder, if there is one.
     """
 
-    policy: TensorDictModuleBase
+    policy: TensorDictModuleBase = dataclasses.field(repr=False)
     config: dict[str, Any]
-    metrics: Metrics
+    metrics: Metrics = dataclasses.field(repr=False)
     frames: int
     path: Path | None
 

@@ -31,6 +31,8 @@ def checked(target: Callable[..., Any], given: Any, section: str) -> dict[str, A
     for name, value in given.items():
         if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
             require_known(name, parameters, f"{section} key".strip())
+        if name in parameters and isinstance(parameters[name].default, tuple):
+            value = _as_tuples(value)  # YAML has only lists
         try:
             out[name] = _convert(value, hints.get(name))
         except TypeError:
@@ -40,6 +42,10 @@ def checked(target: Callable[..., Any], given: Any, section: str) -> dict[str, A
             wanted = str(expected).replace("typing.Literal", "one of ")
             raise ValueError(f"{key} must be {wanted}, got {value!r}.") from None
     return out
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 
 def _convert(value: Any, hint: Any) -> Any:

@@ -24,7 +24,9 @@ def deferred_signals() -> Iterator[list[int]]:
         received.append(number)
 
     main = threading.current_thread() is threading.main_thread()
-    before = {n: signal.signal(n, note) for n in (signal.SIGINT, signal.SIGTERM) if main}
+    # What the host program ignores, as nohup-like launchers do, stays ignored.
+    numbers = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) != signal.SIG_IGN]
+    before = {number: signal.signal(number, note) for number in numbers if main}
     try:
         yield received
     finally:

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 from PIL import Image
@@ -127,6 +128,24 @@ def test_resuming_imports_nothing_without_consent(cli, tmp_path):
 
 
 def test_a_default_run_prints_only_its_own_lines(tmp_path):
-    command = [sys.executable, "-m", "graphrl", "train", "max_cut", *QUICK, "workers=1"]
+    command = [sys.executable, "-m", "graphrl", "train", "vertex_cover", *QUICK, "workers=1"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert (done.stderr.strip(), done.stdout.split()[:2]) == ("", ["frames", "seconds"])
+
+
+def test_a_tuple_reaches_the_env_as_a_tuple_or_the_run_does_not_name_it(cli, tmp_path):
+    (tmp_path / "goal.py").write_text(
+        "from tests.puzzles import PickNode\n"
+        "class Goal(PickNode):\n"
+        "    def __init__(self, goal=(0, (1, 2)), other=None):\n"
+        "        super().__init__()\n"
+        "        self.score = lambda node: goal == (0, (1, 2))\n"
+    )
+    cli("train", "swarm", *QUICK, "env=goal:Goal", "env_args={}", "validation_args={}")
+    assert json.loads(cli("eval", "runs/swarm", "--trust", "--json"))["policy"]["return"] == 1
+    goal = sys.modules["goal"].Goal
+    for env, name in ((partial(goal, (3, 4)), "goal:Goal"), (partial(goal, other=(3, 4)), None)):
+        assert (
+            gr.train(env, gr.PPO(frames_per_batch=16), frames=16, validations=0).config["env"]
+            == name
+        )

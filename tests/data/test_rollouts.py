@@ -161,3 +161,10 @@ def test_a_users_own_agent_vectors_become_maps():
 def test_a_step_without_agents_is_an_item():
     env = cast([seen({}), seen({"a": 1}), seen({})])
     assert collated(gr.RolloutDataset(env.rollout(2), env)).agents_graph.tolist() == [1]
+
+
+def test_a_return_stops_at_a_seam_where_the_graph_stays_the_same(tmp_path):
+    env = cast([seen({"a": 0})] * 4, [gr.Outcome({"a": 1}, t == 2) for t in range(3)])
+    for length in (2, 3):
+        gr.save_rollout(tmp_path / "f", env.rollout(length), env, append=True)
+    assert collated(gr.RolloutDataset(tmp_path / "f")).agents_returns.tolist() == [2, 1, 3, 2, 1]

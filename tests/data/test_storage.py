@@ -212,3 +212,25 @@ def test_an_interrupted_save_leaves_the_previous_one(tmp_path, monkeypatch):
     assert counts(storage[:]) == [3]
     with pytest.raises(ValueError, match="max_size 3"):
         gr.GraphStorage(4).loads(tmp_path)
+
+
+def test_a_state_dict_outlasts_later_writes():
+    buffer = buffer_of(10)
+    buffer.extend(steps := pack(transitions([9] * 10)))
+    state = buffer.storage.state_dict()
+    for _ in range(30):
+        buffer.extend(pack(transitions([9])))
+        later, later_steps = buffer.storage.state_dict(), as_lists(buffer[:])
+        buffer.extend(pack(transitions([9])))
+        (other := gr.GraphStorage(10)).load_state_dict(later)
+        assert as_lists(other[:]) == later_steps
+    buffer.storage.load_state_dict(state)
+    assert as_lists(buffer[:]) == as_lists(steps)
+
+
+@pytest.mark.parametrize("forms", [(pack, lambda s: s), (lambda s: s, pack)])
+def test_packed_and_unpacked_steps_with_context_mix(forms):
+    buffer, steps = buffer_of(4), transitions([3, 5, 1, 4])
+    buffer.extend(forms[0](steps[:2]))
+    buffer.extend(forms[1](steps[2:]))
+    assert as_lists(pack(buffer[:])) == as_lists(steps)

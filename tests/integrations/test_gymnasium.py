@@ -177,3 +177,20 @@ def test_a_gymnasium_env_is_learned():
         )
 
     assert puzzles.score(make_env, gr.PPO(frames_per_batch=256, lr=0.01), 768) > 0.9
+
+
+def test_nested_masks_and_open_bounds_give_legal_random_actions():
+    actions = spaces.Tuple(
+        [spaces.Discrete(2), spaces.MultiDiscrete([2, 3]), spaces.Box(0, np.inf, (2,))]
+    )
+    mask = np.array([0, 1]), (np.array([1, 0]), np.array([0, 0, 1])), None
+    graph = spaces.GraphInstance(np.zeros((4, 2)), None, None)
+    inner = Fixed(graph, {"action_mask": mask}, action_space=actions)
+    gr.from_gymnasium(inner).rollout(10)
+    assert {(a, *b, bool(np.isfinite(c).all())) for a, b, c in inner.taken} == {(1, 0, 2, True)}
+
+
+def test_one_env_behind_several_wrappers_is_refused():
+    shared = Sampled()
+    with pytest.raises(ValueError, match="the wrapped one too"):
+        gr.vectorize(lambda: gr.from_gymnasium(shared), 2)

@@ -1,3 +1,4 @@
+import networkx as nx
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -128,3 +129,8 @@ def test_a_bad_graph_is_refused(arguments, message):
 def test_a_spread_policy_fits_more_agents():
     steps = simple_spread(5).rollout(2, gr.GraphActor(simple_spread(3)))
     assert steps[0]["graph", "edge_attr"].shape == (20, 3)
+
+
+def test_networkx_edges_are_a_fixed_list():
+    env = gr.from_pettingzoo(Relay(), nx.path_graph("ab").edges, undirected=True)
+    assert env.reset()["graph", "edge_index"].tolist() == [[1, 2], [2, 1]]

@@ -80,3 +80,8 @@ for package, module in [
     assert out == [
         f"'.[{e}]'" for e in ("gymnasium", "pettingzoo", "vmas", "sumo", "flower", "plot")
     ]
+
+
+def test_an_envs_own_slots_are_not_replaced():
+    with pytest.raises(ValueError, match="would replace"):
+        navigation().append_transform(gr.ProximityGraph()).reset()

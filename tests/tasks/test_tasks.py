@@ -101,3 +101,8 @@ def test_three_packets_queue_for_one_shortest_path(monkeypatch):
     result = gr.evaluate(Routing.baseline, Routing, episodes=1)
     assert result.agent_returns == {"agents": [-2, -3, -4]}
     assert result.extras == {"delay": [3], "delivered": [1]}
+
+
+@pytest.mark.parametrize("task", [Routing, Swarm])
+def test_a_baseline_is_a_policy_for_a_single_env_too(task):
+    assert task().rollout(500, task.baseline)[-1]["next", "terminated"]

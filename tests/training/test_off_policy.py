@@ -180,8 +180,14 @@ def test_a_saved_policy_acts_as_the_trained_one(algorithm, tmp_path):
     score = partial(gr.evaluate, env=Churn, episodes=4)
     assert score(gr.load_run(tmp_path).policy) == score(run.policy)
     steps = gr.vectorize(Churn, 4).rollout(4)
-    with set_exploration_type(ExplorationType.DETERMINISTIC):
+    # A Q policy is greedy without being asked.
+    with set_exploration_type(ExplorationType.DETERMINISTIC if algorithm is gr.SAC else None):
         actions = [
             p(steps.clone())["agents", "action"] for p in (run.policy, gr.load_run(tmp_path).policy)
         ]
     assert torch.equal(*actions)
+
+
+def test_a_run_that_ends_within_the_warmup_warns():
+    with pytest.warns(UserWarning, match="Nothing will be learned"):
+        gr.train(puzzles.PickNode, gr.DQN(frames_per_batch=16), frames=16, validations=0)

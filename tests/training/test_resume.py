@@ -12,7 +12,7 @@ from graphrl.data import files
 from graphrl.training import keeper
 from graphrl.training.state import capture, weights_of
 from tests.faulty import train
-from tests.puzzles import Aim
+from tests.puzzles import Aim, PickNode
 from tests.support import Churn, as_lists
 
 
@@ -79,6 +79,13 @@ def test_continuous_sac_resumes(tmp_path):
     for frames in (16, 32):
         run = gr.train(Aim, algorithm, frames=frames, validations=0, out=tmp_path, resume=True)
     assert [frames for frames, _ in run.metrics["train/alpha"]] == [16, 32]
+
+
+def test_the_best_weights_follow_the_validation_env(tmp_path):
+    train(tmp_path, frames=128, validations=1, validation=PickNode)
+    with pytest.raises(ValueError, match="validation_args=custom"):
+        train(tmp_path, resume=True)
+    assert train(tmp_path, frames=256, resume=True, validation=PickNode).frames == 256
 
 
 def test_a_full_disk_stops_the_run_and_rows_after_the_checkpoint_are_dropped(tmp_path, monkeypatch):

@@ -24,7 +24,7 @@ def start_method(request):
     assert not multiprocessing.active_children()
 
 
-@pytest.mark.parametrize("start_method", ["fork", "spawn"], indirect=True)
+@pytest.mark.parametrize("start_method", ["fork", "spawn", "forkserver"], indirect=True)
 def test_workers_with_their_own_seeds_act_on_the_new_weights(tmp_path):
     run = train(notes=tmp_path / "notes", workers=2)
     returns = [value for _, value in run.metrics["train/return"]]

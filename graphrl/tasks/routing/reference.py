@@ -5,9 +5,12 @@ from __future__ import annotations
 import torch
 from tensordict import TensorDictBase
 
+from graphrl.data.packing import pack_without_spec
 
-def shortest_path(step: TensorDictBase) -> TensorDictBase:
+
+def shortest_path(tensordict: TensorDictBase) -> TensorDictBase:
     """Take a link on a shortest path, spreading packets at random over equally short ones."""
+    step = pack_without_spec(tensordict).reshape(-1)
     hops = step["graph", "packet__hop__router"]
     action = torch.zeros_like(step["agents", "node"])
     graphs = zip(hops["edge_index"].to_list(), hops["edge_attr"].to_list(), strict=True)
@@ -16,4 +19,4 @@ def shortest_path(step: TensorDictBase) -> TensorDictBase:
             score = features[:, 0] + 0.5 * torch.rand(len(features))
             own = edges[0] == step["agents", "node"][number, :, None]
             action[number] = score.where(own, -torch.inf).argmax(1)
-    return step.set(("agents", "action"), action)
+    return tensordict.set(("agents", "action"), action.view_as(tensordict["agents", "node"]))
