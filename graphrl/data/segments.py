@@ -9,15 +9,26 @@ import torch
 from torch import Tensor
 
 
+def _count(end: int, device: torch.device) -> Tensor:
+    """``arange``, which NumPy fills faster."""
+    if device.type == "cpu":
+        return torch.from_numpy(np.arange(end, dtype=np.int64))
+    return torch.arange(end, device=device)
+
+
 class Segments:
     """A split of ``total`` rows into consecutive runs of the given lengths."""
 
     def __init__(self, lengths: Tensor) -> None:
         self.lengths = lengths
         self.count = lengths.shape[0]
-        self.ptr = lengths.new_zeros(self.count + 1)
-        torch.cumsum(lengths, 0, out=self.ptr[1:])
-        self.total = int(self.ptr[-1])
+        if lengths.is_cpu:  # several small torch calls would cost more than the work
+            ends = np.zeros(self.count + 1, np.int64)
+            lengths.numpy().cumsum(out=ends[1:])
+            self.ptr, self.total = torch.from_numpy(ends), int(ends[-1])
+        else:
+            self.ptr = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+            self.total = int(self.ptr[-1])
         self._last_rows: tuple[Tensor, Tensor] | None = None
 
     @classmethod
@@ -31,7 +42,7 @@ class Segments:
     def owner(self) -> Tensor:
         """The segment of each row, ``[total]``."""
         if self.lengths.is_cpu:
-            return self.spread(torch.arange(self.count))
+            return self.spread(_count(self.count, self.lengths.device))
         return torch.repeat_interleave(self.lengths, output_size=self.total)
 
     def spread(self, values: Tensor) -> Tensor:
@@ -54,7 +65,7 @@ class Segments:
         # The fields of one node or edge type usually share their starts.
         if self._last_rows is None or not torch.equal(self._last_rows[0], starts):
             rows = self.spread(starts - self.ptr[:-1])
-            rows += torch.arange(self.total, device=rows.device)
+            rows += _count(self.total, rows.device)
             self._last_rows = starts, rows
         return self._last_rows[1]
 

@@ -65,6 +65,9 @@ class Store:
         return Store(self.values.new_zeros(shape), self.offsets.new_zeros(2), self.dim)
 
     def lengths(self, index: Tensor) -> Tensor:
+        if index.is_cpu and index.ndim:
+            offsets, places = self.offsets.numpy(), index.numpy()
+            return torch.from_numpy(offsets[1:][places] - offsets[places])
         return self.offsets.take(index + 1) - self.offsets.take(index)
 
     def gather(self, index: Tensor, segments: Segments) -> Tensor:
