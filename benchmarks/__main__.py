@@ -1,6 +1,7 @@
 """Run the speed benchmarks, with one thread on each side. Keep the machine idle."""
 
 import argparse
+import os
 
 import torch
 
@@ -26,6 +27,7 @@ ON_GPU = ("batching", "encoder", "growth", "replay")
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"some of {', '.join(ALL)}")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the memory profiler is chatty
     torch.set_num_threads(1)
     for name in parser.parse_args().names or ALL:
         for device in ["cpu"] + ["cuda"] * (torch.cuda.is_available() and name in ON_GPU):

@@ -15,12 +15,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphrl.data.ragged import Ragged, parts
+from graphrl.data.ragged import Ragged, parts, wrap
 from graphrl.data.segments import Segments
 from graphrl.data.store import Store
 
-# A buffer is this much larger than its live rows, so a row moves five times in its life.
-_SLACK, _LEAST_SLACK, _MOST_SLACK = 1.2, 1.1, 1.25
+# A buffer is this much larger than its live rows, so a row moves seven times in its life.
+_SLACK, _LEAST_SLACK, _MOST_SLACK = 1.15, 1.08, 1.2
 _ELEMENTS_AT_ONCE = 2048
 
 
@@ -66,14 +66,13 @@ class Pool:
         values = self._values.narrow(self._dim, 0, self._rows)
         return Store(values, self._offsets[: self._count + 1], self._dim)
 
-    def read(self, slots: Tensor, *, copy: bool) -> tuple[Store, Tensor]:
-        """A store and the index of these slots into it. Later writes change neither."""
-        store, index = self._store(), self.refs.index_select(0, slots)
-        if copy:
-            places = torch.arange(index.numel(), device=index.device)
-            return store.select(index.reshape(-1)), places.view(index.shape)
+    def read(self, slots: Tensor, *, copy: bool) -> list[Ragged]:
+        """The elements of these slots, for each column of ``refs``. Later writes leave them alone."""
+        store, columns = self._store(), self.refs.index_select(0, slots).unbind(1)
+        if copy:  # in order, so that batching them needs no second gather
+            return [wrap(store.select(own.reshape(-1))).view(own.shape) for own in columns]
         self._lent.add(store)
-        return store, index
+        return [wrap(store, own.clone()) for own in columns]
 
     def add(self, elements: Ragged, recent: Tensor, length: int) -> Tensor:
         """Take in what the ``recent`` slots do not hold yet, and return what to put in ``refs``."""

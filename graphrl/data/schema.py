@@ -115,6 +115,9 @@ class Field(Values):
 
     def check_form(self, shape: tuple[int, ...], dtype: Any) -> None:
         rows = self.role != "context"
+        if rows and dtype is self.dtype and len(shape) == 2 == len(self.shape) + 1:
+            if shape[1 - self.dim] == self.shape[0]:  # the common case, kept fast
+                return
         if (shape[: self.dim] + shape[self.dim + rows :] != self.shape) or (
             len(shape) != len(self.shape) + rows
         ):

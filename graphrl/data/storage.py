@@ -15,7 +15,6 @@ from graphrl.data.columns import Columns, dump_columns, load_columns
 from graphrl.data.files import StrPath, malformed, read_file, write_file
 from graphrl.data.packing import pack_without_spec
 from graphrl.data.pool import Allocator, Pool
-from graphrl.data.ragged import wrap
 from graphrl.data.schema import Key
 
 _FILE = "steps.safetensors"
@@ -113,8 +112,7 @@ class GraphStorage(LazyStackStorage):
             if isinstance(leaf, list):
                 leaves[key] = copy.deepcopy(leaf)
         for keys, pool in self._pools.items():
-            store, index = pool.read(slots, copy=copy_rows)
-            leaves.update({key: wrap(store, index[:, i].clone()) for i, key in enumerate(keys)})
+            leaves.update(zip(keys, pool.read(slots, copy=copy_rows), strict=True))
         return Columns(len(slots), leaves, self._tails or {(): ()})
 
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:

@@ -134,7 +134,10 @@ def take(values: Tensor, dim: int, rows: Tensor) -> Tensor:
         if array.flags.c_contiguous:  # else NumPy would first copy it all
             return torch.from_numpy(array.take(index, dim))
         if dim == 1 and array.ndim == 2 and array[0].flags.c_contiguous:
-            return torch.from_numpy(np.array([line.take(index) for line in array]))
+            out = np.empty((len(array), len(index)), array.dtype)
+            for line, own in zip(array, out, strict=True):
+                line.take(index, out=own, mode="clip")  # the default mode would write twice
+            return torch.from_numpy(out)
     return values.index_select(dim, rows)
 
 

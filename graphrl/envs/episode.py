@@ -66,6 +66,8 @@ class Episode:
 
     def _decode(self, group: Group, actions: Mapping[Key, Any]) -> Any:
         rules = self._rules[group.name]
+        if group.name is None and not group.parts[0].path:
+            return rules.decode(group.parts[0], actions["action",])
         if group.name is None:
             return nest({p.path: rules.decode(p, actions["action", *p.path]) for p in group.parts})
         values = [(part, actions[group.name, "action", *part.path]) for part in group.parts]

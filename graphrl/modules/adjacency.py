@@ -58,7 +58,11 @@ class Adjacency:
 
 def _sort(ends: Tensor, others: Tensor, degree: Tensor) -> _Sorted:
     if (ends.diff() < 0).any():
-        others = others.take(ends.int().argsort(stable=True))  # int32 sorts in fewer passes
+        if ends.is_cpu and len(degree) <= 2**16:  # narrow keys sort in fewer passes
+            order = torch.from_numpy(ends.numpy().astype("uint16").argsort(kind="stable"))
+        else:
+            order = ends.int().argsort(stable=True)
+        others = others.take(order)
     return _Sorted(others, degree.cumsum(0) - degree)
 
 
