@@ -67,7 +67,7 @@ class Pool:
         return Store(values, self._offsets[: self._count + 1], self._dim)
 
     def read(self, slots: Tensor, *, copy: bool) -> list[Ragged]:
-        """The elements of these slots, for each column of ``refs``. Later writes leave them alone."""
+        """These slots, for each column of ``refs``. Later writes leave the result alone."""
         store, columns = self._store(), self.refs.index_select(0, slots).unbind(1)
         if copy:  # in order, so that batching them needs no second gather
             return [wrap(store.select(own.reshape(-1))).view(own.shape) for own in columns]

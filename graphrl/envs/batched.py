@@ -221,18 +221,16 @@ class BatchedGraphEnv(DeclaredEnv):
     def _local_edges(self, field: Field, edges: Tensor) -> Tensor:
         source, _, target = field.owner
         nodes = self._segments[source]
-        if edges.numel() and not 0 <= edges[0].amin() <= edges[0].amax() < nodes.total:
+        if edges.numel() and not 0 <= edges[0].min() <= edges[0].max() < nodes.total:
             raise ValueError(f"{field.label}: expected rows of the {nodes.total} nodes.")
         owner = nodes.owner.take(edges[0])
         if (owner.diff() < 0).any():
             owner, self._edge_order[field.owner] = owner.sort(stable=True)
             edges = edges[:, self._edge_order[field.owner]]
-        rows = self._segments[field.owner] = Segments.from_owner(owner, self.num_envs)
-        targets = self._segments[target]
-        ends = edges[1] - rows.spread(targets.ptr)
-        if len(ends) and not rows.all_within(ends, targets.lengths):
-            self._localize(field, edges[1], target, owner)  # raises, and names the node
-        return torch.stack([edges[0] - rows.spread(nodes.ptr), ends])
+        self._segments[field.owner] = Segments.from_owner(owner, self.num_envs)
+        edges[0] -= nodes.ptr.take(owner)
+        edges[1] = self._localize(field, edges[1], target, owner)
+        return edges
 
     def _localize(
         self, field: Field, rows: Tensor, node_type: str, owner: Tensor, used: Tensor | None = None
