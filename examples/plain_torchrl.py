@@ -20,7 +20,13 @@ def main(frames: int = 8192, frames_per_batch: int = 1024) -> list[float]:
     actor = gr.GraphActor(env, encoder=gr.GraphEncoder(spec, hidden=32, depth=2))
     critic = gr.GraphCritic(env, encoder=gr.GraphEncoder(spec, hidden=32, depth=2), pooling="sum")
 
-    collector = Collector(env, actor, frames_per_batch=frames_per_batch, total_frames=frames)
+    collector = Collector(
+        env,
+        actor,
+        frames_per_batch=frames_per_batch,
+        total_frames=frames,
+        auto_register_policy_transforms=False,
+    )
     buffer = ReplayBuffer(
         storage=LazyTensorStorage(frames_per_batch),
         sampler=SamplerWithoutReplacement(),
