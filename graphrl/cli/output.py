@@ -9,6 +9,8 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from graphrl.labels import printable
+
 
 def table(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> Table:
     out = Table(box=box.SIMPLE_HEAD)
@@ -24,4 +26,4 @@ def _cell(value: Any) -> Text:
     if isinstance(value, float):
         value = f"{value:.4g}" if abs(value) < 1000 else f"{value:.1f}".removesuffix(".0")
     # A name from a user's file is never markup or a terminal escape.
-    return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value)))
+    return Text(printable(value))

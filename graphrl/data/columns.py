@@ -14,6 +14,7 @@ from torch import Tensor
 
 from graphrl.data.ragged import Ragged, deduplicate, parts, wrap
 from graphrl.data.schema import Key
+from graphrl.data.stacks import as_ragged
 from graphrl.data.store import Store
 
 
@@ -121,9 +122,7 @@ def _other_form(leaf: Any) -> Tensor | None:
         uniform = leaf.ndim == 1 and not parts(leaf)[0].dim and len(leaf.lengths().unique()) == 1
         return torch.stack(leaf.to_list()) if uniform else None
     if isinstance(leaf, Tensor) and leaf.ndim > 1:
-        return wrap(
-            Store.from_lengths(leaf.flatten(0, 1), torch.full((len(leaf),), leaf.shape[1]), 0)
-        )
+        return as_ragged(leaf, 1, 0)
     return None
 
 

@@ -129,9 +129,7 @@ class Field(Values):
                 f"{self.label}: expected shape [{', '.join(expected)}], got {list(shape)}."
                 + (" Transpose a list of pairs." if flipped else "")
             )
-        if dtype is not self.dtype and dtype != (
-            self.row.dtype if isinstance(dtype, torch.dtype) else self.dtype
-        ):
+        if dtype != (self.row.dtype if isinstance(dtype, torch.dtype) else self.dtype):
             raise ValueError(f"{self.label}: expected dtype {self.dtype}, got {dtype}.")
 
 
@@ -193,8 +191,8 @@ class Schema:
                 if source == target:
                     _check_nodes(field, array, 0, counts[source])
                 else:
-                    _check_nodes(field, array[0], 0, counts[source], f"source {source!r} ")
-                    _check_nodes(field, array[1], 0, counts[target], f"target {target!r} ")
+                    _check_nodes(field, array[0], 0, counts[source], "source")
+                    _check_nodes(field, array[1], 0, counts[target], "target")
         return counts
 
 
@@ -202,7 +200,8 @@ def _check_nodes(field: Field, nodes: np.ndarray, low: int, count: int, end: str
     # As an unsigned number, a negative one is huge.
     if np.count_nonzero((nodes - low if low else nodes).view(np.uint64) >= count - low):
         found = nodes[(nodes < low) | (nodes >= count)][0]
+        kind = f"{end} {field.owner[0 if end == 'source' else 2]!r} " if end else ""
         raise ValueError(
-            f"{field.label}: expected rows of this graph's {count} {end}nodes"
+            f"{field.label}: expected rows of this graph's {count} {kind}nodes"
             f"{', or -1' if low else ''}, got {found}."
         )

@@ -100,7 +100,9 @@ class Blocks:
         if not any(self.ndims) and Ragged not in set(map(type, values)):
             flat: Tensor = Ragged.from_list(values, dim)
         else:
-            flat = torch.cat([_packed(v, n, dim) for v, n in zip(values, self.ndims, strict=True)])
+            flat = torch.cat(
+                [as_ragged(v, n, dim) for v, n in zip(values, self.ndims, strict=True)]
+            )
         return self._arrange(flat)  # type: ignore[return-value]
 
     def column(self, field: Field) -> Tensor:
@@ -140,7 +142,8 @@ def _one_batch_axis(value: Tensor, ndim: int) -> Tensor:
     return value.reshape(value.shape[:ndim].numel(), *value.shape[ndim:])
 
 
-def _packed(value: Tensor, ndim: int, dim: int) -> Tensor:
+def as_ragged(value: Tensor, ndim: int, dim: int) -> Tensor:
+    """A plain or packed entry with ``ndim`` batch axes, as a flat ``Ragged``."""
     if isinstance(value, Ragged):
         return value.reshape(value.shape.numel())
     steps = _one_batch_axis(value.detach(), ndim)

@@ -28,7 +28,6 @@ def check_env(
         max_steps: how long an episode may run.
     """
     made: Any = env() if callable(env) and not isinstance(env, EnvBase) else env
-    Layout.of(made)
     for seed in range(episodes):
         first = _episode(made, seed, max_steps)
         if seed == 0:

@@ -116,8 +116,9 @@ class ProximityGraph(Transform):
         for (source, columns), (target, rows_) in product(spans.items(), repeat=2):
             own, name = near[:, rows_, columns], f"{source}__near__{target}"
             env, end, begin = own.nonzero(as_tuple=True)
-            put((name, "edge_index"), torch.stack([begin, end]), own.sum((1, 2)), 1)
-            put((name, "edge_attr"), table[:, rows_, columns][env, end, begin], own.sum((1, 2)))
+            counts = own.sum((1, 2))
+            put((name, "edge_index"), torch.stack([begin, end]), counts, 1)
+            put((name, "edge_attr"), table[:, rows_, columns][env, end, begin], counts)
         return td
 
     def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:

@@ -58,7 +58,7 @@ class GraphQ(TensorDictModuleBase):
     ) -> None:
         super().__init__()
         layout = Layout.of(env)
-        self._group = own = layout.group(group)
+        own = layout.group(group)
         part = one_choice(own, "GraphQ")
         self.trunk = Trunk(layout, own, encoder)
         self.head = Head(self.trunk, part)

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import networkx as nx
+
 MAX_BYTES = 2**30
 MAX_COUNT = 10**7
 
@@ -126,9 +128,15 @@ def read_words(path: Path) -> list[Line]:
     return split_words(split_lines(path, decode(path, read_bytes(path))))
 
 
-def first_label(header: Line, edges: list[Any], nodes: int) -> int:
-    """Nodes count from 1, unless a node 0 appears."""
+def numbered_graph(header: Line, nodes: int, claimed: int, edges: list[Any]) -> nx.Graph:
+    """The graph under a header with its counts. Nodes count from 1, unless a node 0 appears."""
     used = {end for edge in edges for end in edge[:2]}
     if 0 in used and nodes in used:
         raise header.error(f"the header says {nodes} nodes, but both 0 and {nodes} appear.")
-    return int(0 not in used)
+    first = int(0 not in used)
+    graph = nx.empty_graph(range(first, first + nodes))
+    graph.add_edges_from(edges)
+    # Where edges are listed both ways, a header may count the lines or the edges.
+    if claimed not in (len(edges), graph.number_of_edges()):
+        raise header.error(f"the header says {claimed} edges, but the file has {len(edges)}.")
+    return graph

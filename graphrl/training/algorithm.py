@@ -75,6 +75,16 @@ class Algorithm(abc.ABC):
     def _policy(self, networks: Sequence[Any]) -> TensorDictModuleBase:
         return networks[0] if len(networks) == 1 else Together(*networks)
 
+    def _per_group(
+        self, kind: Any, layout: Layout, make_encoder: MakeEncoder, **options: Any
+    ) -> list[Any]:
+        """A network of this ``kind`` for each group."""
+        pairs = zip(layout.groups, self._encoders(layout, make_encoder), strict=True)
+        return [kind(layout, group=group.name, encoder=own, **options) for group, own in pairs]
+
+    def _anneal(self, optimizer: torch.optim.Optimizer, progress: float) -> None:
+        optimizer.param_groups[0]["lr"] = self.lr * (1 - progress * self.anneal_lr)
+
     def _encoders(self, layout: Layout, make_encoder: MakeEncoder) -> list[nn.Module]:
         if self.shared_groups:
             return [make_encoder()] * len(layout.groups)

@@ -57,8 +57,7 @@ class DQN(OffPolicy):
     def _networks(self, layout: Layout, make_encoder: MakeEncoder) -> list[Any]:
         for group in layout.groups:
             one_choice(group, type(self).__name__)
-        pairs = zip(layout.groups, self._encoders(layout, make_encoder), strict=True)
-        return [GraphQ(layout, group=g.name, encoder=e).policy() for g, e in pairs]
+        return [q.policy() for q in self._per_group(GraphQ, layout, make_encoder)]
 
     def _learner(self, layout: Layout, make_encoder: MakeEncoder, device: torch.device) -> Learner:
         return QLearner(self, layout, make_encoder, device)

@@ -81,7 +81,7 @@ class OffPolicyLearner(Learner):
 
     def update(self, batch: TensorDictBase, progress: float) -> dict[str, float]:
         config, stats = self.config, Averages()
-        self.optimizer.param_groups[0]["lr"] = config.lr * (1 - progress * config.anneal_lr)
+        config._anneal(self.optimizer, progress)
         index = self.buffer.extend(self._transitions(batch))
         if config.prioritized:
             self._prioritize(index, self._priorities.max().expand(len(index)))
@@ -135,9 +135,7 @@ def bind(loss: Any, group: Group, gamma: float, *names: str) -> Any:
     names = (*names, "action", "reward", "done", "terminated")
     loss.set_keys(**{name: group.key(name) for name in names})
     loss.make_value_estimator(ValueEstimators.TD0, gamma=gamma)
-    loss.value_estimator.set_keys(
-        **{**vars(loss.value_estimator.tensor_keys), STEPS: group.key(STEPS)}
-    )
+    loss.value_estimator.set_keys(**{STEPS: group.key(STEPS)})
     loss.loss_mask_key = None if group.name is None else group.key("mask")
     return loss
 

@@ -76,12 +76,7 @@ class PPO(Algorithm):
         require_range(self, 0, math.inf, "entropy_coeff", "critic_coeff")
 
     def _networks(self, layout: Layout, make_encoder: MakeEncoder) -> list[Any]:
-        return [
-            GraphActor(layout, group=group.name, encoder=encoder, memory=self.memory)
-            for group, encoder in zip(
-                layout.groups, self._encoders(layout, make_encoder), strict=True
-            )
-        ]
+        return self._per_group(GraphActor, layout, make_encoder, memory=self.memory)
 
     def _learner(self, layout: Layout, make_encoder: MakeEncoder, device: torch.device) -> Learner:
         return PPOLearner(self, layout, make_encoder, device)
@@ -109,7 +104,7 @@ class PPOLearner(Learner):
 
     def update(self, batch: TensorDictBase, progress: float) -> dict[str, float]:
         config, stats = self.config, Averages()
-        self.optimizer.param_groups[0]["lr"] = config.lr * (1 - progress * config.anneal_lr)
+        config._anneal(self.optimizer, progress)
         batch = batch.copy()
         for group in self.groups:
             group.estimate(batch)

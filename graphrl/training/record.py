@@ -29,14 +29,13 @@ def describe(
     """These arguments of ``train`` as the sections of a config."""
     name, arguments = _describe_env(env)
     other_name, others = _describe_env(validation or env)
-    changed = {k: v for k, v in others.items() if other_name == name and v != arguments.get(k)}
+    same_class = validation in (None, env) or (name is not None and other_name == name)
+    changed = {key: value for key, value in others.items() if value != arguments.get(key)}
     settings = None if callable(encoder) else _with_defaults(GraphEncoder, encoder or {})
     return {
         "env": name,
         "env_args": arguments,
-        "validation_args": changed
-        if validation in (None, env) or other_name == name is not None
-        else CUSTOM,
+        "validation_args": changed if same_class else CUSTOM,
         "algorithm": dump_algorithm(algorithm),
         "encoder": CUSTOM if settings is None else settings,
     }

@@ -47,8 +47,7 @@ class SAC(OffPolicy):
         for group in layout.groups:
             if not _continuous(group):
                 one_choice(group, "SAC takes continuous tensors, or else")
-        pairs = zip(layout.groups, self._encoders(layout, make_encoder), strict=True)
-        return [GraphActor(layout, group=g.name, encoder=encoder) for g, encoder in pairs]
+        return self._per_group(GraphActor, layout, make_encoder)
 
     def _learner(self, layout: Layout, make_encoder: MakeEncoder, device: torch.device) -> Learner:
         return SACLearner(self, layout, make_encoder, device)

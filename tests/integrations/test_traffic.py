@@ -22,7 +22,7 @@ def delay(policy=Traffic.baseline, **settings):
 
 
 def test_the_fixed_plans_delay_equals_that_of_sumo_itself():
-    net, routes, begin, _ = resco("cologne8")
+    net, routes, begin = resco("cologne8")
     with closing(Traffic(seconds=300, fixed_time=True)) as env:
         env.set_seed(0)
         seed = env.rng.integers(2**31)

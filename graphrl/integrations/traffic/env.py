@@ -54,7 +54,7 @@ class Traffic(GraphEnv):
     ) -> None:
         start = 0
         if net is None and routes is None:
-            net, routes, start, _ = scenarios.resco(scenario)
+            net, routes, start = scenarios.resco(scenario)
         if net is None or routes is None or seconds < STEP:
             raise ValueError(f"Pass net and routes together, and at least {STEP} seconds.")
         for file in (net, *str(routes).split(",")):

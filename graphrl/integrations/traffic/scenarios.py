@@ -15,8 +15,8 @@ with needs("sumo"):
     import sumolib
 
 
-def resco(name: str) -> tuple[str, str, int, int]:
-    """The net, routes, begin and end of a scenario, whose licence keeps it out of this package."""
+def resco(name: str) -> tuple[str, str, int]:
+    """The net, routes and start of a scenario, whose licence keeps it out of this package."""
     with needs("sumo"):  # found without importing it, which needs SUMO_HOME
         package = importlib.util.find_spec("sumo_rl")
         if package is None:
@@ -27,7 +27,7 @@ def resco(name: str) -> tuple[str, str, int, int]:
         raise ValueError(f"scenario must be one of {list(known)}, got {name!r}.")
     value = {entry.tag: entry.get("value", "") for entry in ElementTree.parse(known[name]).iter()}
     net, routes = (str(known[name].parent / value[key]) for key in ("net-file", "route-files"))
-    return net, routes, int(value["begin"]), int(value["end"])
+    return net, routes, int(value["begin"])
 
 
 @cache

@@ -71,8 +71,9 @@ class MaxCut(BatchedGraphEnv):
             self._side[number, : len(side)], self._left[number] = side, 2 * len(side)
             self._cut[number] = self._best[number] = weight[side[ends[0]] != side[ends[1]]].sum()
         self._best_side[which], self._age[which] = self._side[which], torch.inf
-        order = torch.cat(edges, 1)[1].argsort(stable=True)
-        self._edges, self._weights = torch.cat(edges, 1)[:, order], torch.cat(weights)[order]
+        every = torch.cat(edges, 1)
+        order = every[1].argsort(stable=True)
+        self._edges, self._weights = every[:, order], torch.cat(weights)[order]
 
         self._real = self._side != 0
         self._size = self._real.sum(1)

@@ -7,7 +7,7 @@ from pathlib import Path
 import networkx as nx
 import numpy as np
 
-from graphrl.tasks.text import first_label, read_words
+from graphrl.tasks.text import numbered_graph, read_words
 
 
 def generate(rng: np.random.Generator, nodes: int) -> tuple[np.ndarray, np.ndarray]:
@@ -47,10 +47,5 @@ def read(path: Path) -> nx.Graph:
         if (u, v) in weights or weights.get((v, u), weight) != weight:
             raise line.error(f"the edge {u} {v} was listed before. Give it once, with its weight.")
         weights[u, v] = weight
-    first = first_label(header, list(weights), nodes)
-    graph = nx.empty_graph(range(first, first + nodes))
-    graph.add_weighted_edges_from((*edge, weight) for edge, weight in weights.items())
-    # Where edges are listed both ways, a header may count the lines or the edges.
-    if claimed not in (len(body), graph.number_of_edges()):
-        raise header.error(f"the header says {claimed} edges, but the file has {len(body)}.")
-    return graph
+    edges = [(*ends, {"weight": weight}) for ends, weight in weights.items()]
+    return numbered_graph(header, nodes, claimed, edges)

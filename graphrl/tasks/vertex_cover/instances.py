@@ -67,13 +67,7 @@ def _dimacs(lines: list[Line]) -> nx.Graph:
             raise line.error(f"expected 'e U V', got {' '.join(line.fields)!r:.80}.")
         line.expect("'e U V'", 3, 4)
         edges.append((line.integer(1, "a node", 0, nodes), line.integer(2, "a node", 0, nodes)))
-    first = text.first_label(header, edges, nodes)
-    graph = nx.empty_graph(range(first, first + nodes))
-    graph.add_edges_from(edges)
-    # Where edges are listed both ways, a header may count the lines or the edges.
-    if claimed not in (len(edges), graph.number_of_edges()):
-        raise header.error(f"the header says {claimed} edges, but the file has {len(edges)}.")
-    return graph
+    return text.numbered_graph(header, nodes, claimed, edges)
 
 
 def _edge_list(lines: list[Line]) -> nx.Graph:
