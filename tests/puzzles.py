@@ -82,6 +82,13 @@ class Mixed(OneShot):
         return (self.x[action["node"]] + box + 2 * action["go"][0] - 1) / 3
 
 
+class Levers(OneShot):
+    action = {"one": Bounded(-1, 1, (1,)), "two": Bounded(-1, 1, (2, 1))}
+
+    def score(self, action):
+        return 1 - abs(action["one"][0] - 0.5) - np.abs(action["two"] + 0.5).mean()
+
+
 class Patience(gr.GraphEnv):
     """A marked node pays 0.2 and ends the episode. Three plain ones in a row pay 1."""
 

@@ -35,6 +35,10 @@ def test_independent_critics_learn_through_births_and_deaths():
     assert score(puzzles.Visitors, algorithm, 2000) > 0.95
 
 
+def test_unlike_groups_learn_with_an_encoder_each():
+    assert score(puzzles.Doors, ppo(shared_groups=False), 3000) > 0.85
+
+
 def test_a_neighbours_signal_is_learned_only_with_edges():
     assert score(puzzles.Whisper, ppo(), 1500) > 0.95
     assert score(partial(puzzles.Whisper, edges=False), ppo(), 1500) < 0.15
