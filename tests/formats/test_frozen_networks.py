@@ -1,0 +1,77 @@
+"""Networks that a release trained or saved give the outputs that it recorded."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import graphrl as gr
+from tests.formats import cases
+from tests.formats.envs import Everything
+from tests.support import as_lists
+
+V1 = Path(__file__).with_name("v1")
+pytestmark = pytest.mark.filterwarnings("ignore:.*edge_dim")
+
+
+def flat(leaf):
+    return leaf.concat() if isinstance(leaf, gr.Ragged) else leaf
+
+
+def assert_plays_as_recorded(module, make_env, path):
+    recorded = gr.load_rollout(path).steps
+    played, _ = cases.greedy_rollout(module, make_env, recorded)
+    keys = list(recorded.keys(True, True))
+    if isinstance(module, gr.GraphCritic):  # the actions beside it were random
+        keys = module.in_keys + module.out_keys
+    elif make_env in (cases.HalfOpen, cases.EveryPart):  # version 1 had a wrong density at a bound
+        keys.remove("action_log_prob")
+    expected, found = ({key: flat(steps[key]) for key in keys} for steps in (recorded, played))
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", cases.RUNS)
+def test_a_run_acts_as_it_did_before_and_after_it_is_resumed(name, tmp_path):
+    env, algorithm, encoder = cases.RUNS[name]
+    folder = shutil.copytree(V1 / "runs" / name, tmp_path / name)
+    code = encoder if name in ("layer_class", "layer_function", "own_encoder") else None
+    for checkpoint in ("best", "last"):
+        policy = gr.load_run(folder, checkpoint=checkpoint, encoder=code).policy
+        assert_plays_as_recorded(policy, env, folder / "greedy.safetensors")
+
+    settings = {"num_envs": 2, "validations": 0, "encoder": encoder, "out": folder, "resume": True}
+    untrained = gr.train(env, algorithm, frames=8, **settings)
+    assert_plays_as_recorded(untrained.policy, env, folder / "greedy.safetensors")
+
+    run = gr.train(env, algorithm, frames=16, **settings)
+    assert [frames for frames, _ in run.metrics["seconds"]] == [8, 16]
+    assert [frames for frames, _ in run.metrics["train/grad_norm"]] == [16]
+    loaded = gr.load_run(folder, encoder=code).policy
+    torch.testing.assert_close(loaded.state_dict(), run.policy.state_dict())
+
+
+@pytest.mark.parametrize("name", cases.MODULES)
+def test_a_state_dict_gives_the_same_outputs_also_when_saved_again(name):
+    env, make = cases.MODULES[name]
+    first, second = make(env()), make(env())
+    first.load_state_dict(torch.load(V1 / "modules" / f"{name}.pt"))
+    second.load_state_dict(first.state_dict())
+    for module in (first, second):
+        assert_plays_as_recorded(module, env, V1 / "modules" / f"{name}.safetensors")
+
+
+@pytest.mark.parametrize("conv", cases.ENCODERS)
+def test_an_encoders_state_dict_gives_the_same_embeddings(conv):
+    env, saved = Everything(), torch.load(V1 / "modules" / "encoders.pt")[conv]
+    encoder = cases.ENCODERS[conv](env)
+    encoder.load_state_dict(saved["state_dict"])
+    steps = gr.load_rollout(V1 / "modules" / "q.safetensors").steps
+    found = encoder(gr.GraphBatcher(env.observation_spec)(steps).data)
+    torch.testing.assert_close(found, saved["output"], rtol=1e-3, atol=1e-4)
+
+
+def test_pickled_packed_steps_open():
+    steps = torch.load(V1 / "packed_steps.pt", weights_only=False)
+    assert isinstance(steps["graph", "x"], gr.Ragged)
+    assert as_lists(steps) == as_lists(gr.load_rollout(V1 / "rollout.safetensors").steps)
