@@ -17,7 +17,7 @@ from torch import Tensor
 
 StrPath = str | os.PathLike[str]
 
-VERSIONS = {"checkpoint": 1, "rollout": 1, "buffer": 1}
+VERSIONS = {"checkpoint": 2, "rollout": 1, "buffer": 1}
 
 
 @contextmanager
@@ -97,3 +97,9 @@ def _checksum(header: str, tensors: Mapping[str, Tensor]) -> str:
         if tensor.numel():
             crc = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, crc)
     return f"{crc:08x}"
+
+
+def version_of(path: Path) -> int:
+    """The format version of a file that :func:`read_file` has accepted."""
+    with safe_open(path, "pt") as file:
+        return int(file.metadata()["version"])

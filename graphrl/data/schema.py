@@ -22,6 +22,12 @@ NODE = "node"
 EDGE: EdgeType = (NODE, "to", NODE)
 
 
+def as_array(tensor: torch.Tensor) -> np.ndarray:
+    """A tensor's values in NumPy, which holds bfloat16 as float32."""
+    tensor = tensor.detach().cpu()
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
 @dataclass(frozen=True, eq=False)
 class Values:
     """The shape, dtype and range of a spec, for fast checks in NumPy."""

@@ -96,7 +96,7 @@ def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_grad_norm: float
     optimizer.zero_grad()  # to None, so that Adam leaves the networks of absent groups alone
     loss.backward()
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    norm = nn.utils.clip_grad_norm_(parameters, max_grad_norm, foreach=True)
+    norm = nn.utils.clip_grad_norm_(parameters, max_grad_norm or math.inf, foreach=True)
     if not (loss + norm).isfinite():
         raise FloatingPointError(
             f"The loss is {loss.item():g} and its gradient norm is {norm.item():g}, so training "

@@ -29,7 +29,7 @@ class DQN(OffPolicy):
         lr: Adam's learning rate.
         anneal_lr: lower the learning rate linearly to zero.
         gamma: the discount.
-        max_grad_norm: gradients are clipped to this norm.
+        max_grad_norm: gradients are clipped to this norm; 0 turns clipping off.
         shared_groups: all groups use one encoder.
         minibatch_size: env steps per gradient step.
         updates: gradient steps per batch.

@@ -11,20 +11,23 @@ from typing import Any
 
 from torchrl.envs import EnvBase
 
-from graphrl.data.files import malformed, read_file, write_file
-from graphrl.data.layout import Layout, leaves
+from graphrl.data.files import malformed, write_file
+from graphrl.data.layout import Layout
 from graphrl.data.spec_json import dump_layout
+from graphrl.training.agreement import (
+    Fingerprints,
+    require_same_fingerprints,
+    require_same_settings,
+)
 from graphrl.training.algorithm import Learner
 from graphrl.training.evaluation import evaluate
 from graphrl.training.folder import begin
+from graphrl.training.migrations import read_checkpoint
 from graphrl.training.record import Log
-from graphrl.training.runs import Run
+from graphrl.training.runs import Run, as_setting
 from graphrl.training.state import capture, load_weights, restore, under, weights_of, within
 
 SECONDS_BETWEEN_SAVES = 10
-_MUST_AGREE = (
-    "env", "env_args", "validation_args", "algorithm", "encoder", "seed", "validation_episodes"
-)  # fmt: skip
 
 
 class Keeper:
@@ -37,15 +40,17 @@ class Keeper:
         config: dict[str, Any],
         folder: Path | None,
         validation: Callable[..., EnvBase],
+        fingerprints: Fingerprints | None = None,
     ) -> None:
         self.learner, self.config, self.folder = learner, config, folder
         self.frames = 0
+        self._fingerprints = fingerprints or {}
         self._layout, self._validation = dump_layout(layout), validation
         self._best = copy.deepcopy(learner.policy.state_dict())
         self._best_return: float | None = None
         self._best_frames, self._seconds, self._next_save = 0, 0.0, -math.inf
 
-    def resume(self) -> None:
+    def resume(self, defaults: dict[str, Any]) -> None:
         """Take up the last checkpoint, if the run got that far."""
         assert self.folder is not None
         path = self.folder / "last.safetensors"
@@ -53,22 +58,23 @@ class Keeper:
             if (self.folder / "best.safetensors").exists():
                 raise FileNotFoundError(f"{path} is missing, and resuming needs it.")
             return
-        header, tensors = read_file(path, "checkpoint")
+        stored = read_checkpoint(path)
+        header, tensors = stored.header, stored.tensors
         with malformed(path):
-            before, now = (
-                dict(leaves({k: c[k] for k in _MUST_AGREE}))
-                for c in (header["config"], self.config)
+            config, layout, fingerprints = (
+                header["config"],
+                header["layout"],
+                header["fingerprints"],
             )
-        for key in sorted(before.keys() | now.keys()):
-            if before.get(key) != now.get(key):
-                raise ValueError(
-                    f"The run has {'.'.join(key)}={before.get(key)}, so it cannot go on with "
-                    f"{now.get(key)}."
-                )
-        load_weights(self.learner, within("learner", tensors))
+        require_same_settings(config, self.config, defaults)
+        require_same_fingerprints(fingerprints, self._fingerprints)
+        if layout != as_setting(self._layout):
+            raise ValueError("The run was trained on an env with other fields or actions.")
+        weights = stored.complete(within("learner", tensors), weights_of(self.learner))
+        load_weights(self.learner, weights)
         with malformed(path):
             restore(self.learner, header["replay"], tensors)
-            self._best = copy.deepcopy(within("best", tensors))
+            self._best = copy.deepcopy(stored.complete(within("best", tensors), self._best))
             self.frames, self._seconds = header["frames"], header["seconds"]
             self._best_return, self._best_frames = header["best_return"], header["best_frames"]
 
@@ -131,10 +137,15 @@ class Keeper:
     def _write(self, name: str, frames: int, tensors: Any, **more: Any) -> None:
         assert self.folder is not None
         header = {"config": self.config, "layout": self._layout, "frames": frames, **more}
+        header["fingerprints"] = self._fingerprints
         write_file(self.folder / f"{name}.safetensors", "checkpoint", header, tensors)
 
     def result(self) -> Run:
         self.learner.policy.load_state_dict(self._best)
         return Run(
-            self.learner.policy, self.config, self._log.metrics, self._best_frames, self.folder
+            self.learner.policy.eval(),
+            self.config,
+            self._log.metrics,
+            self._best_frames,
+            self.folder,
         )

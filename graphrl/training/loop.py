@@ -20,7 +20,7 @@ from graphrl.training.collection import here, in_workers
 from graphrl.training.evaluation import Tally
 from graphrl.training.folder import claim
 from graphrl.training.keeper import Keeper
-from graphrl.training.record import check_logger, describe
+from graphrl.training.record import check_logger, default_settings, describe, fingerprint_code
 from graphrl.training.runs import EncoderChoice, Run, encoder_maker
 from graphrl.training.settings import require_known
 from graphrl.training.signals import deferred_signals
@@ -109,11 +109,12 @@ def train(
         learner = algorithm._learner(layout, encoder_maker(encoder, layout), device)
         if validation is not None:
             _require_same_layout(layout, validation)
-        keeper = Keeper(learner, layout, config, folder, validation or env)
+        fingerprints = fingerprint_code(config, env, validation, encoder)
+        keeper = Keeper(learner, layout, config, folder, validation or env, fingerprints)
         if folder is not None:
             cleanup.enter_context(claim(folder, overwrite=overwrite, resume=resume))
         if resume:
-            keeper.resume()
+            keeper.resume(default_settings(env, algorithm))
         # An env's state cannot be saved, so a resumed run starts new episodes from a new seed.
         settings = (
             learner.explorer,

@@ -40,7 +40,7 @@ class PPO(Algorithm):
         frames_per_batch: env steps collected between updates, over all envs.
         lr: Adam's learning rate.
         gamma: the discount.
-        max_grad_norm: gradients are clipped to this norm.
+        max_grad_norm: gradients are clipped to this norm; 0 turns clipping off.
         shared_groups: all groups use one encoder.
         minibatch_size: env steps per gradient step.
         epochs: passes over each batch.

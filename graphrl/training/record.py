@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import importlib.util
 import json
@@ -14,9 +15,10 @@ from torchrl.record.loggers import CSVLogger, get_logger
 
 from graphrl.envs.factories import parameters_of
 from graphrl.modules.encoder import GraphEncoder
+from graphrl.training.agreement import Fingerprints, fingerprints_of
 from graphrl.training.algorithm import Algorithm
 from graphrl.training.folder import Metrics
-from graphrl.training.runs import CUSTOM, EncoderChoice, dump_algorithm
+from graphrl.training.runs import CUSTOM, EncoderChoice, as_setting, dump_algorithm
 from graphrl.training.settings import checked, require_known
 
 
@@ -39,6 +41,38 @@ def describe(
         "algorithm": dump_algorithm(algorithm),
         "encoder": CUSTOM if settings is None else settings,
     }
+
+
+def default_settings(env: Callable[..., Any], algorithm: Algorithm) -> dict[str, Any]:
+    """What :func:`describe` would write for the arguments that were left out."""
+    fields = {field.name: field.default for field in dataclasses.fields(algorithm)}
+    described = dump_algorithm(algorithm)
+    for name, default in fields.items():
+        if default is not dataclasses.MISSING:
+            described[name] = as_setting(default)
+    return {
+        "env_args": _with_defaults(env, {}),
+        "algorithm": described,
+        "encoder": _with_defaults(GraphEncoder, {}),
+    }
+
+
+def fingerprint_code(
+    config: Mapping[str, Any],
+    env: Callable[..., Any],
+    validation: Callable[..., Any] | None,
+    encoder: EncoderChoice,
+) -> Fingerprints:
+    """Digests of the arguments that ``config`` could not describe."""
+    prints: Fingerprints = {}
+    if config["env"] is None:
+        prints |= fingerprints_of("env", env)
+    if config["validation_args"] == CUSTOM and validation is not None:
+        prints |= fingerprints_of("validation", validation)
+    if config["encoder"] == CUSTOM and encoder is not None:
+        factory = encoder if callable(encoder) else functools.partial(GraphEncoder, **encoder)
+        prints |= fingerprints_of("encoder", factory)
+    return prints
 
 
 def _describe_env(make_env: Callable[..., Any]) -> tuple[str | None, dict[str, Any]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -11,7 +12,7 @@ import torch
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
-from graphrl.data.files import StrPath, malformed, read_file
+from graphrl.data.files import StrPath, malformed
 from graphrl.data.graph_spec import BaseGraphSpec
 from graphrl.data.layout import Layout
 from graphrl.data.spec_json import load_layout
@@ -19,6 +20,7 @@ from graphrl.modules.encoder import GraphEncoder
 from graphrl.training.algorithm import Algorithm, MakeEncoder
 from graphrl.training.dqn import DQN, QMIX, VDN
 from graphrl.training.folder import Metrics, read_metrics, require_run
+from graphrl.training.migrations import read_checkpoint
 from graphrl.training.ppo import PPO
 from graphrl.training.sac import SAC
 from graphrl.training.settings import checked, require_known
@@ -35,7 +37,8 @@ class Run:
     """A trained policy and the record of its training.
 
     Attributes:
-        policy: a TensorDict module that acts for all agents. It fits any graph size and capacity.
+        policy: a TensorDict module that acts for all agents. It fits any graph size and capacity,
+            and is in eval mode.
         config: the resolved settings, as in ``config.yaml``.
         metrics: for each name, a list of ``(frames, value)``.
         frames: how many frames this policy had trained on.
@@ -50,7 +53,19 @@ class Run:
 
 
 def dump_algorithm(algorithm: Algorithm) -> dict[str, Any]:
-    return {"name": algorithm.name, **dataclasses.asdict(algorithm)}
+    """Its settings. For a user's subclass, ``extends`` names the algorithm that it builds on."""
+    settings: dict[str, Any] = {"name": algorithm.name}
+    built_in = [kind for kind in type(algorithm).__mro__ if kind in ALGORITHMS.values()]
+    if built_in and built_in[0] is not type(algorithm):
+        settings["extends"] = built_in[0].name  # type: ignore[attr-defined]
+    for field in dataclasses.fields(algorithm):
+        settings[field.name] = as_setting(getattr(algorithm, field.name))
+    return settings
+
+
+def as_setting(value: object) -> Any:
+    """A value as it comes back from a file. Code and other objects come back as "custom"."""
+    return json.loads(json.dumps(value, default=lambda _: CUSTOM))
 
 
 def load_algorithm(settings: Any) -> Algorithm:
@@ -58,8 +73,21 @@ def load_algorithm(settings: Any) -> Algorithm:
         raise ValueError(f"algorithm must be a mapping such as {{name: ppo}}, got {settings!r}.")
     settings = dict(settings)
     name = settings.pop("name", PPO.name)
+    if "extends" in settings:
+        raise ValueError(
+            f"This config is of a subclass of {settings['extends']}, whose code it does not hold. "
+            "Train or resume it in Python."
+        )
     require_known(name, ALGORITHMS, "algorithm")
     return ALGORITHMS[name](**checked(ALGORITHMS[name], settings, "algorithm"))
+
+
+def _built_in_algorithm(settings: Mapping[str, Any]) -> Algorithm:
+    """The algorithm that builds a stored policy, without the fields that a subclass added."""
+    name = settings.get("extends", settings["name"])
+    require_known(name, ALGORITHMS, "algorithm")
+    known = {field.name for field in dataclasses.fields(ALGORITHMS[name])}
+    return load_algorithm({"name": name} | {key: settings[key] for key in known & settings.keys()})
 
 
 def encoder_maker(choice: EncoderChoice, layout: Layout) -> MakeEncoder:
@@ -92,17 +120,20 @@ def load_run(
     path = Path(path)
     require_known(checkpoint, ("best", "last"), "checkpoint")
     require_run(path)
-    header, tensors = read_file(path / f"{checkpoint}.safetensors", "checkpoint")
+    stored = read_checkpoint(path / f"{checkpoint}.safetensors")
+    header = stored.header
     with malformed(path):
         config, layout = header["config"], load_layout(header["layout"])
     if encoder is None and config["encoder"] == CUSTOM:
         raise ValueError(f"{path} used a custom encoder. Pass the same encoder= to load_run.")
-    algorithm = load_algorithm(config["algorithm"])
+    algorithm = _built_in_algorithm(config["algorithm"])
     make_encoder = encoder_maker(config["encoder"] if encoder is None else encoder, layout)
     with torch.random.fork_rng(devices=[]):
         policy = algorithm._policy(algorithm._networks(layout, make_encoder))
     try:
-        policy.load_state_dict(within("policy", tensors))
+        policy.load_state_dict(
+            stored.complete(within("policy", stored.tensors), policy.state_dict())
+        )
     except RuntimeError as error:
         raise ValueError(f"The weights in {path} do not fit this encoder. {error}") from None
-    return Run(policy.to(device), config, read_metrics(path), header["frames"], path)
+    return Run(policy.to(device).eval(), config, read_metrics(path), header["frames"], path)

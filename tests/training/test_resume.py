@@ -1,18 +1,24 @@
+import dataclasses
 import errno
+import math
 import os
 import signal
 from functools import partial
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from torchrl.data import Bounded
 
 import graphrl as gr
 from benchmarks.kills import survives_kills
 from graphrl.data import files
 from graphrl.training import keeper
+from graphrl.training.runs import load_algorithm
 from graphrl.training.state import capture, weights_of
 from tests.faulty import train
-from tests.puzzles import Aim, PickNode
+from tests.puzzles import Aim, OneShot, PickNode
 from tests.support import Churn, as_lists
 
 
@@ -116,3 +122,71 @@ def test_a_second_trainer_and_other_settings_are_refused(tmp_path):
 
 def test_a_killed_run_resumes_with_each_row_once(tmp_path):
     assert survives_kills(tmp_path, kills=3)["rows"] > 3
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Extended(gr.PPO):
+    bonus: float = 0.5
+    schedule: object = math.sqrt
+
+
+def briefly(env, out, algorithm=None, **options):
+    algorithm = algorithm or gr.PPO(frames_per_batch=8)
+    settings = {"frames": 8, "num_envs": 2, "validations": 0, "resume": True} | options
+    return gr.train(env, algorithm, out=out, **settings)
+
+
+def test_a_run_is_taken_to_have_had_the_default_of_a_newer_setting(tmp_path):
+    briefly(PickNode, tmp_path)
+    with pytest.raises(ValueError, match=r"algorithm.bonus=0.5, so it cannot go on with 2"):
+        briefly(PickNode, tmp_path, Extended(frames_per_batch=8, bonus=2), frames=16)
+    run = briefly(PickNode, tmp_path, Extended(frames_per_batch=8), frames=16)
+    assert [frames for frames, _ in run.metrics["seconds"]] == [8, 16]
+
+
+def test_a_run_resumes_after_its_env_gained_an_argument(tmp_path, monkeypatch):
+    briefly(PickNode, tmp_path)
+    monkeypatch.setattr(PickNode, "__init__", lambda self, size=3: OneShot.__init__(self))
+    with pytest.raises(ValueError, match=r"env_args\.size=3"):
+        briefly(partial(PickNode, size=4), tmp_path, frames=16)
+    assert briefly(PickNode, tmp_path, frames=16).frames == 16
+
+
+@pytest.mark.parametrize("name", ["ppo", "mine"])
+def test_the_run_of_a_subclass_loads_but_does_not_resume_without_its_code(name, tmp_path):
+    algorithm = type("Named", (Extended,), {"name": name})(frames_per_batch=8, memory=True)
+    run, loaded = briefly(PickNode, tmp_path, algorithm), gr.load_run(tmp_path)
+    torch.testing.assert_close(loaded.policy.state_dict(), run.policy.state_dict())
+    assert loaded.config["algorithm"]["bonus"] == 0.5
+    with pytest.raises(ValueError, match="subclass of ppo"):
+        load_algorithm(loaded.config["algorithm"])
+
+
+class WithData(PickNode):
+    def __init__(self, data=None, size=3):
+        super().__init__()
+
+
+@pytest.mark.filterwarnings("error:.*cannot be compared")
+@pytest.mark.parametrize("make", [np.array, torch.tensor, lambda row: [Path(str(row))]])
+def test_resuming_with_other_data_is_refused(make, tmp_path):
+    briefly(partial(WithData, data=make([1, 2])), tmp_path)
+    with pytest.raises(ValueError, match=r"another env\.data"):
+        briefly(partial(WithData, data=make([1, 3])), tmp_path)
+    with pytest.raises(ValueError, match=r"another env\.size"):
+        briefly(partial(WithData, data=make([1, 2]), size=4), tmp_path)
+    assert briefly(partial(WithData, make([1, 2]), 3), tmp_path, frames=16).frames == 16
+
+
+@pytest.mark.parametrize("env", [partial(WithData, data=object()), lambda: WithData()])
+def test_resuming_warns_of_what_it_cannot_compare(env, tmp_path):
+    briefly(env, tmp_path)
+    with pytest.warns(UserWarning, match=r"^env(.data)? cannot be compared"):
+        briefly(env, tmp_path, frames=16)
+
+
+def test_resuming_with_other_bounds_is_refused(tmp_path, monkeypatch):
+    briefly(Aim, tmp_path)
+    monkeypatch.setattr(Aim, "action", Bounded(-2, 2, (1,)))
+    with pytest.raises(ValueError, match="other fields or actions"):
+        briefly(Aim, tmp_path)
