@@ -32,11 +32,13 @@ if TYPE_CHECKING:
     from graphrl.modules.q import GraphQ
     from graphrl.plots.graphs import draw
     from graphrl.training.dqn import DQN, QMIX, VDN
-    from graphrl.training.evaluation import Evaluation, evaluate
+    from graphrl.training.episode_stats import Evaluation
+    from graphrl.training.evaluation import evaluate
     from graphrl.training.loop import train
     from graphrl.training.ppo import PPO
     from graphrl.training.runs import Run, load_run
     from graphrl.training.sac import SAC
+    from graphrl.training.stock import set_keys
 
 __version__ = "0.1.0"
 
@@ -68,11 +70,13 @@ _EXPORTS = {
     "modules.q": ["GraphQ"],
     "plots.graphs": ["draw"],
     "training.dqn": ["DQN", "QMIX", "VDN"],
-    "training.evaluation": ["Evaluation", "evaluate"],
+    "training.episode_stats": ["Evaluation"],
+    "training.evaluation": ["evaluate"],
     "training.loop": ["train"],
     "training.ppo": ["PPO"],
     "training.runs": ["Run", "load_run"],
     "training.sac": ["SAC"],
+    "training.stock": ["set_keys"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 

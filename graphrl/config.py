@@ -25,6 +25,7 @@ _PLAIN = (
     "num_envs",
     "validations",
     "validation_episodes",
+    "validation_steps",
     "device",
     "logger",
     "workers",

@@ -14,7 +14,8 @@ from torch_geometric.data import Batch
 from torchrl.data import Composite
 
 from graphrl.data.collate import Graphs
-from graphrl.data.graph_spec import BaseGraphSpec, schema_of
+from graphrl.data.convert import with_graph_tensors
+from graphrl.data.graph_spec import BaseGraphSpec, find_graph_spec, schema_of
 from graphrl.data.ids import EMPTY, AgentId, encode_id
 from graphrl.data.leaf_specs import NodeIndex
 from graphrl.data.packing import pack, unpack
@@ -69,7 +70,8 @@ class GraphBatcher:
     """Turns steps into one PyG batch, and lazy stacks into dense TensorDicts.
 
     The input may be one step, a lazy stack of any depth, a dense stack, a mix of these, or
-    packed data. Each entry beside the graph that holds ``id`` and ``node`` is an agent group.
+    packed data. A step's graph is a TensorDict, or a PyG ``Data`` or ``HeteroData``. Each entry
+    beside the graph that holds ``id`` and ``node`` is an agent group.
 
     Args:
         spec: the graph's spec, or an env's ``observation_spec`` that holds it under ``key``.
@@ -102,12 +104,12 @@ class GraphBatcher:
             for name, leaf in spec.items(True, True):
                 if isinstance(leaf, NodeIndex) and name[1:] == ("node",):
                     self._node_types[name[0]] = leaf.node_type
-            spec = spec[key] if key in spec.keys(True) else spec
+            spec = find_graph_spec(spec, self._key)[1]
         self._node_types.update(node_types or {})
         self._schema = schema_of(spec)
 
     def __call__(self, steps: TensorDictBase) -> GraphBatch:
-        blocks = _blocks(steps)
+        blocks = self._blocks(steps)
         graphs = self._graphs(blocks, self._key)
         agents = {name: self._agents(blocks, name, graphs) for name in _groups(blocks, self._key)}
         return GraphBatch(graphs.data, graphs.batch_size, agents)
@@ -117,7 +119,7 @@ class GraphBatcher:
 
         Equal elements, such as a topology that never changes, are stored once.
         """
-        blocks = _blocks(steps)
+        blocks = self._blocks(steps)
         given: dict[Key, Tensor] = {}
         for path in (self._key, ("next", *self._key)):
             if path == self._key or blocks.tds[0].get(path, None) is not None:
@@ -130,8 +132,16 @@ class GraphBatcher:
         """Undo :meth:`pack`: a lazy stack of steps with plain tensors."""
         return _named_like(unpack(packed), packed)
 
+    def _blocks(self, steps: TensorDictBase) -> Blocks:
+        if not isinstance(steps, TensorDictBase):
+            raise TypeError(
+                f"Expected a TensorDict, got {type(steps).__name__}. Join a list of steps with "
+                "tensordict.lazy_stack."
+            )
+        return Blocks.of(with_graph_tensors(steps, self._schema, self._key))
+
     def _graphs(self, blocks: Blocks, key: Key) -> Graphs:
-        blocks = blocks.child(key)
+        blocks = blocks.graphs(self._schema, key)
         graphs = Graphs(self._schema, blocks)
         # Packed values were checked on their way in, and reading them again would sync a GPU.
         if not isinstance(blocks.first(self._schema.fields[0].key), Ragged):
@@ -173,15 +183,6 @@ class GraphBatcher:
 
 def as_key(key: NestedKey) -> Key:
     return (key,) if isinstance(key, str) else tuple(key)
-
-
-def _blocks(steps: TensorDictBase) -> Blocks:
-    if not isinstance(steps, TensorDictBase):
-        raise TypeError(
-            f"Expected a TensorDict, got {type(steps).__name__}. Join a list of steps with "
-            "tensordict.lazy_stack."
-        )
-    return Blocks.of(steps)
 
 
 def _groups(blocks: Blocks, graph_key: Key) -> list[str]:

@@ -6,9 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from torch_geometric.data import Data, HeteroData
+import torch
+from tensordict import TensorDict, TensorDictBase, lazy_stack
+from tensordict.utils import is_non_tensor
+from torch_geometric.data import Batch, Data, HeteroData
 
 from graphrl.data.schema import Key, Schema
+from graphrl.data.stacks import Blocks, refuse_batch
 
 
 def flatten_graph(graph: Any) -> dict[Key, Any]:
@@ -21,9 +25,10 @@ def flatten_graph(graph: Any) -> dict[Key, Any]:
     elif isinstance(graph, Data):
         graph = graph.to_dict()
     if not isinstance(graph, Mapping):
+        hint = " None is only for a step that terminates the episode." if graph is None else ""
         raise ValueError(
             "A graph must be a dict of arrays, or a PyG Data or HeteroData; "
-            f"got {type(graph).__name__}."
+            f"got {type(graph).__name__}.{hint}"
         )
     leaves: dict[Key, Any] = {}
     for name, value in graph.items():
@@ -54,6 +59,10 @@ def check_names(schema: Schema, leaves: Mapping[Key, Any]) -> None:
 
 def to_arrays(schema: Schema, graph: Any) -> dict[Key, np.ndarray]:
     """Copy an author's graph into arrays of the schema's dtypes and ranks."""
+    if isinstance(graph, Batch):
+        if graph.num_graphs > 1:
+            refuse_batch(graph.num_graphs)
+        graph = graph.get_example(0)
     leaves = flatten_graph(graph)
     if leaves.keys() != schema.keys:
         check_names(schema, leaves)
@@ -63,10 +72,30 @@ def to_arrays(schema: Schema, graph: Any) -> dict[Key, np.ndarray]:
         if field.role == "context":
             arrays[field.key] = field.convert_row(value, field.label)
             continue
-        array = field.convert(value, field.label)
-        if array.shape == (0,) or (field.dim and array.shape == (0, 2)):
-            array = array.reshape((2, 0) if field.dim else (0, *field.shape))
-        elif array.ndim == 1 and field.shape == (1,):
-            array = array[:, None]
-        arrays[field.key] = array
+        arrays[field.key] = field.as_rows(field.convert(value, field.label))
     return arrays
+
+
+def empty_graph(schema: Schema) -> dict[str, Any]:
+    """A graph without nodes, as an author would write it."""
+    graph: dict[str, Any] = {field.key[0]: field.blank() for field in schema.context}
+    if schema.typed:  # a type that is left out is empty
+        return graph
+    return {field.key[0]: () for field in schema.fields} | graph
+
+
+def with_graph_tensors(steps: TensorDictBase, schema: Schema, key: Key) -> TensorDictBase:
+    """``steps``, with TensorDicts where they hold graphs as objects, such as a PyG ``Data``."""
+    if not is_non_tensor(Blocks.of(steps).first(key)):
+        return steps
+    if steps.ndim:
+        stack = lazy_stack([with_graph_tensors(step, schema, key) for step in steps.unbind(0)])
+        return stack.refine_names(*steps.names) if any(steps.names) else stack
+    step = steps.copy()
+    for path in (key, ("next", *key)):
+        if is_non_tensor(step.get(path, None)):
+            arrays = to_arrays(schema, step[path])
+            graph = {f.key: torch.from_numpy(arrays[f.key]).to(f.row.dtype) for f in schema.fields}
+            del step[path]
+            step[path] = TensorDict(graph)
+    return step

@@ -7,13 +7,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
+from tensordict import TensorDictBase
 from torchrl.data import Bounded, Categorical, Composite, MultiCategorical, TensorSpec, Unbounded
 
 from graphrl.data.actions import PerNode, PerRow, SelectEdge, Selection, SelectNode
-from graphrl.data.batcher import as_key
-from graphrl.data.graph_spec import BaseGraphSpec, schema_of, unbatched
+from graphrl.data.collate import Graphs
+from graphrl.data.convert import with_graph_tensors
+from graphrl.data.graph_spec import BaseGraphSpec, find_graph_spec, schema_of, unbatched
 from graphrl.data.schema import Field, Key, Schema, Values
+from graphrl.data.stacks import Blocks
+
+_MOST_INTEGERS = 100_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +58,21 @@ class Part:
         row = self.values.row
         if isinstance(row, MultiCategorical):
             return int(row.nvec.max())
+        if _is_integer_box(row):
+            return int((row.high.long() - row.low.long()).max()) + 1
         return int(row.space.n) if isinstance(row, Categorical) else 0
+
+    @cached_property
+    def lowest(self) -> np.ndarray:
+        """The value of the first option of each categorical value."""
+        low, _ = self.values.bounds or (0, None)
+        return np.broadcast_to(low, self.values.shape).astype(np.int64)
+
+    @cached_property
+    def offered(self) -> np.ndarray:
+        """``[*shape, choices]``: which options each value has, as some may have fewer."""
+        _, high = self.values.bounds or (0, self.choices - 1)
+        return np.arange(self.choices) <= np.expand_dims(high - self.lowest, -1)
 
     @property
     def continuous(self) -> bool:
@@ -65,12 +85,17 @@ class Part:
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """Agents of one shape. The single agent that sees the whole graph has the name None."""
+    """Agents of one shape. The single agent that sees the whole graph has the name None.
+
+    Attributes:
+        team: whether the root reward counts what these agents earn.
+    """
 
     name: str | None
     node_type: str | None
     observation: TensorSpec | None
     parts: tuple[Part, ...]
+    team: bool = False
 
     def key(self, *names: str) -> Any:
         """The TensorDict key of one of this group's entries."""
@@ -108,13 +133,7 @@ class Layout:
                 "from_gymnasium or from_pettingzoo."
             )
         observed, actions = env.full_observation_spec, env.full_action_spec
-        keys = [key for key, spec in observed.items(True) if isinstance(spec, BaseGraphSpec)]
-        if len(keys) != 1:
-            raise ValueError(
-                f"The env's observation_spec must hold exactly one GraphSpec, found {len(keys)}. "
-                "A GraphEnv declares it by calling super().__init__(spec, ...)."
-            )
-        spec = unbatched(observed[keys[0]], observed.ndim).to("cpu")
+        key, spec = find_graph_spec(observed)
         schema = schema_of(spec)
         groups = []
         for name, action in actions.items():
@@ -143,9 +162,14 @@ class Layout:
                     _mask_paths(slots),
                     getattr(slots["node"], "node_type", None),
                     None if features is None else unbatched(features, ndim).to("cpu"),
+                    getattr(slots["node"], "team", "reward" in env.full_reward_spec.keys()),
                 )
             )
-        return cls(spec, as_key(keys[0]), tuple(groups))
+        return cls(spec, key, tuple(groups))
+
+    def read_graphs(self, steps: TensorDictBase) -> Graphs:
+        steps = with_graph_tensors(steps, self.schema, self.key)
+        return Graphs(self.schema, Blocks.of(steps).graphs(self.schema, self.key))
 
     def group(self, name: str | None) -> Group:
         """The group of that name, which may be left out when there is only one."""
@@ -186,6 +210,14 @@ def nest(by_path: Mapping[Key, Any]) -> Any:
     return tree
 
 
+def is_categorical(spec: Any) -> bool:
+    return isinstance(spec, Categorical) or _is_integer_box(spec)
+
+
+def _is_integer_box(row: TensorSpec) -> bool:
+    return isinstance(row, Bounded) and not row.dtype.is_floating_point
+
+
 def _mask_paths(observed: Composite) -> list[Key]:
     return [path[1:] for path, _ in leaves(observed) if path[0] == "action_mask"]
 
@@ -197,6 +229,7 @@ def make_group(
     masked: list[Key],
     node_type: str | None = None,
     observation: TensorSpec | None = None,
+    team: bool = False,
 ) -> Group:
     """Check an action against the graph. ``masked`` lists the parts that have a mask."""
     user = "The action" if name is None else f"Group {name!r}"
@@ -207,7 +240,7 @@ def make_group(
     )
     if not parts:
         raise ValueError(f"{user}: a dict action needs at least one part.")
-    return Group(name, node_type, observation, parts)
+    return Group(name, node_type, observation, parts, team)
 
 
 def _make_part(
@@ -240,10 +273,15 @@ def _make_part(
         raise ValueError(f"{user}: pass an instance, as in {spec.__name__}(...), not the class.")
     row = spec.row if isinstance(spec, PerRow) else spec
     continuous = isinstance(row, Bounded | Unbounded) and row.dtype.is_floating_point
-    if not (continuous or isinstance(row, Categorical) or isinstance(spec, Selection)):
+    if not (continuous or is_categorical(row) or isinstance(spec, Selection)):
         raise ValueError(
             f"{user}: an action is TorchRL's Categorical, MultiCategorical or Binary spec, a "
-            "Bounded or Unbounded one of floats, SelectNode, SelectEdge, PerNode, PerEdge, or a "
-            f"dict of these; got {type(row).__name__}."
+            "Bounded one, an Unbounded one of floats, SelectNode, SelectEdge, PerNode, PerEdge, or "
+            f"a dict, list or tuple of these; got {type(row).__name__}."
+        )
+    if _is_integer_box(row) and (row.high.cpu().double() - row.low.cpu()).max() >= _MOST_INTEGERS:
+        raise ValueError(
+            f"{user}: each integer in the bounds is an option, and there are more than "
+            f"{_MOST_INTEGERS:,}. Use a Bounded spec of floats, and round the action."
         )
     return Part(path, spec.to("cpu"), owner, mask, masked)

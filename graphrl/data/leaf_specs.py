@@ -116,6 +116,21 @@ class NodeIndex(LeafSpec):
         return self.zero(shape) - 1  # the one value that suits every graph
 
 
+class AgentNode(NodeIndex):
+    """The ``"node"`` entry of a group. It carries what transforms must not lose about the group.
+
+    Attributes:
+        team: whether the agents' rewards are copies of one that the root reward counts.
+    """
+
+    def __init__(self, node_type: str | None, team: bool) -> None:
+        super().__init__(node_type)
+        self.team = team
+
+    def _settings(self) -> dict[str, Any]:
+        return {**super()._settings(), "team": self.team}
+
+
 class RowsSpec(LeafSpec):
     """Any number of rows of the spec ``row``, laid along axis ``dim`` of each element.
 

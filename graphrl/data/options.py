@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.data import MultiCategorical
+from torchrl.data import Bounded
 
 from graphrl.data.actions import SelectEdge
 from graphrl.data.collate import Graphs
@@ -33,6 +33,10 @@ class Options:
     choices: Segments
     action: Tensor
     source: Tensor
+
+    def taken(self, action: Tensor) -> Tensor:
+        """Whether each option is the one that ``action``, with a value per choice, takes."""
+        return self.action == self.choices.spread(action.reshape(-1).long())
 
     def best(self, scores: Tensor) -> Tensor:
         """The action of each choice's best option; 0 if it has none."""
@@ -86,6 +90,7 @@ class Deciders:
         return self.take(value)
 
     def take(self, dense: Tensor) -> Tensor:
+        dense = dense.to(self.graph.device)
         flat = dense.reshape(self.shape.numel(), *dense.shape[len(self.shape) :])
         return flat if self.slots is None else flat.index_select(0, self.slots)
 
@@ -104,7 +109,9 @@ class Deciders:
         """A part of an action with one row per unit."""
         if not part.per_row:
             return self.take(action)
-        action = Blocks([], [len(self.shape)], None, self.shape).ragged([action])
+        action = Blocks([], [len(self.shape)], None, self.shape).ragged(
+            [action.to(self.graph.device)]
+        )
         if not torch.equal(action.lengths().reshape(-1), self.graphs.segments[part.owner].lengths):
             raise ValueError(f"{part.label!r} must have one row for each row of its graph.")
         return action.concat()
@@ -117,7 +124,7 @@ class Deciders:
             store = Store(flat.detach().clone(), self.graphs.segments[part.owner].ptr.clone(), 0)
             return wrap(store).reshape(self.shape)
         dense = self.place(flat)
-        if part.continuous and part.values.bounds is not None:  # empty slots obey the spec too
+        if isinstance(row, Bounded):  # empty slots obey the spec too
             return dense.clamp(row.low.to(dense.device), row.high.to(dense.device))
         return dense
 
@@ -145,17 +152,21 @@ class Deciders:
         return Options(choices, legal - choices.spread(rows.ptr[self.graph]), legal)
 
     def _categories(self, part: Part) -> Options:
-        row, width = part.values.row, part.choices
-        shape = (self.units(part), *row.shape, width)
+        device, width = self.graph.device, part.choices
+        shape = (self.units(part), *part.values.shape, width)
         if part.masked:
             legal = self.read("action_mask", *part.path).reshape(shape)
         else:
-            legal = torch.ones(shape, dtype=torch.bool, device=self.graph.device)
-        if isinstance(row, MultiCategorical):
-            legal = legal & (torch.arange(width) < row.nvec.unsqueeze(-1)).to(legal.device)
+            legal = torch.ones(shape, dtype=torch.bool, device=device)
+        if not part.offered.all():
+            legal = legal & torch.from_numpy(part.offered).to(device)
         source = legal.reshape(-1).nonzero().squeeze(1)
         choices = Segments.from_owner(source // width, legal.numel() // width)
-        return Options(choices, source % width, source)
+        action = source % width
+        if part.lowest.any():
+            lowest = torch.from_numpy(part.lowest.reshape(-1)).to(device)
+            action = action + lowest[choices.owner % len(lowest)]
+        return Options(choices, action, source)
 
     def require_options(self, part: Part, options: Options) -> None:
         """Raise if an agent that has to act cannot. Nobody has to act in a final state."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from graphrl.data.leaf_specs import NodeIndex
 Key = tuple[str, ...]
 EdgeType = tuple[str, str, str]
 Role = Literal["node", "edge", "edge_index", "context"]
+Array = TypeVar("Array", np.ndarray, torch.Tensor)
 
 # A homogeneous graph is a typed graph with these two types.
 NODE = "node"
@@ -26,6 +27,15 @@ def as_array(tensor: torch.Tensor) -> np.ndarray:
     """A tensor's values in NumPy, which holds bfloat16 as float32."""
     tensor = tensor.detach().cpu()
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def reshaped(array: Array, shape: tuple[int, ...], name: str) -> Array:
+    """``array`` in ``shape``, if the two differ only in axes of size one."""
+    if array.shape == shape:
+        return array
+    if [size for size in array.shape if size != 1] != [size for size in shape if size != 1]:
+        raise ValueError(f"{name}: expected shape {list(shape)}, got {list(array.shape)}.")
+    return array.reshape(shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +50,7 @@ class Values:
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
-        return torch.empty(0, dtype=self.row.dtype).numpy().dtype
+        return as_array(torch.empty(0, dtype=self.row.dtype)).dtype
 
     @cached_property
     def bounds(self) -> tuple[Any, Any] | None:
@@ -49,15 +59,20 @@ class Values:
         if isinstance(self.row, Categorical) and self.row.dtype != torch.bool:
             return 0, self.row.space.n - 1
         if isinstance(self.row, Bounded):
-            return self.row.low.cpu().numpy(), self.row.high.cpu().numpy()
+            return as_array(self.row.low), as_array(self.row.high)
         return None
+
+    def blank(self, *rows: int) -> np.ndarray:
+        """Rows that stand for nothing, and still obey the spec."""
+        array = np.full((*rows, *self.shape), -1 if isinstance(self.row, NodeIndex) else 0)
+        return (array if self.bounds is None else array.clip(*self.bounds)).astype(self.dtype)
 
     def convert(self, value: Any, name: str) -> np.ndarray:
         """Copy ``value`` to the spec's dtype, unless that would change it."""
         if type(value) is np.ndarray and value.dtype == self.dtype:
             return value.copy()
         if isinstance(value, torch.Tensor):
-            value = value.detach().cpu().numpy()
+            value = as_array(value)
         try:
             given = np.asarray(value)
         except (ValueError, TypeError, RuntimeError):
@@ -74,13 +89,7 @@ class Values:
 
     def convert_row(self, value: Any, name: str) -> np.ndarray:
         """Convert and check a single row. Axes of size one may be missing or added."""
-        array = self.convert(value, name)
-        if array.shape != self.shape:
-            if array.squeeze().shape != tuple(size for size in self.shape if size != 1):
-                raise ValueError(
-                    f"{name}: expected shape {list(self.shape)}, got {list(array.shape)}."
-                )
-            array = array.reshape(self.shape)
+        array = reshaped(self.convert(value, name), self.shape, name)
         self.check(array, name)
         return array
 
@@ -119,6 +128,14 @@ class Field(Values):
         """The node type that a ``NodeIndex`` field points at."""
         return (self.row.node_type or NODE) if isinstance(self.row, NodeIndex) else None
 
+    def as_rows(self, array: Array) -> Array:
+        """Give ``[]``, or a flat list of single values, the axes of this node or edge field."""
+        if array.shape == (0,) or (self.dim and array.shape == (0, 2)):
+            return array.reshape((2, 0) if self.dim else (0, *self.shape))
+        if array.ndim == 1 and self.shape == (1,):
+            return array[:, None]
+        return array
+
     def check_form(self, shape: tuple[int, ...], dtype: Any) -> None:
         rows = self.role != "context"
         if rows and dtype is self.dtype and len(shape) == 2 == len(self.shape) + 1:
@@ -135,8 +152,9 @@ class Field(Values):
                 f"{self.label}: expected shape [{', '.join(expected)}], got {list(shape)}."
                 + (" Transpose a list of pairs." if flipped else "")
             )
-        if dtype != (self.row.dtype if isinstance(dtype, torch.dtype) else self.dtype):
-            raise ValueError(f"{self.label}: expected dtype {self.dtype}, got {dtype}.")
+        wanted = self.row.dtype if isinstance(dtype, torch.dtype) else self.dtype
+        if dtype != wanted:
+            raise ValueError(f"{self.label}: expected dtype {wanted}, got {dtype}.")
 
 
 class Schema:
@@ -173,6 +191,12 @@ class Schema:
             raise ValueError(f"{user}: {argument} must be {choices}; got {name!r}.")
         return name
 
+    def row_count_error(self, field: Field, expected: int, found: int) -> ValueError:
+        first = next(other for other in self.fields if other.owner == field.owner)
+        return ValueError(
+            f"{field.label}: expected {expected} rows, as in {'.'.join(first.key)!r}, got {found}."
+        )
+
     def check(self, graph: Mapping[Key, np.ndarray]) -> dict[Any, int]:
         """Check one graph, and return the number of rows of each node and edge type."""
         counts: dict[Any, int] = {}
@@ -182,11 +206,7 @@ class Schema:
             if field.role != "context":
                 rows = array.shape[field.dim]
                 if counts.setdefault(field.owner, rows) != rows:
-                    first = next(other for other in self.fields if other.owner == field.owner)
-                    raise ValueError(
-                        f"{field.label}: expected {counts[field.owner]} rows, as in "
-                        f"{'.'.join(first.key)!r}, got {rows}."
-                    )
+                    raise self.row_count_error(field, counts[field.owner], rows)
             field.check(array, field.label)
         for field in self.fields:
             array = graph[field.key]

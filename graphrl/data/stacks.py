@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import NoneType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from tensordict import LazyStackedTensorDict, TensorDictBase
 from torch import Tensor
 
 from graphrl.data.ragged import Ragged, parts, wrap
-from graphrl.data.schema import Field, Key, Schema
+from graphrl.data.schema import Field, Key, Schema, as_array
 from graphrl.data.store import Store
 
 
@@ -79,6 +79,18 @@ class Blocks:
             blocks = Blocks(entries, blocks.ndims, blocks.position, self.batch_size)._opened()
         return blocks
 
+    def graphs(self, schema: Schema, key: Key) -> Blocks:
+        """The graphs under ``key``. Each step must hold one, and not a PyG batch of several."""
+        graphs = self.child(key)
+        for fields in schema.nodes.values():
+            path = (*fields[0].key[:-1], "batch")
+            if graphs.tds[0].get(path, None) is not None:
+                nodes = graphs.child(path[:-1])
+                owners = nodes.ragged(nodes.entries("batch")).concat()
+                if owners.any():
+                    refuse_batch(int(owners.max()) + 1)
+        return graphs
+
     def first(self, key: Key) -> Any:
         """The leaf of the first block. A dense TensorDict may hold lazy ones at any depth."""
         head = Blocks(self.tds[:1], self.ndims[:1], None, self.tds[0].batch_size[: self.ndims[0]])
@@ -126,6 +138,13 @@ class Blocks:
             _blame(field, values, blocks.ndims)
             raise
         return column
+
+
+def refuse_batch(count: int) -> NoReturn:
+    raise ValueError(
+        f"A step holds one graph, but this is a PyG batch of {count}. Split it with "
+        "to_data_list(), and stack a step for each graph with tensordict.lazy_stack."
+    )
 
 
 def _as_dense(value: Tensor, field: Field) -> Tensor:
@@ -177,7 +196,7 @@ def check_columns(schema: Schema, columns: dict[Key, Tensor], batch_size: torch.
     }
     for number in range(count):
         try:
-            schema.check({key: values[number].numpy() for key, values in elements.items()})
+            schema.check({key: as_array(values[number]) for key, values in elements.items()})
         except ValueError as error:
             if not batch_size:
                 raise

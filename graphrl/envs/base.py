@@ -3,32 +3,98 @@
 from __future__ import annotations
 
 import abc
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 from torch import Tensor
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, TransformedEnv
 
 from graphrl.data.actions import placeholder
 from graphrl.data.batcher import as_key
 from graphrl.data.graph_spec import packed_spec
-from graphrl.data.layout import Part, nest
+from graphrl.data.layout import Layout, Part, nest
 from graphrl.data.ragged import Ragged, parts
 from graphrl.data.schema import Key
 from graphrl.envs.declaration import FLAGS, Declaration
 from graphrl.envs.random_policy import RandomPolicy
+from graphrl.envs.seeding import seed_host
 
 
-class DeclaredEnv(EnvBase):
+class LayoutEnv(EnvBase):
+    """An env that knows its layout, and so draws legal actions and keeps its slots' flags right."""
+
+    def __init__(self, layout: Layout, num_envs: int | None, device: Any = None) -> None:
+        if num_envs is not None and (not isinstance(num_envs, int) or num_envs < 1):
+            raise ValueError(f"num_envs must be a positive int, got {num_envs!r}.")
+        super().__init__(batch_size=() if num_envs is None else (num_envs,), device=device)
+        self._random_policy = RandomPolicy(layout)
+        self._key_of_graph = layout.key
+        self._names_of_groups = [group.name for group in layout.groups if group.name is not None]
+        self._episode_seeds: dict[int, int] = {}
+
+    @abc.abstractmethod
+    def _current(self) -> TensorDict:
+        """The latest observation."""
+
+    def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        """Write a uniformly random legal action."""
+        if tensordict is not None and tensordict.get(self._key_of_graph, None) is not None:
+            return self._random_policy(tensordict)
+        action = self._random_policy(self._current()).select(*self.action_keys)
+        return action if tensordict is None else tensordict.update(action)
+
+    def _seed_next_episodes(self, seeds: Sequence[int]) -> None:
+        """Give the next episode of each instance a seed of its own."""
+        self._episode_seeds = dict(enumerate(seeds))
+
+    def _seed_episode(self, number: int, env: EnvBase) -> None:
+        """Call this right before instance ``number`` is reset, as it may use a global generator."""
+        if number in self._episode_seeds:
+            seed = self._episode_seeds.pop(number)
+            seed_host(seed)
+            env.set_seed(seed)
+
+    def _chosen(self, tensordict: TensorDictBase | None, key: str) -> Tensor:
+        """Which envs a partial ``"_reset"`` or ``"_step"`` is for."""
+        chosen = None if tensordict is None else tensordict.get(key, None)
+        if chosen is None:
+            return torch.ones(self.batch_size, dtype=torch.bool, device=self.device)
+        return chosen.reshape(self.batch_size)
+
+    def _post_step_mdp_hooks(
+        self, step: TensorDictBase, following: TensorDictBase
+    ) -> tuple[TensorDictBase, TensorDictBase]:
+        # step_mdp copies a life's done flags to the next root, where a newcomer may sit.
+        return step, self._without_ends(following)
+
+    def _without_ends(self, state: TensorDictBase) -> TensorDictBase:
+        for name in self._names_of_groups:
+            group = state.get(name)
+            for flag in FLAGS:
+                if flag in group.keys():
+                    group.set(flag, torch.zeros_like(group.get(flag)))
+        return state
+
+    def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if not self.batch_size:
+            return super().maybe_reset(tensordict)
+        if not (done := tensordict.get("done")).any():
+            return tensordict
+        # A partial reset reports every env, so TorchRL's row-by-row merge would be wasted.
+        fresh = self._reset(TensorDict({"_reset": done}, self.batch_size))
+        return tensordict.copy().update(self._without_ends(fresh))
+
+
+class DeclaredEnv(LayoutEnv):
     """An ``EnvBase`` whose specs come from a declaration. With a batch size, it emits packed."""
 
     def __init__(self, declared: Declaration, num_envs: int | None, device: Any = None) -> None:
-        if num_envs is not None and (not isinstance(num_envs, int) or num_envs < 1):
-            raise ValueError(f"num_envs must be a positive int, got {num_envs!r}.")
-        batch_size = () if num_envs is None else (num_envs,)
-        super().__init__(batch_size=batch_size, device=device)
-        self._declared = declared
+        super().__init__(declared.layout, num_envs, device)
+        self._declared, batch_size = declared, self.batch_size
         observed = declared.observed.clone()
         if batch_size:
             observed["graph"] = packed_spec(observed["graph"])
@@ -39,18 +105,6 @@ class DeclaredEnv(EnvBase):
             self.full_reward_spec,
             self.full_done_spec,
         ) = (spec.expand(batch_size).to(device) if batch_size else spec.clone() for spec in specs)
-        self._random_policy = RandomPolicy(declared.layout)
-
-    @abc.abstractmethod
-    def _current(self) -> TensorDict:
-        """The latest observation."""
-
-    def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
-        """Write a uniformly random legal action."""
-        if tensordict is not None and "graph" in tensordict:
-            return self._random_policy(tensordict)
-        action = self._random_policy(self._current()).select(*self.action_keys)
-        return action if tensordict is None else tensordict.update(action)
 
     def _read_actions(self, tensordict: TensorDictBase) -> dict[Key, Tensor]:
         """The leaves of the action, of the right shape and type, with placeholders filled in."""
@@ -71,7 +125,10 @@ class DeclaredEnv(EnvBase):
 
     def _assemble(self, graph: dict[Key, Tensor], entries: dict[Key, Any]) -> TensorDict:
         batch_size, device = self.batch_size, self.device
-        tree = nest({("graph", *key): value for key, value in graph.items()} | entries)
+        flat = {("graph", *key): value for key, value in graph.items()} | entries
+        for key in self._declared.bfloat16_keys:  # NumPy carried them as float32
+            flat[key] = flat[key].to(torch.bfloat16)
+        tree = nest(flat)
         for name, members in self._declared.agents.items():
             tree[name] = TensorDict(tree[name], (*batch_size, members.capacity), device)
         for name, values in self._declared.extras.items():
@@ -81,34 +138,33 @@ class DeclaredEnv(EnvBase):
                 tree[name] = NonTensorStack(*wrapped) if batch_size else wrapped[0]
         return TensorDict(tree, batch_size, device)
 
-    def _chosen(self, tensordict: TensorDictBase | None, key: str) -> Tensor:
-        """Which envs a partial ``"_reset"`` or ``"_step"`` is for."""
-        chosen = None if tensordict is None else tensordict.get(key, None)
-        if chosen is None:
-            return torch.ones(self.batch_size, dtype=torch.bool, device=self.device)
-        return chosen.reshape(self.batch_size)
 
-    def _post_step_mdp_hooks(
-        self, step: TensorDictBase, following: TensorDictBase
-    ) -> tuple[TensorDictBase, TensorDictBase]:
-        # step_mdp copies a life's done flags to the next root, where a newcomer may sit.
-        return step, self._without_ends(following)
+def base_of(env: EnvBase) -> EnvBase:
+    """The env under all transforms."""
+    while isinstance(env, TransformedEnv):
+        env = env.base_env
+    return env
 
-    def _without_ends(self, state: TensorDictBase) -> TensorDictBase:
-        for name in self._declared.agents:
-            group = state.get(name)
-            for flag in FLAGS:
-                group.set(flag, torch.zeros_like(group.get(flag)))
-        return state
 
-    def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
-        if not self.batch_size:
-            return super().maybe_reset(tensordict)
-        if not (done := tensordict.get("done")).any():
-            return tensordict
-        # A partial reset observes every env, so TorchRL's row-by-row merge would be wasted.
-        fresh = self._reset(TensorDict({"_reset": done}, self.batch_size))
-        return tensordict.copy().update(self._without_ends(fresh))
+def close(env: EnvBase) -> None:
+    """Close an env that may be closed already, or whose own ``close`` takes no argument."""
+    if isinstance(env, TransformedEnv):
+        close(env.base_env)
+        env.transform.close()
+    elif "raise_if_closed" in inspect.signature(env.close).parameters:
+        env.close(raise_if_closed=False)
+    else:
+        env.close()
+
+
+@contextmanager
+def noting_env(number: int, when: str) -> Iterator[None]:
+    """Say which of several envs an error came from."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"In env {number}, {when}.")
+        raise
 
 
 def _is_placeholder(part: Part, value: Tensor) -> bool:

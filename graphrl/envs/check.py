@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from graphrl.data.batcher import GraphBatcher
 from graphrl.data.layout import Layout, leaves
+from graphrl.envs.play import following_state
 from graphrl.envs.random_policy import RandomPolicy
+from graphrl.envs.seeding import seeded
+from graphrl.envs.vector import require_usable
 
 
 def check_env(
@@ -35,11 +40,13 @@ def check_env(
 
 
 def _episode(env: EnvBase, seed: int, max_steps: int) -> list[TensorDictBase]:
-    layout, policy = Layout.of(env), RandomPolicy(env)
+    layout, policy = require_usable(env), RandomPolicy(env)
     batcher = GraphBatcher(env.full_observation_spec, layout.key)
     seen: list[TensorDictBase] = []
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
+    with seeded(seed, env.device):
+        # train() seeds only torch's generator, so a draw from these others must not repeat.
+        random.seed()
+        np.random.seed()
         env.set_seed(seed)
         try:
             state = observed = env.reset()
@@ -53,7 +60,7 @@ def _episode(env: EnvBase, seed: int, max_steps: int) -> list[TensorDictBase]:
                 if len(seen) > max_steps:
                     break
                 step = env.step(policy(state))
-                state, observed = env.step_mdp(step), step["next"]
+                state, observed = following_state(env, step), step["next"]
         except ValueError as error:
             when = f"on step {len(seen)}" if seen else "on reset"
             raise ValueError(f"{type(env).__name__}, {when} with seed {seed}: {error}") from error
@@ -64,7 +71,9 @@ def _episode(env: EnvBase, seed: int, max_steps: int) -> list[TensorDictBase]:
 
 
 def _check_entries(env: EnvBase, layout: Layout, td: TensorDictBase, rewarded: bool) -> None:
-    specs = [env.full_observation_spec, env.full_done_spec] + [env.full_reward_spec] * rewarded
+    specs = [env.full_observation_spec, env.full_done_spec]
+    if rewarded:
+        specs.append(env.full_reward_spec)
     for key, spec in (leaf for composite in specs for leaf in leaves(composite)):
         if key[: len(layout.key)] == layout.key:
             continue

@@ -9,10 +9,11 @@ import torch
 from torchrl.data import Categorical, Composite, NonTensor, TensorSpec, Unbounded
 
 from graphrl.data.graph_spec import BaseGraphSpec, schema_of
-from graphrl.data.layout import Group, Layout, leaves, make_group
-from graphrl.data.leaf_specs import NodeIndex, row_spec
+from graphrl.data.layout import Group, Layout, is_categorical, leaves, make_group, nest
+from graphrl.data.leaf_specs import AgentNode, row_spec
 from graphrl.data.schema import Key, Values
 from graphrl.envs.protocol import Agents
+from graphrl.envs.sequences import as_dicts, masks_by_path, with_sequences
 
 FLAGS = ("done", "terminated", "truncated")
 _TAKEN = ("graph", "action", "action_mask", "reward", "next", "collector", *FLAGS)
@@ -52,16 +53,19 @@ class Declaration:
         self.observed = Composite(graph=spec.clone())
         self.actions, self.rewards, self.flags = Composite(), Composite(), _flags()
         groups = []
+        self.sequences: dict[str | None, dict[Key, type]] = {}
         if action is not None:
+            action, self.sequences[None] = as_dicts(action)
             groups.append(make_group(schema, None, action, _masked(action)))
             self._add(groups[0], self.observed, self.actions)
         for name, members in self.agents.items():
             features = members.observation
             if features is not None:
                 features = row_spec(features, f"The observation of group {name!r}")
-            masks = _masked(members.action)
+            own, self.sequences[name] = as_dicts(members.action)
+            team = members.reward == "team"
             groups.append(
-                make_group(schema, name, members.action, masks, members.node_type, features)
+                make_group(schema, name, own, _masked(own), members.node_type, features, team)
             )
             self._add_slots(groups[-1], members.capacity, schema.typed)
         self.team = [name for name, members in self.agents.items() if members.reward == "team"]
@@ -78,6 +82,25 @@ class Declaration:
                 self.observed[name] = row_spec(extra, f"Extra {name!r}")
                 self.extras[name] = Values(self.observed[name])
 
+        self.bfloat16_keys = [
+            key for key, spec in leaves(self.observed) if spec.dtype == torch.bfloat16
+        ]
+
+    def require_extras(self, given: Mapping[str, Any]) -> None:
+        if given.keys() != self.extras.keys():
+            raise ValueError(
+                f"Observation.extras has {list(given)}, but the env's extras= declares "
+                f"{list(self.extras)}. Declare each as a width, a spec or str."
+            )
+
+    def as_declared(self, group: Group, by_path: dict[Key, Any]) -> Any:
+        """The parts of an action in the dicts, lists and tuples that the author declared."""
+        return with_sequences(nest(by_path), self.sequences[group.name])
+
+    def masks_by_path(self, group: Group, given: Any) -> dict[Key, Any]:
+        """The author's action mask for each part that has one."""
+        return masks_by_path(given, self.sequences[group.name])
+
     @staticmethod
     def _add(group: Group, observed: Composite, actions: Composite) -> None:
         for part in group.parts:
@@ -88,7 +111,7 @@ class Declaration:
     def _add_slots(self, group: Group, capacity: int, typed: bool) -> None:
         observed = Composite(
             id=Unbounded((), dtype=torch.int64),
-            node=NodeIndex(group.node_type if typed else None),
+            node=AgentNode(group.node_type if typed else None, group.team),
             mask=_boolean(),
             is_init=_boolean(1),
         )
@@ -112,4 +135,4 @@ def _flags() -> Composite:
 
 def _masked(action: Any) -> list[Key]:
     """The parts that get a mask: the categorical ones."""
-    return [path for path, spec in leaves(action) if isinstance(spec, Categorical)]
+    return [path for path, spec in leaves(action) if is_categorical(spec)]

@@ -5,25 +5,26 @@ No TensorDict is built here, so that a vector env pays for one per step, not one
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
 
-from graphrl.data.convert import to_arrays
-from graphrl.data.layout import Group, nest
+from graphrl.data.convert import empty_graph, to_arrays
+from graphrl.data.layout import Group
 from graphrl.data.schema import Key, Values
 from graphrl.envs.declaration import Declaration
 from graphrl.envs.legality import Rules
-from graphrl.envs.protocol import Observation, Outcome
+from graphrl.envs.protocol import Observation, require_observation, require_outcome
 from graphrl.envs.slots import Slots, as_reward
 
 _FLAG = {False: np.array([False]), True: np.array([True])}
 
 
-@dataclass
+@dataclasses.dataclass
 class Frame:
     """One observation, with the done flags of the step that led to it."""
 
@@ -55,8 +56,7 @@ class Episode:
             raise RuntimeError("Call reset() before step().")
         decoded = {group.name: self._decode(group, actions) for group in self._groups}
         outcome = env.act(decoded if self.declared.nested else next(iter(decoded.values())))
-        if not isinstance(outcome, Outcome):
-            raise TypeError(f"act() must return an Outcome, got {type(outcome).__name__}.")
+        require_outcome(outcome)
         self.steps += 1
         rewards = self._rewards(outcome.reward)
         over, terminated = self._ends(outcome.terminated, "terminated")
@@ -69,10 +69,13 @@ class Episode:
         if group.name is None and not group.parts[0].path:
             return rules.decode(group.parts[0], actions["action",])
         if group.name is None:
-            return nest({p.path: rules.decode(p, actions["action", *p.path]) for p in group.parts})
+            decoded = {p.path: rules.decode(p, actions["action", *p.path]) for p in group.parts}
+            return self.declared.as_declared(group, decoded)
         values = [(part, actions[group.name, "action", *part.path]) for part in group.parts]
         return {
-            agent: nest({p.path: rules.decode(p, value[slot], agent, slot) for p, value in values})
+            agent: self.declared.as_declared(
+                group, {p.path: rules.decode(p, value[slot], agent, slot) for p, value in values}
+            )
             for agent, slot in self.slots[group.name].alive.items()
         }
 
@@ -105,6 +108,8 @@ class Episode:
             and value.shape in ((), (1,))
             and value.dtype in (torch.bool, bool)
         ):
+            return bool(value), {}
+        if isinstance(value, Real) and value in (0, 1):
             return bool(value), {}
         listed = bool(self.slots) and isinstance(value, Collection)
         ids = self._by_group(value, f"Outcome.{name}, unless a bool,") if listed else {}
@@ -149,13 +154,13 @@ class Episode:
         truncated: Mapping[str, Collection[Any]],
         episode: tuple[bool, bool],
     ) -> Frame:
-        seen = env.observe()
-        if not isinstance(seen, Observation):
-            raise TypeError(
-                f"observe() must return an Observation, got {type(seen).__name__}. "
-                "Wrap the graph: Observation(graph)."
-            )
-        schema = self.declared.layout.schema
+        schema, seen = self.declared.layout.schema, env.observe()
+        if seen is None and episode[0]:
+            seen = Observation(None)
+        require_observation(seen)
+        if seen.graph is None and episode[0]:  # nothing reads a terminal state
+            agents = (seen.agents or {}) if self.slots else seen.agents
+            seen = dataclasses.replace(seen, graph=empty_graph(schema), agents=agents)
         graph = to_arrays(schema, seen.graph)
         counts = schema.check(graph)
         done = episode[0] or episode[1]
@@ -171,7 +176,9 @@ class Episode:
         for group in self._groups:
             rules = self._rules[group.name] = Rules(schema, group, graph, counts)
             if (name := group.name) is None:
-                entries.update(rules.set_masks(seen.action_mask))
+                entries.update(
+                    rules.set_masks(self.declared.masks_by_path(group, seen.action_mask))
+                )
             else:
                 slots = self.slots[name]
                 ends = terminated.get(name, ()), truncated.get(name, ())
@@ -184,7 +191,8 @@ class Episode:
                 if name in self._features or features[name]:
                     own["observation"] = self._own_features(slots, seated, features[name])
                 entries.update({(name, entry): value for entry, value in own.items()})
-                entries.update(rules.seat(slots, seated, own["node"], masks[name]))
+                by_id = {a: self.declared.masks_by_path(group, m) for a, m in masks[name].items()}
+                entries.update(rules.seat(slots, seated, own["node"], by_id))
             if not done:
                 rules.require_options()
         self.frame = Frame(graph, entries)
@@ -198,9 +206,7 @@ class Episode:
                 f"Group {slots.group!r} was given features. Declare them with "
                 "Agents(observation=...)."
             )
-        out = np.zeros((slots.capacity, *values.shape), values.dtype)
-        if values.bounds is not None:  # empty slots obey the spec too
-            out[:] = out.clip(*values.bounds)
+        out = values.blank(slots.capacity)
         for agent, slot in seated.items():
             if agent not in given:
                 raise ValueError(f"{slots.label(agent)} is missing from Observation.features.")
@@ -209,11 +215,7 @@ class Episode:
 
     def _extras(self, given: Mapping[str, Any]) -> dict[Key, Any]:
         declared = self.declared.extras
-        if given.keys() != declared.keys():
-            raise ValueError(
-                f"Observation.extras has {list(given)}, but the env's extras= declares "
-                f"{list(declared)}. Declare each as a width, a spec or str."
-            )
+        self.declared.require_extras(given)
         return {
             (name,): given[name] if v is None else v.convert_row(given[name], f"Extra {name!r}")
             for name, v in declared.items()

@@ -13,7 +13,7 @@ from tensordict import TensorDict, TensorDictBase
 from graphrl.data.graph_spec import BaseGraphSpec
 from graphrl.data.ids import AgentId
 from graphrl.data.ragged import Ragged
-from graphrl.data.schema import Key
+from graphrl.data.schema import Key, as_array
 from graphrl.envs.base import DeclaredEnv
 from graphrl.envs.declaration import Declaration
 from graphrl.envs.episode import Episode, Frame
@@ -78,7 +78,11 @@ class GraphEnv(DeclaredEnv):
 
     @abc.abstractmethod
     def act(self, action: Any) -> Outcome:
-        """Apply a legal action: a value, values by id, or those by group."""
+        """Apply a legal action.
+
+        ``action`` is one value for a single agent, ``{agent_id: value}`` for one group, and
+        ``{group: {agent_id: value}}`` for several.
+        """
 
     def agent_name(self, id: int | torch.Tensor) -> AgentId:
         """The id that the env used for the number found under ``"id"``."""
@@ -92,7 +96,7 @@ class GraphEnv(DeclaredEnv):
 
     def _step(self, tensordict: TensorDictBase) -> TensorDict:
         actions = {
-            key: (value.concat() if isinstance(value, Ragged) else value).cpu().numpy()
+            key: as_array(value.concat() if isinstance(value, Ragged) else value)
             for key, value in self._read_actions(tensordict).items()
         }
         return self._emit(*self._episode.step(self, actions))

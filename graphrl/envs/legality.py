@@ -6,11 +6,37 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from graphrl.data.actions import SelectEdge
-from graphrl.data.layout import Group, Part, leaves
-from graphrl.data.schema import Key, Schema
+from graphrl.data.layout import Group, Part
+from graphrl.data.schema import Key, Schema, as_array
 from graphrl.envs.slots import Slots
+
+
+def read_mask(mask: Any, path: Key, shape: tuple[int, ...] | None, who: str) -> np.ndarray:
+    """An author's mask as booleans. ``shape`` is None if that part of the action takes none."""
+    if shape is None:
+        raise ValueError(
+            f"{who}: action_mask is for categorical actions, and "
+            f"{'.'.join(('action', *path))!r} is not one. A selection names a field of "
+            "the graph instead, as in SelectNode(mask='free')."
+        )
+    array = as_array(mask) if isinstance(mask, Tensor) else np.asarray(mask)
+    flags = array.dtype == bool or np.isin(array, (0, 1)).all()
+    if not flags or array.squeeze().shape != tuple(size for size in shape if size != 1):
+        raise ValueError(
+            f"{who}: expected an action_mask of booleans with shape {list(shape)}, "
+            f"got {mask!r:.80}."
+        )
+    return array.reshape(shape).astype(bool)
+
+
+def no_option_error(who: str, part: Part) -> ValueError:
+    return ValueError(
+        f"{who} has no legal option for {part.label!r} in this graph. Give it one (a self loop "
+        "can mean 'stay'), or terminate it."
+    )
 
 
 class Rules:
@@ -23,9 +49,9 @@ class Rules:
         self.masks: dict[Key, np.ndarray] = {}
         self.slots: Slots | None = None
 
-    def set_masks(self, given: Any) -> dict[Key, np.ndarray]:
+    def set_masks(self, given: Mapping[Key, Any]) -> dict[Key, np.ndarray]:
         """Take the single agent's mask, and return its entries."""
-        if given is None and not self.group.masked:
+        if not given and not self.group.masked:
             return {}
         self._allow_all(1)
         self._fill(0, given, None)
@@ -47,22 +73,10 @@ class Rules:
             if part.masked:
                 self.masks[part.path] = np.ones((rows, *part.values.shape, part.choices), bool)
 
-    def _fill(self, slot: int, given: Any, agent: Any) -> None:
-        for path, mask in leaves(given) if given is not None else ():
-            if path not in self.masks:
-                raise ValueError(
-                    f"{self._who(agent)}: action_mask is for categorical actions, and "
-                    f"{'.'.join(('action', *path))!r} is not one. A selection names a field of "
-                    "the graph instead, as in SelectNode(mask='free')."
-                )
-            array, shape = np.asarray(mask), self.masks[path].shape[1:]
-            flags = array.dtype == bool or np.isin(array, (0, 1)).all()
-            if not flags or array.squeeze().shape != tuple(size for size in shape if size != 1):
-                raise ValueError(
-                    f"{self._who(agent)}: expected an action_mask of booleans with shape "
-                    f"{list(shape)}, got {mask!r:.80}."
-                )
-            self.masks[path][slot] = array.reshape(shape)
+    def _fill(self, slot: int, given: Mapping[Key, Any], agent: Any) -> None:
+        for path, mask in given.items():
+            shape = self.masks[path].shape[1:] if path in self.masks else None
+            self.masks[path][slot] = read_mask(mask, path, shape, self._who(agent))
 
     def _who(self, agent: Any) -> str:
         return "The agent" if self.slots is None else self.slots.label(agent)
@@ -78,7 +92,7 @@ class Rules:
         for part in self.group.parts if alive else ():
             if part.masked:
                 mask = self.masks[part.path]
-                able: Any = mask.any(-1).reshape(len(mask), -1).all(1)
+                able: Any = (mask & part.offered).any(-1).reshape(len(mask), -1).all(1)
             elif part.selects and self.slots is None and part.mask_field is None:
                 able = [self.counts[part.owner]]
             elif part.selects:
@@ -95,10 +109,7 @@ class Rules:
                 continue
             for agent, slot in alive.items():
                 if not able[slot]:
-                    raise ValueError(
-                        f"{self._who(agent)} has no legal option for {part.label!r} in this "
-                        "graph. Give it one (a self loop can mean 'stay'), or terminate it."
-                    )
+                    raise no_option_error(self._who(agent), part)
 
     def decode(self, part: Part, value: np.ndarray, agent: Any = None, slot: int = 0) -> Any:
         """One agent's value of ``part``, as ``act`` gets it."""
@@ -112,12 +123,12 @@ class Rules:
                     "For random actions, use RandomPolicy(env)."
                 )
             if part.masked and not value.shape:  # the common case, kept fast
-                choice = value.item()
-                if 0 <= choice < part.choices and self.masks[part.path][slot, int(choice)]:
-                    return choice
+                option = int(value) - int(part.lowest)
+                if 0 <= option < part.choices and self.masks[part.path][slot, option]:
+                    return value.item()
             part.values.check(value, repr(part.label))
             if part.masked:
-                picks = value.astype(np.int64)[..., None]
+                picks = (value.astype(np.int64) - part.lowest)[..., None]
                 if not np.take_along_axis(self.masks[part.path][slot], picks, -1).all():
                     raise ValueError(
                         f"{part.label!r}: {value} is masked. For legal random actions, use "

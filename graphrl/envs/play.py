@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor
+from torch import Tensor, nn
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 Policy = Callable[[TensorDictBase], TensorDictBase]
@@ -14,28 +15,54 @@ Policy = Callable[[TensorDictBase], TensorDictBase]
 
 def play(
     env: EnvBase, policy: Policy, episodes: Tensor, *, greedy: bool
-) -> Iterator[tuple[TensorDictBase, Tensor]]:
-    """Step until env ``i`` has finished ``episodes[i]`` episodes.
+) -> Generator[tuple[TensorDictBase, Tensor], None, None]:
+    """Step until env ``i`` has finished ``episodes[i]`` episodes, with the policy in eval mode.
 
     Yields each step, before any reset, with a mask of the envs for which it counts. A fixed
     share per env avoids the bias of taking the first episodes to end, which are the short ones.
     """
-    parameter = next(policy.parameters(), None) if isinstance(policy, torch.nn.Module) else None
+    device = device_of(policy)
     mode = ExplorationType.DETERMINISTIC if greedy else ExplorationType.RANDOM
     left = episodes.clone()
     step = env.reset()
-    while True:
-        with torch.no_grad(), set_exploration_type(mode):
-            if parameter is None or parameter.device == step["done"].device:
-                step = policy(step)
-            else:
-                step = policy(step.to(parameter.device)).to(step["done"].device).clear_device_()
-        step = env.step(step)
-        yield step, left > 0
-        left -= step["next", "done"].reshape(-1).long().cpu()
-        if not (left > 0).any():
-            return
-        following = env.step_mdp(step)
-        if env._post_step_mdp_hooks is not None:
-            _, following = env._post_step_mdp_hooks(step, following)
-        step = env.maybe_reset(following)
+    with eval_mode(policy):
+        while True:
+            with torch.no_grad(), set_exploration_type(mode):
+                if device is None or device == step["done"].device:
+                    step = policy(step)
+                else:
+                    step = policy(step.to(device)).to(step["done"].device).clear_device_()
+            step = env.step(step)
+            yield step, left > 0
+            left -= step["next", "done"].reshape(-1).long().cpu()
+            if not (left > 0).any():
+                return
+            step = env.maybe_reset(following_state(env, step))
+
+
+def following_state(env: EnvBase, step: TensorDictBase) -> TensorDictBase:
+    """What the policy gets after ``step``, as in TorchRL's own rollouts."""
+    following = env.step_mdp(step)
+    if env._post_step_mdp_hooks is not None:
+        _, following = env._post_step_mdp_hooks(step, following)
+    return following
+
+
+def device_of(policy: Policy) -> torch.device | None:
+    """Where a policy's weights are, if it has any."""
+    parameter = next(policy.parameters(), None) if isinstance(policy, nn.Module) else None
+    return None if parameter is None else parameter.device
+
+
+@contextmanager
+def eval_mode(policy: Policy) -> Iterator[None]:
+    if not isinstance(policy, nn.Module):
+        yield
+        return
+    modes = {module: module.training for module in policy.modules()}
+    policy.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

@@ -14,8 +14,8 @@ class Agents:
     """A group of agents with the same kind of observation and action.
 
     Args:
-        action: what one agent does: a TorchRL spec, ``SelectNode``, ``SelectEdge`` or a dict
-            of these.
+        action: what one agent does: a TorchRL spec, ``SelectNode``, ``SelectEdge`` or a dict,
+            list or tuple of these.
         capacity: the most agents that are present at once.
         node_type: in a typed graph, the type of node that the agents sit on.
         observation: the width or spec of each agent's own features, if it has any.
@@ -41,7 +41,8 @@ class Observation:
     """What ``observe`` returns. With several groups, all that is by id is nested by group.
 
     Args:
-        graph: a dict of arrays, tensors or lists, or a PyG ``Data`` or ``HeteroData``.
+        graph: a dict of arrays, tensors or lists, or a PyG ``Data`` or ``HeteroData``. In a
+            ``GraphEnv``, None stands for an empty graph once the episode has terminated.
         agents: the node of each present agent, by id.
         features: each agent's own features, by id.
         action_mask: which values of a categorical action are legal: by id in a group, and by
@@ -71,3 +72,16 @@ class Outcome:
     reward: Any = None
     terminated: Any = False
     truncated: Any = False
+
+
+def require_observation(seen: object) -> None:
+    if not isinstance(seen, Observation):
+        raise TypeError(
+            f"observe() must return an Observation, got {type(seen).__name__}. "
+            "Wrap the graph: Observation(graph)."
+        )
+
+
+def require_outcome(outcome: object) -> None:
+    if not isinstance(outcome, Outcome):
+        raise TypeError(f"act() must return an Outcome, got {type(outcome).__name__}.")

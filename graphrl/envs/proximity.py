@@ -26,18 +26,26 @@ class ProximityGraph(Transform):
     the graph modules read. Several groups become node types, joined by ``"near"`` edges.
 
     Args:
-        position: the columns of ``"observation"`` that hold the position.
-        radius: hear only the agents at most this far away.
-        k: hear only the ``k`` nearest. With neither limit, the graph is full.
+        position: the columns of ``"observation"`` that hold the position. None joins all agents,
+            by edges without features.
+        radius: receive messages only from the agents at most this far away.
+        k: receive them only from the ``k`` nearest. With neither limit, the graph is full.
     """
 
     def __init__(
-        self, position: Sequence[int] = (0, 1), *, radius: float | None = None, k: int | None = None
+        self,
+        position: Sequence[int] | None = (0, 1),
+        *,
+        radius: float | None = None,
+        k: int | None = None,
     ) -> None:
         super().__init__()
         if (radius is not None and not radius >= 0) or (k is not None and k < 0):
             raise ValueError(f"radius and k must not be negative, got {radius} and {k}.")
-        self._position, self._radius, self._k = list(position), radius, k
+        self._position = [] if position is None else list(position)
+        if not self._position and (radius is not None or k is not None):
+            raise ValueError("radius and k need a position, from which to measure distances.")
+        self._radius, self._k = radius, k
         self._groups: list[str] = []
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
@@ -51,19 +59,16 @@ class ProximityGraph(Transform):
                         f"group {name!r}. For agents that come and go, use from_pettingzoo."
                     )
                 shape = group["observation"].shape[len(batch) :]
-                if (
-                    len(shape) != 2
-                    or not 0 <= min(self._position) <= max(self._position) < shape[1]
-                ):
+                if len(shape) != 2 or not all(0 <= column < shape[1] for column in self._position):
                     raise ValueError(
                         f"Group {name!r} must observe [agents, width] with the position in columns "
-                        f"{self._position}; got {list(shape)}."
+                        f"{self._position}; got {list(shape)}. Pass position=None if it has none."
                     )
                 nodes[name] = {"x": shape[1]}
         if not nodes:
             raise ValueError("ProximityGraph found no group of agents with an 'observation'.")
         self._groups, typed = list(nodes), len(nodes) > 1
-        edges = {"edge_attr": len(self._position) + 1}
+        edges = {"edge_attr": len(self._position) + 1} if self._position else {}
         graph: Any = GraphSpec(nodes[self._groups[0]], edges)
         if typed:
             graph = HeteroGraphSpec(nodes, {(a, "near", b): edges for a in nodes for b in nodes})
@@ -118,7 +123,8 @@ class ProximityGraph(Transform):
             env, end, begin = own.nonzero(as_tuple=True)
             counts = own.sum((1, 2))
             put((name, "edge_index"), torch.stack([begin, end]), counts, 1)
-            put((name, "edge_attr"), table[:, rows_, columns][env, end, begin], counts)
+            if self._position:
+                put((name, "edge_attr"), table[:, rows_, columns][env, end, begin], counts)
         return td
 
     def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:

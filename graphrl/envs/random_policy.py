@@ -6,10 +6,8 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import EnvBase
 
-from graphrl.data.collate import Graphs
 from graphrl.data.layout import Layout
 from graphrl.data.options import Deciders
-from graphrl.data.stacks import Blocks
 
 
 class RandomPolicy(TensorDictModuleBase):
@@ -26,7 +24,7 @@ class RandomPolicy(TensorDictModuleBase):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         layout = self._layout
-        graphs = Graphs(layout.schema, Blocks.of(tensordict).child(layout.key))
+        graphs = layout.read_graphs(tensordict)
         for group in layout.groups:
             deciders = Deciders(tensordict, graphs, group)
             for part in group.parts:

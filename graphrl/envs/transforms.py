@@ -5,16 +5,19 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from tensordict import NestedKey, TensorDictBase
+from tensordict import NestedKey, NonTensorData, TensorDictBase
+from torch_geometric.data import Data, HeteroData
 from torchrl.data import Composite, NonTensor, Unbounded
 from torchrl.envs import Transform
 
 from graphrl.data.batcher import GraphBatcher, as_key
+from graphrl.data.convert import with_graph_tensors
 from graphrl.data.graph_spec import BaseGraphSpec, packed_spec, schema_of, unbatched
 from graphrl.data.layout import leaves
 from graphrl.data.leaf_specs import RowsSpec
-from graphrl.data.packing import pack
-from graphrl.data.ragged import parts
+from graphrl.data.packing import pack, unpack
+from graphrl.data.pyg import store_of
+from graphrl.data.ragged import Ragged, parts
 from graphrl.data.schema import Key
 from graphrl.data.stacks import Blocks, check_columns
 from graphrl.envs.repeats import Repeats
@@ -28,7 +31,8 @@ class PackGraphs(Transform):
     or ``ParallelEnv``, put it on each inner env.
 
     Args:
-        spec: the graph's spec. The env's own spec under ``key`` may be a plain ``Composite``.
+        spec: the graph's spec. The env's own spec under ``key`` may be a plain ``Composite``, or
+            ``NonTensor`` for a PyG ``Data`` or ``HeteroData``.
         key: where the graph is.
     """
 
@@ -39,18 +43,19 @@ class PackGraphs(Transform):
         self._key = as_key(key)
         self._others: dict[Key, int] | None = None
         self._repeats = Repeats()
+        self._object_type: type | None = None
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         own = observation_spec.get(self._key, None)
-        if not isinstance(own, Composite):
+        if not isinstance(own, Composite | NonTensor):
             raise ValueError(f"PackGraphs found no graph under {self._key} in observation_spec.")
         declared = [field.key for field in self._schema.fields]
-        for key, _ in leaves(own):
+        for key, _ in leaves(own) if isinstance(own, Composite) else ():
             if key not in declared:
                 raise ValueError(f"The env's graph has the field {key}, which the spec lacks.")
         batch = observation_spec.shape
         if not isinstance(own, BaseGraphSpec):  # else keep what earlier transforms did to it
-            own = (self._spec.expand(batch) if batch else self._spec).to(own.device)
+            own = (self._spec.expand(batch) if batch else self._spec).to(observation_spec.device)
         self._schema = schema_of(own)
         self._others = {}
         out = Composite(shape=batch, device=observation_spec.device)
@@ -80,8 +85,12 @@ class PackGraphs(Transform):
     def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
         if self._others is None:
             self.transform_observation_spec(self.parent.full_observation_spec.clone())
-        blocks = Blocks.of(next_tensordict)
-        graphs = blocks.child(self._key)
+        given_graph = next_tensordict.get(self._key, None)
+        self._object_type = (
+            type(given_graph.data) if isinstance(given_graph, NonTensorData) else None
+        )
+        blocks = Blocks.of(with_graph_tensors(next_tensordict, self._schema, self._key))
+        graphs = blocks.graphs(self._schema, self._key)
         columns = {field.key: graphs.column(field) for field in self._schema.fields}
         check_columns(self._schema, columns, blocks.batch_size)
         given = {}
@@ -97,6 +106,22 @@ class PackGraphs(Transform):
             parent = blocks.child(key[:-1])
             given[key] = parent.ragged(parent.entries(key[-1]), dim)
         return pack(blocks, given)
+
+    def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """An env may read its state from the step, so give it back the form that it emitted."""
+        if tensordict.ndim or tensordict.get(self._key, None) is None:
+            return tensordict
+        graph = unpack(tensordict.get(self._key))
+        for key in self._others or ():
+            if isinstance(leaf := tensordict.get(key, None), Ragged):
+                tensordict.set(key, leaf.concat())
+        if self._object_type is None:
+            return tensordict.set(self._key, graph)
+        data = HeteroData() if self._schema.typed else Data()
+        for field in self._schema.fields:
+            store_of(data, field.owner)[field.key[-1]] = graph[field.key]
+        own = data.to_dict() if self._object_type is dict else data
+        return tensordict.exclude(self._key).set_non_tensor(self._key, own)
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> Any:
         return self._call(tensordict_reset)

@@ -8,17 +8,19 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torchrl.envs import EnvBase, SerialEnv, TransformedEnv
+from torchrl.envs import EnvBase
 
 from graphrl.data.ids import AgentId
 from graphrl.data.layout import Layout, leaves
 from graphrl.data.ragged import Ragged
-from graphrl.data.schema import Key
-from graphrl.envs.base import DeclaredEnv
+from graphrl.data.schema import Key, as_array
+from graphrl.envs.base import DeclaredEnv, base_of, close, noting_env
 from graphrl.envs.episode import Frame
 from graphrl.envs.factories import parameters_of
 from graphrl.envs.graph_env import GraphEnv, name_of
 from graphrl.envs.repeats import Repeats
+from graphrl.envs.seeding import SEED_LIMIT
+from graphrl.envs.stacked import StackedEnv
 from graphrl.envs.transforms import PackGraphs
 
 
@@ -26,8 +28,9 @@ def vectorize(env: Callable[..., EnvBase], num_envs: int) -> EnvBase:
     """One env of batch size ``[num_envs]`` whose graphs are packed.
 
     Args:
-        env: an env class, or a function that returns a new env. If it has a ``num_envs``
-            parameter, as a ``BatchedGraphEnv`` does, it is called once and batches itself.
+        env: an env class, or a function that returns a new TorchRL env with a graph. If it has a
+            ``num_envs`` parameter, as a ``BatchedGraphEnv`` does, it is called once and batches
+            itself.
         num_envs: how many instances to step together.
     """
     if isinstance(env, EnvBase) or not callable(env):
@@ -37,42 +40,77 @@ def vectorize(env: Callable[..., EnvBase], num_envs: int) -> EnvBase:
         )
     if not isinstance(num_envs, int) or num_envs < 1:
         raise ValueError(f"num_envs must be a positive int, got {num_envs!r}.")
-    if "num_envs" in parameters_of(env):
+    if batches_itself(env):
         return _packed(env(num_envs=num_envs))
     first = env()
-    Layout.of(first)
+    require_usable(first)
     if first.batch_size:
         raise ValueError(
             "This env is batched already, so its factory must take num_envs. Pass the class, "
             "a functools.partial of it, or lambda num_envs: MyEnv(num_envs=num_envs)."
         )
-    if isinstance(first, GraphEnv):
-        return VectorEnv([first, *(env() for _ in range(num_envs - 1))])
-    first.close(raise_if_closed=False)
-    return SerialEnv(num_envs, lambda: _packed(env()))
+    envs = [first, *(env() for _ in range(num_envs - 1))]
+    _require_alike_and_separate(envs)
+    return VectorEnv(envs) if all(map(_has_own_steps, envs)) else StackedEnv(envs)
+
+
+def batches_itself(env: Callable[..., EnvBase]) -> bool:
+    return "num_envs" in parameters_of(env)
+
+
+def _has_own_steps(env: EnvBase) -> bool:
+    """Whether ``new_episode``, ``observe`` and ``act`` are all that happens in this env."""
+    methods = ("step", "_step", "reset", "_reset")
+    return isinstance(env, GraphEnv) and all(
+        getattr(type(env), name) is getattr(GraphEnv, name) for name in methods
+    )
 
 
 def _packed(env: EnvBase) -> EnvBase:
-    layout = Layout.of(env)
+    layout = require_usable(env)
+    if len(env.batch_size) != 1:
+        raise ValueError(
+            "A factory with a num_envs parameter must return an env of batch size [num_envs], "
+            f"and this one's is {list(env.batch_size)}."
+        )
     if layout.spec[layout.schema.fields[0].key].packed:
         return env
-    return TransformedEnv(env, PackGraphs(layout.spec, layout.key))
+    return env.append_transform(PackGraphs(layout.spec, layout.key))
+
+
+def require_usable(env: EnvBase) -> Layout:
+    """The layout of an env that has all that training reads."""
+    layout = Layout.of(env)
+    if "done" not in env.full_done_spec.keys():
+        raise ValueError("The env's done_spec needs a 'done' at the root, to end its episodes.")
+    rewards = env.full_reward_spec
+    for group in layout.groups:
+        key = group.key("reward") if group.key("reward") in rewards.keys(True) else "reward"
+        axes = len(env.batch_size) + (key != "reward")
+        if key not in rewards.keys(True) or rewards[key].shape[axes:] != (1,):
+            raise ValueError(
+                f"{group.label} needs one number a step under {group.key('reward')!r}, with a last "
+                f"axis of size 1. The env's reward_spec is {rewards}."
+            )
+    return layout
+
+
+def _require_alike_and_separate(envs: Sequence[EnvBase]) -> None:
+    bases = map(base_of, envs)
+    if len({id(getattr(base, "_inner", base)) for base in bases}) < len(envs):
+        raise ValueError("The env factory must make a new env on each call, the wrapped one too.")
+    for env in envs[1:]:
+        if env.full_observation_spec != envs[0].full_observation_spec or (
+            env.full_action_spec != envs[0].full_action_spec
+        ):
+            raise ValueError("All the envs that the factory returns must have the same specs.")
 
 
 class VectorEnv(DeclaredEnv):
     """Steps ``GraphEnv`` instances in turn, and builds one TensorDict for them all."""
 
     def __init__(self, envs: Sequence[GraphEnv]) -> None:
-        super().__init__(envs[0]._declared, len(envs))
-        if len({id(getattr(env, "_inner", env)) for env in envs}) < len(envs):
-            raise ValueError(
-                "The env factory must make a new env on each call, the wrapped one too."
-            )
-        for env in envs[1:]:
-            if env.full_observation_spec != envs[0].full_observation_spec or (
-                env.full_action_spec != envs[0].full_action_spec
-            ):
-                raise ValueError("All the envs that the factory returns must have the same specs.")
+        super().__init__(envs[0]._declared, len(envs), envs[0].device)
         self.envs = list(envs)
         self._repeats = Repeats()
 
@@ -82,35 +120,29 @@ class VectorEnv(DeclaredEnv):
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         for env in self.envs:
-            env.close(raise_if_closed=False)
+            close(env)
         super().close(raise_if_closed=raise_if_closed)
 
     def _set_seed(self, seed: int | None) -> None:
         seeds = np.random.SeedSequence(seed).generate_state(len(self.envs))
         for env, own in zip(self.envs, seeds.tolist(), strict=True):
-            env.set_seed(own)
-
-    def _call(self, number: int, method: Callable[..., Any], *args: Any) -> Any:
-        env = self.envs[number]
-        step = env._episode.steps if args else None
-        try:
-            return method(env, *args)
-        except Exception as error:
-            error.add_note(f"In env {number}, {'on reset' if step is None else f'at step {step}'}.")
-            raise
+            # An env with its own _set_seed may hand the number to a simulator.
+            env.set_seed(own if type(env)._set_seed is GraphEnv._set_seed else own % SEED_LIMIT)
 
     def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDict:
         for number, chosen in enumerate(self._chosen(tensordict, "_reset").tolist()):
-            episode = self.envs[number]._episode
-            if chosen or episode.frame is None:
-                self._call(number, episode.reset)
+            env = self.envs[number]
+            if chosen or env._episode.frame is None:
+                with noting_env(number, "on reset"):
+                    self._seed_episode(number, env)
+                    env._episode.reset(env)
         return self._current()
 
     def _step(self, tensordict: TensorDictBase) -> TensorDict:
         actions = {
-            key: [element.numpy() for element in value.cpu().to_list()]
+            key: [as_array(element) for element in value.cpu().to_list()]
             if isinstance(value, Ragged)
-            else value.cpu().numpy()
+            else as_array(value)
             for key, value in self._read_actions(tensordict).items()
         }
         rewards = {
@@ -119,7 +151,9 @@ class VectorEnv(DeclaredEnv):
         for number, chosen in enumerate(self._chosen(tensordict, "_step").tolist()):
             if chosen:
                 own = {key: value[number] for key, value in actions.items()}
-                _, earned = self._call(number, self.envs[number]._episode.step, own)
+                env = self.envs[number]
+                with noting_env(number, f"at step {env._episode.steps}"):
+                    _, earned = env._episode.step(env, own)
                 for key, reward in earned.items():
                     rewards[key][number] = reward
         return self._emit({key: torch.from_numpy(value) for key, value in rewards.items()})

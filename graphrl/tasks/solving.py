@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import torch
 
 from graphrl.envs.batched import BatchedGraphEnv
-from graphrl.envs.play import Policy, play
+from graphrl.envs.play import Policy, device_of, play
+from graphrl.envs.seeding import seeded
 
 Env = TypeVar("Env", bound=BatchedGraphEnv)
 
@@ -50,9 +51,8 @@ def finished(
         raise ValueError(f"samples must be positive, got {samples}.")
     episodes = torch.arange(samples or 1)
     count = min(len(episodes), max(_ROWS_AT_ONCE // max(rows, 1), 1))
-    with torch.random.fork_rng(devices=[]):
+    with seeded(seed, device_of(policy)):
         env = make_env(count)
-        torch.manual_seed(seed)
         env.set_seed(seed)
         shares = (episodes % count).bincount()
         for step, counted in play(env, policy, shares, greedy=greedy or samples is None):

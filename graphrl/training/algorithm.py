@@ -26,11 +26,13 @@ class Learner(nn.Module, abc.ABC):
     Attributes:
         policy: what a run saves and evaluates.
         explorer: what collects.
+        metric_names: all the names that ``update`` may report.
     """
 
     policy: TensorDictModuleBase
     explorer: TensorDictModuleBase
     optimizer: torch.optim.Optimizer
+    metric_names: set[str]
 
     @abc.abstractmethod
     def update(self, batch: TensorDictBase, progress: float) -> dict[str, float]:
@@ -106,13 +108,13 @@ def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_grad_norm: float
     return norm
 
 
-def fill_signals(batch: TensorDictBase, group: Group) -> None:
-    """Give a group the episode's reward and done flags where the env gives it none of its own."""
-    following = batch["next"]
-    for name in ("reward", "done", "terminated") if group.name is not None else ():
-        if following.get(group.key(name), None) is None:
-            shape = (*batch[group.key("id")].shape, 1)
-            following.set(group.key(name), following[name].unsqueeze(-2).expand(shape))
+def metric_names(layout: Layout, *per_group: str) -> set[str]:
+    """The names under which :class:`Averages` reports ``per_group``, and the gradient's norm."""
+    return {"grad_norm", *(_prefix(group) + name for group in layout.groups for name in per_group)}
+
+
+def _prefix(group: Group | None) -> str:
+    return "" if group is None or group.name is None else f"{group.name}/"
 
 
 class Averages:
@@ -122,9 +124,8 @@ class Averages:
         self._values: dict[str, list[Tensor]] = {}
 
     def add(self, group: Group | None, **values: Tensor) -> None:
-        prefix = "" if group is None or group.name is None else f"{group.name}/"
         for name, value in values.items():
-            self._values.setdefault(prefix + name, []).append(value.detach().mean())
+            self._values.setdefault(_prefix(group) + name, []).append(value.detach().mean())
 
     def result(self) -> dict[str, float]:
         return {name: float(torch.stack(values).mean()) for name, values in self._values.items()}

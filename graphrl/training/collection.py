@@ -23,6 +23,7 @@ from torchrl.collectors import Collector, MultiSyncCollector
 from torchrl.envs import EnvBase
 
 from graphrl.data.columns import concatenate
+from graphrl.envs.seeding import SEED_LIMIT
 from graphrl.envs.vector import vectorize
 from graphrl.training.evaluation import with_init
 
@@ -114,7 +115,8 @@ def in_workers(
 ) -> Iterator[Collect]:
     """As :func:`here`. The envs are shared out, and each batch uses the current weights."""
     count = math.ceil(num_envs / workers)
-    seeds = np.random.SeedSequence(seed).generate_state(workers).tolist()
+    seeds = np.random.SeedSequence(seed).generate_state(workers)
+    seeds = (seeds % SEED_LIMIT).tolist()
     envs = [partial(_worker_env, make_env, count, own, list(policy.in_keys)) for own in seeds]
     options = {
         "policy_factory": partial(pickle.loads, cloudpickle.dumps(copy.deepcopy(policy).cpu())),

@@ -13,7 +13,7 @@ from torchrl.objectives import DQNLoss, QMixerLoss, ValueEstimators
 from graphrl.data.layout import Group, Layout
 from graphrl.modules.mixers import MonotonicMixer, SumMixer
 from graphrl.modules.q import GraphQ, one_choice
-from graphrl.training.algorithm import Averages, Learner, MakeEncoder
+from graphrl.training.algorithm import Averages, Learner, MakeEncoder, metric_names
 from graphrl.training.off_policy import OffPolicy, OffPolicyLearner, bind
 from graphrl.training.settings import require_range
 
@@ -129,6 +129,7 @@ class QLearner(OffPolicyLearner):
             config._loss(actor.q, layout, group, make_encoder)
             for actor, group in zip(self._actors, layout.groups, strict=True)
         ]
+        self.metric_names = metric_names(layout, "loss") | {"epsilon"}
         self._start(config, layout, losses, device)
 
     def update(self, batch: TensorDictBase, progress: float) -> dict[str, float]:

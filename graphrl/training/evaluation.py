@@ -1,148 +1,149 @@
-"""Episode returns, while collecting and on demand."""
+"""Play numbered episodes, which are the same for every policy."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from statistics import fmean
-from typing import Any
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from contextlib import closing, contextmanager
 
+import numpy as np
 import torch
-from tensordict import TensorDictBase
-from torch import Tensor
-from torchrl.data import Composite
-from torchrl.envs import EnvBase, InitTracker, TransformedEnv
+from tensordict import NestedKey
+from torchrl.envs import EnvBase, InitTracker, StepCounter, TransformedEnv
 
 from graphrl.data.layout import Layout
-from graphrl.envs.play import Policy, play
-from graphrl.envs.vector import vectorize
+from graphrl.envs.base import DeclaredEnv, LayoutEnv, base_of, close
+from graphrl.envs.batched import BatchedGraphEnv
+from graphrl.envs.play import Policy, device_of, play
+from graphrl.envs.random_policy import RandomPolicy
+from graphrl.envs.seeding import evaluation_seed, seed_host, seeded
+from graphrl.envs.stacked import StackedEnv
+from graphrl.envs.vector import batches_itself, vectorize
+from graphrl.training.episode_stats import Evaluation, Tally, join_results
 
+MakeEnv = Callable[..., EnvBase]
 
-@dataclass
-class Evaluation:
-    """What :func:`evaluate` returns: an entry per episode in each list.
-
-    Attributes:
-        returns: the sum of all rewards. A team's reward counts once.
-        lengths: the number of steps.
-        agent_returns: for each group, the return of each life that ended.
-        extras: for each scalar extra, its value on the last step.
-    """
-
-    returns: list[float] = field(default_factory=list)
-    lengths: list[int] = field(default_factory=list)
-    agent_returns: dict[str, list[float]] = field(default_factory=dict)
-    extras: dict[str, list[float]] = field(default_factory=dict)
-
-    @property
-    def mean_return(self) -> float:
-        return fmean(self.returns)
-
-    def means(self) -> dict[str, float]:
-        """The mean of each list, by name."""
-        lives = {f"{group}/return": values for group, values in self.agent_returns.items()}
-        lists = {"return": self.returns, "length": self.lengths, **lives, **self.extras}
-        return {name: fmean(values) for name, values in lists.items() if values}  # type: ignore[arg-type]
-
-
-class Tally:
-    """Adds up the steps of a batched env into finished episodes and lives."""
-
-    def __init__(self, env: EnvBase) -> None:
-        self._groups = [g.name for g in Layout.of(env).groups if g.name is not None]
-        declared = getattr(env, "_declared", None)
-        rewards = env.full_reward_spec
-        self._groups = [name for name in self._groups if name in rewards]
-        team = declared.team if declared else self._groups if "reward" in rewards else []
-        self._individual = [name for name in self._groups if name not in team]
-        self._extras = [
-            name
-            for name, spec in env.full_observation_spec.items()
-            if spec.shape == (*env.batch_size, 1)
-            and not isinstance(spec, Composite)
-            and getattr(spec.dtype, "is_floating_point", False)
-        ]
-        self._running: dict[Any, Any] = defaultdict(int)
-        self._result = Evaluation()
-
-    def add(self, following: TensorDictBase, counted: Tensor | bool = True) -> None:
-        """Take the ``"next"`` entry of one step."""
-        running, result = self._running, self._result
-        done = following["done"].reshape(-1).cpu()
-        total = following["reward"].reshape(-1).double().cpu() if "reward" in following else 0
-        for name in self._groups:
-            reward = following[name, "reward"].squeeze(-1).double().cpu()
-            ended = done.unsqueeze(-1).expand_as(reward)
-            if "done" in following[name]:
-                ended = following[name, "done"].squeeze(-1).cpu()
-            lives = running[name] + reward
-            finished = lives[ended & torch.as_tensor(counted).unsqueeze(-1)]
-            result.agent_returns.setdefault(name, []).extend(finished.tolist())
-            running[name] = lives * ~ended
-            total = total + reward.sum(-1) if name in self._individual else total
-        returns, lengths = running[0] + total, running[1] + torch.ones_like(done, dtype=torch.int64)
-        running[0], running[1] = returns * ~done, lengths * ~done
-        if (over := done & counted).any():
-            result.returns += returns[over].tolist()
-            result.lengths += lengths[over].tolist()
-            for name in self._extras:
-                result.extras.setdefault(name, []).extend(following[name].cpu()[over, 0].tolist())
-
-    def add_batch(self, batch: TensorDictBase) -> None:
-        signals = [(name, signal) for name in self._groups for signal in ("reward", "done")]
-        following = batch["next"].select("reward", "done", *signals, *self._extras, strict=False)
-        for step in following.unbind(1):
-            self.add(step)
-
-    def take(self) -> Evaluation:
-        """What has finished since the last call."""
-        result, self._result = self._result, Evaluation()
-        return result
-
-
-def with_init(env: EnvBase, in_keys: Any) -> EnvBase:
-    """Track ``is_init`` for a single agent with memory. Groups have it already."""
-    if "is_init" in in_keys and "is_init" not in env.full_observation_spec:
-        return TransformedEnv(env, InitTracker())
-    return env
+DEFAULT_MAX_STEPS = 10_000
+_BLOCK = 16
 
 
 def evaluate(
     policy: Policy,
-    env: Callable[..., EnvBase],
+    env: MakeEnv,
     *,
     episodes: int = 20,
     seed: int = 0,
     greedy: bool = True,
     num_envs: int = 32,
+    max_steps: int | None = None,
 ) -> Evaluation:
-    """Play whole episodes. The same ``seed`` and counts give every policy the same instances.
+    """Play whole episodes, with the policy in eval mode.
+
+    Episode ``i`` of a ``seed`` is the same instance for every policy and every ``num_envs``, and
+    comes from other seeds than those of training.
 
     Args:
         policy: a function or module that writes actions into a TensorDict.
-        env: an env class, or a function that makes an env. Its episodes must end.
+        env: an env class, or a function that makes an env.
         episodes: how many episodes to play.
-        seed: seeds the envs and the policy's draws. Torch's global generator is left as it was.
+        seed: seeds the envs and the policy's draws. The global generators are left as they were.
         greedy: take the most likely action instead of sampling.
-        num_envs: the most episodes to play at once.
+        num_envs: the most episodes to play at once. A batched env whose instances share their
+            random draws always plays 16, since its instances would else depend on this number.
+        max_steps: cut an episode off after this many steps, with a warning. By default that is
+            the env's own limit, or 10,000 if it has none.
     """
     if not callable(policy):
         raise TypeError(f"Expected a policy, such as run.policy; got a {type(policy).__name__}.")
-    if episodes < 1:
-        raise ValueError(f"episodes must be positive, got {episodes}.")
-    count = min(episodes, num_envs)
-    shares = (torch.arange(episodes) % count).bincount()
-    with torch.random.fork_rng(
-        devices=range(torch.cuda.device_count() * torch.cuda.is_initialized())
-    ):
-        vector = with_init(vectorize(env, count), getattr(policy, "in_keys", ()))
-        try:
-            torch.manual_seed(seed)
-            vector.set_seed(seed)
-            tally = Tally(vector)
-            for step, counted in play(vector, policy, shares, greedy=greedy):
-                tally.add(step["next"], counted)
-        finally:
-            vector.close(raise_if_closed=False)
+    for name, value in {"episodes": episodes, "num_envs": num_envs, "max_steps": max_steps}.items():
+        if value is not None and value < 1:
+            raise ValueError(f"{name} must be positive, got {value}.")
+    results = []
+    with seeded(seed, device_of(policy)):
+        separate = _seeds_each_instance(env)
+        with _opened(env, min(episodes, num_envs) if separate else _BLOCK) as vector:
+            vector = with_init(vector, getattr(policy, "in_keys", ()))
+            count = vector.numel()
+            limit = max_steps or min(_own_limits(vector), default=DEFAULT_MAX_STEPS)
+            for first in range(0, episodes, count):
+                seeds = [evaluation_seed(seed, first + number) for number in range(count)]
+                with seeded(seeds[0], vector.device):
+                    vector.set_seed(seeds[0])
+                    if separate:
+                        base_of(vector)._seed_next_episodes(seeds)
+                    results.append(_play_once(vector, policy, episodes - first, greedy, limit))
+    return join_results(results)
+
+
+def _play_once(env: EnvBase, policy: Policy, wanted: int, greedy: bool, limit: int) -> Evaluation:
+    """One episode in each of the first ``wanted`` instances."""
+    tally, shares = Tally(env), (torch.arange(env.numel()) < wanted).long()
+    with closing(play(env, policy, shares, greedy=greedy)) as steps:
+        for number, (step, counted) in enumerate(steps, 1):
+            following, done = step["next"], step["next", "done"]
+            if number == limit and (counted & ~done.reshape(-1).cpu()).any():
+                warnings.warn(
+                    f"Episodes had not ended after {limit:,} steps, and count with what they had "
+                    "earned. A greedy policy may loop for ever, so give the env a step limit. For "
+                    "longer episodes, raise evaluate's max_steps or train's validation_steps.",
+                    stacklevel=3,
+                )
+                tally.add(following.copy().set("done", torch.ones_like(done)), counted)
+                break
+            tally.add(following, counted)
     return tally.take()
+
+
+@contextmanager
+def _opened(env: MakeEnv, count: int) -> Iterator[EnvBase]:
+    vector = vectorize(env, count)
+    try:
+        yield vector
+    finally:
+        close(vector)
+
+
+def _seeds_each_instance(env: MakeEnv) -> bool:
+    """Whether an instance is decided by its own seed, wherever it sits in a batch."""
+    if isinstance(env, EnvBase) or not callable(env) or not batches_itself(env):
+        return True
+    with _opened(env, 2) as pair:
+        if not isinstance(base_of(pair), BatchedGraphEnv):
+            return isinstance(base_of(pair), LayoutEnv)
+        with _opened(env, 1) as single:
+            return single.numel() == 1 and _draws_per_instance(single, pair)
+
+
+def _draws_per_instance(single: EnvBase, pair: EnvBase) -> bool:
+    """Whether all chance is in ``new_episodes``, which draws only for the instances it starts."""
+    graphs, generators = [], []
+    for env in (single, pair):
+        base = base_of(env)
+        seed_host(0)
+        env.set_seed(0)
+        base._seed_next_episodes([0] * env.numel())
+        state = env.reset()
+        graphs.append(state[Layout.of(env).key][-1])
+        generators.append(base.rng.bit_generator.state)
+        env.step(RandomPolicy(env)(state))
+        generators.append(base.rng.bit_generator.state)
+    unused = np.random.default_rng(0).bit_generator.state
+    same_draws = all(state == generators[0] for state in generators) and generators[0] != unused
+    return same_draws and all(torch.equal(x, graphs[1][k]) for k, x in graphs[0].items(True, True))
+
+
+def _own_limits(env: EnvBase) -> Iterator[int]:
+    for module in env.modules():
+        if isinstance(module, StepCounter) and module.max_steps:
+            yield module.max_steps
+        elif isinstance(module, DeclaredEnv) and module._declared.max_steps:
+            yield module._declared.max_steps
+        elif isinstance(module, StackedEnv):
+            yield from _own_limits(module.envs[0])
+
+
+def with_init(env: EnvBase, in_keys: Collection[NestedKey]) -> EnvBase:
+    """Track ``is_init`` for a single agent with memory. Groups have it already."""
+    if "is_init" in in_keys and "is_init" not in env.full_observation_spec:
+        return TransformedEnv(env, InitTracker(), auto_unwrap=False)
+    return env

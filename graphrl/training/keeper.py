@@ -99,6 +99,7 @@ class Keeper:
         improved = False
         if count and (self.finished or self.frames * count // total > before * count // total):
             options = {"episodes": config["validation_episodes"], "seed": config["seed"] + 1}
+            options["max_steps"] = config.get("validation_steps")
             result = evaluate(self.learner.policy, self._validation, **options)
             metrics |= {f"validation/{key}": value for key, value in result.means().items()}
             if improved := self._best_return is None or result.mean_return >= self._best_return:

@@ -9,15 +9,18 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, VecNorm, VecNormV2
 
 from graphrl.data.files import StrPath
 from graphrl.data.layout import Layout
 from graphrl.data.spec_json import dump_layout
+from graphrl.envs.base import LayoutEnv, base_of, close
+from graphrl.envs.seeding import SEED_LIMIT
+from graphrl.envs.stacked import StackedEnv
 from graphrl.envs.vector import vectorize
 from graphrl.training.algorithm import Algorithm
 from graphrl.training.collection import here, in_workers
-from graphrl.training.evaluation import Tally
+from graphrl.training.episode_stats import Tally, means_of
 from graphrl.training.folder import claim
 from graphrl.training.keeper import Keeper
 from graphrl.training.record import check_logger, default_settings, describe, fingerprint_code
@@ -40,6 +43,7 @@ def train(
     validation: Callable[..., EnvBase] | None = None,
     validations: int = 10,
     validation_episodes: int = 16,
+    validation_steps: int | None = None,
     device: torch.device | str = "cpu",
     workers: int = 0,
     backend: Literal["process", "ray"] = "process",
@@ -64,6 +68,7 @@ def train(
         validations: how often to validate. With 0 the last weights count as the best, which
             suits an env whose episodes never end.
         validation_episodes: greedy episodes per validation, on the same instances each time.
+        validation_steps: the ``max_steps`` of each validation, as in :func:`evaluate`.
         device: where the networks run.
         workers: collect in this many other processes, on the CPU. 0 collects in this one.
         backend: ``"ray"`` runs the workers, at least one, on Ray.
@@ -78,6 +83,8 @@ def train(
             "frames and validation_episodes must be positive, and validations and seed not "
             f"negative; got {frames}, {validation_episodes}, {validations} and {seed}."
         )
+    if validation_steps is not None and validation_steps < 1:
+        raise ValueError(f"validation_steps must be positive, got {validation_steps}.")
     if frames < getattr(algorithm, "warmup_frames", 0):
         warnings.warn(
             f"Nothing will be learned: {frames} frames end within warmup_frames.", stacklevel=2
@@ -95,6 +102,7 @@ def train(
         "num_envs": num_envs,
         "validations": validations,
         "validation_episodes": validation_episodes,
+        "validation_steps": validation_steps,
         "device": str(device),
         "logger": logger,
         "workers": workers,
@@ -104,7 +112,8 @@ def train(
     with ExitStack() as cleanup:
         torch.manual_seed(seed)
         vector = vectorize(env, 1 if workers else num_envs)
-        cleanup.callback(vector.close, raise_if_closed=False)
+        cleanup.callback(close, vector)
+        _warn_of_running_statistics(vector)
         layout, tally = Layout.of(vector), Tally(vector)
         learner = algorithm._learner(layout, encoder_maker(encoder, layout), device)
         if validation is not None:
@@ -119,7 +128,7 @@ def train(
         settings = (
             learner.explorer,
             algorithm.frames_per_batch,
-            (seed + 7919 * keeper.frames) % 2**32,
+            _env_seed(seed, keeper.frames),
         )
         if workers:
             placement: Any = {"workers": workers, "backend": backend, "address": address}
@@ -133,12 +142,34 @@ def train(
                 batch = collect()
                 tally.add_batch(batch)
                 trained = learner.update(batch.to(device), keeper.frames / frames)
-                metrics = keeper.record(batch.numel(), trained | tally.take().means())
+                metrics = keeper.record(
+                    batch.numel(), trained | means_of(tally.take(), learner.metric_names)
+                )
+                if "validation/return" in metrics and not isinstance(base_of(vector), LayoutEnv):
+                    # All VMAS envs share a generator, which would now go on with validation's seed.
+                    vector.set_seed(_env_seed(seed, keeper.frames))
                 if callback is not None:
                     callback(keeper.frames, metrics)
             if signals:
                 keeper.save()
     return keeper.result()
+
+
+def _env_seed(seed: int, frames: int) -> int:
+    return (seed + 7919 * frames) % SEED_LIMIT
+
+
+def _warn_of_running_statistics(vector: EnvBase) -> None:
+    base = base_of(vector)
+    env = base.envs[0] if isinstance(base, StackedEnv) else vector
+    for module in env.modules():
+        if isinstance(module, VecNorm | VecNormV2):
+            warnings.warn(
+                f"Each env keeps its own {type(module).__name__} statistics, and a run stores "
+                "none. So the policy will see other values in validation and later use. Scale "
+                "with fixed numbers, as ObservationNorm(loc, scale) does.",
+                stacklevel=3,
+            )
 
 
 def _available(device: torch.device | str) -> torch.device:
@@ -150,6 +181,6 @@ def _available(device: torch.device | str) -> torch.device:
 
 def _require_same_layout(layout: Layout, validation: Callable[..., EnvBase]) -> None:
     env = vectorize(validation, 1)
-    env.close(raise_if_closed=False)
+    close(env)
     if dump_layout(Layout.of(env)) != dump_layout(layout):
         raise ValueError("The validation env must have the same fields and actions as the env.")

@@ -14,9 +14,10 @@ from torchrl.data import PrioritizedSampler, RandomSampler, TensorDictReplayBuff
 from torchrl.objectives import SoftUpdate, ValueEstimators
 
 from graphrl.data.layout import Group, Layout
+from graphrl.data.signals import fill_signals
 from graphrl.data.storage import GraphStorage
 from graphrl.modules.reuse import reuse
-from graphrl.training.algorithm import Algorithm, Averages, Learner, descend, fill_signals
+from graphrl.training.algorithm import Algorithm, Averages, Learner, descend
 from graphrl.training.n_step import STEPS, n_step
 from graphrl.training.settings import require_range
 

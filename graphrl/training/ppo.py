@@ -15,6 +15,7 @@ from torchrl.objectives.value import GAE
 
 from graphrl.data.ids import EMPTY
 from graphrl.data.layout import Group, Layout
+from graphrl.data.signals import fill_signals
 from graphrl.modules.actor import GraphActor
 from graphrl.modules.critic import GraphCritic
 from graphrl.modules.reuse import Together, reuse
@@ -24,9 +25,12 @@ from graphrl.training.algorithm import (
     Learner,
     MakeEncoder,
     descend,
-    fill_signals,
+    metric_names,
 )
 from graphrl.training.settings import require_range
+from graphrl.training.stock import standardize
+
+_STATISTICS = ("entropy", "kl_approx", "clip_fraction")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,6 +103,7 @@ class PPOLearner(Learner):
         self.policy = config._policy(actors)
         # Values are nearly free while collecting, as the encoder has just run for the actor.
         self.explorer = Together(*actors, *(group.critic for group in self.groups))
+        self.metric_names = metric_names(layout, "loss_objective", "loss_critic", *_STATISTICS)
         self.to(device)
         self.optimizer = torch.optim.Adam(self.parameters(), config.lr, eps=1e-5, fused=True)
 
@@ -187,13 +192,11 @@ class GroupPPO(nn.Module):
         key, alive = self.group.key, self.alive(batch)
         advantage, target = batch[key("advantage")], batch[key("value_target")]
         if alive.any():
-            acted = advantage[alive]
-            advantage = (advantage - acted.mean()) / (acted.std(correction=0) + 1e-6)
             acted = target[alive]
             seen = torch.stack([acted.new_ones(()), acted.mean(), acted.square().mean()])
             _, mean, square = self.moments.lerp_(seen, 0.1) / self.moments[0]
             self.critic._rescale(mean, (square - mean**2).clamp(min=1e-4).sqrt())
-        batch.set(key("advantage"), advantage.where(alive, 0))
+        batch.set(key("advantage"), standardize(advantage, alive))
         batch.set(key("value_target"), target.where(alive, 0))
         if self.group.name is not None:
             for name, blank in (("action_log_prob", 0), ("id", EMPTY)):
@@ -204,6 +207,6 @@ class GroupPPO(nn.Module):
         critic = out["loss_critic"] / self.critic.scale**2
         # TorchRL masks its losses but not its statistics, to which empty slots add zeros.
         present = self.alive(minibatch).float().mean()
-        rescaled = {name: out[name] / present for name in ("entropy", "kl_approx", "clip_fraction")}
+        rescaled = {name: out[name] / present for name in _STATISTICS}
         stats.add(self.group, loss_objective=out["loss_objective"], loss_critic=critic, **rescaled)
         return out["loss_objective"] + out["loss_entropy"] + self.config.critic_coeff * critic

@@ -14,7 +14,7 @@ from torchrl.objectives import DiscreteSACLoss, SACLoss
 from graphrl.data.layout import Group, Layout
 from graphrl.modules.actor import GraphActor
 from graphrl.modules.q import ContinuousQ, GraphQ, one_choice
-from graphrl.training.algorithm import Averages, Learner, MakeEncoder
+from graphrl.training.algorithm import Averages, Learner, MakeEncoder, metric_names
 from graphrl.training.off_policy import OffPolicy, OffPolicyLearner, bind
 from graphrl.training.settings import require_range
 
@@ -94,6 +94,7 @@ class SACLearner(OffPolicyLearner):
                 )
                 loss.weight = config.target_entropy_weight
                 losses.append(bind(loss, group, config.gamma, "action_value"))
+        self.metric_names = metric_names(layout, "loss_actor", "loss_qvalue", "alpha", "entropy")
         self._start(config, layout, losses, device)
 
     def _loss(self, loss: Any, group: Group, sample: TensorDictBase, stats: Averages) -> Tensor:

@@ -52,8 +52,9 @@ def capture(learner: Learner) -> tuple[dict[str, Any], Tensors]:
     tensors = under("replay", replay) | {"random.cpu": torch.get_rng_state()}
     for name, parameter in learner.named_parameters():
         tensors |= under(f"optimizer.{name}", learner.optimizer.state.get(parameter, {}))
-        if parameter.is_cuda and "random.cuda" not in tensors:
-            tensors["random.cuda"] = torch.cuda.get_rng_state(parameter.device)
+    device = next(learner.parameters()).device
+    if device.type != "cpu":
+        tensors[f"random.{device.type}"] = torch.get_device_module(device).get_rng_state(device)
     return header, tensors
 
 
@@ -64,5 +65,6 @@ def restore(learner: Learner, header: dict[str, Any], tensors: Mapping[str, Tens
             learner.optimizer.state[parameter] = moved
     learner.load_replay_state(header, within("replay", tensors))
     torch.set_rng_state(tensors["random.cpu"].clone())
-    if parameter.is_cuda and "random.cuda" in tensors:
-        torch.cuda.set_rng_state(tensors["random.cuda"].clone(), parameter.device)
+    device = next(learner.parameters()).device
+    if device.type != "cpu" and (key := f"random.{device.type}") in tensors:
+        torch.get_device_module(device).set_rng_state(tensors[key].clone(), device)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torchrl.envs import ExplorationType, set_exploration_type
 
 import graphrl as gr
 from tests.formats import cases
@@ -21,8 +22,12 @@ def flat(leaf):
 
 def assert_plays_as_recorded(module, make_env, path):
     recorded = gr.load_rollout(path).steps
-    played, _ = cases.greedy_rollout(module, make_env, recorded)
     keys = list(recorded.keys(True, True))
+    if make_env is cases.simple_spread:  # version 1 gave it seeds above 2^31, so other episodes
+        with set_exploration_type(ExplorationType.DETERMINISTIC):
+            played = module(recorded.exclude(*module.out_keys))
+    else:
+        played, _ = cases.greedy_rollout(module, make_env, recorded)
     if isinstance(module, gr.GraphCritic):  # the actions beside it were random
         keys = module.in_keys + module.out_keys
     elif make_env in (cases.HalfOpen, cases.EveryPart):  # version 1 had a wrong density at a bound

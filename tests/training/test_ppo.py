@@ -7,7 +7,8 @@ from hypothesis import given
 
 import graphrl as gr
 from graphrl.data.layout import Layout
-from graphrl.training.algorithm import Averages, fill_signals
+from graphrl.data.signals import fill_signals
+from graphrl.training.algorithm import Averages
 from tests.support import PLAIN, Churn, Scripted, cast, randomize, seeds, seen
 
 

@@ -50,7 +50,8 @@ class MaxCut(BatchedGraphEnv):
         self._side, self._best_side, self._age = torch.zeros(
             3, num_envs, self._width, device=device
         )
-        self._cut, self._best = torch.zeros(2, num_envs, dtype=torch.float64, device=device)
+        # The way back to the best cut is small, so float32 holds it more exactly than a whole cut.
+        self._behind, self._best = torch.zeros(2, num_envs, device=device)
         self._left = torch.zeros(num_envs, device=device)
         self._edges = torch.zeros(2, 0, dtype=torch.int64, device=device)
         self._weights = torch.zeros(0, device=device)
@@ -65,11 +66,13 @@ class MaxCut(BatchedGraphEnv):
         self._side[which] = 0
         for number in which.nonzero()[:, 0].tolist():
             drawn = next(self._given) if self._given else self._draw()
-            ends, weight, side = (torch.from_numpy(array).to(kept.device) for array in drawn)
+            ends, weight, side = (torch.from_numpy(array) for array in drawn)
+            ends, weight, side = (own.to(kept.device) for own in (ends, weight.float(), side))
             edges += [ends + number * self._width, ends.flip(0) + number * self._width]
-            weights += [weight.float()] * 2
+            weights += [weight] * 2
             self._side[number, : len(side)], self._left[number] = side, 2 * len(side)
-            self._cut[number] = self._best[number] = weight[side[ends[0]] != side[ends[1]]].sum()
+            self._best[number] = weight[side[ends[0]] != side[ends[1]]].sum()
+        self._behind[which] = 0
         self._best_side[which], self._age[which] = self._side[which], torch.inf
         every = torch.cat(edges, 1)
         order = every[1].argsort(stable=True)
@@ -93,7 +96,7 @@ class MaxCut(BatchedGraphEnv):
         pull = self._weights * ends[0] * ends[1]
         self._gain = self._sum(pull)
         gain = self._gain / self._unit[:, None]
-        behind = ((self._best - self._cut) / self._unit).float()
+        behind = self._behind / self._unit
         x = [
             gain.asinh(),
             gain.sign(),
@@ -114,12 +117,13 @@ class MaxCut(BatchedGraphEnv):
 
     def act(self, action: Tensor) -> Outcome:
         node = self._shown[action]
-        self._cut += self._gain.take(node)
+        self._behind -= self._gain.take(node)
         self._side.view(-1)[node] *= -1
         self._age += 1
         self._age.view(-1)[node] = 0
         self._left -= 1
-        gained = (self._cut - self._best).clamp(min=0)
+        gained = (-self._behind).clamp(min=0)
+        self._behind += gained
         self._best += gained
         self._best_side = self._side.where(gained[:, None] > 0, self._best_side)
         return Outcome(reward=gained / self._unit, terminated=self._left <= 0)

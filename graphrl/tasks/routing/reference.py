@@ -16,7 +16,7 @@ def shortest_path(tensordict: TensorDictBase) -> TensorDictBase:
     graphs = zip(hops["edge_index"].to_list(), hops["edge_attr"].to_list(), strict=True)
     for number, (edges, features) in enumerate(graphs):
         if edges.numel():
-            score = features[:, 0] + 0.5 * torch.rand(len(features))
+            score = features[:, 0] + 0.5 * torch.rand_like(features[:, 0])
             own = edges[0] == step["agents", "node"][number, :, None]
             action[number] = score.where(own, -torch.inf).argmax(1)
     return tensordict.set(("agents", "action"), action.view_as(tensordict["agents", "node"]))

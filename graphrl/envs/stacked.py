@@ -1,0 +1,94 @@
+"""Any unbatched TorchRL envs as one batched env with packed output."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase, lazy_stack
+from torchrl.envs import EnvBase
+
+from graphrl.data.ids import AgentId
+from graphrl.data.layout import Layout
+from graphrl.envs.base import LayoutEnv, base_of, close, noting_env
+from graphrl.envs.graph_env import GraphEnv, name_of
+from graphrl.envs.play import following_state
+from graphrl.envs.seeding import SEED_LIMIT
+from graphrl.envs.transforms import PackGraphs
+
+
+class StackedEnv(LayoutEnv):
+    """Steps each env through its own ``step``, so that its transforms and overrides all run.
+
+    Each env gets its own last output back, in the form in which it gave it. ``SerialEnv`` would
+    skip the envs' hooks, hand out seeds above 2^31, and could not seed each episode.
+    """
+
+    def __init__(self, envs: Sequence[EnvBase]) -> None:
+        first, batch_size = envs[0], (len(envs),)
+        layout = Layout.of(first)
+        super().__init__(layout, len(envs), first.device)
+        self.envs = list(envs)
+        self._packer = PackGraphs(layout.spec, layout.key)
+        observed = self._packer.transform_observation_spec(first.full_observation_spec.clone())
+        self.full_observation_spec = observed.expand(batch_size)
+        self.full_action_spec = first.full_action_spec.expand(batch_size)
+        self.full_reward_spec = first.full_reward_spec.expand(batch_size)
+        self.full_done_spec = first.full_done_spec.expand(batch_size)
+        self._states: dict[int, TensorDictBase] = {}
+        self._shown: dict[int, TensorDictBase] = {}
+
+    def agent_name(self, id: int | torch.Tensor) -> AgentId:
+        """The id that the env used for the number found under ``"id"``."""
+        bases = map(base_of, self.envs)
+        return name_of(int(id), (env._episode for env in bases if isinstance(env, GraphEnv)))
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        for env in self.envs:
+            close(env)
+        super().close(raise_if_closed=raise_if_closed)
+
+    def _set_seed(self, seed: int | None) -> None:
+        seeds = np.random.SeedSequence(seed).generate_state(len(self.envs)) % SEED_LIMIT
+        for env, own in zip(self.envs, seeds.tolist(), strict=True):
+            env.set_seed(own)
+
+    def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+        for number, chosen in enumerate(self._chosen(tensordict, "_reset").tolist()):
+            if chosen or number not in self._states:
+                with noting_env(number, "on reset"):
+                    self._seed_episode(number, self.envs[number])
+                    self._states[number] = state = self.envs[number].reset()
+                    self._show(number, state)
+        return self._current()
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if not self._states:
+            raise RuntimeError("Call reset() before step().")
+        actions = tensordict.select(*self.action_keys).unbind(0)
+        rewards = self.full_reward_spec.zero()
+        for number, chosen in enumerate(self._chosen(tensordict, "_step").tolist()):
+            if chosen:
+                with noting_env(number, "on a step"):
+                    step = self._step_one(number, actions[number])
+                for key in self.reward_keys:
+                    rewards[key][number] = step["next"][key]
+        return self._current().update(rewards)
+
+    def _step_one(self, number: int, action: TensorDictBase) -> TensorDictBase:
+        env, state = self.envs[number], self._states[number]
+        step = env.step(state.update(action if env.device is None else action.to(env.device)))
+        self._show(number, step["next"])
+        self._states[number] = following_state(env, step)
+        return step
+
+    def _show(self, number: int, output: TensorDictBase) -> None:
+        self._shown[number] = output.select(*self.observation_keys, *self.done_keys)
+
+    def _current(self) -> TensorDict:
+        if not self._shown:
+            raise RuntimeError("Call reset() first.")
+        packed = self._packer._call(lazy_stack(list(self._shown.values())))
+        return packed.clear_device_() if self.device is None else packed.to(self.device)
