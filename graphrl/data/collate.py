@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -11,7 +12,7 @@ from torch_geometric.data import Batch
 
 from graphrl.data.pyg import NodeOffset, container, store_of
 from graphrl.data.ragged import Ragged, parts
-from graphrl.data.schema import Field, Key, Schema
+from graphrl.data.schema import Field, Key, Schema, as_array
 from graphrl.data.segments import Segments
 from graphrl.data.stacks import Blocks, check_columns
 
@@ -22,6 +23,7 @@ class Graphs:
     Attributes:
         values: each field by key; node references point at rows of the whole batch.
         segments: for each node and edge type, how its rows split into graphs.
+        origin: the device of the steps that they were read from.
     """
 
     def __init__(self, schema: Schema, blocks: Blocks) -> None:
@@ -38,6 +40,17 @@ class Graphs:
         self.values: dict[Key, Tensor] = {f.key: self._gather(f) for f in schema.fields}
         for field in schema.fields:
             self._offset(field)
+        self.device = self.origin = self.values[schema.fields[0].key].device
+
+    def to(self, device: torch.device) -> Graphs:
+        if device == self.device:
+            return self
+        moved = copy.copy(self)
+        vars(moved).pop("data", None)
+        moved.device = device
+        moved.values = {key: value.to(device) for key, value in self.values.items()}
+        moved.segments = {k: Segments(rows.lengths.to(device)) for k, rows in self.segments.items()}
+        return moved
 
     def _gather(self, field: Field) -> Tensor:
         column = self.columns[field.key]
@@ -88,7 +101,7 @@ class Graphs:
         """Also refuse NaN and values outside their spec's range."""
         for field in self.schema.fields:
             try:
-                field.check(self.values[field.key].detach().cpu().numpy(), field.label)
+                field.check(as_array(self.values[field.key]), field.label)
             except ValueError:
                 self._blame()
 
@@ -97,7 +110,7 @@ class Graphs:
         """The PyG batch, with the bookkeeping that ``to_data_list`` reads."""
         schema = self.schema
         data = container(schema.typed, True, pointer_targets(schema))
-        device = next(iter(self.values.values())).device
+        device = self.device
         zeros = torch.zeros(self.count, dtype=torch.int64, device=device)
         slices: dict[Any, Any] = {}
         increments: dict[Any, Any] = {}

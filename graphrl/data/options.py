@@ -58,11 +58,10 @@ class Deciders:
         self.slots: Tensor | None = None
         if group.name is None:
             self.shape = graphs.batch_size
-            device = graphs.values[graphs.schema.fields[0].key].device
-            self.graph = torch.arange(graphs.count, device=device)
+            self.graph = torch.arange(graphs.count, device=graphs.device)
             self.alive = torch.ones_like(self.graph, dtype=torch.bool)
             return
-        ids = td.get(group.key("id"))
+        ids = td.get(group.key("id")).to(graphs.device)
         self.shape = ids.shape
         self.slots = (ids != EMPTY).reshape(-1).nonzero().squeeze(1)
         self.graph = self.slots // self.shape[-1]
@@ -94,8 +93,24 @@ class Deciders:
         flat = dense.reshape(self.shape.numel(), *dense.shape[len(self.shape) :])
         return flat if self.slots is None else flat.index_select(0, self.slots)
 
+    def observed_nodes(self, node_type: str) -> Tensor:
+        """The rows in the batch that each agent's ``NodeIndex`` observation points at."""
+        nodes, local = self.graphs.segments[node_type], self.read("observation")
+        local = local.reshape(len(self), local.shape[1:].numel())
+        outside = ((local < -1) | (local >= nodes.lengths[self.graph, None])).any(1) & self.alive
+        if outside.any():
+            agent = outside.nonzero()[0, 0]
+            raise ValueError(
+                f"{self.name(agent)} observes node {local[agent].tolist()}, outside its graph."
+            )
+        rows = local + nodes.ptr[self.graph, None]
+        return rows.where((local >= 0) & (local < nodes.lengths[self.graph, None]), -1)
+
     def place(self, flat: Tensor) -> Tensor:
-        """Undo :meth:`take`, with zeros in the empty slots."""
+        """Undo :meth:`take`: zeros in the empty slots, and on the device of the steps."""
+        return self.in_slots(flat).to(self.graphs.origin)
+
+    def in_slots(self, flat: Tensor) -> Tensor:
         if self.slots is not None:
             zeros = flat.new_zeros(self.shape.numel(), *flat.shape[1:])
             flat = zeros.index_copy(0, self.slots, flat)
@@ -121,7 +136,8 @@ class Deciders:
         row = part.values.row
         flat = flat.reshape(self.units(part), *row.shape).to(row.dtype)
         if part.per_row:
-            store = Store(flat.detach().clone(), self.graphs.segments[part.owner].ptr.clone(), 0)
+            origin, ptr = self.graphs.origin, self.graphs.segments[part.owner].ptr
+            store = Store(flat.detach().to(origin, copy=True), ptr.to(origin, copy=True), 0)
             return wrap(store).reshape(self.shape)
         dense = self.place(flat)
         if isinstance(row, Bounded):  # empty slots obey the spec too
@@ -175,7 +191,7 @@ class Deciders:
             return
         stuck = stuck.view(len(self), -1).any(1) & self.alive
         if (done := self.td.get("done", None)) is not None:
-            stuck &= ~done.reshape(-1)[self.graph]
+            stuck &= ~done.to(stuck.device).reshape(-1)[self.graph]
         for agent in stuck.nonzero()[:1, 0]:
             raise ValueError(f"{self.name(agent)} has no legal option for {part.label!r}.")
 

@@ -16,6 +16,13 @@ def _count(end: int, device: torch.device) -> Tensor:
     return torch.arange(end, device=device)
 
 
+def add_rows(values: Tensor, index: Tensor, count: int) -> Tensor:
+    """``count`` sums: row ``i`` of ``values`` goes to sum ``index[i]``."""
+    if values.dtype in (torch.bfloat16, torch.float16):  # in bfloat16, 256 + 1 is 256
+        return add_rows(values.float(), index, count).to(values.dtype)
+    return values.new_zeros(count, *values.shape[1:]).index_add_(0, index, values)
+
+
 class Segments:
     """A split of ``total`` rows into consecutive runs of the given lengths."""
 
@@ -74,7 +81,7 @@ class Segments:
         return self.rows(torch.zeros_like(self.lengths))
 
     def sum(self, values: Tensor) -> Tensor:
-        return values.new_zeros(self.count, *values.shape[1:]).index_add(0, self.owner, values)
+        return add_rows(values, self.owner, self.count)
 
     def mean(self, values: Tensor) -> Tensor:
         """The mean of ``[total, width]`` values; zero for an empty segment."""

@@ -80,11 +80,11 @@ class BatchedGraphEnv(DeclaredEnv):
     def _at_home(self) -> Iterator[None]:
         """After ``to``, the subclass still computes on the device that it was made for."""
         outer = self.device
-        vars(self)["_device"] = self._batched_episodes.home
+        self.__dict__["_device"] = self._batched_episodes.home
         try:
             yield
         finally:
-            vars(self)["_device"] = outer
+            self.__dict__["_device"] = outer
 
     def _set_seed(self, seed: int | None) -> None:
         self.rng = np.random.default_rng(seed)

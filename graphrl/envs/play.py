@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
+
+from graphrl.data.modes import eval_mode
 
 Policy = Callable[[TensorDictBase], TensorDictBase]
 
@@ -52,17 +53,3 @@ def device_of(policy: Policy) -> torch.device | None:
     """Where a policy's weights are, if it has any."""
     parameter = next(policy.parameters(), None) if isinstance(policy, nn.Module) else None
     return None if parameter is None else parameter.device
-
-
-@contextmanager
-def eval_mode(policy: Policy) -> Iterator[None]:
-    if not isinstance(policy, nn.Module):
-        yield
-        return
-    modes = {module: module.training for module in policy.modules()}
-    policy.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training

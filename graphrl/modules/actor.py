@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
 from graphrl.data.layout import Layout
-from graphrl.modules.distributions import ActionDistribution, Choices, Squashed
+from graphrl.modules.distributions import ActionDistribution, Choices
 from graphrl.modules.heads import Head
 from graphrl.modules.memory import Memory
 from graphrl.modules.trunk import Trunk
@@ -33,6 +33,7 @@ class GraphActor(TensorDictModuleBase):
         env: an env with a graph spec among its observations.
         group: the group to act for, if the env has several.
         encoder: a module from a PyG batch to node embeddings; by default a ``GraphEncoder``.
+            A model with ``forward(x, edge_index, ...)`` gets the fields that it names.
         memory: give each agent a GRU state, stored as ``"memory"`` and ``"next_memory"``.
             Gradients flow through time along the last batch axis.
 
@@ -56,6 +57,7 @@ class GraphActor(TensorDictModuleBase):
         layout = Layout.of(env)
         self._group = own = layout.group(group)
         self.trunk = Trunk(layout, own, encoder)
+        self.trunk.warn_of_unseen_types()
         self.memory = Memory(self.trunk.width) if memory else None
         self.heads = nn.ModuleList(Head(self.trunk, part) for part in own.parts)
         # TorchRL's losses take their keys from these two.
@@ -85,7 +87,7 @@ class GraphActor(TensorDictModuleBase):
         for head, part in zip(self.heads, self._group.parts, strict=True):
             assert isinstance(head, Head)
             if part.continuous:
-                parts[part] = Squashed(part, *head.normal(embedded))
+                parts[part] = head.normal(embedded)
             else:
                 parts[part] = Choices(*head.scores(embedded))
                 deciders.require_options(part, parts[part].options)

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from graphrl.data.segments import add_rows
+
 
 class _Sorted(NamedTuple):
     """The edges grouped by one end: ``others[starts[i]:starts[i + 1]]`` neighbour node ``i``."""
@@ -40,20 +42,22 @@ class Adjacency:
     def by_source(self) -> _Sorted:
         return _sort(self.edge_index[0], self.edge_index[1], self.out_degree)
 
-    @cached_property
-    def mean_weight(self) -> Tensor:
-        return self.in_degree.clamp(min=1).reciprocal().unsqueeze(-1)
-
     def sum(self, x: Tensor) -> Tensor:
         """For each target, the sum of ``x`` over the sources of its edges."""
-        return _NeighbourSum.apply(x, self)
+        if torch._C._are_functorch_transforms_active():  # torch.func needs no help with these
+            return self.collect(self.send(x))
+        return _NeighbourSum.apply(x, self, False)
 
-    def sum_messages(self, x: Tensor, edges: Tensor | None) -> Tensor:
-        """As :meth:`sum`, but with edge embeddings each message is ``relu(x + edge)``."""
-        if edges is None:
-            return self.sum(x)
-        messages = x.index_select(0, self.edge_index[0]).add_(edges).relu_()
-        return x.new_zeros(self.size[1], x.shape[1]).index_add_(0, self.edge_index[1], messages)
+    def send(self, x: Tensor) -> Tensor:
+        """For each edge, the row of its source."""
+        return x.index_select(0, self.edge_index[0])
+
+    def collect(self, messages: Tensor) -> Tensor:
+        """For each target, the sum of the messages on its edges."""
+        return add_rows(messages, self.edge_index[1], self.size[1])
+
+    def as_mean(self, sums: Tensor) -> Tensor:
+        return sums * self.in_degree.clamp(min=1).to(sums.dtype).reciprocal_().unsqueeze(-1)
 
 
 def _sort(ends: Tensor, others: Tensor, degree: Tensor) -> _Sorted:
@@ -69,18 +73,21 @@ def _sort(ends: Tensor, others: Tensor, degree: Tensor) -> _Sorted:
 def _bag(x: Tensor, edges: _Sorted) -> Tensor:
     if not edges.others.numel():
         return x.new_zeros(edges.starts.shape[0], x.shape[1])
-    return embedding_bag(edges.others, x.detach().contiguous(), edges.starts, mode="sum")
+    return embedding_bag(edges.others, x.contiguous(), edges.starts, mode="sum")
 
 
 class _NeighbourSum(torch.autograd.Function):
     """The gradient of a neighbourhood sum is the same sum along reversed edges."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, adjacency: Adjacency) -> Tensor:
-        ctx.adjacency = adjacency
-        return _bag(x, adjacency.by_target)
+    def forward(ctx: Any, x: Tensor, adjacency: Adjacency, reverse: bool) -> Tensor:
+        ctx.adjacency, ctx.reverse = adjacency, reverse
+        return _bag(x, adjacency.by_source if reverse else adjacency.by_target)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _bag(grad, ctx.adjacency.by_source), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _NeighbourSum.apply(grad, ctx.adjacency, not ctx.reverse), None, None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        return _NeighbourSum.apply(tangents[0], ctx.adjacency, ctx.reverse)

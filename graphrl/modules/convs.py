@@ -1,10 +1,7 @@
-"""PyG layers behind one signature: ``(source, target, adjacency, edge features)``."""
+"""The named layers, behind one signature: ``(source, target, adjacency, edge features)``."""
 
 from __future__ import annotations
 
-import inspect
-import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,8 +9,16 @@ from torch import Tensor, nn
 from torch_geometric import nn as pyg
 
 from graphrl.modules.adjacency import Adjacency
+from graphrl.modules.custom_convs import ConvFactory, CustomConv
+from graphrl.modules.features import Columns, project, times
 
-ConvFactory = Callable[..., nn.Module]
+
+def explanation_mask(conv: nn.Module, adjacency: Adjacency, like: Tensor) -> Tensor | None:
+    """The ``[edges, 1]`` weights that PyG's ``set_masks`` has put on a layer, if any."""
+    if not (isinstance(conv, pyg.MessagePassing) and conv.explain):
+        return None
+    ones = like.new_ones(adjacency.edge_index.shape[1], 1)
+    return conv.explain_message(ones, adjacency.size[1])
 
 
 class _Fused(nn.Module):
@@ -22,13 +27,24 @@ class _Fused(nn.Module):
     PyG's layer ignores edge features. Here they enter each message, as they do in GINE.
     """
 
+    takes_edges = takes_lookups = sends_edges = True
+
     def __init__(self, conv: Any, width: int, edge_width: int) -> None:
         super().__init__()
         self.conv = conv
         self.embed = nn.Linear(edge_width, width) if edge_width else None
 
-    def _sum(self, x: Tensor, adjacency: Adjacency, edges: Tensor | None) -> Tensor:
-        return adjacency.sum_messages(x, None if self.embed is None else self.embed(edges))
+    def _mask(self, x: Tensor, adjacency: Adjacency) -> Tensor | None:
+        return explanation_mask(self.conv, adjacency, x)
+
+    def _sum(self, x: Tensor, adjacency: Adjacency, edges: Columns) -> Tensor:
+        mask = self._mask(x, adjacency)
+        if self.embed is None and mask is None:
+            return adjacency.sum(x)
+        messages = adjacency.send(x)
+        if self.embed is not None:
+            messages = (messages + project(self.embed, edges)).relu_()
+        return adjacency.collect(messages if mask is None else messages * mask)
 
 
 class _Sage(_Fused):
@@ -36,7 +52,7 @@ class _Sage(_Fused):
         super().__init__(pyg.SAGEConv(width, width), width, edge_width)
 
     def forward(self, source: Tensor, target: Tensor, adjacency: Adjacency, edges: Any) -> Any:
-        mean = self._sum(source, adjacency, edges) * adjacency.mean_weight
+        mean = adjacency.as_mean(self._sum(source, adjacency, edges))
         return self.conv.lin_l(mean) + self.conv.lin_r(target)
 
 
@@ -51,46 +67,58 @@ class _Gin(_Fused):
 
 
 class _Gcn(_Fused):
+    """Like PyG, it gives each node exactly one self loop, which no explanation masks."""
+
     def __init__(self, width: int, edge_width: int, bipartite: bool) -> None:
         if bipartite:
             raise ValueError("GCN cannot join two node types. Use 'sage', 'gin' or 'gatv2'.")
         super().__init__(pyg.GCNConv(width, width), width, edge_width)
 
+    def _mask(self, x: Tensor, adjacency: Adjacency) -> Tensor | None:
+        mask, (start, end) = super()._mask(x, adjacency), adjacency.edge_index
+        return None if mask is None else mask.where((start != end).unsqueeze(-1), 1)
+
     def forward(self, source: Tensor, target: Tensor, adjacency: Adjacency, edges: Any) -> Any:
-        # Like PyG, give each node exactly one self loop, however many it has.
         start, end = adjacency.edge_index
         loops = torch.bincount(end[start == end], minlength=len(target)).unsqueeze(-1)
-        scale = (adjacency.in_degree.unsqueeze(-1) - loops + 1).rsqrt()
+        scale = (adjacency.in_degree.unsqueeze(-1) - loops + 1).to(source.dtype).rsqrt()
         x = self.conv.lin(source) * scale
         return (self._sum(x, adjacency, edges) + (1 - loops) * x) * scale + self.conv.bias
 
 
-class _Stock(nn.Module):
-    """Any PyG layer, called on ``edge_index``."""
+class _AppliedEarlier(pyg.Linear):
+    """Holds the weight of a projection that is applied before the layer, as a lookup can be."""
 
-    def __init__(self, conv: nn.Module, bipartite: bool, takes_edges: bool) -> None:
+    def forward(self, x: Tensor) -> Tensor:
+        return x
+
+
+class _Gatv2(nn.Module):
+    takes_edges = takes_lookups = True
+    sends_edges = False  # they only shift its attention, which does nothing for a lone edge
+
+    def __init__(self, width: int, edge_width: int, bipartite: bool) -> None:
         super().__init__()
-        self.conv, self.bipartite, self.takes_edges = conv, bipartite, takes_edges
+        heads = 4 if width % 4 == 0 else 1
+        self.bipartite = bipartite
+        self.conv = pyg.GATv2Conv(
+            (width, width) if bipartite else width,
+            width // heads,
+            heads,
+            edge_dim=edge_width or None,
+            add_self_loops=False,
+            residual=True,
+        )
+        if edge_width:
+            self.conv.lin_edge = _AppliedEarlier(edge_width, width, False, "glorot")
 
     def forward(self, source: Tensor, target: Tensor, adjacency: Adjacency, edges: Any) -> Any:
         x = (source, target) if self.bipartite else source
-        return self.conv(x, adjacency.edge_index, *([edges] if self.takes_edges else []))
+        projected = None if edges is None else times(edges, self.conv.lin_edge.weight)
+        return self.conv(x, adjacency.edge_index, projected)
 
 
-def _gatv2(width: int, edge_width: int, bipartite: bool) -> nn.Module:
-    heads = 4 if width % 4 == 0 else 1
-    conv = pyg.GATv2Conv(
-        (width, width) if bipartite else width,
-        width // heads,
-        heads,
-        edge_dim=edge_width or None,
-        add_self_loops=False,
-        residual=True,
-    )
-    return _Stock(conv, bipartite, bool(edge_width))
-
-
-_NAMED: dict[str, ConvFactory] = {"sage": _Sage, "gin": _Gin, "gatv2": _gatv2, "gcn": _Gcn}
+_NAMED: dict[str, ConvFactory] = {"sage": _Sage, "gin": _Gin, "gatv2": _Gatv2, "gcn": _Gcn}
 
 
 def make_conv(conv: str | ConvFactory, width: int, edge_width: int, bipartite: bool) -> nn.Module:
@@ -101,36 +129,4 @@ def make_conv(conv: str | ConvFactory, width: int, edge_width: int, bipartite: b
             f"conv must be one of {list(_NAMED)}, or a class or function that makes a PyG layer "
             f"from (in_channels, out_channels); got {conv!r}."
         )
-    takes_edges = bool(edge_width) and "edge_dim" in inspect.signature(conv).parameters
-    if edge_width and not takes_edges:
-        warnings.warn(
-            "The conv factory has no edge_dim parameter, so its layers will not see the edge "
-            "features.",
-            stacklevel=2,
-        )
-    layer = conv(width, width, **({"edge_dim": edge_width} if takes_edges else {}))
-    if bipartite and getattr(layer, "add_self_loops", False):
-        raise ValueError("A layer that joins two node types needs add_self_loops=False.")
-    return _Stock(layer, bipartite, takes_edges)
-
-
-def warn_if_batch_dependent(network: nn.Module) -> None:
-    """Warn of layers that make a graph's output depend on the call, which skews PPO's ratio."""
-    for module in network.modules():
-        dropout = getattr(module, "p" if "Dropout" in type(module).__name__ else "dropout", 0)
-        if "BatchNorm" in type(module).__name__:
-            cause = "normalises over the batch"
-        elif isinstance(module, pyg.LayerNorm) and module.mode == "graph":
-            cause = "normalises over the whole batch unless it is given `batch`"
-        elif getattr(module, "cached", False) is True:
-            cause = "caches the first graph"
-        elif isinstance(dropout, float) and dropout > 0:
-            cause = "uses dropout"
-        else:
-            continue
-        warnings.warn(
-            f"{type(module).__name__} {cause}, so a graph's output will differ between "
-            "collection and training.",
-            stacklevel=2,
-        )
-        return
+    return CustomConv(conv, width, edge_width, bipartite)

@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
-from torch.distributions import Distribution, Normal, kl_divergence, register_kl
-from torch.nn.functional import softplus
+from torch.distributions import Distribution, register_kl
 
 from graphrl.data.layout import Part
 from graphrl.data.options import Deciders, Options
-
-_POINTS, _WEIGHTS = (torch.tensor(a).float() for a in np.polynomial.hermite_e.hermegauss(15))
 
 # Finite, so that probability times log-probability is 0 for an illegal option, not NaN.
 ILLEGAL = -1e9
@@ -36,68 +31,14 @@ class Choices:
     def mode(self) -> Tensor:
         return self.options.best(self.log_probs.detach())
 
-    def taken(self, action: Tensor) -> Tensor:
-        return self.options.action == self.options.choices.spread(action.reshape(-1))
-
     def log_prob(self, action: Tensor) -> Tensor:
-        return self.options.choices.sum(self.log_probs * self.taken(action))
+        return self.options.choices.sum(self.log_probs * self.options.taken(action))
 
     def entropy(self) -> Tensor:
         return -self.options.choices.sum(self.log_probs.exp() * self.log_probs)
 
     def kl(self, other: Choices) -> Tensor:
         return self.options.choices.sum(self.log_probs.exp() * (self.log_probs - other.log_probs))
-
-
-class Squashed:
-    """Independent normals; those with two finite bounds are squashed into them by tanh.
-
-    TorchRL's ``TanhNormal`` has no entropy, and cannot leave some values unbounded.
-    """
-
-    def __init__(self, part: Part, loc: Tensor, scale: Tensor) -> None:
-        self.normal = Normal(loc, scale, validate_args=False)
-        bounds = part.values.bounds or (-math.inf, math.inf)
-        self.low, self.high = (
-            torch.as_tensor(bound).to(loc).expand(part.values.shape).reshape(-1) for bound in bounds
-        )
-        self.bounded = self.high - self.low < 1e30
-        self.centre = torch.where(self.bounded, (self.high + self.low) / 2, 0.0)
-        self.radius = torch.where(self.bounded, (self.high - self.low) / 2, 1.0).clamp(min=1e-30)
-
-    def _squash(self, raw: Tensor) -> Tensor:
-        squashed = torch.where(self.bounded, self.centre + self.radius * raw.tanh(), raw)
-        return squashed.clamp(self.low, self.high)
-
-    def _log_slope(self, raw: Tensor) -> Tensor:
-        return self.bounded * (self.radius.log() + 2 * (math.log(2) - raw - softplus(-2 * raw)))
-
-    def sample(self) -> Tensor:
-        return self.draw()[0]
-
-    def draw(self) -> tuple[Tensor, Tensor]:
-        """A differentiable sample and its log-probability, exact even where tanh saturates."""
-        raw = self.normal.rsample()
-        return self._squash(raw), self.normal.log_prob(raw) - self._log_slope(raw)
-
-    def mode(self) -> Tensor:
-        return self._squash(self.normal.loc)
-
-    def log_prob(self, action: Tensor) -> Tensor:
-        action = action.reshape(self.normal.loc.shape).to(self.normal.loc.dtype)
-        unit = ((action - self.centre) / self.radius).clamp(-1 + 1e-6, 1 - 1e-6)
-        raw = torch.where(self.bounded, unit.atanh(), action)
-        return self.normal.log_prob(raw) - self._log_slope(raw)
-
-    def entropy(self) -> Tensor:
-        # Gauss-Hermite quadrature of the squashing term: accurate, and without sampling noise.
-        loc, scale = self.normal.loc, self.normal.scale
-        slopes = self._log_slope(loc + scale * _POINTS.to(loc)[:, None, None])
-        weights = (_WEIGHTS / _WEIGHTS.sum()).to(loc)[:, None, None]
-        return self.normal.entropy() + (weights * slopes).sum(0)
-
-    def kl(self, other: Squashed) -> Tensor:
-        return kl_divergence(self.normal, other.normal)
 
 
 class ActionDistribution(Distribution):
@@ -169,7 +110,7 @@ class ActionDistribution(Distribution):
 
     def _require_legal(self, part: Part, dist: Choices, action: Tensor) -> None:
         choices = dist.options.choices
-        illegal = (choices.lengths > 0) & ~choices.any(dist.taken(action))
+        illegal = (choices.lengths > 0) & ~choices.any(dist.options.taken(action))
         for choice in illegal.nonzero()[:, 0] if illegal.any() else ():
             unit = choice // part.values.row.shape.numel()
             agent = self.deciders.graphs.segments[part.owner].owner[unit] if part.per_row else unit
@@ -208,9 +149,15 @@ def is_one_choice(part: Part) -> bool:
 
 def padded(deciders: Deciders, part: Part, options: Options, values: Tensor, fill: float) -> Tensor:
     """A value per option as ``[*shape, actions]``. An agent with no option gets zeros."""
-    width = part.choices
     if part.selects:
         lengths = deciders.graphs.segments[part.owner].lengths
         width = max(int(lengths.max()) if len(lengths) else 0, 1)
+    elif part.lowest.item() < 0:
+        raise ValueError(
+            "Action values and logits are indexed by the action, which must not be negative. "
+            "Use a Categorical spec, or train with gr.train."
+        )
+    else:
+        width = part.lowest.item() + part.choices
     table = (options.choices.lengths > 0).to(values.dtype).mul(fill).unsqueeze(1).repeat(1, width)
     return deciders.place(table.index_put((options.choices.owner, options.action), values))

@@ -1,14 +1,33 @@
-"""Fields of any spec as float columns."""
+"""Fields of any spec as the input columns of a linear layer."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torchrl.data import Categorical, MultiCategorical, TensorSpec
 
 from graphrl.data.leaf_specs import NodeIndex
+
+_MOST_ONE_HOT = 64
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """Columns with one-hot codes that are too wide to build.
+
+    Attributes:
+        times: their ``[rows, outputs]`` product with an ``[outputs, width]`` weight.
+    """
+
+    width: int
+    times: Callable[[Tensor], Tensor]
+
+
+Columns = Tensor | Lookup
 
 
 def _classes(row: TensorSpec) -> int:
@@ -22,17 +41,64 @@ def width_of(rows: Sequence[TensorSpec]) -> int:
     return sum(row.shape.numel() * (_classes(row) or 1) for row in rows)
 
 
-def as_columns(row: TensorSpec, value: Tensor) -> Tensor:
+def as_columns(row: TensorSpec, value: Tensor, dtype: torch.dtype, lookups: bool = True) -> Columns:
     """``[rows, *row.shape]`` values as ``[rows, width]`` floats."""
+    classes = _classes(row)
+    if lookups and classes > _MOST_ONE_HOT:
+        return _lookup(value.long().reshape(value.shape[0], row.shape.numel()), classes)
     if isinstance(row, NodeIndex):  # the number is arbitrary; only its presence has meaning
         value = value >= 0
-    elif classes := _classes(row):
+    elif classes:
         value = nn.functional.one_hot(value.long(), classes)
-    return value.reshape(value.shape[0], width_of([row])).float()
+    return value.reshape(value.shape[0], width_of([row])).to(dtype)
 
 
-def join(columns: Sequence[Tensor]) -> Tensor:
-    return columns[0] if len(columns) == 1 else torch.cat(list(columns), -1)
+def _lookup(codes: Tensor, classes: int) -> Lookup:
+    if ((codes < 0) | (codes >= classes)).any():
+        raise ValueError(f"A categorical value is outside its range of 0 to {classes - 1}.")
+    columns = codes + classes * torch.arange(codes.shape[1], device=codes.device)
+    return Lookup(classes * codes.shape[1], lambda weight: weight.T[columns].sum(1))
+
+
+def join(parts: Sequence[Columns]) -> Columns:
+    if len(parts) == 1:
+        return parts[0]
+    tensors = [part for part in parts if isinstance(part, Tensor)]
+    if len(tensors) == len(parts):
+        return torch.cat(tensors, -1)
+    parts = tuple(parts)
+    widths = [part.width if isinstance(part, Lookup) else part.shape[1] for part in parts]
+
+    def product(weight: Tensor) -> Tensor:
+        first, *others = map(times, parts, weight.split(widths, 1))
+        return sum(others, first)
+
+    return Lookup(sum(widths), product)
+
+
+def times(columns: Columns, weight: Tensor) -> Tensor:
+    return columns.times(weight) if isinstance(columns, Lookup) else columns @ weight.T
+
+
+def mix_rows(mix: Callable[[Tensor], Tensor], columns: Columns) -> Columns:
+    """``mix(columns)``, for a function that only picks or averages rows."""
+    if isinstance(columns, Tensor):
+        return mix(columns)
+    return Lookup(columns.width, lambda weight: mix(columns.times(weight)))
+
+
+def project(layer: Any, columns: Columns) -> Tensor:
+    """Apply a linear layer."""
+    if isinstance(columns, Tensor):
+        return layer(columns)
+    product = columns.times(layer.weight)
+    return product if layer.bias is None else product + layer.bias
+
+
+def pointed_at(embeddings: Tensor, rows: Tensor) -> Tensor:
+    """The embeddings of the nodes in a ``NodeIndex`` field side by side, with zeros for -1."""
+    padded = torch.cat([embeddings, embeddings.new_zeros(1, embeddings.shape[1])])
+    return padded[rows].flatten(1)
 
 
 def output_layer(inputs: int, outputs: int) -> nn.Linear:

@@ -32,7 +32,7 @@ class Memory(nn.Module):
         name = "memory" if stored else "next_memory"
         before = torch.zeros_like(inputs)
         if td.get(key(name), None) is not None:
-            before = torch.where(going, deciders.read(name).detach(), before)
+            before = torch.where(going, deciders.read(name).detach().to(inputs.dtype), before)
         elif going.any():
             raise KeyError(f"A life is under way, but its state {key(name)!r} is missing.")
         if stored and td.ndim and td.shape[-1] > 1:
@@ -43,13 +43,13 @@ class Memory(nn.Module):
         self, deciders: Deciders, inputs: Tensor, before: Tensor, going: Tensor
     ) -> Any:
         time = deciders.td.ndim - 1
-        start = deciders.place(before).movedim(time, 0)
-        ended = deciders.td.get(deciders.group.key("next_memory")).movedim(time, 0)
+        start = deciders.in_slots(before).movedim(time, 0)
+        ended = deciders.td.get(deciders.group.key("next_memory")).to(start).movedim(time, 0)
         follows = (start[1:] == ended[:-1]).all(-1, keepdim=True)
-        follows &= deciders.place(going).movedim(time, 0)[1:]
+        follows &= deciders.in_slots(going).movedim(time, 0)[1:]
         if not follows.any():
             return self.cell(inputs, before)
-        steps = deciders.place(inputs).movedim(time, 0)
+        steps = deciders.in_slots(inputs).movedim(time, 0)
         states: list[Tensor] = []
         for t, step in enumerate(steps):
             state = torch.where(follows[t - 1], states[-1], start[t]) if t else start[0]

@@ -9,7 +9,7 @@ from torch import nn
 
 from graphrl.data.layout import Group, Layout
 from graphrl.data.options import Deciders
-from graphrl.modules.features import as_columns, join, output_layer, width_of
+from graphrl.modules.features import as_columns, join, output_layer, project, width_of
 from graphrl.modules.trunk import Trunk
 
 TEAM_VALUE = "chosen_action_value"
@@ -48,9 +48,10 @@ class MonotonicMixer(TensorDictModule):  # QMixerLoss takes no other kind of mod
         state, agents = embedded.agents, Deciders(tensordict, embedded.deciders.graphs, group)
         inputs = [embedded.nodes[group.node_type][agents.node], state[agents.graph]]
         if group.observation is not None:
-            inputs.append(as_columns(group.observation, agents.read("observation")))
+            inputs.append(as_columns(group.observation, agents.read("observation"), state.dtype))
         values = agents.read("chosen_action_value").where(agents.alive.unsqueeze(-1), 0)
         bias, weights = self.team_weights(state).chunk(2, -1)
-        hidden = bias.index_add(0, agents.graph, self.agent_weights(join(inputs)).abs() * values)
+        shares = project(self.agent_weights, join(inputs)).abs()
+        hidden = bias.index_add(0, agents.graph, shares * values)
         team = (nn.functional.elu(hidden) * weights.abs()).mean(-1, keepdim=True) + self.base(state)
         return tensordict.set(TEAM_VALUE, embedded.deciders.place(team))

@@ -14,7 +14,7 @@ from graphrl.data.layout import Group, Layout, Part
 from graphrl.data.options import Deciders, Options
 from graphrl.modules.actor import exploring
 from graphrl.modules.distributions import ILLEGAL, is_one_choice, padded
-from graphrl.modules.features import as_columns, join, output_layer, width_of
+from graphrl.modules.features import Columns, as_columns, join, output_layer, width_of
 from graphrl.modules.heads import Head
 from graphrl.modules.trunk import Trunk
 
@@ -61,6 +61,7 @@ class GraphQ(TensorDictModuleBase):
         own = layout.group(group)
         part = one_choice(own, "GraphQ")
         self.trunk = Trunk(layout, own, encoder)
+        self.trunk.warn_of_unseen_types()
         self.head = Head(self.trunk, part)
         # What all options share goes here, which leaves the head to rank them.
         self.base = output_layer(self.trunk.width, 1)
@@ -132,8 +133,9 @@ class ContinuousQ(TensorDictModuleBase):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         embedded = self.trunk(tensordict)
         deciders = embedded.deciders
-        actions = [
-            as_columns(p.spec, deciders.read("action", *p.path)) for p in deciders.group.parts
-        ]
-        value = self.out(self.head(join([embedded.agents, *actions])))
+        inputs: list[Columns] = [embedded.agents]
+        for part in deciders.group.parts:
+            action = deciders.read("action", *part.path)
+            inputs.append(as_columns(part.spec, action, embedded.agents.dtype))
+        value = self.out(self.head(join(inputs)))
         return tensordict.set(self.out_keys[0], deciders.place(value))

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictSequential
 
@@ -29,12 +30,14 @@ def reuse(*, weights_fixed: bool) -> Iterator[None]:
         _scope.reset(token)
 
 
-def once(name: str, inputs: Sequence[Any], compute: Callable[[], T], *, learned: bool = False) -> T:
+def once(
+    name: str, inputs: Sequence[Any] | None, compute: Callable[[], T], *, learned: bool = False
+) -> T:
     """``compute()``, or its earlier result for these very ``inputs`` within ``reuse``."""
     scope = _scope.get()
-    if scope is None or (learned and not scope[1]):
+    if scope is None or inputs is None or (learned and not scope[1]):
         return compute()
-    key = (name, *map(id, inputs))
+    key = (name, learned and torch.is_grad_enabled(), *map(id, inputs))
     if key not in scope[0]:
         scope[0][key] = compute(), inputs  # holding the inputs keeps their ids unique
     return scope[0][key][0]

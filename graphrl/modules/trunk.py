@@ -2,21 +2,36 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
+from tensordict.utils import is_non_tensor
 from torch import Tensor, nn
 
 from graphrl.data.collate import Graphs
 from graphrl.data.layout import Group, Layout
+from graphrl.data.leaf_specs import NodeIndex
 from graphrl.data.options import Deciders
 from graphrl.data.schema import NODE
+from graphrl.data.segments import add_rows
 from graphrl.data.stacks import Blocks
-from graphrl.modules.convs import warn_if_batch_dependent
+from graphrl.modules.added import fill_added_weights
 from graphrl.modules.encoder import GraphEncoder
-from graphrl.modules.features import as_columns, join, width_of
+from graphrl.modules.encoder_inputs import argument_names, call_encoder
+from graphrl.modules.features import (
+    Columns,
+    as_columns,
+    join,
+    mix_rows,
+    pointed_at,
+    project,
+    width_of,
+)
+from graphrl.modules.probing import evaluating, warn_if_batch_dependent
 from graphrl.modules.reuse import once
 
 
@@ -41,88 +56,147 @@ class Trunk(nn.Module):
         super().__init__()
         self.layout, self.group = layout, group
         self.encoder = GraphEncoder(layout.spec) if encoder is None else encoder
+        self.pooled = pooled or group.name is None
         warn_if_batch_dependent(self.encoder)
+        self._arguments = argument_names(self.encoder, layout.schema, self._fields_read_later())
         self.widths = self._probe()
         self.width = max(*self.widths.values(), 16)
-        self.pooled = pooled or group.name is None
         own = [] if group.observation is None else [group.observation]
         inputs = 0 if group.node_type is None else self.widths[group.node_type] + width_of(own)
         if self.pooled:
             context = width_of([field.row for field in layout.schema.context])
             inputs += inputs + sum(width + 1 for width in self.widths.values()) + context
-        self.readout = nn.Sequential(nn.Linear(inputs, self.width), nn.ReLU())
+        self.readout: Any = nn.Sequential(nn.Linear(inputs, self.width), nn.ReLU())
+        self._pointers = [f for f in layout.schema.context if f.target and self.pooled]
+        pointed = sum(self.widths[str(f.target)] * f.row.shape.numel() for f in self._pointers)
+        self._observed_type = None
+        if isinstance(group.observation, NodeIndex):
+            name = group.observation.node_type or (group.node_type if layout.schema.typed else None)
+            self._observed_type = layout.schema.node_type(name, f"{group.label}'s observation")
+            pointed += self.widths[self._observed_type] * group.observation.shape.numel()
+        self.references = nn.Linear(pointed, self.width, bias=False) if pointed else None
+        self.register_load_state_dict_pre_hook(fill_added_weights)
+
+    def _fields_read_later(self) -> set[str]:
+        """The fields that reach the output without the encoder."""
+        schema, parts = self.layout.schema, self.group.parts
+        fields = [part.mask_field for part in parts if part.mask_field is not None]
+        fields += [field for part in parts for field in schema.edges.get(part.owner, [])]
+        fields += schema.context if self.pooled else []
+        return {field.key[-1] for field in fields}
+
+    def warn_of_unseen_types(self) -> None:
+        """An agent sees its own node and its options. Other types must send messages there."""
+        if self.pooled or not isinstance(self.encoder, GraphEncoder) or not self.encoder.convs:
+            return
+        seen = {self.group.node_type, self._observed_type}
+        for part in self.group.parts:
+            seen |= set(part.owner[::2]) if isinstance(part.owner, tuple) else {part.owner}
+        reached = self.encoder._types_behind({name for name in seen if name is not None})
+        if unseen := sorted(self.layout.schema.nodes.keys() - reached):
+            warnings.warn(
+                f"{self.group.label} cannot see the {unseen} nodes, as no messages reach it from "
+                "there. Add edges, or give the encoder reverse=True or more depth.",
+                stacklevel=3,
+            )
 
     def _probe(self) -> dict[str, int]:
         """Learn the widths of any encoder by running it once."""
-        parameter = next(self.encoder.parameters(), None)
-        modes = {module: module.training for module in self.encoder.modules()}
+        weight = next(self.encoder.parameters(), torch.empty(0))
         with torch.random.fork_rng(devices=[]):
             sample = TensorDict({self.layout.key: self.layout.spec.rand([2])}, [2])
-        graphs = self._graphs(sample if parameter is None else sample.to(parameter.device))
-        self.encoder.eval()
-        with torch.no_grad():
-            nodes = self._encode(graphs)
-        for module, training in modes.items():
-            module.training = training
+        graphs = self.layout.read_graphs(sample).to(weight.device)
+        try:
+            with evaluating(self.encoder):
+                nodes = self._encode(graphs, weight.dtype)
+        except Exception as error:
+            shapes = {".".join(key): list(value.shape) for key, value in graphs.values.items()}
+            error.add_note(f"The encoder was tried on a batch with these shapes: {shapes}.")
+            raise
         return {name: embedding.shape[1] for name, embedding in nodes.items()}
 
     def _graphs(self, td: TensorDictBase) -> Graphs:
+        device = self.readout[0].weight.device
         try:
-            return self._read(td)
+            return once(
+                f"graphs on {device}",
+                self._leaves(td),
+                lambda: self.layout.read_graphs(td).to(device),
+            )
         except ValueError as error:
             if "is missing" in str(error):
                 error.add_note("The module was built for an env with another graph spec.")
             raise
 
-    def _read(self, td: TensorDictBase) -> Graphs:
-        schema, blocks = self.layout.schema, Blocks.of(td).child(self.layout.key)
-        parents = [blocks.child(field.key[:-1]) for field in schema.fields]
+    def _leaves(self, td: TensorDictBase) -> list[Any] | None:
+        """The tensors that hold the graphs, if they are the same objects at each reading."""
+        schema, blocks = self.layout.schema, Blocks.of(td)
+        if is_non_tensor(blocks.first(self.layout.key)):
+            return None
+        graphs = blocks.child(self.layout.key)
+        parents = [graphs.child(field.key[:-1]) for field in schema.fields]
         if any(parent.position is not None for parent in parents):
-            return Graphs(schema, blocks)
-        leaves = [
-            p.tds[0].get(f.key[-1], None) for p, f in zip(parents, schema.fields, strict=True)
-        ]
-        return once("graphs", leaves, lambda: Graphs(schema, blocks))
+            return None
+        return [p.tds[0].get(f.key[-1], None) for p, f in zip(parents, schema.fields, strict=True)]
 
-    def _encode(self, graphs: Graphs) -> dict[str, Tensor]:
-        out: Any = self.encoder(graphs.data)
+    def _encode(self, graphs: Graphs, dtype: torch.dtype) -> dict[str, Tensor]:
+        out = call_encoder(self.encoder, self._arguments, graphs, dtype)
         nodes = out if isinstance(out, dict) else {NODE: out}
         for name in graphs.schema.nodes:
             rows, found = graphs.segments[name].total, nodes.get(name)
             if not isinstance(found, Tensor) or found.ndim != 2 or len(found) != rows:
                 raise ValueError(
                     "An encoder must return [nodes, width] embeddings, in a dict by node type "
-                    f"for a typed graph. For {rows} {name!r} rows it gave "
+                    f"for a heterogeneous graph. For {rows} {name!r} rows it gave "
                     f"{list(found.shape) if isinstance(found, Tensor) else found!r}."
                 )
         return {name: nodes[name] for name in graphs.schema.nodes}
 
-    def deciders(self, td: TensorDictBase) -> Deciders:
-        return Deciders(td, self._graphs(td), self.group)
-
     def forward(self, td: TensorDictBase) -> Embedded:
-        graphs, group = self._graphs(td), self.group
-        nodes = once("nodes", [graphs, self.encoder], lambda: self._encode(graphs), learned=True)
+        graphs, group, dtype = self._graphs(td), self.group, self.readout[0].weight.dtype
+        encode = partial(self._encode, graphs, dtype)
+        nodes = once("nodes", [graphs, self.encoder], encode, learned=True)
         deciders = Deciders(td, graphs, group)
-        inputs = []
+        inputs: list[Columns] = []
         if group.node_type is not None:
             inputs.append(nodes[group.node_type].index_select(0, deciders.node))
             if group.observation is not None:
-                inputs.append(as_columns(group.observation, deciders.read("observation")))
+                inputs.append(as_columns(group.observation, deciders.read("observation"), dtype))
         if self.pooled:
-            summary = [mean_over_team(deciders, join(inputs))] if inputs else []
-            for name, embedding in nodes.items():
-                rows = graphs.segments[name]
-                # The count saturates, so that graphs larger than any in training look familiar.
-                summary += [rows.mean(embedding), (rows.lengths / (rows.lengths + 16))[:, None]]
-            summary += [as_columns(f.row, graphs.values[f.key]) for f in graphs.schema.context]
-            inputs.append(join(summary).index_select(0, deciders.graph))
-        return Embedded(deciders, nodes, self.readout(join(inputs)))
+            summary = self._summary(deciders, nodes, inputs, dtype)
+            inputs.append(mix_rows(lambda rows: rows.index_select(0, deciders.graph), summary))
+        hidden = project(self.readout[0], join(inputs))
+        if self.references is not None:
+            hidden = hidden + self.references(self._pointed_at(deciders, nodes))
+        return Embedded(deciders, nodes, self.readout[1](hidden))
+
+    def _summary(
+        self, deciders: Deciders, nodes: dict[str, Tensor], own: list[Columns], dtype: torch.dtype
+    ) -> Columns:
+        """A row for each graph."""
+        graphs = deciders.graphs
+        summary = [mix_rows(partial(mean_over_team, deciders), join(own))] if own else []
+        for name, embedding in nodes.items():
+            rows = graphs.segments[name]
+            # The count saturates, so that graphs larger than any in training look familiar.
+            count = rows.lengths.to(dtype).unsqueeze(-1)
+            summary += [rows.mean(embedding), count / (count + 16)]
+        summary += [as_columns(f.row, graphs.values[f.key], dtype) for f in graphs.schema.context]
+        return join(summary)
+
+    def _pointed_at(self, deciders: Deciders, nodes: dict[str, Tensor]) -> Tensor:
+        """For each agent, the nodes that the context and its own observation point at."""
+        rows = [
+            (str(f.target), deciders.graphs.values[f.key][deciders.graph]) for f in self._pointers
+        ]
+        if self._observed_type is not None:
+            rows.append((self._observed_type, deciders.observed_nodes(self._observed_type)))
+        return torch.cat([pointed_at(nodes[name], own) for name, own in rows], 1)
 
 
 def mean_over_team(deciders: Deciders, values: Tensor) -> Tensor:
     """The mean of ``[agents, width]`` values over each graph's living agents."""
     weights = deciders.alive.unsqueeze(-1).to(values.dtype)
-    total = values.new_zeros(deciders.graphs.count, values.shape[1] + 1)
-    total = total.index_add(0, deciders.graph, torch.cat([values * weights, weights], 1))
+    weighted = torch.cat([values * weights, weights], 1)
+    total = add_rows(weighted, deciders.graph, deciders.graphs.count)
     return total[:, :-1] / total[:, -1:].clamp(min=1)

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.objectives import DQNLoss, QMixerLoss, ValueEstimators
+from torchrl.objectives import ValueEstimators
 
 from graphrl.data.layout import Group, Layout
 from graphrl.modules.mixers import MonotonicMixer, SumMixer
 from graphrl.modules.q import GraphQ, one_choice
 from graphrl.training.algorithm import Averages, Learner, MakeEncoder, metric_names
 from graphrl.training.off_policy import OffPolicy, OffPolicyLearner, bind
+from graphrl.training.option_losses import OptionDQNLoss, OptionQMixerLoss
 from graphrl.training.settings import require_range
 
 
@@ -63,7 +64,9 @@ class DQN(OffPolicy):
         return QLearner(self, layout, make_encoder, device)
 
     def _loss(self, q: GraphQ, layout: Layout, group: Group, make_encoder: MakeEncoder) -> Any:
-        loss = DQNLoss(q, loss_function="smooth_l1", double_dqn=True, action_space="categorical")
+        loss = OptionDQNLoss(
+            q, loss_function="smooth_l1", double_dqn=True, action_space="categorical"
+        )
         loss.set_keys(value=group.key("chosen_action_value"))
         return bind(loss, group, self.gamma, "action_value")
 
@@ -93,7 +96,7 @@ class VDN(DQN):
 
     def _loss(self, q: GraphQ, layout: Layout, group: Group, make_encoder: MakeEncoder) -> Any:
         mixer = self._mixer(layout, group, make_encoder)
-        loss = QMixerLoss(q, mixer, loss_function="smooth_l1", action_space="categorical")
+        loss = OptionQMixerLoss(q, mixer, loss_function="smooth_l1", action_space="categorical")
         loss.set_keys(
             local_value=group.key("chosen_action_value"),
             action_value=group.key("action_value"),

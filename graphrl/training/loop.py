@@ -115,6 +115,7 @@ def train(
         cleanup.callback(close, vector)
         _warn_of_running_statistics(vector)
         layout, tally = Layout.of(vector), Tally(vector)
+        _warn_of_unread_observation(vector, layout)
         learner = algorithm._learner(layout, encoder_maker(encoder, layout), device)
         if validation is not None:
             _require_same_layout(layout, validation)
@@ -170,6 +171,16 @@ def _warn_of_running_statistics(vector: EnvBase) -> None:
                 "with fixed numbers, as ObservationNorm(loc, scale) does.",
                 stacklevel=3,
             )
+
+
+def _warn_of_unread_observation(vector: EnvBase, layout: Layout) -> None:
+    """Any other name at the root is an extra, but this is where TorchRL's policies look."""
+    if "observation" in vector.full_observation_spec.keys() and layout.key[0] != "observation":
+        warnings.warn(
+            "The policy reads the graph, and will not see the 'observation' beside it. Move that "
+            "into the graph, and declare it in GraphSpec(context=...).",
+            stacklevel=3,
+        )
 
 
 def _available(device: torch.device | str) -> torch.device:

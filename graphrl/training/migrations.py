@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from graphrl.data.files import VERSIONS, malformed, read_file, version_of
+from graphrl.modules.added import ADDED
 
 
 @dataclass
@@ -44,7 +45,7 @@ class Checkpoint:
 
 
 def _from_version_1(checkpoint: Checkpoint) -> None:
-    checkpoint.zeroed |= {"references", "edge_inputs", "smooth_bounds"}
+    checkpoint.zeroed |= ADDED
     checkpoint.header["fingerprints"] = None
 
 

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.objectives import DiscreteSACLoss, SACLoss
+from torchrl.objectives import SACLoss
 
 from graphrl.data.layout import Group, Layout
 from graphrl.modules.actor import GraphActor
 from graphrl.modules.q import ContinuousQ, GraphQ, one_choice
 from graphrl.training.algorithm import Averages, Learner, MakeEncoder, metric_names
 from graphrl.training.off_policy import OffPolicy, OffPolicyLearner, bind
+from graphrl.training.option_losses import OptionSACLoss
 from graphrl.training.settings import require_range
 
 
@@ -57,20 +58,6 @@ def _continuous(group: Group) -> bool:
     return all(part.continuous and not part.per_row for part in group.parts)
 
 
-class MaskedDiscreteSACLoss(DiscreteSACLoss):
-    """Aims at an entropy that each state's legal options can reach. TorchRL's is one number."""
-
-    weight: float
-
-    def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
-        deciders = self.actor_network.trunk.deciders(tensordict)
-        self._options = deciders.place(deciders.options(deciders.group.parts[0]).choices.lengths)
-        return super().actor_loss(tensordict)
-
-    def _alpha_loss(self, log_prob: Tensor) -> Tensor:
-        return -self.log_alpha * (log_prob + self.weight * self._options.clamp(min=1).log())
-
-
 class SACLearner(OffPolicyLearner):
     def __init__(
         self, config: SAC, layout: Layout, make_encoder: MakeEncoder, device: torch.device
@@ -89,10 +76,10 @@ class SACLearner(OffPolicyLearner):
                 losses.append(bind(loss, group, config.gamma, "state_action_value"))
             else:
                 qs = [GraphQ(layout, group=group.name, encoder=make_encoder()) for _ in range(2)]
-                loss = MaskedDiscreteSACLoss(
+                loss = OptionSACLoss(
                     actor, qs, action_space="categorical", target_entropy=0.0, **options
                 )
-                loss.weight = config.target_entropy_weight
+                loss.entropy_share = config.target_entropy_weight
                 losses.append(bind(loss, group, config.gamma, "action_value"))
         self.metric_names = metric_names(layout, "loss_actor", "loss_qvalue", "alpha", "entropy")
         self._start(config, layout, losses, device)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from tensordict import TensorDictBase
-from torch import Tensor, nn
+from torch import Tensor
 from torchrl.envs import EnvBase
 from torchrl.objectives import LossModule, QMixerLoss
 from torchrl.objectives.value import ValueEstimatorBase
@@ -23,7 +23,9 @@ _PER_AGENT = frozenset(
 )
 
 
-def set_keys(env: EnvBase, *modules: nn.Module, group: str | None = None) -> None:
+def set_keys(
+    env: EnvBase, *modules: LossModule | ValueEstimatorBase, group: str | None = None
+) -> None:
     """Make stock value estimators and losses right for a group whose agents come and go.
 
     Each module then reads the group's rewards and done flags, and writes under the group. A loss

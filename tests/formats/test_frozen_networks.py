@@ -13,7 +13,6 @@ from tests.formats.envs import Everything
 from tests.support import as_lists
 
 V1 = Path(__file__).with_name("v1")
-pytestmark = pytest.mark.filterwarnings("ignore:.*edge_dim")
 
 
 def flat(leaf):

@@ -83,9 +83,18 @@ def test_a_users_gnn_fits_and_a_batch_dependent_one_is_warned_of():
 
     env = gr.vectorize(Drift, 2)
     assert env.rollout(1, gr.GraphActor(env, encoder=Mine()))["action"].shape == (2, 1)
-    for options in ({"dropout": 0.5}, {"norm": "batch_norm"}, {"norm": "layer_norm"}):
-        with pytest.warns(UserWarning, match="differ between collection and training"):
+    for options, cause in [
+        ({"dropout": 0.5}, "uses dropout"),
+        ({"norm": "batch_norm"}, "normalises over the batch"),
+        ({"norm": "layer_norm"}, "unless it is given `batch`"),
+    ]:
+        with pytest.warns(UserWarning, match=cause):
             gr.GraphActor(env, encoder=Mine(**options))
-    cached = functools.partial(pyg.GCNConv, cached=True)
-    with pytest.warns(UserWarning, match="caches|edge_dim"):
-        gr.GraphCritic(env, encoder=gr.GraphEncoder(RICH, conv=cached))
+
+
+def test_a_layer_that_caches_is_warned_of_and_does_not_cache_our_trial_graphs():
+    encoder = gr.GraphEncoder(RICH, depth=1, conv=functools.partial(pyg.GCNConv, cached=True))
+    with pytest.warns(UserWarning, match="GCNConv caches the first graph"):
+        gr.GraphCritic(Drift(), encoder=encoder)
+    (layer,) = (module for module in encoder.modules() if isinstance(module, pyg.GCNConv))
+    assert (layer.cached, layer._cached_edge_index) == (True, None)

@@ -1,0 +1,58 @@
+"""Try out a user's network without changing it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch_geometric import nn as pyg
+
+from graphrl.data.modes import eval_mode
+
+
+@contextmanager
+def evaluating(network: nn.Module) -> Iterator[None]:
+    """Within this block the network is in eval mode, and keeps no gradient and no graph."""
+    caching: list[Any] = [module for module in network.modules() if _caches(module)]
+    for module in caching:
+        module.cached = False
+    try:
+        with eval_mode(network), torch.no_grad():
+            yield
+    finally:
+        for module in caching:
+            module.cached = True
+
+
+def _caches(module: nn.Module) -> bool:
+    return getattr(module, "cached", False) is True
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    return "BatchNorm" in type(module).__name__
+
+
+def warn_if_batch_dependent(network: nn.Module) -> None:
+    """Warn of layers that make a graph's output depend on the call, which skews PPO's ratio."""
+    for module in network.modules():
+        dropout = getattr(module, "p" if "Dropout" in type(module).__name__ else "dropout", 0)
+        if is_batch_norm(module):
+            cause = "normalises over the batch"
+        elif isinstance(module, pyg.LayerNorm) and module.mode == "graph":
+            cause = "normalises over the whole batch unless it is given `batch`"
+        elif _caches(module):
+            cause = "caches the first graph"
+        elif isinstance(dropout, float) and dropout > 0:
+            cause = "uses dropout"
+        else:
+            continue
+        warnings.warn(
+            f"{type(module).__name__} {cause}, so a graph's output will differ between "
+            "collection and training.",
+            stacklevel=2,
+        )
+        return
