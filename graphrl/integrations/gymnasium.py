@@ -2,163 +2,227 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import warnings
 from typing import Any
 
-import networkx as nx
 import numpy as np
 import torch
 from torchrl.data import Binary
 
-from graphrl.data.actions import SelectEdge, Selection, SelectNode
-from graphrl.data.convert import flatten_graph
-from graphrl.data.graph_spec import BaseGraphSpec, GraphSpec, schema_of
-from graphrl.data.schema import Schema
+from graphrl.data.actions import PerRow, SelectEdge, Selection, SelectNode
+from graphrl.data.convert import to_arrays
+from graphrl.data.graph_spec import BaseGraphSpec, GraphSpec, HeteroGraphSpec, schema_of
+from graphrl.data.layout import Part, leaves, make_group, nest
+from graphrl.data.schema import EDGE, NODE, Field, Key, Schema
 from graphrl.envs.graph_env import GraphEnv
 from graphrl.envs.protocol import Observation, Outcome
+from graphrl.envs.seeding import SEED_LIMIT
+from graphrl.envs.sequences import as_dicts
 from graphrl.integrations import spaces as bridge
-from graphrl.integrations.spaces import MASK, GraphSpace, spaces
+from graphrl.integrations.gymnasium_actions import assemble, space_and_mask, to_member
+from graphrl.integrations.gymnasium_choices import Choice, make_choice
+from graphrl.integrations.gymnasium_graphs import Reading, SpaceReader, SpecReader
+from graphrl.integrations.masks import find_mask, mask_method, require_all_allowed, to_mask
 from graphrl.integrations.wrapper import Wrapper
-
-_LEGAL = "legal"
 
 
 def from_gymnasium(env: Any, *, spec: BaseGraphSpec | None = None, action: Any = None) -> GraphEnv:
-    """Wrap a Gymnasium env that observes a graph.
+    """Wrap a Gymnasium env.
 
     A ``spaces.Graph`` gives the fields ``x`` and ``edge_attr``. Other entries of a ``Dict`` or
-    ``Tuple`` around it become context, and text becomes extras. An ``"action_mask"`` in the
-    observation or in ``info`` is obeyed.
+    ``Tuple`` around it become context, and text becomes extras. If there is no graph, one node
+    holds the observation. An ``"action_mask"`` in the observation or in ``info`` is obeyed, and so
+    is a method ``action_masks()``.
 
     Args:
-        env: the env. ``set_seed`` seeds its next reset.
+        env: the env. ``set_seed`` seeds its next reset, modulo 2**31.
         spec: the graph's spec, for an env that returns PyG or NetworkX graphs. NetworkX
             attributes are read by the spec's names, and undirected edges go both ways.
         action: ``SelectNode()`` or ``SelectEdge()`` if the env's action is a row of the graph,
-            or ``PerNode`` or ``PerEdge``. On a NetworkX graph the env gets the node's label, or
-            the pair of labels. By default the action follows ``action_space``.
+            ``PerNode`` or ``PerEdge``, or a dict or tuple of parts for a ``Dict`` or ``Tuple``
+            space. By default the action follows ``action_space``.
     """
-    if isinstance(env, type | str):
+    if isinstance(env, type | str) or not hasattr(env, "action_space"):
         raise TypeError(f"Expected an instance of a Gymnasium env, got {env!r}.")
-    return _Gymnasium(env, spec, action)
+    if callable(env.action_space):
+        raise TypeError("This env has an action space for each agent. Use from_pettingzoo.")
+    bridge.require_gymnasium(env.action_space)
+    if isinstance(env, bridge.gymnasium.vector.VectorEnv):
+        raise TypeError("Expected one env, got a vector env. gr.train and gr.vectorize batch it.")
+    reader = SpaceReader(env.observation_space) if spec is None else SpecReader(spec)
+    if action is None:
+        action = bridge.to_spec(env.action_space, action=True)
+    action, _ = as_dicts(action)  # action_space says where the env wants tuples
+    action = nest({tuple(map(str, path)): part for path, part in leaves(action)})
+    if isinstance(reader, SpaceReader) and reader.graph is None:
+        if any(isinstance(part, Selection | PerRow) for _, part in leaves(action)):
+            raise ValueError(
+                "action= is about nodes or edges, and observation_space has no spaces.Graph. For "
+                "an env that returns PyG or NetworkX graphs, pass spec=GraphSpec(...)."
+            )
+    return _Gymnasium(env, reader, action)
+
+
+class _Translator:
+    """Turns the env's observations into ours, and our actions on them into the env's.
+
+    Attributes:
+        graph: the fields of the latest observation.
+        masks: its masks of the categorical parts.
+        choices: its options of the selections.
+    """
+
+    def __init__(self, env: Any, reader: SpaceReader | SpecReader, action: Any) -> None:
+        self.env, self.reader, self.schema = env, reader, schema_of(reader.spec)
+        self.parts = make_group(self.schema, None, action, []).parts
+        self.selects = any(part.selects for part in self.parts)
+        self._mask_spaces = {
+            p.path: bridge.to_space(p.spec) for p in self.parts if p.choices and not p.per_row
+        }
+
+    def read(self, seen: Any, info: Any, *, first: bool, terminated: bool) -> None:
+        if seen is None:
+            raise ValueError(
+                "The observation is None, which only a terminated step may give. A truncated step "
+                "needs a real one, because its value stands for the rest of the episode."
+            )
+        reading = self.reader(seen)
+        self.graph, self.texts = reading.fields, reading.texts
+        if self.selects:
+            self.graph = to_arrays(self.schema, nest(self.graph))
+        self.masks: dict[Key, np.ndarray] = {}
+        self.choices: dict[Key, Choice] = {}
+        # The env may give each graph a space of its own size.
+        self.space, mask = self.env.action_space, self._mask(reading, info, terminated)
+        for part in self.parts:
+            space, own = space_and_mask(self.space, mask, part.path)
+            if part.selects:
+                labels = reading.labels.get(part.owner)
+                self.choices[part.path] = make_choice(
+                    self.schema, part, self.graph, labels, space, own, first=first
+                )
+            elif part.per_row or part.continuous:
+                require_all_allowed(own, f"the {type(part.spec).__name__} {part.label!r}")
+            elif own is not None:
+                self.masks[part.path] = to_mask(self._mask_spaces[part.path], own)
+
+    def _mask(self, reading: Reading, info: Any, terminated: bool) -> Any:
+        if terminated:  # nobody acts, and many envs have no proper mask for that state
+            return None
+        mask = find_mask(info) if reading.mask is None else reading.mask
+        if mask is not None:
+            return mask
+        method = mask_method(self.env)
+        return method() if callable(method) else method
+
+    def action(self, action: Any) -> Any:
+        values = {}
+        for part in self.parts:
+            value = bridge.pick(action, part.path)
+            if part.selects:
+                values[part.path] = self.choices[part.path].actions[value]
+            else:
+                space, _ = space_and_mask(self.space, None, part.path)
+                values[part.path] = to_member(space, part, value)
+        return assemble(self.space, nest(values))
 
 
 class _Gymnasium(Wrapper):
-    def __init__(self, env: Any, spec: BaseGraphSpec | None, action: Any) -> None:
-        self._follows_space = action is None
-        self._selection = action if isinstance(action, Selection) else None
-        # The env's mask reaches a selection as a field of the graph.
-        self._adds_mask = isinstance(action, Selection) and action.mask_field is None
-        self._adds_mask &= spec is None or isinstance(spec, GraphSpec)
-        flag = {_LEGAL: Binary(1, dtype=torch.bool)} if self._adds_mask else {}
-        added = ({}, flag) if isinstance(action, SelectEdge) else (flag, {})
-        self._others: dict[str, tuple[bridge.Path, Any]] = {}
-        self._space: tuple[bridge.Path, GraphSpace] | None = None
-        if spec is None:
-            spec = self._read_space(env.observation_space, added)
-        else:
-            self._given = schema = schema_of(spec)
-            if self._adds_mask:
-                kinds = (*schema.nodes.values(), *schema.edges.values(), schema.context)
-                nodes, edges, context = ({f.key[0]: f.row for f in own} for own in kinds)
-                spec = GraphSpec(nodes | added[0], edges | added[1], context)
-        if self._adds_mask:
-            action = (SelectEdge if added[1] else SelectNode)(mask=_LEGAL)
-        elif action is None:
-            action = bridge.to_spec(env.action_space, action=True)
-        texts = {n: str for n, (_, s) in self._others.items() if isinstance(s, spaces.Text)}
-        super().__init__(spec, action=action, extras=texts)
-        self.env = env
+    _advice_on_old_api = bridge.OLD_GYM
 
-    def _read_space(self, space: Any, added: tuple[Any, Any]) -> GraphSpec:
-        found = {p: s for p, s in bridge.leaf_spaces(space) if p[:1] != (MASK,)}
-        graphs = [path for path, leaf in found.items() if isinstance(leaf, spaces.Graph)]
-        if len(graphs) != 1:
-            raise ValueError(
-                f"observation_space must hold one spaces.Graph, and has {len(graphs)}. For an env "
-                "that returns PyG or NetworkX graphs, pass spec=GraphSpec(...)."
-            )
-        self._space = graphs[0], GraphSpace(found.pop(graphs[0]))
-        self._others = {bridge.name_of(p, "context"): (p, s) for p, s in found.items()}
-        numbers = {n: s for n, (_, s) in self._others.items() if not isinstance(s, spaces.Text)}
-        return self._space[1].spec(*added, {n: bridge.to_spec(s) for n, s in numbers.items()})
+    def __init__(self, env: Any, reader: SpaceReader | SpecReader, action: Any) -> None:
+        translator = _Translator(env, reader, action)
+        spec, specs = reader.spec, dict(leaves(action))
+        # The env's mask reaches a selection as a field of the graph.
+        for part in self._parts_to_flag(translator):
+            name = "_".join(("legal", *part.path))
+            spec = _with_flag(schema_of(spec), part.owner, name)
+            if isinstance(part.spec, SelectEdge):
+                specs[part.path] = SelectEdge(mask=name, edge_type=part.spec.owner)
+            else:
+                specs[part.path] = SelectNode(mask=name, node_type=part.spec.owner)
+        super().__init__(spec, action=nest(specs), extras=dict.fromkeys(reader.texts, str))
+        self.env, self._translator = env, translator
+        self._warned = False
+
+    def _parts_to_flag(self, translator: _Translator) -> list[Part]:
+        """The selections that get a field of flags.
+
+        A field is an input of the networks. Stored runs have one for a lone selection on a
+        homogeneous graph, so others get one only if a trial reset shows that they need it.
+        """
+        parts = [part for part in translator.parts if part.selects and part.mask_field is None]
+        if not parts or not (translator.schema.typed or parts[0].path):
+            return parts
+        seen, info = self._reset_env(translator.env, seed=0)
+        translator.read(seen, info, first=True, terminated=False)
+        # Or else all unseeded envs would go on from the trial's seed.
+        self._next_seed = int(np.random.default_rng().integers(SEED_LIMIT))
+        choices = translator.choices
+        return [p for p in parts if choices[p.path].masked or not choices[p.path].legal.all()]
 
     def new_episode(self) -> None:
         self._seen, self._info = self._reset_inner()
+        self._terminated = False
 
     def observe(self) -> Observation:
-        seen, self._labels = self._seen, None
-        others = {n: bridge.from_env(s, bridge.pick(seen, p)) for n, (p, s) in self._others.items()}
-        texts = {name: others.pop(name) for name in self._declared.extras}
-        mask = bridge.mask_of(self.env.action_space, seen, self._info)
-        if self._space is not None:
-            graph = self._space[1].read(bridge.pick(seen, self._space[0])) | others
-        elif isinstance(seen, nx.Graph):
-            graph, self._labels = _from_networkx(seen, self._given)
-        else:
-            graph = (
-                {k: v for k, v in seen.items() if k != MASK} if isinstance(seen, Mapping) else seen
-            )
-        if self._adds_mask:
-            graph = {key[0]: value for key, value in flatten_graph(graph).items()}
-            graph[_LEGAL], mask = self._legal(graph, mask), None
-        return Observation(graph, action_mask=mask, extras=texts)
-
-    def _legal(self, graph: dict[str, Any], mask: Any) -> np.ndarray:
-        edges = isinstance(self._selection, SelectEdge)
-        first = self._declared.layout.schema.fields[0].key[0]
-        rows = np.size(np.asarray(graph["edge_index"])) // 2 if edges else len(graph[first])
-        space, places = self.env.action_space, np.arange(rows)
-        if not isinstance(space, spaces.Discrete) and mask is None:
-            return np.ones(rows, bool)
-        if self._labels is not None:
-            if edges or not isinstance(space, spaces.Discrete):
+        layout, translator = self._declared.layout, self._translator
+        if self._seen is None and self._terminated:
+            texts = dict.fromkeys(translator.reader.texts, "")
+            return Observation(None, extras=texts)
+        first = self._episode.steps == 0
+        translator.read(self._seen, self._info, first=first, terminated=self._terminated)
+        graph = dict(translator.graph)
+        selections = [part for part in layout.groups[0].parts if part.selects]
+        for part in selections:
+            choice, flags = translator.choices[part.path], part.mask_field
+            kind = "edge" if isinstance(part.spec, SelectEdge) else "node"
+            if len(choice.stray) and not (self._warned or self._terminated):
+                self._warn_of(choice.stray, kind)
+            shared = sum(other.mask_field is flags for other in selections) > 1
+            if flags is not None and not shared:
+                own = graph.get(flags.key, True)
+                graph[flags.key] = own & choice.legal.reshape(-1, *flags.shape)
+            elif not choice.legal.all() and not self._terminated:
                 raise ValueError(
-                    "On a NetworkX graph, a Discrete action or an action_mask must be about nodes "
-                    "with int labels. Name a boolean attribute instead: SelectEdge(mask=...)."
+                    f"The env's mask or action_space rules out some {kind}s, so "
+                    f"{part.label!r} needs a boolean field of its own. Add one to the graph, which "
+                    f"may be all true, and name it: {type(part.spec).__name__}(mask=...)."
                 )
-            places = np.array(self._labels[0], int) - space.start
-        allowed = np.ones(space.n, bool) if mask is None else np.asarray(mask, bool).reshape(-1)
-        inside = (places >= 0) & (places < len(allowed))
-        return inside & np.append(allowed, False)[np.where(inside, places, -1)]
+        return Observation(nest(graph), action_mask=nest(translator.masks), extras=translator.texts)
+
+    def _warn_of(self, stray: np.ndarray, kind: str) -> None:
+        self._warned = True
+        warnings.warn(
+            f"The actions {stray[:20].tolist()} of the env's {self.env.action_space} select no "
+            f"{kind} of its graph, so they are never taken. If they are padding, mask them. If one "
+            f"means something else, such as 'stop', give it a {kind} of its own. If NetworkX "
+            "labels the nodes with ints, the action for a node is its label.",
+            stacklevel=2,
+        )
 
     def act(self, action: Any) -> Outcome:
-        space = self.env.action_space
-        if self._selection is not None and self._labels is not None:
-            action = self._labels[isinstance(self._selection, SelectEdge)][action]
-        elif self._follows_space or (
-            self._selection is not None and isinstance(space, spaces.Discrete)
-        ):
-            action = bridge.to_env(space, action)
-        self._seen, reward, terminated, truncated, self._info = self.env.step(action)
-        return Outcome(reward, bool(terminated), bool(truncated))
+        result = self._step_inner(self._translator.action(action))
+        self._seen, reward, terminated, truncated, self._info = result
+        self._terminated = bool(terminated)
+        return Outcome(reward, self._terminated, bool(truncated))
 
 
-def _from_networkx(graph: nx.Graph, schema: Schema) -> tuple[dict[str, Any], tuple[list[Any], ...]]:
-    """The fields, and the label of each node and edge."""
-    if schema.typed:
+def _with_flag(schema: Schema, owner: Any, name: str) -> BaseGraphSpec:
+    """The spec of ``schema``, with one more boolean field on a node or edge type."""
+
+    def rows(fields: list[Field]) -> dict[str, Any]:
+        return {field.key[-1]: field.row for field in fields}
+
+    nodes = {node_type: rows(fields) for node_type, fields in schema.nodes.items()}
+    edges = {edge_type: rows(fields) for edge_type, fields in schema.edges.items()}
+    own = nodes[owner] if owner in nodes else edges[owner]
+    if name in own:
         raise ValueError(
-            "A NetworkX graph needs a GraphSpec. For a typed graph, return HeteroData."
+            f"The graph has a field {name!r} already. If it marks the legal rows, pass "
+            f"mask={name!r} to the selection. If not, rename it."
         )
-    edges = list(graph.edges(data=True))
-    if not graph.is_directed():
-        edges += [(v, u, attributes) for u, v, attributes in edges if u != v]
-    row = {node: place for place, node in enumerate(graph)}
-    out: dict[str, Any] = {}
-    owners = {
-        "node": list(graph.nodes(data=True)),
-        "edge": [((u, v), attributes) for u, v, attributes in edges],
-        "context": [("graph", graph.graph)],
-    }
-    for field in schema.fields:
-        name = field.key[0]
-        if field.role == "edge_index":
-            out[name] = np.array([(row[u], row[v]) for u, v, _ in edges], int).reshape(-1, 2).T
-            continue
-        for label in [label for label, own in owners[field.role] if name not in own][:1]:
-            raise ValueError(f"The NetworkX {field.role} {label!r} has no attribute {name!r}.")
-        values = [attributes[name] for _, attributes in owners[field.role]]
-        if field.target is not None:  # a NodeIndex holds a label here
-            values = [-1 if value is None else row[value] for value in values]
-        out[name] = values[0] if field.role == "context" else values
-    return out, (list(graph), [label for label, _ in owners["edge"]])
+    own[name] = Binary(1, dtype=torch.bool)
+    if schema.typed:
+        return HeteroGraphSpec(nodes, edges, rows(schema.context))
+    return GraphSpec(nodes[NODE], edges[EDGE], rows(schema.context))

@@ -10,13 +10,20 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from graphrl.data.collate import Graphs
 from graphrl.data.layout import Layout, Part, nest
 from graphrl.data.options import Deciders
 from graphrl.data.schema import EDGE, NODE, Field
-from graphrl.data.stacks import Blocks
+from graphrl.envs.base import close
 from graphrl.extras import needs
-from graphrl.integrations.spaces import MASK, pick, spaces, to_space
+from graphrl.integrations.spaces import (
+    MASK,
+    categories,
+    leaf_spaces,
+    pick,
+    require_gymnasium,
+    spaces,
+    to_space,
+)
 
 with needs("gymnasium"):
     import gymnasium
@@ -27,15 +34,17 @@ _PATIENCE = 100
 def to_gymnasium(env: EnvBase, *, max_options: int | None = None) -> gymnasium.Env[Any, Any]:
     """Wrap one instance of a single-agent env on a homogeneous graph.
 
-    The observation is a ``Dict`` of ``"graph"``, the context fields and, for an action that is
-    one discrete choice, ``"action_mask"``. Gymnasium lets any action of the space be taken, so an
-    illegal one changes nothing, earns 0, warns and sets ``info["illegal_action"]``. The 100th
-    truncates the episode.
+    The observation is a ``Dict`` of ``"graph"``, the context fields and, for a selection or a
+    categorical action, ``"action_mask"`` in the form that its space's ``sample`` takes. The method
+    ``action_masks()`` gives the same as one row of flags. Gymnasium lets any action of the space be
+    taken, so an illegal one changes nothing, earns 0, warns and sets ``info["illegal_action"]``.
+    The 100th truncates the episode.
 
     Args:
         env: the env.
         max_options: for a selection, the most nodes or edges. Gymnasium's spaces have one size.
     """
+    require_gymnasium()
     return _View(env, max_options)
 
 
@@ -51,23 +60,23 @@ class _View(gymnasium.Env):
             )
         if not max_options and any(part.selects for part in parts):
             raise ValueError("A selection needs max_options: the most nodes or edges in a graph.")
-        self._actions = {
-            p: spaces.Discrete(max_options or 1) if p.selects else to_space(p.spec) for p in parts
-        }
+        self._actions = {part: _action_space(part, max_options) for part in parts}
         self.action_space = _tree({part.path: space for part, space in self._actions.items()})
-        self._choices = {p: s for p, s in self._actions.items() if isinstance(s, spaces.Discrete)}
+        # How many values each component of a discrete part has.
+        self._counts = {
+            part: found[1] for part, space in self._actions.items() if (found := categories(space))
+        }
         # A Graph space can have links only if it has edge features.
         edges = _space_of(schema.edges[EDGE]) if schema.edges[EDGE] else spaces.Discrete(1)
         observed = {"graph": spaces.Graph(_space_of(schema.nodes[NODE]), edges)}
         observed |= {field.key[0]: to_space(field.row) for field in schema.context}
-        if self._choices:
-            masks = {p.path: spaces.MultiBinary(int(s.n)) for p, s in self._choices.items()}
-            observed[MASK] = _tree(masks)
+        if self._counts:
+            observed[MASK] = _tree({p.path: _mask_space(self._actions[p]) for p in self._counts})
         self.observation_space = spaces.Dict(observed)  # type: ignore[arg-type]
 
     def _observe(self) -> dict[str, Any]:
         layout, step = self._layout, self._state
-        graphs = Graphs(layout.schema, Blocks.of(step).child(layout.key))
+        graphs = layout.read_graphs(step)
 
         def read(fields: list[Field]) -> Any:
             arrays = {
@@ -82,17 +91,31 @@ class _View(gymnasium.Env):
         out = {"graph": spaces.GraphInstance(read(layout.schema.nodes[NODE]), edges, links)}
         out |= {field.key[0]: read([field])[0] for field in layout.schema.context}
         deciders = Deciders(step, graphs, self._group)
-        self._masks = {part: self._mask(deciders, part) for part in self._choices}
+        self._masks = {part: self._mask(deciders, part) for part in self._counts}
         if self._masks:
-            out[MASK] = nest({part.path: mask.copy() for part, mask in self._masks.items()})
+            masks = {p.path: _for_sample(self._actions[p], m) for p, m in self._masks.items()}
+            out[MASK] = nest(masks)
         return out
 
     def _mask(self, deciders: Deciders, part: Part) -> np.ndarray:
-        mask, legal = np.zeros(self._choices[part].n, np.int8), deciders.options(part).action.cpu()
-        if (legal >= len(mask)).any():
-            raise ValueError(f"Row {legal.max()} can be chosen, but max_options is {len(mask)}.")
-        mask[legal.numpy()] = 1
+        """A row of flags for each component, as long as the longest."""
+        counts, options = self._counts[part], deciders.options(part)
+        mask = np.zeros((*counts.shape, counts.max()), bool)
+        legal = (options.action if part.selects else options.source).cpu().numpy()
+        if (legal >= mask.size).any():
+            raise ValueError(f"Row {legal.max()} can be chosen, but max_options is {mask.size}.")
+        mask.flat[legal] = True
         return mask
+
+    def action_masks(self) -> np.ndarray:
+        """A flag for each value of each discrete component, in the order of ``action_space``."""
+        parts = {part.path: part for part in self._masks}
+        flags = [np.zeros(0, bool)]
+        for path, _ in leaf_spaces(self.action_space):
+            if path in parts:
+                mask, counts = self._masks[parts[path]], self._counts[parts[path]]
+                flags.append(mask[np.arange(mask.shape[-1]) < counts[..., None]])
+        return np.concatenate(flags)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
@@ -104,7 +127,7 @@ class _View(gymnasium.Env):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         values = {part: np.asarray(pick(action, part.path)) for part in self._actions}
-        if any(not 0 <= values[p] < len(m) or not m[values[p]] for p, m in self._masks.items()):
+        if not all(self._allows(part, values[part]) for part in self._masks):
             warnings.warn("An illegal action was ignored. Obey 'action_mask'.", stacklevel=2)
             self._ignored += 1
             return self._observe(), 0.0, False, self._ignored >= _PATIENCE, {"illegal_action": True}
@@ -118,8 +141,44 @@ class _View(gymnasium.Env):
         terminated, done = bool(following["terminated"]), bool(following["done"])
         return self._observe(), float(following["reward"]), terminated, done and not terminated, {}
 
+    def _allows(self, part: Part, value: np.ndarray) -> bool:
+        mask = self._masks[part]
+        option = value.reshape(mask.shape[:-1]) - getattr(self._actions[part], "start", 0)
+        chosen = np.arange(mask.shape[-1]) == np.expand_dims(option, -1)
+        return bool((chosen & mask).any(-1).all())
+
     def close(self) -> None:
-        self._env.close(raise_if_closed=False)
+        close(self._env)
+
+
+def _action_space(part: Part, max_options: int | None) -> Any:
+    if part.selects:
+        return spaces.Discrete(max_options or 1)
+    space = to_space(part.spec)
+    if part.continuous or not isinstance(space, spaces.Box):
+        return space
+    # An integer Box samples without a mask.
+    counts = part.offered.sum(-1)
+    if counts.shape:
+        return spaces.MultiDiscrete(counts, start=part.lowest)
+    return spaces.Discrete(int(counts), start=int(part.lowest))
+
+
+def _mask_space(space: Any) -> Any:
+    if isinstance(space, spaces.MultiBinary):
+        return spaces.Box(0, 2, space.shape, np.int8)
+    if isinstance(space, spaces.MultiDiscrete):
+        return spaces.Tuple([_mask_space(space[place]) for place in range(space.shape[0])])
+    return spaces.MultiBinary(int(space.n))
+
+
+def _for_sample(space: Any, mask: np.ndarray) -> Any:
+    """``mask`` as a member of ``_mask_space(space)``."""
+    if isinstance(space, spaces.MultiBinary):  # 0 and 1 fix a bit, and 2 leaves it free
+        return np.where(mask.all(-1), 2, mask[..., 1]).astype(np.int8)
+    if isinstance(space, spaces.MultiDiscrete):
+        return tuple(_for_sample(space[place], own) for place, own in enumerate(mask))
+    return mask[: space.n].astype(np.int8)
 
 
 def _space_of(fields: list[Field]) -> Any:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import networkx as nx
 import numpy as np
 
-from graphrl.data.convert import to_arrays
+from graphrl.data.convert import empty_graph, to_arrays
 from graphrl.data.graph_spec import GraphSpec, HeteroGraphSpec, schema_of
 from graphrl.envs.graph_env import GraphEnv
 from graphrl.envs.protocol import Agents, Observation, Outcome
@@ -19,10 +19,10 @@ with needs("pettingzoo"):
     from pettingzoo import AECEnv
 
 from graphrl.integrations import spaces as bridge
+from graphrl.integrations.masks import find_mask, mask_method, to_mask
+from graphrl.integrations.pettingzoo_edges import EdgeReader, Edges
 from graphrl.integrations.spaces import MASK, GraphSpace, spaces
 from graphrl.integrations.wrapper import Wrapper
-
-Edges = Iterable[Sequence[Any]]
 
 
 def from_pettingzoo(
@@ -37,22 +37,21 @@ def from_pettingzoo(
 
     Agents with equal spaces form a group: ``"agents"`` if there is one, else named after the
     agents (``"adversary"`` for ``adversary_0``). An ``"action_mask"`` in an observation or an
-    ``info`` is obeyed. Only agents that acted on a step get its reward.
+    ``info`` is obeyed, and so is a method ``action_masks()`` or ``action_masks(agent)``. Only
+    agents that acted on a step get its reward.
 
     Args:
-        env: the env. ``set_seed`` seeds its next reset.
-        edges: ``(source, target)`` pairs of names, or a function from the observations to such
-            pairs. Each agent is a node whose ``x`` is its flattened observation. An edge with an
+        env: the env. ``set_seed`` seeds its next reset, modulo 2**31.
+        edges: ``(source, target)`` pairs of names or of places in ``possible_agents``, a
+            ``[2, E]`` array or tensor of places, or a function from the observations to one of
+            these. Each agent is a node whose ``x`` is its flattened observation. An edge with an
             absent end is left out. Several groups become node types, joined by ``"to"`` edges.
         edge_features: if not 0, each edge is ``(source, target, features)`` of this width.
         undirected: each edge also goes the other way.
         node: instead of ``edges``, for an env whose ``state_space``, or else each observation
             space, is a ``spaces.Graph``: a function from an agent and its observation to its row.
     """
-    if isinstance(env, AECEnv) or not hasattr(env, "possible_agents"):
-        raise TypeError(
-            "Expected a parallel env with possible_agents. Call parallel_env(), not env()."
-        )
+    _require_parallel_env(env)
     if (edges is None) == (node is None):
         raise ValueError(
             "Pass either edges= (pairs of names, or a function of the observations) or, if the env "
@@ -64,14 +63,31 @@ def from_pettingzoo(
     return _PettingZoo(env, members, _AgentGraph(members, edges, edge_features, undirected))
 
 
+def _require_parallel_env(env: Any) -> None:
+    bridge.require_gymnasium()
+    if isinstance(env, AECEnv):
+        raise TypeError("Expected a parallel env, got an AEC env. Call parallel_env(), not env().")
+    if isinstance(env, bridge.gymnasium.Env) and not hasattr(env, "possible_agents"):
+        raise TypeError("This is a Gymnasium env. Use from_gymnasium.")
+    if isinstance(env, type) or not hasattr(env, "step"):
+        raise TypeError(f"Expected an instance of a PettingZoo parallel env, got {env!r}.")
+    if len(getattr(env, "possible_agents", ())) == 0:
+        raise TypeError(
+            f"{type(env).__name__} has no possible_agents. Set it in the constructor, to a list of "
+            "every agent that can appear: the groups and their capacities come from it."
+        )
+
+
 class _Members:
     """The groups of an env: each agent's, and each group's spaces without the mask."""
 
     def __init__(self, env: Any) -> None:
+        self.possible = list(env.possible_agents)
         kinds: list[tuple[Any, Any]] = []
         lists: list[list[Any]] = []
-        for agent in env.possible_agents:
+        for agent in self.possible:
             seen = env.observation_space(agent)
+            bridge.require_gymnasium(seen, env.action_space(agent))
             if isinstance(seen, spaces.Dict):
                 seen = spaces.Dict({key: space for key, space in seen.items() if key != MASK})
             if (kind := (seen, env.action_space(agent))) not in kinds:
@@ -105,15 +121,15 @@ class _Members:
 
 
 class _AgentGraph:
-    """A node per agent, and the user's edges by name."""
+    """A node per agent, and the user's edges."""
 
     has_features = False
 
     def __init__(self, members: _Members, edges: Any, width: int, undirected: bool) -> None:
-        self.members, self.width, self.undirected = members, width, undirected
+        self.members, self.read = members, EdgeReader(members.possible, width, undirected)
         # NetworkX's edge views can be called too, but not with observations.
         dynamic = callable(edges) and not isinstance(edges, Iterable)
-        self.edges = edges if dynamic else self._checked(edges)
+        self.edges = edges if dynamic else self.read(edges)
         nodes = {name: {"x": members.width(name)} for name in members.agents}
         self.fields = {"edge_attr": width} if width else {}
         self.pairs = [(a, "to", b) for a in nodes for b in nodes]
@@ -121,25 +137,9 @@ class _AgentGraph:
         if len(nodes) > 1:
             self.spec = HeteroGraphSpec(nodes, dict.fromkeys(self.pairs, self.fields))
 
-    def _checked(self, edges: Edges) -> list[tuple[Any, ...]]:
-        if isinstance(edges, nx.Graph):
-            raise TypeError("Pass graph.edges, with undirected=True if they go both ways.")
-        out = [tuple(edge) for edge in edges]
-        known = self.members.group
-        for edge in out:
-            if len(edge) != 2 + bool(self.width):
-                raise ValueError(
-                    f"With edge_features={self.width}, an edge is (source, target"
-                    f"{', features' * bool(self.width)}); got {edge!r:.80}."
-                )
-            if edge[0] not in known or edge[1] not in known:
-                raise ValueError(f"The edge {edge[:2]} must join two of {list(known)[:20]}.")
-        if not self.undirected:
-            return out
-        listed = {edge[:2] for edge in out}
-        return out + [(b, a, *rest) for a, b, *rest in out if (b, a) not in listed]
-
     def __call__(self, seen: dict[Any, Any]) -> tuple[Any, dict[Any, int]]:
+        if not seen:
+            return empty_graph(schema_of(self.spec)), {}
         members = self.members
         graph: dict[Any, Any] = {}
         row: dict[Any, int] = {}
@@ -147,7 +147,7 @@ class _AgentGraph:
             graph[name] = {"x": [members.vector(*item) for item in own.items()]}
             row |= {agent: place for place, agent in enumerate(own)}
         found: dict[Any, list[Any]] = {pair: [] for pair in self.pairs}
-        for a, b, *rest in self._checked(self.edges(seen)) if callable(self.edges) else self.edges:
+        for a, b, *rest in self.read(self.edges(seen)) if callable(self.edges) else self.edges:
             if a in row and b in row:
                 found[members.group[a], "to", members.group[b]].append((row[a], row[b], *rest))
         for pair, edges in found.items():
@@ -181,8 +181,11 @@ class _OwnGraph:
 
     def __call__(self, seen: dict[Any, Any]) -> tuple[Any, dict[Any, int]]:
         rows = {agent: self.node(agent, observation) for agent, observation in seen.items()}
+        state = self.env.state() if self.has_features else None
+        if state is None and not seen:
+            return empty_graph(self.schema), {}
         if self.has_features:
-            return self.space.read(self.env.state()), rows
+            return self.space.read(state), rows
         graphs, starts, total = [], {}, 0
         for agent, observation in seen.items():
             instance = bridge.pick(observation, self.path)
@@ -196,12 +199,14 @@ class _OwnGraph:
                 raise ValueError(f"node= put {agent!r} at row {rows[agent]} of its {size} nodes.")
             rows[agent] += start
         return {
-            f.key[0]: np.concatenate([graph[f.key] for graph in graphs], f.dim) if graphs else ()
+            f.key[0]: np.concatenate([graph[f.key] for graph in graphs], f.dim)
             for f in self.schema.fields
         }, rows
 
 
 class _PettingZoo(Wrapper):
+    _advice_on_old_api = "graphrl needs the parallel API of PettingZoo 1.25 or later."
+
     def __init__(self, env: Any, members: _Members, graph: _AgentGraph | _OwnGraph) -> None:
         typed = isinstance(graph.spec, HeteroGraphSpec)
         agents = {
@@ -220,26 +225,35 @@ class _PettingZoo(Wrapper):
         seen, self._infos = self._reset_inner()
         self._keep(seen, self.env.agents)
 
-    def _keep(self, seen: Mapping[Any, Any], present: Sequence[Any]) -> None:
+    def _keep(self, seen: Mapping[Any, Any] | None, present: Sequence[Any]) -> None:
+        self._seen = {}
         for agent in present:
-            if agent not in seen or agent not in self._members.group:
-                lack = "is not in possible_agents" if agent in seen else "has no observation"
-                raise ValueError(f"Agent {agent!r} {lack}.")
-        self._seen = {agent: seen[agent] for agent in present}
+            if agent not in self._members.group:
+                raise ValueError(f"Agent {agent!r} is not in possible_agents.")
+            if seen is None or seen.get(agent) is None:
+                raise ValueError(
+                    f"Agent {agent!r} has no observation, and only a terminated agent may lack "
+                    "one. A truncated agent needs one, because its value stands for the rest of "
+                    "the episode."
+                )
+            self._seen[agent] = seen[agent]
+
+    def _masks(self) -> dict[Any, Any]:
+        members, infos = self._members, self._infos or {}
+        masks = {agent: find_mask(seen, infos.get(agent)) for agent, seen in self._seen.items()}
+        if lacking := [agent for agent, mask in masks.items() if mask is None]:
+            masks |= _ask_for_masks(self.env, lacking)
+        return {a: to_mask(members.spaces[members.group[a]][1], mask) for a, mask in masks.items()}
 
     def observe(self) -> Observation:
         members, seen = self._members, self._seen
         graph, rows = self._graph(seen)
-        masks = {
-            a: bridge.mask_of(members.spaces[members.group[a]][1], seen[a], self._infos.get(a))
-            for a in seen
-        }
         features = {a: members.vector(a, o) for a, o in seen.items() if self._graph.has_features}
         return Observation(
             graph,
             members.split(rows),
             features=members.split(features),
-            action_mask=members.split(masks),
+            action_mask=members.split(self._masks()),
         )
 
     def act(self, action: dict[str, dict[Any, Any]]) -> Outcome:
@@ -249,7 +263,7 @@ class _PettingZoo(Wrapper):
             for name, own in action.items()
             for agent, value in own.items()
         }
-        seen, rewards, terminated, truncated, self._infos = self.env.step(taken)
+        seen, rewards, terminated, truncated, self._infos = self._step_inner(taken)
         cut = [agent for agent in taken if truncated.get(agent) and not terminated.get(agent)]
         alive = [a for a in self.env.agents if not (terminated.get(a) or truncated.get(a))]
         self._keep(seen, alive + cut)
@@ -258,3 +272,16 @@ class _PettingZoo(Wrapper):
             return Outcome(earned, terminated=not cut, truncated=bool(cut))
         by_group = members.split(dict.fromkeys(cut))
         return Outcome(earned, truncated={name: set(own) for name, own in by_group.items()})
+
+
+def _ask_for_masks(env: Any, agents: list[Any]) -> dict[Any, Any]:
+    """What ``action_masks(agent)`` gives, or ``action_masks()`` as a dict by agent."""
+    method = mask_method(env)
+    if callable(method) and inspect.signature(method).parameters:
+        return {agent: method(agent) for agent in agents}
+    masks = method() if callable(method) else method
+    if masks is None:
+        return {}
+    if not isinstance(masks, Mapping) or not masks.keys() <= set(env.possible_agents):
+        raise ValueError(f"action_masks() must return a dict by agent, got {masks!r:.80}.")
+    return {agent: masks.get(agent) for agent in agents}

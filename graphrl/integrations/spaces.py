@@ -2,22 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, TensorSpec, Unbounded
 
-from graphrl.data.graph_spec import GraphSpec
+from graphrl.data.graph_spec import _RESERVED, GraphSpec
 from graphrl.data.schema import Values
 from graphrl.extras import needs
 
 with needs("gymnasium"):
+    import gymnasium
     from gymnasium import spaces
 
 MASK = "action_mask"
 Path = tuple[Any, ...]
+
+OLD_GYM = (
+    "That is the API of the old 'gym' package, and graphrl needs that of Gymnasium 1.4 or later. "
+    "Port the env, or convert it with the package Shimmy."
+)
+_MOST_CATEGORIES = 10_000
+
+
+def require_gymnasium(*env_spaces: Any) -> None:
+    """Refuse a Gymnasium that is too old, and spaces of its predecessor."""
+    major, minor = gymnasium.__version__.split(".")[:2]
+    if (int(major), int(minor)) < (1, 4):
+        raise ImportError(
+            f"graphrl needs Gymnasium 1.4 or later, and {gymnasium.__version__} is installed. "
+            "Run: pip install 'gymnasium>=1.4'"
+        )
+    for space in env_spaces:
+        if type(space).__module__.startswith("gym."):
+            raise TypeError(f"The env's space {space} is from gym.spaces. {OLD_GYM}")
 
 
 def branches(space: Any) -> dict[Any, Any] | None:
@@ -40,24 +60,44 @@ def pick(value: Any, path: Path) -> Any:
     return value
 
 
+def categories(space: Any) -> tuple[np.ndarray, np.ndarray] | None:
+    """The lowest value and the number of values of each component, if these are categories."""
+    if isinstance(space, spaces.Discrete):
+        return np.asarray(space.start), np.asarray(space.n)
+    if isinstance(space, spaces.MultiDiscrete):
+        return space.start.astype(np.int64), space.nvec.astype(np.int64)
+    if isinstance(space, spaces.MultiBinary):
+        return np.zeros(space.shape, np.int64), np.full(space.shape, 2)
+    if not isinstance(space, spaces.Box) or np.issubdtype(space.dtype, np.floating):
+        return None
+    counts = np.asarray(space.high.astype(float) - space.low.astype(float) + 1)
+    if counts.max() > _MOST_CATEGORIES:
+        return None
+    return space.low.astype(np.int64), counts.astype(np.int64)
+
+
 def to_spec(space: Any, *, action: bool = False) -> Any:
     """Discrete values count from 0. An observed box is unbounded, as many envs leave theirs."""
     if (children := branches(space)) is not None:
         return {str(name): to_spec(child, action=action) for name, child in children.items()}
-    if isinstance(space, spaces.Discrete):
-        return Categorical(int(space.n))
-    if isinstance(space, spaces.MultiDiscrete):
-        return MultiCategorical(torch.as_tensor(space.nvec.astype(np.int64)))
     if isinstance(space, spaces.MultiBinary):
         return Binary(shape=torch.Size(space.shape), dtype=torch.bool)
     if isinstance(space, spaces.Box) and not action:
         return Unbounded(space.shape or (1,), dtype=torch.float32)
-    if isinstance(space, spaces.Box) and space.dtype.kind == "f":
+    if (found := categories(space)) is not None:
+        _, counts = found
+        return MultiCategorical(torch.tensor(counts)) if counts.shape else Categorical(int(counts))
+    if isinstance(space, spaces.Box):
+        if not np.issubdtype(space.dtype, np.floating):
+            raise ValueError(
+                f"Each value of the integer action {space} is a category, and there are more than "
+                f"{_MOST_CATEGORIES:,}. Narrow its bounds, or take floats and round them."
+            )
         low, high = (torch.as_tensor(bound).float() for bound in (space.low, space.high))
         return Bounded(low, high, space.shape)
     raise ValueError(
-        f"The space {space} is not supported. Use Discrete, MultiDiscrete, MultiBinary, a Box "
-        "(of floats, for an action), or a Dict or Tuple of these."
+        f"The space {space} is not supported. Use Discrete, MultiDiscrete, MultiBinary, Box, or a "
+        "Dict or Tuple of these."
     )
 
 
@@ -70,10 +110,11 @@ def to_env(space: Any, value: Any) -> Any:
     if (children := branches(space)) is not None:
         parts = {name: to_env(child, value[str(name)]) for name, child in children.items()}
         return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
-    if isinstance(space, spaces.Discrete):
-        return int(value + space.start)
-    array = np.asarray(value + getattr(space, "start", 0)).astype(space.dtype).reshape(space.shape)
-    return array.clip(space.low, space.high) if isinstance(space, spaces.Box) else array
+    if (found := categories(space)) is None:
+        return np.asarray(value, space.dtype).reshape(space.shape).clip(space.low, space.high)
+    lowest, _ = found
+    array = np.asarray(np.reshape(value, space.shape) + lowest, space.dtype)
+    return int(array) if isinstance(space, spaces.Discrete) else array
 
 
 def to_space(spec: TensorSpec) -> Any:
@@ -93,34 +134,19 @@ def to_space(spec: TensorSpec) -> Any:
     return spaces.Box(*(values.bounds or (limits.min, limits.max)), values.shape, values.dtype.type)
 
 
-def mask_of(space: Any, observation: Any, info: Any) -> Any:
-    """The mask of an action space, from where Gymnasium and PettingZoo envs put it by custom."""
-    for source in (observation, info):
-        if isinstance(source, Mapping) and MASK in source:
-            return _mask(space, source[MASK])
-    return None
-
-
-def _mask(space: Any, mask: Any) -> Any:
-    if mask is not None and (children := branches(space)) is not None:
-        given = mask if isinstance(mask, Mapping) else dict(enumerate(mask))
-        return {str(n): _mask(children.get(n), own) for n, own in given.items() if own is not None}
-    if isinstance(space, spaces.MultiDiscrete) and isinstance(mask, tuple):
-        return [np.pad(own, (0, space.nvec.max() - len(own))) for own in mask]
-    return mask
-
-
 class GraphSpace:
     """Reads the members of a ``spaces.Graph``, whose features are named as PyG's are."""
 
     def __init__(self, space: spaces.Graph) -> None:
-        self.nodes = _named(space.node_space, "x")
-        self.edges = {} if space.edge_space is None else _named(space.edge_space, "edge_attr")
+        self.nodes = named(leaf_spaces(space.node_space), "x")
+        self.edges = {}
+        if space.edge_space is not None:
+            self.edges = named(leaf_spaces(space.edge_space), "edge_attr")
 
-    def spec(self, nodes: Any = None, edges: Any = None, context: Any = None) -> GraphSpec:
-        """Its spec, with some more fields."""
-        own = [{n: to_spec(s) for n, (_, s) in f.items()} for f in (self.nodes, self.edges)]
-        return GraphSpec(own[0] | (nodes or {}), own[1] | (edges or {}), context)
+    def spec(self, context: Mapping[str, TensorSpec] | None = None) -> GraphSpec:
+        nodes = {name: to_spec(space) for name, (_, space) in self.nodes.items()}
+        edges = {name: to_spec(space) for name, (_, space) in self.edges.items()}
+        return GraphSpec(nodes, edges, context)
 
     def read(self, instance: Any) -> dict[str, Any]:
         if not isinstance(instance, spaces.GraphInstance):
@@ -135,11 +161,18 @@ class GraphSpace:
         return graph
 
 
-def _named(space: Any, default: str) -> dict[str, tuple[Path, Any]]:
-    return {name_of(path, default): (path, leaf) for path, leaf in leaf_spaces(space)}
-
-
-def name_of(path: Path, default: str) -> str:
-    """A field's name: its keys in a ``Dict``, and ``default`` with its place in a ``Tuple``."""
-    named = bool(path) and isinstance(path[0], str)
-    return "_".join(map(str, path if named else (default, *path)))
+def named(leaves: Iterable[tuple[Path, Any]], default: str) -> dict[str, tuple[Path, Any]]:
+    """Name fields by their keys in a ``Dict``, and by ``default`` and the place in a ``Tuple``."""
+    fields: dict[str, tuple[Path, Any]] = {}
+    for path, space in leaves:
+        has_name = bool(path) and isinstance(path[0], str)
+        name = "_".join(map(str, path if has_name else (default, *path)))
+        if name in _RESERVED or name.startswith("_"):
+            name = f"{default}_{name}"
+        if name in fields:
+            raise ValueError(
+                f"The observation's entries {fields[name][0]} and {path} would both be the field "
+                f"{name!r}. Rename one."
+            )
+        fields[name] = path, space
+    return fields

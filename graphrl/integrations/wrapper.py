@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+import inspect
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from graphrl.envs.graph_env import GraphEnv
+from graphrl.envs.seeding import SEED_LIMIT
 
 
 class Wrapper(GraphEnv):
+    """Calls the wrapped ``env``, and refuses the older forms of its ``reset`` and ``step``."""
+
     env: Any
+    _advice_on_old_api: ClassVar[str]
     _next_seed: int | None = None
 
     @property
@@ -18,10 +24,40 @@ class Wrapper(GraphEnv):
     def _set_seed(self, seed: int | None) -> None:
         self._next_seed = seed
 
-    def _reset_inner(self) -> Any:
+    def _reset_inner(self) -> tuple[Any, Any]:
         seed, self._next_seed = self._next_seed, None
-        return self.env.reset(seed=seed)
+        return self._reset_env(self.env, None if seed is None else int(seed) % SEED_LIMIT)
+
+    @classmethod
+    def _reset_env(cls, env: Any, seed: int | None) -> tuple[Any, Any]:
+        try:
+            result = env.reset(seed=seed)
+        except TypeError as error:
+            if _takes_seed(getattr(env, "unwrapped", env)):
+                raise
+            raise TypeError(f"The env's reset() takes no seed. {cls._advice_on_old_api}") from error
+        is_pair = isinstance(result, tuple | list) and len(result) == 2
+        if not is_pair or not isinstance(result[1], Mapping | None):
+            raise TypeError(
+                f"The env's reset() must return (observation, info), got {result!r:.60}. "
+                + cls._advice_on_old_api
+            )
+        return result[0], result[1]
+
+    def _step_inner(self, action: Any) -> tuple[Any, ...]:
+        result = tuple(self.env.step(action))
+        if len(result) != 5:
+            raise TypeError(
+                "The env's step() must return (observation, reward, terminated, truncated, info), "
+                f"got {len(result)} values. {self._advice_on_old_api}"
+            )
+        return result
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         self.env.close()
         super().close(raise_if_closed=raise_if_closed)
+
+
+def _takes_seed(env: Any) -> bool:
+    parameters = inspect.signature(env.reset).parameters.values()
+    return any(p.name == "seed" or p.kind is p.VAR_KEYWORD for p in parameters)

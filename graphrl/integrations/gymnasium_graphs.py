@@ -1,0 +1,158 @@
+"""Reads the observations of a Gymnasium env as graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import networkx as nx
+import numpy as np
+from torch_geometric.data import Data, HeteroData
+
+from graphrl.data.convert import flatten_graph
+from graphrl.data.graph_spec import BaseGraphSpec, GraphSpec, schema_of
+from graphrl.data.schema import EDGE, NODE, EdgeType, Key, Schema
+from graphrl.integrations import spaces as bridge
+from graphrl.integrations.masks import find_mask
+from graphrl.integrations.spaces import MASK, GraphSpace, spaces
+
+_GRAPHS = Data | HeteroData | nx.Graph
+_PASS_SPEC = (
+    "For an env that returns PyG or NetworkX graphs, or a dict with an 'edge_index', pass "
+    "spec=GraphSpec(...)."
+)
+
+
+@dataclass
+class Labels:
+    """How a NetworkX env knows the rows of its nodes or edges.
+
+    Attributes:
+        names: each row's label: a node's own, ``(a, b)`` or, in a multigraph, ``(a, b, key)``.
+        places: each row's place in ``graph.nodes`` or ``graph.edges``. The two directions of an
+            undirected edge share one.
+    """
+
+    names: list[Hashable]
+    places: np.ndarray
+
+
+@dataclass
+class Reading:
+    """One observation: its graph's fields by key, and what came with them."""
+
+    fields: dict[Key, Any]
+    mask: Any = None
+    texts: dict[str, str] = field(default_factory=dict)
+    labels: dict[str | EdgeType, Labels] = field(default_factory=dict)
+
+
+class SpaceReader:
+    """Follows ``observation_space``. Without a ``Graph`` in it, one node holds all the numbers."""
+
+    def __init__(self, space: Any) -> None:
+        found = {path: leaf for path, leaf in bridge.leaf_spaces(space) if path[:1] != (MASK,)}
+        paths = [path for path, leaf in found.items() if isinstance(leaf, spaces.Graph)]
+        if len(paths) > 1:
+            raise ValueError(f"observation_space may hold one spaces.Graph, and has {len(paths)}.")
+        self.graph = (paths[0], GraphSpace(found.pop(paths[0]))) if paths else None
+        if self.graph is None and any(path[-1:] == ("edge_index",) for path in found):
+            raise ValueError(f"observation_space has an 'edge_index'. {_PASS_SPEC}")
+        self.entries = bridge.named(found.items(), "x" if self.graph is None else "context")
+        self.texts = [n for n, (_, leaf) in self.entries.items() if isinstance(leaf, spaces.Text)]
+        numbers = {n: leaf for n, (_, leaf) in self.entries.items() if n not in self.texts}
+        try:
+            fields = {name: bridge.to_spec(leaf) for name, leaf in numbers.items()}
+        except ValueError as error:
+            raise ValueError(f"In observation_space: {error} {_PASS_SPEC}") from None
+        self.spec = GraphSpec(fields) if self.graph is None else self.graph[1].spec(fields)
+
+    def __call__(self, seen: Any) -> Reading:
+        if isinstance(seen, _GRAPHS):
+            raise ValueError(f"The observation is a {type(seen).__name__}. {_PASS_SPEC}")
+        values = {
+            name: bridge.from_env(space, bridge.pick(seen, path))
+            for name, (path, space) in self.entries.items()
+        }
+        texts = {name: values.pop(name) for name in self.texts}
+        if self.graph is None:
+            graph = {name: np.asarray(value)[None] for name, value in values.items()}
+            graph["edge_index"] = np.zeros((2, 0), np.int64)
+        else:
+            path, space = self.graph
+            graph = space.read(bridge.pick(seen, path)) | values
+        return Reading({(name,): value for name, value in graph.items()}, find_mask(seen), texts)
+
+
+class SpecReader:
+    """Reads a dict of arrays, a PyG graph or a NetworkX graph by the user's spec."""
+
+    def __init__(self, spec: BaseGraphSpec) -> None:
+        self.spec, self.schema = spec, schema_of(spec)
+        self.texts: list[str] = []
+
+    def __call__(self, seen: Any) -> Reading:
+        graph, beside = self._unpack(seen)
+        if isinstance(graph, nx.Graph):
+            reading = _read_networkx(graph, self.schema, beside)
+            reading.mask = find_mask(seen, graph.graph)
+        else:
+            reading = Reading(flatten_graph(graph))
+            reading.mask = find_mask(seen, {MASK: reading.fields.get((MASK,))})
+        reading.fields = flatten_graph(beside) | reading.fields
+        if (MASK,) not in self.schema.keys:
+            reading.fields = {key: own for key, own in reading.fields.items() if key[0] != MASK}
+        return reading
+
+    def _unpack(self, seen: Any) -> tuple[Any, dict[str, Any]]:
+        """The graph and what is beside it, as in ``{"graph": ..., "action_mask": ...}``."""
+        if isinstance(seen, Mapping):
+            declared = {key[0] for key in self.schema.keys} | {MASK}
+            for name, value in seen.items():
+                if isinstance(name, str) and name not in declared:
+                    if isinstance(value, _GRAPHS | Mapping):
+                        return value, {key: own for key, own in seen.items() if key != name}
+        return seen, {}
+
+
+def _read_networkx(graph: nx.Graph, schema: Schema, context: Mapping[str, Any]) -> Reading:
+    if schema.typed:
+        raise ValueError(
+            "A NetworkX graph needs a GraphSpec. For a heterogeneous graph, return HeteroData."
+        )
+    row = {node: place for place, node in enumerate(graph)}
+    listed = graph.edges(data=True, keys=True) if graph.is_multigraph() else graph.edges(data=True)
+    edges = [(edge[:-1], edge[-1]) for edge in listed]
+    places = list(range(len(edges)))
+    if not graph.is_directed():
+        for place, ((a, b, *key), attributes) in enumerate(list(edges)):
+            if a != b:
+                edges.append(((b, a, *key), attributes))
+                places.append(place)
+    owners = {
+        "node": list(graph.nodes(data=True)),
+        "edge": edges,
+        "context": [("graph", {**graph.graph, **context})],
+    }
+    fields: dict[Key, Any] = {}
+    for declared in schema.fields:
+        if declared.role == "edge_index":
+            ends = [(row[label[0]], row[label[1]]) for label, _ in edges]
+            fields[declared.key] = np.array(ends, np.int64).reshape(-1, 2).T
+            continue
+        name, values = declared.key[0], []
+        for label, attributes in owners[declared.role]:
+            if name not in attributes:
+                raise ValueError(
+                    f"The NetworkX {declared.role} {label!r} has no attribute {name!r}."
+                )
+            values.append(attributes[name])
+        if declared.target is not None:  # a NodeIndex holds a label here
+            values = [-1 if value is None else row[value] for value in values]
+        fields[declared.key] = values[0] if declared.role == "context" else values
+    labels: dict[str | EdgeType, Labels] = {
+        NODE: Labels(list(graph), np.arange(len(graph))),
+        EDGE: Labels([label for label, _ in edges], np.array(places, np.int64)),
+    }
+    return Reading(fields, labels=labels)
