@@ -89,6 +89,19 @@ class Levers(OneShot):
         return 1 - abs(action["one"][0] - 0.5) - np.abs(action["two"] + 0.5).mean()
 
 
+class Supply(OneShot):
+    """The demand is 0 or 2, and nothing bounds the supply from above."""
+
+    action = Bounded(0, np.inf, (1,))
+
+    def new_episode(self):
+        super().new_episode()
+        self.x[:] = self.rng.choice([0, 2])
+
+    def score(self, supply):
+        return 1 - abs(supply[0] - self.x[0])
+
+
 class Patience(gr.GraphEnv):
     """A marked node pays 0.2 and ends the episode. Three plain ones in a row pay 1."""
 

@@ -5,10 +5,12 @@ import torch
 from hypothesis import strategies as st
 from tensordict import LazyStackedTensorDict, TensorDict, lazy_stack
 from tensordict.utils import is_non_tensor
+from torch.profiler import ProfilerActivity, profile
 from torchrl.data import Binary, Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
 import graphrl as gr
+from graphrl.data.layout import Layout
 
 FLAG = Binary(1, dtype=torch.bool)
 PLAIN = gr.GraphSpec(nodes={"x": 1})
@@ -82,6 +84,20 @@ def zero(module):
         for parameter in module.parameters():
             parameter.zero_()
     return module
+
+
+def learner_of(algorithm, env):
+    layout = Layout.of(env)
+    return algorithm._learner(
+        layout, lambda: gr.GraphEncoder(layout.spec, hidden=16), torch.device("cpu")
+    )
+
+
+def allocations(function):
+    """The bytes that each of torch's operations in ``function`` allocates."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiled:
+        function()
+    return [event.self_cpu_memory_usage for event in profiled.events()]
 
 
 class Scripted(gr.GraphEnv):

@@ -64,3 +64,30 @@ def test_an_edge_between_instances_and_an_illegal_action_are_refused():
     env = Pairs()
     with pytest.raises(ValueError, match="Env 1 got 1"):
         env.step(env.reset().set("action", torch.tensor([0, 1])))
+
+
+class Noisy(gr.BatchedGraphEnv):
+    """Episodes of 10 and of 2 steps, with new noise in each observation."""
+
+    def __init__(self):
+        super().__init__(gr.GraphSpec({"x": 1}), action=gr.SelectNode(), num_envs=2)
+        self.age = torch.zeros(2)
+
+    def new_episodes(self, which):
+        self.age[which] = 0
+
+    def observe(self):
+        return gr.Observation({"x": self.rng.normal(size=2), "edge_index": [], "batch": [0, 1]})
+
+    def act(self, action):
+        self.age += 1
+        return gr.Outcome(1, terminated=self.age == torch.tensor([10, 2]))
+
+
+def test_a_partial_reset_leaves_the_noise_of_the_others_so_that_returns_add_up(tmp_path):
+    env = Noisy()
+    steps = env.rollout(10, break_when_any_done=False)
+    assert as_lists(steps[0, 1:]["graph"]) == as_lists(steps[0, :-1]["next", "graph"])
+    gr.save_rollout(tmp_path / "steps.safetensors", steps, env)
+    dataset = gr.RolloutDataset(tmp_path / "steps.safetensors", gamma=1)
+    assert [graph.returns.item() for graph in dataset] == [*range(10, 0, -1), *[2, 1] * 5]

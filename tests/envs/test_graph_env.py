@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import given
-from torch_geometric.data import Data
+from tensordict import TensorDict
+from torch_geometric.data import Batch, Data
 from torchrl.data import Bounded, Categorical
 from torchrl.envs import SerialEnv
 
@@ -131,3 +132,39 @@ def test_check_env_passes_a_sound_env(env):
 def test_vectorize_refuses_an_instance():
     with pytest.raises(TypeError, match="env class or a function"):
         gr.vectorize(Drift(), 2)
+
+
+def test_vectorize_honours_an_override_of_step():
+    class Doubled(Scripted):
+        def _step(self, tensordict):
+            out = super()._step(tensordict)
+            return out.set("reward", 2 * out["reward"])
+
+    observations = [gr.Observation({"x": [1], "edge_index": []})] * 2
+    env = gr.vectorize(lambda: Doubled(observations, [gr.Outcome(3)], action=gr.SelectNode()), 2)
+    assert env.rollout(1)["next", "reward"].flatten().tolist() == [6, 6]
+
+
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_act_gets_the_sequence_that_was_declared_and_integers_within_their_bounds(kind):
+    observations = [gr.Observation({"x": [1], "edge_index": []})] * 41
+    action = kind([Bounded(0, 1, (5, 1)), Bounded(-2, 0, (1, 1), dtype=torch.int32)])
+    env = Scripted(observations, action=action)
+    env.rollout(40, gr.GraphActor(env))
+    assert {(type(own), own[0].shape, own[1].shape) for own in env.taken} == {
+        (kind, (5, 1), (1, 1))
+    }
+    assert {own[1].item() for own in env.taken} == {-2, -1, 0}
+
+
+def test_a_pyg_batch_is_not_taken_for_one_graph():
+    graph = Data(x=torch.ones(2, 1), edge_index=torch.tensor([[0], [1]]))
+    batch = Batch.from_data_list([graph] * 3)
+    env = Scripted([gr.Observation(batch)], action=gr.SelectNode())
+    fields = TensorDict({name: batch[name] for name in ("x", "edge_index", "batch", "ptr")})
+    actor = gr.GraphActor(env)
+    for step in (TensorDict(graph=fields), TensorDict().set_non_tensor("graph", batch)):
+        with pytest.raises(ValueError, match="a PyG batch of 3"):
+            actor(step)
+    with pytest.raises(ValueError, match="a PyG batch of 3"):
+        env.reset()

@@ -3,7 +3,12 @@ import math
 import pytest
 import torch
 from tensordict import TensorDict, lazy_stack
-from torch.distributions import kl_divergence
+from torch.distributions import (
+    AffineTransform,
+    SoftplusTransform,
+    TransformedDistribution,
+    kl_divergence,
+)
 from torchrl.collectors import MultiSyncCollector
 from torchrl.data import Bounded, Categorical, MultiCategorical, Unbounded
 from torchrl.envs import ExplorationType, set_exploration_type
@@ -195,3 +200,49 @@ def test_memory_passes_gradients_back_through_a_life_only():
         torch.autograd.grad(last[slot], inputs, retain_graph=True)[0].any(1) for slot in (0, 1)
     ]
     assert [r.view(3, 2).tolist() for r in reached] == [[[0, 0], [1, 0], [1, 0]], [[0, 1]] * 3]
+
+
+@pytest.mark.parametrize(("low", "high"), [(1, math.inf), (-math.inf, -2), (0, torch.finfo().max)])
+def test_the_density_past_one_bound_is_that_of_torchs_softplus_transform(low, high):
+    env = single(Bounded(low, high, (1,)))
+    dist = randomize(gr.GraphActor(env)).get_dist(env.reset().expand(4000))
+    (own,) = dist.parts.values()
+    sign, bound = (1, low) if low > -math.inf else (-1, high)
+    transforms = [AffineTransform(0, sign), SoftplusTransform(), AffineTransform(bound, sign)]
+    reference = TransformedDistribution(own.normal, transforms)
+    action, log_prob = dist.rsample_and_log_prob()
+    assert ((low < action) & (action < high)).all()
+    for found in (log_prob, dist.log_prob(action)):
+        torch.testing.assert_close(found, reference.log_prob(action)[:, 0], atol=0.01, rtol=0.01)
+    assert dist.entropy()[0].item() == pytest.approx(-log_prob.mean().item(), abs=0.05)
+
+
+def test_a_policy_that_clamps_gives_its_bound_the_chance_of_all_beyond_it():
+    env = single(Bounded(0, math.inf, (1,)))
+    actor = zero(gr.GraphActor(env))
+    actor.load_state_dict({k: v for k, v in actor.state_dict().items() if "smooth" not in k})
+    dist = actor.get_dist(env.reset())
+    assert dist.mode.item() == 0
+    assert dist.log_prob(dist.mode).exp().item() == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize("pooling", ["mean", "sum"])
+def test_new_units_keep_the_critics_outputs(pooling):
+    env = single(Categorical(2))
+    critic, state = randomize(gr.GraphCritic(env, pooling=pooling)), env.reset()
+    expected = critic(state)["state_value"]
+    for shift, scale in [(50.0, 7.0), (-3.0, 0.1)]:
+        critic._rescale(torch.tensor(shift), torch.tensor(scale))
+        assert (critic.shift, critic.scale) == (shift, scale)
+        torch.testing.assert_close(critic(state)["state_value"], expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_centralized_value_sees_each_teammate_and_an_independent_one_does_not():
+    envs = [
+        cast([seen({"a": 0, "b": 0, "c": 0}, features={"a": 0, "b": 0, "c": own})], observation=1)
+        for own in (0, 5)
+    ]
+    for centralized, changed in [(True, [True] * 3), (False, [False, False, True])]:
+        critic = randomize(gr.GraphCritic(envs[0], centralized=centralized))
+        first, second = (critic(env.reset())["agents", "state_value"][:, 0] for env in envs)
+        assert ((first - second).abs() > 1e-5).tolist() == changed

@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 from tensordict import TensorDict
-from torch.profiler import ProfilerActivity, profile
 from torch_geometric import nn as pyg
 from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, Unbounded
 from torchrl.envs import InitTracker
@@ -14,7 +13,7 @@ import graphrl as gr
 from graphrl.modules import features
 from tests.formats.cases import OwnEncoder
 from tests.formats.envs import EveryPart, Everything, Fleet
-from tests.support import PLAIN, Scripted, randomize, steps
+from tests.support import PLAIN, Scripted, allocations, randomize, steps
 
 # Each kind of row, with two of its values.
 ROWS = {
@@ -115,12 +114,6 @@ def test_a_lookup_gives_the_values_and_gradients_of_one_hot_codes(make_env, conv
     looked_up = value_and_gradient()
     monkeypatch.setattr(features, "_MOST_ONE_HOT", 1000)
     torch.testing.assert_close(looked_up, value_and_gradient(), atol=1e-4, rtol=1e-4)
-
-
-def allocations(function):
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiled:
-        function()
-    return [event.self_cpu_memory_usage for event in profiled.events()]
 
 
 def test_a_category_with_20000_values_is_looked_up():

@@ -16,20 +16,13 @@ from graphrl.modules.mixers import MonotonicMixer, SumMixer
 from graphrl.training.n_step import n_step
 from graphrl.training.state import weights_of
 from tests import puzzles
-from tests.support import FLAG, Churn, Scripted, cast, randomize, seeds, seen, zero
+from tests.support import FLAG, Churn, Scripted, cast, learner_of, randomize, seeds, seen, zero
 
 MASKED = gr.GraphSpec(nodes={"x": 1, "ok": FLAG})
 
 
 def graph(values, ok=None):
     return gr.Observation({"x": values, "ok": ok or [True] * len(values), "edge_index": []})
-
-
-def learner_of(algorithm, env):
-    layout = Layout.of(env)
-    return algorithm._learner(
-        layout, lambda: gr.GraphEncoder(layout.spec, hidden=16), torch.device("cpu")
-    )
 
 
 class Echo(nn.Module):

@@ -25,6 +25,7 @@ STEER = partial(puzzles.Visitors, action=Bounded(-1, 1, (1,)))
         (gr.SAC, puzzles.PickNode, 800),
         (gr.SAC, puzzles.Visitors, 1500),
         (gr.SAC, puzzles.Aim, 2500),
+        (gr.SAC, puzzles.Supply, 3000),
         (gr.SAC, puzzles.Levers, 4000),
         (partial(gr.SAC, prioritized=True), STEER, 1500),
         (gr.SAC, puzzles.Doors, 2000),

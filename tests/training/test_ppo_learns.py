@@ -18,6 +18,7 @@ def ppo(**changes):
         (puzzles.PickEdge, 1000),
         (puzzles.Vote, 4000),
         (puzzles.Aim, 5000),
+        (puzzles.Supply, 5000),
         (puzzles.Paint, 1500),
         (puzzles.Toll, 5000),
         (puzzles.Mixed, 5000),
@@ -28,6 +29,10 @@ def ppo(**changes):
 )
 def test_each_kind_of_action_is_learned(env, frames):
     assert score(env, ppo(), frames) > 0.85
+
+
+def test_a_max_grad_norm_of_0_turns_clipping_off():
+    assert score(puzzles.PickNode, ppo(max_grad_norm=0), 1000) > 0.85
 
 
 def test_independent_critics_learn_through_births_and_deaths():

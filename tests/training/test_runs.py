@@ -1,7 +1,6 @@
 import os
 import subprocess
 import sys
-from functools import partial
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ from torch_geometric.nn import GraphConv
 
 import graphrl as gr
 from tests.puzzles import Doors, PickNode, Whisper
-from tests.support import Churn
+from tests.support import Churn, cast, randomize, seen
 
 TINY = {"frames": 64, "num_envs": 4, "encoder": {"hidden": 8, "depth": 1}, "validations": 2}
 ALGORITHM = gr.PPO(frames_per_batch=32, epochs=1)
@@ -47,7 +46,10 @@ def test_the_best_checkpoint_is_the_one_that_validated_best(monkeypatch, tmp_pat
 
 
 def test_a_policy_fits_a_larger_capacity():
-    assert gr.evaluate(train(Churn).policy, partial(Churn, 6), episodes=3).lengths
+    policy, observations = randomize(train(Churn).policy), [seen({"a": 1, "b": -2}, ["ab"])]
+    small, large = (policy.get_dist(cast(observations, capacity=n).reset()).logits for n in (4, 6))
+    assert large.shape == (6, 2)
+    torch.testing.assert_close(large[:4], small)
 
 
 def test_nothing_is_overwritten_without_consent(tmp_path):

@@ -1,0 +1,175 @@
+"""Law 7: every form of env works with every entry point, or is refused before any work starts."""
+
+from functools import partial
+
+import pytest
+import torch
+from tensordict.nn import TensorDictSequential
+from torch_geometric.nn import GCN
+from torchrl.data import Unbounded
+from torchrl.envs import RewardScaling, SerialEnv, StepCounter
+
+import graphrl as gr
+from graphrl.data.layout import Layout
+from graphrl.tasks import VertexCover
+from tests import users_envs as own
+from tests.puzzles import Visitors, score
+from tests.support import PLAIN, as_lists
+
+FORMS = {
+    "GraphEnv": Visitors,
+    "BatchedGraphEnv": partial(VertexCover, nodes=12),
+    "graph tensors": own.GraphTensors,
+    "Data objects": lambda: own.DataObjects().append_transform(gr.PackGraphs(PLAIN)),
+    "dense groups": lambda: own.DenseGroups().append_transform(gr.ProximityGraph(None)),
+    "Gymnasium": lambda: gr.from_gymnasium(own.OneDial()),
+    "PettingZoo": lambda: gr.from_pettingzoo(own.Lights(), own.Lights.edge_index),
+}
+PPO = gr.PPO(frames_per_batch=8, epochs=1)
+SAC = gr.SAC(frames_per_batch=8, warmup_frames=0, updates=1, buffer_size=16, minibatch_size=4)
+TINY = {"num_envs": 2, "encoder": {"hidden": 4, "depth": 1}, "validations": 0}
+
+
+def cut_after_two_steps(form):
+    if form == "BatchedGraphEnv":
+        return lambda num_envs=1: FORMS[form](num_envs=num_envs).append_transform(StepCounter(2))
+    return lambda: FORMS[form]().append_transform(StepCounter(2))
+
+
+def random_policy(env):
+    return gr.RandomPolicy(gr.vectorize(env, 1))
+
+
+def check_env(env, folder, transformed):
+    gr.check_env(env, episodes=1)
+    with pytest.raises(ValueError, match="did not end in 1 steps"):
+        gr.check_env(env, episodes=1, max_steps=1)
+
+
+def train_and_resume(env, folder, transformed, algorithm):
+    options = TINY | {"validations": 1, "validation_episodes": 1, "out": folder, "resume": True}
+    gr.train(env, algorithm, frames=8, **options)
+    before = gr.load_run(folder, checkpoint="last").policy.state_dict()
+    run = gr.train(env, algorithm, frames=16, **options)
+    after = gr.load_run(folder, checkpoint="last").policy.state_dict()
+    assert [frames for frames, _ in run.metrics["validation/return"]] == [8, 16]
+    assert not all(map(torch.equal, before.values(), after.values()))
+
+
+def worker(env, folder, transformed):
+    run = gr.train(env, PPO, frames=16, workers=1, **TINY)
+    assert all(norm > 0 for _, norm in run.metrics["train/grad_norm"])
+    assert not transformed or {length for _, length in run.metrics["train/length"]} == {2}
+
+
+def evaluate(env, folder, transformed):
+    policy = gr.GraphActor(gr.vectorize(env, 1), group=first_group(env))
+    policy = TensorDictSequential(random_policy(env), policy)
+    few, many = (gr.evaluate(policy, env, episodes=3, num_envs=count) for count in (1, 3))
+    assert few.lengths == many.lengths
+    assert (set(few.lengths) == {2}) == transformed
+
+
+def first_group(env):
+    return Layout.of(gr.vectorize(env, 1)).groups[0].name
+
+
+def save_and_open(env, folder, transformed):
+    vector = gr.vectorize(env, 2)
+    steps = vector.rollout(5, random_policy(env), break_when_any_done=False)
+    gr.save_rollout(folder / "steps.safetensors", steps, vector)
+    assert as_lists(gr.load_rollout(folder / "steps.safetensors").steps) == as_lists(steps)
+    dataset = gr.RolloutDataset(folder / "steps.safetensors")
+    graphs = gr.GraphBatcher(vector.observation_spec)(steps).data.to_data_list()
+    assert [graph.num_nodes for graph in dataset] == [graph.num_nodes for graph in graphs]
+
+
+ENTRY_POINTS = {
+    "check_env": check_env,
+    "PPO and resume": partial(train_and_resume, algorithm=PPO),
+    "SAC and resume": partial(train_and_resume, algorithm=SAC),
+    "worker": worker,
+    "evaluate": evaluate,
+    "save_rollout and RolloutDataset": save_and_open,
+}
+
+
+@pytest.mark.parametrize("entry_point", ENTRY_POINTS)
+@pytest.mark.parametrize("transformed", [False, True], ids=["bare", "transformed"])
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_of_env_works_with_each_entry_point(form, transformed, entry_point, tmp_path):
+    env = cut_after_two_steps(form) if transformed else FORMS[form]
+    ENTRY_POINTS[entry_point](env, tmp_path, transformed)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_memory_works_with_each_form_of_env(form):
+    env, algorithm = cut_after_two_steps(form), gr.PPO(frames_per_batch=8, epochs=1, memory=True)
+    run = gr.train(env, algorithm, frames=8, **TINY)
+    assert run.metrics["train/grad_norm"][0][1] > 0
+    assert gr.evaluate(run.policy, env, episodes=2).lengths == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("env", "advice"), [(own.DataObjects, "gr.PackGraphs"), (own.DenseGroups, "gr.ProximityGraph")]
+)
+def test_an_env_without_a_graph_spec_is_refused_before_anything_is_written(env, advice, tmp_path):
+    for call in (
+        partial(gr.train, env, PPO, frames=8, out=tmp_path / "run"),
+        partial(gr.check_env, env),
+    ):
+        with pytest.raises(ValueError, match=advice):
+            call()
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_serial_env_trains_and_evaluates():
+    def env(num_envs):
+        return SerialEnv(num_envs, FORMS["Data objects"])
+
+    assert gr.evaluate(gr.train(env, PPO, frames=8, **TINY).policy, env).lengths == [4] * 20
+
+
+def test_a_transform_of_the_rewards_reaches_the_evaluation():
+    def scaled():
+        return own.GraphTensors().append_transform(RewardScaling(0, 10))
+
+    policy = gr.GraphActor(own.GraphTensors())
+    plain = gr.evaluate(policy, own.GraphTensors).returns
+    assert gr.evaluate(policy, scaled).returns == [10 * value for value in plain]
+
+
+def test_an_observation_beside_the_graph_is_warned_of():
+    class Both(own.GraphTensors):
+        def __init__(self):
+            super().__init__()
+            self.observation_spec = self.observation_spec.clone().update(
+                {"observation": Unbounded((1,))}
+            )
+
+        def draw(self):
+            return super().draw().set("observation", torch.ones(1))
+
+    with pytest.warns(UserWarning, match="will not see the 'observation'"):
+        gr.train(Both, PPO, frames=8, **TINY)
+
+
+@pytest.mark.parametrize(
+    ("env", "frames", "best"),
+    [
+        (FORMS["graph tensors"], 2000, 4),
+        (FORMS["Data objects"], 2000, 4),
+        (FORMS["dense groups"], 3000, 12),
+        (FORMS["PettingZoo"], 3000, 16),
+        (lambda: gr.from_gymnasium(own.Dials()), 8000, 4),
+    ],
+)
+def test_users_envs_are_learned(env, frames, best):
+    algorithm = gr.PPO(frames_per_batch=256, minibatch_size=64, lr=0.005, gamma=0.1)
+    assert score(env, algorithm, frames) > 0.85 * best
+
+
+def test_a_pyg_model_learns_on_an_edge_index():
+    algorithm = gr.PPO(frames_per_batch=256, minibatch_size=64, lr=0.005, gamma=0.1)
+    model = {"encoder": lambda spec: GCN(3, 16, 1, add_self_loops=False)}
+    assert score(FORMS["PettingZoo"], algorithm, 2000, **model) > 15
