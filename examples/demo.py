@@ -36,6 +36,7 @@ def main(frames: int) -> None:
         validation=partial(VertexCover, nodes=100),
         validations=3,
     )
+    print("Greedy takes a leaf's neighbour if there is one, and else the highest degree.")
     print(f"\n{'network':<22}{'nodes':>7}{'policy':>8}{'greedy':>8}{'optimum':>9}")
     for name, load in NETWORKS.items():
         graph = load()

@@ -10,8 +10,11 @@ def test_a_clone_learns_from_a_rollout_file():
     assert behaviour_cloning.main() > 0.9
 
 
-def test_the_demo_prints_the_known_optima(capsys):
+def test_the_demo_comes_within_one_node_of_the_known_optima(capsys):
     demo.main(frames=2048)
-    rows = [line.split()[-4:] for line in capsys.readouterr().out.splitlines()[-4:-2]]
-    assert [(nodes, optimum) for nodes, _, _, optimum in rows] == [("34", "14"), ("77", "42")]
-    assert all(int(policy) >= int(optimum) for _, policy, _, optimum in rows)
+    lines = capsys.readouterr().out.splitlines()[-4:-2]
+    nodes, policy, greedy, optimum = zip(*(map(int, x.split()[-4:]) for x in lines), strict=True)
+    assert nodes == (34, 77)
+    assert greedy == optimum == (14, 42)
+    assert policy[0] in (14, 15)  # random play takes about 25 and 58
+    assert policy[1] in (42, 43)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import graphrl as gr
+from examples.demo import optimum
 from graphrl.tasks import JobShop, Routing, Swarm, VertexCover
 from graphrl.tasks.job_shop import instances as shops
 from graphrl.tasks.job_shop import reference as schedules
@@ -24,11 +25,28 @@ def test_tasks_pass_the_checker(task):
 
 
 def test_the_cover_checker_and_greedy():
-    graph = nx.Graph([(0, 1), (0, 2), (0, 3), (1, 4), (2, 5), (3, 6)])  # greedy falls for the hub
-    assert covers.greedy(graph) == [0, 1, 2, 3]
+    graph = nx.Graph([(0, 1), (0, 2), (0, 3), (1, 4), (2, 5), (3, 6)])  # the hub is a trap
+    assert covers.greedy(graph) == [1, 2, 3]
     assert covers.check(graph, [1, 2, 3]) == 3
     with pytest.raises(ValueError, match="between 3 and 6"):
         covers.check(graph, [0, 1, 2])
+
+
+def test_greedy_takes_the_highest_degree_only_while_there_is_no_leaf():
+    # Without its hub, the fan is the path a-b-c-d-e. Its leaves ask for b and d.
+    fan = nx.path_graph("abcde")
+    fan.add_edges_from(("hub", node) for node in "abcde")
+    assert covers.greedy(fan) == ["hub", "b", "d"]
+    assert covers.greedy(nx.Graph([(0, 0), (0, 1), (2, 3)])) == [0, 3]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_greedy_is_exact_on_a_tree_and_on_a_cycle_with_trees_on_it(seed):
+    graph = nx.barabasi_albert_graph(80, 1, seed)
+    assert covers.check(graph, covers.greedy(graph)) == optimum(graph)
+    graph.add_edge(78, 79)
+    found = VertexCover.solve(gr.RandomPolicy(VertexCover()), graph)
+    assert found.baseline == optimum(graph) < found.objective
 
 
 def test_a_cover_episode_shrinks_and_returns_the_nodes_left_out():

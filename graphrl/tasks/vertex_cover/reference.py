@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+from collections import deque
 from collections.abc import Collection
 from typing import Any
 
@@ -21,17 +22,35 @@ def check(graph: nx.Graph, cover: Collection[Any]) -> int:
 
 
 def greedy(graph: nx.Graph) -> list[Any]:
-    """Take the node with the most uncovered edges, the earliest on a tie, until none is left."""
+    """While a node has degree 1, take its neighbour; else take a node of the highest degree.
+
+    Some minimum cover holds a leaf's neighbour, so only the second rule can lose anything.
+    A tie in degree goes to the earliest node.
+    """
     cover = list(nx.nodes_with_selfloops(graph))
     left = nx.Graph(graph)
     left.remove_nodes_from(cover)
+    leaves = deque(node for node, degree in left.degree if degree == 1)
     queue = [(-degree, place, node) for place, (node, degree) in enumerate(left.degree)]
     heapq.heapify(queue)
-    while queue:
+
+    def take(node: Any) -> None:
+        neighbours = list(left[node])
+        cover.append(node)
+        left.remove_node(node)
+        leaves.extend(other for other in neighbours if left.degree[other] == 1)
+
+    while leaves or queue:
+        if leaves:
+            leaf = leaves.popleft()
+            if leaf in left and left.degree[leaf] == 1:
+                take(next(iter(left[leaf])))
+            continue
         noted, place, node = heapq.heappop(queue)
-        if left.degree[node] != -noted:
+        if node not in left or left.degree[node] == 0:
+            continue
+        if left.degree[node] == -noted:
+            take(node)
+        else:  # it has lost edges since it was queued
             heapq.heappush(queue, (-left.degree[node], place, node))
-        elif noted:
-            cover.append(node)
-            left.remove_node(node)
     return cover
