@@ -3,39 +3,50 @@
 from __future__ import annotations
 
 import codecs
-import csv
 import gzip
+import io
 import math
 import re
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import networkx as nx
-
-MAX_BYTES = 2**30
+# These stop a small file from asking for all memory: a gzip bomb, or a header with a huge count.
+MAX_BYTES = 2**28
 MAX_COUNT = 10**7
 
+COMMENT_MARKS = ("#", "%", "//")
+DECIMAL_COMMA = "Write numbers with a decimal point, and without commas."
 
-@dataclass(frozen=True, slots=True)
+_WORD = re.compile(r'[^\s,;"]+')
+_TRAILING_COMMENT = re.compile(r"\s#.*")
+
+
+@dataclass(slots=True)
 class Line:
     path: Path
     number: int
+    text: str
     fields: list[str]
-    delimiter: str = " "
 
     def error(self, fault: str) -> ValueError:
         return ValueError(f"{self.path}, line {self.number}: {fault}")
 
+    def unlike(self, form: str, advice: str = "") -> ValueError:
+        return self.error(f"expected {form}, got {self.text!r:.80}. {advice}".strip())
+
     def expect(self, form: str, *sizes: int) -> None:
         if len(self.fields) not in sizes:
-            raise self.error(f"expected {form}, got {' '.join(self.fields)!r:.80}.")
+            comma_in_number = re.search(r"\d[\s;]+-?\d+,\d", self.text)
+            raise self.unlike(form, DECIMAL_COMMA if comma_in_number else "")
 
     def real(self, column: int, name: str) -> float:
-        value = as_number(self.fields[column])
+        field = self.fields[column]
+        value = as_number(field)
         if value is None:
-            raise self.error(f"{name} must be a finite number, got {self.fields[column]!r:.40}.")
+            advice = f" {DECIMAL_COMMA}" if "," in field else ""
+            raise self.error(f"{name} must be a finite number, got {field!r:.40}.{advice}")
         return value
 
     def integer(self, column: int, name: str, low: int = 0, high: int = MAX_COUNT) -> int:
@@ -61,7 +72,7 @@ def as_number(text: str) -> float | None:
         value = float(text.replace("\N{MINUS SIGN}", "-"))
     except ValueError:
         return None
-    return value if math.isfinite(value) else None
+    return value if math.isfinite(value) and "_" not in text else None  # float("1_2") is 12
 
 
 def read_bytes(path: Path) -> bytes:
@@ -92,51 +103,16 @@ def decode(path: Path, content: bytes) -> str:
     return text
 
 
-def split_lines(path: Path, text: str) -> list[Line]:
-    """The lines that are not blank or comments, split at commas, semicolons, tabs or spaces."""
-    rows = {
-        # NetworkX ends an edge with a dict of its attributes.
-        number: re.split(r"[ \t]#|\s\{(?=['}])", raw)[0]
-        for number, raw in enumerate(map(str.strip, text.splitlines()), 1)
-        if raw and not raw.startswith(("#", "%", "//"))
-    }
-    # The most common mark first, since a label may hold one of the others.
-    marks = sorted("\t;,", key=lambda mark: -sum(mark in raw for raw in rows.values()))
-    lines = []
-    for number, raw in rows.items():
-        delimiter = next((mark for mark in marks if mark in raw), " ")
-        try:
-            cells = next(csv.reader([raw], delimiter=delimiter, skipinitialspace=True, strict=True))
-        except csv.Error as error:
-            raise Line(path, number, []).error(f"{error}.") from None
-        fields = [cell.strip() for cell in cells]
-        while fields and not fields[-1]:  # spreadsheets pad short rows
-            fields.pop()
-        if fields:
-            lines.append(Line(path, number, fields, delimiter))
-    if not lines:
-        raise ValueError(f"{path} has no data.")
-    return lines
+def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
+    """The lines that hold something, without Excel's note of the separator."""
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+        if line.strip().strip('\t,;" ') and not (number == 1 and line.startswith("sep=")):
+            yield number, line.strip(" \n")
 
 
-def split_words(lines: list[Line]) -> list[Line]:
-    """For formats without free text: any mix of separators parts two fields."""
-    return [Line(line.path, line.number, " ".join(line.fields).split()) for line in lines]
-
-
-def read_words(path: Path) -> list[Line]:
-    return split_words(split_lines(path, decode(path, read_bytes(path))))
-
-
-def numbered_graph(header: Line, nodes: int, claimed: int, edges: list[Any]) -> nx.Graph:
-    """The graph under a header with its counts. Nodes count from 1, unless a node 0 appears."""
-    used = {end for edge in edges for end in edge[:2]}
-    if 0 in used and nodes in used:
-        raise header.error(f"the header says {nodes} nodes, but both 0 and {nodes} appear.")
-    first = int(0 not in used)
-    graph = nx.empty_graph(range(first, first + nodes))
-    graph.add_edges_from(edges)
-    # Where edges are listed both ways, a header may count the lines or the edges.
-    if claimed not in (len(edges), graph.number_of_edges()):
-        raise header.error(f"the header says {claimed} edges, but the file has {len(edges)}.")
-    return graph
+def split_words(path: Path, text: str) -> Iterator[Line]:
+    """For formats without labels: comments are dropped, and any mix of separators parts fields."""
+    for number, line in numbered_lines(text):
+        fields = _WORD.findall(_TRAILING_COMMENT.sub("", line))
+        if fields and not fields[0].startswith(COMMENT_MARKS):
+            yield Line(path, number, line, fields)

@@ -35,6 +35,7 @@ SAMPLES = [
     (read_shop, OR_LIBRARY, JOBS),
     (cut_of, "3 2\n1 2 1\n2 3 -1e-3\n", [(1, 2, 1), (2, 3, -0.001)]),
     (read_shop, TAILLARD, JOBS),
+    (read_shop, 'A "caption\n' + OR_LIBRARY, JOBS),
 ]
 SAVED_AS = {
     "clean": str.encode,
@@ -99,6 +100,10 @@ def test_graphml_keeps_its_labels(file):
         (read_shop, "2 2\n0 3 1 2\n", "line 1: the header says 2 jobs, but 1"),
         (read_shop, "1 2\n0 3 1\n", "line 2: expected 4 numbers"),
         (read_shop, "1 2\n0 3 1 -2\n", "line 2: a duration"),
+        (read_shop, "1 2\n0 3 1 2,5\n", "line 2: .*decimal point"),
+        (read_shop, "1 2\n0 3 1 1_2\n", "line 2: a duration"),
+        (read_shop, "1 2\ntime,machine,time,machine\n1,0,0,1\n", "line 2: each machine must"),
+        (read_shop, "job,machine,duration\n0,0,3\n", "line 2: .*Tables and flexible"),
         (read_shop, "1000000000000 2\n", "line 1: the number of jobs"),
         (read_shop, TAILLARD.split("Machines\n1")[0], "ends before its 'Machines'"),
     ],
@@ -107,6 +112,15 @@ def test_a_bad_file_is_refused_with_its_line(file, read, text, message):
     file.write_text(text)
     with pytest.raises(ValueError, match=message):
         read(file)
+
+
+def test_a_file_is_read_up_to_the_limit_on_its_unzipped_size(file, monkeypatch):
+    monkeypatch.setattr("graphrl.tasks.text.MAX_BYTES", 400)
+    file.write_bytes(gzip.compress(b"0 1\n" * 100))
+    assert graph_of(file) == ([0, 1], [[0, 1]])
+    file.write_bytes(gzip.compress(b"0 1\n" * 101))
+    with pytest.raises(ValueError, match="more than the limit of 400 bytes"):
+        read_graph(file)
 
 
 PIECES = st.sampled_from(

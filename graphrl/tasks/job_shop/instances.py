@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
 import numpy as np
 
-from graphrl.tasks.text import Line, read_words
+from graphrl.tasks.text import Line, decode, read_bytes, split_words
 
 Jobs = list[list[tuple[int, int]]]
 """For each job, the ``(machine, duration)`` of its operations in order. Machines count from 0."""
@@ -22,14 +23,15 @@ def generate(rng: np.random.Generator, jobs: int, machines: int) -> Jobs:
 
 
 def read(path: Path) -> Jobs:
-    lines = read_words(path)
+    lines = list(split_words(path, decode(path, read_bytes(path))))
     start = next((place for place, line in enumerate(lines) if line.numeric), None)
     if start is None:
         raise ValueError(f"{path} has no line with the numbers of jobs and machines.")
     header, *body = lines[start:]  # what comes before is a caption
     titles = [line.fields[0].lower().rstrip(":") for line in body]
     taillard = titles[:1] == ["times"]
-    header.expect("'JOBS MACHINES'", *(range(2, 7) if taillard else [2]))
+    if len(header.fields) not in (range(2, 7) if taillard else [2]):
+        raise header.unlike("'JOBS MACHINES'", "Tables and flexible job shops are not read.")
     jobs = header.integer(0, "the number of jobs", 1, MAX_OPERATIONS)
     machines = header.integer(1, "the number of machines", 1, MAX_OPERATIONS // jobs)
     if not taillard:
@@ -61,7 +63,9 @@ def read(path: Path) -> Jobs:
 
 def _rows(header: Line, rows: list[Line], jobs: int, width: int, content: str) -> list[Line]:
     if rows and rows[0].titles:
-        rows = rows[1:]  # column titles
+        titles, *rows = rows
+        if re.match(r"(dur|time|proc)\S* mach", " ".join(titles.fields), re.IGNORECASE):
+            raise titles.error("each machine must come before its duration.")
     for row in rows[:jobs]:
         row.expect(f"{width} numbers ({content})", width)
     if len(rows) != jobs:

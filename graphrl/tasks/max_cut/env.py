@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 import networkx as nx
 import numpy as np
@@ -18,6 +17,7 @@ from graphrl.data.graph_spec import GraphSpec
 from graphrl.envs.batched import BatchedGraphEnv
 from graphrl.envs.play import Policy
 from graphrl.envs.protocol import Observation, Outcome
+from graphrl.tasks.graph_files import as_graph
 from graphrl.tasks.max_cut import instances, reference
 from graphrl.tasks.sizes import Size, size_range
 from graphrl.tasks.solving import Solution, finished
@@ -136,16 +136,19 @@ class MaxCut(BatchedGraphEnv):
         *,
         samples: int | None = None,
         seed: int = 0,
+        columns: tuple[str | int, ...] | None = None,
     ) -> Solution:
         """The nodes of one side, beside the cut of greedy local search from the same starts.
 
         Args:
             policy: a policy for this env.
-            instance: a NetworkX graph, where an edge without ``weight`` weighs 1, or a Gset file.
+            instance: a NetworkX graph, where an edge without ``weight`` weighs 1, or a graph file.
             samples: keep the best of this many random starts. None is one start.
             seed: seeds the starts.
+            columns: a table's two end columns and perhaps its weight column, by their titles or
+                by their numbers from 1. None takes them from the header.
         """
-        graph = instance if isinstance(instance, nx.Graph) else instances.read(Path(instance))
+        graph = as_graph(instance, columns, instances.read)
         if graph.is_directed() or graph.is_multigraph():
             raise ValueError("Max cut needs a plain nx.Graph. Add up parallel edges first.")
         labels, started = list(graph), time.perf_counter()

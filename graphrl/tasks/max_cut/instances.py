@@ -1,4 +1,4 @@
-"""Random weighted graphs, and Gset files."""
+"""Random weighted graphs, and graph files."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from pathlib import Path
 import networkx as nx
 import numpy as np
 
-from graphrl.tasks.text import numbered_graph, read_words
+from graphrl.tasks.graph_files import Columns, read_graph
 
 
 def generate(rng: np.random.Generator, nodes: int) -> tuple[np.ndarray, np.ndarray]:
@@ -27,25 +27,6 @@ def generate(rng: np.random.Generator, nodes: int) -> tuple[np.ndarray, np.ndarr
     return edges, rng.choice([1.0] if rng.random() < 0.25 else [1.0, -1.0], edges.shape[1])
 
 
-def read(path: Path) -> nx.Graph:
-    """``NODES EDGES``, then a line ``U V WEIGHT`` for each edge."""
-    lines = read_words(path)
-    while lines and lines[0].titles:
-        lines = lines[1:]
-    if not lines:
-        raise ValueError(f"{path} has no line with the numbers of nodes and edges.")
-    header, *body = lines
-    header.expect("'NODES EDGES'", 2)
-    nodes = header.integer(0, "the number of nodes", 1)
-    claimed = header.integer(1, "the number of edges", high=10**9)
-    body = body[1:] if body and body[0].titles else body
-    weights: dict[tuple[int, ...], float] = {}
-    for line in body:
-        line.expect("'U V WEIGHT'", len(body[0].fields) if len(body[0].fields) == 2 else 3)
-        u, v = (line.integer(column, "a node", 0, nodes) for column in (0, 1))
-        weight = line.real(2, "a weight") if len(line.fields) == 3 else 1.0
-        if (u, v) in weights or weights.get((v, u), weight) != weight:
-            raise line.error(f"the edge {u} {v} was listed before. Give it once, with its weight.")
-        weights[u, v] = weight
-    edges = [(*ends, {"weight": weight}) for ends, weight in weights.items()]
-    return numbered_graph(header, nodes, claimed, edges)
+def read(path: Path, columns: Columns | None = None) -> nx.Graph:
+    """A graph file of any known format, with a ``weight`` on each edge."""
+    return read_graph(path, columns, weighted=True)

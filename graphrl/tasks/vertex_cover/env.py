@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from pathlib import Path
 from typing import Literal
 
 import networkx as nx
@@ -17,6 +16,7 @@ from graphrl.data.graph_spec import GraphSpec
 from graphrl.envs.batched import BatchedGraphEnv
 from graphrl.envs.play import Policy
 from graphrl.envs.protocol import Observation, Outcome
+from graphrl.tasks.graph_files import as_graph
 from graphrl.tasks.sizes import Size, size_range
 from graphrl.tasks.solving import Solution, finished
 from graphrl.tasks.vertex_cover import instances, reference
@@ -110,16 +110,19 @@ class VertexCover(BatchedGraphEnv):
         *,
         samples: int | None = None,
         seed: int = 0,
+        columns: tuple[str | int, ...] | None = None,
     ) -> Solution:
-        """The nodes of a cover, beside the size that max-degree greedy reaches.
+        """The nodes of a cover, beside the size that greedy with the leaf rule reaches.
 
         Args:
             policy: a policy for this env.
-            instance: a NetworkX graph, or a DIMACS, GraphML or edge list file.
+            instance: a NetworkX graph, or a graph file.
             samples: keep the best of this many sampled covers. None builds one, greedily.
             seed: seeds the sampling.
+            columns: a table's two end columns, by their titles or by their numbers from 1. None
+                takes them from the header.
         """
-        graph = instance if isinstance(instance, nx.Graph) else instances.read(Path(instance))
+        graph = as_graph(instance, columns, instances.read)
         graph, started = nx.Graph(graph), time.perf_counter()
         cover = list(nx.nodes_with_selfloops(graph))  # only its own node covers a loop
         labels = list(graph)
