@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 
 from graphrl.catalog import shipped
+from graphrl.envs.factories import parameters_of
 from graphrl.tasks.text import decode, read_bytes
 from graphrl.training.loop import train
 from graphrl.training.runs import load_algorithm
@@ -34,15 +35,45 @@ _PLAIN = (
 )
 KEYS = ("env", *_SECTIONS, *_PLAIN)
 
+_TEXT = "tag:yaml.org,2002:str"
+_NUMBERS = ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float")
+
 
 class _Loader(yaml.SafeLoader):
+    """Refuses what PyYAML, which follows YAML 1.1, would silently read as something else."""
+
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         names = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
         for key, _ in reversed(node.value):
             if names.count(key.value) > 1:
-                problem = f"the key {key.value!r} appears twice"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                raise _fault(key, f"the key {key.value!r} appears twice")
+            if _is_switch(key):
+                key.tag = _TEXT
         return super().construct_mapping(node, deep)
+
+    def construct_sequence(self, node: yaml.SequenceNode, deep: bool = False) -> list[Any]:
+        if any(item.tag == _TEXT for item in node.value):
+            for item in node.value:
+                if _is_switch(item):  # as in [se, no, dk]
+                    raise _fault(item, f"quote {item.value} if it is text, or write true or false")
+        return super().construct_sequence(node, deep)
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        if isinstance(node, yaml.ScalarNode) and node.tag in _NUMBERS:
+            if ":" in node.value or re.fullmatch(r"[-+]?0[0_]*[1-7][0-7_]+", node.value):
+                base = 60 if ":" in node.value else 8
+                advice = "Write a plain number, or quote it if it is text"
+                raise _fault(node, f"YAML would read {node.value} in base {base}. {advice}")
+        return super().construct_object(node, deep)
+
+
+def _is_switch(node: yaml.Node) -> bool:
+    """Whether this is an unquoted yes, no, on or off."""
+    return node.tag == "tag:yaml.org,2002:bool" and node.value.lower() not in ("true", "false")
+
+
+def _fault(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
 
 
 # YAML 1.1 takes 1e-3 for a string.
@@ -86,6 +117,8 @@ def override(config: Mapping[str, Any], assignments: Iterable[str]) -> dict[str,
                 raise ValueError(f"Cannot set {key}: {name} is {branch[name]!r}, not a section.")
             branch[name] = dict(branch.get(name) or {})  # a copy: the caller keeps its config
             branch = branch[name]
+        if re.match(r"""([^'"]*\s)?#""", text):
+            raise ValueError(f"In {assignment!r}, # would start a comment. Quote the value.")
         branch[last] = _parse(text, f"The value of {key}")
     for key in out:
         for section in _SECTIONS:
@@ -116,9 +149,21 @@ def env_maker(config: Mapping[str, Any], *sections: str) -> Callable[..., Any]:
     arguments: dict[str, Any] = {}
     for section in sections:
         arguments |= checked(kind, config.get(section) or {}, section)
+        _refuse_flags_for_text(kind, arguments, section)
         if "num_envs" in arguments:
             raise ValueError(f"num_envs belongs at the top of the config, not in {section}.")
     return functools.partial(kind, **arguments)
+
+
+def _refuse_flags_for_text(kind: Any, arguments: Mapping[str, Any], section: str) -> None:
+    """``mode: off`` is False in YAML. Without an annotation, only the default shows the fault."""
+    for name, parameter in parameters_of(kind).items():
+        takes_text = parameter.annotation is parameter.empty and isinstance(parameter.default, str)
+        if takes_text and isinstance(arguments.get(name), bool):
+            raise ValueError(
+                f"{section}.{name} must be str, got {arguments[name]}. YAML reads yes, no, on and "
+                "off as true and false unless they are quoted."
+            )
 
 
 def train_arguments(config: Mapping[str, Any]) -> dict[str, Any]:

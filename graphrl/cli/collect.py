@@ -9,6 +9,7 @@ import torch
 
 from graphrl.cli.runs import open_run
 from graphrl.data.rollouts import load_rollout, save_rollout
+from graphrl.envs.base import close
 from graphrl.envs.play import play
 from graphrl.envs.vector import vectorize
 from graphrl.training.evaluation import with_init
@@ -34,5 +35,5 @@ def run(arguments: Namespace) -> None:
         steps = torch.stack([next(played)[0].clone() for _ in range(length)], 1)
         save_rollout(out, steps, env, append=arguments.append)
     finally:
-        env.close(raise_if_closed=False)
+        close(env)
     print(f"Wrote {steps.numel()} steps to {out}.")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import csv
 import json
 import re
+import sys
 from argparse import Namespace
 from pathlib import Path
 from statistics import fmean
@@ -13,6 +15,8 @@ from rich.console import Console
 
 from graphrl.cli.output import table
 from graphrl.cli.runs import open_run
+from graphrl.envs.base import close
+from graphrl.envs.factories import parameters_of
 from graphrl.envs.random_policy import RandomPolicy
 from graphrl.envs.vector import vectorize
 from graphrl.training.evaluation import evaluate
@@ -28,6 +32,12 @@ def run(arguments: Namespace) -> None:
         raise ValueError("env_args shape generated instances, so they do not go with files.")
     if arguments.samples is not None and not files:
         raise ValueError("--samples is for files. Use --episodes to play more episodes.")
+    if arguments.columns is not None and not files:
+        raise ValueError("--columns is for files.")
+    if arguments.max_steps is not None and files:
+        raise ValueError("--max-steps is for episodes. A file is always solved to the end.")
+    if arguments.render is not None and not arguments.render.parent.is_dir():
+        raise FileNotFoundError(f"There is no folder {arguments.render.parent} for --render.")
     result, env = open_run(arguments, overrides)
     if arguments.render is not None:
         if files and (len(files) > 1 or not hasattr(env.func, "_bars")):
@@ -45,15 +55,23 @@ def run(arguments: Namespace) -> None:
 def _solve(policy: Any, env: Any, files: list[Path], arguments: Namespace) -> None:
     if not hasattr(env.func, "solve"):
         raise ValueError(f"{env.func.__name__} reads no files. Leave them out to play episodes.")
+    options = {"samples": arguments.samples, "seed": arguments.seed}
+    if arguments.columns is not None:
+        if "columns" not in parameters_of(env.func.solve):
+            raise ValueError(f"{env.func.__name__} reads no tables, so it takes no --columns.")
+        options["columns"] = _columns(arguments.columns)
+    if arguments.render is not None:
+        from graphrl.plots.charts import gantt, picture_path
+
+        picture = picture_path(arguments.render)
     rows = []
     for file in files:
-        found = env.func.solve(policy, file, samples=arguments.samples, seed=arguments.seed)
+        found = env.func.solve(policy, file, **options)
         name = Path(file.name.removesuffix(".gz")).stem
         rows.append([name, found.objective, found.baseline, round(found.seconds, 2)])
         if arguments.render is not None:
-            from graphrl.plots.charts import gantt
-
-            gantt(env.func._bars(file, found.solution), name).savefig(arguments.render)
+            gantt(env.func._bars(file, found.solution), name).savefig(picture)
+            print(f"Wrote {picture}.", file=sys.stderr)
         if arguments.json:
             print(json.dumps({"instance": name, **vars(found)}), flush=True)
     if not arguments.json:
@@ -62,16 +80,19 @@ def _solve(policy: Any, env: Any, files: list[Path], arguments: Namespace) -> No
         Console().print(table(["instance", "policy", "baseline", "seconds"], rows))
 
 
+def _columns(flag: str) -> tuple[str | int, ...]:
+    names = next(csv.reader([flag], skipinitialspace=True))
+    return tuple(int(name) if name.isdecimal() else name for name in names)
+
+
 def _play(policy: Any, env: Any, arguments: Namespace) -> None:
     sample = vectorize(env, 1)
     policies = {"policy": policy, "random": RandomPolicy(sample)}
-    sample.close(raise_if_closed=False)
+    close(sample)
     if hasattr(env.func, "baseline"):
         policies["baseline"] = env.func.baseline
-    means = {
-        name: evaluate(actor, env, episodes=arguments.episodes, seed=arguments.seed).means()
-        for name, actor in policies.items()
-    }
+    options = {name: getattr(arguments, name) for name in ("episodes", "seed", "max_steps")}
+    means = {name: evaluate(actor, env, **options).means() for name, actor in policies.items()}
     if arguments.json:
         print(json.dumps(means))
     else:

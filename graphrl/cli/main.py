@@ -70,7 +70,18 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         help="instances to solve, or changes to the env such as env_args.nodes=500",
     )
     evaluate.add_argument("--samples", type=int, metavar="K", help="best of K tries for each file")
+    evaluate.add_argument(
+        "--columns",
+        metavar="FROM,TO[,WEIGHT]",
+        help="the columns of a table of edges, by title or by number from 1",
+    )
     evaluate.add_argument("--episodes", type=int, default=20, help="how many to play without files")
+    evaluate.add_argument(
+        "--max-steps",
+        type=int,
+        metavar="N",
+        help="cut an episode off after N steps (the env's own limit, or else 10,000)",
+    )
     evaluate.add_argument("--json", action="store_true", help="print one JSON object a line")
 
     evaluate.add_argument(

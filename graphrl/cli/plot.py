@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from graphrl.plots.charts import curves
+from graphrl.plots.charts import curves, picture_path
 from graphrl.training.folder import read_metrics
 from graphrl.training.settings import require_known
 
 
 def run(arguments: Namespace) -> None:
+    out = picture_path(arguments.out)
     runs = {str(path): read_metrics(path) for path in arguments.runs}
     known = sorted({name for metrics in runs.values() for name in metrics})
     names = arguments.metric or [n for n in ("train/return", "validation/return") if n in known]
@@ -17,5 +18,5 @@ def run(arguments: Namespace) -> None:
         raise ValueError(f"No episode has ended yet. Choose a --metric from {known}.")
     for name in names:
         require_known(name, known, "metric")
-    curves(runs, names).savefig(arguments.out)
-    print(f"Wrote {arguments.out}.")
+    curves(runs, names).savefig(out)
+    print(f"Wrote {out}.")

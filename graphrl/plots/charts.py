@@ -3,13 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from graphrl.plots import as_text
+
+
+def picture_path(path: Path) -> Path:
+    """The file that a figure is saved to. A name without an ending gets ``.png``."""
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Name a file, such as {path / 'plot.png'}.")
+    if not path.suffix:
+        return path.with_name(path.name.rstrip(".") + ".png")
+    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise ValueError(f"{path} must end in a picture format, such as .png, .svg or .pdf.")
+    return path
 
 
 def curves(

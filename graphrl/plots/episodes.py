@@ -12,6 +12,7 @@ import torch
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from PIL import Image
 
+from graphrl.envs.base import base_of, close
 from graphrl.envs.play import Policy, play
 from graphrl.envs.vector import vectorize
 from graphrl.plots.graphs import draw
@@ -25,7 +26,8 @@ def film(policy: Policy, make_env: Callable[..., Any], path: Path, seed: int) ->
     if path.suffix.lower() != ".gif":
         raise ValueError(f"An episode is saved as a GIF, so {path} must end in .gif.")
     vector = vectorize(make_env, 1)
-    places = getattr(getattr(vector, "envs", [vector])[0], "_node_positions", lambda: None)
+    shown = base_of(getattr(base_of(vector), "envs", [vector])[0])
+    places = getattr(shown, "_node_positions", lambda: None)
     figures = []
 
     def acting(step: Any) -> Any:
@@ -41,7 +43,7 @@ def film(policy: Policy, make_env: Callable[..., Any], path: Path, seed: int) ->
         ):
             pass
     finally:
-        vector.close(raise_if_closed=False)
+        close(vector)
     # One view for all frames, so that what stands still in the env stands still in the film.
     views = np.array([figure.axes[0].axis() for figure in figures])
     low, high, images = views.min(0), views.max(0), []

@@ -17,7 +17,6 @@ from graphrl.data.collate import Graphs
 from graphrl.data.layout import Layout, Part
 from graphrl.data.options import Deciders
 from graphrl.data.schema import NODE
-from graphrl.data.stacks import Blocks
 from graphrl.extras import needs
 from graphrl.plots import as_text
 
@@ -40,7 +39,7 @@ def draw(
     layout = Layout.of(env)
     if step.numel() != 1:
         raise ValueError(f"draw takes one step, got batch size {list(step.batch_size)}. Index it.")
-    schema, graphs = layout.schema, Graphs(layout.schema, Blocks.of(step.cpu()).child(layout.key))
+    schema, graphs = layout.schema, layout.read_graphs(step.cpu())
     edges = {name: graphs.values[field.key].numpy() for name, field in schema.edge_index.items()}
     places = _places(graphs, edges, positions)
     ends = {e: np.stack([places[e[0]][i[0]], places[e[2]][i[1]]], 1) for e, i in edges.items()}

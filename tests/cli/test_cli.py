@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -9,7 +10,7 @@ from PIL import Image
 import graphrl as gr
 from graphrl.catalog import shipped
 from graphrl.cli.main import main
-from graphrl.config import read_config, train_arguments
+from graphrl.config import env_maker, override, read_config, train_arguments
 
 QUICK = ["frames=32", "num_envs=2", "algorithm.frames_per_batch=32", "validations=0"]
 
@@ -45,6 +46,12 @@ def test_files_are_solved_in_their_own_labels(cli, tmp_path):
     found = json.loads(line)
     assert (found["instance"], found["objective"], found["solution"]) == ("[red]pair", 1, ["Zoé"])
     assert "[red]pair" in cli("eval", "run", "[red]pair.csv", "--samples", 2)
+    (tmp_path / "trips.csv").write_text("year,left,right\n2020,7,7\n2020,7,8\n")
+    assert "--columns" in cli("eval", "run", "trips.csv", code=1)
+    for columns in ("left,right", "2,3"):
+        found = json.loads(cli("eval", "run", "trips.csv", "--columns", columns, "--json"))
+        assert found["solution"] == [7]
+    assert "is for episodes" in cli("eval", "run", "trips.csv", "--max-steps=1", code=1)
     assert "random" in cli("eval", "run", "env_args.nodes=9", "--episodes", 2)
 
 
@@ -70,6 +77,20 @@ def test_a_config_is_read_as_people_save_it(tmp_path):
     assert (arguments["frames"], arguments["algorithm"].lr) == (100_000, 0.001)
 
 
+def test_what_yaml_reads_beyond_doubt_is_kept():
+    text = "env_args={a: 07, b: '010', c: 0x10, d: 0.010, e: off, f: [yes, no], no: '# 1:30'}"
+    expected = {"a": 7, "b": "010", "c": 16, "d": 0.01, "e": False, "f": [True, False]}
+    assert override({}, [text])["env_args"] == expected | {"no": "# 1:30"}
+
+
+def test_off_does_not_reach_an_env_as_false_where_it_takes_text(cli, tmp_path):
+    (tmp_path / "lamp.py").write_text("def Lamp(mode='on'):\n    return mode\n")
+    config = {"env": "lamp:Lamp"}
+    assert env_maker(override(config, ["env_args.mode='off'"]), "env_args")() == "off"
+    with pytest.raises(ValueError, match="mode must be str, got False"):
+        env_maker(override(config, ["env_args.mode=off"]), "env_args")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -80,6 +101,12 @@ def test_a_config_is_read_as_people_save_it(tmp_path):
         (["train", "swarm", "algorithm.gamma=2"], "gamma must be from 0 to 1"),
         (["train", "swarm", "env_args.robots=many"], "env_args.robots must be"),
         (["train", "swarm", "frames=1.5"], "frames must be int"),
+        (["train", "swarm", "seed=010"], "YAML would read 010 in base 8"),
+        (["train", "swarm", "frames=1:30"], "YAML would read 1:30 in base 60"),
+        (["train", "swarm", "algorithm.lr=1:30.5"], "in base 60"),
+        (["train", "octal.yaml"], "octal.yaml, line 2: YAML would read 0_100 in base 8"),
+        (["train", "swarm", "env_args.lands=[se, no]"], "quote no if it is text"),
+        (["train", "swarm", "env_args.name=Gate #1"], "# would start a comment"),
         (["train", "swarm", "env=nowhere:Env"], "Cannot import the env"),
         (["train", "swarm", "device=abacus"], "device='abacus' cannot be used"),
         (["train", "twice.yaml"], "twice.yaml, line 2: the key 'frames' appears twice"),
@@ -89,6 +116,7 @@ def test_a_config_is_read_as_people_save_it(tmp_path):
 )
 def test_a_mistake_gives_one_line_and_writes_nothing(cli, tmp_path, arguments, message):
     (tmp_path / "twice.yaml").write_text("frames: 1\nframes: 2\n")
+    (tmp_path / "octal.yaml").write_text("seed: 1\nframes: 0_100\n")
     (line,) = cli(*arguments, code=1).splitlines()
     assert message in line
     assert not (tmp_path / "runs").exists()
@@ -100,6 +128,10 @@ def test_a_run_is_resumed_plotted_filmed_and_collected(cli, tmp_path):
     assert [at for at, _ in gr.load_run("runs/routing").metrics["seconds"]] == [32, 64, 96]
     cli("plot", "runs/routing", "--metric", "seconds")
     assert Image.open("curves.png").width == 600
+    assert cli("plot", "runs/routing", "--metric=seconds", "--out=bare") == "Wrote bare.png.\n"
+    assert Image.open("bare.png").width == 600
+    assert "picture format" in cli("plot", "runs/routing", "--out=lr0.1", code=1)
+    assert "is a folder" in cli("plot", "runs/routing", "--out=runs", code=1)
     assert "Did you mean 'seconds'" in cli("plot", "runs/routing", "--metric", "second", code=1)
     cli("eval", "runs/routing", "--episodes=1", "--render=a.gif")
     assert Image.open("a.gif").n_frames > 1
@@ -110,11 +142,26 @@ def test_a_run_is_resumed_plotted_filmed_and_collected(cli, tmp_path):
     assert len(gr.RolloutDataset("steps.safetensors")) == 32
 
 
+@pytest.mark.parametrize("env", ["Plain", "counted"])
+def test_a_plain_or_transformed_env_is_evaluated_filmed_and_collected(cli, env):
+    Path("mine.yaml").write_text(f"env: tests.cli.envs:{env}")
+    cli("train", "mine.yaml", *QUICK, "--out=run")
+    means = json.loads(cli("eval", "run", "--trust", "--episodes=2", "--json", "--render=a.gif"))
+    assert means["policy"]["length"] == Image.open("a.gif").n_frames == 3
+    with pytest.warns(UserWarning, match="not ended after 2 steps"):
+        means = json.loads(cli("eval", "run", "--trust", "--episodes=2", "--json", "--max-steps=2"))
+    assert means["policy"]["length"] == means["random"]["length"] == 2
+    cli("collect", "run", "--trust", "--frames=16", "--out=steps")
+    assert gr.load_rollout("steps").steps.numel() == 16
+
+
 def test_a_schedule_is_drawn(cli, tmp_path):
     (tmp_path / "shop.txt").write_text("2 2\n0 3 1 2\n1 4 0 1\n")
     cli("train", "job_shop", *QUICK)
     cli("eval", "runs/job_shop", "shop.txt", "--render=shop.png")
     assert Image.open("shop.png").width == 1440
+    assert "picture format" in cli("eval", "runs/job_shop", "shop.txt", "--render=a.b", code=1)
+    assert "no --columns" in cli("eval", "runs/job_shop", "shop.txt", "--columns=1,2", code=1)
 
 
 def test_resuming_imports_nothing_without_consent(cli, tmp_path):

@@ -5,6 +5,7 @@ from matplotlib.text import Annotation
 import graphrl as gr
 from graphrl.plots.charts import curves, gantt
 from tests import puzzles
+from tests.cli.envs import Plain
 from tests.support import Drift, cast, seen
 
 
@@ -28,6 +29,13 @@ def test_every_kind_of_action_shows(make_env, tmp_path):
     for name, own in (("with", step), ("without", step.exclude(*env.action_keys))):
         gr.draw(own, env).savefig(tmp_path / f"{name}.png", dpi=30)
     assert (tmp_path / "with.png").read_bytes() != (tmp_path / "without.png").read_bytes()
+
+
+def test_a_plain_envs_graph_is_drawn():
+    env = Plain()
+    figure = gr.draw(env.rollout(1)[0], env, positions=np.array([[0, 0], [3, 4]]))
+    (edge,) = figure.axes[0].collections[0].get_segments()
+    assert edge.tolist() == [[0, 0], [3, 4]]
 
 
 def test_charts_hold_their_numbers_and_keep_labels_as_text(tmp_path):
