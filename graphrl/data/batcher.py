@@ -13,13 +13,13 @@ from torch import Tensor
 from torch_geometric.data import Batch
 from torchrl.data import Composite
 
-from graphrl.data.collate import Graphs
+from graphrl.data.collate import Graphs, packed_fields
 from graphrl.data.convert import with_graph_tensors
 from graphrl.data.graph_spec import BaseGraphSpec, find_graph_spec, schema_of
 from graphrl.data.ids import EMPTY, AgentId, encode_id
 from graphrl.data.leaf_specs import NodeIndex
 from graphrl.data.packing import pack, unpack
-from graphrl.data.ragged import Ragged, deduplicate
+from graphrl.data.ragged import Ragged
 from graphrl.data.schema import Key
 from graphrl.data.segments import Segments
 from graphrl.data.stacks import Blocks, graph_name
@@ -123,9 +123,9 @@ class GraphBatcher:
         given: dict[Key, Tensor] = {}
         for path in (self._key, ("next", *self._key)):
             if path == self._key or blocks.tds[0].get(path, None) is not None:
-                for key, column in self._graphs(blocks, path).columns.items():
-                    ragged = isinstance(column, Ragged)
-                    given[*path, *key] = deduplicate(column) if ragged else column.clone()  # type: ignore[arg-type]
+                graphs = blocks.graphs(self._schema, path)
+                for key, column in packed_fields(self._schema, graphs).items():
+                    given[*path, *key] = column
         return _named_like(pack(blocks, given), steps)
 
     def unpack(self, packed: TensorDictBase) -> TensorDictBase:

@@ -7,14 +7,16 @@ from functools import cached_property
 from typing import Any, NoReturn
 
 import torch
+from tensordict import TensorDict
 from torch import Tensor
 from torch_geometric.data import Batch
 
+from graphrl.data.packing import pack_distinct
 from graphrl.data.pyg import NodeOffset, container, store_of
-from graphrl.data.ragged import Ragged, parts
+from graphrl.data.ragged import Ragged, chunks, parts
 from graphrl.data.schema import Field, Key, Schema, as_array
 from graphrl.data.segments import Segments
-from graphrl.data.stacks import Blocks, check_columns
+from graphrl.data.stacks import Blocks, check_columns, check_graphs
 
 
 class Graphs:
@@ -137,6 +139,31 @@ class Graphs:
                 store.num_nodes, store._num_nodes = nodes.total, nodes.lengths.tolist()
         data._num_graphs, data._slice_dict, data._inc_dict = self.count, slices, increments
         return data
+
+
+def packed_fields(schema: Schema, graphs: Blocks) -> dict[Key, Tensor]:
+    """A checked copy of each field, with equal elements once. No whole mega-graph is built."""
+    try:
+        columns = {field.key: _packed_field(graphs, field) for field in schema.fields}
+        flat = TensorDict(columns, graphs.batch_size).reshape(graphs.batch_size.numel())
+        ragged = [leaf for leaf in flat.values(True, True) if isinstance(leaf, Ragged)]
+        # Packed values were checked on their way in, and reading them again would sync a GPU.
+        was_packed = isinstance(graphs.first(schema.fields[0].key), Ragged)
+        for chunk in chunks(ragged):
+            some = Graphs(schema, Blocks.of(flat[chunk]))
+            if not was_packed:
+                some.check_values()
+    except Exception:
+        check_graphs(schema, graphs)  # this names the field, and the graph by its place among all
+        raise
+    return columns
+
+
+def _packed_field(graphs: Blocks, field: Field) -> Tensor:
+    if field.role == "context":
+        return graphs.column(field).clone()
+    blocks = graphs.child(field.key[:-1])
+    return pack_distinct(blocks, blocks.entries(field.key[-1]), field.dim)
 
 
 def pointer_targets(schema: Schema) -> dict[tuple[Any, str], Any]:

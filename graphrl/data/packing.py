@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, cast
 
+import torch
 from tensordict import NonTensorStack, TensorDict, TensorDictBase, lazy_stack
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
-from graphrl.data.ragged import Ragged, deduplicate
+from graphrl.data.ragged import Ragged, deduplicate, parts
 from graphrl.data.schema import Key
-from graphrl.data.stacks import Blocks
+from graphrl.data.stacks import Blocks, as_ragged
+from graphrl.data.store import BYTES_AT_ONCE
 
 
 def pack(blocks: Blocks, given: Mapping[Key, Tensor], path: Key = ()) -> TensorDict:
@@ -61,8 +63,45 @@ def pack_without_spec(steps: TensorDictBase) -> TensorDictBase:
             parent = blocks.child(key[:-1])
             values = parent.entries(key[-1])
             if values[0].ndim > parent.ndims[0]:
-                given[key] = parent.ragged(values, int(key[-1] == "edge_index"))
+                given[key] = pack_distinct(parent, values, int(key[-1] == "edge_index"))
     return pack(blocks, given)
+
+
+def pack_distinct(blocks: Blocks, values: Sequence[Tensor], dim: int) -> Ragged:
+    """Pack one entry per block, with equal elements once, and without copying all the repeats."""
+    if sum(value.nbytes for value in values if not isinstance(value, Ragged)) <= BYTES_AT_ONCE:
+        return deduplicate(blocks.ragged(values, dim))
+    held: list[Tensor] = []
+    size, limit = 0, BYTES_AT_ONCE
+    for value, ndim in zip(values, blocks.ndims, strict=True):
+        for piece in _pieces(value, ndim, dim):
+            held.append(piece)
+            size += parts(piece)[0].values.nbytes
+            if size > limit:  # the limit doubles, so the work stays linear if nothing repeats
+                joined = _join_distinct(held)
+                held, size = [joined], parts(joined)[0].values.nbytes
+                limit = 2 * size + BYTES_AT_ONCE
+    flat = _join_distinct(held)
+    if blocks.position is None:
+        return flat.reshape(blocks.batch_size)
+    return flat[blocks.position.to(flat.device)]
+
+
+def _pieces(value: Tensor, ndim: int, dim: int) -> Iterator[Ragged]:
+    """The elements of an entry with ``ndim`` batch axes, in row-major order, a few at a time."""
+    if isinstance(value, Ragged):
+        yield value.reshape(-1).clone()
+    elif not ndim or value.nbytes <= BYTES_AT_ONCE:
+        yield cast(Ragged, as_ragged(value, ndim, dim))
+    elif len(value) == 1:
+        yield from _pieces(value[0], ndim - 1, dim)
+    else:
+        for half in value.chunk(2):
+            yield from _pieces(half, ndim, dim)
+
+
+def _join_distinct(pieces: list[Tensor]) -> Ragged:
+    return deduplicate(cast(Ragged, torch.cat(pieces)))
 
 
 def _stack_tensors(blocks: Blocks, values: list[Tensor], varying: bool, key: Key) -> Tensor:
@@ -73,7 +112,7 @@ def _stack_tensors(blocks: Blocks, values: list[Tensor], varying: bool, key: Key
         return stacked.clone() if blocks.position is None else stacked
     axes = [axis for axis, sizes in enumerate(zip(*shapes, strict=False)) if len(set(sizes)) > 1]
     try:
-        return deduplicate(blocks.ragged(values, axes[0] if axes else 0))
+        return pack_distinct(blocks, values, axes[0] if axes else 0)
     except (ValueError, IndexError) as error:
         raise ValueError(f"Cannot pack {'.'.join(key)!r}: {error}") from None
 

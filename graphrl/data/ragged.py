@@ -5,14 +5,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from graphrl.data.refusals import refuse
 from graphrl.data.segments import Segments
-from graphrl.data.store import Cell, Store
+from graphrl.data.store import BYTES_AT_ONCE, Cell, Store
 
 
 def _on_index(name: str) -> Callable[..., Any]:
@@ -20,11 +21,15 @@ def _on_index(name: str) -> Callable[..., Any]:
 
     def method(self: Ragged, *args: Any, **kwargs: Any) -> Any:
         if name == "view" and args and isinstance(args[0], torch.dtype):
-            _refuse("view(dtype)")
+            refuse("view(dtype)")
         out = getattr(self._index, name)(*args, **kwargs)
         return self._derive(out) if isinstance(out, Tensor) else tuple(map(self._derive, out))
 
     return method
+
+
+def _cast(dtype: torch.dtype) -> Callable[[Ragged], Ragged]:
+    return lambda self: self.to(dtype)
 
 
 class Ragged(Tensor):
@@ -32,7 +37,8 @@ class Ragged(Tensor):
 
     Indexing, reshaping, stacking and writing treat each element as a whole, so a TensorDict
     with ``Ragged`` leaves is dense. There is no arithmetic and there are no gradients.
-    Accessors return copies.
+    Accessors return copies. Indexing keeps all of the batch's values alive, and ``clone`` lets go
+    of those that are not in use.
 
     Examples:
         >>> ragged = Ragged.from_list([torch.zeros(3, 4), torch.ones(1, 4)])
@@ -86,6 +92,13 @@ class Ragged(Tensor):
     device = property(lambda self: self._index.device)
     data = property(lambda self: self)
 
+    # What TensorDict.bytes() adds up: the index, and each element in use once.
+    _used_values = property(lambda self: self._cell.store.trim(self._index)[0].values)
+    nbytes = property(lambda self: self._index.nbytes + self._used_values.nbytes)
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["_index", "_used_values"], None
+
     def _derive(self, index: Tensor) -> Ragged:
         cell = self._cell
         if index.untyped_storage().data_ptr() == cell.root.untyped_storage().data_ptr():
@@ -93,8 +106,8 @@ class Ragged(Tensor):
         return wrap(cell.store, index)
 
     __getitem__ = _on_index("__getitem__")
+    broadcast_to = _on_index("broadcast_to")
     chunk = _on_index("chunk")
-    clone = _on_index("clone")
     contiguous = _on_index("contiguous")
     expand = _on_index("expand")
     flatten = _on_index("flatten")
@@ -109,14 +122,25 @@ class Ragged(Tensor):
     repeat_interleave = _on_index("repeat_interleave")
     reshape = _on_index("reshape")
     roll = _on_index("roll")
+    rot90 = _on_index("rot90")
     select = _on_index("select")
     split = _on_index("split")
     squeeze = _on_index("squeeze")
+    tile = _on_index("tile")
     transpose = _on_index("transpose")
     unbind = _on_index("unbind")
     unflatten = _on_index("unflatten")
     unsqueeze = _on_index("unsqueeze")
     view = _on_index("view")
+
+    bfloat16 = _cast(torch.bfloat16)
+    double = _cast(torch.float64)
+    float = _cast(torch.float32)
+    half = _cast(torch.float16)
+
+    def clone(self, **kwargs: Any) -> Ragged:
+        # A store never changes, so a clone may share it.
+        return wrap(*self._cell.store.trim_if_larger(self._index.clone(**kwargs)))
 
     def expand_as(self, other: Tensor) -> Ragged:
         return self.expand(other.shape)
@@ -126,6 +150,8 @@ class Ragged(Tensor):
 
     def detach(self) -> Ragged:
         return self
+
+    detach_ = detach
 
     def __iter__(self) -> Iterator[Ragged]:
         return iter(self.unbind(0))
@@ -140,6 +166,12 @@ class Ragged(Tensor):
 
     def zero_(self) -> Ragged:
         return self.copy_(self.new_zeros(()))
+
+    def masked_fill(self, mask: Tensor, value: Any) -> Ragged:
+        return _where(mask, value, self)
+
+    def masked_fill_(self, mask: Tensor, value: Any) -> Ragged:
+        return self.copy_(self.masked_fill(mask, value))
 
     def new_zeros(self, *size: Any, device: Any = None, dtype: Any = None, **_: Any) -> Ragged:
         """Elements of length zero: the ragged counterpart of zeros."""
@@ -172,6 +204,14 @@ class Ragged(Tensor):
     def cuda(self, device: Any = None, non_blocking: bool = False) -> Ragged:
         return self.to("cuda" if device is None else device)
 
+    def pin_memory(self) -> Ragged:
+        store, index = self._cell.store.trim(self._index)
+        pinned = Store(store.values.pin_memory(), store.offsets.pin_memory(), store.dim)
+        return wrap(pinned, index.clone().pin_memory())
+
+    def is_pinned(self) -> bool:
+        return self._cell.store.values.is_pinned()
+
     def share_memory_(self) -> Ragged:
         self._cell.shared = True
         return self
@@ -189,12 +229,13 @@ class Ragged(Tensor):
         other = self._as_ragged(other)
         shape = torch.broadcast_shapes(self.shape, other.shape)
         left, right = self.expand(shape).reshape(-1), other.expand(shape).reshape(-1)
-        same = left.lengths() == right.lengths()
-        if left._cell.store.element_shape != right._cell.store.element_shape:
-            return torch.zeros_like(same).reshape(shape)
-        store = left._cell.store.select(left._index[same])
-        same[same.clone()] = ~_any_per_element(store, store.values != right[same].concat())
-        return same.reshape(shape)
+        # A graph that never changes makes one pair, however many steps there are.
+        pair = left._index * right._cell.store.count + right._index
+        pairs, places = torch.unique(pair, return_inverse=True)
+        count = max(right._cell.store.count, 1)
+        left, right = wrap(left._cell.store, pairs // count), wrap(right._cell.store, pairs % count)
+        same = [_equal(left[chunk], right[chunk]) for chunk in chunks([left])]
+        return torch.cat(same)[places].reshape(shape)
 
     def ne(self, other: Any) -> Tensor:
         return ~self.eq(other)
@@ -227,16 +268,20 @@ class Ragged(Tensor):
         if name in _METADATA:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
+        if "out" in kwargs:
+            out = kwargs.pop("out")
+            result = func(*args, **kwargs)
+            return result if out is None else out.copy_(result)
         if func in _FUNCTIONS:
             return _FUNCTIONS[func](*args, **kwargs)
         is_method = callable(vars(Ragged).get(name)) and func is getattr(torch, name, None)
         if is_method and args and isinstance(args[0], Ragged):
             return getattr(args[0], name)(*args[1:], **kwargs)
-        _refuse(name)
+        refuse(name)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        _refuse(str(func))
+        refuse(str(func))
 
 
 def wrap(store: Store, index: Tensor | None = None) -> Ragged:
@@ -257,6 +302,12 @@ def deduplicate(ragged: Ragged) -> Ragged:
     return wrap(*store.trim(store.first_copies()[index]))
 
 
+def chunks(columns: Sequence[Ragged]) -> list[slice]:
+    """Split flat columns of one length into ranges whose values are small enough to copy."""
+    sizes = [column.lengths() * column._cell.store.bytes_per_row for column in columns]
+    return Segments(torch.stack(sizes).sum(0)).chunks(BYTES_AT_ONCE)
+
+
 def _make(cell: Cell, index: Tensor) -> Ragged:
     dtype = cell.store.values.dtype
     out = Tensor._make_wrapper_subclass(Ragged, index.shape, dtype=dtype, device=index.device)
@@ -273,6 +324,15 @@ def _unpickle(values: Tensor, offsets: Tensor, dim: int, index: Tensor, shared: 
 def _any_per_element(store: Store, flags: Tensor) -> Tensor:
     per_row = flags.movedim(store.dim, 0).unsqueeze(-1).flatten(1).any(1)
     return Segments(store.offsets.diff()).any(per_row)
+
+
+def _equal(left: Ragged, right: Ragged) -> Tensor:
+    same = left.lengths() == right.lengths()
+    if left._cell.store.element_shape != right._cell.store.element_shape:
+        return torch.zeros_like(same)
+    store = left._cell.store.select(left._index[same])
+    same[same.clone()] = ~_any_per_element(store, store.values != right[same].concat())
+    return same
 
 
 def _merge(items: Sequence[Any]) -> tuple[Store, list[Tensor]]:
@@ -299,10 +359,9 @@ def _merge(items: Sequence[Any]) -> tuple[Store, list[Tensor]]:
 
 
 def _joining(func: Callable[..., Tensor]) -> Callable[..., Ragged]:
-    def join(tensors: Sequence[Ragged], dim: int = 0, *, out: Ragged | None = None) -> Ragged:
+    def join(tensors: Sequence[Ragged], dim: int = 0) -> Ragged:
         store, indices = _merge(tensors)
-        joined = wrap(store, func(indices, dim))
-        return joined if out is None else out.copy_(joined)
+        return wrap(store, func(indices, dim))
 
     return join
 
@@ -319,16 +378,6 @@ def _zeros_like(input: Ragged, **kwargs: Any) -> Ragged:
 def _copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor], **_: Any) -> None:
     for target, source in zip(targets, sources, strict=True):
         target.copy_(source)
-
-
-def _refuse(operation: str) -> NoReturn:
-    raise NotImplementedError(
-        f"Ragged tensors do not support {operation}. Read values with concat(), to_list() or a "
-        "GraphBatcher, and put transforms that change features before PackGraphs. Packed graphs "
-        "have no flat memory: use GraphStorage for memmap, dumps and LazyMemmapStorage, "
-        "ParallelEnv(consolidate=False), GAE(deactivate_vmap=True, shifted=False), and "
-        "SliceSampler for split_trajs."
-    )
 
 
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {

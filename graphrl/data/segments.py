@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -75,6 +76,12 @@ class Segments:
             rows += _count(self.total, rows.device)
             self._last_rows = starts, rows
         return self._last_rows[1]
+
+    def chunks(self, rows: int) -> list[slice]:
+        """Split the segments into consecutive groups of about ``rows`` rows. One may be empty."""
+        group = self.ptr[:-1] // rows
+        starts = (group.diff().nonzero()[:, 0] + 1).tolist()
+        return [slice(start, end) for start, end in pairwise([0, *starts, self.count])]
 
     def local(self) -> Tensor:
         """Each row's place within its segment."""

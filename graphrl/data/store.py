@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -11,6 +12,9 @@ import torch
 from torch import Tensor
 
 from graphrl.data.segments import Segments
+
+BYTES_AT_ONCE = 2**21
+"""How much to copy at a time, where a few stored elements may stand for a great many."""
 
 
 @dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
@@ -47,6 +51,10 @@ class Store:
         """The shape of an element, with -1 on the ragged axis."""
         shape = self.values.shape
         return (*shape[: self.dim], -1, *shape[self.dim + 1 :])
+
+    @property
+    def bytes_per_row(self) -> int:
+        return math.prod(size for size in self.element_shape if size >= 0) * self.values.itemsize
 
     def check_same_kind(self, other: Store) -> None:
         mine, theirs = (
@@ -88,22 +96,28 @@ class Store:
             return self, index
         return self.select(used), renumbered
 
+    def trim_if_larger(self, index: Tensor) -> tuple[Store, Tensor]:
+        """``trim``, unless a copy of each element at ``index`` would be no smaller than this."""
+        if index.numel() == self.count or self.lengths(index).sum() >= self.rows:
+            return self, index
+        return self.trim(index)
+
     def row_bytes(self) -> Tensor:
         """The values as ``[rows, bytes]``: comparing these is exact, even for NaN and -0.0."""
-        width = torch.Size(size for size in self.element_shape if size >= 0).numel()
+        if not self.values.numel():
+            return self.values.new_zeros((self.rows, self.bytes_per_row), dtype=torch.uint8)
         rows = self.values.movedim(self.dim, 0)
-        if self.dim == 1 and rows.ndim == 2 and 0 < width < 5:  # far faster than a transposing copy
-            rows = torch.stack(self.values.unbind(0), 1)
-        flat = rows.reshape(-1).contiguous()
-        if not flat.numel():
-            return flat.new_zeros((self.rows, width * flat.element_size()), dtype=torch.uint8)
-        return flat.view(torch.uint8).view(self.rows, -1)
+        if self.dim == 1 and rows.ndim == 2 and rows.shape[1] < 5:
+            rows = torch.stack(self.values.unbind(0), 1)  # far faster than a transposing copy
+        return rows.reshape(-1).contiguous().view(torch.uint8).view(self.rows, -1)
 
     def first_copies(self) -> Tensor:
         """For each element, the number of the first element with the same content."""
         if self.values.device.type != "cpu":
             return self._first_copies_on_device()
         rows = self.row_bytes()
+        if not self.bytes_per_row:  # such elements still differ in length
+            rows = rows.new_zeros(self.rows, 1)
         content, ends = rows.numpy().tobytes(), (self.offsets * rows.shape[1]).tolist()
         seen: dict[bytes, int] = {}
         first = [seen.setdefault(content[a:b], i) for i, (a, b) in enumerate(pairwise(ends))]

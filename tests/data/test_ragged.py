@@ -25,6 +25,11 @@ OPERATIONS = [
     lambda t: torch.cat([t, pickle.loads(pickle.dumps(t[:, 1:]))], 1),
     lambda t: torch.where(torch.tensor([True, False, True]), t[0], copy.deepcopy(t[1])),
     lambda t: t.gather(1, torch.tensor([[2, 2], [0, 1]])),
+    lambda t: torch.gather(t, 1, torch.tensor([[2], [0]]), out=t[:, :1].clone()),
+    lambda t: torch.stack([t[1], t[0]], out=t.clone()),
+    lambda t: t[1, 1:].clone(),
+    lambda t: t.tile((1, 2)).rot90(),
+    lambda t: t[0].broadcast_to((2, 3)),
 ]
 
 
@@ -88,13 +93,48 @@ def test_only_elements_in_use_are_kept_and_each_once():
     big = Ragged.from_list(numbered([10] * 50))
     few = big[[3, 3, 7]]
     chosen = torch.where(torch.tensor(True), few, big[:3])
-    for kept in (pickle.loads(pickle.dumps(few)), few.to(torch.float64), chosen):
+    copies = few.clone(), copy.deepcopy(few), pickle.loads(pickle.dumps(few))
+    for kept in (*copies, few.to(torch.float64), few.to("cpu", copy=True), chosen):
         assert parts(kept)[0].rows == 20
     assert parts(torch.stack([big] * 8))[0].rows == 500
 
 
-def test_deduplicate_merges_equal_elements_only():
-    a, b = torch.tensor([1.0, 2.0]), torch.tensor([2.0, 1.0])
+def test_a_clone_of_a_whole_batch_copies_no_values():
+    big = Ragged.from_list(numbered([10] * 50))
+    for whole in (big, torch.stack([big] * 2)):
+        assert parts(whole.clone())[0] is parts(big)[0]
+
+
+def test_a_cast_changes_the_values_only():
+    ragged = Ragged.from_list(numbered([1, 2]))
+    casts = ragged.double(), ragged.half(), ragged.bfloat16(), ragged.double().float()
+    assert [c.concat().dtype for c in casts] == [
+        torch.double,
+        torch.half,
+        torch.bfloat16,
+        torch.float,
+    ]
+    assert [lists(cast) for cast in casts] == [lists(ragged)] * 4
+
+
+def test_filling_with_zero_empties_the_masked_elements():
+    ragged, mask = Ragged.from_list(numbered([1, 2, 3])), torch.tensor([False, True, False])
+    assert ragged.masked_fill(mask, 0).lengths().tolist() == [1, 0, 3]
+    assert ragged.lengths().tolist() == [1, 2, 3]
+    assert ragged.masked_fill_(~mask, 0).lengths().tolist() == [0, 2, 0]
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_elements_of_width_zero_keep_their_lengths(dim):
+    elements = [torch.ones(n, 0).movedim(0, dim) for n in (2, 5, 9, 5)]
+    merged = deduplicate(Ragged.from_list(elements, dim))
+    assert merged.lengths().tolist() == [2, 5, 9, 5]
+    assert parts(merged)[0].count == 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_deduplicate_merges_equal_elements_only(dtype):
+    a, b = torch.tensor([1, 2], dtype=dtype), torch.tensor([2, 1], dtype=dtype)
     merged = deduplicate(Ragged.from_list([a, b, a, a[:1], b]))
     assert lists(merged) == [[1, 2], [2, 1], [1, 2], [1], [2, 1]]
     assert parts(merged)[0].count == 3
@@ -104,6 +144,9 @@ def test_comparisons_are_by_element():
     left = Ragged.from_list([torch.ones(2), torch.ones(1), torch.tensor([torch.nan])])
     right = Ragged.from_list([torch.ones(2), torch.ones(2), torch.ones(1)])
     assert (left == right).tolist() == [True, False, False]
+    assert (left[:, None] == right[1:]).tolist() == [[True, False], [False, True], [False, False]]
+    assert (left == left).tolist() == [True, True, False]
+    assert (left[:0] == right[:0]).tolist() == []
     assert left.isnan().tolist() == [False, False, True]
     assert torch.where(left == right, left, 0).lengths().tolist() == [2, 0, 0]
 
