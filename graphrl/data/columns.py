@@ -34,20 +34,19 @@ class Columns:
     @classmethod
     def of(cls, packed: TensorDictBase) -> Columns:
         out = cls(packed.batch_size.numel(), {}, {})
-
-        def add(td: TensorDictBase, path: Key) -> None:
-            out.tails[path] = tuple(td.batch_size[packed.ndim :])
-            for name, value in td.items():
-                key = (*path, name)
-                if is_non_tensor(value):
-                    out.leaves[key] = _objects(value, packed.ndim)
-                elif isinstance(value, TensorDictBase):
-                    add(value, key)
-                else:
-                    out.leaves[key] = value.detach().reshape(out.count, *value.shape[packed.ndim :])
-
-        add(packed, ())
+        out._add(packed, (), packed.ndim)
         return out
+
+    def _add(self, td: TensorDictBase, path: Key, ndim: int) -> None:
+        self.tails[path] = tuple(td.batch_size[ndim:])
+        for name, value in td.items():
+            key = (*path, name)
+            if is_non_tensor(value):
+                self.leaves[key] = _objects(value, ndim)
+            elif isinstance(value, TensorDictBase):
+                self._add(value, key, ndim)
+            else:
+                self.leaves[key] = value.detach().reshape(self.count, *value.shape[ndim:])
 
     def steps(self, batch_size: tuple[int, ...], device: Any = None) -> TensorDict:
         """Undo :meth:`of`."""
@@ -96,6 +95,11 @@ class Columns:
                     "the same entries, so exclude() what only some have. Only graph fields and "
                     "Ragged ones may vary in size."
                 )
+
+
+def time_axis(steps: TensorDictBase) -> int:
+    """The axis named ``"time"``, or else the last."""
+    return steps.names.index("time") if "time" in steps.names else steps.ndim - 1
 
 
 def concatenate(pieces: Sequence[TensorDictBase], dim: int) -> TensorDict:
@@ -180,7 +184,8 @@ def _as_json(key: Key, items: list[Any]) -> list[Any]:
         pass
     raise ValueError(
         f"The entry {'.'.join(key)!r} cannot be saved: files hold no pickles, so a Python object "
-        "must be text, a number, or lists and dicts of these."
+        "must be text, a number, or lists and dicts of these. If it is a PyG graph, pack the steps "
+        "first, with GraphBatcher.pack or PackGraphs."
     )
 
 

@@ -6,16 +6,19 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
+from tensordict.utils import is_non_tensor
 from torch import Tensor
 from torch_geometric.data import Data, Dataset, HeteroData
 from torchrl.envs import EnvBase
 
 from graphrl.data.collate import pointer_targets
+from graphrl.data.columns import time_axis
 from graphrl.data.files import StrPath
 from graphrl.data.layout import Group, Layout
 from graphrl.data.pyg import GRAPH, container, store_of
 from graphrl.data.ragged import Ragged, parts, wrap
 from graphrl.data.rollouts import Rollout, batcher_of, load_rollout
+from graphrl.data.signals import agent_signals
 from graphrl.data.store import Store
 
 
@@ -29,7 +32,8 @@ class RolloutDataset(Dataset):
     ``action_{part}``. In a batch, nodes, graphs and selections are rows of that batch.
 
     Args:
-        rollout: steps with time on their last axis, or a rollout file, loaded or by its path.
+        rollout: steps, or a rollout file, loaded or by its path. Time is the axis named
+            ``"time"``, or else the last.
         env: the env that the steps came from. A file needs none.
         gamma: the discount of ``returns``.
         transform: as for any PyG dataset.
@@ -62,21 +66,21 @@ class RolloutDataset(Dataset):
             steps = batcher_of(layout).pack(rollout).cpu()
         if not steps.ndim or "next" not in steps or not 0 <= gamma <= 1:
             raise ValueError("Expected steps with a time axis and 'next', and gamma from 0 to 1.")
-        self._schema, self._count, self._gamma = layout.schema, steps.numel(), gamma
+        self._schema, self._count, self._gamma = layout.schema, steps.batch_size.numel(), gamma
         self._targets = pointer_targets(layout.schema)
         self._columns: dict[tuple[Any, str], Tensor] = {}
-        flat = steps.reshape(-1)
         for field in layout.schema.fields:
-            self._columns[field.owner, field.key[-1]] = flat[*layout.key, *field.key]
+            values = _flat(steps[*layout.key, *field.key], steps.ndim)
+            self._columns[field.owner, field.key[-1]] = values
         continued = _continued(steps, layout)
         for group in layout.groups:
             self._add_group(steps, group, continued)
-        for name, entry in flat.items():  # a user's own variable-length agent vectors
-            if isinstance(entry, TensorDictBase) and isinstance(entry.get("node", None), Ragged):
-                if isinstance(entry.get("id", None), Ragged) and name != layout.key[0]:
-                    own_type = name if name in layout.schema.nodes else None
-                    node_type = layout.schema.node_type(own_type, f"Group {name!r}")
-                    self._add_map(name, entry["id"], entry["node"], node_type)
+        for name, entry in steps.items():  # a user's own variable-length agent vectors
+            if name != layout.key[0] and _holds_agent_vectors(entry):
+                own_type = name if name in layout.schema.nodes else None
+                node_type = layout.schema.node_type(own_type, f"Group {name!r}")
+                ids, nodes = (_flat(entry[key], steps.ndim) for key in ("id", "node"))
+                self._add_map(name, ids, nodes, node_type)
 
     def _add(self, name: str, column: Tensor, target: Any = None) -> None:
         taken = [n for owner, n in self._columns if owner is None or not self._schema.typed]
@@ -94,19 +98,13 @@ class RolloutDataset(Dataset):
         self._add(f"{group}_graph", wrap(zeros, index.clone()), GRAPH)
 
     def _add_group(self, steps: TensorDictBase, group: Group, continued: Tensor) -> None:
-        following, ndim = steps["next"], steps.ndim
         prefix = "" if group.name is None else f"{group.name}_"
         acting = None if group.name is None else steps[group.key("mask")]
 
         def column(value: Tensor) -> Tensor:
             if acting is None:
-                return value.reshape(self._count, *value.shape[ndim:])
+                return _flat(value, steps.ndim)
             return wrap(Store.from_lengths(value[acting], acting.sum(-1).reshape(-1), 0))
-
-        def signal(name: str) -> Tensor:
-            own = following.get(group.key(name), None)
-            value = (following[name] if own is None else own).squeeze(-1)
-            return value if acting is None or own is not None else value[..., None] * acting
 
         if group.name is not None:
             ids, nodes = (column(steps[group.key(name)]) for name in ("id", "node"))
@@ -118,8 +116,8 @@ class RolloutDataset(Dataset):
             action = column(steps[group.key("action", *part.path)])
             name = prefix + "_".join(("action", *part.path))
             self._add(name, action, part.owner if part.selects else None)
-        reward, done = signal("reward"), signal("done")
-        returns, finished = _returns(reward, done, continued, self._gamma, ndim - 1)
+        reward, done = _reward_and_done(steps, group)
+        returns, finished = _returns(reward, done, continued, self._gamma, time_axis(steps))
         for name, value in (("reward", reward), ("returns", returns), ("finished", finished)):
             self._add(prefix + name, column(value))
 
@@ -141,18 +139,57 @@ class RolloutDataset(Dataset):
         return data
 
 
+def _holds_agent_vectors(entry: object) -> bool:
+    if is_non_tensor(entry) or not isinstance(entry, TensorDictBase):
+        return False
+    return all(isinstance(entry.get(key, None), Ragged) for key in ("id", "node"))
+
+
+def _flat(value: Tensor, ndim: int) -> Tensor:
+    """One row per step."""
+    return value.flatten(0, ndim - 1)
+
+
+def _reward_and_done(steps: TensorDictBase, group: Group) -> tuple[Tensor, Tensor]:
+    """Of the single agent, ``[*batch]`` each, or of each slot, ``[*batch, slots]``."""
+    following = _with_defaults(steps, group)
+    signals = agent_signals(following, group)
+    reward, done = signals["reward"].squeeze(-1), signals["done"].squeeze(-1)
+    if group.name is None:
+        return reward, done
+    # An env without done flags for its agents may still give a slot to another one.
+    replaced = steps[group.key("id")] != following[group.key("id")]
+    return reward.where(steps[group.key("mask")], 0), done | replaced
+
+
+def _with_defaults(steps: TensorDictBase, group: Group) -> TensorDictBase:
+    """What ``agent_signals`` reads. A recording may have kept only ``reward`` and ``done``."""
+    names = ("reward", "done", "terminated", "id", "mask", "is_init")
+    following = steps["next"].select(*{*names, *map(group.key, names)}, strict=False)
+    following.setdefault("terminated", following["done"])
+    if group.name is not None:
+        for name in ("id", "mask"):
+            following.setdefault(group.key(name), steps[group.key(name)])
+        if group.key("done") in following:
+            following.setdefault(group.key("terminated"), following[group.key("done")])
+    return following
+
+
 def _continued(steps: TensorDictBase, layout: Layout) -> Tensor:
     """Whether each step's outcome is where the following step starts. Appending leaves seams."""
     keys: set[Any] = {(*layout.key, *field.key) for field in layout.schema.fields} | {"step_count"}
     for group in layout.groups:
         keys |= {*layout.in_keys(group), group.key("is_init")}
-    time = steps.ndim - 1
-    out = ~steps["next", "done"].reshape(steps.batch_size)
-    out[..., -1] = False
+    time = time_axis(steps)
+    out = torch.zeros(steps.batch_size, dtype=torch.bool)
+    if 0 in steps.batch_size:
+        return out
+    size = steps.batch_size[time] - 1
+    going = out.narrow(time, 0, size)
+    going |= ~steps["next", "done"].reshape(steps.batch_size).narrow(time, 0, size)
     for key in keys & set(steps.keys(True)) & set(steps["next"].keys(True)):
-        size = steps.batch_size[-1] - 1
         same = steps["next"][key].narrow(time, 0, size) == steps[key].narrow(time, 1, size)
-        out[..., :-1] &= same.unsqueeze(-1).flatten(steps.ndim).all(-1)
+        going &= same.unsqueeze(-1).flatten(steps.ndim).all(-1)
     return out
 
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import filelock
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -22,15 +24,27 @@ VERSIONS = {"checkpoint": 2, "rollout": 1, "buffer": 1}
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a scratch path that replaces ``path`` in one step, and only if all went well."""
+    """Yields a scratch path that replaces ``path`` in one step, and only if all went well.
+
+    A link is followed, and the file keeps its permissions.
+    """
+    path = path.resolve()
     scratch = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         yield scratch
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, scratch)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def writer_lock(path: Path) -> filelock.BaseFileLock:
+    """Makes writers of ``path`` take turns. The file itself is replaced, so it cannot be locked."""
+    path = path.resolve()
+    return filelock.FileLock(path.with_name(f".{path.name}.lock"))
 
 
 def write_file(path: Path, kind: str, header: Any, tensors: Mapping[str, Tensor]) -> None:
@@ -58,8 +72,11 @@ def write_file(path: Path, kind: str, header: Any, tensors: Mapping[str, Tensor]
         scratch.chmod(mode)  # safetensors ignores the umask
 
 
-def read_file(path: Path, kind: str) -> tuple[Any, dict[str, Tensor]]:
-    """The header, and tensors that are memory-mapped: writing to them leaves the file alone."""
+def read_file(path: Path, kind: str, *, mapped: bool = False) -> tuple[Any, dict[str, Tensor]]:
+    """The header and the tensors. Writing to them leaves the file alone.
+
+    With ``mapped`` they are memory-mapped, and Windows cannot replace the file while one lives.
+    """
     if not path.is_file():
         raise FileNotFoundError(f"There is no {kind} file at {path}.")
     try:
@@ -78,6 +95,8 @@ def read_file(path: Path, kind: str) -> tuple[Any, dict[str, Tensor]]:
         )
     if metadata.get("crc32") != _checksum(metadata.get("header", ""), tensors):
         raise ValueError(f"{path} is corrupt: its checksum does not match its content.")
+    if not mapped:
+        tensors = {name: tensor.clone() for name, tensor in tensors.items()}
     return json.loads(metadata["header"]), tensors
 
 

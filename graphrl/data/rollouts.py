@@ -9,8 +9,8 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from graphrl.data.batcher import GraphBatcher
-from graphrl.data.columns import Columns, concatenate, dump_columns, load_columns
-from graphrl.data.files import StrPath, malformed, read_file, write_file
+from graphrl.data.columns import Columns, concatenate, dump_columns, load_columns, time_axis
+from graphrl.data.files import StrPath, malformed, read_file, write_file, writer_lock
 from graphrl.data.graph_spec import BaseGraphSpec
 from graphrl.data.layout import Layout
 from graphrl.data.spec_json import dump_layout, load_layout
@@ -42,9 +42,11 @@ def save_rollout(
 
     Args:
         path: the file, by custom ``*.safetensors``.
-        steps: a rollout or a collector's batch, packed or not, with time on its last axis.
+        steps: a rollout or a collector's batch, packed or not. Time is the axis named
+            ``"time"``, or else the last.
         env: the env that the steps came from.
         append: add to the file along the time axis, if it exists. This rewrites the file.
+            Processes that append to one file take turns.
     """
     if not isinstance(steps, TensorDictBase):
         raise TypeError("save_rollout takes the path, then a TensorDict of steps, then the env.")
@@ -52,30 +54,54 @@ def save_rollout(
     if not steps.ndim:
         raise ValueError("A rollout needs a time axis. Stack the steps, or unsqueeze this one.")
     packed = batcher_of(layout).pack(steps).cpu()
-    if append and path.exists():
-        old = load_rollout(path)
-        if dump_layout(old._layout) != dump_layout(layout):
-            raise ValueError(f"{path} holds steps of an env with other fields or actions.")
-        if old.steps.batch_size[:-1] != packed.batch_size[:-1]:
-            raise ValueError(
-                f"{path} has batch size {list(old.steps.batch_size)}, and these steps "
-                f"{list(packed.batch_size)}. Only the last axis, time, may differ."
-            )
-        packed = concatenate([old.steps, packed], -1)
+    path.resolve().parent.mkdir(parents=True, exist_ok=True)
+    if not append:
+        _write(path, packed, layout)
+        return
+    with writer_lock(path):
+        _write(path, _appended(path, packed, layout) if path.exists() else packed, layout)
+
+
+def _appended(path: Path, steps: TensorDictBase, layout: Layout) -> TensorDictBase:
+    """The steps in the file, followed by ``steps``."""
+    old = _read(path, mapped=False)
+    if dump_layout(old._layout) != dump_layout(layout):
+        raise ValueError(f"{path} holds steps of an env with other fields or actions.")
+    time = time_axis(old.steps)
+    before, now = list(old.steps.batch_size), list(steps.batch_size)
+    if len(before) == len(now) and time_axis(steps) != time:
+        raise ValueError(
+            f"Time is axis {time} in {path}, and axis {time_axis(steps)} in these steps. It is the "
+            "axis named 'time', or else the last."
+        )
+    if len(before) != len(now) or any(before[i] != now[i] for i in range(len(now)) if i != time):
+        axis = "the last axis" if time == len(before) - 1 else f"axis {time}"
+        raise ValueError(
+            f"{path} has batch size {before}, and these steps {now}. Only {axis}, time, may differ."
+        )
+    joined = concatenate([old.steps, steps], time)
+    joined.names = steps.names if any(steps.names) else old.steps.names
+    return joined
+
+
+def _write(path: Path, packed: TensorDictBase, layout: Layout) -> None:
     columns, tensors = dump_columns(Columns.of(packed), merge=True)
     header = {
         "layout": dump_layout(layout),
         "batch_size": list(packed.batch_size),
-        "names": list(steps.names),
+        "names": list(packed.names),
         "columns": columns,
     }
-    path.parent.mkdir(parents=True, exist_ok=True)
     write_file(path, "rollout", header, tensors)
 
 
 def load_rollout(path: StrPath) -> Rollout:
     """Open a rollout file. This runs no code from it."""
-    header, tensors = read_file(Path(path), "rollout")
+    return _read(Path(path), mapped=True)
+
+
+def _read(path: Path, *, mapped: bool) -> Rollout:
+    header, tensors = read_file(path, "rollout", mapped=mapped)
     with malformed(path):
         layout = load_layout(header["layout"])
         steps = load_columns(header["columns"], tensors).steps(tuple(header["batch_size"]))

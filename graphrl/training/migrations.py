@@ -52,8 +52,8 @@ def _from_version_1(checkpoint: Checkpoint) -> None:
 _STEPS: dict[int, Callable[[Checkpoint], None]] = {1: _from_version_1}
 
 
-def read_checkpoint(path: Path) -> Checkpoint:
-    checkpoint = Checkpoint(*read_file(path, "checkpoint"))
+def read_checkpoint(path: Path, *, mapped: bool = False) -> Checkpoint:
+    checkpoint = Checkpoint(*read_file(path, "checkpoint", mapped=mapped))
     with malformed(path):
         for version in range(version_of(path), VERSIONS["checkpoint"]):
             _STEPS[version](checkpoint)

@@ -120,7 +120,8 @@ def load_run(
     path = Path(path)
     require_known(checkpoint, ("best", "last"), "checkpoint")
     require_run(path)
-    stored = read_checkpoint(path / f"{checkpoint}.safetensors")
+    # Mapped, as the weights are copied out, and a replay buffer beside them need not be.
+    stored = read_checkpoint(path / f"{checkpoint}.safetensors", mapped=True)
     header = stored.header
     with malformed(path):
         config, layout = header["config"], load_layout(header["layout"])
