@@ -68,7 +68,14 @@ def test_names_of_missing_extras_fail_only_when_called():
 
 PRIVATE = {
     "tensordict:TensorDictBase": ["_get_str"],
-    "torchrl.data:Storage": ["_bump_mutation_revision", "_set_last_cursor", "_empty"],
+    "torchrl.data:Storage": [
+        "_attached_entities",
+        "_bump_mutation_revision",
+        "_empty",
+        "_set_last_cursor",
+    ],
+    "torchrl.data:RoundRobinWriter": ["_cursor", "_write_count"],
+    "torchrl.data:TensorStorage": ["_len_along_dim0"],
     "torchrl.data:TensorSpec": ["_reshape", "_unflatten", "_project", "_encode_eager"],
     "torchrl.envs:EnvBase": ["_post_step_mdp_hooks"],
     "torchrl.objectives:DiscreteSACLoss": ["_alpha_loss"],

@@ -1,11 +1,12 @@
 """Packed graphs in TorchRL's own envs, collectors, losses and buffers."""
 
 import functools
+import itertools
 from functools import partial
 
 import pytest
 import torch
-from tensordict import lazy_stack
+from tensordict import TensorDict, lazy_stack
 from tensordict.nn import TensorDictModule
 from torchrl import data, envs, objectives
 from torchrl.collectors import Collector, MultiSyncCollector
@@ -167,22 +168,92 @@ def dumps(batch, path):
     buffer.dumps(path)
 
 
-@pytest.mark.parametrize(
-    ("call", "alternative"),
-    [
-        (lambda b, _: estimate(b), "deactivate_vmap=True"),
-        (lambda b, _: estimate(b, shifted=True, deactivate_vmap=True), "shifted=False"),
-        (lambda b, path: b.memmap(path), "GraphStorage"),
-        (lambda b, _: b.consolidate(), "consolidate=False"),
-        (lambda b, path: data.LazyMemmapStorage(9, scratch_dir=path).set(0, b), "GraphStorage"),
-        (dumps, "GraphStorage"),
-        (lambda b, _: split_trajectories(b), "SliceSampler"),
-    ],
-)
+IMPOSSIBLE = [
+    (lambda b, _: estimate(b), "deactivate_vmap=True"),
+    (lambda b, _: estimate(b, shifted=True, deactivate_vmap=True), "shifted=False"),
+    (lambda b, path: b.memmap(path), "GraphStorage"),
+    (lambda b, _: b.consolidate(), "consolidate=False"),
+    (lambda b, path: data.LazyMemmapStorage(9, scratch_dir=path).set(0, b), "GraphStorage"),
+    (dumps, "GraphStorage"),
+    (lambda b, _: split_trajectories(b), "SliceSampler"),
+    (lambda b, _: split_trajectories(b, as_nested=True), "SliceSampler"),
+    (lambda b, _: b["graph", "x"] * 2, "before PackGraphs"),
+    (lambda b, _: b.numpy(), "to_list()"),
+    (lambda b, _: b["graph", "x"].requires_grad_(), "no gradients"),
+]
+
+
+@pytest.mark.parametrize(("call", "alternative"), IMPOSSIBLE)
 def test_what_cannot_work_names_the_alternative(call, alternative, tmp_path):
     batch = rollout(gr.vectorize(Drift, 2)).exclude("note", ("next", "note"))
-    with pytest.raises(Exception, match=alternative):
+    with pytest.raises((NotImplementedError, ValueError)) as refusal:
         call(batch, tmp_path)
+    assert {named for _, named in IMPOSSIBLE if named in str(refusal.value)} == {alternative}
+
+
+def test_gather_picks_whole_steps():
+    batch, index = rollout(gr.vectorize(Drift, 2)), torch.tensor([[5, 0, 5], [1, 11, 2]])
+    steps = as_lists(batch)
+    expected = [[steps[env][t] for t in row] for env, row in enumerate(index.tolist())]
+    assert as_lists(batch.gather(1, index)) == expected
+    out = batch[:, :3].clone()
+    batch.gather(1, index, out=out)
+    assert as_lists(out) == expected
+
+
+def test_multi_step_looks_ahead_to_the_end_of_the_episode():
+    batch = rollout(gr.vectorize(Drift, 2))
+    graphs, done = as_lists(batch["next", "graph"]), batch["next", "done"].squeeze(-1).tolist()
+    found = as_lists(data.MultiStep(gamma=0.9, n_steps=3)(batch)["next", "graph"])
+    for env, t in itertools.product(range(2), range(12)):
+        last = next(u for u in range(t, 12) if done[env][u] or u in (t + 2, 11))
+        assert found[env][t] == graphs[env][last]
+
+
+def test_bytes_counts_the_index_and_each_element_in_use_once():
+    x = gr.Ragged.from_list([torch.ones(3, 2), torch.ones(5, 2), torch.ones(100, 2)])
+    steps = TensorDict(x=x[[0, 1, 1]], reward=torch.ones(3), batch_size=[3])
+    assert steps["x"].nbytes == 3 * 8 + (3 + 5) * 2 * 4
+    assert steps.bytes() == steps["x"].nbytes + 3 * 4
+
+
+def test_a_buffer_pins_the_values_of_its_samples(monkeypatch):
+    pinned = []
+
+    def pin(tensor):  # the real one needs an accelerator
+        pinned.append(tensor.clone())
+        return pinned[-1]
+
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin)
+    steps = BATCHER.pack(transitions([3, 5]))
+    buffer = ReplayBuffer(storage=gr.GraphStorage(2), pin_memory=True)
+    buffer.extend(steps)
+    for found in (steps.pin_memory(), buffer[:]):
+        assert as_lists(found) == as_lists(steps)
+        assert any(parts(found["graph", "x"])[0].values is tensor for tensor in pinned)
+
+
+@pytest.mark.parametrize("kind", [data.ReplayBuffer, data.TensorDictReplayBuffer])
+@pytest.mark.parametrize("whole_batches", [True, False])
+def test_a_collector_fills_a_graph_storage_with_single_steps(kind, whole_batches):
+    buffer = kind(storage=gr.GraphStorage(20), sampler=data.PrioritizedSampler(20, 1, 1))
+    collector = Collector(
+        gr.vectorize(Drift, 2),
+        first_node,
+        frames_per_batch=8,
+        total_frames=24,
+        replay_buffer=buffer,
+        extend_buffer=whole_batches,
+    )
+    collector.set_seed(0)
+    collector.reset()
+    list(collector)
+    played = rollout(gr.vectorize(Drift, 2))
+    writes = played.split(4 if whole_batches else 1, 1)
+    expected = [step for write in writes for row in as_lists(write) for step in row]
+    assert as_lists(buffer[:].exclude("collector", "index")) == expected[20:] + expected[4:20]
+    assert buffer.write_count == 24
+    assert len(buffer.sample(500, return_info=True)[1]["index"].unique()) == 20
 
 
 def test_text_survives_packing_a_lazy_rollout():

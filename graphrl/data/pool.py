@@ -66,13 +66,24 @@ class Pool:
         values = self._values.narrow(self._dim, 0, self._rows)
         return Store(values, self._offsets[: self._count + 1], self._dim)
 
-    def read(self, slots: Tensor, *, copy: bool) -> list[Ragged]:
+    def read(self, slots: Tensor, length: int, *, copy: bool) -> list[Ragged]:
         """These slots, for each column of ``refs``. Later writes leave the result alone."""
-        store, columns = self._store(), self.refs.index_select(0, slots).unbind(1)
+        store = whole = self._store()
+        columns = self.refs.index_select(0, slots).unbind(1)
         if copy:  # in order, so that batching them needs no second gather
             return [wrap(store.select(own.reshape(-1))).view(own.shape) for own in columns]
-        self._lent.add(store)
+        if len(slots) < length:  # a few steps must not keep all the rows alive
+            store, index = store.trim(torch.stack(columns))
+            columns = index.unbind(0)
+        if store is whole:
+            self._lent.add(store)
         return [wrap(store, own.clone()) for own in columns]
+
+    def holds(self, columns: Sequence[Ragged]) -> bool:
+        """Whether ``columns``, a read of all the steps, has not been written to since."""
+        stores, indices = zip(*map(parts, columns), strict=True)
+        refs = torch.stack(indices, 1)
+        return all(s in self._lent for s in stores) and torch.equal(refs, self.refs[: len(refs)])
 
     def add(self, elements: Ragged, recent: Tensor, length: int) -> Tensor:
         """Take in what the ``recent`` slots do not hold yet, and return what to put in ``refs``."""

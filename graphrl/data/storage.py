@@ -11,11 +11,12 @@ from tensordict import TensorDictBase, lazy_stack
 from torch import Tensor
 from torchrl.data import LazyStackStorage
 
-from graphrl.data.columns import Columns, dump_columns, load_columns
+from graphrl.data.columns import Columns, dump_columns, load_columns, time_axis
 from graphrl.data.files import StrPath, malformed, read_file, write_file
 from graphrl.data.packing import pack_without_spec
 from graphrl.data.pool import Allocator, Pool
 from graphrl.data.schema import Key
+from graphrl.data.writers import buffer_writing_to, extend_by_steps, rewind
 
 _FILE = "steps.safetensors"
 _RECENT = 32
@@ -26,7 +27,8 @@ class GraphStorage(LazyStackStorage):
     """A packed ring of steps for TorchRL's replay buffers, with ``dumps`` and ``loads``.
 
     A graph field that equals one in the same or the previous write is stored once. That covers
-    a fixed topology, and a step's next graph. Samples are packed copies.
+    a fixed topology, and a step's next graph. Samples are packed copies. A buffer that is
+    extended with ``[envs, time]`` stores single steps, one env's after the other's.
 
     Steps may be packed or not. Without a spec to go by, the storage takes any field of an
     unpacked graph to vary in size, so if the first steps are unpacked, context comes back as
@@ -68,10 +70,41 @@ class GraphStorage(LazyStackStorage):
         self._plain: dict[Key, Any] = {}
         self._pools: dict[tuple[Key, ...], Pool] = {}
         self._recent = torch.zeros(0, dtype=torch.int64, device=self.device)
-        self._bump_mutation_revision()
+        self._note_change()
+
+    def _note_change(self) -> None:
+        self._whole: TensorDictBase | None = None
+        super()._bump_mutation_revision()
+
+    def _bump_mutation_revision(self) -> None:
+        """Store the edits of a buffer's ``set_``, ``set_at_`` or ``update_``.
+
+        These write into ``storage[:]``, which here is a copy, and then call this method.
+        """
+        edited = self._whole
+        self._note_change()
+        if edited is None or not len(self):
+            return
+        columns, slots = Columns.of(edited), torch.arange(len(self), device=self.device)
+        if all(pool.holds([columns.leaves[k] for k in keys]) for keys, pool in self._pools.items()):
+            self._write_plain(slots, columns)
+        else:
+            self._write(slots, columns)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_whole": None}
 
     def __len__(self) -> int:
         return self._length
+
+    # The slice samplers take these to count the stored steps, as in TorchRL's tensor storages.
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size([len(self)])
+
+    @property
+    def _len_along_dim0(self) -> int:
+        return len(self)
 
     def __repr__(self) -> str:
         return f"GraphStorage(len={len(self)}, max_size={self.max_size})"
@@ -88,6 +121,8 @@ class GraphStorage(LazyStackStorage):
     def _slots(self, index: Any, limit: int) -> Tensor:
         if isinstance(index, tuple) and len(index) == 1:
             (index,) = index
+        elif isinstance(index, tuple) and any(isinstance(part, slice) for part in index):
+            raise IndexError("A GraphStorage has one axis, so it takes one index.")
         if isinstance(index, slice):
             index = range(*index.indices(len(self)))
             return torch.arange(len(index), device=self.device) * index.step + index.start
@@ -104,7 +139,9 @@ class GraphStorage(LazyStackStorage):
         slots = self._slots(index, len(self))
         # SliceSampler reads storage[:] for each sample, so a slice leaves the rows in place.
         columns = self._read(slots.reshape(-1), copy_rows=not isinstance(index, slice))
-        return columns.steps(tuple(slots.shape), self.device)
+        steps = columns.steps(tuple(slots.shape), self.device)
+        self._whole = steps if isinstance(index, slice) and index == slice(None) else None
+        return steps
 
     def _read(self, slots: Tensor, copy_rows: bool) -> Columns:
         leaves = Columns(len(self), self._plain, {}).rows(slots).leaves
@@ -112,25 +149,43 @@ class GraphStorage(LazyStackStorage):
             if isinstance(leaf, list):
                 leaves[key] = copy.deepcopy(leaf)
         for keys, pool in self._pools.items():
-            leaves.update(zip(keys, pool.read(slots, copy=copy_rows), strict=True))
+            leaves.update(zip(keys, pool.read(slots, len(self), copy=copy_rows), strict=True))
         return Columns(len(slots), leaves, self._tails or {(): ()})
 
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
         slots = self._slots(cursor, self.max_size)
         if not slots.numel():
             return
+        self._whole, flat = None, slots.reshape(-1)
+        buffer = buffer_writing_to(flat, self._attached_entities) if set_cursor else None
+        if buffer is not None and isinstance(data, TensorDictBase) and data.ndim > slots.ndim:
+            # A collector writes [envs, time], and the writer has taken each row for one step.
+            rewind(buffer, flat)
+            time = time_axis(data)
+            written = extend_by_steps(buffer, pack_without_spec(data).movedim(time, -1))
+            if isinstance(cursor, Tensor):  # what extend() returns: where each row starts
+                cursor.copy_(written.movedim(-1, time).reshape(len(flat), -1)[:, 0])
+            return
+        try:
+            self._write(flat, self._columns(data, slots.shape))
+        except BaseException:
+            if buffer is not None:
+                rewind(buffer, flat)
+            raise
+        if set_cursor:
+            self._set_last_cursor(cursor)
+
+    def _columns(self, data: Any, batch_size: torch.Size) -> Columns:
         if isinstance(data, list | tuple):
             data = lazy_stack(list(data))
         if not isinstance(data, TensorDictBase):
             raise TypeError(f"GraphStorage holds TensorDicts, got {type(data).__name__}.")
-        if data.batch_size != slots.shape:
+        if data.batch_size != batch_size:
             raise ValueError(
-                f"GraphStorage holds single steps: expected batch size {list(slots.shape)}, got "
-                f"{list(data.batch_size)}. Call extend(steps.reshape(-1))."
+                f"GraphStorage holds single steps: expected batch size {list(batch_size)}, got "
+                f"{list(data.batch_size)}. Pass steps.reshape(-1)."
             )
-        self._write(slots.reshape(-1), Columns.of(pack_without_spec(data).to(self.device)))
-        if set_cursor:
-            self._set_last_cursor(cursor)
+        return Columns.of(pack_without_spec(data).to(self.device))
 
     def _write(self, slots: Tensor, columns: Columns) -> None:
         added = torch.unique(slots[slots >= len(self)])
@@ -145,11 +200,17 @@ class GraphStorage(LazyStackStorage):
         last = torch.cat([slots.diff() > 0, slots.new_ones(1, dtype=torch.bool)])
         slots, order = slots[last], order[last]
         size, earlier = min(max(self.max_size // 50, 256), 4096), self._recent
-        for piece, rows in zip(slots.split(size), order.split(size), strict=True):
-            self._write_piece(piece, columns.rows(rows), earlier)
-            earlier = torch.cat([self._recent, piece])
+        length = len(self)
+        try:
+            for piece, rows in zip(slots.split(size), order.split(size), strict=True):
+                self._write_piece(piece, columns.rows(rows), earlier)
+                earlier = torch.cat([self._recent, piece])
+        except BaseException:
+            self._length = length  # the sampler never hears of the pieces that did fit
+            raise
+        finally:
+            self._note_change()
         self._recent = torch.cat([self._recent, slots])[-min(max(len(slots), _RECENT), 4096) :]
-        self._bump_mutation_revision()
 
     def _set_up(self, columns: Columns) -> None:
         self._forms, self._tails, self._plain, self._pools = columns.forms(), columns.tails, {}, {}
@@ -171,13 +232,16 @@ class GraphStorage(LazyStackStorage):
         ]
         for pool, own in zip(self._pools.values(), refs, strict=True):
             pool.refs[slots] = own
+        self._write_plain(slots, columns)
+        self._length = max(len(self), int(slots[-1]) + 1)
+
+    def _write_plain(self, slots: Tensor, columns: Columns) -> None:
         for key, column in self._plain.items():
             if isinstance(column, list):
                 for slot, item in zip(slots.tolist(), columns.leaves[key], strict=True):
                     column[slot] = copy.deepcopy(item)
             else:
                 column[slots] = columns.leaves[key]
-        self._length = max(len(self), int(slots[-1]) + 1)
 
     def state_dict(self) -> dict[str, Any]:
         state = self._state()
@@ -199,9 +263,14 @@ class GraphStorage(LazyStackStorage):
         with malformed("The saved storage"):
             columns = load_columns(header["columns"], state_dict["tensors"])
             steps = columns.steps((columns.count,)).to(self.device)
+        before = dict(vars(self))
         self._empty()
-        if columns.count:
-            self._write(torch.arange(columns.count, device=self.device), Columns.of(steps))
+        try:
+            if columns.count:
+                self._write(torch.arange(columns.count, device=self.device), Columns.of(steps))
+        except BaseException:
+            self.__dict__.update(before)
+            raise
 
     def dumps(self, path: StrPath) -> None:
         """Save to the folder ``path``. An interrupted save leaves the previous one whole."""
@@ -210,5 +279,5 @@ class GraphStorage(LazyStackStorage):
 
     def loads(self, path: StrPath) -> None:
         """Replace the steps by those saved in ``path``, from a storage of the same size."""
-        header, tensors = read_file(Path(path, _FILE), "buffer")
+        header, tensors = read_file(Path(path, _FILE), "buffer", mapped=True)
         self.load_state_dict({"header": header, "tensors": tensors})

@@ -1,3 +1,5 @@
+import copy
+import errno
 import pickle
 import subprocess
 import sys
@@ -11,19 +13,24 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from tensordict import TensorDict, lazy_stack
 from torchrl.data import (
     PrioritizedSampler,
+    PrioritizedSliceSampler,
     RandomSampler,
     ReplayBuffer,
     SamplerWithoutReplacement,
     SliceSampler,
+    SliceSamplerWithoutReplacement,
+    TensorDictMaxValueWriter,
     TensorDictReplayBuffer,
 )
 
 import graphrl as gr
 from graphrl.data import files
 from graphrl.data.packing import pack_without_spec
+from graphrl.data.pool import Allocator
 from graphrl.data.ragged import parts
 from graphrl.tasks import JobShop
-from tests.support import PLAIN, RICH, Drift, as_lists, plain, sizes, transitions
+from tests import puzzles
+from tests.support import PLAIN, RICH, Drift, as_lists, plain, randomize, sizes, transitions
 
 pack = gr.GraphBatcher(RICH).pack
 
@@ -71,6 +78,16 @@ class AgainstAList(RuleBasedStateMachine):
     @rule()
     def hold_a_slice(self):
         self.held = [(self.buffer.storage[:], list(self.model.values()))]
+
+    @precondition(lambda self: self.model)
+    @rule(pick=st.integers(0, 6), ragged=st.booleans())
+    def edit(self, pick, ragged):
+        slot, key = pick % len(self.model), ("next", "graph", "x") if ragged else ("next", "reward")
+        step = self.buffer[slot]
+        new = torch.randn_like(step[key].concat() if ragged else step[key])
+        step[key] = gr.Ragged.from_list([new])[0] if ragged else new
+        self.buffer.set_at_(key, step[key], slot)
+        self.model[slot] = as_lists(step)
 
     @rule()
     def reload(self):
@@ -130,6 +147,8 @@ def test_writing_into_a_sample_or_the_input_leaves_the_buffer_alone(index):
         SamplerWithoutReplacement,
         lambda: PrioritizedSampler(40, 0.6, 0.4),
         lambda: SliceSampler(slice_len=2, end_key=("next", "done"), strict_length=True),
+        lambda: SliceSamplerWithoutReplacement(slice_len=2, end_key=("next", "done")),
+        lambda: PrioritizedSliceSampler(40, 0.6, 0.4, slice_len=2, end_key=("next", "done")),
     ],
 )
 def test_stock_samplers_return_whole_steps_with_their_text(sampler, tmp_path):
@@ -147,7 +166,7 @@ def test_stock_samplers_return_whole_steps_with_their_text(sampler, tmp_path):
     keys = "graph", "note", "action", ("next", "graph"), ("next", "note")
     assert as_lists(sample.select(*keys)) == as_lists(steps[sample["t"]].select(*keys))
     if isinstance(second.sampler, SliceSampler):
-        assert sample["t"].view(4, 2).diff().eq(1).all()
+        assert sample["t"].view(-1, 2).diff().eq(1).all()
 
 
 def test_unpacked_typed_graphs_are_stored():
@@ -234,3 +253,181 @@ def test_packed_and_unpacked_steps_with_context_mix(forms):
     buffer.extend(forms[0](steps[:2]))
     buffer.extend(forms[1](steps[2:]))
     assert as_lists(pack(buffer[:])) == as_lists(steps)
+
+
+@pytest.mark.parametrize("key", [("next", "reward"), ("graph", "x"), "note"])
+@pytest.mark.parametrize(
+    ("edit", "changed"),
+    [
+        (lambda buffer, key, new: buffer.set_(key, new.get(key)), [0, 1, 2]),
+        (lambda buffer, key, new: buffer.update_(new.select(key)), [0, 1, 2]),
+        (lambda buffer, key, new: buffer.set_at_(key, new[1:].get(key), slice(1, 3)), [1, 2]),
+        (lambda buffer, key, new: buffer.set_at_(key, new[2].get(key), 2), [2]),
+        (lambda buffer, key, new: buffer.__setitem__(1, buffer[1].update(new[1].select(key))), [1]),
+    ],
+)
+def test_edits_through_the_buffer_reach_the_stored_steps(edit, changed, key):
+    old, new = (
+        pack(
+            lazy_stack([s.set("note", f"{age} {i}") for i, s in enumerate(transitions([3, 5, 1]))])
+        )
+        for age in ("old", "new")
+    )
+    buffer = buffer_of(5)
+    buffer.extend(old)
+    earlier = buffer[:]
+    edit(buffer, key, new)
+    edited = as_lists(old.exclude(key).update(new.select(key)))
+    expected = [edited[i] if i in changed else step for i, step in enumerate(as_lists(old))]
+    assert as_lists(buffer[:]) == expected
+    assert as_lists(earlier) == as_lists(old)
+
+
+def test_edits_of_a_copy_and_refused_edits_are_not_stored():
+    buffer, steps = buffer_of(5), pack(transitions([3, 5]))
+    buffer.extend(steps)
+    buffer[:].set_(("next", "reward"), torch.ones(2, 1))
+    with pytest.raises(KeyError):
+        buffer.set_("unknown", torch.ones(2))
+    buffer.set_(("graph", "clock"), steps["graph", "clock"])
+    assert as_lists(buffer[:]) == as_lists(steps)
+
+
+@pytest.fixture
+def disk(monkeypatch):
+    """Holds the size of the largest file that there is room for."""
+    room, allocate = {"bytes": float("inf")}, Allocator.__call__
+
+    def limited(self, shape, dtype):
+        if torch.Size(shape).numel() * dtype.itemsize > room["bytes"]:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return allocate(self, shape, dtype)
+
+    monkeypatch.setattr(Allocator, "__call__", limited)
+    return room
+
+
+@pytest.mark.parametrize("stored", [0, 2, 4])
+@pytest.mark.parametrize("singly", [False, True])
+def test_a_buffer_goes_on_after_a_full_disk(stored, singly, disk, tmp_path):
+    buffer, steps = buffer_of(4, scratch_dir=tmp_path), pack(transitions([1, 2, 3, 4, 200, 5]))
+    for step in steps[:stored]:
+        buffer.add(step)
+    disk["bytes"] = 0
+    with pytest.raises(OSError, match="No space"):
+        buffer.add(steps[4]) if singly else buffer.extend(steps[4:])
+    assert len(buffer) == buffer.write_count == stored
+    disk["bytes"] = float("inf")
+    buffer.extend(steps[4:])
+    order = {0: [4, 5], 2: [0, 1, 4, 5], 4: [4, 5, 2, 3]}[stored]
+    assert as_lists(buffer[:]) == as_lists(steps[order])
+
+
+def test_a_long_write_or_a_load_that_fails_halfway_adds_nothing(disk, tmp_path):
+    steps = pack(transitions([1, 2, 5000]))
+    buffer, long = buffer_of(400), steps[[1] * 299 + [2]]
+    buffer.extend(steps[:1])
+    (other := buffer_of(400)).extend(long)
+    other.storage.dumps(tmp_path)
+    disk["bytes"] = 20_000
+    for write in (lambda: buffer.extend(long), lambda: buffer.storage.loads(tmp_path)):
+        with pytest.raises(OSError, match="No space"):
+            write()
+        assert as_lists(buffer[:]) == as_lists(steps[:1])
+    buffer.extend(steps[1:2])
+    assert as_lists(buffer[:]) == as_lists(steps[:2])
+
+
+def test_a_buffer_goes_on_after_refusing_steps():
+    buffer, steps = buffer_of(9), pack(transitions([3, 5, 1]))
+    buffer.extend(steps[:1])
+    for bad in (
+        steps.exclude(("next", "reward")),
+        steps.exclude("next").expand(2, 3),
+        torch.ones(2),
+    ):
+        with pytest.raises((ValueError, TypeError)):
+            buffer.extend(bad)
+    buffer.extend(steps[1:])
+    assert as_lists(buffer[:]) == as_lists(steps)
+
+
+@pytest.mark.parametrize("time_first", [False, True])
+def test_rows_of_steps_are_stored_one_after_the_other(time_first):
+    buffer, steps = buffer_of(9), pack(transitions([1, 2, 3, 4, 5, 6]))
+    rows = steps.reshape(2, 3).refine_names(None, "time")
+    starts = buffer.extend(rows.transpose(0, 1) if time_first else rows)
+    assert starts.tolist() == ([0, 1, 2] if time_first else [0, 3])
+    assert as_lists(buffer[:]) == as_lists(steps)
+
+
+def test_rows_with_priorities_are_refused():
+    buffer = TensorDictReplayBuffer(storage=gr.GraphStorage(9), sampler=PrioritizedSampler(9, 1, 1))
+    steps = pack(transitions([1, 2, 3, 4])).set("td_error", torch.ones(4))
+    with pytest.raises(ValueError, match="reshape"):
+        buffer.extend(steps.reshape(2, 2))
+    assert buffer.extend(steps).tolist() == [0, 1, 2, 3]
+
+
+def test_prioritized_slices_may_be_cut_short_by_an_end():
+    steps = pack(transitions([1, 2, 3, 4, 5]))
+    steps["next", "done"] = torch.tensor([[False], [True], [False], [False], [True]])
+    sampler = PrioritizedSliceSampler(
+        9, 1, 1, slice_len=3, end_key=("next", "done"), strict_length=False
+    )
+    buffer = ReplayBuffer(storage=gr.GraphStorage(9), sampler=sampler, batch_size=3)
+    buffer.extend(steps)
+    assert {tuple(counts(buffer.sample())) for _ in range(30)} == {(1, 2), (3, 4, 5)}
+
+
+def test_the_max_value_writer_keeps_the_best_steps():
+    writer = TensorDictMaxValueWriter(rank_key="rank")
+    buffer = TensorDictReplayBuffer(storage=gr.GraphStorage(2), writer=writer)
+    for step in pack(transitions([1, 2, 3, 4])).set("rank", torch.tensor([5.0, 0, 9, 1])).split(2):
+        buffer.extend(step)
+    assert sorted(counts(buffer[:])) == [1, 3]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("width", [0, 1, 3])
+def test_rows_of_each_width_come_back_from_a_saved_buffer(width, dtype, tmp_path):
+    x = gr.Ragged.from_list([torch.randn(n, width, dtype=dtype) for n in (2, 5, 9)])
+    steps, buffer = TensorDict(x=x, batch_size=[3]), buffer_of(3, scratch_dir=tmp_path)
+    buffer.extend(steps)
+    buffer.dumps(tmp_path)
+    buffer.loads(tmp_path)
+    assert as_lists(buffer[[0, 1, 2]]) == as_lists(steps)
+
+
+def test_a_short_slice_and_a_copied_storage_stand_alone():
+    buffer, steps = buffer_of(50), pack(transitions([10] * 50))
+    buffer.extend(steps)
+    assert parts(buffer[:2]["graph", "x"])[0].rows == 2 * 10 + 2 * 11
+    copied = copy.deepcopy(buffer.storage)
+    buffer.extend(pack(transitions([3] * 50)))
+    assert as_lists(copied[:]) == as_lists(steps)
+
+
+def test_an_actors_memory_survives_a_saved_buffer_that_has_wrapped(tmp_path):
+    env = gr.vectorize(puzzles.Recall, 2)
+    env.set_seed(0)
+    actor = randomize(gr.GraphActor(env, memory=True, encoder=gr.GraphEncoder(PLAIN, hidden=8)))
+    steps = env.rollout(9, actor, break_when_any_done=False).reshape(-1)
+    buffer = buffer_of(13)
+    for piece in steps.split(6):
+        buffer.extend(piece)
+    buffer.dumps(tmp_path)
+    (buffer := buffer_of(13)).loads(tmp_path)
+
+    def error(stored):
+        replayed = actor.get_dist(stored).log_prob(stored["agents", "action"])
+        return (
+            (replayed - stored["agents", "action_log_prob"])[stored["agents", "mask"]].abs().max()
+        )
+
+    assert as_lists(buffer[:]) == as_lists(steps[[*range(13, 18), *range(5, 13)]])
+    shuffled = buffer[torch.randperm(13)]
+    assert error(buffer[:]) < 1e-5
+    assert error(shuffled) < 1e-5
+    shuffled["agents", "memory"].zero_()
+    assert error(shuffled) > 1e-2
