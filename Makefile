@@ -8,6 +8,7 @@ demo: .venv/core
 
 test: lint docs
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 tests/devices
 
 docs: .venv/dev
 	$(BIN)/mkdocs build --strict --quiet

@@ -78,9 +78,9 @@ PRIVATE = {
     "torchrl.data:TensorStorage": ["_len_along_dim0"],
     "torchrl.data:TensorSpec": ["_reshape", "_unflatten", "_project", "_encode_eager"],
     "torchrl.envs:EnvBase": ["_post_step_mdp_hooks"],
-    "torchrl.objectives:DiscreteSACLoss": ["_alpha_loss"],
+    "torchrl.objectives:DiscreteSACLoss": ["_alpha", "_reduce_loss", "_maybe_get_priority_weight"],
     "torch:Tensor": ["_make_wrapper_subclass"],
-    "torch:_C": ["_functorch", "DisableTorchFunctionSubclass"],
+    "torch:_C": ["_functorch", "_are_functorch_transforms_active", "DisableTorchFunctionSubclass"],
     "torch:": ["_foreach_copy_", "_C"],
 }
 PYG = ["_slice_dict", "_inc_dict", "_num_graphs", "_num_nodes", "_key"]
@@ -109,4 +109,9 @@ def test_no_other_private_name_of_a_dependency_is_read():
     ours |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
     ours |= {node.id for node in nodes if isinstance(node, ast.Name)}
     read = {node.attr for node in attributes if node.attr[0] == "_" and node.attr[1] != "_"}
-    assert read - ours <= {"_exit", *PYG, *(name for names in PRIVATE.values() for name in names)}
+    assert read - ours <= {
+        "_exit",
+        "_forward_pre_hooks",
+        *PYG,
+        *(name for names in PRIVATE.values() for name in names),
+    }

@@ -14,7 +14,7 @@ from graphrl.data.layout import Layout
 from graphrl.tasks import VertexCover
 from tests import users_envs as own
 from tests.puzzles import Visitors, score
-from tests.support import PLAIN, as_lists
+from tests.support import PLAIN, RICH, Drift, as_lists
 
 FORMS = {
     "GraphEnv": Visitors,
@@ -125,9 +125,12 @@ def test_an_env_without_a_graph_spec_is_refused_before_anything_is_written(env, 
 
 def test_a_serial_env_trains_and_evaluates():
     def env(num_envs):
-        return SerialEnv(num_envs, FORMS["Data objects"])
+        return SerialEnv(
+            num_envs,
+            lambda: Drift().append_transform(StepCounter(1)).append_transform(gr.PackGraphs(RICH)),
+        )
 
-    assert gr.evaluate(gr.train(env, PPO, frames=8, **TINY).policy, env).lengths == [4] * 20
+    assert gr.evaluate(gr.train(env, PPO, frames=8, **TINY).policy, env).lengths == [1] * 20
 
 
 def test_a_transform_of_the_rewards_reaches_the_evaluation():

@@ -1,9 +1,13 @@
-from examples import behaviour_cloning, demo, plain_torchrl
+from examples import behaviour_cloning, demo, plain_torchrl, plain_torchrl_agents
 
 
 def test_plain_torchrl_learns():
     covers = plain_torchrl.main()
     assert covers[-1] < covers[0] - 2
+
+
+def test_plain_torchrl_learns_shortest_paths_for_agents_that_come_and_go():
+    assert plain_torchrl_agents.main() < 1.9
 
 
 def test_a_clone_learns_from_a_rollout_file():

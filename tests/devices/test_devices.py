@@ -1,0 +1,158 @@
+"""These run on CUDA where there is a GPU, and else on a simulated device."""
+
+import copy
+from functools import partial
+
+import networkx as nx
+import pytest
+import torch
+from hypothesis import given
+from torch_geometric.nn import GCN, GraphConv
+from torchrl.collectors import Collector
+from torchrl.data import ReplayBuffer
+from torchrl.envs import InitTracker, StepCounter
+
+import graphrl as gr
+from graphrl.data.ragged import parts
+from graphrl.tasks import JobShop, MaxCut, Routing, Swarm, VertexCover
+from tests import puzzles, users_envs
+from tests.devices.simulated import without_float64
+from tests.formats.envs import EveryPart, Fleet
+from tests.support import RICH, Churn, as_lists, randomize, sizes, transitions
+
+TASKS = [
+    partial(VertexCover, nodes=12),
+    partial(JobShop, jobs=5, machines=4),
+    partial(MaxCut, nodes=8),
+]
+REPLAY = {"frames_per_batch": 16, "warmup_frames": 0, "updates": 1, "minibatch_size": 8}
+PPO = partial(gr.PPO, frames_per_batch=16, epochs=1)
+TINY = {"num_envs": 2, "encoder": {"hidden": 8, "depth": 1}, "validation_episodes": 2}
+
+
+def test_the_device_refuses_to_mix_with_the_cpu(device):
+    moved = torch.ones(2, device=device)
+    with pytest.raises(RuntimeError, match="same device"):
+        moved + torch.ones(2)
+    with pytest.raises(TypeError, match="convert"):
+        moved.numpy()
+
+
+def test_packing_batching_and_replay_stay_on_the_device(device):
+    batcher, steps = gr.GraphBatcher(RICH), transitions([3, 0, 5, 3])
+    buffer = ReplayBuffer(storage=gr.GraphStorage(4, device=device), batch_size=3)
+    for _ in range(5):
+        buffer.extend(batcher.pack(steps.to(device)))
+    assert as_lists(buffer[:]) == as_lists(steps)
+    assert batcher(buffer.sample()).data.edge_index.device == device
+    assert torch.equal(batcher(buffer[:]).data.parent.cpu(), batcher(steps).data.parent)
+
+
+@given(counts=sizes)
+def test_the_gpus_way_to_find_equal_elements_agrees_with_the_cpus(device, counts):
+    store, _ = parts(gr.Ragged.from_list([torch.randint(2, (2, n)) for n in counts * 3], 1))
+    moved = type(store)(store.values.to(device), store.offsets.to(device), 1)
+    assert moved._first_copies_on_device().tolist() == store.first_copies().tolist()
+
+
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("moved_later", [False, True])
+def test_a_task_and_a_policy_give_what_they_give_on_the_cpu(device, task, moved_later):
+    env = task(num_envs=2).to(device) if moved_later else task(num_envs=2, device=device)
+    actor = randomize(gr.GraphActor(env))
+    env.set_seed(0)
+    steps = env.rollout(3, copy.deepcopy(actor).to(device))
+    assert {leaf.device for leaf in steps.values(True, True)} == {device}
+    expected = actor.get_dist(steps.cpu()).log_prob(steps["action"].cpu())
+    torch.testing.assert_close(steps["action_log_prob"].cpu(), expected, atol=1e-3, rtol=1e-3)
+
+    on_cpu, actions = task(num_envs=2), iter(steps["action"].cpu().unbind(1))
+    on_cpu.set_seed(0)
+    replayed = on_cpu.rollout(3, lambda step: step.set("action", next(actions)), trust_policy=True)
+    torch.testing.assert_close(steps["next", "reward"].cpu(), replayed["next", "reward"])
+
+
+@pytest.mark.parametrize("env", [TASKS[0], Swarm, EveryPart, users_envs.GraphTensors])
+def test_a_stock_collector_takes_a_device(device, env):
+    env = gr.vectorize(env, 2)
+    actor = randomize(gr.GraphActor(env))
+    options = {"frames_per_batch": 12, "total_frames": 12, "auto_register_policy_transforms": False}
+    (batch,) = Collector(env, copy.deepcopy(actor).to(device), device=device, **options)
+    (key,), (action,) = actor.log_prob_keys, actor.dist_sample_keys
+    assert batch[key].device == device
+    expected = actor.get_dist(batch.cpu()).log_prob(batch.cpu()[action])
+    torch.testing.assert_close(batch[key].cpu(), expected, atol=1e-2, rtol=1e-2)
+
+
+@pytest.mark.parametrize("make_env", [EveryPart, Fleet, Churn])
+def test_a_policy_on_the_device_acts_in_an_env_on_the_cpu(device, make_env):
+    env = gr.vectorize(make_env, 2).append_transform(InitTracker())
+    actor = randomize(gr.GraphActor(env, memory=True))
+    moved = copy.deepcopy(actor).to(device)
+    steps = env.rollout(3, moved, break_when_any_done=False)
+    assert {leaf.device.type for leaf in steps.values(True, True)} == {"cpu"}
+    action = steps[actor.dist_sample_keys[0]]
+    log_probs = (own.get_dist(steps).log_prob(action) for own in (actor, moved))
+    torch.testing.assert_close(*log_probs, atol=1e-2, rtol=1e-2)
+
+
+def test_the_routing_baseline_acts_as_on_the_cpu(device):
+    env = Routing(routers=6)
+    state = env.reset()
+    expected = env.baseline(state.clone())["agents", "action"]
+    assert torch.equal(env.baseline(state.to(device))["agents", "action"].cpu(), expected)
+
+
+def dense_groups():
+    return users_envs.DenseGroups().append_transform(gr.ProximityGraph(None))
+
+
+@pytest.mark.parametrize(
+    ("env", "algorithm", "options"),
+    [
+        (puzzles.Mixed, PPO(), {}),
+        (EveryPart, PPO(memory=True), {"encoder": {"hidden": 8, "conv": GraphConv, "depth": 1}}),
+        (TASKS[0], gr.DQN(**REPLAY), {}),
+        (Fleet, gr.VDN(**REPLAY), {"encoder": {"hidden": 8, "conv": "gatv2", "depth": 1}}),
+        (Churn, gr.QMIX(**REPLAY, prioritized=True), {}),
+        (puzzles.Doors, gr.SAC(**REPLAY), {}),
+        (puzzles.Supply, gr.SAC(**REPLAY), {}),
+        (dense_groups, PPO(), {}),
+        (users_envs.GraphTensors, PPO(), {"encoder": lambda spec: GCN(1, 8, 1)}),
+        (lambda: Churn().append_transform(StepCounter(3)), PPO(), {"workers": 1}),
+    ],
+)
+def test_training_resuming_and_a_rollout_afterwards(device, env, algorithm, options, tmp_path):
+    settings = (
+        TINY | {"validations": 1, "out": tmp_path, "resume": True, "device": device} | options
+    )
+    for frames in (16, 32):
+        run = gr.train(env, algorithm, frames=frames, **settings)
+    assert next(run.policy.parameters()).device == device
+    assert [frames for frames, _ in run.metrics["train/grad_norm"]] == [16, 32]
+    on_cpu = gr.load_run(tmp_path, encoder=settings["encoder"]).policy
+    returns = (gr.evaluate(own, env, episodes=2).returns for own in (run.policy, on_cpu))
+    torch.testing.assert_close(*returns, atol=1e-2, rtol=1e-2)
+    steps = gr.vectorize(env, 2).append_transform(InitTracker()).rollout(1, run.policy)
+    assert steps[run.policy.out_keys[0]].device.type == "cpu"
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_evaluating_and_solving_leave_the_devices_generator_alone(device, task):
+    actor, generator = gr.GraphActor(task()).to(device), torch.get_device_module(device)
+    torch.rand(3, device=device)
+    before = generator.get_rng_state(device)
+    first, second = (gr.evaluate(actor, task, episodes=2, greedy=False) for _ in range(2))
+    assert first == second
+    instance = [[(0, 2), (1, 1)], [(1, 3)]] if task.func is JobShop else nx.cycle_graph(5)
+    task.func.solve(actor, instance, samples=2)
+    assert torch.equal(generator.get_rng_state(device), before)
+
+
+@pytest.mark.parametrize("task", [*TASKS, Swarm])
+def test_nothing_needs_float64_on_the_device(device, task):
+    env = task if task is Swarm else partial(task, device=device)
+    with without_float64():
+        run = gr.train(env, PPO(), frames=16, validations=1, device=device, **TINY)
+        found = gr.evaluate(run.policy, env, episodes=2).returns
+    assert found == pytest.approx(gr.evaluate(run.policy.cpu(), task, episodes=2).returns, abs=1e-2)
