@@ -45,6 +45,10 @@ class Network(nn.Module):
         return Categorical(logits=logits, validate_args=False), self.value(state)
 
 
+def _ready_data(step: TensorDictBase) -> list[Data]:
+    return list(map(Data, step["graph", "x"].to_list(), step["graph", "edge_index"].to_list()))
+
+
 def _padded_data(step: TensorDictBase) -> list[Data]:
     """Nodes are padded to the largest graph. Edges are not, which favours this baseline."""
     pairs = zip(step["graph", "x"].to_list(), step["graph", "edge_index"].to_list(), strict=True)
@@ -98,6 +102,8 @@ def ppo(device: str) -> None:
     ours(False, frames, device), ours(True, BATCH, device)
     stock = lambda: theirs(covers.stock_env(), stock_data, frames)  # noqa: E731
     race("PPO, 10,240 frames, against stock", partial(ours, False, frames, device), stock, 3)
+    same_env = lambda: theirs(covers.Tensorised(False, 64), _ready_data, frames)  # noqa: E731
+    race("the same, both on the tensorised env", partial(ours, False, frames, device), same_env, 3)
     padded = lambda: theirs(covers.Tensorised(True, 64), _padded_data, BATCH)  # noqa: E731
     race("PPO, 2,048 frames, against padding", partial(ours, True, BATCH, device), padded, 3)
 
