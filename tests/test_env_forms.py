@@ -6,8 +6,8 @@ import pytest
 import torch
 from tensordict.nn import TensorDictSequential
 from torch_geometric.nn import GCN
-from torchrl.data import Unbounded
-from torchrl.envs import RewardScaling, SerialEnv, StepCounter
+from torchrl.data import Binary, Bounded, Unbounded
+from torchrl.envs import ActionMask, RewardScaling, SerialEnv, StepCounter
 
 import graphrl as gr
 from graphrl.data.layout import Layout
@@ -123,6 +123,54 @@ def test_an_env_without_a_graph_spec_is_refused_before_anything_is_written(env, 
     assert not (tmp_path / "run").exists()
 
 
+class OwnBounds(own.DenseGroups):
+    def __init__(self):
+        super().__init__()
+        low, actions = torch.tensor([[0.0], [10]]), self.full_action_spec.clone()
+        actions["clients", "action"] = Bounded(low, low + 1, (2, 1))
+        self.action_spec = actions
+
+
+class MasksItsSpec(own.GraphTensors):
+    def draw(self):
+        self.action_spec.update_mask(torch.tensor([True, False]))
+        return super().draw()
+
+
+class Legal(own.GraphTensors):
+    def __init__(self, key):
+        super().__init__()
+        self.key, observed = key, self.observation_spec.clone()
+        self.observation_spec = observed.update({key: Binary(2, dtype=torch.bool)})
+
+    def draw(self):
+        return super().draw().set(self.key, torch.tensor([False, True]))
+
+    def rewards(self, step):
+        return {"reward": step["action"].float().view(1)}
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (lambda: OwnBounds().append_transform(gr.ProximityGraph(None)), "differ between agents"),
+        (MasksItsSpec, "also observe it, as 'action_mask'"),
+        (lambda: Legal("ok").append_transform(ActionMask(mask_key="ok")), "Rename it"),
+    ],
+)
+def test_limits_of_an_action_that_a_policy_would_miss_are_refused(env, message):
+    for call in (partial(gr.train, env, PPO, frames=8, **TINY), partial(gr.check_env, env)):
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+def test_torchrls_action_mask_is_obeyed():
+    run = gr.train(
+        lambda: Legal("action_mask").append_transform(ActionMask()), PPO, frames=8, **TINY
+    )
+    assert run.metrics["train/return"] == [(8, 4)]
+
+
 def test_a_serial_env_trains_and_evaluates():
     def env(num_envs):
         return SerialEnv(
@@ -140,6 +188,16 @@ def test_a_transform_of_the_rewards_reaches_the_evaluation():
     policy = gr.GraphActor(own.GraphTensors())
     plain = gr.evaluate(policy, own.GraphTensors).returns
     assert gr.evaluate(policy, scaled).returns == [10 * value for value in plain]
+
+
+def test_a_transform_of_one_copy_of_a_teams_reward_is_warned_of(recwarn):
+    def scaled(*keys):
+        return lambda: Visitors("team").append_transform(RewardScaling(0, 10, in_keys=list(keys)))
+
+    gr.train(scaled("reward", ("agents", "reward")), PPO, frames=8, **TINY)
+    assert not [warning for warning in recwarn if "team's reward" in str(warning.message)]
+    with pytest.warns(UserWarning, match="both keys"):
+        gr.train(scaled("reward"), PPO, frames=8, **TINY)
 
 
 def test_an_observation_beside_the_graph_is_warned_of():

@@ -288,7 +288,8 @@ def find_graph_spec(observed: Composite, key: Key | None = None) -> tuple[Key, B
             f"The env's observation_spec has no GraphSpec{f' under {key}' if key else ''}. If it "
             "observes a graph, as tensors or as a PyG object, describe that with "
             "env.append_transform(gr.PackGraphs(gr.GraphSpec(...))). For groups of agents without "
-            "a graph, append gr.ProximityGraph. A GraphEnv calls super().__init__(spec, ...)."
+            "a graph, append gr.ProximityGraph. Give a Gymnasium env itself to gr.from_gymnasium. "
+            "A GraphEnv calls super().__init__(spec, ...)."
         )
     ((key, spec),) = found.items()
     spec = unbatched(spec, observed.ndim).to("cpu")

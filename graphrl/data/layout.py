@@ -10,7 +10,15 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDictBase
-from torchrl.data import Bounded, Categorical, Composite, MultiCategorical, TensorSpec, Unbounded
+from torchrl.data import (
+    Bounded,
+    Categorical,
+    Composite,
+    MultiCategorical,
+    OneHot,
+    TensorSpec,
+    Unbounded,
+)
 
 from graphrl.data.actions import PerNode, PerRow, SelectEdge, Selection, SelectNode
 from graphrl.data.collate import Graphs
@@ -139,7 +147,9 @@ class Layout:
         for name, action in actions.items():
             if name == "action":
                 masks = _mask_paths(observed)
-                groups.append(make_group(schema, None, unbatched(action, actions.ndim), masks))
+                groups.append(
+                    make_group(schema, None, _shared_action(name, action, actions.ndim), masks)
+                )
                 continue
             slots = observed.get(name, None)
             if not (
@@ -158,7 +168,7 @@ class Layout:
                 make_group(
                     schema,
                     name,
-                    unbatched(action["action"], ndim),
+                    _shared_action(name, action["action"], ndim),
                     _mask_paths(slots),
                     getattr(slots["node"], "node_type", None),
                     None if features is None else unbatched(features, ndim).to("cpu"),
@@ -218,6 +228,20 @@ def _is_integer_box(row: TensorSpec) -> bool:
     return isinstance(row, Bounded) and not row.dtype.is_floating_point
 
 
+def _shared_action(name: str, action: TensorSpec, ndim: int) -> Any:
+    """The action of one agent of one env, which must stand for all."""
+    for _, spec in leaves(action):
+        limits = [spec.low, spec.high] if isinstance(spec, Bounded) else []
+        if isinstance(spec, MultiCategorical) and spec.nvec.shape == spec.shape:
+            limits = [spec.nvec]
+        if any((limit != limit[(0,) * ndim]).any() for limit in limits if limit.ndim >= ndim):
+            raise ValueError(
+                f"The limits of the action {name!r} differ between agents or envs, which share a "
+                "policy. Give them the same limits and rescale in the env, or make a group of each."
+            )
+    return unbatched(action, ndim)
+
+
 def _mask_paths(observed: Composite) -> list[Key]:
     return [path[1:] for path, _ in leaves(observed) if path[0] == "action_mask"]
 
@@ -269,6 +293,11 @@ def _make_part(
                 "declared as Binary(1, dtype=torch.bool); "
                 f"of such fields, {owner!r} has {[field.key[-1] for field in flags]}."
             )
+    if isinstance(spec, OneHot):
+        raise ValueError(
+            f"{user}: declare a Categorical in place of {type(spec).__name__}. Many TorchRL "
+            "wrappers have an option for that, such as categorical_actions=True."
+        )
     if isinstance(spec, type):
         raise ValueError(f"{user}: pass an instance, as in {spec.__name__}(...), not the class.")
     row = spec.row if isinstance(spec, PerRow) else spec

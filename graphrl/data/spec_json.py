@@ -9,7 +9,7 @@ from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, OneHot,
 
 from graphrl.data.actions import PerEdge, PerNode, SelectEdge, SelectNode
 from graphrl.data.graph_spec import BaseGraphSpec, GraphSpec, HeteroGraphSpec, schema_of
-from graphrl.data.layout import Layout, make_group, nest
+from graphrl.data.layout import Group, Layout, make_group, nest
 from graphrl.data.leaf_specs import NodeIndex
 from graphrl.data.schema import Field
 
@@ -91,16 +91,20 @@ def load_graph_spec(saved: dict[str, Any]) -> BaseGraphSpec:
     return GraphSpec(*nodes.values(), *edges.values(), load(saved["context"]))  # type: ignore[call-arg]
 
 
+def dump_action(group: Group) -> list[dict[str, Any]]:
+    return [
+        {"path": list(part.path), "spec": dump_leaf(part.spec), "masked": part.masked}
+        for part in group.parts
+    ]
+
+
 def dump_layout(layout: Layout) -> dict[str, Any]:
     groups = [
         {
             "name": group.name,
             "node_type": group.node_type,
             "observation": dump_leaf(group.observation),
-            "action": [
-                {"path": list(part.path), "spec": dump_leaf(part.spec), "masked": part.masked}
-                for part in group.parts
-            ],
+            "action": dump_action(group),
         }
         for group in layout.groups
     ]

@@ -179,7 +179,7 @@ def _blame(field: Field, values: Sequence[Any], ndims: Sequence[int]) -> None:
         if torch._C._functorch.is_batchedtensor(value):
             raise ValueError(
                 "Graphs cannot be read under vmap. Pass deactivate_vmap=True to the value "
-                "estimator or loss."
+                "estimator or the SAC loss. Call the estimator before a PPO or A2C loss."
             )
         if not isinstance(value, Ragged):
             field.check_form(tuple(value.shape[ndim:]), value.dtype)

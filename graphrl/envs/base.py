@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import inspect
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from graphrl.data.ragged import Ragged, parts
 from graphrl.data.schema import Key
 from graphrl.envs.declaration import FLAGS, Declaration
 from graphrl.envs.random_policy import RandomPolicy
-from graphrl.envs.seeding import seed_host
+from graphrl.envs.seeding import OwnGenerators, seed_host
 
 
 class LayoutEnv(EnvBase):
@@ -35,6 +35,7 @@ class LayoutEnv(EnvBase):
         self._key_of_graph = layout.key
         self._names_of_groups = [group.name for group in layout.groups if group.name is not None]
         self._episode_seeds: dict[int, int] = {}
+        self._generators: dict[int, OwnGenerators] = {}
 
     @abc.abstractmethod
     def _current(self) -> TensorDict:
@@ -50,6 +51,11 @@ class LayoutEnv(EnvBase):
     def _seed_next_episodes(self, seeds: Sequence[int]) -> None:
         """Give the next episode of each instance a seed of its own."""
         self._episode_seeds = dict(enumerate(seeds))
+        self._generators = {number: OwnGenerators() for number in range(len(seeds))}
+
+    def _own_generators(self, number: int) -> AbstractContextManager[None]:
+        """Keeps what a seeded instance draws globally apart from the others and the policy."""
+        return self._generators[number].active() if self._generators else nullcontext()
 
     def _seed_episode(self, number: int, env: EnvBase) -> None:
         """Call this right before instance ``number`` is reset, as it may use a global generator."""

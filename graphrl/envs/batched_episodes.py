@@ -50,26 +50,34 @@ class BatchedEpisodes:
             never = torch.zeros_like(which)
             self.graph, self.entries = self._observe(env, never, never)
         else:
-            ends = (self.entries[name,][:, 0] & ~which for name in ("terminated", "truncated"))
-            state = _state_of(env)
-            graph, entries = self._observe(env, *ends)
-            if self._restore(self.graph, graph, entries, ~which) and state != _state_of(env):
-                warnings.warn(
-                    f"{type(env).__name__}.observe() changes the env's state, and gives another "
-                    "result for instances that were not reset. They keep their last observation, "
-                    "so draw whatever act() reads in new_episodes() or in act().",
-                    stacklevel=2,
-                )
-            self.graph, self.entries = graph, entries
+            ends = [self.entries[name,][:, 0] & ~which for name in ("terminated", "truncated")]
+            self.graph, self.entries = self._observe_restarted(env, self.graph, ~which, ends)
         self._require_options(self.graph)
 
-    def _restore(
-        self, old: MegaGraph, new: MegaGraph, entries: dict[Key, Any], kept: Tensor
-    ) -> bool:
-        """Put back what the ``kept`` instances showed before. Says whether their graphs changed."""
+    def _observe_restarted(
+        self, env: BatchedGraphEnv, old: MegaGraph, kept: Tensor, ends: list[Tensor]
+    ) -> tuple[MegaGraph, dict[Key, Any]]:
+        new, entries = self._observe(env, *ends)
         rows = kept.nonzero()[:, 0]
-        changed = [key for key, own in new.fields.items() if _differ(old.fields[key], own, rows)]
-        for part in self._group.parts if changed else ():
+        if _changed_fields(old, new, rows):  # by noise, or because observe() draws the state?
+            state = _state_of(vars(env))
+            new, entries = self._observe(env, *ends)
+            if state != _state_of(vars(env)):
+                warnings.warn(
+                    f"{type(env).__name__}.observe() changes the env's state, so a partial reset "
+                    "also changes the other instances, and their steps no longer follow from each "
+                    "other. Draw the state in new_episodes() or in act().",
+                    stacklevel=2,
+                )
+                return new, entries
+            self._restore(old, new, kept)
+        return new, {key: _where(kept, self.entries[key], own) for key, own in entries.items()}
+
+    def _restore(self, old: MegaGraph, new: MegaGraph, kept: Tensor) -> None:
+        """Put back the graphs that the ``kept`` instances showed before."""
+        rows = kept.nonzero()[:, 0]
+        changed = _changed_fields(old, new, rows)
+        for part in self._group.parts:
             edges = self.declared.layout.schema.edge_index.get(part.owner)
             if part.owner is not None and (
                 _differ(old.segments[part.owner].lengths, new.segments[part.owner].lengths, rows)
@@ -81,9 +89,6 @@ class BatchedEpisodes:
                 )
         for key in changed:
             new.fields[key] = _where(kept, old.fields[key], new.fields[key])
-        for key, own in entries.items():
-            entries[key] = _where(kept, self.entries[key], own)
-        return bool(changed)
 
     def step(self, env: BatchedGraphEnv, actions: Mapping[Key, Tensor]) -> Tensor:
         """Take the action leaves by key, and return the rewards."""
@@ -236,6 +241,10 @@ def _flags(graph: MegaGraph, part: Part) -> Tensor:
     return graph.fields[part.mask_field.key].concat().reshape(-1)  # type: ignore[attr-defined]
 
 
+def _changed_fields(old: MegaGraph, new: MegaGraph, rows: Tensor) -> list[Key]:
+    return [key for key, own in new.fields.items() if _differ(old.fields[key], own, rows)]
+
+
 def _differ(old: Tensor, new: Tensor, rows: Tensor) -> bool:
     old, new = old[rows], new[rows]
     if isinstance(old, Ragged) and isinstance(new, Ragged):
@@ -250,7 +259,12 @@ def _where(kept: Tensor, old: Any, new: Any) -> Any:
     return torch.where(kept.view(-1, *[1] * (old.ndim - 1)), old, new)
 
 
-def _state_of(env: BatchedGraphEnv) -> dict[str, int]:
-    """Tells whether an array of the env was replaced."""
-    arrays = vars(env).items()
-    return {name: id(value) for name, value in arrays if isinstance(value, Tensor | np.ndarray)}
+def _state_of(value: object) -> object:
+    """A copy of the arrays and floats in ``value``, however lists and dicts nest them."""
+    if isinstance(value, Tensor) and not isinstance(value, Ragged):
+        value = as_array(value)
+    if isinstance(value, np.ndarray):
+        return value.tobytes()
+    if isinstance(value, dict | list | tuple):
+        return list(map(_state_of, value.values() if isinstance(value, dict) else value))
+    return value if isinstance(value, float) else None

@@ -16,6 +16,7 @@ from graphrl.data.layout import Layout, leaves
 from graphrl.envs.play import following_state
 from graphrl.envs.random_policy import RandomPolicy
 from graphrl.envs.seeding import seeded
+from graphrl.envs.stacked import require_observed_masks
 from graphrl.envs.vector import require_usable
 
 
@@ -50,6 +51,7 @@ def _episode(env: EnvBase, seed: int, max_steps: int) -> list[TensorDictBase]:
         env.set_seed(seed)
         try:
             state = observed = env.reset()
+            require_observed_masks(env, layout)
             while True:
                 layout.spec.validate(observed.get(layout.key))
                 batcher(observed)

@@ -21,9 +21,13 @@ from graphrl.data.store import Store
 class ProximityGraph(Transform):
     """Gives an env with dense agent groups, such as ``VmasEnv``, a packed graph of its agents.
 
-    A node's ``x`` is its agent's ``"observation"``. An edge's ``edge_attr`` is the position of
-    its source relative to its target, and their distance. Each group gets the slot entries that
-    the graph modules read. Several groups become node types, joined by ``"near"`` edges.
+    A node's ``x`` is its agent's ``"observation"``, flattened. An edge's ``edge_attr`` is the
+    position of its source relative to its target, and their distance. Each group gets the slot
+    entries that the graph modules read. Several groups become node types, joined by ``"near"``
+    edges.
+
+    An agent whose own ``"done"`` is set keeps its node, and no longer counts as acting. Put
+    transforms that change the observations before this one.
 
     Args:
         position: the columns of ``"observation"`` that hold the position. None joins all agents,
@@ -56,15 +60,20 @@ class ProximityGraph(Transform):
                 if "graph" in observation_spec or {"id", "node", "mask"} & set(group.keys()):
                     raise ValueError(
                         f"ProximityGraph would replace the env's graph, or the id, node or mask of "
-                        f"group {name!r}. For agents that come and go, use from_pettingzoo."
+                        f"group {name!r}. Rename that entry. An agent is out once its own 'done' "
+                        "is set; for agents that also join, use a GraphEnv or from_pettingzoo."
                     )
                 shape = group["observation"].shape[len(batch) :]
-                if len(shape) != 2 or not all(0 <= column < shape[1] for column in self._position):
+                if len(shape) < 2:
+                    raise ValueError(
+                        f"Group {name!r} must observe [agents, width], not {list(shape)}."
+                    )
+                if not all(0 <= column < shape[1:].numel() for column in self._position):
                     raise ValueError(
                         f"Group {name!r} must observe [agents, width] with the position in columns "
                         f"{self._position}; got {list(shape)}. Pass position=None if it has none."
                     )
-                nodes[name] = {"x": shape[1]}
+                nodes[name] = {"x": shape[1:].numel()}
         if not nodes:
             raise ValueError("ProximityGraph found no group of agents with an 'observation'.")
         self._groups, typed = list(nodes), len(nodes) > 1
@@ -75,7 +84,7 @@ class ProximityGraph(Transform):
         observation_spec["graph"] = packed_spec(graph).expand(batch).to(device)
         for name in nodes:
             group = observation_spec[name]
-            slots = group["observation"].shape[:-1]
+            slots = group["observation"].shape[: len(batch) + 1]
             group["id"] = Unbounded(slots, dtype=torch.int64, device=device)
             group["node"] = NodeIndex(name if typed else None).expand(slots).to(device)
             group["mask"] = Categorical(2, slots, dtype=torch.bool, device=device)
@@ -104,7 +113,7 @@ class ProximityGraph(Transform):
             td.set(("graph", *key[not typed :]), ragged)
 
         for name in self._groups:
-            seen = td[name, "observation"].detach()
+            seen = td[name, "observation"].detach().flatten(len(batch) + 1)
             if not seen.isfinite().all():
                 raise ValueError(f"The observation of group {name!r} is not finite.")
             x = features[name] = seen.reshape(-1, *seen.shape[-2:]).to(torch.float32, copy=True)
@@ -112,6 +121,8 @@ class ProximityGraph(Transform):
             put((name, "x"), x.flatten(0, 1), torch.full((len(x),), x.shape[1]))
             rows = torch.arange(x.shape[1], device=x.device).expand(seen.shape[:-1])
             alive = torch.ones_like(rows, dtype=torch.bool)
+            if not first and "done" in td[name].keys():
+                alive &= ~td[name, "done"].reshape(rows.shape) | td["done"].reshape(*batch, 1)
             slots = {"id": rows.clone(), "node": rows.clone(), "mask": alive}
             td[name].update(slots | {"is_init": (alive & first).unsqueeze(-1)})
         place = torch.cat([x[..., self._position] for x in features.values()], 1)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,13 +27,38 @@ def seed_host(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
+def _host_states() -> tuple[Any, Any, Any]:
+    return random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+
+def _set_host_states(states: tuple[Any, Any, Any]) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    torch.set_rng_state(states[2])
+
+
+class OwnGenerators:
+    """A private state of the host's global generators."""
+
+    def __init__(self) -> None:
+        self._states = _host_states()
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        outer = _host_states()
+        _set_host_states(self._states)
+        try:
+            yield
+        finally:
+            self._states = _host_states()
+            _set_host_states(outer)
+
+
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed the global generators of the host and of ``device``, and put them back afterwards."""
     with ExitStack() as restore:
-        restore.callback(random.setstate, random.getstate())
-        restore.callback(np.random.set_state, np.random.get_state())
-        restore.callback(torch.set_rng_state, torch.get_rng_state())
+        restore.callback(_set_host_states, _host_states())
         if device is not None and device.type != "cpu":
             count = torch.get_device_module(device).device_count()
             restore.enter_context(torch.random.fork_rng(range(count), device_type=device.type))

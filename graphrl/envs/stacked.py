@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase, lazy_stack
+from torchrl.data import Categorical
 from torchrl.envs import EnvBase
 
 from graphrl.data.ids import AgentId
@@ -17,6 +18,18 @@ from graphrl.envs.graph_env import GraphEnv, name_of
 from graphrl.envs.play import following_state
 from graphrl.envs.seeding import SEED_LIMIT
 from graphrl.envs.transforms import PackGraphs
+
+
+def require_observed_masks(env: EnvBase, layout: Layout) -> None:
+    """Refuse an env that has put a mask on its action spec, where no policy can see it."""
+    for group in layout.groups:
+        for part in group.parts:
+            spec = env.full_action_spec[group.key("action", *part.path)]
+            if isinstance(spec, Categorical) and spec.mask is not None and not part.masked:
+                raise ValueError(
+                    f"The env masks its action spec. Policies read masks from the step, so also "
+                    f"observe it, as {group.key('action_mask', *part.path)!r}."
+                )
 
 
 class StackedEnv(LayoutEnv):
@@ -30,7 +43,7 @@ class StackedEnv(LayoutEnv):
         first, batch_size = envs[0], (len(envs),)
         layout = Layout.of(first)
         super().__init__(layout, len(envs), first.device)
-        self.envs = list(envs)
+        self.envs, self._layout = list(envs), layout
         self._packer = PackGraphs(layout.spec, layout.key)
         observed = self._packer.transform_observation_spec(first.full_observation_spec.clone())
         self.full_observation_spec = observed.expand(batch_size)
@@ -58,10 +71,11 @@ class StackedEnv(LayoutEnv):
     def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
         for number, chosen in enumerate(self._chosen(tensordict, "_reset").tolist()):
             if chosen or number not in self._states:
-                with noting_env(number, "on reset"):
+                with noting_env(number, "on reset"), self._own_generators(number):
                     self._seed_episode(number, self.envs[number])
                     self._states[number] = state = self.envs[number].reset()
                     self._show(number, state)
+                    require_observed_masks(self.envs[number], self._layout)
         return self._current()
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -71,7 +85,7 @@ class StackedEnv(LayoutEnv):
         rewards = self.full_reward_spec.zero()
         for number, chosen in enumerate(self._chosen(tensordict, "_step").tolist()):
             if chosen:
-                with noting_env(number, "on a step"):
+                with noting_env(number, "on a step"), self._own_generators(number):
                     step = self._step_one(number, actions[number])
                 for key in self.reward_keys:
                     rewards[key][number] = step["next"][key]

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torchrl.envs import EnvBase
+from torchrl.envs import ActionMask, EnvBase
 
+from graphrl.data.batcher import as_key
 from graphrl.data.ids import AgentId
 from graphrl.data.layout import Layout, leaves
 from graphrl.data.ragged import Ragged
@@ -83,6 +84,9 @@ def require_usable(env: EnvBase) -> Layout:
     layout = Layout.of(env)
     if "done" not in env.full_done_spec.keys():
         raise ValueError("The env's done_spec needs a 'done' at the root, to end its episodes.")
+    for module in env.modules():
+        if isinstance(module, ActionMask):
+            _require_mask_in_place(*map(as_key, module.in_keys))
     rewards = env.full_reward_spec
     for group in layout.groups:
         key = group.key("reward") if group.key("reward") in rewards.keys(True) else "reward"
@@ -93,6 +97,15 @@ def require_usable(env: EnvBase) -> Layout:
                 f"axis of size 1. The env's reward_spec is {rewards}."
             )
     return layout
+
+
+def _require_mask_in_place(action: Key, mask: Key) -> None:
+    expected = tuple("action_mask" if name == "action" else name for name in action)
+    if mask != expected:
+        raise ValueError(
+            f"Policies read the mask of {action} from {expected}, and the env has it under {mask}. "
+            "Rename it, for example with TorchRL's RenameTransform."
+        )
 
 
 def _require_alike_and_separate(envs: Sequence[EnvBase]) -> None:
@@ -133,7 +146,7 @@ class VectorEnv(DeclaredEnv):
         for number, chosen in enumerate(self._chosen(tensordict, "_reset").tolist()):
             env = self.envs[number]
             if chosen or env._episode.frame is None:
-                with noting_env(number, "on reset"):
+                with noting_env(number, "on reset"), self._own_generators(number):
                     self._seed_episode(number, env)
                     env._episode.reset(env)
         return self._current()
@@ -152,7 +165,10 @@ class VectorEnv(DeclaredEnv):
             if chosen:
                 own = {key: value[number] for key, value in actions.items()}
                 env = self.envs[number]
-                with noting_env(number, f"at step {env._episode.steps}"):
+                with (
+                    noting_env(number, f"at step {env._episode.steps}"),
+                    self._own_generators(number),
+                ):
                     _, earned = env._episode.step(env, own)
                 for key, reward in earned.items():
                     rewards[key][number] = reward

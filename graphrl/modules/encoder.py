@@ -117,7 +117,8 @@ class GraphEncoder(nn.Module):
             nn.Linear(hidden * field.row.shape.numel(), hidden) for field in self._pointers
         )
         self.context: Any = nn.Linear(_width(schema.context), hidden) if schema.context else None
-        self.convs: Any = nn.ModuleList(self._make_layer(conv, hidden) for _ in range(depth))
+        layers: list[Any] = [self._make_layer(conv, hidden) for _ in range(depth)]
+        self.convs: Any = nn.ModuleList(layers)
         self.updates = nn.ModuleList(
             nn.ModuleList(nn.Linear(hidden, hidden) for _ in schema.nodes) for _ in range(depth)
         )
@@ -132,7 +133,7 @@ class GraphEncoder(nn.Module):
         for number, route in enumerate(self._routes if depth else []):
             fields = schema.edges[route.edge_type]
             pointers = sum(field.row.shape.numel() for field in fields if field.target)
-            if pointers or (fields and not self.convs[0][number].sends_edges):
+            if pointers or (fields and not layers[0][number].sends_edges):
                 inputs = _width(fields) + hidden * (1 + pointers)
                 self.edge_inputs[str(number)] = nn.Linear(inputs, hidden)
         self.register_load_state_dict_pre_hook(fill_added_weights)

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch_geometric.nn import Sequential
+from torch_geometric.nn.models.basic_gnn import BasicGNN
 
 from graphrl.data.collate import Graphs
 from graphrl.data.schema import Schema
@@ -20,13 +22,13 @@ def argument_names(encoder: nn.Module, schema: Schema, read_later: set[str]) -> 
 
     It warns of fields that the model does not take, unless they are ``read_later``.
     """
-    parameters = inspect.signature(encoder.forward).parameters.values()
-    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    required = [p.name for p in named if p.default is p.empty]
-    if len(required) < 2:
-        return None
+    named, required = _parameters(encoder)
     fields = {field.key[-1] for field in schema.fields}
     offered = [*sorted(fields), "batch", "batch_size"]
+    # A lone parameter gets the batch, even if it is called x.
+    by_name = len(named) > 1 and all(_field_name(name, schema) in offered for name in named[:2])
+    if len(required) < 2 and not by_name:
+        return None
     kind = type(encoder).__name__
     for name in required:
         if _field_name(name, schema) not in offered:
@@ -34,8 +36,9 @@ def argument_names(encoder: nn.Module, schema: Schema, read_later: set[str]) -> 
                 f"{kind}.forward needs {name!r}. An encoder takes the PyG batch as its one "
                 f"argument, or names its arguments after these: {offered}."
             )
-    names = [p.name for p in named if _field_name(p.name, schema) in offered]
-    if not getattr(encoder, "supports_edge_attr", True):  # PyG's models accept it and drop it
+    names = [name for name in named if _field_name(name, schema) in offered]
+    # PyG's models accept edge_attr, and drop it unless their layers have a place for it.
+    if isinstance(encoder, BasicGNN) and not _reads_edge_attr(encoder):
         names = [name for name in names if name != "edge_attr"]
     if unseen := fields - read_later - {_field_name(name, schema) for name in names}:
         warnings.warn(
@@ -44,6 +47,19 @@ def argument_names(encoder: nn.Module, schema: Schema, read_later: set[str]) -> 
             stacklevel=2,
         )
     return names
+
+
+def _parameters(encoder: nn.Module) -> tuple[list[str], list[str]]:
+    """The names of all, and of those without a default."""
+    if isinstance(encoder, Sequential):
+        return list(encoder.signature.param_dict), list(encoder.signature.param_dict)
+    parameters = inspect.signature(encoder.forward).parameters.values()
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return [p.name for p in named], [p.name for p in named if p.default is p.empty]
+
+
+def _reads_edge_attr(model: BasicGNN) -> bool:
+    return bool(model.supports_edge_attr and getattr(model.convs[0], "edge_dim", True))
 
 
 def _field_name(parameter: str, schema: Schema) -> str:

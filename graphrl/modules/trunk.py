@@ -111,9 +111,28 @@ class Trunk(nn.Module):
                 nodes = self._encode(graphs, weight.dtype)
         except Exception as error:
             shapes = {".".join(key): list(value.shape) for key, value in graphs.values.items()}
-            error.add_note(f"The encoder was tried on a batch with these shapes: {shapes}.")
+            given = "the PyG batch" if self._arguments is None else ", ".join(self._arguments)
+            error.add_note(f"The encoder was called with {given}. The shapes were {shapes}.")
             raise
+        if not isinstance(self.encoder, GraphEncoder):  # that one has tried its layers
+            self._warn_if_graphs_mix(sample, nodes, weight)
         return {name: embedding.shape[1] for name, embedding in nodes.items()}
+
+    def _warn_if_graphs_mix(
+        self, sample: TensorDictBase, nodes: dict[str, Tensor], weight: Tensor
+    ) -> None:
+        first = self.layout.read_graphs(sample[:1]).to(weight.device)
+        with evaluating(self.encoder):
+            alone = self._encode(first, weight.dtype)
+        for name, own in alone.items():
+            if not torch.allclose(own, nodes[name][: len(own)], 0.02, 0.02, equal_nan=True):
+                warnings.warn(
+                    "The encoder's output for a graph depends on the other graphs of its batch, so "
+                    "it will differ between collection and training. Pass `batch` to its "
+                    "normalisation and pooling.",
+                    stacklevel=4,
+                )
+                return
 
     def _graphs(self, td: TensorDictBase) -> Graphs:
         device = self.readout[0].weight.device

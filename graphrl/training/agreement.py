@@ -17,6 +17,7 @@ from torch import Tensor
 from graphrl.data.layout import leaves
 from graphrl.data.schema import as_array
 from graphrl.envs.factories import parameters_of
+from graphrl.modules.encoder import GraphEncoder
 
 Fingerprints = dict[str, str | None]
 
@@ -63,6 +64,21 @@ def fingerprints_of(name: str, source: Callable[..., Any]) -> Fingerprints:
         if digest is None or key not in parameters or digest != _digest(parameters[key].default):
             prints[f"{name}.{key}"] = digest
     return prints
+
+
+def encoder_fingerprints(encoder: Mapping[str, Any] | Callable[..., Any]) -> Fingerprints:
+    factory = encoder if callable(encoder) else functools.partial(GraphEncoder, **encoder)
+    return fingerprints_of("encoder", factory)
+
+
+def warn_of_another_encoder(
+    stored: Fingerprints | None, encoder: Mapping[str, Any] | Callable[..., Any]
+) -> None:
+    """The weights may fit another layer, such as one with another aggregation."""
+    for name, new in encoder_fingerprints(encoder).items():
+        old = (stored or {}).get(name)
+        if old and new and old != new:
+            warnings.warn(f"The run was trained with another {name} than this one.", stacklevel=3)
 
 
 def require_same_fingerprints(stored: Fingerprints | None, current: Fingerprints) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -12,7 +13,8 @@ from torch import Tensor
 from torchrl.data import Composite, NonTensor
 from torchrl.envs import EnvBase
 
-from graphrl.data.layout import Layout
+from graphrl.data.layout import Group, Layout
+from graphrl.data.leaf_specs import AgentNode
 from graphrl.data.signals import agent_signals
 
 
@@ -77,23 +79,33 @@ class Tally:
         ]
         self._returns = self._lengths = torch.zeros((), dtype=torch.float64)
         self._agent_returns = dict.fromkeys(self._groups, self._returns)
+        teams = [group for group in self._groups if group.team]
+        ours = len(teams) == 1 and isinstance(env.observation_spec[teams[0].key("node")], AgentNode)
+        self._copies_root_reward = teams[0] if ours else None
         self._finished: dict[int, Evaluation] = {}
 
-    def add(self, following: TensorDictBase, counted: Tensor | bool = True) -> None:
-        """Take the ``"next"`` entry of one step. Only the ``counted`` envs report what ends."""
-        following, counted = self._signals(following), torch.as_tensor(counted)
+    def add(self, step: TensorDictBase, counted: Tensor | bool = True) -> None:
+        """Take one step. Only the ``counted`` envs report what ends."""
+        self._add(self._signals(step), torch.as_tensor(counted))
+
+    def _add(self, step: TensorDictBase, counted: Tensor) -> None:
+        following = step["next"]
         done = following["done"].reshape(-1)
         earned = torch.zeros(len(done), dtype=torch.float64)
         if "reward" in following.keys():
             earned += following["reward"].reshape(-1)
         for group in self._groups:
             signals = agent_signals(following, group)
-            reward, ended = signals["reward"].squeeze(-1).double(), signals["done"].squeeze(-1)
+            acted = step[group.key("mask")]  # a transform may also end the empty slots
+            reward = signals["reward"].squeeze(-1).double().where(acted, 0)
+            ended = signals["done"].squeeze(-1) & acted
             totals = self._agent_returns[group] + reward
             reported = ended & counted.unsqueeze(-1)
             for env, total in zip(_rows(reported), totals[reported].tolist(), strict=True):
                 self._of(env).agent_returns.setdefault(str(group.name), []).append(total)
             self._agent_returns[group] = totals * ~ended
+            if group is self._copies_root_reward:
+                self._warn_if_copies_differ(group, reward, following["reward"] * acted)
             if not group.team:
                 earned += reward.sum(-1)
         returns, lengths = self._returns + earned, self._lengths + torch.ones_like(earned)
@@ -108,9 +120,19 @@ class Tally:
                 for name, values in extras.items():
                     result.extras.setdefault(name, []).append(float(values[env]))
 
+    def _warn_if_copies_differ(self, group: Group, own: Tensor, root: Tensor) -> None:
+        if not torch.allclose(own, root.double()):
+            self._copies_root_reward = None
+            warnings.warn(
+                f"The team's reward differs between 'reward' and {group.key('reward')}. "
+                "Evaluation, VDN and QMIX read the first, and other algorithms the second. Give a "
+                "transform of the reward both keys as its in_keys.",
+                stacklevel=2,
+            )
+
     def add_batch(self, batch: TensorDictBase) -> None:
-        for following in self._signals(batch["next"]).unbind(1):
-            self.add(following)
+        for step in self._signals(batch).unbind(1):
+            self._add(step, torch.tensor(True))
 
     def take(self) -> Evaluation:
         """What has finished since the last call, env by env."""
@@ -121,10 +143,11 @@ class Tally:
     def _of(self, env: int) -> Evaluation:
         return self._finished.setdefault(env, Evaluation())
 
-    def _signals(self, following: TensorDictBase) -> TensorDictBase:
+    def _signals(self, step: TensorDictBase) -> TensorDictBase:
         names = ("reward", "done", "terminated")
         by_group = [g.key(name) for g in self._groups for name in (*names, "mask", "is_init")]
-        return following.select(*names, *by_group, *self._extras, strict=False).cpu()
+        following = step["next"].select(*names, *by_group, *self._extras, strict=False)
+        return step.select(*(g.key("mask") for g in self._groups)).set("next", following).cpu()
 
 
 def _rows(flags: Tensor) -> list[int]:

@@ -12,6 +12,7 @@ from tensordict import NestedKey
 from torchrl.envs import EnvBase, InitTracker, StepCounter, TransformedEnv
 
 from graphrl.data.layout import Layout
+from graphrl.data.spec_json import dump_action
 from graphrl.envs.base import DeclaredEnv, LayoutEnv, base_of, close
 from graphrl.envs.batched import BatchedGraphEnv
 from graphrl.envs.play import Policy, device_of, play
@@ -19,6 +20,7 @@ from graphrl.envs.random_policy import RandomPolicy
 from graphrl.envs.seeding import evaluation_seed, seed_host, seeded
 from graphrl.envs.stacked import StackedEnv
 from graphrl.envs.vector import batches_itself, vectorize
+from graphrl.modules.trunk import Trunk
 from graphrl.training.episode_stats import Evaluation, Tally, join_results
 
 MakeEnv = Callable[..., EnvBase]
@@ -51,7 +53,7 @@ def evaluate(
         num_envs: the most episodes to play at once. A batched env whose instances share their
             random draws always plays 16, since its instances would else depend on this number.
         max_steps: cut an episode off after this many steps, with a warning. By default that is
-            the env's own limit, or 10,000 if it has none.
+            the env's ``max_steps`` or ``StepCounter``, or else 10,000.
     """
     if not callable(policy):
         raise TypeError(f"Expected a policy, such as run.policy; got a {type(policy).__name__}.")
@@ -63,6 +65,7 @@ def evaluate(
         separate = _seeds_each_instance(env)
         with _opened(env, min(episodes, num_envs) if separate else _BLOCK) as vector:
             vector = with_init(vector, getattr(policy, "in_keys", ()))
+            _warn_if_built_for_other_actions(policy, Layout.of(vector))
             count = vector.numel()
             limit = max_steps or min(_own_limits(vector), default=DEFAULT_MAX_STEPS)
             for first in range(0, episodes, count):
@@ -75,12 +78,26 @@ def evaluate(
     return join_results(results)
 
 
+def _warn_if_built_for_other_actions(policy: Policy, layout: Layout) -> None:
+    """An env that is not ours would take any action without complaint."""
+    offered = {group.name: dump_action(group) for group in layout.groups}
+    for module in policy.modules() if isinstance(policy, torch.nn.Module) else ():
+        if isinstance(module, Trunk) and module.group.name in offered:
+            own, envs = dump_action(module.group), offered[module.group.name]
+            if own != envs:
+                warnings.warn(
+                    "The policy was built for another action than this env's, and keeps to its "
+                    f"own bounds and masks. It has {own}, and the env has {envs}.",
+                    stacklevel=3,
+                )
+
+
 def _play_once(env: EnvBase, policy: Policy, wanted: int, greedy: bool, limit: int) -> Evaluation:
     """One episode in each of the first ``wanted`` instances."""
     tally, shares = Tally(env), (torch.arange(env.numel()) < wanted).long()
     with closing(play(env, policy, shares, greedy=greedy)) as steps:
         for number, (step, counted) in enumerate(steps, 1):
-            following, done = step["next"], step["next", "done"]
+            done = step["next", "done"]
             if number == limit and (counted & ~done.reshape(-1).cpu()).any():
                 warnings.warn(
                     f"Episodes had not ended after {limit:,} steps, and count with what they had "
@@ -88,9 +105,9 @@ def _play_once(env: EnvBase, policy: Policy, wanted: int, greedy: bool, limit: i
                     "longer episodes, raise evaluate's max_steps or train's validation_steps.",
                     stacklevel=3,
                 )
-                tally.add(following.copy().set("done", torch.ones_like(done)), counted)
+                tally.add(step.copy().set(("next", "done"), torch.ones_like(done)), counted)
                 break
-            tally.add(following, counted)
+            tally.add(step, counted)
     return tally.take()
 
 

@@ -20,6 +20,7 @@ from graphrl.training.agreement import (
     require_same_settings,
 )
 from graphrl.training.algorithm import Learner
+from graphrl.training.episode_stats import Evaluation
 from graphrl.training.evaluation import evaluate
 from graphrl.training.folder import begin
 from graphrl.training.migrations import read_checkpoint
@@ -77,6 +78,25 @@ class Keeper:
             self._best = copy.deepcopy(stored.complete(within("best", tensors), self._best))
             self.frames, self._seconds = header["frames"], header["seconds"]
             self._best_return, self._best_frames = header["best_return"], header["best_frames"]
+        # Version 1, which has no fingerprints, validated on other episodes.
+        rescore = (
+            fingerprints is None or config["validation_steps"] != self.config["validation_steps"]
+        )
+        if rescore and self._best_return is not None and self.config["validations"]:
+            policy = self.learner.policy
+            latest = copy.deepcopy(policy.state_dict())
+            policy.load_state_dict(self._best)
+            self._best_return = self._validate().mean_return
+            policy.load_state_dict(latest)
+
+    def _validate(self) -> Evaluation:
+        return evaluate(
+            self.learner.policy,
+            self._validation,
+            episodes=self.config["validation_episodes"],
+            seed=self.config["seed"] + 1,
+            max_steps=self.config.get("validation_steps"),
+        )
 
     def start(self) -> Log:
         earlier = {} if self.folder is None else begin(self.folder, self.config, self.frames)
@@ -98,9 +118,7 @@ class Keeper:
         count, total = config["validations"], config["frames"]
         improved = False
         if count and (self.finished or self.frames * count // total > before * count // total):
-            options = {"episodes": config["validation_episodes"], "seed": config["seed"] + 1}
-            options["max_steps"] = config.get("validation_steps")
-            result = evaluate(self.learner.policy, self._validation, **options)
+            result = self._validate()
             metrics |= {f"validation/{key}": value for key, value in result.means().items()}
             if improved := self._best_return is None or result.mean_return >= self._best_return:
                 self._best_return = result.mean_return

@@ -114,6 +114,7 @@ def train(
         vector = vectorize(env, 1 if workers else num_envs)
         cleanup.callback(close, vector)
         _warn_of_running_statistics(vector)
+        _require_dtypes(vector, device)
         layout, tally = Layout.of(vector), Tally(vector)
         _warn_of_unread_observation(vector, layout)
         learner = algorithm._learner(layout, encoder_maker(encoder, layout), device)
@@ -188,6 +189,19 @@ def _available(device: torch.device | str) -> torch.device:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"device={str(device)!r} cannot be used: {error}") from None
+
+
+def _require_dtypes(vector: EnvBase, device: torch.device) -> None:
+    """Apple's mps has no float64."""
+    for key, spec in vector.specs.items(True, True):
+        if spec is not None and spec.dtype == torch.float64:
+            try:
+                torch.zeros(1, dtype=torch.float64).to(device)
+            except TypeError:
+                raise ValueError(
+                    f"The env's {key[2:]} is float64, which {device} cannot hold. Declare it as "
+                    "float32, or append TorchRL's DoubleToFloat to the env."
+                ) from None
 
 
 def _require_same_layout(layout: Layout, validation: Callable[..., EnvBase]) -> None:

@@ -15,7 +15,7 @@ from torchrl.record.loggers import CSVLogger, get_logger
 
 from graphrl.envs.factories import parameters_of
 from graphrl.modules.encoder import GraphEncoder
-from graphrl.training.agreement import Fingerprints, fingerprints_of
+from graphrl.training.agreement import Fingerprints, encoder_fingerprints, fingerprints_of
 from graphrl.training.algorithm import Algorithm
 from graphrl.training.folder import Metrics
 from graphrl.training.runs import CUSTOM, EncoderChoice, as_setting, dump_algorithm
@@ -70,8 +70,7 @@ def fingerprint_code(
     if config["validation_args"] == CUSTOM and validation is not None:
         prints |= fingerprints_of("validation", validation)
     if config["encoder"] == CUSTOM and encoder is not None:
-        factory = encoder if callable(encoder) else functools.partial(GraphEncoder, **encoder)
-        prints |= fingerprints_of("encoder", factory)
+        prints |= encoder_fingerprints(encoder)
     return prints
 
 

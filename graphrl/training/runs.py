@@ -17,6 +17,7 @@ from graphrl.data.graph_spec import BaseGraphSpec
 from graphrl.data.layout import Layout
 from graphrl.data.spec_json import load_layout
 from graphrl.modules.encoder import GraphEncoder
+from graphrl.training.agreement import warn_of_another_encoder
 from graphrl.training.algorithm import Algorithm, MakeEncoder
 from graphrl.training.dqn import DQN, QMIX, VDN
 from graphrl.training.folder import Metrics, read_metrics, require_run
@@ -127,6 +128,8 @@ def load_run(
         config, layout = header["config"], load_layout(header["layout"])
     if encoder is None and config["encoder"] == CUSTOM:
         raise ValueError(f"{path} used a custom encoder. Pass the same encoder= to load_run.")
+    if encoder is not None:
+        warn_of_another_encoder(header.get("fingerprints"), encoder)
     algorithm = _built_in_algorithm(config["algorithm"])
     make_encoder = encoder_maker(config["encoder"] if encoder is None else encoder, layout)
     with torch.random.fork_rng(devices=[]):

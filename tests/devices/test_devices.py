@@ -1,6 +1,7 @@
 """These run on CUDA where there is a GPU, and else on a simulated device."""
 
 import copy
+from contextlib import nullcontext
 from functools import partial
 
 import networkx as nx
@@ -9,7 +10,7 @@ import torch
 from hypothesis import given
 from torch_geometric.nn import GCN, GraphConv
 from torchrl.collectors import Collector
-from torchrl.data import ReplayBuffer
+from torchrl.data import ReplayBuffer, Unbounded
 from torchrl.envs import InitTracker, StepCounter
 
 import graphrl as gr
@@ -18,7 +19,7 @@ from graphrl.tasks import JobShop, MaxCut, Routing, Swarm, VertexCover
 from tests import puzzles, users_envs
 from tests.devices.simulated import without_float64
 from tests.formats.envs import EveryPart, Fleet
-from tests.support import RICH, Churn, as_lists, randomize, sizes, transitions
+from tests.support import RICH, Churn, Scripted, as_lists, randomize, sizes, transitions
 
 TASKS = [
     partial(VertexCover, nodes=12),
@@ -156,3 +157,16 @@ def test_nothing_needs_float64_on_the_device(device, task):
         run = gr.train(env, PPO(), frames=16, validations=1, device=device, **TINY)
         found = gr.evaluate(run.policy, env, episodes=2).returns
     assert found == pytest.approx(gr.evaluate(run.policy.cpu(), task, episodes=2).returns, abs=1e-2)
+
+
+def test_a_float64_field_is_refused_where_the_device_has_none(device):
+    spec = gr.GraphSpec({"x": Unbounded((1,), dtype=torch.float64)})
+    env = partial(
+        Scripted,
+        [gr.Observation({"x": [1], "edge_index": []})] * 2,
+        spec=spec,
+        action=gr.SelectNode(),
+    )
+    refusal = pytest.raises(ValueError, match=r"'graph', 'x'\) is float64")
+    with without_float64(), refusal if device.type == "sim" else nullcontext():
+        gr.train(env, PPO(), frames=16, device=device, **TINY)

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from torchrl.data import Bounded
@@ -91,3 +92,18 @@ def test_a_partial_reset_leaves_the_noise_of_the_others_so_that_returns_add_up(t
     gr.save_rollout(tmp_path / "steps.safetensors", steps, env)
     dataset = gr.RolloutDataset(tmp_path / "steps.safetensors", gamma=1)
     assert [graph.returns.item() for graph in dataset] == [*range(10, 0, -1), *[2, 1] * 5]
+
+
+def test_an_env_that_draws_its_state_in_observe_shows_what_act_reads():
+    class Drawing(Noisy):
+        def observe(self):
+            seen = super().observe()
+            self.__dict__.setdefault("x", np.zeros(2))[:] = seen.graph["x"]
+            return seen
+
+        def act(self, action):
+            return gr.Outcome(self.x, terminated=super().act(action).terminated)
+
+    with pytest.warns(UserWarning, match="changes the env's state"):
+        steps = Drawing().rollout(6, break_when_any_done=False)
+    torch.testing.assert_close(steps["graph", "x"].concat(), steps["next", "reward"].flatten(0, 1))

@@ -101,6 +101,15 @@ def test_a_pyg_model_gets_the_fields_that_it_names(model):
     torch.testing.assert_close(actor.trunk(batch).nodes["node"], torch.cat(alone))
 
 
+@pytest.mark.filterwarnings("ignore:.*does not take the fields")
+def test_pygs_sequential_and_mlp_are_encoders():
+    layer, mlp, one = pyg.GraphConv(2, 8), pyg.MLP([2, 8], norm=None), graph(4)
+    chain = pyg.Sequential("x, edge_index", [(layer, "x, edge_index -> x")])
+    for encoder, expected in [(chain, layer(one["x"], one["edge_index"])), (mlp, mlp(one["x"]))]:
+        trunk = gr.GraphActor(env_of(SPEC), encoder=encoder).trunk
+        torch.testing.assert_close(trunk(steps([one])).nodes["node"], expected)
+
+
 def test_a_heterogeneous_model_gets_dicts_by_type():
     edges = {("a", "to", "b"): {}, ("b", "to", "a"): {}}
     spec = gr.HeteroGraphSpec({"a": {"x": 1}, "b": {"x": 2}}, edges)
@@ -167,3 +176,18 @@ def test_a_hook_on_our_encoder_changes_only_its_own_input():
     state = env.reset()
     expected = critics[1](state.clone())["state_value"]
     torch.testing.assert_close(Together(*critics)(state)["state_value"], expected)
+
+
+def test_an_encoder_that_mixes_graphs_or_drops_edge_features_is_warned_of():
+    class Mine(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = pyg.GraphNorm(2)
+
+        def forward(self, data):
+            return self.norm(data.x)
+
+    with pytest.warns(UserWarning, match="depends on the other graphs"):
+        gr.GraphActor(env_of(SPEC), encoder=Mine())
+    with pytest.warns(UserWarning, match="does not take the fields"):
+        gr.GraphActor(env_of(SPEC), encoder=pyg.GAT(2, 8, 2))

@@ -1,17 +1,19 @@
 """Law 8: an evaluation's episodes are the same for every policy, and new to training."""
 
+import random
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch_geometric.nn import GCN
-from torchrl.data import Bounded, Categorical
+from torchrl.data import Binary, Bounded, Categorical, Composite
 from torchrl.envs import StepCounter
 
 import graphrl as gr
 from graphrl.tasks import JobShop, MaxCut, VertexCover
 from tests import users_envs
-from tests.support import PLAIN, Drift, randomize
+from tests.support import PLAIN, Drift, cast, randomize, seen
 
 PPO = gr.PPO(frames_per_batch=64, epochs=1)
 TINY = {"num_envs": 16, "encoder": {"hidden": 4, "depth": 1}}
@@ -154,3 +156,56 @@ def test_dropout_and_batch_norm_are_off_in_evaluation_and_in_a_loaded_policy(tmp
     assert gr.evaluate(policy, env) == expected
     torch.testing.assert_close(policy.state_dict(), before, atol=0, rtol=0)
     assert policy.training
+
+
+@pytest.mark.parametrize("greedy", [True, False])
+def test_an_env_that_steps_with_the_global_generator_has_the_same_episodes(greedy):
+    class Global(users_envs.GraphTensors):
+        def _set_seed(self, seed):
+            self.generator = torch.manual_seed(seed)
+
+        def rewards(self, step):
+            return {"reward": self.x.sum(0) + random.random() + np.random.rand()}
+
+    policy = gr.GraphActor(Global())
+    expected = gr.evaluate(policy, Global, episodes=4, num_envs=1).returns
+    assert gr.evaluate(policy, Global, episodes=4, greedy=greedy).returns == expected
+
+
+def test_an_empty_slot_that_a_transform_ends_is_no_agent():
+    def env():
+        script, paid = [seen({"a": 0, "b": 0})] * 4, [gr.Outcome({"a": 1, "b": 2})] * 3
+        return cast(script, paid, capacity=10).append_transform(StepCounter(3))
+
+    run = gr.train(env, gr.PPO(frames_per_batch=3), frames=3, num_envs=1, validations=0)
+    assert run.metrics["train/agents/return"] == [(3, 4.5)]
+    assert gr.evaluate(run.policy, env, episodes=1).agent_returns == {"agents": [3, 6]}
+
+
+def test_a_dense_agent_whose_done_flag_stays_set_has_left():
+    class Leaving(users_envs.DenseGroups):
+        def __init__(self):
+            super().__init__()
+            flags = Composite(done=Binary(shape=(2, 1), dtype=torch.bool), shape=(2,))
+            self.done_spec = Composite(done=Binary(1, dtype=torch.bool), clients=flags)
+
+        def rewards(self, step):
+            done = torch.tensor([[self.time >= 1], [False]])
+            ends = {("clients", name): done.clone() for name in ("done", "terminated")}
+            return super().rewards(step) | {("clients", "reward"): torch.ones(2, 1)} | ends
+
+    def env():
+        return Leaving().append_transform(gr.ProximityGraph(None))
+
+    result = gr.evaluate(gr.RandomPolicy(env()), env, episodes=1)
+    assert result.agent_returns["clients"] == [2, 4]
+
+
+def test_a_policy_for_other_actions_is_warned_of():
+    class Wider(users_envs.GraphTensors):
+        def __init__(self):
+            super().__init__()
+            self.action_spec = Categorical(3)
+
+    with pytest.warns(UserWarning, match="built for another action"):
+        gr.evaluate(gr.GraphActor(Wider()), users_envs.GraphTensors, episodes=1)

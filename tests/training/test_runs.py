@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -43,6 +44,18 @@ def test_the_best_checkpoint_is_the_one_that_validated_best(monkeypatch, tmp_pat
     run = train(out=tmp_path, frames=96, validations=3)
     assert run.frames == 64
     assert not same_weights(run, gr.load_run(tmp_path, checkpoint="last"))
+
+
+@pytest.mark.parametrize(("validation_steps", "best"), [(None, 32), (7, 64)])
+def test_a_score_from_other_episodes_is_not_the_one_to_beat(
+    validation_steps, best, monkeypatch, tmp_path
+):
+    scores = iter([9, 1, 2])  # with other steps: the old weights score 1, and the new ones 2
+    monkeypatch.setattr(
+        "graphrl.training.keeper.evaluate", lambda *_, **__: gr.Evaluation([next(scores)])
+    )
+    train(out=tmp_path, frames=32)
+    assert train(out=tmp_path, resume=True, validation_steps=validation_steps).frames == best
 
 
 def test_a_policy_fits_a_larger_capacity():
@@ -94,6 +107,12 @@ def test_a_custom_layer_must_be_passed_again(tmp_path):
     with pytest.raises(ValueError, match="same encoder="):
         gr.load_run(tmp_path)
     assert same_weights(run, gr.load_run(tmp_path, encoder=encoder))
+
+
+def test_loading_with_another_layer_that_fits_the_weights_warns(tmp_path):
+    train(out=tmp_path, encoder={"conv": partial(GraphConv, aggr="max")})
+    with pytest.warns(UserWarning, match="another encoder.conv"):
+        gr.load_run(tmp_path, encoder={"conv": partial(GraphConv, aggr="add")})
 
 
 def test_tensorboard_gets_the_metrics(tmp_path):
