@@ -9,6 +9,7 @@ nav:
   - torchrl.md
   - adapters.md
   - tasks.md
+  - traffic.md
   - scaling.md
   - formats.md
   - results.md

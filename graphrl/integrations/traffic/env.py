@@ -14,7 +14,8 @@ from graphrl.data.graph_spec import HeteroGraphSpec
 from graphrl.envs.graph_env import GraphEnv
 from graphrl.envs.protocol import Agents, Observation, Outcome
 from graphrl.integrations.traffic import reference, scenarios
-from graphrl.integrations.traffic.simulation import SIGHT, STEP, Junction, Reading, Simulator
+from graphrl.integrations.traffic.plans import STEP
+from graphrl.integrations.traffic.simulation import SIGHT, Junction, Reading, Simulator
 
 _SERVES, _OFFERS = ("movement", "in", "phase"), ("junction", "offers", "phase")
 _OF, _ROAD = ("phase", "of", "junction"), ("junction", "road", "junction")
@@ -28,8 +29,12 @@ class Traffic(GraphEnv):
     three seconds of yellow, and the new phase then stays for at least seven. A light sees the
     vehicles within 200 m, and pays for the time lost by all that are on their way to it.
 
-    The extras ``delay`` (seconds per vehicle, with those that never got in) and ``arrived``
-    are zero until the last step.
+    A pedestrian crossing is a movement, and a person who waits for it counts like a halted
+    vehicle. A change that closes a crossing begins with the clearance time of the light's plan.
+    Rail crossings and rail signals are not agents.
+
+    The extras ``delay`` (seconds per vehicle or pedestrian, with vehicles that never got in) and
+    ``arrived`` are zero until the last step.
 
     Args:
         scenario: a RESCO scenario from the installed ``sumo-rl`` package.
@@ -66,7 +71,7 @@ class Traffic(GraphEnv):
         self._simulator: Any = Simulator()
         try:
             self._map(self._simulator("start", *self._inputs, 0))
-        except ValueError:
+        except BaseException:
             self._simulator.close()
             raise
         spec = HeteroGraphSpec(
@@ -117,14 +122,14 @@ class Traffic(GraphEnv):
         self._reading: Reading = self._simulator("read")
 
     def _per_movement(self, weights: np.ndarray) -> np.ndarray:
-        movement = self._reading.vehicles[:, 0].astype(int)
+        movement = self._reading.travellers[:, 0].astype(int)
         return np.bincount(movement, weights, len(self._movement_owner))
 
     def _per_phase(self, values: np.ndarray, weight: Any = 1) -> np.ndarray:
         return np.bincount(self._phase, values[self._movement] * weight, len(self._states))
 
     def observe(self) -> Observation:
-        _, distance, speed, _, wait = self._reading.vehicles.T
+        _, distance, speed, _, wait = self._reading.travellers.T
         seen, moving = distance < SIGHT, speed >= 0.1
         arrival = distance / np.maximum(speed, 0.1)
         kinds = [seen & ~moving, seen & (arrival < 5), seen & (arrival < 12), seen & moving]
@@ -138,6 +143,7 @@ class Traffic(GraphEnv):
         phase = [pressure / 10, current, current * age[self._phase_owner], *np.log1p(phase)]
         queued = np.bincount(self._movement_owner, counts[0])
         phases = np.arange(len(self._states))
+        may_change = (self._age > 0) & ~self._reading.changing
         graph = {
             "junction": {"x": np.column_stack([age, np.log1p(queued)])},
             "phase": {"x": np.column_stack(phase)},
@@ -147,7 +153,7 @@ class Traffic(GraphEnv):
             _SERVES: {"edge_index": np.array([self._movement, self._phase])},
             _OFFERS: {
                 "edge_index": np.array([self._phase_owner, phases]),
-                "legal": current | (self._age[self._phase_owner] > 0),
+                "legal": current | may_change[self._phase_owner],
             },
             _OF: {"edge_index": np.array([phases, self._phase_owner])},
             _ROAD: {"edge_index": self._roads},
@@ -163,7 +169,7 @@ class Traffic(GraphEnv):
         self._reading = self._simulator("advance", signals)
         if self._steps == self._length:
             self._result = self._simulator("finish")
-        _, _, speed, limit, _ = self._reading.vehicles.T
+        _, _, speed, limit, _ = self._reading.travellers.T
         lost = self._per_movement(STEP * (1 - speed / np.maximum(limit, 0.1)).clip(0))
         rewards = dict(zip(self._rows, -np.bincount(self._movement_owner, lost) / 100, strict=True))
         return Outcome(rewards, truncated=self._steps == self._length)

@@ -11,7 +11,7 @@ from graphrl.data.packing import pack_without_spec
 def max_pressure(tensordict: TensorDictBase) -> TensorDictBase:
     """Give green to the legal phase with the most vehicles coming, less those halted beyond.
 
-    The current phase wins a tie.
+    A pedestrian at a crossing counts as a vehicle. The current phase wins a tie.
     """
     step = pack_without_spec(tensordict).reshape(-1)
     graph, action = step["graph"], torch.zeros_like(step["agents", "node"])

@@ -36,9 +36,10 @@ def road_map(net: str) -> tuple[set[tuple[str, str]], dict[str, tuple[float, flo
     roads, places = nx.DiGraph(), {}
     signalled: dict[str, list[tuple[str, str]]] = {}
     for edge in sumolib.net.readNet(net).getEdges():
+        railway = edge.getToNode().getType() in ("rail_crossing", "rail_signal")
         for following, connections in edge.getOutgoing().items():
             for light in {connection.getTLSID() for connection in connections}:
-                if light:
+                if light and not railway:
                     places[light] = edge.getToNode().getCoord()[:2]
                     signalled.setdefault(light, []).append((edge.getID(), following.getID()))
                 else:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
 import tempfile
 import weakref
+from collections import Counter, defaultdict, deque
 from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
@@ -17,12 +19,18 @@ from xml.etree import ElementTree
 import numpy as np
 
 from graphrl.extras import needs
+from graphrl.integrations.traffic.plans import STEP, Plan, read_plan
 
-STEP, YELLOW, SIGHT = 5, 3, 200
+SIGHT = 200  # metres
+_RAIL_SIGNAL, _RAIL_CROSSING = 1, 2  # SUMO's types of plan, which libsumo has no names for
+_CROSSING = re.compile(r":.*_c\d+_0")  # how netconvert names the lane of a pedestrian crossing
+
+Link = tuple[str, str, str]  # the lanes before, after and inside a junction
+Row = tuple[float, ...]  # of Reading.travellers
 
 
 class Junction(NamedTuple):
-    """A traffic light. A movement is one of its signals: a way from a lane to another."""
+    """A traffic light. A movement is one of its signals: a turn from a lane, or a crossing."""
 
     name: str
     phases: list[str]
@@ -34,10 +42,12 @@ class Junction(NamedTuple):
 class Reading(NamedTuple):
     """What detectors see, with a row per movement of all junctions."""
 
-    vehicles: np.ndarray
-    """A row per vehicle on its way to a light: movement, distance, speed, speed limit, wait."""
+    travellers: np.ndarray
+    """A row per vehicle or pedestrian before a light: movement, distance, speed, limit, wait."""
     blocked: np.ndarray
     """The halted vehicles on each movement's exit."""
+    changing: np.ndarray
+    """For each junction, whether a change that clears a crossing goes on into the next step."""
 
 
 class Simulation:
@@ -53,6 +63,7 @@ class Simulation:
         options = {
             "net-file": net, "route-files": routes, "begin": begin, "end": end, "seed": seed,
             "time-to-teleport": -1, "no-warnings": True, "no-step-log": True,
+            "pedestrian.striping.jamtime": end - begin,  # else those who wait long walk on red
             "xml-validation": "never", "tripinfo-output": self._trips,
             "tripinfo-output.write-unfinished": True, "tripinfo-output.write-undeparted": True,
         }  # fmt: skip
@@ -60,62 +71,127 @@ class Simulation:
             self._sumo.start(["sumo", *(f"--{name}={value}" for name, value in options.items())])
         except (self._sumo.TraCIException, self._sumo.FatalTraCIError) as error:
             raise ValueError(f"SUMO cannot load {net} with {routes}: {error}") from None
+        return self._find_junctions()
+
+    def _find_junctions(self) -> list[Junction]:
         lights = self._sumo.trafficlight
         junctions: list[Junction] = []
-        self._first: dict[str, int] = {}
+        self._plans: dict[str, Plan] = {}
+        self._first: dict[str, int] = {}  # the number of each junction's first movement
+        self._railway: set[str] = set()
+        self._exits: list[list[str]] = []
+        self._crossings: dict[str | tuple[str, str], int] = {}
         for name in sorted(lights.getIDList()):
             program = lights.getProgram(name)
-            plan = next(p for p in lights.getAllProgramLogics(name) if p.programID == program)
-            states = [p.state for p in plan.phases if "y" not in p.state and "g" in p.state.lower()]
-            exits = [[link[1] for link in links] for links in lights.getControlledLinks(name)]
-            if states:
-                self._first[name] = sum(len(junction.exits) for junction in junctions)
-                junctions.append(Junction(name, list(dict.fromkeys(states)), exits))
-        self._exits = [lanes for junction in junctions for lanes in junction.exits]
+            logic = next(p for p in lights.getAllProgramLogics(name) if p.programID == program)
+            if logic.type in (_RAIL_SIGNAL, _RAIL_CROSSING):  # trains switch these
+                self._railway.add(name)
+                continue
+            links = lights.getControlledLinks(name)
+            crossings = self._find_crossings(links)
+            states = [phase.state for phase in logic.phases]
+            seconds = [phase.duration for phase in logic.phases]
+            plan = read_plan(states, seconds, set(crossings.values()))
+            if plan.phases:
+                first, exits = len(self._exits), [[link[1] for link in own] for own in links]
+                self._plans[name], self._first[name] = plan, first
+                self._crossings |= {way: first + own for way, own in crossings.items()}
+                self._exits += exits
+                junctions.append(Junction(name, plan.phases, exits))
+        self._to_show: dict[str, deque[str]] = {name: deque() for name in self._plans}
         return junctions
 
+    def _find_crossings(self, links: list[list[Link]]) -> dict[str | tuple[str, str], int]:
+        """Movements by crossing, and by (corner, crossing) where the far side has its own."""
+        edge_of = self._sumo.lane.getEdgeID
+        crossings: dict[str | tuple[str, str], int] = {}
+        for movement, own in enumerate(links):
+            for source, target, _ in own:
+                if _CROSSING.fullmatch(target):
+                    crossings[edge_of(target)] = movement
+                elif _CROSSING.fullmatch(source):
+                    crossings[edge_of(target), edge_of(source)] = movement
+        return crossings
+
     def advance(self, signals: list[str] | None) -> Reading:
-        """Run for one step. Movements that lose their green show yellow first."""
+        """Run for one step, in which each junction changes towards its state in ``signals``."""
         sumo, lights, now = self._sumo, self._sumo.trafficlight, self._sumo.simulation.getTime()
-        wanted = list(zip(self._first, signals or (), strict=False))
-        for name, new in wanted:
-            old = lights.getRedYellowGreenState(name)
-            pairs = zip(old, new, strict=False)
-            amber = "".join("y" if a in "Gg" and b not in "Gg" else a for a, b in pairs)
-            lights.setRedYellowGreenState(name, amber)
+        for (name, plan), new in zip(self._plans.items(), signals or (), strict=False):
+            if not self._to_show[name]:
+                self._to_show[name].extend(plan.change(lights.getRedYellowGreenState(name), new))
         try:
-            sumo.simulationStep(now + YELLOW)
-            for name, new in wanted:
-                lights.setRedYellowGreenState(name, new)
-            sumo.simulationStep(now + STEP)
+            for second in range(1, STEP + 1):
+                for name, states in self._to_show.items():
+                    if states:
+                        lights.setRedYellowGreenState(name, states.popleft())
+                sumo.simulationStep(now + second)
         except (sumo.TraCIException, sumo.FatalTraCIError) as error:
             raise ValueError(f"SUMO stopped at {now:g} s: {error}") from None
         return self.read()
 
     def read(self) -> Reading:
-        cars, halted, rows = self._sumo.vehicle, self._sumo.lane.getLastStepHaltingNumber, []
+        travellers = np.array(self._vehicles() + self._pedestrians(), float).reshape(-1, 5)
+        halted = self._sumo.lane.getLastStepHaltingNumber
+        blocked = np.array([sum(map(halted, lanes)) for lanes in self._exits], float)
+        changing = np.array([bool(states) for states in self._to_show.values()])
+        return Reading(travellers, blocked, changing)
+
+    def _vehicles(self) -> list[Row]:
+        cars = self._sumo.vehicle
+        rows: list[Row] = []
         for car in cars.getIDList():
-            for light, movement, distance, _ in cars.getNextTLS(car)[:1]:
-                if light in self._first:
-                    state = cars.getSpeed(car), cars.getAllowedSpeed(car), cars.getWaitingTime(car)
-                    rows.append((self._first[light] + movement, distance, *state))
-        blocked = [sum(map(halted, lanes)) for lanes in self._exits]
-        return Reading(np.array(rows, float).reshape(-1, 5), np.array(blocked, float))
+            ahead = [light for light in cars.getNextTLS(car) if light[0] not in self._railway]
+            if ahead and ahead[0][0] in self._first:
+                light, movement, distance, _ = ahead[0]
+                state = cars.getSpeed(car), cars.getAllowedSpeed(car), cars.getWaitingTime(car)
+                rows.append((self._first[light] + movement, distance, *state))
+        return rows
+
+    def _pedestrians(self) -> list[Row]:
+        """Those on a corner who are about to cross, and those who stand in a queue behind them."""
+        people, queueing = self._sumo.person, []
+        rows: list[Row] = []
+        wanted: defaultdict[str, Counter[int]] = defaultdict(Counter)  # movements, by corner
+        for person in people.getIDList():
+            place, following = people.getRoadID(person), people.getNextEdge(person)
+            speed, wait = people.getSpeed(person), people.getWaitingTime(person)
+            state = 0, speed, people.getMaxSpeed(person), wait
+            movement = self._crossings.get((place, following), self._crossings.get(following))
+            if movement is not None:
+                rows.append((movement, *state))
+                wanted[place][movement] += 1
+            elif wait > 0:
+                queueing.append((following, state))
+        # SUMO picks a person's crossing only on the corner, so a queue counts for the busiest.
+        for corner, state in queueing:
+            if corner in wanted:
+                movement, _ = wanted[corner].most_common(1)[0]
+                rows.append((movement, *state))
+        return rows
 
     def stop(self) -> None:
         if self._sumo.simulation.isLoaded():
             self._sumo.close()
 
     def finish(self) -> tuple[float, float]:
-        """The mean delay of all vehicles that were due, and the share that arrived.
+        """The mean delay of all vehicles and pedestrians that were due, and the share that arrived.
 
-        Delay is the time lost on the road plus the wait to get onto it, so far.
+        A vehicle's delay is the time lost on the road plus the wait to get onto it, so far. A
+        pedestrian's is the time spent standing, as SUMO has no time lost for an unfinished walk.
         """
         self.stop()
-        trips = [trip.attrib for trip in ElementTree.parse(self._trips).iter("tripinfo")]
-        delay = math.fsum(float(trip["timeLoss"]) + float(trip["departDelay"]) for trip in trips)
-        arrived = sum(float(trip["arrival"]) >= 0 for trip in trips)
-        return delay / max(len(trips), 1), arrived / max(len(trips), 1)
+        report, delays, arrived = ElementTree.parse(self._trips), [], 0
+        for trip in report.iter("tripinfo"):
+            delays.append(float(trip.attrib["timeLoss"]) + float(trip.attrib["departDelay"]))
+            arrived += float(trip.attrib["arrival"]) >= 0
+        for person in report.iter("personinfo"):
+            walks = [walk.attrib for walk in person.iter("walk")]
+            begun = [walk for walk in walks if float(walk["depart"]) >= 0]
+            if begun:
+                delays.append(sum(float(walk["waitingTime"]) for walk in begun))
+                arrived += float(person.attrib["duration"]) >= 0
+        count = max(len(delays), 1)
+        return math.fsum(delays) / count, arrived / count
 
     def close(self) -> None:
         self.stop()
@@ -154,11 +230,12 @@ class Simulator:
             self._local.close()
             Simulator._local_owner = None
         else:
-            self._helper.communicate()
+            # Closing the pipe is not enough, as a forked process may hold it open.
+            self._helper.communicate(pickle.dumps(("close", ())))
 
 
 def serve() -> None:
-    """Answer calls until the parent closes the pipe, or dies."""
+    """Answer calls until the parent says "close", or dies."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides when to stop
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     answers = os.fdopen(os.dup(1), "wb")
@@ -166,6 +243,8 @@ def serve() -> None:
     simulation = Simulation()
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         method, arguments = pickle.load(sys.stdin.buffer)
+        if method == "close":
+            break
         try:
             result = getattr(simulation, method)(*arguments)
         except ValueError as error:
