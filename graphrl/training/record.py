@@ -11,12 +11,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from torchrl.record.loggers import CSVLogger, get_logger
+from torchrl.record.loggers import CSVLogger
 
 from graphrl.envs.factories import parameters_of
 from graphrl.modules.encoder import GraphEncoder
 from graphrl.training.agreement import Fingerprints, encoder_fingerprints, fingerprints_of
 from graphrl.training.algorithm import Algorithm
+from graphrl.training.dashboards import open_tensorboard, open_wandb
 from graphrl.training.folder import Metrics
 from graphrl.training.runs import CUSTOM, EncoderChoice, as_setting, dump_algorithm
 from graphrl.training.settings import checked, require_known
@@ -116,28 +117,39 @@ def check_logger(name: str, out: Path | None) -> None:
 
 
 class Log:
-    """Metrics in memory and, for a run folder, in TorchRL's CSV logger and one other."""
+    """Metrics in memory and, for a run folder, in TorchRL's CSV logger and one other.
+
+    ``earlier`` are the rows up to the checkpoint that a resumed run goes on from.
+    """
 
     def __init__(
         self, name: str, out: Path | None, config: dict[str, Any], earlier: Metrics
     ) -> None:
         self.metrics = earlier
-        self._loggers = [] if out is None else [CSVLogger("metrics", str(out))]
-        if out is not None and name != "csv":
-            folder = str(out / "metrics")
-            other = get_logger(name, folder, out.name, wandb_kwargs={"config": config})
-            self._loggers.append(other)
+        self._csv = None if out is None else CSVLogger("metrics", str(out))
+        self._wandb = self._tensorboard = None
+        if out is not None and name == "wandb":
+            self._wandb = open_wandb(out, config)
+        if out is not None and name == "tensorboard":
+            frames = max((rows[-1][0] for rows in earlier.values()), default=0)
+            self._tensorboard = open_tensorboard(out, frames)
 
     def write(self, frames: int, values: Mapping[str, float]) -> None:
         for name, value in values.items():
             self.metrics.setdefault(name, []).append((frames, value))
-        for logger in self._loggers:
-            logger.log_metrics(dict(values), step=frames)
+        for logger in (self._csv, self._wandb):
+            if logger is not None:
+                logger.log_metrics(dict(values), step=frames)
+        if self._tensorboard is not None:
+            for name, value in values.items():
+                self._tensorboard.add_scalar(name, value, frames)
+            self._tensorboard.flush()  # else a killed run lacks rows that its checkpoint has
 
     def close(self) -> None:
-        for logger in self._loggers:
-            experiment = logger.experiment
-            for file in experiment.files.values() if isinstance(logger, CSVLogger) else ():
+        if self._csv is not None:
+            for file in self._csv.experiment.files.values():
                 file.close()
-            if not isinstance(logger, CSVLogger):
-                (getattr(experiment, "finish", None) or experiment.close)()
+        if self._wandb is not None:
+            self._wandb.experiment.finish()
+        if self._tensorboard is not None:
+            self._tensorboard.close()

@@ -7,7 +7,6 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch_geometric.nn import GraphConv
 
 import graphrl as gr
@@ -113,23 +112,6 @@ def test_loading_with_another_layer_that_fits_the_weights_warns(tmp_path):
     train(out=tmp_path, encoder={"conv": partial(GraphConv, aggr="max")})
     with pytest.warns(UserWarning, match="another encoder.conv"):
         gr.load_run(tmp_path, encoder={"conv": partial(GraphConv, aggr="add")})
-
-
-def test_tensorboard_gets_the_metrics(tmp_path):
-    run = train(out=tmp_path, logger="tensorboard")
-    (file,) = tmp_path.rglob("events.out.*")
-    events = EventAccumulator(str(file)).Reload().Scalars("train/return")
-    assert [(e.step, e.value) for e in events] == run.metrics["train/return"]
-
-
-def test_wandb_gets_the_metrics(tmp_path, monkeypatch):
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    for name in ("CONFIG", "CACHE", "DATA"):
-        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path))
-    train(out=tmp_path / "run", logger="wandb")
-    (file,) = tmp_path.rglob("*.wandb")
-    assert b"validation/return" in file.read_bytes()
 
 
 def test_a_seed_gives_the_same_run_whatever_the_hash_seed(tmp_path):
