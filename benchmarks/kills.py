@@ -10,8 +10,10 @@ from pathlib import Path
 import psutil
 
 import graphrl as gr
+from graphrl.processes import is_alive
 
 BATCH = 32
+_PATIENCE = 900  # seconds; a limit only so that a failure does not hang
 # It saves after every batch, so that many kills land in a save.
 _TRAINER = """
 import multiprocessing, sys
@@ -23,6 +25,10 @@ sys.exit(main(sys.argv[1:]))
 """
 
 
+def _changed(file: Path) -> int | None:
+    return file.stat().st_mtime_ns if file.exists() else None
+
+
 def survives_kills(folder: Path, kills: int) -> dict[str, int]:
     run, rng, in_save = folder / "run", random.Random(0), 0
     log = run / "metrics" / "scalars" / "seconds.csv"
@@ -30,22 +36,26 @@ def survives_kills(folder: Path, kills: int) -> dict[str, int]:
     arguments = ["max_cut", *settings.split(), "algorithm.warmup_frames=0", "algorithm.updates=1"]
     arguments += ["--out", str(run)]
     for kill in range(kills):
-        began = time.time()
+        before = _changed(log)
         trainer = psutil.Popen([sys.executable, "-c", _TRAINER, "train", *arguments])
-        while not (log.exists() and log.stat().st_mtime > began):
+        while _changed(log) == before or not (run / "last.safetensors").exists():
             if trainer.poll() is not None:
                 raise RuntimeError(f"The run did not resume after {kill} kills.")
             time.sleep(0.02)
         time.sleep(rng.uniform(0, 1))
         while kill % 2 and not any(run.glob(".*.tmp")) and trainer.poll() is None:
             pass
+        if trainer.poll() is not None:
+            raise RuntimeError(f"The run ended by itself after {kill} kills.")
         workers = trainer.children()
         trainer.kill()
         trainer.wait()
         in_save += any(run.glob(".*.tmp"))
-        _, alive = psutil.wait_procs(workers, timeout=5)
-        if any(worker.status() != psutil.STATUS_ZOMBIE for worker in alive):
-            raise RuntimeError("A worker outlived its trainer.")
+        deadline = time.monotonic() + _PATIENCE
+        while any(map(is_alive, workers)):
+            if time.monotonic() > deadline:
+                raise RuntimeError("A worker outlived its trainer.")
+            time.sleep(0.02)
         arguments = ["--resume", str(run)]
     frames = gr.load_run(run, checkpoint="last").frames + 3 * BATCH
     command = [

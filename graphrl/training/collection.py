@@ -17,14 +17,17 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
+import psutil
 import torch
 from tensordict import TensorDictBase
 from torchrl.collectors import Collector, MultiSyncCollector
 from torchrl.envs import EnvBase
 
 from graphrl.data.columns import concatenate
+from graphrl.envs.base import close
 from graphrl.envs.seeding import SEED_LIMIT
 from graphrl.envs.vector import vectorize
+from graphrl.processes import SECONDS_TO_CLOSE, Family
 from graphrl.training.evaluation import with_init
 
 Collect = Callable[[], TensorDictBase]
@@ -78,6 +81,58 @@ class Worker(Collector):
                 answer = pickle.dumps((plain, trace))
             return answer
 
+    def shutdown(self, *args: Any, **kwargs: Any) -> None:
+        """TorchRL leaves an env open if its ``is_closed`` is true, as it is from the start."""
+        if not self.closed:
+            env = self.env
+            super().shutdown(close_env=False)
+            close(env)
+
+
+class ProcessPool(MultiSyncCollector):
+    """Leaves no process behind.
+
+    TorchRL's shutdown stops waiting for the workers that it kills, and misses the processes that
+    their envs started. Ctrl-C while the workers start leaves them running.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.procs: list[multiprocessing.Process] = []
+        self._family, self._idle = Family(), False
+        try:
+            super().__init__(*args, **kwargs)
+        except BaseException:
+            self.shutdown()
+            raise
+        self._find_family()
+        self._idle = True
+
+    def _running(self) -> list[Any]:
+        return [worker for worker in multiprocessing.active_children() if worker in self.procs]
+
+    def _find_family(self) -> None:
+        for worker in self._running():
+            self._family.add(worker.pid)
+        self._family.find_descendants()
+
+    def map_fn(self, *args: Any, **kwargs: Any) -> list[Any]:
+        self._idle = False
+        answers: list[Any] = super().map_fn(*args, **kwargs)
+        self._idle = True
+        return answers
+
+    def shutdown(self, *args: Any, **kwargs: Any) -> None:
+        """Let the workers close their envs, unless they are in the middle of something."""
+        try:
+            self._find_family()
+            if self._idle:
+                super().shutdown(timeout=SECONDS_TO_CLOSE)
+        finally:
+            self._family.end()
+            for worker in self._running():
+                worker.join()
+            super().shutdown(raise_on_error=False)
+
 
 def _worker_env(make_env: Any, count: int, seed: int, in_keys: Any) -> EnvBase:
     torch.set_num_threads(1)
@@ -96,7 +151,13 @@ def _follow_parent() -> None:
 
     def watch() -> None:
         parent.join()
-        os._exit(1)
+        try:
+            helpers = Family()
+            for child in psutil.Process().children():
+                helpers.add(child.pid)
+            helpers.end()
+        finally:
+            os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
 
@@ -132,7 +193,7 @@ def in_workers(
         else:
             threads = torch.get_num_threads()
             cleanup.callback(torch.set_num_threads, threads)
-            pool = MultiSyncCollector(
+            pool = ProcessPool(
                 envs,
                 use_buffers=False,
                 num_threads=threads,  # the trainer and its workers take turns
@@ -140,7 +201,7 @@ def in_workers(
                 **options,
                 **_OPTIONS,
             )
-            cleanup.callback(pool.shutdown, timeout=3)
+            cleanup.callback(pool.shutdown)
         yield partial(_gather, pool, workers, policy)
 
 

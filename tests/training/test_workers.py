@@ -1,4 +1,10 @@
 import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
 
 import psutil
 import pytest
@@ -6,9 +12,11 @@ import torch
 
 import graphrl as gr
 from graphrl.envs.vector import vectorize
+from graphrl.training import collection
 from graphrl.training.collection import in_workers
+from graphrl.training.folder import claim
 from tests import puzzles
-from tests.faulty import noted, train
+from tests.faulty import both_hang, forever, noted, survivors, train, train_stubborn, wait_until
 from tests.support import RICH, Drift
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded")
@@ -76,3 +84,70 @@ def test_a_fault_stops_the_run_with_its_source_and_keeps_a_checkpoint(
         train(tmp_path, fault=fault, workers=workers)
     policy = gr.load_run(tmp_path, checkpoint="last").policy
     assert all(weight.isfinite().all() for weight in policy.parameters())
+
+
+def test_workers_close_their_envs_and_what_the_envs_started_ends(tmp_path):
+    train_stubborn(tmp_path)
+    assert len(list(tmp_path.glob("*.closed"))) == 2
+    assert survivors(tmp_path) == []
+
+
+@pytest.mark.parametrize("fault", ["slow exit", "hang at close"])
+def test_a_worker_that_does_not_end_is_killed_and_waited_for(fault, tmp_path, monkeypatch):
+    monkeypatch.setattr(collection, "SECONDS_TO_CLOSE", 0)  # as on a machine with no time to spare
+    train_stubborn(tmp_path, fault)
+    assert survivors(tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    ("fault", "error"),
+    [("error at start", ZeroDivisionError), ("death at step", ChildProcessError)],
+)
+def test_no_process_is_left_by_a_fault_while_the_other_worker_is_busy(fault, error, tmp_path):
+    with pytest.raises(error):
+        train_stubborn(tmp_path, fault)
+    assert survivors(tmp_path) == []
+
+
+@pytest.mark.parametrize("moment", ["start", "close"])
+def test_no_process_is_left_by_ctrl_c(moment, tmp_path):
+    def interrupt():
+        wait_until(lambda: both_hang(tmp_path))
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    threading.Thread(target=interrupt, daemon=True).start()
+    with pytest.raises(KeyboardInterrupt):
+        train_stubborn(tmp_path, f"hang at {moment}")
+    assert survivors(tmp_path) == []
+
+
+def test_a_process_that_the_caller_starts_meanwhile_is_left_alone():
+    own = multiprocessing.Process(target=forever, daemon=True)
+    train(frames=128, workers=2, callback=lambda *_: own.start())
+    assert own.is_alive()
+    own.kill()
+    own.join()
+
+
+def test_the_workers_of_a_killed_trainer_do_not_hold_its_folder_and_then_end(tmp_path):
+    code = """
+import multiprocessing, sys
+from tests.faulty import forever, train_stubborn
+multiprocessing.set_start_method("fork", force=True)
+train_stubborn(sys.argv[1], out=sys.argv[2], callback=lambda *_: (print(flush=True), forever()))
+"""
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    command = [sys.executable, "-c", code, tmp_path, tmp_path / "run"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as trainer:
+        trainer.stdout.readline()
+        workers = psutil.Process(trainer.pid).children()
+        for worker in workers:
+            worker.suspend()  # as on a machine with no time for them
+        trainer.kill()
+    try:
+        with claim(tmp_path / "run", overwrite=False, resume=True):
+            assert len(survivors(tmp_path)) == 4
+    finally:
+        for worker in workers:
+            worker.resume()
+    wait_until(lambda: not survivors(tmp_path))
