@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shlex
 from argparse import Namespace
 
@@ -23,7 +24,9 @@ def run(arguments: Namespace) -> None:
         env_maker(clients[-1], "env_args")
     if not 1 <= arguments.rounds <= train_arguments(config)["frames"]:
         raise ValueError(f"--rounds must be from 1 to frames, got {arguments.rounds}.")
+    if not 0 < arguments.timeout < math.inf:
+        raise ValueError(f"--timeout must be a positive number, got {arguments.timeout:g}.")
     with claim(out, overwrite=arguments.overwrite, resume=False):
         pass  # refuse a taken folder before any server starts
-    federate(config, clients, arguments.rounds, out, arguments.overwrite)
+    federate(config, clients, arguments.rounds, out, arguments.overwrite, arguments.timeout)
     summarize(load_run(out))

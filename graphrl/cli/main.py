@@ -60,6 +60,13 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         help="add a client, with its changes to the env (two unchanged clients by default)",
     )
     federate.add_argument("--rounds", type=int, default=10, help="how often weights are averaged")
+    federate.add_argument(
+        "--timeout",
+        type=float,
+        default=3600,
+        metavar="SECONDS",
+        help="how long to wait for the clients to connect, and for their answers in a round",
+    )
 
     evaluate = command("eval", "evaluate", "Evaluate a run, on files or on new episodes.")
     uses_run(evaluate)

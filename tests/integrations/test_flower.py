@@ -1,13 +1,18 @@
 import json
+import os
+from itertools import permutations
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
+import yaml
 
 import graphrl as gr
 from graphrl.cli.main import main
 from graphrl.data.layout import Layout
+from graphrl.integrations.flower import client, server
 from graphrl.integrations.flower.client import (
     ArrayRecord,
     ConfigRecord,
@@ -16,9 +21,11 @@ from graphrl.integrations.flower.client import (
     train_round,
 )
 from graphrl.integrations.flower.server import average
+from graphrl.processes import Family, is_alive
 from graphrl.tasks import Swarm
 from graphrl.training.state import weights_of
 from tests import puzzles
+from tests.faulty import noted
 
 
 def answer(frames, **weights):
@@ -65,27 +72,136 @@ def test_what_leaves_a_client_has_one_form_for_any_graphs_and_agent_counts():
         assert json.loads(state["header"]["json"])["storage"]["columns"]["count"] == 16
 
 
+class Letter:
+    """Stands for Flower's Message, which can be made only inside Flower's processes."""
+
+    def __init__(self, content, node=None, kind=None, reply_to=None):
+        self.content, self.node, self.kind = content, node, kind
+        self.metadata = SimpleNamespace(src_node_id=reply_to and reply_to.node)
+
+    def has_error(self):
+        return False
+
+
+class Grid:
+    """Runs the client app in this process. Answers come in the order of the node ids."""
+
+    def __init__(self, node_configs, silent=()):
+        self.silent = silent
+        self.nodes = {
+            node: SimpleNamespace(node_config=own, state=RecordDict())
+            for node, own in node_configs.items()
+        }
+
+    def get_node_ids(self):
+        return sorted(self.nodes)
+
+    def send_and_receive(self, messages, timeout):
+        self.timeout = timeout
+        handlers = {"query": client.introduce, "train": client.train}
+        for message in sorted(messages, key=lambda message: message.node):
+            if message.node not in self.silent:
+                yield handlers[message.kind](message, self.nodes[message.node])
+
+
+CONFIG = {
+    "env": "graphrl.tasks:Swarm",
+    "env_args": {"robots": 2},
+    "algorithm": {"frames_per_batch": 8, "epochs": 1},
+    "encoder": {"hidden": 8, "depth": 1},
+    "frames": 48,
+    "num_envs": 2,
+    "validations": 0,
+}
+
+
+@pytest.fixture
+def saved(tmp_path, monkeypatch):
+    for module in (client, server):
+        monkeypatch.setattr(module, "Message", Letter)
+
+    def save(name, **changes):
+        (tmp_path / f"{name}.yaml").write_text(yaml.safe_dump(CONFIG | changes))
+        return str(tmp_path / f"{name}.yaml")
+
+    return save
+
+
+def serve(grid, config, out, **changes):
+    run = {"config": config, "out": str(out), "overwrite": True, "rounds": 2, "timeout": 60}
+    server.main(grid, SimpleNamespace(run_config=run | {"clients": len(grid.nodes)} | changes))
+    return weights_of(gr.load_run(out).policy)
+
+
+@pytest.mark.parametrize("numbered", [False, True])
+def test_unlike_clients_give_the_same_weights_whatever_their_node_ids(numbered, saved, tmp_path):
+    nodes = [{"config": saved(robots, env_args={"robots": robots})} for robots in (2, 3, 4)]
+    if numbered:
+        nodes = [own | {"partition-id": number} for number, own in enumerate(nodes)]
+    grids = [Grid(dict(zip(ids, nodes, strict=True))) for ids in permutations([11, 22, 33])]
+    first, *others = (serve(grid, saved("server"), tmp_path / "run") for grid in grids[::2])
+    for other in others:
+        torch.testing.assert_close(other, first, rtol=0, atol=0)
+
+
+def test_like_clients_get_different_seeds(saved, tmp_path):
+    own = {"config": saved("own", env="tests.faulty:Located", env_args={"notes": f"{tmp_path}/n"})}
+    serve(Grid({1: own, 2: own}), own["config"], tmp_path / "run")
+    assert len({draw for *_, draw in noted(tmp_path / "n")}) == 8  # 2 rounds, clients and envs
+
+
+@pytest.mark.parametrize(
+    ("clients", "silent", "message"),
+    [(3, (), "2 of 3 clients connected"), (2, (1,), "1 of 2 clients answered")],
+)
+def test_a_missing_client_ends_the_wait_and_the_earlier_run_stays(
+    clients, silent, message, saved, tmp_path
+):
+    own, out = {"config": saved("own")}, tmp_path / "run"
+    before = serve(Grid({1: own}), own["config"], out)
+    grid = Grid({1: own, 2: own}, silent)
+    with pytest.raises(TimeoutError, match=f"Only {message} within 0.1 s"):
+        serve(grid, own["config"], out, clients=clients, timeout=0.1)
+    assert not silent or grid.timeout == 0.1
+    torch.testing.assert_close(weights_of(gr.load_run(out).policy), before)
+
+
+@pytest.mark.parametrize("timeout", ["0", "-1", "nan", "inf"])
+def test_a_time_limit_must_be_positive(timeout, tmp_path, capsys):
+    assert main(["federate", "swarm", f"--timeout={timeout}", f"--out={tmp_path}"]) == 1
+    assert "--timeout must be a positive number" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("error:.*cannot be compared")
+def test_a_federated_run_keeps_its_settings_and_resumes(saved, tmp_path):
+    config, out = saved("own", validation_steps=77, seed=3), tmp_path / "run"
+    serve(Grid({1: {"config": config}}), config, out)
+    assert main(["train", "--resume", str(out), "frames=64"]) == 0
+    run = gr.load_run(out)
+    assert (run.config["validation_steps"], run.config["seed"]) == (77, 3)
+    assert [frames for frames, _ in run.metrics["seconds"]] == [24, 48, 64]
+
+
 def test_one_command_runs_a_server_and_two_clients_that_learn(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    monkeypatch.setenv("PATH", os.defpath)  # without Flower's programs
     (tmp_path / "c.yaml").write_text(
         "env: tests.faulty:Located\nframes: 2048\nvalidations: 1\nencoder: {hidden: 16, depth: 1}\n"
         "algorithm: {frames_per_batch: 128, minibatch_size: 64, lr: 0.01}\n"
     )
     clients = [f"--client=env_args.notes={tmp_path / name}" for name in "ab"]
-    before = set(psutil.Process().children(recursive=True))
-    assert (
-        main(
-            [
-                "federate",
-                str(tmp_path / "c.yaml"),
-                *clients,
-                "--rounds=2",
-                f"--out={tmp_path / 'run'}",
-            ]
-        )
-        == 0
-    )
-    assert set(psutil.Process().children(recursive=True)) <= before
+    before, started = set(psutil.Process().children(recursive=True)), set()
+    end = Family.end
+
+    def note_and_end(family):
+        started.update(set(psutil.Process().children(recursive=True)) - before)
+        end(family)
+
+    monkeypatch.setattr(Family, "end", note_and_end)
+    options = ["--rounds=2", f"--out={tmp_path / 'run'}"]
+    assert main(["federate", str(tmp_path / "c.yaml"), *clients, *options]) == 0
+    assert len(started) >= 6  # the server and the clients have a helper each
+    assert not any(map(is_alive, started))
     assert (tmp_path / "a").read_text() != (tmp_path / "b").read_text()
     run = gr.load_run(tmp_path / "run")
     assert [frames for frames, _ in run.metrics["seconds"]] == [1024, 2048]

@@ -2,30 +2,49 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from typing import Any
 
 import torch
+import yaml
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
 from graphrl.config import env_maker, read_config
 from graphrl.data.layout import Layout
+from graphrl.envs.base import close
 from graphrl.envs.vector import vectorize
 from graphrl.training.collection import here
-from graphrl.training.evaluation import Tally
+from graphrl.training.episode_stats import Tally
 from graphrl.training.runs import encoder_maker, load_algorithm
 from graphrl.training.state import capture, load_weights, restore, weights_of
 
 client = ClientApp()
 
 
+@client.query()
+def introduce(message: Message, context: Context) -> Message:
+    """Give the server something to order its clients by, since Flower's node ids are random."""
+    own = _own_config(context)
+    settings = yaml.safe_dump([own.get(key) for key in ("env", "env_args", "num_envs")])
+    place: dict[str, Any] = {
+        "partition": int(context.node_config.get("partition-id", 0)),
+        "digest": hashlib.sha256(settings.encode()).hexdigest()[:8],
+    }
+    return Message(RecordDict({"place": ConfigRecord(place)}), reply_to=message)
+
+
 @client.train()
 def train(message: Message, context: Context) -> Message:
+    answer = train_round(_own_config(context), message.content, context.state)
+    return Message(answer, reply_to=message)
+
+
+def _own_config(context: Context) -> dict[str, Any]:
     if "config" not in context.node_config:
         raise ValueError("""Start the SuperNode with --node-config 'config="FILE.yaml"'.""")
-    own = read_config(str(context.node_config["config"]))
-    return Message(train_round(own, message.content, context.state), reply_to=message)
+    return read_config(str(context.node_config["config"]))
 
 
 def train_round(own: dict[str, Any], request: Any, state: Any) -> RecordDict:
@@ -51,7 +70,7 @@ def train_round(own: dict[str, Any], request: Any, state: Any) -> RecordDict:
                 learner.update(batch.to(device), start + (end - start) * frames / order["frames"])
                 frames += batch.numel()
     finally:
-        env.close(raise_if_closed=False)
+        close(env)
     header, tensors = capture(learner)
     state["header"], state["kept"] = (
         ConfigRecord({"json": json.dumps(header)}),

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import json
 import os
 import socket
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import psutil
 import yaml
 
 from graphrl.data.files import read_file
+from graphrl.processes import Family
 from graphrl.training.signals import deferred_signals
 
 APP = Path(__file__).with_name("app")
@@ -25,7 +25,12 @@ _HOST = "127.0.0.1"
 
 
 def federate(
-    config: dict[str, Any], clients: list[dict[str, Any]], rounds: int, out: Path, overwrite: bool
+    config: dict[str, Any],
+    clients: list[dict[str, Any]],
+    rounds: int,
+    out: Path,
+    overwrite: bool,
+    timeout: float = 3600,
 ) -> None:
     with deferred_signals() as signals, ExitStack() as cleanup:
         home = Path(cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
@@ -39,20 +44,24 @@ def federate(
         environment = os.environ | {
             "FLWR_HOME": str(home),
             "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
-            "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")]),
+            # Flower starts its own helpers by name.
+            "PATH": os.pathsep.join([str(_program("flwr").parent), os.environ.get("PATH", "")]),
             "PYTHONPATH": os.pathsep.join(paths),
             "OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // len(clients), 1)),
         }
         started: list[subprocess.Popen[bytes]] = []
-        cleanup.callback(_end, started)
+        family = Family()
+        cleanup.callback(_end, started, family)
 
-        def start(*command: str) -> None:
-            options: Any = {"env": environment, "stdout": log, "stderr": log}
-            started.append(subprocess.Popen(command, start_new_session=True, **options))
+        def start(name: str, *arguments: str) -> None:
+            command = [str(_program(name)), *arguments]
+            started.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
+            family.add(started[-1].pid)
 
         def wait(ready: Any) -> None:
             while not (signals or ready() or any(p.poll() is not None for p in started)):
-                time.sleep(0.2)
+                family.find_descendants()
+                time.sleep(0.5)
 
         def saved(name: str, settings: dict[str, Any]) -> str:
             (home / name).write_text(yaml.safe_dump(settings), encoding="utf-8")
@@ -61,11 +70,18 @@ def federate(
         start("flower-superlink", "--insecure", f"--host={_HOST}", f"--port={ports[0]}")
         wait(lambda: _listens(ports[0]))
         for number, (own, port) in enumerate(zip(clients, ports[1:], strict=True)):
-            node = f"--node-config=config={json.dumps(saved(f'{number}.yaml', own))}"
+            file = saved(f"{number}.yaml", own)
+            node = f"--node-config=config={json.dumps(file)} partition-id={number}"
             place = f"--superlink={link}", f"--host={_HOST}", f"--port={port}"
             start("flower-supernode", "--insecure", *place, node)
-        run = {"config": saved("server.yaml", config), "out": str(out.absolute())}
-        run |= {"overwrite": overwrite, "clients": len(clients), "rounds": rounds}  # type: ignore[dict-item]
+        run = {
+            "config": saved("server.yaml", config),
+            "out": str(out.absolute()),
+            "overwrite": overwrite,
+            "clients": len(clients),
+            "rounds": rounds,
+            "timeout": timeout,
+        }
         settings = "".join(f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in run.items())
         (home / "run.toml").write_text(settings, encoding="utf-8")
         began = time.time()
@@ -74,6 +90,14 @@ def federate(
         if not (signals or _finished(out, began)):
             print(*(home / "log").read_text().splitlines()[-40:], sep="\n", file=sys.stderr)
             raise ChildProcessError("The federated run failed. The end of Flower's log is above.")
+
+
+def _program(name: str) -> Path:
+    """Where the Flower that we import was installed with its program ``name``."""
+    for file in importlib.metadata.files("flwr") or ():
+        if file.name in (name, f"{name}.exe"):
+            return Path(file.locate()).resolve()
+    raise FileNotFoundError(f"The flwr package has no program {name}. Install it again.")
 
 
 def _finished(out: Path, began: float) -> bool:
@@ -96,16 +120,7 @@ def _listens(port: int) -> bool:
         return probe.connect_ex((_HOST, port)) == 0
 
 
-def _end(started: list[subprocess.Popen[bytes]]) -> None:
-    """End the processes that we started, and theirs."""
-    family = []
-    for process in started:
-        if process.poll() is None:
-            with suppress(psutil.NoSuchProcess):
-                own = psutil.Process(process.pid)
-                family += [own, *own.children(recursive=True)]
-    for member in family:
-        with suppress(psutil.NoSuchProcess):
-            member.kill()
+def _end(started: list[subprocess.Popen[bytes]], family: Family) -> None:
+    family.end()
     for process in started:
         process.wait()

@@ -16,19 +16,62 @@ from flwr.serverapp.strategy.strategy_utils import aggregate_arrayrecords
 
 from graphrl.config import read_config, train_arguments
 from graphrl.data.layout import Layout
+from graphrl.envs.base import close
 from graphrl.envs.factories import parameters_of
+from graphrl.envs.seeding import SEED_LIMIT
 from graphrl.envs.vector import vectorize
 from graphrl.training.folder import claim
 from graphrl.training.keeper import Keeper
 from graphrl.training.loop import train
-from graphrl.training.record import describe
+from graphrl.training.record import describe, fingerprint_code
 from graphrl.training.runs import encoder_maker
 from graphrl.training.state import Tensors, load_weights, require_same_weights, weights_of
 
-_SECONDS_PER_ROUND = 3600
-_KEPT = ("seed", "validations", "validation_episodes", "logger")
+_DEFAULT_TIMEOUT = 3600  # for a copy of the app whose config has none
+_KEPT = ("seed", "validations", "validation_episodes", "validation_steps", "logger")
 
 server = ServerApp()
+
+
+class Clients:
+    """The connected clients, in an order that is the same in every run."""
+
+    def __init__(self, grid: Grid, count: int, timeout: float) -> None:
+        if isinstance(timeout, str) or not timeout > 0:
+            raise ValueError(f"timeout must be a positive number of seconds, got {timeout!r}.")
+        self._grid, self._count, self._timeout = grid, count, timeout
+        self._places: dict[int, tuple[Any, Any]] = {}
+
+    def wait(self) -> list[int]:
+        """Their node ids, once enough have come."""
+        deadline = time.monotonic() + self._timeout
+        while len(nodes := list(self._grid.get_node_ids())) < self._count:
+            if time.monotonic() > deadline:
+                raise self._late(f"{len(nodes)} of {self._count} clients connected")
+            time.sleep(0.5)
+        if new := {node: RecordDict() for node in nodes if node not in self._places}:
+            for node, answer in zip(new, self.ask("query", new), strict=True):
+                self._places[node] = answer["place"]["partition"], answer["place"]["digest"]
+        # Clients that tie have the same settings, so either may take either seed.
+        return sorted(nodes, key=lambda node: (self._places[node], node))
+
+    def ask(self, kind: str, requests: dict[int, RecordDict]) -> list[Any]:
+        """The answers in the order of ``requests``, whichever came first."""
+        messages = [Message(content, node, kind) for node, content in requests.items()]
+        answers = {}
+        for reply in self._grid.send_and_receive(messages, timeout=self._timeout):
+            if reply.has_error():
+                raise RuntimeError(f"A client failed: {reply.error.reason}")
+            answers[reply.metadata.src_node_id] = reply.content
+        if len(answers) < len(requests):
+            raise self._late(f"{len(answers)} of {len(requests)} clients answered")
+        return [answers[node] for node in requests]
+
+    def _late(self, what: str) -> TimeoutError:
+        return TimeoutError(
+            f"Only {what} within {self._timeout:g} s. To wait longer, raise --timeout, or timeout "
+            "in the run config."
+        )
 
 
 def average(answers: Sequence[Any]) -> Tensors:
@@ -49,53 +92,48 @@ def average(answers: Sequence[Any]) -> Tensors:
 @server.main()
 def main(grid: Grid, context: Context) -> None:
     run: Any = context.run_config
+    clients = Clients(grid, run["clients"], run.get("timeout", _DEFAULT_TIMEOUT))
     given = train_arguments(read_config(run["config"]))
     env, validation, algorithm = given["env"], given["validation"], given["algorithm"]
     config = describe(env, validation, algorithm, given["encoder"]) | {"frames": given["frames"]}
     config |= {key: given.get(key, parameters_of(train)[key].default) for key in _KEPT}
     torch.manual_seed(config["seed"])
-    with closing(vectorize(env, 1)) as sample:
-        layout = Layout.of(sample)
+    sample = vectorize(env, 1)
+    close(sample)
+    layout = Layout.of(sample)
     learner = algorithm._learner(
         layout, encoder_maker(given["encoder"], layout), torch.device("cpu")
     )
-    keeper = Keeper(learner, layout, config, Path(run["out"]), validation)
-    with claim(Path(run["out"]), overwrite=run["overwrite"], resume=False), closing(keeper.start()):
-        for rounds_left in range(run["rounds"], 0, -1):
-            if keeper.finished:
-                break
-            answers = _ask(grid, run["clients"], keeper, rounds_left)
-            load_weights(learner, average(answers))
-            metrics = [answer["metrics"] for answer in answers]
-            means = {
-                name: sum(values) / len(values)
-                for name in ("return", "length")
-                if (values := [own[name] for own in metrics if name in own])
-            }
-            keeper.record(sum(own["frames"] for own in metrics), means)
+    fingerprints = fingerprint_code(config, env, validation, given["encoder"])
+    keeper = Keeper(learner, layout, config, Path(run["out"]), validation, fingerprints)
+    with claim(Path(run["out"]), overwrite=run["overwrite"], resume=False):
+        clients.wait()  # before an earlier run is overwritten
+        with closing(keeper.start()):
+            for rounds_left in range(run["rounds"], 0, -1):
+                if not keeper.finished:
+                    _play_round(clients, keeper, rounds_left)
 
 
-def _ask(grid: Grid, clients: int, keeper: Keeper, rounds_left: int) -> list[Any]:
-    while len(nodes := sorted(grid.get_node_ids())) < clients:
-        time.sleep(0.5)
-    config, done = keeper.config, keeper.frames
+def _play_round(clients: Clients, keeper: Keeper, rounds_left: int) -> None:
+    nodes, config, done = clients.wait(), keeper.config, keeper.frames
     frames = (config["frames"] - done) / rounds_left
-    messages = []
+    requests = {}
     for number, node in enumerate(nodes):
         order = {
             "algorithm": config["algorithm"],
             "encoder": config["encoder"],
-            "seed": (config["seed"] * 1009 + 7919 * done + number) % 2**32,
+            "seed": (config["seed"] * 1009 + 7919 * done + number) % SEED_LIMIT,
             "frames": frames / len(nodes),
             "progress": [done / config["frames"], (done + frames) / config["frames"]],
         }
         arrays, text = ArrayRecord(weights_of(keeper.learner)), json.dumps(order)
-        content = RecordDict({"arrays": arrays, "config": ConfigRecord({"order": text})})
-        messages.append(Message(content, node, "train"))
-    replies = list(grid.send_and_receive(messages, timeout=_SECONDS_PER_ROUND))
-    for reply in replies:
-        if reply.has_error():
-            raise RuntimeError(f"A client failed: {reply.error.reason}")
-    if len(replies) < len(nodes):
-        raise TimeoutError(f"A client did not answer within {_SECONDS_PER_ROUND} s.")
-    return [reply.content for reply in replies]
+        requests[node] = RecordDict({"arrays": arrays, "config": ConfigRecord({"order": text})})
+    answers = clients.ask("train", requests)
+    load_weights(keeper.learner, average(answers))
+    metrics = [answer["metrics"] for answer in answers]
+    means = {
+        name: sum(values) / len(values)
+        for name in ("return", "length")
+        if (values := [own[name] for own in metrics if name in own])
+    }
+    keeper.record(sum(own["frames"] for own in metrics), means)
