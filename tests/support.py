@@ -1,5 +1,8 @@
 """Graphs, envs and comparisons that many tests share."""
 
+import multiprocessing
+from contextlib import contextmanager
+
 import numpy as np
 import torch
 from hypothesis import strategies as st
@@ -91,6 +94,16 @@ def learner_of(algorithm, env):
     return algorithm._learner(
         layout, lambda: gr.GraphEncoder(layout.spec, hidden=16), torch.device("cpu")
     )
+
+
+@contextmanager
+def starting_workers_by(method):
+    before = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method(method, force=True)
+    try:
+        yield
+    finally:
+        multiprocessing.set_start_method(before, force=True)
 
 
 def allocations(function):

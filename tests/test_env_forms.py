@@ -14,7 +14,7 @@ from graphrl.data.layout import Layout
 from graphrl.tasks import VertexCover
 from tests import users_envs as own
 from tests.puzzles import Visitors, score
-from tests.support import PLAIN, RICH, Drift, as_lists
+from tests.support import PLAIN, RICH, Drift, as_lists, starting_workers_by
 
 FORMS = {
     "GraphEnv": Visitors,
@@ -57,7 +57,8 @@ def train_and_resume(env, folder, transformed, algorithm):
 
 
 def worker(env, folder, transformed):
-    run = gr.train(env, PPO, frames=16, workers=1, **TINY)
+    with starting_workers_by("spawn" if transformed else "fork"):
+        run = gr.train(env, PPO, frames=16, workers=1, **TINY)
     assert all(norm > 0 for _, norm in run.metrics["train/grad_norm"])
     assert not transformed or {length for _, length in run.metrics["train/length"]} == {2}
 

@@ -1,4 +1,4 @@
-"""What version 1 was asked to write into ``v1/runs`` and ``v1/modules``."""
+"""What each version was asked to write into its ``runs`` and ``modules``."""
 
 from functools import partial
 
@@ -54,6 +54,8 @@ RUNS = {
     "simple_spread": (simple_spread, PPO(), SMALL),
     "navigation": (navigation, PPO(), SMALL),
 }
+# These have the weights that version 2 added.
+RUNS_OF_VERSION_2 = ["layer_class", "half_open_sac", "fleet_ppo", "gatv2"]
 
 
 def small_encoder(env, **options):

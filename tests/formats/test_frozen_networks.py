@@ -1,6 +1,7 @@
 """Networks that a release trained or saved give the outputs that it recorded."""
 
 import shutil
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -29,24 +30,28 @@ def assert_plays_as_recorded(module, make_env, path):
         played, _ = cases.greedy_rollout(module, make_env, recorded)
     if isinstance(module, gr.GraphCritic):  # the actions beside it were random
         keys = module.in_keys + module.out_keys
-    elif make_env in (cases.HalfOpen, cases.EveryPart):  # version 1 had a wrong density at a bound
+    elif V1 in path.parents and make_env in (cases.HalfOpen, cases.EveryPart):
+        # Version 1 had a wrong density at a bound.
         keys.remove("action_log_prob")
     expected, found = ({key: flat(steps[key]) for key in keys} for steps in (recorded, played))
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", cases.RUNS)
-def test_a_run_acts_as_it_did_before_and_after_it_is_resumed(name, tmp_path):
+@pytest.mark.parametrize(
+    ("version", "name"), [*product(["v1"], cases.RUNS), *product(["v2"], cases.RUNS_OF_VERSION_2)]
+)
+def test_a_run_acts_as_it_did_before_and_after_it_is_resumed(version, name, tmp_path):
     env, algorithm, encoder = cases.RUNS[name]
-    folder = shutil.copytree(V1 / "runs" / name, tmp_path / name)
+    frozen = V1.with_name(version) / "runs" / name
+    folder, recorded = shutil.copytree(frozen, tmp_path / name), frozen / "greedy.safetensors"
     code = encoder if name in ("layer_class", "layer_function", "own_encoder") else None
     for checkpoint in ("best", "last"):
         policy = gr.load_run(folder, checkpoint=checkpoint, encoder=code).policy
-        assert_plays_as_recorded(policy, env, folder / "greedy.safetensors")
+        assert_plays_as_recorded(policy, env, recorded)
 
     settings = {"num_envs": 2, "validations": 0, "encoder": encoder, "out": folder, "resume": True}
     untrained = gr.train(env, algorithm, frames=8, **settings)
-    assert_plays_as_recorded(untrained.policy, env, folder / "greedy.safetensors")
+    assert_plays_as_recorded(untrained.policy, env, recorded)
 
     run = gr.train(env, algorithm, frames=16, **settings)
     assert [frames for frames, _ in run.metrics["seconds"]] == [8, 16]

@@ -17,7 +17,7 @@ from graphrl.training.collection import in_workers
 from graphrl.training.folder import claim
 from tests import puzzles
 from tests.faulty import both_hang, forever, noted, survivors, train, train_stubborn, wait_until
-from tests.support import RICH, Drift
+from tests.support import RICH, Drift, starting_workers_by
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded")
 TWO = {"num_envs": 4, "workers": 2, "backend": "process", "address": None}
@@ -25,10 +25,8 @@ TWO = {"num_envs": 4, "workers": 2, "backend": "process", "address": None}
 
 @pytest.fixture(autouse=True)
 def start_method(request):
-    before = multiprocessing.get_start_method(allow_none=True)
-    multiprocessing.set_start_method(getattr(request, "param", "fork"), force=True)
-    yield
-    multiprocessing.set_start_method(before, force=True)
+    with starting_workers_by(getattr(request, "param", "fork")):
+        yield
     assert not multiprocessing.active_children()
 
 
