@@ -10,7 +10,7 @@ from torchrl.collectors import Collector
 import graphrl as gr
 from benchmarks import covers
 from benchmarks.timing import race
-from graphrl.training.collection import in_workers
+from graphrl.training.collectors import in_workers
 
 
 def _first_node(step: TensorDictBase) -> TensorDictBase:

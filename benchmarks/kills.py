@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 import graphrl as gr
-from graphrl.processes import is_alive
+from graphrl.training.processes import is_alive
 
 BATCH = 32
 _PATIENCE = 900  # seconds; a limit only so that a failure does not hang

@@ -18,8 +18,8 @@ import graphrl as gr
 from benchmarks import covers
 from benchmarks.graphs import stock_data
 from benchmarks.timing import accounts, race
-from graphrl.data.collate import Graphs
-from graphrl.training import ppo as algorithm
+from graphrl.algorithms import ppo as algorithm
+from graphrl.batching.collate import Graphs
 
 BATCH, MINIBATCH, WIDTH = 2048, 256, 32
 SPEC = gr.GraphSpec(nodes={"x": 1})

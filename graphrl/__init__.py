@@ -6,77 +6,77 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from graphrl.data.actions import PerEdge, PerNode, SelectEdge, SelectNode
-    from graphrl.data.batcher import GraphBatch, GraphBatcher
-    from graphrl.data.dataset import RolloutDataset
-    from graphrl.data.graph_spec import GraphSpec, HeteroGraphSpec
-    from graphrl.data.leaf_specs import NodeIndex
-    from graphrl.data.ragged import Ragged
-    from graphrl.data.rollouts import Rollout, load_rollout, save_rollout
-    from graphrl.data.storage import GraphStorage
-    from graphrl.envs.batched import BatchedGraphEnv
+    from graphrl.algorithms.dqn import DQN, QMIX, VDN
+    from graphrl.algorithms.ppo import PPO
+    from graphrl.algorithms.sac import SAC
+    from graphrl.algorithms.stock import set_keys
+    from graphrl.batching.batcher import GraphBatch, GraphBatcher
+    from graphrl.envs.batched.env import BatchedGraphEnv
     from graphrl.envs.check import check_env
-    from graphrl.envs.graph_env import GraphEnv
     from graphrl.envs.protocol import Agents, Observation, Outcome
-    from graphrl.envs.proximity import ProximityGraph
+    from graphrl.envs.python.env import GraphEnv
     from graphrl.envs.random_policy import RandomPolicy
-    from graphrl.envs.returns import AgentRewardSum
-    from graphrl.envs.transforms import PackGraphs
+    from graphrl.envs.transforms.pack import PackGraphs
+    from graphrl.envs.transforms.proximity import ProximityGraph
+    from graphrl.envs.transforms.returns import AgentRewardSum
     from graphrl.envs.vector import vectorize
+    from graphrl.inference.episode_stats import Evaluation
+    from graphrl.inference.evaluation import evaluate
     from graphrl.integrations.gymnasium import from_gymnasium
     from graphrl.integrations.gymnasium_view import to_gymnasium
     from graphrl.integrations.pettingzoo import from_pettingzoo
     from graphrl.modules.actor import GraphActor
     from graphrl.modules.critic import GraphCritic
-    from graphrl.modules.encoder import GraphEncoder
+    from graphrl.modules.gnn.encoder import GraphEncoder
     from graphrl.modules.q import GraphQ
     from graphrl.plots.graphs import draw
-    from graphrl.training.dqn import DQN, QMIX, VDN
-    from graphrl.training.episode_stats import Evaluation
-    from graphrl.training.evaluation import evaluate
-    from graphrl.training.loop import train
-    from graphrl.training.ppo import PPO
-    from graphrl.training.runs import Run, load_run
-    from graphrl.training.sac import SAC
-    from graphrl.training.stock import set_keys
+    from graphrl.ragged.tensor import Ragged
+    from graphrl.runs.loading import Run, load_run
+    from graphrl.specs.actions import PerEdge, PerNode, SelectEdge, SelectNode
+    from graphrl.specs.graph import GraphSpec, HeteroGraphSpec
+    from graphrl.specs.leaves import NodeIndex
+    from graphrl.storage.dataset import RolloutDataset
+    from graphrl.storage.replay import GraphStorage
+    from graphrl.storage.rollouts import Rollout, load_rollout, save_rollout
+    from graphrl.training.trainer import train
 
 __version__ = "0.1.0"
 
 # Names load on first use, so that `graphrl --help` does not wait for torch.
 _EXPORTS = {
-    "data.actions": ["PerEdge", "PerNode", "SelectEdge", "SelectNode"],
-    "data.batcher": ["GraphBatch", "GraphBatcher"],
-    "data.dataset": ["RolloutDataset"],
-    "data.graph_spec": ["GraphSpec", "HeteroGraphSpec"],
-    "data.leaf_specs": ["NodeIndex"],
-    "data.ragged": ["Ragged"],
-    "data.rollouts": ["Rollout", "load_rollout", "save_rollout"],
-    "data.storage": ["GraphStorage"],
-    "envs.batched": ["BatchedGraphEnv"],
+    "specs.actions": ["PerEdge", "PerNode", "SelectEdge", "SelectNode"],
+    "batching.batcher": ["GraphBatch", "GraphBatcher"],
+    "storage.dataset": ["RolloutDataset"],
+    "specs.graph": ["GraphSpec", "HeteroGraphSpec"],
+    "specs.leaves": ["NodeIndex"],
+    "ragged.tensor": ["Ragged"],
+    "storage.rollouts": ["Rollout", "load_rollout", "save_rollout"],
+    "storage.replay": ["GraphStorage"],
+    "envs.batched.env": ["BatchedGraphEnv"],
     "envs.check": ["check_env"],
-    "envs.graph_env": ["GraphEnv"],
+    "envs.python.env": ["GraphEnv"],
     "envs.protocol": ["Agents", "Observation", "Outcome"],
-    "envs.proximity": ["ProximityGraph"],
+    "envs.transforms.proximity": ["ProximityGraph"],
     "envs.random_policy": ["RandomPolicy"],
-    "envs.returns": ["AgentRewardSum"],
-    "envs.transforms": ["PackGraphs"],
+    "envs.transforms.returns": ["AgentRewardSum"],
+    "envs.transforms.pack": ["PackGraphs"],
     "envs.vector": ["vectorize"],
     "integrations.gymnasium": ["from_gymnasium"],
     "integrations.gymnasium_view": ["to_gymnasium"],
     "integrations.pettingzoo": ["from_pettingzoo"],
     "modules.actor": ["GraphActor"],
     "modules.critic": ["GraphCritic"],
-    "modules.encoder": ["GraphEncoder"],
+    "modules.gnn.encoder": ["GraphEncoder"],
     "modules.q": ["GraphQ"],
     "plots.graphs": ["draw"],
-    "training.dqn": ["DQN", "QMIX", "VDN"],
-    "training.episode_stats": ["Evaluation"],
-    "training.evaluation": ["evaluate"],
-    "training.loop": ["train"],
-    "training.ppo": ["PPO"],
-    "training.runs": ["Run", "load_run"],
-    "training.sac": ["SAC"],
-    "training.stock": ["set_keys"],
+    "algorithms.dqn": ["DQN", "QMIX", "VDN"],
+    "inference.episode_stats": ["Evaluation"],
+    "inference.evaluation": ["evaluate"],
+    "training.trainer": ["train"],
+    "algorithms.ppo": ["PPO"],
+    "runs.loading": ["Run", "load_run"],
+    "algorithms.sac": ["SAC"],
+    "algorithms.stock": ["set_keys"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 

@@ -13,7 +13,7 @@ from torchrl.data import Binary, Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
 import graphrl as gr
-from graphrl.data.layout import Layout
+from graphrl.actions.env_schema import Layout
 
 FLAG = Binary(1, dtype=torch.bool)
 PLAIN = gr.GraphSpec(nodes={"x": 1})

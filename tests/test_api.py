@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 
 import graphrl as gr
-from graphrl import config, tasks
-from graphrl.catalog import shipped
+from graphrl import tasks
 from graphrl.cli.main import _parsers
+from graphrl.runs.catalog import shipped
+from graphrl.training import config
 
 ROOT = Path(__file__).parents[1]
 RAGGED = {"from_list", "to_list", "lengths", "concat"}

@@ -10,7 +10,7 @@ from torchrl.data import Binary, Bounded, Unbounded
 from torchrl.envs import ActionMask, RewardScaling, SerialEnv, StepCounter
 
 import graphrl as gr
-from graphrl.data.layout import Layout
+from graphrl.actions.env_schema import Layout
 from graphrl.tasks import VertexCover
 from tests import users_envs as own
 from tests.puzzles import Visitors, score

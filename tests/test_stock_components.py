@@ -17,7 +17,7 @@ from torchrl.objectives import DiscreteSACLoss, QMixerLoss, SoftUpdate
 from torchrl.objectives.value import GAE
 
 import graphrl as gr
-from graphrl.data.ragged import parts
+from graphrl.ragged.tensor import parts
 from graphrl.tasks import Routing
 from tests.support import PLAIN, RICH, Churn, Drift, Foreign, as_lists, randomize, transitions
 

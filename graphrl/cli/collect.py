@@ -8,11 +8,11 @@ from argparse import Namespace
 import torch
 
 from graphrl.cli.runs import open_run
-from graphrl.data.rollouts import load_rollout, save_rollout
 from graphrl.envs.base import close
-from graphrl.envs.play import play
 from graphrl.envs.vector import vectorize
-from graphrl.training.evaluation import with_init
+from graphrl.inference.evaluation import with_init
+from graphrl.inference.play import play
+from graphrl.storage.rollouts import load_rollout, save_rollout
 
 _ENVS = 8
 

@@ -16,10 +16,10 @@ from rich.console import Console
 from graphrl.cli.output import table
 from graphrl.cli.runs import open_run
 from graphrl.envs.base import close
-from graphrl.envs.factories import parameters_of
 from graphrl.envs.random_policy import RandomPolicy
 from graphrl.envs.vector import vectorize
-from graphrl.training.evaluation import evaluate
+from graphrl.factories import parameters_of
+from graphrl.inference.evaluation import evaluate
 
 
 def run(arguments: Namespace) -> None:

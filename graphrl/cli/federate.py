@@ -7,10 +7,10 @@ import shlex
 from argparse import Namespace
 
 from graphrl.cli.train import default_folder, summarize
-from graphrl.config import env_maker, override, read_config, train_arguments
 from graphrl.integrations.flower.local import federate
-from graphrl.training.folder import claim
-from graphrl.training.runs import load_run
+from graphrl.runs.folder import claim
+from graphrl.runs.loading import load_run
+from graphrl.training.config import env_maker, override, read_config, train_arguments
 
 
 def run(arguments: Namespace) -> None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from rich.console import Console
 
-from graphrl.catalog import shipped
 from graphrl.cli.output import table
+from graphrl.runs.catalog import shipped
 
 
 def run(arguments: object) -> None:

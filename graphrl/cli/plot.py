@@ -5,8 +5,8 @@ from __future__ import annotations
 from argparse import Namespace
 
 from graphrl.plots.charts import curves, picture_path
-from graphrl.training.folder import read_metrics
-from graphrl.training.settings import require_known
+from graphrl.runs.folder import read_metrics
+from graphrl.settings import require_known
 
 
 def run(arguments: Namespace) -> None:

@@ -6,9 +6,9 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
-from graphrl.catalog import shipped
-from graphrl.config import env_maker, override, read_config
-from graphrl.training.runs import Run, load_run
+from graphrl.runs.catalog import shipped
+from graphrl.runs.loading import Run, load_run
+from graphrl.training.config import env_maker, override, read_config
 
 
 def require_trust(config: dict[str, Any], trust: bool) -> None:

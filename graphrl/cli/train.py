@@ -10,10 +10,10 @@ from rich.progress import Progress, TextColumn
 
 from graphrl.cli.output import table
 from graphrl.cli.runs import require_trust
-from graphrl.config import override, read_config, train_arguments
-from graphrl.training.folder import CONFIG, require_run
-from graphrl.training.loop import train
-from graphrl.training.runs import CUSTOM, Run
+from graphrl.runs.folder import CONFIG, require_run
+from graphrl.runs.loading import CUSTOM, Run
+from graphrl.training.config import override, read_config, train_arguments
+from graphrl.training.trainer import train
 
 
 def run(arguments: Namespace) -> None:

@@ -1,10 +1,1 @@
-"""Ragged tensors, specs, the batcher and storage."""
-
-import warnings
-
-import torch  # noqa: F401  (first, so that the warning filters which it adds are kept)
-
-with warnings.catch_warnings():
-    # PyG scripts a few helpers on import, and no user can do anything about that.
-    warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")
-    import torch_geometric  # noqa: F401
+"""The old homes of names that users' pickles hold. No code belongs here."""

@@ -13,15 +13,15 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase, TransformedEnv
 
-from graphrl.data.actions import placeholder
-from graphrl.data.batcher import as_key
-from graphrl.data.graph_spec import packed_spec
-from graphrl.data.layout import Layout, Part, nest
-from graphrl.data.ragged import Ragged, parts
-from graphrl.data.schema import Key
+from graphrl.actions.env_schema import Layout, Part, nest
+from graphrl.batching.batcher import as_key
 from graphrl.envs.declaration import FLAGS, Declaration
 from graphrl.envs.random_policy import RandomPolicy
 from graphrl.envs.seeding import OwnGenerators, seed_host
+from graphrl.ragged.tensor import Ragged, parts
+from graphrl.specs.actions import placeholder
+from graphrl.specs.fields import Key
+from graphrl.specs.graph import packed_spec
 
 
 class LayoutEnv(EnvBase):
@@ -150,6 +150,14 @@ def base_of(env: EnvBase) -> EnvBase:
     while isinstance(env, TransformedEnv):
         env = env.base_env
     return env
+
+
+def following_state(env: EnvBase, step: TensorDictBase) -> TensorDictBase:
+    """What the policy gets after ``step``, as in TorchRL's own rollouts."""
+    following = env.step_mdp(step)
+    if env._post_step_mdp_hooks is not None:
+        _, following = env._post_step_mdp_hooks(step, following)
+    return following
 
 
 def close(env: EnvBase) -> None:

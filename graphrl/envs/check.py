@@ -11,9 +11,9 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from graphrl.data.batcher import GraphBatcher
-from graphrl.data.layout import Layout, leaves
-from graphrl.envs.play import following_state
+from graphrl.actions.env_schema import Layout, leaves
+from graphrl.batching.batcher import GraphBatcher
+from graphrl.envs.base import following_state
 from graphrl.envs.random_policy import RandomPolicy
 from graphrl.envs.seeding import seeded
 from graphrl.envs.stacked import require_observed_masks

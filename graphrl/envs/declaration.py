@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torchrl.data import Categorical, Composite, NonTensor, TensorSpec, Unbounded
 
-from graphrl.data.graph_spec import BaseGraphSpec, schema_of
-from graphrl.data.layout import Group, Layout, is_categorical, leaves, make_group, nest
-from graphrl.data.leaf_specs import AgentNode, row_spec
-from graphrl.data.schema import Key, Values
+from graphrl.actions.env_schema import Group, Layout, is_categorical, leaves, make_group, nest
 from graphrl.envs.protocol import Agents
 from graphrl.envs.sequences import as_dicts, masks_by_path, with_sequences
+from graphrl.specs.fields import Key, Values
+from graphrl.specs.graph import BaseGraphSpec, schema_of
+from graphrl.specs.leaves import AgentNode, row_spec
 
 FLAGS = ("done", "terminated", "truncated")
 _TAKEN = ("graph", "action", "action_mask", "reward", "next", "collector", *FLAGS)

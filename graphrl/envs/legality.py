@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from graphrl.data.actions import SelectEdge
-from graphrl.data.layout import Group, Part
-from graphrl.data.schema import Key, Schema, as_array
-from graphrl.envs.slots import Slots
+from graphrl.actions.env_schema import Group, Part
+from graphrl.envs.python.slots import Slots
+from graphrl.specs.actions import SelectEdge
+from graphrl.specs.fields import Key, Schema, as_array
 
 
 def read_mask(mask: Any, path: Key, shape: tuple[int, ...] | None, who: str) -> np.ndarray:

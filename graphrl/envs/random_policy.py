@@ -6,8 +6,8 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import EnvBase
 
-from graphrl.data.layout import Layout
-from graphrl.data.options import Deciders
+from graphrl.actions.env_schema import Layout
+from graphrl.actions.legal import Deciders
 
 
 class RandomPolicy(TensorDictModuleBase):

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from graphrl.data.ragged import Ragged, wrap
-from graphrl.data.schema import Key
-from graphrl.data.store import Store
+from graphrl.ragged.store import Store
+from graphrl.ragged.tensor import Ragged, wrap
+from graphrl.specs.fields import Key
 
 
 class Repeats:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from graphrl.data.schema import Key
+from graphrl.specs.fields import Key
 
 Sequences = dict[Key, type]
 """Where an action has a list or a tuple."""

@@ -11,13 +11,12 @@ from tensordict import TensorDict, TensorDictBase, lazy_stack
 from torchrl.data import Categorical
 from torchrl.envs import EnvBase
 
-from graphrl.data.ids import AgentId
-from graphrl.data.layout import Layout
-from graphrl.envs.base import LayoutEnv, base_of, close, noting_env
-from graphrl.envs.graph_env import GraphEnv, name_of
-from graphrl.envs.play import following_state
+from graphrl.actions.env_schema import Layout
+from graphrl.envs.base import LayoutEnv, base_of, close, following_state, noting_env
+from graphrl.envs.python.env import GraphEnv, name_of
 from graphrl.envs.seeding import SEED_LIMIT
-from graphrl.envs.transforms import PackGraphs
+from graphrl.envs.transforms.pack import PackGraphs
+from graphrl.specs.ids import AgentId
 
 
 def require_observed_masks(env: EnvBase, layout: Layout) -> None:

@@ -10,19 +10,19 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.envs import ActionMask, EnvBase
 
-from graphrl.data.batcher import as_key
-from graphrl.data.ids import AgentId
-from graphrl.data.layout import Layout, leaves
-from graphrl.data.ragged import Ragged
-from graphrl.data.schema import Key, as_array
+from graphrl.actions.env_schema import Layout, leaves
+from graphrl.batching.batcher import as_key
 from graphrl.envs.base import DeclaredEnv, base_of, close, noting_env
-from graphrl.envs.episode import Frame
-from graphrl.envs.factories import parameters_of
-from graphrl.envs.graph_env import GraphEnv, name_of
+from graphrl.envs.python.env import GraphEnv, name_of
+from graphrl.envs.python.episode import Frame
 from graphrl.envs.repeats import Repeats
 from graphrl.envs.seeding import SEED_LIMIT
 from graphrl.envs.stacked import StackedEnv
-from graphrl.envs.transforms import PackGraphs
+from graphrl.envs.transforms.pack import PackGraphs
+from graphrl.factories import parameters_of
+from graphrl.ragged.tensor import Ragged
+from graphrl.specs.fields import Key, as_array
+from graphrl.specs.ids import AgentId
 
 
 def vectorize(env: Callable[..., EnvBase], num_envs: int) -> EnvBase:

@@ -9,13 +9,9 @@ import numpy as np
 import torch
 from torchrl.data import Binary
 
-from graphrl.data.actions import PerRow, SelectEdge, Selection, SelectNode
-from graphrl.data.convert import to_arrays
-from graphrl.data.graph_spec import BaseGraphSpec, GraphSpec, HeteroGraphSpec, schema_of
-from graphrl.data.layout import Part, leaves, make_group, nest
-from graphrl.data.schema import EDGE, NODE, Field, Key, Schema
-from graphrl.envs.graph_env import GraphEnv
+from graphrl.actions.env_schema import Part, leaves, make_group, nest
 from graphrl.envs.protocol import Observation, Outcome
+from graphrl.envs.python.env import GraphEnv
 from graphrl.envs.seeding import SEED_LIMIT
 from graphrl.envs.sequences import as_dicts
 from graphrl.integrations import spaces as bridge
@@ -24,6 +20,10 @@ from graphrl.integrations.gymnasium_choices import Choice, make_choice
 from graphrl.integrations.gymnasium_graphs import Reading, SpaceReader, SpecReader
 from graphrl.integrations.masks import find_mask, mask_method, require_all_allowed, to_mask
 from graphrl.integrations.wrapper import Wrapper
+from graphrl.specs.actions import PerRow, SelectEdge, Selection, SelectNode
+from graphrl.specs.convert import to_arrays
+from graphrl.specs.fields import EDGE, NODE, Field, Key, Schema
+from graphrl.specs.graph import BaseGraphSpec, GraphSpec, HeteroGraphSpec, schema_of
 
 
 def from_gymnasium(env: Any, *, spec: BaseGraphSpec | None = None, action: Any = None) -> GraphEnv:

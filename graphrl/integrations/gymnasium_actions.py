@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from torchrl.data import Bounded
 
-from graphrl.data.layout import Part
-from graphrl.data.schema import Key
+from graphrl.actions.env_schema import Part
 from graphrl.integrations.masks import split_mask
 from graphrl.integrations.spaces import branches, categories, spaces, to_env
+from graphrl.specs.fields import Key
 
 _ARRAYS = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 

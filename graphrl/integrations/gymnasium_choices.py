@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from graphrl.data.actions import SelectEdge
-from graphrl.data.layout import Part
-from graphrl.data.schema import Key, Schema
+from graphrl.actions.env_schema import Part
 from graphrl.integrations.gymnasium_graphs import Labels
 from graphrl.integrations.masks import as_flags, to_mask
 from graphrl.integrations.spaces import categories, spaces
+from graphrl.specs.actions import SelectEdge
+from graphrl.specs.fields import Key, Schema
 
 
 @dataclass

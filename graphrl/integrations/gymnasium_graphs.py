@@ -10,12 +10,12 @@ import networkx as nx
 import numpy as np
 from torch_geometric.data import Data, HeteroData
 
-from graphrl.data.convert import flatten_graph
-from graphrl.data.graph_spec import BaseGraphSpec, GraphSpec, schema_of
-from graphrl.data.schema import EDGE, NODE, EdgeType, Key, Schema
 from graphrl.integrations import spaces as bridge
 from graphrl.integrations.masks import find_mask
 from graphrl.integrations.spaces import MASK, GraphSpace, spaces
+from graphrl.specs.convert import flatten_graph
+from graphrl.specs.fields import EDGE, NODE, EdgeType, Key, Schema
+from graphrl.specs.graph import BaseGraphSpec, GraphSpec, schema_of
 
 _GRAPHS = Data | HeteroData | nx.Graph
 _PASS_SPEC = (

@@ -10,9 +10,8 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from graphrl.data.layout import Layout, Part, nest
-from graphrl.data.options import Deciders
-from graphrl.data.schema import EDGE, NODE, Field
+from graphrl.actions.env_schema import Layout, Part, nest
+from graphrl.actions.legal import Deciders
 from graphrl.envs.base import close
 from graphrl.extras import needs
 from graphrl.integrations.spaces import (
@@ -24,6 +23,7 @@ from graphrl.integrations.spaces import (
     spaces,
     to_space,
 )
+from graphrl.specs.fields import EDGE, NODE, Field
 
 with needs("gymnasium"):
     import gymnasium

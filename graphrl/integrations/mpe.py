@@ -6,7 +6,7 @@ import math
 from itertools import permutations
 from typing import Any
 
-from graphrl.envs.graph_env import GraphEnv
+from graphrl.envs.python.env import GraphEnv
 from graphrl.extras import needs
 
 with needs("pettingzoo"):

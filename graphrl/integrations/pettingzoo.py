@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from graphrl.data.convert import empty_graph, to_arrays
-from graphrl.data.graph_spec import GraphSpec, HeteroGraphSpec, schema_of
-from graphrl.envs.graph_env import GraphEnv
 from graphrl.envs.protocol import Agents, Observation, Outcome
+from graphrl.envs.python.env import GraphEnv
 from graphrl.extras import needs
+from graphrl.specs.convert import empty_graph, to_arrays
+from graphrl.specs.graph import GraphSpec, HeteroGraphSpec, schema_of
 
 with needs("pettingzoo"):
     from pettingzoo import AECEnv

@@ -11,7 +11,7 @@ import networkx as nx
 import numpy as np
 import torch
 
-from graphrl.data.ids import AgentId
+from graphrl.specs.ids import AgentId
 
 Edges = Iterable[Sequence[Any]] | np.ndarray | torch.Tensor
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, TensorSpec, Unbounded
 
-from graphrl.data.graph_spec import _RESERVED, GraphSpec
-from graphrl.data.schema import Values
 from graphrl.extras import needs
+from graphrl.specs.fields import Values
+from graphrl.specs.graph import _RESERVED, GraphSpec
 
 with needs("gymnasium"):
     import gymnasium

@@ -7,7 +7,7 @@ import io
 
 from torchrl.envs import Compose, EnvBase, StepCounter, TransformedEnv, VmasEnv
 
-from graphrl.envs.proximity import ProximityGraph
+from graphrl.envs.transforms.proximity import ProximityGraph
 from graphrl.extras import needs
 
 # VMAS imports the old gym, which prints a notice.

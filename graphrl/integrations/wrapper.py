@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from graphrl.envs.graph_env import GraphEnv
+from graphrl.envs.python.env import GraphEnv
 from graphrl.envs.seeding import SEED_LIMIT
 
 

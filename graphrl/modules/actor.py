@@ -10,7 +10,7 @@ from tensordict.nn.probabilistic import interaction_type
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
-from graphrl.data.layout import Layout
+from graphrl.actions.env_schema import Layout
 from graphrl.modules.distributions import ActionDistribution, Choices
 from graphrl.modules.heads import Head
 from graphrl.modules.memory import Memory

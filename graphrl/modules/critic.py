@@ -10,7 +10,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
-from graphrl.data.layout import Layout
+from graphrl.actions.env_schema import Layout
 from graphrl.modules.features import output_layer
 from graphrl.modules.trunk import Trunk
 

@@ -10,8 +10,8 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torch.distributions import Distribution, register_kl
 
-from graphrl.data.layout import Part
-from graphrl.data.options import Deciders, Options
+from graphrl.actions.env_schema import Part
+from graphrl.actions.legal import Deciders, Options
 
 # Finite, so that probability times log-probability is 0 for an illegal option, not NaN.
 ILLEGAL = -1e9

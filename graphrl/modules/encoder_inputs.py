@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch_geometric.nn import Sequential
 from torch_geometric.nn.models.basic_gnn import BasicGNN
 
-from graphrl.data.collate import Graphs
-from graphrl.data.schema import Schema
-from graphrl.modules.encoder import GraphEncoder
+from graphrl.batching.collate import Graphs
+from graphrl.modules.gnn.encoder import GraphEncoder
+from graphrl.specs.fields import Schema
 
 
 def argument_names(encoder: nn.Module, schema: Schema, read_later: set[str]) -> list[str] | None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from graphrl.data.layout import Part
-from graphrl.data.options import Options
+from graphrl.actions.env_schema import Part
+from graphrl.actions.legal import Options
 from graphrl.modules.added import fill_added_weights
 from graphrl.modules.features import (
     Columns,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graphrl.data.options import Deciders
+from graphrl.actions.legal import Deciders
 
 
 class Memory(nn.Module):

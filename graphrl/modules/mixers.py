@@ -7,8 +7,8 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch import nn
 
-from graphrl.data.layout import Group, Layout
-from graphrl.data.options import Deciders
+from graphrl.actions.env_schema import Group, Layout
+from graphrl.actions.legal import Deciders
 from graphrl.modules.features import as_columns, join, output_layer, project, width_of
 from graphrl.modules.trunk import Trunk
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributions import Normal, kl_divergence
 from torch.nn.functional import logsigmoid, softplus
 
-from graphrl.data.layout import Part
+from graphrl.actions.env_schema import Part
 
 _POINTS, _WEIGHTS = (torch.tensor(a).float() for a in np.polynomial.hermite_e.hermegauss(15))
 _OPEN = 1e30  # many envs write the largest float for no bound

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch_geometric import nn as pyg
 
-from graphrl.data.modes import eval_mode
+from graphrl.modules.modes import eval_mode
 
 
 @contextmanager

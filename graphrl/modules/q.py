@@ -10,8 +10,8 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
-from graphrl.data.layout import Group, Layout, Part
-from graphrl.data.options import Deciders, Options
+from graphrl.actions.env_schema import Group, Layout, Part
+from graphrl.actions.legal import Deciders, Options
 from graphrl.modules.actor import exploring
 from graphrl.modules.distributions import ILLEGAL, is_one_choice, padded
 from graphrl.modules.features import Columns, as_columns, join, output_layer, width_of

@@ -12,15 +12,10 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.utils import is_non_tensor
 from torch import Tensor, nn
 
-from graphrl.data.collate import Graphs
-from graphrl.data.layout import Group, Layout
-from graphrl.data.leaf_specs import NodeIndex
-from graphrl.data.options import Deciders
-from graphrl.data.schema import NODE
-from graphrl.data.segments import add_rows
-from graphrl.data.stacks import Blocks
+from graphrl.actions.env_schema import Group, Layout
+from graphrl.actions.legal import Deciders
+from graphrl.batching.collate import Graphs
 from graphrl.modules.added import fill_added_weights
-from graphrl.modules.encoder import GraphEncoder
 from graphrl.modules.encoder_inputs import argument_names, call_encoder
 from graphrl.modules.features import (
     Columns,
@@ -31,8 +26,13 @@ from graphrl.modules.features import (
     project,
     width_of,
 )
+from graphrl.modules.gnn.encoder import GraphEncoder
 from graphrl.modules.probing import evaluating, warn_if_batch_dependent
 from graphrl.modules.reuse import once
+from graphrl.ragged.segments import add_rows
+from graphrl.specs.fields import NODE
+from graphrl.specs.leaves import NodeIndex
+from graphrl.specs.stacks import Blocks
 
 
 @dataclass

@@ -13,10 +13,10 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from PIL import Image
 
 from graphrl.envs.base import base_of, close
-from graphrl.envs.play import Policy, play
 from graphrl.envs.vector import vectorize
+from graphrl.inference.evaluation import with_init
+from graphrl.inference.play import Policy, play
 from graphrl.plots.graphs import draw
-from graphrl.training.evaluation import with_init
 
 MOST_FRAMES = 100
 

@@ -13,12 +13,12 @@ from matplotlib.figure import Figure
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from graphrl.data.collate import Graphs
-from graphrl.data.layout import Layout, Part
-from graphrl.data.options import Deciders
-from graphrl.data.schema import NODE
+from graphrl.actions.env_schema import Layout, Part
+from graphrl.actions.legal import Deciders
+from graphrl.batching.collate import Graphs
 from graphrl.extras import needs
 from graphrl.plots import as_text
+from graphrl.specs.fields import NODE
 
 _CHOSEN = "crimson"
 _MOST_LABELS = 30

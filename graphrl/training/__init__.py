@@ -1,1 +1,1 @@
-"""One training loop, its algorithms, run folders and evaluation."""
+"""The trainer, and the collectors that feed it."""

@@ -11,22 +11,22 @@ from typing import Any
 
 from torchrl.envs import EnvBase
 
-from graphrl.data.files import malformed, write_file
-from graphrl.data.layout import Layout
-from graphrl.data.spec_json import dump_layout
-from graphrl.training.agreement import (
+from graphrl.actions.as_json import dump_layout
+from graphrl.actions.env_schema import Layout
+from graphrl.algorithms.base import Learner
+from graphrl.inference.episode_stats import Evaluation
+from graphrl.inference.evaluation import evaluate
+from graphrl.runs.agreement import (
     Fingerprints,
     require_same_fingerprints,
     require_same_settings,
 )
-from graphrl.training.algorithm import Learner
-from graphrl.training.episode_stats import Evaluation
-from graphrl.training.evaluation import evaluate
-from graphrl.training.folder import begin
-from graphrl.training.migrations import read_checkpoint
-from graphrl.training.record import Log
-from graphrl.training.runs import Run, as_setting
-from graphrl.training.state import capture, load_weights, restore, under, weights_of, within
+from graphrl.runs.folder import begin
+from graphrl.runs.loading import Run, as_setting
+from graphrl.runs.migrations import read_checkpoint
+from graphrl.runs.record import Log
+from graphrl.runs.state import capture, load_weights, restore, under, weights_of, within
+from graphrl.storage.files import malformed, write_file
 
 SECONDS_BETWEEN_SAVES = 10
 

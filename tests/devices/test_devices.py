@@ -14,7 +14,7 @@ from torchrl.data import ReplayBuffer, Unbounded
 from torchrl.envs import InitTracker, StepCounter
 
 import graphrl as gr
-from graphrl.data.ragged import parts
+from graphrl.ragged.tensor import parts
 from graphrl.tasks import JobShop, MaxCut, Routing, Swarm, VertexCover
 from tests import puzzles, users_envs
 from tests.devices.simulated import without_float64

@@ -10,8 +10,8 @@ import torch
 import yaml
 
 import graphrl as gr
+from graphrl.actions.env_schema import Layout
 from graphrl.cli.main import main
-from graphrl.data.layout import Layout
 from graphrl.integrations.flower import client, server
 from graphrl.integrations.flower.client import (
     ArrayRecord,
@@ -21,9 +21,9 @@ from graphrl.integrations.flower.client import (
     train_round,
 )
 from graphrl.integrations.flower.server import average
-from graphrl.processes import Family, is_alive
+from graphrl.runs.state import weights_of
 from graphrl.tasks import Swarm
-from graphrl.training.state import weights_of
+from graphrl.training.processes import Family, is_alive
 from tests import puzzles
 from tests.faulty import noted
 

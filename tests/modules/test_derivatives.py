@@ -8,8 +8,8 @@ from torch_geometric.explain import Explainer, GNNExplainer
 from torch_geometric.explain.algorithm.utils import clear_masks, set_hetero_masks, set_masks
 
 import graphrl as gr
-from graphrl.modules.adjacency import Adjacency
-from graphrl.modules.convs import make_conv
+from graphrl.modules.gnn.adjacency import Adjacency
+from graphrl.modules.gnn.convs import make_conv
 from graphrl.modules.reuse import Together, reuse
 from tests.support import RICH, Drift, randomize, rich, steps
 

@@ -6,8 +6,8 @@ from hypothesis import given
 from torch_geometric import nn as pyg
 
 import graphrl as gr
-from graphrl.modules.adjacency import Adjacency
-from graphrl.modules.convs import make_conv
+from graphrl.modules.gnn.adjacency import Adjacency
+from graphrl.modules.gnn.convs import make_conv
 from tests.support import RICH, Drift, randomize, rich, sizes, steps
 
 BATCHER = gr.GraphBatcher(RICH)

@@ -13,10 +13,10 @@ from torchrl.data import Bounded
 
 import graphrl as gr
 from benchmarks.kills import survives_kills
-from graphrl.data import files
+from graphrl.runs.loading import load_algorithm
+from graphrl.runs.state import capture, weights_of
+from graphrl.storage import files
 from graphrl.training import keeper
-from graphrl.training.runs import load_algorithm
-from graphrl.training.state import capture, weights_of
 from tests.faulty import train
 from tests.puzzles import Aim, OneShot, PickNode
 from tests.support import Churn, as_lists

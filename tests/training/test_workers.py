@@ -12,9 +12,9 @@ import torch
 
 import graphrl as gr
 from graphrl.envs.vector import vectorize
-from graphrl.training import collection
-from graphrl.training.collection import in_workers
-from graphrl.training.folder import claim
+from graphrl.runs.folder import claim
+from graphrl.training import collectors as collection
+from graphrl.training.collectors import in_workers
 from tests import puzzles
 from tests.faulty import both_hang, forever, noted, survivors, train, train_stubborn, wait_until
 from tests.support import RICH, Drift, starting_workers_by

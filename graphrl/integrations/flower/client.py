@@ -11,14 +11,14 @@ import yaml
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
-from graphrl.config import env_maker, read_config
-from graphrl.data.layout import Layout
+from graphrl.actions.env_schema import Layout
 from graphrl.envs.base import close
 from graphrl.envs.vector import vectorize
-from graphrl.training.collection import here
-from graphrl.training.episode_stats import Tally
-from graphrl.training.runs import encoder_maker, load_algorithm
-from graphrl.training.state import capture, load_weights, restore, weights_of
+from graphrl.inference.episode_stats import Tally
+from graphrl.runs.loading import encoder_maker, load_algorithm
+from graphrl.runs.state import capture, load_weights, restore, weights_of
+from graphrl.training.collectors import here
+from graphrl.training.config import env_maker, read_config
 
 client = ClientApp()
 

@@ -16,9 +16,9 @@ from typing import Any
 
 import yaml
 
-from graphrl.data.files import read_file
-from graphrl.processes import Family
-from graphrl.training.signals import deferred_signals
+from graphrl.storage.files import read_file
+from graphrl.training.interrupts import deferred_signals
+from graphrl.training.processes import Family
 
 APP = Path(__file__).with_name("app")
 _HOST = "127.0.0.1"

@@ -14,18 +14,18 @@ from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy.strategy_utils import aggregate_arrayrecords
 
-from graphrl.config import read_config, train_arguments
-from graphrl.data.layout import Layout
+from graphrl.actions.env_schema import Layout
 from graphrl.envs.base import close
-from graphrl.envs.factories import parameters_of
 from graphrl.envs.seeding import SEED_LIMIT
 from graphrl.envs.vector import vectorize
-from graphrl.training.folder import claim
+from graphrl.factories import parameters_of
+from graphrl.runs.folder import claim
+from graphrl.runs.loading import encoder_maker
+from graphrl.runs.record import describe, fingerprint_code
+from graphrl.runs.state import Tensors, load_weights, require_same_weights, weights_of
+from graphrl.training.config import read_config, train_arguments
 from graphrl.training.keeper import Keeper
-from graphrl.training.loop import train
-from graphrl.training.record import describe, fingerprint_code
-from graphrl.training.runs import encoder_maker
-from graphrl.training.state import Tensors, load_weights, require_same_weights, weights_of
+from graphrl.training.trainer import train
 
 _DEFAULT_TIMEOUT = 3600  # for a copy of the app whose config has none
 _KEPT = ("seed", "validations", "validation_episodes", "validation_steps", "logger")

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torchrl.data import Binary
 
-from graphrl.data.actions import SelectEdge
-from graphrl.data.graph_spec import HeteroGraphSpec
-from graphrl.envs.graph_env import GraphEnv
 from graphrl.envs.protocol import Agents, Observation, Outcome
+from graphrl.envs.python.env import GraphEnv
 from graphrl.integrations.traffic import reference, scenarios
 from graphrl.integrations.traffic.plans import STEP
 from graphrl.integrations.traffic.simulation import SIGHT, Junction, Reading, Simulator
+from graphrl.specs.actions import SelectEdge
+from graphrl.specs.graph import HeteroGraphSpec
 
 _SERVES, _OFFERS = ("movement", "in", "phase"), ("junction", "offers", "phase")
 _OF, _ROAD = ("phase", "of", "junction"), ("junction", "road", "junction")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from tensordict import TensorDictBase
 
-from graphrl.data.packing import pack_without_spec
+from graphrl.batching.packing import pack_without_spec
 
 
 def max_pressure(tensordict: TensorDictBase) -> TensorDictBase:

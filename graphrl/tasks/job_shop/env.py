@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 from torchrl.data import Binary
 
-from graphrl.data.actions import SelectNode
-from graphrl.data.files import StrPath
-from graphrl.data.graph_spec import HeteroGraphSpec
-from graphrl.envs.batched import BatchedGraphEnv
-from graphrl.envs.play import Policy
+from graphrl.envs.batched.env import BatchedGraphEnv
 from graphrl.envs.protocol import Observation, Outcome
+from graphrl.inference.play import Policy
+from graphrl.inference.solving import Solution, finished
+from graphrl.specs.actions import SelectNode
+from graphrl.specs.graph import HeteroGraphSpec
+from graphrl.storage.files import StrPath
 from graphrl.tasks.job_shop import instances, reference
 from graphrl.tasks.job_shop.instances import Jobs
 from graphrl.tasks.job_shop.shop import Shops
 from graphrl.tasks.sizes import Size, size_range
-from graphrl.tasks.solving import Solution, finished
 
 _WINDOW = 3
 _DELAY = 0.4

@@ -11,16 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphrl.data.actions import SelectNode
-from graphrl.data.files import StrPath
-from graphrl.data.graph_spec import GraphSpec
-from graphrl.envs.batched import BatchedGraphEnv
-from graphrl.envs.play import Policy
+from graphrl.envs.batched.env import BatchedGraphEnv
 from graphrl.envs.protocol import Observation, Outcome
+from graphrl.inference.play import Policy
+from graphrl.inference.solving import Solution, finished
+from graphrl.specs.actions import SelectNode
+from graphrl.specs.graph import GraphSpec
+from graphrl.storage.files import StrPath
 from graphrl.tasks.graph_files import as_graph
 from graphrl.tasks.max_cut import instances, reference
 from graphrl.tasks.sizes import Size, size_range
-from graphrl.tasks.solving import Solution, finished
 
 Instance = tuple[np.ndarray, np.ndarray, np.ndarray]
 

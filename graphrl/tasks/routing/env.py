@@ -5,10 +5,10 @@ from __future__ import annotations
 import networkx as nx
 import numpy as np
 
-from graphrl.data.actions import SelectEdge
-from graphrl.data.graph_spec import HeteroGraphSpec
-from graphrl.envs.graph_env import GraphEnv
 from graphrl.envs.protocol import Agents, Observation, Outcome
+from graphrl.envs.python.env import GraphEnv
+from graphrl.specs.actions import SelectEdge
+from graphrl.specs.graph import HeteroGraphSpec
 from graphrl.tasks.routing import instances, reference
 from graphrl.tasks.sizes import Size, size_range
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from torchrl.data import Bounded
 
-from graphrl.data.graph_spec import GraphSpec
-from graphrl.envs.graph_env import GraphEnv
 from graphrl.envs.protocol import Agents, Observation, Outcome
+from graphrl.envs.python.env import GraphEnv
+from graphrl.specs.graph import GraphSpec
 from graphrl.tasks.sizes import Size, size_range
 from graphrl.tasks.swarm import instances, reference
 

@@ -1,0 +1,1 @@
+"""The kinds of action, and who takes them in an env."""

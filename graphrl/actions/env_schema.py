@@ -1,0 +1,316 @@
+"""Who acts in an env, and how, as read from its specs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torchrl.data import (
+    Bounded,
+    Categorical,
+    Composite,
+    MultiCategorical,
+    OneHot,
+    TensorSpec,
+    Unbounded,
+)
+
+from graphrl.batching.collate import Graphs
+from graphrl.specs.actions import PerNode, PerRow, SelectEdge, Selection, SelectNode
+from graphrl.specs.convert import with_graph_tensors
+from graphrl.specs.fields import Field, Key, Schema, Values
+from graphrl.specs.graph import BaseGraphSpec, find_graph_spec, schema_of, unbatched
+from graphrl.specs.stacks import Blocks
+
+_MOST_INTEGERS = 100_000
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """One leaf of an action.
+
+    Attributes:
+        path: its place under ``"action"``; empty unless the action is a dict.
+        owner: for an action on the graph, the node or edge type that it is about.
+        mask_field: for a selection, the field that says which rows are legal.
+        masked: whether the observation has an ``"action_mask"`` for it.
+    """
+
+    path: Key
+    spec: TensorSpec
+    owner: Any
+    mask_field: Field | None
+    masked: bool
+
+    @cached_property
+    def values(self) -> Values:
+        """The form of one value."""
+        return Values(self.spec.row if isinstance(self.spec, PerRow) else self.spec)
+
+    @cached_property
+    def selects(self) -> bool:
+        return isinstance(self.spec, Selection)
+
+    @cached_property
+    def per_row(self) -> bool:
+        return isinstance(self.spec, PerRow)
+
+    @cached_property
+    def choices(self) -> int:
+        """The largest number of options of a categorical value; 0 for any other."""
+        row = self.values.row
+        if isinstance(row, MultiCategorical):
+            return int(row.nvec.max())
+        if _is_integer_box(row):
+            return int((row.high.long() - row.low.long()).max()) + 1
+        return int(row.space.n) if isinstance(row, Categorical) else 0
+
+    @cached_property
+    def lowest(self) -> np.ndarray:
+        """The value of the first option of each categorical value."""
+        low, _ = self.values.bounds or (0, None)
+        return np.broadcast_to(low, self.values.shape).astype(np.int64)
+
+    @cached_property
+    def offered(self) -> np.ndarray:
+        """``[*shape, choices]``: which options each value has, as some may have fewer."""
+        _, high = self.values.bounds or (0, self.choices - 1)
+        return np.arange(self.choices) <= np.expand_dims(high - self.lowest, -1)
+
+    @property
+    def continuous(self) -> bool:
+        return not (self.selects or self.choices)
+
+    @property
+    def label(self) -> str:
+        return ".".join(("action", *self.path))
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Agents of one shape. The single agent that sees the whole graph has the name None.
+
+    Attributes:
+        team: whether the root reward counts what these agents earn.
+    """
+
+    name: str | None
+    node_type: str | None
+    observation: TensorSpec | None
+    parts: tuple[Part, ...]
+    team: bool = False
+
+    def key(self, *names: str) -> Any:
+        """The TensorDict key of one of this group's entries."""
+        key = names if self.name is None else (self.name, *names)
+        return key[0] if len(key) == 1 else key
+
+    @cached_property
+    def masked(self) -> bool:
+        return any(part.masked for part in self.parts)
+
+    @property
+    def label(self) -> str:
+        return "The agent" if self.name is None else f"Group {self.name!r}"
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """All that a policy needs to know about an env. No size or capacity is part of it."""
+
+    spec: BaseGraphSpec
+    key: Key
+    groups: tuple[Group, ...]
+
+    @cached_property
+    def schema(self) -> Schema:
+        return schema_of(self.spec)
+
+    @classmethod
+    def of(cls, env: Any) -> Layout:
+        if isinstance(env, Layout):
+            return env
+        if not isinstance(getattr(env, "full_observation_spec", None), Composite):
+            raise TypeError(
+                f"Expected an instance of a TorchRL env, got {env!r}. Wrap other envs with "
+                "from_gymnasium or from_pettingzoo."
+            )
+        observed, actions = env.full_observation_spec, env.full_action_spec
+        key, spec = find_graph_spec(observed)
+        schema = schema_of(spec)
+        groups = []
+        for name, action in actions.items():
+            if name == "action":
+                masks = _mask_paths(observed)
+                groups.append(
+                    make_group(schema, None, _shared_action(name, action, actions.ndim), masks)
+                )
+                continue
+            slots = observed.get(name, None)
+            if not (
+                isinstance(action, Composite)
+                and isinstance(slots, Composite)
+                and "action" in action.keys()
+                and {"id", "node", "mask"} <= set(slots.keys())
+            ):
+                raise ValueError(
+                    f"The env's action {name!r} must be named 'action', at the root or in a "
+                    "group of slots that observes 'id', 'node' and 'mask'."
+                )
+            ndim = slots["id"].ndim
+            features = slots.get("observation", None)
+            groups.append(
+                make_group(
+                    schema,
+                    name,
+                    _shared_action(name, action["action"], ndim),
+                    _mask_paths(slots),
+                    getattr(slots["node"], "node_type", None),
+                    None if features is None else unbatched(features, ndim).to("cpu"),
+                    getattr(slots["node"], "team", "reward" in env.full_reward_spec.keys()),
+                )
+            )
+        return cls(spec, key, tuple(groups))
+
+    def read_graphs(self, steps: TensorDictBase) -> Graphs:
+        steps = with_graph_tensors(steps, self.schema, self.key)
+        return Graphs(self.schema, Blocks.of(steps).graphs(self.schema, self.key))
+
+    def group(self, name: str | None) -> Group:
+        """The group of that name, which may be left out when there is only one."""
+        for group in self.groups:
+            if group.name == name or (name is None and len(self.groups) == 1):
+                return group
+        raise ValueError(f"group must be one of {[g.name for g in self.groups]}, got {name!r}.")
+
+    def in_keys(self, group: Group) -> list[Any]:
+        """The leaves that a module reads in order to act for ``group``."""
+        keys: list[Any] = [(*self.key, *field.key) for field in self.schema.fields]
+        if group.name is not None:
+            keys += [group.key(name) for name in ("id", "node", "mask")]
+        if group.observation is not None:
+            keys.append(group.key("observation"))
+        return keys + [group.key("action_mask", *p.path) for p in group.parts if p.masked]
+
+
+def leaves(tree: Any, path: Key = ()) -> Iterator[tuple[Key, Any]]:
+    """The leaves of nested dicts or Composites, with their paths."""
+    if isinstance(tree, Mapping | Composite):
+        for name, child in tree.items():
+            yield from leaves(child, (*path, name))
+    else:
+        yield path, tree
+
+
+def nest(by_path: Mapping[Key, Any]) -> Any:
+    """Undo ``leaves``."""
+    if () in by_path:
+        return by_path[()]
+    tree: dict[str, Any] = {}
+    for path, value in by_path.items():
+        branch = tree
+        for name in path[:-1]:
+            branch = branch.setdefault(name, {})
+        branch[path[-1]] = value
+    return tree
+
+
+def is_categorical(spec: Any) -> bool:
+    return isinstance(spec, Categorical) or _is_integer_box(spec)
+
+
+def _is_integer_box(row: TensorSpec) -> bool:
+    return isinstance(row, Bounded) and not row.dtype.is_floating_point
+
+
+def _shared_action(name: str, action: TensorSpec, ndim: int) -> Any:
+    """The action of one agent of one env, which must stand for all."""
+    for _, spec in leaves(action):
+        limits = [spec.low, spec.high] if isinstance(spec, Bounded) else []
+        if isinstance(spec, MultiCategorical) and spec.nvec.shape == spec.shape:
+            limits = [spec.nvec]
+        if any((limit != limit[(0,) * ndim]).any() for limit in limits if limit.ndim >= ndim):
+            raise ValueError(
+                f"The limits of the action {name!r} differ between agents or envs, which share a "
+                "policy. Give them the same limits and rescale in the env, or make a group of each."
+            )
+    return unbatched(action, ndim)
+
+
+def _mask_paths(observed: Composite) -> list[Key]:
+    return [path[1:] for path, _ in leaves(observed) if path[0] == "action_mask"]
+
+
+def make_group(
+    schema: Schema,
+    name: str | None,
+    action: Any,
+    masked: list[Key],
+    node_type: str | None = None,
+    observation: TensorSpec | None = None,
+    team: bool = False,
+) -> Group:
+    """Check an action against the graph. ``masked`` lists the parts that have a mask."""
+    user = "The action" if name is None else f"Group {name!r}"
+    node_type = None if name is None else schema.node_type(node_type, user)
+    parts = tuple(
+        _make_part(schema, user, node_type, path, spec, path in masked)
+        for path, spec in leaves(action)
+    )
+    if not parts:
+        raise ValueError(f"{user}: a dict action needs at least one part.")
+    return Group(name, node_type, observation, parts, team)
+
+
+def _make_part(
+    schema: Schema, user: str, node_type: str | None, path: Key, spec: Any, masked: bool
+) -> Part:
+    owner: Any = None
+    mask = None
+    if isinstance(spec, SelectNode | PerNode):
+        owner = schema.node_type(spec.owner, user)
+    elif isinstance(spec, Selection | PerRow):
+        owner = schema.edge_type(spec.owner, user)
+    if isinstance(spec, PerRow) and node_type is not None:
+        raise ValueError(
+            f"{user}: {type(spec).__name__} is for one agent that sees the whole graph. "
+            "Pass it as the env's action=, or give each agent a plain spec."
+        )
+    if isinstance(spec, SelectEdge) and node_type not in (None, owner[0]):
+        raise ValueError(f"{user} sits on {node_type!r} nodes, which no {owner} edge leaves.")
+    if isinstance(spec, Selection) and spec.mask_field is not None:
+        flags = [f for f in schema.fields if f.owner == owner and f.row.dtype == torch.bool]
+        flags = [field for field in flags if field.shape in ((), (1,))]
+        mask = next((field for field in flags if field.key[-1] == spec.mask_field), None)
+        if mask is None:
+            raise ValueError(
+                f"{user}: mask={spec.mask_field!r} must name a field of one boolean per row, "
+                "declared as Binary(1, dtype=torch.bool); "
+                f"of such fields, {owner!r} has {[field.key[-1] for field in flags]}."
+            )
+    if isinstance(spec, OneHot):
+        raise ValueError(
+            f"{user}: declare a Categorical in place of {type(spec).__name__}. Many TorchRL "
+            "wrappers have an option for that, such as categorical_actions=True."
+        )
+    if isinstance(spec, type):
+        raise ValueError(f"{user}: pass an instance, as in {spec.__name__}(...), not the class.")
+    row = spec.row if isinstance(spec, PerRow) else spec
+    continuous = isinstance(row, Bounded | Unbounded) and row.dtype.is_floating_point
+    if not (continuous or is_categorical(row) or isinstance(spec, Selection)):
+        raise ValueError(
+            f"{user}: an action is TorchRL's Categorical, MultiCategorical or Binary spec, a "
+            "Bounded one, an Unbounded one of floats, SelectNode, SelectEdge, PerNode, PerEdge, or "
+            f"a dict, list or tuple of these; got {type(row).__name__}."
+        )
+    if _is_integer_box(row) and (row.high.cpu().double() - row.low.cpu()).max() >= _MOST_INTEGERS:
+        raise ValueError(
+            f"{user}: each integer in the bounds is an option, and there are more than "
+            f"{_MOST_INTEGERS:,}. Use a Bounded spec of floats, and round the action."
+        )
+    return Part(path, spec.to("cpu"), owner, mask, masked)

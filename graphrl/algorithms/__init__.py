@@ -1,0 +1,1 @@
+"""The base of an algorithm, and a file for each of ours."""

@@ -1,0 +1,107 @@
+"""Point TorchRL's own value estimators and losses at a group of agents."""
+
+from __future__ import annotations
+
+import dataclasses
+from functools import partial
+from typing import Any
+
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.envs import EnvBase
+from torchrl.objectives import LossModule, QMixerLoss
+from torchrl.objectives.value import ValueEstimatorBase
+
+from graphrl.actions.env_schema import Group, Layout
+from graphrl.actions.signals import fill_signals
+
+_PER_AGENT = frozenset(
+    [
+        *("action", "reward", "done", "terminated", "advantage", "value_target", "value"),
+        *("action_value", "state_action_value", "log_prob", "sample_log_prob"),
+    ]
+)
+
+
+def set_keys(
+    env: EnvBase, *modules: LossModule | ValueEstimatorBase, group: str | None = None
+) -> None:
+    """Make stock value estimators and losses right for a group whose agents come and go.
+
+    Each module then reads the group's rewards and done flags, and writes under the group. A loss
+    leaves out the empty slots, and so does the normalisation of advantages. For an env with a
+    single agent, TorchRL's defaults are right and nothing changes.
+
+    Args:
+        env: the env that the steps come from.
+        modules: such as ``GAE``, ``ClipPPOLoss``, ``A2CLoss``, ``DQNLoss`` or ``SACLoss``.
+        group: may be left out if the env has only one.
+
+    Examples:
+        >>> import graphrl as gr
+        >>> from graphrl.tasks import Swarm
+        >>> from torchrl.objectives.value import GAE
+        >>> env = gr.vectorize(Swarm, num_envs=2)
+        >>> gae = GAE(gamma=0.9, lmbda=0.9, value_network=gr.GraphCritic(env), deactivate_vmap=True)
+        >>> gr.set_keys(env, gae)
+        >>> gae(env.rollout(3))["agents", "advantage"].shape
+        torch.Size([2, 3, 10, 1])
+    """
+    own = Layout.of(env).group(group)
+    for module in modules:
+        if isinstance(module, QMixerLoss):
+            raise TypeError("TorchRL's mixers count the empty slots. Use gr.VDN or gr.QMIX.")
+        if not isinstance(module, LossModule | ValueEstimatorBase):
+            raise TypeError(f"Expected a TorchRL loss or value estimator, got {module!r:.80}.")
+    for module in modules if own.name is not None else ():
+        _move_keys(module, own)
+        module.register_forward_pre_hook(partial(_with_signals, own), with_kwargs=True)
+        if isinstance(module, LossModule):
+            module.loss_mask_key = own.key("mask")
+        if getattr(module, "normalize_advantage", False):
+            module.normalize_advantage = False
+            module.register_forward_pre_hook(partial(_normalize_input, own), with_kwargs=True)
+        if getattr(module, "average_gae", False):
+            module.average_gae = False
+            module.register_forward_hook(partial(_normalize_output, own))
+
+
+def standardize(values: Tensor, present: Tensor) -> Tensor:
+    """``values`` with mean 0 and deviation 1 where ``present``, and with zeros elsewhere."""
+    if present.any():
+        counted = values[present]
+        values = (values - counted.mean()) / (counted.std(correction=0) + 1e-6)
+    return values.where(present, 0)
+
+
+def _move_keys(module: Any, group: Group) -> None:
+    keys = dataclasses.asdict(module.tensor_keys)
+    at_root = {name: key for name, key in keys.items() if isinstance(key, str)}
+    module.set_keys(**{name: group.key(at_root[name]) for name in _PER_AGENT & at_root.keys()})
+
+
+def _steps(args: tuple[Any, ...], kwargs: dict[str, Any]) -> TensorDictBase:
+    return args[0] if args else kwargs["tensordict"]
+
+
+def _with_signals(group: Group, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    steps = _steps(args, kwargs)
+    if ("next", *group.key("mask")) in steps.keys(True):
+        fill_signals(steps, group)
+
+
+def _normalized(group: Group, module: Any, steps: TensorDictBase) -> TensorDictBase:
+    key = module.tensor_keys.advantage
+    if steps.get(key, None) is None:
+        raise KeyError(f"{key} is missing. To normalise it, call the value estimator first.")
+    return steps.set(key, standardize(steps[key], steps[group.key("mask")].unsqueeze(-1)))
+
+
+def _normalize_input(
+    group: Group, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    return (_normalized(group, module, _steps(args, kwargs).copy()),), {}
+
+
+def _normalize_output(group: Group, module: Any, args: Any, steps: TensorDictBase) -> None:
+    _normalized(group, module, steps)

@@ -1,0 +1,1 @@
+"""From steps to packed steps and to PyG batches."""

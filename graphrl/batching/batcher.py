@@ -1,0 +1,215 @@
+"""From TorchRL rollouts to PyG batches."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from tensordict.utils import is_non_tensor
+from torch import Tensor
+from torch_geometric.data import Batch
+from torchrl.data import Composite
+
+from graphrl.batching.collate import Graphs, packed_fields
+from graphrl.batching.packing import pack, unpack
+from graphrl.ragged.segments import Segments
+from graphrl.ragged.tensor import Ragged
+from graphrl.specs.convert import with_graph_tensors
+from graphrl.specs.fields import Key
+from graphrl.specs.graph import BaseGraphSpec, find_graph_spec, schema_of
+from graphrl.specs.ids import EMPTY, AgentId, encode_id
+from graphrl.specs.leaves import NodeIndex
+from graphrl.specs.stacks import Blocks, graph_name
+
+
+class AgentMap(NamedTuple):
+    """The present agents of one group: one entry per agent and graph."""
+
+    id: Tensor
+    node: Tensor
+    """The agent's row in the batch, among the nodes of its type."""
+    graph: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class GraphBatch:
+    """What a :class:`GraphBatcher` returns.
+
+    Attributes:
+        data: a ``torch_geometric.data.Batch``, with the graphs in row-major order.
+        batch_size: the leading dims of the input.
+        agents: for each agent group, the ``id``, ``node`` and ``graph`` of its present agents.
+    """
+
+    data: Batch
+    batch_size: torch.Size
+    agents: dict[str, AgentMap]
+
+    def node_of(self, agent: AgentId | Tensor, group: str | None = None) -> Tensor:
+        """The agent's row in ``data`` for each graph, ``[*batch_size]``; -1 where it is absent.
+
+        Args:
+            agent: the id that the env uses, or its number as stored under ``"id"``.
+            group: may be left out when there is only one.
+        """
+        if group is None and len(self.agents) == 1:
+            (group,) = self.agents
+        if group not in self.agents:
+            raise ValueError(f"group must be one of {list(self.agents)}, got {group!r}.")
+        agents = self.agents[group]
+        found = agents.id == (encode_id(agent) if isinstance(agent, str) else int(agent))
+        rows = agents.node.new_full((self.batch_size.numel(),), -1)
+        rows[agents.graph[found]] = agents.node[found]
+        return rows.view(self.batch_size)
+
+
+class GraphBatcher:
+    """Turns steps into one PyG batch, and lazy stacks into dense TensorDicts.
+
+    The input may be one step, a lazy stack of any depth, a dense stack, a mix of these, or
+    packed data. A step's graph is a TensorDict, or a PyG ``Data`` or ``HeteroData``. Each entry
+    beside the graph that holds ``id`` and ``node`` is an agent group.
+
+    Args:
+        spec: the graph's spec, or an env's ``observation_spec`` that holds it under ``key``.
+        key: where the graph is in each step.
+        node_types: in a typed graph, the node type of each agent group. Not needed if ``spec``
+            is the ``observation_spec`` of a ``GraphEnv``.
+
+    Examples:
+        >>> from tensordict import TensorDict, lazy_stack
+        >>> from graphrl import GraphSpec
+        >>> spec = GraphSpec(nodes={"x": 4})
+        >>> rollout = lazy_stack([TensorDict(graph=spec.rand()) for _ in range(5)])
+        >>> batcher = GraphBatcher(spec)
+        >>> batcher(rollout).data.num_graphs
+        5
+        >>> batcher(batcher.pack(rollout)[[4, 0]]).data.num_graphs
+        2
+    """
+
+    def __init__(
+        self,
+        spec: Composite,
+        key: NestedKey = "graph",
+        *,
+        node_types: Mapping[str, str] | None = None,
+    ) -> None:
+        self._key = as_key(key)
+        self._node_types: dict[str, str | None] = {}
+        if isinstance(spec, Composite) and not isinstance(spec, BaseGraphSpec):
+            for name, leaf in spec.items(True, True):
+                if isinstance(leaf, NodeIndex) and name[1:] == ("node",):
+                    self._node_types[name[0]] = leaf.node_type
+            spec = find_graph_spec(spec, self._key)[1]
+        self._node_types.update(node_types or {})
+        self._schema = schema_of(spec)
+
+    def __call__(self, steps: TensorDictBase) -> GraphBatch:
+        blocks = self._blocks(steps)
+        graphs = self._graphs(blocks, self._key)
+        agents = {name: self._agents(blocks, name, graphs) for name in _groups(blocks, self._key)}
+        return GraphBatch(graphs.data, graphs.batch_size, agents)
+
+    def pack(self, steps: TensorDictBase) -> TensorDictBase:
+        """A dense copy of ``steps`` with ``Ragged`` graph fields, under ``"next"`` too.
+
+        Equal elements, such as a topology that never changes, are stored once.
+        """
+        blocks = self._blocks(steps)
+        given: dict[Key, Tensor] = {}
+        for path in (self._key, ("next", *self._key)):
+            if path == self._key or blocks.tds[0].get(path, None) is not None:
+                graphs = blocks.graphs(self._schema, path)
+                for key, column in packed_fields(self._schema, graphs).items():
+                    given[*path, *key] = column
+        return _named_like(pack(blocks, given), steps)
+
+    def unpack(self, packed: TensorDictBase) -> TensorDictBase:
+        """Undo :meth:`pack`: a lazy stack of steps with plain tensors."""
+        return _named_like(unpack(packed), packed)
+
+    def _blocks(self, steps: TensorDictBase) -> Blocks:
+        if not isinstance(steps, TensorDictBase):
+            raise TypeError(
+                f"Expected a TensorDict, got {type(steps).__name__}. Join a list of steps with "
+                "tensordict.lazy_stack."
+            )
+        return Blocks.of(with_graph_tensors(steps, self._schema, self._key))
+
+    def _graphs(self, blocks: Blocks, key: Key) -> Graphs:
+        blocks = blocks.graphs(self._schema, key)
+        graphs = Graphs(self._schema, blocks)
+        # Packed values were checked on their way in, and reading them again would sync a GPU.
+        if not isinstance(blocks.first(self._schema.fields[0].key), Ragged):
+            graphs.check_values()
+        return graphs
+
+    def _agents(self, blocks: Blocks, name: str, graphs: Graphs) -> AgentMap:
+        node_type = self._node_types.get(name, name if name in self._schema.nodes else None)
+        if node_type is None and len(self._schema.nodes) > 1:
+            raise ValueError(
+                f"The graph is typed, so the batcher needs the node type of group {name!r}. Pass "
+                f"node_types={{{name!r}: ...}}, or the env's observation_spec as the spec."
+            )
+        nodes = graphs.segments[self._schema.node_type(node_type, f"Group {name!r}")]
+        group = blocks.child((name,))
+
+        def read(entry: str) -> tuple[Tensor, Tensor]:
+            ragged = group.ragged(group.entries(entry))
+            return ragged.concat().reshape(-1), ragged.lengths().reshape(-1)
+
+        (ids, counts), (rows, row_counts) = read("id"), read("node")
+        if ids.is_floating_point() or rows.is_floating_point():
+            raise ValueError(f"Group {name!r}: 'id' and 'node' must be integers.")
+        if not torch.equal(counts, row_counts) or ids.shape != rows.shape:
+            raise ValueError(f"Group {name!r}: 'id' and 'node' must have one entry per agent.")
+        present = ids != EMPTY
+        if "mask" in group.tds[0]:
+            alive = read("mask")[0].bool()
+            # A truncated agent no longer acts, but it is in its last observation.
+            present &= alive | read("truncated")[0] if "truncated" in group.tds[0] else alive
+        ids, rows, graph = (
+            ids[present].long(),
+            rows[present].long(),
+            Segments(counts).owner[present],
+        )
+        _check_agents(name, AgentMap(ids, rows, graph), nodes, graphs.batch_size)
+        return AgentMap(ids, rows + nodes.ptr[graph], graph)
+
+
+def as_key(key: NestedKey) -> Key:
+    return (key,) if isinstance(key, str) else tuple(key)
+
+
+def _groups(blocks: Blocks, graph_key: Key) -> list[str]:
+    return [
+        name
+        for name, entry in blocks.tds[0].items()
+        if isinstance(entry, TensorDictBase)
+        and not is_non_tensor(entry)
+        and name not in ("next", graph_key[0])
+        and "id" in entry
+        and "node" in entry
+    ]
+
+
+def _check_agents(group: str, agents: AgentMap, nodes: Segments, batch_size: torch.Size) -> None:
+    def blame(entry: Tensor, fault: str) -> ValueError:
+        graph = graph_name(int(agents.graph[entry]), batch_size)
+        return ValueError(f"Agent {agents.id[entry]} of group {group!r} {fault} graph {graph}.")
+
+    sizes = nodes.lengths[agents.graph]
+    for entry in ((agents.node < 0) | (agents.node >= sizes)).nonzero()[:1, 0]:
+        raise blame(entry, f"is at node {agents.node[entry]}, outside the {sizes[entry]} nodes of")
+    order = agents.id.argsort(stable=True)  # stable, so one id's graphs stay in order
+    repeated = (agents.id[order].diff() == 0) & (agents.graph[order].diff() == 0)
+    for entry in order[1:][repeated][:1]:
+        raise blame(entry, "appears twice in")
+
+
+def _named_like(td: TensorDictBase, source: TensorDictBase) -> TensorDictBase:
+    return td.refine_names(*source.names) if any(source.names) else td

@@ -1,0 +1,1 @@
+"""Envs that step all their instances with tensor operations."""

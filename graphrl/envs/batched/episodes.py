@@ -1,0 +1,270 @@
+"""Runs a ``BatchedGraphEnv``'s ``observe`` and ``act``, with the checks of a ``GraphEnv``."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphrl.actions.env_schema import Part
+from graphrl.envs.base import noting_env
+from graphrl.envs.batched.mega_graph import MegaGraph, per_instance
+from graphrl.envs.declaration import Declaration
+from graphrl.envs.legality import Rules, no_option_error, read_mask
+from graphrl.envs.protocol import Observation, require_observation, require_outcome
+from graphrl.envs.python.slots import as_reward
+from graphrl.envs.repeats import Repeats
+from graphrl.ragged.tensor import Ragged
+from graphrl.specs.fields import Key, as_array
+
+if TYPE_CHECKING:
+    from graphrl.envs.batched.env import BatchedGraphEnv
+
+
+class BatchedEpisodes:
+    """The episodes under way.
+
+    Attributes:
+        home: the device that the env was made for, or None.
+        graph: the latest graphs; None before the first reset.
+        entries: the latest flags, extras and masks, with a row per instance.
+    """
+
+    def __init__(self, declared: Declaration, count: int, home: torch.device | None) -> None:
+        self.declared, self.count, self.home = declared, count, home
+        self.graph: MegaGraph | None = None
+        self.entries: dict[Key, Any] = {}
+        self._steps = torch.zeros(count, dtype=torch.int64, device=home)
+        self.device = self._steps.device
+        (self._group,) = declared.layout.groups
+        self._repeats = Repeats()
+
+    def restart(self, env: BatchedGraphEnv, which: Tensor) -> None:
+        """Observe the new episodes of ``which``, and keep what the other instances showed."""
+        self._steps = self._steps * ~which
+        if self.graph is None or which.all():
+            never = torch.zeros_like(which)
+            self.graph, self.entries = self._observe(env, never, never)
+        else:
+            ends = [self.entries[name,][:, 0] & ~which for name in ("terminated", "truncated")]
+            self.graph, self.entries = self._observe_restarted(env, self.graph, ~which, ends)
+        self._require_options(self.graph)
+
+    def _observe_restarted(
+        self, env: BatchedGraphEnv, old: MegaGraph, kept: Tensor, ends: list[Tensor]
+    ) -> tuple[MegaGraph, dict[Key, Any]]:
+        new, entries = self._observe(env, *ends)
+        rows = kept.nonzero()[:, 0]
+        if _changed_fields(old, new, rows):  # by noise, or because observe() draws the state?
+            state = _state_of(vars(env))
+            new, entries = self._observe(env, *ends)
+            if state != _state_of(vars(env)):
+                warnings.warn(
+                    f"{type(env).__name__}.observe() changes the env's state, so a partial reset "
+                    "also changes the other instances, and their steps no longer follow from each "
+                    "other. Draw the state in new_episodes() or in act().",
+                    stacklevel=2,
+                )
+                return new, entries
+            self._restore(old, new, kept)
+        return new, {key: _where(kept, self.entries[key], own) for key, own in entries.items()}
+
+    def _restore(self, old: MegaGraph, new: MegaGraph, kept: Tensor) -> None:
+        """Put back the graphs that the ``kept`` instances showed before."""
+        rows = kept.nonzero()[:, 0]
+        changed = _changed_fields(old, new, rows)
+        for part in self._group.parts:
+            edges = self.declared.layout.schema.edge_index.get(part.owner)
+            if part.owner is not None and (
+                _differ(old.segments[part.owner].lengths, new.segments[part.owner].lengths, rows)
+                or (edges is not None and edges.key in changed)
+            ):
+                raise ValueError(
+                    f"After a partial reset, observe() gave the other instances other rows for "
+                    f"{part.label!r} to choose from. Draw them in new_episodes() or in act()."
+                )
+        for key in changed:
+            new.fields[key] = _where(kept, old.fields[key], new.fields[key])
+
+    def step(self, env: BatchedGraphEnv, actions: Mapping[Key, Tensor]) -> Tensor:
+        """Take the action leaves by key, and return the rewards."""
+        assert self.graph is not None
+        decoded = {
+            part.path: self._decode(self.graph, part, actions["action", *part.path].to(self.device))
+            for part in self._group.parts
+        }
+        outcome = env.act(self.declared.as_declared(self._group, decoded))
+        require_outcome(outcome)
+        self._steps = self._steps + 1
+        reward = self._rewards(outcome.reward)
+        terminated = self._ends(outcome.terminated, "terminated")
+        truncated = self._ends(outcome.truncated, "truncated")
+        if self.declared.max_steps is not None:
+            truncated = truncated | (self._steps >= self.declared.max_steps) & ~terminated
+        self.graph, self.entries = self._observe(env, terminated, truncated)
+        self._require_options(self.graph)
+        return reward
+
+    def _per_env(self, value: Any, name: str, expected: str) -> Tensor:
+        try:
+            tensor = torch.as_tensor(value).detach()
+        except (TypeError, ValueError, RuntimeError):
+            raise ValueError(f"Outcome.{name}{expected}, got {value!r:.100}.") from None
+        if tensor.shape not in ((), (self.count,), (self.count, 1)):
+            raise ValueError(
+                f"Outcome.{name} must have shape [{self.count}], got {list(tensor.shape)}."
+            )
+        return tensor.reshape(-1).expand(self.count)
+
+    def _rewards(self, given: Any) -> Tensor:
+        expected = ": a reward must be one finite number"
+        rewards = self._per_env(0 if given is None else given, "reward", expected)
+        converted = rewards.to(torch.float32, copy=True).to(self.device)
+        if not converted.isfinite().all():
+            for number, reward in enumerate(rewards.tolist()):
+                with noting_env(number, "on a step"):
+                    as_reward(reward, str, "Outcome.reward")
+        return converted
+
+    def _ends(self, given: Any, name: str) -> Tensor:
+        flags = self._per_env(given, name, " must be a bool")
+        if flags.dtype != torch.bool and (wrong := flags[flags != flags.bool()]).numel():
+            raise ValueError(f"Outcome.{name} must be a bool, got {wrong[0].item()}.")
+        return flags.to(torch.bool, copy=True).to(self.device)
+
+    def _observe(
+        self, env: BatchedGraphEnv, terminated: Tensor, truncated: Tensor
+    ) -> tuple[MegaGraph, dict[Key, Any]]:
+        seen, schema = env.observe(), self.declared.layout.schema
+        require_observation(seen)
+        for name in ("agents", "features"):
+            if getattr(seen, name) is not None:
+                raise ValueError(
+                    f"Observation.{name} is for envs with agents=; this one has a single agent."
+                )
+        graph = MegaGraph(schema, seen.graph, self.count, self.device, self._repeats)
+        flags = {"done": terminated | truncated, "terminated": terminated, "truncated": truncated}
+        entries: dict[Key, Any] = {(name,): flag.unsqueeze(-1) for name, flag in flags.items()}
+        return graph, entries | self._extras(seen.extras or {}) | self._masks(seen)
+
+    def _extras(self, given: Mapping[str, Any]) -> dict[Key, Any]:
+        self.declared.require_extras(given)
+        entries: dict[Key, Any] = {}
+        for name, values in self.declared.extras.items():
+            label = f"Extra {name!r}"
+            if values is not None:
+                entries[name,] = per_instance(given[name], values, label, self.count, self.device)
+            elif isinstance(given[name], list | tuple) and len(given[name]) == self.count:
+                entries[name,] = list(given[name])
+            else:
+                raise ValueError(f"{label}: expected a list with the text of each instance.")
+        return entries
+
+    def _masks(self, seen: Observation) -> dict[Key, Tensor]:
+        shapes = {
+            part.path: (self.count, *part.values.shape, part.choices)
+            for part in self._group.parts
+            if part.masked
+        }
+        masks = {path: np.ones(shape, bool) for path, shape in shapes.items()}
+        for path, mask in self.declared.masks_by_path(self._group, seen.action_mask).items():
+            masks[path] = read_mask(mask, path, shapes.get(path), "The agent")
+        return {("action_mask", *p): torch.from_numpy(m).to(self.device) for p, m in masks.items()}
+
+    def _require_options(self, graph: MegaGraph) -> None:
+        for part in self._group.parts:
+            if part.masked:
+                legal = as_array(self.entries["action_mask", *part.path]) & part.offered
+                able = torch.from_numpy(legal.any(-1).reshape(self.count, -1).all(1))
+            elif part.selects and part.mask_field is not None:
+                able = graph.segments[part.owner].any(_flags(graph, part))
+            elif part.selects:
+                able = graph.segments[part.owner].lengths > 0
+            else:
+                continue
+            stuck = ~(able.to(self.device) | self.entries["done",][:, 0])
+            if stuck.any():
+                with noting_env(int(stuck.nonzero()[0]), "in its observation"):
+                    raise no_option_error("The agent", part)
+
+    def _decode(self, graph: MegaGraph, part: Part, value: Tensor) -> Tensor:
+        """Check a part of the action, and refer it to the rows of the observed mega-graph."""
+
+        def refuse(illegal: Tensor) -> None:
+            if illegal.any():
+                self._blame(graph, part, value, int(illegal.nonzero()[0, 0]))
+
+        order = graph.edge_order.get(part.owner)
+        if part.selects:
+            rows = graph.segments[part.owner]
+            refuse((value < 0) | (value >= rows.lengths))
+            chosen = value + rows.ptr[:-1]
+            if part.mask_field is not None:
+                refuse(~_flags(graph, part)[chosen])
+            return chosen if order is None else order[chosen]
+        flat = value
+        if isinstance(value, Ragged):
+            refuse(value.lengths() != graph.segments[part.owner].lengths)
+            flat = value.concat()
+        try:
+            flat = per_instance(flat, part.values, repr(part.label), len(flat), self.device)
+        except ValueError:
+            self._blame(graph, part, value, *range(self.count))
+        if part.masked:
+            options = flat.long() - torch.from_numpy(part.lowest).to(self.device)
+            refuse(~self.entries["action_mask", *part.path].gather(-1, options.unsqueeze(-1)))
+        return flat if order is None else torch.empty_like(flat).index_copy_(0, order, flat)
+
+    def _blame(self, graph: MegaGraph, part: Part, values: Tensor, *suspects: int) -> NoReturn:
+        """Raise what a ``GraphEnv`` would for the first illegal action among ``suspects``."""
+        schema = self.declared.layout.schema
+        for number in suspects:
+            arrays, value = graph.arrays(number), values[number]
+            array = as_array(value.concat() if isinstance(value, Ragged) else value)
+            rules = Rules(schema, self._group, arrays, schema.check(arrays))
+            if part.masked:
+                rules.set_masks({part.path: self.entries["action_mask", *part.path][number]})
+            try:
+                rules.decode(part, array)
+            except ValueError as error:
+                raise ValueError(f"Env {number} got {array}. {error}") from None
+        raise RuntimeError("The batch of actions failed a check that each of them passes.")
+
+
+def _flags(graph: MegaGraph, part: Part) -> Tensor:
+    """Whether each row of the mega-graph may be selected."""
+    assert part.mask_field is not None
+    return graph.fields[part.mask_field.key].concat().reshape(-1)  # type: ignore[attr-defined]
+
+
+def _changed_fields(old: MegaGraph, new: MegaGraph, rows: Tensor) -> list[Key]:
+    return [key for key, own in new.fields.items() if _differ(old.fields[key], own, rows)]
+
+
+def _differ(old: Tensor, new: Tensor, rows: Tensor) -> bool:
+    old, new = old[rows], new[rows]
+    if isinstance(old, Ragged) and isinstance(new, Ragged):
+        same_sizes = torch.equal(old.lengths(), new.lengths())
+        return not (same_sizes and torch.equal(old.concat(), new.concat()))
+    return not torch.equal(old, new)
+
+
+def _where(kept: Tensor, old: Any, new: Any) -> Any:
+    if isinstance(old, list):
+        return [a if keep else b for keep, a, b in zip(kept.tolist(), old, new, strict=True)]
+    return torch.where(kept.view(-1, *[1] * (old.ndim - 1)), old, new)
+
+
+def _state_of(value: object) -> object:
+    """A copy of the arrays and floats in ``value``, however lists and dicts nest them."""
+    if isinstance(value, Tensor) and not isinstance(value, Ragged):
+        value = as_array(value)
+    if isinstance(value, np.ndarray):
+        return value.tobytes()
+    if isinstance(value, dict | list | tuple):
+        return list(map(_state_of, value.values() if isinstance(value, dict) else value))
+    return value if isinstance(value, float) else None

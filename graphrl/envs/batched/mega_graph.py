@@ -1,0 +1,135 @@
+"""Cut an observed mega-graph into one packed graph per instance: the inverse of batching."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphrl.envs.repeats import Repeats
+from graphrl.ragged.segments import Segments
+from graphrl.ragged.tensor import Ragged
+from graphrl.specs.convert import check_names, flatten_graph
+from graphrl.specs.fields import EdgeType, Field, Key, Schema, Values, as_array, reshaped
+
+
+def to_tensor(value: Any, values: Values, name: str, device: torch.device) -> Tensor:
+    """A checked copy in the spec's dtype, by the rules of ``Values.convert``."""
+    dtype = values.row.dtype
+    if not (isinstance(value, Tensor) and (value.dtype == dtype or dtype.is_floating_point)):
+        value = torch.from_numpy(values.convert(value, name))
+    return value.detach().to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def per_instance(value: Any, values: Values, name: str, count: int, device: torch.device) -> Tensor:
+    """An entry that has a row for each instance."""
+    tensor = reshaped(to_tensor(value, values, name, device), (count, *values.shape), name)
+    values.check(as_array(tensor), name)
+    return tensor
+
+
+class MegaGraph:
+    """What one call of ``observe`` showed.
+
+    Attributes:
+        fields: each field with one element per instance, and with rows counted from its first.
+        segments: for each node and edge type, how its rows split into instances.
+        edge_order: for edge types that came out of order, the author's column of each edge.
+    """
+
+    def __init__(
+        self, schema: Schema, graph: Any, count: int, device: torch.device, repeats: Repeats
+    ) -> None:
+        self.schema, self.count, self.device = schema, count, device
+        self.fields: dict[Key, Tensor] = {}
+        self.segments: dict[str | EdgeType, Segments] = {}
+        self.edge_order: dict[EdgeType, Tensor] = {}
+        given = flatten_graph(graph)
+        batches = {name: self._take_batch(given, name) for name in schema.nodes}
+        check_names(schema, given)
+        for field in schema.fields:
+            if field.role == "context":
+                value = per_instance(given[field.key], field, field.label, count, device)
+            else:
+                value = self._rows(field, given.get(field.key, ()), batches)
+            if field.target is not None:
+                value = self._local_references(field, value)
+            if field.role != "context":
+                value = repeats.pack(field.key, value, self.segments[field.owner].ptr, field.dim)
+            self.fields[field.key] = value
+
+    def _take_batch(self, given: dict[Key, Any], node_type: str) -> Any:
+        path = self.schema.nodes[node_type][0].key[:-1]
+        given.pop((*path, "ptr"), None)
+        return given.pop((*path, "batch"), None)
+
+    def _rows(self, field: Field, given: Any, batches: dict[str, Any]) -> Tensor:
+        value = field.as_rows(to_tensor(given, field, field.label, self.device))
+        field.check_form(tuple(value.shape), value.dtype)
+        if field.role == "edge_index":
+            return self._local_edges(field, value)
+        field.check(as_array(value), field.label)
+        if field.owner not in self.segments:
+            self._split_nodes(field.owner, batches[field.owner], len(value))
+        if len(value) != self.segments[field.owner].total:
+            raise self.schema.row_count_error(field, self.segments[field.owner].total, len(value))
+        return value[self.edge_order[field.owner]] if field.owner in self.edge_order else value
+
+    def _split_nodes(self, node_type: str, given: Any, rows: int) -> None:
+        if given is None and rows:
+            raise ValueError(f"The {node_type!r} rows need 'batch': the instance of each.")
+        batch = torch.as_tensor(() if given is None else given)
+        if batch.shape != (rows,) or (batch.is_floating_point() and batch.frac().any()):
+            raise ValueError(f"'batch' must hold an int for each of the {rows} {node_type!r} rows.")
+        batch = batch.to(self.device, torch.int64, copy=True)
+        if rows and ((batch.diff() < 0).any() or batch[0] < 0 or batch[-1] >= self.count):
+            raise ValueError(f"'batch' must be sorted and within 0..{self.count - 1}.")
+        self.segments[node_type] = Segments.from_owner(batch, self.count)
+
+    def _local_edges(self, field: Field, edges: Tensor) -> Tensor:
+        source, _, target = field.owner
+        nodes = self.segments[source]
+        if edges.numel() and not 0 <= edges[0].min() <= edges[0].max() < nodes.total:
+            outside = edges[0][(edges[0] < 0) | (edges[0] >= nodes.total)]
+            raise self._stray_node_error(field, int(outside[0]), nodes)
+        instance = nodes.owner.take(edges[0])
+        if (instance.diff() < 0).any():
+            instance, self.edge_order[field.owner] = instance.sort(stable=True)
+            edges = edges[:, self.edge_order[field.owner]]
+        self.segments[field.owner] = Segments.from_owner(instance, self.count)
+        edges[0] -= nodes.ptr.take(instance)
+        edges[1] = self._local_rows(field, edges[1], self.segments[target], instance)
+        return edges
+
+    def _local_references(self, field: Field, rows: Tensor) -> Tensor:
+        if field.role == "context":
+            instance = torch.arange(self.count, device=self.device)
+        else:
+            instance = self.segments[field.owner].owner
+        instance = instance.view(-1, *[1] * (rows.ndim - 1)).expand_as(rows)
+        used, nodes = rows != -1, self.segments[str(field.target)]
+        rows[used] = self._local_rows(field, rows[used], nodes, instance[used])
+        return rows
+
+    def _local_rows(self, field: Field, rows: Tensor, nodes: Segments, instance: Tensor) -> Tensor:
+        local = rows - nodes.ptr.take(instance)
+        outside = (local < 0) | (local >= nodes.lengths.take(instance))
+        if outside.any():
+            raise self._stray_node_error(field, int(rows[outside][0]), nodes)
+        return local
+
+    @staticmethod
+    def _stray_node_error(field: Field, row: int, nodes: Segments) -> ValueError:
+        if 0 <= row < nodes.total:
+            return ValueError(f"{field.label}: node {row} is not in the same instance.")
+        or_none = "" if field.target is None else ", or -1"
+        return ValueError(
+            f"{field.label}: expected rows of this graph's {nodes.total} nodes{or_none}, got {row}."
+        )
+
+    def arrays(self, instance: int) -> dict[Key, np.ndarray]:
+        """One instance's graph, as a ``GraphEnv`` holds it."""
+        own = {key: value[instance] for key, value in self.fields.items()}
+        return {k: as_array(v.concat() if isinstance(v, Ragged) else v) for k, v in own.items()}

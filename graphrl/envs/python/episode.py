@@ -1,0 +1,222 @@
+"""Runs an author's ``new_episode``, ``observe`` and ``act`` in NumPy, with every check.
+
+No TensorDict is built here, so that a vector env pays for one per step, not one per env.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+
+from graphrl.actions.env_schema import Group
+from graphrl.envs.declaration import Declaration
+from graphrl.envs.legality import Rules
+from graphrl.envs.protocol import Observation, require_observation, require_outcome
+from graphrl.envs.python.slots import Slots, as_reward
+from graphrl.specs.convert import empty_graph, to_arrays
+from graphrl.specs.fields import Key, Values
+
+_FLAG = {False: np.array([False]), True: np.array([True])}
+
+
+@dataclasses.dataclass
+class Frame:
+    """One observation, with the done flags of the step that led to it."""
+
+    graph: dict[Key, np.ndarray]
+    entries: dict[Key, Any]
+
+
+class Episode:
+    def __init__(self, declared: Declaration) -> None:
+        self.declared = declared
+        self.slots = {name: Slots(name, group.capacity) for name, group in declared.agents.items()}
+        self.steps = 0
+        self.frame: Frame | None = None
+        self._groups = declared.layout.groups
+        self._features = {
+            g.name: Values(g.observation) for g in self._groups if g.observation is not None
+        }
+
+    def reset(self, env: Any) -> Frame:
+        for slots in self.slots.values():
+            slots.alive = {}
+        self.steps = 0
+        env.new_episode()
+        return self._observe(env, {}, {}, (False, False))
+
+    def step(self, env: Any, actions: Mapping[Key, Any]) -> tuple[Frame, dict[Key, np.ndarray]]:
+        """Take the action leaves by key. Returns the next frame and the rewards."""
+        if self.frame is None:
+            raise RuntimeError("Call reset() before step().")
+        decoded = {group.name: self._decode(group, actions) for group in self._groups}
+        outcome = env.act(decoded if self.declared.nested else next(iter(decoded.values())))
+        require_outcome(outcome)
+        self.steps += 1
+        rewards = self._rewards(outcome.reward)
+        over, terminated = self._ends(outcome.terminated, "terminated")
+        cut, truncated = self._ends(outcome.truncated, "truncated")
+        cut = cut or (not over and self.steps == self.declared.max_steps)
+        return self._observe(env, terminated, truncated, (over, cut)), rewards
+
+    def _decode(self, group: Group, actions: Mapping[Key, Any]) -> Any:
+        rules = self._rules[group.name]
+        if group.name is None and not group.parts[0].path:
+            return rules.decode(group.parts[0], actions["action",])
+        if group.name is None:
+            decoded = {p.path: rules.decode(p, actions["action", *p.path]) for p in group.parts}
+            return self.declared.as_declared(group, decoded)
+        values = [(part, actions[group.name, "action", *part.path]) for part in group.parts]
+        return {
+            agent: self.declared.as_declared(
+                group, {p.path: rules.decode(p, value[slot], agent, slot) for p, value in values}
+            )
+            for agent, slot in self.slots[group.name].alive.items()
+        }
+
+    def _by_group(self, value: Any, name: str) -> Mapping[str, Any]:
+        if value is None:
+            return {}
+        if not self.declared.nested:
+            if not self.slots:
+                raise ValueError(f"{name} is for envs with agents=; this one has a single agent.")
+            return {"agents": value}
+        if not isinstance(value, Mapping) or not value.keys() <= self.slots.keys():
+            raise ValueError(
+                f"{name} must be a dict by group, with keys from {list(self.slots)}; "
+                f"got {value!r:.100}."
+            )
+        return value
+
+    def _by_id(self, value: Any, name: str) -> dict[str, Mapping[Any, Any]]:
+        if value is None and not self.slots:
+            return {}
+        groups = self._by_group(value, name)
+        for by_id in groups.values():
+            if not isinstance(by_id, Mapping):
+                raise ValueError(f"{name} must be a dict by agent id, got {by_id!r:.100}.")
+        return {group: groups.get(group, {}) for group in self.slots}
+
+    def _ends(self, value: Any, name: str) -> tuple[bool, Mapping[str, Collection[Any]]]:
+        if type(value) in (bool, np.bool_) or (
+            isinstance(value, torch.Tensor | np.ndarray)
+            and value.shape in ((), (1,))
+            and value.dtype in (torch.bool, bool)
+        ):
+            return bool(value), {}
+        if isinstance(value, Real) and value in (0, 1):
+            return bool(value), {}
+        listed = bool(self.slots) and isinstance(value, Collection)
+        ids = self._by_group(value, f"Outcome.{name}, unless a bool,") if listed else {}
+        if not listed or not all(isinstance(group, set | frozenset) for group in ids.values()):
+            raise ValueError(
+                f"Outcome.{name} must be a bool{' or a set of ids' if self.slots else ''}, "
+                f"got {value!r:.100}."
+            )
+        return False, ids
+
+    def _rewards(self, reward: Any) -> dict[Key, np.ndarray]:
+        team = self.declared.team
+        if not self.slots and type(reward) is float:  # the common case, kept fast
+            return {("reward",): np.array([as_reward(reward, str, "Outcome.reward")], np.float32)}
+        shared = not isinstance(reward, Mapping) and len(team) == len(self.slots)
+        if shared:
+            total = 0.0 if reward is None else as_reward(reward, str, "Outcome.reward")
+            by_group: Mapping[str, Any] = dict.fromkeys(team, total)
+        else:
+            total, by_group = 0.0, self._by_group(reward, "Outcome.reward")
+        out: dict[Key, np.ndarray] = {}
+        for name, slots in self.slots.items():
+            given = by_group.get(name)
+            if name in team:
+                given = 0.0 if given is None else as_reward(given, str, f"Team {name!r}")
+                total += 0.0 if shared else given
+                given = dict.fromkeys(slots.alive, given)
+            elif not isinstance(given, Mapping | None):
+                raise ValueError(
+                    f"Group {name!r} takes its rewards as a dict by id, got {given!r:.60}. "
+                    "For one shared number, declare Agents(reward='team')."
+                )
+            out[name, "reward"] = slots.rewards(given or {})
+        if team or not self.slots:
+            out["reward",] = np.array([total], np.float32)
+        return out
+
+    def _observe(
+        self,
+        env: Any,
+        terminated: Mapping[str, Collection[Any]],
+        truncated: Mapping[str, Collection[Any]],
+        episode: tuple[bool, bool],
+    ) -> Frame:
+        schema, seen = self.declared.layout.schema, env.observe()
+        if seen is None and episode[0]:
+            seen = Observation(None)
+        require_observation(seen)
+        if seen.graph is None and episode[0]:  # nothing reads a terminal state
+            agents = (seen.agents or {}) if self.slots else seen.agents
+            seen = dataclasses.replace(seen, graph=empty_graph(schema), agents=agents)
+        graph = to_arrays(schema, seen.graph)
+        counts = schema.check(graph)
+        done = episode[0] or episode[1]
+        entries = self._extras(seen.extras or {})
+        entries["done",] = _FLAG[done]
+        entries["terminated",], entries["truncated",] = _FLAG[episode[0]], _FLAG[episode[1]]
+        if self.slots and seen.agents is None:
+            raise ValueError("Observation.agents is missing: give each present agent's node by id.")
+        nodes = self._by_id(seen.agents, "Observation.agents")
+        features = self._by_id(seen.features, "Observation.features")
+        masks = self._by_id(seen.action_mask, "Observation.action_mask") if self.slots else {}
+        self._rules: dict[str | None, Rules] = {}
+        for group in self._groups:
+            rules = self._rules[group.name] = Rules(schema, group, graph, counts)
+            if (name := group.name) is None:
+                entries.update(
+                    rules.set_masks(self.declared.masks_by_path(group, seen.action_mask))
+                )
+            else:
+                slots = self.slots[name]
+                ends = terminated.get(name, ()), truncated.get(name, ())
+                seated, own = slots.advance(nodes[name], counts[group.node_type], *ends, episode)
+                for agent in (features[name].keys() | masks[name].keys()) - nodes[name].keys():
+                    raise ValueError(
+                        f"{slots.label(agent)} has features or a mask, but no node in "
+                        "Observation.agents."
+                    )
+                if name in self._features or features[name]:
+                    own["observation"] = self._own_features(slots, seated, features[name])
+                entries.update({(name, entry): value for entry, value in own.items()})
+                by_id = {a: self.declared.masks_by_path(group, m) for a, m in masks[name].items()}
+                entries.update(rules.seat(slots, seated, own["node"], by_id))
+            if not done:
+                rules.require_options()
+        self.frame = Frame(graph, entries)
+        return self.frame
+
+    def _own_features(
+        self, slots: Slots, seated: Mapping[Any, int], given: Mapping[Any, Any]
+    ) -> np.ndarray:
+        if (values := self._features.get(slots.group)) is None:
+            raise ValueError(
+                f"Group {slots.group!r} was given features. Declare them with "
+                "Agents(observation=...)."
+            )
+        out = values.blank(slots.capacity)
+        for agent, slot in seated.items():
+            if agent not in given:
+                raise ValueError(f"{slots.label(agent)} is missing from Observation.features.")
+            out[slot] = values.convert_row(given[agent], f"The features of agent {agent!r}")
+        return out
+
+    def _extras(self, given: Mapping[str, Any]) -> dict[Key, Any]:
+        declared = self.declared.extras
+        self.declared.require_extras(given)
+        return {
+            (name,): given[name] if v is None else v.convert_row(given[name], f"Extra {name!r}")
+            for name, v in declared.items()
+        }

@@ -1,0 +1,1 @@
+"""TorchRL transforms for graphs and agents."""

@@ -1,0 +1,131 @@
+"""Packing for envs that we did not write."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from tensordict import NestedKey, NonTensorData, TensorDictBase
+from torch_geometric.data import Data, HeteroData
+from torchrl.data import Composite, NonTensor, Unbounded
+from torchrl.envs import Transform
+
+from graphrl.actions.env_schema import leaves
+from graphrl.batching.batcher import GraphBatcher, as_key
+from graphrl.batching.packing import pack, unpack
+from graphrl.batching.pyg import store_of
+from graphrl.envs.repeats import Repeats
+from graphrl.ragged.tensor import Ragged, parts
+from graphrl.specs.convert import with_graph_tensors
+from graphrl.specs.fields import Key
+from graphrl.specs.graph import BaseGraphSpec, packed_spec, schema_of, unbatched
+from graphrl.specs.leaves import RowsSpec
+from graphrl.specs.stacks import Blocks, check_columns
+
+
+class PackGraphs(Transform):
+    """Makes any TorchRL env emit packed graphs, and checks each against ``spec``.
+
+    Other observations whose spec has a ``-1`` axis, such as variable-length agent vectors, are
+    packed too. Transforms that change features must come before this one. With ``SerialEnv``
+    or ``ParallelEnv``, put it on each inner env.
+
+    Args:
+        spec: the graph's spec. The env's own spec under ``key`` may be a plain ``Composite``, or
+            ``NonTensor`` for a PyG ``Data`` or ``HeteroData``.
+        key: where the graph is.
+    """
+
+    def __init__(self, spec: BaseGraphSpec, key: NestedKey = "graph") -> None:
+        super().__init__()
+        self._schema = schema_of(spec)
+        self._spec = unbatched(spec, spec.ndim).clone()
+        self._key = as_key(key)
+        self._others: dict[Key, int] | None = None
+        self._repeats = Repeats()
+        self._object_type: type | None = None
+
+    def transform_observation_spec(self, observation_spec: Composite) -> Composite:
+        own = observation_spec.get(self._key, None)
+        if not isinstance(own, Composite | NonTensor):
+            raise ValueError(f"PackGraphs found no graph under {self._key} in observation_spec.")
+        declared = [field.key for field in self._schema.fields]
+        for key, _ in leaves(own) if isinstance(own, Composite) else ():
+            if key not in declared:
+                raise ValueError(f"The env's graph has the field {key}, which the spec lacks.")
+        batch = observation_spec.shape
+        if not isinstance(own, BaseGraphSpec):  # else keep what earlier transforms did to it
+            own = (self._spec.expand(batch) if batch else self._spec).to(observation_spec.device)
+        self._schema = schema_of(own)
+        self._others = {}
+        out = Composite(shape=batch, device=observation_spec.device)
+        out[self._key] = packed_spec(own)
+        for name, spec in observation_spec.items():
+            if (name,) != self._key:
+                out[name] = self._pack_spec((name,), spec, batch, packed_spec(own))
+        return out
+
+    def _pack_spec(self, key: Key, spec: Any, batch: torch.Size, graph: BaseGraphSpec) -> Any:
+        if key == self._key:
+            return graph
+        if isinstance(spec, Composite):
+            shape = batch if -1 in spec.shape else spec.shape
+            items = {n: self._pack_spec((*key, n), s, batch, graph) for n, s in spec.items()}
+            return Composite(items, shape=shape, device=spec.device)
+        tail = list(spec.shape[len(batch) :])
+        if -1 not in tail or isinstance(spec, NonTensor):
+            return spec
+        if tail.count(-1) > 1:
+            raise ValueError(f"PackGraphs cannot pack {key}, which varies along several axes.")
+        assert self._others is not None
+        dim = self._others[key] = tail.index(-1)
+        row = Unbounded(tail[:dim] + tail[dim + 1 :], dtype=spec.dtype, device=spec.device)
+        return RowsSpec(row, dim, packed=True).expand(spec.shape).to(spec.device)
+
+    def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
+        if self._others is None:
+            self.transform_observation_spec(self.parent.full_observation_spec.clone())
+        given_graph = next_tensordict.get(self._key, None)
+        self._object_type = (
+            type(given_graph.data) if isinstance(given_graph, NonTensorData) else None
+        )
+        blocks = Blocks.of(with_graph_tensors(next_tensordict, self._schema, self._key))
+        graphs = blocks.graphs(self._schema, self._key)
+        columns = {field.key: graphs.column(field) for field in self._schema.fields}
+        check_columns(self._schema, columns, blocks.batch_size)
+        given = {}
+        for field in self._schema.fields:
+            column = columns[field.key]
+            if field.role != "context":
+                store, index = parts(column)  # type: ignore[arg-type]
+                column = self._repeats.pack(field.key, store.values, store.offsets, store.dim)[
+                    index
+                ]
+            given[*self._key, *field.key] = column
+        for key, dim in (self._others or {}).items():
+            parent = blocks.child(key[:-1])
+            given[key] = parent.ragged(parent.entries(key[-1]), dim)
+        return pack(blocks, given)
+
+    def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """An env may read its state from the step, so give it back the form that it emitted."""
+        if tensordict.ndim or tensordict.get(self._key, None) is None:
+            return tensordict
+        graph = unpack(tensordict.get(self._key))
+        for key in self._others or ():
+            if isinstance(leaf := tensordict.get(key, None), Ragged):
+                tensordict.set(key, leaf.concat())
+        if self._object_type is None:
+            return tensordict.set(self._key, graph)
+        data = HeteroData() if self._schema.typed else Data()
+        for field in self._schema.fields:
+            store_of(data, field.owner)[field.key[-1]] = graph[field.key]
+        own = data.to_dict() if self._object_type is dict else data
+        return tensordict.exclude(self._key).set_non_tensor(self._key, own)
+
+    def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> Any:
+        return self._call(tensordict_reset)
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Pack steps outside an env, as on their way into a replay buffer."""
+        return GraphBatcher(self._spec, self._key).pack(tensordict)

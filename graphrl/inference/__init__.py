@@ -1,0 +1,1 @@
+"""Using a policy: playing, evaluating and solving."""

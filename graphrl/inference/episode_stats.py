@@ -1,0 +1,155 @@
+"""Add steps up into the returns of episodes and agents."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from statistics import fmean
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.data import Composite, NonTensor
+from torchrl.envs import EnvBase
+
+from graphrl.actions.env_schema import Group, Layout
+from graphrl.actions.signals import agent_signals
+from graphrl.specs.leaves import AgentNode
+
+
+@dataclass
+class Evaluation:
+    """What :func:`evaluate` returns: an entry per episode in each list, in the episodes' order.
+
+    Attributes:
+        returns: the sum of all rewards. A team's reward counts once.
+        lengths: the number of steps.
+        agent_returns: for each group, the return of each agent's trajectory.
+        extras: for each extra that is one number, its value on the last step.
+    """
+
+    returns: list[float] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    agent_returns: dict[str, list[float]] = field(default_factory=dict)
+    extras: dict[str, list[float]] = field(default_factory=dict)
+
+    @property
+    def mean_return(self) -> float:
+        return fmean(self.returns)
+
+    def means(self) -> dict[str, float]:
+        """The mean of each list, by name. An extra whose name is taken is ``extras/{name}``."""
+        return means_of(self)
+
+
+def means_of(result: Evaluation, taken: Collection[str] = ()) -> dict[str, float]:
+    """As ``result.means()``, where the names in ``taken`` belong to other metrics."""
+    lists: dict[str, Collection[float]] = {"return": result.returns, "length": result.lengths}
+    lists |= {f"{group}/return": values for group, values in result.agent_returns.items()}
+    for name, values in result.extras.items():
+        lists[f"extras/{name}" if name in lists or name in taken else name] = values
+    return {name: fmean(values) for name, values in lists.items() if values}
+
+
+def join_results(results: list[Evaluation]) -> Evaluation:
+    joined = Evaluation()
+    for result in results:
+        joined.returns += result.returns
+        joined.lengths += result.lengths
+        for name, values in result.agent_returns.items():
+            joined.agent_returns.setdefault(name, []).extend(values)
+        for name, values in result.extras.items():
+            joined.extras.setdefault(name, []).extend(values)
+    return joined
+
+
+class Tally:
+    """Adds up the steps of a batched env, on the CPU and in float64."""
+
+    def __init__(self, env: EnvBase) -> None:
+        rewards = env.full_reward_spec.keys(True)
+        self._groups = [g for g in Layout.of(env).groups if g.name and g.key("reward") in rewards]
+        self._extras = [
+            name
+            for name, spec in env.full_observation_spec.items()
+            if not isinstance(spec, Composite | NonTensor)
+            and spec.shape[env.ndim :] in ((), (1,))
+            and name not in ("is_init", "action_mask")
+        ]
+        self._returns = self._lengths = torch.zeros((), dtype=torch.float64)
+        self._agent_returns = dict.fromkeys(self._groups, self._returns)
+        teams = [group for group in self._groups if group.team]
+        ours = len(teams) == 1 and isinstance(env.observation_spec[teams[0].key("node")], AgentNode)
+        self._copies_root_reward = teams[0] if ours else None
+        self._finished: dict[int, Evaluation] = {}
+
+    def add(self, step: TensorDictBase, counted: Tensor | bool = True) -> None:
+        """Take one step. Only the ``counted`` envs report what ends."""
+        self._add(self._signals(step), torch.as_tensor(counted))
+
+    def _add(self, step: TensorDictBase, counted: Tensor) -> None:
+        following = step["next"]
+        done = following["done"].reshape(-1)
+        earned = torch.zeros(len(done), dtype=torch.float64)
+        if "reward" in following.keys():
+            earned += following["reward"].reshape(-1)
+        for group in self._groups:
+            signals = agent_signals(following, group)
+            acted = step[group.key("mask")]  # a transform may also end the empty slots
+            reward = signals["reward"].squeeze(-1).double().where(acted, 0)
+            ended = signals["done"].squeeze(-1) & acted
+            totals = self._agent_returns[group] + reward
+            reported = ended & counted.unsqueeze(-1)
+            for env, total in zip(_rows(reported), totals[reported].tolist(), strict=True):
+                self._of(env).agent_returns.setdefault(str(group.name), []).append(total)
+            self._agent_returns[group] = totals * ~ended
+            if group is self._copies_root_reward:
+                self._warn_if_copies_differ(group, reward, following["reward"] * acted)
+            if not group.team:
+                earned += reward.sum(-1)
+        returns, lengths = self._returns + earned, self._lengths + torch.ones_like(earned)
+        self._returns, self._lengths = returns * ~done, lengths * ~done
+        over = done & counted
+        if over.any():
+            extras = {name: following[name].reshape(-1).tolist() for name in self._extras}
+            for env in _rows(over):
+                result = self._of(env)
+                result.returns.append(float(returns[env]))
+                result.lengths.append(int(lengths[env]))
+                for name, values in extras.items():
+                    result.extras.setdefault(name, []).append(float(values[env]))
+
+    def _warn_if_copies_differ(self, group: Group, own: Tensor, root: Tensor) -> None:
+        if not torch.allclose(own, root.double()):
+            self._copies_root_reward = None
+            warnings.warn(
+                f"The team's reward differs between 'reward' and {group.key('reward')}. "
+                "Evaluation, VDN and QMIX read the first, and other algorithms the second. Give a "
+                "transform of the reward both keys as its in_keys.",
+                stacklevel=2,
+            )
+
+    def add_batch(self, batch: TensorDictBase) -> None:
+        for step in self._signals(batch).unbind(1):
+            self._add(step, torch.tensor(True))
+
+    def take(self) -> Evaluation:
+        """What has finished since the last call, env by env."""
+        finished, self._finished = self._finished, {}
+        nobody = Evaluation(agent_returns={str(group.name): [] for group in self._groups})
+        return join_results([nobody, *(finished[env] for env in sorted(finished))])
+
+    def _of(self, env: int) -> Evaluation:
+        return self._finished.setdefault(env, Evaluation())
+
+    def _signals(self, step: TensorDictBase) -> TensorDictBase:
+        names = ("reward", "done", "terminated")
+        by_group = [g.key(name) for g in self._groups for name in (*names, "mask", "is_init")]
+        following = step["next"].select(*names, *by_group, *self._extras, strict=False)
+        return step.select(*(g.key("mask") for g in self._groups)).set("next", following).cpu()
+
+
+def _rows(flags: Tensor) -> list[int]:
+    """The first index of each true entry."""
+    return flags.nonzero()[:, 0].tolist()

@@ -1,0 +1,166 @@
+"""Play numbered episodes, which are the same for every policy."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from contextlib import closing, contextmanager
+
+import numpy as np
+import torch
+from tensordict import NestedKey
+from torchrl.envs import EnvBase, InitTracker, StepCounter, TransformedEnv
+
+from graphrl.actions.as_json import dump_action
+from graphrl.actions.env_schema import Layout
+from graphrl.envs.base import DeclaredEnv, LayoutEnv, base_of, close
+from graphrl.envs.batched.env import BatchedGraphEnv
+from graphrl.envs.random_policy import RandomPolicy
+from graphrl.envs.seeding import evaluation_seed, seed_host, seeded
+from graphrl.envs.stacked import StackedEnv
+from graphrl.envs.vector import batches_itself, vectorize
+from graphrl.inference.episode_stats import Evaluation, Tally, join_results
+from graphrl.inference.play import Policy, device_of, play
+from graphrl.modules.trunk import Trunk
+
+MakeEnv = Callable[..., EnvBase]
+
+DEFAULT_MAX_STEPS = 10_000
+_BLOCK = 16
+
+
+def evaluate(
+    policy: Policy,
+    env: MakeEnv,
+    *,
+    episodes: int = 20,
+    seed: int = 0,
+    greedy: bool = True,
+    num_envs: int = 32,
+    max_steps: int | None = None,
+) -> Evaluation:
+    """Play whole episodes, with the policy in eval mode.
+
+    Episode ``i`` of a ``seed`` is the same instance for every policy and every ``num_envs``, and
+    comes from other seeds than those of training.
+
+    Args:
+        policy: a function or module that writes actions into a TensorDict.
+        env: an env class, or a function that makes an env.
+        episodes: how many episodes to play.
+        seed: seeds the envs and the policy's draws. The global generators are left as they were.
+        greedy: take the most likely action instead of sampling.
+        num_envs: the most episodes to play at once. A batched env whose instances share their
+            random draws always plays 16, since its instances would else depend on this number.
+        max_steps: cut an episode off after this many steps, with a warning. By default that is
+            the env's ``max_steps`` or ``StepCounter``, or else 10,000.
+    """
+    if not callable(policy):
+        raise TypeError(f"Expected a policy, such as run.policy; got a {type(policy).__name__}.")
+    for name, value in {"episodes": episodes, "num_envs": num_envs, "max_steps": max_steps}.items():
+        if value is not None and value < 1:
+            raise ValueError(f"{name} must be positive, got {value}.")
+    results = []
+    with seeded(seed, device_of(policy)):
+        separate = _seeds_each_instance(env)
+        with _opened(env, min(episodes, num_envs) if separate else _BLOCK) as vector:
+            vector = with_init(vector, getattr(policy, "in_keys", ()))
+            _warn_if_built_for_other_actions(policy, Layout.of(vector))
+            count = vector.numel()
+            limit = max_steps or min(_own_limits(vector), default=DEFAULT_MAX_STEPS)
+            for first in range(0, episodes, count):
+                seeds = [evaluation_seed(seed, first + number) for number in range(count)]
+                with seeded(seeds[0], vector.device):
+                    vector.set_seed(seeds[0])
+                    if separate:
+                        base_of(vector)._seed_next_episodes(seeds)
+                    results.append(_play_once(vector, policy, episodes - first, greedy, limit))
+    return join_results(results)
+
+
+def _warn_if_built_for_other_actions(policy: Policy, layout: Layout) -> None:
+    """An env that is not ours would take any action without complaint."""
+    offered = {group.name: dump_action(group) for group in layout.groups}
+    for module in policy.modules() if isinstance(policy, torch.nn.Module) else ():
+        if isinstance(module, Trunk) and module.group.name in offered:
+            own, envs = dump_action(module.group), offered[module.group.name]
+            if own != envs:
+                warnings.warn(
+                    "The policy was built for another action than this env's, and keeps to its "
+                    f"own bounds and masks. It has {own}, and the env has {envs}.",
+                    stacklevel=3,
+                )
+
+
+def _play_once(env: EnvBase, policy: Policy, wanted: int, greedy: bool, limit: int) -> Evaluation:
+    """One episode in each of the first ``wanted`` instances."""
+    tally, shares = Tally(env), (torch.arange(env.numel()) < wanted).long()
+    with closing(play(env, policy, shares, greedy=greedy)) as steps:
+        for number, (step, counted) in enumerate(steps, 1):
+            done = step["next", "done"]
+            if number == limit and (counted & ~done.reshape(-1).cpu()).any():
+                warnings.warn(
+                    f"Episodes had not ended after {limit:,} steps, and count with what they had "
+                    "earned. A greedy policy may loop for ever, so give the env a step limit. For "
+                    "longer episodes, raise evaluate's max_steps or train's validation_steps.",
+                    stacklevel=3,
+                )
+                tally.add(step.copy().set(("next", "done"), torch.ones_like(done)), counted)
+                break
+            tally.add(step, counted)
+    return tally.take()
+
+
+@contextmanager
+def _opened(env: MakeEnv, count: int) -> Iterator[EnvBase]:
+    vector = vectorize(env, count)
+    try:
+        yield vector
+    finally:
+        close(vector)
+
+
+def _seeds_each_instance(env: MakeEnv) -> bool:
+    """Whether an instance is decided by its own seed, wherever it sits in a batch."""
+    if isinstance(env, EnvBase) or not callable(env) or not batches_itself(env):
+        return True
+    with _opened(env, 2) as pair:
+        if not isinstance(base_of(pair), BatchedGraphEnv):
+            return isinstance(base_of(pair), LayoutEnv)
+        with _opened(env, 1) as single:
+            return single.numel() == 1 and _draws_per_instance(single, pair)
+
+
+def _draws_per_instance(single: EnvBase, pair: EnvBase) -> bool:
+    """Whether all chance is in ``new_episodes``, which draws only for the instances it starts."""
+    graphs, generators = [], []
+    for env in (single, pair):
+        base = base_of(env)
+        seed_host(0)
+        env.set_seed(0)
+        base._seed_next_episodes([0] * env.numel())
+        state = env.reset()
+        graphs.append(state[Layout.of(env).key][-1])
+        generators.append(base.rng.bit_generator.state)
+        env.step(RandomPolicy(env)(state))
+        generators.append(base.rng.bit_generator.state)
+    unused = np.random.default_rng(0).bit_generator.state
+    same_draws = all(state == generators[0] for state in generators) and generators[0] != unused
+    return same_draws and all(torch.equal(x, graphs[1][k]) for k, x in graphs[0].items(True, True))
+
+
+def _own_limits(env: EnvBase) -> Iterator[int]:
+    for module in env.modules():
+        if isinstance(module, StepCounter) and module.max_steps:
+            yield module.max_steps
+        elif isinstance(module, DeclaredEnv) and module._declared.max_steps:
+            yield module._declared.max_steps
+        elif isinstance(module, StackedEnv):
+            yield from _own_limits(module.envs[0])
+
+
+def with_init(env: EnvBase, in_keys: Collection[NestedKey]) -> EnvBase:
+    """Track ``is_init`` for a single agent with memory. Groups have it already."""
+    if "is_init" in in_keys and "is_init" not in env.full_observation_spec:
+        return TransformedEnv(env, InitTracker(), auto_unwrap=False)
+    return env

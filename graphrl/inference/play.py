@@ -1,0 +1,48 @@
+"""Play whole episodes in a batched env."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
+
+from graphrl.envs.base import following_state
+from graphrl.modules.modes import eval_mode
+
+Policy = Callable[[TensorDictBase], TensorDictBase]
+
+
+def play(
+    env: EnvBase, policy: Policy, episodes: Tensor, *, greedy: bool
+) -> Generator[tuple[TensorDictBase, Tensor], None, None]:
+    """Step until env ``i`` has finished ``episodes[i]`` episodes, with the policy in eval mode.
+
+    Yields each step, before any reset, with a mask of the envs for which it counts. A fixed
+    share per env avoids the bias of taking the first episodes to end, which are the short ones.
+    """
+    device = device_of(policy)
+    mode = ExplorationType.DETERMINISTIC if greedy else ExplorationType.RANDOM
+    left = episodes.clone()
+    step = env.reset()
+    with eval_mode(policy):
+        while True:
+            with torch.no_grad(), set_exploration_type(mode):
+                if device is None or device == step["done"].device:
+                    step = policy(step)
+                else:
+                    step = policy(step.to(device)).to(step["done"].device).clear_device_()
+            step = env.step(step)
+            yield step, left > 0
+            left -= step["next", "done"].reshape(-1).long().cpu()
+            if not (left > 0).any():
+                return
+            step = env.maybe_reset(following_state(env, step))
+
+
+def device_of(policy: Policy) -> torch.device | None:
+    """Where a policy's weights are, if it has any."""
+    parameter = next(policy.parameters(), None) if isinstance(policy, nn.Module) else None
+    return None if parameter is None else parameter.device

@@ -1,0 +1,93 @@
+"""Neighbourhood sums that never build an ``[edges, width]`` tensor."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from graphrl.ragged.segments import add_rows
+
+
+class _Sorted(NamedTuple):
+    """The edges grouped by one end: ``others[starts[i]:starts[i + 1]]`` neighbour node ``i``."""
+
+    others: Tensor
+    starts: Tensor
+
+
+class Adjacency:
+    """The edges of one type, sorted at most once in each direction for all layers."""
+
+    def __init__(self, edge_index: Tensor, sources: int, targets: int) -> None:
+        self.edge_index = edge_index
+        self.size = (sources, targets)
+
+    @cached_property
+    def in_degree(self) -> Tensor:
+        return torch.bincount(self.edge_index[1], minlength=self.size[1])
+
+    @cached_property
+    def out_degree(self) -> Tensor:
+        return torch.bincount(self.edge_index[0], minlength=self.size[0])
+
+    @cached_property
+    def by_target(self) -> _Sorted:
+        return _sort(self.edge_index[1], self.edge_index[0], self.in_degree)
+
+    @cached_property
+    def by_source(self) -> _Sorted:
+        return _sort(self.edge_index[0], self.edge_index[1], self.out_degree)
+
+    def sum(self, x: Tensor) -> Tensor:
+        """For each target, the sum of ``x`` over the sources of its edges."""
+        if torch._C._are_functorch_transforms_active():  # torch.func needs no help with these
+            return self.collect(self.send(x))
+        return _NeighbourSum.apply(x, self, False)
+
+    def send(self, x: Tensor) -> Tensor:
+        """For each edge, the row of its source."""
+        return x.index_select(0, self.edge_index[0])
+
+    def collect(self, messages: Tensor) -> Tensor:
+        """For each target, the sum of the messages on its edges."""
+        return add_rows(messages, self.edge_index[1], self.size[1])
+
+    def as_mean(self, sums: Tensor) -> Tensor:
+        return sums * self.in_degree.clamp(min=1).to(sums.dtype).reciprocal_().unsqueeze(-1)
+
+
+def _sort(ends: Tensor, others: Tensor, degree: Tensor) -> _Sorted:
+    if (ends.diff() < 0).any():
+        if ends.is_cpu and len(degree) <= 2**16:  # narrow keys sort in fewer passes
+            order = torch.from_numpy(ends.numpy().astype("uint16").argsort(kind="stable"))
+        else:
+            order = ends.int().argsort(stable=True)
+        others = others.take(order)
+    return _Sorted(others, degree.cumsum(0) - degree)
+
+
+def _bag(x: Tensor, edges: _Sorted) -> Tensor:
+    if not edges.others.numel():
+        return x.new_zeros(edges.starts.shape[0], x.shape[1])
+    return embedding_bag(edges.others, x.contiguous(), edges.starts, mode="sum")
+
+
+class _NeighbourSum(torch.autograd.Function):
+    """The gradient of a neighbourhood sum is the same sum along reversed edges."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, adjacency: Adjacency, reverse: bool) -> Tensor:
+        ctx.adjacency, ctx.reverse = adjacency, reverse
+        return _bag(x, adjacency.by_source if reverse else adjacency.by_target)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _NeighbourSum.apply(grad, ctx.adjacency, not ctx.reverse), None, None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        return _NeighbourSum.apply(tangents[0], ctx.adjacency, ctx.reverse)

@@ -1,0 +1,1 @@
+"""A tensor whose elements differ in length."""

@@ -1,0 +1,214 @@
+"""The immutable list of variable-length tensors that a ``Ragged`` points into."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphrl.ragged.segments import Segments
+
+BYTES_AT_ONCE = 2**21
+"""How much to copy at a time, where a few stored elements may stand for a great many."""
+
+
+@dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
+class Store:
+    """Elements concatenated along ``dim``: element ``i`` is ``offsets[i]:offsets[i + 1]``."""
+
+    values: Tensor
+    offsets: Tensor
+    dim: int
+
+    @classmethod
+    def from_lengths(cls, values: Tensor, lengths: Tensor, dim: int) -> Store:
+        return cls(values, Segments(lengths.to(values.device)).ptr, dim)
+
+    @classmethod
+    def join(cls, stores: Sequence[Store]) -> Store:
+        first = stores[0]
+        for store in stores[1:]:
+            first.check_same_kind(store)
+        values = torch.cat([store.values for store in stores], first.dim)
+        lengths = torch.cat([store.offsets.diff() for store in stores])
+        return cls.from_lengths(values, lengths, first.dim)
+
+    @property
+    def count(self) -> int:
+        return self.offsets.shape[0] - 1
+
+    @property
+    def rows(self) -> int:
+        return self.values.shape[self.dim]
+
+    @property
+    def element_shape(self) -> tuple[int, ...]:
+        """The shape of an element, with -1 on the ragged axis."""
+        shape = self.values.shape
+        return (*shape[: self.dim], -1, *shape[self.dim + 1 :])
+
+    @property
+    def bytes_per_row(self) -> int:
+        return math.prod(size for size in self.element_shape if size >= 0) * self.values.itemsize
+
+    def check_same_kind(self, other: Store) -> None:
+        mine, theirs = (
+            (store.element_shape, store.values.dtype, store.values.device)
+            for store in (self, other)
+        )
+        if mine != theirs:
+            raise ValueError(
+                "Ragged tensors must agree in element shape, dtype and device: "
+                f"got {mine} and {theirs}."
+            )
+
+    def blank(self) -> Store:
+        """A store of the same kind with one element, of length zero."""
+        shape = [max(size, 0) for size in self.element_shape]
+        return Store(self.values.new_zeros(shape), self.offsets.new_zeros(2), self.dim)
+
+    def lengths(self, index: Tensor) -> Tensor:
+        if index.is_cpu and index.ndim:
+            offsets, places = self.offsets.numpy(), index.numpy()
+            return torch.from_numpy(offsets[1:][places] - offsets[places])
+        return self.offsets.take(index + 1) - self.offsets.take(index)
+
+    def gather(self, index: Tensor, segments: Segments) -> Tensor:
+        """Copy out the elements at the flat ``index``, whose lengths are ``segments``."""
+        starts = self.offsets.take(index)
+        if segments.total == self.rows and torch.equal(starts, segments.ptr[:-1]):
+            return self.values.clone(memory_format=torch.contiguous_format)
+        return take(self.values, self.dim, segments.rows(starts))
+
+    def select(self, index: Tensor) -> Store:
+        segments = Segments(self.lengths(index))
+        return Store(self.gather(index, segments), segments.ptr, self.dim)
+
+    def trim(self, index: Tensor) -> tuple[Store, Tensor]:
+        """Keep each element that ``index`` uses, once, and renumber ``index`` to match."""
+        used, renumbered = torch.unique(index, return_inverse=True)
+        if used.shape[0] == self.count:
+            return self, index
+        return self.select(used), renumbered
+
+    def trim_if_larger(self, index: Tensor) -> tuple[Store, Tensor]:
+        """``trim``, unless a copy of each element at ``index`` would be no smaller than this."""
+        if index.numel() == self.count or self.lengths(index).sum() >= self.rows:
+            return self, index
+        return self.trim(index)
+
+    def row_bytes(self) -> Tensor:
+        """The values as ``[rows, bytes]``: comparing these is exact, even for NaN and -0.0."""
+        if not self.values.numel():
+            return self.values.new_zeros((self.rows, self.bytes_per_row), dtype=torch.uint8)
+        rows = self.values.movedim(self.dim, 0)
+        if self.dim == 1 and rows.ndim == 2 and rows.shape[1] < 5:
+            rows = torch.stack(self.values.unbind(0), 1)  # far faster than a transposing copy
+        return rows.reshape(-1).contiguous().view(torch.uint8).view(self.rows, -1)
+
+    def first_copies(self) -> Tensor:
+        """For each element, the number of the first element with the same content."""
+        if self.values.device.type != "cpu":
+            return self._first_copies_on_device()
+        rows = self.row_bytes()
+        if not self.bytes_per_row:  # such elements still differ in length
+            rows = rows.new_zeros(self.rows, 1)
+        content, ends = rows.numpy().tobytes(), (self.offsets * rows.shape[1]).tolist()
+        seen: dict[bytes, int] = {}
+        first = [seen.setdefault(content[a:b], i) for i, (a, b) in enumerate(pairwise(ends))]
+        return torch.from_numpy(np.array(first, np.int64))
+
+    def _first_copies_on_device(self) -> Tensor:
+        segments = Segments(self.offsets.diff())
+        words = self.row_bytes()
+        if words.numel() and words.shape[1] % 4 == 0:
+            words = words.view(torch.int32)
+        place = segments.local()
+        columns = torch.arange(words.shape[1], device=words.device)
+        mixed = _scramble((words * _scramble(columns + 1)).sum(1) + _scramble(place + 1))
+        _, kind = torch.unique(segments.sum(mixed), return_inverse=True)
+        own = torch.arange(self.count, device=kind.device)
+        first = torch.full_like(own, self.count).scatter_reduce(0, kind, own, "amin")[kind]
+        # The hash only proposes a twin. Elements are merged after a full comparison.
+        first = torch.where(segments.lengths[first] == segments.lengths, first, own)
+        twin_rows = segments.spread(segments.ptr[first]) + place
+        differs = segments.any((words != words.index_select(0, twin_rows)).any(1))
+        return torch.where(differs, own, first)
+
+
+def take(values: Tensor, dim: int, rows: Tensor) -> Tensor:
+    """``index_select``, which NumPy does several times as fast for narrow rows."""
+    if values.is_cpu and values.dtype != torch.bfloat16 and values.numel():
+        array, index = values.numpy(), rows.numpy()
+        if array.flags.c_contiguous:  # else NumPy would first copy it all
+            return torch.from_numpy(array.take(index, dim))
+        if dim == 1 and array.ndim == 2 and array[0].flags.c_contiguous:
+            out = np.empty((len(array), len(index)), array.dtype)
+            for line, own in zip(array, out, strict=True):
+                line.take(index, out=own, mode="clip")  # the default mode would write twice
+            return torch.from_numpy(out)
+    return values.index_select(dim, rows)
+
+
+def _scramble(numbers: Tensor) -> Tensor:
+    numbers = numbers * 0x2545F4914F6CDD1D
+    return (numbers ^ (numbers >> 29)) * 0x5851F42D4C957F2D
+
+
+class Cell:
+    """What a ``Ragged`` shares with its views: the index memory and the current store."""
+
+    __slots__ = ("_buffers", "_overwritten", "root", "shared", "store")
+
+    def __init__(self, store: Store, root: Tensor) -> None:
+        self.store = store
+        self.root = root
+        self.shared = False
+        self._buffers: tuple[Tensor, Tensor] | None = None
+        self._overwritten = 0
+
+    def write(self, target: Tensor, where: object, store: Store, index: Tensor) -> None:
+        """Point ``target[where]``, a view of the root, at the elements ``index`` of ``store``."""
+        if self.shared:
+            raise RuntimeError(
+                "A Ragged tensor in shared memory is read-only, because other processes would "
+                "not see the new rows. Write to a clone(), or pass use_buffers=False to the "
+                "collector or ParallelEnv."
+            )
+        old = target[where]  # type: ignore[index]
+        self._overwritten += old.numel() + int(self.store.lengths(old).sum())
+        if store is not self.store:
+            self.store.check_same_kind(store)
+            store, index = store.trim(index)
+            index = index + self.store.count
+            self._append(store)
+        target[where] = index.clone()  # type: ignore[index]
+        if 2 * self._overwritten > self.store.rows + self.root.numel():
+            trimmed, renumbered = self.store.trim(self.root)
+            if trimmed is not self.store:
+                self.store, self._buffers = trimmed, None
+                self.root.copy_(renumbered)
+            self._overwritten = 0
+
+    def _append(self, new: Store) -> None:
+        # Earlier stores see only their own prefix of the buffers, so they stay immutable.
+        old, dim = self.store, new.dim
+        rows, count = old.rows + new.rows, old.count + new.count
+        if (
+            self._buffers is None
+            or self._buffers[0].shape[dim] < rows
+            or self._buffers[1].shape[0] <= count
+        ):
+            shape = [rows * 3 // 2 if size < 0 else size for size in old.element_shape]
+            self._buffers = old.values.new_empty(shape), old.offsets.new_empty(count * 3 // 2 + 1)
+            self._buffers[0].narrow(dim, 0, old.rows).copy_(old.values)
+            self._buffers[1][: old.count + 1] = old.offsets
+        values, offsets = self._buffers
+        values.narrow(dim, old.rows, new.rows).copy_(new.values)
+        offsets[old.count + 1 : count + 1] = new.offsets[1:] + old.rows
+        self.store = Store(values.narrow(dim, 0, rows), offsets[: count + 1], dim)

@@ -1,0 +1,394 @@
+"""A tensor whose elements are tensors of varying length."""
+
+# Ragged narrows the signatures of the Tensor methods that it overrides.
+# mypy: disable-error-code="override"
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphrl.ragged.refusals import refuse
+from graphrl.ragged.segments import Segments
+from graphrl.ragged.store import BYTES_AT_ONCE, Cell, Store
+
+
+def _on_index(name: str) -> Callable[..., Any]:
+    """A batch operation: it runs on the index and leaves the store alone."""
+
+    def method(self: Ragged, *args: Any, **kwargs: Any) -> Any:
+        if name == "view" and args and isinstance(args[0], torch.dtype):
+            refuse("view(dtype)")
+        out = getattr(self._index, name)(*args, **kwargs)
+        return self._derive(out) if isinstance(out, Tensor) else tuple(map(self._derive, out))
+
+    return method
+
+
+def _cast(dtype: torch.dtype) -> Callable[[Ragged], Ragged]:
+    return lambda self: self.to(dtype)
+
+
+class Ragged(Tensor):
+    """A batch of tensors that differ in length along one axis, as a leaf of shape ``[*batch]``.
+
+    Indexing, reshaping, stacking and writing treat each element as a whole, so a TensorDict
+    with ``Ragged`` leaves is dense. There is no arithmetic and there are no gradients.
+    Accessors return copies. Indexing keeps all of the batch's values alive, and ``clone`` lets go
+    of those that are not in use.
+
+    Examples:
+        >>> ragged = Ragged.from_list([torch.zeros(3, 4), torch.ones(1, 4)])
+        >>> ragged[[1, 1, 0]].lengths()
+        tensor([1, 1, 3])
+        >>> ragged.concat().shape
+        torch.Size([4, 4])
+    """
+
+    _index: Tensor
+    _cell: Cell
+    is_nested = False
+
+    @staticmethod
+    def from_list(tensors: Sequence[Tensor], dim: int = 0) -> Ragged:
+        """Pack copies of tensors that differ only along ``dim`` into shape ``[len(tensors)]``."""
+        if not len(tensors):
+            raise ValueError("Ragged.from_list needs at least one tensor, for its dtype and shape.")
+        if len({tensor.dtype for tensor in tensors}) > 1:
+            dtypes = sorted({str(tensor.dtype) for tensor in tensors})
+            raise ValueError(f"The elements of a Ragged must have one dtype, got {dtypes}.")
+        try:
+            values = torch.cat(list(tensors), dim).detach()
+            shapes: list[Any] = [tensor.shape for tensor in tensors]
+            lengths = torch.from_numpy(np.array([shape[dim] for shape in shapes], np.int64))
+            if len(set(map(len, shapes))) > 1:
+                raise IndexError  # torch.cat lets an empty 1-d tensor pass for any shape
+        except (RuntimeError, IndexError):
+            shapes = list(dict.fromkeys(tuple(tensor.shape) for tensor in tensors))
+            raise ValueError(
+                f"The elements of a Ragged may differ only along axis {dim}, and must be on one "
+                f"device; got shapes {shapes[:8]}."
+            ) from None
+        return wrap(Store.from_lengths(values, lengths, dim % values.ndim))
+
+    def to_list(self) -> list[Tensor]:
+        """The elements, in row-major order."""
+        return list(self.concat().split(self.lengths().reshape(-1).tolist(), self._cell.store.dim))
+
+    def lengths(self) -> Tensor:
+        """The length of each element, ``[*batch]``."""
+        return self._cell.store.lengths(self._index)
+
+    def concat(self) -> Tensor:
+        """The elements in row-major order, concatenated along their ragged axis."""
+        return self._cell.store.select(self._index.reshape(-1)).values
+
+    # These skip the round trip through __torch_function__; TensorDict reads them constantly.
+    shape = property(lambda self: self._index.shape)
+    ndim = property(lambda self: self._index.ndim)
+    device = property(lambda self: self._index.device)
+    data = property(lambda self: self)
+
+    # What TensorDict.bytes() adds up: the index, and each element in use once.
+    _used_values = property(lambda self: self._cell.store.trim(self._index)[0].values)
+    nbytes = property(lambda self: self._index.nbytes + self._used_values.nbytes)
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["_index", "_used_values"], None
+
+    def _derive(self, index: Tensor) -> Ragged:
+        cell = self._cell
+        if index.untyped_storage().data_ptr() == cell.root.untyped_storage().data_ptr():
+            return _make(cell, index)
+        return wrap(cell.store, index)
+
+    __getitem__ = _on_index("__getitem__")
+    broadcast_to = _on_index("broadcast_to")
+    chunk = _on_index("chunk")
+    contiguous = _on_index("contiguous")
+    expand = _on_index("expand")
+    flatten = _on_index("flatten")
+    flip = _on_index("flip")
+    gather = _on_index("gather")
+    index_select = _on_index("index_select")
+    masked_select = _on_index("masked_select")
+    movedim = _on_index("movedim")
+    narrow = _on_index("narrow")
+    permute = _on_index("permute")
+    repeat = _on_index("repeat")
+    repeat_interleave = _on_index("repeat_interleave")
+    reshape = _on_index("reshape")
+    roll = _on_index("roll")
+    rot90 = _on_index("rot90")
+    select = _on_index("select")
+    split = _on_index("split")
+    squeeze = _on_index("squeeze")
+    tile = _on_index("tile")
+    transpose = _on_index("transpose")
+    unbind = _on_index("unbind")
+    unflatten = _on_index("unflatten")
+    unsqueeze = _on_index("unsqueeze")
+    view = _on_index("view")
+
+    bfloat16 = _cast(torch.bfloat16)
+    double = _cast(torch.float64)
+    float = _cast(torch.float32)
+    half = _cast(torch.float16)
+
+    def clone(self, **kwargs: Any) -> Ragged:
+        # A store never changes, so a clone may share it.
+        return wrap(*self._cell.store.trim_if_larger(self._index.clone(**kwargs)))
+
+    def expand_as(self, other: Tensor) -> Ragged:
+        return self.expand(other.shape)
+
+    def is_contiguous(self, *args: Any, **kwargs: Any) -> bool:
+        return self._index.is_contiguous(*args, **kwargs)
+
+    def detach(self) -> Ragged:
+        return self
+
+    detach_ = detach
+
+    def __iter__(self) -> Iterator[Ragged]:
+        return iter(self.unbind(0))
+
+    def __setitem__(self, where: Any, value: Any) -> None:
+        value = self._as_ragged(value).to(self.device)
+        self._cell.write(self._index, where, *parts(value))
+
+    def copy_(self, other: Tensor, non_blocking: bool = False) -> Ragged:
+        self[...] = other
+        return self
+
+    def zero_(self) -> Ragged:
+        return self.copy_(self.new_zeros(()))
+
+    def masked_fill(self, mask: Tensor, value: Any) -> Ragged:
+        return _where(mask, value, self)
+
+    def masked_fill_(self, mask: Tensor, value: Any) -> Ragged:
+        return self.copy_(self.masked_fill(mask, value))
+
+    def new_zeros(self, *size: Any, device: Any = None, dtype: Any = None, **_: Any) -> Ragged:
+        """Elements of length zero: the ragged counterpart of zeros."""
+        return wrap(self._cell.store.blank(), self._index.new_zeros(*size)).to(device, dtype)
+
+    new_empty = new_zeros
+
+    def _as_ragged(self, value: Any) -> Ragged:
+        if isinstance(value, Ragged):
+            return value
+        if isinstance(value, int | float | Tensor) and not torch.as_tensor(value).ndim:
+            if not value:  # TensorDict pads with a scalar zero
+                return self.new_zeros(())
+        raise TypeError(
+            f"A Ragged tensor combines only with another Ragged, not with {type(value).__name__}. "
+            "Pack both sides, with GraphBatcher.pack or Ragged.from_list."
+        )
+
+    def to(self, *args: Any, **kwargs: Any) -> Ragged:
+        probe = self._cell.store.values.new_empty(0).to(*args, **kwargs)
+        if probe.device == self.device and probe.dtype == self.dtype:
+            return self.clone() if kwargs.get("copy") else self
+        store, index = self._cell.store.trim(self._index)
+        moved = Store(store.values.to(probe), store.offsets.to(probe.device), store.dim)
+        return wrap(moved, index.to(probe.device, copy=True))
+
+    def cpu(self) -> Ragged:
+        return self.to("cpu")
+
+    def cuda(self, device: Any = None, non_blocking: bool = False) -> Ragged:
+        return self.to("cuda" if device is None else device)
+
+    def pin_memory(self) -> Ragged:
+        store, index = self._cell.store.trim(self._index)
+        pinned = Store(store.values.pin_memory(), store.offsets.pin_memory(), store.dim)
+        return wrap(pinned, index.clone().pin_memory())
+
+    def is_pinned(self) -> bool:
+        return self._cell.store.values.is_pinned()
+
+    def share_memory_(self) -> Ragged:
+        self._cell.shared = True
+        return self
+
+    def is_shared(self) -> bool:
+        return self._cell.shared
+
+    def isnan(self) -> Tensor:
+        """Whether each element holds a NaN."""
+        store, index = self._cell.store.trim(self._index)
+        return _any_per_element(store, store.values.isnan())[index]
+
+    def eq(self, other: Any) -> Tensor:
+        """Whether each pair of elements has the same length and values."""
+        other = self._as_ragged(other)
+        shape = torch.broadcast_shapes(self.shape, other.shape)
+        left, right = self.expand(shape).reshape(-1), other.expand(shape).reshape(-1)
+        # A graph that never changes makes one pair, however many steps there are.
+        pair = left._index * right._cell.store.count + right._index
+        pairs, places = torch.unique(pair, return_inverse=True)
+        count = max(right._cell.store.count, 1)
+        left, right = wrap(left._cell.store, pairs // count), wrap(right._cell.store, pairs % count)
+        same = [_equal(left[chunk], right[chunk]) for chunk in chunks([left])]
+        return torch.cat(same)[places].reshape(shape)
+
+    def ne(self, other: Any) -> Tensor:
+        return ~self.eq(other)
+
+    __eq__ = eq  # type: ignore[assignment]
+    __ne__ = ne  # type: ignore[assignment]
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # Clones, since pickle would write all of the memory that a view rests on.
+        store, index = self._cell.store.trim(self._index)
+        state = store.values.clone(), store.offsets.clone(), store.dim, index.clone()
+        return _unpickle, (*state, self._cell.shared)
+
+    def __deepcopy__(self, memo: Any) -> Ragged:
+        return self.clone()
+
+    def __repr__(self) -> str:
+        element = list(self._cell.store.element_shape)
+        return f"Ragged(lengths={self.lengths()}, element={element}, dtype={self.dtype})"
+
+    def __format__(self, spec: str) -> str:
+        return repr(self)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", str(func)), kwargs or {}
+        if name in _METADATA:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        if "out" in kwargs:
+            out = kwargs.pop("out")
+            result = func(*args, **kwargs)
+            return result if out is None else out.copy_(result)
+        if func in _FUNCTIONS:
+            return _FUNCTIONS[func](*args, **kwargs)
+        is_method = callable(vars(Ragged).get(name)) and func is getattr(torch, name, None)
+        if is_method and args and isinstance(args[0], Ragged):
+            return getattr(args[0], name)(*args[1:], **kwargs)
+        refuse(name)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        refuse(str(func))
+
+
+def wrap(store: Store, index: Tensor | None = None) -> Ragged:
+    """A ``Ragged`` over ``store`` that takes ownership of ``index`` (by default, all in order)."""
+    if index is None:
+        index = torch.arange(store.count, device=store.offsets.device)
+    return _make(Cell(store, index), index)
+
+
+def parts(ragged: Ragged) -> tuple[Store, Tensor]:
+    """The store and the index of a ``Ragged``. Neither may be changed."""
+    return ragged._cell.store, ragged._index
+
+
+def deduplicate(ragged: Ragged) -> Ragged:
+    """The same elements, with equal ones stored once."""
+    store, index = ragged._cell.store.trim(ragged._index)
+    return wrap(*store.trim(store.first_copies()[index]))
+
+
+def chunks(columns: Sequence[Ragged]) -> list[slice]:
+    """Split flat columns of one length into ranges whose values are small enough to copy."""
+    sizes = [column.lengths() * column._cell.store.bytes_per_row for column in columns]
+    return Segments(torch.stack(sizes).sum(0)).chunks(BYTES_AT_ONCE)
+
+
+def _make(cell: Cell, index: Tensor) -> Ragged:
+    dtype = cell.store.values.dtype
+    out = Tensor._make_wrapper_subclass(Ragged, index.shape, dtype=dtype, device=index.device)
+    out._index, out._cell = index, cell
+    return out
+
+
+def _unpickle(values: Tensor, offsets: Tensor, dim: int, index: Tensor, shared: bool) -> Ragged:
+    out = wrap(Store(values, offsets, dim), index.clone())
+    out._cell.shared = shared
+    return out
+
+
+def _any_per_element(store: Store, flags: Tensor) -> Tensor:
+    per_row = flags.movedim(store.dim, 0).unsqueeze(-1).flatten(1).any(1)
+    return Segments(store.offsets.diff()).any(per_row)
+
+
+def _equal(left: Ragged, right: Ragged) -> Tensor:
+    same = left.lengths() == right.lengths()
+    if left._cell.store.element_shape != right._cell.store.element_shape:
+        return torch.zeros_like(same)
+    store = left._cell.store.select(left._index[same])
+    same[same.clone()] = ~_any_per_element(store, store.values != right[same].concat())
+    return same
+
+
+def _merge(items: Sequence[Any]) -> tuple[Store, list[Tensor]]:
+    """One store for all ``items``, and the index of each into it."""
+    like = next(item for item in items if isinstance(item, Ragged))
+    stores, indices = map(list, zip(*(parts(like._as_ragged(i)) for i in items), strict=True))
+    users: dict[Store, list[int]] = {}
+    for place, store in enumerate(stores):
+        users.setdefault(store, []).append(place)
+    if len(users) == 1:
+        return stores[0], indices
+    kept, offset = [], 0
+    for store, places in users.items():
+        sizes = [indices[place].numel() for place in places]
+        if sum(sizes) < store.count:  # do not copy a whole replay buffer for a few samples
+            store, flat = store.trim(torch.cat([indices[place].reshape(-1) for place in places]))
+            for place, piece in zip(places, flat.split(sizes), strict=True):
+                indices[place] = piece.view(indices[place].shape)
+        for place in places:
+            indices[place] = indices[place] + offset
+        kept.append(store)
+        offset += store.count
+    return Store.join(kept), indices
+
+
+def _joining(func: Callable[..., Tensor]) -> Callable[..., Ragged]:
+    def join(tensors: Sequence[Ragged], dim: int = 0) -> Ragged:
+        store, indices = _merge(tensors)
+        return wrap(store, func(indices, dim))
+
+    return join
+
+
+def _where(condition: Tensor, input: Any, other: Any) -> Ragged:
+    store, (left, right) = _merge([input, other])
+    return wrap(*store.trim(torch.where(condition, left, right)))
+
+
+def _zeros_like(input: Ragged, **kwargs: Any) -> Ragged:
+    return input.new_zeros(input.shape, **kwargs)
+
+
+def _copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor], **_: Any) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+
+
+_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    torch.stack: _joining(torch.stack),
+    torch.cat: _joining(torch.cat),
+    torch.where: _where,
+    torch._foreach_copy_: _copy_each,
+    torch.zeros_like: _zeros_like,
+    torch.empty_like: _zeros_like,
+    torch.equal: lambda left, right: left.shape == right.shape and bool((left == right).all()),
+}
+_METADATA = frozenset(
+    ["__get__", "__len__", "dim", "ndimension", "numel", "size", "is_floating_point", "is_complex"]
+)

@@ -1,0 +1,127 @@
+"""Whether a stored run and a call to ``train`` describe the same training."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import inspect
+import json
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from graphrl.actions.env_schema import leaves
+from graphrl.factories import parameters_of
+from graphrl.modules.gnn.encoder import GraphEncoder
+from graphrl.specs.fields import as_array
+
+Fingerprints = dict[str, str | None]
+
+_MUST_AGREE = (
+    "env",
+    "env_args",
+    "validation_args",
+    "algorithm",
+    "encoder",
+    "seed",
+    "validation_episodes",
+)
+
+
+def require_same_settings(
+    stored: Mapping[str, Any], current: Mapping[str, Any], defaults: Mapping[str, Any]
+) -> None:
+    """A setting that the stored config lacks is newer than the run, which so had its default."""
+    before, now, assumed = (
+        dict(leaves({key: config[key] for key in _MUST_AGREE if key in config}))
+        for config in (stored, current, defaults)
+    )
+    for key in sorted(before.keys() | now.keys()):
+        old = before.get(key, assumed.get(key))
+        if old != now.get(key):
+            raise ValueError(
+                f"The run has {'.'.join(key)}={old}, so it cannot go on with {now.get(key)}."
+            )
+
+
+def fingerprints_of(name: str, source: Callable[..., Any]) -> Fingerprints:
+    """A digest of a class or function, and of each argument that a ``partial`` gives it.
+
+    It is None for a part that cannot be told from another, such as a lambda.
+    """
+    if not isinstance(source, functools.partial):
+        return {name: _digest(source)}
+    parameters = parameters_of(source)
+    labels = [*parameters, *map(str, range(len(source.args)))]
+    given = dict(zip(labels, source.args, strict=False)) | source.keywords
+    prints = fingerprints_of(name, source.func)
+    for key, value in given.items():
+        digest = _digest(value)
+        if digest is None or key not in parameters or digest != _digest(parameters[key].default):
+            prints[f"{name}.{key}"] = digest
+    return prints
+
+
+def encoder_fingerprints(encoder: Mapping[str, Any] | Callable[..., Any]) -> Fingerprints:
+    factory = encoder if callable(encoder) else functools.partial(GraphEncoder, **encoder)
+    return fingerprints_of("encoder", factory)
+
+
+def warn_of_another_encoder(
+    stored: Fingerprints | None, encoder: Mapping[str, Any] | Callable[..., Any]
+) -> None:
+    """The weights may fit another layer, such as one with another aggregation."""
+    for name, new in encoder_fingerprints(encoder).items():
+        old = (stored or {}).get(name)
+        if old and new and old != new:
+            warnings.warn(f"The run was trained with another {name} than this one.", stacklevel=3)
+
+
+def require_same_fingerprints(stored: Fingerprints | None, current: Fingerprints) -> None:
+    """``stored`` is None for a run that recorded none."""
+    stored = dict.fromkeys(current) if stored is None else stored
+    unknown = []
+    for name in sorted(stored.keys() | current.keys()):
+        old, new = stored.get(name, ""), current.get(name, "")
+        if old is None or new is None:
+            unknown.append(name)
+        elif old != new and not _within(name, unknown):
+            raise ValueError(f"The run was trained with another {name}, so it cannot go on.")
+    if unknown:
+        warnings.warn(
+            f"{', '.join(unknown)} cannot be compared with what the run was trained with. It goes "
+            "on, so make sure that they are the same.",
+            stacklevel=2,
+        )
+
+
+def _within(name: str, parents: list[str]) -> bool:
+    return any(name.startswith(f"{parent}.") for parent in parents)
+
+
+def _digest(value: object) -> str | None:
+    try:
+        text = json.dumps(value, default=_as_json, sort_keys=True)
+    except (TypeError, ValueError):
+        return None
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _as_json(value: object) -> object:
+    if isinstance(value, Tensor):
+        value = as_array(value)
+    if isinstance(value, np.ndarray | np.generic) and value.dtype != object:
+        return [value.dtype.str, value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if inspect.isclass(value):
+        return value.__qualname__
+    if inspect.isfunction(value) and value.__name__ != "<lambda>" and not value.__closure__:
+        return value.__qualname__
+    raise TypeError(f"{type(value).__name__} has no digest.")

@@ -1,0 +1,101 @@
+"""Turn a graph as an author writes it into arrays that follow a schema."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase, lazy_stack
+from tensordict.utils import is_non_tensor
+from torch_geometric.data import Batch, Data, HeteroData
+
+from graphrl.specs.fields import Key, Schema
+from graphrl.specs.stacks import Blocks, refuse_batch
+
+
+def flatten_graph(graph: Any) -> dict[Key, Any]:
+    """The leaves of a dict, ``Data`` or ``HeteroData``, under the keys that a spec uses."""
+    if type(graph) is dict and set(map(type, graph.values())) == {np.ndarray}:
+        return {(name,): leaf for name, leaf in graph.items()}  # the common case, kept fast
+    if isinstance(graph, HeteroData):
+        stores = graph.to_dict()
+        graph = {**stores.pop("_global_store", {}), **stores}
+    elif isinstance(graph, Data):
+        graph = graph.to_dict()
+    if not isinstance(graph, Mapping):
+        hint = " None is only for a step that terminates the episode." if graph is None else ""
+        raise ValueError(
+            "A graph must be a dict of arrays, or a PyG Data or HeteroData; "
+            f"got {type(graph).__name__}.{hint}"
+        )
+    leaves: dict[Key, Any] = {}
+    for name, value in graph.items():
+        name = "__".join(name) if isinstance(name, tuple) else name
+        if isinstance(value, Mapping):
+            leaves.update({(name, field): leaf for field, leaf in value.items()})
+        else:
+            leaves[name,] = value
+    return {key: leaf for key, leaf in leaves.items() if key[-1] != "num_nodes"}
+
+
+def check_names(schema: Schema, leaves: Mapping[Key, Any]) -> None:
+    """Refuse undeclared fields, and missing ones unless their whole type is left out."""
+    declared = [field.key for field in schema.fields]
+    for key in leaves:
+        if key not in declared:
+            raise ValueError(
+                f"Graph field {'.'.join(map(str, key))!r} is not in the spec, which has "
+                f"{['.'.join(key) for key in declared]}. Declare it or leave it out."
+            )
+    for field in schema.fields:
+        if field.key not in leaves and (
+            len(field.key) == 1 or any(key[0] == field.key[0] for key in leaves)
+        ):
+            hint = " Pass [] for a graph without edges." if field.dim else ""
+            raise ValueError(f"{field.label} is missing.{hint}")
+
+
+def to_arrays(schema: Schema, graph: Any) -> dict[Key, np.ndarray]:
+    """Copy an author's graph into arrays of the schema's dtypes and ranks."""
+    if isinstance(graph, Batch):
+        if graph.num_graphs > 1:
+            refuse_batch(graph.num_graphs)
+        graph = graph.get_example(0)
+    leaves = flatten_graph(graph)
+    if leaves.keys() != schema.keys:
+        check_names(schema, leaves)
+    arrays = {}
+    for field in schema.fields:
+        value = leaves.get(field.key, ())
+        if field.role == "context":
+            arrays[field.key] = field.convert_row(value, field.label)
+            continue
+        arrays[field.key] = field.as_rows(field.convert(value, field.label))
+    return arrays
+
+
+def empty_graph(schema: Schema) -> dict[str, Any]:
+    """A graph without nodes, as an author would write it."""
+    graph: dict[str, Any] = {field.key[0]: field.blank() for field in schema.context}
+    if schema.typed:  # a type that is left out is empty
+        return graph
+    return {field.key[0]: () for field in schema.fields} | graph
+
+
+def with_graph_tensors(steps: TensorDictBase, schema: Schema, key: Key) -> TensorDictBase:
+    """``steps``, with TensorDicts where they hold graphs as objects, such as a PyG ``Data``."""
+    if not is_non_tensor(Blocks.of(steps).first(key)):
+        return steps
+    if steps.ndim:
+        stack = lazy_stack([with_graph_tensors(step, schema, key) for step in steps.unbind(0)])
+        return stack.refine_names(*steps.names) if any(steps.names) else stack
+    step = steps.copy()
+    for path in (key, ("next", *key)):
+        if is_non_tensor(step.get(path, None)):
+            arrays = to_arrays(schema, step[path])
+            graph = {f.key: torch.from_numpy(arrays[f.key]).to(f.row.dtype) for f in schema.fields}
+            del step[path]
+            step[path] = TensorDict(graph)
+    return step

@@ -1,0 +1,341 @@
+"""Specs of whole graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from tensordict import TensorDict, TensorDictBase, lazy_stack
+from torch import Tensor
+from torchrl.data import Categorical, Composite, TensorSpec, Unbounded
+
+from graphrl.ragged.tensor import Ragged
+from graphrl.specs.convert import to_arrays
+from graphrl.specs.fields import EDGE, NODE, EdgeType, Field, Key, Role, Schema
+from graphrl.specs.leaves import NodeIndex, RowsSpec, row_spec
+from graphrl.specs.stacks import Blocks, check_graphs
+
+Fields = Mapping[str, "int | TensorSpec"]
+
+_RESERVED = ("batch", "ptr", "num_nodes", "edge_index", "shape", "device", "dtype", "space")
+_PYG_NODES, _PYG_EDGES = ("x", "pos"), ("edge_attr", "edge_weight")
+
+
+class FieldSpec(RowsSpec):
+    """A node or edge field. The role sits on the leaf, so it survives whatever copies leaves."""
+
+    def __init__(self, row: TensorSpec, role: Role, owner: Any) -> None:
+        super().__init__(row, dim=int(role == "edge_index"))
+        self.role = role
+        self.owner = owner
+
+    def _settings(self) -> dict[str, Any]:
+        return {**super()._settings(), "role": self.role, "owner": self.owner}
+
+
+def _keeping_class(name: str) -> Callable[..., Any]:
+    """Run a Composite method on a plain copy: the stock ones call the constructor."""
+
+    def method(self: BaseGraphSpec, *args: Any, **kwargs: Any) -> Any:
+        if name == "__getitem__" and _is_key(args[0]):
+            return Composite.__getitem__(self, args[0])
+        plain = Composite(dict(self.items()), shape=self.shape, device=self.device)
+        out = getattr(plain, name)(*args, **kwargs)
+        for spec in out if isinstance(out, tuple) else (out,):
+            spec.__class__ = type(self)
+        return out
+
+    return method
+
+
+def _is_key(index: Any) -> bool:
+    return isinstance(index, str) or (
+        isinstance(index, tuple) and bool(index) and _is_key(index[0])
+    )
+
+
+class BaseGraphSpec(Composite):
+    """What ``GraphSpec`` and ``HeteroGraphSpec`` share: all but the constructor."""
+
+    __getitem__ = _keeping_class("__getitem__")
+    _reshape = _keeping_class("_reshape")
+    clone = _keeping_class("clone")
+    expand = _keeping_class("expand")
+    squeeze = _keeping_class("squeeze")
+    to = _keeping_class("to")
+    unbind = _keeping_class("unbind")
+    unsqueeze = _keeping_class("unsqueeze")
+
+    def empty(self) -> Composite:
+        return Composite(shape=self.shape, device=self.device)
+
+    def set(self, name: Any, spec: TensorSpec) -> Self:
+        # A stock transform may swap a field for a stock spec, say of another dtype.
+        old = self.get(name, None) if isinstance(name, str) else None
+        if isinstance(old, FieldSpec) and not isinstance(spec, FieldSpec):
+            row = Unbounded(spec.shape[self.ndim + 1 :], dtype=spec.dtype, device=spec.device)
+            spec = FieldSpec(row, old.role, old.owner).expand(spec.shape)
+            spec.packed = old.packed
+        return super().set(name, spec)
+
+    def validate(self, graph: Any) -> None:
+        """Raise a ``ValueError`` that names the field, unless ``graph`` fits this spec.
+
+        Args:
+            graph: a TensorDict of any batch size (lazy, dense or packed), or one graph as an
+                env may give it: a dict, a PyG ``Data`` or a ``HeteroData``.
+        """
+        schema = schema_of(self)
+        if isinstance(graph, TensorDictBase):
+            check_graphs(schema, Blocks.of(graph).graphs(schema, ()))
+        else:
+            schema.check(to_arrays(schema, graph))
+
+    def is_in(self, val: Any) -> bool:
+        """Whether :meth:`validate` passes."""
+        try:
+            self.validate(val)
+        except ValueError:
+            return False
+        return True
+
+    def rand(self, shape: Sequence[int] | None = None) -> TensorDictBase:
+        """Valid graphs of varied size: packed if the spec is, else stacked lazily."""
+        schema = schema_of(self)
+
+        def draw(batch: Sequence[int]) -> TensorDictBase:
+            if batch:
+                return stack([draw(batch[1:]) for _ in range(batch[0])])
+            return TensorDict(_random_graph(schema, packed), device=self.device)
+
+        packed = any(getattr(leaf, "packed", False) for leaf in self.values(True, True))
+        stack: Callable[..., Any] = torch.stack if packed else lazy_stack
+        return draw((*(shape or ()), *self.shape))
+
+
+class GraphSpec(BaseGraphSpec):
+    """Describes graphs with any number of nodes and edges.
+
+    A field is a width (float32) or the TorchRL spec of one row. A node field is ``[N, *row]``,
+    an edge field ``[E, *row]``, and ``edge_index``, which every graph has, is ``[2, E]``.
+
+    Args:
+        nodes: the node fields; at least one.
+        edges: the edge fields.
+        context: fields with one row per graph.
+
+    Examples:
+        >>> spec = GraphSpec(nodes={"x": 4}, edges={"edge_attr": 2})
+        >>> spec["x"].shape, spec["edge_index"].shape
+        (torch.Size([-1, 4]), torch.Size([2, -1]))
+        >>> spec.is_in(spec.rand())
+        True
+    """
+
+    def __init__(
+        self, nodes: Fields, edges: Fields | None = None, context: Fields | None = None
+    ) -> None:
+        types = _Types([NODE], typed=False)
+        super().__init__(
+            _unique(types.nodes(NODE, nodes), types.edges(EDGE, edges), types.context(context))
+        )
+
+
+class HeteroGraphSpec(BaseGraphSpec):
+    """Describes graphs with several types of nodes and edges.
+
+    Fields are as in :class:`GraphSpec`. They are stored under their type, such as
+    ``("op", "x")`` or ``("op__on__machine", "edge_index")``.
+
+    Args:
+        nodes: the fields of each node type.
+        edges: the fields of each ``(source, relation, target)`` edge type.
+        context: fields with one row per graph.
+
+    Examples:
+        >>> spec = HeteroGraphSpec(
+        ...     nodes={"op": {"x": 4}, "machine": {"x": 2}}, edges={("op", "on", "machine"): {}}
+        ... )
+        >>> spec["op__on__machine", "edge_index"].shape
+        torch.Size([2, -1])
+    """
+
+    def __init__(
+        self,
+        nodes: Mapping[str, Fields],
+        edges: Mapping[EdgeType, Fields] | None = None,
+        context: Fields | None = None,
+    ) -> None:
+        if not nodes:
+            raise ValueError("A HeteroGraphSpec needs at least one node type.")
+        types = _Types(list(nodes), typed=True)
+        super().__init__(
+            _unique(
+                {_type_name(name): types.nodes(name, fields) for name, fields in nodes.items()},
+                {types.edge_name(e): types.edges(e, fields) for e, fields in (edges or {}).items()},
+                types.context(context),
+            )
+        )
+
+
+class _Types:
+    """Builds the leaves of a spec with the given node types."""
+
+    def __init__(self, names: list[str], typed: bool) -> None:
+        self.names = names
+        self.typed = typed
+
+    def nodes(self, name: str, fields: Fields) -> dict[str, TensorSpec]:
+        rows = self._rows(fields, name)
+        if not rows:
+            raise ValueError(
+                f"{f'Node type {name!r}' if self.typed else 'A graph'} needs at least one node "
+                "field, whose rows count the nodes. A constant will do, as in {'x': 1}."
+            )
+        return {field: FieldSpec(row, "node", name) for field, row in rows.items()}
+
+    def edges(self, name: EdgeType, fields: Fields | None) -> dict[str, TensorSpec]:
+        index = FieldSpec(Unbounded((2,), dtype=torch.int64), "edge_index", name)
+        rows = self._rows(fields, None)
+        return {"edge_index": index} | {f: FieldSpec(row, "edge", name) for f, row in rows.items()}
+
+    def context(self, fields: Fields | None) -> dict[str, TensorSpec]:
+        return self._rows(fields, None)
+
+    def edge_name(self, name: EdgeType) -> str:
+        if not (isinstance(name, tuple) and len(name) == 3):
+            raise ValueError(f"An edge type is a (source, relation, target) tuple, got {name!r}.")
+        if name[0] not in self.names or name[2] not in self.names:
+            raise ValueError(f"Edge type {name} must join two of the node types {self.names}.")
+        return "__".join(map(_type_name, name))
+
+    def _rows(self, fields: Fields | None, own_type: str | None) -> dict[str, TensorSpec]:
+        if not isinstance(fields, Mapping | None):
+            raise ValueError(f"Fields are a dict such as {{'x': 4}}, got {fields!r}.")
+        rows = {}
+        for name, spec in (fields or {}).items():
+            if not isinstance(name, str) or name in _RESERVED or name[:1] in ("", "_"):
+                raise ValueError(
+                    f"{name!r} cannot name a field: names are strings that do not start with "
+                    f"'_', and {', '.join(_RESERVED)} are reserved."
+                )
+            rows[name] = row = row_spec(spec, f"Field {name!r}")
+            if isinstance(row, NodeIndex):
+                target = row.node_type or own_type or (len(self.names) == 1 and self.names[0])
+                if target not in self.names:
+                    raise ValueError(
+                        f"Field {name!r}: NodeIndex must name one of the node types {self.names}."
+                    )
+                row.node_type = str(target) if self.typed else None
+        return rows
+
+
+def _type_name(name: str) -> str:
+    if not isinstance(name, str) or "__" in name or name in ("", *_RESERVED):
+        raise ValueError(
+            f"{name!r} cannot name a type: names are strings without '__', and "
+            f"{', '.join(_RESERVED)} are reserved."
+        )
+    return name
+
+
+def _unique(*groups: Mapping[str, Any]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for group in groups:
+        if repeated := merged.keys() & group.keys():
+            raise ValueError(f"The name {min(repeated)!r} is used twice in one graph spec.")
+        merged.update(group)
+    return merged
+
+
+def schema_of(spec: BaseGraphSpec) -> Schema:
+    if not isinstance(spec, BaseGraphSpec):
+        raise TypeError(f"Expected a GraphSpec or HeteroGraphSpec, got {type(spec).__name__}.")
+    fields = []
+    for name, leaf in spec.items(True, True):
+        key = (name,) if isinstance(name, str) else name
+        if isinstance(leaf, FieldSpec):
+            fields.append(Field(leaf.row.to("cpu"), key, leaf.role, leaf.owner))
+        elif len(key) == 1 and -1 not in leaf.shape:
+            fields.append(Field(unbatched(leaf, spec.ndim).to("cpu"), key, "context", None))
+        else:
+            raise ValueError(f"{name!r} was added to a graph spec as neither node nor edge field.")
+    return Schema(fields, typed=isinstance(spec, HeteroGraphSpec))
+
+
+def unbatched(spec: TensorSpec, ndim: int) -> Any:
+    """``spec`` without its ``ndim`` leading axes."""
+    for _ in range(ndim):
+        spec = spec[0]
+    return spec
+
+
+def find_graph_spec(observed: Composite, key: Key | None = None) -> tuple[Key, BaseGraphSpec]:
+    """The key and the unbatched spec of the graph in an env's ``observation_spec``."""
+    entries = {
+        (name,) if isinstance(name, str) else name: spec for name, spec in observed.items(True)
+    }
+    if key is not None:
+        entries = {key: entries[key]} if key in entries else {}
+    found = {name: spec for name, spec in entries.items() if isinstance(spec, BaseGraphSpec)}
+    if not found:
+        found = {name: spec for name, spec in entries.items() if _has_pyg_fields(spec)}
+    if len(found) > 1:
+        raise ValueError(f"The env must observe one graph, and has these: {list(found)}.")
+    if not found:
+        raise ValueError(
+            f"The env's observation_spec has no GraphSpec{f' under {key}' if key else ''}. If it "
+            "observes a graph, as tensors or as a PyG object, describe that with "
+            "env.append_transform(gr.PackGraphs(gr.GraphSpec(...))). For groups of agents without "
+            "a graph, append gr.ProximityGraph. Give a Gymnasium env itself to gr.from_gymnasium. "
+            "A GraphEnv calls super().__init__(spec, ...)."
+        )
+    ((key, spec),) = found.items()
+    spec = unbatched(spec, observed.ndim).to("cpu")
+    return key, spec if isinstance(spec, BaseGraphSpec) else _from_pyg_fields(spec)
+
+
+def _has_pyg_fields(spec: TensorSpec) -> bool:
+    """Whether PyG's conventions give each field of a plain spec its role."""
+    if not isinstance(spec, Composite):
+        return False
+    return {"x", "edge_index"} <= set(spec.keys()) <= {*_PYG_NODES, "edge_index", *_PYG_EDGES}
+
+
+def _from_pyg_fields(spec: Composite) -> GraphSpec:
+    def rows(names: tuple[str, ...]) -> dict[str, TensorSpec]:
+        return {name: _row_of(spec[name]) for name in names if name in spec.keys()}
+
+    return GraphSpec(rows(_PYG_NODES), rows(_PYG_EDGES))
+
+
+def _row_of(rows: TensorSpec) -> TensorSpec:
+    if type(rows) is Categorical:
+        return Categorical(rows.space.n, rows.shape[1:], dtype=rows.dtype)
+    return Unbounded(rows.shape[1:], dtype=rows.dtype)
+
+
+def packed_spec(spec: BaseGraphSpec) -> BaseGraphSpec:
+    """The spec of the same graphs with ``Ragged`` leaves."""
+    out: BaseGraphSpec = spec.clone()
+    for leaf in out.values(True, True):
+        if isinstance(leaf, FieldSpec):
+            leaf.packed = True
+    return out
+
+
+def _random_graph(schema: Schema, packed: bool) -> dict[Key, Tensor]:
+    counts: dict[Any, int] = {name: int(torch.randint(1, 9, ())) for name in schema.nodes}
+    counts |= {name: int(torch.randint(0, 17, ())) for name in schema.edges}
+    graph = {}
+    for field in schema.fields:
+        rows = () if field.role == "context" else (counts[field.owner],)
+        if field.role == "edge_index":
+            value = torch.stack([torch.randint(counts[end], rows) for end in field.owner[::2]])
+        elif field.target is not None:
+            value = torch.randint(-1, counts[field.target], (*rows, *field.shape))
+        else:
+            value = field.row.rand(rows)
+        graph[field.key] = Ragged.from_list([value], field.dim)[0] if packed and rows else value
+    return graph

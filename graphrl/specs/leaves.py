@@ -1,0 +1,201 @@
+"""Leaf specs whose values depend on the size of a graph."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Self
+
+import torch
+from torch import Tensor
+from torchrl.data import Composite, NonTensor, TensorSpec, Unbounded
+
+from graphrl.ragged.store import Store
+from graphrl.ragged.tensor import Ragged, parts, wrap
+
+
+class LeafSpec(TensorSpec):
+    """A spec of shape ``[*batch, *tail]`` that keeps its attributes through shape operations."""
+
+    def __init__(self, tail: Sequence[int] = (), dtype: torch.dtype = torch.int64) -> None:
+        super().__init__(
+            shape=torch.Size(tail), space=None, device=torch.device("cpu"), dtype=dtype, domain=""
+        )
+        self.tail = torch.Size(tail)
+
+    @property
+    def _batch_shape(self) -> torch.Size:
+        return torch.Size(self.shape[: self.ndim - len(self.tail)])
+
+    def _settings(self) -> dict[str, Any]:
+        """What, beside type, shape and device, tells two specs apart."""
+        return {}
+
+    def clone(self) -> Self:
+        return copy.copy(self)
+
+    def _rebatched(self, operation: Callable[[Tensor], Tensor]) -> Self:
+        out = self.clone()
+        out.shape = (*operation(torch.empty(self._batch_shape)).shape, *self.tail)
+        return out
+
+    def _batch_of(self, shape: Sequence[Any]) -> tuple[int, ...]:
+        sizes = tuple(shape[0] if len(shape) == 1 and not isinstance(shape[0], int) else shape)
+        return sizes[: len(sizes) - len(self.tail)]
+
+    def expand(self, *shape: Any) -> Self:
+        return self._rebatched(lambda batch: batch.expand(self._batch_of(shape)))
+
+    def _reshape(self, shape: Sequence[int]) -> Self:
+        return self._rebatched(lambda batch: batch.reshape(self._batch_of(shape)))
+
+    def _unflatten(self, dim: int, sizes: Sequence[int]) -> Self:
+        return self._rebatched(lambda batch: batch.unflatten(dim % self.ndim, sizes))
+
+    def squeeze(self, dim: int | None = None) -> Self:
+        return self._rebatched(lambda b: b.squeeze() if dim is None else b.squeeze(dim % self.ndim))
+
+    def unsqueeze(self, dim: int) -> Self:
+        return self._rebatched(lambda batch: batch.unsqueeze(dim % (self.ndim + 1)))
+
+    def unbind(self, dim: int = 0) -> tuple[Self, ...]:
+        dim %= self.ndim
+        return tuple(self._rebatched(lambda b: b.select(dim, 0)) for _ in range(self.shape[dim]))
+
+    def __getitem__(self, index: Any) -> Self:
+        if isinstance(index, tuple) and self.tail:  # Composite appends a slice per tail axis
+            index = index[: len(index) - len(self.tail)]
+        return self._rebatched(lambda batch: batch[index])
+
+    def to(self, dest: Any) -> Self:
+        out = self.clone()
+        if dest is not None and not isinstance(dest, torch.dtype):
+            out.device = torch.device(dest)
+        return out
+
+    def __eq__(self, other: Any) -> bool:
+        return bool(
+            type(other) is type(self)
+            and (self.shape, self.device) == (other.shape, other.device)
+            and self._settings() == other._settings()
+        )
+
+    def __repr__(self) -> str:
+        settings = "".join(f"{name}={value!r}, " for name, value in self._settings().items())
+        return f"{type(self).__name__}({settings}shape={list(self.shape)})"
+
+    def encode(self, val: Any, *, ignore_device: bool = False) -> Tensor:
+        return torch.as_tensor(val, dtype=self.dtype, device=None if ignore_device else self.device)
+
+    def _needs_graph(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(f"The values of {type(self).__name__} depend on the graph.")
+
+    cardinality = enumerate = index = _project = _encode_eager = _needs_graph
+
+
+class NodeIndex(LeafSpec):
+    """A field that holds the row of a node in the same graph, or -1 for none.
+
+    Batching offsets it as it does ``edge_index``; -1 stays -1.
+
+    Args:
+        node_type: in a typed graph, the type pointed at. Defaults to the field's own node type.
+    """
+
+    def __init__(self, node_type: str | None = None) -> None:
+        super().__init__()
+        self.node_type = node_type
+
+    def _settings(self) -> dict[str, Any]:
+        return {"node_type": self.node_type}
+
+    def is_in(self, val: Tensor) -> bool:
+        return val.dtype == self.dtype and bool((val >= -1).all())
+
+    def rand(self, shape: Sequence[int] | None = None) -> Tensor:
+        return self.zero(shape) - 1  # the one value that suits every graph
+
+
+class AgentNode(NodeIndex):
+    """The ``"node"`` entry of a group. It carries what transforms must not lose about the group.
+
+    Attributes:
+        team: whether the agents' rewards are copies of one that the root reward counts.
+    """
+
+    def __init__(self, node_type: str | None, team: bool) -> None:
+        super().__init__(node_type)
+        self.team = team
+
+    def _settings(self) -> dict[str, Any]:
+        return {**super()._settings(), "team": self.team}
+
+
+class RowsSpec(LeafSpec):
+    """Any number of rows of the spec ``row``, laid along axis ``dim`` of each element.
+
+    When ``packed``, values are ``Ragged``. Otherwise they are plain tensors.
+    """
+
+    def __init__(self, row: TensorSpec, dim: int = 0, packed: bool = False) -> None:
+        super().__init__((*row.shape[:dim], -1, *row.shape[dim:]), row.dtype)
+        self.dim = dim
+        self.packed = packed
+        self._set_row(row)
+
+    def _set_row(self, row: TensorSpec) -> None:
+        # Stock transforms rescale a spec by editing its space in place.
+        self.row = row.clone()
+        self.space, self.dtype, self.domain = self.row.space, row.dtype, row.domain
+
+    def _settings(self) -> dict[str, Any]:
+        return {"row": self.row, "packed": self.packed}
+
+    def clone(self) -> Self:
+        out = super().clone()
+        out._set_row(self.row)
+        return out
+
+    def to(self, dest: Any) -> Self:
+        out = super().to(dest)
+        if not isinstance(dest, torch.dtype) or self.dtype.is_floating_point:
+            out._set_row(self.row.to(dest))
+        return out
+
+    def _repeat(self, element: Tensor, shape: Sequence[int] | None) -> Tensor:
+        batch = (*(shape or ()), *self._batch_shape)
+        if not self.packed:
+            return element.expand(*batch, *element.shape).clone()
+        store = Store.from_lengths(element, torch.tensor([element.shape[self.dim]]), self.dim)
+        return wrap(store, torch.zeros(batch, dtype=torch.int64, device=self.device))
+
+    def zero(self, shape: Sequence[int] | None = None) -> Tensor:
+        # TorchRL's checks broadcast a plain zero to the real size, so that one has one row.
+        return self._repeat(self.row.zero([0 if self.packed else 1]).movedim(0, self.dim), shape)
+
+    def rand(self, shape: Sequence[int] | None = None) -> Tensor:
+        return self._repeat(self.row.rand([1]).movedim(0, self.dim), shape)
+
+    def is_in(self, val: Tensor) -> bool:
+        if isinstance(val, Ragged):
+            if parts(val)[0].element_shape != self.tail:
+                return False
+            val = val.concat()
+        if val.ndim < len(self.tail):
+            return False
+        rows = val.movedim(val.ndim - len(self.tail) + self.dim, 0)
+        fits = rows.shape[rows.ndim - self.row.ndim :] == self.row.shape
+        return fits and bool(self.row.is_in(rows))
+
+
+def row_spec(spec: int | TensorSpec, name: str) -> TensorSpec:
+    """The spec of one row, from a width or a TorchRL spec."""
+    if isinstance(spec, int) and not isinstance(spec, bool) and spec > 0:
+        return Unbounded((spec,), dtype=torch.float32)
+    fixed = isinstance(spec, TensorSpec) and all(size > 0 for size in spec.shape)
+    if not fixed or isinstance(spec, Composite | NonTensor):
+        raise ValueError(
+            f"{name} must be a positive width or the TorchRL spec of one row, such as "
+            f"Categorical(3); got {spec!r}."
+        )
+    return spec.clone()  # type: ignore[union-attr]

@@ -1,0 +1,1 @@
+"""Replay buffers, rollout files and datasets."""

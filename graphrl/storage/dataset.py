@@ -1,0 +1,204 @@
+"""A rollout as a PyG dataset."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.utils import is_non_tensor
+from torch import Tensor
+from torch_geometric.data import Data, Dataset, HeteroData
+from torchrl.envs import EnvBase
+
+from graphrl.actions.env_schema import Group, Layout
+from graphrl.actions.signals import agent_signals
+from graphrl.batching.collate import pointer_targets
+from graphrl.batching.pyg import GRAPH, container, store_of
+from graphrl.ragged.store import Store
+from graphrl.ragged.tensor import Ragged, parts, wrap
+from graphrl.storage.files import StrPath
+from graphrl.storage.rollouts import Rollout, batcher_of, load_rollout
+from graphrl.storage.step_table import time_axis
+
+
+class RolloutDataset(Dataset):
+    """One PyG graph per step, for PyG's own ``DataLoader``.
+
+    Beside the graph's fields, an item has ``action``, ``reward``, ``returns`` and ``finished``,
+    which is false where the recording stopped before the return was complete. For a group they
+    are named ``{group}_action`` and so on, with a row per acting agent, and ``{group}_id``,
+    ``{group}_node`` and ``{group}_graph`` say who that is. A part of a dict action is
+    ``action_{part}``. In a batch, nodes, graphs and selections are rows of that batch.
+
+    Args:
+        rollout: steps, or a rollout file, loaded or by its path. Time is the axis named
+            ``"time"``, or else the last.
+        env: the env that the steps came from. A file needs none.
+        gamma: the discount of ``returns``.
+        transform: as for any PyG dataset.
+
+    Examples:
+        >>> from torch_geometric.loader import DataLoader
+        >>> from graphrl.tasks import VertexCover
+        >>> env = VertexCover(num_envs=2)
+        >>> batch = next(iter(DataLoader(RolloutDataset(env.rollout(4), env), batch_size=3)))
+        >>> batch.batch[batch.action]
+        tensor([0, 1, 2])
+    """
+
+    def __init__(
+        self,
+        rollout: TensorDictBase | Rollout | StrPath,
+        env: EnvBase | None = None,
+        *,
+        gamma: float = 1.0,
+        transform: Any = None,
+    ) -> None:
+        super().__init__(transform=transform)
+        if not isinstance(rollout, TensorDictBase):
+            loaded = rollout if isinstance(rollout, Rollout) else load_rollout(rollout)
+            steps, layout = loaded.steps, loaded._layout
+        elif env is None:
+            raise ValueError("Pass the env too: its specs say which entries point at rows.")
+        else:
+            layout = Layout.of(env)
+            steps = batcher_of(layout).pack(rollout).cpu()
+        if not steps.ndim or "next" not in steps or not 0 <= gamma <= 1:
+            raise ValueError("Expected steps with a time axis and 'next', and gamma from 0 to 1.")
+        self._schema, self._count, self._gamma = layout.schema, steps.batch_size.numel(), gamma
+        self._targets = pointer_targets(layout.schema)
+        self._columns: dict[tuple[Any, str], Tensor] = {}
+        for field in layout.schema.fields:
+            values = _flat(steps[*layout.key, *field.key], steps.ndim)
+            self._columns[field.owner, field.key[-1]] = values
+        continued = _continued(steps, layout)
+        for group in layout.groups:
+            self._add_group(steps, group, continued)
+        for name, entry in steps.items():  # a user's own variable-length agent vectors
+            if name != layout.key[0] and _holds_agent_vectors(entry):
+                own_type = name if name in layout.schema.nodes else None
+                node_type = layout.schema.node_type(own_type, f"Group {name!r}")
+                ids, nodes = (_flat(entry[key], steps.ndim) for key in ("id", "node"))
+                self._add_map(name, ids, nodes, node_type)
+
+    def _add(self, name: str, column: Tensor, target: Any = None) -> None:
+        taken = [n for owner, n in self._columns if owner is None or not self._schema.typed]
+        if name in taken or (self._schema.typed and name in self._schema.nodes):
+            raise ValueError(f"The graph uses the name {name!r}, which a dataset item needs.")
+        self._columns[None, name] = column
+        if target is not None:
+            self._targets[None, name] = target
+
+    def _add_map(self, group: str, ids: Tensor, nodes: Any, node_type: Any) -> None:
+        store, index = parts(nodes)
+        self._add(f"{group}_id", ids)
+        self._add(f"{group}_node", nodes, node_type)
+        zeros = Store(torch.zeros_like(store.values), store.offsets, 0)
+        self._add(f"{group}_graph", wrap(zeros, index.clone()), GRAPH)
+
+    def _add_group(self, steps: TensorDictBase, group: Group, continued: Tensor) -> None:
+        prefix = "" if group.name is None else f"{group.name}_"
+        acting = None if group.name is None else steps[group.key("mask")]
+
+        def column(value: Tensor) -> Tensor:
+            if acting is None:
+                return _flat(value, steps.ndim)
+            return wrap(Store.from_lengths(value[acting], acting.sum(-1).reshape(-1), 0))
+
+        if group.name is not None:
+            ids, nodes = (column(steps[group.key(name)]) for name in ("id", "node"))
+            self._add_map(group.name, ids, nodes, group.node_type)
+            continued = continued.unsqueeze(-1)
+            if group.observation is not None:
+                self._add(f"{prefix}observation", column(steps[group.key("observation")]))
+        for part in group.parts:
+            action = column(steps[group.key("action", *part.path)])
+            name = prefix + "_".join(("action", *part.path))
+            self._add(name, action, part.owner if part.selects else None)
+        reward, done = _reward_and_done(steps, group)
+        returns, finished = _returns(reward, done, continued, self._gamma, time_axis(steps))
+        for name, value in (("reward", reward), ("returns", returns), ("finished", finished)):
+            self._add(prefix + name, column(value))
+
+    def len(self) -> int:
+        return self._count
+
+    def get(self, idx: int) -> Data | HeteroData:
+        data = container(self._schema.typed, False, self._targets)
+        for (owner, name), column in self._columns.items():
+            if isinstance(column, Ragged):
+                store, index = parts(column)
+                start, end = store.offsets[int(index[idx]) :][:2].tolist()
+                value = store.values.narrow(store.dim, start, end - start)
+            else:
+                value = column[idx].unsqueeze(0)
+            store_of(data, owner)[name] = value.clone()
+            if isinstance(owner, str):
+                store_of(data, owner).num_nodes = len(value)
+        return data
+
+
+def _holds_agent_vectors(entry: object) -> bool:
+    if is_non_tensor(entry) or not isinstance(entry, TensorDictBase):
+        return False
+    return all(isinstance(entry.get(key, None), Ragged) for key in ("id", "node"))
+
+
+def _flat(value: Tensor, ndim: int) -> Tensor:
+    """One row per step."""
+    return value.flatten(0, ndim - 1)
+
+
+def _reward_and_done(steps: TensorDictBase, group: Group) -> tuple[Tensor, Tensor]:
+    """Of the single agent, ``[*batch]`` each, or of each slot, ``[*batch, slots]``."""
+    following = _with_defaults(steps, group)
+    signals = agent_signals(following, group)
+    reward, done = signals["reward"].squeeze(-1), signals["done"].squeeze(-1)
+    if group.name is None:
+        return reward, done
+    # An env without done flags for its agents may still give a slot to another one.
+    replaced = steps[group.key("id")] != following[group.key("id")]
+    return reward.where(steps[group.key("mask")], 0), done | replaced
+
+
+def _with_defaults(steps: TensorDictBase, group: Group) -> TensorDictBase:
+    """What ``agent_signals`` reads. A recording may have kept only ``reward`` and ``done``."""
+    names = ("reward", "done", "terminated", "id", "mask", "is_init")
+    following = steps["next"].select(*{*names, *map(group.key, names)}, strict=False)
+    following.setdefault("terminated", following["done"])
+    if group.name is not None:
+        for name in ("id", "mask"):
+            following.setdefault(group.key(name), steps[group.key(name)])
+        if group.key("done") in following:
+            following.setdefault(group.key("terminated"), following[group.key("done")])
+    return following
+
+
+def _continued(steps: TensorDictBase, layout: Layout) -> Tensor:
+    """Whether each step's outcome is where the following step starts. Appending leaves seams."""
+    keys: set[Any] = {(*layout.key, *field.key) for field in layout.schema.fields} | {"step_count"}
+    for group in layout.groups:
+        keys |= {*layout.in_keys(group), group.key("is_init")}
+    time = time_axis(steps)
+    out = torch.zeros(steps.batch_size, dtype=torch.bool)
+    if 0 in steps.batch_size:
+        return out
+    size = steps.batch_size[time] - 1
+    going = out.narrow(time, 0, size)
+    going |= ~steps["next", "done"].reshape(steps.batch_size).narrow(time, 0, size)
+    for key in keys & set(steps.keys(True)) & set(steps["next"].keys(True)):
+        same = steps["next"][key].narrow(time, 0, size) == steps[key].narrow(time, 1, size)
+        going &= same.unsqueeze(-1).flatten(steps.ndim).all(-1)
+    return out
+
+
+def _returns(
+    reward: Tensor, done: Tensor, continued: Tensor, gamma: float, time: int
+) -> tuple[Tensor, Tensor]:
+    returns, finished = reward.clone(), done.clone()
+    total, whole, going = (t.movedim(time, 0) for t in (returns, finished, continued & ~done))
+    for t in reversed(range(len(total) - 1)):
+        total[t] += gamma * going[t] * total[t + 1]
+        whole[t] |= going[t] & whole[t + 1]
+    return returns, finished

@@ -1,0 +1,144 @@
+"""The rows of one ragged field in a replay buffer."""
+
+from __future__ import annotations
+
+import math
+import os
+import tempfile
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphrl.ragged.segments import Segments
+from graphrl.ragged.store import Store
+from graphrl.ragged.tensor import Ragged, parts, wrap
+
+# A buffer is this much larger than its live rows, so a row moves seven times in its life.
+_SLACK, _LEAST_SLACK, _MOST_SLACK = 1.15, 1.08, 1.2
+_ELEMENTS_AT_ONCE = 2048
+
+
+@dataclass(frozen=True)
+class Allocator:
+    """Makes tensors on a device, or mapped to nameless files in a folder."""
+
+    device: torch.device
+    folder: Path | None
+
+    def __call__(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if self.folder is None or not size:
+            return torch.empty(shape, dtype=dtype, device=self.device)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=self.folder) as file:
+            if hasattr(os, "posix_fallocate"):  # a full disk is then an error, not a bus fault
+                os.posix_fallocate(file.fileno(), 0, size)
+            mapped = np.memmap(file, np.uint8, "r+", shape=size)
+        return torch.from_numpy(mapped).view(dtype).view(tuple(shape))
+
+
+class Pool:
+    """Elements are appended, and the live ones slide to the front when the room runs out.
+
+    Attributes:
+        refs: ``[capacity, ...]``: the elements that each stored step uses.
+    """
+
+    def __init__(self, like: Ragged, capacity: int, allocate: Allocator) -> None:
+        blank = parts(like.new_zeros((), device=allocate.device))[0]
+        self.refs = allocate((capacity, *like.shape[1:]), torch.int64)
+        self._allocate, self._dim = allocate, blank.dim
+        self._values, self._offsets = blank.values, blank.offsets
+        self._count = self._rows = 0
+        self._lent: weakref.WeakSet[Store] = weakref.WeakSet()
+
+    @property
+    def nbytes(self) -> int:
+        return self._values.nbytes + self._offsets.nbytes + self.refs.nbytes
+
+    def _store(self) -> Store:
+        values = self._values.narrow(self._dim, 0, self._rows)
+        return Store(values, self._offsets[: self._count + 1], self._dim)
+
+    def read(self, slots: Tensor, length: int, *, copy: bool) -> list[Ragged]:
+        """These slots, for each column of ``refs``. Later writes leave the result alone."""
+        store = whole = self._store()
+        columns = self.refs.index_select(0, slots).unbind(1)
+        if copy:  # in order, so that batching them needs no second gather
+            return [wrap(store.select(own.reshape(-1))).view(own.shape) for own in columns]
+        if len(slots) < length:  # a few steps must not keep all the rows alive
+            store, index = store.trim(torch.stack(columns))
+            columns = index.unbind(0)
+        if store is whole:
+            self._lent.add(store)
+        return [wrap(store, own.clone()) for own in columns]
+
+    def holds(self, columns: Sequence[Ragged]) -> bool:
+        """Whether ``columns``, a read of all the steps, has not been written to since."""
+        stores, indices = zip(*map(parts, columns), strict=True)
+        refs = torch.stack(indices, 1)
+        return all(s in self._lent for s in stores) and torch.equal(refs, self.refs[: len(refs)])
+
+    def add(self, elements: Ragged, recent: Tensor, length: int) -> Tensor:
+        """Take in what the ``recent`` slots do not hold yet, and return what to put in ``refs``."""
+        known = self.refs[recent].reshape(-1)
+        known, places = torch.unique(known, return_inverse=True)
+        store, index = parts(elements)
+        store, index = store.trim(index)
+        joined = Store.join([self._store().select(known), store])
+        first = joined.first_copies()[len(known) :]
+        fresh = torch.unique(first[first >= len(known)])
+        new = joined.select(fresh)
+        room = self._values.shape[self._dim] - self._rows, len(self._offsets) - 1 - self._count
+        if new.rows > room[0] or new.count > room[1]:
+            self._compact(new, length)
+            known[places] = self.refs[recent].reshape(-1)
+        numbers = torch.cat([known, torch.empty_like(first)])
+        numbers[fresh] = torch.arange(self._count, self._count + new.count, device=fresh.device)
+        self._values.narrow(self._dim, self._rows, new.rows).copy_(new.values)
+        self._offsets[self._count :][: new.count + 1] = new.offsets + self._rows
+        self._count, self._rows = self._count + new.count, self._rows + new.rows
+        return numbers[first[index]]
+
+    def _compact(self, new: Store, length: int) -> None:
+        old, refs = self._store(), self.refs[:length]
+        used = torch.zeros(old.count, dtype=torch.bool, device=refs.device)
+        used[refs] = True
+        live = used.nonzero()[:, 0]
+        kept = Segments(old.lengths(live))
+        growth = min(len(self.refs) / max(length, 1), 4)  # a filling buffer grows in big steps
+        values = self._sized(self._values, self._dim, kept.total + new.rows, growth)
+        offsets = self._sized(self._offsets, 0, kept.count + new.count + 1, growth)
+        for start in range(0, len(live), _ELEMENTS_AT_ONCE):
+            piece = live[start : start + _ELEMENTS_AT_ONCE]
+            if piece[-1] - piece[0] == len(piece) - 1:
+                first, end = old.offsets[piece[0]], old.offsets[piece[-1] + 1]
+                rows = old.values.narrow(self._dim, int(first), int(end - first)).clone()
+            else:
+                rows = old.select(piece).values
+            values.narrow(self._dim, int(kept.ptr[start]), rows.shape[self._dim]).copy_(rows)
+        offsets[: kept.count + 1] = kept.ptr
+        refs.copy_((used.cumsum(0) - 1)[refs])
+        self._values, self._offsets = values, offsets
+        self._count, self._rows = kept.count, kept.total
+        self._lent.clear()
+
+    def _sized(self, buffer: Tensor, dim: int, needed: int, growth: float) -> Tensor:
+        """``buffer``, if its size suits and nobody still reads it; else a new one."""
+        shape = list(buffer.shape)
+        if not self._lent and _LEAST_SLACK * needed <= shape[dim] <= _MOST_SLACK * growth * needed:
+            return buffer
+        shape[dim] = math.ceil(_SLACK * growth * needed)
+        return self._allocate(shape, buffer.dtype)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_lent": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lent=weakref.WeakSet())

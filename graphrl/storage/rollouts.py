@@ -1,0 +1,112 @@
+"""Rollout files."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
+
+from graphrl.actions.as_json import dump_layout, load_layout
+from graphrl.actions.env_schema import Layout
+from graphrl.batching.batcher import GraphBatcher
+from graphrl.specs.graph import BaseGraphSpec
+from graphrl.storage.files import StrPath, malformed, read_file, write_file, writer_lock
+from graphrl.storage.step_table import Columns, concatenate, dump_columns, load_columns, time_axis
+
+
+@dataclass(eq=False)
+class Rollout:
+    """What :func:`load_rollout` returns.
+
+    Attributes:
+        steps: the packed steps, memory-mapped. Writing to them leaves the file alone.
+        spec: the spec of their graphs.
+    """
+
+    steps: TensorDictBase
+    spec: BaseGraphSpec
+    _layout: Layout = field(init=False, repr=False)
+
+
+def batcher_of(layout: Layout) -> GraphBatcher:
+    types = {g.name: g.node_type for g in layout.groups if g.name and g.node_type}
+    return GraphBatcher(layout.spec, layout.key, node_types=types)
+
+
+def save_rollout(
+    path: StrPath, steps: TensorDictBase, env: EnvBase, *, append: bool = False
+) -> None:
+    """Write steps and the env's specs to one file. An interrupted save changes nothing.
+
+    Args:
+        path: the file, by custom ``*.safetensors``.
+        steps: a rollout or a collector's batch, packed or not. Time is the axis named
+            ``"time"``, or else the last.
+        env: the env that the steps came from.
+        append: add to the file along the time axis, if it exists. This rewrites the file.
+            Processes that append to one file take turns.
+    """
+    if not isinstance(steps, TensorDictBase):
+        raise TypeError("save_rollout takes the path, then a TensorDict of steps, then the env.")
+    path, layout = Path(path), Layout.of(env)
+    if not steps.ndim:
+        raise ValueError("A rollout needs a time axis. Stack the steps, or unsqueeze this one.")
+    packed = batcher_of(layout).pack(steps).cpu()
+    path.resolve().parent.mkdir(parents=True, exist_ok=True)
+    if not append:
+        _write(path, packed, layout)
+        return
+    with writer_lock(path):
+        _write(path, _appended(path, packed, layout) if path.exists() else packed, layout)
+
+
+def _appended(path: Path, steps: TensorDictBase, layout: Layout) -> TensorDictBase:
+    """The steps in the file, followed by ``steps``."""
+    old = _read(path, mapped=False)
+    if dump_layout(old._layout) != dump_layout(layout):
+        raise ValueError(f"{path} holds steps of an env with other fields or actions.")
+    time = time_axis(old.steps)
+    before, now = list(old.steps.batch_size), list(steps.batch_size)
+    if len(before) == len(now) and time_axis(steps) != time:
+        raise ValueError(
+            f"Time is axis {time} in {path}, and axis {time_axis(steps)} in these steps. It is the "
+            "axis named 'time', or else the last."
+        )
+    if len(before) != len(now) or any(before[i] != now[i] for i in range(len(now)) if i != time):
+        axis = "the last axis" if time == len(before) - 1 else f"axis {time}"
+        raise ValueError(
+            f"{path} has batch size {before}, and these steps {now}. Only {axis}, time, may differ."
+        )
+    joined = concatenate([old.steps, steps], time)
+    joined.names = steps.names if any(steps.names) else old.steps.names
+    return joined
+
+
+def _write(path: Path, packed: TensorDictBase, layout: Layout) -> None:
+    columns, tensors = dump_columns(Columns.of(packed), merge=True)
+    header = {
+        "layout": dump_layout(layout),
+        "batch_size": list(packed.batch_size),
+        "names": list(packed.names),
+        "columns": columns,
+    }
+    write_file(path, "rollout", header, tensors)
+
+
+def load_rollout(path: StrPath) -> Rollout:
+    """Open a rollout file. This runs no code from it."""
+    return _read(Path(path), mapped=True)
+
+
+def _read(path: Path, *, mapped: bool) -> Rollout:
+    header, tensors = read_file(path, "rollout", mapped=mapped)
+    with malformed(path):
+        layout = load_layout(header["layout"])
+        steps = load_columns(header["columns"], tensors).steps(tuple(header["batch_size"]))
+        if any(header["names"]):
+            steps.refine_names(*header["names"])
+    rollout = Rollout(steps, layout.spec)
+    rollout._layout = layout
+    return rollout

@@ -1,0 +1,211 @@
+"""Packed steps as a flat set of columns, in memory and in a file."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
+from tensordict.utils import is_non_tensor
+from torch import Tensor
+
+from graphrl.ragged.store import Store
+from graphrl.ragged.tensor import Ragged, deduplicate, parts, wrap
+from graphrl.specs.fields import Key
+from graphrl.specs.stacks import as_ragged
+
+
+@dataclass
+class Columns:
+    """The leaves of some steps, each with one row per step.
+
+    Attributes:
+        leaves: a tensor, a ``Ragged``, or a list of Python objects.
+        tails: for each nested TensorDict, the axes of its batch size beyond the steps'.
+    """
+
+    count: int
+    leaves: dict[Key, Any]
+    tails: dict[Key, tuple[int, ...]]
+
+    @classmethod
+    def of(cls, packed: TensorDictBase) -> Columns:
+        out = cls(packed.batch_size.numel(), {}, {})
+        out._add(packed, (), packed.ndim)
+        return out
+
+    def _add(self, td: TensorDictBase, path: Key, ndim: int) -> None:
+        self.tails[path] = tuple(td.batch_size[ndim:])
+        for name, value in td.items():
+            key = (*path, name)
+            if is_non_tensor(value):
+                self.leaves[key] = _objects(value, ndim)
+            elif isinstance(value, TensorDictBase):
+                self._add(value, key, ndim)
+            else:
+                self.leaves[key] = value.detach().reshape(self.count, *value.shape[ndim:])
+
+    def steps(self, batch_size: tuple[int, ...], device: Any = None) -> TensorDict:
+        """Undo :meth:`of`."""
+        entries: dict[Key, dict[str, Any]] = {path: {} for path in self.tails}
+        for key, leaf in self.leaves.items():
+            if isinstance(leaf, list):
+                leaf = _stacked(leaf, batch_size)
+            elif len(batch_size) != 1:
+                leaf = leaf.reshape((*batch_size, *leaf.shape[1:]))
+            entries[key[:-1]][key[-1]] = leaf
+        for path in sorted(self.tails, key=len, reverse=True):
+            td = TensorDict(entries[path], (*batch_size, *self.tails[path]), device)
+            if path:
+                entries[path[:-1]][path[-1]] = td
+        return td
+
+    def rows(self, index: Tensor) -> Columns:
+        leaves = {
+            key: [leaf[i] for i in index.tolist()] if isinstance(leaf, list) else leaf[index]
+            for key, leaf in self.leaves.items()
+        }
+        return Columns(len(index), leaves, self.tails)
+
+    def twins(self) -> list[list[Key]]:
+        """The ragged leaves, each with its counterpart under ``"next"``: they can share a store."""
+        sets: dict[Any, list[Key]] = {}
+        for key, leaf in sorted(self.leaves.items(), key=lambda item: item[0]):
+            if isinstance(leaf, Ragged):
+                sets.setdefault((key[key[0] == "next" :], form_of(leaf)), []).append(key)
+        return list(sets.values())
+
+    def forms(self) -> dict[Key, str]:
+        return {key: form_of(leaf) for key, leaf in self.leaves.items()}
+
+    def conform(self, expected: Mapping[Key, str]) -> None:
+        """Make the leaves dense or ragged as ``expected``, and refuse any other difference."""
+        found = self.forms()
+        for key in sorted(found.keys() | expected.keys()) if found != expected else ():
+            other = _other_form(self.leaves.get(key))
+            if other is not None and form_of(other) == expected.get(key):
+                self.leaves[key] = other
+            elif found.get(key) != expected.get(key):
+                raise ValueError(
+                    f"The entry {'.'.join(key)!r} is {found.get(key, 'missing')} in these steps, "
+                    f"but {expected.get(key, 'missing')} in the stored ones. All steps must have "
+                    "the same entries, so exclude() what only some have. Only graph fields and "
+                    "Ragged ones may vary in size."
+                )
+
+
+def time_axis(steps: TensorDictBase) -> int:
+    """The axis named ``"time"``, or else the last."""
+    return steps.names.index("time") if "time" in steps.names else steps.ndim - 1
+
+
+def concatenate(pieces: Sequence[TensorDictBase], dim: int) -> TensorDict:
+    """``torch.cat`` for packed steps. TensorDict's own fails on some stacks of Python objects."""
+    columns, places, count = [Columns.of(piece) for piece in pieces], [], 0
+    for own, piece in zip(columns, pieces, strict=True):
+        own.conform(columns[0].forms())
+        places.append(torch.arange(count, count := count + own.count).view(piece.batch_size))
+    leaves = {
+        key: [item for own in columns for item in own.leaves[key]]
+        if isinstance(leaf, list)
+        else torch.cat([own.leaves[key] for own in columns])
+        for key, leaf in columns[0].leaves.items()
+    }
+    order = torch.cat(places, dim)
+    return (
+        Columns(count, leaves, columns[0].tails).rows(order.reshape(-1)).steps(tuple(order.shape))
+    )
+
+
+def _other_form(leaf: Any) -> Tensor | None:
+    """Context is dense if it was packed with its spec, and else ragged."""
+    if isinstance(leaf, Ragged):
+        uniform = leaf.ndim == 1 and not parts(leaf)[0].dim and len(leaf.lengths().unique()) == 1
+        return torch.stack(leaf.to_list()) if uniform else None
+    if isinstance(leaf, Tensor) and leaf.ndim > 1:
+        return as_ragged(leaf, 1, 0)
+    return None
+
+
+def form_of(leaf: Any) -> str:
+    if isinstance(leaf, list):
+        return "a Python object"
+    if isinstance(leaf, Ragged):
+        return f"ragged {leaf.dtype} {[*leaf.shape[1:], *parts(leaf)[0].element_shape]}"
+    return f"{leaf.dtype} {list(leaf.shape[1:])}"
+
+
+def _objects(value: Any, ndim: int) -> list[Any]:
+    if ndim:
+        return [item for entry in value.unbind(0) for item in _objects(entry, ndim - 1)]
+    return [value.data if isinstance(value, NonTensorData) else value.tolist()]
+
+
+def _stacked(items: list[Any], batch_size: tuple[int, ...]) -> Any:
+    if not batch_size or not items:
+        return NonTensorData(items[0] if items else None, batch_size=batch_size)
+    size = len(items) // batch_size[0]
+    rows = (items[start : start + size] for start in range(0, len(items), size))
+    return NonTensorStack(*(_stacked(row, batch_size[1:]) for row in rows))
+
+
+def dump_columns(columns: Columns, *, merge: bool) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """A JSON header and named tensors. With ``merge``, equal elements are looked for first."""
+    tensors: dict[str, Tensor] = {}
+    leaves, dims = dict(columns.leaves), []
+    entries: dict[Key, dict[str, Any]] = {key: {"key": list(key)} for key in leaves}
+    for number, keys in enumerate(columns.twins()):
+        joined: Any = torch.stack([leaves[key] for key in keys])
+        store, index = parts(deduplicate(joined) if merge else joined)
+        store, index = store.trim(index)
+        tensors[f"store.{number}.values"] = store.values
+        tensors[f"store.{number}.offsets"] = store.offsets
+        dims.append(store.dim)
+        for key, own in zip(keys, index, strict=True):
+            leaves[key], entries[key]["store"] = own, number
+    for number, (key, leaf) in enumerate(leaves.items()):
+        if isinstance(leaf, list):
+            entries[key]["objects"] = _as_json(key, leaf)
+        else:
+            tensors[f"leaf.{number}"] = leaf
+    tails = [[list(path), list(tail)] for path, tail in columns.tails.items()]
+    header = {"count": columns.count, "leaves": [*entries.values()], "tails": tails, "dims": dims}
+    return header, tensors
+
+
+def _as_json(key: Key, items: list[Any]) -> list[Any]:
+    try:
+        if json.loads(json.dumps(items)) == items:
+            return items
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(
+        f"The entry {'.'.join(key)!r} cannot be saved: files hold no pickles, so a Python object "
+        "must be text, a number, or lists and dicts of these. If it is a PyG graph, pack the steps "
+        "first, with GraphBatcher.pack or PackGraphs."
+    )
+
+
+def load_columns(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Columns:
+    stores = [
+        Store(tensors[f"store.{number}.values"], tensors[f"store.{number}.offsets"], dim)
+        for number, dim in enumerate(header["dims"])
+    ]
+    for store in stores:
+        if store.offsets[0] or store.offsets[-1] != store.rows or (store.offsets.diff() < 0).any():
+            raise ValueError("its offsets do not fit its values")
+    leaves = {}
+    for number, entry in enumerate(header["leaves"]):
+        leaf = entry["objects"] if "objects" in entry else tensors[f"leaf.{number}"]
+        if len(leaf) != header["count"]:
+            raise ValueError(f"the entry {entry['key']} does not have a row for each step")
+        if "store" in entry:
+            store = stores[entry["store"]]
+            if ((leaf < 0) | (leaf >= store.count)).any():
+                raise ValueError(f"the entry {entry['key']} points outside its store")
+            leaf = wrap(store, leaf.clone())
+        leaves[tuple(entry["key"])] = leaf
+    return Columns(header["count"], leaves, {tuple(p): tuple(tail) for p, tail in header["tails"]})

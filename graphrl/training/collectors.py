@@ -1,0 +1,221 @@
+"""Collect batches in this process, in worker processes or on Ray."""
+
+from __future__ import annotations
+
+import copy
+import math
+import multiprocessing
+import os
+import pickle
+import signal
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import psutil
+import torch
+from tensordict import TensorDictBase
+from torchrl.collectors import Collector, MultiSyncCollector
+from torchrl.envs import EnvBase
+
+from graphrl.envs.base import close
+from graphrl.envs.seeding import SEED_LIMIT
+from graphrl.envs.vector import vectorize
+from graphrl.inference.evaluation import with_init
+from graphrl.storage.step_table import concatenate
+from graphrl.training.processes import SECONDS_TO_CLOSE, Family
+
+Collect = Callable[[], TensorDictBase]
+_OPTIONS = {"auto_register_policy_transforms": False, "trust_policy": True}
+
+
+def _size(frames: int, num_envs: int) -> int:
+    return math.ceil(frames / num_envs) * num_envs
+
+
+@contextmanager
+def here(env: EnvBase, policy: Any, frames: int, seed: int, device: Any) -> Iterator[Collect]:
+    """Yields a function that returns the next ``[envs, time]`` batch of about ``frames`` steps."""
+    env = with_init(env, policy.in_keys)
+    env.set_seed(seed)
+    home = env.device or torch.device("cpu")
+    devices = {"policy_device": device, "env_device": home, "storing_device": home}
+    collector = Collector(
+        env,
+        policy,
+        frames_per_batch=_size(frames, env.numel()),
+        track_traj_ids=False,
+        **_OPTIONS,
+        **({} if device == home else devices),
+    )
+    try:
+        yield iter(collector).__next__
+    finally:
+        collector.shutdown(close_env=False)
+
+
+class Worker(Collector):
+    """Answers with plain bytes, error or batch.
+
+    Iterating TorchRL's multi-process collectors would lose a worker's exception, and can hang
+    on a shared queue when a worker is killed in the middle of a write.
+    """
+
+    def collect(self, weights: bytes) -> bytes:
+        try:
+            self.policy.load_state_dict(pickle.loads(weights))
+            return pickle.dumps(self.next())
+        except Exception as error:
+            error.add_note(f"In worker {self.worker_idx}.")
+            trace = traceback.format_exc()
+            try:
+                answer: bytes = cloudpickle.dumps((error, trace))
+                pickle.loads(answer)
+            except Exception:
+                plain = RuntimeError("".join(traceback.format_exception_only(error)).strip())
+                answer = pickle.dumps((plain, trace))
+            return answer
+
+    def shutdown(self, *args: Any, **kwargs: Any) -> None:
+        """TorchRL leaves an env open if its ``is_closed`` is true, as it is from the start."""
+        if not self.closed:
+            env = self.env
+            super().shutdown(close_env=False)
+            close(env)
+
+
+class ProcessPool(MultiSyncCollector):
+    """Leaves no process behind.
+
+    TorchRL's shutdown stops waiting for the workers that it kills, and misses the processes that
+    their envs started. Ctrl-C while the workers start leaves them running.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.procs: list[multiprocessing.Process] = []
+        self._family, self._idle = Family(), False
+        try:
+            super().__init__(*args, **kwargs)
+        except BaseException:
+            self.shutdown()
+            raise
+        self._find_family()
+        self._idle = True
+
+    def _running(self) -> list[Any]:
+        return [worker for worker in multiprocessing.active_children() if worker in self.procs]
+
+    def _find_family(self) -> None:
+        for worker in self._running():
+            self._family.add(worker.pid)
+        self._family.find_descendants()
+
+    def map_fn(self, *args: Any, **kwargs: Any) -> list[Any]:
+        self._idle = False
+        answers: list[Any] = super().map_fn(*args, **kwargs)
+        self._idle = True
+        return answers
+
+    def shutdown(self, *args: Any, **kwargs: Any) -> None:
+        """Let the workers close their envs, unless they are in the middle of something."""
+        try:
+            self._find_family()
+            if self._idle:
+                super().shutdown(timeout=SECONDS_TO_CLOSE)
+        finally:
+            self._family.end()
+            for worker in self._running():
+                worker.join()
+            super().shutdown(raise_on_error=False)
+
+
+def _worker_env(make_env: Any, count: int, seed: int, in_keys: Any) -> EnvBase:
+    torch.set_num_threads(1)
+    torch.manual_seed(seed)
+    env = with_init(vectorize(make_env, count), in_keys)
+    env.set_seed(seed)
+    return env
+
+
+def _follow_parent() -> None:
+    """Leave it to the trainer when to stop, but do not outlive it."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+    parent: Any = multiprocessing.parent_process()
+
+    def watch() -> None:
+        parent.join()
+        try:
+            helpers = Family()
+            for child in psutil.Process().children():
+                helpers.add(child.pid)
+            helpers.end()
+        finally:
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+@contextmanager
+def in_workers(
+    make_env: Callable[..., EnvBase],
+    policy: Any,
+    frames: int,
+    seed: int,
+    *,
+    num_envs: int,
+    workers: int,
+    backend: str,
+    address: str | None,
+) -> Iterator[Collect]:
+    """As :func:`here`. The envs are shared out, and each batch uses the current weights."""
+    count = math.ceil(num_envs / workers)
+    seeds = np.random.SeedSequence(seed).generate_state(workers)
+    seeds = (seeds % SEED_LIMIT).tolist()
+    envs = [partial(_worker_env, make_env, count, own, list(policy.in_keys)) for own in seeds]
+    options = {
+        "policy_factory": partial(pickle.loads, cloudpickle.dumps(copy.deepcopy(policy).cpu())),
+        "frames_per_batch": _size(frames, count * workers),
+        "collector_class": Worker,
+        "weight_sync_schemes": {},
+    }
+    with ExitStack() as cleanup:
+        if backend == "ray":
+            from graphrl.training.ray import ray_collector
+
+            pool = cleanup.enter_context(ray_collector(envs, address, options, _OPTIONS))
+        else:
+            threads = torch.get_num_threads()
+            cleanup.callback(torch.set_num_threads, threads)
+            pool = ProcessPool(
+                envs,
+                use_buffers=False,
+                num_threads=threads,  # the trainer and its workers take turns
+                init_fn=_follow_parent,
+                **options,
+                **_OPTIONS,
+            )
+            cleanup.callback(pool.shutdown)
+        yield partial(_gather, pool, workers, policy)
+
+
+def _gather(pool: Any, workers: int, policy: Any) -> TensorDictBase:
+    weights = pickle.dumps({name: value.cpu() for name, value in policy.state_dict().items()})
+    try:
+        answers = pool.map_fn("collect", [(weights,)] * workers)
+    except Exception as error:
+        raise ChildProcessError(
+            "A worker died, as when it is killed or runs out of memory. Resume the run from its "
+            f"last checkpoint. ({type(error).__name__}: {str(error).strip()[:300]})"
+        ) from error
+    batches = [pickle.loads(answer) for answer in answers]
+    for batch in batches:
+        if isinstance(batch, tuple):
+            raise batch[0] from ChildProcessError(f"The worker's traceback:\n{batch[1]}")
+    return concatenate(batches, 0)

@@ -1,0 +1,178 @@
+"""From YAML and ``key=value`` overrides to the arguments of ``train``."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from graphrl.factories import parameters_of
+from graphrl.runs.catalog import shipped
+from graphrl.runs.loading import load_algorithm
+from graphrl.settings import checked, require_known
+from graphrl.tasks.text import decode, read_bytes
+from graphrl.training.trainer import train
+
+_SECTIONS = ("env_args", "validation_args", "algorithm", "encoder")
+_PLAIN = (
+    "frames",
+    "seed",
+    "num_envs",
+    "validations",
+    "validation_episodes",
+    "validation_steps",
+    "device",
+    "logger",
+    "workers",
+    "backend",
+    "address",
+)
+KEYS = ("env", *_SECTIONS, *_PLAIN)
+
+_TEXT = "tag:yaml.org,2002:str"
+_NUMBERS = ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float")
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses what PyYAML, which follows YAML 1.1, would silently read as something else."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        names = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        for key, _ in reversed(node.value):
+            if names.count(key.value) > 1:
+                raise _fault(key, f"the key {key.value!r} appears twice")
+            if _is_switch(key):
+                key.tag = _TEXT
+        return super().construct_mapping(node, deep)
+
+    def construct_sequence(self, node: yaml.SequenceNode, deep: bool = False) -> list[Any]:
+        if any(item.tag == _TEXT for item in node.value):
+            for item in node.value:
+                if _is_switch(item):  # as in [se, no, dk]
+                    raise _fault(item, f"quote {item.value} if it is text, or write true or false")
+        return super().construct_sequence(node, deep)
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        if isinstance(node, yaml.ScalarNode) and node.tag in _NUMBERS:
+            if ":" in node.value or re.fullmatch(r"[-+]?0[0_]*[1-7][0-7_]+", node.value):
+                base = 60 if ":" in node.value else 8
+                advice = "Write a plain number, or quote it if it is text"
+                raise _fault(node, f"YAML would read {node.value} in base {base}. {advice}")
+        return super().construct_object(node, deep)
+
+
+def _is_switch(node: yaml.Node) -> bool:
+    """Whether this is an unquoted yes, no, on or off."""
+    return node.tag == "tag:yaml.org,2002:bool" and node.value.lower() not in ("true", "false")
+
+
+def _fault(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+
+
+# YAML 1.1 takes 1e-3 for a string.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$"), None
+)
+
+
+def _parse(text: str, source: str) -> Any:
+    try:
+        return yaml.load(text.expandtabs(2), _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ValueError(f"{source}{line}: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise ValueError(f"{source} is not valid YAML: {error}") from None
+
+
+def read_config(name: str) -> dict[str, Any]:
+    """A shipped config by name, or a file."""
+    path = Path(name)
+    if not path.suffix and len(path.parts) == 1 and (name in shipped() or not path.is_file()):
+        require_known(name, shipped(), "config")
+        path = shipped()[name]
+    config = _parse(decode(path, read_bytes(path)), str(path))
+    if not isinstance(config, dict):
+        raise ValueError(f"{path} must hold keys and values, such as 'env: my_module:MyEnv'.")
+    return config
+
+
+def override(config: Mapping[str, Any], assignments: Iterable[str]) -> dict[str, Any]:
+    out = dict(config)
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise ValueError(f"Expected key=value, got {assignment!r}.")
+        *parents, last = key.split(".")
+        branch = out
+        for name in parents:
+            if not isinstance(branch.get(name) or {}, dict):
+                raise ValueError(f"Cannot set {key}: {name} is {branch[name]!r}, not a section.")
+            branch[name] = dict(branch.get(name) or {})  # a copy: the caller keeps its config
+            branch = branch[name]
+        if re.match(r"""([^'"]*\s)?#""", text):
+            raise ValueError(f"In {assignment!r}, # would start a comment. Quote the value.")
+        branch[last] = _parse(text, f"The value of {key}")
+    for key in out:
+        for section in _SECTIONS:
+            if key not in KEYS and isinstance(out.get(section), dict) and key in out[section]:
+                raise ValueError(f"Unknown config key {key!r}. Did you mean '{section}.{key}'?")
+        require_known(key, KEYS, "config key")
+    return out
+
+
+def import_env(name: Any) -> Any:
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.]*:\w+", name):
+        raise ValueError(f"env must name a class or function as 'module:Class', got {name!r}.")
+    module, _, attribute = name.partition(":")
+    if "" not in sys.path:
+        sys.path.append("")  # a console script does not look in the current folder
+    try:
+        found = importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(f"Cannot import the env {name!r}: {error}") from None
+    if not hasattr(found, attribute):
+        require_known(attribute, dir(found), f"name in {module}:")
+    return getattr(found, attribute)
+
+
+def env_maker(config: Mapping[str, Any], *sections: str) -> Callable[..., Any]:
+    """The config's env, with the arguments from the given sections."""
+    kind = import_env(config.get("env"))
+    arguments: dict[str, Any] = {}
+    for section in sections:
+        arguments |= checked(kind, config.get(section) or {}, section)
+        _refuse_flags_for_text(kind, arguments, section)
+        if "num_envs" in arguments:
+            raise ValueError(f"num_envs belongs at the top of the config, not in {section}.")
+    return functools.partial(kind, **arguments)
+
+
+def _refuse_flags_for_text(kind: Any, arguments: Mapping[str, Any], section: str) -> None:
+    """``mode: off`` is False in YAML. Without an annotation, only the default shows the fault."""
+    for name, parameter in parameters_of(kind).items():
+        takes_text = parameter.annotation is parameter.empty and isinstance(parameter.default, str)
+        if takes_text and isinstance(arguments.get(name), bool):
+            raise ValueError(
+                f"{section}.{name} must be str, got {arguments[name]}. YAML reads yes, no, on and "
+                "off as true and false unless they are quoted."
+            )
+
+
+def train_arguments(config: Mapping[str, Any]) -> dict[str, Any]:
+    if "frames" not in config:
+        raise ValueError("The config needs frames: how many env steps to train on.")
+    return {
+        "env": env_maker(config, "env_args"),
+        "validation": env_maker(config, "env_args", "validation_args"),
+        "algorithm": load_algorithm(config.get("algorithm") or {}),
+        "encoder": config.get("encoder"),
+        **checked(train, {key: config[key] for key in _PLAIN if key in config}, ""),
+    }
