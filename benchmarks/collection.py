@@ -10,7 +10,7 @@ from torchrl.collectors import Collector
 import graphrl as gr
 from benchmarks import covers
 from benchmarks.timing import race
-from graphrl.training.collectors import in_workers
+from graphrl.training.collectors import worker_collector
 
 
 def _first_node(step: TensorDictBase) -> TensorDictBase:
@@ -52,7 +52,9 @@ def workers(device: str) -> None:
     )
     with ExitStack() as cleanup:
         two, one = (
-            cleanup.enter_context(in_workers(_Burner, actor, 1024, 0, workers=count, **options))
+            cleanup.enter_context(
+                worker_collector(_Burner, actor, 1024, 0, workers=count, **options)
+            )
             for count in (2, 1)
         )
         assert two().batch_size == one().batch_size

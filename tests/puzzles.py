@@ -167,7 +167,7 @@ class Visitors(gr.GraphEnv):
 
 
 class Doors(gr.GraphEnv):
-    """On a typed graph, scouts pick their best edge and pilots steer to their own features."""
+    """On two node types, scouts pick their best edge and pilots steer to their own features."""
 
     def __init__(self):
         spec = gr.HeteroGraphSpec(

@@ -13,7 +13,7 @@ from torchrl.data import Binary, Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
 import graphrl as gr
-from graphrl.actions.env_schema import Layout
+from graphrl.actions.env_schema import EnvSchema
 
 FLAG = Binary(1, dtype=torch.bool)
 PLAIN = gr.GraphSpec(nodes={"x": 1})
@@ -90,9 +90,9 @@ def zero(module):
 
 
 def learner_of(algorithm, env):
-    layout = Layout.of(env)
+    env_schema = EnvSchema.of(env)
     return algorithm._learner(
-        layout, lambda: gr.GraphEncoder(layout.spec, hidden=16), torch.device("cpu")
+        env_schema, lambda: gr.GraphEncoder(env_schema.spec, hidden=16), torch.device("cpu")
     )
 
 

@@ -10,7 +10,7 @@ from torchrl.data import Binary, Bounded, Unbounded
 from torchrl.envs import ActionMask, RewardScaling, SerialEnv, StepCounter
 
 import graphrl as gr
-from graphrl.actions.env_schema import Layout
+from graphrl.actions.env_schema import EnvSchema
 from graphrl.tasks import VertexCover
 from tests import users_envs as own
 from tests.puzzles import Visitors, score
@@ -72,7 +72,7 @@ def evaluate(env, folder, transformed):
 
 
 def first_group(env):
-    return Layout.of(gr.vectorize(env, 1)).groups[0].name
+    return EnvSchema.of(gr.vectorize(env, 1)).groups[0].name
 
 
 def save_and_open(env, folder, transformed):

@@ -17,7 +17,7 @@ from torchrl.objectives import DiscreteSACLoss, QMixerLoss, SoftUpdate
 from torchrl.objectives.value import GAE
 
 import graphrl as gr
-from graphrl.ragged.tensor import parts
+from graphrl.ragged.tensor import store_and_index
 from graphrl.tasks import Routing
 from tests.support import PLAIN, RICH, Churn, Drift, Foreign, as_lists, randomize, transitions
 
@@ -155,7 +155,7 @@ def test_lazy_tensor_storage_sheds_dead_rows():
     buffer = data.ReplayBuffer(storage=data.LazyTensorStorage(20))
     for _ in range(50):
         buffer.extend(BATCHER.pack(transitions([4, 6] * 4)))
-    assert parts(buffer.storage._storage["graph", "x"])[0].rows <= 2.5 * 100
+    assert store_and_index(buffer.storage._storage["graph", "x"])[0].rows <= 2.5 * 100
 
 
 def estimate(batch, **options):
@@ -230,7 +230,7 @@ def test_a_buffer_pins_the_values_of_its_samples(monkeypatch):
     buffer.extend(steps)
     for found in (steps.pin_memory(), buffer[:]):
         assert as_lists(found) == as_lists(steps)
-        assert any(parts(found["graph", "x"])[0].values is tensor for tensor in pinned)
+        assert any(store_and_index(found["graph", "x"])[0].values is tensor for tensor in pinned)
 
 
 @pytest.mark.parametrize("kind", [data.ReplayBuffer, data.TensorDictReplayBuffer])

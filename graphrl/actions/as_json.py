@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, OneHot, Unbounded
 
-from graphrl.actions.env_schema import Group, Layout, make_group, nest
+from graphrl.actions.env_schema import AgentGroup, EnvSchema, make_group, nest
 from graphrl.specs.actions import PerEdge, PerNode, SelectEdge, SelectNode
 from graphrl.specs.fields import Field
 from graphrl.specs.graph import BaseGraphSpec, GraphSpec, HeteroGraphSpec, schema_of
@@ -73,7 +73,7 @@ def dump_graph_spec(spec: BaseGraphSpec) -> dict[str, Any]:
 
     schema = schema_of(spec)
     return {
-        "typed": schema.typed,
+        "typed": schema.heterogeneous,
         "nodes": [[name, dump(fields)] for name, fields in schema.nodes.items()],
         "edges": [[list(name), dump(fields)] for name, fields in schema.edges.items()],
         "context": dump(schema.context),
@@ -91,14 +91,14 @@ def load_graph_spec(saved: dict[str, Any]) -> BaseGraphSpec:
     return GraphSpec(*nodes.values(), *edges.values(), load(saved["context"]))  # type: ignore[call-arg]
 
 
-def dump_action(group: Group) -> list[dict[str, Any]]:
+def dump_action(group: AgentGroup) -> list[dict[str, Any]]:
     return [
         {"path": list(part.path), "spec": dump_leaf(part.spec), "masked": part.masked}
         for part in group.parts
     ]
 
 
-def dump_layout(layout: Layout) -> dict[str, Any]:
+def dump_env_schema(env_schema: EnvSchema) -> dict[str, Any]:
     groups = [
         {
             "name": group.name,
@@ -106,12 +106,16 @@ def dump_layout(layout: Layout) -> dict[str, Any]:
             "observation": dump_leaf(group.observation),
             "action": dump_action(group),
         }
-        for group in layout.groups
+        for group in env_schema.groups
     ]
-    return {"graph": dump_graph_spec(layout.spec), "key": list(layout.key), "groups": groups}
+    return {
+        "graph": dump_graph_spec(env_schema.spec),
+        "key": list(env_schema.key),
+        "groups": groups,
+    }
 
 
-def load_layout(saved: dict[str, Any]) -> Layout:
+def load_env_schema(saved: dict[str, Any]) -> EnvSchema:
     spec = load_graph_spec(saved["graph"])
     groups = tuple(
         make_group(
@@ -124,4 +128,4 @@ def load_layout(saved: dict[str, Any]) -> Layout:
         )
         for group in saved["groups"]
     )
-    return Layout(spec, tuple(saved["key"]), groups)
+    return EnvSchema(spec, tuple(saved["key"]), groups)

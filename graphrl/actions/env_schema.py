@@ -23,15 +23,15 @@ from torchrl.data import (
 from graphrl.batching.collate import Graphs
 from graphrl.specs.actions import PerNode, PerRow, SelectEdge, Selection, SelectNode
 from graphrl.specs.convert import with_graph_tensors
-from graphrl.specs.fields import Field, Key, Schema, Values
+from graphrl.specs.fields import Field, GraphSchema, Key, RowFormat
 from graphrl.specs.graph import BaseGraphSpec, find_graph_spec, schema_of, unbatched
-from graphrl.specs.stacks import Blocks
+from graphrl.specs.stacks import FlatStack
 
 _MOST_INTEGERS = 100_000
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class ActionPart:
     """One leaf of an action.
 
     Attributes:
@@ -48,9 +48,9 @@ class Part:
     masked: bool
 
     @cached_property
-    def values(self) -> Values:
+    def format(self) -> RowFormat:
         """The form of one value."""
-        return Values(self.spec.row if isinstance(self.spec, PerRow) else self.spec)
+        return RowFormat(self.spec.row if isinstance(self.spec, PerRow) else self.spec)
 
     @cached_property
     def selects(self) -> bool:
@@ -63,7 +63,7 @@ class Part:
     @cached_property
     def choices(self) -> int:
         """The largest number of options of a categorical value; 0 for any other."""
-        row = self.values.row
+        row = self.format.row
         if isinstance(row, MultiCategorical):
             return int(row.nvec.max())
         if _is_integer_box(row):
@@ -73,13 +73,13 @@ class Part:
     @cached_property
     def lowest(self) -> np.ndarray:
         """The value of the first option of each categorical value."""
-        low, _ = self.values.bounds or (0, None)
-        return np.broadcast_to(low, self.values.shape).astype(np.int64)
+        low, _ = self.format.bounds or (0, None)
+        return np.broadcast_to(low, self.format.shape).astype(np.int64)
 
     @cached_property
     def offered(self) -> np.ndarray:
         """``[*shape, choices]``: which options each value has, as some may have fewer."""
-        _, high = self.values.bounds or (0, self.choices - 1)
+        _, high = self.format.bounds or (0, self.choices - 1)
         return np.arange(self.choices) <= np.expand_dims(high - self.lowest, -1)
 
     @property
@@ -92,7 +92,7 @@ class Part:
 
 
 @dataclass(frozen=True, eq=False)
-class Group:
+class AgentGroup:
     """Agents of one shape. The single agent that sees the whole graph has the name None.
 
     Attributes:
@@ -102,7 +102,7 @@ class Group:
     name: str | None
     node_type: str | None
     observation: TensorSpec | None
-    parts: tuple[Part, ...]
+    parts: tuple[ActionPart, ...]
     team: bool = False
 
     def key(self, *names: str) -> Any:
@@ -120,20 +120,20 @@ class Group:
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class EnvSchema:
     """All that a policy needs to know about an env. No size or capacity is part of it."""
 
     spec: BaseGraphSpec
     key: Key
-    groups: tuple[Group, ...]
+    groups: tuple[AgentGroup, ...]
 
     @cached_property
-    def schema(self) -> Schema:
+    def graph(self) -> GraphSchema:
         return schema_of(self.spec)
 
     @classmethod
-    def of(cls, env: Any) -> Layout:
-        if isinstance(env, Layout):
+    def of(cls, env: Any) -> EnvSchema:
+        if isinstance(env, EnvSchema):
             return env
         if not isinstance(getattr(env, "full_observation_spec", None), Composite):
             raise TypeError(
@@ -178,19 +178,19 @@ class Layout:
         return cls(spec, key, tuple(groups))
 
     def read_graphs(self, steps: TensorDictBase) -> Graphs:
-        steps = with_graph_tensors(steps, self.schema, self.key)
-        return Graphs(self.schema, Blocks.of(steps).graphs(self.schema, self.key))
+        steps = with_graph_tensors(steps, self.graph, self.key)
+        return Graphs(self.graph, FlatStack.of(steps).graphs(self.graph, self.key))
 
-    def group(self, name: str | None) -> Group:
+    def group(self, name: str | None) -> AgentGroup:
         """The group of that name, which may be left out when there is only one."""
         for group in self.groups:
             if group.name == name or (name is None and len(self.groups) == 1):
                 return group
         raise ValueError(f"group must be one of {[g.name for g in self.groups]}, got {name!r}.")
 
-    def in_keys(self, group: Group) -> list[Any]:
+    def in_keys(self, group: AgentGroup) -> list[Any]:
         """The leaves that a module reads in order to act for ``group``."""
-        keys: list[Any] = [(*self.key, *field.key) for field in self.schema.fields]
+        keys: list[Any] = [(*self.key, *field.key) for field in self.graph.fields]
         if group.name is not None:
             keys += [group.key(name) for name in ("id", "node", "mask")]
         if group.observation is not None:
@@ -247,14 +247,14 @@ def _mask_paths(observed: Composite) -> list[Key]:
 
 
 def make_group(
-    schema: Schema,
+    schema: GraphSchema,
     name: str | None,
     action: Any,
     masked: list[Key],
     node_type: str | None = None,
     observation: TensorSpec | None = None,
     team: bool = False,
-) -> Group:
+) -> AgentGroup:
     """Check an action against the graph. ``masked`` lists the parts that have a mask."""
     user = "The action" if name is None else f"Group {name!r}"
     node_type = None if name is None else schema.node_type(node_type, user)
@@ -264,12 +264,12 @@ def make_group(
     )
     if not parts:
         raise ValueError(f"{user}: a dict action needs at least one part.")
-    return Group(name, node_type, observation, parts, team)
+    return AgentGroup(name, node_type, observation, parts, team)
 
 
 def _make_part(
-    schema: Schema, user: str, node_type: str | None, path: Key, spec: Any, masked: bool
-) -> Part:
+    schema: GraphSchema, user: str, node_type: str | None, path: Key, spec: Any, masked: bool
+) -> ActionPart:
     owner: Any = None
     mask = None
     if isinstance(spec, SelectNode | PerNode):
@@ -313,4 +313,4 @@ def _make_part(
             f"{user}: each integer in the bounds is an option, and there are more than "
             f"{_MOST_INTEGERS:,}. Use a Bounded spec of floats, and round the action."
         )
-    return Part(path, spec.to("cpu"), owner, mask, masked)
+    return ActionPart(path, spec.to("cpu"), owner, mask, masked)

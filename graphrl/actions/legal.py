@@ -10,18 +10,18 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import Bounded
 
-from graphrl.actions.env_schema import Group, Part
+from graphrl.actions.env_schema import ActionPart, AgentGroup
 from graphrl.batching.collate import Graphs
 from graphrl.ragged.segments import Segments
 from graphrl.ragged.store import Store
 from graphrl.ragged.tensor import wrap
 from graphrl.specs.actions import SelectEdge
 from graphrl.specs.ids import EMPTY
-from graphrl.specs.stacks import Blocks, graph_name
+from graphrl.specs.stacks import FlatStack, graph_name
 
 
 @dataclass(frozen=True)
-class Options:
+class LegalActions:
     """The legal options of some choices.
 
     Attributes:
@@ -43,7 +43,7 @@ class Options:
         return torch.cat([self.action, self.action.new_zeros(1)])[self.choices.argmax(scores)]
 
 
-class Deciders:
+class AgentRows:
     """The agents of one group in a batch, without the empty slots.
 
     Attributes:
@@ -53,7 +53,7 @@ class Deciders:
         alive: false for an agent that only appears so that its value can be read.
     """
 
-    def __init__(self, td: TensorDictBase, graphs: Graphs, group: Group) -> None:
+    def __init__(self, td: TensorDictBase, graphs: Graphs, group: AgentGroup) -> None:
         self.td, self.graphs, self.group = td, graphs, group
         self.slots: Tensor | None = None
         if group.name is None:
@@ -116,24 +116,24 @@ class Deciders:
             flat = zeros.index_copy(0, self.slots, flat)
         return flat.reshape((*self.shape, *flat.shape[1:]))
 
-    def units(self, part: Part) -> int:
+    def units(self, part: ActionPart) -> int:
         """How many values ``part`` needs: one per agent, or one per node or edge."""
         return self.graphs.segments[part.owner].total if part.per_row else len(self)
 
-    def take_action(self, part: Part, action: Tensor) -> Tensor:
+    def take_action(self, part: ActionPart, action: Tensor) -> Tensor:
         """A part of an action with one row per unit."""
         if not part.per_row:
             return self.take(action)
-        action = Blocks([], [len(self.shape)], None, self.shape).ragged(
+        action = FlatStack([], [len(self.shape)], None, self.shape).ragged(
             [action.to(self.graph.device)]
         )
         if not torch.equal(action.lengths().reshape(-1), self.graphs.segments[part.owner].lengths):
             raise ValueError(f"{part.label!r} must have one row for each row of its graph.")
         return action.concat()
 
-    def place_action(self, part: Part, flat: Tensor) -> Tensor:
+    def place_action(self, part: ActionPart, flat: Tensor) -> Tensor:
         """Undo :meth:`take_action`."""
-        row = part.values.row
+        row = part.format.row
         flat = flat.reshape(self.units(part), *row.shape).to(row.dtype)
         if part.per_row:
             origin, ptr = self.graphs.origin, self.graphs.segments[part.owner].ptr
@@ -144,11 +144,11 @@ class Deciders:
             return dense.clamp(row.low.to(dense.device), row.high.to(dense.device))
         return dense
 
-    def options(self, part: Part) -> Options:
+    def options(self, part: ActionPart) -> LegalActions:
         """The legal options of a discrete part: one choice per unit and component."""
         return self._rows(part) if part.selects else self._categories(part)
 
-    def _rows(self, part: Part) -> Options:
+    def _rows(self, part: ActionPart) -> LegalActions:
         rows = self.graphs.segments[part.owner]
         if part.mask_field is None:
             legal = torch.arange(rows.total, device=self.graph.device)
@@ -165,11 +165,11 @@ class Deciders:
         if self.slots is not None:
             choices = Segments(offered.lengths[wanted])
             legal = legal[choices.rows(offered.ptr[wanted])]
-        return Options(choices, legal - choices.spread(rows.ptr[self.graph]), legal)
+        return LegalActions(choices, legal - choices.spread(rows.ptr[self.graph]), legal)
 
-    def _categories(self, part: Part) -> Options:
+    def _categories(self, part: ActionPart) -> LegalActions:
         device, width = self.graph.device, part.choices
-        shape = (self.units(part), *part.values.shape, width)
+        shape = (self.units(part), *part.format.shape, width)
         if part.masked:
             legal = self.read("action_mask", *part.path).reshape(shape)
         else:
@@ -182,9 +182,9 @@ class Deciders:
         if part.lowest.any():
             lowest = torch.from_numpy(part.lowest.reshape(-1)).to(device)
             action = action + lowest[choices.owner % len(lowest)]
-        return Options(choices, action, source)
+        return LegalActions(choices, action, source)
 
-    def require_options(self, part: Part, options: Options) -> None:
+    def require_options(self, part: ActionPart, options: LegalActions) -> None:
         """Raise if an agent that has to act cannot. Nobody has to act in a final state."""
         stuck = options.choices.lengths == 0
         if part.per_row or not stuck.any():
@@ -195,12 +195,12 @@ class Deciders:
         for agent in stuck.nonzero()[:1, 0]:
             raise ValueError(f"{self.name(agent)} has no legal option for {part.label!r}.")
 
-    def random_action(self, part: Part) -> Tensor:
+    def random_action(self, part: ActionPart) -> Tensor:
         """A uniformly random legal action."""
         if part.continuous:
-            flat = part.values.row.rand([self.units(part)]).to(self.graph.device)
-            if part.values.bounds is not None and not flat.isfinite().all():  # an open bound
-                low, high = (torch.as_tensor(bound).to(flat) for bound in part.values.bounds)
+            flat = part.format.row.rand([self.units(part)]).to(self.graph.device)
+            if part.format.bounds is not None and not flat.isfinite().all():  # an open bound
+                low, high = (torch.as_tensor(bound).to(flat) for bound in part.format.bounds)
                 flat = flat.where(flat.isfinite(), torch.randn_like(flat).clamp(low, high))
         else:
             options = self.options(part)

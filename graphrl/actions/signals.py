@@ -5,10 +5,10 @@ from __future__ import annotations
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from graphrl.actions.env_schema import Group
+from graphrl.actions.env_schema import AgentGroup
 
 
-def agent_signals(following: TensorDictBase, group: Group) -> dict[str, Tensor]:
+def agent_signals(following: TensorDictBase, group: AgentGroup) -> dict[str, Tensor]:
     """``reward``, ``done`` and ``terminated`` from a ``"next"`` entry, ``[*batch, slots, 1]`` each.
 
     A group without a reward of its own gets the root's. The end of an episode ends every
@@ -35,7 +35,7 @@ def agent_signals(following: TensorDictBase, group: Group) -> dict[str, Tensor]:
     }
 
 
-def fill_signals(batch: TensorDictBase, group: Group) -> None:
+def fill_signals(batch: TensorDictBase, group: AgentGroup) -> None:
     """Write :func:`agent_signals` under ``"next"``, where TorchRL's losses read them."""
     following = batch["next"]
     for name, value in agent_signals(following, group).items():

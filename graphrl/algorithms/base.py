@@ -13,7 +13,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
-from graphrl.actions.env_schema import Group, Layout
+from graphrl.actions.env_schema import AgentGroup, EnvSchema
 from graphrl.modules.reuse import Together
 from graphrl.settings import checked, require_range
 
@@ -67,30 +67,32 @@ class Algorithm(abc.ABC):
         require_range(self, 0, 1, "gamma")
 
     @abc.abstractmethod
-    def _networks(self, layout: Layout, make_encoder: MakeEncoder) -> list[Any]:
+    def _networks(self, env_schema: EnvSchema, make_encoder: MakeEncoder) -> list[Any]:
         """The acting network of each group."""
 
     @abc.abstractmethod
-    def _learner(self, layout: Layout, make_encoder: MakeEncoder, device: torch.device) -> Learner:
+    def _learner(
+        self, env_schema: EnvSchema, make_encoder: MakeEncoder, device: torch.device
+    ) -> Learner:
         pass
 
     def _policy(self, networks: Sequence[Any]) -> TensorDictModuleBase:
         return networks[0] if len(networks) == 1 else Together(*networks)
 
     def _per_group(
-        self, kind: Any, layout: Layout, make_encoder: MakeEncoder, **options: Any
+        self, kind: Any, env_schema: EnvSchema, make_encoder: MakeEncoder, **options: Any
     ) -> list[Any]:
         """A network of this ``kind`` for each group."""
-        pairs = zip(layout.groups, self._encoders(layout, make_encoder), strict=True)
-        return [kind(layout, group=group.name, encoder=own, **options) for group, own in pairs]
+        pairs = zip(env_schema.groups, self._encoders(env_schema, make_encoder), strict=True)
+        return [kind(env_schema, group=group.name, encoder=own, **options) for group, own in pairs]
 
     def _anneal(self, optimizer: torch.optim.Optimizer, progress: float) -> None:
         optimizer.param_groups[0]["lr"] = self.lr * (1 - progress * self.anneal_lr)
 
-    def _encoders(self, layout: Layout, make_encoder: MakeEncoder) -> list[nn.Module]:
+    def _encoders(self, env_schema: EnvSchema, make_encoder: MakeEncoder) -> list[nn.Module]:
         if self.shared_groups:
-            return [make_encoder()] * len(layout.groups)
-        return [make_encoder() for _ in layout.groups]
+            return [make_encoder()] * len(env_schema.groups)
+        return [make_encoder() for _ in env_schema.groups]
 
 
 def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_grad_norm: float) -> Tensor:
@@ -108,12 +110,15 @@ def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_grad_norm: float
     return norm
 
 
-def metric_names(layout: Layout, *per_group: str) -> set[str]:
+def metric_names(env_schema: EnvSchema, *per_group: str) -> set[str]:
     """The names under which :class:`Averages` reports ``per_group``, and the gradient's norm."""
-    return {"grad_norm", *(_prefix(group) + name for group in layout.groups for name in per_group)}
+    return {
+        "grad_norm",
+        *(_prefix(group) + name for group in env_schema.groups for name in per_group),
+    }
 
 
-def _prefix(group: Group | None) -> str:
+def _prefix(group: AgentGroup | None) -> str:
     return "" if group is None or group.name is None else f"{group.name}/"
 
 
@@ -123,7 +128,7 @@ class Averages:
     def __init__(self) -> None:
         self._values: dict[str, list[Tensor]] = {}
 
-    def add(self, group: Group | None, **values: Tensor) -> None:
+    def add(self, group: AgentGroup | None, **values: Tensor) -> None:
         for name, value in values.items():
             self._values.setdefault(_prefix(group) + name, []).append(value.detach().mean())
 

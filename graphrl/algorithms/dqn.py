@@ -10,7 +10,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.objectives import ValueEstimators
 
-from graphrl.actions.env_schema import Group, Layout
+from graphrl.actions.env_schema import AgentGroup, EnvSchema
 from graphrl.algorithms.base import Averages, Learner, MakeEncoder, metric_names
 from graphrl.algorithms.off_policy import OffPolicy, OffPolicyLearner, bind
 from graphrl.algorithms.option_losses import OptionDQNLoss, OptionQMixerLoss
@@ -55,15 +55,19 @@ class DQN(OffPolicy):
         require_range(self, 0, 1, "eps_init", "eps_end")
         require_range(self, 1e-9, 1, "eps_fraction")
 
-    def _networks(self, layout: Layout, make_encoder: MakeEncoder) -> list[Any]:
-        for group in layout.groups:
+    def _networks(self, env_schema: EnvSchema, make_encoder: MakeEncoder) -> list[Any]:
+        for group in env_schema.groups:
             one_choice(group, type(self).__name__)
-        return [q.policy() for q in self._per_group(GraphQ, layout, make_encoder)]
+        return [q.policy() for q in self._per_group(GraphQ, env_schema, make_encoder)]
 
-    def _learner(self, layout: Layout, make_encoder: MakeEncoder, device: torch.device) -> Learner:
-        return QLearner(self, layout, make_encoder, device)
+    def _learner(
+        self, env_schema: EnvSchema, make_encoder: MakeEncoder, device: torch.device
+    ) -> Learner:
+        return QLearner(self, env_schema, make_encoder, device)
 
-    def _loss(self, q: GraphQ, layout: Layout, group: Group, make_encoder: MakeEncoder) -> Any:
+    def _loss(
+        self, q: GraphQ, env_schema: EnvSchema, group: AgentGroup, make_encoder: MakeEncoder
+    ) -> Any:
         loss = OptionDQNLoss(
             q, loss_function="smooth_l1", double_dqn=True, action_space="categorical"
         )
@@ -82,20 +86,22 @@ class VDN(DQN):
 
     name = "vdn"
 
-    def _networks(self, layout: Layout, make_encoder: MakeEncoder) -> list[Any]:
-        names = [group.name for group in layout.groups if group.name is not None]
-        if len(names) != 1 or len(layout.groups) != 1:
+    def _networks(self, env_schema: EnvSchema, make_encoder: MakeEncoder) -> list[Any]:
+        names = [group.name for group in env_schema.groups if group.name is not None]
+        if len(names) != 1 or len(env_schema.groups) != 1:
             raise ValueError(
                 f"{type(self).__name__} mixes one group of agents, and this env has "
                 f"{names or 'a single agent'}. Use DQN."
             )
-        return super()._networks(layout, make_encoder)
+        return super()._networks(env_schema, make_encoder)
 
-    def _mixer(self, layout: Layout, group: Group, make_encoder: MakeEncoder) -> Any:
+    def _mixer(self, env_schema: EnvSchema, group: AgentGroup, make_encoder: MakeEncoder) -> Any:
         return SumMixer(group)
 
-    def _loss(self, q: GraphQ, layout: Layout, group: Group, make_encoder: MakeEncoder) -> Any:
-        mixer = self._mixer(layout, group, make_encoder)
+    def _loss(
+        self, q: GraphQ, env_schema: EnvSchema, group: AgentGroup, make_encoder: MakeEncoder
+    ) -> Any:
+        mixer = self._mixer(env_schema, group, make_encoder)
         loss = OptionQMixerLoss(q, mixer, loss_function="smooth_l1", action_space="categorical")
         loss.set_keys(
             local_value=group.key("chosen_action_value"),
@@ -112,28 +118,28 @@ class QMIX(VDN):
 
     name = "qmix"
 
-    def _mixer(self, layout: Layout, group: Group, make_encoder: MakeEncoder) -> Any:
-        return MonotonicMixer(layout, group, make_encoder())
+    def _mixer(self, env_schema: EnvSchema, group: AgentGroup, make_encoder: MakeEncoder) -> Any:
+        return MonotonicMixer(env_schema, group, make_encoder())
 
 
 class QLearner(OffPolicyLearner):
     config: DQN
 
     def __init__(
-        self, config: DQN, layout: Layout, make_encoder: MakeEncoder, device: torch.device
+        self, config: DQN, env_schema: EnvSchema, make_encoder: MakeEncoder, device: torch.device
     ) -> None:
         super().__init__()
-        greedy = config._networks(layout, make_encoder)
+        greedy = config._networks(env_schema, make_encoder)
         self._actors = [actor.q.policy(config.eps_init) for actor in greedy]
         self.policy, self.explorer = (
             config._policy(own).to(device) for own in (greedy, self._actors)
         )
         losses = [
-            config._loss(actor.q, layout, group, make_encoder)
-            for actor, group in zip(self._actors, layout.groups, strict=True)
+            config._loss(actor.q, env_schema, group, make_encoder)
+            for actor, group in zip(self._actors, env_schema.groups, strict=True)
         ]
-        self.metric_names = metric_names(layout, "loss") | {"epsilon"}
-        self._start(config, layout, losses, device)
+        self.metric_names = metric_names(env_schema, "loss") | {"epsilon"}
+        self._start(config, env_schema, losses, device)
 
     def update(self, batch: TensorDictBase, progress: float) -> dict[str, float]:
         config = self.config
@@ -145,11 +151,13 @@ class QLearner(OffPolicyLearner):
 
     def _transitions(self, batch: TensorDictBase) -> TensorDictBase:
         if isinstance(self.config, VDN) and "reward" not in batch["next"]:
-            rewards = batch["next", self.layout.groups[0].key("reward")]
+            rewards = batch["next", self.env_schema.groups[0].key("reward")]
             batch = batch.copy().set(("next", "reward"), rewards.sum(-2))
         return super()._transitions(batch)
 
-    def _loss(self, loss: Any, group: Group, sample: TensorDictBase, stats: Averages) -> Tensor:
+    def _loss(
+        self, loss: Any, group: AgentGroup, sample: TensorDictBase, stats: Averages
+    ) -> Tensor:
         value: Tensor = loss(sample)["loss"]
         sample["td_error"] = sample["td_error"].sqrt()  # these losses give its square
         stats.add(group, loss=value)

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 
-from graphrl.actions.env_schema import Group
+from graphrl.actions.env_schema import AgentGroup
 
 STEPS = "steps_to_next_obs"
 
 
-def n_step(batch: TensorDictBase, groups: Sequence[Group], n: int, gamma: float) -> TensorDictBase:
+def n_step(
+    batch: TensorDictBase, groups: Sequence[AgentGroup], n: int, gamma: float
+) -> TensorDictBase:
     """Move ``"next"`` up to ``n`` steps ahead in an ``[envs, time]`` batch, and sum the rewards.
 
     A transition stops early at the end of the episode or the batch, and where any agent is

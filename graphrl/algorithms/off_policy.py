@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torchrl.data import PrioritizedSampler, RandomSampler, TensorDictReplayBuffer
 from torchrl.objectives import SoftUpdate, ValueEstimators
 
-from graphrl.actions.env_schema import Group, Layout
+from graphrl.actions.env_schema import AgentGroup, EnvSchema
 from graphrl.actions.signals import fill_signals
 from graphrl.algorithms.base import Algorithm, Averages, Learner, descend
 from graphrl.algorithms.n_step import STEPS, n_step
@@ -43,8 +43,10 @@ class OffPolicy(Algorithm):
 class OffPolicyLearner(Learner):
     """Stores each batch, and then descends on one TorchRL loss per group."""
 
-    def _start(self, config: OffPolicy, layout: Layout, losses: list[Any], device: Any) -> None:
-        self.config, self.layout = config, layout
+    def _start(
+        self, config: OffPolicy, env_schema: EnvSchema, losses: list[Any], device: Any
+    ) -> None:
+        self.config, self.env_schema = config, env_schema
         self.losses: Any = nn.ModuleList(losses)
         self.to(device)
         self._updaters = [SoftUpdate(loss, tau=config.tau) for loss in losses]
@@ -60,16 +62,18 @@ class OffPolicyLearner(Learner):
         )
 
     @abc.abstractmethod
-    def _loss(self, loss: Any, group: Group, sample: TensorDictBase, stats: Averages) -> Tensor:
+    def _loss(
+        self, loss: Any, group: AgentGroup, sample: TensorDictBase, stats: Averages
+    ) -> Tensor:
         """The group's loss. It leaves the size of the TD error in ``sample["td_error"]``."""
 
     def _transitions(self, batch: TensorDictBase) -> TensorDictBase:
         """Flat n-step transitions, with only the entries that the losses read."""
-        layout, batch = self.layout, batch.copy()
-        seen = ["done", *(key for group in layout.groups for key in layout.in_keys(group))]
-        actions = [group.key("action") for group in layout.groups]
+        env_schema, batch = self.env_schema, batch.copy()
+        seen = ["done", *(key for group in env_schema.groups for key in env_schema.in_keys(group))]
+        actions = [group.key("action") for group in env_schema.groups]
         signals = ["reward", "terminated"]
-        for group in layout.groups:
+        for group in env_schema.groups:
             fill_signals(batch, group)
             signals += [group.key(name) for name in ("reward", "done", "terminated")]
             for part in group.parts:
@@ -78,7 +82,7 @@ class OffPolicyLearner(Learner):
                     batch[key] = batch[key].long()
         following = batch["next"].select(*dict.fromkeys(seen + signals), strict=False)
         batch = batch.select(*dict.fromkeys(seen), *actions).set("next", following)
-        return n_step(batch, layout.groups, self.config.n_steps, self.config.gamma).reshape(-1)
+        return n_step(batch, env_schema.groups, self.config.n_steps, self.config.gamma).reshape(-1)
 
     def update(self, batch: TensorDictBase, progress: float) -> dict[str, float]:
         config, stats = self.config, Averages()
@@ -94,7 +98,7 @@ class OffPolicyLearner(Learner):
     def _step(self, sample: TensorDictBase, stats: Averages) -> None:
         losses, errors = [], []
         with reuse(weights_fixed=False):
-            for loss, group in zip(self.losses, self.layout.groups, strict=True):
+            for loss, group in zip(self.losses, self.env_schema.groups, strict=True):
                 alive = sample.get(group.key("mask"), None) if group.name else None
                 if alive is not None and not alive.any():
                     continue  # even a zero gradient would move Adam
@@ -131,7 +135,7 @@ class OffPolicyLearner(Learner):
             self._prioritize(torch.arange(len(self.buffer)), tensors["priorities"])
 
 
-def bind(loss: Any, group: Group, gamma: float, *names: str) -> Any:
+def bind(loss: Any, group: AgentGroup, gamma: float, *names: str) -> Any:
     """Point a loss at a group's entries, and at its n-step discount."""
     names = (*names, "action", "reward", "done", "terminated")
     loss.set_keys(**{name: group.key(name) for name in names})

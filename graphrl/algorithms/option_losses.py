@@ -13,7 +13,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.objectives import DiscreteSACLoss, DQNLoss, LossModule, QMixerLoss, distance_loss
 
-from graphrl.actions.legal import Deciders, Options
+from graphrl.actions.legal import AgentRows, LegalActions
 from graphrl.modules.q import GraphQ
 
 
@@ -21,15 +21,15 @@ def _with(weights: TensorDictBase, network: Any) -> Any:
     return weights.to_module(network, preserve_module_state=False)
 
 
-def _value_of(action: Tensor, options: Options, values: Tensor) -> Tensor:
+def _value_of(action: Tensor, options: LegalActions, values: Tensor) -> Tensor:
     return options.choices.sum(values * options.taken(action))
 
 
 def _taken_value(q: GraphQ, weights: TensorDictBase, steps: TensorDictBase) -> Tensor:
     """``[*batch]``, or ``[*batch, capacity]`` for a group."""
     with _with(weights, q):
-        deciders, options, values = q._values(steps)
-    return deciders.place(_value_of(deciders.read("action"), options, values))
+        agent_rows, options, values = q._values(steps)
+    return agent_rows.place(_value_of(agent_rows.read("action"), options, values))
 
 
 def _target(loss: LossModule, steps: TensorDictBase, next_value: Tensor) -> Tensor:
@@ -55,10 +55,10 @@ class OptionDQNLoss(DQNLoss):
         value = _taken_value(q, self.value_network_params, tensordict)
         with torch.no_grad():
             with _with(self.value_network_params, q):
-                deciders, options, values = q._values(following)
+                agent_rows, options, values = q._values(following)
             with _with(self.target_value_network_params, q):
                 next_value = _value_of(options.best(values), *q._values(following)[1:])
-            target = _target(self, tensordict, deciders.place(next_value).unsqueeze(-1))
+            target = _target(self, tensordict, agent_rows.place(next_value).unsqueeze(-1))
         return _td_loss(self, tensordict, value, target)
 
 
@@ -69,8 +69,8 @@ class OptionQMixerLoss(QMixerLoss):
         value = self._mix(self.mixer_network_params, tensordict, taken).squeeze(-1)
         with torch.no_grad():
             with _with(self.target_local_value_network_params, q):
-                deciders, options, values = q._values(following)
-            best = deciders.place(options.choices.max(values))
+                agent_rows, options, values = q._values(following)
+            best = agent_rows.place(options.choices.max(values))
             target = _target(
                 self, tensordict, self._mix(self.target_mixer_network_params, following, best)
             )
@@ -95,23 +95,23 @@ class OptionSACLoss(DiscreteSACLoss):
         with torch.no_grad():
             following = tensordict["next"]
             values = self._q_values(self.target_qvalue_network_params, following)
-            deciders, _, soft_value, _ = self._soft_value(following, values.amin(0))
-            target = _target(self, tensordict, deciders.place(soft_value).unsqueeze(-1))
+            agent_rows, _, soft_value, _ = self._soft_value(following, values.amin(0))
+            target = _target(self, tensordict, agent_rows.place(soft_value).unsqueeze(-1))
         values = self._q_values(self.qvalue_network_params, tensordict)
-        deciders, options, soft_value, entropy = self._soft_value(
+        agent_rows, options, soft_value, entropy = self._soft_value(
             tensordict, values.detach().amin(0)
         )
-        action = deciders.read("action")
-        taken = torch.stack([deciders.place(_value_of(action, options, own)) for own in values])
+        action = agent_rows.read("action")
+        taken = torch.stack([agent_rows.place(_value_of(action, options, own)) for own in values])
         tensordict.set(self.tensor_keys.priority, (taken - target).detach().abs().amax(0))
         distance = distance_loss(taken, target.expand_as(taken), self.loss_function).sum(0)
         aim = self.entropy_share * options.choices.lengths.clamp(min=1).log()
         return TensorDict(
             loss_qvalue=_mean(self, distance, tensordict),
-            loss_actor=_mean(self, deciders.place(-soft_value), tensordict),
-            loss_alpha=_mean(self, self.log_alpha * deciders.place(entropy - aim), tensordict),
+            loss_actor=_mean(self, agent_rows.place(-soft_value), tensordict),
+            loss_alpha=_mean(self, self.log_alpha * agent_rows.place(entropy - aim), tensordict),
             alpha=self._alpha,
-            entropy=deciders.place(entropy).mean(),
+            entropy=agent_rows.place(entropy).mean(),
         )
 
     def _q_values(self, weights: TensorDictBase, steps: TensorDictBase) -> Tensor:
@@ -124,11 +124,11 @@ class OptionSACLoss(DiscreteSACLoss):
 
     def _soft_value(
         self, steps: TensorDictBase, values: Tensor
-    ) -> tuple[Deciders, Options, Tensor, Tensor]:
+    ) -> tuple[AgentRows, LegalActions, Tensor, Tensor]:
         """Each agent's expected value with its entropy bonus, and its entropy."""
         with _with(self.actor_network_params, self.actor_network):
             dist = self.actor_network.get_dist(steps)
         (choice,) = dist.parts.values()
         expected = choice.options.choices.sum(choice.log_probs.exp() * values)
         entropy = choice.entropy()
-        return dist.deciders, choice.options, expected + self._alpha * entropy, entropy.detach()
+        return dist.agent_rows, choice.options, expected + self._alpha * entropy, entropy.detach()

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
-from graphrl.actions.env_schema import Group, Layout
+from graphrl.actions.env_schema import AgentGroup, EnvSchema
 from graphrl.actions.signals import fill_signals
 from graphrl.algorithms.base import (
     Algorithm,
@@ -79,31 +79,33 @@ class PPO(Algorithm):
         require_range(self, 0, 1, "lmbda", "clip_epsilon")
         require_range(self, 0, math.inf, "entropy_coeff", "critic_coeff")
 
-    def _networks(self, layout: Layout, make_encoder: MakeEncoder) -> list[Any]:
-        return self._per_group(GraphActor, layout, make_encoder, memory=self.memory)
+    def _networks(self, env_schema: EnvSchema, make_encoder: MakeEncoder) -> list[Any]:
+        return self._per_group(GraphActor, env_schema, make_encoder, memory=self.memory)
 
-    def _learner(self, layout: Layout, make_encoder: MakeEncoder, device: torch.device) -> Learner:
-        return PPOLearner(self, layout, make_encoder, device)
+    def _learner(
+        self, env_schema: EnvSchema, make_encoder: MakeEncoder, device: torch.device
+    ) -> Learner:
+        return PPOLearner(self, env_schema, make_encoder, device)
 
 
 class PPOLearner(Learner):
     def __init__(
-        self, config: PPO, layout: Layout, make_encoder: MakeEncoder, device: torch.device
+        self, config: PPO, env_schema: EnvSchema, make_encoder: MakeEncoder, device: torch.device
     ) -> None:
         super().__init__()
         self.config = config
-        actors = config._networks(layout, make_encoder)
+        actors = config._networks(env_schema, make_encoder)
         encoders = [actor.trunk.encoder for actor in actors]
         if not config.shared_critic:
-            encoders = config._encoders(layout, make_encoder)
+            encoders = config._encoders(env_schema, make_encoder)
         self.groups: Any = nn.ModuleList(
-            GroupPPO(config, layout, *members)
-            for members in zip(layout.groups, actors, encoders, strict=True)
+            GroupPPO(config, env_schema, *members)
+            for members in zip(env_schema.groups, actors, encoders, strict=True)
         )
         self.policy = config._policy(actors)
         # Values are nearly free while collecting, as the encoder has just run for the actor.
         self.explorer = Together(*actors, *(group.critic for group in self.groups))
-        self.metric_names = metric_names(layout, "loss_objective", "loss_critic", *_STATISTICS)
+        self.metric_names = metric_names(env_schema, "loss_objective", "loss_critic", *_STATISTICS)
         self.to(device)
         self.optimizer = torch.optim.Adam(self.parameters(), config.lr, eps=1e-5, fused=True)
 
@@ -134,12 +136,17 @@ class GroupPPO(nn.Module):
     """The critic, advantages and loss of one group."""
 
     def __init__(
-        self, config: PPO, layout: Layout, group: Group, actor: GraphActor, encoder: nn.Module
+        self,
+        config: PPO,
+        env_schema: EnvSchema,
+        group: AgentGroup,
+        actor: GraphActor,
+        encoder: nn.Module,
     ) -> None:
         super().__init__()
         self.config, self.group, key = config, group, group.key
         self.critic = GraphCritic(
-            layout,
+            env_schema,
             group=group.name,
             encoder=encoder,
             centralized=config.centralized,

@@ -12,7 +12,7 @@ from torchrl.envs import EnvBase
 from torchrl.objectives import LossModule, QMixerLoss
 from torchrl.objectives.value import ValueEstimatorBase
 
-from graphrl.actions.env_schema import Group, Layout
+from graphrl.actions.env_schema import AgentGroup, EnvSchema
 from graphrl.actions.signals import fill_signals
 
 _PER_AGENT = frozenset(
@@ -47,7 +47,7 @@ def set_keys(
         >>> gae(env.rollout(3))["agents", "advantage"].shape
         torch.Size([2, 3, 10, 1])
     """
-    own = Layout.of(env).group(group)
+    own = EnvSchema.of(env).group(group)
     for module in modules:
         if isinstance(module, QMixerLoss):
             raise TypeError("TorchRL's mixers count the empty slots. Use gr.VDN or gr.QMIX.")
@@ -74,7 +74,7 @@ def standardize(values: Tensor, present: Tensor) -> Tensor:
     return values.where(present, 0)
 
 
-def _move_keys(module: Any, group: Group) -> None:
+def _move_keys(module: Any, group: AgentGroup) -> None:
     keys = dataclasses.asdict(module.tensor_keys)
     at_root = {name: key for name, key in keys.items() if isinstance(key, str)}
     module.set_keys(**{name: group.key(at_root[name]) for name in _PER_AGENT & at_root.keys()})
@@ -84,13 +84,15 @@ def _steps(args: tuple[Any, ...], kwargs: dict[str, Any]) -> TensorDictBase:
     return args[0] if args else kwargs["tensordict"]
 
 
-def _with_signals(group: Group, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _with_signals(
+    group: AgentGroup, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
     steps = _steps(args, kwargs)
     if ("next", *group.key("mask")) in steps.keys(True):
         fill_signals(steps, group)
 
 
-def _normalized(group: Group, module: Any, steps: TensorDictBase) -> TensorDictBase:
+def _normalized(group: AgentGroup, module: Any, steps: TensorDictBase) -> TensorDictBase:
     key = module.tensor_keys.advantage
     if steps.get(key, None) is None:
         raise KeyError(f"{key} is missing. To normalise it, call the value estimator first.")
@@ -98,10 +100,10 @@ def _normalized(group: Group, module: Any, steps: TensorDictBase) -> TensorDictB
 
 
 def _normalize_input(
-    group: Group, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    group: AgentGroup, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return (_normalized(group, module, _steps(args, kwargs).copy()),), {}
 
 
-def _normalize_output(group: Group, module: Any, args: Any, steps: TensorDictBase) -> None:
+def _normalize_output(group: AgentGroup, module: Any, args: Any, steps: TensorDictBase) -> None:
     _normalized(group, module, steps)

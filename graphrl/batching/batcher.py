@@ -22,7 +22,7 @@ from graphrl.specs.fields import Key
 from graphrl.specs.graph import BaseGraphSpec, find_graph_spec, schema_of
 from graphrl.specs.ids import EMPTY, AgentId, encode_id
 from graphrl.specs.leaves import NodeIndex
-from graphrl.specs.stacks import Blocks, graph_name
+from graphrl.specs.stacks import FlatStack, graph_name
 
 
 class AgentMap(NamedTuple):
@@ -76,8 +76,8 @@ class GraphBatcher:
     Args:
         spec: the graph's spec, or an env's ``observation_spec`` that holds it under ``key``.
         key: where the graph is in each step.
-        node_types: in a typed graph, the node type of each agent group. Not needed if ``spec``
-            is the ``observation_spec`` of a ``GraphEnv``.
+        node_types: in a heterogeneous graph, the node type of each agent group. Not needed if
+            ``spec`` is the ``observation_spec`` of a ``GraphEnv``.
 
     Examples:
         >>> from tensordict import TensorDict, lazy_stack
@@ -109,9 +109,9 @@ class GraphBatcher:
         self._schema = schema_of(spec)
 
     def __call__(self, steps: TensorDictBase) -> GraphBatch:
-        blocks = self._blocks(steps)
-        graphs = self._graphs(blocks, self._key)
-        agents = {name: self._agents(blocks, name, graphs) for name in _groups(blocks, self._key)}
+        stack = self._blocks(steps)
+        graphs = self._graphs(stack, self._key)
+        agents = {name: self._agents(stack, name, graphs) for name in _groups(stack, self._key)}
         return GraphBatch(graphs.data, graphs.batch_size, agents)
 
     def pack(self, steps: TensorDictBase) -> TensorDictBase:
@@ -119,44 +119,44 @@ class GraphBatcher:
 
         Equal elements, such as a topology that never changes, are stored once.
         """
-        blocks = self._blocks(steps)
+        stack = self._blocks(steps)
         given: dict[Key, Tensor] = {}
         for path in (self._key, ("next", *self._key)):
-            if path == self._key or blocks.tds[0].get(path, None) is not None:
-                graphs = blocks.graphs(self._schema, path)
+            if path == self._key or stack.tds[0].get(path, None) is not None:
+                graphs = stack.graphs(self._schema, path)
                 for key, column in packed_fields(self._schema, graphs).items():
                     given[*path, *key] = column
-        return _named_like(pack(blocks, given), steps)
+        return _named_like(pack(stack, given), steps)
 
     def unpack(self, packed: TensorDictBase) -> TensorDictBase:
         """Undo :meth:`pack`: a lazy stack of steps with plain tensors."""
         return _named_like(unpack(packed), packed)
 
-    def _blocks(self, steps: TensorDictBase) -> Blocks:
+    def _blocks(self, steps: TensorDictBase) -> FlatStack:
         if not isinstance(steps, TensorDictBase):
             raise TypeError(
                 f"Expected a TensorDict, got {type(steps).__name__}. Join a list of steps with "
                 "tensordict.lazy_stack."
             )
-        return Blocks.of(with_graph_tensors(steps, self._schema, self._key))
+        return FlatStack.of(with_graph_tensors(steps, self._schema, self._key))
 
-    def _graphs(self, blocks: Blocks, key: Key) -> Graphs:
-        blocks = blocks.graphs(self._schema, key)
-        graphs = Graphs(self._schema, blocks)
+    def _graphs(self, stack: FlatStack, key: Key) -> Graphs:
+        stack = stack.graphs(self._schema, key)
+        graphs = Graphs(self._schema, stack)
         # Packed values were checked on their way in, and reading them again would sync a GPU.
-        if not isinstance(blocks.first(self._schema.fields[0].key), Ragged):
+        if not isinstance(stack.first(self._schema.fields[0].key), Ragged):
             graphs.check_values()
         return graphs
 
-    def _agents(self, blocks: Blocks, name: str, graphs: Graphs) -> AgentMap:
+    def _agents(self, stack: FlatStack, name: str, graphs: Graphs) -> AgentMap:
         node_type = self._node_types.get(name, name if name in self._schema.nodes else None)
         if node_type is None and len(self._schema.nodes) > 1:
             raise ValueError(
-                f"The graph is typed, so the batcher needs the node type of group {name!r}. Pass "
+                f"The graph is heterogeneous, so the batcher needs the node type of {name!r}. Pass "
                 f"node_types={{{name!r}: ...}}, or the env's observation_spec as the spec."
             )
         nodes = graphs.segments[self._schema.node_type(node_type, f"Group {name!r}")]
-        group = blocks.child((name,))
+        group = stack.child((name,))
 
         def read(entry: str) -> tuple[Tensor, Tensor]:
             ragged = group.ragged(group.entries(entry))
@@ -185,10 +185,10 @@ def as_key(key: NestedKey) -> Key:
     return (key,) if isinstance(key, str) else tuple(key)
 
 
-def _groups(blocks: Blocks, graph_key: Key) -> list[str]:
+def _groups(stack: FlatStack, graph_key: Key) -> list[str]:
     return [
         name
-        for name, entry in blocks.tds[0].items()
+        for name, entry in stack.tds[0].items()
         if isinstance(entry, TensorDictBase)
         and not is_non_tensor(entry)
         and name not in ("next", graph_key[0])

@@ -14,9 +14,9 @@ from torch_geometric.data import Batch
 from graphrl.batching.packing import pack_distinct
 from graphrl.batching.pyg import NodeOffset, container, store_of
 from graphrl.ragged.segments import Segments
-from graphrl.ragged.tensor import Ragged, chunks, parts
-from graphrl.specs.fields import Field, Key, Schema, as_array
-from graphrl.specs.stacks import Blocks, check_columns, check_graphs
+from graphrl.ragged.tensor import Ragged, chunks, store_and_index
+from graphrl.specs.fields import Field, GraphSchema, Key, as_array
+from graphrl.specs.stacks import FlatStack, check_columns, check_graphs
 
 
 class Graphs:
@@ -28,16 +28,16 @@ class Graphs:
         origin: the device of the steps that they were read from.
     """
 
-    def __init__(self, schema: Schema, blocks: Blocks) -> None:
+    def __init__(self, schema: GraphSchema, stack: FlatStack) -> None:
         self.schema = schema
-        self.batch_size = blocks.batch_size
+        self.batch_size = stack.batch_size
         self.count = self.batch_size.numel()
         # Single steps are concatenated just now, so their rows need no second copy.
-        single = blocks.position is not None and not any(blocks.ndims)
+        single = stack.position is not None and not any(stack.ndims)
         self._fresh = single and not any(
-            isinstance(leaf, Ragged) for leaf in blocks.tds[0].values(True, True)
+            isinstance(leaf, Ragged) for leaf in stack.tds[0].values(True, True)
         )
-        self.columns = {field.key: blocks.column(field) for field in schema.fields}
+        self.columns = {field.key: stack.column(field) for field in schema.fields}
         self.segments: dict[Any, Segments] = {}
         self.values: dict[Key, Tensor] = {f.key: self._gather(f) for f in schema.fields}
         for field in schema.fields:
@@ -58,7 +58,7 @@ class Graphs:
         column = self.columns[field.key]
         if field.role == "context":
             return column.reshape(self.count, *field.shape).clone()
-        store, index = parts(column)  # type: ignore[arg-type]
+        store, index = store_and_index(column)  # type: ignore[arg-type]
         index = index.reshape(self.count)
         lengths = store.lengths(index)
         if field.owner not in self.segments:
@@ -111,7 +111,7 @@ class Graphs:
     def data(self) -> Batch:
         """The PyG batch, with the bookkeeping that ``to_data_list`` reads."""
         schema = self.schema
-        data = container(schema.typed, True, pointer_targets(schema))
+        data = container(schema.heterogeneous, True, pointer_targets(schema))
         device = self.device
         zeros = torch.zeros(self.count, dtype=torch.int64, device=device)
         slices: dict[Any, Any] = {}
@@ -133,7 +133,7 @@ class Graphs:
             (increments.setdefault(field.owner, {}) if nested else increments)[name] = increment
         for node_type, fields in schema.nodes.items():
             nodes = self.segments[node_type]
-            store = data[node_type] if schema.typed else data.stores[0]
+            store = data[node_type] if schema.heterogeneous else data.stores[0]
             store.batch, store.ptr = nodes.owner, nodes.ptr
             if all(field.key[-1] != "x" for field in fields):  # else PyG guesses from names
                 store.num_nodes, store._num_nodes = nodes.total, nodes.lengths.tolist()
@@ -141,7 +141,7 @@ class Graphs:
         return data
 
 
-def packed_fields(schema: Schema, graphs: Blocks) -> dict[Key, Tensor]:
+def packed_fields(schema: GraphSchema, graphs: FlatStack) -> dict[Key, Tensor]:
     """A checked copy of each field, with equal elements once. No whole mega-graph is built."""
     try:
         columns = {field.key: _packed_field(graphs, field) for field in schema.fields}
@@ -150,7 +150,7 @@ def packed_fields(schema: Schema, graphs: Blocks) -> dict[Key, Tensor]:
         # Packed values were checked on their way in, and reading them again would sync a GPU.
         was_packed = isinstance(graphs.first(schema.fields[0].key), Ragged)
         for chunk in chunks(ragged):
-            some = Graphs(schema, Blocks.of(flat[chunk]))
+            some = Graphs(schema, FlatStack.of(flat[chunk]))
             if not was_packed:
                 some.check_values()
     except Exception:
@@ -159,16 +159,16 @@ def packed_fields(schema: Schema, graphs: Blocks) -> dict[Key, Tensor]:
     return columns
 
 
-def _packed_field(graphs: Blocks, field: Field) -> Tensor:
+def _packed_field(graphs: FlatStack, field: Field) -> Tensor:
     if field.role == "context":
         return graphs.column(field).clone()
-    blocks = graphs.child(field.key[:-1])
-    return pack_distinct(blocks, blocks.entries(field.key[-1]), field.dim)
+    stack = graphs.child(field.key[:-1])
+    return pack_distinct(stack, stack.entries(field.key[-1]), field.dim)
 
 
-def pointer_targets(schema: Schema) -> dict[tuple[Any, str], Any]:
+def pointer_targets(schema: GraphSchema) -> dict[tuple[Any, str], Any]:
     return {
-        (field.owner if schema.typed else None, field.key[-1]): field.target
+        (field.owner if schema.heterogeneous else None, field.key[-1]): field.target
         for field in schema.fields
         if field.target is not None
     }

@@ -11,18 +11,18 @@ from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 from graphrl.ragged.store import BYTES_AT_ONCE
-from graphrl.ragged.tensor import Ragged, deduplicate, parts
+from graphrl.ragged.tensor import Ragged, deduplicate, store_and_index
 from graphrl.specs.fields import Key
-from graphrl.specs.stacks import Blocks, as_ragged
+from graphrl.specs.stacks import FlatStack, as_ragged
 
 
-def pack(blocks: Blocks, given: Mapping[Key, Tensor], path: Key = ()) -> TensorDict:
+def pack(stack: FlatStack, given: Mapping[Key, Tensor], path: Key = ()) -> TensorDict:
     """Stack ``blocks`` densely. ``given`` holds leaves that the caller has already packed.
 
     Other leaves become ragged if their sizes differ, or if they belong to an agent group
     without slots.
     """
-    names = list(dict.fromkeys(name for td in blocks.tds for name in td.keys()))
+    names = list(dict.fromkeys(name for td in stack.tds for name in td.keys()))
     varying = bool(path) and {"id", "node"} <= set(names) and "mask" not in names
     out: dict[str, Any] = {}
     for name in names:
@@ -30,61 +30,61 @@ def pack(blocks: Blocks, given: Mapping[Key, Tensor], path: Key = ()) -> TensorD
         if key in given:
             out[name] = given[key]
             continue
-        values = blocks.entries(name)
+        values = stack.entries(name)
         if is_non_tensor(values[0]):
-            out[name] = _stack_objects(blocks, values)
+            out[name] = _stack_objects(stack, values)
         elif isinstance(values[0], TensorDictBase):
-            out[name] = pack(blocks.child((name,)), given, key)
+            out[name] = pack(stack.child((name,)), given, key)
         else:
-            out[name] = _stack_tensors(blocks, values, varying, key)
-    tails = {td.batch_size[own:] for td, own in zip(blocks.tds, blocks.ndims, strict=True)}
+            out[name] = _stack_tensors(stack, values, varying, key)
+    tails = {td.batch_size[own:] for td, own in zip(stack.tds, stack.ndims, strict=True)}
     keep_tail = len(tails) == 1 and not any(isinstance(leaf, Ragged) for leaf in out.values())
-    batch_size = (*blocks.batch_size, *(tails.pop() if keep_tail else ()))
-    return TensorDict(out, batch_size=batch_size, device=blocks.tds[0].device)
+    batch_size = (*stack.batch_size, *(tails.pop() if keep_tail else ()))
+    return TensorDict(out, batch_size=batch_size, device=stack.tds[0].device)
 
 
 def pack_without_spec(steps: TensorDictBase) -> TensorDictBase:
     """Pack steps, taking as a graph whatever holds an ``edge_index``. It may alias them."""
-    blocks = Blocks.of(steps)
-    first = blocks.tds[0]
+    stack = FlatStack.of(steps)
+    first = stack.tds[0]
     keys: list[Key] = [(key,) if isinstance(key, str) else key for key in first.keys(True, True)]
-    # The edges of a typed graph are one level down, under "source__relation__target".
+    # The edges of a heterogeneous graph are one level down, under "source__relation__target".
     graphs = {
         key[: -2 if len(key) > 1 and key[-2].count("__") == 2 else -1]
         for key in keys
-        if key[-1] == "edge_index" and not isinstance(blocks.first(key), Ragged)
+        if key[-1] == "edge_index" and not isinstance(stack.first(key), Ragged)
     }
-    if not graphs and blocks.position is None:
-        if any(isinstance(blocks.first(key), Ragged) for key in keys):
+    if not graphs and stack.position is None:
+        if any(isinstance(stack.first(key), Ragged) for key in keys):
             return steps
     given = {}
     for key in keys:
         if any(key[: len(graph)] == graph for graph in graphs):
-            parent = blocks.child(key[:-1])
+            parent = stack.child(key[:-1])
             values = parent.entries(key[-1])
             if values[0].ndim > parent.ndims[0]:
                 given[key] = pack_distinct(parent, values, int(key[-1] == "edge_index"))
-    return pack(blocks, given)
+    return pack(stack, given)
 
 
-def pack_distinct(blocks: Blocks, values: Sequence[Tensor], dim: int) -> Ragged:
+def pack_distinct(stack: FlatStack, values: Sequence[Tensor], dim: int) -> Ragged:
     """Pack one entry per block, with equal elements once, and without copying all the repeats."""
     if sum(value.nbytes for value in values if not isinstance(value, Ragged)) <= BYTES_AT_ONCE:
-        return deduplicate(blocks.ragged(values, dim))
+        return deduplicate(stack.ragged(values, dim))
     held: list[Tensor] = []
     size, limit = 0, BYTES_AT_ONCE
-    for value, ndim in zip(values, blocks.ndims, strict=True):
+    for value, ndim in zip(values, stack.ndims, strict=True):
         for piece in _pieces(value, ndim, dim):
             held.append(piece)
-            size += parts(piece)[0].values.nbytes
+            size += store_and_index(piece)[0].values.nbytes
             if size > limit:  # the limit doubles, so the work stays linear if nothing repeats
                 joined = _join_distinct(held)
-                held, size = [joined], parts(joined)[0].values.nbytes
+                held, size = [joined], store_and_index(joined)[0].values.nbytes
                 limit = 2 * size + BYTES_AT_ONCE
     flat = _join_distinct(held)
-    if blocks.position is None:
-        return flat.reshape(blocks.batch_size)
-    return flat[blocks.position.to(flat.device)]
+    if stack.position is None:
+        return flat.reshape(stack.batch_size)
+    return flat[stack.position.to(flat.device)]
 
 
 def _pieces(value: Tensor, ndim: int, dim: int) -> Iterator[Ragged]:
@@ -104,24 +104,24 @@ def _join_distinct(pieces: list[Tensor]) -> Ragged:
     return deduplicate(cast(Ragged, torch.cat(pieces)))
 
 
-def _stack_tensors(blocks: Blocks, values: list[Tensor], varying: bool, key: Key) -> Tensor:
-    plain = [(v, n) for v, n in zip(values, blocks.ndims, strict=True) if not isinstance(v, Ragged)]
+def _stack_tensors(stack: FlatStack, values: list[Tensor], varying: bool, key: Key) -> Tensor:
+    plain = [(v, n) for v, n in zip(values, stack.ndims, strict=True) if not isinstance(v, Ragged)]
     shapes = {value.shape[ndim:] for value, ndim in plain}
     if len(plain) == len(values) and len(shapes) == 1 and not (varying and () not in shapes):
-        stacked = blocks.dense(values)
-        return stacked.clone() if blocks.position is None else stacked
+        stacked = stack.dense(values)
+        return stacked.clone() if stack.position is None else stacked
     axes = [axis for axis, sizes in enumerate(zip(*shapes, strict=False)) if len(set(sizes)) > 1]
     try:
-        return pack_distinct(blocks, values, axes[0] if axes else 0)
+        return pack_distinct(stack, values, axes[0] if axes else 0)
     except (ValueError, IndexError) as error:
         raise ValueError(f"Cannot pack {'.'.join(key)!r}: {error}") from None
 
 
-def _stack_objects(blocks: Blocks, values: list[Any]) -> Any:
-    if blocks.position is None:
+def _stack_objects(stack: FlatStack, values: list[Any]) -> Any:
+    if stack.position is None:
         return values[0].clone()
     steps = []
-    for value, ndim in zip(values, blocks.ndims, strict=True):
+    for value, ndim in zip(values, stack.ndims, strict=True):
         level = [value]
         for _ in range(ndim):
             level = [item for entry in level for item in entry.unbind(0)]
@@ -132,7 +132,7 @@ def _stack_objects(blocks: Blocks, values: list[Any]) -> Any:
             return steps[position]
         return NonTensorStack(*map(nest, position), stack_dim=0)
 
-    return nest(blocks.position.tolist())
+    return nest(stack.position.tolist())
 
 
 def unpack(packed: TensorDictBase) -> TensorDictBase:

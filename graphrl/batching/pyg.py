@@ -70,13 +70,13 @@ class HeteroGraphDataBatch(Batch, HeteroGraphData, metaclass=_BatchType):
     pass
 
 
-def container(typed: bool, batched: bool, targets: Mapping[tuple[Any, str], Any]) -> Any:
+def container(heterogeneous: bool, batched: bool, targets: Mapping[tuple[Any, str], Any]) -> Any:
     """An empty PyG graph or batch."""
     if batched:
         # Batch's metaclass would build a class on the fly, which other processes cannot unpickle.
-        data = type.__call__(HeteroGraphDataBatch if typed else GraphDataBatch)
+        data = type.__call__(HeteroGraphDataBatch if heterogeneous else GraphDataBatch)
     else:
-        data = HeteroGraphData() if typed else GraphData()
+        data = HeteroGraphData() if heterogeneous else GraphData()
     data.__dict__["_targets"] = dict(targets)
     return data
 

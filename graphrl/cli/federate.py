@@ -8,7 +8,7 @@ from argparse import Namespace
 
 from graphrl.cli.train import default_folder, summarize
 from graphrl.integrations.flower.local import federate
-from graphrl.runs.folder import claim
+from graphrl.runs.folder import lock_run
 from graphrl.runs.loading import load_run
 from graphrl.training.config import env_maker, override, read_config, train_arguments
 
@@ -26,7 +26,7 @@ def run(arguments: Namespace) -> None:
         raise ValueError(f"--rounds must be from 1 to frames, got {arguments.rounds}.")
     if not 0 < arguments.timeout < math.inf:
         raise ValueError(f"--timeout must be a positive number, got {arguments.timeout:g}.")
-    with claim(out, overwrite=arguments.overwrite, resume=False):
+    with lock_run(out, overwrite=arguments.overwrite, resume=False):
         pass  # refuse a taken folder before any server starts
     federate(config, clients, arguments.rounds, out, arguments.overwrite, arguments.timeout)
     summarize(load_run(out))

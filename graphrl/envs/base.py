@@ -13,27 +13,29 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase, TransformedEnv
 
-from graphrl.actions.env_schema import Layout, Part, nest
+from graphrl.actions.env_schema import ActionPart, EnvSchema, nest
 from graphrl.batching.batcher import as_key
 from graphrl.envs.declaration import FLAGS, Declaration
 from graphrl.envs.random_policy import RandomPolicy
 from graphrl.envs.seeding import OwnGenerators, seed_host
-from graphrl.ragged.tensor import Ragged, parts
+from graphrl.ragged.tensor import Ragged, store_and_index
 from graphrl.specs.actions import placeholder
 from graphrl.specs.fields import Key
 from graphrl.specs.graph import packed_spec
 
 
-class LayoutEnv(EnvBase):
+class SchemaEnv(EnvBase):
     """An env that knows its layout, and so draws legal actions and keeps its slots' flags right."""
 
-    def __init__(self, layout: Layout, num_envs: int | None, device: Any = None) -> None:
+    def __init__(self, env_schema: EnvSchema, num_envs: int | None, device: Any = None) -> None:
         if num_envs is not None and (not isinstance(num_envs, int) or num_envs < 1):
             raise ValueError(f"num_envs must be a positive int, got {num_envs!r}.")
         super().__init__(batch_size=() if num_envs is None else (num_envs,), device=device)
-        self._random_policy = RandomPolicy(layout)
-        self._key_of_graph = layout.key
-        self._names_of_groups = [group.name for group in layout.groups if group.name is not None]
+        self._random_policy = RandomPolicy(env_schema)
+        self._key_of_graph = env_schema.key
+        self._names_of_groups = [
+            group.name for group in env_schema.groups if group.name is not None
+        ]
         self._episode_seeds: dict[int, int] = {}
         self._generators: dict[int, OwnGenerators] = {}
 
@@ -95,11 +97,11 @@ class LayoutEnv(EnvBase):
         return tensordict.copy().update(self._without_ends(fresh))
 
 
-class DeclaredEnv(LayoutEnv):
+class DeclaredEnv(SchemaEnv):
     """An ``EnvBase`` whose specs come from a declaration. With a batch size, it emits packed."""
 
     def __init__(self, declared: Declaration, num_envs: int | None, device: Any = None) -> None:
-        super().__init__(declared.layout, num_envs, device)
+        super().__init__(declared.env_schema, num_envs, device)
         self._declared, batch_size = declared, self.batch_size
         observed = declared.observed.clone()
         if batch_size:
@@ -115,7 +117,7 @@ class DeclaredEnv(LayoutEnv):
     def _read_actions(self, tensordict: TensorDictBase) -> dict[Key, Tensor]:
         """The leaves of the action, of the right shape and type, with placeholders filled in."""
         actions = {}
-        for group in self._declared.layout.groups:
+        for group in self._declared.env_schema.groups:
             batch = tuple(self.batch_size)
             if group.name is not None:
                 batch += (self._declared.agents[group.name].capacity,)
@@ -181,9 +183,9 @@ def noting_env(number: int, when: str) -> Iterator[None]:
         raise
 
 
-def _is_placeholder(part: Part, value: Tensor) -> bool:
+def _is_placeholder(part: ActionPart, value: Tensor) -> bool:
     if part.per_row and isinstance(value, Ragged):
-        value = parts(value)[0].values
+        value = store_and_index(value)[0].values
     elif not part.selects:
         return False
     if value.dtype in (torch.bool, torch.uint8) or not value.numel():
@@ -191,7 +193,7 @@ def _is_placeholder(part: Part, value: Tensor) -> bool:
     return bool((value == placeholder(value.dtype)).all())
 
 
-def _conform(part: Part, key: Any, value: Tensor, batch: tuple[int, ...]) -> Tensor:
+def _conform(part: ActionPart, key: Any, value: Tensor, batch: tuple[int, ...]) -> Tensor:
     dtype = part.spec.dtype
     if value.is_floating_point() and not dtype.is_floating_point:
         raise ValueError(f"The action {key!r} must have dtype {dtype}, got {value.dtype}.")
@@ -199,7 +201,7 @@ def _conform(part: Part, key: Any, value: Tensor, batch: tuple[int, ...]) -> Ten
         if not isinstance(value, Ragged):
             value = Ragged.from_list(list(value) if batch else [value]).reshape(batch)
         return value
-    shape = (*batch, *part.values.shape)
+    shape = (*batch, *part.format.shape)
     if value.shape != shape and value.shape != (*shape, 1):
         raise ValueError(
             f"The action {key!r} must have shape {list(shape)}, got {list(value.shape)}."

@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from graphrl.actions.env_schema import Layout, leaves
+from graphrl.actions.env_schema import EnvSchema, leaves
 from graphrl.batching.batcher import GraphBatcher
 from graphrl.envs.base import following_state
 from graphrl.envs.random_policy import RandomPolicy
@@ -41,8 +41,8 @@ def check_env(
 
 
 def _episode(env: EnvBase, seed: int, max_steps: int) -> list[TensorDictBase]:
-    layout, policy = require_usable(env), RandomPolicy(env)
-    batcher = GraphBatcher(env.full_observation_spec, layout.key)
+    env_schema, policy = require_usable(env), RandomPolicy(env)
+    batcher = GraphBatcher(env.full_observation_spec, env_schema.key)
     seen: list[TensorDictBase] = []
     with seeded(seed, env.device):
         # train() seeds only torch's generator, so a draw from these others must not repeat.
@@ -51,11 +51,11 @@ def _episode(env: EnvBase, seed: int, max_steps: int) -> list[TensorDictBase]:
         env.set_seed(seed)
         try:
             state = observed = env.reset()
-            require_observed_masks(env, layout)
+            require_observed_masks(env, env_schema)
             while True:
-                layout.spec.validate(observed.get(layout.key))
+                env_schema.spec.validate(observed.get(env_schema.key))
                 batcher(observed)
-                _check_entries(env, layout, observed, rewarded=bool(seen))
+                _check_entries(env, env_schema, observed, rewarded=bool(seen))
                 seen.append(observed.clone())
                 if observed["done"].any():
                     return seen
@@ -72,12 +72,12 @@ def _episode(env: EnvBase, seed: int, max_steps: int) -> list[TensorDictBase]:
     )
 
 
-def _check_entries(env: EnvBase, layout: Layout, td: TensorDictBase, rewarded: bool) -> None:
+def _check_entries(env: EnvBase, env_schema: EnvSchema, td: TensorDictBase, rewarded: bool) -> None:
     specs = [env.full_observation_spec, env.full_done_spec]
     if rewarded:
         specs.append(env.full_reward_spec)
     for key, spec in (leaf for composite in specs for leaf in leaves(composite)):
-        if key[: len(layout.key)] == layout.key:
+        if key[: len(env_schema.key)] == env_schema.key:
             continue
         value = td.get(key, None)
         if value is None:

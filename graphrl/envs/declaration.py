@@ -8,10 +8,17 @@ from typing import Any
 import torch
 from torchrl.data import Categorical, Composite, NonTensor, TensorSpec, Unbounded
 
-from graphrl.actions.env_schema import Group, Layout, is_categorical, leaves, make_group, nest
+from graphrl.actions.env_schema import (
+    AgentGroup,
+    EnvSchema,
+    is_categorical,
+    leaves,
+    make_group,
+    nest,
+)
 from graphrl.envs.protocol import Agents
 from graphrl.envs.sequences import as_dicts, masks_by_path, with_sequences
-from graphrl.specs.fields import Key, Values
+from graphrl.specs.fields import Key, RowFormat
 from graphrl.specs.graph import BaseGraphSpec, schema_of
 from graphrl.specs.leaves import AgentNode, row_spec
 
@@ -67,20 +74,20 @@ class Declaration:
             groups.append(
                 make_group(schema, name, own, _masked(own), members.node_type, features, team)
             )
-            self._add_slots(groups[-1], members.capacity, schema.typed)
+            self._add_slots(groups[-1], members.capacity, schema.heterogeneous)
         self.team = [name for name, members in self.agents.items() if members.reward == "team"]
         if action is not None or self.team:
             self.rewards["reward"] = Unbounded((1,))
-        self.layout = Layout(spec.clone(), ("graph",), tuple(groups))
+        self.env_schema = EnvSchema(spec.clone(), ("graph",), tuple(groups))
 
         # An extra without Values is a Python object.
-        self.extras: dict[str, Values | None] = {}
+        self.extras: dict[str, RowFormat | None] = {}
         for name, extra in (extras or {}).items():
             if extra is str or isinstance(extra, NonTensor):
                 self.observed[name], self.extras[name] = NonTensor((), example_data=""), None
             else:
                 self.observed[name] = row_spec(extra, f"Extra {name!r}")
-                self.extras[name] = Values(self.observed[name])
+                self.extras[name] = RowFormat(self.observed[name])
 
         self.bfloat16_keys = [
             key for key, spec in leaves(self.observed) if spec.dtype == torch.bfloat16
@@ -93,25 +100,25 @@ class Declaration:
                 f"{list(self.extras)}. Declare each as a width, a spec or str."
             )
 
-    def as_declared(self, group: Group, by_path: dict[Key, Any]) -> Any:
+    def as_declared(self, group: AgentGroup, by_path: dict[Key, Any]) -> Any:
         """The parts of an action in the dicts, lists and tuples that the author declared."""
         return with_sequences(nest(by_path), self.sequences[group.name])
 
-    def masks_by_path(self, group: Group, given: Any) -> dict[Key, Any]:
+    def masks_by_path(self, group: AgentGroup, given: Any) -> dict[Key, Any]:
         """The author's action mask for each part that has one."""
         return masks_by_path(given, self.sequences[group.name])
 
     @staticmethod
-    def _add(group: Group, observed: Composite, actions: Composite) -> None:
+    def _add(group: AgentGroup, observed: Composite, actions: Composite) -> None:
         for part in group.parts:
             actions["action", *part.path] = part.spec.clone()
             if part.masked:
                 observed["action_mask", *part.path] = _boolean(*part.spec.shape, part.choices)
 
-    def _add_slots(self, group: Group, capacity: int, typed: bool) -> None:
+    def _add_slots(self, group: AgentGroup, capacity: int, heterogeneous: bool) -> None:
         observed = Composite(
             id=Unbounded((), dtype=torch.int64),
-            node=AgentNode(group.node_type if typed else None, group.team),
+            node=AgentNode(group.node_type if heterogeneous else None, group.team),
             mask=_boolean(),
             is_init=_boolean(1),
         )

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from graphrl.actions.env_schema import Group, Part
+from graphrl.actions.env_schema import ActionPart, AgentGroup
 from graphrl.envs.python.slots import Slots
 from graphrl.specs.actions import SelectEdge
-from graphrl.specs.fields import Key, Schema, as_array
+from graphrl.specs.fields import GraphSchema, Key, as_array
 
 
 def read_mask(mask: Any, path: Key, shape: tuple[int, ...] | None, who: str) -> np.ndarray:
@@ -32,7 +32,7 @@ def read_mask(mask: Any, path: Key, shape: tuple[int, ...] | None, who: str) -> 
     return array.reshape(shape).astype(bool)
 
 
-def no_option_error(who: str, part: Part) -> ValueError:
+def no_option_error(who: str, part: ActionPart) -> ValueError:
     return ValueError(
         f"{who} has no legal option for {part.label!r} in this graph. Give it one (a self loop "
         "can mean 'stay'), or terminate it."
@@ -43,7 +43,11 @@ class Rules:
     """Holds a group's masks, and turns its actions into checked Python values."""
 
     def __init__(
-        self, schema: Schema, group: Group, graph: Mapping[Key, np.ndarray], counts: dict[Any, int]
+        self,
+        schema: GraphSchema,
+        group: AgentGroup,
+        graph: Mapping[Key, np.ndarray],
+        counts: dict[Any, int],
     ) -> None:
         self.schema, self.group, self.graph, self.counts = schema, group, graph, counts
         self.masks: dict[Key, np.ndarray] = {}
@@ -71,7 +75,7 @@ class Rules:
     def _allow_all(self, rows: int) -> None:
         for part in self.group.parts:
             if part.masked:
-                self.masks[part.path] = np.ones((rows, *part.values.shape, part.choices), bool)
+                self.masks[part.path] = np.ones((rows, *part.format.shape, part.choices), bool)
 
     def _fill(self, slot: int, given: Mapping[Key, Any], agent: Any) -> None:
         for path, mask in given.items():
@@ -81,7 +85,7 @@ class Rules:
     def _who(self, agent: Any) -> str:
         return "The agent" if self.slots is None else self.slots.label(agent)
 
-    def _sources(self, part: Part) -> np.ndarray | None:
+    def _sources(self, part: ActionPart) -> np.ndarray | None:
         """The node that each edge leaves, if that limits the choice."""
         if self.slots is None or not isinstance(part.spec, SelectEdge):
             return None
@@ -111,22 +115,22 @@ class Rules:
                 if not able[slot]:
                     raise no_option_error(self._who(agent), part)
 
-    def decode(self, part: Part, value: np.ndarray, agent: Any = None, slot: int = 0) -> Any:
+    def decode(self, part: ActionPart, value: np.ndarray, agent: Any = None, slot: int = 0) -> Any:
         """One agent's value of ``part``, as ``act`` gets it."""
         if part.selects:
             return self._selection(part, int(value), agent, slot)
         try:
-            if part.per_row and value.shape != (self.counts[part.owner], *part.values.shape):
+            if part.per_row and value.shape != (self.counts[part.owner], *part.format.shape):
                 raise ValueError(
                     f"{part.label!r}: expected shape "
-                    f"{[self.counts[part.owner], *part.values.shape]}, got {list(value.shape)}. "
+                    f"{[self.counts[part.owner], *part.format.shape]}, got {list(value.shape)}. "
                     "For random actions, use RandomPolicy(env)."
                 )
             if part.masked and not value.shape:  # the common case, kept fast
                 option = int(value) - int(part.lowest)
                 if 0 <= option < part.choices and self.masks[part.path][slot, option]:
                     return value.item()
-            part.values.check(value, repr(part.label))
+            part.format.check(value, repr(part.label))
             if part.masked:
                 picks = (value.astype(np.int64) - part.lowest)[..., None]
                 if not np.take_along_axis(self.masks[part.path][slot], picks, -1).all():
@@ -138,7 +142,7 @@ class Rules:
             raise ValueError(f"{self._who(agent)} took an illegal {error}") from None
         return value.copy() if value.shape else value.item()
 
-    def _selection(self, part: Part, row: int, agent: Any, slot: int) -> int:
+    def _selection(self, part: ActionPart, row: int, agent: Any, slot: int) -> int:
         kind = "edge" if isinstance(part.spec, SelectEdge) else "node"
         if not 0 <= row < self.counts[part.owner]:
             fault = f"the graph has {self.counts[part.owner]} {kind}s"

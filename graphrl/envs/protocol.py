@@ -17,7 +17,7 @@ class Agents:
         action: what one agent does: a TorchRL spec, ``SelectNode``, ``SelectEdge`` or a dict,
             list or tuple of these.
         capacity: the most agents that are present at once.
-        node_type: in a typed graph, the type of node that the agents sit on.
+        node_type: in a heterogeneous graph, the type of node that the agents sit on.
         observation: the width or spec of each agent's own features, if it has any.
         reward: ``"individual"`` for a reward by id, ``"team"`` for one number that all share.
     """

@@ -6,8 +6,8 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import EnvBase
 
-from graphrl.actions.env_schema import Layout
-from graphrl.actions.legal import Deciders
+from graphrl.actions.env_schema import EnvSchema
+from graphrl.actions.legal import AgentRows
 
 
 class RandomPolicy(TensorDictModuleBase):
@@ -18,15 +18,17 @@ class RandomPolicy(TensorDictModuleBase):
 
     def __init__(self, env: EnvBase) -> None:
         super().__init__()
-        self._layout = layout = Layout.of(env)
-        self.in_keys = list(dict.fromkeys(k for g in layout.groups for k in layout.in_keys(g)))
-        self.out_keys = [g.key("action", *p.path) for g in layout.groups for p in g.parts]
+        self._env_schema = env_schema = EnvSchema.of(env)
+        self.in_keys = list(
+            dict.fromkeys(k for g in env_schema.groups for k in env_schema.in_keys(g))
+        )
+        self.out_keys = [g.key("action", *p.path) for g in env_schema.groups for p in g.parts]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        layout = self._layout
-        graphs = layout.read_graphs(tensordict)
-        for group in layout.groups:
-            deciders = Deciders(tensordict, graphs, group)
+        env_schema = self._env_schema
+        graphs = env_schema.read_graphs(tensordict)
+        for group in env_schema.groups:
+            agent_rows = AgentRows(tensordict, graphs, group)
             for part in group.parts:
-                tensordict.set(group.key("action", *part.path), deciders.random_action(part))
+                tensordict.set(group.key("action", *part.path), agent_rows.random_action(part))
         return tensordict

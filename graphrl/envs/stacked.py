@@ -11,17 +11,17 @@ from tensordict import TensorDict, TensorDictBase, lazy_stack
 from torchrl.data import Categorical
 from torchrl.envs import EnvBase
 
-from graphrl.actions.env_schema import Layout
-from graphrl.envs.base import LayoutEnv, base_of, close, following_state, noting_env
+from graphrl.actions.env_schema import EnvSchema
+from graphrl.envs.base import SchemaEnv, base_of, close, following_state, noting_env
 from graphrl.envs.python.env import GraphEnv, name_of
 from graphrl.envs.seeding import SEED_LIMIT
 from graphrl.envs.transforms.pack import PackGraphs
 from graphrl.specs.ids import AgentId
 
 
-def require_observed_masks(env: EnvBase, layout: Layout) -> None:
+def require_observed_masks(env: EnvBase, env_schema: EnvSchema) -> None:
     """Refuse an env that has put a mask on its action spec, where no policy can see it."""
-    for group in layout.groups:
+    for group in env_schema.groups:
         for part in group.parts:
             spec = env.full_action_spec[group.key("action", *part.path)]
             if isinstance(spec, Categorical) and spec.mask is not None and not part.masked:
@@ -31,7 +31,7 @@ def require_observed_masks(env: EnvBase, layout: Layout) -> None:
                 )
 
 
-class StackedEnv(LayoutEnv):
+class StackedEnv(SchemaEnv):
     """Steps each env through its own ``step``, so that its transforms and overrides all run.
 
     Each env gets its own last output back, in the form in which it gave it. ``SerialEnv`` would
@@ -40,10 +40,10 @@ class StackedEnv(LayoutEnv):
 
     def __init__(self, envs: Sequence[EnvBase]) -> None:
         first, batch_size = envs[0], (len(envs),)
-        layout = Layout.of(first)
-        super().__init__(layout, len(envs), first.device)
-        self.envs, self._layout = list(envs), layout
-        self._packer = PackGraphs(layout.spec, layout.key)
+        env_schema = EnvSchema.of(first)
+        super().__init__(env_schema, len(envs), first.device)
+        self.envs, self._env_schema = list(envs), env_schema
+        self._packer = PackGraphs(env_schema.spec, env_schema.key)
         observed = self._packer.transform_observation_spec(first.full_observation_spec.clone())
         self.full_observation_spec = observed.expand(batch_size)
         self.full_action_spec = first.full_action_spec.expand(batch_size)
@@ -74,7 +74,7 @@ class StackedEnv(LayoutEnv):
                     self._seed_episode(number, self.envs[number])
                     self._states[number] = state = self.envs[number].reset()
                     self._show(number, state)
-                    require_observed_masks(self.envs[number], self._layout)
+                    require_observed_masks(self.envs[number], self._env_schema)
         return self._current()
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:

@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.envs import ActionMask, EnvBase
 
-from graphrl.actions.env_schema import Layout, leaves
+from graphrl.actions.env_schema import EnvSchema, leaves
 from graphrl.batching.batcher import as_key
 from graphrl.envs.base import DeclaredEnv, base_of, close, noting_env
 from graphrl.envs.python.env import GraphEnv, name_of
@@ -68,27 +68,27 @@ def _has_own_steps(env: EnvBase) -> bool:
 
 
 def _packed(env: EnvBase) -> EnvBase:
-    layout = require_usable(env)
+    env_schema = require_usable(env)
     if len(env.batch_size) != 1:
         raise ValueError(
             "A factory with a num_envs parameter must return an env of batch size [num_envs], "
             f"and this one's is {list(env.batch_size)}."
         )
-    if layout.spec[layout.schema.fields[0].key].packed:
+    if env_schema.spec[env_schema.graph.fields[0].key].packed:
         return env
-    return env.append_transform(PackGraphs(layout.spec, layout.key))
+    return env.append_transform(PackGraphs(env_schema.spec, env_schema.key))
 
 
-def require_usable(env: EnvBase) -> Layout:
+def require_usable(env: EnvBase) -> EnvSchema:
     """The layout of an env that has all that training reads."""
-    layout = Layout.of(env)
+    env_schema = EnvSchema.of(env)
     if "done" not in env.full_done_spec.keys():
         raise ValueError("The env's done_spec needs a 'done' at the root, to end its episodes.")
     for module in env.modules():
         if isinstance(module, ActionMask):
             _require_mask_in_place(*map(as_key, module.in_keys))
     rewards = env.full_reward_spec
-    for group in layout.groups:
+    for group in env_schema.groups:
         key = group.key("reward") if group.key("reward") in rewards.keys(True) else "reward"
         axes = len(env.batch_size) + (key != "reward")
         if key not in rewards.keys(True) or rewards[key].shape[axes:] != (1,):
@@ -96,7 +96,7 @@ def require_usable(env: EnvBase) -> Layout:
                 f"{group.label} needs one number a step under {group.key('reward')!r}, with a last "
                 f"axis of size 1. The env's reward_spec is {rewards}."
             )
-    return layout
+    return env_schema
 
 
 def _require_mask_in_place(action: Key, mask: Key) -> None:
@@ -183,7 +183,7 @@ class VectorEnv(DeclaredEnv):
             raise RuntimeError("Call reset() first.")
         graph: dict[Key, torch.Tensor] = {}
         offsets: dict[Any, torch.Tensor] = {}
-        for field in self._declared.layout.schema.fields:
+        for field in self._declared.env_schema.graph.fields:
             arrays = [frame.graph[field.key] for frame in frames]
             if field.role == "context":
                 graph[field.key] = torch.from_numpy(np.array(arrays))

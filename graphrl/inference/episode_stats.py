@@ -13,7 +13,7 @@ from torch import Tensor
 from torchrl.data import Composite, NonTensor
 from torchrl.envs import EnvBase
 
-from graphrl.actions.env_schema import Group, Layout
+from graphrl.actions.env_schema import AgentGroup, EnvSchema
 from graphrl.actions.signals import agent_signals
 from graphrl.specs.leaves import AgentNode
 
@@ -64,12 +64,14 @@ def join_results(results: list[Evaluation]) -> Evaluation:
     return joined
 
 
-class Tally:
+class EpisodeStats:
     """Adds up the steps of a batched env, on the CPU and in float64."""
 
     def __init__(self, env: EnvBase) -> None:
         rewards = env.full_reward_spec.keys(True)
-        self._groups = [g for g in Layout.of(env).groups if g.name and g.key("reward") in rewards]
+        self._groups = [
+            g for g in EnvSchema.of(env).groups if g.name and g.key("reward") in rewards
+        ]
         self._extras = [
             name
             for name, spec in env.full_observation_spec.items()
@@ -120,7 +122,7 @@ class Tally:
                 for name, values in extras.items():
                     result.extras.setdefault(name, []).append(float(values[env]))
 
-    def _warn_if_copies_differ(self, group: Group, own: Tensor, root: Tensor) -> None:
+    def _warn_if_copies_differ(self, group: AgentGroup, own: Tensor, root: Tensor) -> None:
         if not torch.allclose(own, root.double()):
             self._copies_root_reward = None
             warnings.warn(

@@ -12,14 +12,14 @@ from tensordict import NestedKey
 from torchrl.envs import EnvBase, InitTracker, StepCounter, TransformedEnv
 
 from graphrl.actions.as_json import dump_action
-from graphrl.actions.env_schema import Layout
-from graphrl.envs.base import DeclaredEnv, LayoutEnv, base_of, close
+from graphrl.actions.env_schema import EnvSchema
+from graphrl.envs.base import DeclaredEnv, SchemaEnv, base_of, close
 from graphrl.envs.batched.env import BatchedGraphEnv
 from graphrl.envs.random_policy import RandomPolicy
 from graphrl.envs.seeding import evaluation_seed, seed_host, seeded
 from graphrl.envs.stacked import StackedEnv
 from graphrl.envs.vector import batches_itself, vectorize
-from graphrl.inference.episode_stats import Evaluation, Tally, join_results
+from graphrl.inference.episode_stats import EpisodeStats, Evaluation, join_results
 from graphrl.inference.play import Policy, device_of, play
 from graphrl.modules.trunk import Trunk
 
@@ -65,7 +65,7 @@ def evaluate(
         separate = _seeds_each_instance(env)
         with _opened(env, min(episodes, num_envs) if separate else _BLOCK) as vector:
             vector = with_init(vector, getattr(policy, "in_keys", ()))
-            _warn_if_built_for_other_actions(policy, Layout.of(vector))
+            _warn_if_built_for_other_actions(policy, EnvSchema.of(vector))
             count = vector.numel()
             limit = max_steps or min(_own_limits(vector), default=DEFAULT_MAX_STEPS)
             for first in range(0, episodes, count):
@@ -78,9 +78,9 @@ def evaluate(
     return join_results(results)
 
 
-def _warn_if_built_for_other_actions(policy: Policy, layout: Layout) -> None:
+def _warn_if_built_for_other_actions(policy: Policy, env_schema: EnvSchema) -> None:
     """An env that is not ours would take any action without complaint."""
-    offered = {group.name: dump_action(group) for group in layout.groups}
+    offered = {group.name: dump_action(group) for group in env_schema.groups}
     for module in policy.modules() if isinstance(policy, torch.nn.Module) else ():
         if isinstance(module, Trunk) and module.group.name in offered:
             own, envs = dump_action(module.group), offered[module.group.name]
@@ -94,7 +94,7 @@ def _warn_if_built_for_other_actions(policy: Policy, layout: Layout) -> None:
 
 def _play_once(env: EnvBase, policy: Policy, wanted: int, greedy: bool, limit: int) -> Evaluation:
     """One episode in each of the first ``wanted`` instances."""
-    tally, shares = Tally(env), (torch.arange(env.numel()) < wanted).long()
+    episode_stats, shares = EpisodeStats(env), (torch.arange(env.numel()) < wanted).long()
     with closing(play(env, policy, shares, greedy=greedy)) as steps:
         for number, (step, counted) in enumerate(steps, 1):
             done = step["next", "done"]
@@ -105,10 +105,10 @@ def _play_once(env: EnvBase, policy: Policy, wanted: int, greedy: bool, limit: i
                     "longer episodes, raise evaluate's max_steps or train's validation_steps.",
                     stacklevel=3,
                 )
-                tally.add(step.copy().set(("next", "done"), torch.ones_like(done)), counted)
+                episode_stats.add(step.copy().set(("next", "done"), torch.ones_like(done)), counted)
                 break
-            tally.add(step, counted)
-    return tally.take()
+            episode_stats.add(step, counted)
+    return episode_stats.take()
 
 
 @contextmanager
@@ -126,7 +126,7 @@ def _seeds_each_instance(env: MakeEnv) -> bool:
         return True
     with _opened(env, 2) as pair:
         if not isinstance(base_of(pair), BatchedGraphEnv):
-            return isinstance(base_of(pair), LayoutEnv)
+            return isinstance(base_of(pair), SchemaEnv)
         with _opened(env, 1) as single:
             return single.numel() == 1 and _draws_per_instance(single, pair)
 
@@ -140,7 +140,7 @@ def _draws_per_instance(single: EnvBase, pair: EnvBase) -> bool:
         env.set_seed(0)
         base._seed_next_episodes([0] * env.numel())
         state = env.reset()
-        graphs.append(state[Layout.of(env).key][-1])
+        graphs.append(state[EnvSchema.of(env).key][-1])
         generators.append(base.rng.bit_generator.state)
         env.step(RandomPolicy(env)(state))
         generators.append(base.rng.bit_generator.state)

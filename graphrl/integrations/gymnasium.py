@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torchrl.data import Binary
 
-from graphrl.actions.env_schema import Part, leaves, make_group, nest
+from graphrl.actions.env_schema import ActionPart, leaves, make_group, nest
 from graphrl.envs.protocol import Observation, Outcome
 from graphrl.envs.python.env import GraphEnv
 from graphrl.envs.seeding import SEED_LIMIT
@@ -22,7 +22,7 @@ from graphrl.integrations.masks import find_mask, mask_method, require_all_allow
 from graphrl.integrations.wrapper import Wrapper
 from graphrl.specs.actions import PerRow, SelectEdge, Selection, SelectNode
 from graphrl.specs.convert import to_arrays
-from graphrl.specs.fields import EDGE, NODE, Field, Key, Schema
+from graphrl.specs.fields import EDGE, NODE, Field, GraphSchema, Key
 from graphrl.specs.graph import BaseGraphSpec, GraphSpec, HeteroGraphSpec, schema_of
 
 
@@ -145,14 +145,14 @@ class _Gymnasium(Wrapper):
         self.env, self._translator = env, translator
         self._warned = False
 
-    def _parts_to_flag(self, translator: _Translator) -> list[Part]:
+    def _parts_to_flag(self, translator: _Translator) -> list[ActionPart]:
         """The selections that get a field of flags.
 
         A field is an input of the networks. Stored runs have one for a lone selection on a
         homogeneous graph, so others get one only if a trial reset shows that they need it.
         """
         parts = [part for part in translator.parts if part.selects and part.mask_field is None]
-        if not parts or not (translator.schema.typed or parts[0].path):
+        if not parts or not (translator.schema.heterogeneous or parts[0].path):
             return parts
         seen, info = self._reset_env(translator.env, seed=0)
         translator.read(seen, info, first=True, terminated=False)
@@ -166,14 +166,14 @@ class _Gymnasium(Wrapper):
         self._terminated = False
 
     def observe(self) -> Observation:
-        layout, translator = self._declared.layout, self._translator
+        env_schema, translator = self._declared.env_schema, self._translator
         if self._seen is None and self._terminated:
             texts = dict.fromkeys(translator.reader.texts, "")
             return Observation(None, extras=texts)
         first = self._episode.steps == 0
         translator.read(self._seen, self._info, first=first, terminated=self._terminated)
         graph = dict(translator.graph)
-        selections = [part for part in layout.groups[0].parts if part.selects]
+        selections = [part for part in env_schema.groups[0].parts if part.selects]
         for part in selections:
             choice, flags = translator.choices[part.path], part.mask_field
             kind = "edge" if isinstance(part.spec, SelectEdge) else "node"
@@ -208,7 +208,7 @@ class _Gymnasium(Wrapper):
         return Outcome(reward, self._terminated, bool(truncated))
 
 
-def _with_flag(schema: Schema, owner: Any, name: str) -> BaseGraphSpec:
+def _with_flag(schema: GraphSchema, owner: Any, name: str) -> BaseGraphSpec:
     """The spec of ``schema``, with one more boolean field on a node or edge type."""
 
     def rows(fields: list[Field]) -> dict[str, Any]:
@@ -223,6 +223,6 @@ def _with_flag(schema: Schema, owner: Any, name: str) -> BaseGraphSpec:
             f"mask={name!r} to the selection. If not, rename it."
         )
     own[name] = Binary(1, dtype=torch.bool)
-    if schema.typed:
+    if schema.heterogeneous:
         return HeteroGraphSpec(nodes, edges, rows(schema.context))
     return GraphSpec(nodes[NODE], edges[EDGE], rows(schema.context))

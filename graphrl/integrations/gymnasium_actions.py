@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torchrl.data import Bounded
 
-from graphrl.actions.env_schema import Part
+from graphrl.actions.env_schema import ActionPart
 from graphrl.integrations.masks import split_mask
 from graphrl.integrations.spaces import branches, categories, spaces, to_env
 from graphrl.specs.fields import Key
@@ -54,7 +54,7 @@ def assemble(space: Any, parts: Any) -> Any:
     return action if isinstance(space, spaces.Dict) else tuple(action.values())
 
 
-def to_member(space: Any, part: Part, value: Any) -> Any:
+def to_member(space: Any, part: ActionPart, value: Any) -> Any:
     """The value of a part that is no selection, as a member of ``space``.
 
     Zeros fill up a space that was made for a larger graph.
@@ -70,13 +70,13 @@ def to_member(space: Any, part: Part, value: Any) -> Any:
     if not part.per_row or not isinstance(space, _ARRAYS):
         return _fitted(space, part, value)
     size = int(np.prod(space.shape or ()))
-    if space.shape == part.values.shape and (value.size != size or not space.shape):
+    if space.shape == part.format.shape and (value.size != size or not space.shape):
         # The space describes one row, as no array space fits graphs of every size.
         return np.array([_fitted(space, part, row) for row in value]).reshape(value.shape)
     return _fitted(space, part, np.pad(value.ravel(), (0, max(size - value.size, 0))))
 
 
-def _fitted(space: Any, part: Part, value: Any) -> Any:
+def _fitted(space: Any, part: ActionPart, value: Any) -> Any:
     if not isinstance(space, _ARRAYS):
         return value
     array, found = np.asarray(value), categories(space)
@@ -84,7 +84,7 @@ def _fitted(space: Any, part: Part, value: Any) -> Any:
     if fits and found is not None:
         lowest, counts = found
         array = array.reshape(counts.shape)
-        if isinstance(part.values.row, Bounded):  # these are the env's own numbers
+        if isinstance(part.format.row, Bounded):  # these are the env's own numbers
             array = array - lowest
         fits = not part.continuous and bool(((array >= 0) & (array < counts)).all())
     if not fits:

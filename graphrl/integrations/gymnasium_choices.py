@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from graphrl.actions.env_schema import Part
+from graphrl.actions.env_schema import ActionPart
 from graphrl.integrations.gymnasium_graphs import Labels
 from graphrl.integrations.masks import as_flags, to_mask
 from graphrl.integrations.spaces import categories, spaces
 from graphrl.specs.actions import SelectEdge
-from graphrl.specs.fields import Key, Schema
+from graphrl.specs.fields import GraphSchema, Key
 
 
 @dataclass
@@ -35,8 +35,8 @@ class Choice:
 
 
 def make_choice(
-    schema: Schema,
-    part: Part,
+    schema: GraphSchema,
+    part: ActionPart,
     graph: Mapping[Key, np.ndarray],
     labels: Labels | None,
     space: Any,

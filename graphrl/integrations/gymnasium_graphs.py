@@ -14,7 +14,7 @@ from graphrl.integrations import spaces as bridge
 from graphrl.integrations.masks import find_mask
 from graphrl.integrations.spaces import MASK, GraphSpace, spaces
 from graphrl.specs.convert import flatten_graph
-from graphrl.specs.fields import EDGE, NODE, EdgeType, Key, Schema
+from graphrl.specs.fields import EDGE, NODE, EdgeType, GraphSchema, Key
 from graphrl.specs.graph import BaseGraphSpec, GraphSpec, schema_of
 
 _GRAPHS = Data | HeteroData | nx.Graph
@@ -116,8 +116,8 @@ class SpecReader:
         return seen, {}
 
 
-def _read_networkx(graph: nx.Graph, schema: Schema, context: Mapping[str, Any]) -> Reading:
-    if schema.typed:
+def _read_networkx(graph: nx.Graph, schema: GraphSchema, context: Mapping[str, Any]) -> Reading:
+    if schema.heterogeneous:
         raise ValueError(
             "A NetworkX graph needs a GraphSpec. For a heterogeneous graph, return HeteroData."
         )

@@ -10,8 +10,8 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from graphrl.actions.env_schema import Layout, Part, nest
-from graphrl.actions.legal import Deciders
+from graphrl.actions.env_schema import ActionPart, EnvSchema, nest
+from graphrl.actions.legal import AgentRows
 from graphrl.envs.base import close
 from graphrl.extras import needs
 from graphrl.integrations.spaces import (
@@ -50,10 +50,15 @@ def to_gymnasium(env: EnvBase, *, max_options: int | None = None) -> gymnasium.E
 
 class _View(gymnasium.Env):
     def __init__(self, env: EnvBase, max_options: int | None) -> None:
-        self._env, self._layout = env, Layout.of(env)
-        schema, (self._group, *_) = self._layout.schema, self._layout.groups
+        self._env, self._env_schema = env, EnvSchema.of(env)
+        schema, (self._group, *_) = self._env_schema.graph, self._env_schema.groups
         parts = self._group.parts
-        if schema.typed or self._group.name or env.numel() != 1 or any(p.per_row for p in parts):
+        if (
+            schema.heterogeneous
+            or self._group.name
+            or env.numel() != 1
+            or any(p.per_row for p in parts)
+        ):
             raise ValueError(
                 "to_gymnasium takes one instance of a single-agent env with a GraphSpec, and no "
                 "PerNode or PerEdge action."
@@ -75,8 +80,8 @@ class _View(gymnasium.Env):
         self.observation_space = spaces.Dict(observed)  # type: ignore[arg-type]
 
     def _observe(self) -> dict[str, Any]:
-        layout, step = self._layout, self._state
-        graphs = layout.read_graphs(step)
+        env_schema, step = self._env_schema, self._state
+        graphs = env_schema.read_graphs(step)
 
         def read(fields: list[Field]) -> Any:
             arrays = {
@@ -86,20 +91,20 @@ class _View(gymnasium.Env):
             return arrays if len(arrays) > 1 else arrays[fields[0].key[0]]
 
         links = graphs.values["edge_index",].T.cpu().numpy().copy()
-        fields = layout.schema.edges[EDGE]
+        fields = env_schema.graph.edges[EDGE]
         edges = read(fields) if fields else np.zeros(len(links), np.int64)
-        out = {"graph": spaces.GraphInstance(read(layout.schema.nodes[NODE]), edges, links)}
-        out |= {field.key[0]: read([field])[0] for field in layout.schema.context}
-        deciders = Deciders(step, graphs, self._group)
-        self._masks = {part: self._mask(deciders, part) for part in self._counts}
+        out = {"graph": spaces.GraphInstance(read(env_schema.graph.nodes[NODE]), edges, links)}
+        out |= {field.key[0]: read([field])[0] for field in env_schema.graph.context}
+        agent_rows = AgentRows(step, graphs, self._group)
+        self._masks = {part: self._mask(agent_rows, part) for part in self._counts}
         if self._masks:
             masks = {p.path: _for_sample(self._actions[p], m) for p, m in self._masks.items()}
             out[MASK] = nest(masks)
         return out
 
-    def _mask(self, deciders: Deciders, part: Part) -> np.ndarray:
+    def _mask(self, agent_rows: AgentRows, part: ActionPart) -> np.ndarray:
         """A row of flags for each component, as long as the longest."""
-        counts, options = self._counts[part], deciders.options(part)
+        counts, options = self._counts[part], agent_rows.options(part)
         mask = np.zeros((*counts.shape, counts.max()), bool)
         legal = (options.action if part.selects else options.source).cpu().numpy()
         if (legal >= mask.size).any():
@@ -141,7 +146,7 @@ class _View(gymnasium.Env):
         terminated, done = bool(following["terminated"]), bool(following["done"])
         return self._observe(), float(following["reward"]), terminated, done and not terminated, {}
 
-    def _allows(self, part: Part, value: np.ndarray) -> bool:
+    def _allows(self, part: ActionPart, value: np.ndarray) -> bool:
         mask = self._masks[part]
         option = value.reshape(mask.shape[:-1]) - getattr(self._actions[part], "start", 0)
         chosen = np.arange(mask.shape[-1]) == np.expand_dims(option, -1)
@@ -151,7 +156,7 @@ class _View(gymnasium.Env):
         close(self._env)
 
 
-def _action_space(part: Part, max_options: int | None) -> Any:
+def _action_space(part: ActionPart, max_options: int | None) -> Any:
     if part.selects:
         return spaces.Discrete(max_options or 1)
     space = to_space(part.spec)

@@ -208,12 +208,12 @@ class _PettingZoo(Wrapper):
     _advice_on_old_api = "graphrl needs the parallel API of PettingZoo 1.25 or later."
 
     def __init__(self, env: Any, members: _Members, graph: _AgentGraph | _OwnGraph) -> None:
-        typed = isinstance(graph.spec, HeteroGraphSpec)
+        heterogeneous = isinstance(graph.spec, HeteroGraphSpec)
         agents = {
             name: Agents(
                 bridge.to_spec(action, action=True),
                 len(members.agents[name]),
-                node_type=name if typed else None,
+                node_type=name if heterogeneous else None,
                 observation=members.width(name) if graph.has_features else None,
             )
             for name, (_, action) in members.spaces.items()

@@ -10,7 +10,7 @@ import torch
 from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, TensorSpec, Unbounded
 
 from graphrl.extras import needs
-from graphrl.specs.fields import Values
+from graphrl.specs.fields import RowFormat
 from graphrl.specs.graph import _RESERVED, GraphSpec
 
 with needs("gymnasium"):
@@ -118,7 +118,7 @@ def to_env(space: Any, value: Any) -> Any:
 
 
 def to_space(spec: TensorSpec) -> Any:
-    values = Values(spec)
+    values = RowFormat(spec)
     if isinstance(spec, Categorical) and values.shape and values.dtype == bool:
         return spaces.MultiBinary(values.shape)
     if isinstance(spec, MultiCategorical):

@@ -10,7 +10,7 @@ from tensordict.nn.probabilistic import interaction_type
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
-from graphrl.actions.env_schema import Layout
+from graphrl.actions.env_schema import EnvSchema
 from graphrl.modules.distributions import ActionDistribution, Choices
 from graphrl.modules.heads import Head
 from graphrl.modules.memory import Memory
@@ -54,16 +54,16 @@ class GraphActor(TensorDictModuleBase):
         memory: bool = False,
     ) -> None:
         super().__init__()
-        layout = Layout.of(env)
-        self._group = own = layout.group(group)
-        self.trunk = Trunk(layout, own, encoder)
+        env_schema = EnvSchema.of(env)
+        self._group = own = env_schema.group(group)
+        self.trunk = Trunk(env_schema, own, encoder)
         self.trunk.warn_of_unseen_types()
         self.memory = Memory(self.trunk.width) if memory else None
         self.heads = nn.ModuleList(Head(self.trunk, part) for part in own.parts)
         # TorchRL's losses take their keys from these two.
         self.dist_sample_keys = [own.key("action")]
         self.log_prob_keys = [own.key("action_log_prob")]
-        self.in_keys = layout.in_keys(own)
+        self.in_keys = env_schema.in_keys(own)
         self.out_keys = [own.key("action", *part.path) for part in own.parts] + self.log_prob_keys
         if memory:
             self.in_keys += [own.key("is_init"), own.key("next_memory")]
@@ -77,10 +77,10 @@ class GraphActor(TensorDictModuleBase):
         self, td: TensorDictBase, replayed: bool
     ) -> tuple[ActionDistribution, dict[str, Tensor]]:
         embedded = self.trunk(td)
-        deciders, states = embedded.deciders, {}
+        agent_rows, states = embedded.agent_rows, {}
         if self.memory is not None:
             states["memory"], states["next_memory"] = self.memory(
-                deciders, embedded.agents, replayed
+                agent_rows, embedded.agents, replayed
             )
             embedded.agents = embedded.agents + states["next_memory"]
         parts: dict[Any, Any] = {}
@@ -90,13 +90,13 @@ class GraphActor(TensorDictModuleBase):
                 parts[part] = head.normal(embedded)
             else:
                 parts[part] = Choices(*head.scores(embedded))
-                deciders.require_options(part, parts[part].options)
-        return ActionDistribution(deciders, parts), states
+                agent_rows.require_options(part, parts[part].options)
+        return ActionDistribution(agent_rows, parts), states
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         dist, states = self._dist(tensordict, replayed="next" in tensordict)
         action = dist.sample() if exploring() else dist.mode.detach()
-        outputs = {name: dist.deciders.place(state.detach()) for name, state in states.items()}
+        outputs = {name: dist.agent_rows.place(state.detach()) for name, state in states.items()}
         # Without a gradient: PPO refuses a stored log-probability that has one.
         outputs |= {"action": action, "action_log_prob": dist.log_prob(action).detach()}
         for name, value in outputs.items():

@@ -10,7 +10,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
-from graphrl.actions.env_schema import Layout
+from graphrl.actions.env_schema import EnvSchema
 from graphrl.modules.features import output_layer
 from graphrl.modules.trunk import Trunk
 
@@ -40,9 +40,9 @@ class GraphCritic(TensorDictModuleBase):
         super().__init__()
         if pooling not in ("mean", "sum"):
             raise ValueError(f"pooling must be 'mean' or 'sum', got {pooling!r}.")
-        layout = Layout.of(env)
-        own = layout.group(group)
-        self.trunk = trunk = Trunk(layout, own, encoder, pooled=centralized)
+        env_schema = EnvSchema.of(env)
+        own = env_schema.group(group)
+        self.trunk = trunk = Trunk(env_schema, own, encoder, pooled=centralized)
         widths = [trunk.width, *(trunk.widths.values() if pooling == "sum" else ())]
         self.terms = nn.ModuleList(
             nn.Sequential(nn.Linear(width, trunk.width), nn.ReLU(), output_layer(trunk.width, 1))
@@ -50,7 +50,7 @@ class GraphCritic(TensorDictModuleBase):
         )
         self.register_buffer("shift", torch.zeros(()))
         self.register_buffer("scale", torch.ones(()))
-        self.in_keys = layout.in_keys(own)
+        self.in_keys = env_schema.in_keys(own)
         self.out_keys = [own.key("state_value")]
 
     shift: Tensor
@@ -58,12 +58,12 @@ class GraphCritic(TensorDictModuleBase):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         embedded = self.trunk(tensordict)
-        deciders = embedded.deciders
+        agent_rows = embedded.agent_rows
         value = self.terms[0](embedded.agents)
         for term, (name, nodes) in zip(self.terms[1:], embedded.nodes.items(), strict=False):
             # Divided so that a graph of ordinary size starts with ordinary gradients.
-            value = value + deciders.graphs.segments[name].sum(term(nodes))[deciders.graph] / 16
-        return tensordict.set(self.out_keys[0], deciders.place(value * self.scale + self.shift))
+            value = value + agent_rows.graphs.segments[name].sum(term(nodes))[agent_rows.graph] / 16
+        return tensordict.set(self.out_keys[0], agent_rows.place(value * self.scale + self.shift))
 
     @torch.no_grad()
     def _rescale(self, shift: Tensor, scale: Tensor) -> None:

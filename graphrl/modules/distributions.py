@@ -10,8 +10,8 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torch.distributions import Distribution, register_kl
 
-from graphrl.actions.env_schema import Part
-from graphrl.actions.legal import Deciders, Options
+from graphrl.actions.env_schema import ActionPart
+from graphrl.actions.legal import AgentRows, LegalActions
 
 # Finite, so that probability times log-probability is 0 for an illegal option, not NaN.
 ILLEGAL = -1e9
@@ -20,7 +20,7 @@ ILLEGAL = -1e9
 class Choices:
     """Independent categorical choices, each over its own legal options."""
 
-    def __init__(self, options: Options, scores: Tensor) -> None:
+    def __init__(self, options: LegalActions, scores: Tensor) -> None:
         self.options = options
         self.log_probs = options.choices.log_softmax(scores)
 
@@ -49,27 +49,27 @@ class ActionDistribution(Distribution):
 
     arg_constraints: dict[str, Any] = {}  # noqa: RUF012
 
-    def __init__(self, deciders: Deciders, parts: dict[Part, Any]) -> None:
-        super().__init__(deciders.shape, validate_args=False)
-        self.deciders, self.parts = deciders, parts
+    def __init__(self, agent_rows: AgentRows, parts: dict[ActionPart, Any]) -> None:
+        super().__init__(agent_rows.shape, validate_args=False)
+        self.agent_rows, self.parts = agent_rows, parts
         self.has_rsample = all(part.continuous and not part.per_row for part in parts)
 
-    def _action(self, flat: dict[Part, Tensor]) -> Any:
-        placed = {part.path: self.deciders.place_action(part, v) for part, v in flat.items()}
+    def _action(self, flat: dict[ActionPart, Tensor]) -> Any:
+        placed = {part.path: self.agent_rows.place_action(part, v) for part, v in flat.items()}
         return placed[()] if () in placed else TensorDict(placed, self.batch_shape)
 
-    def _total(self, per_value: dict[Part, Tensor]) -> Tensor:
+    def _total(self, per_value: dict[ActionPart, Tensor]) -> Tensor:
         total: Any = 0
         for part, values in per_value.items():
-            per_unit = values.reshape(self.deciders.units(part), part.values.row.shape.numel()).sum(
-                1
-            )
+            per_unit = values.reshape(
+                self.agent_rows.units(part), part.format.row.shape.numel()
+            ).sum(1)
             total += (
-                self.deciders.graphs.segments[part.owner].sum(per_unit)
+                self.agent_rows.graphs.segments[part.owner].sum(per_unit)
                 if part.per_row
                 else per_unit
             )
-        return self.deciders.place(total)
+        return self.agent_rows.place(total)
 
     def _repeat(self, draw: Any, sample_shape: Any) -> Any:
         if not len(sample_shape):
@@ -102,21 +102,23 @@ class ActionDistribution(Distribution):
     def log_prob(self, value: Tensor | TensorDictBase) -> Tensor:
         log_probs = {}
         for part, dist in self.parts.items():
-            action = self.deciders.take_action(part, value.get(part.path) if part.path else value)  # type: ignore[union-attr]
+            action = self.agent_rows.take_action(part, value.get(part.path) if part.path else value)  # type: ignore[union-attr]
             if isinstance(dist, Choices):
                 self._require_legal(part, dist, action)
             log_probs[part] = dist.log_prob(action)
         return self._total(log_probs)
 
-    def _require_legal(self, part: Part, dist: Choices, action: Tensor) -> None:
+    def _require_legal(self, part: ActionPart, dist: Choices, action: Tensor) -> None:
         choices = dist.options.choices
         illegal = (choices.lengths > 0) & ~choices.any(dist.options.taken(action))
         for choice in illegal.nonzero()[:, 0] if illegal.any() else ():
-            unit = choice // part.values.row.shape.numel()
-            agent = self.deciders.graphs.segments[part.owner].owner[unit] if part.per_row else unit
-            if self.deciders.alive[agent]:
+            unit = choice // part.format.row.shape.numel()
+            agent = (
+                self.agent_rows.graphs.segments[part.owner].owner[unit] if part.per_row else unit
+            )
+            if self.agent_rows.alive[agent]:
                 raise ValueError(
-                    f"{self.deciders.name(agent)} has the illegal value "
+                    f"{self.agent_rows.name(agent)} has the illegal value "
                     f"{action.reshape(-1)[choice]} for {part.label!r}. Random actions that a "
                     "ParallelEnv draws from its spec are not recorded: use RandomPolicy(env)."
                 )
@@ -130,7 +132,7 @@ class ActionDistribution(Distribution):
         ((part, dist), *others) = self.parts.items()
         if others or not is_one_choice(part):
             raise AttributeError("Only an action that is one discrete choice has logits.")
-        return padded(self.deciders, part, dist.options, dist.log_probs, ILLEGAL)
+        return padded(self.agent_rows, part, dist.options, dist.log_probs, ILLEGAL)
 
     @property
     def probs(self) -> Tensor:
@@ -143,14 +145,16 @@ def _kl(p: ActionDistribution, q: ActionDistribution) -> Tensor:
     return p._total({part: mine.kl(theirs) for (part, mine), theirs in pairs})
 
 
-def is_one_choice(part: Part) -> bool:
-    return not (part.continuous or part.per_row) and part.values.row.shape.numel() == 1
+def is_one_choice(part: ActionPart) -> bool:
+    return not (part.continuous or part.per_row) and part.format.row.shape.numel() == 1
 
 
-def padded(deciders: Deciders, part: Part, options: Options, values: Tensor, fill: float) -> Tensor:
+def padded(
+    agent_rows: AgentRows, part: ActionPart, options: LegalActions, values: Tensor, fill: float
+) -> Tensor:
     """A value per option as ``[*shape, actions]``. An agent with no option gets zeros."""
     if part.selects:
-        lengths = deciders.graphs.segments[part.owner].lengths
+        lengths = agent_rows.graphs.segments[part.owner].lengths
         width = max(int(lengths.max()) if len(lengths) else 0, 1)
     elif part.lowest.item() < 0:
         raise ValueError(
@@ -160,4 +164,4 @@ def padded(deciders: Deciders, part: Part, options: Options, values: Tensor, fil
     else:
         width = part.lowest.item() + part.choices
     table = (options.choices.lengths > 0).to(values.dtype).mul(fill).unsqueeze(1).repeat(1, width)
-    return deciders.place(table.index_put((options.choices.owner, options.action), values))
+    return agent_rows.place(table.index_put((options.choices.owner, options.action), values))

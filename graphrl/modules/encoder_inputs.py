@@ -14,10 +14,12 @@ from torch_geometric.nn.models.basic_gnn import BasicGNN
 
 from graphrl.batching.collate import Graphs
 from graphrl.modules.gnn.encoder import GraphEncoder
-from graphrl.specs.fields import Schema
+from graphrl.specs.fields import GraphSchema
 
 
-def argument_names(encoder: nn.Module, schema: Schema, read_later: set[str]) -> list[str] | None:
+def argument_names(
+    encoder: nn.Module, schema: GraphSchema, read_later: set[str]
+) -> list[str] | None:
     """The parameters to fill for a model such as PyG's ``GCN``; None if it takes the batch.
 
     It warns of fields that the model does not take, unless they are ``read_later``.
@@ -62,8 +64,8 @@ def _reads_edge_attr(model: BasicGNN) -> bool:
     return bool(model.supports_edge_attr and getattr(model.convs[0], "edge_dim", True))
 
 
-def _field_name(parameter: str, schema: Schema) -> str:
-    return parameter.removesuffix("_dict") if schema.typed else parameter
+def _field_name(parameter: str, schema: GraphSchema) -> str:
+    return parameter.removesuffix("_dict") if schema.heterogeneous else parameter
 
 
 def call_encoder(
@@ -86,9 +88,9 @@ def call_encoder(
     return encoder(**{name: _argument(data, name, graphs.schema) for name in names})
 
 
-def _argument(data: Any, parameter: str, schema: Schema) -> Any:
+def _argument(data: Any, parameter: str, schema: GraphSchema) -> Any:
     name = _field_name(parameter, schema)
     if name == "batch_size":
         return data.num_graphs
     is_context = any(field.key[-1] == name for field in schema.context)
-    return data.collect(name) if schema.typed and not is_context else data[name]
+    return data.collect(name) if schema.heterogeneous and not is_context else data[name]

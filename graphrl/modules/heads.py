@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from graphrl.actions.env_schema import Part
-from graphrl.actions.legal import Options
+from graphrl.actions.env_schema import ActionPart
+from graphrl.actions.legal import LegalActions
 from graphrl.modules.added import fill_added_weights
 from graphrl.modules.features import (
     Columns,
@@ -28,7 +28,7 @@ class _Rows(nn.Module):
         super().__init__()
         self.owner = owner
         self.ends = [owner] if isinstance(owner, str) else [owner[0], owner[2]]
-        self.fields = [] if isinstance(owner, str) else trunk.layout.schema.edges[owner]
+        self.fields = [] if isinstance(owner, str) else trunk.env_schema.graph.edges[owner]
         inputs = sum(trunk.widths[end] for end in self.ends)
         self.rows = nn.Linear(inputs + width_of([f.row for f in self.fields]), trunk.width)
         self.agents = nn.Linear(trunk.width, trunk.width, bias=False)
@@ -38,7 +38,7 @@ class _Rows(nn.Module):
         self.register_load_state_dict_pre_hook(fill_added_weights)
 
     def forward(self, embedded: Embedded, rows: Tensor, agent: Tensor) -> Tensor:
-        graphs = embedded.deciders.graphs
+        graphs = embedded.agent_rows.graphs
         nodes = rows.unsqueeze(0)
         if not isinstance(self.owner, str):
             nodes = graphs.values[graphs.schema.edge_index[self.owner].key][:, rows]
@@ -60,13 +60,13 @@ class _Rows(nn.Module):
 class Head(nn.Module):
     """The outputs for one part of an action."""
 
-    def __init__(self, trunk: Trunk, part: Part) -> None:
+    def __init__(self, trunk: Trunk, part: ActionPart) -> None:
         super().__init__()
         self.part = part
         width = trunk.width
         self.hidden = nn.Linear(width, width) if part.owner is None else _Rows(trunk, part.owner)
         per_value = 1 if part.selects else part.choices or 2
-        self.out = output_layer(width, part.values.row.shape.numel() * per_value)
+        self.out = output_layer(width, part.format.row.shape.numel() * per_value)
         # Zero in a policy from the first release, which clamps an action at a single bound.
         half_open = part.continuous and bool(open_side(part).any())
         self.register_buffer("smooth_bounds", torch.ones(()) if half_open else None)
@@ -82,13 +82,13 @@ class Head(nn.Module):
     def _per_unit(self, embedded: Embedded) -> Tensor:
         if self.part.owner is None:
             return self._output(self.hidden(embedded.agents).relu())
-        rows = embedded.deciders.graphs.segments[self.part.owner]
+        rows = embedded.agent_rows.graphs.segments[self.part.owner]
         every = torch.arange(rows.total, device=rows.ptr.device)
         return self._output(self.hidden(embedded, every, rows.owner))
 
-    def scores(self, embedded: Embedded) -> tuple[Options, Tensor]:
+    def scores(self, embedded: Embedded) -> tuple[LegalActions, Tensor]:
         """The legal options of a discrete part, and a score for each."""
-        options = embedded.deciders.options(self.part)
+        options = embedded.agent_rows.options(self.part)
         if self.part.selects:
             hidden = self.hidden(embedded, options.source, options.choices.owner)
             return options, self._output(hidden).squeeze(-1)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graphrl.actions.legal import Deciders
+from graphrl.actions.legal import AgentRows
 
 
 class Memory(nn.Module):
@@ -22,34 +22,36 @@ class Memory(nn.Module):
         super().__init__()
         self.cell = nn.GRUCell(width, width)
 
-    def forward(self, deciders: Deciders, inputs: Tensor, replayed: bool) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, agent_rows: AgentRows, inputs: Tensor, replayed: bool
+    ) -> tuple[Tensor, Tensor]:
         """The state of each agent before and after a step that is being taken or replayed."""
-        td, key = deciders.td, deciders.group.key
+        td, key = agent_rows.td, agent_rows.group.key
         if td.get(key("is_init"), None) is None:
             raise KeyError("Memory needs 'is_init'. Append TorchRL's InitTracker to the env.")
-        going = ~deciders.read("is_init").reshape(-1, 1)
+        going = ~agent_rows.read("is_init").reshape(-1, 1)
         stored = replayed and td.get(key("memory"), None) is not None
         name = "memory" if stored else "next_memory"
         before = torch.zeros_like(inputs)
         if td.get(key(name), None) is not None:
-            before = torch.where(going, deciders.read(name).detach().to(inputs.dtype), before)
+            before = torch.where(going, agent_rows.read(name).detach().to(inputs.dtype), before)
         elif going.any():
             raise KeyError(f"A life is under way, but its state {key(name)!r} is missing.")
         if stored and td.ndim and td.shape[-1] > 1:
-            return before, self._through_time(deciders, inputs, before, going)
+            return before, self._through_time(agent_rows, inputs, before, going)
         return before, self.cell(inputs, before)
 
     def _through_time(
-        self, deciders: Deciders, inputs: Tensor, before: Tensor, going: Tensor
+        self, agent_rows: AgentRows, inputs: Tensor, before: Tensor, going: Tensor
     ) -> Any:
-        time = deciders.td.ndim - 1
-        start = deciders.in_slots(before).movedim(time, 0)
-        ended = deciders.td.get(deciders.group.key("next_memory")).to(start).movedim(time, 0)
+        time = agent_rows.td.ndim - 1
+        start = agent_rows.in_slots(before).movedim(time, 0)
+        ended = agent_rows.td.get(agent_rows.group.key("next_memory")).to(start).movedim(time, 0)
         follows = (start[1:] == ended[:-1]).all(-1, keepdim=True)
-        follows &= deciders.in_slots(going).movedim(time, 0)[1:]
+        follows &= agent_rows.in_slots(going).movedim(time, 0)[1:]
         if not follows.any():
             return self.cell(inputs, before)
-        steps = deciders.in_slots(inputs).movedim(time, 0)
+        steps = agent_rows.in_slots(inputs).movedim(time, 0)
         states: list[Tensor] = []
         for t, step in enumerate(steps):
             state = torch.where(follows[t - 1], states[-1], start[t]) if t else start[0]
@@ -57,4 +59,4 @@ class Memory(nn.Module):
             states.append(
                 self.cell(step.reshape(-1, width), state.reshape(-1, width)).view(state.shape)
             )
-        return deciders.take(torch.stack(states, time))
+        return agent_rows.take(torch.stack(states, time))

@@ -7,8 +7,8 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch import nn
 
-from graphrl.actions.env_schema import Group, Layout
-from graphrl.actions.legal import Deciders
+from graphrl.actions.env_schema import AgentGroup, EnvSchema
+from graphrl.actions.legal import AgentRows
 from graphrl.modules.features import as_columns, join, output_layer, project, width_of
 from graphrl.modules.trunk import Trunk
 
@@ -18,7 +18,7 @@ TEAM_VALUE = "chosen_action_value"
 class SumMixer(TensorDictModule):
     """VDN: the sum over the agents that act."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: AgentGroup) -> None:
         keys = [group.key("chosen_action_value"), group.key("mask")]
         super().__init__(_masked_sum, keys, [TEAM_VALUE])
 
@@ -30,10 +30,10 @@ def _masked_sum(values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
 class MonotonicMixer(TensorDictModule):  # QMixerLoss takes no other kind of module
     """QMIX. An agent's weights come from its own node, so none depends on the agent count."""
 
-    def __init__(self, layout: Layout, group: Group, encoder: nn.Module) -> None:
-        trunk = Trunk(layout, Group(None, None, None, ()), encoder)
+    def __init__(self, env_schema: EnvSchema, group: AgentGroup, encoder: nn.Module) -> None:
+        trunk = Trunk(env_schema, AgentGroup(None, None, None, ()), encoder)
         super().__init__(
-            trunk, [group.key("chosen_action_value"), *layout.in_keys(group)], [TEAM_VALUE]
+            trunk, [group.key("chosen_action_value"), *env_schema.in_keys(group)], [TEAM_VALUE]
         )
         self._group, width = group, trunk.width
         own = [] if group.observation is None else [group.observation]
@@ -45,7 +45,7 @@ class MonotonicMixer(TensorDictModule):  # QMixerLoss takes no other kind of mod
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         embedded, group = self.module(tensordict), self._group
-        state, agents = embedded.agents, Deciders(tensordict, embedded.deciders.graphs, group)
+        state, agents = embedded.agents, AgentRows(tensordict, embedded.agent_rows.graphs, group)
         inputs = [embedded.nodes[group.node_type][agents.node], state[agents.graph]]
         if group.observation is not None:
             inputs.append(as_columns(group.observation, agents.read("observation"), state.dtype))
@@ -54,4 +54,4 @@ class MonotonicMixer(TensorDictModule):  # QMixerLoss takes no other kind of mod
         shares = project(self.agent_weights, join(inputs)).abs()
         hidden = bias.index_add(0, agents.graph, shares * values)
         team = (nn.functional.elu(hidden) * weights.abs()).mean(-1, keepdim=True) + self.base(state)
-        return tensordict.set(TEAM_VALUE, embedded.deciders.place(team))
+        return tensordict.set(TEAM_VALUE, embedded.agent_rows.place(team))

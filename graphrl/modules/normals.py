@@ -10,18 +10,18 @@ from torch import Tensor
 from torch.distributions import Normal, kl_divergence
 from torch.nn.functional import logsigmoid, softplus
 
-from graphrl.actions.env_schema import Part
+from graphrl.actions.env_schema import ActionPart
 
 _POINTS, _WEIGHTS = (torch.tensor(a).float() for a in np.polynomial.hermite_e.hermegauss(15))
 _OPEN = 1e30  # many envs write the largest float for no bound
 
 
-def _bounds(part: Part) -> list[np.ndarray]:
-    bounds = part.values.bounds or (-math.inf, math.inf)
-    return [np.broadcast_to(bound, part.values.shape).astype(float).ravel() for bound in bounds]
+def _bounds(part: ActionPart) -> list[np.ndarray]:
+    bounds = part.format.bounds or (-math.inf, math.inf)
+    return [np.broadcast_to(bound, part.format.shape).astype(float).ravel() for bound in bounds]
 
 
-def open_side(part: Part) -> np.ndarray:
+def open_side(part: ActionPart) -> np.ndarray:
     """For each value: 1 if it has only a lower bound, -1 if only an upper one, and else 0."""
     low, high = _bounds(part)
     return (high - low >= _OPEN) * ((low > -_OPEN / 2).astype(int) - (high < _OPEN / 2))
@@ -33,7 +33,7 @@ class Squashed:
     TorchRL's ``TanhNormal`` has no entropy, and cannot leave some values unbounded.
     """
 
-    def __init__(self, part: Part, loc: Tensor, scale: Tensor) -> None:
+    def __init__(self, part: ActionPart, loc: Tensor, scale: Tensor) -> None:
         self.normal = Normal(loc, scale, validate_args=False)
         side = open_side(part)
         self.low, self.high, self.side = (
@@ -102,7 +102,7 @@ class Clamped(Squashed):
     An action at that bound has the probability of all that lies beyond it.
     """
 
-    def __init__(self, part: Part, loc: Tensor, scale: Tensor) -> None:
+    def __init__(self, part: ActionPart, loc: Tensor, scale: Tensor) -> None:
         super().__init__(part, loc, scale)
         self.softened = False
 

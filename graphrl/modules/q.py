@@ -10,8 +10,8 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
-from graphrl.actions.env_schema import Group, Layout, Part
-from graphrl.actions.legal import Deciders, Options
+from graphrl.actions.env_schema import ActionPart, AgentGroup, EnvSchema
+from graphrl.actions.legal import AgentRows, LegalActions
 from graphrl.modules.actor import exploring
 from graphrl.modules.distributions import ILLEGAL, is_one_choice, padded
 from graphrl.modules.features import Columns, as_columns, join, output_layer, width_of
@@ -19,7 +19,7 @@ from graphrl.modules.heads import Head
 from graphrl.modules.trunk import Trunk
 
 
-def one_choice(group: Group, user: str) -> Part:
+def one_choice(group: AgentGroup, user: str) -> ActionPart:
     """The group's action, if action values can be listed for it."""
     if group.parts[0].path or not is_one_choice(group.parts[0]):
         kinds = ", ".join(type(part.spec).__name__ for part in group.parts)
@@ -57,30 +57,30 @@ class GraphQ(TensorDictModuleBase):
         self, env: EnvBase, *, group: str | None = None, encoder: nn.Module | None = None
     ) -> None:
         super().__init__()
-        layout = Layout.of(env)
-        own = layout.group(group)
+        env_schema = EnvSchema.of(env)
+        own = env_schema.group(group)
         part = one_choice(own, "GraphQ")
-        self.trunk = Trunk(layout, own, encoder)
+        self.trunk = Trunk(env_schema, own, encoder)
         self.trunk.warn_of_unseen_types()
         self.head = Head(self.trunk, part)
         # What all options share goes here, which leaves the head to rank them.
         self.base = output_layer(self.trunk.width, 1)
-        self.in_keys = layout.in_keys(own)
+        self.in_keys = env_schema.in_keys(own)
         self.out_keys = [own.key(n) for n in ("action", "action_value", "chosen_action_value")]
 
-    def _values(self, td: TensorDictBase) -> tuple[Deciders, Options, Tensor]:
+    def _values(self, td: TensorDictBase) -> tuple[AgentRows, LegalActions, Tensor]:
         embedded = self.trunk(td)
         options, scores = self.head.scores(embedded)
         base = options.choices.spread(self.base(embedded.agents).squeeze(-1))
-        return embedded.deciders, options, scores + base
+        return embedded.agent_rows, options, scores + base
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        deciders, options, values = self._values(tensordict)
+        agent_rows, options, values = self._values(tensordict)
         part = self.head.part
         outputs = (
-            deciders.place(options.best(values.detach())),
-            padded(deciders, part, options, values, ILLEGAL),
-            deciders.place(options.choices.max(values).unsqueeze(-1)),
+            agent_rows.place(options.best(values.detach())),
+            padded(agent_rows, part, options, values, ILLEGAL),
+            agent_rows.place(options.choices.max(values).unsqueeze(-1)),
         )
         for key, value in zip(self.out_keys, outputs, strict=True):
             tensordict.set(key, value)
@@ -108,34 +108,36 @@ class EpsilonGreedy(TensorDictModuleBase):
 
     @torch.no_grad()
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        deciders, options, values = self.q._values(tensordict)
+        agent_rows, options, values = self.q._values(tensordict)
         part = self.q.head.part
-        deciders.require_options(part, options)
+        agent_rows.require_options(part, options)
         if exploring():
-            wandering = torch.rand(len(deciders), device=values.device) < self.epsilon
+            wandering = torch.rand(len(agent_rows), device=values.device) < self.epsilon
             values = torch.where(options.choices.spread(wandering), torch.rand_like(values), values)
-        return tensordict.set(self.out_keys[0], deciders.place_action(part, options.best(values)))
+        return tensordict.set(self.out_keys[0], agent_rows.place_action(part, options.best(values)))
 
 
 class ContinuousQ(TensorDictModuleBase):
     """The value of each agent's continuous action, as ``"state_action_value"``."""
 
-    def __init__(self, layout: Layout, group: Group, encoder: nn.Module) -> None:
+    def __init__(self, env_schema: EnvSchema, group: AgentGroup, encoder: nn.Module) -> None:
         super().__init__()
-        self.trunk = Trunk(layout, group, encoder, pooled=True)
+        self.trunk = Trunk(env_schema, group, encoder, pooled=True)
         width, actions = self.trunk.width, width_of([part.spec for part in group.parts])
         layers: list[Any] = [nn.Linear(width + actions, 2 * width), nn.ReLU()]
         self.head = nn.Sequential(*layers, nn.Linear(2 * width, width), nn.ReLU())
         self.out = output_layer(width, 1)
-        self.in_keys = layout.in_keys(group) + [group.key("action", *p.path) for p in group.parts]
+        self.in_keys = env_schema.in_keys(group) + [
+            group.key("action", *p.path) for p in group.parts
+        ]
         self.out_keys = [group.key("state_action_value")]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         embedded = self.trunk(tensordict)
-        deciders = embedded.deciders
+        agent_rows = embedded.agent_rows
         inputs: list[Columns] = [embedded.agents]
-        for part in deciders.group.parts:
-            action = deciders.read("action", *part.path)
+        for part in agent_rows.group.parts:
+            action = agent_rows.read("action", *part.path)
             inputs.append(as_columns(part.spec, action, embedded.agents.dtype))
         value = self.out(self.head(join(inputs)))
-        return tensordict.set(self.out_keys[0], deciders.place(value))
+        return tensordict.set(self.out_keys[0], agent_rows.place(value))

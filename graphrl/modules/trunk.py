@@ -12,8 +12,8 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.utils import is_non_tensor
 from torch import Tensor, nn
 
-from graphrl.actions.env_schema import Group, Layout
-from graphrl.actions.legal import Deciders
+from graphrl.actions.env_schema import AgentGroup, EnvSchema
+from graphrl.actions.legal import AgentRows
 from graphrl.batching.collate import Graphs
 from graphrl.modules.added import fill_added_weights
 from graphrl.modules.encoder_inputs import argument_names, call_encoder
@@ -32,14 +32,14 @@ from graphrl.modules.reuse import once
 from graphrl.ragged.segments import add_rows
 from graphrl.specs.fields import NODE
 from graphrl.specs.leaves import NodeIndex
-from graphrl.specs.stacks import Blocks
+from graphrl.specs.stacks import FlatStack
 
 
 @dataclass
 class Embedded:
     """The embeddings of a batch: ``nodes`` by type, and ``agents`` with a row per decider."""
 
-    deciders: Deciders
+    agent_rows: AgentRows
     nodes: dict[str, Tensor]
     agents: Tensor
 
@@ -51,35 +51,41 @@ class Trunk(nn.Module):
     """
 
     def __init__(
-        self, layout: Layout, group: Group, encoder: nn.Module | None, pooled: bool = False
+        self,
+        env_schema: EnvSchema,
+        group: AgentGroup,
+        encoder: nn.Module | None,
+        pooled: bool = False,
     ) -> None:
         super().__init__()
-        self.layout, self.group = layout, group
-        self.encoder = GraphEncoder(layout.spec) if encoder is None else encoder
+        self.env_schema, self.group = env_schema, group
+        self.encoder = GraphEncoder(env_schema.spec) if encoder is None else encoder
         self.pooled = pooled or group.name is None
         warn_if_batch_dependent(self.encoder)
-        self._arguments = argument_names(self.encoder, layout.schema, self._fields_read_later())
+        self._arguments = argument_names(self.encoder, env_schema.graph, self._fields_read_later())
         self.widths = self._probe()
         self.width = max(*self.widths.values(), 16)
         own = [] if group.observation is None else [group.observation]
         inputs = 0 if group.node_type is None else self.widths[group.node_type] + width_of(own)
         if self.pooled:
-            context = width_of([field.row for field in layout.schema.context])
+            context = width_of([field.row for field in env_schema.graph.context])
             inputs += inputs + sum(width + 1 for width in self.widths.values()) + context
         self.readout: Any = nn.Sequential(nn.Linear(inputs, self.width), nn.ReLU())
-        self._pointers = [f for f in layout.schema.context if f.target and self.pooled]
+        self._pointers = [f for f in env_schema.graph.context if f.target and self.pooled]
         pointed = sum(self.widths[str(f.target)] * f.row.shape.numel() for f in self._pointers)
         self._observed_type = None
         if isinstance(group.observation, NodeIndex):
-            name = group.observation.node_type or (group.node_type if layout.schema.typed else None)
-            self._observed_type = layout.schema.node_type(name, f"{group.label}'s observation")
+            name = group.observation.node_type or (
+                group.node_type if env_schema.graph.heterogeneous else None
+            )
+            self._observed_type = env_schema.graph.node_type(name, f"{group.label}'s observation")
             pointed += self.widths[self._observed_type] * group.observation.shape.numel()
         self.references = nn.Linear(pointed, self.width, bias=False) if pointed else None
         self.register_load_state_dict_pre_hook(fill_added_weights)
 
     def _fields_read_later(self) -> set[str]:
         """The fields that reach the output without the encoder."""
-        schema, parts = self.layout.schema, self.group.parts
+        schema, parts = self.env_schema.graph, self.group.parts
         fields = [part.mask_field for part in parts if part.mask_field is not None]
         fields += [field for part in parts for field in schema.edges.get(part.owner, [])]
         fields += schema.context if self.pooled else []
@@ -93,7 +99,7 @@ class Trunk(nn.Module):
         for part in self.group.parts:
             seen |= set(part.owner[::2]) if isinstance(part.owner, tuple) else {part.owner}
         reached = self.encoder._types_behind({name for name in seen if name is not None})
-        if unseen := sorted(self.layout.schema.nodes.keys() - reached):
+        if unseen := sorted(self.env_schema.graph.nodes.keys() - reached):
             warnings.warn(
                 f"{self.group.label} cannot see the {unseen} nodes, as no messages reach it from "
                 "there. Add edges, or give the encoder reverse=True or more depth.",
@@ -104,8 +110,8 @@ class Trunk(nn.Module):
         """Learn the widths of any encoder by running it once."""
         weight = next(self.encoder.parameters(), torch.empty(0))
         with torch.random.fork_rng(devices=[]):
-            sample = TensorDict({self.layout.key: self.layout.spec.rand([2])}, [2])
-        graphs = self.layout.read_graphs(sample).to(weight.device)
+            sample = TensorDict({self.env_schema.key: self.env_schema.spec.rand([2])}, [2])
+        graphs = self.env_schema.read_graphs(sample).to(weight.device)
         try:
             with evaluating(self.encoder):
                 nodes = self._encode(graphs, weight.dtype)
@@ -121,7 +127,7 @@ class Trunk(nn.Module):
     def _warn_if_graphs_mix(
         self, sample: TensorDictBase, nodes: dict[str, Tensor], weight: Tensor
     ) -> None:
-        first = self.layout.read_graphs(sample[:1]).to(weight.device)
+        first = self.env_schema.read_graphs(sample[:1]).to(weight.device)
         with evaluating(self.encoder):
             alone = self._encode(first, weight.dtype)
         for name, own in alone.items():
@@ -140,7 +146,7 @@ class Trunk(nn.Module):
             return once(
                 f"graphs on {device}",
                 self._leaves(td),
-                lambda: self.layout.read_graphs(td).to(device),
+                lambda: self.env_schema.read_graphs(td).to(device),
             )
         except ValueError as error:
             if "is missing" in str(error):
@@ -149,10 +155,10 @@ class Trunk(nn.Module):
 
     def _leaves(self, td: TensorDictBase) -> list[Any] | None:
         """The tensors that hold the graphs, if they are the same objects at each reading."""
-        schema, blocks = self.layout.schema, Blocks.of(td)
-        if is_non_tensor(blocks.first(self.layout.key)):
+        schema, stack = self.env_schema.graph, FlatStack.of(td)
+        if is_non_tensor(stack.first(self.env_schema.key)):
             return None
-        graphs = blocks.child(self.layout.key)
+        graphs = stack.child(self.env_schema.key)
         parents = [graphs.child(field.key[:-1]) for field in schema.fields]
         if any(parent.position is not None for parent in parents):
             return None
@@ -175,26 +181,30 @@ class Trunk(nn.Module):
         graphs, group, dtype = self._graphs(td), self.group, self.readout[0].weight.dtype
         encode = partial(self._encode, graphs, dtype)
         nodes = once("nodes", [graphs, self.encoder], encode, learned=True)
-        deciders = Deciders(td, graphs, group)
+        agent_rows = AgentRows(td, graphs, group)
         inputs: list[Columns] = []
         if group.node_type is not None:
-            inputs.append(nodes[group.node_type].index_select(0, deciders.node))
+            inputs.append(nodes[group.node_type].index_select(0, agent_rows.node))
             if group.observation is not None:
-                inputs.append(as_columns(group.observation, deciders.read("observation"), dtype))
+                inputs.append(as_columns(group.observation, agent_rows.read("observation"), dtype))
         if self.pooled:
-            summary = self._summary(deciders, nodes, inputs, dtype)
-            inputs.append(mix_rows(lambda rows: rows.index_select(0, deciders.graph), summary))
+            summary = self._summary(agent_rows, nodes, inputs, dtype)
+            inputs.append(mix_rows(lambda rows: rows.index_select(0, agent_rows.graph), summary))
         hidden = project(self.readout[0], join(inputs))
         if self.references is not None:
-            hidden = hidden + self.references(self._pointed_at(deciders, nodes))
-        return Embedded(deciders, nodes, self.readout[1](hidden))
+            hidden = hidden + self.references(self._pointed_at(agent_rows, nodes))
+        return Embedded(agent_rows, nodes, self.readout[1](hidden))
 
     def _summary(
-        self, deciders: Deciders, nodes: dict[str, Tensor], own: list[Columns], dtype: torch.dtype
+        self,
+        agent_rows: AgentRows,
+        nodes: dict[str, Tensor],
+        own: list[Columns],
+        dtype: torch.dtype,
     ) -> Columns:
         """A row for each graph."""
-        graphs = deciders.graphs
-        summary = [mix_rows(partial(mean_over_team, deciders), join(own))] if own else []
+        graphs = agent_rows.graphs
+        summary = [mix_rows(partial(mean_over_team, agent_rows), join(own))] if own else []
         for name, embedding in nodes.items():
             rows = graphs.segments[name]
             # The count saturates, so that graphs larger than any in training look familiar.
@@ -203,19 +213,20 @@ class Trunk(nn.Module):
         summary += [as_columns(f.row, graphs.values[f.key], dtype) for f in graphs.schema.context]
         return join(summary)
 
-    def _pointed_at(self, deciders: Deciders, nodes: dict[str, Tensor]) -> Tensor:
+    def _pointed_at(self, agent_rows: AgentRows, nodes: dict[str, Tensor]) -> Tensor:
         """For each agent, the nodes that the context and its own observation point at."""
         rows = [
-            (str(f.target), deciders.graphs.values[f.key][deciders.graph]) for f in self._pointers
+            (str(f.target), agent_rows.graphs.values[f.key][agent_rows.graph])
+            for f in self._pointers
         ]
         if self._observed_type is not None:
-            rows.append((self._observed_type, deciders.observed_nodes(self._observed_type)))
+            rows.append((self._observed_type, agent_rows.observed_nodes(self._observed_type)))
         return torch.cat([pointed_at(nodes[name], own) for name, own in rows], 1)
 
 
-def mean_over_team(deciders: Deciders, values: Tensor) -> Tensor:
+def mean_over_team(agent_rows: AgentRows, values: Tensor) -> Tensor:
     """The mean of ``[agents, width]`` values over each graph's living agents."""
-    weights = deciders.alive.unsqueeze(-1).to(values.dtype)
+    weights = agent_rows.alive.unsqueeze(-1).to(values.dtype)
     weighted = torch.cat([values * weights, weights], 1)
-    total = add_rows(weighted, deciders.graph, deciders.graphs.count)
+    total = add_rows(weighted, agent_rows.graph, agent_rows.graphs.count)
     return total[:, :-1] / total[:, -1:].clamp(min=1)

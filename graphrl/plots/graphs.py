@@ -13,8 +13,8 @@ from matplotlib.figure import Figure
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from graphrl.actions.env_schema import Layout, Part
-from graphrl.actions.legal import Deciders
+from graphrl.actions.env_schema import ActionPart, EnvSchema
+from graphrl.actions.legal import AgentRows
 from graphrl.batching.collate import Graphs
 from graphrl.extras import needs
 from graphrl.plots import as_text
@@ -32,14 +32,14 @@ def draw(
     Args:
         step: one step, with or without actions.
         env: the env that it came from.
-        positions: ``[nodes, 2]`` places; for a typed graph, a dict for some node types. By
+        positions: ``[nodes, 2]`` places; for a heterogeneous graph, a dict for some node types. By
             default a node field named ``pos`` is used, and else a spring layout.
         ax: the Matplotlib axes to draw on. By default there is a new figure.
     """
-    layout = Layout.of(env)
+    env_schema = EnvSchema.of(env)
     if step.numel() != 1:
         raise ValueError(f"draw takes one step, got batch size {list(step.batch_size)}. Index it.")
-    schema, graphs = layout.schema, layout.read_graphs(step.cpu())
+    schema, graphs = env_schema.graph, env_schema.read_graphs(step.cpu())
     edges = {name: graphs.values[field.key].numpy() for name, field in schema.edge_index.items()}
     places = _places(graphs, edges, positions)
     ends = {e: np.stack([places[e[0]][i[0]], places[e[2]][i[1]]], 1) for e, i in edges.items()}
@@ -56,29 +56,29 @@ def draw(
             label=as_text(name),
             zorder=3,
         )
-    for group in layout.groups:
-        deciders = Deciders(step.cpu(), graphs, group)
-        at = None if group.node_type is None else places[group.node_type][deciders.node.numpy()]
-        notes: list[list[str]] = [[] for _ in range(len(deciders))]
+    for group in env_schema.groups:
+        agent_rows = AgentRows(step.cpu(), graphs, group)
+        at = None if group.node_type is None else places[group.node_type][agent_rows.node.numpy()]
+        notes: list[list[str]] = [[] for _ in range(len(agent_rows))]
         for part in group.parts:
-            if (action := deciders.td.get(group.key("action", *part.path), None)) is not None:
-                values = deciders.take_action(part, action).detach().numpy()
+            if (action := agent_rows.td.get(group.key("action", *part.path), None)) is not None:
+                values = agent_rows.take_action(part, action).detach().numpy()
                 rows = (
                     places.get(part.owner) if isinstance(part.owner, str) else ends.get(part.owner)
                 )
-                _draw_action(ax, part, values, deciders.alive.numpy(), at, rows, notes, size)
+                _draw_action(ax, part, values, agent_rows.alive.numpy(), at, rows, notes, size)
         if at is None:
             ax.set_xlabel(" ".join(notes[0]))
             continue
         ax.scatter(
             at[:, 0], at[:, 1], s=2.2 * size, c="none", edgecolors="black", linewidths=0.8, zorder=4
         )
-        for number, place, note in zip(deciders.read("id").tolist(), at, notes, strict=True):
+        for number, place, note in zip(agent_rows.read("id").tolist(), at, notes, strict=True):
             if len(at) <= _MOST_LABELS:
                 name = str(env.agent_name(number) if number < 0 else number)[:14]
                 text = as_text(": ".join([name, *note]))
                 ax.annotate(text, place, (7, 7), textcoords="offset points", fontsize=8, zorder=6)
-    if schema.typed:
+    if schema.heterogeneous:
         ax.legend(loc="upper right", fontsize="small")
     ax.set(xticks=[], yticks=[], aspect="equal")
     ax.margins(0.1)
@@ -86,7 +86,14 @@ def draw(
 
 
 def _draw_action(
-    ax: Axes, part: Part, values: Any, alive: Any, at: Any, rows: Any, notes: list[Any], size: float
+    ax: Axes,
+    part: ActionPart,
+    values: Any,
+    alive: Any,
+    at: Any,
+    rows: Any,
+    notes: list[Any],
+    size: float,
 ) -> None:
     if part.per_row:
         if len(rows) <= _MOST_LABELS:
@@ -101,7 +108,7 @@ def _draw_action(
         )
         for start, end in lines:
             ax.annotate("", end, start, arrowprops={"arrowstyle": "->", "color": _CHOSEN}, zorder=5)
-    elif part.continuous and at is not None and part.values.shape == (2,):
+    elif part.continuous and at is not None and part.format.shape == (2,):
         ax.quiver(*at[alive].T, *values[alive].T, color=_CHOSEN, scale=16, width=0.005, zorder=5)
     elif not part.selects:
         for agent in alive.nonzero()[0]:

@@ -158,7 +158,7 @@ class Ragged(Tensor):
 
     def __setitem__(self, where: Any, value: Any) -> None:
         value = self._as_ragged(value).to(self.device)
-        self._cell.write(self._index, where, *parts(value))
+        self._cell.write(self._index, where, *store_and_index(value))
 
     def copy_(self, other: Tensor, non_blocking: bool = False) -> Ragged:
         self[...] = other
@@ -291,7 +291,7 @@ def wrap(store: Store, index: Tensor | None = None) -> Ragged:
     return _make(Cell(store, index), index)
 
 
-def parts(ragged: Ragged) -> tuple[Store, Tensor]:
+def store_and_index(ragged: Ragged) -> tuple[Store, Tensor]:
     """The store and the index of a ``Ragged``. Neither may be changed."""
     return ragged._cell.store, ragged._index
 
@@ -338,7 +338,9 @@ def _equal(left: Ragged, right: Ragged) -> Tensor:
 def _merge(items: Sequence[Any]) -> tuple[Store, list[Tensor]]:
     """One store for all ``items``, and the index of each into it."""
     like = next(item for item in items if isinstance(item, Ragged))
-    stores, indices = map(list, zip(*(parts(like._as_ragged(i)) for i in items), strict=True))
+    stores, indices = map(
+        list, zip(*(store_and_index(like._as_ragged(i)) for i in items), strict=True)
+    )
     users: dict[Store, list[int]] = {}
     for place, store in enumerate(stores):
         users.setdefault(store, []).append(place)

@@ -27,7 +27,7 @@ def _is_run(path: Path) -> bool:
 
 
 @contextmanager
-def claim(path: Path, *, overwrite: bool, resume: bool) -> Iterator[None]:
+def lock_run(path: Path, *, overwrite: bool, resume: bool) -> Iterator[None]:
     """Be the only trainer of ``path``. Nothing in it changes yet."""
     if path.exists() and not _is_run(path):
         if not path.is_dir() or {*path.iterdir()} - {path / _LOCK, *_scraps(path)}:

@@ -12,8 +12,8 @@ import torch
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
-from graphrl.actions.as_json import load_layout
-from graphrl.actions.env_schema import Layout
+from graphrl.actions.as_json import load_env_schema
+from graphrl.actions.env_schema import EnvSchema
 from graphrl.algorithms.base import Algorithm, MakeEncoder
 from graphrl.algorithms.dqn import DQN, QMIX, VDN
 from graphrl.algorithms.ppo import PPO
@@ -22,7 +22,7 @@ from graphrl.modules.gnn.encoder import GraphEncoder
 from graphrl.runs.agreement import warn_of_another_encoder
 from graphrl.runs.folder import Metrics, read_metrics, require_run
 from graphrl.runs.migrations import read_checkpoint
-from graphrl.runs.state import within
+from graphrl.runs.state import strip_prefix
 from graphrl.settings import checked, require_known
 from graphrl.specs.graph import BaseGraphSpec
 from graphrl.storage.files import StrPath, malformed
@@ -91,16 +91,16 @@ def _built_in_algorithm(settings: Mapping[str, Any]) -> Algorithm:
     return load_algorithm({"name": name} | {key: settings[key] for key in known & settings.keys()})
 
 
-def encoder_maker(choice: EncoderChoice, layout: Layout) -> MakeEncoder:
+def encoder_maker(choice: EncoderChoice, env_schema: EnvSchema) -> MakeEncoder:
     if isinstance(choice, nn.Module):
         raise TypeError(
             "encoder must be a dict of GraphEncoder's arguments, or a function from the graph "
             "spec to a new module, such as lambda spec: MyGNN(); got a module."
         )
     if callable(choice):
-        return lambda: choice(layout.spec)
+        return lambda: choice(env_schema.spec)
     settings = checked(GraphEncoder, choice or {}, "encoder")
-    return lambda: GraphEncoder(layout.spec, **settings)
+    return lambda: GraphEncoder(env_schema.spec, **settings)
 
 
 def load_run(
@@ -125,18 +125,18 @@ def load_run(
     stored = read_checkpoint(path / f"{checkpoint}.safetensors", mapped=True)
     header = stored.header
     with malformed(path):
-        config, layout = header["config"], load_layout(header["layout"])
+        config, env_schema = header["config"], load_env_schema(header["layout"])
     if encoder is None and config["encoder"] == CUSTOM:
         raise ValueError(f"{path} used a custom encoder. Pass the same encoder= to load_run.")
     if encoder is not None:
         warn_of_another_encoder(header.get("fingerprints"), encoder)
     algorithm = _built_in_algorithm(config["algorithm"])
-    make_encoder = encoder_maker(config["encoder"] if encoder is None else encoder, layout)
+    make_encoder = encoder_maker(config["encoder"] if encoder is None else encoder, env_schema)
     with torch.random.fork_rng(devices=[]):
-        policy = algorithm._policy(algorithm._networks(layout, make_encoder))
+        policy = algorithm._policy(algorithm._networks(env_schema, make_encoder))
     try:
         policy.load_state_dict(
-            stored.complete(within("policy", stored.tensors), policy.state_dict())
+            stored.complete(strip_prefix("policy", stored.tensors), policy.state_dict())
         )
     except RuntimeError as error:
         raise ValueError(f"The weights in {path} do not fit this encoder. {error}") from None

@@ -13,11 +13,11 @@ from graphrl.algorithms.base import Learner
 Tensors = dict[str, Tensor]
 
 
-def under(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
+def add_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
     return {f"{prefix}.{name}": value for name, value in tensors.items()}
 
 
-def within(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
+def strip_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
     """Undo :func:`under`."""
     start = f"{prefix}."
     return {n.removeprefix(start): value for n, value in tensors.items() if n.startswith(start)}
@@ -49,9 +49,9 @@ def load_weights(learner: Learner, weights: Mapping[str, Tensor]) -> None:
 def capture(learner: Learner) -> tuple[dict[str, Any], Tensors]:
     """All that training needs beside the weights: optimiser, random state and replay."""
     header, replay = learner.replay_state()
-    tensors = under("replay", replay) | {"random.cpu": torch.get_rng_state()}
+    tensors = add_prefix("replay", replay) | {"random.cpu": torch.get_rng_state()}
     for name, parameter in learner.named_parameters():
-        tensors |= under(f"optimizer.{name}", learner.optimizer.state.get(parameter, {}))
+        tensors |= add_prefix(f"optimizer.{name}", learner.optimizer.state.get(parameter, {}))
     device = next(learner.parameters()).device
     if device.type != "cpu":
         tensors[f"random.{device.type}"] = torch.get_device_module(device).get_rng_state(device)
@@ -60,10 +60,10 @@ def capture(learner: Learner) -> tuple[dict[str, Any], Tensors]:
 
 def restore(learner: Learner, header: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
     for name, parameter in learner.named_parameters():
-        if state := within(f"optimizer.{name}", tensors):
+        if state := strip_prefix(f"optimizer.{name}", tensors):
             moved = {key: value.to(parameter.device, copy=True) for key, value in state.items()}
             learner.optimizer.state[parameter] = moved
-    learner.load_replay_state(header, within("replay", tensors))
+    learner.load_replay_state(header, strip_prefix("replay", tensors))
     torch.set_rng_state(tensors["random.cpu"].clone())
     device = next(learner.parameters()).device
     if device.type != "cpu" and (key := f"random.{device.type}") in tensors:

@@ -41,7 +41,7 @@ class SelectNode(Selection):
 
     Args:
         mask: the name of a boolean node field that is true for the legal nodes.
-        node_type: in a typed graph, the type to choose from.
+        node_type: in a heterogeneous graph, the type to choose from.
     """
 
     def __init__(self, *, mask: str | None = None, node_type: str | None = None) -> None:
@@ -55,7 +55,7 @@ class SelectEdge(Selection):
 
     Args:
         mask: the name of a boolean edge field that is true for the legal edges.
-        edge_type: in a typed graph, the type to choose from.
+        edge_type: in a heterogeneous graph, the type to choose from.
     """
 
     def __init__(self, *, mask: str | None = None, edge_type: EdgeType | None = None) -> None:
@@ -88,7 +88,7 @@ class PerNode(PerRow):
 
     Args:
         spec: the TorchRL spec of one node's value.
-        node_type: in a typed graph, the type that gets values.
+        node_type: in a heterogeneous graph, the type that gets values.
     """
 
     def __init__(self, spec: TensorSpec, *, node_type: str | None = None) -> None:
@@ -100,7 +100,7 @@ class PerEdge(PerRow):
 
     Args:
         spec: the TorchRL spec of one edge's value.
-        edge_type: in a typed graph, the type that gets values.
+        edge_type: in a heterogeneous graph, the type that gets values.
     """
 
     def __init__(self, spec: TensorSpec, *, edge_type: EdgeType | None = None) -> None:

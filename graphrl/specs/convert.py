@@ -11,8 +11,8 @@ from tensordict import TensorDict, TensorDictBase, lazy_stack
 from tensordict.utils import is_non_tensor
 from torch_geometric.data import Batch, Data, HeteroData
 
-from graphrl.specs.fields import Key, Schema
-from graphrl.specs.stacks import Blocks, refuse_batch
+from graphrl.specs.fields import GraphSchema, Key
+from graphrl.specs.stacks import FlatStack, refuse_batch
 
 
 def flatten_graph(graph: Any) -> dict[Key, Any]:
@@ -40,7 +40,7 @@ def flatten_graph(graph: Any) -> dict[Key, Any]:
     return {key: leaf for key, leaf in leaves.items() if key[-1] != "num_nodes"}
 
 
-def check_names(schema: Schema, leaves: Mapping[Key, Any]) -> None:
+def check_names(schema: GraphSchema, leaves: Mapping[Key, Any]) -> None:
     """Refuse undeclared fields, and missing ones unless their whole type is left out."""
     declared = [field.key for field in schema.fields]
     for key in leaves:
@@ -57,7 +57,7 @@ def check_names(schema: Schema, leaves: Mapping[Key, Any]) -> None:
             raise ValueError(f"{field.label} is missing.{hint}")
 
 
-def to_arrays(schema: Schema, graph: Any) -> dict[Key, np.ndarray]:
+def to_arrays(schema: GraphSchema, graph: Any) -> dict[Key, np.ndarray]:
     """Copy an author's graph into arrays of the schema's dtypes and ranks."""
     if isinstance(graph, Batch):
         if graph.num_graphs > 1:
@@ -76,17 +76,17 @@ def to_arrays(schema: Schema, graph: Any) -> dict[Key, np.ndarray]:
     return arrays
 
 
-def empty_graph(schema: Schema) -> dict[str, Any]:
+def empty_graph(schema: GraphSchema) -> dict[str, Any]:
     """A graph without nodes, as an author would write it."""
     graph: dict[str, Any] = {field.key[0]: field.blank() for field in schema.context}
-    if schema.typed:  # a type that is left out is empty
+    if schema.heterogeneous:  # a type that is left out is empty
         return graph
     return {field.key[0]: () for field in schema.fields} | graph
 
 
-def with_graph_tensors(steps: TensorDictBase, schema: Schema, key: Key) -> TensorDictBase:
+def with_graph_tensors(steps: TensorDictBase, schema: GraphSchema, key: Key) -> TensorDictBase:
     """``steps``, with TensorDicts where they hold graphs as objects, such as a PyG ``Data``."""
-    if not is_non_tensor(Blocks.of(steps).first(key)):
+    if not is_non_tensor(FlatStack.of(steps).first(key)):
         return steps
     if steps.ndim:
         stack = lazy_stack([with_graph_tensors(step, schema, key) for step in steps.unbind(0)])

@@ -18,7 +18,7 @@ EdgeType = tuple[str, str, str]
 Role = Literal["node", "edge", "edge_index", "context"]
 Array = TypeVar("Array", np.ndarray, torch.Tensor)
 
-# A homogeneous graph is a typed graph with these two types.
+# A homogeneous graph is a heterogeneous graph with these two types.
 NODE = "node"
 EDGE: EdgeType = (NODE, "to", NODE)
 
@@ -39,7 +39,7 @@ def reshaped(array: Array, shape: tuple[int, ...], name: str) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class Values:
+class RowFormat:
     """The shape, dtype and range of a spec, for fast checks in NumPy."""
 
     row: TensorSpec
@@ -107,7 +107,7 @@ class Values:
 
 
 @dataclass(frozen=True, eq=False)
-class Field(Values):
+class Field(RowFormat):
     """One leaf of a graph. ``owner`` is its node type, its edge type, or None for context."""
 
     key: Key
@@ -157,11 +157,11 @@ class Field(Values):
             raise ValueError(f"{self.label}: expected dtype {wanted}, got {dtype}.")
 
 
-class Schema:
+class GraphSchema:
     """The fields of a graph spec, grouped by the type that owns them."""
 
-    def __init__(self, fields: list[Field], typed: bool) -> None:
-        self.typed = typed
+    def __init__(self, fields: list[Field], heterogeneous: bool) -> None:
+        self.heterogeneous = heterogeneous
         self.keys = {field.key for field in fields}
         self.nodes: dict[str, list[Field]] = {}
         self.edges: dict[EdgeType, list[Field]] = {}
@@ -187,7 +187,7 @@ class Schema:
         if name is None and len(known) == 1:
             return known[0]
         if name not in known:
-            choices = f"one of {known}" if self.typed else "None, as the graph has no types"
+            choices = f"one of {known}" if self.heterogeneous else "None, as the graph has no types"
             raise ValueError(f"{user}: {argument} must be {choices}; got {name!r}.")
         return name
 

@@ -12,9 +12,9 @@ from torchrl.data import Categorical, Composite, TensorSpec, Unbounded
 
 from graphrl.ragged.tensor import Ragged
 from graphrl.specs.convert import to_arrays
-from graphrl.specs.fields import EDGE, NODE, EdgeType, Field, Key, Role, Schema
+from graphrl.specs.fields import EDGE, NODE, EdgeType, Field, GraphSchema, Key, Role
 from graphrl.specs.leaves import NodeIndex, RowsSpec, row_spec
-from graphrl.specs.stacks import Blocks, check_graphs
+from graphrl.specs.stacks import FlatStack, check_graphs
 
 Fields = Mapping[str, "int | TensorSpec"]
 
@@ -88,7 +88,7 @@ class BaseGraphSpec(Composite):
         """
         schema = schema_of(self)
         if isinstance(graph, TensorDictBase):
-            check_graphs(schema, Blocks.of(graph).graphs(schema, ()))
+            check_graphs(schema, FlatStack.of(graph).graphs(schema, ()))
         else:
             schema.check(to_arrays(schema, graph))
 
@@ -136,7 +136,7 @@ class GraphSpec(BaseGraphSpec):
     def __init__(
         self, nodes: Fields, edges: Fields | None = None, context: Fields | None = None
     ) -> None:
-        types = _Types([NODE], typed=False)
+        types = _Types([NODE], heterogeneous=False)
         super().__init__(
             _unique(types.nodes(NODE, nodes), types.edges(EDGE, edges), types.context(context))
         )
@@ -169,7 +169,7 @@ class HeteroGraphSpec(BaseGraphSpec):
     ) -> None:
         if not nodes:
             raise ValueError("A HeteroGraphSpec needs at least one node type.")
-        types = _Types(list(nodes), typed=True)
+        types = _Types(list(nodes), heterogeneous=True)
         super().__init__(
             _unique(
                 {_type_name(name): types.nodes(name, fields) for name, fields in nodes.items()},
@@ -182,15 +182,16 @@ class HeteroGraphSpec(BaseGraphSpec):
 class _Types:
     """Builds the leaves of a spec with the given node types."""
 
-    def __init__(self, names: list[str], typed: bool) -> None:
+    def __init__(self, names: list[str], heterogeneous: bool) -> None:
         self.names = names
-        self.typed = typed
+        self.heterogeneous = heterogeneous
 
     def nodes(self, name: str, fields: Fields) -> dict[str, TensorSpec]:
         rows = self._rows(fields, name)
         if not rows:
             raise ValueError(
-                f"{f'Node type {name!r}' if self.typed else 'A graph'} needs at least one node "
+                f"{f'Node type {name!r}' if self.heterogeneous else 'A graph'} needs at least one "
+                "node "
                 "field, whose rows count the nodes. A constant will do, as in {'x': 1}."
             )
         return {field: FieldSpec(row, "node", name) for field, row in rows.items()}
@@ -227,7 +228,7 @@ class _Types:
                     raise ValueError(
                         f"Field {name!r}: NodeIndex must name one of the node types {self.names}."
                     )
-                row.node_type = str(target) if self.typed else None
+                row.node_type = str(target) if self.heterogeneous else None
         return rows
 
 
@@ -249,7 +250,7 @@ def _unique(*groups: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def schema_of(spec: BaseGraphSpec) -> Schema:
+def schema_of(spec: BaseGraphSpec) -> GraphSchema:
     if not isinstance(spec, BaseGraphSpec):
         raise TypeError(f"Expected a GraphSpec or HeteroGraphSpec, got {type(spec).__name__}.")
     fields = []
@@ -261,7 +262,7 @@ def schema_of(spec: BaseGraphSpec) -> Schema:
             fields.append(Field(unbatched(leaf, spec.ndim).to("cpu"), key, "context", None))
         else:
             raise ValueError(f"{name!r} was added to a graph spec as neither node nor edge field.")
-    return Schema(fields, typed=isinstance(spec, HeteroGraphSpec))
+    return GraphSchema(fields, heterogeneous=isinstance(spec, HeteroGraphSpec))
 
 
 def unbatched(spec: TensorSpec, ndim: int) -> Any:
@@ -325,7 +326,7 @@ def packed_spec(spec: BaseGraphSpec) -> BaseGraphSpec:
     return out
 
 
-def _random_graph(schema: Schema, packed: bool) -> dict[Key, Tensor]:
+def _random_graph(schema: GraphSchema, packed: bool) -> dict[Key, Tensor]:
     counts: dict[Any, int] = {name: int(torch.randint(1, 9, ())) for name in schema.nodes}
     counts |= {name: int(torch.randint(0, 17, ())) for name in schema.edges}
     graph = {}

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchrl.data import Composite, NonTensor, TensorSpec, Unbounded
 
 from graphrl.ragged.store import Store
-from graphrl.ragged.tensor import Ragged, parts, wrap
+from graphrl.ragged.tensor import Ragged, store_and_index, wrap
 
 
 class LeafSpec(TensorSpec):
@@ -99,7 +99,7 @@ class NodeIndex(LeafSpec):
     Batching offsets it as it does ``edge_index``; -1 stays -1.
 
     Args:
-        node_type: in a typed graph, the type pointed at. Defaults to the field's own node type.
+        node_type: in a heterogeneous graph, the type pointed at; by default the field's own.
     """
 
     def __init__(self, node_type: str | None = None) -> None:
@@ -178,7 +178,7 @@ class RowsSpec(LeafSpec):
 
     def is_in(self, val: Tensor) -> bool:
         if isinstance(val, Ragged):
-            if parts(val)[0].element_shape != self.tail:
+            if store_and_index(val)[0].element_shape != self.tail:
                 return False
             val = val.concat()
         if val.ndim < len(self.tail):

@@ -12,12 +12,12 @@ from tensordict import LazyStackedTensorDict, TensorDictBase
 from torch import Tensor
 
 from graphrl.ragged.store import Store
-from graphrl.ragged.tensor import Ragged, parts, wrap
-from graphrl.specs.fields import Field, Key, Schema, as_array
+from graphrl.ragged.tensor import Ragged, store_and_index, wrap
+from graphrl.specs.fields import Field, GraphSchema, Key, as_array
 
 
 @dataclass
-class Blocks:
+class FlatStack:
     """The dense TensorDicts that make up a stack.
 
     Block ``i`` has ``ndims[i]`` batch axes. Flattened and laid end to end, the blocks give a
@@ -31,7 +31,7 @@ class Blocks:
     batch_size: torch.Size
 
     @classmethod
-    def of(cls, td: TensorDictBase, ndim: int | None = None) -> Blocks:
+    def of(cls, td: TensorDictBase, ndim: int | None = None) -> FlatStack:
         ndim = td.ndim if ndim is None else ndim
         if not isinstance(td, LazyStackedTensorDict) or td.stack_dim >= ndim:
             return cls([td], [ndim], None, td.batch_size[:ndim])
@@ -41,20 +41,20 @@ class Blocks:
         position = torch.arange(torch.Size(shape).numel()).view(shape).movedim(0, td.stack_dim)
         return cls(members, [ndim - 1] * len(members), position, position.shape)._opened()
 
-    def _opened(self) -> Blocks:
+    def _opened(self) -> FlatStack:
         """Replace members that are themselves lazy by their blocks."""
         if LazyStackedTensorDict not in set(map(type, self.tds)):
             return self
         tds, ndims, places, steps = [], [], [], 0
         for td, ndim in zip(self.tds, self.ndims, strict=True):
-            inner = Blocks.of(td, ndim)
+            inner = FlatStack.of(td, ndim)
             count = inner.batch_size.numel()
             own = torch.arange(count) if inner.position is None else inner.position.reshape(-1)
             tds += inner.tds
             ndims += inner.ndims
             places.append(own + steps)
             steps += count
-        return Blocks(tds, ndims, self._arrange(torch.cat(places)), self.batch_size)
+        return FlatStack(tds, ndims, self._arrange(torch.cat(places)), self.batch_size)
 
     def _arrange(self, steps: Tensor) -> Tensor:
         if self.position is None:
@@ -70,16 +70,16 @@ class Blocks:
             raise ValueError(f"The entry {name!r} is {missing}.")
         return values
 
-    def child(self, key: Key) -> Blocks:
-        blocks = self
+    def child(self, key: Key) -> FlatStack:
+        stack = self
         for name in key:
-            entries = blocks.entries(name)
+            entries = stack.entries(name)
             if not isinstance(entries[0], TensorDictBase):
                 raise ValueError(f"{name!r} must be a TensorDict, got {type(entries[0]).__name__}.")
-            blocks = Blocks(entries, blocks.ndims, blocks.position, self.batch_size)._opened()
-        return blocks
+            stack = FlatStack(entries, stack.ndims, stack.position, self.batch_size)._opened()
+        return stack
 
-    def graphs(self, schema: Schema, key: Key) -> Blocks:
+    def graphs(self, schema: GraphSchema, key: Key) -> FlatStack:
         """The graphs under ``key``. Each step must hold one, and not a PyG batch of several."""
         graphs = self.child(key)
         for fields in schema.nodes.values():
@@ -93,7 +93,9 @@ class Blocks:
 
     def first(self, key: Key) -> Any:
         """The leaf of the first block. A dense TensorDict may hold lazy ones at any depth."""
-        head = Blocks(self.tds[:1], self.ndims[:1], None, self.tds[0].batch_size[: self.ndims[0]])
+        head = FlatStack(
+            self.tds[:1], self.ndims[:1], None, self.tds[0].batch_size[: self.ndims[0]]
+        )
         return head.child(key[:-1]).tds[0].get(key[-1], None)
 
     def dense(self, values: Sequence[Tensor]) -> Tensor:
@@ -119,23 +121,23 @@ class Blocks:
 
     def column(self, field: Field) -> Tensor:
         """A field of these graphs: ``Ragged``, or dense for context."""
-        blocks = self.child(field.key[:-1])
+        stack = self.child(field.key[:-1])
         try:
-            values = blocks.entries(field.key[-1])
+            values = stack.entries(field.key[-1])
         except ValueError:
             raise ValueError(f"{field.label} is missing.") from None
         try:
             if field.role == "context":
-                column = blocks.dense([_as_dense(value, field) for value in values])
+                column = stack.dense([_as_dense(value, field) for value in values])
                 field.check_form(tuple(column.shape[len(self.batch_size) :]), column.dtype)
             else:
-                column = blocks.ragged(values, field.dim)
-                store = parts(column)[0]
+                column = stack.ragged(values, field.dim)
+                store = store_and_index(column)[0]
                 field.check_form(tuple(store.values.shape), store.values.dtype)
                 if store.dim != field.dim:
                     raise ValueError(f"{field.label} must be ragged along axis {field.dim}.")
         except (ValueError, RuntimeError, IndexError):
-            _blame(field, values, blocks.ndims)
+            _blame(field, values, stack.ndims)
             raise
         return column
 
@@ -185,7 +187,7 @@ def _blame(field: Field, values: Sequence[Any], ndims: Sequence[int]) -> None:
             field.check_form(tuple(value.shape[ndim:]), value.dtype)
 
 
-def check_columns(schema: Schema, columns: dict[Key, Tensor], batch_size: torch.Size) -> None:
+def check_columns(schema: GraphSchema, columns: dict[Key, Tensor], batch_size: torch.Size) -> None:
     """Check graph by graph, and say which one is at fault."""
     count = batch_size.numel()
     elements = {
@@ -203,7 +205,7 @@ def check_columns(schema: Schema, columns: dict[Key, Tensor], batch_size: torch.
             raise ValueError(f"{error} (In graph {graph_name(number, batch_size)}.)") from None
 
 
-def check_graphs(schema: Schema, graphs: Blocks) -> None:
+def check_graphs(schema: GraphSchema, graphs: FlatStack) -> None:
     columns = {field.key: graphs.column(field) for field in schema.fields}
     check_columns(schema, columns, graphs.batch_size)
 

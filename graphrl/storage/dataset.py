@@ -11,12 +11,12 @@ from torch import Tensor
 from torch_geometric.data import Data, Dataset, HeteroData
 from torchrl.envs import EnvBase
 
-from graphrl.actions.env_schema import Group, Layout
+from graphrl.actions.env_schema import AgentGroup, EnvSchema
 from graphrl.actions.signals import agent_signals
 from graphrl.batching.collate import pointer_targets
 from graphrl.batching.pyg import GRAPH, container, store_of
 from graphrl.ragged.store import Store
-from graphrl.ragged.tensor import Ragged, parts, wrap
+from graphrl.ragged.tensor import Ragged, store_and_index, wrap
 from graphrl.storage.files import StrPath
 from graphrl.storage.rollouts import Rollout, batcher_of, load_rollout
 from graphrl.storage.step_table import time_axis
@@ -58,46 +58,46 @@ class RolloutDataset(Dataset):
         super().__init__(transform=transform)
         if not isinstance(rollout, TensorDictBase):
             loaded = rollout if isinstance(rollout, Rollout) else load_rollout(rollout)
-            steps, layout = loaded.steps, loaded._layout
+            steps, env_schema = loaded.steps, loaded._env_schema
         elif env is None:
             raise ValueError("Pass the env too: its specs say which entries point at rows.")
         else:
-            layout = Layout.of(env)
-            steps = batcher_of(layout).pack(rollout).cpu()
+            env_schema = EnvSchema.of(env)
+            steps = batcher_of(env_schema).pack(rollout).cpu()
         if not steps.ndim or "next" not in steps or not 0 <= gamma <= 1:
             raise ValueError("Expected steps with a time axis and 'next', and gamma from 0 to 1.")
-        self._schema, self._count, self._gamma = layout.schema, steps.batch_size.numel(), gamma
-        self._targets = pointer_targets(layout.schema)
+        self._schema, self._count, self._gamma = env_schema.graph, steps.batch_size.numel(), gamma
+        self._targets = pointer_targets(env_schema.graph)
         self._columns: dict[tuple[Any, str], Tensor] = {}
-        for field in layout.schema.fields:
-            values = _flat(steps[*layout.key, *field.key], steps.ndim)
+        for field in env_schema.graph.fields:
+            values = _flat(steps[*env_schema.key, *field.key], steps.ndim)
             self._columns[field.owner, field.key[-1]] = values
-        continued = _continued(steps, layout)
-        for group in layout.groups:
+        continued = _continued(steps, env_schema)
+        for group in env_schema.groups:
             self._add_group(steps, group, continued)
         for name, entry in steps.items():  # a user's own variable-length agent vectors
-            if name != layout.key[0] and _holds_agent_vectors(entry):
-                own_type = name if name in layout.schema.nodes else None
-                node_type = layout.schema.node_type(own_type, f"Group {name!r}")
+            if name != env_schema.key[0] and _holds_agent_vectors(entry):
+                own_type = name if name in env_schema.graph.nodes else None
+                node_type = env_schema.graph.node_type(own_type, f"Group {name!r}")
                 ids, nodes = (_flat(entry[key], steps.ndim) for key in ("id", "node"))
                 self._add_map(name, ids, nodes, node_type)
 
     def _add(self, name: str, column: Tensor, target: Any = None) -> None:
-        taken = [n for owner, n in self._columns if owner is None or not self._schema.typed]
-        if name in taken or (self._schema.typed and name in self._schema.nodes):
+        taken = [n for owner, n in self._columns if owner is None or not self._schema.heterogeneous]
+        if name in taken or (self._schema.heterogeneous and name in self._schema.nodes):
             raise ValueError(f"The graph uses the name {name!r}, which a dataset item needs.")
         self._columns[None, name] = column
         if target is not None:
             self._targets[None, name] = target
 
     def _add_map(self, group: str, ids: Tensor, nodes: Any, node_type: Any) -> None:
-        store, index = parts(nodes)
+        store, index = store_and_index(nodes)
         self._add(f"{group}_id", ids)
         self._add(f"{group}_node", nodes, node_type)
         zeros = Store(torch.zeros_like(store.values), store.offsets, 0)
         self._add(f"{group}_graph", wrap(zeros, index.clone()), GRAPH)
 
-    def _add_group(self, steps: TensorDictBase, group: Group, continued: Tensor) -> None:
+    def _add_group(self, steps: TensorDictBase, group: AgentGroup, continued: Tensor) -> None:
         prefix = "" if group.name is None else f"{group.name}_"
         acting = None if group.name is None else steps[group.key("mask")]
 
@@ -125,10 +125,10 @@ class RolloutDataset(Dataset):
         return self._count
 
     def get(self, idx: int) -> Data | HeteroData:
-        data = container(self._schema.typed, False, self._targets)
+        data = container(self._schema.heterogeneous, False, self._targets)
         for (owner, name), column in self._columns.items():
             if isinstance(column, Ragged):
-                store, index = parts(column)
+                store, index = store_and_index(column)
                 start, end = store.offsets[int(index[idx]) :][:2].tolist()
                 value = store.values.narrow(store.dim, start, end - start)
             else:
@@ -150,7 +150,7 @@ def _flat(value: Tensor, ndim: int) -> Tensor:
     return value.flatten(0, ndim - 1)
 
 
-def _reward_and_done(steps: TensorDictBase, group: Group) -> tuple[Tensor, Tensor]:
+def _reward_and_done(steps: TensorDictBase, group: AgentGroup) -> tuple[Tensor, Tensor]:
     """Of the single agent, ``[*batch]`` each, or of each slot, ``[*batch, slots]``."""
     following = _with_defaults(steps, group)
     signals = agent_signals(following, group)
@@ -162,7 +162,7 @@ def _reward_and_done(steps: TensorDictBase, group: Group) -> tuple[Tensor, Tenso
     return reward.where(steps[group.key("mask")], 0), done | replaced
 
 
-def _with_defaults(steps: TensorDictBase, group: Group) -> TensorDictBase:
+def _with_defaults(steps: TensorDictBase, group: AgentGroup) -> TensorDictBase:
     """What ``agent_signals`` reads. A recording may have kept only ``reward`` and ``done``."""
     names = ("reward", "done", "terminated", "id", "mask", "is_init")
     following = steps["next"].select(*{*names, *map(group.key, names)}, strict=False)
@@ -175,11 +175,13 @@ def _with_defaults(steps: TensorDictBase, group: Group) -> TensorDictBase:
     return following
 
 
-def _continued(steps: TensorDictBase, layout: Layout) -> Tensor:
+def _continued(steps: TensorDictBase, env_schema: EnvSchema) -> Tensor:
     """Whether each step's outcome is where the following step starts. Appending leaves seams."""
-    keys: set[Any] = {(*layout.key, *field.key) for field in layout.schema.fields} | {"step_count"}
-    for group in layout.groups:
-        keys |= {*layout.in_keys(group), group.key("is_init")}
+    keys: set[Any] = {(*env_schema.key, *field.key) for field in env_schema.graph.fields} | {
+        "step_count"
+    }
+    for group in env_schema.groups:
+        keys |= {*env_schema.in_keys(group), group.key("is_init")}
     time = time_axis(steps)
     out = torch.zeros(steps.batch_size, dtype=torch.bool)
     if 0 in steps.batch_size:

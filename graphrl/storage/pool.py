@@ -17,7 +17,7 @@ from torch import Tensor
 
 from graphrl.ragged.segments import Segments
 from graphrl.ragged.store import Store
-from graphrl.ragged.tensor import Ragged, parts, wrap
+from graphrl.ragged.tensor import Ragged, store_and_index, wrap
 
 # A buffer is this much larger than its live rows, so a row moves seven times in its life.
 _SLACK, _LEAST_SLACK, _MOST_SLACK = 1.15, 1.08, 1.2
@@ -51,7 +51,7 @@ class Pool:
     """
 
     def __init__(self, like: Ragged, capacity: int, allocate: Allocator) -> None:
-        blank = parts(like.new_zeros((), device=allocate.device))[0]
+        blank = store_and_index(like.new_zeros((), device=allocate.device))[0]
         self.refs = allocate((capacity, *like.shape[1:]), torch.int64)
         self._allocate, self._dim = allocate, blank.dim
         self._values, self._offsets = blank.values, blank.offsets
@@ -81,7 +81,7 @@ class Pool:
 
     def holds(self, columns: Sequence[Ragged]) -> bool:
         """Whether ``columns``, a read of all the steps, has not been written to since."""
-        stores, indices = zip(*map(parts, columns), strict=True)
+        stores, indices = zip(*map(store_and_index, columns), strict=True)
         refs = torch.stack(indices, 1)
         return all(s in self._lent for s in stores) and torch.equal(refs, self.refs[: len(refs)])
 
@@ -89,7 +89,7 @@ class Pool:
         """Take in what the ``recent`` slots do not hold yet, and return what to put in ``refs``."""
         known = self.refs[recent].reshape(-1)
         known, places = torch.unique(known, return_inverse=True)
-        store, index = parts(elements)
+        store, index = store_and_index(elements)
         store, index = store.trim(index)
         joined = Store.join([self._store().select(known), store])
         first = joined.first_copies()[len(known) :]

@@ -15,7 +15,7 @@ from graphrl.batching.packing import pack_without_spec
 from graphrl.specs.fields import Key
 from graphrl.storage.files import StrPath, malformed, read_file, write_file
 from graphrl.storage.pool import Allocator, Pool
-from graphrl.storage.step_table import Columns, dump_columns, load_columns, time_axis
+from graphrl.storage.step_table import StepTable, dump_columns, load_columns, time_axis
 from graphrl.storage.writers import buffer_writing_to, extend_by_steps, rewind
 
 _FILE = "steps.safetensors"
@@ -85,7 +85,7 @@ class GraphStorage(LazyStackStorage):
         self._note_change()
         if edited is None or not len(self):
             return
-        columns, slots = Columns.of(edited), torch.arange(len(self), device=self.device)
+        columns, slots = StepTable.of(edited), torch.arange(len(self), device=self.device)
         if all(pool.holds([columns.leaves[k] for k in keys]) for keys, pool in self._pools.items()):
             self._write_plain(slots, columns)
         else:
@@ -143,14 +143,14 @@ class GraphStorage(LazyStackStorage):
         self._whole = steps if isinstance(index, slice) and index == slice(None) else None
         return steps
 
-    def _read(self, slots: Tensor, copy_rows: bool) -> Columns:
-        leaves = Columns(len(self), self._plain, {}).rows(slots).leaves
+    def _read(self, slots: Tensor, copy_rows: bool) -> StepTable:
+        leaves = StepTable(len(self), self._plain, {}).rows(slots).leaves
         for key, leaf in leaves.items():
             if isinstance(leaf, list):
                 leaves[key] = copy.deepcopy(leaf)
         for keys, pool in self._pools.items():
             leaves.update(zip(keys, pool.read(slots, len(self), copy=copy_rows), strict=True))
-        return Columns(len(slots), leaves, self._tails or {(): ()})
+        return StepTable(len(slots), leaves, self._tails or {(): ()})
 
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
         slots = self._slots(cursor, self.max_size)
@@ -175,7 +175,7 @@ class GraphStorage(LazyStackStorage):
         if set_cursor:
             self._set_last_cursor(cursor)
 
-    def _columns(self, data: Any, batch_size: torch.Size) -> Columns:
+    def _columns(self, data: Any, batch_size: torch.Size) -> StepTable:
         if isinstance(data, list | tuple):
             data = lazy_stack(list(data))
         if not isinstance(data, TensorDictBase):
@@ -185,9 +185,9 @@ class GraphStorage(LazyStackStorage):
                 f"GraphStorage holds single steps: expected batch size {list(batch_size)}, got "
                 f"{list(data.batch_size)}. Pass steps.reshape(-1)."
             )
-        return Columns.of(pack_without_spec(data).to(self.device))
+        return StepTable.of(pack_without_spec(data).to(self.device))
 
-    def _write(self, slots: Tensor, columns: Columns) -> None:
+    def _write(self, slots: Tensor, columns: StepTable) -> None:
         added = torch.unique(slots[slots >= len(self)])
         if len(added) and added[-1] != len(self) + len(added) - 1:
             raise IndexError(f"A write must not leave a gap after the {len(self)} stored steps.")
@@ -212,7 +212,7 @@ class GraphStorage(LazyStackStorage):
             self._note_change()
         self._recent = torch.cat([self._recent, slots])[-min(max(len(slots), _RECENT), 4096) :]
 
-    def _set_up(self, columns: Columns) -> None:
+    def _set_up(self, columns: StepTable) -> None:
         self._forms, self._tails, self._plain, self._pools = columns.forms(), columns.tails, {}, {}
         for keys in columns.twins():
             like: Any = torch.stack([columns.leaves[key][:1] for key in keys], 1)
@@ -224,7 +224,7 @@ class GraphStorage(LazyStackStorage):
             elif key not in pooled:
                 self._plain[key] = self._allocate((self.max_size, *leaf.shape[1:]), leaf.dtype)
 
-    def _write_piece(self, slots: Tensor, columns: Columns, recent: Tensor) -> None:
+    def _write_piece(self, slots: Tensor, columns: StepTable, recent: Tensor) -> None:
         # All that can run out of memory comes first, so that no step is left half written.
         refs = [
             pool.add(torch.stack([columns.leaves[key] for key in keys], 1), recent, len(self))  # type: ignore[arg-type]
@@ -235,7 +235,7 @@ class GraphStorage(LazyStackStorage):
         self._write_plain(slots, columns)
         self._length = max(len(self), int(slots[-1]) + 1)
 
-    def _write_plain(self, slots: Tensor, columns: Columns) -> None:
+    def _write_plain(self, slots: Tensor, columns: StepTable) -> None:
         for key, column in self._plain.items():
             if isinstance(column, list):
                 for slot, item in zip(slots.tolist(), columns.leaves[key], strict=True):
@@ -267,7 +267,7 @@ class GraphStorage(LazyStackStorage):
         self._empty()
         try:
             if columns.count:
-                self._write(torch.arange(columns.count, device=self.device), Columns.of(steps))
+                self._write(torch.arange(columns.count, device=self.device), StepTable.of(steps))
         except BaseException:
             self.__dict__.update(before)
             raise

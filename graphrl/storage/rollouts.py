@@ -8,12 +8,12 @@ from pathlib import Path
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from graphrl.actions.as_json import dump_layout, load_layout
-from graphrl.actions.env_schema import Layout
+from graphrl.actions.as_json import dump_env_schema, load_env_schema
+from graphrl.actions.env_schema import EnvSchema
 from graphrl.batching.batcher import GraphBatcher
 from graphrl.specs.graph import BaseGraphSpec
 from graphrl.storage.files import StrPath, malformed, read_file, write_file, writer_lock
-from graphrl.storage.step_table import Columns, concatenate, dump_columns, load_columns, time_axis
+from graphrl.storage.step_table import StepTable, concatenate, dump_columns, load_columns, time_axis
 
 
 @dataclass(eq=False)
@@ -27,12 +27,12 @@ class Rollout:
 
     steps: TensorDictBase
     spec: BaseGraphSpec
-    _layout: Layout = field(init=False, repr=False)
+    _env_schema: EnvSchema = field(init=False, repr=False)
 
 
-def batcher_of(layout: Layout) -> GraphBatcher:
-    types = {g.name: g.node_type for g in layout.groups if g.name and g.node_type}
-    return GraphBatcher(layout.spec, layout.key, node_types=types)
+def batcher_of(env_schema: EnvSchema) -> GraphBatcher:
+    types = {g.name: g.node_type for g in env_schema.groups if g.name and g.node_type}
+    return GraphBatcher(env_schema.spec, env_schema.key, node_types=types)
 
 
 def save_rollout(
@@ -50,22 +50,22 @@ def save_rollout(
     """
     if not isinstance(steps, TensorDictBase):
         raise TypeError("save_rollout takes the path, then a TensorDict of steps, then the env.")
-    path, layout = Path(path), Layout.of(env)
+    path, env_schema = Path(path), EnvSchema.of(env)
     if not steps.ndim:
         raise ValueError("A rollout needs a time axis. Stack the steps, or unsqueeze this one.")
-    packed = batcher_of(layout).pack(steps).cpu()
+    packed = batcher_of(env_schema).pack(steps).cpu()
     path.resolve().parent.mkdir(parents=True, exist_ok=True)
     if not append:
-        _write(path, packed, layout)
+        _write(path, packed, env_schema)
         return
     with writer_lock(path):
-        _write(path, _appended(path, packed, layout) if path.exists() else packed, layout)
+        _write(path, _appended(path, packed, env_schema) if path.exists() else packed, env_schema)
 
 
-def _appended(path: Path, steps: TensorDictBase, layout: Layout) -> TensorDictBase:
+def _appended(path: Path, steps: TensorDictBase, env_schema: EnvSchema) -> TensorDictBase:
     """The steps in the file, followed by ``steps``."""
     old = _read(path, mapped=False)
-    if dump_layout(old._layout) != dump_layout(layout):
+    if dump_env_schema(old._env_schema) != dump_env_schema(env_schema):
         raise ValueError(f"{path} holds steps of an env with other fields or actions.")
     time = time_axis(old.steps)
     before, now = list(old.steps.batch_size), list(steps.batch_size)
@@ -84,10 +84,10 @@ def _appended(path: Path, steps: TensorDictBase, layout: Layout) -> TensorDictBa
     return joined
 
 
-def _write(path: Path, packed: TensorDictBase, layout: Layout) -> None:
-    columns, tensors = dump_columns(Columns.of(packed), merge=True)
+def _write(path: Path, packed: TensorDictBase, env_schema: EnvSchema) -> None:
+    columns, tensors = dump_columns(StepTable.of(packed), merge=True)
     header = {
-        "layout": dump_layout(layout),
+        "layout": dump_env_schema(env_schema),
         "batch_size": list(packed.batch_size),
         "names": list(packed.names),
         "columns": columns,
@@ -103,10 +103,10 @@ def load_rollout(path: StrPath) -> Rollout:
 def _read(path: Path, *, mapped: bool) -> Rollout:
     header, tensors = read_file(path, "rollout", mapped=mapped)
     with malformed(path):
-        layout = load_layout(header["layout"])
+        env_schema = load_env_schema(header["layout"])
         steps = load_columns(header["columns"], tensors).steps(tuple(header["batch_size"]))
         if any(header["names"]):
             steps.refine_names(*header["names"])
-    rollout = Rollout(steps, layout.spec)
-    rollout._layout = layout
+    rollout = Rollout(steps, env_schema.spec)
+    rollout._env_schema = env_schema
     return rollout

@@ -13,13 +13,13 @@ from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 from graphrl.ragged.store import Store
-from graphrl.ragged.tensor import Ragged, deduplicate, parts, wrap
+from graphrl.ragged.tensor import Ragged, deduplicate, store_and_index, wrap
 from graphrl.specs.fields import Key
 from graphrl.specs.stacks import as_ragged
 
 
 @dataclass
-class Columns:
+class StepTable:
     """The leaves of some steps, each with one row per step.
 
     Attributes:
@@ -32,7 +32,7 @@ class Columns:
     tails: dict[Key, tuple[int, ...]]
 
     @classmethod
-    def of(cls, packed: TensorDictBase) -> Columns:
+    def of(cls, packed: TensorDictBase) -> StepTable:
         out = cls(packed.batch_size.numel(), {}, {})
         out._add(packed, (), packed.ndim)
         return out
@@ -63,12 +63,12 @@ class Columns:
                 entries[path[:-1]][path[-1]] = td
         return td
 
-    def rows(self, index: Tensor) -> Columns:
+    def rows(self, index: Tensor) -> StepTable:
         leaves = {
             key: [leaf[i] for i in index.tolist()] if isinstance(leaf, list) else leaf[index]
             for key, leaf in self.leaves.items()
         }
-        return Columns(len(index), leaves, self.tails)
+        return StepTable(len(index), leaves, self.tails)
 
     def twins(self) -> list[list[Key]]:
         """The ragged leaves, each with its counterpart under ``"next"``: they can share a store."""
@@ -104,7 +104,7 @@ def time_axis(steps: TensorDictBase) -> int:
 
 def concatenate(pieces: Sequence[TensorDictBase], dim: int) -> TensorDict:
     """``torch.cat`` for packed steps. TensorDict's own fails on some stacks of Python objects."""
-    columns, places, count = [Columns.of(piece) for piece in pieces], [], 0
+    columns, places, count = [StepTable.of(piece) for piece in pieces], [], 0
     for own, piece in zip(columns, pieces, strict=True):
         own.conform(columns[0].forms())
         places.append(torch.arange(count, count := count + own.count).view(piece.batch_size))
@@ -116,14 +116,18 @@ def concatenate(pieces: Sequence[TensorDictBase], dim: int) -> TensorDict:
     }
     order = torch.cat(places, dim)
     return (
-        Columns(count, leaves, columns[0].tails).rows(order.reshape(-1)).steps(tuple(order.shape))
+        StepTable(count, leaves, columns[0].tails).rows(order.reshape(-1)).steps(tuple(order.shape))
     )
 
 
 def _other_form(leaf: Any) -> Tensor | None:
     """Context is dense if it was packed with its spec, and else ragged."""
     if isinstance(leaf, Ragged):
-        uniform = leaf.ndim == 1 and not parts(leaf)[0].dim and len(leaf.lengths().unique()) == 1
+        uniform = (
+            leaf.ndim == 1
+            and not store_and_index(leaf)[0].dim
+            and len(leaf.lengths().unique()) == 1
+        )
         return torch.stack(leaf.to_list()) if uniform else None
     if isinstance(leaf, Tensor) and leaf.ndim > 1:
         return as_ragged(leaf, 1, 0)
@@ -134,7 +138,7 @@ def form_of(leaf: Any) -> str:
     if isinstance(leaf, list):
         return "a Python object"
     if isinstance(leaf, Ragged):
-        return f"ragged {leaf.dtype} {[*leaf.shape[1:], *parts(leaf)[0].element_shape]}"
+        return f"ragged {leaf.dtype} {[*leaf.shape[1:], *store_and_index(leaf)[0].element_shape]}"
     return f"{leaf.dtype} {list(leaf.shape[1:])}"
 
 
@@ -152,14 +156,14 @@ def _stacked(items: list[Any], batch_size: tuple[int, ...]) -> Any:
     return NonTensorStack(*(_stacked(row, batch_size[1:]) for row in rows))
 
 
-def dump_columns(columns: Columns, *, merge: bool) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def dump_columns(columns: StepTable, *, merge: bool) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """A JSON header and named tensors. With ``merge``, equal elements are looked for first."""
     tensors: dict[str, Tensor] = {}
     leaves, dims = dict(columns.leaves), []
     entries: dict[Key, dict[str, Any]] = {key: {"key": list(key)} for key in leaves}
     for number, keys in enumerate(columns.twins()):
         joined: Any = torch.stack([leaves[key] for key in keys])
-        store, index = parts(deduplicate(joined) if merge else joined)
+        store, index = store_and_index(deduplicate(joined) if merge else joined)
         store, index = store.trim(index)
         tensors[f"store.{number}.values"] = store.values
         tensors[f"store.{number}.offsets"] = store.offsets
@@ -189,7 +193,7 @@ def _as_json(key: Key, items: list[Any]) -> list[Any]:
     )
 
 
-def load_columns(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Columns:
+def load_columns(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> StepTable:
     stores = [
         Store(tensors[f"store.{number}.values"], tensors[f"store.{number}.offsets"], dim)
         for number, dim in enumerate(header["dims"])
@@ -208,4 +212,6 @@ def load_columns(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Co
                 raise ValueError(f"the entry {entry['key']} points outside its store")
             leaf = wrap(store, leaf.clone())
         leaves[tuple(entry["key"])] = leaf
-    return Columns(header["count"], leaves, {tuple(p): tuple(tail) for p, tail in header["tails"]})
+    return StepTable(
+        header["count"], leaves, {tuple(p): tuple(tail) for p, tail in header["tails"]}
+    )

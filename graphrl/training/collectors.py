@@ -39,7 +39,9 @@ def _size(frames: int, num_envs: int) -> int:
 
 
 @contextmanager
-def here(env: EnvBase, policy: Any, frames: int, seed: int, device: Any) -> Iterator[Collect]:
+def local_collector(
+    env: EnvBase, policy: Any, frames: int, seed: int, device: Any
+) -> Iterator[Collect]:
     """Yields a function that returns the next ``[envs, time]`` batch of about ``frames`` steps."""
     env = with_init(env, policy.in_keys)
     env.set_seed(seed)
@@ -163,7 +165,7 @@ def _follow_parent() -> None:
 
 
 @contextmanager
-def in_workers(
+def worker_collector(
     make_env: Callable[..., EnvBase],
     policy: Any,
     frames: int,

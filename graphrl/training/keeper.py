@@ -11,8 +11,8 @@ from typing import Any
 
 from torchrl.envs import EnvBase
 
-from graphrl.actions.as_json import dump_layout
-from graphrl.actions.env_schema import Layout
+from graphrl.actions.as_json import dump_env_schema
+from graphrl.actions.env_schema import EnvSchema
 from graphrl.algorithms.base import Learner
 from graphrl.inference.episode_stats import Evaluation
 from graphrl.inference.evaluation import evaluate
@@ -25,7 +25,7 @@ from graphrl.runs.folder import begin
 from graphrl.runs.loading import Run, as_setting
 from graphrl.runs.migrations import read_checkpoint
 from graphrl.runs.record import Log
-from graphrl.runs.state import capture, load_weights, restore, under, weights_of, within
+from graphrl.runs.state import add_prefix, capture, load_weights, restore, strip_prefix, weights_of
 from graphrl.storage.files import malformed, write_file
 
 SECONDS_BETWEEN_SAVES = 10
@@ -37,7 +37,7 @@ class Keeper:
     def __init__(
         self,
         learner: Learner,
-        layout: Layout,
+        env_schema: EnvSchema,
         config: dict[str, Any],
         folder: Path | None,
         validation: Callable[..., EnvBase],
@@ -46,7 +46,7 @@ class Keeper:
         self.learner, self.config, self.folder = learner, config, folder
         self.frames = 0
         self._fingerprints = fingerprints or {}
-        self._layout, self._validation = dump_layout(layout), validation
+        self._env_schema, self._validation = dump_env_schema(env_schema), validation
         self._best = copy.deepcopy(learner.policy.state_dict())
         self._best_return: float | None = None
         self._best_frames, self._seconds, self._next_save = 0, 0.0, -math.inf
@@ -62,20 +62,20 @@ class Keeper:
         stored = read_checkpoint(path)
         header, tensors = stored.header, stored.tensors
         with malformed(path):
-            config, layout, fingerprints = (
+            config, env_schema, fingerprints = (
                 header["config"],
                 header["layout"],
                 header["fingerprints"],
             )
         require_same_settings(config, self.config, defaults)
         require_same_fingerprints(fingerprints, self._fingerprints)
-        if layout != as_setting(self._layout):
+        if env_schema != as_setting(self._env_schema):
             raise ValueError("The run was trained on an env with other fields or actions.")
-        weights = stored.complete(within("learner", tensors), weights_of(self.learner))
+        weights = stored.complete(strip_prefix("learner", tensors), weights_of(self.learner))
         load_weights(self.learner, weights)
         with malformed(path):
             restore(self.learner, header["replay"], tensors)
-            self._best = copy.deepcopy(stored.complete(within("best", tensors), self._best))
+            self._best = copy.deepcopy(stored.complete(strip_prefix("best", tensors), self._best))
             self.frames, self._seconds = header["frames"], header["seconds"]
             self._best_return, self._best_frames = header["best_return"], header["best_frames"]
         # Version 1, which has no fingerprints, validated on other episodes.
@@ -141,8 +141,8 @@ class Keeper:
             return
         started = time.monotonic()
         replay, tensors = capture(self.learner)
-        tensors |= under("policy", self.learner.policy.state_dict())
-        tensors |= under("learner", weights_of(self.learner)) | under("best", self._best)
+        tensors |= add_prefix("policy", self.learner.policy.state_dict())
+        tensors |= add_prefix("learner", weights_of(self.learner)) | add_prefix("best", self._best)
         progress = {"best_return": self._best_return, "best_frames": self._best_frames}
         self._write("last", self.frames, tensors, replay=replay, seconds=self._seconds, **progress)
         self._save_best()
@@ -151,11 +151,11 @@ class Keeper:
         self._next_save = now + max(SECONDS_BETWEEN_SAVES, 20 * (now - started))
 
     def _save_best(self) -> None:
-        self._write("best", self._best_frames, under("policy", self._best))
+        self._write("best", self._best_frames, add_prefix("policy", self._best))
 
     def _write(self, name: str, frames: int, tensors: Any, **more: Any) -> None:
         assert self.folder is not None
-        header = {"config": self.config, "layout": self._layout, "frames": frames, **more}
+        header = {"config": self.config, "layout": self._env_schema, "frames": frames, **more}
         header["fingerprints"] = self._fingerprints
         write_file(self.folder / f"{name}.safetensors", "checkpoint", header, tensors)
 

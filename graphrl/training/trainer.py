@@ -11,20 +11,20 @@ from typing import Any, Literal
 import torch
 from torchrl.envs import EnvBase, VecNorm, VecNormV2
 
-from graphrl.actions.as_json import dump_layout
-from graphrl.actions.env_schema import Layout
+from graphrl.actions.as_json import dump_env_schema
+from graphrl.actions.env_schema import EnvSchema
 from graphrl.algorithms.base import Algorithm
-from graphrl.envs.base import LayoutEnv, base_of, close
+from graphrl.envs.base import SchemaEnv, base_of, close
 from graphrl.envs.seeding import SEED_LIMIT
 from graphrl.envs.stacked import StackedEnv
 from graphrl.envs.vector import vectorize
-from graphrl.inference.episode_stats import Tally, means_of
-from graphrl.runs.folder import claim
+from graphrl.inference.episode_stats import EpisodeStats, means_of
+from graphrl.runs.folder import lock_run
 from graphrl.runs.loading import EncoderChoice, Run, encoder_maker
 from graphrl.runs.record import check_logger, default_settings, describe, fingerprint_code
 from graphrl.settings import require_known
 from graphrl.storage.files import StrPath
-from graphrl.training.collectors import here, in_workers
+from graphrl.training.collectors import local_collector, worker_collector
 from graphrl.training.interrupts import deferred_signals
 from graphrl.training.keeper import Keeper
 
@@ -115,15 +115,15 @@ def train(
         cleanup.callback(close, vector)
         _warn_of_running_statistics(vector)
         _require_dtypes(vector, device)
-        layout, tally = Layout.of(vector), Tally(vector)
-        _warn_of_unread_observation(vector, layout)
-        learner = algorithm._learner(layout, encoder_maker(encoder, layout), device)
+        env_schema, episode_stats = EnvSchema.of(vector), EpisodeStats(vector)
+        _warn_of_unread_observation(vector, env_schema)
+        learner = algorithm._learner(env_schema, encoder_maker(encoder, env_schema), device)
         if validation is not None:
-            _require_same_layout(layout, validation)
+            _require_same_schema(env_schema, validation)
         fingerprints = fingerprint_code(config, env, validation, encoder)
-        keeper = Keeper(learner, layout, config, folder, validation or env, fingerprints)
+        keeper = Keeper(learner, env_schema, config, folder, validation or env, fingerprints)
         if folder is not None:
-            cleanup.enter_context(claim(folder, overwrite=overwrite, resume=resume))
+            cleanup.enter_context(lock_run(folder, overwrite=overwrite, resume=resume))
         if resume:
             keeper.resume(default_settings(env, algorithm))
         # An env's state cannot be saved, so a resumed run starts new episodes from a new seed.
@@ -134,20 +134,20 @@ def train(
         )
         if workers:
             placement: Any = {"workers": workers, "backend": backend, "address": address}
-            collecting = in_workers(env, *settings, num_envs=num_envs, **placement)
+            collecting = worker_collector(env, *settings, num_envs=num_envs, **placement)
         else:
-            collecting = here(vector, *settings, device)
+            collecting = local_collector(vector, *settings, device)
         collect = cleanup.enter_context(collecting)
         cleanup.callback(keeper.start().close)
         with deferred_signals() as signals:
             while not (keeper.finished or signals):
                 batch = collect()
-                tally.add_batch(batch)
+                episode_stats.add_batch(batch)
                 trained = learner.update(batch.to(device), keeper.frames / frames)
                 metrics = keeper.record(
-                    batch.numel(), trained | means_of(tally.take(), learner.metric_names)
+                    batch.numel(), trained | means_of(episode_stats.take(), learner.metric_names)
                 )
-                if "validation/return" in metrics and not isinstance(base_of(vector), LayoutEnv):
+                if "validation/return" in metrics and not isinstance(base_of(vector), SchemaEnv):
                     # All VMAS envs share a generator, which would now go on with validation's seed.
                     vector.set_seed(_env_seed(seed, keeper.frames))
                 if callback is not None:
@@ -174,9 +174,9 @@ def _warn_of_running_statistics(vector: EnvBase) -> None:
             )
 
 
-def _warn_of_unread_observation(vector: EnvBase, layout: Layout) -> None:
+def _warn_of_unread_observation(vector: EnvBase, env_schema: EnvSchema) -> None:
     """Any other name at the root is an extra, but this is where TorchRL's policies look."""
-    if "observation" in vector.full_observation_spec.keys() and layout.key[0] != "observation":
+    if "observation" in vector.full_observation_spec.keys() and env_schema.key[0] != "observation":
         warnings.warn(
             "The policy reads the graph, and will not see the 'observation' beside it. Move that "
             "into the graph, and declare it in GraphSpec(context=...).",
@@ -204,8 +204,8 @@ def _require_dtypes(vector: EnvBase, device: torch.device) -> None:
                 ) from None
 
 
-def _require_same_layout(layout: Layout, validation: Callable[..., EnvBase]) -> None:
+def _require_same_schema(env_schema: EnvSchema, validation: Callable[..., EnvBase]) -> None:
     env = vectorize(validation, 1)
     close(env)
-    if dump_layout(Layout.of(env)) != dump_layout(layout):
+    if dump_env_schema(EnvSchema.of(env)) != dump_env_schema(env_schema):
         raise ValueError("The validation env must have the same fields and actions as the env.")

@@ -11,7 +11,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.objectives import DQNLoss, SoftUpdate
 
 import graphrl as gr
-from graphrl.actions.env_schema import Layout
+from graphrl.actions.env_schema import EnvSchema
 from graphrl.algorithms.n_step import n_step
 from graphrl.modules.mixers import MonotonicMixer, SumMixer
 from graphrl.runs.state import weights_of
@@ -76,7 +76,7 @@ def test_n_step_targets_equal_a_plain_loop_over_each_life(seed, n):
     env.set_seed(seed)
     batch = env.rollout(10, break_when_any_done=False)
     batch["next", "t"] = torch.arange(10).expand(2, 10)
-    out, raw = n_step(batch, Layout.of(env).groups, n, 0.5), batch["next", "agents"]
+    out, raw = n_step(batch, EnvSchema.of(env).groups, n, 0.5), batch["next", "agents"]
     for e, t, slot in batch["agents", "mask"].nonzero().tolist():
         found, last = out["next", "agents"][e, t, slot], int(out["next", "t"][e, t])
         total, ended = 0, False
@@ -108,10 +108,12 @@ def test_a_groups_loss_discounts_by_its_steps_and_skips_empty_slots():
 @pytest.mark.parametrize("kind", ["sum", "monotonic"])
 def test_a_mixer_is_monotonic_and_blind_to_capacity_and_empty_slots(kind):
     small, large = (cast([seen({"a": 1, "b": 2})] * 2, capacity=size) for size in (2, 5))
-    layout = Layout.of(small)
-    mixer = SumMixer(layout.groups[0])
+    env_schema = EnvSchema.of(small)
+    mixer = SumMixer(env_schema.groups[0])
     if kind == "monotonic":
-        mixer = randomize(MonotonicMixer(layout, layout.groups[0], gr.GraphEncoder(layout.spec)))
+        mixer = randomize(
+            MonotonicMixer(env_schema, env_schema.groups[0], gr.GraphEncoder(env_schema.spec))
+        )
     values = torch.tensor([[1.0], [3], [7], [math.nan], [9]], requires_grad=True)
     first, second = (
         mixer(env.reset().set(("agents", "chosen_action_value"), own))["chosen_action_value"]

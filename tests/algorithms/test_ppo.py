@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 
 import graphrl as gr
-from graphrl.actions.env_schema import Layout
+from graphrl.actions.env_schema import EnvSchema
 from graphrl.actions.signals import fill_signals
 from graphrl.algorithms.base import Averages
 from tests.support import PLAIN, Churn, Scripted, cast, randomize, seeds, seen
@@ -17,9 +17,9 @@ class Feature(torch.nn.Module):
 
     def __init__(self, env):
         super().__init__()
-        self.group = Layout.of(env).groups[0]
+        self.group = EnvSchema.of(env).groups[0]
         self.in_keys, self.out_keys = (
-            Layout.of(env).in_keys(self.group),
+            EnvSchema.of(env).in_keys(self.group),
             [self.group.key("state_value")],
         )
 
@@ -34,7 +34,7 @@ class Feature(torch.nn.Module):
 
 def learner_of(env, **settings):
     make_encoder = partial(gr.GraphEncoder, PLAIN, hidden=8, depth=1)
-    return gr.PPO(**settings)._learner(Layout.of(env), make_encoder, torch.device("cpu"))
+    return gr.PPO(**settings)._learner(EnvSchema.of(env), make_encoder, torch.device("cpu"))
 
 
 def estimated(make_env, steps, seed=0, **settings):
@@ -170,7 +170,7 @@ def test_team_signals_reach_each_agent_of_their_own_env():
     env = gr.vectorize(make, 2)
     step = env.rollout(1)
     bare = step.exclude(("next", "agents", "reward"), ("next", "agents", "done"))
-    fill_signals(bare, Layout.of(env).groups[0])
+    fill_signals(bare, EnvSchema.of(env).groups[0])
     for batch in (step, bare):
         present = batch["next", "agents"][batch["agents", "mask"]]
         assert present["reward"][:, 0].tolist() == [10, 10, 10, 20, 20]

@@ -13,7 +13,7 @@ from torchrl.objectives import (
 from torchrl.objectives.value import GAE, TD0Estimator, TDLambdaEstimator
 
 import graphrl as gr
-from graphrl.actions.env_schema import Layout
+from graphrl.actions.env_schema import EnvSchema
 from graphrl.modules.mixers import SumMixer
 from tests import users_envs
 from tests.puzzles import Doors, PickNode
@@ -96,7 +96,7 @@ def test_a_single_agent_keeps_the_defaults_and_what_cannot_work_is_refused():
         gr.set_keys(Doors(), estimator)
     env = Churn()
     mixed = QMixerLoss(
-        gr.GraphQ(env), SumMixer(Layout.of(env).groups[0]), action_space="categorical"
+        gr.GraphQ(env), SumMixer(EnvSchema.of(env).groups[0]), action_space="categorical"
     )
     with pytest.raises(TypeError, match=r"gr\.VDN"):
         gr.set_keys(env, mixed)

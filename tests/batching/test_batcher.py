@@ -8,7 +8,7 @@ from torch_geometric.data import Batch, Data, HeteroData
 from torch_geometric.nn import SimpleConv, global_add_pool, global_mean_pool
 
 import graphrl as gr
-from graphrl.ragged.tensor import parts
+from graphrl.ragged.tensor import store_and_index
 from tests.support import PLAIN, RICH, Foreign, as_lists, plain, rich, sizes, steps, transitions
 
 BATCHER = gr.GraphBatcher(RICH)
@@ -100,8 +100,8 @@ def test_typed_graphs_equal_pygs_collation():
 def test_memory_follows_the_real_sizes_and_a_fixed_topology_is_stored_once():
     graphs = [plain(torch.randn(n).tolist(), [[0, 1], [1, 2]]) for n in [10] * 99 + [1000]]
     packed = gr.GraphBatcher(PLAIN).pack(steps(graphs))
-    assert parts(packed["graph", "x"])[0].values.numel() == 1990
-    assert parts(packed["graph", "edge_index"])[0].values.numel() == 4
+    assert store_and_index(packed["graph", "x"])[0].values.numel() == 1990
+    assert store_and_index(packed["graph", "edge_index"])[0].values.numel() == 4
 
 
 @pytest.mark.parametrize("counts", [[3], [3, 3], [2, 4]])

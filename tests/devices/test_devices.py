@@ -14,7 +14,7 @@ from torchrl.data import ReplayBuffer, Unbounded
 from torchrl.envs import InitTracker, StepCounter
 
 import graphrl as gr
-from graphrl.ragged.tensor import parts
+from graphrl.ragged.tensor import store_and_index
 from graphrl.tasks import JobShop, MaxCut, Routing, Swarm, VertexCover
 from tests import puzzles, users_envs
 from tests.devices.simulated import without_float64
@@ -51,7 +51,9 @@ def test_packing_batching_and_replay_stay_on_the_device(device):
 
 @given(counts=sizes)
 def test_the_gpus_way_to_find_equal_elements_agrees_with_the_cpus(device, counts):
-    store, _ = parts(gr.Ragged.from_list([torch.randint(2, (2, n)) for n in counts * 3], 1))
+    store, _ = store_and_index(
+        gr.Ragged.from_list([torch.randint(2, (2, n)) for n in counts * 3], 1)
+    )
     moved = type(store)(store.values.to(device), store.offsets.to(device), 1)
     assert moved._first_copies_on_device().tolist() == store.first_copies().tolist()
 

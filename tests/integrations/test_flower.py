@@ -10,7 +10,7 @@ import torch
 import yaml
 
 import graphrl as gr
-from graphrl.actions.env_schema import Layout
+from graphrl.actions.env_schema import EnvSchema
 from graphrl.cli.main import main
 from graphrl.integrations.flower import client, server
 from graphrl.integrations.flower.client import (
@@ -43,9 +43,9 @@ def test_weights_are_averaged_by_frames_and_keep_their_form():
 
 
 def test_what_leaves_a_client_has_one_form_for_any_graphs_and_agent_counts():
-    layout = Layout.of(Swarm())
+    env_schema = EnvSchema.of(Swarm())
     weights = weights_of(
-        gr.SAC()._learner(layout, lambda: gr.GraphEncoder(layout.spec), torch.device("cpu"))
+        gr.SAC()._learner(env_schema, lambda: gr.GraphEncoder(env_schema.spec), torch.device("cpu"))
     )
     algorithm = {
         "name": "sac",

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tensordict import TensorDict
 
 from graphrl import Ragged
-from graphrl.ragged.tensor import deduplicate, parts
+from graphrl.ragged.tensor import deduplicate, store_and_index
 
 OPERATIONS = [
     lambda t: t[1],
@@ -95,14 +95,14 @@ def test_only_elements_in_use_are_kept_and_each_once():
     chosen = torch.where(torch.tensor(True), few, big[:3])
     copies = few.clone(), copy.deepcopy(few), pickle.loads(pickle.dumps(few))
     for kept in (*copies, few.to(torch.float64), few.to("cpu", copy=True), chosen):
-        assert parts(kept)[0].rows == 20
-    assert parts(torch.stack([big] * 8))[0].rows == 500
+        assert store_and_index(kept)[0].rows == 20
+    assert store_and_index(torch.stack([big] * 8))[0].rows == 500
 
 
 def test_a_clone_of_a_whole_batch_copies_no_values():
     big = Ragged.from_list(numbered([10] * 50))
     for whole in (big, torch.stack([big] * 2)):
-        assert parts(whole.clone())[0] is parts(big)[0]
+        assert store_and_index(whole.clone())[0] is store_and_index(big)[0]
 
 
 def test_a_cast_changes_the_values_only():
@@ -129,7 +129,7 @@ def test_elements_of_width_zero_keep_their_lengths(dim):
     elements = [torch.ones(n, 0).movedim(0, dim) for n in (2, 5, 9, 5)]
     merged = deduplicate(Ragged.from_list(elements, dim))
     assert merged.lengths().tolist() == [2, 5, 9, 5]
-    assert parts(merged)[0].count == 3
+    assert store_and_index(merged)[0].count == 3
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -137,7 +137,7 @@ def test_deduplicate_merges_equal_elements_only(dtype):
     a, b = torch.tensor([1, 2], dtype=dtype), torch.tensor([2, 1], dtype=dtype)
     merged = deduplicate(Ragged.from_list([a, b, a, a[:1], b]))
     assert lists(merged) == [[1, 2], [2, 1], [1, 2], [1], [2, 1]]
-    assert parts(merged)[0].count == 3
+    assert store_and_index(merged)[0].count == 3
 
 
 def test_comparisons_are_by_element():

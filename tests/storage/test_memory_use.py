@@ -15,7 +15,7 @@ from tensordict import TensorDict
 from torchrl.data import ReplayBuffer
 
 import graphrl as gr
-from graphrl.ragged.tensor import parts
+from graphrl.ragged.tensor import store_and_index
 
 NODES, STEPS = 10_000, 1000
 
@@ -92,7 +92,7 @@ def test_a_thousand_steps_of_one_graph_are_never_copied_out(tmp_path):
 def test_a_cloned_step_does_not_keep_its_batch_alive(keep):
     values = gr.Ragged.from_list(torch.rand(100, 50, 4).unbind())
     batch = TensorDict(x=values, batch_size=[100])
-    assert parts(keep(batch[7])["x"])[0].values.untyped_storage().nbytes() == 50 * 4 * 4
+    assert store_and_index(keep(batch[7])["x"])[0].values.untyped_storage().nbytes() == 50 * 4 * 4
 
 
 if __name__ == "__main__":

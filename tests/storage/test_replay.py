@@ -25,7 +25,7 @@ from torchrl.data import (
 
 import graphrl as gr
 from graphrl.batching.packing import pack_without_spec
-from graphrl.ragged.tensor import parts
+from graphrl.ragged.tensor import store_and_index
 from graphrl.storage import files
 from graphrl.storage.pool import Allocator
 from graphrl.tasks import JobShop
@@ -187,7 +187,10 @@ def test_a_topology_and_a_next_graph_are_stored_once(size):
     for piece in gr.GraphBatcher(PLAIN).pack(steps).split(size):
         buffer.extend(piece)
     stored = buffer.storage[:]["graph"]
-    assert (parts(stored["x"])[0].rows, parts(stored["edge_index"])[0].rows) == (601 * 4, 3)
+    assert (
+        store_and_index(stored["x"])[0].rows,
+        store_and_index(stored["edge_index"])[0].rows,
+    ) == (601 * 4, 3)
 
 
 def test_memory_follows_the_live_graphs_through_many_wraps():
@@ -402,7 +405,7 @@ def test_rows_of_each_width_come_back_from_a_saved_buffer(width, dtype, tmp_path
 def test_a_short_slice_and_a_copied_storage_stand_alone():
     buffer, steps = buffer_of(50), pack(transitions([10] * 50))
     buffer.extend(steps)
-    assert parts(buffer[:2]["graph", "x"])[0].rows == 2 * 10 + 2 * 11
+    assert store_and_index(buffer[:2]["graph", "x"])[0].rows == 2 * 10 + 2 * 11
     copied = copy.deepcopy(buffer.storage)
     buffer.extend(pack(transitions([3] * 50)))
     assert as_lists(copied[:]) == as_lists(steps)

@@ -13,7 +13,7 @@ from torchrl.data import Categorical, Composite, NonTensor, ReplayBuffer, Unboun
 from torchrl.envs import EnvBase, StepCounter
 
 import graphrl as gr
-from graphrl.ragged.tensor import parts
+from graphrl.ragged.tensor import store_and_index
 from graphrl.storage import files
 from tests import puzzles
 from tests.support import PLAIN, Churn, Drift, Foreign, Scripted, as_lists, cast, seeds, seen
@@ -37,7 +37,7 @@ def test_a_file_gives_back_what_was_saved_and_appended(make_env, tmp_path):
     gr.save_rollout(path, steps[:, 4:], env, append=True)
     loaded = gr.load_rollout(path)
     assert as_lists(loaded.steps) == as_lists(steps)
-    assert loaded.spec == env._declared.layout.spec
+    assert loaded.spec == env._declared.env_schema.spec
     assert collated(gr.RolloutDataset(path)).num_graphs == 18
 
 
@@ -47,7 +47,7 @@ def test_a_file_is_mapped_and_holds_each_graph_once(tmp_path):
     steps = env.rollout(6)
     gr.save_rollout(path, steps, env)
     loaded = gr.load_rollout(path).steps
-    assert parts(loaded["graph", "x"])[0].count == len(steps) + 1
+    assert store_and_index(loaded["graph", "x"])[0].count == len(steps) + 1
     assert not Path("/proc").exists() or str(path) in Path("/proc/self/maps").read_text()
     loaded["next", "reward"].zero_()
     assert as_lists(gr.load_rollout(path).steps) == as_lists(steps)
@@ -322,7 +322,7 @@ def test_large_steps_are_packed_in_order_and_a_fault_is_placed_among_all():
     assert [(len(own), own[0].item()) for own in x.transpose(0, 1).to_list()] == [
         (n, n / 4) for n in sizes
     ]
-    assert parts(x)[0].count == 3
+    assert store_and_index(x)[0].count == 3
     graphs[5]["edge_index"][0, 0] = 3
     with pytest.raises(ValueError, match=r"In graph \[1, 2\]"):
         batcher.pack(steps)

@@ -12,9 +12,9 @@ import torch
 
 import graphrl as gr
 from graphrl.envs.vector import vectorize
-from graphrl.runs.folder import claim
+from graphrl.runs.folder import lock_run
 from graphrl.training import collectors as collection
-from graphrl.training.collectors import in_workers
+from graphrl.training.collectors import worker_collector
 from tests import puzzles
 from tests.faulty import both_hang, forever, noted, survivors, train, train_stubborn, wait_until
 from tests.support import RICH, Drift, starting_workers_by
@@ -42,7 +42,7 @@ def test_workers_with_their_own_seeds_act_on_the_new_weights(tmp_path):
 
 def test_a_workers_batch_is_packed_and_keeps_its_text():
     actor = gr.GraphActor(Drift())
-    with in_workers(Drift, actor, 24, 0, **TWO) as collect:
+    with worker_collector(Drift, actor, 24, 0, **TWO) as collect:
         batch = collect()
     sizes = batch["graph", "x"].lengths()
     assert batch["note"] == [[f"{n} nodes" for n in row] for row in sizes.tolist()]
@@ -54,7 +54,7 @@ def test_a_workers_batch_is_packed_and_keeps_its_text():
 
 def test_memory_carries_over_between_a_workers_batches():
     actor = gr.GraphActor(vectorize(puzzles.Recall, 1), memory=True)
-    with in_workers(puzzles.Recall, actor, 8, 0, **TWO) as collect:
+    with worker_collector(puzzles.Recall, actor, 8, 0, **TWO) as collect:
         first, second = collect()["agents"], collect()["agents"]
     assert first["next_memory"][:, -1].abs().sum() > 0
     assert torch.equal(second["memory"][:, 0], first["next_memory"][:, -1])
@@ -143,7 +143,7 @@ train_stubborn(sys.argv[1], out=sys.argv[2], callback=lambda *_: (print(flush=Tr
             worker.suspend()  # as on a machine with no time for them
         trainer.kill()
     try:
-        with claim(tmp_path / "run", overwrite=False, resume=True):
+        with lock_run(tmp_path / "run", overwrite=False, resume=True):
             assert len(survivors(tmp_path)) == 4
     finally:
         for worker in workers:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphrl.actions.env_schema import Part
+from graphrl.actions.env_schema import ActionPart
 from graphrl.envs.base import noting_env
 from graphrl.envs.batched.mega_graph import MegaGraph, per_instance
 from graphrl.envs.declaration import Declaration
@@ -40,7 +40,7 @@ class BatchedEpisodes:
         self.entries: dict[Key, Any] = {}
         self._steps = torch.zeros(count, dtype=torch.int64, device=home)
         self.device = self._steps.device
-        (self._group,) = declared.layout.groups
+        (self._group,) = declared.env_schema.groups
         self._repeats = Repeats()
 
     def restart(self, env: BatchedGraphEnv, which: Tensor) -> None:
@@ -78,7 +78,7 @@ class BatchedEpisodes:
         rows = kept.nonzero()[:, 0]
         changed = _changed_fields(old, new, rows)
         for part in self._group.parts:
-            edges = self.declared.layout.schema.edge_index.get(part.owner)
+            edges = self.declared.env_schema.graph.edge_index.get(part.owner)
             if part.owner is not None and (
                 _differ(old.segments[part.owner].lengths, new.segments[part.owner].lengths, rows)
                 or (edges is not None and edges.key in changed)
@@ -139,7 +139,7 @@ class BatchedEpisodes:
     def _observe(
         self, env: BatchedGraphEnv, terminated: Tensor, truncated: Tensor
     ) -> tuple[MegaGraph, dict[Key, Any]]:
-        seen, schema = env.observe(), self.declared.layout.schema
+        seen, schema = env.observe(), self.declared.env_schema.graph
         require_observation(seen)
         for name in ("agents", "features"):
             if getattr(seen, name) is not None:
@@ -166,7 +166,7 @@ class BatchedEpisodes:
 
     def _masks(self, seen: Observation) -> dict[Key, Tensor]:
         shapes = {
-            part.path: (self.count, *part.values.shape, part.choices)
+            part.path: (self.count, *part.format.shape, part.choices)
             for part in self._group.parts
             if part.masked
         }
@@ -191,7 +191,7 @@ class BatchedEpisodes:
                 with noting_env(int(stuck.nonzero()[0]), "in its observation"):
                     raise no_option_error("The agent", part)
 
-    def _decode(self, graph: MegaGraph, part: Part, value: Tensor) -> Tensor:
+    def _decode(self, graph: MegaGraph, part: ActionPart, value: Tensor) -> Tensor:
         """Check a part of the action, and refer it to the rows of the observed mega-graph."""
 
         def refuse(illegal: Tensor) -> None:
@@ -211,7 +211,7 @@ class BatchedEpisodes:
             refuse(value.lengths() != graph.segments[part.owner].lengths)
             flat = value.concat()
         try:
-            flat = per_instance(flat, part.values, repr(part.label), len(flat), self.device)
+            flat = per_instance(flat, part.format, repr(part.label), len(flat), self.device)
         except ValueError:
             self._blame(graph, part, value, *range(self.count))
         if part.masked:
@@ -219,9 +219,11 @@ class BatchedEpisodes:
             refuse(~self.entries["action_mask", *part.path].gather(-1, options.unsqueeze(-1)))
         return flat if order is None else torch.empty_like(flat).index_copy_(0, order, flat)
 
-    def _blame(self, graph: MegaGraph, part: Part, values: Tensor, *suspects: int) -> NoReturn:
+    def _blame(
+        self, graph: MegaGraph, part: ActionPart, values: Tensor, *suspects: int
+    ) -> NoReturn:
         """Raise what a ``GraphEnv`` would for the first illegal action among ``suspects``."""
-        schema = self.declared.layout.schema
+        schema = self.declared.env_schema.graph
         for number in suspects:
             arrays, value = graph.arrays(number), values[number]
             array = as_array(value.concat() if isinstance(value, Ragged) else value)
@@ -235,7 +237,7 @@ class BatchedEpisodes:
         raise RuntimeError("The batch of actions failed a check that each of them passes.")
 
 
-def _flags(graph: MegaGraph, part: Part) -> Tensor:
+def _flags(graph: MegaGraph, part: ActionPart) -> Tensor:
     """Whether each row of the mega-graph may be selected."""
     assert part.mask_field is not None
     return graph.fields[part.mask_field.key].concat().reshape(-1)  # type: ignore[attr-defined]

@@ -12,18 +12,20 @@ from graphrl.envs.repeats import Repeats
 from graphrl.ragged.segments import Segments
 from graphrl.ragged.tensor import Ragged
 from graphrl.specs.convert import check_names, flatten_graph
-from graphrl.specs.fields import EdgeType, Field, Key, Schema, Values, as_array, reshaped
+from graphrl.specs.fields import EdgeType, Field, GraphSchema, Key, RowFormat, as_array, reshaped
 
 
-def to_tensor(value: Any, values: Values, name: str, device: torch.device) -> Tensor:
-    """A checked copy in the spec's dtype, by the rules of ``Values.convert``."""
+def to_tensor(value: Any, values: RowFormat, name: str, device: torch.device) -> Tensor:
+    """A checked copy in the spec's dtype, by the rules of ``RowFormat.convert``."""
     dtype = values.row.dtype
     if not (isinstance(value, Tensor) and (value.dtype == dtype or dtype.is_floating_point)):
         value = torch.from_numpy(values.convert(value, name))
     return value.detach().to(device, dtype, copy=True, memory_format=torch.contiguous_format)
 
 
-def per_instance(value: Any, values: Values, name: str, count: int, device: torch.device) -> Tensor:
+def per_instance(
+    value: Any, values: RowFormat, name: str, count: int, device: torch.device
+) -> Tensor:
     """An entry that has a row for each instance."""
     tensor = reshaped(to_tensor(value, values, name, device), (count, *values.shape), name)
     values.check(as_array(tensor), name)
@@ -40,7 +42,7 @@ class MegaGraph:
     """
 
     def __init__(
-        self, schema: Schema, graph: Any, count: int, device: torch.device, repeats: Repeats
+        self, schema: GraphSchema, graph: Any, count: int, device: torch.device, repeats: Repeats
     ) -> None:
         self.schema, self.count, self.device = schema, count, device
         self.fields: dict[Key, Tensor] = {}

@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphrl.actions.env_schema import Group
+from graphrl.actions.env_schema import AgentGroup
 from graphrl.envs.declaration import Declaration
 from graphrl.envs.legality import Rules
 from graphrl.envs.protocol import Observation, require_observation, require_outcome
 from graphrl.envs.python.slots import Slots, as_reward
 from graphrl.specs.convert import empty_graph, to_arrays
-from graphrl.specs.fields import Key, Values
+from graphrl.specs.fields import Key, RowFormat
 
 _FLAG = {False: np.array([False]), True: np.array([True])}
 
@@ -38,9 +38,9 @@ class Episode:
         self.slots = {name: Slots(name, group.capacity) for name, group in declared.agents.items()}
         self.steps = 0
         self.frame: Frame | None = None
-        self._groups = declared.layout.groups
+        self._groups = declared.env_schema.groups
         self._features = {
-            g.name: Values(g.observation) for g in self._groups if g.observation is not None
+            g.name: RowFormat(g.observation) for g in self._groups if g.observation is not None
         }
 
     def reset(self, env: Any) -> Frame:
@@ -64,7 +64,7 @@ class Episode:
         cut = cut or (not over and self.steps == self.declared.max_steps)
         return self._observe(env, terminated, truncated, (over, cut)), rewards
 
-    def _decode(self, group: Group, actions: Mapping[Key, Any]) -> Any:
+    def _decode(self, group: AgentGroup, actions: Mapping[Key, Any]) -> Any:
         rules = self._rules[group.name]
         if group.name is None and not group.parts[0].path:
             return rules.decode(group.parts[0], actions["action",])
@@ -154,7 +154,7 @@ class Episode:
         truncated: Mapping[str, Collection[Any]],
         episode: tuple[bool, bool],
     ) -> Frame:
-        schema, seen = self.declared.layout.schema, env.observe()
+        schema, seen = self.declared.env_schema.graph, env.observe()
         if seen is None and episode[0]:
             seen = Observation(None)
         require_observation(seen)

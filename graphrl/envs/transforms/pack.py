@@ -15,12 +15,12 @@ from graphrl.batching.batcher import GraphBatcher, as_key
 from graphrl.batching.packing import pack, unpack
 from graphrl.batching.pyg import store_of
 from graphrl.envs.repeats import Repeats
-from graphrl.ragged.tensor import Ragged, parts
+from graphrl.ragged.tensor import Ragged, store_and_index
 from graphrl.specs.convert import with_graph_tensors
 from graphrl.specs.fields import Key
 from graphrl.specs.graph import BaseGraphSpec, packed_spec, schema_of, unbatched
 from graphrl.specs.leaves import RowsSpec
-from graphrl.specs.stacks import Blocks, check_columns
+from graphrl.specs.stacks import FlatStack, check_columns
 
 
 class PackGraphs(Transform):
@@ -89,23 +89,23 @@ class PackGraphs(Transform):
         self._object_type = (
             type(given_graph.data) if isinstance(given_graph, NonTensorData) else None
         )
-        blocks = Blocks.of(with_graph_tensors(next_tensordict, self._schema, self._key))
-        graphs = blocks.graphs(self._schema, self._key)
+        stack = FlatStack.of(with_graph_tensors(next_tensordict, self._schema, self._key))
+        graphs = stack.graphs(self._schema, self._key)
         columns = {field.key: graphs.column(field) for field in self._schema.fields}
-        check_columns(self._schema, columns, blocks.batch_size)
+        check_columns(self._schema, columns, stack.batch_size)
         given = {}
         for field in self._schema.fields:
             column = columns[field.key]
             if field.role != "context":
-                store, index = parts(column)  # type: ignore[arg-type]
+                store, index = store_and_index(column)  # type: ignore[arg-type]
                 column = self._repeats.pack(field.key, store.values, store.offsets, store.dim)[
                     index
                 ]
             given[*self._key, *field.key] = column
         for key, dim in (self._others or {}).items():
-            parent = blocks.child(key[:-1])
+            parent = stack.child(key[:-1])
             given[key] = parent.ragged(parent.entries(key[-1]), dim)
-        return pack(blocks, given)
+        return pack(stack, given)
 
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
         """An env may read its state from the step, so give it back the form that it emitted."""
@@ -117,7 +117,7 @@ class PackGraphs(Transform):
                 tensordict.set(key, leaf.concat())
         if self._object_type is None:
             return tensordict.set(self._key, graph)
-        data = HeteroData() if self._schema.typed else Data()
+        data = HeteroData() if self._schema.heterogeneous else Data()
         for field in self._schema.fields:
             store_of(data, field.owner)[field.key[-1]] = graph[field.key]
         own = data.to_dict() if self._object_type is dict else data

@@ -76,17 +76,17 @@ class ProximityGraph(Transform):
                 nodes[name] = {"x": shape[1:].numel()}
         if not nodes:
             raise ValueError("ProximityGraph found no group of agents with an 'observation'.")
-        self._groups, typed = list(nodes), len(nodes) > 1
+        self._groups, heterogeneous = list(nodes), len(nodes) > 1
         edges = {"edge_attr": len(self._position) + 1} if self._position else {}
         graph: Any = GraphSpec(nodes[self._groups[0]], edges)
-        if typed:
+        if heterogeneous:
             graph = HeteroGraphSpec(nodes, {(a, "near", b): edges for a in nodes for b in nodes})
         observation_spec["graph"] = packed_spec(graph).expand(batch).to(device)
         for name in nodes:
             group = observation_spec[name]
             slots = group["observation"].shape[: len(batch) + 1]
             group["id"] = Unbounded(slots, dtype=torch.int64, device=device)
-            group["node"] = NodeIndex(name if typed else None).expand(slots).to(device)
+            group["node"] = NodeIndex(name if heterogeneous else None).expand(slots).to(device)
             group["mask"] = Categorical(2, slots, dtype=torch.bool, device=device)
             group["is_init"] = Categorical(2, (*slots, 1), dtype=torch.bool, device=device)
         return observation_spec
@@ -105,12 +105,12 @@ class ProximityGraph(Transform):
     def _build(self, td: TensorDictBase, first: bool) -> TensorDictBase:
         if not self._groups:
             self.transform_observation_spec(self.parent.full_observation_spec.clone())
-        batch, typed = td.batch_size, len(self._groups) > 1
+        batch, heterogeneous = td.batch_size, len(self._groups) > 1
         features, spans, start = {}, {}, 0
 
         def put(key: tuple[str, str], values: Tensor, lengths: Tensor, dim: int = 0) -> None:
             ragged = wrap(Store.from_lengths(values, lengths, dim)).reshape(batch)
-            td.set(("graph", *key[not typed :]), ragged)
+            td.set(("graph", *key[not heterogeneous :]), ragged)
 
         for name in self._groups:
             seen = td[name, "observation"].detach().flatten(len(batch) + 1)

@@ -11,13 +11,13 @@ import yaml
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
-from graphrl.actions.env_schema import Layout
+from graphrl.actions.env_schema import EnvSchema
 from graphrl.envs.base import close
 from graphrl.envs.vector import vectorize
-from graphrl.inference.episode_stats import Tally
+from graphrl.inference.episode_stats import EpisodeStats
 from graphrl.runs.loading import encoder_maker, load_algorithm
 from graphrl.runs.state import capture, load_weights, restore, weights_of
-from graphrl.training.collectors import here
+from graphrl.training.collectors import local_collector
 from graphrl.training.config import env_maker, read_config
 
 client = ClientApp()
@@ -54,19 +54,21 @@ def train_round(own: dict[str, Any], request: Any, state: Any) -> RecordDict:
     torch.manual_seed(order["seed"])
     env = vectorize(env_maker(own, "env_args"), own.get("num_envs", 16))
     try:
-        layout, tally, frames = Layout.of(env), Tally(env), 0
-        learner = algorithm._learner(layout, encoder_maker(order["encoder"], layout), device)
+        env_schema, episode_stats, frames = EnvSchema.of(env), EpisodeStats(env), 0
+        learner = algorithm._learner(
+            env_schema, encoder_maker(order["encoder"], env_schema), device
+        )
         load_weights(learner, request["arrays"].to_torch_state_dict())
         if "kept" in state:
             header = json.loads(state["header"]["json"])
             restore(learner, header, state["kept"].to_torch_state_dict())
         start, end = order["progress"]
-        with here(
+        with local_collector(
             env, learner.explorer, algorithm.frames_per_batch, order["seed"], device
         ) as collect:
             while frames < order["frames"]:
                 batch = collect()
-                tally.add_batch(batch)
+                episode_stats.add_batch(batch)
                 learner.update(batch.to(device), start + (end - start) * frames / order["frames"])
                 frames += batch.numel()
     finally:
@@ -76,6 +78,6 @@ def train_round(own: dict[str, Any], request: Any, state: Any) -> RecordDict:
         ConfigRecord({"json": json.dumps(header)}),
         ArrayRecord(tensors),
     )
-    means = {k: v for k, v in tally.take().means().items() if k in ("return", "length")}
+    means = {k: v for k, v in episode_stats.take().means().items() if k in ("return", "length")}
     metrics = MetricRecord({"frames": frames, **means})
     return RecordDict({"arrays": ArrayRecord(weights_of(learner)), "metrics": metrics})

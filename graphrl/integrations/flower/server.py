@@ -14,12 +14,12 @@ from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy.strategy_utils import aggregate_arrayrecords
 
-from graphrl.actions.env_schema import Layout
+from graphrl.actions.env_schema import EnvSchema
 from graphrl.envs.base import close
 from graphrl.envs.seeding import SEED_LIMIT
 from graphrl.envs.vector import vectorize
 from graphrl.factories import parameters_of
-from graphrl.runs.folder import claim
+from graphrl.runs.folder import lock_run
 from graphrl.runs.loading import encoder_maker
 from graphrl.runs.record import describe, fingerprint_code
 from graphrl.runs.state import Tensors, load_weights, require_same_weights, weights_of
@@ -100,13 +100,13 @@ def main(grid: Grid, context: Context) -> None:
     torch.manual_seed(config["seed"])
     sample = vectorize(env, 1)
     close(sample)
-    layout = Layout.of(sample)
+    env_schema = EnvSchema.of(sample)
     learner = algorithm._learner(
-        layout, encoder_maker(given["encoder"], layout), torch.device("cpu")
+        env_schema, encoder_maker(given["encoder"], env_schema), torch.device("cpu")
     )
     fingerprints = fingerprint_code(config, env, validation, given["encoder"])
-    keeper = Keeper(learner, layout, config, Path(run["out"]), validation, fingerprints)
-    with claim(Path(run["out"]), overwrite=run["overwrite"], resume=False):
+    keeper = Keeper(learner, env_schema, config, Path(run["out"]), validation, fingerprints)
+    with lock_run(Path(run["out"]), overwrite=run["overwrite"], resume=False):
         clients.wait()  # before an earlier run is overwritten
         with closing(keeper.start()):
             for rounds_left in range(run["rounds"], 0, -1):

@@ -172,7 +172,7 @@ class GraphEncoder(nn.Module):
             changes = _each(self.updates[depth], activated)
             state = {name: state[name] + changes[name] for name in state}
         state = _each(self.norms[-1], state)
-        return state if schema.typed else state[NODE]
+        return state if schema.heterogeneous else state[NODE]
 
     def _adjacency(self, data: Any, route: _Route) -> Adjacency:
         edge_index = store_of(data, route.edge_type).edge_index

@@ -1,4 +1,4 @@
-"""The job shop as a typed graph."""
+"""The job shop as a heterogeneous graph."""
 
 from __future__ import annotations
 
