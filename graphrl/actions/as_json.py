@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, OneHot, Unbounded
 
-from graphrl.actions.env_schema import AgentGroup, EnvSchema, make_group, nest
+from graphrl.actions.env_schema import EnvSchema, make_group
 from graphrl.specs.actions import PerEdge, PerNode, SelectEdge, SelectNode
 from graphrl.specs.fields import Field
 from graphrl.specs.graph import BaseGraphSpec, GraphSpec, HeteroGraphSpec, schema_of
+from graphrl.specs.groups import AgentGroup
 from graphrl.specs.leaves import NodeIndex
+from graphrl.specs.trees import nest
 
 _PLAIN = (Binary, MultiCategorical, Categorical, OneHot, Bounded, Unbounded)  # subclasses first
 

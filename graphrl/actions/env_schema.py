@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -25,7 +24,9 @@ from graphrl.specs.actions import PerNode, PerRow, SelectEdge, Selection, Select
 from graphrl.specs.convert import with_graph_tensors
 from graphrl.specs.fields import Field, GraphSchema, Key, RowFormat
 from graphrl.specs.graph import BaseGraphSpec, find_graph_spec, schema_of, unbatched
+from graphrl.specs.groups import AgentGroup, SingleAgent, SlotGroup
 from graphrl.specs.stacks import FlatStack
+from graphrl.specs.trees import leaves
 
 _MOST_INTEGERS = 100_000
 
@@ -92,34 +93,6 @@ class ActionPart:
 
 
 @dataclass(frozen=True, eq=False)
-class AgentGroup:
-    """Agents of one shape. The single agent that sees the whole graph has the name None.
-
-    Attributes:
-        team: whether the root reward counts what these agents earn.
-    """
-
-    name: str | None
-    node_type: str | None
-    observation: TensorSpec | None
-    parts: tuple[ActionPart, ...]
-    team: bool = False
-
-    def key(self, *names: str) -> Any:
-        """The TensorDict key of one of this group's entries."""
-        key = names if self.name is None else (self.name, *names)
-        return key[0] if len(key) == 1 else key
-
-    @cached_property
-    def masked(self) -> bool:
-        return any(part.masked for part in self.parts)
-
-    @property
-    def label(self) -> str:
-        return "The agent" if self.name is None else f"Group {self.name!r}"
-
-
-@dataclass(frozen=True, eq=False)
 class EnvSchema:
     """All that a policy needs to know about an env. No size or capacity is part of it."""
 
@@ -181,6 +154,10 @@ class EnvSchema:
         steps = with_graph_tensors(steps, self.graph, self.key)
         return Graphs(self.graph, FlatStack.of(steps).graphs(self.graph, self.key))
 
+    @property
+    def slot_groups(self) -> list[SlotGroup]:
+        return [group for group in self.groups if isinstance(group, SlotGroup)]
+
     def group(self, name: str | None) -> AgentGroup:
         """The group of that name, which may be left out when there is only one."""
         for group in self.groups:
@@ -191,33 +168,7 @@ class EnvSchema:
     def in_keys(self, group: AgentGroup) -> list[Any]:
         """The leaves that a module reads in order to act for ``group``."""
         keys: list[Any] = [(*self.key, *field.key) for field in self.graph.fields]
-        if group.name is not None:
-            keys += [group.key(name) for name in ("id", "node", "mask")]
-        if group.observation is not None:
-            keys.append(group.key("observation"))
-        return keys + [group.key("action_mask", *p.path) for p in group.parts if p.masked]
-
-
-def leaves(tree: Any, path: Key = ()) -> Iterator[tuple[Key, Any]]:
-    """The leaves of nested dicts or Composites, with their paths."""
-    if isinstance(tree, Mapping | Composite):
-        for name, child in tree.items():
-            yield from leaves(child, (*path, name))
-    else:
-        yield path, tree
-
-
-def nest(by_path: Mapping[Key, Any]) -> Any:
-    """Undo ``leaves``."""
-    if () in by_path:
-        return by_path[()]
-    tree: dict[str, Any] = {}
-    for path, value in by_path.items():
-        branch = tree
-        for name in path[:-1]:
-            branch = branch.setdefault(name, {})
-        branch[path[-1]] = value
-    return tree
+        return keys + group.in_keys
 
 
 def is_categorical(spec: Any) -> bool:
@@ -264,7 +215,9 @@ def make_group(
     )
     if not parts:
         raise ValueError(f"{user}: a dict action needs at least one part.")
-    return AgentGroup(name, node_type, observation, parts, team)
+    if name is None or node_type is None:
+        return SingleAgent(parts)
+    return SlotGroup(parts, name, node_type, observation, team)
 
 
 def _make_part(

@@ -10,12 +10,13 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import Bounded
 
-from graphrl.actions.env_schema import ActionPart, AgentGroup
+from graphrl.actions.env_schema import ActionPart
 from graphrl.batching.collate import Graphs
 from graphrl.ragged.segments import Segments
 from graphrl.ragged.store import Store
 from graphrl.ragged.tensor import wrap
 from graphrl.specs.actions import SelectEdge
+from graphrl.specs.groups import AgentGroup
 from graphrl.specs.ids import EMPTY
 from graphrl.specs.stacks import FlatStack, graph_name
 

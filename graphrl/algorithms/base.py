@@ -13,9 +13,10 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
-from graphrl.actions.env_schema import AgentGroup, EnvSchema
+from graphrl.actions.env_schema import EnvSchema
 from graphrl.modules.reuse import Together
 from graphrl.settings import checked, require_range
+from graphrl.specs.groups import AgentGroup
 
 MakeEncoder = Callable[[], nn.Module]
 

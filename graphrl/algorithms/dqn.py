@@ -10,13 +10,14 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.objectives import ValueEstimators
 
-from graphrl.actions.env_schema import AgentGroup, EnvSchema
+from graphrl.actions.env_schema import EnvSchema
 from graphrl.algorithms.base import Averages, Learner, MakeEncoder, metric_names
 from graphrl.algorithms.off_policy import OffPolicy, OffPolicyLearner, bind
 from graphrl.algorithms.option_losses import OptionDQNLoss, OptionQMixerLoss
 from graphrl.modules.mixers import MonotonicMixer, SumMixer
 from graphrl.modules.q import GraphQ, one_choice
 from graphrl.settings import require_range
+from graphrl.specs.groups import AgentGroup
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 
-from graphrl.actions.env_schema import AgentGroup
+from graphrl.specs.groups import AgentGroup
 
 STEPS = "steps_to_next_obs"
 

@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from torchrl.data import PrioritizedSampler, RandomSampler, TensorDictReplayBuffer
 from torchrl.objectives import SoftUpdate, ValueEstimators
 
-from graphrl.actions.env_schema import AgentGroup, EnvSchema
-from graphrl.actions.signals import fill_signals
+from graphrl.actions.env_schema import EnvSchema
 from graphrl.algorithms.base import Algorithm, Averages, Learner, descend
 from graphrl.algorithms.n_step import STEPS, n_step
 from graphrl.modules.reuse import reuse
 from graphrl.settings import require_range
+from graphrl.specs.groups import AgentGroup
 from graphrl.storage.replay import GraphStorage
 
 
@@ -74,7 +74,7 @@ class OffPolicyLearner(Learner):
         actions = [group.key("action") for group in env_schema.groups]
         signals = ["reward", "terminated"]
         for group in env_schema.groups:
-            fill_signals(batch, group)
+            group.fill_signals(batch)
             signals += [group.key(name) for name in ("reward", "done", "terminated")]
             for part in group.parts:
                 if not part.continuous:  # the losses gather with it
@@ -141,7 +141,7 @@ def bind(loss: Any, group: AgentGroup, gamma: float, *names: str) -> Any:
     loss.set_keys(**{name: group.key(name) for name in names})
     loss.make_value_estimator(ValueEstimators.TD0, gamma=gamma)
     loss.value_estimator.set_keys(**{STEPS: group.key(STEPS)})
-    loss.loss_mask_key = None if group.name is None else group.key("mask")
+    loss.loss_mask_key = group.loss_mask_key
     return loss
 
 

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
-from graphrl.actions.env_schema import AgentGroup, EnvSchema
-from graphrl.actions.signals import fill_signals
+from graphrl.actions.env_schema import EnvSchema
 from graphrl.algorithms.base import (
     Algorithm,
     Averages,
@@ -28,6 +27,7 @@ from graphrl.modules.actor import GraphActor
 from graphrl.modules.critic import GraphCritic
 from graphrl.modules.reuse import Together, reuse
 from graphrl.settings import require_range
+from graphrl.specs.groups import AgentGroup
 from graphrl.specs.ids import EMPTY
 
 _STATISTICS = ("entropy", "kl_approx", "clip_fraction")
@@ -165,7 +165,7 @@ class GroupPPO(nn.Module):
         keys = {name: key(name) for name in ("advantage", "value_target", "reward", "done")}
         for module in (self.gae, self.clip):
             module.set_keys(value=key("state_value"), terminated=key("terminated"), **keys)
-        self.clip.loss_mask_key = None if group.name is None else key("mask")
+        self.clip.loss_mask_key = group.loss_mask_key
         self.register_buffer("moments", torch.zeros(3))  # running 1, target and target squared
 
     moments: Tensor
@@ -179,7 +179,7 @@ class GroupPPO(nn.Module):
     @torch.no_grad()
     def estimate(self, batch: TensorDictBase) -> None:
         """Write advantages and value targets, from the values that the explorer wrote."""
-        fill_signals(batch, self.group)
+        self.group.fill_signals(batch)
         values = batch[self.group.key("state_value")]
         # A next graph is the following step's graph, so only the others need their own pass.
         cut = batch["next", "done"].squeeze(-1).clone()

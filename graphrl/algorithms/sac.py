@@ -11,13 +11,14 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.objectives import SACLoss
 
-from graphrl.actions.env_schema import AgentGroup, EnvSchema
+from graphrl.actions.env_schema import EnvSchema
 from graphrl.algorithms.base import Averages, Learner, MakeEncoder, metric_names
 from graphrl.algorithms.off_policy import OffPolicy, OffPolicyLearner, bind
 from graphrl.algorithms.option_losses import OptionSACLoss
 from graphrl.modules.actor import GraphActor
 from graphrl.modules.q import ContinuousQ, GraphQ, one_choice
 from graphrl.settings import require_range
+from graphrl.specs.groups import AgentGroup
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,8 +12,8 @@ from torchrl.envs import EnvBase
 from torchrl.objectives import LossModule, QMixerLoss
 from torchrl.objectives.value import ValueEstimatorBase
 
-from graphrl.actions.env_schema import AgentGroup, EnvSchema
-from graphrl.actions.signals import fill_signals
+from graphrl.actions.env_schema import EnvSchema
+from graphrl.specs.groups import AgentGroup
 
 _PER_AGENT = frozenset(
     [
@@ -89,7 +89,7 @@ def _with_signals(
 ) -> None:
     steps = _steps(args, kwargs)
     if ("next", *group.key("mask")) in steps.keys(True):
-        fill_signals(steps, group)
+        group.fill_signals(steps)
 
 
 def _normalized(group: AgentGroup, module: Any, steps: TensorDictBase) -> TensorDictBase:

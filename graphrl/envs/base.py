@@ -13,7 +13,7 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase, TransformedEnv
 
-from graphrl.actions.env_schema import ActionPart, EnvSchema, nest
+from graphrl.actions.env_schema import ActionPart, EnvSchema
 from graphrl.batching.batcher import as_key
 from graphrl.envs.declaration import FLAGS, Declaration
 from graphrl.envs.random_policy import RandomPolicy
@@ -22,6 +22,7 @@ from graphrl.ragged.tensor import Ragged, store_and_index
 from graphrl.specs.actions import placeholder
 from graphrl.specs.fields import Key
 from graphrl.specs.graph import packed_spec
+from graphrl.specs.trees import nest
 
 
 class SchemaEnv(EnvBase):

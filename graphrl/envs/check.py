@@ -11,13 +11,14 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from graphrl.actions.env_schema import EnvSchema, leaves
+from graphrl.actions.env_schema import EnvSchema
 from graphrl.batching.batcher import GraphBatcher
 from graphrl.envs.base import following_state
 from graphrl.envs.random_policy import RandomPolicy
 from graphrl.envs.seeding import seeded
 from graphrl.envs.stacked import require_observed_masks
 from graphrl.envs.vector import require_usable
+from graphrl.specs.trees import leaves
 
 
 def check_env(

@@ -8,19 +8,14 @@ from typing import Any
 import torch
 from torchrl.data import Categorical, Composite, NonTensor, TensorSpec, Unbounded
 
-from graphrl.actions.env_schema import (
-    AgentGroup,
-    EnvSchema,
-    is_categorical,
-    leaves,
-    make_group,
-    nest,
-)
+from graphrl.actions.env_schema import EnvSchema, is_categorical, make_group
 from graphrl.envs.protocol import Agents
 from graphrl.envs.sequences import as_dicts, masks_by_path, with_sequences
 from graphrl.specs.fields import Key, RowFormat
 from graphrl.specs.graph import BaseGraphSpec, schema_of
+from graphrl.specs.groups import AgentGroup
 from graphrl.specs.leaves import AgentNode, row_spec
+from graphrl.specs.trees import leaves, nest
 
 FLAGS = ("done", "terminated", "truncated")
 _TAKEN = ("graph", "action", "action_mask", "reward", "next", "collector", *FLAGS)

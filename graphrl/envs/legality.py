@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from graphrl.actions.env_schema import ActionPart, AgentGroup
+from graphrl.actions.env_schema import ActionPart
 from graphrl.envs.python.slots import Slots
 from graphrl.specs.actions import SelectEdge
 from graphrl.specs.fields import GraphSchema, Key, as_array
+from graphrl.specs.groups import AgentGroup
 
 
 def read_mask(mask: Any, path: Key, shape: tuple[int, ...] | None, who: str) -> np.ndarray:

@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.envs import ActionMask, EnvBase
 
-from graphrl.actions.env_schema import EnvSchema, leaves
+from graphrl.actions.env_schema import EnvSchema
 from graphrl.batching.batcher import as_key
 from graphrl.envs.base import DeclaredEnv, base_of, close, noting_env
 from graphrl.envs.python.env import GraphEnv, name_of
@@ -23,6 +23,7 @@ from graphrl.factories import parameters_of
 from graphrl.ragged.tensor import Ragged
 from graphrl.specs.fields import Key, as_array
 from graphrl.specs.ids import AgentId
+from graphrl.specs.trees import leaves
 
 
 def vectorize(env: Callable[..., EnvBase], num_envs: int) -> EnvBase:

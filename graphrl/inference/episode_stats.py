@@ -13,8 +13,8 @@ from torch import Tensor
 from torchrl.data import Composite, NonTensor
 from torchrl.envs import EnvBase
 
-from graphrl.actions.env_schema import AgentGroup, EnvSchema
-from graphrl.actions.signals import agent_signals
+from graphrl.actions.env_schema import EnvSchema
+from graphrl.specs.groups import AgentGroup
 from graphrl.specs.leaves import AgentNode
 
 
@@ -97,7 +97,7 @@ class EpisodeStats:
         if "reward" in following.keys():
             earned += following["reward"].reshape(-1)
         for group in self._groups:
-            signals = agent_signals(following, group)
+            signals = group.signals(following)
             acted = step[group.key("mask")]  # a transform may also end the empty slots
             reward = signals["reward"].squeeze(-1).double().where(acted, 0)
             ended = signals["done"].squeeze(-1) & acted

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torchrl.data import Binary
 
-from graphrl.actions.env_schema import ActionPart, leaves, make_group, nest
+from graphrl.actions.env_schema import ActionPart, make_group
 from graphrl.envs.protocol import Observation, Outcome
 from graphrl.envs.python.env import GraphEnv
 from graphrl.envs.seeding import SEED_LIMIT
@@ -24,6 +24,7 @@ from graphrl.specs.actions import PerRow, SelectEdge, Selection, SelectNode
 from graphrl.specs.convert import to_arrays
 from graphrl.specs.fields import EDGE, NODE, Field, GraphSchema, Key
 from graphrl.specs.graph import BaseGraphSpec, GraphSpec, HeteroGraphSpec, schema_of
+from graphrl.specs.trees import leaves, nest
 
 
 def from_gymnasium(env: Any, *, spec: BaseGraphSpec | None = None, action: Any = None) -> GraphEnv:

@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from graphrl.actions.env_schema import ActionPart, EnvSchema, nest
+from graphrl.actions.env_schema import ActionPart, EnvSchema
 from graphrl.actions.legal import AgentRows
 from graphrl.envs.base import close
 from graphrl.extras import needs
@@ -24,6 +24,7 @@ from graphrl.integrations.spaces import (
     to_space,
 )
 from graphrl.specs.fields import EDGE, NODE, Field
+from graphrl.specs.trees import nest
 
 with needs("gymnasium"):
     import gymnasium

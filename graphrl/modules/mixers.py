@@ -7,10 +7,11 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch import nn
 
-from graphrl.actions.env_schema import AgentGroup, EnvSchema
+from graphrl.actions.env_schema import EnvSchema
 from graphrl.actions.legal import AgentRows
 from graphrl.modules.features import as_columns, join, output_layer, project, width_of
 from graphrl.modules.trunk import Trunk
+from graphrl.specs.groups import AgentGroup, SingleAgent
 
 TEAM_VALUE = "chosen_action_value"
 
@@ -31,7 +32,7 @@ class MonotonicMixer(TensorDictModule):  # QMixerLoss takes no other kind of mod
     """QMIX. An agent's weights come from its own node, so none depends on the agent count."""
 
     def __init__(self, env_schema: EnvSchema, group: AgentGroup, encoder: nn.Module) -> None:
-        trunk = Trunk(env_schema, AgentGroup(None, None, None, ()), encoder)
+        trunk = Trunk(env_schema, SingleAgent(()), encoder)
         super().__init__(
             trunk, [group.key("chosen_action_value"), *env_schema.in_keys(group)], [TEAM_VALUE]
         )

@@ -10,13 +10,14 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
-from graphrl.actions.env_schema import ActionPart, AgentGroup, EnvSchema
+from graphrl.actions.env_schema import ActionPart, EnvSchema
 from graphrl.actions.legal import AgentRows, LegalActions
 from graphrl.modules.actor import exploring
 from graphrl.modules.distributions import ILLEGAL, is_one_choice, padded
 from graphrl.modules.features import Columns, as_columns, join, output_layer, width_of
 from graphrl.modules.heads import Head
 from graphrl.modules.trunk import Trunk
+from graphrl.specs.groups import AgentGroup
 
 
 def one_choice(group: AgentGroup, user: str) -> ActionPart:

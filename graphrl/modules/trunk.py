@@ -12,7 +12,7 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.utils import is_non_tensor
 from torch import Tensor, nn
 
-from graphrl.actions.env_schema import AgentGroup, EnvSchema
+from graphrl.actions.env_schema import EnvSchema
 from graphrl.actions.legal import AgentRows
 from graphrl.batching.collate import Graphs
 from graphrl.modules.added import fill_added_weights
@@ -31,6 +31,7 @@ from graphrl.modules.probing import evaluating, warn_if_batch_dependent
 from graphrl.modules.reuse import once
 from graphrl.ragged.segments import add_rows
 from graphrl.specs.fields import NODE
+from graphrl.specs.groups import AgentGroup
 from graphrl.specs.leaves import NodeIndex
 from graphrl.specs.stacks import FlatStack
 

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from graphrl.actions.env_schema import leaves
 from graphrl.factories import parameters_of
 from graphrl.modules.gnn.encoder import GraphEncoder
 from graphrl.specs.fields import as_array
+from graphrl.specs.trees import leaves
 
 Fingerprints = dict[str, str | None]
 

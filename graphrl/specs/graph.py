@@ -191,8 +191,7 @@ class _Types:
         if not rows:
             raise ValueError(
                 f"{f'Node type {name!r}' if self.heterogeneous else 'A graph'} needs at least one "
-                "node "
-                "field, whose rows count the nodes. A constant will do, as in {'x': 1}."
+                "node field, whose rows count the nodes. A constant will do, as in {'x': 1}."
             )
         return {field: FieldSpec(row, "node", name) for field, row in rows.items()}
 

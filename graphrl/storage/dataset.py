@@ -11,12 +11,12 @@ from torch import Tensor
 from torch_geometric.data import Data, Dataset, HeteroData
 from torchrl.envs import EnvBase
 
-from graphrl.actions.env_schema import AgentGroup, EnvSchema
-from graphrl.actions.signals import agent_signals
+from graphrl.actions.env_schema import EnvSchema
 from graphrl.batching.collate import pointer_targets
 from graphrl.batching.pyg import GRAPH, container, store_of
 from graphrl.ragged.store import Store
 from graphrl.ragged.tensor import Ragged, store_and_index, wrap
+from graphrl.specs.groups import AgentGroup
 from graphrl.storage.files import StrPath
 from graphrl.storage.rollouts import Rollout, batcher_of, load_rollout
 from graphrl.storage.step_table import time_axis
@@ -153,7 +153,7 @@ def _flat(value: Tensor, ndim: int) -> Tensor:
 def _reward_and_done(steps: TensorDictBase, group: AgentGroup) -> tuple[Tensor, Tensor]:
     """Of the single agent, ``[*batch]`` each, or of each slot, ``[*batch, slots]``."""
     following = _with_defaults(steps, group)
-    signals = agent_signals(following, group)
+    signals = group.signals(following)
     reward, done = signals["reward"].squeeze(-1), signals["done"].squeeze(-1)
     if group.name is None:
         return reward, done
@@ -163,7 +163,7 @@ def _reward_and_done(steps: TensorDictBase, group: AgentGroup) -> tuple[Tensor, 
 
 
 def _with_defaults(steps: TensorDictBase, group: AgentGroup) -> TensorDictBase:
-    """What ``agent_signals`` reads. A recording may have kept only ``reward`` and ``done``."""
+    """What ``group.signals`` reads. A recording may have kept only ``reward`` and ``done``."""
     names = ("reward", "done", "terminated", "id", "mask", "is_init")
     following = steps["next"].select(*{*names, *map(group.key, names)}, strict=False)
     following.setdefault("terminated", following["done"])

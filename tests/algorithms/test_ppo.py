@@ -7,8 +7,8 @@ from hypothesis import given
 
 import graphrl as gr
 from graphrl.actions.env_schema import EnvSchema
-from graphrl.actions.signals import fill_signals
 from graphrl.algorithms.base import Averages
+from graphrl.specs.ids import encode_id
 from tests.support import PLAIN, Churn, Scripted, cast, randomize, seeds, seen
 
 
@@ -102,7 +102,7 @@ class Diarist(Churn):
 def test_advantages_equal_a_reference_by_id(seed):
     diary = []
     batch = estimated(lambda: Diarist(diary), 20, seed, gamma=0.9, lmbda=0.7)
-    names = {gr.data.ids.encode_id(name): name for name in "abcdef"}
+    names = {encode_id(name): name for name in "abcdef"}
     later = {}
     for entry, step in reversed(list(zip(diary, batch["agents"], strict=True))):
         later = {
@@ -170,7 +170,7 @@ def test_team_signals_reach_each_agent_of_their_own_env():
     env = gr.vectorize(make, 2)
     step = env.rollout(1)
     bare = step.exclude(("next", "agents", "reward"), ("next", "agents", "done"))
-    fill_signals(bare, EnvSchema.of(env).groups[0])
+    EnvSchema.of(env).groups[0].fill_signals(bare)
     for batch in (step, bare):
         present = batch["next", "agents"][batch["agents", "mask"]]
         assert present["reward"][:, 0].tolist() == [10, 10, 10, 20, 20]

@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphrl.actions.env_schema import AgentGroup
 from graphrl.envs.declaration import Declaration
 from graphrl.envs.legality import Rules
 from graphrl.envs.protocol import Observation, require_observation, require_outcome
 from graphrl.envs.python.slots import Slots, as_reward
 from graphrl.specs.convert import empty_graph, to_arrays
 from graphrl.specs.fields import Key, RowFormat
+from graphrl.specs.groups import AgentGroup
 
 _FLAG = {False: np.array([False]), True: np.array([True])}
 

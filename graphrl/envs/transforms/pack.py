@@ -10,7 +10,6 @@ from torch_geometric.data import Data, HeteroData
 from torchrl.data import Composite, NonTensor, Unbounded
 from torchrl.envs import Transform
 
-from graphrl.actions.env_schema import leaves
 from graphrl.batching.batcher import GraphBatcher, as_key
 from graphrl.batching.packing import pack, unpack
 from graphrl.batching.pyg import store_of
@@ -21,6 +20,7 @@ from graphrl.specs.fields import Key
 from graphrl.specs.graph import BaseGraphSpec, packed_spec, schema_of, unbatched
 from graphrl.specs.leaves import RowsSpec
 from graphrl.specs.stacks import FlatStack, check_columns
+from graphrl.specs.trees import leaves
 
 
 class PackGraphs(Transform):
