@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from graphrl.integrations.pettingzoo import from_pettingzoo
     from graphrl.modules.actor import GraphActor
     from graphrl.modules.critic import GraphCritic
+    from graphrl.modules.encoding import Embeddings
     from graphrl.modules.gnn.encoder import GraphEncoder
     from graphrl.modules.q import GraphQ
     from graphrl.plots.graphs import draw
@@ -67,6 +68,7 @@ _EXPORTS = {
     "modules.actor": ["GraphActor"],
     "modules.critic": ["GraphCritic"],
     "modules.gnn.encoder": ["GraphEncoder"],
+    "modules.encoding": ["Embeddings"],
     "modules.q": ["GraphQ"],
     "plots.graphs": ["draw"],
     "algorithms.dqn": ["DQN", "QMIX", "VDN"],

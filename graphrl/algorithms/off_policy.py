@@ -77,7 +77,7 @@ class OffPolicyLearner(Learner):
             group.fill_signals(batch)
             signals += [group.key(name) for name in ("reward", "done", "terminated")]
             for part in group.parts:
-                if not part.continuous:  # the losses gather with it
+                if part.is_one_choice:  # the losses gather with it
                     key = group.key("action", *part.path)
                     batch[key] = batch[key].long()
         following = batch["next"].select(*dict.fromkeys(seen + signals), strict=False)

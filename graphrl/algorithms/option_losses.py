@@ -13,7 +13,8 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.objectives import DiscreteSACLoss, DQNLoss, LossModule, QMixerLoss, distance_loss
 
-from graphrl.actions.legal import AgentRows, LegalActions
+from graphrl.actions.agent_rows import AgentRows
+from graphrl.actions.part import LegalActions
 from graphrl.modules.q import GraphQ
 
 

@@ -58,7 +58,7 @@ class SAC(OffPolicy):
 
 
 def _continuous(group: AgentGroup) -> bool:
-    return all(part.continuous and not part.per_row for part in group.parts)
+    return all(part.kind == "continuous" for part in group.parts)
 
 
 class SACLearner(OffPolicyLearner):

@@ -13,15 +13,14 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase, TransformedEnv
 
-from graphrl.actions.env_schema import ActionPart, EnvSchema
+from graphrl.actions.env_schema import EnvSchema
 from graphrl.batching.batcher import as_key
 from graphrl.envs.declaration import FLAGS, Declaration
 from graphrl.envs.random_policy import RandomPolicy
 from graphrl.envs.seeding import OwnGenerators, seed_host
-from graphrl.ragged.tensor import Ragged, store_and_index
-from graphrl.specs.actions import placeholder
 from graphrl.specs.fields import Key
 from graphrl.specs.graph import packed_spec
+from graphrl.specs.groups import SlotGroup
 from graphrl.specs.trees import nest
 
 
@@ -34,9 +33,7 @@ class SchemaEnv(EnvBase):
         super().__init__(batch_size=() if num_envs is None else (num_envs,), device=device)
         self._random_policy = RandomPolicy(env_schema)
         self._key_of_graph = env_schema.key
-        self._names_of_groups = [
-            group.name for group in env_schema.groups if group.name is not None
-        ]
+        self._names_of_groups = [group.name for group in env_schema.slot_groups]
         self._episode_seeds: dict[int, int] = {}
         self._generators: dict[int, OwnGenerators] = {}
 
@@ -77,7 +74,7 @@ class SchemaEnv(EnvBase):
     def _post_step_mdp_hooks(
         self, step: TensorDictBase, following: TensorDictBase
     ) -> tuple[TensorDictBase, TensorDictBase]:
-        # step_mdp copies a life's done flags to the next root, where a newcomer may sit.
+        # step_mdp copies a trajectory's done flags to the next root, where a newcomer may sit.
         return step, self._without_ends(following)
 
     def _without_ends(self, state: TensorDictBase) -> TensorDictBase:
@@ -119,17 +116,24 @@ class DeclaredEnv(SchemaEnv):
         """The leaves of the action, of the right shape and type, with placeholders filled in."""
         actions = {}
         for group in self._declared.env_schema.groups:
-            batch = tuple(self.batch_size)
-            if group.name is not None:
-                batch += (self._declared.agents[group.name].capacity,)
+            shape = tuple(self.batch_size)
+            if isinstance(group, SlotGroup):
+                shape += (self._declared.agents[group.name].capacity,)
             for part in group.parts:
                 key = group.key("action", *part.path)
                 if (value := tensordict.get(key, None)) is None:
                     raise KeyError(f"The action {key!r} is missing.")
-                if _is_placeholder(part, value):
+                if part.is_placeholder(value):
                     # In place, so that the rollout records the action that was really taken.
                     value.copy_(self.rand_action().get(key))
-                actions[as_key(key)] = _conform(part, key, value, batch)
+                if value.is_floating_point() and not part.spec.dtype.is_floating_point:
+                    raise ValueError(
+                        f"The action {key!r} must have dtype {part.spec.dtype}, got {value.dtype}."
+                    )
+                try:
+                    actions[as_key(key)] = part.conform(value, shape)
+                except ValueError as error:
+                    raise ValueError(f"The action {key!r} {error}") from None
         return actions
 
     def _assemble(self, graph: dict[Key, Tensor], entries: dict[Key, Any]) -> TensorDict:
@@ -182,29 +186,3 @@ def noting_env(number: int, when: str) -> Iterator[None]:
     except Exception as error:
         error.add_note(f"In env {number}, {when}.")
         raise
-
-
-def _is_placeholder(part: ActionPart, value: Tensor) -> bool:
-    if part.per_row and isinstance(value, Ragged):
-        value = store_and_index(value)[0].values
-    elif not part.selects:
-        return False
-    if value.dtype in (torch.bool, torch.uint8) or not value.numel():
-        return False
-    return bool((value == placeholder(value.dtype)).all())
-
-
-def _conform(part: ActionPart, key: Any, value: Tensor, batch: tuple[int, ...]) -> Tensor:
-    dtype = part.spec.dtype
-    if value.is_floating_point() and not dtype.is_floating_point:
-        raise ValueError(f"The action {key!r} must have dtype {dtype}, got {value.dtype}.")
-    if part.per_row:
-        if not isinstance(value, Ragged):
-            value = Ragged.from_list(list(value) if batch else [value]).reshape(batch)
-        return value
-    shape = (*batch, *part.format.shape)
-    if value.shape != shape and value.shape != (*shape, 1):
-        raise ValueError(
-            f"The action {key!r} must have shape {list(shape)}, got {list(value.shape)}."
-        )
-    return value.detach().reshape(shape)

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torchrl.data import Categorical, Composite, NonTensor, TensorSpec, Unbounded
 
-from graphrl.actions.env_schema import EnvSchema, is_categorical, make_group
+from graphrl.actions.categorical import CategoricalPart
+from graphrl.actions.env_schema import EnvSchema, make_group
 from graphrl.envs.protocol import Agents
 from graphrl.envs.sequences import as_dicts, masks_by_path, with_sequences
 from graphrl.specs.fields import Key, RowFormat
@@ -61,9 +62,7 @@ class Declaration:
             groups.append(make_group(schema, None, action, _masked(action)))
             self._add(groups[0], self.observed, self.actions)
         for name, members in self.agents.items():
-            features = members.observation
-            if features is not None:
-                features = row_spec(features, f"The observation of group {name!r}")
+            features = _feature_specs(members.observation, f"The observation of group {name!r}")
             own, self.sequences[name] = as_dicts(members.action)
             team = members.reward == "team"
             groups.append(
@@ -108,7 +107,7 @@ class Declaration:
         for part in group.parts:
             actions["action", *part.path] = part.spec.clone()
             if part.masked:
-                observed["action_mask", *part.path] = _boolean(*part.spec.shape, part.choices)
+                observed["action_mask", *part.path] = _boolean(*part.mask_shape)
 
     def _add_slots(self, group: AgentGroup, capacity: int, heterogeneous: bool) -> None:
         observed = Composite(
@@ -117,14 +116,24 @@ class Declaration:
             mask=_boolean(),
             is_init=_boolean(1),
         )
-        if group.observation is not None:
-            observed["observation"] = group.observation
+        for path, spec in group.observation.items():
+            observed["observation", *path] = spec
         actions = Composite()
         self._add(group, observed, actions)
         self.observed[group.name] = observed.expand(capacity)
         self.actions[group.name] = actions.expand(capacity)
         self.rewards[group.name] = Composite(reward=Unbounded((1,))).expand(capacity)
         self.flags[group.name] = _flags().expand(capacity)
+
+
+def _feature_specs(declared: Any, name: str) -> Any:
+    """``Agents.observation``, with a spec for each width."""
+    if declared is None:
+        return None
+    fields = dict(leaves(declared))
+    if not fields or not all(isinstance(key, str) for path in fields for key in path):
+        raise ValueError(f"{name} must have at least one field, and strings as their names.")
+    return nest({path: row_spec(spec, name) for path, spec in fields.items()})
 
 
 def _boolean(*shape: int) -> TensorSpec:
@@ -137,4 +146,4 @@ def _flags() -> Composite:
 
 def _masked(action: Any) -> list[Key]:
     """The parts that get a mask: the categorical ones."""
-    return [path for path, spec in leaves(action) if is_categorical(spec)]
+    return [path for path, spec in leaves(action) if CategoricalPart.fits(spec)]

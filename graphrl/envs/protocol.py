@@ -18,7 +18,7 @@ class Agents:
             list or tuple of these.
         capacity: the most agents that are present at once.
         node_type: in a heterogeneous graph, the type of node that the agents sit on.
-        observation: the width or spec of each agent's own features, if it has any.
+        observation: the width or spec of each agent's own features, or a dict of these by name.
         reward: ``"individual"`` for a reward by id, ``"team"`` for one number that all share.
     """
 
@@ -26,7 +26,7 @@ class Agents:
     capacity: int
     _: KW_ONLY
     node_type: str | None = None
-    observation: int | TensorSpec | None = None
+    observation: int | TensorSpec | Mapping[str, Any] | None = None
     reward: Literal["individual", "team"] = "individual"
 
     def __post_init__(self) -> None:
@@ -44,7 +44,7 @@ class Observation:
         graph: a dict of arrays, tensors or lists, or a PyG ``Data`` or ``HeteroData``. In a
             ``GraphEnv``, None stands for an empty graph once the episode has terminated.
         agents: the node of each present agent, by id.
-        features: each agent's own features, by id.
+        features: each agent's own features, by id; a dict for each if a dict was declared.
         action_mask: which values of a categorical action are legal: by id in a group, and by
             part in a dict action. What is left out is legal.
         extras: the values of the env's ``extras``, by name.

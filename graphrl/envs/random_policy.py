@@ -6,8 +6,8 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import EnvBase
 
+from graphrl.actions.agent_rows import AgentRows
 from graphrl.actions.env_schema import EnvSchema
-from graphrl.actions.legal import AgentRows
 
 
 class RandomPolicy(TensorDictModuleBase):
@@ -30,5 +30,7 @@ class RandomPolicy(TensorDictModuleBase):
         for group in env_schema.groups:
             agent_rows = AgentRows(tensordict, graphs, group)
             for part in group.parts:
-                tensordict.set(group.key("action", *part.path), agent_rows.random_action(part))
+                tensordict.set(
+                    group.key("action", *part.path), part.place(agent_rows, part.draw(agent_rows))
+                )
         return tensordict

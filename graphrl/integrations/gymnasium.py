@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torchrl.data import Binary
 
-from graphrl.actions.env_schema import ActionPart, make_group
+from graphrl.actions.env_schema import make_group
+from graphrl.actions.part import ActionPart
+from graphrl.actions.selection import SelectionPart
 from graphrl.envs.protocol import Observation, Outcome
 from graphrl.envs.python.env import GraphEnv
 from graphrl.envs.seeding import SEED_LIMIT
@@ -76,9 +78,9 @@ class _Translator:
     def __init__(self, env: Any, reader: SpaceReader | SpecReader, action: Any) -> None:
         self.env, self.reader, self.schema = env, reader, schema_of(reader.spec)
         self.parts = make_group(self.schema, None, action, []).parts
-        self.selects = any(part.selects for part in self.parts)
+        self.selects = any(part.kind == "selection" for part in self.parts)
         self._mask_spaces = {
-            p.path: bridge.to_space(p.spec) for p in self.parts if p.choices and not p.per_row
+            p.path: bridge.to_space(p.spec) for p in self.parts if p.kind == "categorical"
         }
 
     def read(self, seen: Any, info: Any, *, first: bool, terminated: bool) -> None:
@@ -97,12 +99,12 @@ class _Translator:
         self.space, mask = self.env.action_space, self._mask(reading, info, terminated)
         for part in self.parts:
             space, own = space_and_mask(self.space, mask, part.path)
-            if part.selects:
-                labels = reading.labels.get(part.owner)
+            if isinstance(part, SelectionPart):
+                labels = reading.labels.get(part.row_type)
                 self.choices[part.path] = make_choice(
                     self.schema, part, self.graph, labels, space, own, first=first
                 )
-            elif part.per_row or part.continuous:
+            elif part.kind != "categorical":
                 require_all_allowed(own, f"the {type(part.spec).__name__} {part.label!r}")
             elif own is not None:
                 self.masks[part.path] = to_mask(self._mask_spaces[part.path], own)
@@ -120,7 +122,7 @@ class _Translator:
         values = {}
         for part in self.parts:
             value = bridge.pick(action, part.path)
-            if part.selects:
+            if part.kind == "selection":
                 values[part.path] = self.choices[part.path].actions[value]
             else:
                 space, _ = space_and_mask(self.space, None, part.path)
@@ -137,11 +139,11 @@ class _Gymnasium(Wrapper):
         # The env's mask reaches a selection as a field of the graph.
         for part in self._parts_to_flag(translator):
             name = "_".join(("legal", *part.path))
-            spec = _with_flag(schema_of(spec), part.owner, name)
+            spec = _with_flag(schema_of(spec), part.row_type, name)
             if isinstance(part.spec, SelectEdge):
-                specs[part.path] = SelectEdge(mask=name, edge_type=part.spec.owner)
+                specs[part.path] = SelectEdge(mask=name, edge_type=part.spec.row_type)
             else:
-                specs[part.path] = SelectNode(mask=name, node_type=part.spec.owner)
+                specs[part.path] = SelectNode(mask=name, node_type=part.spec.row_type)
         super().__init__(spec, action=nest(specs), extras=dict.fromkeys(reader.texts, str))
         self.env, self._translator = env, translator
         self._warned = False
@@ -152,7 +154,11 @@ class _Gymnasium(Wrapper):
         A field is an input of the networks. Stored runs have one for a lone selection on a
         homogeneous graph, so others get one only if a trial reset shows that they need it.
         """
-        parts = [part for part in translator.parts if part.selects and part.mask_field is None]
+        parts = [
+            part
+            for part in translator.parts
+            if part.kind == "selection" and part.mask_field is None
+        ]
         if not parts or not (translator.schema.heterogeneous or parts[0].path):
             return parts
         seen, info = self._reset_env(translator.env, seed=0)
@@ -174,7 +180,7 @@ class _Gymnasium(Wrapper):
         first = self._episode.steps == 0
         translator.read(self._seen, self._info, first=first, terminated=self._terminated)
         graph = dict(translator.graph)
-        selections = [part for part in env_schema.groups[0].parts if part.selects]
+        selections = [part for part in env_schema.groups[0].parts if part.kind == "selection"]
         for part in selections:
             choice, flags = translator.choices[part.path], part.mask_field
             kind = "edge" if isinstance(part.spec, SelectEdge) else "node"

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torchrl.data import Bounded
 
-from graphrl.actions.env_schema import ActionPart
+from graphrl.actions.part import ActionPart
 from graphrl.integrations.masks import split_mask
 from graphrl.integrations.spaces import branches, categories, spaces, to_env
 from graphrl.specs.fields import Key
@@ -59,7 +59,7 @@ def to_member(space: Any, part: ActionPart, value: Any) -> Any:
 
     Zeros fill up a space that was made for a larger graph.
     """
-    if part.per_row and isinstance(space, spaces.Sequence):
+    if part.kind == "per_row" and isinstance(space, spaces.Sequence):
         rows = [_fitted(space.feature_space, part, row) for row in value]
         return np.array(rows) if space.stack else tuple(rows)
     if isinstance(space, spaces.Tuple) and np.ndim(value):
@@ -67,7 +67,7 @@ def to_member(space: Any, part: ActionPart, value: Any) -> Any:
             raise ValueError(f"{part.label!r} has {len(value)} rows, too many for {space}.")
         rows = [*value, *[np.zeros_like(value[0])] * (len(space) - len(value))]
         return tuple(_fitted(own, part, row) for own, row in zip(space, rows, strict=True))
-    if not part.per_row or not isinstance(space, _ARRAYS):
+    if part.kind != "per_row" or not isinstance(space, _ARRAYS):
         return _fitted(space, part, value)
     size = int(np.prod(space.shape or ()))
     if space.shape == part.format.shape and (value.size != size or not space.shape):
@@ -86,7 +86,9 @@ def _fitted(space: Any, part: ActionPart, value: Any) -> Any:
         array = array.reshape(counts.shape)
         if isinstance(part.format.row, Bounded):  # these are the env's own numbers
             array = array - lowest
-        fits = not part.continuous and bool(((array >= 0) & (array < counts)).all())
+        fits = not part.format.row.dtype.is_floating_point and bool(
+            ((array >= 0) & (array < counts)).all()
+        )
     if not fits:
         raise ValueError(
             f"{part.label!r} has {array.size} values, {np.ravel(value).tolist()!r:.80}, which do "

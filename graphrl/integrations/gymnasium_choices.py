@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from graphrl.actions.env_schema import ActionPart
+from graphrl.actions.part import ActionPart
 from graphrl.integrations.gymnasium_graphs import Labels
 from graphrl.integrations.masks import as_flags, to_mask
 from graphrl.integrations.spaces import categories, spaces
@@ -46,7 +46,7 @@ def make_choice(
 ) -> Choice:
     """``space`` and ``mask`` are the env's for ``part``. ``first`` is true after a reset."""
     if isinstance(part.spec, SelectEdge):
-        ends = graph[schema.edge_index[part.owner].key].T
+        ends = graph[schema.edge_index[part.row_type].key].T
         if (pair := _as_pair(space)) is not None:
             choice = _by_ends(ends, labels, pair, mask)
             if labels is None and isinstance(space, spaces.Tuple):
@@ -56,7 +56,7 @@ def make_choice(
             return choice
         rows = len(ends)
     else:
-        rows = len(graph[schema.nodes[part.owner][0].key])
+        rows = len(graph[schema.nodes[str(part.row_type)][0].key])
     return _by_number(rows, labels, space, mask, first)
 
 

@@ -10,8 +10,10 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from graphrl.actions.env_schema import ActionPart, EnvSchema
-from graphrl.actions.legal import AgentRows
+from graphrl.actions.agent_rows import AgentRows
+from graphrl.actions.categorical import CategoricalPart
+from graphrl.actions.env_schema import EnvSchema
+from graphrl.actions.part import ActionPart, DiscretePart
 from graphrl.envs.base import close
 from graphrl.extras import needs
 from graphrl.integrations.spaces import (
@@ -58,13 +60,13 @@ class _View(gymnasium.Env):
             schema.heterogeneous
             or self._group.name
             or env.numel() != 1
-            or any(p.per_row for p in parts)
+            or any(p.kind == "per_row" for p in parts)
         ):
             raise ValueError(
                 "to_gymnasium takes one instance of a single-agent env with a GraphSpec, and no "
                 "PerNode or PerEdge action."
             )
-        if not max_options and any(part.selects for part in parts):
+        if not max_options and any(part.kind == "selection" for part in parts):
             raise ValueError("A selection needs max_options: the most nodes or edges in a graph.")
         self._actions = {part: _action_space(part, max_options) for part in parts}
         self.action_space = _tree({part.path: space for part, space in self._actions.items()})
@@ -105,9 +107,10 @@ class _View(gymnasium.Env):
 
     def _mask(self, agent_rows: AgentRows, part: ActionPart) -> np.ndarray:
         """A row of flags for each component, as long as the longest."""
-        counts, options = self._counts[part], agent_rows.options(part)
+        assert isinstance(part, DiscretePart)
+        counts, options = self._counts[part], part.legal(agent_rows)
         mask = np.zeros((*counts.shape, counts.max()), bool)
-        legal = (options.action if part.selects else options.source).cpu().numpy()
+        legal = (options.action if part.kind == "selection" else options.source).cpu().numpy()
         if (legal >= mask.size).any():
             raise ValueError(f"Row {legal.max()} can be chosen, but max_options is {mask.size}.")
         mask.flat[legal] = True
@@ -158,10 +161,10 @@ class _View(gymnasium.Env):
 
 
 def _action_space(part: ActionPart, max_options: int | None) -> Any:
-    if part.selects:
+    if part.kind == "selection":
         return spaces.Discrete(max_options or 1)
     space = to_space(part.spec)
-    if part.continuous or not isinstance(space, spaces.Box):
+    if not isinstance(part, CategoricalPart) or not isinstance(space, spaces.Box):
         return space
     # An integer Box samples without a mask.
     counts = part.offered.sum(-1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from tensordict import TensorDictBase
@@ -11,9 +12,10 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
 from graphrl.actions.env_schema import EnvSchema
-from graphrl.modules.distributions import ActionDistribution, Choices
-from graphrl.modules.heads import Head
+from graphrl.modules.distributions import ActionDistribution
+from graphrl.modules.heads import HeadFactory, make_heads
 from graphrl.modules.memory import Memory
+from graphrl.modules.pooling import ReadoutFactory
 from graphrl.modules.trunk import Trunk
 
 
@@ -36,6 +38,13 @@ class GraphActor(TensorDictModuleBase):
             A model with ``forward(x, edge_index, ...)`` gets the fields that it names.
         memory: give each agent a GRU state, stored as ``"memory"`` and ``"next_memory"``.
             Gradients flow through time along the last batch axis.
+        heads: replaces the last layers for some parts of the action. The key is ``"action"`` or
+            a part's name in a dict action, after ``"group/"`` to mean one group alone. The value
+            is a function from ``(spec, width)`` to a module on ``[rows, width]`` inputs. It
+            returns logits for a discrete part, and a torch distribution for a continuous one.
+        readout: replaces the mean in the summary of a graph. It is a function from the width of
+            the embeddings to a PyG aggregation, such as ``lambda width: MaxAggregation()``.
+            Only a single agent's policy sees that summary.
 
     Examples:
         >>> import graphrl as gr
@@ -52,14 +61,16 @@ class GraphActor(TensorDictModuleBase):
         group: str | None = None,
         encoder: nn.Module | None = None,
         memory: bool = False,
+        heads: Mapping[str, HeadFactory] | None = None,
+        readout: ReadoutFactory | None = None,
     ) -> None:
         super().__init__()
         env_schema = EnvSchema.of(env)
         self._group = own = env_schema.group(group)
-        self.trunk = Trunk(env_schema, own, encoder)
+        self.trunk = Trunk(env_schema, own, encoder, readout=readout)
         self.trunk.warn_of_unseen_types()
         self.memory = Memory(self.trunk.width) if memory else None
-        self.heads = nn.ModuleList(Head(self.trunk, part) for part in own.parts)
+        self.heads: Any = nn.ModuleList(make_heads(self.trunk, heads))
         # TorchRL's losses take their keys from these two.
         self.dist_sample_keys = [own.key("action")]
         self.log_prob_keys = [own.key("action_log_prob")]
@@ -83,14 +94,7 @@ class GraphActor(TensorDictModuleBase):
                 agent_rows, embedded.agents, replayed
             )
             embedded.agents = embedded.agents + states["next_memory"]
-        parts: dict[Any, Any] = {}
-        for head, part in zip(self.heads, self._group.parts, strict=True):
-            assert isinstance(head, Head)
-            if part.continuous:
-                parts[part] = head.normal(embedded)
-            else:
-                parts[part] = Choices(*head.scores(embedded))
-                agent_rows.require_options(part, parts[part].options)
+        parts = {head.part: head(embedded) for head in self.heads}
         return ActionDistribution(agent_rows, parts), states
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:

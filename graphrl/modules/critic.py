@@ -12,6 +12,7 @@ from torchrl.envs import EnvBase
 
 from graphrl.actions.env_schema import EnvSchema
 from graphrl.modules.features import output_layer
+from graphrl.modules.pooling import ReadoutFactory
 from graphrl.modules.trunk import Trunk
 
 
@@ -26,6 +27,7 @@ class GraphCritic(TensorDictModuleBase):
             only its own node (IPPO).
         pooling: ``"sum"`` adds a term for each node. That suits returns that grow with the
             graph, as in combinatorial search.
+        readout: as in :class:`GraphActor`.
     """
 
     def __init__(
@@ -36,14 +38,16 @@ class GraphCritic(TensorDictModuleBase):
         encoder: nn.Module | None = None,
         centralized: bool = True,
         pooling: Literal["mean", "sum"] = "mean",
+        readout: ReadoutFactory | None = None,
     ) -> None:
         super().__init__()
         if pooling not in ("mean", "sum"):
             raise ValueError(f"pooling must be 'mean' or 'sum', got {pooling!r}.")
         env_schema = EnvSchema.of(env)
         own = env_schema.group(group)
-        self.trunk = trunk = Trunk(env_schema, own, encoder, pooled=centralized)
-        widths = [trunk.width, *(trunk.widths.values() if pooling == "sum" else ())]
+        self.trunk = trunk = Trunk(env_schema, own, encoder, centralized, readout)
+        self._summed = list(env_schema.graph.nodes) if pooling == "sum" else []
+        widths = [trunk.width, *(trunk.widths[name] for name in self._summed)]
         self.terms = nn.ModuleList(
             nn.Sequential(nn.Linear(width, trunk.width), nn.ReLU(), output_layer(trunk.width, 1))
             for width in widths
@@ -60,7 +64,8 @@ class GraphCritic(TensorDictModuleBase):
         embedded = self.trunk(tensordict)
         agent_rows = embedded.agent_rows
         value = self.terms[0](embedded.agents)
-        for term, (name, nodes) in zip(self.terms[1:], embedded.nodes.items(), strict=False):
+        for term, name in zip(self.terms[1:], self._summed, strict=True):
+            nodes = embedded.rows[name]
             # Divided so that a graph of ordinary size starts with ordinary gradients.
             value = value + agent_rows.graphs.segments[name].sum(term(nodes))[agent_rows.graph] / 16
         return tensordict.set(self.out_keys[0], agent_rows.place(value * self.scale + self.shift))

@@ -3,22 +3,36 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDict
 from torch import Tensor
-from torch.distributions import Distribution, register_kl
+from torch.distributions import Distribution, kl_divergence, register_kl
 
-from graphrl.actions.env_schema import ActionPart
-from graphrl.actions.legal import AgentRows, LegalActions
+from graphrl.actions.agent_rows import AgentRows, first_true
+from graphrl.actions.part import ActionPart, DiscretePart, LegalActions
 
 # Finite, so that probability times log-probability is 0 for an illegal option, not NaN.
 ILLEGAL = -1e9
 
 
+class PartDistribution(Protocol):
+    """The distribution of one part. The numbers that it gives for a unit are summed."""
+
+    has_rsample: bool
+
+    def sample(self) -> Tensor: ...
+    def mode(self) -> Tensor: ...
+    def log_prob(self, action: Tensor) -> Tensor: ...
+    def entropy(self) -> Tensor: ...
+    def kl(self, other: Any) -> Tensor: ...
+
+
 class Choices:
     """Independent categorical choices, each over its own legal options."""
+
+    has_rsample = False
 
     def __init__(self, options: LegalActions, scores: Tensor) -> None:
         self.options = options
@@ -41,6 +55,51 @@ class Choices:
         return self.options.choices.sum(self.log_probs.exp() * (self.log_probs - other.log_probs))
 
 
+class UsersDistribution:
+    """The torch distribution that a user's head gave for a continuous part."""
+
+    def __init__(self, part: ActionPart, dist: object, units: int) -> None:
+        self.part, self.shape = part, (units, *part.format.shape)
+        expected = f"The head of {part.name!r} must return a torch distribution"
+        if not isinstance(dist, Distribution):
+            raise ValueError(f"{expected}, got a {type(dist).__name__}.")
+        if (found := (*dist.batch_shape, *dist.event_shape)) != self.shape:
+            raise ValueError(f"{expected} of shape {list(self.shape)}, got {list(found)}.")
+        self.dist, self.has_rsample = dist, dist.has_rsample
+
+    def sample(self) -> Tensor:
+        return self._within_bounds(self.dist.rsample() if self.has_rsample else self.dist.sample())
+
+    def draw(self) -> tuple[Tensor, Tensor]:
+        action = self.sample()
+        return action, self.dist.log_prob(action)
+
+    def mode(self) -> Tensor:
+        # TorchRL's distributions name their greedy action. Many of torch's have no finite mode.
+        greedy = getattr(self.dist, "deterministic_sample", None)
+        return self._within_bounds(self.dist.mean if greedy is None else greedy)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        return self.dist.log_prob(action.reshape(self.shape))
+
+    def entropy(self) -> Tensor:
+        return self.dist.entropy()
+
+    def kl(self, other: UsersDistribution) -> Tensor:
+        return kl_divergence(self.dist, other.dist)
+
+    def _within_bounds(self, action: Tensor) -> Tensor:
+        """Clamping would give the action another density than the one that is learned from."""
+        if self.part.format.bounds is not None:
+            low, high = (torch.as_tensor(bound).to(action) for bound in self.part.format.bounds)
+            if ((action < low) | (action > high)).any():
+                raise ValueError(
+                    f"The head of {self.part.name!r} gave a value outside the action's bounds. Use "
+                    "a distribution with that support, such as Beta or TorchRL's TanhNormal."
+                )
+        return action
+
+
 class ActionDistribution(Distribution):
     """The parts of an action, independent given the state, with one log-probability per agent.
 
@@ -52,24 +111,21 @@ class ActionDistribution(Distribution):
     def __init__(self, agent_rows: AgentRows, parts: dict[ActionPart, Any]) -> None:
         super().__init__(agent_rows.shape, validate_args=False)
         self.agent_rows, self.parts = agent_rows, parts
-        self.has_rsample = all(part.continuous and not part.per_row for part in parts)
+        self.has_rsample = all(
+            own.has_rsample and part.row_type is None for part, own in parts.items()
+        )
 
     def _action(self, flat: dict[ActionPart, Tensor]) -> Any:
-        placed = {part.path: self.agent_rows.place_action(part, v) for part, v in flat.items()}
+        placed = {part.path: part.place(self.agent_rows, v) for part, v in flat.items()}
         return placed[()] if () in placed else TensorDict(placed, self.batch_shape)
 
     def _total(self, per_value: dict[ActionPart, Tensor]) -> Tensor:
-        total: Any = 0
+        agents, totals = self.agent_rows, []
         for part, values in per_value.items():
-            per_unit = values.reshape(
-                self.agent_rows.units(part), part.format.row.shape.numel()
-            ).sum(1)
-            total += (
-                self.agent_rows.graphs.segments[part.owner].sum(per_unit)
-                if part.per_row
-                else per_unit
-            )
-        return self.agent_rows.place(total)
+            units = part.units(agents)
+            per_unit = values.reshape(units, values.numel() // max(units, 1)).sum(1)
+            totals.append(part.sum_by_agent(agents, per_unit))
+        return agents.place(sum(totals[1:], totals[0]))
 
     def _repeat(self, draw: Any, sample_shape: Any) -> Any:
         if not len(sample_shape):
@@ -99,29 +155,26 @@ class ActionDistribution(Distribution):
 
     deterministic_sample = mode
 
-    def log_prob(self, value: Tensor | TensorDictBase) -> Tensor:
+    def log_prob(self, value: Any) -> Tensor:
         log_probs = {}
         for part, dist in self.parts.items():
-            action = self.agent_rows.take_action(part, value.get(part.path) if part.path else value)  # type: ignore[union-attr]
-            if isinstance(dist, Choices):
-                self._require_legal(part, dist, action)
+            action = part.take(self.agent_rows, value.get(part.path) if part.path else value)
+            if isinstance(dist, Choices):  # which would give an illegal value the log-probability 0
+                self._require_legal(part, action)
             log_probs[part] = dist.log_prob(action)
         return self._total(log_probs)
 
-    def _require_legal(self, part: ActionPart, dist: Choices, action: Tensor) -> None:
-        choices = dist.options.choices
-        illegal = (choices.lengths > 0) & ~choices.any(dist.options.taken(action))
-        for choice in illegal.nonzero()[:, 0] if illegal.any() else ():
-            unit = choice // part.format.row.shape.numel()
-            agent = (
-                self.agent_rows.graphs.segments[part.owner].owner[unit] if part.per_row else unit
+    def _require_legal(self, part: ActionPart, action: Tensor) -> None:
+        agents = self.agent_rows
+        illegal = agents.acts & ~part.is_legal(agents, action)
+        if illegal.any() and (illegal := illegal & part.has_option(agents)).any():
+            agent = first_true(illegal)
+            value = "" if part.units(agents) != len(agents) else f" {action[agent].tolist()}"
+            raise ValueError(
+                f"{agents.name(agent)} has the illegal value{value} for {part.label!r}. Random "
+                "actions that a ParallelEnv draws from its spec are not recorded: use "
+                "RandomPolicy(env)."
             )
-            if self.agent_rows.alive[agent]:
-                raise ValueError(
-                    f"{self.agent_rows.name(agent)} has the illegal value "
-                    f"{action.reshape(-1)[choice]} for {part.label!r}. Random actions that a "
-                    "ParallelEnv draws from its spec are not recorded: use RandomPolicy(env)."
-                )
 
     def entropy(self) -> Tensor:
         return self._total({part: dist.entropy() for part, dist in self.parts.items()})
@@ -130,7 +183,7 @@ class ActionDistribution(Distribution):
     def logits(self) -> Tensor:
         """For an action that is one discrete choice: log-probabilities, padded to the widest."""
         ((part, dist), *others) = self.parts.items()
-        if others or not is_one_choice(part):
+        if others or not part.is_one_choice:
             raise AttributeError("Only an action that is one discrete choice has logits.")
         return padded(self.agent_rows, part, dist.options, dist.log_probs, ILLEGAL)
 
@@ -145,23 +198,11 @@ def _kl(p: ActionDistribution, q: ActionDistribution) -> Tensor:
     return p._total({part: mine.kl(theirs) for (part, mine), theirs in pairs})
 
 
-def is_one_choice(part: ActionPart) -> bool:
-    return not (part.continuous or part.per_row) and part.format.row.shape.numel() == 1
-
-
 def padded(
-    agent_rows: AgentRows, part: ActionPart, options: LegalActions, values: Tensor, fill: float
+    agents: AgentRows, part: ActionPart, legal: LegalActions, values: Tensor, fill: float
 ) -> Tensor:
     """A value per option as ``[*shape, actions]``. An agent with no option gets zeros."""
-    if part.selects:
-        lengths = agent_rows.graphs.segments[part.owner].lengths
-        width = max(int(lengths.max()) if len(lengths) else 0, 1)
-    elif part.lowest.item() < 0:
-        raise ValueError(
-            "Action values and logits are indexed by the action, which must not be negative. "
-            "Use a Categorical spec, or train with gr.train."
-        )
-    else:
-        width = part.lowest.item() + part.choices
-    table = (options.choices.lengths > 0).to(values.dtype).mul(fill).unsqueeze(1).repeat(1, width)
-    return agent_rows.place(table.index_put((options.choices.owner, options.action), values))
+    assert isinstance(part, DiscretePart)
+    fills = fill * (legal.choices.lengths > 0).to(values.dtype)
+    table = fills.unsqueeze(1).repeat(1, part.table_width(agents))
+    return agents.place(table.index_put((legal.choices.owner, legal.action), values))

@@ -1,101 +1,162 @@
-"""From embeddings to a score per legal option, or to the parameters of a normal."""
+"""From embeddings to the distribution of one part of an action."""
 
 from __future__ import annotations
 
+import abc
+from collections.abc import Callable, Mapping
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+from torchrl.data import TensorSpec
 
-from graphrl.actions.env_schema import ActionPart
-from graphrl.actions.legal import LegalActions
+from graphrl.actions.categorical import CategoricalPart
+from graphrl.actions.part import ActionPart, DiscretePart, LegalActions
+from graphrl.actions.per_row import PerRowPart
 from graphrl.modules.added import fill_added_weights
-from graphrl.modules.features import (
-    Columns,
-    as_columns,
-    join,
-    output_layer,
-    pointed_at,
-    project,
-    width_of,
-)
+from graphrl.modules.distributions import Choices, PartDistribution, UsersDistribution
+from graphrl.modules.features import join, output_layer
 from graphrl.modules.normals import Clamped, Squashed, open_side
+from graphrl.modules.probing import build, evaluating
+from graphrl.modules.row_inputs import RowInputs, RowLayer
 from graphrl.modules.trunk import Embedded, Trunk
 
-
-class _Rows(nn.Module):
-    """Describes chosen nodes or edges of one type, as seen by an agent."""
-
-    def __init__(self, trunk: Trunk, owner: str | tuple[str, str, str]) -> None:
-        super().__init__()
-        self.owner = owner
-        self.ends = [owner] if isinstance(owner, str) else [owner[0], owner[2]]
-        self.fields = [] if isinstance(owner, str) else trunk.env_schema.graph.edges[owner]
-        inputs = sum(trunk.widths[end] for end in self.ends)
-        self.rows = nn.Linear(inputs + width_of([f.row for f in self.fields]), trunk.width)
-        self.agents = nn.Linear(trunk.width, trunk.width, bias=False)
-        self.pointers = [field for field in self.fields if field.target]
-        pointed = sum(trunk.widths[str(f.target)] * f.row.shape.numel() for f in self.pointers)
-        self.references = nn.Linear(pointed, trunk.width, bias=False) if pointed else None
-        self.register_load_state_dict_pre_hook(fill_added_weights)
-
-    def forward(self, embedded: Embedded, rows: Tensor, agent: Tensor) -> Tensor:
-        graphs = embedded.agent_rows.graphs
-        nodes = rows.unsqueeze(0)
-        if not isinstance(self.owner, str):
-            nodes = graphs.values[graphs.schema.edge_index[self.owner].key][:, rows]
-        inputs: list[Columns] = [
-            embedded.nodes[e].index_select(0, n) for e, n in zip(self.ends, nodes, strict=True)
-        ]
-        dtype = self.rows.weight.dtype
-        inputs += [as_columns(f.row, graphs.values[f.key][rows], dtype) for f in self.fields]
-        hidden = project(self.rows, join(inputs))
-        if self.references is not None:
-            pointed = [
-                pointed_at(embedded.nodes[str(field.target)], graphs.values[field.key][rows])
-                for field in self.pointers
-            ]
-            hidden = hidden + self.references(torch.cat(pointed, 1))
-        return torch.relu(hidden + self.agents(embedded.agents).index_select(0, agent))
+HeadFactory = Callable[[TensorSpec, int], nn.Module]
 
 
-class Head(nn.Module):
-    """The outputs for one part of an action."""
+class Head(nn.Module, abc.ABC):
+    """The network of one part. It runs on each agent, or on each row that the part is about.
 
-    def __init__(self, trunk: Trunk, part: ActionPart) -> None:
+    Attributes:
+        value: the part that describes the value of one unit.
+        logits: how many a discrete part needs from each run: one for a row that can be selected,
+            or one for each option of a categorical value.
+    """
+
+    def __init__(self, part: ActionPart) -> None:
         super().__init__()
         self.part = part
-        width = trunk.width
-        self.hidden = nn.Linear(width, width) if part.owner is None else _Rows(trunk, part.owner)
-        per_value = 1 if part.selects else part.choices or 2
-        self.out = output_layer(width, part.format.row.shape.numel() * per_value)
-        # Zero in a policy from the first release, which clamps an action at a single bound.
-        half_open = part.continuous and bool(open_side(part).any())
-        self.register_buffer("smooth_bounds", torch.ones(()) if half_open else None)
-        self.register_load_state_dict_pre_hook(fill_added_weights)
+        self.value = part.each if isinstance(part, PerRowPart) else part
+        self.logits = self.value.offered.size if isinstance(self.value, CategoricalPart) else 1
 
-    smooth_bounds: Tensor | None
+    @abc.abstractmethod
+    def _run(self, embedded: Embedded, rows: Tensor | None, agent: Tensor | None) -> Any:
+        """The outputs for each agent, or for each of some ``rows`` as its ``agent`` sees it."""
 
-    def _output(self, hidden: Tensor) -> Tensor:
-        """In at least float32, since sampling in bfloat16 is biased."""
-        out = self.out(hidden)
-        return out.to(torch.promote_types(out.dtype, torch.float32))
+    @abc.abstractmethod
+    def _continuous(self, out: Any, units: int) -> PartDistribution:
+        """The distribution that the outputs of a continuous part stand for."""
 
-    def _per_unit(self, embedded: Embedded) -> Tensor:
-        if self.part.owner is None:
-            return self._output(self.hidden(embedded.agents).relu())
-        rows = embedded.agent_rows.graphs.segments[self.part.owner]
-        every = torch.arange(rows.total, device=rows.ptr.device)
-        return self._output(self.hidden(embedded, every, rows.owner))
+    def forward(self, embedded: Embedded) -> PartDistribution:
+        agents = embedded.agent_rows
+        if not isinstance(self.value, DiscretePart):
+            return self._continuous(self._for_each_unit(embedded), self.part.units(agents))
+        legal, scores = self.scores(embedded)
+        if isinstance(self.part, DiscretePart):
+            self.part.require_options(agents, legal)
+        return Choices(legal, scores)
 
     def scores(self, embedded: Embedded) -> tuple[LegalActions, Tensor]:
         """The legal options of a discrete part, and a score for each."""
-        options = embedded.agent_rows.options(self.part)
-        if self.part.selects:
-            hidden = self.hidden(embedded, options.source, options.choices.owner)
-            return options, self._output(hidden).squeeze(-1)
-        return options, self._per_unit(embedded).reshape(-1).index_select(0, options.source)
+        agents = embedded.agent_rows
+        if isinstance(self.part, DiscretePart):
+            legal = self.part.legal(agents)
+        else:
+            assert isinstance(self.value, CategoricalPart)
+            legal = self.value.legal_rows(self.part.units(agents), agents.graphs.device)
+        if self.part.points_at is not None:
+            scores = self._run(embedded, legal.source, legal.choices.owner).reshape(-1)
+        else:
+            scores = self._for_each_unit(embedded).reshape(-1).index_select(0, legal.source)
+        return legal, _at_least_float32(scores)
 
-    def normal(self, embedded: Embedded) -> Squashed:
-        """The distribution of a continuous part, with ``[units, values]`` parameters."""
-        loc, raw = self._per_unit(embedded).chunk(2, -1)
+    def _for_each_unit(self, embedded: Embedded) -> Any:
+        if self.part.row_type is None:
+            return self._run(embedded, None, None)
+        rows = embedded.agent_rows.graphs.segments[self.part.row_type]
+        return self._run(embedded, torch.arange(rows.total, device=rows.ptr.device), rows.owner)
+
+
+class DefaultHead(Head):
+    """Two layers. A continuous value is a squashed normal."""
+
+    smooth_bounds: Tensor | None
+
+    def __init__(self, trunk: Trunk, part: ActionPart) -> None:
+        super().__init__(part)
+        width, row_type = trunk.width, part.row_type
+        self.hidden = nn.Linear(width, width) if row_type is None else RowLayer(trunk, row_type)
+        discrete = isinstance(self.value, DiscretePart)
+        self.out = output_layer(
+            width, self.logits if discrete else 2 * self.value.spec.shape.numel()
+        )
+        # Zero in a policy from the first release, which clamps an action at a single bound.
+        half_open = not discrete and bool(open_side(part).any())
+        self.register_buffer("smooth_bounds", torch.ones(()) if half_open else None)
+        self.register_load_state_dict_pre_hook(fill_added_weights)
+
+    def _run(self, embedded: Embedded, rows: Tensor | None, agent: Tensor | None) -> Tensor:
+        hidden = (
+            self.hidden(embedded.agents) if rows is None else self.hidden(embedded, rows, agent)
+        )
+        return self.out(hidden.relu())
+
+    def _continuous(self, out: Tensor, units: int) -> PartDistribution:
+        loc, raw = _at_least_float32(out).chunk(2, -1)
         clamps = self.smooth_bounds is not None and not self.smooth_bounds
         return (Clamped if clamps else Squashed)(self.part, loc, nn.functional.softplus(raw) + 1e-3)
+
+
+class UsersHead(Head):
+    """A user's module in place of our layers. Which options are legal remains our job."""
+
+    def __init__(self, trunk: Trunk, part: ActionPart, factory: HeadFactory) -> None:
+        super().__init__(part)
+        self.inputs = None if part.row_type is None else RowInputs(trunk, part.row_type)
+        width = trunk.width
+        if self.inputs is not None:
+            width += self.inputs.width + self.inputs.pointed_width
+        self.module = build(
+            factory, f"heads[{part.name!r}]", spec=self.value.spec.clone(), width=width
+        )
+        with evaluating(self.module):
+            out = self.module(torch.zeros(2, width))
+        if not isinstance(self.value, DiscretePart):
+            self._continuous(out, 2)
+        elif not isinstance(out, Tensor) or out.numel() != 2 * self.logits or len(out) != 2:
+            found = list(out.shape) if isinstance(out, Tensor) else type(out).__name__
+            raise ValueError(
+                f"The head of {part.name!r} must return [rows, {self.logits}] logits. For 2 rows "
+                f"it gave {found}."
+            )
+
+    def _run(self, embedded: Embedded, rows: Tensor | None, agent: Tensor | None) -> Any:
+        if self.inputs is None or rows is None or agent is None:
+            return self.module(embedded.agents)
+        columns = self.inputs.read(embedded, rows, lookups=False)
+        columns += self.inputs.pointed_at(embedded, rows)
+        return self.module(join([embedded.agents.index_select(0, agent), *columns]))
+
+    def _continuous(self, out: Any, units: int) -> PartDistribution:
+        return UsersDistribution(self.part, out, units)
+
+
+def make_heads(trunk: Trunk, factories: Mapping[str, HeadFactory] | None) -> list[Head]:
+    """A head for each part of the trunk's group. A name may start with ``"group/"``."""
+    factories = factories or {}
+    groups = trunk.env_schema.groups
+    known = {name for g in groups for p in g.parts for name in (p.name, g.prefixed(p.name))}
+    if unknown := factories.keys() - known:
+        raise ValueError(f"heads names {min(unknown)!r}, which is not one of {sorted(known)}.")
+    heads: list[Head] = []
+    for part in trunk.group.parts:
+        factory = factories.get(trunk.group.prefixed(part.name), factories.get(part.name))
+        heads.append(
+            DefaultHead(trunk, part) if factory is None else UsersHead(trunk, part, factory)
+        )
+    return heads
+
+
+def _at_least_float32(out: Tensor) -> Tensor:
+    """Sampling in bfloat16 is biased."""
+    return out.to(torch.promote_types(out.dtype, torch.float32))

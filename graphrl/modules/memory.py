@@ -1,4 +1,4 @@
-"""A GRU state per agent that lasts for its life."""
+"""A GRU state per agent that lasts for its trajectory."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graphrl.actions.legal import AgentRows
+from graphrl.actions.agent_rows import AgentRows
 
 
 class Memory(nn.Module):
@@ -26,7 +26,7 @@ class Memory(nn.Module):
         self, agent_rows: AgentRows, inputs: Tensor, replayed: bool
     ) -> tuple[Tensor, Tensor]:
         """The state of each agent before and after a step that is being taken or replayed."""
-        td, key = agent_rows.td, agent_rows.group.key
+        td, key = agent_rows.steps, agent_rows.group.key
         if td.get(key("is_init"), None) is None:
             raise KeyError("Memory needs 'is_init'. Append TorchRL's InitTracker to the env.")
         going = ~agent_rows.read("is_init").reshape(-1, 1)
@@ -36,7 +36,7 @@ class Memory(nn.Module):
         if td.get(key(name), None) is not None:
             before = torch.where(going, agent_rows.read(name).detach().to(inputs.dtype), before)
         elif going.any():
-            raise KeyError(f"A life is under way, but its state {key(name)!r} is missing.")
+            raise KeyError(f"A trajectory is under way, but its state {key(name)!r} is missing.")
         if stored and td.ndim and td.shape[-1] > 1:
             return before, self._through_time(agent_rows, inputs, before, going)
         return before, self.cell(inputs, before)
@@ -44,9 +44,9 @@ class Memory(nn.Module):
     def _through_time(
         self, agent_rows: AgentRows, inputs: Tensor, before: Tensor, going: Tensor
     ) -> Any:
-        time = agent_rows.td.ndim - 1
+        time = agent_rows.steps.ndim - 1
         start = agent_rows.in_slots(before).movedim(time, 0)
-        ended = agent_rows.td.get(agent_rows.group.key("next_memory")).to(start).movedim(time, 0)
+        ended = agent_rows.steps.get(agent_rows.group.key("next_memory")).to(start).movedim(time, 0)
         follows = (start[1:] == ended[:-1]).all(-1, keepdim=True)
         follows &= agent_rows.in_slots(going).movedim(time, 0)[1:]
         if not follows.any():

@@ -7,9 +7,10 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch import nn
 
+from graphrl.actions.agent_rows import AgentRows
 from graphrl.actions.env_schema import EnvSchema
-from graphrl.actions.legal import AgentRows
-from graphrl.modules.features import as_columns, join, output_layer, project, width_of
+from graphrl.modules.features import join, output_layer, project
+from graphrl.modules.own_features import OwnFeatures
 from graphrl.modules.trunk import Trunk
 from graphrl.specs.groups import AgentGroup, SingleAgent
 
@@ -37,9 +38,9 @@ class MonotonicMixer(TensorDictModule):  # QMixerLoss takes no other kind of mod
             trunk, [group.key("chosen_action_value"), *env_schema.in_keys(group)], [TEAM_VALUE]
         )
         self._group, width = group, trunk.width
-        own = [] if group.observation is None else [group.observation]
+        self.own_features = OwnFeatures(env_schema, group, encoder)
         self.agent_weights = nn.Linear(
-            trunk.widths[str(group.node_type)] + width_of(own) + width, width
+            trunk.widths[group.node_type] + self.own_features.width + width, width
         )
         self.team_weights = nn.Linear(width, 2 * width)
         self.base = nn.Sequential(nn.Linear(width, width), nn.ReLU(), output_layer(width, 1))
@@ -47,10 +48,9 @@ class MonotonicMixer(TensorDictModule):  # QMixerLoss takes no other kind of mod
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         embedded, group = self.module(tensordict), self._group
         state, agents = embedded.agents, AgentRows(tensordict, embedded.agent_rows.graphs, group)
-        inputs = [embedded.nodes[group.node_type][agents.node], state[agents.graph]]
-        if group.observation is not None:
-            inputs.append(as_columns(group.observation, agents.read("observation"), state.dtype))
-        values = agents.read("chosen_action_value").where(agents.alive.unsqueeze(-1), 0)
+        inputs = [embedded.rows[group.node_type][agents.node], state[agents.graph]]
+        inputs += self.own_features.read(agents, state.dtype)
+        values = agents.read("chosen_action_value").where(agents.acts.unsqueeze(-1), 0)
         bias, weights = self.team_weights(state).chunk(2, -1)
         shares = project(self.agent_weights, join(inputs)).abs()
         hidden = bias.index_add(0, agents.graph, shares * values)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributions import Normal, kl_divergence
 from torch.nn.functional import logsigmoid, softplus
 
-from graphrl.actions.env_schema import ActionPart
+from graphrl.actions.part import ActionPart
 
 _POINTS, _WEIGHTS = (torch.tensor(a).float() for a in np.polynomial.hermite_e.hermegauss(15))
 _OPEN = 1e30  # many envs write the largest float for no bound
@@ -32,6 +32,8 @@ class Squashed:
 
     TorchRL's ``TanhNormal`` has no entropy, and cannot leave some values unbounded.
     """
+
+    has_rsample = True
 
     def __init__(self, part: ActionPart, loc: Tensor, scale: Tensor) -> None:
         self.normal = Normal(loc, scale, validate_args=False)

@@ -1,9 +1,9 @@
-"""Try out a user's network without changing it."""
+"""Build a user's network, and try it out without changing it."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +12,18 @@ from torch import nn
 from torch_geometric import nn as pyg
 
 from graphrl.modules.modes import eval_mode
+
+
+def build(factory: Callable[..., nn.Module], name: str, **arguments: object) -> nn.Module:
+    """Call a user's factory. The names of the ``arguments`` are only for the message."""
+    is_factory = callable(factory) and not isinstance(factory, nn.Module)
+    module = factory(*arguments.values()) if is_factory else factory
+    if not (is_factory and isinstance(module, nn.Module)):
+        raise TypeError(
+            f"{name} must be a function from ({', '.join(arguments)}) to a new module, since each "
+            f"network needs its own; got {type(module).__name__}."
+        )
+    return module
 
 
 @contextmanager

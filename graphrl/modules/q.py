@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,26 +11,29 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
-from graphrl.actions.env_schema import ActionPart, EnvSchema
-from graphrl.actions.legal import AgentRows, LegalActions
+from graphrl.actions.agent_rows import AgentRows
+from graphrl.actions.env_schema import EnvSchema
+from graphrl.actions.part import DiscretePart, LegalActions
 from graphrl.modules.actor import exploring
-from graphrl.modules.distributions import ILLEGAL, is_one_choice, padded
+from graphrl.modules.distributions import ILLEGAL, padded
 from graphrl.modules.features import Columns, as_columns, join, output_layer, width_of
-from graphrl.modules.heads import Head
+from graphrl.modules.heads import HeadFactory, make_heads
+from graphrl.modules.pooling import ReadoutFactory
 from graphrl.modules.trunk import Trunk
 from graphrl.specs.groups import AgentGroup
 
 
-def one_choice(group: AgentGroup, user: str) -> ActionPart:
+def one_choice(group: AgentGroup, user: str) -> DiscretePart:
     """The group's action, if action values can be listed for it."""
-    if group.parts[0].path or not is_one_choice(group.parts[0]):
+    first = group.parts[0]
+    if first.path or not (isinstance(first, DiscretePart) and first.is_one_choice):
         kinds = ", ".join(type(part.spec).__name__ for part in group.parts)
         raise ValueError(
             f"{user} needs an action that is one discrete choice: SelectNode, SelectEdge or a "
-            f"scalar Categorical. {group.label} has {'a dict of ' * bool(group.parts[0].path)}"
-            f"{kinds}. PPO takes every kind of action."
+            f"scalar Categorical. {group.label} has {'a dict of ' if first.path else ''}{kinds}. "
+            "PPO takes every kind of action."
         )
-    return group.parts[0]
+    return first
 
 
 class GraphQ(TensorDictModuleBase):
@@ -43,6 +47,8 @@ class GraphQ(TensorDictModuleBase):
         env: an env whose action is ``SelectNode``, ``SelectEdge`` or one ``Categorical``.
         group: the group to act for, if the env has several.
         encoder: a module from a PyG batch to node embeddings; by default a ``GraphEncoder``.
+        heads: as in :class:`GraphActor`, with action values for logits.
+        readout: as in :class:`GraphActor`.
 
     Examples:
         >>> from graphrl.tasks import VertexCover
@@ -55,15 +61,21 @@ class GraphQ(TensorDictModuleBase):
     action_space = "categorical"
 
     def __init__(
-        self, env: EnvBase, *, group: str | None = None, encoder: nn.Module | None = None
+        self,
+        env: EnvBase,
+        *,
+        group: str | None = None,
+        encoder: nn.Module | None = None,
+        heads: Mapping[str, HeadFactory] | None = None,
+        readout: ReadoutFactory | None = None,
     ) -> None:
         super().__init__()
         env_schema = EnvSchema.of(env)
         own = env_schema.group(group)
-        part = one_choice(own, "GraphQ")
-        self.trunk = Trunk(env_schema, own, encoder)
+        self._part = one_choice(own, "GraphQ")
+        self.trunk = Trunk(env_schema, own, encoder, readout=readout)
         self.trunk.warn_of_unseen_types()
-        self.head = Head(self.trunk, part)
+        (self.head,) = make_heads(self.trunk, heads)
         # What all options share goes here, which leaves the head to rank them.
         self.base = output_layer(self.trunk.width, 1)
         self.in_keys = env_schema.in_keys(own)
@@ -77,7 +89,7 @@ class GraphQ(TensorDictModuleBase):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         agent_rows, options, values = self._values(tensordict)
-        part = self.head.part
+        part = self._part
         outputs = (
             agent_rows.place(options.best(values.detach())),
             padded(agent_rows, part, options, values, ILLEGAL),
@@ -110,20 +122,26 @@ class EpsilonGreedy(TensorDictModuleBase):
     @torch.no_grad()
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         agent_rows, options, values = self.q._values(tensordict)
-        part = self.q.head.part
-        agent_rows.require_options(part, options)
+        part = self.q._part
+        part.require_options(agent_rows, options)
         if exploring():
             wandering = torch.rand(len(agent_rows), device=values.device) < self.epsilon
             values = torch.where(options.choices.spread(wandering), torch.rand_like(values), values)
-        return tensordict.set(self.out_keys[0], agent_rows.place_action(part, options.best(values)))
+        return tensordict.set(self.out_keys[0], part.place(agent_rows, options.best(values)))
 
 
 class ContinuousQ(TensorDictModuleBase):
     """The value of each agent's continuous action, as ``"state_action_value"``."""
 
-    def __init__(self, env_schema: EnvSchema, group: AgentGroup, encoder: nn.Module) -> None:
+    def __init__(
+        self,
+        env_schema: EnvSchema,
+        group: AgentGroup,
+        encoder: nn.Module,
+        readout: ReadoutFactory | None = None,
+    ) -> None:
         super().__init__()
-        self.trunk = Trunk(env_schema, group, encoder, pooled=True)
+        self.trunk = Trunk(env_schema, group, encoder, pooled=True, readout=readout)
         width, actions = self.trunk.width, width_of([part.spec for part in group.parts])
         layers: list[Any] = [nn.Linear(width + actions, 2 * width), nn.ReLU()]
         self.head = nn.Sequential(*layers, nn.Linear(2 * width, width), nn.ReLU())

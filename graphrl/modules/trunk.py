@@ -8,15 +8,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from tensordict.utils import is_non_tensor
 from torch import Tensor, nn
 
+from graphrl.actions.agent_rows import AgentRows
 from graphrl.actions.env_schema import EnvSchema
-from graphrl.actions.legal import AgentRows
 from graphrl.batching.collate import Graphs
 from graphrl.modules.added import fill_added_weights
-from graphrl.modules.encoder_inputs import argument_names, call_encoder
+from graphrl.modules.encoding import Encoded, Encoding
 from graphrl.modules.features import (
     Columns,
     as_columns,
@@ -27,10 +27,10 @@ from graphrl.modules.features import (
     width_of,
 )
 from graphrl.modules.gnn.encoder import GraphEncoder
-from graphrl.modules.probing import evaluating, warn_if_batch_dependent
+from graphrl.modules.own_features import OwnFeatures
+from graphrl.modules.pooling import Pooling, ReadoutFactory
 from graphrl.modules.reuse import once
 from graphrl.ragged.segments import add_rows
-from graphrl.specs.fields import NODE
 from graphrl.specs.groups import AgentGroup
 from graphrl.specs.leaves import NodeIndex
 from graphrl.specs.stacks import FlatStack
@@ -38,10 +38,10 @@ from graphrl.specs.stacks import FlatStack
 
 @dataclass
 class Embedded:
-    """The embeddings of a batch: ``nodes`` by type, and ``agents`` with a row per decider."""
+    """The embeddings of a batch: ``rows`` from the encoder, and ``agents`` with a row for each."""
 
     agent_rows: AgentRows
-    nodes: dict[str, Tensor]
+    rows: Encoded
     agents: Tensor
 
 
@@ -49,6 +49,10 @@ class Trunk(nn.Module):
     """Runs the encoder, and reads out each agent's node and own features.
 
     The single agent, and each agent if ``pooled``, also sees a summary of the whole graph.
+
+    Attributes:
+        widths: those of the encoder's embeddings.
+        width: that of an agent's embedding.
     """
 
     def __init__(
@@ -57,48 +61,67 @@ class Trunk(nn.Module):
         group: AgentGroup,
         encoder: nn.Module | None,
         pooled: bool = False,
+        readout: ReadoutFactory | None = None,
     ) -> None:
         super().__init__()
         self.env_schema, self.group = env_schema, group
         self.encoder = GraphEncoder(env_schema.spec) if encoder is None else encoder
-        self.pooled = pooled or group.name is None
-        warn_if_batch_dependent(self.encoder)
-        self._arguments = argument_names(self.encoder, env_schema.graph, self._fields_read_later())
-        self.widths = self._probe()
-        self.width = max(*self.widths.values(), 16)
-        own = [] if group.observation is None else [group.observation]
-        inputs = 0 if group.node_type is None else self.widths[group.node_type] + width_of(own)
+        self.pooled = pooled or group.node_type is None
+        self._encoding = Encoding(self.encoder, env_schema, self._fields_read_later())
+        self.widths = self._encoding.widths
+        self.width = max(*(self.widths[name] for name in env_schema.graph.nodes), 16)
+        self.own_features = OwnFeatures(env_schema, group, self.encoder)
+        own = (
+            0 if group.node_type is None else self.widths[group.node_type] + self.own_features.width
+        )
+        inputs = own + self.widths.get(None, 0)
+        self._context = [
+            f for f in env_schema.graph.context if self.pooled and not self.has_module(f.key)
+        ]
         if self.pooled:
-            context = width_of([field.row for field in env_schema.graph.context])
-            inputs += inputs + sum(width + 1 for width in self.widths.values()) + context
+            self.pooling = Pooling(self.widths, readout)
+            inputs += own + self.pooling.width + width_of([field.row for field in self._context])
         self.readout: Any = nn.Sequential(nn.Linear(inputs, self.width), nn.ReLU())
-        self._pointers = [f for f in env_schema.graph.context if f.target and self.pooled]
-        pointed = sum(self.widths[str(f.target)] * f.row.shape.numel() for f in self._pointers)
-        self._observed_type = None
-        if isinstance(group.observation, NodeIndex):
-            name = group.observation.node_type or (
-                group.node_type if env_schema.graph.heterogeneous else None
-            )
-            self._observed_type = env_schema.graph.node_type(name, f"{group.label}'s observation")
-            pointed += self.widths[self._observed_type] * group.observation.shape.numel()
+        self._observed_types = {
+            path: self._type_pointed_at(row)
+            for path, row in group.observation.items()
+            if isinstance(row, NodeIndex)
+        }
+        pointers = [(field.target, field.row) for field in self._context if field.target]
+        pointers += [(name, group.observation[path]) for path, name in self._observed_types.items()]
+        pointed = sum(self.widths[name] * row.shape.numel() for name, row in pointers)
         self.references = nn.Linear(pointed, self.width, bias=False) if pointed else None
         self.register_load_state_dict_pre_hook(fill_added_weights)
 
+    def has_module(self, key: tuple[str, ...]) -> bool:
+        """Such a field, say an image, reaches the agents only through the encoder."""
+        return isinstance(self.encoder, GraphEncoder) and self.encoder.fields.has_module(key)
+
+    def _type_pointed_at(self, row: NodeIndex) -> str:
+        graph = self.env_schema.graph
+        name = row.node_type or (self.group.node_type if graph.heterogeneous else None)
+        return graph.node_type(name, f"{self.group.label}'s observation")
+
     def _fields_read_later(self) -> set[str]:
-        """The fields that reach the output without the encoder."""
-        schema, parts = self.env_schema.graph, self.group.parts
-        fields = [part.mask_field for part in parts if part.mask_field is not None]
-        fields += [field for part in parts for field in schema.edges.get(part.owner, [])]
-        fields += schema.context if self.pooled else []
+        """The names of the fields that reach the output without the encoder."""
+        graph = self.env_schema.graph
+        fields = list(graph.context) if self.pooled else []
+        for part in self.group.parts:
+            fields += [
+                field
+                for field in graph.fields
+                if field.role == "edge" and field.owner == part.row_type
+            ]
+            fields += [] if part.mask_field is None else [part.mask_field]
         return {field.key[-1] for field in fields}
 
     def warn_of_unseen_types(self) -> None:
         """An agent sees its own node and its options. Other types must send messages there."""
         if self.pooled or not isinstance(self.encoder, GraphEncoder) or not self.encoder.convs:
             return
-        seen = {self.group.node_type, self._observed_type}
+        seen = {self.group.node_type, *self._observed_types.values()}
         for part in self.group.parts:
-            seen |= set(part.owner[::2]) if isinstance(part.owner, tuple) else {part.owner}
+            seen |= set(part.row_type[::2]) if isinstance(part.row_type, tuple) else {part.row_type}
         reached = self.encoder._types_behind({name for name in seen if name is not None})
         if unseen := sorted(self.env_schema.graph.nodes.keys() - reached):
             warnings.warn(
@@ -106,40 +129,6 @@ class Trunk(nn.Module):
                 "there. Add edges, or give the encoder reverse=True or more depth.",
                 stacklevel=3,
             )
-
-    def _probe(self) -> dict[str, int]:
-        """Learn the widths of any encoder by running it once."""
-        weight = next(self.encoder.parameters(), torch.empty(0))
-        with torch.random.fork_rng(devices=[]):
-            sample = TensorDict({self.env_schema.key: self.env_schema.spec.rand([2])}, [2])
-        graphs = self.env_schema.read_graphs(sample).to(weight.device)
-        try:
-            with evaluating(self.encoder):
-                nodes = self._encode(graphs, weight.dtype)
-        except Exception as error:
-            shapes = {".".join(key): list(value.shape) for key, value in graphs.values.items()}
-            given = "the PyG batch" if self._arguments is None else ", ".join(self._arguments)
-            error.add_note(f"The encoder was called with {given}. The shapes were {shapes}.")
-            raise
-        if not isinstance(self.encoder, GraphEncoder):  # that one has tried its layers
-            self._warn_if_graphs_mix(sample, nodes, weight)
-        return {name: embedding.shape[1] for name, embedding in nodes.items()}
-
-    def _warn_if_graphs_mix(
-        self, sample: TensorDictBase, nodes: dict[str, Tensor], weight: Tensor
-    ) -> None:
-        first = self.env_schema.read_graphs(sample[:1]).to(weight.device)
-        with evaluating(self.encoder):
-            alone = self._encode(first, weight.dtype)
-        for name, own in alone.items():
-            if not torch.allclose(own, nodes[name][: len(own)], 0.02, 0.02, equal_nan=True):
-                warnings.warn(
-                    "The encoder's output for a graph depends on the other graphs of its batch, so "
-                    "it will differ between collection and training. Pass `batch` to its "
-                    "normalisation and pooling.",
-                    stacklevel=4,
-                )
-                return
 
     def _graphs(self, td: TensorDictBase) -> Graphs:
         device = self.readout[0].weight.device
@@ -165,69 +154,46 @@ class Trunk(nn.Module):
             return None
         return [p.tds[0].get(f.key[-1], None) for p, f in zip(parents, schema.fields, strict=True)]
 
-    def _encode(self, graphs: Graphs, dtype: torch.dtype) -> dict[str, Tensor]:
-        out = call_encoder(self.encoder, self._arguments, graphs, dtype)
-        nodes = out if isinstance(out, dict) else {NODE: out}
-        for name in graphs.schema.nodes:
-            rows, found = graphs.segments[name].total, nodes.get(name)
-            if not isinstance(found, Tensor) or found.ndim != 2 or len(found) != rows:
-                raise ValueError(
-                    "An encoder must return [nodes, width] embeddings, in a dict by node type "
-                    f"for a heterogeneous graph. For {rows} {name!r} rows it gave "
-                    f"{list(found.shape) if isinstance(found, Tensor) else found!r}."
-                )
-        return {name: nodes[name] for name in graphs.schema.nodes}
-
     def forward(self, td: TensorDictBase) -> Embedded:
-        graphs, group, dtype = self._graphs(td), self.group, self.readout[0].weight.dtype
-        encode = partial(self._encode, graphs, dtype)
-        nodes = once("nodes", [graphs, self.encoder], encode, learned=True)
-        agent_rows = AgentRows(td, graphs, group)
-        inputs: list[Columns] = []
-        if group.node_type is not None:
-            inputs.append(nodes[group.node_type].index_select(0, agent_rows.node))
-            if group.observation is not None:
-                inputs.append(as_columns(group.observation, agent_rows.read("observation"), dtype))
+        graphs, dtype = self._graphs(td), self.readout[0].weight.dtype
+        encode = partial(self._encoding.run, self.encoder, graphs, dtype)
+        rows = once("embeddings", [graphs, self.encoder], encode, learned=True)
+        agents = AgentRows(td, graphs, self.group)
+        own: list[Columns] = []
+        if agents.node is not None:
+            own = [rows[self.group.node_type].index_select(0, agents.node)]
+            own += self.own_features.read(agents, dtype)
+        of_graph: list[Columns] = []
         if self.pooled:
-            summary = self._summary(agent_rows, nodes, inputs, dtype)
-            inputs.append(mix_rows(lambda rows: rows.index_select(0, agent_rows.graph), summary))
-        hidden = project(self.readout[0], join(inputs))
+            if own:
+                of_graph.append(mix_rows(partial(mean_over_team, agents), join(own)))
+            of_graph += self.pooling(graphs, rows)
+            of_graph += [as_columns(f.row, graphs.values[f.key], dtype) for f in self._context]
+        if None in rows:
+            of_graph.append(rows[None])
+        if of_graph:
+            own.append(mix_rows(lambda x: x.index_select(0, agents.graph), join(of_graph)))
+        hidden = project(self.readout[0], join(own))
         if self.references is not None:
-            hidden = hidden + self.references(self._pointed_at(agent_rows, nodes))
-        return Embedded(agent_rows, nodes, self.readout[1](hidden))
+            hidden = hidden + self.references(self._pointed_at(agents, rows))
+        return Embedded(agents, rows, self.readout[1](hidden))
 
-    def _summary(
-        self,
-        agent_rows: AgentRows,
-        nodes: dict[str, Tensor],
-        own: list[Columns],
-        dtype: torch.dtype,
-    ) -> Columns:
-        """A row for each graph."""
-        graphs = agent_rows.graphs
-        summary = [mix_rows(partial(mean_over_team, agent_rows), join(own))] if own else []
-        for name, embedding in nodes.items():
-            rows = graphs.segments[name]
-            # The count saturates, so that graphs larger than any in training look familiar.
-            count = rows.lengths.to(dtype).unsqueeze(-1)
-            summary += [rows.mean(embedding), count / (count + 16)]
-        summary += [as_columns(f.row, graphs.values[f.key], dtype) for f in graphs.schema.context]
-        return join(summary)
-
-    def _pointed_at(self, agent_rows: AgentRows, nodes: dict[str, Tensor]) -> Tensor:
+    def _pointed_at(self, agents: AgentRows, rows: Encoded) -> Tensor:
         """For each agent, the nodes that the context and its own observation point at."""
-        rows = [
-            (str(f.target), agent_rows.graphs.values[f.key][agent_rows.graph])
-            for f in self._pointers
+        pointed = [
+            pointed_at(rows[field.target], agents.graphs.values[field.key][agents.graph])
+            for field in self._context
+            if field.target
         ]
-        if self._observed_type is not None:
-            rows.append((self._observed_type, agent_rows.observed_nodes(self._observed_type)))
-        return torch.cat([pointed_at(nodes[name], own) for name, own in rows], 1)
+        for path, name in self._observed_types.items():
+            nodes = agents.batch_rows(agents.read("observation", *path), name)
+            pointed.append(pointed_at(rows[name], nodes))
+        return torch.cat(pointed, 1)
 
 
 def mean_over_team(agent_rows: AgentRows, values: Tensor) -> Tensor:
-    """The mean of ``[agents, width]`` values over each graph's living agents."""
-    weights = agent_rows.alive.unsqueeze(-1).to(values.dtype)
+    """The mean of ``[agents, width]`` values over each graph's agents that act."""
+    weights = agent_rows.acts.unsqueeze(-1).to(values.dtype)
     weighted = torch.cat([values * weights, weights], 1)
     total = add_rows(weighted, agent_rows.graph, agent_rows.graphs.count)
     return total[:, :-1] / total[:, -1:].clamp(min=1)

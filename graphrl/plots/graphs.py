@@ -13,8 +13,9 @@ from matplotlib.figure import Figure
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from graphrl.actions.env_schema import ActionPart, EnvSchema
-from graphrl.actions.legal import AgentRows
+from graphrl.actions.agent_rows import AgentRows
+from graphrl.actions.env_schema import EnvSchema
+from graphrl.actions.part import ActionPart
 from graphrl.batching.collate import Graphs
 from graphrl.extras import needs
 from graphrl.plots import as_text
@@ -58,15 +59,21 @@ def draw(
         )
     for group in env_schema.groups:
         agent_rows = AgentRows(step.cpu(), graphs, group)
-        at = None if group.node_type is None else places[group.node_type][agent_rows.node.numpy()]
+        at = (
+            None
+            if agent_rows.node is None
+            else places[str(group.node_type)][agent_rows.node.numpy()]
+        )
         notes: list[list[str]] = [[] for _ in range(len(agent_rows))]
         for part in group.parts:
-            if (action := agent_rows.td.get(group.key("action", *part.path), None)) is not None:
-                values = agent_rows.take_action(part, action).detach().numpy()
+            if (action := agent_rows.steps.get(group.key("action", *part.path), None)) is not None:
+                values = part.take(agent_rows, action).detach().numpy()
                 rows = (
-                    places.get(part.owner) if isinstance(part.owner, str) else ends.get(part.owner)
+                    places.get(part.row_type)
+                    if isinstance(part.row_type, str)
+                    else ends.get(part.row_type)
                 )
-                _draw_action(ax, part, values, agent_rows.alive.numpy(), at, rows, notes, size)
+                _draw_action(ax, part, values, agent_rows.acts.numpy(), at, rows, notes, size)
         if at is None:
             ax.set_xlabel(" ".join(notes[0]))
             continue
@@ -95,11 +102,11 @@ def _draw_action(
     notes: list[Any],
     size: float,
 ) -> None:
-    if part.per_row:
+    if part.kind == "per_row":
         if len(rows) <= _MOST_LABELS:
             for place, value in zip(rows if rows.ndim == 2 else rows.mean(1), values, strict=True):
                 ax.annotate(_short(value), place, (6, 6), textcoords="offset points", color=_CHOSEN)
-    elif part.selects and len(rows):
+    elif part.kind == "selection" and len(rows):
         chosen = rows[values[alive]]
         if chosen.ndim == 2:
             ax.scatter(chosen[:, 0], chosen[:, 1], s=1.3 * size, c=_CHOSEN, zorder=5)
@@ -108,9 +115,9 @@ def _draw_action(
         )
         for start, end in lines:
             ax.annotate("", end, start, arrowprops={"arrowstyle": "->", "color": _CHOSEN}, zorder=5)
-    elif part.continuous and at is not None and part.format.shape == (2,):
+    elif part.kind == "continuous" and at is not None and part.format.shape == (2,):
         ax.quiver(*at[alive].T, *values[alive].T, color=_CHOSEN, scale=16, width=0.005, zorder=5)
-    elif not part.selects:
+    elif part.row_type is None:
         for agent in alive.nonzero()[0]:
             notes[agent].append(_short(values[agent]))
 

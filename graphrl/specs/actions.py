@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torchrl.data import TensorSpec
 
-from graphrl.specs.fields import EdgeType
+from graphrl.specs.fields import EdgeType, GraphSchema, RowType
 from graphrl.specs.leaves import LeafSpec, RowsSpec, row_spec
 
 
@@ -18,16 +18,33 @@ def placeholder(dtype: torch.dtype) -> float:
     return (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).min
 
 
-class Selection(LeafSpec):
+def is_placeholder(values: Tensor) -> bool:
+    if values.dtype in (torch.bool, torch.uint8) or not values.numel():
+        return False
+    return bool((values == placeholder(values.dtype)).all())
+
+
+class _OnRows:
+    """An action about the rows of ``row_type``, which is None if the graph has only one."""
+
+    row_type: Any
+
+    def row_type_in(self, graph: GraphSchema, who: str) -> RowType:
+        if isinstance(self, SelectEdge | PerEdge):
+            return graph.edge_type(self.row_type, who)
+        return graph.node_type(self.row_type, who)
+
+
+class Selection(_OnRows, LeafSpec):
     """The choice of one row of the graph."""
 
-    def __init__(self, mask: str | None, owner: Any) -> None:
+    def __init__(self, mask: str | None, row_type: RowType | None) -> None:
         super().__init__()
         self.mask_field = mask
-        self.owner = owner
+        self.row_type = row_type
 
     def _settings(self) -> dict[str, Any]:
-        return {"mask": self.mask_field, "type": self.owner}
+        return {"mask": self.mask_field, "type": self.row_type}
 
     def is_in(self, val: Tensor) -> bool:
         return val.dtype == self.dtype and bool(((val >= 0) | (val == self.rand())).all())
@@ -62,15 +79,15 @@ class SelectEdge(Selection):
         super().__init__(mask, edge_type)
 
 
-class PerRow(RowsSpec):
+class PerRow(_OnRows, RowsSpec):
     """One value for each row of the graph."""
 
-    def __init__(self, spec: TensorSpec, owner: Any) -> None:
+    def __init__(self, spec: TensorSpec, row_type: RowType | None) -> None:
         super().__init__(row_spec(spec, f"The spec of {type(self).__name__}"), packed=True)
-        self.owner = owner
+        self.row_type = row_type
 
     def _settings(self) -> dict[str, Any]:
-        return {"spec": self.row, "type": self.owner}
+        return {"spec": self.row, "type": self.row_type}
 
     def rand(self, shape: Sequence[int] | None = None) -> Tensor:
         if self.dtype in (torch.bool, torch.uint8):  # no value to spare for a placeholder

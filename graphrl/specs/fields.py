@@ -15,6 +15,8 @@ from graphrl.specs.leaves import NodeIndex
 
 Key = tuple[str, ...]
 EdgeType = tuple[str, str, str]
+RowType = str | EdgeType
+"""A node type or an edge type."""
 Role = Literal["node", "edge", "edge_index", "context"]
 Array = TypeVar("Array", np.ndarray, torch.Tensor)
 

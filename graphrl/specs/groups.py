@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import abc
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import torch
@@ -12,10 +11,11 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torchrl.data import TensorSpec
 
+from graphrl.specs.fields import Key
 from graphrl.specs.ids import EMPTY
 
 if TYPE_CHECKING:
-    from graphrl.actions.env_schema import ActionPart
+    from graphrl.actions.part import ActionPart
 
 SIGNALS = ("reward", "done", "terminated")
 
@@ -31,14 +31,14 @@ class AgentGroup(abc.ABC):
         parts: the leaves of each agent's action.
         name: None for the single agent.
         node_type: the type of node that the agents sit on.
-        observation: the spec of each agent's own features, if it has any.
+        observation: the specs of each agent's own features, by their path under ``"observation"``.
         team: whether the root reward counts what these agents earn.
     """
 
     parts: tuple[ActionPart, ...]
     name: str | None = None
     node_type: str | None = None
-    observation: TensorSpec | None = None
+    observation: dict[Key, TensorSpec] = field(default_factory=dict)
     team: bool = False
 
     @abc.abstractmethod
@@ -86,10 +86,6 @@ class AgentGroup(abc.ABC):
         """The entries beside the graph that a policy reads."""
         return [self.key("action_mask", *part.path) for part in self.parts if part.masked]
 
-    @cached_property
-    def masked(self) -> bool:
-        return any(part.masked for part in self.parts)
-
 
 @dataclass(frozen=True, eq=False)
 class SingleAgent(AgentGroup):
@@ -133,8 +129,7 @@ class SlotGroup(AgentGroup):
     @property
     def in_keys(self) -> list[NestedKey]:
         keys = [self.key(name) for name in ("id", "node", "mask")]
-        if self.observation is not None:
-            keys.append(self.key("observation"))
+        keys += [self.key("observation", *path) for path in self.observation]
         return keys + super().in_keys
 
     def signals(self, following: TensorDictBase) -> dict[str, Tensor]:

@@ -110,12 +110,13 @@ class RolloutDataset(Dataset):
             ids, nodes = (column(steps[group.key(name)]) for name in ("id", "node"))
             self._add_map(group.name, ids, nodes, group.node_type)
             continued = continued.unsqueeze(-1)
-            if group.observation is not None:
-                self._add(f"{prefix}observation", column(steps[group.key("observation")]))
+            for path in group.observation:
+                name = group.prefixed("_".join(("observation", *path)), "_")
+                self._add(name, column(steps[group.key("observation", *path)]))
         for part in group.parts:
             action = column(steps[group.key("action", *part.path)])
             name = prefix + "_".join(("action", *part.path))
-            self._add(name, action, part.owner if part.selects else None)
+            self._add(name, action, part.points_at)
         reward, done = _reward_and_done(steps, group)
         returns, finished = _returns(reward, done, continued, self._gamma, time_axis(steps))
         for name, value in (("reward", reward), ("returns", returns), ("finished", finished)):

@@ -142,7 +142,7 @@ def test_a_policy_in_another_dtype_acts_and_agrees_with_float32(dtype, tolerance
     torch.testing.assert_close(*log_probs, atol=tolerance, rtol=0, check_dtype=False)
     log_probs[1].sum().backward()
     torch.testing.assert_close(
-        *(own.trunk(played).nodes for own in (actor, moved)),
+        *(own.trunk(played).rows for own in (actor, moved)),
         atol=tolerance,
         rtol=0,
         check_dtype=False,

@@ -98,7 +98,7 @@ def test_a_pyg_model_gets_the_fields_that_it_names(model):
     dropped = [w for w in seen if "does not take the fields ['edge_attr']" in str(w.message)]
     assert len(dropped) == (not gnn.supports_edge_attr)
     alone = [gnn(g["x"], g["edge_index"], edge_attr=g["edge_attr"]) for g in batch["graph"]]
-    torch.testing.assert_close(actor.trunk(batch).nodes["node"], torch.cat(alone))
+    torch.testing.assert_close(actor.trunk(batch).rows["node"], torch.cat(alone))
 
 
 @pytest.mark.filterwarnings("ignore:.*does not take the fields")
@@ -107,7 +107,7 @@ def test_pygs_sequential_and_mlp_are_encoders():
     chain = pyg.Sequential("x, edge_index", [(layer, "x, edge_index -> x")])
     for encoder, expected in [(chain, layer(one["x"], one["edge_index"])), (mlp, mlp(one["x"]))]:
         trunk = gr.GraphActor(env_of(SPEC), encoder=encoder).trunk
-        torch.testing.assert_close(trunk(steps([one])).nodes["node"], expected)
+        torch.testing.assert_close(trunk(steps([one])).rows["node"], expected)
 
 
 def test_a_heterogeneous_model_gets_dicts_by_type():
@@ -117,7 +117,7 @@ def test_a_heterogeneous_model_gets_dicts_by_type():
     actor = gr.GraphActor(env_of(spec, action=gr.SelectNode(node_type="b")), encoder=gnn)
     batch = steps([spec.rand(), spec.rand()])
     data = gr.GraphBatcher(spec)(batch).data
-    torch.testing.assert_close(actor.trunk(batch).nodes, gnn(data.x_dict, data.edge_index_dict))
+    torch.testing.assert_close(actor.trunk(batch).rows, gnn(data.x_dict, data.edge_index_dict))
 
 
 def test_an_argument_that_is_no_field_is_named():

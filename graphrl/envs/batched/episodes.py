@@ -8,16 +8,18 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import torch
+from tensordict import TensorDict
 from torch import Tensor
 
-from graphrl.actions.env_schema import ActionPart
+from graphrl.actions.agent_rows import AgentRows, first_true
+from graphrl.actions.part import ActionPart
 from graphrl.envs.base import noting_env
 from graphrl.envs.batched.mega_graph import MegaGraph, per_instance
 from graphrl.envs.declaration import Declaration
-from graphrl.envs.legality import Rules, no_option_error, read_mask
 from graphrl.envs.protocol import Observation, require_observation, require_outcome
 from graphrl.envs.python.slots import as_reward
 from graphrl.envs.repeats import Repeats
+from graphrl.envs.rules import Rules, no_option_error, read_mask
 from graphrl.ragged.tensor import Ragged
 from graphrl.specs.fields import Key, as_array
 
@@ -78,9 +80,11 @@ class BatchedEpisodes:
         rows = kept.nonzero()[:, 0]
         changed = _changed_fields(old, new, rows)
         for part in self._group.parts:
-            edges = self.declared.env_schema.graph.edge_index.get(part.owner)
-            if part.owner is not None and (
-                _differ(old.segments[part.owner].lengths, new.segments[part.owner].lengths, rows)
+            edges = self.declared.env_schema.graph.edge_index.get(part.row_type)
+            if part.row_type is not None and (
+                _differ(
+                    old.segments[part.row_type].lengths, new.segments[part.row_type].lengths, rows
+                )
                 or (edges is not None and edges.key in changed)
             ):
                 raise ValueError(
@@ -88,7 +92,7 @@ class BatchedEpisodes:
                     f"{part.label!r} to choose from. Draw them in new_episodes() or in act()."
                 )
         for key in changed:
-            new.fields[key] = _where(kept, old.fields[key], new.fields[key])
+            new.replace(key, _where(kept, old.fields[key], new.fields[key]))
 
     def step(self, env: BatchedGraphEnv, actions: Mapping[Key, Tensor]) -> Tensor:
         """Take the action leaves by key, and return the rewards."""
@@ -166,9 +170,7 @@ class BatchedEpisodes:
 
     def _masks(self, seen: Observation) -> dict[Key, Tensor]:
         shapes = {
-            part.path: (self.count, *part.format.shape, part.choices)
-            for part in self._group.parts
-            if part.masked
+            part.path: (self.count, *part.mask_shape) for part in self._group.parts if part.masked
         }
         masks = {path: np.ones(shape, bool) for path, shape in shapes.items()}
         for path, mask in self.declared.masks_by_path(self._group, seen.action_mask).items():
@@ -176,48 +178,25 @@ class BatchedEpisodes:
         return {("action_mask", *p): torch.from_numpy(m).to(self.device) for p, m in masks.items()}
 
     def _require_options(self, graph: MegaGraph) -> None:
+        masks = {key: mask for key, mask in self.entries.items() if key[0] == "action_mask"}
+        self._agents = AgentRows(TensorDict(masks), graph, self._group)
         for part in self._group.parts:
-            if part.masked:
-                legal = as_array(self.entries["action_mask", *part.path]) & part.offered
-                able = torch.from_numpy(legal.any(-1).reshape(self.count, -1).all(1))
-            elif part.selects and part.mask_field is not None:
-                able = graph.segments[part.owner].any(_flags(graph, part))
-            elif part.selects:
-                able = graph.segments[part.owner].lengths > 0
-            else:
-                continue
-            stuck = ~(able.to(self.device) | self.entries["done",][:, 0])
+            stuck = ~(part.has_option(self._agents) | self.entries["done",][:, 0])
             if stuck.any():
-                with noting_env(int(stuck.nonzero()[0]), "in its observation"):
+                with noting_env(first_true(stuck), "in its observation"):
                     raise no_option_error("The agent", part)
 
     def _decode(self, graph: MegaGraph, part: ActionPart, value: Tensor) -> Tensor:
         """Check a part of the action, and refer it to the rows of the observed mega-graph."""
-
-        def refuse(illegal: Tensor) -> None:
-            if illegal.any():
-                self._blame(graph, part, value, int(illegal.nonzero()[0, 0]))
-
-        order = graph.edge_order.get(part.owner)
-        if part.selects:
-            rows = graph.segments[part.owner]
-            refuse((value < 0) | (value >= rows.lengths))
-            chosen = value + rows.ptr[:-1]
-            if part.mask_field is not None:
-                refuse(~_flags(graph, part)[chosen])
-            return chosen if order is None else order[chosen]
-        flat = value
-        if isinstance(value, Ragged):
-            refuse(value.lengths() != graph.segments[part.owner].lengths)
-            flat = value.concat()
         try:
-            flat = per_instance(flat, part.format, repr(part.label), len(flat), self.device)
-        except ValueError:
+            flat = part.take(self._agents, value)
+            legal = part.is_legal(self._agents, flat)
+        except (ValueError, RuntimeError):  # a shape that does not fit
             self._blame(graph, part, value, *range(self.count))
-        if part.masked:
-            options = flat.long() - torch.from_numpy(part.lowest).to(self.device)
-            refuse(~self.entries["action_mask", *part.path].gather(-1, options.unsqueeze(-1)))
-        return flat if order is None else torch.empty_like(flat).index_copy_(0, order, flat)
+        if not legal.all():
+            self._blame(graph, part, value, first_true(~legal))
+        order = graph.edge_order.get(part.row_type) if isinstance(part.row_type, tuple) else None
+        return part.for_mega_graph(self._agents, flat, order)
 
     def _blame(
         self, graph: MegaGraph, part: ActionPart, values: Tensor, *suspects: int
@@ -227,7 +206,7 @@ class BatchedEpisodes:
         for number in suspects:
             arrays, value = graph.arrays(number), values[number]
             array = as_array(value.concat() if isinstance(value, Ragged) else value)
-            rules = Rules(schema, self._group, arrays, schema.check(arrays))
+            rules = Rules(self._group, arrays, schema.check(arrays))
             if part.masked:
                 rules.set_masks({part.path: self.entries["action_mask", *part.path][number]})
             try:
@@ -235,12 +214,6 @@ class BatchedEpisodes:
             except ValueError as error:
                 raise ValueError(f"Env {number} got {array}. {error}") from None
         raise RuntimeError("The batch of actions failed a check that each of them passes.")
-
-
-def _flags(graph: MegaGraph, part: ActionPart) -> Tensor:
-    """Whether each row of the mega-graph may be selected."""
-    assert part.mask_field is not None
-    return graph.fields[part.mask_field.key].concat().reshape(-1)  # type: ignore[attr-defined]
 
 
 def _changed_fields(old: MegaGraph, new: MegaGraph, rows: Tensor) -> list[Key]:

@@ -37,6 +37,7 @@ class MegaGraph:
 
     Attributes:
         fields: each field with one element per instance, and with rows counted from its first.
+        values: the same, with the instances' rows concatenated.
         segments: for each node and edge type, how its rows split into instances.
         edge_order: for edge types that came out of order, the author's column of each edge.
     """
@@ -45,6 +46,8 @@ class MegaGraph:
         self, schema: GraphSchema, graph: Any, count: int, device: torch.device, repeats: Repeats
     ) -> None:
         self.schema, self.count, self.device = schema, count, device
+        self.batch_size, self.origin = torch.Size([count]), device
+        self.values: dict[Key, Tensor] = {}
         self.fields: dict[Key, Tensor] = {}
         self.segments: dict[str | EdgeType, Segments] = {}
         self.edge_order: dict[EdgeType, Tensor] = {}
@@ -58,9 +61,14 @@ class MegaGraph:
                 value = self._rows(field, given.get(field.key, ()), batches)
             if field.target is not None:
                 value = self._local_references(field, value)
+            self.values[field.key] = value
             if field.role != "context":
                 value = repeats.pack(field.key, value, self.segments[field.owner].ptr, field.dim)
             self.fields[field.key] = value
+
+    def replace(self, key: Key, field: Tensor) -> None:
+        self.fields[key] = field
+        self.values[key] = field.concat() if isinstance(field, Ragged) else field
 
     def _take_batch(self, given: dict[Key, Any], node_type: str) -> Any:
         path = self.schema.nodes[node_type][0].key[:-1]

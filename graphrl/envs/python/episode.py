@@ -14,12 +14,14 @@ import numpy as np
 import torch
 
 from graphrl.envs.declaration import Declaration
-from graphrl.envs.legality import Rules
 from graphrl.envs.protocol import Observation, require_observation, require_outcome
 from graphrl.envs.python.slots import Slots, as_reward
+from graphrl.envs.rules import Rules
 from graphrl.specs.convert import empty_graph, to_arrays
 from graphrl.specs.fields import Key, RowFormat
-from graphrl.specs.groups import AgentGroup
+from graphrl.specs.groups import AgentGroup, SlotGroup
+from graphrl.specs.ids import AgentId
+from graphrl.specs.trees import leaves
 
 _FLAG = {False: np.array([False]), True: np.array([True])}
 
@@ -40,7 +42,8 @@ class Episode:
         self.frame: Frame | None = None
         self._groups = declared.env_schema.groups
         self._features = {
-            g.name: RowFormat(g.observation) for g in self._groups if g.observation is not None
+            group.name: {path: RowFormat(spec) for path, spec in group.observation.items()}
+            for group in self._groups
         }
 
     def reset(self, env: Any) -> Frame:
@@ -66,9 +69,9 @@ class Episode:
 
     def _decode(self, group: AgentGroup, actions: Mapping[Key, Any]) -> Any:
         rules = self._rules[group.name]
-        if group.name is None and not group.parts[0].path:
-            return rules.decode(group.parts[0], actions["action",])
-        if group.name is None:
+        if not isinstance(group, SlotGroup):
+            if not group.parts[0].path:  # the common case, kept fast
+                return rules.decode(group.parts[0], actions["action",])
             decoded = {p.path: rules.decode(p, actions["action", *p.path]) for p in group.parts}
             return self.declared.as_declared(group, decoded)
         values = [(part, actions[group.name, "action", *part.path]) for part in group.parts]
@@ -174,44 +177,52 @@ class Episode:
         masks = self._by_id(seen.action_mask, "Observation.action_mask") if self.slots else {}
         self._rules: dict[str | None, Rules] = {}
         for group in self._groups:
-            rules = self._rules[group.name] = Rules(schema, group, graph, counts)
-            if (name := group.name) is None:
-                entries.update(
-                    rules.set_masks(self.declared.masks_by_path(group, seen.action_mask))
-                )
-            else:
-                slots = self.slots[name]
+            rules = self._rules[group.name] = Rules(group, graph, counts)
+            if isinstance(group, SlotGroup):
+                name, slots = group.name, self.slots[group.name]
                 ends = terminated.get(name, ()), truncated.get(name, ())
                 seated, own = slots.advance(nodes[name], counts[group.node_type], *ends, episode)
-                for agent in (features[name].keys() | masks[name].keys()) - nodes[name].keys():
+                if strangers := (features[name].keys() | masks[name].keys()) - nodes[name].keys():
                     raise ValueError(
-                        f"{slots.label(agent)} has features or a mask, but no node in "
+                        f"{slots.label(strangers.pop())} has features or a mask, but no node in "
                         "Observation.agents."
                     )
-                if name in self._features or features[name]:
-                    own["observation"] = self._own_features(slots, seated, features[name])
-                entries.update({(name, entry): value for entry, value in own.items()})
+                entries |= {(name, entry): value for entry, value in own.items()}
+                entries |= self._own_features(slots, seated, features[name])
                 by_id = {a: self.declared.masks_by_path(group, m) for a, m in masks[name].items()}
-                entries.update(rules.seat(slots, seated, own["node"], by_id))
+                entries |= rules.seat(slots, seated, own["node"], by_id)
+            else:
+                entries |= rules.set_masks(self.declared.masks_by_path(group, seen.action_mask))
             if not done:
                 rules.require_options()
         self.frame = Frame(graph, entries)
         return self.frame
 
     def _own_features(
-        self, slots: Slots, seated: Mapping[Any, int], given: Mapping[Any, Any]
-    ) -> np.ndarray:
-        if (values := self._features.get(slots.group)) is None:
-            raise ValueError(
-                f"Group {slots.group!r} was given features. Declare them with "
-                "Agents(observation=...)."
-            )
-        out = values.blank(slots.capacity)
+        self, slots: Slots, seated: Mapping[AgentId, int], given: Mapping[AgentId, Any]
+    ) -> dict[Key, np.ndarray]:
+        formats = self._features[slots.group]
+        if not formats:
+            if given:
+                raise ValueError(
+                    f"Group {slots.group!r} was given features. Declare them with "
+                    "Agents(observation=...)."
+                )
+            return {}
+        arrays = {path: own.blank(slots.capacity) for path, own in formats.items()}
         for agent, slot in seated.items():
             if agent not in given:
                 raise ValueError(f"{slots.label(agent)} is missing from Observation.features.")
-            out[slot] = values.convert_row(given[agent], f"The features of agent {agent!r}")
-        return out
+            values = {(): given[agent]} if () in formats else dict(leaves(given[agent]))
+            if values.keys() != formats.keys():
+                found, declared = (list(map(".".join, paths)) for paths in (values, formats))
+                raise ValueError(
+                    f"{slots.label(agent)} needs a dict of the features {declared}, got {found}."
+                )
+            for path, value in values.items():
+                name = " ".join(("The features", *map(repr, path), f"of agent {agent!r}"))
+                arrays[path][slot] = formats[path].convert_row(value, name)
+        return {(slots.group, "observation", *path): array for path, array in arrays.items()}
 
     def _extras(self, given: Mapping[str, Any]) -> dict[Key, Any]:
         declared = self.declared.extras

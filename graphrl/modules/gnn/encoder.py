@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -10,7 +11,8 @@ from torch_geometric.data import Data, HeteroData
 
 from graphrl.batching.pyg import store_of
 from graphrl.modules.added import fill_added_weights
-from graphrl.modules.features import Columns, as_columns, join, pointed_at, project, width_of
+from graphrl.modules.features import Columns, join, pointed_at, project
+from graphrl.modules.field_modules import FieldFactory, FieldModules
 from graphrl.modules.gnn.adjacency import Adjacency
 from graphrl.modules.gnn.convs import explanation_mask, make_conv
 from graphrl.modules.gnn.custom_convs import ConvFactory
@@ -18,6 +20,7 @@ from graphrl.modules.reuse import once
 from graphrl.ragged.segments import add_rows
 from graphrl.specs.fields import NODE, EdgeType, Field
 from graphrl.specs.graph import BaseGraphSpec, schema_of
+from graphrl.specs.leaves import NodeIndex
 
 
 class _Route(NamedTuple):
@@ -82,6 +85,10 @@ class GraphEncoder(nn.Module):
             called with ``(hidden, hidden)`` and with ``edge_dim`` if it has that parameter.
             A layer that does not fit is refused, with the function to write.
         reverse: also pass messages against the edges, with weights of their own.
+        fields: gives a field its own module, such as a CNN or an embedding. Each entry is a
+            function from the spec of one row to a module from ``[rows, *shape]`` to
+            ``[rows, width]``. Name a field ``"image"``, or ``"camera.image"`` in a heterogeneous
+            graph. An agent's own features are ``"observation"`` or ``"observation.image"``.
 
     Examples:
         >>> import graphrl as gr
@@ -100,23 +107,33 @@ class GraphEncoder(nn.Module):
         depth: int = 3,
         conv: str | ConvFactory = "sage",
         reverse: bool = False,
+        fields: Mapping[str, FieldFactory] | None = None,
     ) -> None:
         super().__init__()
         if hidden < 1 or depth < 0:
             raise ValueError(f"hidden must be positive and depth not negative: {hidden}, {depth}.")
         self._schema = schema = schema_of(spec)
+        self._field_factories = dict(fields or {})
+        rows = {field.key: field.row for field in schema.fields if field.role != "edge_index"}
+        names = [".".join(key) for key, row in rows.items() if not isinstance(row, NodeIndex)]
+        for name in self._field_factories:
+            if name not in names and name.split(".")[0] != "observation":
+                raise ValueError(f"fields names {name!r}, which is not one of {names}.")
+        self.fields = FieldModules(rows, self._field_factories)
         self._routes = [_Route(edge, edge[0], edge[2], False) for edge in schema.edges]
         if reverse:
             self._routes += [_Route(edge, edge[2], edge[0], True) for edge in schema.edges]
-        self._pointers = [f for fields in schema.nodes.values() for f in fields if f.target]
+        self._pointers = [f for f in schema.fields if f.role == "node" and f.target]
         self.inputs = nn.ModuleList(
-            nn.Linear(_width(fields) + sum(r.target == name for r in self._routes), hidden)
-            for name, fields in schema.nodes.items()
+            nn.Linear(self._width(own) + sum(r.target == name for r in self._routes), hidden)
+            for name, own in schema.nodes.items()
         )
         self.pointers = nn.ModuleList(
             nn.Linear(hidden * field.row.shape.numel(), hidden) for field in self._pointers
         )
-        self.context: Any = nn.Linear(_width(schema.context), hidden) if schema.context else None
+        self.context: Any = (
+            nn.Linear(self._width(schema.context), hidden) if schema.context else None
+        )
         layers: list[Any] = [self._make_layer(conv, hidden) for _ in range(depth)]
         self.convs: Any = nn.ModuleList(layers)
         self.updates = nn.ModuleList(
@@ -131,16 +148,18 @@ class GraphEncoder(nn.Module):
         # These give each node what its layers may not pass on from its edges.
         self.edge_inputs = nn.ModuleDict()
         for number, route in enumerate(self._routes if depth else []):
-            fields = schema.edges[route.edge_type]
-            pointers = sum(field.row.shape.numel() for field in fields if field.target)
-            if pointers or (fields and not layers[0][number].sends_edges):
-                inputs = _width(fields) + hidden * (1 + pointers)
+            own = schema.edges[route.edge_type]
+            pointers = sum(field.row.shape.numel() for field in own if field.target)
+            if pointers or (own and not layers[0][number].sends_edges):
+                inputs = self._width(own) + hidden * (1 + pointers)
                 self.edge_inputs[str(number)] = nn.Linear(inputs, hidden)
         self.register_load_state_dict_pre_hook(fill_added_weights)
 
     def _make_layer(self, conv: str | ConvFactory, hidden: int) -> _Layer:
         convs = [
-            make_conv(conv, hidden, _width(self._schema.edges[r.edge_type]), r.source != r.target)
+            make_conv(
+                conv, hidden, self._width(self._schema.edges[r.edge_type]), r.source != r.target
+            )
             for r in self._routes
         ]
         return _Layer(self._routes, convs)
@@ -174,6 +193,14 @@ class GraphEncoder(nn.Module):
         state = _each(self.norms[-1], state)
         return state if schema.heterogeneous else state[NODE]
 
+    def _width(self, fields: list[Field]) -> int:
+        return sum(self.fields.widths[field.key] for field in fields)
+
+    def _columns(
+        self, data: Any, fields: list[Field], dtype: torch.dtype, lookups: bool = True
+    ) -> list[Columns]:
+        return [self.fields.columns(f.key, _values(data, f), dtype, lookups) for f in fields]
+
     def _adjacency(self, data: Any, route: _Route) -> Adjacency:
         edge_index = store_of(data, route.edge_type).edge_index
         ends = (route.source, route.target)
@@ -189,7 +216,7 @@ class GraphEncoder(nn.Module):
         if not (fields and self.convs and self.convs[0][route].takes_edges):
             return None
         lookups = self.convs[0][route].takes_lookups
-        return join([as_columns(f.row, _values(data, f), dtype, lookups) for f in fields])
+        return join(self._columns(data, fields, dtype, lookups))
 
     def _embed(
         self,
@@ -200,7 +227,9 @@ class GraphEncoder(nn.Module):
     ) -> dict[str, Tensor]:
         """Each node's state before message passing."""
         schema = self._schema
-        columns = {name: _columns(data, fields, dtype) for name, fields in schema.nodes.items()}
+        columns = {
+            name: self._columns(data, fields, dtype) for name, fields in schema.nodes.items()
+        }
         for route, adjacency, mask in zip(self._routes, adjacencies, masks, strict=True):
             degree = adjacency.in_degree[:, None] if mask is None else adjacency.collect(mask)
             columns[route.target].append(degree.to(dtype).log1p())
@@ -214,7 +243,7 @@ class GraphEncoder(nn.Module):
         for number, layer in self.edge_inputs.items():
             route, adjacency = self._routes[int(number)], adjacencies[int(number)]
             fields, mask = schema.edges[route.edge_type], masks[int(number)]
-            inputs = [*_columns(data, fields, dtype), adjacency.send(own[route.source])]
+            inputs = [*self._columns(data, fields, dtype), adjacency.send(own[route.source])]
             inputs += [_pointed_at(data, field, own) for field in fields if field.target]
             messages = nn.functional.gelu(project(layer, join(inputs)))  # ReLU cannot leave zeros
             total = adjacency.collect(messages if mask is None else messages * mask)
@@ -226,7 +255,7 @@ class GraphEncoder(nn.Module):
     def _add_context(
         self, data: Any, own: dict[str, Tensor], state: dict[str, Tensor], dtype: torch.dtype
     ) -> None:
-        context = project(self.context, join(_columns(data, self._schema.context, dtype)))
+        context = project(self.context, join(self._columns(data, self._schema.context, dtype)))
         for reference in self.references:
             target = reference.field.target
             marks, description = reference(data, own[target])
@@ -247,20 +276,12 @@ class GraphEncoder(nn.Module):
         return types | {field.target for field in fields + self._schema.context if field.target}
 
 
-def _width(fields: list[Field]) -> int:
-    return width_of([field.row for field in fields])
-
-
 def _values(data: Any, field: Field) -> Tensor:
     return store_of(data, field.owner)[field.key[-1]]
 
 
 def _batch(data: Any, node_type: str) -> Tensor | None:
     return getattr(store_of(data, node_type), "batch", None)
-
-
-def _columns(data: Any, fields: list[Field], dtype: torch.dtype) -> list[Columns]:
-    return [as_columns(field.row, _values(data, field), dtype) for field in fields]
 
 
 def _pointed_at(data: Any, field: Field, nodes: dict[str, Tensor]) -> Tensor:

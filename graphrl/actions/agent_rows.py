@@ -1,0 +1,112 @@
+"""The agents of a batch as one flat list."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from graphrl.ragged.segments import Segments
+from graphrl.specs.fields import GraphSchema, Key, RowType
+from graphrl.specs.groups import AgentGroup, SlotGroup
+from graphrl.specs.stacks import graph_name
+
+
+class GraphRows(Protocol):
+    """Graphs with their rows concatenated, as in a PyG batch."""
+
+    schema: GraphSchema
+    batch_size: torch.Size
+    count: int
+    device: torch.device
+    origin: torch.device
+    segments: dict[RowType, Segments]
+    values: dict[Key, Tensor]
+
+
+class AgentRows:
+    """The agents of one group in a batch, a row each, without the empty slots.
+
+    Attributes:
+        shape: the group's shape: ``[*batch, capacity]``, or ``[*batch]`` for the single agent.
+        graph: the graph of each agent.
+        node: the row of each agent's node in the batch; None for the single agent.
+        acts: false for an agent that is present only so that its value can be read.
+    """
+
+    def __init__(self, steps: TensorDictBase, graphs: GraphRows, group: AgentGroup) -> None:
+        self.steps, self.graphs, self.group = steps, graphs, group
+        self._slots: Tensor | None = None
+        self.node: Tensor | None = None
+        if isinstance(group, SlotGroup):
+            present = group.is_present(steps).to(graphs.device)
+            self.shape = present.shape
+            self._slots = present.reshape(-1).nonzero().squeeze(1)
+            self.graph = self._slots // self.shape[-1]
+            self.acts = self.take(group.acts(steps)).reshape(-1)
+            self.node = self._own_nodes(graphs.segments[group.node_type])
+        else:
+            self.shape = graphs.batch_size
+            self.graph = torch.arange(graphs.count, device=graphs.device)
+            self.acts = torch.ones_like(self.graph, dtype=torch.bool)
+
+    def _own_nodes(self, nodes: Segments) -> Tensor:
+        local = self.read("node")
+        outside = (local < 0) | (local >= nodes.lengths[self.graph])
+        if outside.any():
+            agent = first_true(outside)
+            raise ValueError(f"{self.name(agent)} is at node {local[agent]}, outside its graph.")
+        return local + nodes.ptr[self.graph]
+
+    def __len__(self) -> int:
+        return self.graph.shape[0]
+
+    def name(self, agent: int) -> str:
+        graph = graph_name(int(self.graph[agent]), self.graphs.batch_size)
+        if self._slots is None:
+            return f"The agent of graph {graph}"
+        return f"Agent {self.read('id')[agent]} of group {self.group.name!r} in graph {graph}"
+
+    def read(self, *names: str) -> Tensor:
+        """One of the group's entries, with a row per agent."""
+        key = self.group.key(*names)
+        value = self.steps.get(key, None)
+        if value is None:
+            raise KeyError(f"The entry {key!r} is missing.")
+        return self.take(value)
+
+    def take(self, dense: Tensor) -> Tensor:
+        """From the group's shape to a row per agent."""
+        dense = dense.to(self.graphs.device)
+        flat = dense.reshape(self.shape.numel(), *dense.shape[len(self.shape) :])
+        return flat if self._slots is None else flat.index_select(0, self._slots)
+
+    def in_slots(self, flat: Tensor) -> Tensor:
+        """Undo :meth:`take`, with zeros in the empty slots."""
+        if self._slots is not None:
+            zeros = flat.new_zeros(self.shape.numel(), *flat.shape[1:])
+            flat = zeros.index_copy(0, self._slots, flat)
+        return flat.reshape((*self.shape, *flat.shape[1:]))
+
+    def place(self, flat: Tensor) -> Tensor:
+        """As :meth:`in_slots`, on the device of the steps."""
+        return self.in_slots(flat).to(self.graphs.origin)
+
+    def batch_rows(self, local: Tensor, node_type: str) -> Tensor:
+        """The rows in the batch of the nodes that each agent's ``NodeIndex`` points at."""
+        nodes = self.graphs.segments[node_type]
+        local = local.reshape(len(self), local.shape[1:].numel())
+        inside = (local >= 0) & (local < nodes.lengths[self.graph, None])
+        outside = (~inside & (local != -1)).any(1) & self.acts
+        if outside.any():
+            agent = first_true(outside)
+            raise ValueError(
+                f"{self.name(agent)} observes node {local[agent].tolist()}, outside its graph."
+            )
+        return torch.where(inside, local + nodes.ptr[self.graph, None], -1)
+
+
+def first_true(flags: Tensor) -> int:
+    return int(flags.nonzero()[0, 0])

@@ -1,0 +1,107 @@
+"""What the agents of one group may do in one observed graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from graphrl.actions.part import ActionPart, Scene
+from graphrl.envs.python.slots import Slots
+from graphrl.specs.fields import Key, RowType, as_array
+from graphrl.specs.groups import AgentGroup
+from graphrl.specs.ids import AgentId
+
+
+def read_mask(mask: Any, path: Key, shape: tuple[int, ...] | None, who: str) -> np.ndarray:
+    """An author's mask as booleans. ``shape`` is None if that part of the action takes none."""
+    if shape is None:
+        raise ValueError(
+            f"{who}: action_mask is for categorical actions, and "
+            f"{'.'.join(('action', *path))!r} is not one. A selection names a field of "
+            "the graph instead, as in SelectNode(mask='free')."
+        )
+    array = as_array(mask) if isinstance(mask, Tensor) else np.asarray(mask)
+    flags = array.dtype == bool or np.isin(array, (0, 1)).all()
+    if not flags or array.squeeze().shape != tuple(size for size in shape if size != 1):
+        raise ValueError(
+            f"{who}: expected an action_mask of booleans with shape {list(shape)}, "
+            f"got {mask!r:.80}."
+        )
+    return array.reshape(shape).astype(bool)
+
+
+def no_option_error(who: str, part: ActionPart) -> ValueError:
+    return ValueError(
+        f"{who} has no legal option for {part.label!r} in this graph. Give it one (a self loop "
+        "can mean 'stay'), or terminate it."
+    )
+
+
+class Rules:
+    """Holds a group's masks, and turns its actions into checked Python values."""
+
+    def __init__(
+        self, group: AgentGroup, graph: Mapping[Key, np.ndarray], counts: Mapping[RowType, int]
+    ) -> None:
+        self.group, self.scene = group, Scene(graph, counts, {})
+        self.slots: Slots | None = None
+
+    def set_masks(self, given: Mapping[Key, Any]) -> dict[Key, np.ndarray]:
+        """Take the single agent's mask, and return its entries."""
+        self._allow_all(1)
+        self._fill(0, given, None)
+        return {("action_mask", *path): mask[0] for path, mask in self.scene.masks.items()}
+
+    def seat(
+        self,
+        slots: Slots,
+        seated: Mapping[AgentId, int],
+        nodes: np.ndarray,
+        given: Mapping[AgentId, Mapping[Key, Any]],
+    ) -> dict[Key, np.ndarray]:
+        """Take a group's nodes by slot and its masks by id, and return the masks' entries."""
+        self.slots, self.scene.nodes = slots, nodes
+        self._allow_all(slots.capacity)
+        for agent, mask in given.items():
+            if agent in seated:
+                self._fill(seated[agent], mask, agent)
+        masks = self.scene.masks
+        return {(slots.group, "action_mask", *path): mask for path, mask in masks.items()}
+
+    def _allow_all(self, rows: int) -> None:
+        for part in self.group.parts:
+            if part.masked:
+                self.scene.masks[part.path] = np.ones((rows, *part.mask_shape), bool)
+
+    def _fill(self, slot: int, given: Mapping[Key, Any], agent: AgentId | None) -> None:
+        masks = self.scene.masks
+        for path, mask in given.items():
+            shape = masks[path].shape[1:] if path in masks else None
+            masks[path][slot] = read_mask(mask, path, shape, self._who(agent))
+
+    def _who(self, agent: AgentId | None) -> str:
+        return "The agent" if self.slots is None else self.slots.label(agent)
+
+    def require_options(self) -> None:
+        acting: Mapping[Any, int] = {None: 0} if self.slots is None else self.slots.alive
+        if not acting:
+            return
+        for part in self.group.parts:
+            able = part.has_option_in(self.scene)
+            if able is True:
+                continue
+            for agent, slot in acting.items():
+                if able is False or not able[slot]:
+                    raise no_option_error(self._who(agent), part)
+
+    def decode(
+        self, part: ActionPart, value: np.ndarray, agent: AgentId | None = None, slot: int = 0
+    ) -> Any:
+        """One agent's value of ``part``, as ``act`` gets it."""
+        try:
+            return part.decode(self.scene, value, slot)
+        except ValueError as error:
+            raise ValueError(f"{self._who(agent)} {error}") from None

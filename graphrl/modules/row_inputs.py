@@ -1,0 +1,66 @@
+"""What a head knows of the nodes or edges that an action is about."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from graphrl.modules.added import fill_added_weights
+from graphrl.modules.features import Columns, as_columns, join, pointed_at, project, width_of
+from graphrl.modules.trunk import Embedded, Trunk
+from graphrl.specs.fields import RowType
+
+
+class RowInputs:
+    """A node is its embedding. An edge is those of its ends, its fields, and its own if any."""
+
+    def __init__(self, trunk: Trunk, row_type: RowType) -> None:
+        self.row_type, graph = row_type, trunk.env_schema.graph
+        self.fields = [] if isinstance(row_type, str) else graph.edges[row_type]
+        self.fields = [field for field in self.fields if not trunk.has_module(field.key)]
+        self.width = trunk.widths.get(row_type, 0) + width_of([field.row for field in self.fields])
+        if isinstance(row_type, tuple):
+            self.width += trunk.widths[row_type[0]] + trunk.widths[row_type[2]]
+        pointers = [field for field in self.fields if field.target]
+        self.pointed_width = sum(trunk.widths[f.target] * f.row.shape.numel() for f in pointers)
+
+    def read(self, embedded: Embedded, rows: Tensor, lookups: bool = True) -> list[Columns]:
+        graphs, dtype = embedded.agent_rows.graphs, embedded.agents.dtype
+        columns: list[Columns] = []
+        if isinstance(self.row_type, tuple):
+            ends = graphs.values[graphs.schema.edge_index[self.row_type].key][:, rows]
+            for node_type, nodes in zip(self.row_type[::2], ends, strict=True):
+                columns.append(embedded.rows[node_type].index_select(0, nodes))
+        if self.row_type in embedded.rows:
+            columns.append(embedded.rows[self.row_type].index_select(0, rows))
+        for field in self.fields:
+            columns.append(as_columns(field.row, graphs.values[field.key][rows], dtype, lookups))
+        return columns
+
+    def pointed_at(self, embedded: Embedded, rows: Tensor) -> list[Tensor]:
+        """The nodes in the ``NodeIndex`` fields of these edges."""
+        values = embedded.agent_rows.graphs.values
+        return [
+            pointed_at(embedded.rows[f.target], values[f.key][rows])
+            for f in self.fields
+            if f.target
+        ]
+
+
+class RowLayer(nn.Module):
+    """A linear layer on a row and the agent that sees it, which runs once for each agent."""
+
+    def __init__(self, trunk: Trunk, row_type: RowType) -> None:
+        super().__init__()
+        self.inputs = RowInputs(trunk, row_type)
+        self.rows = nn.Linear(self.inputs.width, trunk.width)
+        self.agents = nn.Linear(trunk.width, trunk.width, bias=False)
+        pointed = self.inputs.pointed_width
+        self.references = nn.Linear(pointed, trunk.width, bias=False) if pointed else None
+        self.register_load_state_dict_pre_hook(fill_added_weights)
+
+    def forward(self, embedded: Embedded, rows: Tensor, agent: Tensor) -> Tensor:
+        hidden = project(self.rows, join(self.inputs.read(embedded, rows)))
+        if self.references is not None:
+            hidden = hidden + self.references(torch.cat(self.inputs.pointed_at(embedded, rows), 1))
+        return hidden + self.agents(embedded.agents).index_select(0, agent)

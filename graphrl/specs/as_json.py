@@ -1,0 +1,82 @@
+"""Specs as plain JSON values, so that files hold them without pickle."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torchrl.data import (
+    Binary,
+    Bounded,
+    Categorical,
+    MultiCategorical,
+    OneHot,
+    TensorSpec,
+    Unbounded,
+)
+
+from graphrl.specs.fields import Field
+from graphrl.specs.graph import BaseGraphSpec, GraphSpec, HeteroGraphSpec, schema_of
+from graphrl.specs.leaves import NodeIndex
+
+_PLAIN = (Binary, MultiCategorical, Categorical, OneHot, Bounded, Unbounded)  # subclasses first
+
+
+def dump_dtype(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def load_dtype(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"Unknown dtype {name!r}.")
+    return dtype
+
+
+def dump_leaf(spec: TensorSpec) -> dict[str, Any]:
+    if isinstance(spec, NodeIndex):
+        return {"kind": "NodeIndex", "type": spec.node_type, "shape": list(spec.shape)}
+    name = next((kind.__name__ for kind in _PLAIN if isinstance(spec, kind)), None)
+    if name is None:
+        raise ValueError(f"A {type(spec).__name__} spec cannot be saved.")
+    out: dict[str, Any] = {"kind": name, "shape": list(spec.shape), "dtype": dump_dtype(spec.dtype)}
+    if name == "Bounded":
+        out |= {"low": spec.low.tolist(), "high": spec.high.tolist()}
+    elif name == "MultiCategorical":
+        out["nvec"] = spec.nvec.tolist()
+    elif name in ("Categorical", "OneHot"):
+        out["n"] = int(spec.space.n)
+    return out
+
+
+def load_leaf(saved: dict[str, Any]) -> TensorSpec:
+    name = saved["kind"]
+    if name == "NodeIndex":
+        return NodeIndex(saved["type"]).expand(saved["shape"])
+    arguments = {key: saved[key] for key in ("n", "nvec", "low", "high") if key in saved}
+    kind = {kind.__name__: kind for kind in _PLAIN}[name]
+    return kind(**arguments, shape=torch.Size(saved["shape"]), dtype=load_dtype(saved["dtype"]))
+
+
+def dump_graph_spec(spec: BaseGraphSpec) -> dict[str, Any]:
+    def dump(fields: list[Field]) -> dict[str, Any]:
+        return {field.key[-1]: dump_leaf(field.row) for field in fields}
+
+    schema = schema_of(spec)
+    return {
+        "typed": schema.heterogeneous,
+        "nodes": [[name, dump(fields)] for name, fields in schema.nodes.items()],
+        "edges": [[list(name), dump(fields)] for name, fields in schema.edges.items()],
+        "context": dump(schema.context),
+    }
+
+
+def load_graph_spec(saved: dict[str, Any]) -> BaseGraphSpec:
+    def load(fields: dict[str, Any]) -> dict[str, Any]:
+        return {name: load_leaf(leaf) for name, leaf in fields.items()}
+
+    nodes = {name: load(fields) for name, fields in saved["nodes"]}
+    edges = {tuple(name): load(fields) for name, fields in saved["edges"]}
+    if saved["typed"]:
+        return HeteroGraphSpec(nodes, edges, load(saved["context"]))
+    return GraphSpec(*nodes.values(), *edges.values(), load(saved["context"]))  # type: ignore[call-arg]
