@@ -27,7 +27,9 @@ from graphrl.specs.trees import nest
 class SchemaEnv(EnvBase):
     """An env that knows its layout, and so draws legal actions and keeps its slots' flags right."""
 
-    def __init__(self, env_schema: EnvSchema, num_envs: int | None, device: Any = None) -> None:
+    def __init__(
+        self, env_schema: EnvSchema, num_envs: int | None, device: torch.device | str | None = None
+    ) -> None:
         if num_envs is not None and (not isinstance(num_envs, int) or num_envs < 1):
             raise ValueError(f"num_envs must be a positive int, got {num_envs!r}.")
         super().__init__(batch_size=() if num_envs is None else (num_envs,), device=device)
@@ -98,7 +100,9 @@ class SchemaEnv(EnvBase):
 class DeclaredEnv(SchemaEnv):
     """An ``EnvBase`` whose specs come from a declaration. With a batch size, it emits packed."""
 
-    def __init__(self, declared: Declaration, num_envs: int | None, device: Any = None) -> None:
+    def __init__(
+        self, declared: Declaration, num_envs: int | None, device: torch.device | str | None = None
+    ) -> None:
         super().__init__(declared.env_schema, num_envs, device)
         self._declared, batch_size = declared, self.batch_size
         observed = declared.observed.clone()

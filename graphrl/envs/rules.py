@@ -86,7 +86,7 @@ class Rules:
         return "The agent" if self.slots is None else self.slots.label(agent)
 
     def require_options(self) -> None:
-        acting: Mapping[Any, int] = {None: 0} if self.slots is None else self.slots.alive
+        acting: Mapping[Any, int] = {None: 0} if self.slots is None else self.slots.acting
         if not acting:
             return
         for part in self.group.parts:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -12,9 +13,12 @@ from torch.distributions import Distribution, kl_divergence, register_kl
 
 from graphrl.actions.agent_rows import AgentRows, first_true
 from graphrl.actions.part import ActionPart, DiscretePart, LegalActions
+from graphrl.modules.normals import Squashed
 
 # Finite, so that probability times log-probability is 0 for an illegal option, not NaN.
 ILLEGAL = -1e9
+
+Action = Tensor | TensorDictBase
 
 
 class PartDistribution(Protocol):
@@ -108,14 +112,14 @@ class ActionDistribution(Distribution):
 
     arg_constraints: dict[str, Any] = {}  # noqa: RUF012
 
-    def __init__(self, agent_rows: AgentRows, parts: dict[ActionPart, Any]) -> None:
+    def __init__(self, agent_rows: AgentRows, parts: dict[ActionPart, PartDistribution]) -> None:
         super().__init__(agent_rows.shape, validate_args=False)
         self.agent_rows, self.parts = agent_rows, parts
         self.has_rsample = all(
             own.has_rsample and part.row_type is None for part, own in parts.items()
         )
 
-    def _action(self, flat: dict[ActionPart, Tensor]) -> Any:
+    def _action(self, flat: dict[ActionPart, Tensor]) -> Action:
         placed = {part.path: part.place(self.agent_rows, v) for part, v in flat.items()}
         return placed[()] if () in placed else TensorDict(placed, self.batch_shape)
 
@@ -127,30 +131,32 @@ class ActionDistribution(Distribution):
             totals.append(part.sum_by_agent(agents, per_unit))
         return agents.place(sum(totals[1:], totals[0]))
 
-    def _repeat(self, draw: Any, sample_shape: Any) -> Any:
+    def _repeat(self, draw: Callable[[], Action], sample_shape: Sequence[int]) -> Action:
         if not len(sample_shape):
             return draw()
         return torch.stack([self._repeat(draw, sample_shape[1:]) for _ in range(sample_shape[0])])
 
-    def rsample(self, sample_shape: Any = ()) -> Any:
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Action:
         return self._repeat(
             lambda: self._action({part: dist.sample() for part, dist in self.parts.items()}),
             sample_shape,
         )
 
-    def sample(self, sample_shape: Any = ()) -> Any:
+    def sample(self, sample_shape: Sequence[int] = ()) -> Action:
         with torch.no_grad():
             return self.rsample(sample_shape)
 
-    def rsample_and_log_prob(self, sample_shape: Any = ()) -> tuple[Any, Tensor]:
+    def rsample_and_log_prob(self, sample_shape: Sequence[int] = ()) -> tuple[Action, Tensor]:
         if len(sample_shape) or not self.has_rsample:
             raise NotImplementedError("Only one continuous action can be drawn with gradients.")
-        drawn = {part: dist.draw() for part, dist in self.parts.items()}
-        action, log_prob = ({part: pair[i] for part, pair in drawn.items()} for i in (0, 1))
+        action, log_prob = {}, {}
+        for part, dist in self.parts.items():
+            assert isinstance(dist, Squashed | UsersDistribution)
+            action[part], log_prob[part] = dist.draw()
         return self._action(action), self._total(log_prob)
 
     @property
-    def mode(self) -> Any:
+    def mode(self) -> Action:
         return self._action({part: dist.mode() for part, dist in self.parts.items()})
 
     deterministic_sample = mode
@@ -183,7 +189,7 @@ class ActionDistribution(Distribution):
     def logits(self) -> Tensor:
         """For an action that is one discrete choice: log-probabilities, padded to the widest."""
         ((part, dist), *others) = self.parts.items()
-        if others or not part.is_one_choice:
+        if others or not (part.is_one_choice and isinstance(dist, Choices)):
             raise AttributeError("Only an action that is one discrete choice has logits.")
         return padded(self.agent_rows, part, dist.options, dist.log_probs, ILLEGAL)
 

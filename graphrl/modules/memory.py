@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -43,7 +41,7 @@ class Memory(nn.Module):
 
     def _through_time(
         self, agent_rows: AgentRows, inputs: Tensor, before: Tensor, going: Tensor
-    ) -> Any:
+    ) -> Tensor:
         time = agent_rows.steps.ndim - 1
         start = agent_rows.in_slots(before).movedim(time, 0)
         ended = agent_rows.steps.get(agent_rows.group.key("next_memory")).to(start).movedim(time, 0)

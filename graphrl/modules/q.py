@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -143,7 +142,7 @@ class ContinuousQ(TensorDictModuleBase):
         super().__init__()
         self.trunk = Trunk(env_schema, group, encoder, pooled=True, readout=readout)
         width, actions = self.trunk.width, width_of([part.spec for part in group.parts])
-        layers: list[Any] = [nn.Linear(width + actions, 2 * width), nn.ReLU()]
+        layers: list[nn.Module] = [nn.Linear(width + actions, 2 * width), nn.ReLU()]
         self.head = nn.Sequential(*layers, nn.Linear(2 * width, width), nn.ReLU())
         self.out = output_layer(width, 1)
         self.in_keys = env_schema.in_keys(group) + [

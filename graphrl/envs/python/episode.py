@@ -15,7 +15,7 @@ import torch
 
 from graphrl.envs.declaration import Declaration
 from graphrl.envs.protocol import Observation, require_observation, require_outcome
-from graphrl.envs.python.slots import Slots, as_reward
+from graphrl.envs.python.slots import Ending, Slots, as_reward
 from graphrl.envs.rules import Rules
 from graphrl.specs.convert import empty_graph, to_arrays
 from graphrl.specs.fields import Key, RowFormat
@@ -48,10 +48,10 @@ class Episode:
 
     def reset(self, env: Any) -> Frame:
         for slots in self.slots.values():
-            slots.alive = {}
+            slots.acting = {}
         self.steps = 0
         env.new_episode()
-        return self._observe(env, {}, {}, (False, False))
+        return self._observe(env, {}, {}, Ending())
 
     def step(self, env: Any, actions: Mapping[Key, Any]) -> tuple[Frame, dict[Key, np.ndarray]]:
         """Take the action leaves by key. Returns the next frame and the rewards."""
@@ -65,7 +65,7 @@ class Episode:
         over, terminated = self._ends(outcome.terminated, "terminated")
         cut, truncated = self._ends(outcome.truncated, "truncated")
         cut = cut or (not over and self.steps == self.declared.max_steps)
-        return self._observe(env, terminated, truncated, (over, cut)), rewards
+        return self._observe(env, terminated, truncated, Ending(over, cut)), rewards
 
     def _decode(self, group: AgentGroup, actions: Mapping[Key, Any]) -> Any:
         rules = self._rules[group.name]
@@ -79,7 +79,7 @@ class Episode:
             agent: self.declared.as_declared(
                 group, {p.path: rules.decode(p, value[slot], agent, slot) for p, value in values}
             )
-            for agent, slot in self.slots[group.name].alive.items()
+            for agent, slot in self.slots[group.name].acting.items()
         }
 
     def _by_group(self, value: Any, name: str) -> Mapping[str, Any]:
@@ -96,7 +96,7 @@ class Episode:
             )
         return value
 
-    def _by_id(self, value: Any, name: str) -> dict[str, Mapping[Any, Any]]:
+    def _by_id(self, value: Any, name: str) -> dict[str, Mapping[AgentId, Any]]:
         if value is None and not self.slots:
             return {}
         groups = self._by_group(value, name)
@@ -105,7 +105,7 @@ class Episode:
                 raise ValueError(f"{name} must be a dict by agent id, got {by_id!r:.100}.")
         return {group: groups.get(group, {}) for group in self.slots}
 
-    def _ends(self, value: Any, name: str) -> tuple[bool, Mapping[str, Collection[Any]]]:
+    def _ends(self, value: Any, name: str) -> tuple[bool, Mapping[str, Collection[AgentId]]]:
         if type(value) in (bool, np.bool_) or (
             isinstance(value, torch.Tensor | np.ndarray)
             and value.shape in ((), (1,))
@@ -139,7 +139,7 @@ class Episode:
             if name in team:
                 given = 0.0 if given is None else as_reward(given, str, f"Team {name!r}")
                 total += 0.0 if shared else given
-                given = dict.fromkeys(slots.alive, given)
+                given = dict.fromkeys(slots.acting, given)
             elif not isinstance(given, Mapping | None):
                 raise ValueError(
                     f"Group {name!r} takes its rewards as a dict by id, got {given!r:.60}. "
@@ -153,23 +153,23 @@ class Episode:
     def _observe(
         self,
         env: Any,
-        terminated: Mapping[str, Collection[Any]],
-        truncated: Mapping[str, Collection[Any]],
-        episode: tuple[bool, bool],
+        terminated: Mapping[str, Collection[AgentId]],
+        truncated: Mapping[str, Collection[AgentId]],
+        episode: Ending,
     ) -> Frame:
         schema, seen = self.declared.env_schema.graph, env.observe()
-        if seen is None and episode[0]:
+        if seen is None and episode.terminated:
             seen = Observation(None)
         require_observation(seen)
-        if seen.graph is None and episode[0]:  # nothing reads a terminal state
+        if seen.graph is None and episode.terminated:  # nothing reads a terminal state
             agents = (seen.agents or {}) if self.slots else seen.agents
             seen = dataclasses.replace(seen, graph=empty_graph(schema), agents=agents)
         graph = to_arrays(schema, seen.graph)
         counts = schema.check(graph)
-        done = episode[0] or episode[1]
         entries = self._extras(seen.extras or {})
-        entries["done",] = _FLAG[done]
-        entries["terminated",], entries["truncated",] = _FLAG[episode[0]], _FLAG[episode[1]]
+        entries["done",] = _FLAG[episode.done]
+        entries["terminated",] = _FLAG[episode.terminated]
+        entries["truncated",] = _FLAG[episode.truncated]
         if self.slots and seen.agents is None:
             raise ValueError("Observation.agents is missing: give each present agent's node by id.")
         nodes = self._by_id(seen.agents, "Observation.agents")
@@ -193,7 +193,7 @@ class Episode:
                 entries |= rules.seat(slots, seated, own["node"], by_id)
             else:
                 entries |= rules.set_masks(self.declared.masks_by_path(group, seen.action_mask))
-            if not done:
+            if not episode.done:
                 rules.require_options()
         self.frame = Frame(graph, entries)
         return self.frame

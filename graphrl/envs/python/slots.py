@@ -4,20 +4,31 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphrl.specs.ids import EMPTY, AgentId, encode_id
 
 
+class Ending(NamedTuple):
+    """Whether a step ended the whole episode, and how."""
+
+    terminated: bool = False
+    truncated: bool = False
+
+    @property
+    def done(self) -> bool:
+        return self.terminated or self.truncated
+
+
 class Slots:
-    """The slots of one group. ``alive`` maps the agents that act next to their slots."""
+    """The slots of one group. ``acting`` maps the agents that act next to their slots."""
 
     def __init__(self, group: str, capacity: int) -> None:
         self.group = group
         self.capacity = capacity
-        self.alive: dict[AgentId, int] = {}
+        self.acting: dict[AgentId, int] = {}
         self.names: dict[int, str] = {}
         self._ids = np.full(capacity, EMPTY)
 
@@ -28,40 +39,37 @@ class Slots:
             else (f"Agent {agent} of group {self.group!r}")
         )
 
-    def require_alive(self, agents: Collection[Any], use: str) -> None:
+    def require_acting(self, agents: Collection[AgentId], use: str) -> None:
         for agent in agents:
-            if agent not in self.alive:
+            if agent not in self.acting:
                 raise ValueError(
                     f"{self.label(agent)} is in Outcome.{use}, but did not act on this step. "
-                    f"Those that did: {list(self.alive)[:20]}."
+                    f"Those that did: {list(self.acting)[:20]}."
                 )
 
     def rewards(self, by_id: Mapping[AgentId, float]) -> np.ndarray:
         """Rewards by slot, for the agents that just acted."""
-        self.require_alive(by_id, "reward")
+        self.require_acting(by_id, "reward")
         out = np.zeros((self.capacity, 1), np.float32)
         for agent, reward in by_id.items():
-            out[self.alive[agent], 0] = as_reward(reward, self.label, agent)
+            out[self.acting[agent], 0] = as_reward(reward, self.label, agent)
         return out
 
     def advance(
         self,
         nodes: Mapping[AgentId, int],
         node_count: int,
-        terminated: Collection[AgentId] = (),
-        truncated: Collection[AgentId] = (),
-        episode: tuple[bool, bool] = (False, False),
+        terminated: Collection[AgentId],
+        truncated: Collection[AgentId],
+        episode: Ending,
     ) -> tuple[dict[AgentId, int], dict[str, np.ndarray]]:
-        """Move on to the observed ``nodes``. Returns each seen agent's slot, and the entries.
-
-        ``episode`` says whether the whole episode terminated and whether it was truncated.
-        """
-        self.require_alive(terminated, "terminated")
-        self.require_alive(truncated, "truncated")
+        """Move on to the observed ``nodes``. Returns each seen agent's slot, and the entries."""
+        self.require_acting(terminated, "terminated")
+        self.require_acting(truncated, "truncated")
         ended, cut, mask, is_init = np.zeros((4, self.capacity, 1), bool)
         ids, where = np.full((2, self.capacity), EMPTY)
-        seated, alive = {}, {}
-        for agent, slot in self.alive.items():
+        seated, acting = {}, {}
+        for agent, slot in self.acting.items():
             if agent in truncated and agent not in terminated and agent not in nodes:
                 raise ValueError(
                     f"{self.label(agent)} was truncated, so it must be in the next observation, "
@@ -74,11 +82,11 @@ class Slots:
             if agent in truncated:
                 cut[slot] = True
             else:
-                alive[agent] = slot
-            if episode[0] or episode[1]:
-                ended[slot] = episode[0]
-                cut[slot] |= episode[1]
-        newcomers = {agent: self._encode(agent) for agent in nodes if agent not in self.alive}
+                acting[agent] = slot
+            if episode.done:
+                ended[slot] = episode.terminated
+                cut[slot] |= episode.truncated
+        newcomers = {agent: self._encode(agent) for agent in nodes if agent not in self.acting}
         if newcomers:
             free = np.flatnonzero(ids == EMPTY).tolist()
             order = sorted(newcomers, key=lambda agent: (isinstance(agent, str), agent))
@@ -89,7 +97,7 @@ class Slots:
                     f"{self.capacity}. Raise Agents(capacity=...)."
                 )
             for agent, slot in zip(order, free, strict=False):
-                seated[agent] = alive[agent] = slot
+                seated[agent] = acting[agent] = slot
                 ids[slot], is_init[slot] = newcomers[agent], True
         for agent, slot in seated.items():
             node = nodes[agent]
@@ -99,8 +107,8 @@ class Slots:
                     f"graph's {node_count} nodes."
                 )
             where[slot] = node
-        mask[list(alive.values())] = True
-        self.alive, self._ids = alive, ids.copy()
+        mask[list(acting.values())] = True
+        self.acting, self._ids = acting, ids.copy()
         flags = {"done": ended | cut, "terminated": ended, "truncated": cut}
         return seated, {"id": ids, "node": where, "mask": mask[:, 0], "is_init": is_init, **flags}
 

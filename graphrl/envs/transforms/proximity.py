@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import product
-from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -14,7 +13,7 @@ from torchrl.envs import Transform
 
 from graphrl.ragged.store import Store
 from graphrl.ragged.tensor import wrap
-from graphrl.specs.graph import GraphSpec, HeteroGraphSpec, packed_spec
+from graphrl.specs.graph import BaseGraphSpec, GraphSpec, HeteroGraphSpec, packed_spec
 from graphrl.specs.leaves import NodeIndex
 
 
@@ -78,7 +77,7 @@ class ProximityGraph(Transform):
             raise ValueError("ProximityGraph found no group of agents with an 'observation'.")
         self._groups, heterogeneous = list(nodes), len(nodes) > 1
         edges = {"edge_attr": len(self._position) + 1} if self._position else {}
-        graph: Any = GraphSpec(nodes[self._groups[0]], edges)
+        graph: BaseGraphSpec = GraphSpec(nodes[self._groups[0]], edges)
         if heterogeneous:
             graph = HeteroGraphSpec(nodes, {(a, "near", b): edges for a in nodes for b in nodes})
         observation_spec["graph"] = packed_spec(graph).expand(batch).to(device)
@@ -110,7 +109,7 @@ class ProximityGraph(Transform):
 
         def put(key: tuple[str, str], values: Tensor, lengths: Tensor, dim: int = 0) -> None:
             ragged = wrap(Store.from_lengths(values, lengths, dim)).reshape(batch)
-            td.set(("graph", *key[not heterogeneous :]), ragged)
+            td.set(("graph", *key) if heterogeneous else ("graph", key[1]), ragged)
 
         for name in self._groups:
             seen = td[name, "observation"].detach().flatten(len(batch) + 1)
@@ -120,11 +119,11 @@ class ProximityGraph(Transform):
             spans[name], start = slice(start, start + x.shape[1]), start + x.shape[1]
             put((name, "x"), x.flatten(0, 1), torch.full((len(x),), x.shape[1]))
             rows = torch.arange(x.shape[1], device=x.device).expand(seen.shape[:-1])
-            alive = torch.ones_like(rows, dtype=torch.bool)
+            acts = torch.ones_like(rows, dtype=torch.bool)
             if not first and "done" in td[name].keys():
-                alive &= ~td[name, "done"].reshape(rows.shape) | td["done"].reshape(*batch, 1)
-            slots = {"id": rows.clone(), "node": rows.clone(), "mask": alive}
-            td[name].update(slots | {"is_init": (alive & first).unsqueeze(-1)})
+                acts &= ~td[name, "done"].reshape(rows.shape) | td["done"].reshape(*batch, 1)
+            slots = {"id": rows.clone(), "node": rows.clone(), "mask": acts}
+            td[name].update(slots | {"is_init": (acts & first).unsqueeze(-1)})
         place = torch.cat([x[..., self._position] for x in features.values()], 1)
         offset = place.unsqueeze(1) - place.unsqueeze(2)
         table = torch.cat([offset, offset.norm(dim=-1, keepdim=True)], -1)
@@ -141,5 +140,7 @@ class ProximityGraph(Transform):
     def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
         return self._build(next_tensordict, first=False)
 
-    def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> Any:
+    def _reset(
+        self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
+    ) -> TensorDictBase:
         return self._build(tensordict_reset, first=True)

@@ -9,9 +9,9 @@ from torchrl.envs import Transform
 
 
 class AgentRewardSum(Transform):
-    """Sums each agent's rewards over its own life, into ``(group, "episode_reward")``.
+    """Sums each agent's rewards over its trajectory, into ``(group, "episode_reward")``.
 
-    Where ``("next", group, "done")`` is true, ``("next", group, "episode_reward")`` is that life's
+    Where ``("next", group, "done")`` is true, ``("next", group, "episode_reward")`` is its
     return. TorchRL's ``RewardSum`` would hand it on to the next agent in the slot.
 
     Args:

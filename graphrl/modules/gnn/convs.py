@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch_geometric import nn as pyg
@@ -29,7 +27,7 @@ class _Fused(nn.Module):
 
     takes_edges = takes_lookups = sends_edges = True
 
-    def __init__(self, conv: Any, width: int, edge_width: int) -> None:
+    def __init__(self, conv: pyg.MessagePassing, width: int, edge_width: int) -> None:
         super().__init__()
         self.conv = conv
         self.embed = nn.Linear(edge_width, width) if edge_width else None
@@ -51,7 +49,9 @@ class _Sage(_Fused):
     def __init__(self, width: int, edge_width: int, bipartite: bool) -> None:
         super().__init__(pyg.SAGEConv(width, width), width, edge_width)
 
-    def forward(self, source: Tensor, target: Tensor, adjacency: Adjacency, edges: Any) -> Any:
+    def forward(
+        self, source: Tensor, target: Tensor, adjacency: Adjacency, edges: Columns
+    ) -> Tensor:
         mean = adjacency.as_mean(self._sum(source, adjacency, edges))
         return self.conv.lin_l(mean) + self.conv.lin_r(target)
 
@@ -62,7 +62,9 @@ class _Gin(_Fused):
         update = nn.Sequential(nn.Linear(width, width), nn.LayerNorm(width))
         super().__init__(pyg.GINConv(update, train_eps=True), width, edge_width)
 
-    def forward(self, source: Tensor, target: Tensor, adjacency: Adjacency, edges: Any) -> Any:
+    def forward(
+        self, source: Tensor, target: Tensor, adjacency: Adjacency, edges: Columns
+    ) -> Tensor:
         return self.conv.nn(self._sum(source, adjacency, edges) + (1 + self.conv.eps) * target)
 
 
@@ -78,7 +80,9 @@ class _Gcn(_Fused):
         mask, (start, end) = super()._mask(x, adjacency), adjacency.edge_index
         return None if mask is None else mask.where((start != end).unsqueeze(-1), 1)
 
-    def forward(self, source: Tensor, target: Tensor, adjacency: Adjacency, edges: Any) -> Any:
+    def forward(
+        self, source: Tensor, target: Tensor, adjacency: Adjacency, edges: Columns
+    ) -> Tensor:
         start, end = adjacency.edge_index
         loops = torch.bincount(end[start == end], minlength=len(target)).unsqueeze(-1)
         scale = (adjacency.in_degree.unsqueeze(-1) - loops + 1).to(source.dtype).rsqrt()
@@ -112,7 +116,9 @@ class _Gatv2(nn.Module):
         if edge_width:
             self.conv.lin_edge = _AppliedEarlier(edge_width, width, False, "glorot")
 
-    def forward(self, source: Tensor, target: Tensor, adjacency: Adjacency, edges: Any) -> Any:
+    def forward(
+        self, source: Tensor, target: Tensor, adjacency: Adjacency, edges: Columns
+    ) -> Tensor:
         x = (source, target) if self.bipartite else source
         projected = None if edges is None else times(edges, self.conv.lin_edge.weight)
         return self.conv(x, adjacency.edge_index, projected)

@@ -61,7 +61,7 @@ class _ContextReference(nn.Module):
         self.marks = nn.Parameter(torch.randn(count, hidden))
         self.describe = nn.Linear(hidden * count, hidden, bias=False)
 
-    def forward(self, data: Any, nodes: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, data: Data | HeteroData, nodes: Tensor) -> tuple[Tensor, Tensor]:
         """What to add to each node of the type pointed at, and to each graph's context."""
         rows = data[self.field.key[-1]]
         marks = self.marks.repeat(len(rows), 1)
@@ -197,11 +197,11 @@ class GraphEncoder(nn.Module):
         return sum(self.fields.widths[field.key] for field in fields)
 
     def _columns(
-        self, data: Any, fields: list[Field], dtype: torch.dtype, lookups: bool = True
+        self, data: Data | HeteroData, fields: list[Field], dtype: torch.dtype, lookups: bool = True
     ) -> list[Columns]:
         return [self.fields.columns(f.key, _values(data, f), dtype, lookups) for f in fields]
 
-    def _adjacency(self, data: Any, route: _Route) -> Adjacency:
+    def _adjacency(self, data: Data | HeteroData, route: _Route) -> Adjacency:
         edge_index = store_of(data, route.edge_type).edge_index
         ends = (route.source, route.target)
         sizes = [len(_values(data, self._schema.nodes[name][0])) for name in ends]
@@ -211,7 +211,9 @@ class GraphEncoder(nn.Module):
             lambda: Adjacency(edge_index.flip(0) if route.reversed else edge_index, *sizes),
         )
 
-    def _edge_columns(self, data: Any, route: int, dtype: torch.dtype) -> Columns | None:
+    def _edge_columns(
+        self, data: Data | HeteroData, route: int, dtype: torch.dtype
+    ) -> Columns | None:
         fields = self._schema.edges[self._routes[route].edge_type]
         if not (fields and self.convs and self.convs[0][route].takes_edges):
             return None
@@ -220,7 +222,7 @@ class GraphEncoder(nn.Module):
 
     def _embed(
         self,
-        data: Any,
+        data: Data | HeteroData,
         adjacencies: list[Adjacency],
         masks: list[Tensor | None],
         dtype: torch.dtype,
@@ -253,7 +255,11 @@ class GraphEncoder(nn.Module):
         return state
 
     def _add_context(
-        self, data: Any, own: dict[str, Tensor], state: dict[str, Tensor], dtype: torch.dtype
+        self,
+        data: Data | HeteroData,
+        own: dict[str, Tensor],
+        state: dict[str, Tensor],
+        dtype: torch.dtype,
     ) -> None:
         context = project(self.context, join(self._columns(data, self._schema.context, dtype)))
         for reference in self.references:
@@ -276,15 +282,15 @@ class GraphEncoder(nn.Module):
         return types | {field.target for field in fields + self._schema.context if field.target}
 
 
-def _values(data: Any, field: Field) -> Tensor:
+def _values(data: Data | HeteroData, field: Field) -> Tensor:
     return store_of(data, field.owner)[field.key[-1]]
 
 
-def _batch(data: Any, node_type: str) -> Tensor | None:
+def _batch(data: Data | HeteroData, node_type: str) -> Tensor | None:
     return getattr(store_of(data, node_type), "batch", None)
 
 
-def _pointed_at(data: Any, field: Field, nodes: dict[str, Tensor]) -> Tensor:
+def _pointed_at(data: Data | HeteroData, field: Field, nodes: dict[str, Tensor]) -> Tensor:
     return pointed_at(nodes[field.target or NODE], _values(data, field))
 
 
