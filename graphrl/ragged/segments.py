@@ -5,16 +5,10 @@ from __future__ import annotations
 from functools import cached_property
 from itertools import pairwise
 
-import numpy as np
 import torch
 from torch import Tensor
 
-
-def _count(end: int, device: torch.device) -> Tensor:
-    """``arange``, which NumPy fills faster."""
-    if device.type == "cpu":
-        return torch.from_numpy(np.arange(end, dtype=np.int64))
-    return torch.arange(end, device=device)
+from graphrl.ragged import kernels
 
 
 def add_rows(values: Tensor, index: Tensor, count: int) -> Tensor:
@@ -30,13 +24,7 @@ class Segments:
     def __init__(self, lengths: Tensor) -> None:
         self.lengths = lengths
         self.count = lengths.shape[0]
-        if lengths.is_cpu:  # several small torch calls would cost more than the work
-            ends = np.zeros(self.count + 1, np.int64)
-            lengths.numpy().cumsum(out=ends[1:])
-            self.ptr, self.total = torch.from_numpy(ends), int(ends[-1])
-        else:
-            self.ptr = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
-            self.total = int(self.ptr[-1])
+        self.ptr, self.total = kernels.offsets_and_total(lengths)
         self._last_rows: tuple[Tensor, Tensor] | None = None
 
     @classmethod
@@ -49,31 +37,17 @@ class Segments:
     @cached_property
     def owner(self) -> Tensor:
         """The segment of each row, ``[total]``."""
-        if self.lengths.is_cpu:
-            return self.spread(_count(self.count, self.lengths.device))
-        return torch.repeat_interleave(self.lengths, output_size=self.total)
+        return kernels.segment_ids(self.lengths, self.total)
 
-    def spread(self, values: Tensor) -> Tensor:
-        """Repeat each segment's value for each of its rows."""
-        if values.is_cpu and values.dtype == torch.int64:  # NumPy needs no index for this
-            return torch.from_numpy(values.numpy()[: self.count].repeat(self.lengths.numpy(), 0))
-        return values.index_select(0, self.owner)
-
-    def all_within(self, rows: Tensor, sizes: Tensor) -> bool:
-        """Whether the ``[..., total]`` rows of each segment are from 0 to below its size."""
-        if not rows.is_cpu:
-            return bool(((rows >= 0) & (rows < self.spread(sizes))).all())
-        used = self.lengths.numpy() > 0
-        # As an unsigned number, a negative one is huge.
-        largest = np.maximum.reduceat(rows.numpy().view(np.uint64), self.ptr.numpy()[:-1][used], -1)
-        return bool((largest < sizes.numpy()[used].view(np.uint64)).all())
+    spread = kernels.spread
+    all_within = kernels.all_within
 
     def rows(self, starts: Tensor) -> Tensor:
         """Number the rows of segment ``i`` from ``starts[i]``."""
         # The fields of one node or edge type usually share their starts.
         if self._last_rows is None or not torch.equal(self._last_rows[0], starts):
             rows = self.spread(starts - self.ptr[:-1])
-            rows += _count(self.total, rows.device)
+            rows += kernels.arange(self.total, rows.device)
             self._last_rows = starts, rows
         return self._last_rows[1]
 

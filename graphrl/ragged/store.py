@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from graphrl.ragged import kernels
 from graphrl.ragged.segments import Segments
 
 BYTES_AT_ONCE = 2**21
@@ -57,10 +57,8 @@ class Store:
         return math.prod(size for size in self.element_shape if size >= 0) * self.values.itemsize
 
     def check_same_kind(self, other: Store) -> None:
-        mine, theirs = (
-            (store.element_shape, store.values.dtype, store.values.device)
-            for store in (self, other)
-        )
+        mine = (self.element_shape, self.values.dtype, self.values.device)
+        theirs = (other.element_shape, other.values.dtype, other.values.device)
         if mine != theirs:
             raise ValueError(
                 "Ragged tensors must agree in element shape, dtype and device: "
@@ -73,17 +71,14 @@ class Store:
         return Store(self.values.new_zeros(shape), self.offsets.new_zeros(2), self.dim)
 
     def lengths(self, index: Tensor) -> Tensor:
-        if index.is_cpu and index.ndim:
-            offsets, places = self.offsets.numpy(), index.numpy()
-            return torch.from_numpy(offsets[1:][places] - offsets[places])
-        return self.offsets.take(index + 1) - self.offsets.take(index)
+        return kernels.lengths_at(self.offsets, index)
 
     def gather(self, index: Tensor, segments: Segments) -> Tensor:
         """Copy out the elements at the flat ``index``, whose lengths are ``segments``."""
         starts = self.offsets.take(index)
         if segments.total == self.rows and torch.equal(starts, segments.ptr[:-1]):
             return self.values.clone(memory_format=torch.contiguous_format)
-        return take(self.values, self.dim, segments.rows(starts))
+        return kernels.take(self.values, self.dim, segments.rows(starts))
 
     def select(self, index: Tensor) -> Store:
         segments = Segments(self.lengths(index))
@@ -113,51 +108,10 @@ class Store:
 
     def first_copies(self) -> Tensor:
         """For each element, the number of the first element with the same content."""
-        if self.values.device.type != "cpu":
-            return self._first_copies_on_device()
         rows = self.row_bytes()
         if not self.bytes_per_row:  # such elements still differ in length
             rows = rows.new_zeros(self.rows, 1)
-        content, ends = rows.numpy().tobytes(), (self.offsets * rows.shape[1]).tolist()
-        seen: dict[bytes, int] = {}
-        first = [seen.setdefault(content[a:b], i) for i, (a, b) in enumerate(pairwise(ends))]
-        return torch.from_numpy(np.array(first, np.int64))
-
-    def _first_copies_on_device(self) -> Tensor:
-        segments = Segments(self.offsets.diff())
-        words = self.row_bytes()
-        if words.numel() and words.shape[1] % 4 == 0:
-            words = words.view(torch.int32)
-        place = segments.local()
-        columns = torch.arange(words.shape[1], device=words.device)
-        mixed = _scramble((words * _scramble(columns + 1)).sum(1) + _scramble(place + 1))
-        _, kind = torch.unique(segments.sum(mixed), return_inverse=True)
-        own = torch.arange(self.count, device=kind.device)
-        first = torch.full_like(own, self.count).scatter_reduce(0, kind, own, "amin")[kind]
-        # The hash only proposes a twin. Elements are merged after a full comparison.
-        first = torch.where(segments.lengths[first] == segments.lengths, first, own)
-        twin_rows = segments.spread(segments.ptr[first]) + place
-        differs = segments.any((words != words.index_select(0, twin_rows)).any(1))
-        return torch.where(differs, own, first)
-
-
-def take(values: Tensor, dim: int, rows: Tensor) -> Tensor:
-    """``index_select``, which NumPy does several times as fast for narrow rows."""
-    if values.is_cpu and values.dtype != torch.bfloat16 and values.numel():
-        array, index = values.numpy(), rows.numpy()
-        if array.flags.c_contiguous:  # else NumPy would first copy it all
-            return torch.from_numpy(array.take(index, dim))
-        if dim == 1 and array.ndim == 2 and array[0].flags.c_contiguous:
-            out = np.empty((len(array), len(index)), array.dtype)
-            for line, own in zip(array, out, strict=True):
-                line.take(index, out=own, mode="clip")  # the default mode would write twice
-            return torch.from_numpy(out)
-    return values.index_select(dim, rows)
-
-
-def _scramble(numbers: Tensor) -> Tensor:
-    numbers = numbers * 0x2545F4914F6CDD1D
-    return (numbers ^ (numbers >> 29)) * 0x5851F42D4C957F2D
+        return kernels.first_copies(Segments(self.offsets.diff()), rows)
 
 
 class Cell:
@@ -172,7 +126,7 @@ class Cell:
         self._buffers: tuple[Tensor, Tensor] | None = None
         self._overwritten = 0
 
-    def write(self, target: Tensor, where: object, store: Store, index: Tensor) -> None:
+    def write(self, target: Tensor, where: Any, store: Store, index: Tensor) -> None:
         """Point ``target[where]``, a view of the root, at the elements ``index`` of ``store``."""
         if self.shared:
             raise RuntimeError(
@@ -180,14 +134,14 @@ class Cell:
                 "not see the new rows. Write to a clone(), or pass use_buffers=False to the "
                 "collector or ParallelEnv."
             )
-        old = target[where]  # type: ignore[index]
+        old = target[where]
         self._overwritten += old.numel() + int(self.store.lengths(old).sum())
         if store is not self.store:
             self.store.check_same_kind(store)
             store, index = store.trim(index)
             index = index + self.store.count
             self._append(store)
-        target[where] = index.clone()  # type: ignore[index]
+        target[where] = index.clone()
         if 2 * self._overwritten > self.store.rows + self.root.numel():
             trimmed, renumbered = self.store.trim(self.root)
             if trimmed is not self.store:

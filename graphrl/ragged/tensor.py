@@ -285,7 +285,7 @@ class Ragged(Tensor):
 
 
 def wrap(store: Store, index: Tensor | None = None) -> Ragged:
-    """A ``Ragged`` over ``store`` that takes ownership of ``index`` (by default, all in order)."""
+    """A ``Ragged`` over ``store`` that keeps ``index`` itself (by default, all in order)."""
     if index is None:
         index = torch.arange(store.count, device=store.offsets.device)
     return _make(Cell(store, index), index)
@@ -338,9 +338,9 @@ def _equal(left: Ragged, right: Ragged) -> Tensor:
 def _merge(items: Sequence[Any]) -> tuple[Store, list[Tensor]]:
     """One store for all ``items``, and the index of each into it."""
     like = next(item for item in items if isinstance(item, Ragged))
-    stores, indices = map(
-        list, zip(*(store_and_index(like._as_ragged(i)) for i in items), strict=True)
-    )
+    raggeds = [like._as_ragged(item) for item in items]
+    stores = [ragged._cell.store for ragged in raggeds]
+    indices = [ragged._index for ragged in raggeds]
     users: dict[Store, list[int]] = {}
     for place, store in enumerate(stores):
         users.setdefault(store, []).append(place)

@@ -55,7 +55,7 @@ def test_the_gpus_way_to_find_equal_elements_agrees_with_the_cpus(device, counts
         gr.Ragged.from_list([torch.randint(2, (2, n)) for n in counts * 3], 1)
     )
     moved = type(store)(store.values.to(device), store.offsets.to(device), 1)
-    assert moved._first_copies_on_device().tolist() == store.first_copies().tolist()
+    assert moved.first_copies().tolist() == store.first_copies().tolist()
 
 
 @pytest.mark.parametrize("task", TASKS)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from graphrl.ragged.kernels import stable_argsort
 from graphrl.ragged.segments import add_rows
 
 
@@ -62,11 +63,7 @@ class Adjacency:
 
 def _sort(ends: Tensor, others: Tensor, degree: Tensor) -> _Sorted:
     if (ends.diff() < 0).any():
-        if ends.is_cpu and len(degree) <= 2**16:  # narrow keys sort in fewer passes
-            order = torch.from_numpy(ends.numpy().astype("uint16").argsort(kind="stable"))
-        else:
-            order = ends.int().argsort(stable=True)
-        others = others.take(order)
+        others = others.take(stable_argsort(ends, len(degree)))
     return _Sorted(others, degree.cumsum(0) - degree)
 
 
