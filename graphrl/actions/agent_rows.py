@@ -9,9 +9,9 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from graphrl.ragged.segments import Segments
-from graphrl.specs.fields import GraphSchema, Key, RowType
+from graphrl.ragged.stacks import graph_name
+from graphrl.specs.fields import GraphSchema, Key, Owner
 from graphrl.specs.groups import AgentGroup, SlotGroup
-from graphrl.specs.stacks import graph_name
 
 
 class GraphRows(Protocol):
@@ -22,7 +22,7 @@ class GraphRows(Protocol):
     count: int
     device: torch.device
     origin: torch.device
-    segments: dict[RowType, Segments]
+    segments: dict[Owner, Segments]
     values: dict[Key, Tensor]
 
 

@@ -19,11 +19,11 @@ from torchrl.envs import EnvBase
 from graphrl.actions.kinds import make_part
 from graphrl.actions.part import ActionPart, Setting
 from graphrl.batching.collate import Graphs
-from graphrl.specs.convert import with_graph_tensors
+from graphrl.specs.columns import graphs_under, read_steps
 from graphrl.specs.fields import GraphSchema, Key
-from graphrl.specs.graph import BaseGraphSpec, find_graph_spec, schema_of, unbatched
+from graphrl.specs.finding import find_graph_spec
+from graphrl.specs.graph import BaseGraphSpec, schema_of, unbatched
 from graphrl.specs.groups import AgentGroup, SingleAgent, SlotGroup
-from graphrl.specs.stacks import FlatStack
 from graphrl.specs.trees import leaves
 
 
@@ -54,8 +54,8 @@ class EnvSchema:
         return cls(spec, key, groups)
 
     def read_graphs(self, steps: TensorDictBase) -> Graphs:
-        steps = with_graph_tensors(steps, self.graph, self.key)
-        return Graphs(self.graph, FlatStack.of(steps).graphs(self.graph, self.key))
+        stack = read_steps(steps, self.graph, self.key)
+        return Graphs(self.graph, graphs_under(stack, self.graph, self.key))
 
     @property
     def slot_groups(self) -> list[SlotGroup]:

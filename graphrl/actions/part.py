@@ -19,7 +19,7 @@ from torchrl.data import Bounded, TensorSpec
 from graphrl.actions.agent_rows import AgentRows, first_true
 from graphrl.ragged.segments import Segments
 from graphrl.specs.as_json import dump_leaf, load_leaf
-from graphrl.specs.fields import Field, GraphSchema, Key, RowFormat, RowType
+from graphrl.specs.fields import Field, GraphSchema, Key, Owner, RowFormat, RowType
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Scene:
     """
 
     graph: Mapping[Key, np.ndarray]
-    counts: Mapping[RowType, int]
+    counts: Mapping[Owner, int]
     masks: dict[Key, np.ndarray]
     nodes: np.ndarray | None = None
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
-from torchrl.data import PrioritizedSampler, RandomSampler, TensorDictReplayBuffer
+from torchrl.data import Composite, PrioritizedSampler, RandomSampler, TensorDictReplayBuffer
 from torchrl.objectives import SoftUpdate, ValueEstimators
 
 from graphrl.actions.env_schema import EnvSchema
@@ -53,8 +53,9 @@ class OffPolicyLearner(Learner):
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
         self.optimizer = torch.optim.Adam(trained, config.lr, fused=True)
         self._priorities = torch.ones(config.buffer_size * config.prioritized)
+        spec = Composite({env_schema.key: env_schema.spec})
         self.buffer = TensorDictReplayBuffer(
-            storage=GraphStorage(config.buffer_size, device=device),
+            storage=GraphStorage(config.buffer_size, spec=spec, device=device),
             sampler=_prioritized(config.buffer_size) if config.prioritized else RandomSampler(),
             batch_size=config.minibatch_size,
             # The prioritized sampler would otherwise draw from NumPy's global state.

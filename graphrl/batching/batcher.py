@@ -13,16 +13,17 @@ from torch import Tensor
 from torch_geometric.data import Batch
 from torchrl.data import Composite
 
-from graphrl.batching.collate import Graphs, packed_fields
-from graphrl.batching.packing import pack, unpack
+from graphrl.batching.collate import Graphs
+from graphrl.batching.dense import named_like, unpack
+from graphrl.batching.packer import Packer
 from graphrl.ragged.segments import Segments
-from graphrl.ragged.tensor import Ragged
-from graphrl.specs.convert import with_graph_tensors
-from graphrl.specs.fields import Key
-from graphrl.specs.graph import BaseGraphSpec, find_graph_spec, schema_of
+from graphrl.ragged.stacks import FlatStack, graph_name
+from graphrl.specs.columns import graphs_under, read_steps
+from graphrl.specs.fields import Key, as_key
+from graphrl.specs.finding import find_graph_spec
+from graphrl.specs.graph import BaseGraphSpec, schema_of
 from graphrl.specs.ids import EMPTY, AgentId, encode_id
 from graphrl.specs.leaves import NodeIndex
-from graphrl.specs.stacks import FlatStack, graph_name
 
 
 class AgentMap(NamedTuple):
@@ -109,8 +110,11 @@ class GraphBatcher:
         self._schema = schema_of(spec)
 
     def __call__(self, steps: TensorDictBase) -> GraphBatch:
-        stack = self._blocks(steps)
-        graphs = self._graphs(stack, self._key)
+        stack = read_steps(steps, self._schema, self._key)
+        own = graphs_under(stack, self._schema, self._key)
+        # Packed values were checked on their way in.
+        unchecked = not own.is_packed(self._schema.fields[0].key)
+        graphs = Graphs(self._schema, own, check_values=unchecked)
         agents = {name: self._agents(stack, name, graphs) for name in _groups(stack, self._key)}
         return GraphBatch(graphs.data, graphs.batch_size, agents)
 
@@ -119,34 +123,11 @@ class GraphBatcher:
 
         Equal elements, such as a topology that never changes, are stored once.
         """
-        stack = self._blocks(steps)
-        given: dict[Key, Tensor] = {}
-        for path in (self._key, ("next", *self._key)):
-            if path == self._key or stack.tds[0].get(path, None) is not None:
-                graphs = stack.graphs(self._schema, path)
-                for key, column in packed_fields(self._schema, graphs).items():
-                    given[*path, *key] = column
-        return _named_like(pack(stack, given), steps)
+        return Packer(self._schema, self._key).pack_steps(steps)
 
     def unpack(self, packed: TensorDictBase) -> TensorDictBase:
         """Undo :meth:`pack`: a lazy stack of steps with plain tensors."""
-        return _named_like(unpack(packed), packed)
-
-    def _blocks(self, steps: TensorDictBase) -> FlatStack:
-        if not isinstance(steps, TensorDictBase):
-            raise TypeError(
-                f"Expected a TensorDict, got {type(steps).__name__}. Join a list of steps with "
-                "tensordict.lazy_stack."
-            )
-        return FlatStack.of(with_graph_tensors(steps, self._schema, self._key))
-
-    def _graphs(self, stack: FlatStack, key: Key) -> Graphs:
-        stack = stack.graphs(self._schema, key)
-        graphs = Graphs(self._schema, stack)
-        # Packed values were checked on their way in, and reading them again would sync a GPU.
-        if not isinstance(stack.first(self._schema.fields[0].key), Ragged):
-            graphs.check_values()
-        return graphs
+        return named_like(unpack(packed), packed)
 
     def _agents(self, stack: FlatStack, name: str, graphs: Graphs) -> AgentMap:
         node_type = self._node_types.get(name, name if name in self._schema.nodes else None)
@@ -159,7 +140,7 @@ class GraphBatcher:
         group = stack.child((name,))
 
         def read(entry: str) -> tuple[Tensor, Tensor]:
-            ragged = group.ragged(group.entries(entry))
+            ragged = group.read((entry,))
             return ragged.concat().reshape(-1), ragged.lengths().reshape(-1)
 
         (ids, counts), (rows, row_counts) = read("id"), read("node")
@@ -172,17 +153,10 @@ class GraphBatcher:
             alive = read("mask")[0].bool()
             # A truncated agent no longer acts, but it is in its last observation.
             present &= alive | read("truncated")[0] if "truncated" in group.tds[0] else alive
-        ids, rows, graph = (
-            ids[present].long(),
-            rows[present].long(),
-            Segments(counts).owner[present],
-        )
+        ids, rows = ids[present].long(), rows[present].long()
+        graph = Segments(counts).owner[present]
         _check_agents(name, AgentMap(ids, rows, graph), nodes, graphs.batch_size)
         return AgentMap(ids, rows + nodes.ptr[graph], graph)
-
-
-def as_key(key: NestedKey) -> Key:
-    return (key,) if isinstance(key, str) else tuple(key)
 
 
 def _groups(stack: FlatStack, graph_key: Key) -> list[str]:
@@ -203,13 +177,11 @@ def _check_agents(group: str, agents: AgentMap, nodes: Segments, batch_size: tor
         return ValueError(f"Agent {agents.id[entry]} of group {group!r} {fault} graph {graph}.")
 
     sizes = nodes.lengths[agents.graph]
-    for entry in ((agents.node < 0) | (agents.node >= sizes)).nonzero()[:1, 0]:
+    outside = (agents.node < 0) | (agents.node >= sizes)
+    if outside.any():
+        entry = outside.nonzero()[0, 0]
         raise blame(entry, f"is at node {agents.node[entry]}, outside the {sizes[entry]} nodes of")
     order = agents.id.argsort(stable=True)  # stable, so one id's graphs stay in order
     repeated = (agents.id[order].diff() == 0) & (agents.graph[order].diff() == 0)
-    for entry in order[1:][repeated][:1]:
-        raise blame(entry, "appears twice in")
-
-
-def _named_like(td: TensorDictBase, source: TensorDictBase) -> TensorDictBase:
-    return td.refine_names(*source.names) if any(source.names) else td
+    if repeated.any():
+        raise blame(order[1:][repeated][0], "appears twice in")

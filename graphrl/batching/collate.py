@@ -7,16 +7,16 @@ from functools import cached_property
 from typing import Any, NoReturn
 
 import torch
-from tensordict import TensorDict
 from torch import Tensor
 from torch_geometric.data import Batch
 
-from graphrl.batching.packing import pack_distinct
-from graphrl.batching.pyg import NodeOffset, container, store_of
+from graphrl.batching.pyg import NodeOffset, container, pointer_targets, store_of
 from graphrl.ragged.segments import Segments
-from graphrl.ragged.tensor import Ragged, chunks, store_and_index
-from graphrl.specs.fields import Field, GraphSchema, Key, as_array
-from graphrl.specs.stacks import FlatStack, check_columns, check_graphs
+from graphrl.ragged.stacks import FlatStack
+from graphrl.ragged.tensor import Ragged, store_and_index
+from graphrl.specs.columns import read_columns
+from graphrl.specs.fields import Field, GraphSchema, Key, Owner, as_array
+from graphrl.specs.validation import check_each, references_fit
 
 
 class Graphs:
@@ -28,7 +28,8 @@ class Graphs:
         origin: the device of the steps that they were read from.
     """
 
-    def __init__(self, schema: GraphSchema, stack: FlatStack) -> None:
+    def __init__(self, schema: GraphSchema, stack: FlatStack, check_values: bool = False) -> None:
+        """``check_values`` also refuses NaN and values out of range, which syncs a GPU."""
         self.schema = schema
         self.batch_size = stack.batch_size
         self.count = self.batch_size.numel()
@@ -37,9 +38,11 @@ class Graphs:
         self._fresh = single and not any(
             isinstance(leaf, Ragged) for leaf in stack.tds[0].values(True, True)
         )
-        self.columns = {field.key: stack.column(field) for field in schema.fields}
-        self.segments: dict[Any, Segments] = {}
+        self._columns = read_columns(schema, stack)
+        self.segments: dict[Owner, Segments] = {}
         self.values: dict[Key, Tensor] = {f.key: self._gather(f) for f in schema.fields}
+        for field in schema.fields:
+            self._check(field, check_values)
         for field in schema.fields:
             self._offset(field)
         self.device = self.origin = self.values[schema.fields[0].key].device
@@ -55,57 +58,52 @@ class Graphs:
         return moved
 
     def _gather(self, field: Field) -> Tensor:
-        column = self.columns[field.key]
-        if field.role == "context":
+        column = self._columns[field.key]
+        if not isinstance(column, Ragged):
             return column.reshape(self.count, *field.shape).clone()
-        store, index = store_and_index(column)  # type: ignore[arg-type]
+        store, index = store_and_index(column)
         index = index.reshape(self.count)
         lengths = store.lengths(index)
         if field.owner not in self.segments:
             self.segments[field.owner] = Segments(lengths)
         elif not torch.equal(lengths, self.segments[field.owner].lengths):
             self._blame()
-        if self._fresh and not (field.dim or field.target) and store.count == self.count > 1:
+        if self._fresh and store.count == self.count > 1:
             if torch.equal(index, torch.arange(self.count, device=index.device)):
                 return store.values
         return store.gather(index, self.segments[field.owner])
 
-    def _offset(self, field: Field) -> None:
-        # A reference past its own graph would silently reach into a neighbour, so check each.
-        value = self.values[field.key]
-        if not value.numel():
-            return
-        if field.role == "edge_index":
-            edges, (source, _, target) = self.segments[field.owner], field.owner
-            ends = (
-                [(value, source)] if source == target else zip(value, (source, target), strict=True)
-            )
-            for rows, node_type in ends:
-                nodes = self.segments[node_type]
-                if not edges.all_within(rows, nodes.lengths):
-                    self._blame()
-                rows += edges.spread(nodes.ptr)
-        elif field.target is not None:
-            nodes = self.segments[field.target]
-            start, size = nodes.ptr[:-1], nodes.lengths
-            if field.role != "context":
-                start, size = map(self.segments[field.owner].spread, (start, size))
-            rows = value.movedim(0, -1)
-            if ((rows < -1) | (rows >= size)).any():
-                self._blame()
-            rows += start * (rows >= 0)
-
-    def _blame(self) -> NoReturn:
-        check_columns(self.schema, self.columns, self.batch_size)
-        raise RuntimeError("The batch failed a check that each of its graphs passes.")
-
-    def check_values(self) -> None:
-        """Also refuse NaN and values outside their spec's range."""
-        for field in self.schema.fields:
+    def _check(self, field: Field, check_values: bool) -> None:
+        # A reference past its own graph would silently reach into a neighbour.
+        if not references_fit(field, self.values[field.key], self.segments):
+            self._blame()
+        if check_values:
             try:
                 field.check(as_array(self.values[field.key]), field.label)
             except ValueError:
                 self._blame()
+
+    def _blame(self) -> NoReturn:
+        check_each(self.schema, self._columns, self.batch_size)
+        raise RuntimeError("The batch failed a check that each of its graphs passes.")
+
+    def _offset(self, field: Field) -> None:
+        rows = self.values[field.key]
+        if not rows.numel():
+            return
+        if field.role == "edge_index":
+            edges, (source, target) = self.segments[field.owner], field.ends
+            if source == target:
+                rows += edges.spread(self.segments[source].ptr)
+            else:
+                rows[0].add_(edges.spread(self.segments[source].ptr))
+                rows[1].add_(edges.spread(self.segments[target].ptr))
+        elif field.target is not None:
+            start = self.segments[field.target].ptr[:-1]
+            if field.role != "context":
+                start = self.segments[field.owner].spread(start)
+            rows = rows.movedim(0, -1)
+            rows += start * (rows >= 0)
 
     @cached_property
     def data(self) -> Batch:
@@ -125,50 +123,20 @@ class Graphs:
                 bounds = self.segments[field.owner].ptr
             increment = zeros
             if field.role == "edge_index":
-                starts = [self.segments[end].ptr[:-1] for end in field.owner[::2]]
+                starts = [self.segments[end].ptr[:-1] for end in field.ends]
                 increment = torch.stack(starts, 1).unsqueeze(-1) if nested else starts[0]
             elif field.target is not None:
                 increment = self.segments[field.target].ptr[:-1].as_subclass(NodeOffset)
-            (slices.setdefault(field.owner, {}) if nested else slices)[name] = bounds
-            (increments.setdefault(field.owner, {}) if nested else increments)[name] = increment
+            if nested:
+                slices.setdefault(field.owner, {})[name] = bounds
+                increments.setdefault(field.owner, {})[name] = increment
+            else:
+                slices[name], increments[name] = bounds, increment
         for node_type, fields in schema.nodes.items():
             nodes = self.segments[node_type]
-            store = data[node_type] if schema.heterogeneous else data.stores[0]
-            store.batch, store.ptr = nodes.owner, nodes.ptr
+            own = data[node_type] if schema.heterogeneous else data.stores[0]
+            own.batch, own.ptr = nodes.owner, nodes.ptr
             if all(field.key[-1] != "x" for field in fields):  # else PyG guesses from names
-                store.num_nodes, store._num_nodes = nodes.total, nodes.lengths.tolist()
+                own.num_nodes, own._num_nodes = nodes.total, nodes.lengths.tolist()
         data._num_graphs, data._slice_dict, data._inc_dict = self.count, slices, increments
         return data
-
-
-def packed_fields(schema: GraphSchema, graphs: FlatStack) -> dict[Key, Tensor]:
-    """A checked copy of each field, with equal elements once. No whole mega-graph is built."""
-    try:
-        columns = {field.key: _packed_field(graphs, field) for field in schema.fields}
-        flat = TensorDict(columns, graphs.batch_size).reshape(graphs.batch_size.numel())
-        ragged = [leaf for leaf in flat.values(True, True) if isinstance(leaf, Ragged)]
-        # Packed values were checked on their way in, and reading them again would sync a GPU.
-        was_packed = isinstance(graphs.first(schema.fields[0].key), Ragged)
-        for chunk in chunks(ragged):
-            some = Graphs(schema, FlatStack.of(flat[chunk]))
-            if not was_packed:
-                some.check_values()
-    except Exception:
-        check_graphs(schema, graphs)  # this names the field, and the graph by its place among all
-        raise
-    return columns
-
-
-def _packed_field(graphs: FlatStack, field: Field) -> Tensor:
-    if field.role == "context":
-        return graphs.column(field).clone()
-    stack = graphs.child(field.key[:-1])
-    return pack_distinct(stack, stack.entries(field.key[-1]), field.dim)
-
-
-def pointer_targets(schema: GraphSchema) -> dict[tuple[Any, str], Any]:
-    return {
-        (field.owner if schema.heterogeneous else None, field.key[-1]): field.target
-        for field in schema.fields
-        if field.target is not None
-    }

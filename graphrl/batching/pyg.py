@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch_geometric.data import Batch, Data, HeteroData
 
+from graphrl.specs.fields import GraphSchema, Owner
+
 GRAPH = 0
 """As the target of a field: it holds the number of its graph."""
+Targets = dict[tuple[Owner, str], Owner | int]
+"""For each field that points at rows, by its type and name: the type that it points at."""
 
 
 class NodeOffset(Tensor):
@@ -25,7 +28,7 @@ class NodeOffset(Tensor):
 
 
 class _Roles:
-    """``_targets`` maps the (type, name) of each field of rows to the type that it points at."""
+    """Tells PyG how to batch each field, from the ``Targets`` in ``_targets``."""
 
     def __cat_dim__(self, key: str, value: Any, *args: Any, **kwargs: Any) -> int:
         return -1 if key == "edge_index" else 0
@@ -70,7 +73,15 @@ class HeteroGraphDataBatch(Batch, HeteroGraphData, metaclass=_BatchType):
     pass
 
 
-def container(heterogeneous: bool, batched: bool, targets: Mapping[tuple[Any, str], Any]) -> Any:
+def pointer_targets(schema: GraphSchema) -> Targets:
+    return {
+        (field.owner if schema.heterogeneous else None, field.key[-1]): field.target
+        for field in schema.fields
+        if field.target is not None
+    }
+
+
+def container(heterogeneous: bool, batched: bool, targets: Targets) -> Any:
     """An empty PyG graph or batch."""
     if batched:
         # Batch's metaclass would build a class on the fly, which other processes cannot unpickle.
@@ -81,6 +92,6 @@ def container(heterogeneous: bool, batched: bool, targets: Mapping[tuple[Any, st
     return data
 
 
-def store_of(data: Any, owner: Any) -> Any:
+def store_of(data: Any, owner: Owner) -> Any:
     """Where ``data`` keeps the fields of a node type, an edge type or (None) the context."""
     return data[owner] if owner is not None and isinstance(data, HeteroData) else data

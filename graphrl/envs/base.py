@@ -14,11 +14,10 @@ from torch import Tensor
 from torchrl.envs import EnvBase, TransformedEnv
 
 from graphrl.actions.env_schema import EnvSchema
-from graphrl.batching.batcher import as_key
 from graphrl.envs.declaration import FLAGS, Declaration
 from graphrl.envs.random_policy import RandomPolicy
 from graphrl.envs.seeding import OwnGenerators, seed_host
-from graphrl.specs.fields import Key
+from graphrl.specs.fields import Key, as_key
 from graphrl.specs.graph import packed_spec
 from graphrl.specs.groups import SlotGroup
 from graphrl.specs.trees import nest

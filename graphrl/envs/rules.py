@@ -10,7 +10,7 @@ from torch import Tensor
 
 from graphrl.actions.part import ActionPart, Scene
 from graphrl.envs.python.slots import Slots
-from graphrl.specs.fields import Key, RowType, as_array
+from graphrl.specs.fields import Key, Owner, as_array
 from graphrl.specs.groups import AgentGroup
 from graphrl.specs.ids import AgentId
 
@@ -44,7 +44,7 @@ class Rules:
     """Holds a group's masks, and turns its actions into checked Python values."""
 
     def __init__(
-        self, group: AgentGroup, graph: Mapping[Key, np.ndarray], counts: Mapping[RowType, int]
+        self, group: AgentGroup, graph: Mapping[Key, np.ndarray], counts: Mapping[Owner, int]
     ) -> None:
         self.group, self.scene = group, Scene(graph, counts, {})
         self.slots: Slots | None = None

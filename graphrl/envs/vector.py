@@ -11,17 +11,16 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl.envs import ActionMask, EnvBase
 
 from graphrl.actions.env_schema import EnvSchema
-from graphrl.batching.batcher import as_key
+from graphrl.batching.packer import Packer
 from graphrl.envs.base import DeclaredEnv, base_of, close, noting_env
 from graphrl.envs.python.env import GraphEnv, name_of
 from graphrl.envs.python.episode import Frame
-from graphrl.envs.repeats import Repeats
 from graphrl.envs.seeding import SEED_LIMIT
 from graphrl.envs.stacked import StackedEnv
 from graphrl.envs.transforms.pack import PackGraphs
 from graphrl.factories import parameters_of
 from graphrl.ragged.tensor import Ragged
-from graphrl.specs.fields import Key, as_array
+from graphrl.specs.fields import Key, as_array, as_key
 from graphrl.specs.ids import AgentId
 from graphrl.specs.trees import leaves
 
@@ -126,7 +125,7 @@ class VectorEnv(DeclaredEnv):
     def __init__(self, envs: Sequence[GraphEnv]) -> None:
         super().__init__(envs[0]._declared, len(envs), envs[0].device)
         self.envs = list(envs)
-        self._repeats = Repeats()
+        self._packer = Packer(self._declared.env_schema.graph)
 
     def agent_name(self, id: int | torch.Tensor) -> AgentId:
         """The id that the env used for the number found under ``"id"``."""
@@ -182,20 +181,7 @@ class VectorEnv(DeclaredEnv):
         frames: list[Frame] = [frame for env in self.envs if (frame := env._episode.frame)]
         if len(frames) < len(self.envs):
             raise RuntimeError("Call reset() first.")
-        graph: dict[Key, torch.Tensor] = {}
-        offsets: dict[Any, torch.Tensor] = {}
-        for field in self._declared.env_schema.graph.fields:
-            arrays = [frame.graph[field.key] for frame in frames]
-            if field.role == "context":
-                graph[field.key] = torch.from_numpy(np.array(arrays))
-                continue
-            if field.owner not in offsets:
-                lengths = [0, *(array.shape[field.dim] for array in arrays)]
-                offsets[field.owner] = torch.from_numpy(np.cumsum(lengths))
-            values = torch.from_numpy(np.concatenate(arrays, field.dim))
-            graph[field.key] = self._repeats.pack(
-                field.key, values, offsets[field.owner], field.dim
-            )
+        graph = self._packer.pack_arrays([frame.graph for frame in frames])
         for key in frames[0].entries:
             column = [frame.entries[key] for frame in frames]
             is_text = self._declared.extras.get(key[0], True) is None

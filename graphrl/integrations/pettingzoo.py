@@ -14,6 +14,7 @@ from graphrl.envs.python.env import GraphEnv
 from graphrl.extras import needs
 from graphrl.specs.convert import empty_graph, to_arrays
 from graphrl.specs.graph import GraphSpec, HeteroGraphSpec, schema_of
+from graphrl.specs.validation import check_graph
 
 with needs("pettingzoo"):
     from pettingzoo import AECEnv
@@ -191,7 +192,7 @@ class _OwnGraph:
             instance = bridge.pick(observation, self.path)
             if id(instance) not in starts:  # agents that see the very same graph share it
                 graphs.append(to_arrays(self.schema, self.space.read(instance)))
-                size = self.schema.check(graphs[-1])["node"]
+                size = check_graph(self.schema, graphs[-1])["node"]
                 graphs[-1]["edge_index",] += total
                 starts[id(instance)], total = (total, size), total + size
             start, size = starts[id(instance)]

@@ -31,9 +31,9 @@ from graphrl.modules.own_features import OwnFeatures
 from graphrl.modules.pooling import Pooling, ReadoutFactory
 from graphrl.modules.reuse import once
 from graphrl.ragged.segments import add_rows
+from graphrl.ragged.stacks import FlatStack
 from graphrl.specs.groups import AgentGroup
 from graphrl.specs.leaves import NodeIndex
-from graphrl.specs.stacks import FlatStack
 
 
 @dataclass

@@ -19,7 +19,7 @@ from graphrl.actions.part import ActionPart
 from graphrl.batching.collate import Graphs
 from graphrl.extras import needs
 from graphrl.plots import as_text
-from graphrl.specs.fields import NODE
+from graphrl.specs.fields import NODE, Owner
 
 _CHOSEN = "crimson"
 _MOST_LABELS = 30
@@ -41,9 +41,11 @@ def draw(
     if step.numel() != 1:
         raise ValueError(f"draw takes one step, got batch size {list(step.batch_size)}. Index it.")
     schema, graphs = env_schema.graph, env_schema.read_graphs(step.cpu())
-    edges = {name: graphs.values[field.key].numpy() for name, field in schema.edge_index.items()}
+    edges = {name: graphs.values[schema.edge_index[name].key].numpy() for name in schema.edges}
     places = _places(graphs, edges, positions)
-    ends = {e: np.stack([places[e[0]][i[0]], places[e[2]][i[1]]], 1) for e, i in edges.items()}
+    ends: dict[Owner, np.ndarray] = {
+        e: np.stack([places[e[0]][i[0]], places[e[2]][i[1]]], 1) for e, i in edges.items()
+    }
     ax = Figure((6, 6), layout="constrained").subplots() if ax is None else ax
     size = float(np.clip(5000 / max(sum(map(len, places.values())), 1), 14, 120))
     for lines in ends.values():
@@ -129,7 +131,7 @@ def _short(value: np.ndarray) -> str:
 def _places(graphs: Graphs, edges: dict[Any, Any], positions: Any) -> dict[str, np.ndarray]:
     counts = {name: graphs.segments[name].total for name in graphs.schema.nodes}
     fields = [f for f in graphs.schema.fields if f.key[-1] == "pos" and f.role == "node"]
-    given = {f.owner: graphs.values[f.key][:, :2] for f in fields if f.shape in ((2,), (3,))}
+    given = {str(f.owner): graphs.values[f.key][:, :2] for f in fields if f.shape in ((2,), (3,))}
     if positions is not None:
         given |= positions if isinstance(positions, Mapping) else {NODE: positions}
     for name, own in given.items():

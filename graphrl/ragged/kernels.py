@@ -46,7 +46,6 @@ def segment_ids(lengths: Tensor, total: int) -> Tensor:
 
 
 def spread(segments: Segments, values: Tensor) -> Tensor:
-    """Repeat each segment's value for each of its rows."""
     if values.is_cpu and values.dtype == torch.int64:  # NumPy needs no index for this
         repeated = values.numpy()[: segments.count].repeat(segments.lengths.numpy(), 0)
         return torch.from_numpy(repeated)

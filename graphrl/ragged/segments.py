@@ -39,8 +39,9 @@ class Segments:
         """The segment of each row, ``[total]``."""
         return kernels.segment_ids(self.lengths, self.total)
 
-    spread = kernels.spread
-    all_within = kernels.all_within
+    def spread(self, values: Tensor) -> Tensor:
+        """Repeat each segment's value for each of its rows."""
+        return kernels.spread(self, values)
 
     def rows(self, starts: Tensor) -> Tensor:
         """Number the rows of segment ``i`` from ``starts[i]``."""

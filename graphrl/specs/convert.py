@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
-import torch
-from tensordict import TensorDict, TensorDictBase, lazy_stack
-from tensordict.utils import is_non_tensor
 from torch_geometric.data import Batch, Data, HeteroData
 
 from graphrl.specs.fields import GraphSchema, Key
-from graphrl.specs.stacks import FlatStack, refuse_batch
 
 
 def flatten_graph(graph: Any) -> dict[Key, Any]:
@@ -42,6 +38,7 @@ def flatten_graph(graph: Any) -> dict[Key, Any]:
 
 def check_names(schema: GraphSchema, leaves: Mapping[Key, Any]) -> None:
     """Refuse undeclared fields, and missing ones unless their whole type is left out."""
+    given_types = {key[0] for key in leaves}
     declared = [field.key for field in schema.fields]
     for key in leaves:
         if key not in declared:
@@ -50,10 +47,8 @@ def check_names(schema: GraphSchema, leaves: Mapping[Key, Any]) -> None:
                 f"{['.'.join(key) for key in declared]}. Declare it or leave it out."
             )
     for field in schema.fields:
-        if field.key not in leaves and (
-            len(field.key) == 1 or any(key[0] == field.key[0] for key in leaves)
-        ):
-            hint = " Pass [] for a graph without edges." if field.dim else ""
+        if field.key not in leaves and (len(field.key) == 1 or field.key[0] in given_types):
+            hint = " Pass [] for a graph without edges." if field.role == "edge_index" else ""
             raise ValueError(f"{field.label} is missing.{hint}")
 
 
@@ -71,8 +66,8 @@ def to_arrays(schema: GraphSchema, graph: Any) -> dict[Key, np.ndarray]:
         value = leaves.get(field.key, ())
         if field.role == "context":
             arrays[field.key] = field.convert_row(value, field.label)
-            continue
-        arrays[field.key] = field.as_rows(field.convert(value, field.label))
+        else:
+            arrays[field.key] = field.as_rows(field.convert(value, field.label))
     return arrays
 
 
@@ -84,18 +79,8 @@ def empty_graph(schema: GraphSchema) -> dict[str, Any]:
     return {field.key[0]: () for field in schema.fields} | graph
 
 
-def with_graph_tensors(steps: TensorDictBase, schema: GraphSchema, key: Key) -> TensorDictBase:
-    """``steps``, with TensorDicts where they hold graphs as objects, such as a PyG ``Data``."""
-    if not is_non_tensor(FlatStack.of(steps).first(key)):
-        return steps
-    if steps.ndim:
-        stack = lazy_stack([with_graph_tensors(step, schema, key) for step in steps.unbind(0)])
-        return stack.refine_names(*steps.names) if any(steps.names) else stack
-    step = steps.copy()
-    for path in (key, ("next", *key)):
-        if is_non_tensor(step.get(path, None)):
-            arrays = to_arrays(schema, step[path])
-            graph = {f.key: torch.from_numpy(arrays[f.key]).to(f.row.dtype) for f in schema.fields}
-            del step[path]
-            step[path] = TensorDict(graph)
-    return step
+def refuse_batch(count: int) -> NoReturn:
+    raise ValueError(
+        f"A step holds one graph, but this is a PyG batch of {count}. Split it with "
+        "to_data_list(), and stack a step for each graph with tensordict.lazy_stack."
+    )

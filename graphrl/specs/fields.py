@@ -1,14 +1,14 @@
-"""The role of each field of a graph, and the checks that follow from it."""
+"""The form and the role of each field of a graph."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 import torch
+from tensordict import NestedKey
 from torchrl.data import Bounded, Categorical, MultiCategorical, TensorSpec
 
 from graphrl.specs.leaves import NodeIndex
@@ -17,12 +17,18 @@ Key = tuple[str, ...]
 EdgeType = tuple[str, str, str]
 RowType = str | EdgeType
 """A node type or an edge type."""
+Owner = RowType | None
+"""The type whose rows a field has; None for context."""
 Role = Literal["node", "edge", "edge_index", "context"]
 Array = TypeVar("Array", np.ndarray, torch.Tensor)
 
 # A homogeneous graph is a heterogeneous graph with these two types.
 NODE = "node"
 EDGE: EdgeType = (NODE, "to", NODE)
+
+
+def as_key(key: NestedKey) -> Key:
+    return (key,) if isinstance(key, str) else tuple(key)
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
@@ -110,11 +116,11 @@ class RowFormat:
 
 @dataclass(frozen=True, eq=False)
 class Field(RowFormat):
-    """One leaf of a graph. ``owner`` is its node type, its edge type, or None for context."""
+    """One leaf of a graph."""
 
     key: Key
     role: Role
-    owner: Any
+    owner: Owner
 
     @cached_property
     def label(self) -> str:
@@ -123,7 +129,13 @@ class Field(RowFormat):
     @cached_property
     def dim(self) -> int:
         """The axis along which the rows lie."""
-        return int(self.role == "edge_index")
+        return 1 if self.role == "edge_index" else 0
+
+    @cached_property
+    def ends(self) -> tuple[str, str]:
+        """The node types of the sources and the targets of an edge field."""
+        source, _, target = cast(EdgeType, self.owner)
+        return source, target
 
     @cached_property
     def target(self) -> str | None:
@@ -132,27 +144,28 @@ class Field(RowFormat):
 
     def as_rows(self, array: Array) -> Array:
         """Give ``[]``, or a flat list of single values, the axes of this node or edge field."""
-        if array.shape == (0,) or (self.dim and array.shape == (0, 2)):
-            return array.reshape((2, 0) if self.dim else (0, *self.shape))
+        if self.role == "edge_index" and array.shape in ((0,), (0, 2)):
+            return array.reshape(2, 0)
+        if array.shape == (0,):
+            return array.reshape(0, *self.shape)
         if array.ndim == 1 and self.shape == (1,):
             return array[:, None]
         return array
 
-    def check_form(self, shape: tuple[int, ...], dtype: Any) -> None:
-        rows = self.role != "context"
-        if rows and dtype is self.dtype and len(shape) == 2 == len(self.shape) + 1:
-            if shape[1 - self.dim] == self.shape[0]:  # the common case, kept fast
-                return
-        if (shape[: self.dim] + shape[self.dim + rows :] != self.shape) or (
-            len(shape) != len(self.shape) + rows
-        ):
-            expected = [str(size) for size in self.shape]
-            if rows:
-                expected.insert(self.dim, "N" if self.role == "node" else "E")
-            flipped = self.dim == 1 and len(shape) == 2 and shape[1] == 2
+    def check_form(self, shape: tuple[int, ...], dtype: np.dtype[Any] | torch.dtype) -> None:
+        expected: tuple[int | str, ...]
+        if self.role == "context":
+            expected, fits = self.shape, shape == self.shape
+        elif self.role == "edge_index":
+            expected, fits = (2, "E"), len(shape) == 2 and shape[0] == 2
+        else:
+            expected = ("N" if self.role == "node" else "E", *self.shape)
+            fits = len(shape) > 0 and shape[1:] == self.shape
+        if not fits:
+            flipped = self.role == "edge_index" and shape[1:] == (2,)
             raise ValueError(
-                f"{self.label}: expected shape [{', '.join(expected)}], got {list(shape)}."
-                + (" Transpose a list of pairs." if flipped else "")
+                f"{self.label}: expected shape [{', '.join(map(str, expected))}], got "
+                f"{list(shape)}.{' Transpose a list of pairs.' if flipped else ''}"
             )
         wanted = self.row.dtype if isinstance(dtype, torch.dtype) else self.dtype
         if dtype != wanted:
@@ -160,7 +173,7 @@ class Field(RowFormat):
 
 
 class GraphSchema:
-    """The fields of a graph spec, grouped by the type that owns them."""
+    """The fields of a graph spec, grouped by node and edge type."""
 
     def __init__(self, fields: list[Field], heterogeneous: bool) -> None:
         self.heterogeneous = heterogeneous
@@ -171,9 +184,10 @@ class GraphSchema:
         self.context = [field for field in fields if field.role == "context"]
         for field in fields:
             if field.role == "node":
-                self.nodes.setdefault(field.owner, []).append(field)
+                self.nodes.setdefault(str(field.owner), []).append(field)
         for edge_type in self.edge_index:
-            self.edges[edge_type] = [f for f in fields if f.role == "edge" and f.owner == edge_type]
+            own = [f for f in fields if f.role == "edge" and f.owner == edge_type]
+            self.edges[cast(EdgeType, edge_type)] = own
         # Nodes come first, since the other fields are checked against their counts.
         order = ["node", "edge_index", "edge", "context"]
         self.fields = sorted(fields, key=lambda field: order.index(field.role))
@@ -189,47 +203,6 @@ class GraphSchema:
         if name is None and len(known) == 1:
             return known[0]
         if name not in known:
-            choices = f"one of {known}" if self.heterogeneous else "None, as the graph has no types"
-            raise ValueError(f"{user}: {argument} must be {choices}; got {name!r}.")
+            allowed = f"one of {known}" if self.heterogeneous else "None, as the graph has no types"
+            raise ValueError(f"{user}: {argument} must be {allowed}; got {name!r}.")
         return name
-
-    def row_count_error(self, field: Field, expected: int, found: int) -> ValueError:
-        first = next(other for other in self.fields if other.owner == field.owner)
-        return ValueError(
-            f"{field.label}: expected {expected} rows, as in {'.'.join(first.key)!r}, got {found}."
-        )
-
-    def check(self, graph: Mapping[Key, np.ndarray]) -> dict[Any, int]:
-        """Check one graph, and return the number of rows of each node and edge type."""
-        counts: dict[Any, int] = {}
-        for field in self.fields:
-            array = graph[field.key]
-            field.check_form(array.shape, array.dtype)
-            if field.role != "context":
-                rows = array.shape[field.dim]
-                if counts.setdefault(field.owner, rows) != rows:
-                    raise self.row_count_error(field, counts[field.owner], rows)
-            field.check(array, field.label)
-        for field in self.fields:
-            array = graph[field.key]
-            if field.target is not None:
-                _check_nodes(field, array, -1, counts[field.target])
-            elif field.role == "edge_index":
-                source, _, target = field.owner
-                if source == target:
-                    _check_nodes(field, array, 0, counts[source])
-                else:
-                    _check_nodes(field, array[0], 0, counts[source], "source")
-                    _check_nodes(field, array[1], 0, counts[target], "target")
-        return counts
-
-
-def _check_nodes(field: Field, nodes: np.ndarray, low: int, count: int, end: str = "") -> None:
-    # As an unsigned number, a negative one is huge.
-    if np.count_nonzero((nodes - low if low else nodes).view(np.uint64) >= count - low):
-        found = nodes[(nodes < low) | (nodes >= count)][0]
-        kind = f"{end} {field.owner[0 if end == 'source' else 2]!r} " if end else ""
-        raise ValueError(
-            f"{field.label}: expected rows of this graph's {count} {kind}nodes"
-            f"{', or -1' if low else ''}, got {found}."
-        )

@@ -8,25 +8,26 @@ from typing import Any, Self
 import torch
 from tensordict import TensorDict, TensorDictBase, lazy_stack
 from torch import Tensor
-from torchrl.data import Categorical, Composite, TensorSpec, Unbounded
+from torchrl.data import Composite, TensorSpec, Unbounded
 
+from graphrl.ragged.stacks import FlatStack
 from graphrl.ragged.tensor import Ragged
+from graphrl.specs.columns import graphs_under, read_columns
 from graphrl.specs.convert import to_arrays
-from graphrl.specs.fields import EDGE, NODE, EdgeType, Field, GraphSchema, Key, Role
+from graphrl.specs.fields import EDGE, NODE, EdgeType, Field, GraphSchema, Key, Owner, Role, as_key
 from graphrl.specs.leaves import NodeIndex, RowsSpec, row_spec
-from graphrl.specs.stacks import FlatStack, check_graphs
+from graphrl.specs.validation import check_each, check_graph
 
 Fields = Mapping[str, "int | TensorSpec"]
 
 _RESERVED = ("batch", "ptr", "num_nodes", "edge_index", "shape", "device", "dtype", "space")
-_PYG_NODES, _PYG_EDGES = ("x", "pos"), ("edge_attr", "edge_weight")
 
 
 class FieldSpec(RowsSpec):
     """A node or edge field. The role sits on the leaf, so it survives whatever copies leaves."""
 
-    def __init__(self, row: TensorSpec, role: Role, owner: Any) -> None:
-        super().__init__(row, dim=int(role == "edge_index"))
+    def __init__(self, row: TensorSpec, role: Role, owner: Owner) -> None:
+        super().__init__(row, dim=1 if role == "edge_index" else 0)
         self.role = role
         self.owner = owner
 
@@ -50,9 +51,9 @@ def _keeping_class(name: str) -> Callable[..., Any]:
 
 
 def _is_key(index: Any) -> bool:
-    return isinstance(index, str) or (
-        isinstance(index, tuple) and bool(index) and _is_key(index[0])
-    )
+    if isinstance(index, tuple) and index:
+        return _is_key(index[0])
+    return isinstance(index, str)
 
 
 class BaseGraphSpec(Composite):
@@ -88,9 +89,10 @@ class BaseGraphSpec(Composite):
         """
         schema = schema_of(self)
         if isinstance(graph, TensorDictBase):
-            check_graphs(schema, FlatStack.of(graph).graphs(schema, ()))
+            graphs = graphs_under(FlatStack.of(graph), schema, ())
+            check_each(schema, read_columns(schema, graphs), graphs.batch_size)
         else:
-            schema.check(to_arrays(schema, graph))
+            check_graph(schema, to_arrays(schema, graph))
 
     def is_in(self, val: Any) -> bool:
         """Whether :meth:`validate` passes."""
@@ -222,12 +224,13 @@ class _Types:
                 )
             rows[name] = row = row_spec(spec, f"Field {name!r}")
             if isinstance(row, NodeIndex):
-                target = row.node_type or own_type or (len(self.names) == 1 and self.names[0])
+                only_type = self.names[0] if len(self.names) == 1 else None
+                target = row.node_type or own_type or only_type
                 if target not in self.names:
                     raise ValueError(
                         f"Field {name!r}: NodeIndex must name one of the node types {self.names}."
                     )
-                row.node_type = str(target) if self.heterogeneous else None
+                row.node_type = target if self.heterogeneous else None
         return rows
 
 
@@ -254,7 +257,7 @@ def schema_of(spec: BaseGraphSpec) -> GraphSchema:
         raise TypeError(f"Expected a GraphSpec or HeteroGraphSpec, got {type(spec).__name__}.")
     fields = []
     for name, leaf in spec.items(True, True):
-        key = (name,) if isinstance(name, str) else name
+        key = as_key(name)
         if isinstance(leaf, FieldSpec):
             fields.append(Field(leaf.row.to("cpu"), key, leaf.role, leaf.owner))
         elif len(key) == 1 and -1 not in leaf.shape:
@@ -271,51 +274,6 @@ def unbatched(spec: TensorSpec, ndim: int) -> Any:
     return spec
 
 
-def find_graph_spec(observed: Composite, key: Key | None = None) -> tuple[Key, BaseGraphSpec]:
-    """The key and the unbatched spec of the graph in an env's ``observation_spec``."""
-    entries = {
-        (name,) if isinstance(name, str) else name: spec for name, spec in observed.items(True)
-    }
-    if key is not None:
-        entries = {key: entries[key]} if key in entries else {}
-    found = {name: spec for name, spec in entries.items() if isinstance(spec, BaseGraphSpec)}
-    if not found:
-        found = {name: spec for name, spec in entries.items() if _has_pyg_fields(spec)}
-    if len(found) > 1:
-        raise ValueError(f"The env must observe one graph, and has these: {list(found)}.")
-    if not found:
-        raise ValueError(
-            f"The env's observation_spec has no GraphSpec{f' under {key}' if key else ''}. If it "
-            "observes a graph, as tensors or as a PyG object, describe that with "
-            "env.append_transform(gr.PackGraphs(gr.GraphSpec(...))). For groups of agents without "
-            "a graph, append gr.ProximityGraph. Give a Gymnasium env itself to gr.from_gymnasium. "
-            "A GraphEnv calls super().__init__(spec, ...)."
-        )
-    ((key, spec),) = found.items()
-    spec = unbatched(spec, observed.ndim).to("cpu")
-    return key, spec if isinstance(spec, BaseGraphSpec) else _from_pyg_fields(spec)
-
-
-def _has_pyg_fields(spec: TensorSpec) -> bool:
-    """Whether PyG's conventions give each field of a plain spec its role."""
-    if not isinstance(spec, Composite):
-        return False
-    return {"x", "edge_index"} <= set(spec.keys()) <= {*_PYG_NODES, "edge_index", *_PYG_EDGES}
-
-
-def _from_pyg_fields(spec: Composite) -> GraphSpec:
-    def rows(names: tuple[str, ...]) -> dict[str, TensorSpec]:
-        return {name: _row_of(spec[name]) for name in names if name in spec.keys()}
-
-    return GraphSpec(rows(_PYG_NODES), rows(_PYG_EDGES))
-
-
-def _row_of(rows: TensorSpec) -> TensorSpec:
-    if type(rows) is Categorical:
-        return Categorical(rows.space.n, rows.shape[1:], dtype=rows.dtype)
-    return Unbounded(rows.shape[1:], dtype=rows.dtype)
-
-
 def packed_spec(spec: BaseGraphSpec) -> BaseGraphSpec:
     """The spec of the same graphs with ``Ragged`` leaves."""
     out: BaseGraphSpec = spec.clone()
@@ -326,13 +284,13 @@ def packed_spec(spec: BaseGraphSpec) -> BaseGraphSpec:
 
 
 def _random_graph(schema: GraphSchema, packed: bool) -> dict[Key, Tensor]:
-    counts: dict[Any, int] = {name: int(torch.randint(1, 9, ())) for name in schema.nodes}
+    counts: dict[Owner, int] = {name: int(torch.randint(1, 9, ())) for name in schema.nodes}
     counts |= {name: int(torch.randint(0, 17, ())) for name in schema.edges}
     graph = {}
     for field in schema.fields:
         rows = () if field.role == "context" else (counts[field.owner],)
         if field.role == "edge_index":
-            value = torch.stack([torch.randint(counts[end], rows) for end in field.owner[::2]])
+            value = torch.stack([torch.randint(counts[end], rows) for end in field.ends])
         elif field.target is not None:
             value = torch.randint(-1, counts[field.target], (*rows, *field.shape))
         else:

@@ -5,20 +5,22 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 from torch_geometric.data import Data, Dataset, HeteroData
 from torchrl.envs import EnvBase
 
 from graphrl.actions.env_schema import EnvSchema
-from graphrl.batching.collate import pointer_targets
-from graphrl.batching.pyg import GRAPH, container, store_of
+from graphrl.batching.packer import Packer
+from graphrl.batching.pyg import GRAPH, container, pointer_targets, store_of
+from graphrl.ragged.stacks import one_batch_axis
 from graphrl.ragged.store import Store
 from graphrl.ragged.tensor import Ragged, store_and_index, wrap
-from graphrl.specs.groups import AgentGroup
+from graphrl.specs.fields import Owner
+from graphrl.specs.groups import AgentGroup, SlotGroup
 from graphrl.storage.files import StrPath
-from graphrl.storage.rollouts import Rollout, batcher_of, load_rollout
+from graphrl.storage.rollouts import Rollout, load_rollout
 from graphrl.storage.step_table import time_axis
 
 
@@ -63,26 +65,28 @@ class RolloutDataset(Dataset):
             raise ValueError("Pass the env too: its specs say which entries point at rows.")
         else:
             env_schema = EnvSchema.of(env)
-            steps = batcher_of(env_schema).pack(rollout).cpu()
+            steps = Packer(env_schema.graph, env_schema.key).pack_steps(rollout).cpu()
         if not steps.ndim or "next" not in steps or not 0 <= gamma <= 1:
             raise ValueError("Expected steps with a time axis and 'next', and gamma from 0 to 1.")
         self._schema, self._count, self._gamma = env_schema.graph, steps.batch_size.numel(), gamma
         self._targets = pointer_targets(env_schema.graph)
-        self._columns: dict[tuple[Any, str], Tensor] = {}
+        self._columns: dict[tuple[Owner, str], Tensor] = {}
         for field in env_schema.graph.fields:
-            values = _flat(steps[*env_schema.key, *field.key], steps.ndim)
+            values = one_batch_axis(steps[*env_schema.key, *field.key], steps.ndim)
             self._columns[field.owner, field.key[-1]] = values
         continued = _continued(steps, env_schema)
+        if "done" not in steps.keys():  # a recording may have kept it only under "next"
+            steps = steps.copy().set("done", torch.zeros_like(steps["next", "done"]))
         for group in env_schema.groups:
             self._add_group(steps, group, continued)
         for name, entry in steps.items():  # a user's own variable-length agent vectors
             if name != env_schema.key[0] and _holds_agent_vectors(entry):
                 own_type = name if name in env_schema.graph.nodes else None
                 node_type = env_schema.graph.node_type(own_type, f"Group {name!r}")
-                ids, nodes = (_flat(entry[key], steps.ndim) for key in ("id", "node"))
+                ids, nodes = (one_batch_axis(entry[key], steps.ndim) for key in ("id", "node"))
                 self._add_map(name, ids, nodes, node_type)
 
-    def _add(self, name: str, column: Tensor, target: Any = None) -> None:
+    def _add(self, name: str, column: Tensor, target: Owner | int = None) -> None:
         taken = [n for owner, n in self._columns if owner is None or not self._schema.heterogeneous]
         if name in taken or (self._schema.heterogeneous and name in self._schema.nodes):
             raise ValueError(f"The graph uses the name {name!r}, which a dataset item needs.")
@@ -90,7 +94,7 @@ class RolloutDataset(Dataset):
         if target is not None:
             self._targets[None, name] = target
 
-    def _add_map(self, group: str, ids: Tensor, nodes: Any, node_type: Any) -> None:
+    def _add_map(self, group: str, ids: Tensor, nodes: Any, node_type: str) -> None:
         store, index = store_and_index(nodes)
         self._add(f"{group}_id", ids)
         self._add(f"{group}_node", nodes, node_type)
@@ -98,15 +102,19 @@ class RolloutDataset(Dataset):
         self._add(f"{group}_graph", wrap(zeros, index.clone()), GRAPH)
 
     def _add_group(self, steps: TensorDictBase, group: AgentGroup, continued: Tensor) -> None:
-        prefix = "" if group.name is None else f"{group.name}_"
-        acting = None if group.name is None else steps[group.key("mask")]
+        prefix, acting = group.prefixed("", "_"), group.acts(steps)
 
         def column(value: Tensor) -> Tensor:
-            if acting is None:
-                return _flat(value, steps.ndim)
+            if acting.ndim == steps.ndim:  # no axis of agents
+                return one_batch_axis(value, steps.ndim)
             return wrap(Store.from_lengths(value[acting], acting.sum(-1).reshape(-1), 0))
 
-        if group.name is not None:
+        following = _with_defaults(steps, group)
+        signals = group.signals(following)
+        reward, done = signals["reward"].squeeze(-1).where(acting, 0), signals["done"].squeeze(-1)
+        if isinstance(group, SlotGroup):
+            # An env without done flags for its agents may still give a slot to another one.
+            done = done | (steps[group.key("id")] != following[group.key("id")])
             ids, nodes = (column(steps[group.key(name)]) for name in ("id", "node"))
             self._add_map(group.name, ids, nodes, group.node_type)
             continued = continued.unsqueeze(-1)
@@ -117,7 +125,6 @@ class RolloutDataset(Dataset):
             action = column(steps[group.key("action", *part.path)])
             name = prefix + "_".join(("action", *part.path))
             self._add(name, action, part.points_at)
-        reward, done = _reward_and_done(steps, group)
         returns, finished = _returns(reward, done, continued, self._gamma, time_axis(steps))
         for name, value in (("reward", reward), ("returns", returns), ("finished", finished)):
             self._add(prefix + name, column(value))
@@ -146,41 +153,22 @@ def _holds_agent_vectors(entry: object) -> bool:
     return all(isinstance(entry.get(key, None), Ragged) for key in ("id", "node"))
 
 
-def _flat(value: Tensor, ndim: int) -> Tensor:
-    """One row per step."""
-    return value.flatten(0, ndim - 1)
-
-
-def _reward_and_done(steps: TensorDictBase, group: AgentGroup) -> tuple[Tensor, Tensor]:
-    """Of the single agent, ``[*batch]`` each, or of each slot, ``[*batch, slots]``."""
-    following = _with_defaults(steps, group)
-    signals = group.signals(following)
-    reward, done = signals["reward"].squeeze(-1), signals["done"].squeeze(-1)
-    if group.name is None:
-        return reward, done
-    # An env without done flags for its agents may still give a slot to another one.
-    replaced = steps[group.key("id")] != following[group.key("id")]
-    return reward.where(steps[group.key("mask")], 0), done | replaced
-
-
 def _with_defaults(steps: TensorDictBase, group: AgentGroup) -> TensorDictBase:
     """What ``group.signals`` reads. A recording may have kept only ``reward`` and ``done``."""
     names = ("reward", "done", "terminated", "id", "mask", "is_init")
     following = steps["next"].select(*{*names, *map(group.key, names)}, strict=False)
     following.setdefault("terminated", following["done"])
-    if group.name is not None:
-        for name in ("id", "mask"):
-            following.setdefault(group.key(name), steps[group.key(name)])
-        if group.key("done") in following:
-            following.setdefault(group.key("terminated"), following[group.key("done")])
+    for key in (group.key("id"), group.key("mask")):
+        if key in steps.keys(True):
+            following.setdefault(key, steps[key])
+    if group.key("done") in following.keys(True):
+        following.setdefault(group.key("terminated"), following[group.key("done")])
     return following
 
 
 def _continued(steps: TensorDictBase, env_schema: EnvSchema) -> Tensor:
     """Whether each step's outcome is where the following step starts. Appending leaves seams."""
-    keys: set[Any] = {(*env_schema.key, *field.key) for field in env_schema.graph.fields} | {
-        "step_count"
-    }
+    keys: set[NestedKey] = {"step_count"}
     for group in env_schema.groups:
         keys |= {*env_schema.in_keys(group), group.key("is_init")}
     time = time_axis(steps)

@@ -19,7 +19,7 @@ from graphrl.ragged.segments import Segments
 from graphrl.ragged.store import Store
 from graphrl.ragged.tensor import Ragged, store_and_index, wrap
 
-# A buffer is this much larger than its live rows, so a row moves seven times in its life.
+# A buffer is this much larger than its live rows, so a row is moved about seven times.
 _SLACK, _LEAST_SLACK, _MOST_SLACK = 1.15, 1.08, 1.2
 _ELEMENTS_AT_ONCE = 2048
 

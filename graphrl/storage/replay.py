@@ -9,13 +9,17 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase, lazy_stack
 from torch import Tensor
-from torchrl.data import LazyStackStorage
+from torchrl.data import Composite, LazyStackStorage
 
-from graphrl.batching.packing import pack_without_spec
+from graphrl.batching.packer import Packer
 from graphrl.specs.fields import Key
+from graphrl.specs.finding import find_graph_spec
+from graphrl.specs.graph import BaseGraphSpec, schema_of
 from graphrl.storage.files import StrPath, malformed, read_file, write_file
 from graphrl.storage.pool import Allocator, Pool
-from graphrl.storage.step_table import StepTable, dump_columns, load_columns, time_axis
+from graphrl.storage.step_table import StepTable, time_axis
+from graphrl.storage.table_files import dump_table, load_table
+from graphrl.storage.without_spec import pack_by_names
 from graphrl.storage.writers import buffer_writing_to, extend_by_steps, rewind
 
 _FILE = "steps.safetensors"
@@ -30,14 +34,13 @@ class GraphStorage(LazyStackStorage):
     a fixed topology, and a step's next graph. Samples are packed copies. A buffer that is
     extended with ``[envs, time]`` stores single steps, one env's after the other's.
 
-    Steps may be packed or not. Without a spec to go by, the storage takes any field of an
-    unpacked graph to vary in size, so if the first steps are unpacked, context comes back as
-    ``Ragged``. The batcher takes either.
-
     Args:
-        max_size: the number of steps.
+        max_size: the number of steps, which may be packed or not.
         scratch_dir: keep the data in memory-mapped files in this folder, until the process ends.
         device: where the data is, and where samples come out.
+        spec: the spec of the graphs under ``"graph"``, or an env's ``observation_spec``. Steps
+            are then checked and packed as by ``GraphBatcher.pack``. Without it, a graph is
+            whatever holds an ``edge_index``, and unpacked context comes back as ``Ragged``.
 
     Examples:
         >>> from torchrl.data import TensorDictReplayBuffer
@@ -54,12 +57,20 @@ class GraphStorage(LazyStackStorage):
         *,
         scratch_dir: StrPath | None = None,
         device: torch.device | str = "cpu",
+        spec: Composite | None = None,
     ) -> None:
         if not 1 <= max_size < 2**40 or max_size % 1:
             raise ValueError(f"max_size must be a positive whole number, got {max_size!r}.")
         super().__init__(int(max_size), device=torch.device(device))
         if scratch_dir is not None and self.device.type != "cpu":
             raise ValueError("A storage with a scratch_dir must be on the CPU.")
+        if spec is None:
+            self._pack = pack_by_names
+        elif isinstance(spec, Composite) and not isinstance(spec, BaseGraphSpec):
+            key, graph_spec = find_graph_spec(spec)
+            self._pack = Packer(schema_of(graph_spec), key).as_packed
+        else:
+            self._pack = Packer(schema_of(spec)).as_packed
         self._allocate = Allocator(self.device, None if scratch_dir is None else Path(scratch_dir))
         self._empty()
 
@@ -85,11 +96,11 @@ class GraphStorage(LazyStackStorage):
         self._note_change()
         if edited is None or not len(self):
             return
-        columns, slots = StepTable.of(edited), torch.arange(len(self), device=self.device)
-        if all(pool.holds([columns.leaves[k] for k in keys]) for keys, pool in self._pools.items()):
-            self._write_plain(slots, columns)
+        table, slots = StepTable.of(edited), torch.arange(len(self), device=self.device)
+        if all(pool.holds([table.leaves[k] for k in keys]) for keys, pool in self._pools.items()):
+            self._write_plain(slots, table)
         else:
-            self._write(slots, columns)
+            self._write(slots, table)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_whole": None}
@@ -121,7 +132,7 @@ class GraphStorage(LazyStackStorage):
     def _slots(self, index: Any, limit: int) -> Tensor:
         if isinstance(index, tuple) and len(index) == 1:
             (index,) = index
-        elif isinstance(index, tuple) and any(isinstance(part, slice) for part in index):
+        elif isinstance(index, tuple) and any(isinstance(item, slice) for item in index):
             raise IndexError("A GraphStorage has one axis, so it takes one index.")
         if isinstance(index, slice):
             index = range(*index.indices(len(self)))
@@ -138,8 +149,8 @@ class GraphStorage(LazyStackStorage):
     def get(self, index: Any) -> TensorDictBase:
         slots = self._slots(index, len(self))
         # SliceSampler reads storage[:] for each sample, so a slice leaves the rows in place.
-        columns = self._read(slots.reshape(-1), copy_rows=not isinstance(index, slice))
-        steps = columns.steps(tuple(slots.shape), self.device)
+        table = self._read(slots.reshape(-1), copy_rows=not isinstance(index, slice))
+        steps = table.steps(tuple(slots.shape), self.device)
         self._whole = steps if isinstance(index, slice) and index == slice(None) else None
         return steps
 
@@ -162,12 +173,12 @@ class GraphStorage(LazyStackStorage):
             # A collector writes [envs, time], and the writer has taken each row for one step.
             rewind(buffer, flat)
             time = time_axis(data)
-            written = extend_by_steps(buffer, pack_without_spec(data).movedim(time, -1))
+            written = extend_by_steps(buffer, self._pack(data).movedim(time, -1))
             if isinstance(cursor, Tensor):  # what extend() returns: where each row starts
                 cursor.copy_(written.movedim(-1, time).reshape(len(flat), -1)[:, 0])
             return
         try:
-            self._write(flat, self._columns(data, slots.shape))
+            self._write(flat, self._table(data, slots.shape))
         except BaseException:
             if buffer is not None:
                 rewind(buffer, flat)
@@ -175,7 +186,7 @@ class GraphStorage(LazyStackStorage):
         if set_cursor:
             self._set_last_cursor(cursor)
 
-    def _columns(self, data: Any, batch_size: torch.Size) -> StepTable:
+    def _table(self, data: Any, batch_size: torch.Size) -> StepTable:
         if isinstance(data, list | tuple):
             data = lazy_stack(list(data))
         if not isinstance(data, TensorDictBase):
@@ -185,15 +196,15 @@ class GraphStorage(LazyStackStorage):
                 f"GraphStorage holds single steps: expected batch size {list(batch_size)}, got "
                 f"{list(data.batch_size)}. Pass steps.reshape(-1)."
             )
-        return StepTable.of(pack_without_spec(data).to(self.device))
+        return StepTable.of(self._pack(data).to(self.device))
 
-    def _write(self, slots: Tensor, columns: StepTable) -> None:
+    def _write(self, slots: Tensor, table: StepTable) -> None:
         added = torch.unique(slots[slots >= len(self)])
         if len(added) and added[-1] != len(self) + len(added) - 1:
             raise IndexError(f"A write must not leave a gap after the {len(self)} stored steps.")
         if not len(self):
-            self._set_up(columns)
-        columns.conform(self._forms)
+            self._set_up(table)
+        table.conform(self._forms)
         # Sorted, so that a filling buffer has no gap between pieces. Of two writes to one slot,
         # the later counts.
         slots, order = slots.sort(stable=True)
@@ -203,7 +214,7 @@ class GraphStorage(LazyStackStorage):
         length = len(self)
         try:
             for piece, rows in zip(slots.split(size), order.split(size), strict=True):
-                self._write_piece(piece, columns.rows(rows), earlier)
+                self._write_piece(piece, table.rows(rows), earlier)
                 earlier = torch.cat([self._recent, piece])
         except BaseException:
             self._length = length  # the sampler never hears of the pieces that did fit
@@ -212,36 +223,36 @@ class GraphStorage(LazyStackStorage):
             self._note_change()
         self._recent = torch.cat([self._recent, slots])[-min(max(len(slots), _RECENT), 4096) :]
 
-    def _set_up(self, columns: StepTable) -> None:
-        self._forms, self._tails, self._plain, self._pools = columns.forms(), columns.tails, {}, {}
-        for keys in columns.twins():
-            like: Any = torch.stack([columns.leaves[key][:1] for key in keys], 1)
+    def _set_up(self, table: StepTable) -> None:
+        self._forms, self._tails, self._plain, self._pools = table.forms(), table.tails, {}, {}
+        for keys in table.twins():
+            like: Any = torch.stack([table.leaves[key][:1] for key in keys], 1)
             self._pools[tuple(keys)] = Pool(like, self.max_size, self._allocate)
         pooled = {key for keys in self._pools for key in keys}
-        for key, leaf in columns.leaves.items():
+        for key, leaf in table.leaves.items():
             if isinstance(leaf, list):
                 self._plain[key] = [None] * self.max_size
             elif key not in pooled:
                 self._plain[key] = self._allocate((self.max_size, *leaf.shape[1:]), leaf.dtype)
 
-    def _write_piece(self, slots: Tensor, columns: StepTable, recent: Tensor) -> None:
+    def _write_piece(self, slots: Tensor, table: StepTable, recent: Tensor) -> None:
         # All that can run out of memory comes first, so that no step is left half written.
         refs = [
-            pool.add(torch.stack([columns.leaves[key] for key in keys], 1), recent, len(self))  # type: ignore[arg-type]
+            pool.add(torch.stack([table.leaves[key] for key in keys], 1), recent, len(self))  # type: ignore[arg-type]
             for keys, pool in self._pools.items()
         ]
         for pool, own in zip(self._pools.values(), refs, strict=True):
             pool.refs[slots] = own
-        self._write_plain(slots, columns)
+        self._write_plain(slots, table)
         self._length = max(len(self), int(slots[-1]) + 1)
 
-    def _write_plain(self, slots: Tensor, columns: StepTable) -> None:
+    def _write_plain(self, slots: Tensor, table: StepTable) -> None:
         for key, column in self._plain.items():
             if isinstance(column, list):
-                for slot, item in zip(slots.tolist(), columns.leaves[key], strict=True):
+                for slot, item in zip(slots.tolist(), table.leaves[key], strict=True):
                     column[slot] = copy.deepcopy(item)
             else:
-                column[slots] = columns.leaves[key]
+                column[slots] = table.leaves[key]
 
     def state_dict(self) -> dict[str, Any]:
         state = self._state()
@@ -249,8 +260,8 @@ class GraphStorage(LazyStackStorage):
 
     def _state(self) -> dict[str, Any]:
         """It may rest on the live rows, so it holds only until the next write."""
-        columns = self._read(self._slots(slice(None), 0), copy_rows=False)
-        header, tensors = dump_columns(columns, merge=False)
+        table = self._read(self._slots(slice(None), 0), copy_rows=False)
+        header, tensors = dump_table(table, merge=False)
         return {"header": {"max_size": self.max_size, "columns": header}, "tensors": tensors}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -261,13 +272,14 @@ class GraphStorage(LazyStackStorage):
                 f"{self.max_size}. They must agree, or the oldest step would not go first."
             )
         with malformed("The saved storage"):
-            columns = load_columns(header["columns"], state_dict["tensors"])
-            steps = columns.steps((columns.count,)).to(self.device)
+            table = load_table(header["columns"], state_dict["tensors"])
+            steps = table.steps((table.count,)).to(self.device)
         before = dict(vars(self))
         self._empty()
         try:
-            if columns.count:
-                self._write(torch.arange(columns.count, device=self.device), StepTable.of(steps))
+            if table.count:
+                slots = torch.arange(table.count, device=self.device)
+                self._write(slots, StepTable.of(self._pack(steps)))
         except BaseException:
             self.__dict__.update(before)
             raise

@@ -10,10 +10,11 @@ from torchrl.envs import EnvBase
 
 from graphrl.actions.as_json import dump_env_schema, load_env_schema
 from graphrl.actions.env_schema import EnvSchema
-from graphrl.batching.batcher import GraphBatcher
+from graphrl.batching.packer import Packer
 from graphrl.specs.graph import BaseGraphSpec
 from graphrl.storage.files import StrPath, malformed, read_file, write_file, writer_lock
-from graphrl.storage.step_table import StepTable, concatenate, dump_columns, load_columns, time_axis
+from graphrl.storage.step_table import StepTable, concatenate, time_axis
+from graphrl.storage.table_files import dump_table, load_table
 
 
 @dataclass(eq=False)
@@ -28,11 +29,6 @@ class Rollout:
     steps: TensorDictBase
     spec: BaseGraphSpec
     _env_schema: EnvSchema = field(init=False, repr=False)
-
-
-def batcher_of(env_schema: EnvSchema) -> GraphBatcher:
-    types = {g.name: g.node_type for g in env_schema.groups if g.name and g.node_type}
-    return GraphBatcher(env_schema.spec, env_schema.key, node_types=types)
 
 
 def save_rollout(
@@ -53,7 +49,7 @@ def save_rollout(
     path, env_schema = Path(path), EnvSchema.of(env)
     if not steps.ndim:
         raise ValueError("A rollout needs a time axis. Stack the steps, or unsqueeze this one.")
-    packed = batcher_of(env_schema).pack(steps).cpu()
+    packed = Packer(env_schema.graph, env_schema.key).pack_steps(steps).cpu()
     path.resolve().parent.mkdir(parents=True, exist_ok=True)
     if not append:
         _write(path, packed, env_schema)
@@ -85,7 +81,7 @@ def _appended(path: Path, steps: TensorDictBase, env_schema: EnvSchema) -> Tenso
 
 
 def _write(path: Path, packed: TensorDictBase, env_schema: EnvSchema) -> None:
-    columns, tensors = dump_columns(StepTable.of(packed), merge=True)
+    columns, tensors = dump_table(StepTable.of(packed), merge=True)
     header = {
         "layout": dump_env_schema(env_schema),
         "batch_size": list(packed.batch_size),
@@ -104,7 +100,7 @@ def _read(path: Path, *, mapped: bool) -> Rollout:
     header, tensors = read_file(path, "rollout", mapped=mapped)
     with malformed(path):
         env_schema = load_env_schema(header["layout"])
-        steps = load_columns(header["columns"], tensors).steps(tuple(header["batch_size"]))
+        steps = load_table(header["columns"], tensors).steps(tuple(header["batch_size"]))
         if any(header["names"]):
             steps.refine_names(*header["names"])
     rollout = Rollout(steps, env_schema.spec)

@@ -1,8 +1,7 @@
-"""Packed steps as a flat set of columns, in memory and in a file."""
+"""Packed steps as a flat set of columns."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,10 +11,9 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
-from graphrl.ragged.store import Store
-from graphrl.ragged.tensor import Ragged, deduplicate, store_and_index, wrap
+from graphrl.ragged.stacks import as_ragged
+from graphrl.ragged.tensor import Ragged, store_and_index
 from graphrl.specs.fields import Key
-from graphrl.specs.stacks import as_ragged
 
 
 @dataclass
@@ -48,7 +46,7 @@ class StepTable:
             else:
                 self.leaves[key] = value.detach().reshape(self.count, *value.shape[ndim:])
 
-    def steps(self, batch_size: tuple[int, ...], device: Any = None) -> TensorDict:
+    def steps(self, batch_size: tuple[int, ...], device: torch.device | None = None) -> TensorDict:
         """Undo :meth:`of`."""
         entries: dict[Key, dict[str, Any]] = {path: {} for path in self.tails}
         for key, leaf in self.leaves.items():
@@ -72,10 +70,11 @@ class StepTable:
 
     def twins(self) -> list[list[Key]]:
         """The ragged leaves, each with its counterpart under ``"next"``: they can share a store."""
-        sets: dict[Any, list[Key]] = {}
+        sets: dict[tuple[Key, str], list[Key]] = {}
         for key, leaf in sorted(self.leaves.items(), key=lambda item: item[0]):
             if isinstance(leaf, Ragged):
-                sets.setdefault((key[key[0] == "next" :], form_of(leaf)), []).append(key)
+                current = key[1:] if key[0] == "next" else key
+                sets.setdefault((current, form_of(leaf)), []).append(key)
         return list(sets.values())
 
     def forms(self) -> dict[Key, str]:
@@ -84,7 +83,9 @@ class StepTable:
     def conform(self, expected: Mapping[Key, str]) -> None:
         """Make the leaves dense or ragged as ``expected``, and refuse any other difference."""
         found = self.forms()
-        for key in sorted(found.keys() | expected.keys()) if found != expected else ():
+        if found == expected:
+            return
+        for key in sorted(found.keys() | expected.keys()):
             other = _other_form(self.leaves.get(key))
             if other is not None and form_of(other) == expected.get(key):
                 self.leaves[key] = other
@@ -104,31 +105,27 @@ def time_axis(steps: TensorDictBase) -> int:
 
 def concatenate(pieces: Sequence[TensorDictBase], dim: int) -> TensorDict:
     """``torch.cat`` for packed steps. TensorDict's own fails on some stacks of Python objects."""
-    columns, places, count = [StepTable.of(piece) for piece in pieces], [], 0
-    for own, piece in zip(columns, pieces, strict=True):
-        own.conform(columns[0].forms())
-        places.append(torch.arange(count, count := count + own.count).view(piece.batch_size))
+    tables, places, count = [StepTable.of(piece) for piece in pieces], [], 0
+    for table, piece in zip(tables, pieces, strict=True):
+        table.conform(tables[0].forms())
+        places.append(torch.arange(count, count + table.count).view(piece.batch_size))
+        count += table.count
     leaves = {
-        key: [item for own in columns for item in own.leaves[key]]
+        key: [item for table in tables for item in table.leaves[key]]
         if isinstance(leaf, list)
-        else torch.cat([own.leaves[key] for own in columns])
-        for key, leaf in columns[0].leaves.items()
+        else torch.cat([table.leaves[key] for table in tables])
+        for key, leaf in tables[0].leaves.items()
     }
-    order = torch.cat(places, dim)
-    return (
-        StepTable(count, leaves, columns[0].tails).rows(order.reshape(-1)).steps(tuple(order.shape))
-    )
+    joined, order = StepTable(count, leaves, tables[0].tails), torch.cat(places, dim)
+    return joined.rows(order.reshape(-1)).steps(tuple(order.shape))
 
 
 def _other_form(leaf: Any) -> Tensor | None:
     """Context is dense if it was packed with its spec, and else ragged."""
     if isinstance(leaf, Ragged):
-        uniform = (
-            leaf.ndim == 1
-            and not store_and_index(leaf)[0].dim
-            and len(leaf.lengths().unique()) == 1
-        )
-        return torch.stack(leaf.to_list()) if uniform else None
+        if leaf.ndim != 1 or store_and_index(leaf)[0].dim != 0:
+            return None
+        return torch.stack(leaf.to_list()) if len(leaf.lengths().unique()) == 1 else None
     if isinstance(leaf, Tensor) and leaf.ndim > 1:
         return as_ragged(leaf, 1, 0)
     return None
@@ -154,64 +151,3 @@ def _stacked(items: list[Any], batch_size: tuple[int, ...]) -> Any:
     size = len(items) // batch_size[0]
     rows = (items[start : start + size] for start in range(0, len(items), size))
     return NonTensorStack(*(_stacked(row, batch_size[1:]) for row in rows))
-
-
-def dump_columns(columns: StepTable, *, merge: bool) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """A JSON header and named tensors. With ``merge``, equal elements are looked for first."""
-    tensors: dict[str, Tensor] = {}
-    leaves, dims = dict(columns.leaves), []
-    entries: dict[Key, dict[str, Any]] = {key: {"key": list(key)} for key in leaves}
-    for number, keys in enumerate(columns.twins()):
-        joined: Any = torch.stack([leaves[key] for key in keys])
-        store, index = store_and_index(deduplicate(joined) if merge else joined)
-        store, index = store.trim(index)
-        tensors[f"store.{number}.values"] = store.values
-        tensors[f"store.{number}.offsets"] = store.offsets
-        dims.append(store.dim)
-        for key, own in zip(keys, index, strict=True):
-            leaves[key], entries[key]["store"] = own, number
-    for number, (key, leaf) in enumerate(leaves.items()):
-        if isinstance(leaf, list):
-            entries[key]["objects"] = _as_json(key, leaf)
-        else:
-            tensors[f"leaf.{number}"] = leaf
-    tails = [[list(path), list(tail)] for path, tail in columns.tails.items()]
-    header = {"count": columns.count, "leaves": [*entries.values()], "tails": tails, "dims": dims}
-    return header, tensors
-
-
-def _as_json(key: Key, items: list[Any]) -> list[Any]:
-    try:
-        if json.loads(json.dumps(items)) == items:
-            return items
-    except (TypeError, ValueError):
-        pass
-    raise ValueError(
-        f"The entry {'.'.join(key)!r} cannot be saved: files hold no pickles, so a Python object "
-        "must be text, a number, or lists and dicts of these. If it is a PyG graph, pack the steps "
-        "first, with GraphBatcher.pack or PackGraphs."
-    )
-
-
-def load_columns(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> StepTable:
-    stores = [
-        Store(tensors[f"store.{number}.values"], tensors[f"store.{number}.offsets"], dim)
-        for number, dim in enumerate(header["dims"])
-    ]
-    for store in stores:
-        if store.offsets[0] or store.offsets[-1] != store.rows or (store.offsets.diff() < 0).any():
-            raise ValueError("its offsets do not fit its values")
-    leaves = {}
-    for number, entry in enumerate(header["leaves"]):
-        leaf = entry["objects"] if "objects" in entry else tensors[f"leaf.{number}"]
-        if len(leaf) != header["count"]:
-            raise ValueError(f"the entry {entry['key']} does not have a row for each step")
-        if "store" in entry:
-            store = stores[entry["store"]]
-            if ((leaf < 0) | (leaf >= store.count)).any():
-                raise ValueError(f"the entry {entry['key']} points outside its store")
-            leaf = wrap(store, leaf.clone())
-        leaves[tuple(entry["key"])] = leaf
-    return StepTable(
-        header["count"], leaves, {tuple(p): tuple(tail) for p, tail in header["tails"]}
-    )

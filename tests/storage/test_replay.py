@@ -11,7 +11,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from tensordict import TensorDict, lazy_stack
+from torch_geometric.data import Data
 from torchrl.data import (
+    Composite,
     PrioritizedSampler,
     PrioritizedSliceSampler,
     RandomSampler,
@@ -24,10 +26,10 @@ from torchrl.data import (
 )
 
 import graphrl as gr
-from graphrl.batching.packing import pack_without_spec
 from graphrl.ragged.tensor import store_and_index
 from graphrl.storage import files
 from graphrl.storage.pool import Allocator
+from graphrl.storage.without_spec import pack_by_names
 from graphrl.tasks import JobShop
 from tests import puzzles
 from tests.support import PLAIN, RICH, Drift, as_lists, plain, randomize, sizes, transitions
@@ -61,7 +63,7 @@ class AgainstAList(RuleBasedStateMachine):
             [step.exclude(("graph", "clock"), ("next", "graph", "clock")) for step in steps]
             * repeats
         )
-        given = pack_without_spec(steps) if packed else steps
+        given = pack_by_names(steps) if packed else steps
         _ = [self.buffer.add(step) for step in given] if singly else self.buffer.extend(given)
         for step in as_lists(steps):
             self.model[self.cursor], self.cursor = step, (self.cursor + 1) % self.size
@@ -256,6 +258,51 @@ def test_packed_and_unpacked_steps_with_context_mix(forms):
     buffer.extend(forms[0](steps[:2]))
     buffer.extend(forms[1](steps[2:]))
     assert as_lists(pack(buffer[:])) == as_lists(steps)
+
+
+def as_objects(steps):
+    def one(step):
+        own = TensorDict(next=step["next"].exclude("graph"))
+        for key in (("graph",), ("next", "graph")):
+            own.set_non_tensor(key, Data(**step[key]))
+        return own
+
+    return lazy_stack([one(step) for step in steps])
+
+
+@pytest.mark.parametrize("form", [lambda steps: steps, pack, pack_by_names, as_objects])
+def test_with_a_spec_every_form_is_stored_alike(form, tmp_path):
+    buffer, steps = buffer_of(4, spec=RICH), transitions([3, 0, 1, 4])
+    buffer.extend(form(steps[:3]))
+    buffer.add(form(steps)[3])
+    buffer.dumps(tmp_path)
+    buffer.loads(tmp_path)
+    assert as_lists(pickle.loads(pickle.dumps(buffer.storage))[:]) == as_lists(steps)
+    assert buffer[:]["next", "graph", "clock"].shape == (4, 1)
+
+
+def test_an_observation_spec_says_where_the_graph_is():
+    buffer = buffer_of(4, spec=Composite(seen=Composite(net=RICH)))
+    steps = lazy_stack([TensorDict(seen={"net": step["graph"]}) for step in transitions([3, 5])])
+    buffer.extend(steps)
+    assert as_lists(buffer[:]) == as_lists(steps)
+    assert buffer[:]["seen", "net", "clock"].shape == (2, 1)
+
+
+def test_graphs_that_break_the_spec_are_refused_and_nothing_is_lost():
+    buffer, good, bad = buffer_of(4, spec=RICH), transitions([3, 5]), transitions([3, 5])
+    bad[1]["next", "graph", "edge_index"][0, 0] = 6
+    with pytest.raises(ValueError, match=r"'edge_index'.*6 nodes, got 6.*In graph 1"):
+        buffer.extend(bad)
+    buffer.extend(good)
+    assert as_lists(buffer[:]) == as_lists(good)
+    other = buffer_of(4, spec=PLAIN)
+    with pytest.raises(ValueError, match=r"'x': expected shape \[N, 1\]"):
+        other.extend(pack(good))
+    with pytest.raises(ValueError, match=r"'x': expected shape \[N, 1\]"):
+        other.storage.load_state_dict(buffer.storage.state_dict())
+    with pytest.raises(TypeError, match="Expected a GraphSpec"):
+        gr.GraphStorage(4, spec={"x": 1})
 
 
 @pytest.mark.parametrize("key", [("next", "reward"), ("graph", "x"), "note"])

@@ -13,15 +13,16 @@ from torch import Tensor
 
 from graphrl.actions.agent_rows import AgentRows, first_true
 from graphrl.actions.part import ActionPart
+from graphrl.batching.packer import Packer
 from graphrl.envs.base import noting_env
 from graphrl.envs.batched.mega_graph import MegaGraph, per_instance
 from graphrl.envs.declaration import Declaration
 from graphrl.envs.protocol import Observation, require_observation, require_outcome
 from graphrl.envs.python.slots import as_reward
-from graphrl.envs.repeats import Repeats
 from graphrl.envs.rules import Rules, no_option_error, read_mask
 from graphrl.ragged.tensor import Ragged
 from graphrl.specs.fields import Key, as_array
+from graphrl.specs.validation import check_graph
 
 if TYPE_CHECKING:
     from graphrl.envs.batched.env import BatchedGraphEnv
@@ -43,7 +44,7 @@ class BatchedEpisodes:
         self._steps = torch.zeros(count, dtype=torch.int64, device=home)
         self.device = self._steps.device
         (self._group,) = declared.env_schema.groups
-        self._repeats = Repeats()
+        self._packer = Packer(declared.env_schema.graph)
 
     def restart(self, env: BatchedGraphEnv, which: Tensor) -> None:
         """Observe the new episodes of ``which``, and keep what the other instances showed."""
@@ -143,14 +144,14 @@ class BatchedEpisodes:
     def _observe(
         self, env: BatchedGraphEnv, terminated: Tensor, truncated: Tensor
     ) -> tuple[MegaGraph, dict[Key, Any]]:
-        seen, schema = env.observe(), self.declared.env_schema.graph
+        seen = env.observe()
         require_observation(seen)
         for name in ("agents", "features"):
             if getattr(seen, name) is not None:
                 raise ValueError(
                     f"Observation.{name} is for envs with agents=; this one has a single agent."
                 )
-        graph = MegaGraph(schema, seen.graph, self.count, self.device, self._repeats)
+        graph = MegaGraph(self._packer, seen.graph, self.count, self.device)
         flags = {"done": terminated | truncated, "terminated": terminated, "truncated": truncated}
         entries: dict[Key, Any] = {(name,): flag.unsqueeze(-1) for name, flag in flags.items()}
         return graph, entries | self._extras(seen.extras or {}) | self._masks(seen)
@@ -206,7 +207,7 @@ class BatchedEpisodes:
         for number in suspects:
             arrays, value = graph.arrays(number), values[number]
             array = as_array(value.concat() if isinstance(value, Ragged) else value)
-            rules = Rules(self._group, arrays, schema.check(arrays))
+            rules = Rules(self._group, arrays, check_graph(schema, arrays))
             if part.masked:
                 rules.set_masks({part.path: self.entries["action_mask", *part.path][number]})
             try:

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphrl.envs.repeats import Repeats
+from graphrl.batching.packer import Packer
 from graphrl.ragged.segments import Segments
 from graphrl.ragged.tensor import Ragged
 from graphrl.specs.convert import check_names, flatten_graph
-from graphrl.specs.fields import EdgeType, Field, GraphSchema, Key, RowFormat, as_array, reshaped
+from graphrl.specs.fields import Field, Key, Owner, RowFormat, as_array, reshaped
+from graphrl.specs.validation import check_graph
 
 
 def to_tensor(value: Any, values: RowFormat, name: str, device: torch.device) -> Tensor:
@@ -42,29 +43,28 @@ class MegaGraph:
         edge_order: for edge types that came out of order, the author's column of each edge.
     """
 
-    def __init__(
-        self, schema: GraphSchema, graph: Any, count: int, device: torch.device, repeats: Repeats
-    ) -> None:
+    def __init__(self, packer: Packer, graph: Any, count: int, device: torch.device) -> None:
+        schema = packer.schema
         self.schema, self.count, self.device = schema, count, device
         self.batch_size, self.origin = torch.Size([count]), device
-        self.values: dict[Key, Tensor] = {}
-        self.fields: dict[Key, Tensor] = {}
-        self.segments: dict[str | EdgeType, Segments] = {}
-        self.edge_order: dict[EdgeType, Tensor] = {}
+        self.segments: dict[Owner, Segments] = {}
+        self.edge_order: dict[Owner, Tensor] = {}
         given = flatten_graph(graph)
         batches = {name: self._take_batch(given, name) for name in schema.nodes}
         check_names(schema, given)
+        rows = {field.key: self._copy(field, given.get(field.key, ())) for field in schema.fields}
+        counts = check_graph(schema, {key: as_array(own) for key, own in rows.items()}, joined=True)
+        for node_type, batch in batches.items():
+            self._split_nodes(node_type, batch, counts[node_type])
         for field in schema.fields:
-            if field.role == "context":
-                value = per_instance(given[field.key], field, field.label, count, device)
-            else:
-                value = self._rows(field, given.get(field.key, ()), batches)
+            if field.role == "edge_index":
+                rows[field.key] = self._local_edges(field, rows[field.key])
+            elif field.owner in self.edge_order:
+                rows[field.key] = rows[field.key][self.edge_order[field.owner]]
             if field.target is not None:
-                value = self._local_references(field, value)
-            self.values[field.key] = value
-            if field.role != "context":
-                value = repeats.pack(field.key, value, self.segments[field.owner].ptr, field.dim)
-            self.fields[field.key] = value
+                rows[field.key] = self._local_references(field, rows[field.key])
+        offsets = {owner: segments.ptr for owner, segments in self.segments.items()}
+        self.values, self.fields = rows, packer.pack_rows(rows, offsets)
 
     def replace(self, key: Key, field: Tensor) -> None:
         self.fields[key] = field
@@ -75,17 +75,11 @@ class MegaGraph:
         given.pop((*path, "ptr"), None)
         return given.pop((*path, "batch"), None)
 
-    def _rows(self, field: Field, given: Any, batches: dict[str, Any]) -> Tensor:
-        value = field.as_rows(to_tensor(given, field, field.label, self.device))
-        field.check_form(tuple(value.shape), value.dtype)
-        if field.role == "edge_index":
-            return self._local_edges(field, value)
-        field.check(as_array(value), field.label)
-        if field.owner not in self.segments:
-            self._split_nodes(field.owner, batches[field.owner], len(value))
-        if len(value) != self.segments[field.owner].total:
-            raise self.schema.row_count_error(field, self.segments[field.owner].total, len(value))
-        return value[self.edge_order[field.owner]] if field.owner in self.edge_order else value
+    def _copy(self, field: Field, given: Any) -> Tensor:
+        value = to_tensor(given, field, field.label, self.device)
+        if field.role == "context":
+            return reshaped(value, (self.count, *field.shape), field.label)
+        return field.as_rows(value)
 
     def _split_nodes(self, node_type: str, given: Any, rows: int) -> None:
         if given is None and rows:
@@ -99,11 +93,8 @@ class MegaGraph:
         self.segments[node_type] = Segments.from_owner(batch, self.count)
 
     def _local_edges(self, field: Field, edges: Tensor) -> Tensor:
-        source, _, target = field.owner
+        source, target = field.ends
         nodes = self.segments[source]
-        if edges.numel() and not 0 <= edges[0].min() <= edges[0].max() < nodes.total:
-            outside = edges[0][(edges[0] < 0) | (edges[0] >= nodes.total)]
-            raise self._stray_node_error(field, int(outside[0]), nodes)
         instance = nodes.owner.take(edges[0])
         if (instance.diff() < 0).any():
             instance, self.edge_order[field.owner] = instance.sort(stable=True)
@@ -119,7 +110,7 @@ class MegaGraph:
         else:
             instance = self.segments[field.owner].owner
         instance = instance.view(-1, *[1] * (rows.ndim - 1)).expand_as(rows)
-        used, nodes = rows != -1, self.segments[str(field.target)]
+        used, nodes = rows != -1, self.segments[field.target]
         rows[used] = self._local_rows(field, rows[used], nodes, instance[used])
         return rows
 
@@ -127,17 +118,8 @@ class MegaGraph:
         local = rows - nodes.ptr.take(instance)
         outside = (local < 0) | (local >= nodes.lengths.take(instance))
         if outside.any():
-            raise self._stray_node_error(field, int(rows[outside][0]), nodes)
+            raise ValueError(f"{field.label}: node {rows[outside][0]} is not in the same instance.")
         return local
-
-    @staticmethod
-    def _stray_node_error(field: Field, row: int, nodes: Segments) -> ValueError:
-        if 0 <= row < nodes.total:
-            return ValueError(f"{field.label}: node {row} is not in the same instance.")
-        or_none = "" if field.target is None else ", or -1"
-        return ValueError(
-            f"{field.label}: expected rows of this graph's {nodes.total} nodes{or_none}, got {row}."
-        )
 
     def arrays(self, instance: int) -> dict[Key, np.ndarray]:
         """One instance's graph, as a ``GraphEnv`` holds it."""

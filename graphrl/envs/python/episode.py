@@ -22,6 +22,7 @@ from graphrl.specs.fields import Key, RowFormat
 from graphrl.specs.groups import AgentGroup, SlotGroup
 from graphrl.specs.ids import AgentId
 from graphrl.specs.trees import leaves
+from graphrl.specs.validation import check_graph
 
 _FLAG = {False: np.array([False]), True: np.array([True])}
 
@@ -165,7 +166,7 @@ class Episode:
             agents = (seen.agents or {}) if self.slots else seen.agents
             seen = dataclasses.replace(seen, graph=empty_graph(schema), agents=agents)
         graph = to_arrays(schema, seen.graph)
-        counts = schema.check(graph)
+        counts = check_graph(schema, graph)
         entries = self._extras(seen.extras or {})
         entries["done",] = _FLAG[episode.done]
         entries["terminated",] = _FLAG[episode.terminated]

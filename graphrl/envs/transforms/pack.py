@@ -10,16 +10,13 @@ from torch_geometric.data import Data, HeteroData
 from torchrl.data import Composite, NonTensor, Unbounded
 from torchrl.envs import Transform
 
-from graphrl.batching.batcher import GraphBatcher, as_key
-from graphrl.batching.packing import pack, unpack
+from graphrl.batching.dense import unpack
+from graphrl.batching.packer import Packer
 from graphrl.batching.pyg import store_of
-from graphrl.envs.repeats import Repeats
-from graphrl.ragged.tensor import Ragged, store_and_index
-from graphrl.specs.convert import with_graph_tensors
-from graphrl.specs.fields import Key
+from graphrl.ragged.tensor import Ragged
+from graphrl.specs.fields import Key, as_key
 from graphrl.specs.graph import BaseGraphSpec, packed_spec, schema_of, unbatched
 from graphrl.specs.leaves import RowsSpec
-from graphrl.specs.stacks import FlatStack, check_columns
 from graphrl.specs.trees import leaves
 
 
@@ -38,25 +35,25 @@ class PackGraphs(Transform):
 
     def __init__(self, spec: BaseGraphSpec, key: NestedKey = "graph") -> None:
         super().__init__()
-        self._schema = schema_of(spec)
+        self._packer = Packer(schema_of(spec), as_key(key))
         self._spec = unbatched(spec, spec.ndim).clone()
         self._key = as_key(key)
         self._others: dict[Key, int] | None = None
-        self._repeats = Repeats()
         self._object_type: type | None = None
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         own = observation_spec.get(self._key, None)
         if not isinstance(own, Composite | NonTensor):
             raise ValueError(f"PackGraphs found no graph under {self._key} in observation_spec.")
-        declared = [field.key for field in self._schema.fields]
-        for key, _ in leaves(own) if isinstance(own, Composite) else ():
-            if key not in declared:
-                raise ValueError(f"The env's graph has the field {key}, which the spec lacks.")
+        declared = [field.key for field in self._packer.schema.fields]
+        if isinstance(own, Composite):
+            for key, _ in leaves(own):
+                if key not in declared:
+                    raise ValueError(f"The env's graph has the field {key}, which the spec lacks.")
         batch = observation_spec.shape
         if not isinstance(own, BaseGraphSpec):  # else keep what earlier transforms did to it
             own = (self._spec.expand(batch) if batch else self._spec).to(observation_spec.device)
-        self._schema = schema_of(own)
+        self._packer.schema = schema_of(own)
         self._others = {}
         out = Composite(shape=batch, device=observation_spec.device)
         out[self._key] = packed_spec(own)
@@ -85,27 +82,9 @@ class PackGraphs(Transform):
     def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
         if self._others is None:
             self.transform_observation_spec(self.parent.full_observation_spec.clone())
-        given_graph = next_tensordict.get(self._key, None)
-        self._object_type = (
-            type(given_graph.data) if isinstance(given_graph, NonTensorData) else None
-        )
-        stack = FlatStack.of(with_graph_tensors(next_tensordict, self._schema, self._key))
-        graphs = stack.graphs(self._schema, self._key)
-        columns = {field.key: graphs.column(field) for field in self._schema.fields}
-        check_columns(self._schema, columns, stack.batch_size)
-        given = {}
-        for field in self._schema.fields:
-            column = columns[field.key]
-            if field.role != "context":
-                store, index = store_and_index(column)  # type: ignore[arg-type]
-                column = self._repeats.pack(field.key, store.values, store.offsets, store.dim)[
-                    index
-                ]
-            given[*self._key, *field.key] = column
-        for key, dim in (self._others or {}).items():
-            parent = stack.child(key[:-1])
-            given[key] = parent.ragged(parent.entries(key[-1]), dim)
-        return pack(stack, given)
+        graph = next_tensordict.get(self._key, None)
+        self._object_type = type(graph.data) if isinstance(graph, NonTensorData) else None
+        return self._packer.pack_output(next_tensordict, self._others or {})
 
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
         """An env may read its state from the step, so give it back the form that it emitted."""
@@ -117,8 +96,8 @@ class PackGraphs(Transform):
                 tensordict.set(key, leaf.concat())
         if self._object_type is None:
             return tensordict.set(self._key, graph)
-        data = HeteroData() if self._schema.heterogeneous else Data()
-        for field in self._schema.fields:
+        data = HeteroData() if self._packer.schema.heterogeneous else Data()
+        for field in self._packer.schema.fields:
             store_of(data, field.owner)[field.key[-1]] = graph[field.key]
         own = data.to_dict() if self._object_type is dict else data
         return tensordict.exclude(self._key).set_non_tensor(self._key, own)
@@ -128,4 +107,4 @@ class PackGraphs(Transform):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Pack steps outside an env, as on their way into a replay buffer."""
-        return GraphBatcher(self._spec, self._key).pack(tensordict)
+        return Packer(schema_of(self._spec), self._key).pack_steps(tensordict)

@@ -241,7 +241,8 @@ class GraphEncoder(nn.Module):
         }
         state = dict(own)
         for field, layer in zip(self._pointers, self.pointers, strict=True):
-            state[field.owner] = state[field.owner] + layer(_pointed_at(data, field, own))
+            node_type = str(field.owner)
+            state[node_type] = state[node_type] + layer(_pointed_at(data, field, own))
         for number, layer in self.edge_inputs.items():
             route, adjacency = self._routes[int(number)], adjacencies[int(number)]
             fields, mask = schema.edges[route.edge_type], masks[int(number)]

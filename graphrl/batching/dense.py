@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 import torch
@@ -10,14 +10,14 @@ from tensordict import NonTensorStack, TensorDict, TensorDictBase, lazy_stack
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
+from graphrl.ragged.stacks import FlatStack, as_ragged
 from graphrl.ragged.store import BYTES_AT_ONCE
 from graphrl.ragged.tensor import Ragged, deduplicate, store_and_index
 from graphrl.specs.fields import Key
-from graphrl.specs.stacks import FlatStack, as_ragged
 
 
-def pack(stack: FlatStack, given: Mapping[Key, Tensor], path: Key = ()) -> TensorDict:
-    """Stack ``blocks`` densely. ``given`` holds leaves that the caller has already packed.
+def stack_densely(stack: FlatStack, given: Mapping[Key, Tensor], path: Key = ()) -> TensorDict:
+    """One dense TensorDict. ``given`` holds leaves that the caller has already packed.
 
     Other leaves become ragged if their sizes differ, or if they belong to an agent group
     without slots.
@@ -34,7 +34,7 @@ def pack(stack: FlatStack, given: Mapping[Key, Tensor], path: Key = ()) -> Tenso
         if is_non_tensor(values[0]):
             out[name] = _stack_objects(stack, values)
         elif isinstance(values[0], TensorDictBase):
-            out[name] = pack(stack.child((name,)), given, key)
+            out[name] = stack_densely(stack.child((name,)), given, key)
         else:
             out[name] = _stack_tensors(stack, values, varying, key)
     tails = {td.batch_size[own:] for td, own in zip(stack.tds, stack.ndims, strict=True)}
@@ -43,32 +43,10 @@ def pack(stack: FlatStack, given: Mapping[Key, Tensor], path: Key = ()) -> Tenso
     return TensorDict(out, batch_size=batch_size, device=stack.tds[0].device)
 
 
-def pack_without_spec(steps: TensorDictBase) -> TensorDictBase:
-    """Pack steps, taking as a graph whatever holds an ``edge_index``. It may alias them."""
-    stack = FlatStack.of(steps)
-    first = stack.tds[0]
-    keys: list[Key] = [(key,) if isinstance(key, str) else key for key in first.keys(True, True)]
-    # The edges of a heterogeneous graph are one level down, under "source__relation__target".
-    graphs = {
-        key[: -2 if len(key) > 1 and key[-2].count("__") == 2 else -1]
-        for key in keys
-        if key[-1] == "edge_index" and not isinstance(stack.first(key), Ragged)
-    }
-    if not graphs and stack.position is None:
-        if any(isinstance(stack.first(key), Ragged) for key in keys):
-            return steps
-    given = {}
-    for key in keys:
-        if any(key[: len(graph)] == graph for graph in graphs):
-            parent = stack.child(key[:-1])
-            values = parent.entries(key[-1])
-            if values[0].ndim > parent.ndims[0]:
-                given[key] = pack_distinct(parent, values, int(key[-1] == "edge_index"))
-    return pack(stack, given)
-
-
-def pack_distinct(stack: FlatStack, values: Sequence[Tensor], dim: int) -> Ragged:
-    """Pack one entry per block, with equal elements once, and without copying all the repeats."""
+def pack_distinct(steps: FlatStack, key: Key, dim: int) -> Ragged:
+    """Pack the leaf ``key``, with equal elements once, and without copying all the repeats."""
+    stack = steps.child(key[:-1])
+    values = stack.entries(key[-1])
     if sum(value.nbytes for value in values if not isinstance(value, Ragged)) <= BYTES_AT_ONCE:
         return deduplicate(stack.ragged(values, dim))
     held: list[Tensor] = []
@@ -81,10 +59,7 @@ def pack_distinct(stack: FlatStack, values: Sequence[Tensor], dim: int) -> Ragge
                 joined = _join_distinct(held)
                 held, size = [joined], store_and_index(joined)[0].values.nbytes
                 limit = 2 * size + BYTES_AT_ONCE
-    flat = _join_distinct(held)
-    if stack.position is None:
-        return flat.reshape(stack.batch_size)
-    return flat[stack.position.to(flat.device)]
+    return cast(Ragged, stack.arrange(_join_distinct(held)))
 
 
 def _pieces(value: Tensor, ndim: int, dim: int) -> Iterator[Ragged]:
@@ -92,7 +67,7 @@ def _pieces(value: Tensor, ndim: int, dim: int) -> Iterator[Ragged]:
     if isinstance(value, Ragged):
         yield value.reshape(-1).clone()
     elif not ndim or value.nbytes <= BYTES_AT_ONCE:
-        yield cast(Ragged, as_ragged(value, ndim, dim))
+        yield as_ragged(value, ndim, dim)
     elif len(value) == 1:
         yield from _pieces(value[0], ndim - 1, dim)
     else:
@@ -107,12 +82,13 @@ def _join_distinct(pieces: list[Tensor]) -> Ragged:
 def _stack_tensors(stack: FlatStack, values: list[Tensor], varying: bool, key: Key) -> Tensor:
     plain = [(v, n) for v, n in zip(values, stack.ndims, strict=True) if not isinstance(v, Ragged)]
     shapes = {value.shape[ndim:] for value, ndim in plain}
-    if len(plain) == len(values) and len(shapes) == 1 and not (varying and () not in shapes):
+    uniform = len(plain) == len(values) and len(shapes) == 1
+    if uniform and (not varying or shapes == {()}):
         stacked = stack.dense(values)
         return stacked.clone() if stack.position is None else stacked
     axes = [axis for axis, sizes in enumerate(zip(*shapes, strict=False)) if len(set(sizes)) > 1]
     try:
-        return pack_distinct(stack, values, axes[0] if axes else 0)
+        return pack_distinct(stack, key[-1:], axes[0] if axes else 0)
     except (ValueError, IndexError) as error:
         raise ValueError(f"Cannot pack {'.'.join(key)!r}: {error}") from None
 
@@ -146,3 +122,7 @@ def unpack(packed: TensorDictBase) -> TensorDictBase:
                 raise ValueError(f"Cannot unpack {key!r}: it holds several elements per step.")
             step.set(key, leaf.concat())
     return step
+
+
+def named_like(td: TensorDictBase, source: TensorDictBase) -> TensorDictBase:
+    return td.refine_names(*source.names) if any(source.names) else td
