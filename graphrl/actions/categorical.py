@@ -67,11 +67,11 @@ class CategoricalPart(DiscretePart):
         if not self.offered.all():
             mask = mask & torch.from_numpy(self.offered).to(mask.device)
         source = mask.reshape(-1).nonzero().squeeze(1)
-        choices = Segments.from_owner(source // self.width, mask.numel() // self.width)
+        choices = Segments.from_segment_ids(source // self.width, mask.numel() // self.width)
         action = source % self.width
         if self.lowest.any():
             lowest = torch.from_numpy(self.lowest.reshape(-1)).to(mask.device)
-            action = action + lowest[choices.owner % len(lowest)]
+            action = action + lowest[choices.segment_ids % len(lowest)]
         return LegalActions(choices, action, source)
 
     def table_width(self, agents: AgentRows) -> int:

@@ -82,10 +82,11 @@ class SelectionPart(DiscretePart):
         # The allowed rows fall into lists, one for each node or graph. An agent has one of them.
         if self._own_edges is not None:
             sources, order = graphs.values[self._own_edges][0][allowed].sort(stable=True)
-            lists = Segments.from_owner(sources, graphs.segments[self.row_type[0]].total)
+            lists = Segments.from_segment_ids(sources, graphs.segments[self.row_type[0]].total)
             allowed, own_list = allowed[order], agents.node
         else:
-            lists, own_list = Segments.from_owner(rows.owner[allowed], rows.count), agents.graph
+            lists = Segments.from_segment_ids(rows.segment_ids[allowed], rows.count)
+            own_list = agents.graph
         choices = lists
         if agents.node is not None:  # else each list is that of one agent already
             choices = Segments(lists.lengths[own_list])

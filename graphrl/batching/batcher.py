@@ -154,7 +154,7 @@ class GraphBatcher:
             # A truncated agent no longer acts, but it is in its last observation.
             present &= alive | read("truncated")[0] if "truncated" in group.tds[0] else alive
         ids, rows = ids[present].long(), rows[present].long()
-        graph = Segments(counts).owner[present]
+        graph = Segments(counts).segment_ids[present]
         _check_agents(name, AgentMap(ids, rows, graph), nodes, graphs.batch_size)
         return AgentMap(ids, rows + nodes.ptr[graph], graph)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Batch
 
-from graphrl.batching.pyg import NodeOffset, container, pointer_targets, store_of
+from graphrl.batching.pyg import NodeOffset, container, pointer_targets, pyg_storage
 from graphrl.ragged.segments import Segments
 from graphrl.ragged.stacks import FlatStack
 from graphrl.ragged.tensor import Ragged, store_and_index
@@ -116,7 +116,7 @@ class Graphs:
         increments: dict[Any, Any] = {}
         for field in schema.fields:
             name, nested = field.key[-1], len(field.key) > 1
-            store_of(data, field.owner)[name] = self.values[field.key]
+            pyg_storage(data, field.owner)[name] = self.values[field.key]
             if field.role == "context":
                 bounds = torch.arange(self.count + 1, device=device)
             else:
@@ -135,7 +135,7 @@ class Graphs:
         for node_type, fields in schema.nodes.items():
             nodes = self.segments[node_type]
             own = data[node_type] if schema.heterogeneous else data.stores[0]
-            own.batch, own.ptr = nodes.owner, nodes.ptr
+            own.batch, own.ptr = nodes.segment_ids, nodes.ptr
             if all(field.key[-1] != "x" for field in fields):  # else PyG guesses from names
                 own.num_nodes, own._num_nodes = nodes.total, nodes.lengths.tolist()
         data._num_graphs, data._slice_dict, data._inc_dict = self.count, slices, increments

@@ -92,6 +92,6 @@ def container(heterogeneous: bool, batched: bool, targets: Targets) -> Any:
     return data
 
 
-def store_of(data: Any, owner: Owner) -> Any:
+def pyg_storage(data: Any, owner: Owner) -> Any:
     """Where ``data`` keeps the fields of a node type, an edge type or (None) the context."""
     return data[owner] if owner is not None and isinstance(data, HeteroData) else data

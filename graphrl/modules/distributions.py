@@ -211,4 +211,4 @@ def padded(
     assert isinstance(part, DiscretePart)
     fills = fill * (legal.choices.lengths > 0).to(values.dtype)
     table = fills.unsqueeze(1).repeat(1, part.table_width(agents))
-    return agents.place(table.index_put((legal.choices.owner, legal.action), values))
+    return agents.place(table.index_put((legal.choices.segment_ids, legal.action), values))

@@ -65,7 +65,7 @@ class Head(nn.Module, abc.ABC):
             assert isinstance(self.value, CategoricalPart)
             legal = self.value.legal_rows(self.part.units(agents), agents.graphs.device)
         if self.part.points_at is not None:
-            scores = self._run(embedded, legal.source, legal.choices.owner).reshape(-1)
+            scores = self._run(embedded, legal.source, legal.choices.segment_ids).reshape(-1)
         else:
             scores = self._for_each_unit(embedded).reshape(-1).index_select(0, legal.source)
         return legal, _at_least_float32(scores)
@@ -74,7 +74,9 @@ class Head(nn.Module, abc.ABC):
         if self.part.row_type is None:
             return self._run(embedded, None, None)
         rows = embedded.agent_rows.graphs.segments[self.part.row_type]
-        return self._run(embedded, torch.arange(rows.total, device=rows.ptr.device), rows.owner)
+        return self._run(
+            embedded, torch.arange(rows.total, device=rows.ptr.device), rows.segment_ids
+        )
 
 
 class DefaultHead(Head):

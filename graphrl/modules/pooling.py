@@ -34,7 +34,7 @@ class Pooling(nn.ModuleList):
         for number, name in enumerate(self._types):
             rows, embeddings = graphs.segments[name], encoded[name]
             if len(self):
-                summary.append(self[number](embeddings, rows.owner, dim_size=rows.count))
+                summary.append(self[number](embeddings, rows.segment_ids, dim_size=rows.count))
             else:
                 summary.append(rows.mean(embeddings))
             # The count saturates, so that graphs larger than any in training look familiar.

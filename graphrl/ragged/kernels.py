@@ -49,7 +49,7 @@ def spread(segments: Segments, values: Tensor) -> Tensor:
     if values.is_cpu and values.dtype == torch.int64:  # NumPy needs no index for this
         repeated = values.numpy()[: segments.count].repeat(segments.lengths.numpy(), 0)
         return torch.from_numpy(repeated)
-    return values.index_select(0, segments.owner)
+    return values.index_select(0, segments.segment_ids)
 
 
 def all_within(segments: Segments, rows: Tensor, sizes: Tensor) -> bool:

@@ -28,14 +28,14 @@ class Segments:
         self._last_rows: tuple[Tensor, Tensor] | None = None
 
     @classmethod
-    def from_owner(cls, owner: Tensor, count: int) -> Segments:
+    def from_segment_ids(cls, segment_ids: Tensor, count: int) -> Segments:
         """Build from the sorted segment number of each row."""
-        segments = cls(torch.bincount(owner, minlength=count))
-        segments.owner = owner
+        segments = cls(torch.bincount(segment_ids, minlength=count))
+        segments.segment_ids = segment_ids
         return segments
 
     @cached_property
-    def owner(self) -> Tensor:
+    def segment_ids(self) -> Tensor:
         """The segment of each row, ``[total]``."""
         return kernels.segment_ids(self.lengths, self.total)
 
@@ -63,7 +63,7 @@ class Segments:
         return self.rows(torch.zeros_like(self.lengths))
 
     def sum(self, values: Tensor) -> Tensor:
-        return add_rows(values, self.owner, self.count)
+        return add_rows(values, self.segment_ids, self.count)
 
     def mean(self, values: Tensor) -> Tensor:
         """The mean of ``[total, width]`` values; zero for an empty segment."""
@@ -72,7 +72,7 @@ class Segments:
     def max(self, values: Tensor) -> Tensor:
         """The maximum of ``[total]`` values; zero for an empty segment."""
         out = values.new_zeros(self.count)
-        return out.scatter_reduce(0, self.owner, values, "amax", include_self=False)
+        return out.scatter_reduce(0, self.segment_ids, values, "amax", include_self=False)
 
     def any(self, flags: Tensor) -> Tensor:
         return self.sum(flags.long()) > 0
@@ -81,7 +81,7 @@ class Segments:
         """The first row with each segment's maximum; ``total`` for an empty segment."""
         best = (values == self.spread(self.max(values))).nonzero().squeeze(1)
         out = torch.full_like(self.lengths, self.total)
-        return out.scatter_reduce(0, self.owner[best], best, "amin")
+        return out.scatter_reduce(0, self.segment_ids[best], best, "amin")
 
     def log_softmax(self, values: Tensor) -> Tensor:
         shifted = values - self.spread(self.max(values.detach()))

@@ -13,7 +13,7 @@ from torchrl.envs import EnvBase
 
 from graphrl.actions.env_schema import EnvSchema
 from graphrl.batching.packer import Packer
-from graphrl.batching.pyg import GRAPH, container, pointer_targets, store_of
+from graphrl.batching.pyg import GRAPH, container, pointer_targets, pyg_storage
 from graphrl.ragged.stacks import one_batch_axis
 from graphrl.ragged.store import Store
 from graphrl.ragged.tensor import Ragged, store_and_index, wrap
@@ -141,9 +141,9 @@ class RolloutDataset(Dataset):
                 value = store.values.narrow(store.dim, start, end - start)
             else:
                 value = column[idx].unsqueeze(0)
-            store_of(data, owner)[name] = value.clone()
+            pyg_storage(data, owner)[name] = value.clone()
             if isinstance(owner, str):
-                store_of(data, owner).num_nodes = len(value)
+                pyg_storage(data, owner).num_nodes = len(value)
         return data
 
 

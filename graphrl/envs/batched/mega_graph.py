@@ -90,16 +90,16 @@ class MegaGraph:
         batch = batch.to(self.device, torch.int64, copy=True)
         if rows and ((batch.diff() < 0).any() or batch[0] < 0 or batch[-1] >= self.count):
             raise ValueError(f"'batch' must be sorted and within 0..{self.count - 1}.")
-        self.segments[node_type] = Segments.from_owner(batch, self.count)
+        self.segments[node_type] = Segments.from_segment_ids(batch, self.count)
 
     def _local_edges(self, field: Field, edges: Tensor) -> Tensor:
         source, target = field.ends
         nodes = self.segments[source]
-        instance = nodes.owner.take(edges[0])
+        instance = nodes.segment_ids.take(edges[0])
         if (instance.diff() < 0).any():
             instance, self.edge_order[field.owner] = instance.sort(stable=True)
             edges = edges[:, self.edge_order[field.owner]]
-        self.segments[field.owner] = Segments.from_owner(instance, self.count)
+        self.segments[field.owner] = Segments.from_segment_ids(instance, self.count)
         edges[0] -= nodes.ptr.take(instance)
         edges[1] = self._local_rows(field, edges[1], self.segments[target], instance)
         return edges
@@ -108,7 +108,7 @@ class MegaGraph:
         if field.role == "context":
             instance = torch.arange(self.count, device=self.device)
         else:
-            instance = self.segments[field.owner].owner
+            instance = self.segments[field.owner].segment_ids
         instance = instance.view(-1, *[1] * (rows.ndim - 1)).expand_as(rows)
         used, nodes = rows != -1, self.segments[field.target]
         rows[used] = self._local_rows(field, rows[used], nodes, instance[used])

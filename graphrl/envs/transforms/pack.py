@@ -12,7 +12,7 @@ from torchrl.envs import Transform
 
 from graphrl.batching.dense import unpack
 from graphrl.batching.packer import Packer
-from graphrl.batching.pyg import store_of
+from graphrl.batching.pyg import pyg_storage
 from graphrl.ragged.tensor import Ragged
 from graphrl.specs.fields import Key, as_key
 from graphrl.specs.graph import BaseGraphSpec, packed_spec, schema_of, unbatched
@@ -98,7 +98,7 @@ class PackGraphs(Transform):
             return tensordict.set(self._key, graph)
         data = HeteroData() if self._packer.schema.heterogeneous else Data()
         for field in self._packer.schema.fields:
-            store_of(data, field.owner)[field.key[-1]] = graph[field.key]
+            pyg_storage(data, field.owner)[field.key[-1]] = graph[field.key]
         own = data.to_dict() if self._object_type is dict else data
         return tensordict.exclude(self._key).set_non_tensor(self._key, own)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch_geometric.data import Data, HeteroData
 
-from graphrl.batching.pyg import store_of
+from graphrl.batching.pyg import pyg_storage
 from graphrl.modules.added import fill_added_weights
 from graphrl.modules.features import Columns, join, pointed_at, project
 from graphrl.modules.field_modules import FieldFactory, FieldModules
@@ -202,7 +202,7 @@ class GraphEncoder(nn.Module):
         return [self.fields.columns(f.key, _values(data, f), dtype, lookups) for f in fields]
 
     def _adjacency(self, data: Data | HeteroData, route: _Route) -> Adjacency:
-        edge_index = store_of(data, route.edge_type).edge_index
+        edge_index = pyg_storage(data, route.edge_type).edge_index
         ends = (route.source, route.target)
         sizes = [len(_values(data, self._schema.nodes[name][0])) for name in ends]
         return once(
@@ -284,11 +284,11 @@ class GraphEncoder(nn.Module):
 
 
 def _values(data: Data | HeteroData, field: Field) -> Tensor:
-    return store_of(data, field.owner)[field.key[-1]]
+    return pyg_storage(data, field.owner)[field.key[-1]]
 
 
 def _batch(data: Data | HeteroData, node_type: str) -> Tensor | None:
-    return getattr(store_of(data, node_type), "batch", None)
+    return getattr(pyg_storage(data, node_type), "batch", None)
 
 
 def _pointed_at(data: Data | HeteroData, field: Field, nodes: dict[str, Tensor]) -> Tensor:
