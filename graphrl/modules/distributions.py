@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torch.distributions import Distribution, kl_divergence, register_kl
 
@@ -18,7 +18,7 @@ from graphrl.modules.normals import Squashed
 # Finite, so that probability times log-probability is 0 for an illegal option, not NaN.
 ILLEGAL = -1e9
 
-Action = Tensor | TensorDictBase
+Action: TypeAlias = Tensor | TensorDictBase
 
 
 class PartDistribution(Protocol):
