@@ -95,7 +95,9 @@ def first_copies(segments: Segments, row_bytes: Tensor) -> Tensor:
         words = words.view(torch.int32)
     place = segments.local()
     columns = torch.arange(words.shape[1], device=words.device)
-    mixed = _scramble((words * _scramble(columns + 1)).sum(1) + _scramble(place + 1))
+    # Places get other numbers than columns, or a 1 in a column could stand in for a place.
+    salt = _scramble(place + words.shape[1] + 1)
+    mixed = _scramble((words * _scramble(columns + 1)).sum(1) + salt)
     _, kind = torch.unique(segments.sum(mixed), return_inverse=True)
     own = torch.arange(segments.count, device=kind.device)
     first = torch.full_like(own, segments.count).scatter_reduce(0, kind, own, "amin")[kind]

@@ -58,6 +58,12 @@ def test_the_gpus_way_to_find_equal_elements_agrees_with_the_cpus(device, counts
     assert moved.first_copies().tolist() == store.first_copies().tolist()
 
 
+def test_the_gpus_way_finds_the_twin_of_each_small_edge_list(device):
+    lists = torch.cartesian_prod(*[torch.arange(3)] * 6).view(-1, 2, 3).to(device)
+    store, _ = store_and_index(gr.Ragged.from_list([*lists, *lists], 1))
+    assert store.first_copies().tolist() == [*range(len(lists))] * 2
+
+
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("moved_later", [False, True])
 def test_a_task_and_a_policy_give_what_they_give_on_the_cpu(device, task, moved_later):
