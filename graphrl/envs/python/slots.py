@@ -32,12 +32,9 @@ class Slots:
         self.names: dict[int, str] = {}
         self._ids = np.full(capacity, EMPTY)
 
-    def label(self, agent: Any) -> str:
-        return (
-            f"Agent {agent!r} of group {self.group!r}"
-            if isinstance(agent, str)
-            else (f"Agent {agent} of group {self.group!r}")
-        )
+    def label(self, agent: AgentId | None) -> str:
+        name = repr(agent) if isinstance(agent, str) else agent  # NumPy's ints have a long repr
+        return f"Agent {name} of group {self.group!r}"
 
     def require_acting(self, agents: Collection[AgentId], use: str) -> None:
         for agent in agents:
