@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -15,23 +14,6 @@ from graphrl.inference.play import Policy, device_of, play
 Env = TypeVar("Env", bound=BatchedGraphEnv)
 
 _ROWS_AT_ONCE = 200_000
-
-
-@dataclass(frozen=True)
-class Solution:
-    """A policy's answer to one instance, verified by code that is independent of the env.
-
-    Attributes:
-        objective: the value of ``solution``.
-        solution: the answer, in the instance's own labels.
-        seconds: the time that the policy and the env took.
-        baseline: the objective of the task's non-learned method.
-    """
-
-    objective: float
-    solution: list[Any]
-    seconds: float
-    baseline: float
 
 
 def finished(

@@ -1,12 +1,6 @@
 """Traffic lights on the SUMO simulator."""
 
-from typing import Any
+import lazy_loader
 
-
-def __getattr__(name: str) -> Any:
-    # On demand, since a simulator's helper process imports this package and needs no torch.
-    if name != "Traffic":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from graphrl.integrations.traffic.env import Traffic
-
-    return Traffic
+# On demand, since a simulator's helper process imports this package and needs no torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach(__name__, submod_attrs={"env": ["Traffic"]})

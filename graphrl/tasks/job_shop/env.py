@@ -12,7 +12,7 @@ from torchrl.data import Binary
 from graphrl.envs.batched.env import BatchedGraphEnv
 from graphrl.envs.protocol import Observation, Outcome
 from graphrl.inference.play import Policy
-from graphrl.inference.solving import Solution, finished
+from graphrl.inference.solving import finished
 from graphrl.specs.actions import SelectNode
 from graphrl.specs.graph import HeteroGraphSpec
 from graphrl.storage.files import StrPath
@@ -20,6 +20,7 @@ from graphrl.tasks.job_shop import instances, reference
 from graphrl.tasks.job_shop.instances import Jobs
 from graphrl.tasks.job_shop.shop import Shops
 from graphrl.tasks.sizes import Size, size_range
+from graphrl.tasks.solution import Solution
 
 _WINDOW = 3
 _DELAY = 0.4

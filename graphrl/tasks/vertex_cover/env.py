@@ -13,12 +13,13 @@ from torch import Tensor
 from graphrl.envs.batched.env import BatchedGraphEnv
 from graphrl.envs.protocol import Observation, Outcome
 from graphrl.inference.play import Policy
-from graphrl.inference.solving import Solution, finished
+from graphrl.inference.solving import finished
 from graphrl.specs.actions import SelectNode
 from graphrl.specs.graph import GraphSpec
 from graphrl.storage.files import StrPath
 from graphrl.tasks.graph_files import as_graph
 from graphrl.tasks.sizes import Size, size_range
+from graphrl.tasks.solution import Solution
 from graphrl.tasks.vertex_cover import instances, reference
 
 
