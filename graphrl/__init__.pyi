@@ -20,9 +20,9 @@ from .envs.transforms.returns import AgentRewardSum as AgentRewardSum
 from .envs.vector import vectorize as vectorize
 from .inference.episode_stats import Evaluation as Evaluation
 from .inference.evaluation import evaluate as evaluate
-from .integrations.gymnasium import from_gymnasium as from_gymnasium
-from .integrations.gymnasium_view import to_gymnasium as to_gymnasium
-from .integrations.pettingzoo import from_pettingzoo as from_pettingzoo
+from .integrations.gymnasium.env import from_gymnasium as from_gymnasium
+from .integrations.gymnasium.view import to_gymnasium as to_gymnasium
+from .integrations.pettingzoo.env import from_pettingzoo as from_pettingzoo
 from .modules.actor import GraphActor as GraphActor
 from .modules.critic import GraphCritic as GraphCritic
 from .modules.encoding import Embeddings as Embeddings

@@ -12,7 +12,7 @@ from graphrl.extras import needs
 with needs("pettingzoo"):
     from mpe2 import simple_spread_v4
 
-from graphrl.integrations.pettingzoo import from_pettingzoo
+from graphrl.integrations.pettingzoo.env import from_pettingzoo
 
 
 def simple_spread(agents: int = 3, edges: bool = True) -> GraphEnv:

@@ -66,7 +66,7 @@ def test_a_missing_extra_gives_the_command_that_installs_it():
     code = """
 import importlib, sys, graphrl as gr
 for package, module in [
-    ("gymnasium", "integrations.gymnasium"), ("pettingzoo", "integrations.pettingzoo"),
+    ("gymnasium", "integrations.gymnasium.env"), ("pettingzoo", "integrations.pettingzoo.env"),
     ("vmas", "integrations.vmas"), ("sumolib", "integrations.traffic.env"),
     ("flwr", "integrations.flower"), ("matplotlib", "plots"),
 ]:

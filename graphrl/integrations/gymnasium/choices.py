@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from graphrl.actions.part import ActionPart
-from graphrl.integrations.gymnasium_graphs import Labels
+from graphrl.integrations.gymnasium.graphs import Labels
 from graphrl.integrations.masks import as_flags, to_mask
 from graphrl.integrations.spaces import categories, spaces
 from graphrl.specs.actions import SelectEdge

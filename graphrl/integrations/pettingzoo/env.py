@@ -21,7 +21,7 @@ with needs("pettingzoo"):
 
 from graphrl.integrations import spaces as bridge
 from graphrl.integrations.masks import find_mask, mask_method, to_mask
-from graphrl.integrations.pettingzoo_edges import EdgeReader, Edges
+from graphrl.integrations.pettingzoo.edges import EdgeReader, Edges
 from graphrl.integrations.spaces import MASK, GraphSpace, spaces
 from graphrl.integrations.wrapper import Wrapper
 

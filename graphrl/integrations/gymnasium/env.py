@@ -17,9 +17,9 @@ from graphrl.envs.python.env import GraphEnv
 from graphrl.envs.seeding import SEED_LIMIT
 from graphrl.envs.sequences import as_dicts
 from graphrl.integrations import spaces as bridge
-from graphrl.integrations.gymnasium_actions import assemble, space_and_mask, to_member
-from graphrl.integrations.gymnasium_choices import Choice, make_choice
-from graphrl.integrations.gymnasium_graphs import Reading, SpaceReader, SpecReader
+from graphrl.integrations.gymnasium.actions import assemble, space_and_mask, to_member
+from graphrl.integrations.gymnasium.choices import Choice, make_choice
+from graphrl.integrations.gymnasium.graphs import Reading, SpaceReader, SpecReader
 from graphrl.integrations.masks import find_mask, mask_method, require_all_allowed, to_mask
 from graphrl.integrations.wrapper import Wrapper
 from graphrl.specs.actions import PerRow, SelectEdge, Selection, SelectNode

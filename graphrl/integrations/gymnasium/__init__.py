@@ -1,0 +1,1 @@
+"""Gymnasium envs as graph envs, and the other way."""
