@@ -9,6 +9,10 @@ from .batching.batcher import GraphBatch as GraphBatch
 from .batching.batcher import GraphBatcher as GraphBatcher
 from .envs.batched.env import BatchedGraphEnv as BatchedGraphEnv
 from .envs.check import check_env as check_env
+from .envs.hooks import HasBaseline as HasBaseline
+from .envs.hooks import HasInnerEnv as HasInnerEnv
+from .envs.hooks import HasPositions as HasPositions
+from .envs.hooks import Problem as Problem
 from .envs.protocol import Agents as Agents
 from .envs.protocol import Observation as Observation
 from .envs.protocol import Outcome as Outcome
@@ -20,6 +24,8 @@ from .envs.transforms.returns import AgentRewardSum as AgentRewardSum
 from .envs.vector import vectorize as vectorize
 from .inference.episode_stats import Evaluation as Evaluation
 from .inference.evaluation import evaluate as evaluate
+from .inference.solving import BestEpisode as BestEpisode
+from .inference.solving import solve as solve
 from .integrations.gymnasium.env import from_gymnasium as from_gymnasium
 from .integrations.gymnasium.view import to_gymnasium as to_gymnasium
 from .integrations.pettingzoo.env import from_pettingzoo as from_pettingzoo

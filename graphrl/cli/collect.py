@@ -8,10 +8,8 @@ from argparse import Namespace
 import torch
 
 from graphrl.cli.runs import open_run
-from graphrl.envs.base import close
-from graphrl.envs.vector import vectorize
-from graphrl.inference.evaluation import with_init
-from graphrl.inference.play import play
+from graphrl.envs.vector import vectorized
+from graphrl.inference.play import play, with_init
 from graphrl.storage.rollouts import load_rollout, save_rollout
 
 _ENVS = 8
@@ -26,14 +24,12 @@ def run(arguments: Namespace) -> None:
     if out.exists() and arguments.append:
         seed += load_rollout(out).steps.numel()  # else the same episodes would come again
     result, make_env = open_run(arguments, arguments.overrides)
-    env = with_init(vectorize(make_env, _ENVS), result.policy.in_keys)
-    try:
+    with vectorized(make_env, _ENVS) as vector:
+        env = with_init(vector, result.policy.in_keys)
         torch.manual_seed(seed)
         env.set_seed(seed)
         length = math.ceil(arguments.frames / _ENVS)
         played = play(env, result.policy, torch.full((_ENVS,), length), greedy=arguments.greedy)
         steps = torch.stack([next(played)[0].clone() for _ in range(length)], 1)
         save_rollout(out, steps, env, append=arguments.append)
-    finally:
-        close(env)
     print(f"Wrote {steps.numel()} steps to {out}.")

@@ -9,17 +9,21 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
+import numpy as np
+import torch
 from rich.console import Console
+from torchrl.envs import EnvBase
 
 from graphrl.cli.output import table
 from graphrl.cli.runs import open_run
-from graphrl.envs.base import close
+from graphrl.envs.hooks import HasBaseline, Problem
 from graphrl.envs.random_policy import RandomPolicy
-from graphrl.envs.vector import vectorize
+from graphrl.envs.vector import bare_envs, vectorized
 from graphrl.factories import parameters_of
 from graphrl.inference.evaluation import evaluate
+from graphrl.inference.play import MakeEnv, Policy
+from graphrl.tasks.solution import solve_beside_baseline
 
 
 def run(arguments: Namespace) -> None:
@@ -36,48 +40,65 @@ def run(arguments: Namespace) -> None:
         raise ValueError("--columns is for files.")
     if arguments.max_steps is not None and files:
         raise ValueError("--max-steps is for episodes. A file is always solved to the end.")
+    if arguments.render is not None and len(files) > 1:
+        raise ValueError("--render takes one file, or no file to film an episode.")
     if arguments.render is not None and not arguments.render.parent.is_dir():
         raise FileNotFoundError(f"There is no folder {arguments.render.parent} for --render.")
     result, env = open_run(arguments, overrides)
-    if arguments.render is not None:
-        if files and (len(files) > 1 or not hasattr(env.func, "_bars")):
-            raise ValueError("--render takes one job shop file, or no file to film an episode.")
-        if not files:
-            from graphrl.plots.episodes import film
-
-            film(result.policy, env, arguments.render, arguments.seed)
     if files:
-        _solve(result.policy, env, files, arguments)
+        with vectorized(env, 1) as single:
+            _solve(result.policy, env, _as_problem(bare_envs(single)[0]), files, arguments)
     else:
         _play(result.policy, env, arguments)
 
 
-def _solve(policy: Any, env: Any, files: list[Path], arguments: Namespace) -> None:
-    if not hasattr(env.func, "solve"):
-        raise ValueError(f"{env.func.__name__} reads no files. Leave them out to play episodes.")
-    options = {"samples": arguments.samples, "seed": arguments.seed}
+def _as_problem(env: EnvBase) -> Problem:
+    if not isinstance(env, Problem):
+        raise ValueError(
+            f"{type(env).__name__} reads no files, as it is no gr.Problem. Leave them out to play "
+            "episodes."
+        )
+    return env
+
+
+def _solve(
+    policy: Policy, env: MakeEnv, problem: Problem, files: list[Path], arguments: Namespace
+) -> None:
+    task, options = type(problem), {}
     if arguments.columns is not None:
-        if "columns" not in parameters_of(env.func.solve):
-            raise ValueError(f"{env.func.__name__} reads no tables, so it takes no --columns.")
+        if "columns" not in parameters_of(problem.read_instance):
+            raise ValueError(f"{task.__name__} reads no tables, so it takes no --columns.")
         options["columns"] = _columns(arguments.columns)
     if arguments.render is not None:
-        from graphrl.plots.charts import gantt, picture_path
+        if task.draw_solution is Problem.draw_solution:
+            raise ValueError(f"{task.__name__} draws no solutions. Without a file, --render films.")
+        from graphrl.plots.charts import picture_path, solution_figure
 
         picture = picture_path(arguments.render)
     rows = []
     for file in files:
-        found = env.func.solve(policy, file, **options)
+        instance = problem.read_instance(file, **options)
+        found = solve_beside_baseline(
+            policy, env, problem, instance, arguments.samples, arguments.seed
+        )
         name = Path(file.name.removesuffix(".gz")).stem
         rows.append([name, found.objective, found.baseline, round(found.seconds, 2)])
         if arguments.render is not None:
-            gantt(env.func._bars(file, found.solution), name).savefig(picture)
+            solution_figure(problem, instance, found.solution, name).savefig(picture)
             print(f"Wrote {picture}.", file=sys.stderr)
         if arguments.json:
-            print(json.dumps({"instance": name, **vars(found)}), flush=True)
+            print(json.dumps({"instance": name, **vars(found)}, default=_as_json), flush=True)
     if not arguments.json:
         if len(rows) > 1:
-            rows.append(["mean", *map(fmean, list(zip(*rows, strict=True))[1:])])
+            _, *columns = zip(*rows, strict=True)
+            rows.append(["mean", *(None if None in own else fmean(own) for own in columns)])
         Console().print(table(["instance", "policy", "baseline", "seconds"], rows))
+
+
+def _as_json(value: object) -> object:
+    if isinstance(value, np.ndarray | np.generic | torch.Tensor):
+        return value.tolist()
+    raise TypeError(f"--json cannot write the {type(value).__name__} in this solution.")
 
 
 def _columns(flag: str) -> tuple[str | int, ...]:
@@ -85,16 +106,20 @@ def _columns(flag: str) -> tuple[str | int, ...]:
     return tuple(int(name) if name.isdecimal() else name for name in names)
 
 
-def _play(policy: Any, env: Any, arguments: Namespace) -> None:
-    sample = vectorize(env, 1)
-    policies = {"policy": policy, "random": RandomPolicy(sample)}
-    close(sample)
-    if hasattr(env.func, "baseline"):
-        policies["baseline"] = env.func.baseline
+def _play(policy: Policy, env: MakeEnv, arguments: Namespace) -> None:
+    if arguments.render is not None:
+        from graphrl.plots.episodes import film
+
+        film(policy, env, arguments.render, arguments.seed)
+    with vectorized(env, 1) as single:
+        policies: dict[str, Policy] = {"policy": policy, "random": RandomPolicy(single)}
+        bare = bare_envs(single)[0]
+        if isinstance(bare, HasBaseline):
+            policies["baseline"] = bare.baseline
     options = {name: getattr(arguments, name) for name in ("episodes", "seed", "max_steps")}
     means = {name: evaluate(actor, env, **options).means() for name, actor in policies.items()}
     if arguments.json:
         print(json.dumps(means))
     else:
-        rows = [[key, *(own.get(key, "") for own in means.values())] for key in means["policy"]]
+        rows = [[key, *(own.get(key) for own in means.values())] for key in means["policy"]]
         Console().print(table([f"mean of {arguments.episodes} episodes", *means], rows))

@@ -95,7 +95,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         "--render",
         type=Path,
         metavar="FILE",
-        help="save a GIF of an episode, or a file's Gantt chart",
+        help="save a GIF of an episode, or a picture of a file's solution",
     )
 
     collect = command("collect", "collect", "Write a run's steps to a rollout file.")

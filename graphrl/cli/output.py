@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from rich import box
 from rich.table import Table
@@ -12,7 +11,7 @@ from rich.text import Text
 from graphrl.labels import printable
 
 
-def table(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> Table:
+def table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> Table:
     out = Table(box=box.SIMPLE_HEAD)
     for place, name in enumerate(columns):
         words = all(isinstance(row[place], str) for row in rows)
@@ -22,7 +21,9 @@ def table(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> Table:
     return out
 
 
-def _cell(value: Any) -> Text:
+def _cell(value: object) -> Text:
+    if value is None:
+        return Text()
     if isinstance(value, float):
         value = f"{value:.4g}" if abs(value) < 1000 else f"{value:.1f}".removesuffix(".0")
     # A name from a user's file is never markup or a terminal escape.

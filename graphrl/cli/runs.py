@@ -6,6 +6,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
+from graphrl.inference.play import MakeEnv
 from graphrl.runs.catalog import shipped
 from graphrl.runs.loading import Run, load_run
 from graphrl.training.config import env_maker, override, read_config
@@ -31,7 +32,7 @@ def require_trust(config: dict[str, Any], trust: bool) -> None:
                 raise ValueError(f"This run loads {value!r}. Pass --trust if you trust that file.")
 
 
-def open_run(arguments: Namespace, overrides: Sequence[str]) -> tuple[Run, Any]:
+def open_run(arguments: Namespace, overrides: Sequence[str]) -> tuple[Run, MakeEnv]:
     for assignment in overrides:
         if not assignment.startswith(("env=", "env_args.")):
             key = assignment.partition("=")[0]

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torchrl.envs import ActionMask, EnvBase
+from torchrl.envs import ActionMask, EnvBase, StepCounter
 
 from graphrl.actions.env_schema import EnvSchema
 from graphrl.batching.packer import Packer
 from graphrl.envs.base import DeclaredEnv, base_of, close, noting_env
+from graphrl.envs.hooks import HasInnerEnv
 from graphrl.envs.python.env import GraphEnv, name_of
 from graphrl.envs.python.episode import Frame
 from graphrl.envs.seeding import SEED_LIMIT
@@ -53,6 +55,37 @@ def vectorize(env: Callable[..., EnvBase], num_envs: int) -> EnvBase:
     envs = [first, *(env() for _ in range(num_envs - 1))]
     _require_alike_and_separate(envs)
     return VectorEnv(envs) if all(map(_has_own_steps, envs)) else StackedEnv(envs)
+
+
+@contextmanager
+def vectorized(env: Callable[..., EnvBase], num_envs: int) -> Iterator[EnvBase]:
+    """As :func:`vectorize`, and closes the env afterwards."""
+    vector = vectorize(env, num_envs)
+    try:
+        yield vector
+    finally:
+        close(vector)
+
+
+def bare_envs(vector: EnvBase) -> list[EnvBase]:
+    """The author's own envs in a vectorized one, without their transforms."""
+    base = base_of(vector)
+    if isinstance(base, VectorEnv | StackedEnv):
+        return [base_of(env) for env in base.envs]
+    return [base]
+
+
+def step_limit(env: EnvBase) -> int | None:
+    """The steps after which the env or one of its transforms truncates an episode."""
+    limits = []
+    for module in env.modules():
+        if isinstance(module, StepCounter):
+            limits.append(module.max_steps)
+        elif isinstance(module, DeclaredEnv):
+            limits.append(module._declared.max_steps)
+        elif isinstance(module, StackedEnv):
+            limits.append(step_limit(module.envs[0]))
+    return min((limit for limit in limits if limit), default=None)
 
 
 def batches_itself(env: Callable[..., EnvBase]) -> bool:
@@ -110,7 +143,8 @@ def _require_mask_in_place(action: Key, mask: Key) -> None:
 
 def _require_alike_and_separate(envs: Sequence[EnvBase]) -> None:
     bases = map(base_of, envs)
-    if len({id(getattr(base, "_inner", base)) for base in bases}) < len(envs):
+    inner = [base.inner_env() if isinstance(base, HasInnerEnv) else base for base in bases]
+    if len(set(map(id, inner))) < len(envs):
         raise ValueError("The env factory must make a new env on each call, the wrapped one too.")
     for env in envs[1:]:
         if env.full_observation_spec != envs[0].full_observation_spec or (

@@ -10,11 +10,11 @@ from statistics import fmean
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.data import Composite, NonTensor
+from torchrl.data import Composite, NonTensor, TensorSpec
 from torchrl.envs import EnvBase
 
 from graphrl.actions.env_schema import EnvSchema
-from graphrl.specs.groups import AgentGroup
+from graphrl.specs.groups import SIGNALS, AgentGroup
 from graphrl.specs.leaves import AgentNode
 
 
@@ -64,22 +64,31 @@ def join_results(results: list[Evaluation]) -> Evaluation:
     return joined
 
 
+def extras_of(env: EnvBase) -> dict[str, TensorSpec]:
+    """The entries at the root of an observation that no policy reads."""
+    return {
+        name: spec
+        for name, spec in env.full_observation_spec.items()
+        if not isinstance(spec, Composite) and name not in ("is_init", "action_mask")
+    }
+
+
 class EpisodeStats:
-    """Adds up the steps of a batched env, on the CPU and in float64."""
+    """Adds up the steps of a batched env, on the CPU and in float64.
+
+    Attributes:
+        lengths: the steps so far of each episode under way.
+    """
 
     def __init__(self, env: EnvBase) -> None:
         rewards = env.full_reward_spec.keys(True)
-        self._groups = [
-            g for g in EnvSchema.of(env).groups if g.name and g.key("reward") in rewards
-        ]
+        self._groups = [g for g in EnvSchema.of(env).slot_groups if g.key("reward") in rewards]
         self._extras = [
             name
-            for name, spec in env.full_observation_spec.items()
-            if not isinstance(spec, Composite | NonTensor)
-            and spec.shape[env.ndim :] in ((), (1,))
-            and name not in ("is_init", "action_mask")
+            for name, spec in extras_of(env).items()
+            if not isinstance(spec, NonTensor) and spec.shape[env.ndim :] in ((), (1,))
         ]
-        self._returns = self._lengths = torch.zeros((), dtype=torch.float64)
+        self._returns = self.lengths = torch.zeros((), dtype=torch.float64)
         self._agent_returns = dict.fromkeys(self._groups, self._returns)
         teams = [group for group in self._groups if group.team]
         ours = len(teams) == 1 and isinstance(env.observation_spec[teams[0].key("node")], AgentNode)
@@ -88,7 +97,9 @@ class EpisodeStats:
 
     def add(self, step: TensorDictBase, counted: Tensor | bool = True) -> None:
         """Take one step. Only the ``counted`` envs report what ends."""
-        self._add(self._signals(step), torch.as_tensor(counted))
+        if step["next", "done"].device.type != "cpu":
+            step = self._on_cpu(step)
+        self._add(step, torch.as_tensor(counted))
 
     def _add(self, step: TensorDictBase, counted: Tensor) -> None:
         following = step["next"]
@@ -98,20 +109,20 @@ class EpisodeStats:
             earned += following["reward"].reshape(-1)
         for group in self._groups:
             signals = group.signals(following)
-            acted = step[group.key("mask")]  # a transform may also end the empty slots
+            acted = group.acts(step)  # a transform may also end the empty slots
             reward = signals["reward"].squeeze(-1).double().where(acted, 0)
             ended = signals["done"].squeeze(-1) & acted
             totals = self._agent_returns[group] + reward
             reported = ended & counted.unsqueeze(-1)
             for env, total in zip(_rows(reported), totals[reported].tolist(), strict=True):
-                self._of(env).agent_returns.setdefault(str(group.name), []).append(total)
-            self._agent_returns[group] = totals * ~ended
+                self._of(env).agent_returns.setdefault(group.name, []).append(total)
+            self._agent_returns[group] = totals.masked_fill(ended, 0)
             if group is self._copies_root_reward:
-                self._warn_if_copies_differ(group, reward, following["reward"] * acted)
+                self._warn_if_copies_differ(group, reward, following["reward"].where(acted, 0))
             if not group.team:
                 earned += reward.sum(-1)
-        returns, lengths = self._returns + earned, self._lengths + torch.ones_like(earned)
-        self._returns, self._lengths = returns * ~done, lengths * ~done
+        returns, lengths = self._returns + earned, self.lengths + torch.ones_like(earned)
+        self._returns, self.lengths = returns.masked_fill(done, 0), lengths.masked_fill(done, 0)
         over = done & counted
         if over.any():
             extras = {name: following[name].reshape(-1).tolist() for name in self._extras}
@@ -133,22 +144,22 @@ class EpisodeStats:
             )
 
     def add_batch(self, batch: TensorDictBase) -> None:
-        for step in self._signals(batch).unbind(1):
+        for step in self._on_cpu(batch).unbind(1):
             self._add(step, torch.tensor(True))
 
     def take(self) -> Evaluation:
         """What has finished since the last call, env by env."""
         finished, self._finished = self._finished, {}
-        nobody = Evaluation(agent_returns={str(group.name): [] for group in self._groups})
+        nobody = Evaluation(agent_returns={group.name: [] for group in self._groups})
         return join_results([nobody, *(finished[env] for env in sorted(finished))])
 
     def _of(self, env: int) -> Evaluation:
         return self._finished.setdefault(env, Evaluation())
 
-    def _signals(self, step: TensorDictBase) -> TensorDictBase:
-        names = ("reward", "done", "terminated")
-        by_group = [g.key(name) for g in self._groups for name in (*names, "mask", "is_init")]
-        following = step["next"].select(*names, *by_group, *self._extras, strict=False)
+    def _on_cpu(self, step: TensorDictBase) -> TensorDictBase:
+        """Only the entries that are added up."""
+        by_group = [g.key(name) for g in self._groups for name in (*SIGNALS, "mask", "is_init")]
+        following = step["next"].select(*SIGNALS, *by_group, *self._extras, strict=False)
         return step.select(*(g.key("mask") for g in self._groups)).set("next", following).cpu()
 
 

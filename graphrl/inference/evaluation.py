@@ -3,29 +3,32 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Collection, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import numpy as np
 import torch
-from tensordict import NestedKey
-from torchrl.envs import EnvBase, InitTracker, StepCounter, TransformedEnv
+from torchrl.envs import EnvBase
 
 from graphrl.actions.as_json import dump_action
 from graphrl.actions.env_schema import EnvSchema
-from graphrl.envs.base import DeclaredEnv, SchemaEnv, base_of, close
+from graphrl.envs.base import SchemaEnv, base_of
 from graphrl.envs.batched.env import BatchedGraphEnv
 from graphrl.envs.random_policy import RandomPolicy
 from graphrl.envs.seeding import evaluation_seed, seed_host, seeded
-from graphrl.envs.stacked import StackedEnv
-from graphrl.envs.vector import batches_itself, vectorize
+from graphrl.envs.vector import batches_itself, step_limit, vectorized
 from graphrl.inference.episode_stats import EpisodeStats, Evaluation, join_results
-from graphrl.inference.play import Policy, device_of, play
+from graphrl.inference.play import (
+    DEFAULT_MAX_STEPS,
+    MakeEnv,
+    Policy,
+    device_of,
+    in_keys_of,
+    play,
+    require_playable,
+    with_init,
+)
 from graphrl.modules.trunk import Trunk
 
-MakeEnv = Callable[..., EnvBase]
-
-DEFAULT_MAX_STEPS = 10_000
 _BLOCK = 16
 
 
@@ -55,19 +58,15 @@ def evaluate(
         max_steps: cut an episode off after this many steps, with a warning. By default that is
             the env's ``max_steps`` or ``StepCounter``, or else 10,000.
     """
-    if not callable(policy):
-        raise TypeError(f"Expected a policy, such as run.policy; got a {type(policy).__name__}.")
-    for name, value in {"episodes": episodes, "num_envs": num_envs, "max_steps": max_steps}.items():
-        if value is not None and value < 1:
-            raise ValueError(f"{name} must be positive, got {value}.")
+    require_playable(policy, episodes=episodes, num_envs=num_envs, max_steps=max_steps)
     results = []
     with seeded(seed, device_of(policy)):
         separate = _seeds_each_instance(env)
-        with _opened(env, min(episodes, num_envs) if separate else _BLOCK) as vector:
-            vector = with_init(vector, getattr(policy, "in_keys", ()))
+        with vectorized(env, min(episodes, num_envs) if separate else _BLOCK) as vector:
+            vector = with_init(vector, in_keys_of(policy))
             _warn_if_built_for_other_actions(policy, EnvSchema.of(vector))
             count = vector.numel()
-            limit = max_steps or min(_own_limits(vector), default=DEFAULT_MAX_STEPS)
+            limit = max_steps or step_limit(vector) or DEFAULT_MAX_STEPS
             for first in range(0, episodes, count):
                 seeds = [evaluation_seed(seed, first + number) for number in range(count)]
                 with seeded(seeds[0], vector.device):
@@ -94,7 +93,8 @@ def _warn_if_built_for_other_actions(policy: Policy, env_schema: EnvSchema) -> N
 
 def _play_once(env: EnvBase, policy: Policy, wanted: int, greedy: bool, limit: int) -> Evaluation:
     """One episode in each of the first ``wanted`` instances."""
-    episode_stats, shares = EpisodeStats(env), (torch.arange(env.numel()) < wanted).long()
+    episode_stats = EpisodeStats(env)
+    shares = (torch.arange(env.numel()) < wanted).long()
     with closing(play(env, policy, shares, greedy=greedy)) as steps:
         for number, (step, counted) in enumerate(steps, 1):
             done = step["next", "done"]
@@ -111,23 +111,14 @@ def _play_once(env: EnvBase, policy: Policy, wanted: int, greedy: bool, limit: i
     return episode_stats.take()
 
 
-@contextmanager
-def _opened(env: MakeEnv, count: int) -> Iterator[EnvBase]:
-    vector = vectorize(env, count)
-    try:
-        yield vector
-    finally:
-        close(vector)
-
-
 def _seeds_each_instance(env: MakeEnv) -> bool:
     """Whether an instance is decided by its own seed, wherever it sits in a batch."""
     if isinstance(env, EnvBase) or not callable(env) or not batches_itself(env):
         return True
-    with _opened(env, 2) as pair:
+    with vectorized(env, 2) as pair:
         if not isinstance(base_of(pair), BatchedGraphEnv):
             return isinstance(base_of(pair), SchemaEnv)
-        with _opened(env, 1) as single:
+        with vectorized(env, 1) as single:
             return single.numel() == 1 and _draws_per_instance(single, pair)
 
 
@@ -147,20 +138,3 @@ def _draws_per_instance(single: EnvBase, pair: EnvBase) -> bool:
     unused = np.random.default_rng(0).bit_generator.state
     same_draws = all(state == generators[0] for state in generators) and generators[0] != unused
     return same_draws and all(torch.equal(x, graphs[1][k]) for k, x in graphs[0].items(True, True))
-
-
-def _own_limits(env: EnvBase) -> Iterator[int]:
-    for module in env.modules():
-        if isinstance(module, StepCounter) and module.max_steps:
-            yield module.max_steps
-        elif isinstance(module, DeclaredEnv) and module._declared.max_steps:
-            yield module._declared.max_steps
-        elif isinstance(module, StackedEnv):
-            yield from _own_limits(module.envs[0])
-
-
-def with_init(env: EnvBase, in_keys: Collection[NestedKey]) -> EnvBase:
-    """Track ``is_init`` for a single agent with memory. Groups have it already."""
-    if "is_init" in in_keys and "is_init" not in env.full_observation_spec:
-        return TransformedEnv(env, InitTracker(), auto_unwrap=False)
-    return env

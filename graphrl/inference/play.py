@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Collection, Generator
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
-from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
+from torchrl.envs import EnvBase, ExplorationType, InitTracker, TransformedEnv, set_exploration_type
 
 from graphrl.envs.base import following_state
 from graphrl.modules.modes import eval_mode
 
 Policy = Callable[[TensorDictBase], TensorDictBase]
+MakeEnv = Callable[..., EnvBase]
+
+DEFAULT_MAX_STEPS = 10_000
 
 
 def play(
@@ -46,3 +49,23 @@ def device_of(policy: Policy) -> torch.device | None:
     """Where a policy's weights are, if it has any."""
     parameter = next(policy.parameters(), None) if isinstance(policy, nn.Module) else None
     return None if parameter is None else parameter.device
+
+
+def require_playable(policy: Policy, **counts: int | None) -> None:
+    if not callable(policy):
+        raise TypeError(f"Expected a policy, such as run.policy; got a {type(policy).__name__}.")
+    for name, count in counts.items():
+        if count is not None and count < 1:
+            raise ValueError(f"{name} must be positive, got {count}.")
+
+
+def in_keys_of(policy: Policy) -> Collection[NestedKey]:
+    """What a TensorDict module reads. A plain function does not say."""
+    return getattr(policy, "in_keys", ())
+
+
+def with_init(env: EnvBase, in_keys: Collection[NestedKey]) -> EnvBase:
+    """Track ``is_init`` for a single agent with memory. Groups have it already."""
+    if "is_init" in in_keys and "is_init" not in env.full_observation_spec:
+        return TransformedEnv(env, InitTracker(), auto_unwrap=False)
+    return env

@@ -16,7 +16,7 @@ from graphrl.integrations.pettingzoo.env import from_pettingzoo
 
 
 def simple_spread(agents: int = 3, edges: bool = True) -> GraphEnv:
-    """Agents cover as many landmarks. With ``edges``, each hears all the others.
+    """Agents cover as many landmarks. With ``edges``, each receives messages from all the others.
 
     An agent observes its three nearest landmarks and its nearest neighbour, so that the
     observation has one width for any number of agents.

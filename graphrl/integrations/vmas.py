@@ -16,7 +16,10 @@ with needs("vmas"), contextlib.redirect_stderr(io.StringIO()):
 
 
 def navigation(agents: int = 4, edges: bool = True, *, num_envs: int = 1) -> EnvBase:
-    """Agents reach their goals without colliding. With ``edges``, each hears those within 0.6."""
+    """Agents reach their goals without colliding.
+
+    With ``edges``, each receives messages from those within 0.6.
+    """
     env = VmasEnv("navigation", num_envs=num_envs, n_agents=agents, shared_rew=False)
     # VMAS reports its own step limit as a termination.
     return TransformedEnv(

@@ -6,19 +6,19 @@ import inspect
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from graphrl.envs.hooks import HasInnerEnv
 from graphrl.envs.python.env import GraphEnv
 from graphrl.envs.seeding import SEED_LIMIT
 
 
-class Wrapper(GraphEnv):
+class Wrapper(GraphEnv, HasInnerEnv):
     """Calls the wrapped ``env``, and refuses the older forms of its ``reset`` and ``step``."""
 
     env: Any
     _advice_on_old_api: ClassVar[str]
     _next_seed: int | None = None
 
-    @property
-    def _inner(self) -> Any:
+    def inner_env(self) -> object:
         return self.env
 
     def _set_seed(self, seed: int | None) -> None:

@@ -1,17 +1,20 @@
-"""Learning curves and Gantt charts."""
+"""Learning curves and solutions."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from matplotlib import colormaps
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter
 
 from graphrl.plots import as_text
+
+if TYPE_CHECKING:  # `graphrl plot` needs no env
+    from graphrl.envs.hooks import Problem
 
 
 def picture_path(path: Path) -> Path:
@@ -38,9 +41,8 @@ def curves(
             if (span := points.shape[1] // 25) > 1:
                 axes.plot(*points, color=colour, alpha=0.2, linewidth=0.8)
                 points = np.array([np.convolve(p, np.ones(span) / span, "valid") for p in points])
-            axes.plot(
-                *points, color=colour, marker="." * (points.shape[1] < 25), label=as_text(run)
-            )
+            marker = "." if points.shape[1] < 25 else ""
+            axes.plot(*points, color=colour, marker=marker, label=as_text(run))
         axes.set(title=as_text(name), xlabel="frames")
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.3)
@@ -48,22 +50,11 @@ def curves(
     return figure
 
 
-def gantt(bars: Sequence[tuple[int, int, int, int]], name: str) -> Figure:
-    """A chart of ``(job, machine, start, duration)``."""
-    job, machine, start, duration = np.array(bars).T
-    end = (start + duration).max()
-    figure = Figure((12, min(1.5 + 0.32 * machine.max(), 30)), dpi=120, layout="constrained")
+def solution_figure(problem: Problem, instance: Any, solution: Any, name: str) -> Figure:
+    """What the problem draws, with the instance's name before its title."""
+    figure = Figure(dpi=120, layout="constrained")
     axes = figure.subplots()
-    colours = colormaps["tab20"](job % 20)
-    drawn = axes.barh(
-        machine, duration, left=start, color=colours, edgecolor="white", linewidth=0.5
-    )
-    labels = [
-        str(number) if length > end / 70 else ""
-        for number, length in zip(job, duration, strict=True)
-    ]
-    axes.bar_label(drawn, labels, label_type="center", fontsize=7)
-    axes.set(title=f"{as_text(name)}: makespan {end}, bars by job", xlabel="time", ylabel="machine")
-    axes.set(xlim=(0, max(end, 1)), ylim=(machine.max() + 0.6, -0.6))
-    axes.yaxis.set_major_locator(MaxNLocator(20, integer=True))
+    problem.draw_solution(instance, solution, axes)
+    title = axes.get_title()
+    axes.set_title(f"{as_text(name)}: {title}" if title else as_text(name))
     return figure

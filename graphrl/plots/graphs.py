@@ -19,7 +19,7 @@ from graphrl.actions.part import ActionPart
 from graphrl.batching.collate import Graphs
 from graphrl.extras import needs
 from graphrl.plots import as_text
-from graphrl.specs.fields import NODE, Owner
+from graphrl.specs.fields import NODE, EdgeType, Owner
 
 _CHOSEN = "crimson"
 _MOST_LABELS = 30
@@ -51,30 +51,19 @@ def draw(
     for lines in ends.values():
         ax.add_collection(LineCollection(list(lines), colors="0.75", linewidths=0.7, zorder=1))
     for number, (name, own) in enumerate(places.items()):
-        ax.scatter(
-            own[:, 0],
-            own[:, 1],
-            s=size,
-            c=f"C{number + (number > 2)}",
-            label=as_text(name),
-            zorder=3,
-        )
+        colour = f"C{number}" if number < 3 else f"C{number + 1}"  # C3 is red, like a choice
+        ax.scatter(own[:, 0], own[:, 1], s=size, c=colour, label=as_text(name), zorder=3)
+    shapes: dict[Owner | None, np.ndarray] = dict([*places.items(), *ends.items()])
     for group in env_schema.groups:
         agent_rows = AgentRows(step.cpu(), graphs, group)
-        at = (
-            None
-            if agent_rows.node is None
-            else places[str(group.node_type)][agent_rows.node.numpy()]
-        )
+        at = None
+        if agent_rows.node is not None:
+            at = places[str(group.node_type)][agent_rows.node.numpy()]
         notes: list[list[str]] = [[] for _ in range(len(agent_rows))]
         for part in group.parts:
             if (action := agent_rows.steps.get(group.key("action", *part.path), None)) is not None:
                 values = part.take(agent_rows, action).detach().numpy()
-                rows = (
-                    places.get(part.row_type)
-                    if isinstance(part.row_type, str)
-                    else ends.get(part.row_type)
-                )
+                rows = shapes.get(part.row_type)
                 _draw_action(ax, part, values, agent_rows.acts.numpy(), at, rows, notes, size)
         if at is None:
             ax.set_xlabel(" ".join(notes[0]))
@@ -97,11 +86,11 @@ def draw(
 def _draw_action(
     ax: Axes,
     part: ActionPart,
-    values: Any,
-    alive: Any,
-    at: Any,
+    values: np.ndarray,
+    acts: np.ndarray,
+    at: np.ndarray | None,
     rows: Any,
-    notes: list[Any],
+    notes: list[list[str]],
     size: float,
 ) -> None:
     if part.kind == "per_row":
@@ -109,26 +98,29 @@ def _draw_action(
             for place, value in zip(rows if rows.ndim == 2 else rows.mean(1), values, strict=True):
                 ax.annotate(_short(value), place, (6, 6), textcoords="offset points", color=_CHOSEN)
     elif part.kind == "selection" and len(rows):
-        chosen = rows[values[alive]]
+        chosen = rows[values[acts]]
         if chosen.ndim == 2:
             ax.scatter(chosen[:, 0], chosen[:, 1], s=1.3 * size, c=_CHOSEN, zorder=5)
-        lines = (
-            chosen if chosen.ndim == 3 else () if at is None else np.stack([at[alive], chosen], 1)
-        )
-        for start, end in lines:
+            if at is None:
+                return
+            chosen = np.stack([at[acts], chosen], 1)  # an arrow from each agent to its node
+        for start, end in chosen:
             ax.annotate("", end, start, arrowprops={"arrowstyle": "->", "color": _CHOSEN}, zorder=5)
     elif part.kind == "continuous" and at is not None and part.format.shape == (2,):
-        ax.quiver(*at[alive].T, *values[alive].T, color=_CHOSEN, scale=16, width=0.005, zorder=5)
+        ax.quiver(*at[acts].T, *values[acts].T, color=_CHOSEN, scale=16, width=0.005, zorder=5)
     elif part.row_type is None:
-        for agent in alive.nonzero()[0]:
+        for agent in acts.nonzero()[0]:
             notes[agent].append(_short(values[agent]))
 
 
 def _short(value: np.ndarray) -> str:
-    return " ".join(f"{float(x):.2g}" for x in value.flat[:3]) + " ..." * (value.size > 3)
+    text = " ".join(f"{float(x):.2g}" for x in value.flat[:3])
+    return f"{text} ..." if value.size > 3 else text
 
 
-def _places(graphs: Graphs, edges: dict[Any, Any], positions: Any) -> dict[str, np.ndarray]:
+def _places(
+    graphs: Graphs, edges: dict[EdgeType, np.ndarray], positions: Any
+) -> dict[str, np.ndarray]:
     counts = {name: graphs.segments[name].total for name in graphs.schema.nodes}
     fields = [f for f in graphs.schema.fields if f.key[-1] == "pos" and f.role == "node"]
     given = {str(f.owner): graphs.values[f.key][:, :2] for f in fields if f.shape in ((2,), (3,))}

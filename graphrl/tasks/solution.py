@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass
 from typing import Any
+
+from graphrl.envs.hooks import Problem
+from graphrl.inference.play import MakeEnv, Policy
+from graphrl.inference.solving import solve
 
 
 @dataclass(frozen=True)
@@ -14,10 +19,23 @@ class Solution:
         objective: the value of ``solution``.
         solution: the answer, in the instance's own labels.
         seconds: the time that the policy and the env took.
-        baseline: the objective of the task's non-learned method.
+        baseline: the objective of the task's non-learned method, if it has one.
     """
 
     objective: float
     solution: list[Any]
     seconds: float
-    baseline: float
+    baseline: float | None
+
+
+def solve_beside_baseline(
+    policy: Policy, env: MakeEnv, problem: Problem, instance: Any, samples: int | None, seed: int
+) -> Solution:
+    """Solve an instance that has been read. ``problem`` is one of the envs that ``env`` makes."""
+    started = time.perf_counter()
+    best = solve(policy, env, instance, samples=samples, seed=seed)
+    seconds = time.perf_counter() - started
+    assert best.objective is not None
+    other = problem.baseline_solution(instance, samples, seed)
+    baseline = None if other is None else problem.check_solution(instance, other)
+    return Solution(best.objective, best.solution, seconds, baseline)

@@ -155,6 +155,8 @@ def test_evaluating_and_solving_leave_the_devices_generator_alone(device, task):
     assert first == second
     instance = [[(0, 2), (1, 1)], [(1, 3)]] if task.func is JobShop else nx.cycle_graph(5)
     task.func.solve(actor, instance, samples=2)
+    found = gr.solve(actor, partial(task, device=device), instance, samples=2)
+    assert found.objective in found.extras.values()
     assert torch.equal(generator.get_rng_state(device), before)
 
 

@@ -3,7 +3,8 @@ import pytest
 from matplotlib.text import Annotation
 
 import graphrl as gr
-from graphrl.plots.charts import curves, gantt
+from graphrl.plots.charts import curves, solution_figure
+from graphrl.tasks import JobShop
 from tests import puzzles
 from tests.cli.envs import Plain
 from tests.support import Drift, cast, seen
@@ -43,7 +44,7 @@ def test_charts_hold_their_numbers_and_keep_labels_as_text(tmp_path):
     figure.savefig(tmp_path / "curves.png")
     assert figure.axes[0].lines[0].get_xydata().tolist() == [[1, 5], [2, 7]]
     assert len(figure.axes[0].get_legend().texts) == 1
-    bars = gantt([(0, 1, 2, 3), (1, 0, 0, 4)], "shop").axes[0].patches
+    bars = solution_figure(JobShop(), [[(1, 3)], [(0, 4)]], [[2], [0]], "shop").axes[0].patches
     assert [(bar.get_x(), bar.get_width(), round(bar.get_center()[1])) for bar in bars] == [
         (2, 3, 1),
         (0, 4, 0),

@@ -1,4 +1,5 @@
 import itertools
+from functools import partial
 
 import networkx as nx
 import numpy as np
@@ -13,17 +14,14 @@ def test_the_best_cut_seen_equals_a_replay_of_the_flips_in_networkx():
     edges, weights = instances.generate(np.random.default_rng(0), 12)
     graph = nx.empty_graph(12)
     graph.add_weighted_edges_from(zip(*edges.tolist(), weights * 2.5, strict=True))
-    env = MaxCut(14, num_envs=2)
-    env._given = itertools.repeat((edges, weights * 2.5, np.array([1, -1] * 6)))
-    steps = env.rollout(99)
-    assert steps.batch_size == (2, 24)
-    for own in steps:
-        side = set(range(0, 12, 2))
-        cuts = [nx.cut_size(graph, side, weight="weight")]
-        for node in own["action"].tolist():
-            side ^= {node}
-            cuts.append(nx.cut_size(graph, side, weight="weight"))
-        assert own["next", "cut"][:, 0].tolist() == np.maximum.accumulate(cuts)[1:].tolist()
+    found = gr.solve(gr.RandomPolicy(MaxCut()), partial(MaxCut, 5), graph, seed=3)
+    side = set(np.flatnonzero(np.random.default_rng(3).choice([-1, 1], 12) > 0).tolist())
+    cuts = [nx.cut_size(graph, side, weight="weight")]
+    for node in found.actions:
+        side ^= {node}
+        cuts.append(nx.cut_size(graph, side, weight="weight"))
+    assert len(found.actions) == 24
+    assert found.extras["cut"] == found.objective == max(cuts) > cuts[0]
     gr.check_env(MaxCut(8))
 
 

@@ -93,10 +93,11 @@ def test_uneven_shops_with_revisits_and_empty_operations_are_scheduled():
 
 
 def test_a_shops_return_ranks_schedules_by_makespan():
-    env = JobShop(5, 5, num_envs=8)
-    env._given = shops.generate(np.random.default_rng(0), 5, 5)
-    result = gr.evaluate(gr.RandomPolicy(env), lambda num_envs: env, episodes=8)
-    assert np.corrcoef(result.returns, result.extras["makespan"])[0, 1] == pytest.approx(-1)
+    jobs, policy = shops.generate(np.random.default_rng(0), 5, 5), gr.RandomPolicy(JobShop())
+    found = [gr.solve(policy, JobShop, jobs, seed=seed) for seed in range(8)]
+    returns, makespans = np.array([(own.episode_return, own.objective) for own in found]).T
+    assert np.corrcoef(returns, makespans)[0, 1] == pytest.approx(-1)
+    assert [own.extras["makespan"] for own in found] == makespans.tolist()
 
 
 def test_robots_that_meet_head_on_collide_once_and_arrive(monkeypatch):

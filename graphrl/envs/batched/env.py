@@ -58,7 +58,12 @@ class BatchedGraphEnv(DeclaredEnv):
 
     @abc.abstractmethod
     def new_episodes(self, which: Tensor) -> None:
-        """Start new episodes where the ``[num_envs]`` mask is true, and leave the others."""
+        """Start new episodes where the ``[num_envs]`` mask is true, and leave the others.
+
+        To take instances, as for :func:`solve`, add the parameter ``instances=None``. It gets a
+        list with one for each true entry, and is passed only when the caller gave some. These are
+        the caller's own objects, so do not change them.
+        """
 
     @abc.abstractmethod
     def observe(self) -> Observation:
@@ -93,10 +98,10 @@ class BatchedGraphEnv(DeclaredEnv):
         episodes = self._batched_episodes
         which = self._chosen(tensordict if episodes.graph else None, "_reset").to(episodes.device)
         with self._at_home():
-            self.new_episodes(which.clone())
+            episodes.begin(self, which.clone())
             for number in list(self._episode_seeds):
                 self._seed_episode(number, self)
-                self.new_episodes(torch.arange(self.num_envs, device=episodes.device) == number)
+                episodes.begin(self, torch.arange(self.num_envs, device=episodes.device) == number)
             episodes.restart(self, which)
         return self._current()
 

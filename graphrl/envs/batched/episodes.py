@@ -26,6 +26,7 @@ from graphrl.specs.validation import check_graph
 
 if TYPE_CHECKING:
     from graphrl.envs.batched.env import BatchedGraphEnv
+    from graphrl.envs.instances import GivenInstances
 
 
 class BatchedEpisodes:
@@ -45,6 +46,13 @@ class BatchedEpisodes:
         self.device = self._steps.device
         (self._group,) = declared.env_schema.groups
         self._packer = Packer(declared.env_schema.graph)
+        self.given: GivenInstances | None = None
+
+    def begin(self, env: BatchedGraphEnv, which: Tensor) -> None:
+        if self.given is None:
+            env.new_episodes(which)
+        else:
+            self.given.new_episodes(env, which)
 
     def restart(self, env: BatchedGraphEnv, which: Tensor) -> None:
         """Observe the new episodes of ``which``, and keep what the other instances showed."""
@@ -102,6 +110,8 @@ class BatchedEpisodes:
             part.path: self._decode(self.graph, part, actions["action", *part.path].to(self.device))
             for part in self._group.parts
         }
+        if self.given is not None:
+            self.given.actions.append({key: leaf.clone() for key, leaf in actions.items()})
         outcome = env.act(self.declared.as_declared(self._group, decoded))
         require_outcome(outcome)
         self._steps = self._steps + 1

@@ -70,7 +70,11 @@ class GraphEnv(DeclaredEnv):
 
     @abc.abstractmethod
     def new_episode(self) -> None:
-        """Set up the state of a new episode."""
+        """Set up the state of a new episode.
+
+        To take instances, as for :func:`solve`, add the parameter ``instance=None``. It gets a
+        copy of the caller's instance, and is passed only when there is one.
+        """
 
     @abc.abstractmethod
     def observe(self) -> Observation:

@@ -5,10 +5,11 @@ No TensorDict is built here, so that a vector env pays for one per step, not one
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Collection, Mapping
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -23,6 +24,9 @@ from graphrl.specs.groups import AgentGroup, SlotGroup
 from graphrl.specs.ids import AgentId
 from graphrl.specs.trees import leaves
 from graphrl.specs.validation import check_graph
+
+if TYPE_CHECKING:
+    from graphrl.envs.instances import GivenInstances
 
 _FLAG = {False: np.array([False]), True: np.array([True])}
 
@@ -41,6 +45,7 @@ class Episode:
         self.slots = {name: Slots(name, group.capacity) for name, group in declared.agents.items()}
         self.steps = 0
         self.frame: Frame | None = None
+        self.given: GivenInstances | None = None
         self._groups = declared.env_schema.groups
         self._features = {
             group.name: {path: RowFormat(spec) for path, spec in group.observation.items()}
@@ -51,7 +56,10 @@ class Episode:
         for slots in self.slots.values():
             slots.acting = {}
         self.steps = 0
-        env.new_episode()
+        if self.given is None:
+            env.new_episode()
+        else:
+            self.given.new_episode(env)
         return self._observe(env, {}, {}, Ending())
 
     def step(self, env: Any, actions: Mapping[Key, Any]) -> tuple[Frame, dict[Key, np.ndarray]]:
@@ -59,7 +67,10 @@ class Episode:
         if self.frame is None:
             raise RuntimeError("Call reset() before step().")
         decoded = {group.name: self._decode(group, actions) for group in self._groups}
-        outcome = env.act(decoded if self.declared.nested else next(iter(decoded.values())))
+        action = decoded if self.declared.nested else next(iter(decoded.values()))
+        if self.given is not None:
+            self.given.actions.append(copy.deepcopy(action))
+        outcome = env.act(action)
         require_outcome(outcome)
         self.steps += 1
         rewards = self._rewards(outcome.reward)

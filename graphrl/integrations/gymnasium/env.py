@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torchrl.data import Binary
 
-from graphrl.actions.env_schema import make_group
+from graphrl.actions.env_schema import EnvSchema, make_group
 from graphrl.actions.part import ActionPart
 from graphrl.actions.selection import SelectionPart
 from graphrl.envs.protocol import Observation, Outcome
@@ -24,7 +24,7 @@ from graphrl.integrations.masks import find_mask, mask_method, require_all_allow
 from graphrl.integrations.wrapper import Wrapper
 from graphrl.specs.actions import PerRow, SelectEdge, Selection, SelectNode
 from graphrl.specs.convert import to_arrays
-from graphrl.specs.fields import EDGE, NODE, Field, GraphSchema, Key
+from graphrl.specs.fields import EDGE, NODE, EdgeType, Field, GraphSchema, Key
 from graphrl.specs.graph import BaseGraphSpec, GraphSpec, HeteroGraphSpec, schema_of
 from graphrl.specs.trees import leaves, nest
 
@@ -139,6 +139,7 @@ class _Gymnasium(Wrapper):
         # The env's mask reaches a selection as a field of the graph.
         for part in self._parts_to_flag(translator):
             name = "_".join(("legal", *part.path))
+            assert part.row_type is not None
             spec = _with_flag(schema_of(spec), part.row_type, name)
             if isinstance(part.spec, SelectEdge):
                 specs[part.path] = SelectEdge(mask=name, edge_type=part.spec.row_type)
@@ -146,6 +147,7 @@ class _Gymnasium(Wrapper):
                 specs[part.path] = SelectNode(mask=name, node_type=part.spec.row_type)
         super().__init__(spec, action=nest(specs), extras=dict.fromkeys(reader.texts, str))
         self.env, self._translator = env, translator
+        self._action_parts = EnvSchema.of(self).group(None).parts
         self._warned = False
 
     def _parts_to_flag(self, translator: _Translator) -> list[ActionPart]:
@@ -170,17 +172,16 @@ class _Gymnasium(Wrapper):
 
     def new_episode(self) -> None:
         self._seen, self._info = self._reset_inner()
-        self._terminated = False
+        self._first, self._terminated = True, False
 
     def observe(self) -> Observation:
-        env_schema, translator = self._declared.env_schema, self._translator
+        translator = self._translator
         if self._seen is None and self._terminated:
             texts = dict.fromkeys(translator.reader.texts, "")
             return Observation(None, extras=texts)
-        first = self._episode.steps == 0
-        translator.read(self._seen, self._info, first=first, terminated=self._terminated)
+        translator.read(self._seen, self._info, first=self._first, terminated=self._terminated)
         graph = dict(translator.graph)
-        selections = [part for part in env_schema.groups[0].parts if part.kind == "selection"]
+        selections = [part for part in self._action_parts if part.kind == "selection"]
         for part in selections:
             choice, flags = translator.choices[part.path], part.mask_field
             kind = "edge" if isinstance(part.spec, SelectEdge) else "node"
@@ -211,11 +212,11 @@ class _Gymnasium(Wrapper):
     def act(self, action: Any) -> Outcome:
         result = self._step_inner(self._translator.action(action))
         self._seen, reward, terminated, truncated, self._info = result
-        self._terminated = bool(terminated)
+        self._first, self._terminated = False, bool(terminated)
         return Outcome(reward, self._terminated, bool(truncated))
 
 
-def _with_flag(schema: GraphSchema, owner: Any, name: str) -> BaseGraphSpec:
+def _with_flag(schema: GraphSchema, row_type: str | EdgeType, name: str) -> BaseGraphSpec:
     """The spec of ``schema``, with one more boolean field on a node or edge type."""
 
     def rows(fields: list[Field]) -> dict[str, Any]:
@@ -223,7 +224,7 @@ def _with_flag(schema: GraphSchema, owner: Any, name: str) -> BaseGraphSpec:
 
     nodes = {node_type: rows(fields) for node_type, fields in schema.nodes.items()}
     edges = {edge_type: rows(fields) for edge_type, fields in schema.edges.items()}
-    own = nodes[owner] if owner in nodes else edges[owner]
+    own = nodes[row_type] if isinstance(row_type, str) else edges[row_type]
     if name in own:
         raise ValueError(
             f"The graph has a field {name!r} already. If it marks the legal rows, pass "

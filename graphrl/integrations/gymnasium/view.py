@@ -25,7 +25,7 @@ from graphrl.integrations.spaces import (
     spaces,
     to_space,
 )
-from graphrl.specs.fields import EDGE, NODE, Field
+from graphrl.specs.fields import EDGE, NODE, Field, Key
 from graphrl.specs.trees import nest
 
 with needs("gymnasium"):
@@ -58,7 +58,7 @@ class _View(gymnasium.Env):
         parts = self._group.parts
         if (
             schema.heterogeneous
-            or self._group.name
+            or self._env_schema.slot_groups
             or env.numel() != 1
             or any(p.kind == "per_row" for p in parts)
         ):
@@ -195,7 +195,7 @@ def _space_of(fields: list[Field]) -> Any:
     return spaces.Dict(own) if len(own) > 1 else own[fields[0].key[0]]
 
 
-def _tree(by_path: dict[Any, Any]) -> Any:
+def _tree(by_path: dict[Key, Any]) -> Any:
     def wrap(tree: Any) -> Any:
         return (
             spaces.Dict({k: wrap(v) for k, v in tree.items()}) if isinstance(tree, dict) else tree

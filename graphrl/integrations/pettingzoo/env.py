@@ -13,7 +13,7 @@ from graphrl.envs.protocol import Agents, Observation, Outcome
 from graphrl.envs.python.env import GraphEnv
 from graphrl.extras import needs
 from graphrl.specs.convert import empty_graph, to_arrays
-from graphrl.specs.graph import GraphSpec, HeteroGraphSpec, schema_of
+from graphrl.specs.graph import BaseGraphSpec, GraphSpec, HeteroGraphSpec, schema_of
 from graphrl.specs.validation import check_graph
 
 with needs("pettingzoo"):
@@ -134,7 +134,7 @@ class _AgentGraph:
         nodes = {name: {"x": members.width(name)} for name in members.agents}
         self.fields = {"edge_attr": width} if width else {}
         self.pairs = [(a, "to", b) for a in nodes for b in nodes]
-        self.spec: Any = GraphSpec(next(iter(nodes.values())), self.fields)
+        self.spec: BaseGraphSpec = GraphSpec(next(iter(nodes.values())), self.fields)
         if len(nodes) > 1:
             self.spec = HeteroGraphSpec(nodes, dict.fromkeys(self.pairs, self.fields))
 

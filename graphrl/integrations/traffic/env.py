@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torchrl.data import Binary
 
+from graphrl.envs.hooks import HasBaseline, HasPositions
 from graphrl.envs.protocol import Agents, Observation, Outcome
 from graphrl.envs.python.env import GraphEnv
 from graphrl.integrations.traffic import reference, scenarios
@@ -22,7 +23,7 @@ _OF, _ROAD = ("phase", "of", "junction"), ("junction", "road", "junction")
 _PRESSURE_SIGHT = 75  # metres; of 30 to 200, max-pressure control does best with this
 
 
-class Traffic(GraphEnv):
+class Traffic(GraphEnv, HasBaseline, HasPositions):
     """Every five seconds, each traffic light picks one of the green phases of its own plan.
 
     Phases and movements are nodes, so junctions of any shape share one policy. A change shows
@@ -111,7 +112,7 @@ class Traffic(GraphEnv):
         roads = np.array(sorted((self._rows[a], self._rows[b]) for a, b in pairs), int)
         self._roads = roads.reshape(-1, 2).T
 
-    def _node_positions(self) -> dict[str, Any]:
+    def node_positions(self) -> dict[str, np.ndarray]:
         return {"junction": np.array([self._places[name] for name in self._rows])}
 
     def new_episode(self) -> None:
@@ -125,7 +126,7 @@ class Traffic(GraphEnv):
         movement = self._reading.travellers[:, 0].astype(int)
         return np.bincount(movement, weights, len(self._movement_owner))
 
-    def _per_phase(self, values: np.ndarray, weight: Any = 1) -> np.ndarray:
+    def _per_phase(self, values: np.ndarray, weight: np.ndarray | int = 1) -> np.ndarray:
         return np.bincount(self._phase, values[self._movement] * weight, len(self._states))
 
     def observe(self) -> Observation:
@@ -163,7 +164,7 @@ class Traffic(GraphEnv):
 
     def act(self, action: dict[str, int]) -> Outcome:
         chosen = np.array([action[name] for name in self._rows])
-        self._age = (self._age + 1) * (chosen == self._current_phase)
+        self._age = np.where(chosen == self._current_phase, self._age + 1, 0)
         self._current_phase, self._steps = chosen, self._steps + 1
         signals = None if self._fixed_time else [self._states[phase] for phase in chosen]
         self._reading = self._simulator("advance", signals)

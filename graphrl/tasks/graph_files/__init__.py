@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import codecs
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import networkx as nx
 
@@ -13,7 +14,9 @@ from graphrl.tasks.graph_files import libraries, numbered, tables
 from graphrl.tasks.graph_files.headers import Columns
 from graphrl.tasks.text import decode, read_bytes
 
-__all__ = ["Columns", "as_graph", "read_graph"]
+__all__ = ["Columns", "as_graph", "convert_each_once", "read_graph", "require_networkx"]
+
+T = TypeVar("T")
 
 _COMMENTS = rb"\s*+(?:[#%].*+\s*+)*+"
 _NOT_READ = {
@@ -39,6 +42,18 @@ def as_graph(
     if columns is not None:
         raise ValueError("columns is for a table in a file, not for a NetworkX graph.")
     return instance
+
+
+def require_networkx(instance: object) -> None:
+    if not isinstance(instance, nx.Graph):
+        raise TypeError(f"An instance must be a NetworkX graph, got a {type(instance).__name__}.")
+
+
+def convert_each_once(convert: Callable[[nx.Graph], T], graphs: Sequence[nx.Graph]) -> list[T]:
+    """``convert`` of each graph, where the samples of one instance share the work."""
+    distinct = {id(graph): graph for graph in graphs}
+    converted = {key: convert(graph) for key, graph in distinct.items()}
+    return [converted[id(graph)] for graph in graphs]
 
 
 def read_graph(path: Path, columns: Columns | None, *, weighted: bool) -> nx.Graph:

@@ -2,37 +2,43 @@
 
 from __future__ import annotations
 
-import time
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torchrl.data import Binary
 
 from graphrl.envs.batched.env import BatchedGraphEnv
+from graphrl.envs.hooks import Problem
 from graphrl.envs.protocol import Observation, Outcome
 from graphrl.inference.play import Policy
-from graphrl.inference.solving import finished
 from graphrl.specs.actions import SelectNode
 from graphrl.specs.graph import HeteroGraphSpec
 from graphrl.storage.files import StrPath
-from graphrl.tasks.job_shop import instances, reference
-from graphrl.tasks.job_shop.instances import Jobs
+from graphrl.tasks.job_shop import reference
+from graphrl.tasks.job_shop.instances import Jobs, checked, generate, read
 from graphrl.tasks.job_shop.shop import Shops
 from graphrl.tasks.sizes import Size, size_range
-from graphrl.tasks.solution import Solution
+from graphrl.tasks.solution import Solution, solve_beside_baseline
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _WINDOW = 3
 _DELAY = 0.4
 _ON, _RUNS, _AFTER = ("op", "on", "machine"), ("machine", "runs", "op"), ("op", "after", "op")
 
 
-class JobShop(BatchedGraphEnv):
+class JobShop(BatchedGraphEnv, Problem):
     """Choose which operation a machine runs next, so that all jobs end soon.
 
     The graph holds the next three operations of each job, and the machines with work left.
     Operations without a rival start by themselves. A step costs the idle time that it adds, so
     an episode's return is a constant less its makespan, in mean operation lengths.
+
+    An instance has a list of ``(machine, duration)`` for each job, with machines from 0.
 
     Args:
         jobs: the number of jobs in the random shops, or an inclusive range.
@@ -59,14 +65,18 @@ class JobShop(BatchedGraphEnv):
             spec, action=action, num_envs=num_envs, extras={"makespan": 1}, device=device
         )
         self._sizes = size_range(jobs, "jobs", 1), size_range(machines, "machines", 1)
-        self._given: Jobs | None = None
         most_jobs, most_machines = (high for _, high in self._sizes)
         self._shops = Shops(num_envs, (most_jobs, most_machines, most_machines), _DELAY, device)
 
-    def new_episodes(self, which: Tensor) -> None:
-        for number in which.nonzero()[:, 0].tolist():
-            sizes = (int(self.rng.integers(*size, endpoint=True)) for size in self._sizes)
-            self._shops.load_instance(number, self._given or instances.generate(self.rng, *sizes))
+    def _draw(self) -> Jobs:
+        sizes = (int(self.rng.integers(*size, endpoint=True)) for size in self._sizes)
+        return generate(self.rng, *sizes)
+
+    def new_episodes(self, which: Tensor, instances: Sequence[Jobs] | None = None) -> None:
+        numbers = which.nonzero()[:, 0].tolist()
+        for place, number in enumerate(numbers):
+            jobs = self._draw() if instances is None else checked(instances[place])
+            self._shops.load_instance(number, jobs)
         shops = self._shops
         total = shops.duration.sum((1, 2)).clamp(min=1)
         self._unit = (total / shops.length.sum(1)).unsqueeze(1)
@@ -136,14 +146,29 @@ class JobShop(BatchedGraphEnv):
         reward = (before - self._mean_end()) / self._unit[:, 0]
         return Outcome(reward=reward, terminated=~self._shops.waiting.any(1))
 
-    @staticmethod
-    def _bars(file: Path, starts: list[list[int]]) -> list[tuple[int, int, int, int]]:
-        """The job, machine, start and duration of each operation of a solution."""
-        return [
-            (number, machine, start, duration)
-            for number, (job, times) in enumerate(zip(instances.read(file), starts, strict=True))
-            for (machine, duration), start in zip(job, times, strict=True)
-        ]
+    def read_instance(self, path: Path) -> Jobs:
+        return read(path)
+
+    def instance_size(self, instance: Jobs) -> int:
+        return 2 * sum(map(len, checked(instance)))
+
+    def episode_cost(self, index: int, episode_return: float) -> tuple[int, list[list[int]]]:
+        # The return has rounding errors, and the makespan has none.
+        return int(self._shops.free[index].max()), self.current_solution(index)
+
+    def current_solution(self, index: int) -> list[list[int]]:
+        return self._shops.starts(index)
+
+    def check_solution(self, instance: Jobs, solution: list[list[int]]) -> int:
+        return reference.check(checked(instance), solution)
+
+    def baseline_solution(self, instance: Jobs, samples: int | None, seed: int) -> list[list[int]]:
+        return reference.most_work_remaining(checked(instance))
+
+    def draw_solution(self, instance: Jobs, solution: list[list[int]], axes: Axes) -> None:
+        from graphrl.tasks.job_shop.chart import gantt  # it needs Matplotlib
+
+        gantt(instance, solution, axes)
 
     @classmethod
     def solve(
@@ -158,22 +183,5 @@ class JobShop(BatchedGraphEnv):
             samples: keep the best of this many sampled schedules. None builds one, greedily.
             seed: seeds the sampling.
         """
-        jobs = instance if isinstance(instance, list) else instances.read(Path(instance))
-        numbers = [number for job in jobs for operation in job for number in operation]
-        if not numbers or any(int(number) != number or number < 0 for number in numbers):
-            raise ValueError("A shop needs operations, each a pair of whole numbers from 0.")
-        jobs = [[(int(machine), int(length)) for machine, length in job] for job in jobs]
-        width = max(*map(len, jobs), int(max(numbers[::2])) + 1)
-        started = time.perf_counter()
-
-        def make_env(count: int) -> JobShop:
-            env = cls(len(jobs), width, num_envs=count)
-            env._given = jobs
-            return env
-
-        ends = finished(make_env, policy, samples, seed, len(numbers))
-        _, table = min((int(e._shops.free[i].max()), e._shops.start[i].tolist()) for e, i in ends)
-        starts = [times[: len(job)] for times, job in zip(table, jobs, strict=True)]
-        seconds = time.perf_counter() - started
-        baseline = reference.check(jobs, reference.most_work_remaining(jobs))
-        return Solution(reference.check(jobs, starts), starts, seconds, baseline)
+        jobs = instance if isinstance(instance, list) else read(Path(instance))
+        return solve_beside_baseline(policy, cls, cls(), jobs, samples, seed)

@@ -22,6 +22,14 @@ def generate(rng: np.random.Generator, jobs: int, machines: int) -> Jobs:
     return [list(zip(*job, strict=True)) for job in zip(order, durations, strict=True)]
 
 
+def checked(jobs: Jobs) -> Jobs:
+    """A user's shop, in plain ints."""
+    numbers = [number for job in jobs for operation in job for number in operation]
+    if not numbers or any(int(number) != number or number < 0 for number in numbers):
+        raise ValueError("A shop needs operations, each a pair of whole numbers from 0.")
+    return [[(int(machine), int(duration)) for machine, duration in job] for job in jobs]
+
+
 def read(path: Path) -> Jobs:
     lines = list(split_words(path, decode(path, read_bytes(path))))
     start = next((place for place, line in enumerate(lines) if line.numeric), None)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from graphrl.tasks.job_shop.instances import Jobs
 
@@ -20,18 +19,48 @@ class Shops:
     non-delay schedules, 1 about the active ones.
     """
 
-    def __init__(self, count: int, size: tuple[int, int, int], delay: float, device: Any) -> None:
+    def __init__(
+        self,
+        count: int,
+        size: tuple[int, int, int],
+        delay: float,
+        device: torch.device | str | None,
+    ) -> None:
         def zeros(*shape: int) -> Tensor:
             return torch.zeros(count, *shape, dtype=torch.int64, device=device)
 
         jobs, length, machines = size
         self.delay = delay
+        self._job_counts = [0] * count
         # The spare last column lets a finished job point at an operation.
         self.machine, self.duration, self.start = (zeros(jobs, length + 1) for _ in range(3))
         self.length, self.next, self.ready, self.work = (zeros(jobs) for _ in range(4))
         self.free, self.load, self.waiting = (zeros(machines) for _ in range(3))
 
+    def _make_room(self, jobs: Jobs) -> None:
+        """Pad all shops further if this one is larger than any so far."""
+        last_machine = max(machine for job in jobs for machine, _ in job)
+        more_jobs = max(len(jobs) - self.machine.shape[1], 0)
+        more_steps = max(max(map(len, jobs)) + 1 - self.machine.shape[2], 0)
+        more_machines = max(last_machine + 1 - self.free.shape[1], 0)
+        if more_jobs or more_steps or more_machines:
+            for names, padding in (
+                (("machine", "duration", "start"), (0, more_steps, 0, more_jobs)),
+                (("length", "next", "ready", "work"), (0, more_jobs)),
+                (("free", "load", "waiting"), (0, more_machines)),
+            ):
+                for name in names:
+                    setattr(self, name, pad(getattr(self, name), padding))
+
+    def starts(self, number: int) -> list[list[int]]:
+        """The start times of each job of one shop."""
+        lengths = self.length[number, : self._job_counts[number]].tolist()
+        table = self.start[number].tolist()
+        return [table[job][:length] for job, length in enumerate(lengths)]
+
     def load_instance(self, number: int, jobs: Jobs) -> None:
+        self._make_room(jobs)
+        self._job_counts[number] = len(jobs)
         for state in vars(self).values():
             if isinstance(state, Tensor):
                 state[number] = 0

@@ -2,40 +2,43 @@
 
 from __future__ import annotations
 
-import itertools
-import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
 
 import networkx as nx
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from graphrl.envs.batched.env import BatchedGraphEnv
+from graphrl.envs.hooks import Problem
 from graphrl.envs.protocol import Observation, Outcome
 from graphrl.inference.play import Policy
-from graphrl.inference.solving import finished
 from graphrl.specs.actions import SelectNode
 from graphrl.specs.graph import GraphSpec
 from graphrl.storage.files import StrPath
-from graphrl.tasks.graph_files import as_graph
-from graphrl.tasks.max_cut import instances, reference
+from graphrl.tasks.graph_files import Columns, as_graph, convert_each_once
+from graphrl.tasks.max_cut import reference
+from graphrl.tasks.max_cut.instances import Instance, from_networkx, generate, read
 from graphrl.tasks.sizes import Size, size_range
-from graphrl.tasks.solution import Solution
-
-Instance = tuple[np.ndarray, np.ndarray, np.ndarray]
+from graphrl.tasks.solution import Solution, solve_beside_baseline
 
 
-class MaxCut(BatchedGraphEnv):
+class MaxCut(BatchedGraphEnv, Problem):
     """From a random cut, move one node a step to the other side, for two steps per node.
 
-    A step earns what it adds to the best cut seen, in units of a typical node's gain.
+    A step earns what it adds to the best cut seen, in units of a typical node's gain. An
+    instance is a NetworkX graph.
 
     Args:
         nodes: the size of the random graphs, or an inclusive range of sizes.
         num_envs: the number of instances.
         device: where the env's tensors are.
     """
+
+    random_starts = True
 
     def __init__(
         self, nodes: Size = (30, 50), *, num_envs: int = 1, device: torch.device | str | None = None
@@ -45,7 +48,6 @@ class MaxCut(BatchedGraphEnv):
             spec, action=SelectNode(), num_envs=num_envs, extras={"cut": 1}, device=device
         )
         self._sizes = size_range(nodes, "nodes", 3)
-        self._given: Iterator[Instance] | None = None
         # Node i of instance b is number b * width + i. A side is 1 or -1, and 0 past the end.
         self._width = self._sizes[1]
         self._side, self._best_side, self._age = torch.zeros(
@@ -53,21 +55,36 @@ class MaxCut(BatchedGraphEnv):
         )
         # The way back to the best cut is small, so float32 holds it more exactly than a whole cut.
         self._behind, self._best = torch.zeros(2, num_envs, device=device)
-        self._left = torch.zeros(num_envs, device=device)
+        self._left, self._scale = torch.zeros(2, num_envs, device=device)
         self._edges = torch.zeros(2, 0, dtype=torch.int64, device=device)
         self._weights = torch.zeros(0, device=device)
+        self._labels: dict[int, Sequence[Any]] = {}
 
     def _draw(self) -> Instance:
         nodes = int(self.rng.integers(*self._sizes, endpoint=True))
-        return *instances.generate(self.rng, nodes), self.rng.choice([-1, 1], nodes)
+        return Instance(*generate(self.rng, nodes), range(nodes))
 
-    def new_episodes(self, which: Tensor) -> None:
+    def _widen(self, width: int) -> None:
+        self._edges = self._edges // self._width * width + self._edges % self._width
+        self._side, self._best_side, self._age = (
+            pad(own, (0, width - self._width)) for own in (self._side, self._best_side, self._age)
+        )
+        self._width = width
+
+    def new_episodes(self, which: Tensor, instances: Sequence[nx.Graph] | None = None) -> None:
+        given = None if instances is None else convert_each_once(from_networkx, instances)
+        width = max((len(instance.labels) for instance in given or ()), default=0)
+        if width > self._width:
+            self._widen(width)
         kept = ~which[self._edges[0] // self._width]
         edges, weights = [self._edges[:, kept]], [self._weights[kept]]
         self._side[which] = 0
-        for number in which.nonzero()[:, 0].tolist():
-            drawn = next(self._given) if self._given else self._draw()
-            ends, weight, side = (torch.from_numpy(array) for array in drawn)
+        for place, number in enumerate(which.nonzero()[:, 0].tolist()):
+            instance = self._draw() if given is None else given[place]
+            self._labels[number] = instance.labels
+            self._scale[number] = min(instance.scale, torch.finfo(torch.float32).max)
+            start = self.rng.choice([-1, 1], len(instance.labels))
+            ends, weight, side = map(torch.from_numpy, (instance.edges, instance.weights, start))
             ends, weight, side = (own.to(kept.device) for own in (ends, weight.float(), side))
             edges += [ends + number * self._width, ends.flip(0) + number * self._width]
             weights += [weight] * 2
@@ -114,7 +131,7 @@ class MaxCut(BatchedGraphEnv):
             "outlook": torch.stack(outlook, 1),
             "batch": self._shown // self._width,
         }
-        return Observation(graph, extras={"cut": self._best})
+        return Observation(graph, extras={"cut": (self._best * self._scale).nan_to_num()})
 
     def act(self, action: Tensor) -> Outcome:
         node = self._shown[action]
@@ -129,6 +146,31 @@ class MaxCut(BatchedGraphEnv):
         self._best_side = self._side.where(gained[:, None] > 0, self._best_side)
         return Outcome(reward=gained / self._unit, terminated=self._left <= 0)
 
+    def read_instance(self, path: Path, columns: Columns | None = None) -> nx.Graph:
+        return read(path, columns)
+
+    def instance_size(self, instance: nx.Graph) -> int:
+        weights = from_networkx(instance).weights
+        return 2 * len(weights) if weights.any() else 0
+
+    def episode_cost(self, index: int, episode_return: float) -> tuple[float, list[float]]:
+        # The return is only what was gained since the start.
+        return -float(self._best[index]), (-self._best_side[index]).tolist()
+
+    def current_solution(self, index: int) -> list[Any]:
+        return _positive(self._labels[index], self._best_side[index].tolist())
+
+    def check_solution(self, instance: nx.Graph, solution: list[Any]) -> float:
+        return reference.check(instance, solution)
+
+    def baseline_solution(self, instance: nx.Graph, samples: int | None, seed: int) -> list[Any]:
+        if not self.instance_size(instance):
+            return []
+        # The same starts as the env draws with this seed.
+        starts = np.random.default_rng(seed).choice([-1, 1], (samples or 1, len(instance)))
+        sides = (reference.local_search(instance, _positive(instance, start)) for start in starts)
+        return max(sides, key=lambda side: reference.check(instance, side))
+
     @classmethod
     def solve(
         cls,
@@ -137,7 +179,7 @@ class MaxCut(BatchedGraphEnv):
         *,
         samples: int | None = None,
         seed: int = 0,
-        columns: tuple[str | int, ...] | None = None,
+        columns: Columns | None = None,
     ) -> Solution:
         """The nodes of one side, beside the cut of greedy local search from the same starts.
 
@@ -149,33 +191,10 @@ class MaxCut(BatchedGraphEnv):
             columns: a table's two end columns and perhaps its weight column, by their titles or
                 by their numbers from 1. None takes them from the header.
         """
-        graph = as_graph(instance, columns, instances.read)
-        if graph.is_directed() or graph.is_multigraph():
-            raise ValueError("Max cut needs a plain nx.Graph. Add up parallel edges first.")
-        labels, started = list(graph), time.perf_counter()
-        row = {label: place for place, label in enumerate(labels)}
-        table = np.array(
-            [(row[u], row[v], w) for u, v, w in graph.edges(data="weight", default=1) if u != v],
-            float,
-        )
-        if not np.isfinite(table).all():
-            raise ValueError("Edge weights must be finite numbers.")
-        starts = np.random.default_rng(seed).choice([-1, 1], (max(samples or 1, 1), len(labels)))
+        graph = as_graph(instance, columns, read)
+        return solve_beside_baseline(policy, cls, cls(), graph, samples, seed)
 
-        def make_env(count: int) -> MaxCut:
-            env = cls(max(len(labels), 3), num_envs=count)
-            edges, weights = table[:, :2].T.astype(np.int64), table[:, 2] / abs(table[:, 2]).max()
-            env._given = ((edges, weights, start) for start in itertools.cycle(starts))
-            return env
 
-        def named(signs: list[float]) -> list[object]:
-            return [label for label, sign in zip(labels, signs, strict=False) if sign > 0]
-
-        side: list[object] = []
-        if len(table) and table[:, 2].any():
-            ends = finished(make_env, policy, samples, seed, 2 * len(table), greedy=True)
-            side = named(max((float(e._best[i]), e._best_side[i].tolist()) for e, i in ends)[1])
-        seconds = time.perf_counter() - started
-        searched = (reference.local_search(graph, named(start)) for start in starts)
-        baseline = max(reference.check(graph, found) for found in searched)
-        return Solution(reference.check(graph, side), side, seconds, baseline)
+def _positive(labels: Iterable[Any], signs: Iterable[float]) -> list[Any]:
+    """The labels whose sign is 1. ``signs`` may be padded."""
+    return [label for label, sign in zip(labels, signs, strict=False) if sign > 0]

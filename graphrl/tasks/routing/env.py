@@ -5,6 +5,7 @@ from __future__ import annotations
 import networkx as nx
 import numpy as np
 
+from graphrl.envs.hooks import HasBaseline, HasPositions
 from graphrl.envs.protocol import Agents, Observation, Outcome
 from graphrl.envs.python.env import GraphEnv
 from graphrl.specs.actions import SelectEdge
@@ -15,7 +16,7 @@ from graphrl.tasks.sizes import Size, size_range
 _LINK, _HOP = ("router", "link", "router"), ("packet", "hop", "router")
 
 
-class Routing(GraphEnv):
+class Routing(GraphEnv, HasBaseline, HasPositions):
     """Each packet picks a link out of its router. A link carries one packet a tick, the oldest.
 
     The others stay, and pick again. A packet pays 1 for each tick until it is delivered. It is
@@ -87,7 +88,7 @@ class Routing(GraphEnv):
         agents = {number: row for row, number in enumerate(self._packets.tolist())}
         return Observation(graph, agents, extras=extras)
 
-    def _node_positions(self) -> dict[str, np.ndarray]:
+    def node_positions(self) -> dict[str, np.ndarray]:
         places = nx.spring_layout(nx.Graph(self._network.linked), seed=0)
         return {"router": np.array(list(places.values()))}
 

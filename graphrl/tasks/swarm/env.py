@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from torchrl.data import Bounded
 
+from graphrl.envs.hooks import HasBaseline, HasPositions
 from graphrl.envs.protocol import Agents, Observation, Outcome
 from graphrl.envs.python.env import GraphEnv
 from graphrl.specs.graph import GraphSpec
@@ -20,7 +19,7 @@ _ARRIVED = 0.15
 _CLEARANCE = 0.55
 
 
-class Swarm(GraphEnv):
+class Swarm(GraphEnv, HasBaseline, HasPositions):
     """Robots set their velocity to reach their goals. Each senses the robots within a radius.
 
     A robot leaves on arrival, and the next one enters when its start is clear. One that has
@@ -87,10 +86,10 @@ class Swarm(GraphEnv):
             extras={"arrived": self._arrivals / trips, "collisions": self._collisions / trips},
         )
 
-    def _node_positions(self) -> dict[str, np.ndarray]:
-        return {"node": self._place[self._present + self._late]}
+    def node_positions(self) -> np.ndarray:
+        return self._place[self._present + self._late]
 
-    def act(self, action: dict[int, Any]) -> Outcome:
+    def act(self, action: dict[int, np.ndarray]) -> Outcome:
         robots = np.array(self._present, int)
         velocity = np.array([action[robot] for robot in self._present]).reshape(-1, 2)
         velocity /= np.maximum(_norm(velocity), 1)[:, None]
@@ -106,7 +105,8 @@ class Swarm(GraphEnv):
         self._touching = touching
         arrived = after < _ARRIVED
         self._arrivals += int(arrived.sum())
-        reward = before - after - 0.02 + arrived - np.bincount(contacts[0], minlength=len(robots))
+        touches = np.bincount(contacts[0], minlength=len(robots))
+        reward = before - after - 0.02 + np.where(arrived, 1, 0) - touches
 
         late = (self._patience[robots] <= 0) & ~arrived
         self._present, self._late = robots[~arrived & ~late].tolist(), robots[late].tolist()
@@ -118,7 +118,7 @@ class Swarm(GraphEnv):
         )
 
 
-def _norm(vectors: np.ndarray) -> Any:
+def _norm(vectors: np.ndarray) -> np.ndarray:
     return np.hypot(vectors[..., 0], vectors[..., 1])
 
 

@@ -2,32 +2,35 @@
 
 from __future__ import annotations
 
-import time
-from typing import Literal
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
 
 import networkx as nx
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from graphrl.envs.batched.env import BatchedGraphEnv
+from graphrl.envs.hooks import HasPositions, Problem
 from graphrl.envs.protocol import Observation, Outcome
 from graphrl.inference.play import Policy
-from graphrl.inference.solving import finished
 from graphrl.specs.actions import SelectNode
 from graphrl.specs.graph import GraphSpec
 from graphrl.storage.files import StrPath
-from graphrl.tasks.graph_files import as_graph
+from graphrl.tasks.graph_files import Columns, as_graph, convert_each_once
 from graphrl.tasks.sizes import Size, size_range
-from graphrl.tasks.solution import Solution
-from graphrl.tasks.vertex_cover import instances, reference
+from graphrl.tasks.solution import Solution, solve_beside_baseline
+from graphrl.tasks.vertex_cover import reference
+from graphrl.tasks.vertex_cover.instances import Instance, from_networkx, generate, read
 
 
-class VertexCover(BatchedGraphEnv):
+class VertexCover(BatchedGraphEnv, Problem, HasPositions):
     """Pick nodes until they touch every edge. The graph shows only what is still uncovered.
 
     A step earns the number of nodes that it frees from ever being picked, so an episode's
-    return is its number of nodes less the size of its cover.
+    return is its number of nodes less the size of its cover. An instance is a NetworkX graph.
 
     Args:
         nodes: the size of the random graphs, or an inclusive range of sizes.
@@ -52,25 +55,42 @@ class VertexCover(BatchedGraphEnv):
         if family not in ("ba", "er", "both"):
             raise ValueError(f"family must be 'ba', 'er' or 'both', got {family!r}.")
         self._family = family
-        self._given: np.ndarray | None = None
         # Node i of instance b is number b * width + i. Edges run both ways.
         self._width = self._sizes[1]
         self._edges = torch.zeros(2, 0, dtype=torch.int64, device=device)
         self._cover = torch.zeros(num_envs, self._width, dtype=torch.bool, device=device)
+        self._instances_in_play: dict[int, Instance] = {}
+        self._filmed: Instance | None = None
 
     def _draw(self, number: int) -> np.ndarray:
         nodes = int(self.rng.integers(*self._sizes, endpoint=True))
-        return instances.generate(self.rng, nodes, self._family)
+        return generate(self.rng, nodes, self._family)
 
-    def new_episodes(self, which: Tensor) -> None:
+    def _widen(self, width: int) -> None:
+        self._edges = self._edges // self._width * width + self._edges % self._width
+        self._cover = pad(self._cover, (0, width - self._width))
+        self._width = width
+
+    def new_episodes(self, which: Tensor, instances: Sequence[nx.Graph] | None = None) -> None:
+        numbers = which.nonzero()[:, 0].tolist()
+        if instances is None:
+            drawn = [Instance(self._draw(number), range(self._width), []) for number in numbers]
+        else:
+            drawn = convert_each_once(from_networkx, instances)
+        width = max((len(instance.labels) for instance in drawn), default=0)
+        if width > self._width:
+            self._widen(width)
+        self._cover[which] = False
         new = []
-        for number in which.nonzero()[:, 0].tolist():
-            edges = self._draw(number) if self._given is None else self._given
-            new += [edges + number * self._width, edges[::-1] + number * self._width]
+        for number, instance in zip(numbers, drawn, strict=True):
+            self._instances_in_play[number] = instance
+            if instance.looped:
+                self._cover[number, instance.looped] = True
+            edges = instance.edges + number * self._width
+            new += [edges, edges[::-1].copy()]
         kept = self._edges[:, ~which[self._edges[0] // self._width]]
         every = torch.cat([kept, *(torch.from_numpy(part).to(kept.device) for part in new)], 1)
         self._edges = every[:, every[1].argsort(stable=True)]
-        self._cover[which] = False
         self._count_edges()
 
     def _count_edges(self) -> None:
@@ -87,12 +107,13 @@ class VertexCover(BatchedGraphEnv):
         }
         return Observation(graph, extras={"cover": self._cover.sum(1)})
 
-    def _node_positions(self) -> dict[str, np.ndarray]:
-        if not self._cover[0].any():
+    def node_positions(self) -> np.ndarray:
+        if self._filmed is not self._instances_in_play[0]:  # nodes keep their first places
+            self._filmed = self._instances_in_play[0]
             edges = self._edges[:, self._edges[0] < self._width].T.tolist()
             self._places = nx.spring_layout(nx.Graph(edges), seed=0)
         shown = self._shown[self._shown < self._width].tolist()
-        return {"node": np.array([self._places[node] for node in shown])}
+        return np.array([self._places[node] for node in shown])
 
     def act(self, action: Tensor) -> Outcome:
         before = self._open.sum(1)
@@ -103,6 +124,25 @@ class VertexCover(BatchedGraphEnv):
         after = self._open.sum(1)
         return Outcome(reward=before - after - 1, terminated=after == 0)
 
+    def read_instance(self, path: Path, columns: Columns | None = None) -> nx.Graph:
+        return read(path, columns)
+
+    def instance_size(self, instance: nx.Graph) -> int:
+        return from_networkx(instance).edges.shape[1]
+
+    def current_solution(self, index: int) -> list[Any]:
+        instance = self._instances_in_play[index]
+        picks = self._cover[index].nonzero()[:, 0].tolist()
+        looped = set(instance.looped)
+        rows = instance.looped + [pick for pick in picks if pick not in looped]
+        return [instance.labels[row] for row in rows]
+
+    def check_solution(self, instance: nx.Graph, solution: list[Any]) -> int:
+        return reference.check(instance, solution)
+
+    def baseline_solution(self, instance: nx.Graph, samples: int | None, seed: int) -> list[Any]:
+        return reference.greedy(nx.Graph(instance))
+
     @classmethod
     def solve(
         cls,
@@ -111,7 +151,7 @@ class VertexCover(BatchedGraphEnv):
         *,
         samples: int | None = None,
         seed: int = 0,
-        columns: tuple[str | int, ...] | None = None,
+        columns: Columns | None = None,
     ) -> Solution:
         """The nodes of a cover, beside the size that greedy with the leaf rule reaches.
 
@@ -123,22 +163,5 @@ class VertexCover(BatchedGraphEnv):
             columns: a table's two end columns, by their titles or by their numbers from 1. None
                 takes them from the header.
         """
-        graph = as_graph(instance, columns, instances.read)
-        graph, started = nx.Graph(graph), time.perf_counter()
-        cover = list(nx.nodes_with_selfloops(graph))  # only its own node covers a loop
-        labels = list(graph)
-        row = {label: place for place, label in enumerate(labels)}
-        edges = [(row[u], row[v]) for u, v in nx.restricted_view(graph, cover, []).edges]
-
-        def make_env(count: int) -> VertexCover:
-            env = cls(len(labels), num_envs=count)
-            env._given = np.array(edges).T
-            return env
-
-        if edges:
-            ends = finished(make_env, policy, samples, seed, len(edges))
-            picks = min((env._cover[i].nonzero()[:, 0].tolist() for env, i in ends), key=len)
-            cover += [labels[pick] for pick in picks]
-        seconds = time.perf_counter() - started
-        baseline = reference.check(graph, reference.greedy(graph))
-        return Solution(reference.check(graph, cover), cover, seconds, baseline)
+        graph = as_graph(instance, columns, read)
+        return solve_beside_baseline(policy, cls, cls(), graph, samples, seed)

@@ -2,12 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import networkx as nx
 import numpy as np
 
-from graphrl.tasks.graph_files import Columns, read_graph
+from graphrl.tasks.graph_files import Columns, read_graph, require_networkx
+
+
+class Instance(NamedTuple):
+    edges: np.ndarray
+    """``[2, E]`` places in ``labels``, each edge once."""
+    labels: Sequence[Any]
+    looped: list[int]
+    """The places of nodes with a loop. Every cover has them, so ``edges`` leaves theirs out."""
+
+
+def from_networkx(graph: nx.Graph) -> Instance:
+    require_networkx(graph)
+    if graph.is_directed() or graph.is_multigraph():
+        graph = nx.Graph(graph)
+    row = {label: place for place, label in enumerate(graph)}
+    looped = [row.pop(label) for label in nx.nodes_with_selfloops(graph)]
+    edges = [(row[u], row[v]) for u, v in graph.edges if u in row and v in row]
+    return Instance(np.array(edges, np.int64).reshape(-1, 2).T, list(graph), looped)
 
 
 def generate(rng: np.random.Generator, nodes: int, family: str = "both") -> np.ndarray:

@@ -1,0 +1,87 @@
+"""Base classes that an env may add beside ``GraphEnv`` or another TorchRL env.
+
+Nothing is looked up by name alone, so an env that adds none of these may use their names freely.
+"""
+
+from __future__ import annotations
+
+import abc
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+from tensordict import TensorDictBase
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+class Problem(abc.ABC):
+    """For an env that takes instances, reads them from files, and has a solution to check.
+
+    :func:`solve` then takes a file and returns the checked solution, and so does
+    ``graphrl eval DIR FILE...``. The first three methods are required. ``index`` is an episode's
+    place in a ``BatchedGraphEnv``, and always 0 in a ``GraphEnv``.
+
+    Attributes:
+        random_starts: samples differ by where the env starts them, so the policy stays greedy.
+    """
+
+    random_starts: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def read_instance(self, path: Path) -> Any:
+        """The instance in a file. A further parameter ``columns`` gets ``--columns``."""
+
+    @abc.abstractmethod
+    def current_solution(self, index: int) -> Any:
+        """A copy of the solution of an episode that has just ended, in values that JSON holds."""
+
+    @abc.abstractmethod
+    def check_solution(self, instance: Any, solution: Any) -> float:
+        """The objective of a solution. Raise a ``ValueError`` if it is not feasible."""
+
+    def baseline_solution(self, instance: Any, samples: int | None, seed: int) -> Any:
+        """The solution of a method that does not learn, or None if there is none."""
+        return None
+
+    def draw_solution(self, instance: Any, solution: Any, axes: Axes) -> None:
+        """Draw a solution on Matplotlib axes, for ``--render``."""
+        raise NotImplementedError(f"{type(self).__name__} has no draw_solution.")
+
+    def episode_cost(self, index: int, episode_return: float) -> Any:
+        """The sort key of an episode that has just ended. The sample with the lowest is kept."""
+        return -episode_return
+
+    def instance_size(self, instance: Any) -> int | None:
+        """About how many nodes or edges an episode holds, which limits how many run at once.
+
+        0 says that there is nothing to decide: no episode is played, and the solution is the
+        baseline's.
+        """
+        return None
+
+
+class HasBaseline(abc.ABC):
+    """For an env with a hand-written policy, which ``graphrl eval`` shows beside the run's."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def baseline(tensordict: TensorDictBase) -> TensorDictBase:
+        """Write the actions into a batch of steps, and return it."""
+
+
+class HasPositions(abc.ABC):
+    """For an env whose nodes have places, which ``graphrl eval --render`` films them in."""
+
+    @abc.abstractmethod
+    def node_positions(self) -> np.ndarray | dict[str, np.ndarray]:
+        """The ``positions`` of :func:`draw` for the latest graph, or for the first of a batch."""
+
+
+class HasInnerEnv(abc.ABC):
+    """For an env that wraps another. :func:`vectorize` then refuses copies that share it."""
+
+    @abc.abstractmethod
+    def inner_env(self) -> object:
+        """The wrapped env."""

@@ -1,0 +1,93 @@
+"""Hand a caller's instances to an env, and read back the actions that it got."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchrl.envs import EnvBase
+
+from graphrl.envs.batched.env import BatchedGraphEnv
+from graphrl.envs.python.env import GraphEnv
+from graphrl.envs.vector import bare_envs
+from graphrl.ragged.tensor import Ragged
+from graphrl.specs.fields import as_array
+
+
+@dataclass
+class GivenInstances:
+    """What an env takes its episodes from while a caller gives it instances.
+
+    Attributes:
+        instances: one is taken for each new episode.
+        actions: one for each step so far. In a ``BatchedGraphEnv``, the action's leaves by key.
+    """
+
+    instances: Iterator[Any]
+    actions: list[Any] = field(default_factory=list)
+
+    def new_episode(self, env: Any) -> None:
+        self.actions = []
+        # A copy, as an env in plain Python often keeps its state in the instance.
+        env.new_episode(instance=copy.deepcopy(next(self.instances)))
+
+    def new_episodes(self, env: Any, which: Any) -> None:
+        env.new_episodes(which, instances=[next(self.instances) for _ in range(int(which.sum()))])
+
+
+def require_takes_instances(env: EnvBase) -> None:
+    """Refuse a bare env that does not have the parameter for instances."""
+    name = type(env).__name__
+    if isinstance(env, GraphEnv):
+        if "instance" not in inspect.signature(env.new_episode).parameters:
+            raise TypeError(
+                f"{name} takes no instances. Define new_episode(self, instance=None), and start "
+                "from the instance when there is one."
+            )
+    elif isinstance(env, BatchedGraphEnv):
+        if "instances" not in inspect.signature(env.new_episodes).parameters:
+            raise TypeError(
+                f"{name} takes no instances. Define new_episodes(self, which, instances=None), "
+                "which then gets one for each true entry of which."
+            )
+    else:
+        raise TypeError(f"Only a GraphEnv or a BatchedGraphEnv takes instances, not a {name}.")
+
+
+@contextmanager
+def giving(vector: EnvBase, instances: Iterator[Any]) -> Iterator[None]:
+    """Start each new episode of a vectorized env from the next of ``instances``."""
+    runners = []
+    for env in bare_envs(vector):
+        require_takes_instances(env)
+        runners.append(env._episode if isinstance(env, GraphEnv) else env._batched_episodes)
+    for runner in runners:
+        runner.given = GivenInstances(instances)
+    try:
+        yield
+    finally:
+        for runner in runners:
+            runner.given = None
+
+
+def actions_taken(env: EnvBase, index: int) -> list[Any]:
+    """The actions of a bare env's episode on a given instance, as a ``GraphEnv`` gets them."""
+    if isinstance(env, GraphEnv):
+        assert env._episode.given is not None
+        return list(env._episode.given.actions)
+    episodes, declared = env._batched_episodes, env._declared
+    (group,) = declared.env_schema.groups
+    actions = []
+    for leaves in episodes.given.actions[-int(episodes._steps[index]) :]:
+        by_path = {part.path: _plain(leaves["action", *part.path][index]) for part in group.parts}
+        actions.append(declared.as_declared(group, by_path))
+    return actions
+
+
+def _plain(value: Any) -> Any:
+    array = as_array(value.concat() if isinstance(value, Ragged) else value)
+    return array.copy() if array.shape else array.item()
