@@ -9,6 +9,7 @@ import torch
 
 from graphrl.cli.runs import open_run
 from graphrl.envs.vector import vectorized
+from graphrl.errors import InputError
 from graphrl.inference.play import play, with_init
 from graphrl.storage.rollouts import load_rollout, save_rollout
 
@@ -18,7 +19,7 @@ _ENVS = 8
 def run(arguments: Namespace) -> None:
     out, seed = arguments.out, arguments.seed
     if arguments.frames < 1:
-        raise ValueError(f"--frames must be positive, got {arguments.frames}.")
+        raise InputError(f"--frames must be positive, got {arguments.frames}.")
     if out.exists() and not (arguments.append or arguments.overwrite):
         raise FileExistsError(f"{out} exists. Pass --append or --overwrite.")
     if out.exists() and arguments.append:

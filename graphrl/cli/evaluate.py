@@ -20,6 +20,7 @@ from graphrl.cli.runs import open_run
 from graphrl.envs.hooks import HasBaseline, Problem
 from graphrl.envs.random_policy import RandomPolicy
 from graphrl.envs.vector import bare_envs, vectorized
+from graphrl.errors import InputError
 from graphrl.factories import parameters_of
 from graphrl.inference.evaluation import evaluate
 from graphrl.inference.play import MakeEnv, Policy
@@ -33,15 +34,15 @@ def run(arguments: Namespace) -> None:
         if not file.exists() or file.is_dir():
             raise FileNotFoundError(f"There is no file {file}.")
     if files and any(assignment.startswith("env_args") for assignment in overrides):
-        raise ValueError("env_args shape generated instances, so they do not go with files.")
+        raise InputError("env_args shape generated instances, so they do not go with files.")
     if arguments.samples is not None and not files:
-        raise ValueError("--samples is for files. Use --episodes to play more episodes.")
+        raise InputError("--samples is for files. Use --episodes to play more episodes.")
     if arguments.columns is not None and not files:
-        raise ValueError("--columns is for files.")
+        raise InputError("--columns is for files.")
     if arguments.max_steps is not None and files:
-        raise ValueError("--max-steps is for episodes. A file is always solved to the end.")
+        raise InputError("--max-steps is for episodes. A file is always solved to the end.")
     if arguments.render is not None and len(files) > 1:
-        raise ValueError("--render takes one file, or no file to film an episode.")
+        raise InputError("--render takes one file, or no file to film an episode.")
     if arguments.render is not None and not arguments.render.parent.is_dir():
         raise FileNotFoundError(f"There is no folder {arguments.render.parent} for --render.")
     result, env = open_run(arguments, overrides)
@@ -54,7 +55,7 @@ def run(arguments: Namespace) -> None:
 
 def _as_problem(env: EnvBase) -> Problem:
     if not isinstance(env, Problem):
-        raise ValueError(
+        raise InputError(
             f"{type(env).__name__} reads no files, as it is no gr.Problem. Leave them out to play "
             "episodes."
         )
@@ -67,11 +68,11 @@ def _solve(
     task, options = type(problem), {}
     if arguments.columns is not None:
         if "columns" not in parameters_of(problem.read_instance):
-            raise ValueError(f"{task.__name__} reads no tables, so it takes no --columns.")
+            raise InputError(f"{task.__name__} reads no tables, so it takes no --columns.")
         options["columns"] = _columns(arguments.columns)
     if arguments.render is not None:
         if task.draw_solution is Problem.draw_solution:
-            raise ValueError(f"{task.__name__} draws no solutions. Without a file, --render films.")
+            raise InputError(f"{task.__name__} draws no solutions. Without a file, --render films.")
         from graphrl.plots.charts import picture_path, solution_figure
 
         picture = picture_path(arguments.render)

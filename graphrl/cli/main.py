@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from graphrl import __version__
+from graphrl.errors import InputError
 
-_USER_ERRORS = (ValueError, TypeError, LookupError, OSError, ImportError, FloatingPointError)
+_SELF_EXPLANATORY = (InputError, OSError, ImportError, FloatingPointError)
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -141,12 +142,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _describe(error: Exception) -> str:
     message = " ".join([str(error), *getattr(error, "__notes__", ())])
-    frame = error.__traceback__
-    while frame is not None and frame.tb_next is not None:
-        frame = frame.tb_next
-    origin = "" if frame is None else frame.tb_frame.f_globals.get("__name__", "")
-    if isinstance(error, OSError) or (
-        isinstance(error, _USER_ERRORS) and origin.partition(".")[0] == "graphrl"
-    ):
+    if isinstance(error, _SELF_EXPLANATORY):
         return message
-    return f"{type(error).__name__} in {origin}: {message} (--traceback shows more.)"
+    return f"{type(error).__name__}: {message} (--traceback shows more.)"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 
+from graphrl.errors import InputError
 from graphrl.plots.charts import curves, picture_path
 from graphrl.runs.folder import read_metrics
 from graphrl.settings import require_known
@@ -15,7 +16,7 @@ def run(arguments: Namespace) -> None:
     known = sorted({name for metrics in runs.values() for name in metrics})
     names = arguments.metric or [n for n in ("train/return", "validation/return") if n in known]
     if not names:
-        raise ValueError(f"No episode has ended yet. Choose a --metric from {known}.")
+        raise InputError(f"No episode has ended yet. Choose a --metric from {known}.")
     for name in names:
         require_known(name, known, "metric")
     curves(runs, names).savefig(out)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from graphrl.actions.agent_rows import AgentRows
 from graphrl.actions.env_schema import EnvSchema
 from graphrl.batching.collate import Graphs
+from graphrl.errors import MissingFieldError
 from graphrl.modules.added import fill_added_weights
 from graphrl.modules.encoding import Encoded, Encoding
 from graphrl.modules.features import (
@@ -138,9 +139,8 @@ class Trunk(nn.Module):
                 self._leaves(td),
                 lambda: self.env_schema.read_graphs(td).to(device),
             )
-        except ValueError as error:
-            if "is missing" in str(error):
-                error.add_note("The module was built for an env with another graph spec.")
+        except MissingFieldError as error:
+            error.add_note("The module was built for an env with another graph spec.")
             raise
 
     def _leaves(self, td: TensorDictBase) -> list[Any] | None:

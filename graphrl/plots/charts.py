@@ -11,6 +11,7 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from graphrl.errors import InputError
 from graphrl.plots import as_text
 
 if TYPE_CHECKING:  # `graphrl plot` needs no env
@@ -24,7 +25,7 @@ def picture_path(path: Path) -> Path:
     if not path.suffix:
         return path.with_name(path.name.rstrip(".") + ".png")
     if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-        raise ValueError(f"{path} must end in a picture format, such as .png, .svg or .pdf.")
+        raise InputError(f"{path} must end in a picture format, such as .png, .svg or .pdf.")
     return path
 
 

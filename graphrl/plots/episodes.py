@@ -13,6 +13,7 @@ from tensordict import TensorDictBase
 
 from graphrl.envs.hooks import HasPositions
 from graphrl.envs.vector import bare_envs, vectorized
+from graphrl.errors import InputError
 from graphrl.inference.play import MakeEnv, Policy, in_keys_of, play, with_init
 from graphrl.plots.graphs import draw
 
@@ -22,7 +23,7 @@ MOST_FRAMES = 100
 def film(policy: Policy, make_env: MakeEnv, path: Path, seed: int) -> None:
     """Save the first steps of one greedy episode."""
     if path.suffix.lower() != ".gif":
-        raise ValueError(f"An episode is saved as a GIF, so {path} must end in .gif.")
+        raise InputError(f"An episode is saved as a GIF, so {path} must end in .gif.")
     figures = []
     with vectorized(make_env, 1) as vector:
         shown = bare_envs(vector)[0]

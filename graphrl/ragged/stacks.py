@@ -11,6 +11,7 @@ import torch
 from tensordict import LazyStackedTensorDict, TensorDictBase
 from torch import Tensor
 
+from graphrl.errors import MissingFieldError
 from graphrl.ragged.store import Store
 from graphrl.ragged.tensor import Ragged, wrap
 
@@ -67,7 +68,7 @@ class FlatStack:
         values = [td._get_str(name, None) for td in self.tds]
         if NoneType in set(map(type, values)):
             missing = "missing" if all(v is None for v in values) else "missing from some steps"
-            raise ValueError(f"The entry {name!r} is {missing}.")
+            raise MissingFieldError(f"The entry {name!r} is {missing}.")
         return values
 
     def child(self, key: Sequence[str]) -> FlatStack:

@@ -9,6 +9,7 @@ from tensordict import TensorDict, TensorDictBase, lazy_stack
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
+from graphrl.errors import MissingFieldError
 from graphrl.ragged.stacks import FlatStack
 from graphrl.ragged.tensor import Ragged, store_and_index
 from graphrl.specs.convert import refuse_batch, to_arrays
@@ -63,7 +64,7 @@ def read_column(graphs: FlatStack, field: Field) -> Tensor:
     try:
         values = stack.entries(field.key[-1])
     except ValueError:
-        raise ValueError(f"{field.label} is missing.") from None
+        raise MissingFieldError(f"{field.label} is missing.") from None
     try:
         if field.role == "context":
             column = stack.dense([_as_dense(value, field) for value in values])

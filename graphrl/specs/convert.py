@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 from torch_geometric.data import Batch, Data, HeteroData
 
+from graphrl.errors import MissingFieldError
 from graphrl.specs.fields import GraphSchema, Key
 
 
@@ -49,7 +50,7 @@ def check_names(schema: GraphSchema, leaves: Mapping[Key, Any]) -> None:
     for field in schema.fields:
         if field.key not in leaves and (len(field.key) == 1 or field.key[0] in given_types):
             hint = " Pass [] for a graph without edges." if field.role == "edge_index" else ""
-            raise ValueError(f"{field.label} is missing.{hint}")
+            raise MissingFieldError(f"{field.label} is missing.{hint}")
 
 
 def to_arrays(schema: GraphSchema, graph: Any) -> dict[Key, np.ndarray]:

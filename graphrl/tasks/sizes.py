@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from graphrl.errors import InputError
+
 Size = int | tuple[int, int]
 
 
@@ -9,7 +11,7 @@ def size_range(size: Size, name: str, least: int) -> tuple[int, int]:
     """A size or an inclusive range of sizes, as a checked range."""
     pair = tuple(size) if isinstance(size, tuple | list) else (size, size)
     if len(pair) != 2 or not all(isinstance(end, int) for end in pair):
-        raise ValueError(f"{name} must be an int or a pair of ints, got {size!r}.")
+        raise InputError(f"{name} must be an int or a pair of ints, got {size!r}.")
     if not least <= pair[0] <= pair[1]:
-        raise ValueError(f"{name} must be at least {least}, with the low end first; got {size!r}.")
+        raise InputError(f"{name} must be at least {least}, with the low end first; got {size!r}.")
     return pair[0], pair[1]

@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from graphrl.errors import InputError
+
 # These stop a small file from asking for all memory: a gzip bomb, or a header with a huge count.
 MAX_BYTES = 2**28
 MAX_COUNT = 10**7
@@ -30,10 +32,10 @@ class Line:
     text: str
     fields: list[str]
 
-    def error(self, fault: str) -> ValueError:
-        return ValueError(f"{self.path}, line {self.number}: {fault}")
+    def error(self, fault: str) -> InputError:
+        return InputError(f"{self.path}, line {self.number}: {fault}")
 
-    def unlike(self, form: str, advice: str = "") -> ValueError:
+    def unlike(self, form: str, advice: str = "") -> InputError:
         return self.error(f"expected {form}, got {self.text!r:.80}. {advice}".strip())
 
     def expect(self, form: str, *sizes: int) -> None:
@@ -85,9 +87,9 @@ def read_bytes(path: Path) -> bytes:
             while len(content) <= MAX_BYTES and (chunk := source.read(2**20)):
                 content += chunk
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise ValueError(f"{path} is a damaged gzip file: {error}") from None
+            raise InputError(f"{path} is a damaged gzip file: {error}") from None
     if len(content) > MAX_BYTES:
-        raise ValueError(f"{path} holds more than the limit of {MAX_BYTES:,} bytes.")
+        raise InputError(f"{path} holds more than the limit of {MAX_BYTES:,} bytes.")
     return bytes(content)
 
 
@@ -97,9 +99,9 @@ def decode(path: Path, content: bytes) -> str:
         text = content.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
+        raise InputError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
     if "\0" in text:
-        raise ValueError(f"{path} is not text. Save it as UTF-8.")
+        raise InputError(f"{path} is not text. Save it as UTF-8.")
     return text
 
 

@@ -122,6 +122,17 @@ def test_a_mistake_gives_one_line_and_writes_nothing(cli, tmp_path, arguments, m
     assert not (tmp_path / "runs").exists()
 
 
+def test_only_a_fault_in_code_points_to_the_traceback(cli, tmp_path):
+    (tmp_path / "broken.py").write_text("def Env():\n    return int('x')\n")
+    (tmp_path / "a.yaml").write_text("env: broken:Env\nframes: 1")
+    line = cli("train", "a.yaml", code=1)
+    assert line.startswith("graphrl: error: ValueError: invalid literal")
+    assert line.endswith("(--traceback shows more.)\n")
+    assert cli("eval", "run", "--samples=2", code=1) == (
+        "graphrl: error: --samples is for files. Use --episodes to play more episodes.\n"
+    )
+
+
 def test_a_run_is_resumed_plotted_filmed_and_collected(cli, tmp_path):
     cli("train", "routing", *QUICK, "env_args.ticks=2", "env_args.routers=6")
     cli("train", "--resume", "runs/routing", "frames=96")

@@ -209,3 +209,9 @@ def test_a_policy_for_other_actions_is_warned_of():
 
     with pytest.warns(UserWarning, match="built for another action"):
         gr.evaluate(gr.GraphActor(Wider()), users_envs.GraphTensors, episodes=1)
+
+
+def test_a_policy_for_another_graph_says_so():
+    with pytest.raises(ValueError, match="is missing") as caught:
+        gr.GraphActor(JobShop())(VertexCover().reset())
+    assert caught.value.__notes__ == ["The module was built for an env with another graph spec."]

@@ -12,6 +12,7 @@ from torchrl.data import Binary
 from graphrl.envs.hooks import HasBaseline, HasPositions
 from graphrl.envs.protocol import Agents, Observation, Outcome
 from graphrl.envs.python.env import GraphEnv
+from graphrl.errors import InputError
 from graphrl.integrations.traffic import reference, scenarios
 from graphrl.integrations.traffic.plans import STEP
 from graphrl.integrations.traffic.simulation import SIGHT, Junction, Reading, Simulator
@@ -62,7 +63,7 @@ class Traffic(GraphEnv, HasBaseline, HasPositions):
         if net is None and routes is None:
             net, routes, start = scenarios.resco(scenario)
         if net is None or routes is None or seconds < STEP:
-            raise ValueError(f"Pass net and routes together, and at least {STEP} seconds.")
+            raise InputError(f"Pass net and routes together, and at least {STEP} seconds.")
         for file in (net, *str(routes).split(",")):
             if not Path(file).is_file():
                 raise FileNotFoundError(f"There is no file {file}.")
@@ -90,7 +91,7 @@ class Traffic(GraphEnv, HasBaseline, HasPositions):
 
     def _map(self, junctions: list[Junction]) -> None:
         if not junctions:
-            raise ValueError(f"{self._inputs[0]} has no traffic lights.")
+            raise InputError(f"{self._inputs[0]} has no traffic lights.")
         self._rows = {junction.name: row for row, junction in enumerate(junctions)}
         self._states = [state for junction in junctions for state in junction.phases]
         rows = np.arange(len(junctions))

@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 
 import networkx as nx
 
+from graphrl.errors import InputError
 from graphrl.extras import needs
 
 with needs("sumo"):
@@ -24,7 +25,7 @@ def resco(name: str) -> tuple[str, str, int]:
     files = Path(str(package.origin)).parent.glob("nets/RESCO/*/*.sumocfg")
     known = {file.stem: file for file in sorted(files)}
     if name not in known:
-        raise ValueError(f"scenario must be one of {list(known)}, got {name!r}.")
+        raise InputError(f"scenario must be one of {list(known)}, got {name!r}.")
     value = {entry.tag: entry.get("value", "") for entry in ElementTree.parse(known[name]).iter()}
     net, routes = (str(known[name].parent / value[key]) for key in ("net-file", "route-files"))
     return net, routes, int(value["begin"])

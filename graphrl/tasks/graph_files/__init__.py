@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import networkx as nx
 
+from graphrl.errors import InputError
 from graphrl.tasks.graph_files import libraries, numbered, tables
 from graphrl.tasks.graph_files.headers import Columns
 from graphrl.tasks.text import decode, read_bytes
@@ -40,7 +41,7 @@ def as_graph(
     if not isinstance(instance, nx.Graph):
         return read(Path(instance), columns)
     if columns is not None:
-        raise ValueError("columns is for a table in a file, not for a NetworkX graph.")
+        raise InputError("columns is for a table in a file, not for a NetworkX graph.")
     return instance
 
 
@@ -67,7 +68,7 @@ def read_graph(path: Path, columns: Columns | None, *, weighted: bool) -> nx.Gra
     content = read_bytes(path)
     for name, start in _NOT_READ.items():
         if re.match(start, content.removeprefix(codecs.BOM_UTF8)):
-            raise ValueError(f"{path} looks like {name}, which is not read. Save it as {_FORMATS}.")
+            raise InputError(f"{path} looks like {name}, which is not read. Save it as {_FORMATS}.")
     # An XML file names its own encoding.
     if re.match(rb"[\xef\xbb\xbf\xff\xfe\0\s]*<(?!\w+:/)", content):
         _refuse_columns(path, columns, "GraphML")
@@ -91,4 +92,4 @@ def read_graph(path: Path, columns: Columns | None, *, weighted: bool) -> nx.Gra
 
 def _refuse_columns(path: Path, columns: Columns | None, name: str) -> None:
     if columns is not None:
-        raise ValueError(f"{path} is {name}, and only a table has columns to choose.")
+        raise InputError(f"{path} is {name}, and only a table has columns to choose.")

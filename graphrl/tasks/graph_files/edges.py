@@ -9,6 +9,7 @@ from pathlib import Path
 import networkx as nx
 import numpy as np
 
+from graphrl.errors import InputError
 from graphrl.tasks.text import as_number
 
 
@@ -46,7 +47,7 @@ class Edges:
         for place, ((u, v), weight) in enumerate(zip(ends, self.weights, strict=True)):
             if graph.has_edge(u, v) and (repeats[place] or graph[u][v]["weight"] != weight):
                 line = f", line {self.lines[place]}" if self.lines[place] else ""
-                raise ValueError(
+                raise InputError(
                     f"{self.path}{line}: the edge {u} {v} was listed before. Give it once, with "
                     "its whole weight."
                 )
@@ -68,10 +69,10 @@ def weight_among(attributes: Mapping[str, object], where: str) -> float:
     values = {str(name).lower(): as_number(str(value)) for name, value in attributes.items()}
     weight = values.get("weight", 1.0)
     if weight is None:
-        raise ValueError(f"{where}: the weight must be a finite number.")
+        raise InputError(f"{where}: the weight must be a finite number.")
     numbers = {name for name in values if values[name] is not None} - {"id", "key", "label"}
     if numbers and "weight" not in numbers:
-        raise ValueError(
+        raise InputError(
             f"{where}: there is {min(numbers)!r}, but no 'weight'. Rename that attribute if it is "
             "the weight, or add a weight of 1."
         )

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from graphrl.errors import InputError
 from graphrl.tasks.text import Line, as_number
 
 Columns = Sequence[str | int]
@@ -148,7 +149,7 @@ def _has_title_over_numbers(row: Line, below: list[Line]) -> bool:
 
 def _chosen_layout(rows: list[Line], comment: Line | None, columns: Columns) -> Layout:
     if isinstance(columns, str) or len(columns) not in (2, 3) or len({*columns}) < len(columns):
-        raise ValueError(f"columns must be two or three different columns, got {columns!r}.")
+        raise InputError(f"columns must be two or three different columns, got {columns!r}.")
     if all(isinstance(column, int) and column > 0 for column in columns):
         header = _find_header(rows, comment)
         places = [int(column) - 1 for column in columns]
@@ -163,7 +164,7 @@ def _chosen_layout(rows: list[Line], comment: Line | None, columns: Columns) -> 
             raise header.error("two columns have the same title. Choose by number.")
         places = [header.fields.index(name) for name in names]
     else:
-        raise ValueError(f"columns must be all titles, or all numbers from 1, got {columns!r}.")
+        raise InputError(f"columns must be all titles, or all numbers from 1, got {columns!r}.")
     ends = places[0], places[1]
     if len(places) == 3:
         return Layout(header, ends, places[2], chosen=True)

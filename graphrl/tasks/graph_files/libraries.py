@@ -13,6 +13,7 @@ import networkx as nx
 import scipy.io
 import scipy.sparse
 
+from graphrl.errors import InputError
 from graphrl.tasks.graph_files.edges import Edges, weight_among
 from graphrl.tasks.text import MAX_COUNT, split_words
 
@@ -36,7 +37,7 @@ def _parsing(path: Path, name: str) -> Iterator[None]:
     try:
         yield
     except _FAULTS as error:
-        raise ValueError(f"{path} is not valid {name}: {error}") from None
+        raise InputError(f"{path} is not valid {name}: {error}") from None
 
 
 def is_matrix_market(text: str) -> bool:
@@ -47,14 +48,14 @@ def read_matrix_market(path: Path, text: str, weighted: bool) -> nx.Graph:
     """An adjacency matrix. Nodes count from 1, and each entry that is not 0 is an edge."""
     banner = _BANNER.findall(text, 0, 1000)[0].lower().split()
     if len(banner) < 4:
-        raise ValueError(f"{path}: expected '%%MatrixMarket matrix FORMAT FIELD SYMMETRY' on top.")
+        raise InputError(f"{path}: expected '%%MatrixMarket matrix FORMAT FIELD SYMMETRY' on top.")
     layout, field, symmetry = banner[1:4]
     if field == "complex":
-        raise ValueError(f"{path} holds complex numbers, which are not weights.")
+        raise InputError(f"{path} holds complex numbers, which are not weights.")
     lines = split_words(path, text)
     size = next(lines, None)
     if size is None:
-        raise ValueError(f"{path} has no data.")
+        raise InputError(f"{path} has no data.")
     sparse = layout == "coordinate"
     size.expect("the matrix's size", 3 if sparse else 2)
     nodes = size.integer(0, "the number of rows", high=MAX_COUNT if sparse else len(text))
@@ -95,7 +96,7 @@ def read_graphml(path: Path, content: bytes, weighted: bool) -> nx.Graph:
         listed = len(ElementTree.fromstring(content).findall(".//{*}edge"))
         graph = nx.read_graphml(io.BytesIO(content))
     if graph.number_of_edges() != listed:
-        raise ValueError(
+        raise InputError(
             f"{path} lists {listed} edges, but its first graph has {graph.number_of_edges()}. "
             "A file holds one graph, with no other inside it and no edge id used twice."
         )

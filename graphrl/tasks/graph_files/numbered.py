@@ -11,6 +11,7 @@ from pathlib import Path
 import networkx as nx
 import numpy as np
 
+from graphrl.errors import InputError
 from graphrl.tasks.graph_files.edges import Edges
 from graphrl.tasks.graph_files.headers import names_ends
 from graphrl.tasks.text import Line, split_words
@@ -34,7 +35,7 @@ def read_dimacs(path: Path, text: str, weighted: bool) -> nx.Graph:
     lines = (line for line in split_words(path, text) if line.fields[0].lower() != "c")
     header = next(lines, None)
     if header is None or header.fields[0].lower() == "e":
-        raise ValueError(f"{path} looks like DIMACS, but has no 'p edge NODES EDGES' line on top.")
+        raise InputError(f"{path} looks like DIMACS, but has no 'p edge NODES EDGES' line on top.")
     problem = " ".join(header.fields[:2]).lower()
     if problem not in ("p edge", "p edges", "p col", *_PACE):
         raise header.unlike("'p edge NODES EDGES'", "A DIMACS comment starts with c.")

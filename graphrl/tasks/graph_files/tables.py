@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from graphrl.errors import InputError
 from graphrl.tasks.graph_files import doubts, labels
 from graphrl.tasks.graph_files.dialect import ATTRIBUTES, Dialect
 from graphrl.tasks.graph_files.edges import Edges, weight_among
@@ -32,8 +33,8 @@ def read_table(path: Path, text: str, columns: Columns | None, weighted: bool) -
             first_lines.append(row.number)
         return places[cell]
 
-    def blame(cell: str, fault: str) -> ValueError:
-        return ValueError(f"{path}, line {first_lines[places[cell]]}: {cell!r:.40} {fault}.")
+    def blame(cell: str, fault: str) -> InputError:
+        return InputError(f"{path}, line {first_lines[places[cell]]}: {cell!r:.40} {fault}.")
 
     start, end = layout.ends
     first_edge = None
@@ -50,7 +51,7 @@ def read_table(path: Path, text: str, columns: Columns | None, weighted: bool) -
 
     edges.labels = labels.convert(list(places), layout.header is not None or layout.chosen, blame)
     if first_edge is None:
-        raise ValueError(
+        raise InputError(
             f"{path} has no data: no line holds two nodes, parted by a space, a tab, a comma or "
             "a semicolon."
         )
@@ -82,7 +83,7 @@ def _inspect(
     rows = [dialect.split(number, line) for number, line in sample]
     rows = [row for row in rows if row.fields]
     if not rows:
-        raise ValueError(f"{path} has no data.")
+        raise InputError(f"{path} has no data.")
     if columns is None:
         doubts.refuse_matrix(rows)
     titles = None

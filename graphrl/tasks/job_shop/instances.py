@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from graphrl.errors import InputError
 from graphrl.tasks.text import Line, decode, read_bytes, split_words
 
 Jobs = list[list[tuple[int, int]]]
@@ -26,7 +27,7 @@ def checked(jobs: Jobs) -> Jobs:
     """A user's shop, in plain ints."""
     numbers = [number for job in jobs for operation in job for number in operation]
     if not numbers or any(int(number) != number or number < 0 for number in numbers):
-        raise ValueError("A shop needs operations, each a pair of whole numbers from 0.")
+        raise InputError("A shop needs operations, each a pair of whole numbers from 0.")
     return [[(int(machine), int(duration)) for machine, duration in job] for job in jobs]
 
 
@@ -34,7 +35,7 @@ def read(path: Path) -> Jobs:
     lines = list(split_words(path, decode(path, read_bytes(path))))
     start = next((place for place, line in enumerate(lines) if line.numeric), None)
     if start is None:
-        raise ValueError(f"{path} has no line with the numbers of jobs and machines.")
+        raise InputError(f"{path} has no line with the numbers of jobs and machines.")
     header, *body = lines[start:]  # what comes before is a caption
     titles = [line.fields[0].lower().rstrip(":") for line in body]
     taillard = titles[:1] == ["times"]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import networkx as nx
 import numpy as np
 
+from graphrl.errors import InputError
 from graphrl.tasks.graph_files import Columns, read_graph, require_networkx
 
 
@@ -25,13 +26,13 @@ def from_networkx(graph: nx.Graph) -> Instance:
     """Without loops, and with weights from -1 to 1, so that float32 holds their squares."""
     require_networkx(graph)
     if graph.is_directed() or graph.is_multigraph():
-        raise ValueError("Max cut needs a plain nx.Graph. Add up parallel edges first.")
+        raise InputError("Max cut needs a plain nx.Graph. Add up parallel edges first.")
     row = {label: place for place, label in enumerate(graph)}
     edges = [(row[u], row[v], w) for u, v, w in graph.edges(data="weight", default=1) if u != v]
     table = np.array(edges, float).reshape(-1, 3)
     weights = table[:, 2]
     if not np.isfinite(weights).all():
-        raise ValueError("Edge weights must be finite numbers.")
+        raise InputError("Edge weights must be finite numbers.")
     scale = float(abs(weights).max()) if weights.any() else 1.0
     return Instance(table[:, :2].T.astype(np.int64), weights / scale, list(graph), scale)
 

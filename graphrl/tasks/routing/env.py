@@ -8,6 +8,7 @@ import numpy as np
 from graphrl.envs.hooks import HasBaseline, HasPositions
 from graphrl.envs.protocol import Agents, Observation, Outcome
 from graphrl.envs.python.env import GraphEnv
+from graphrl.errors import InputError
 from graphrl.specs.actions import SelectEdge
 from graphrl.specs.graph import HeteroGraphSpec
 from graphrl.tasks.routing import instances, reference
@@ -34,7 +35,7 @@ class Routing(GraphEnv, HasBaseline, HasPositions):
     def __init__(self, routers: Size = (12, 20), load: float = 0.9, ticks: int = 20) -> None:
         self._sizes = size_range(routers, "routers", 5)
         if not 0 <= load <= 1 or ticks < 1:
-            raise ValueError(f"load must be from 0 to 1 and ticks positive: {load}, {ticks}.")
+            raise InputError(f"load must be from 0 to 1 and ticks positive: {load}, {ticks}.")
         spec = HeteroGraphSpec(
             nodes={"packet": {"x": 2}, "router": {"x": 2}},
             edges={_LINK: {}, _HOP: {"edge_attr": 5}},

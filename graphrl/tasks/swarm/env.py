@@ -8,6 +8,7 @@ from torchrl.data import Bounded
 from graphrl.envs.hooks import HasBaseline, HasPositions
 from graphrl.envs.protocol import Agents, Observation, Outcome
 from graphrl.envs.python.env import GraphEnv
+from graphrl.errors import InputError
 from graphrl.specs.graph import GraphSpec
 from graphrl.tasks.sizes import Size, size_range
 from graphrl.tasks.swarm import instances, reference
@@ -37,7 +38,7 @@ class Swarm(GraphEnv, HasBaseline, HasPositions):
     def __init__(self, robots: Size = 10, density: float = 1.0) -> None:
         self._sizes = size_range(robots, "robots", 1)
         if not density > 0:
-            raise ValueError(f"density must be positive, got {density}.")
+            raise InputError(f"density must be positive, got {density}.")
         super().__init__(
             GraphSpec(nodes={"x": 4}, edges={"edge_attr": 5}),
             agents=Agents(Bounded(-1, 1, (2,)), self._sizes[1], observation=2),

@@ -15,6 +15,7 @@ from torch.nn.functional import pad
 from graphrl.envs.batched.env import BatchedGraphEnv
 from graphrl.envs.hooks import HasPositions, Problem
 from graphrl.envs.protocol import Observation, Outcome
+from graphrl.errors import InputError
 from graphrl.inference.play import Policy
 from graphrl.specs.actions import SelectNode
 from graphrl.specs.graph import GraphSpec
@@ -53,7 +54,7 @@ class VertexCover(BatchedGraphEnv, Problem, HasPositions):
         )
         self._sizes = size_range(nodes, "nodes", 2)
         if family not in ("ba", "er", "both"):
-            raise ValueError(f"family must be 'ba', 'er' or 'both', got {family!r}.")
+            raise InputError(f"family must be 'ba', 'er' or 'both', got {family!r}.")
         self._family = family
         # Node i of instance b is number b * width + i. Edges run both ways.
         self._width = self._sizes[1]
