@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
+from graphrl.errors import InputError
 from graphrl.factories import parameters_of
 
 
@@ -15,13 +16,13 @@ def require_known(name: Any, known: Collection[str], what: str) -> None:
     if name not in list(known):
         close = difflib.get_close_matches(str(name), list(known), n=1)
         hint = f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(known)}."
-        raise ValueError(f"Unknown {what} {name!r}. {hint}")
+        raise InputError(f"Unknown {what} {name!r}. {hint}")
 
 
 def checked(target: Callable[..., Any], given: Any, section: str) -> dict[str, Any]:
     """``given`` as keyword arguments of ``target``, converted to its annotated types."""
     if not isinstance(given, Mapping):
-        raise ValueError(f"{section or 'The config'} must be a mapping of keys, got {given!r}.")
+        raise InputError(f"{section or 'The config'} must be a mapping of keys, got {given!r}.")
     parameters = parameters_of(target)
     try:
         hints = get_type_hints(target.__init__ if isinstance(target, type) else target)  # type: ignore[misc]
@@ -40,7 +41,7 @@ def checked(target: Callable[..., Any], given: Any, section: str) -> dict[str, A
             expected = expected if expected in ("int", "float", "bool", "str") else hints[name]
             key = f"{section}.{name}".lstrip(".")
             wanted = str(expected).replace("typing.Literal", "one of ")
-            raise ValueError(f"{key} must be {wanted}, got {value!r}.") from None
+            raise InputError(f"{key} must be {wanted}, got {value!r}.") from None
     return out
 
 
@@ -75,4 +76,4 @@ def require_range(owner: Any, low: float, high: float, *names: str) -> None:
     for name in names:
         if not low <= getattr(owner, name) <= high:
             bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-            raise ValueError(f"{name} must be {bounds}, got {getattr(owner, name)}.")
+            raise InputError(f"{name} must be {bounds}, got {getattr(owner, name)}.")

@@ -7,6 +7,7 @@ import shlex
 from argparse import Namespace
 
 from graphrl.cli.train import default_folder, summarize
+from graphrl.errors import InputError
 from graphrl.integrations.flower.local import federate
 from graphrl.runs.folder import lock_run
 from graphrl.runs.loading import load_run
@@ -19,13 +20,13 @@ def run(arguments: Namespace) -> None:
     clients = []
     for changes in map(shlex.split, arguments.client or ["", ""]):
         if not all(change.startswith(("env=", "env_args.", "num_envs=")) for change in changes):
-            raise ValueError(f"A client can change only env, env_args and num_envs: {changes}.")
+            raise InputError(f"A client can change only env, env_args and num_envs: {changes}.")
         clients.append(override(config, changes))
         env_maker(clients[-1], "env_args")
     if not 1 <= arguments.rounds <= train_arguments(config)["frames"]:
-        raise ValueError(f"--rounds must be from 1 to frames, got {arguments.rounds}.")
+        raise InputError(f"--rounds must be from 1 to frames, got {arguments.rounds}.")
     if not 0 < arguments.timeout < math.inf:
-        raise ValueError(f"--timeout must be a positive number, got {arguments.timeout:g}.")
+        raise InputError(f"--timeout must be a positive number, got {arguments.timeout:g}.")
     with lock_run(out, overwrite=arguments.overwrite, resume=False):
         pass  # refuse a taken folder before any server starts
     federate(config, clients, arguments.rounds, out, arguments.overwrite, arguments.timeout)

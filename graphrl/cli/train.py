@@ -10,6 +10,7 @@ from rich.progress import Progress, TextColumn
 
 from graphrl.cli.output import table
 from graphrl.cli.runs import require_trust
+from graphrl.errors import InputError
 from graphrl.runs.folder import CONFIG, require_run
 from graphrl.runs.loading import CUSTOM, Run
 from graphrl.training.config import override, read_config, train_arguments
@@ -19,14 +20,14 @@ from graphrl.training.trainer import train
 def run(arguments: Namespace) -> None:
     if (out := arguments.resume) is not None:
         if arguments.out is not None:
-            raise ValueError("--resume names the run folder, so it does not go with --out.")
+            raise InputError("--resume names the run folder, so it does not go with --out.")
         require_run(out)
         saved = read_config(str(out / CONFIG))
         saved.pop("address", None)  # a cluster can run code here, so only the user names one
         config = override(saved, arguments.inputs)
         require_trust(config, arguments.trust)
         if CUSTOM in (config.get("encoder"), config.get("validation_args")):
-            raise ValueError(
+            raise InputError(
                 "This run has a custom encoder or validation env. Resume it in Python, with "
                 "train(resume=True)."
             )
@@ -34,7 +35,7 @@ def run(arguments: Namespace) -> None:
         name, *overrides = arguments.inputs
         config, out = override(read_config(name), overrides), arguments.out or default_folder(name)
     else:
-        raise ValueError("Name a config (see `graphrl list`), or a run with --resume DIR.")
+        raise InputError("Name a config (see `graphrl list`), or a run with --resume DIR.")
     settings = train_arguments(config)
     settings["resume"] = arguments.resume is not None
     console = Console(stderr=True)

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from graphrl.errors import InputError
 from graphrl.factories import parameters_of
 from graphrl.modules.gnn.encoder import GraphEncoder
 from graphrl.specs.fields import as_array
@@ -43,7 +44,7 @@ def require_same_settings(
     for key in sorted(before.keys() | now.keys()):
         old = before.get(key, assumed.get(key))
         if old != now.get(key):
-            raise ValueError(
+            raise InputError(
                 f"The run has {'.'.join(key)}={old}, so it cannot go on with {now.get(key)}."
             )
 
@@ -90,7 +91,7 @@ def require_same_fingerprints(stored: Fingerprints | None, current: Fingerprints
         if old is None or new is None:
             unknown.append(name)
         elif old != new and not _within(name, unknown):
-            raise ValueError(f"The run was trained with another {name}, so it cannot go on.")
+            raise InputError(f"The run was trained with another {name}, so it cannot go on.")
     if unknown:
         warnings.warn(
             f"{', '.join(unknown)} cannot be compared with what the run was trained with. It goes "

@@ -12,6 +12,7 @@ from typing import Any
 import filelock
 import yaml
 
+from graphrl.errors import InputError
 from graphrl.storage.files import replacing
 
 Metrics = dict[str, list[tuple[int, float]]]
@@ -82,6 +83,6 @@ def read_metrics(path: Path) -> Metrics:
             lines = file.read_text(encoding="utf-8").split("\n")[:-1]
             rows = [(int(frames), float(value)) for frames, value in csv.reader(lines)]
         except (ValueError, csv.Error):
-            raise ValueError(f"{file} is corrupt: each line must be 'frames,value'.") from None
+            raise InputError(f"{file} is corrupt: each line must be 'frames,value'.") from None
         metrics[file.relative_to(folder).as_posix().removesuffix(".csv")] = rows
     return metrics

@@ -18,6 +18,7 @@ from graphrl.algorithms.base import Algorithm, MakeEncoder
 from graphrl.algorithms.dqn import DQN, QMIX, VDN
 from graphrl.algorithms.ppo import PPO
 from graphrl.algorithms.sac import SAC
+from graphrl.errors import InputError
 from graphrl.modules.gnn.encoder import GraphEncoder
 from graphrl.runs.agreement import warn_of_another_encoder
 from graphrl.runs.folder import Metrics, read_metrics, require_run
@@ -71,11 +72,11 @@ def as_setting(value: object) -> Any:
 
 def load_algorithm(settings: Any) -> Algorithm:
     if not isinstance(settings, Mapping):
-        raise ValueError(f"algorithm must be a mapping such as {{name: ppo}}, got {settings!r}.")
+        raise InputError(f"algorithm must be a mapping such as {{name: ppo}}, got {settings!r}.")
     settings = dict(settings)
     name = settings.pop("name", PPO.name)
     if "extends" in settings:
-        raise ValueError(
+        raise InputError(
             f"This config is of a subclass of {settings['extends']}, whose code it does not hold. "
             "Train or resume it in Python."
         )
@@ -127,7 +128,7 @@ def load_run(
     with malformed(path):
         config, env_schema = header["config"], load_env_schema(header["layout"])
     if encoder is None and config["encoder"] == CUSTOM:
-        raise ValueError(f"{path} used a custom encoder. Pass the same encoder= to load_run.")
+        raise InputError(f"{path} used a custom encoder. Pass the same encoder= to load_run.")
     if encoder is not None:
         warn_of_another_encoder(header.get("fingerprints"), encoder)
     algorithm = _built_in_algorithm(config["algorithm"])
@@ -139,5 +140,5 @@ def load_run(
             stored.complete(strip_prefix("policy", stored.tensors), policy.state_dict())
         )
     except RuntimeError as error:
-        raise ValueError(f"The weights in {path} do not fit this encoder. {error}") from None
+        raise InputError(f"The weights in {path} do not fit this encoder. {error}") from None
     return Run(policy.to(device).eval(), config, read_metrics(path), header["frames"], path)

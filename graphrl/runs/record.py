@@ -14,6 +14,7 @@ from typing import Any
 from torchrl.record.loggers import CSVLogger
 
 from graphrl.algorithms.base import Algorithm
+from graphrl.errors import InputError
 from graphrl.factories import parameters_of
 from graphrl.modules.gnn.encoder import GraphEncoder
 from graphrl.runs.agreement import Fingerprints, encoder_fingerprints, fingerprints_of
@@ -111,7 +112,7 @@ def _with_defaults(target: Callable[..., Any], given: Mapping[str, Any]) -> dict
 def check_logger(name: str, out: Path | None) -> None:
     require_known(name, ("csv", "tensorboard", "wandb"), "logger")
     if name != "csv" and out is None:
-        raise ValueError(f"logger={name!r} needs a run folder: pass out=.")
+        raise InputError(f"logger={name!r} needs a run folder: pass out=.")
     if name != "csv" and importlib.util.find_spec(name) is None:
         raise ModuleNotFoundError(f"logger={name!r} needs a package: pip install {name}")
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from graphrl.algorithms.base import Learner
+from graphrl.errors import InputError
 
 Tensors = dict[str, Tensor]
 
@@ -32,7 +33,7 @@ def require_same_weights(mine: Mapping[str, Any], theirs: Mapping[str, Any]) -> 
     for name in sorted(mine.keys() | theirs.keys()):
         shapes = [list(own[name].shape) if name in own else "missing" for own in (mine, theirs)]
         if shapes[0] != shapes[1]:
-            raise ValueError(
+            raise InputError(
                 f"The weight {name!r} is {shapes[0]} on one side and {shapes[1]} on the other. "
                 "The env's fields and actions, the algorithm and the encoder must agree."
             )

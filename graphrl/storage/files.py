@@ -17,6 +17,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from graphrl.errors import InputError
+
 StrPath = str | os.PathLike[str]
 
 VERSIONS = {"checkpoint": 2, "rollout": 1, "buffer": 1}
@@ -84,17 +86,17 @@ def read_file(path: Path, kind: str, *, mapped: bool = False) -> tuple[Any, dict
             metadata = file.metadata() or {}
             tensors = {name: file.get_tensor(name) for name in file.keys()}
     except SafetensorError as error:
-        raise ValueError(f"{path} is truncated, or is no {kind} file: {error}") from None
+        raise InputError(f"{path} is truncated, or is no {kind} file: {error}") from None
     if metadata.get("format") != f"graphrl.{kind}":
-        raise ValueError(f"{path} is no graphrl {kind}: its format is {metadata.get('format')!r}.")
+        raise InputError(f"{path} is no graphrl {kind}: its format is {metadata.get('format')!r}.")
     version = metadata.get("version", "")
     if version not in map(str, range(1, VERSIONS[kind] + 1)):
-        raise ValueError(
+        raise InputError(
             f"{path} has {kind} format version {version}, and this graphrl reads up to "
             f"{VERSIONS[kind]}. Upgrade graphrl."
         )
     if metadata.get("crc32") != _checksum(metadata.get("header", ""), tensors):
-        raise ValueError(f"{path} is corrupt: its checksum does not match its content.")
+        raise InputError(f"{path} is corrupt: its checksum does not match its content.")
     if not mapped:
         tensors = {name: tensor.clone() for name, tensor in tensors.items()}
     return json.loads(metadata["header"]), tensors
@@ -106,7 +108,7 @@ def malformed(source: object) -> Iterator[None]:
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
-        raise ValueError(f"{source} is malformed: {type(error).__name__}: {error}") from None
+        raise InputError(f"{source} is malformed: {type(error).__name__}: {error}") from None
 
 
 def _checksum(header: str, tensors: Mapping[str, Tensor]) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 
 import yaml
 
+from graphrl.errors import InputError
 from graphrl.factories import parameters_of
 from graphrl.runs.catalog import shipped
 from graphrl.runs.loading import load_algorithm
@@ -87,9 +88,9 @@ def _parse(text: str, source: str) -> Any:
         return yaml.load(text.expandtabs(2), _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ValueError(f"{source}{line}: {error.problem}.") from None
+        raise InputError(f"{source}{line}: {error.problem}.") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise ValueError(f"{source} is not valid YAML: {error}") from None
+        raise InputError(f"{source} is not valid YAML: {error}") from None
 
 
 def read_config(name: str) -> dict[str, Any]:
@@ -100,7 +101,7 @@ def read_config(name: str) -> dict[str, Any]:
         path = shipped()[name]
     config = _parse(decode(path, read_bytes(path)), str(path))
     if not isinstance(config, dict):
-        raise ValueError(f"{path} must hold keys and values, such as 'env: my_module:MyEnv'.")
+        raise InputError(f"{path} must hold keys and values, such as 'env: my_module:MyEnv'.")
     return config
 
 
@@ -109,28 +110,28 @@ def override(config: Mapping[str, Any], assignments: Iterable[str]) -> dict[str,
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
         if not equals:
-            raise ValueError(f"Expected key=value, got {assignment!r}.")
+            raise InputError(f"Expected key=value, got {assignment!r}.")
         *parents, last = key.split(".")
         branch = out
         for name in parents:
             if not isinstance(branch.get(name) or {}, dict):
-                raise ValueError(f"Cannot set {key}: {name} is {branch[name]!r}, not a section.")
+                raise InputError(f"Cannot set {key}: {name} is {branch[name]!r}, not a section.")
             branch[name] = dict(branch.get(name) or {})  # a copy: the caller keeps its config
             branch = branch[name]
         if re.match(r"""([^'"]*\s)?#""", text):
-            raise ValueError(f"In {assignment!r}, # would start a comment. Quote the value.")
+            raise InputError(f"In {assignment!r}, # would start a comment. Quote the value.")
         branch[last] = _parse(text, f"The value of {key}")
     for key in out:
         for section in _SECTIONS:
             if key not in KEYS and isinstance(out.get(section), dict) and key in out[section]:
-                raise ValueError(f"Unknown config key {key!r}. Did you mean '{section}.{key}'?")
+                raise InputError(f"Unknown config key {key!r}. Did you mean '{section}.{key}'?")
         require_known(key, KEYS, "config key")
     return out
 
 
 def import_env(name: Any) -> Any:
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.]*:\w+", name):
-        raise ValueError(f"env must name a class or function as 'module:Class', got {name!r}.")
+        raise InputError(f"env must name a class or function as 'module:Class', got {name!r}.")
     module, _, attribute = name.partition(":")
     if "" not in sys.path:
         sys.path.append("")  # a console script does not look in the current folder
@@ -151,7 +152,7 @@ def env_maker(config: Mapping[str, Any], *sections: str) -> Callable[..., Any]:
         arguments |= checked(kind, config.get(section) or {}, section)
         _refuse_flags_for_text(kind, arguments, section)
         if "num_envs" in arguments:
-            raise ValueError(f"num_envs belongs at the top of the config, not in {section}.")
+            raise InputError(f"num_envs belongs at the top of the config, not in {section}.")
     return functools.partial(kind, **arguments)
 
 
@@ -160,7 +161,7 @@ def _refuse_flags_for_text(kind: Any, arguments: Mapping[str, Any], section: str
     for name, parameter in parameters_of(kind).items():
         takes_text = parameter.annotation is parameter.empty and isinstance(parameter.default, str)
         if takes_text and isinstance(arguments.get(name), bool):
-            raise ValueError(
+            raise InputError(
                 f"{section}.{name} must be str, got {arguments[name]}. YAML reads yes, no, on and "
                 "off as true and false unless they are quoted."
             )
@@ -168,7 +169,7 @@ def _refuse_flags_for_text(kind: Any, arguments: Mapping[str, Any], section: str
 
 def train_arguments(config: Mapping[str, Any]) -> dict[str, Any]:
     if "frames" not in config:
-        raise ValueError("The config needs frames: how many env steps to train on.")
+        raise InputError("The config needs frames: how many env steps to train on.")
     return {
         "env": env_maker(config, "env_args"),
         "validation": env_maker(config, "env_args", "validation_args"),

@@ -14,6 +14,7 @@ from torchrl.envs import EnvBase
 from graphrl.actions.as_json import dump_env_schema
 from graphrl.actions.env_schema import EnvSchema
 from graphrl.algorithms.base import Learner
+from graphrl.errors import InputError
 from graphrl.inference.episode_stats import Evaluation
 from graphrl.inference.evaluation import evaluate
 from graphrl.runs.agreement import (
@@ -70,7 +71,7 @@ class Keeper:
         require_same_settings(config, self.config, defaults)
         require_same_fingerprints(fingerprints, self._fingerprints)
         if env_schema != as_setting(self._env_schema):
-            raise ValueError("The run was trained on an env with other fields or actions.")
+            raise InputError("The run was trained on an env with other fields or actions.")
         weights = stored.complete(strip_prefix("learner", tensors), weights_of(self.learner))
         load_weights(self.learner, weights)
         with malformed(path):

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
+from graphrl.errors import InputError
 from graphrl.extras import needs
 from graphrl.training.processes import SECONDS_TO_CLOSE, Family
 
@@ -37,7 +38,7 @@ def ray_collector(
         cleanup.callback(family.find_descendants)
         cpus = ray.cluster_resources().get("CPU", 0)
         if cpus < len(envs):  # Ray would wait for ever
-            raise ValueError(f"workers={len(envs)} needs as many CPUs, and Ray has {cpus:g}.")
+            raise InputError(f"workers={len(envs)} needs as many CPUs, and Ray has {cpus:g}.")
         collector = RayCollector(
             envs,
             sync=True,

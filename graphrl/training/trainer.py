@@ -18,6 +18,7 @@ from graphrl.envs.base import SchemaEnv, base_of, close
 from graphrl.envs.seeding import SEED_LIMIT
 from graphrl.envs.stacked import StackedEnv
 from graphrl.envs.vector import vectorize
+from graphrl.errors import InputError
 from graphrl.inference.episode_stats import EpisodeStats, means_of
 from graphrl.runs.folder import lock_run
 from graphrl.runs.loading import EncoderChoice, Run, encoder_maker
@@ -79,12 +80,12 @@ def train(
     if not isinstance(algorithm, Algorithm):
         raise TypeError(f"algorithm must be an instance such as PPO(), got {algorithm!r}.")
     if min(frames, validation_episodes) < 1 or min(validations, seed) < 0:
-        raise ValueError(
+        raise InputError(
             "frames and validation_episodes must be positive, and validations and seed not "
             f"negative; got {frames}, {validation_episodes}, {validations} and {seed}."
         )
     if validation_steps is not None and validation_steps < 1:
-        raise ValueError(f"validation_steps must be positive, got {validation_steps}.")
+        raise InputError(f"validation_steps must be positive, got {validation_steps}.")
     if frames < getattr(algorithm, "warmup_frames", 0):
         warnings.warn(
             f"Nothing will be learned: {frames} frames end within warmup_frames.", stacklevel=2
@@ -93,9 +94,9 @@ def train(
     check_logger(logger, folder)
     require_known(backend, ("process", "ray"), "backend")
     if resume and (folder is None or overwrite):
-        raise ValueError("resume needs the run folder as out=, and does not go with overwrite.")
+        raise InputError("resume needs the run folder as out=, and does not go with overwrite.")
     if not 0 <= workers <= num_envs or (address is not None and backend != "ray"):
-        raise ValueError("workers must be from 0 to num_envs, and address needs backend='ray'.")
+        raise InputError("workers must be from 0 to num_envs, and address needs backend='ray'.")
     config = describe(env, validation, algorithm, encoder) | {
         "frames": frames,
         "seed": seed,
@@ -188,7 +189,7 @@ def _available(device: torch.device | str) -> torch.device:
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"device={str(device)!r} cannot be used: {error}") from None
+        raise InputError(f"device={str(device)!r} cannot be used: {error}") from None
 
 
 def _require_dtypes(vector: EnvBase, device: torch.device) -> None:
@@ -198,7 +199,7 @@ def _require_dtypes(vector: EnvBase, device: torch.device) -> None:
             try:
                 torch.zeros(1, dtype=torch.float64).to(device)
             except TypeError:
-                raise ValueError(
+                raise InputError(
                     f"The env's {key[2:]} is float64, which {device} cannot hold. Declare it as "
                     "float32, or append TorchRL's DoubleToFloat to the env."
                 ) from None
@@ -208,4 +209,4 @@ def _require_same_schema(env_schema: EnvSchema, validation: Callable[..., EnvBas
     env = vectorize(validation, 1)
     close(env)
     if dump_env_schema(EnvSchema.of(env)) != dump_env_schema(env_schema):
-        raise ValueError("The validation env must have the same fields and actions as the env.")
+        raise InputError("The validation env must have the same fields and actions as the env.")
