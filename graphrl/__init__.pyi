@@ -21,7 +21,7 @@ from .envs.random_policy import RandomPolicy as RandomPolicy
 from .envs.transforms.pack import PackGraphs as PackGraphs
 from .envs.transforms.proximity import ProximityGraph as ProximityGraph
 from .envs.transforms.returns import AgentRewardSum as AgentRewardSum
-from .envs.vector import vectorize as vectorize
+from .envs.vectorize import vectorize as vectorize
 from .inference.episode_stats import Evaluation as Evaluation
 from .inference.evaluation import evaluate as evaluate
 from .inference.solving import BestEpisode as BestEpisode

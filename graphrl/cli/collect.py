@@ -8,7 +8,7 @@ from argparse import Namespace
 import torch
 
 from graphrl.cli.runs import open_run
-from graphrl.envs.vector import vectorized
+from graphrl.envs.vectorize import vectorized
 from graphrl.errors import InputError
 from graphrl.inference.play import play, with_init
 from graphrl.storage.rollouts import load_rollout, save_rollout

@@ -19,7 +19,7 @@ from graphrl.cli.output import table
 from graphrl.cli.runs import open_run
 from graphrl.envs.hooks import HasBaseline, Problem
 from graphrl.envs.random_policy import RandomPolicy
-from graphrl.envs.vector import bare_envs, vectorized
+from graphrl.envs.vectorize import bare_envs, vectorized
 from graphrl.errors import InputError
 from graphrl.factories import parameters_of
 from graphrl.inference.evaluation import evaluate

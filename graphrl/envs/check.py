@@ -17,7 +17,7 @@ from graphrl.envs.base import following_state
 from graphrl.envs.random_policy import RandomPolicy
 from graphrl.envs.seeding import seeded
 from graphrl.envs.stacked import require_observed_masks
-from graphrl.envs.vector import require_usable
+from graphrl.envs.vectorize import require_usable
 from graphrl.specs.trees import leaves
 
 

@@ -13,7 +13,7 @@ from torchrl.envs import EnvBase
 
 from graphrl.envs.batched.env import BatchedGraphEnv
 from graphrl.envs.python.env import GraphEnv
-from graphrl.envs.vector import bare_envs
+from graphrl.envs.vectorize import bare_envs
 from graphrl.ragged.tensor import Ragged
 from graphrl.specs.fields import as_array
 

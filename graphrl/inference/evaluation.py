@@ -15,7 +15,7 @@ from graphrl.envs.base import SchemaEnv, base_of
 from graphrl.envs.batched.env import BatchedGraphEnv
 from graphrl.envs.random_policy import RandomPolicy
 from graphrl.envs.seeding import evaluation_seed, seed_host, seeded
-from graphrl.envs.vector import batches_itself, step_limit, vectorized
+from graphrl.envs.vectorize import batches_itself, step_limit, vectorized
 from graphrl.inference.episode_stats import EpisodeStats, Evaluation, join_results
 from graphrl.inference.play import (
     DEFAULT_MAX_STEPS,

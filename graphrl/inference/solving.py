@@ -16,7 +16,7 @@ from torchrl.envs import EnvBase
 from graphrl.envs.hooks import Problem
 from graphrl.envs.instances import actions_taken, giving, require_takes_instances
 from graphrl.envs.seeding import seeded
-from graphrl.envs.vector import bare_envs, step_limit, vectorized
+from graphrl.envs.vectorize import bare_envs, step_limit, vectorized
 from graphrl.inference.episode_stats import EpisodeStats, extras_of
 from graphrl.inference.play import (
     DEFAULT_MAX_STEPS,

@@ -12,7 +12,7 @@ from PIL import Image
 from tensordict import TensorDictBase
 
 from graphrl.envs.hooks import HasPositions
-from graphrl.envs.vector import bare_envs, vectorized
+from graphrl.envs.vectorize import bare_envs, vectorized
 from graphrl.errors import InputError
 from graphrl.inference.play import MakeEnv, Policy, in_keys_of, play, with_init
 from graphrl.plots.graphs import draw

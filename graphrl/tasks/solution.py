@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import time
 from dataclasses import dataclass
 from typing import Any
+
+from torch import Tensor
 
 from graphrl.envs.hooks import Problem
 from graphrl.inference.play import MakeEnv, Policy
@@ -26,6 +29,30 @@ class Solution:
     solution: list[Any]
     seconds: float
     baseline: float | None
+
+
+def solve_with_task(
+    task: type[Any], policy: Policy, instance: Any, samples: int | None, seed: int
+) -> Solution:
+    """What the ``solve`` of a built-in task does, also on a user's subclass of it."""
+    if "instances" not in inspect.signature(task.new_episodes).parameters:
+        task = _always_starting_from(task, instance)
+    return solve_beside_baseline(policy, task, task(), instance, samples, seed)
+
+
+def _always_starting_from(subclass: type[Any], instance: Any) -> type[Any]:
+    """For a subclass whose ``new_episodes(which)`` calls the task's, and passes no instances."""
+    task: Any = next(base for base in subclass.__mro__ if Problem in base.__bases__)
+
+    class Given(task):
+        def new_episodes(self, which: Tensor) -> None:
+            super().new_episodes(which, [instance] * int(which.sum()))
+
+    class Solving(subclass, Given):
+        def new_episodes(self, which: Tensor, instances: object = None) -> None:
+            super().new_episodes(which)
+
+    return Solving
 
 
 def solve_beside_baseline(

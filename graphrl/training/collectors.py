@@ -25,7 +25,7 @@ from torchrl.envs import EnvBase
 
 from graphrl.envs.base import close
 from graphrl.envs.seeding import SEED_LIMIT
-from graphrl.envs.vector import vectorize
+from graphrl.envs.vectorize import vectorize
 from graphrl.inference.play import with_init
 from graphrl.storage.step_table import concatenate
 from graphrl.training.processes import SECONDS_TO_CLOSE, Family

@@ -17,7 +17,7 @@ from graphrl.algorithms.base import Algorithm
 from graphrl.envs.base import SchemaEnv, base_of, close
 from graphrl.envs.seeding import SEED_LIMIT
 from graphrl.envs.stacked import StackedEnv
-from graphrl.envs.vector import vectorize
+from graphrl.envs.vectorize import vectorize
 from graphrl.errors import InputError
 from graphrl.inference.episode_stats import EpisodeStats, means_of
 from graphrl.runs.folder import lock_run

@@ -125,3 +125,16 @@ def test_three_packets_queue_for_one_shortest_path(monkeypatch):
 @pytest.mark.parametrize("task", [Routing, Swarm])
 def test_a_baseline_is_a_policy_for_a_single_env_too(task):
     assert task().rollout(500, task.baseline)[-1]["next", "terminated"]
+
+
+def test_a_subclass_whose_new_episodes_takes_no_instances_still_solves():
+    started = []
+
+    class Counting(VertexCover):
+        def new_episodes(self, which):
+            started.append(int(which.sum()))
+            super().new_episodes(which)
+
+    policy, graph = gr.RandomPolicy(VertexCover()), nx.star_graph(4)
+    assert Counting.solve(policy, graph, samples=20).solution == [0]
+    assert started[0] == 20

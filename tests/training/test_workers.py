@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import graphrl as gr
-from graphrl.envs.vector import vectorize
+from graphrl.envs.vectorize import vectorize
 from graphrl.runs.folder import lock_run
 from graphrl.training import collectors as collection
 from graphrl.training.collectors import worker_collector

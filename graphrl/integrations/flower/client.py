@@ -13,7 +13,7 @@ from flwr.clientapp import ClientApp
 
 from graphrl.actions.env_schema import EnvSchema
 from graphrl.envs.base import close
-from graphrl.envs.vector import vectorize
+from graphrl.envs.vectorize import vectorize
 from graphrl.inference.episode_stats import EpisodeStats
 from graphrl.runs.loading import encoder_maker, load_algorithm
 from graphrl.runs.state import capture, load_weights, restore, weights_of

@@ -17,7 +17,7 @@ from flwr.serverapp.strategy.strategy_utils import aggregate_arrayrecords
 from graphrl.actions.env_schema import EnvSchema
 from graphrl.envs.base import close
 from graphrl.envs.seeding import SEED_LIMIT
-from graphrl.envs.vector import vectorize
+from graphrl.envs.vectorize import vectorize
 from graphrl.factories import parameters_of
 from graphrl.runs.folder import lock_run
 from graphrl.runs.loading import encoder_maker

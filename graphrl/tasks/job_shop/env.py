@@ -21,7 +21,7 @@ from graphrl.tasks.job_shop import reference
 from graphrl.tasks.job_shop.instances import Jobs, checked, generate, read
 from graphrl.tasks.job_shop.shop import Shops
 from graphrl.tasks.sizes import Size, size_range
-from graphrl.tasks.solution import Solution, solve_beside_baseline
+from graphrl.tasks.solution import Solution, solve_with_task
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -184,4 +184,4 @@ class JobShop(BatchedGraphEnv, Problem):
             seed: seeds the sampling.
         """
         jobs = instance if isinstance(instance, list) else read(Path(instance))
-        return solve_beside_baseline(policy, cls, cls(), jobs, samples, seed)
+        return solve_with_task(cls, policy, jobs, samples, seed)

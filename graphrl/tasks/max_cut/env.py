@@ -23,7 +23,7 @@ from graphrl.tasks.graph_files import Columns, as_graph, convert_each_once
 from graphrl.tasks.max_cut import reference
 from graphrl.tasks.max_cut.instances import Instance, from_networkx, generate, read
 from graphrl.tasks.sizes import Size, size_range
-from graphrl.tasks.solution import Solution, solve_beside_baseline
+from graphrl.tasks.solution import Solution, solve_with_task
 
 
 class MaxCut(BatchedGraphEnv, Problem):
@@ -192,7 +192,7 @@ class MaxCut(BatchedGraphEnv, Problem):
                 by their numbers from 1. None takes them from the header.
         """
         graph = as_graph(instance, columns, read)
-        return solve_beside_baseline(policy, cls, cls(), graph, samples, seed)
+        return solve_with_task(cls, policy, graph, samples, seed)
 
 
 def _positive(labels: Iterable[Any], signs: Iterable[float]) -> list[Any]:

@@ -22,7 +22,7 @@ from graphrl.specs.graph import GraphSpec
 from graphrl.storage.files import StrPath
 from graphrl.tasks.graph_files import Columns, as_graph, convert_each_once
 from graphrl.tasks.sizes import Size, size_range
-from graphrl.tasks.solution import Solution, solve_beside_baseline
+from graphrl.tasks.solution import Solution, solve_with_task
 from graphrl.tasks.vertex_cover import reference
 from graphrl.tasks.vertex_cover.instances import Instance, from_networkx, generate, read
 
@@ -165,4 +165,4 @@ class VertexCover(BatchedGraphEnv, Problem, HasPositions):
                 takes them from the header.
         """
         graph = as_graph(instance, columns, read)
-        return solve_beside_baseline(policy, cls, cls(), graph, samples, seed)
+        return solve_with_task(cls, policy, graph, samples, seed)
