@@ -6,20 +6,43 @@ import difflib
 import math
 import types
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from pydantic import BeforeValidator, Field, InstanceOf, StrictInt, TypeAdapter, ValidationError
 
 from graphrl.errors import InputError
 from graphrl.factories import parameters_of
 
 
-def require_known(name: Any, known: Collection[str], what: str) -> None:
+def _whole(value: object) -> object:
+    """People write ``frames: 1e5``."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _number(value: object) -> object:
+    """pydantic would make a float of a tensor, also where the annotation allows both."""
+    if not isinstance(value, int | float):
+        raise ValueError("no number")
+    return value
+
+
+_SCALARS: dict[object, object] = {
+    int: Annotated[StrictInt, BeforeValidator(_whole)],
+    float: Annotated[float, Field(strict=True, allow_inf_nan=False), BeforeValidator(_number)],
+    bool: InstanceOf[bool],
+    str: InstanceOf[str],
+    type(None): None,
+}
+
+
+def require_known(name: object, known: Collection[str], what: str) -> None:
     if name not in list(known):
         close = difflib.get_close_matches(str(name), list(known), n=1)
         hint = f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(known)}."
         raise InputError(f"Unknown {what} {name!r}. {hint}")
 
 
-def checked(target: Callable[..., Any], given: Any, section: str) -> dict[str, Any]:
+def checked(target: Callable[..., Any], given: object, section: str) -> dict[str, Any]:
     """``given`` as keyword arguments of ``target``, converted to its annotated types."""
     if not isinstance(given, Mapping):
         raise InputError(f"{section or 'The config'} must be a mapping of keys, got {given!r}.")
@@ -35,45 +58,33 @@ def checked(target: Callable[..., Any], given: Any, section: str) -> dict[str, A
         if name in parameters and isinstance(parameters[name].default, tuple):
             value = _as_tuples(value)  # YAML has only lists
         try:
-            out[name] = _convert(value, hints.get(name))
-        except TypeError:
-            expected = getattr(hints[name], "__name__", "")
-            expected = expected if expected in ("int", "float", "bool", "str") else hints[name]
+            out[name] = TypeAdapter(_checked_type(hints.get(name))).validate_python(value)
+        except ValidationError:
+            wanted = hints[name].__name__ if hints[name] in _SCALARS else str(hints[name])
+            wanted = wanted.replace("typing.Literal", "one of ")
             key = f"{section}.{name}".lstrip(".")
-            wanted = str(expected).replace("typing.Literal", "one of ")
             raise InputError(f"{key} must be {wanted}, got {value!r}.") from None
     return out
 
 
-def _as_tuples(value: Any) -> Any:
+def _as_tuples(value: object) -> object:
     return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 
-def _convert(value: Any, hint: Any) -> Any:
-    origin, options = get_origin(hint), get_args(hint)
-    number = isinstance(value, int | float) and not isinstance(value, bool)
+def _checked_type(hint: Any) -> Any:
+    """``hint`` as pydantic is to check it. What is not a plain value reaches its user unchanged."""
+    origin, members = get_origin(hint), get_args(hint)
     if origin in (Union, types.UnionType):
-        for option in options:
-            try:
-                return _convert(value, option)
-            except TypeError:
-                continue
-    elif origin is Literal:
-        if value in options:
-            return value
-    elif origin is tuple and Ellipsis not in options:
-        if isinstance(value, list | tuple) and len(value) == len(options):
-            return tuple(map(_convert, value, options))
-    elif hint in (int, float):
-        if number and math.isfinite(value) and hint(value) == value:
-            return hint(value)
-    elif hint not in (bool, str, type(None)) or isinstance(value, hint):
-        return value
-    raise TypeError
+        return Union[*map(_checked_type, members)]
+    if origin is tuple and Ellipsis not in members:
+        return types.GenericAlias(tuple, tuple(map(_checked_type, members)))
+    if origin is Literal:
+        return hint
+    return _SCALARS.get(hint, Any) if isinstance(hint, type) else Any
 
 
-def require_range(owner: Any, low: float, high: float, *names: str) -> None:
+def require_range(settings: object, low: float, high: float, *names: str) -> None:
     for name in names:
-        if not low <= getattr(owner, name) <= high:
+        if not low <= getattr(settings, name) <= high:
             bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-            raise InputError(f"{name} must be {bounds}, got {getattr(owner, name)}.")
+            raise InputError(f"{name} must be {bounds}, got {getattr(settings, name)}.")
