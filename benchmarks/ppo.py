@@ -18,7 +18,6 @@ import graphrl as gr
 from benchmarks import covers
 from benchmarks.graphs import stock_data
 from benchmarks.timing import accounts, race
-from graphrl.algorithms import ppo as algorithm
 from graphrl.batching.collate import Graphs
 
 BATCH, MINIBATCH, WIDTH = 2048, 256, 32
@@ -116,7 +115,7 @@ def share(device: str) -> None:
             (gr.GraphActor, "forward"),
             (gr.GraphActor, "get_dist"),
             (gr.GraphCritic, "forward"),
-            (algorithm, "descend"),
+            (gr.Learner, "descend"),
         ],
         task=[(task, "new_episodes"), (task, "observe"), (task, "act")],
         env=[(task, "step_and_maybe_reset")],

@@ -10,7 +10,7 @@ import time
 import psutil
 
 import graphrl as gr
-from graphrl.training.config import override, read_config, train_arguments
+from graphrl.runs.config import override, read_config, train_arguments
 
 if __name__ == "__main__":
     name, minutes, *changes = sys.argv[1:]

@@ -1,7 +1,10 @@
 # The public names. lazy_loader reads this file, and so do type checkers.
+from .algorithms.base import Algorithm as Algorithm
+from .algorithms.base import Learner as Learner
 from .algorithms.dqn import DQN as DQN
 from .algorithms.dqn import QMIX as QMIX
 from .algorithms.dqn import VDN as VDN
+from .algorithms.networks import Networks as Networks
 from .algorithms.ppo import PPO as PPO
 from .algorithms.sac import SAC as SAC
 from .algorithms.stock import set_keys as set_keys
@@ -38,18 +41,20 @@ from .plots.graphs import draw as draw
 from .ragged.tensor import Ragged as Ragged
 from .runs.loading import Run as Run
 from .runs.loading import load_run as load_run
+from .runs.saving import save_run as save_run
 from .specs.actions import PerEdge as PerEdge
 from .specs.actions import PerNode as PerNode
 from .specs.actions import SelectEdge as SelectEdge
 from .specs.actions import SelectNode as SelectNode
 from .specs.graph import GraphSpec as GraphSpec
 from .specs.graph import HeteroGraphSpec as HeteroGraphSpec
+from .specs.groups import AgentGroup as AgentGroup
 from .specs.leaves import NodeIndex as NodeIndex
 from .storage.dataset import RolloutDataset as RolloutDataset
 from .storage.replay import GraphStorage as GraphStorage
 from .storage.rollouts import Rollout as Rollout
 from .storage.rollouts import load_rollout as load_rollout
 from .storage.rollouts import save_rollout as save_rollout
-from .training.trainer import train as train
+from .training.train import train as train
 
 __version__: str

@@ -14,6 +14,8 @@ from torchrl.envs import EnvBase
 
 import graphrl as gr
 from graphrl.actions.env_schema import EnvSchema
+from graphrl.algorithms.base import build_learner
+from graphrl.algorithms.networks import NetworkOptions, Networks
 
 FLAG = Binary(1, dtype=torch.bool)
 PLAIN = gr.GraphSpec(nodes={"x": 1})
@@ -89,11 +91,9 @@ def zero(module):
     return module
 
 
-def learner_of(algorithm, env):
-    env_schema = EnvSchema.of(env)
-    return algorithm._learner(
-        env_schema, lambda: gr.GraphEncoder(env_schema.spec, hidden=16), torch.device("cpu")
-    )
+def learner_of(algorithm, env, **encoder):
+    options = NetworkOptions(encoder or {"hidden": 16})
+    return build_learner(algorithm, Networks(EnvSchema.of(env), options, algorithm.shared_groups))
 
 
 @contextmanager

@@ -12,11 +12,17 @@ import pytest
 import graphrl as gr
 from graphrl import tasks
 from graphrl.cli.main import _parsers
+from graphrl.runs import config
 from graphrl.runs.catalog import shipped
-from graphrl.training import config
+from graphrl.runs.names import import_named
 
 ROOT = Path(__file__).parents[1]
-RAGGED = {"from_list", "to_list", "lengths", "concat"}
+# Classes that users are handed and never construct. Only these members are promised.
+HANDED = {
+    "AgentGroup": {"key", "is_present", "acts", "counts_in_loss", "fill_signals"},
+    "Networks": {"actor", "critic", "encoder", "q"},
+    "Ragged": {"from_list", "to_list", "lengths", "concat"},
+}
 
 
 def signature(function):
@@ -29,18 +35,17 @@ def members(kind):
     """Our own public members. Those without a docstring only fill in for a base class."""
     bases = [base for base in kind.__mro__ if base.__module__.startswith("graphrl")]
     names = {name for base in bases for name in vars(base) if name[0] != "_"}
-    return sorted(RAGGED if kind is gr.Ragged else names)
+    return sorted(HANDED.get(kind.__name__, names))
 
 
 def surface():
     named = {name: getattr(gr, name) for name in gr.__all__}
     named |= {f"tasks.{name}": getattr(tasks, name) for name in tasks.__all__}
     envs = [config.read_config(name)["env"] for name in shipped()]
-    named |= {env: config.import_env(env) for env in envs if "tasks" not in env}
+    named |= {env: import_named(env, "env") for env in envs if "tasks" not in env}
     for name, value in named.items():
-        yield name + signature(value.__init__ if inspect.isclass(value) else value) * (
-            value is not gr.Ragged
-        )
+        constructor = value.__init__ if inspect.isclass(value) else value
+        yield name if name in HANDED else name + signature(constructor)
         for member in members(value) if inspect.isclass(value) else ():
             found = getattr(value, member)
             if inspect.isroutine(found) and found.__doc__:

@@ -8,7 +8,7 @@ from nbclient import NotebookClient
 
 import graphrl as gr
 from graphrl.cli.main import _parsers
-from graphrl.training.config import override, read_config, train_arguments
+from graphrl.runs.config import override, read_config, train_arguments
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}

@@ -1,57 +1,49 @@
-"""What the training loop needs from an algorithm."""
+"""The two classes that make an algorithm: its settings, and what learns."""
 
 from __future__ import annotations
 
 import abc
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
 
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from graphrl.actions.env_schema import EnvSchema
-from graphrl.modules.reuse import Together
-from graphrl.settings import checked, require_range
+from graphrl.actions.kinds import KINDS
+from graphrl.algorithms.networks import Networks, join_actors
+from graphrl.errors import InputError
+from graphrl.settings import checked, require_known, require_range
 from graphrl.specs.groups import AgentGroup
 
-MakeEncoder = Callable[[], nn.Module]
-
-
-class Learner(nn.Module, abc.ABC):
-    """An algorithm's networks and optimiser.
-
-    Attributes:
-        policy: what a run saves and evaluates.
-        explorer: what collects.
-        metric_names: all the names that ``update`` may report.
-    """
-
-    policy: TensorDictModuleBase
-    explorer: TensorDictModuleBase
-    optimizer: torch.optim.Optimizer
-    metric_names: set[str]
-
-    @abc.abstractmethod
-    def update(self, batch: TensorDictBase, progress: float) -> dict[str, float]:
-        """Learn from a ``[envs, time]`` batch, collected at ``progress`` from 0 to 1."""
-
-    def replay_state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """The stored steps, if the algorithm keeps any."""
-        return {}, {}
-
-    def load_replay_state(self, header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-        pass
+ACTION_KINDS = tuple(part.kind for part in KINDS)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Algorithm(abc.ABC):
-    """The hyperparameters of an algorithm."""
+    """The base of an algorithm. A subclass is a frozen dataclass of its hyperparameters.
 
-    name: ClassVar[str]
+    Args:
+        frames_per_batch: env steps collected between updates, over all envs.
+        lr: the learning rate of the default optimiser.
+        anneal_lr: lower the learning rate of every optimiser linearly to zero.
+        gamma: the discount.
+        max_grad_norm: :meth:`Learner.descend` clips gradients to this norm; 0 turns that off.
+        shared_groups: all groups use one encoder.
+
+    Attributes:
+        action_kinds: the kinds of action that it takes, which a subclass must set. They are
+            ``"categorical"``, ``"continuous"``, ``"selection"`` (``SelectNode``, ``SelectEdge``)
+            and ``"per_row"`` (``PerNode``, ``PerEdge``). Each part of a dict must be one of them.
+        warmup_frames: env steps before its first update. A shorter run gets a warning.
+    """
+
+    action_kinds: ClassVar[Collection[str]] = ()
+    warmup_frames = 0
 
     frames_per_batch: int
     lr: float = 1e-3
@@ -67,71 +59,144 @@ class Algorithm(abc.ABC):
         require_range(self, 0, math.inf, "lr", "max_grad_norm")
         require_range(self, 0, 1, "gamma")
 
-    @abc.abstractmethod
-    def _networks(self, env_schema: EnvSchema, make_encoder: MakeEncoder) -> list[Any]:
-        """The acting network of each group."""
+    def check_groups(self, groups: Sequence[AgentGroup]) -> None:
+        """Raise a ``ValueError`` if it cannot train these groups. Extend this to refuse more."""
+        name = type(self).__name__
+        if not self.action_kinds or isinstance(self.action_kinds, str):
+            raise TypeError(f"{name} must set action_kinds to a tuple of some of {ACTION_KINDS}.")
+        for kind in self.action_kinds:
+            require_known(kind, ACTION_KINDS, "kind of action")
+        for group in groups:
+            for part in group.parts:
+                if part.kind not in self.action_kinds:
+                    raise InputError(
+                        f"{name} takes {' and '.join(self.action_kinds)} actions. {group.label} "
+                        f"has {type(part.spec).__name__} as its {part.label}, which is "
+                        f"{part.kind}. PPO takes every kind of action."
+                    )
+
+    def make_actor(self, networks: Networks, group: AgentGroup) -> TensorDictModuleBase:
+        """The module that acts for one group, which is all that ``load_run`` builds."""
+        return networks.actor(group)
 
     @abc.abstractmethod
-    def _learner(
-        self, env_schema: EnvSchema, make_encoder: MakeEncoder, device: torch.device
-    ) -> Learner:
-        pass
-
-    def _policy(self, networks: Sequence[Any]) -> TensorDictModuleBase:
-        return networks[0] if len(networks) == 1 else Together(*networks)
-
-    def _per_group(
-        self, kind: Any, env_schema: EnvSchema, make_encoder: MakeEncoder, **options: Any
-    ) -> list[Any]:
-        """A network of this ``kind`` for each group."""
-        pairs = zip(env_schema.groups, self._encoders(env_schema, make_encoder), strict=True)
-        return [kind(env_schema, group=group.name, encoder=own, **options) for group, own in pairs]
-
-    def _anneal(self, optimizer: torch.optim.Optimizer, progress: float) -> None:
-        optimizer.param_groups[0]["lr"] = self.lr * (1 - progress * self.anneal_lr)
-
-    def _encoders(self, env_schema: EnvSchema, make_encoder: MakeEncoder) -> list[nn.Module]:
-        if self.shared_groups:
-            return [make_encoder()] * len(env_schema.groups)
-        return [make_encoder() for _ in env_schema.groups]
+    def make_learner(self, networks: Networks, actors: list[TensorDictModuleBase]) -> Learner:
+        """What trains the ``actors``, of which there is one for each of ``networks.groups``."""
 
 
-def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_grad_norm: float) -> Tensor:
-    """One clipped gradient step. Returns the norm of the gradient."""
-    optimizer.zero_grad()  # to None, so that Adam leaves the networks of absent groups alone
-    loss.backward()
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    norm = nn.utils.clip_grad_norm_(parameters, max_grad_norm or math.inf, foreach=True)
-    if not (loss + norm).isfinite():
-        raise FloatingPointError(
-            f"The loss is {loss.item():g} and its gradient norm is {norm.item():g}, so training "
-            "stopped before the weights changed. Scale the features and rewards, or lower lr."
-        )
-    optimizer.step()
-    return norm
+class Learner(nn.Module, abc.ABC):
+    """The networks and losses of an algorithm, and its update.
 
+    A checkpoint holds its parameters, its buffers and the state of its optimisers.
 
-def metric_names(env_schema: EnvSchema, *per_group: str) -> set[str]:
-    """The names under which :class:`Averages` reports ``per_group``, and the gradient's norm."""
-    return {
-        "grad_norm",
-        *(_prefix(group) + name for group in env_schema.groups for name in per_group),
-    }
+    Args:
+        algorithm: its hyperparameters.
+        actors: what :meth:`Algorithm.make_learner` was given.
 
+    Attributes:
+        policy: the actors as one module, which a run validates and returns.
+        explorer: what collects; the policy, unless you set another. Workers get its weights.
+        optimizers: those of :meth:`make_optimizers`, from the first update on.
+        metric_names: metrics that it may report only later, as after a warm-up. An extra of the
+            env with such a name is logged as ``extras/{name}`` from the start.
+    """
 
-def _prefix(group: AgentGroup | None) -> str:
-    return "" if group is None or group.name is None else f"{group.name}/"
+    def __init__(self, algorithm: Algorithm, actors: Sequence[TensorDictModuleBase]) -> None:
+        super().__init__()
+        self.algorithm = algorithm
+        self.policy = self.explorer = join_actors(actors)
+        self.optimizers: list[Optimizer] = []
+        self.metric_names: set[str] = set()
+        self._reported: dict[str, list[Tensor]] = {}
 
+    def make_optimizers(self) -> list[Optimizer]:
+        """Called once the weights are on their device. By default, one Adam for them all."""
+        trained = [weight for weight in self.parameters() if weight.requires_grad]
+        return [torch.optim.Adam(trained, self.algorithm.lr, fused=True)]
 
-class Averages:
-    """The mean of each statistic over the updates on one batch."""
+    @abc.abstractmethod
+    def update(self, batch: TensorDictBase, progress: float) -> None:
+        """Learn from an ``[envs, time]`` batch, collected at ``progress`` from 0 to 1."""
 
-    def __init__(self) -> None:
-        self._values: dict[str, list[Tensor]] = {}
+    def descend(self, loss: Tensor, optimizer: Optimizer | None = None) -> None:
+        """Take one clipped step with ``optimizer``, or with the only one. Reports ``grad_norm``."""
+        if optimizer is None:
+            if len(self.optimizers) != 1:
+                raise ValueError(f"Tell descend which of {len(self.optimizers)} optimisers to use.")
+            optimizer = self.optimizers[0]
+        optimizer.zero_grad()  # to None, so that Adam leaves the networks of absent groups alone
+        loss.backward()
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        limit = self.algorithm.max_grad_norm or math.inf
+        norm = nn.utils.clip_grad_norm_(weights, limit, foreach=True)
+        if not (loss + norm).isfinite():
+            raise FloatingPointError(
+                f"The loss is {loss.item():g} and its gradient norm is {norm.item():g}, so "
+                "training stopped before the weights changed. Scale the features and rewards, or "
+                "lower lr."
+            )
+        optimizer.step()
+        self.report(grad_norm=norm)
 
-    def add(self, group: AgentGroup | None, **values: Tensor) -> None:
+    def report(self, group: AgentGroup | None = None, /, **values: Tensor | float) -> None:
+        """Log each value as ``train/{name}``, or under ``group``, as its mean over this update."""
         for name, value in values.items():
-            self._values.setdefault(_prefix(group) + name, []).append(value.detach().mean())
+            if not isinstance(value, Tensor):
+                value = torch.tensor(value, dtype=torch.float64)
+            elif not value.is_floating_point():
+                value = value.float()
+            key = name if group is None else group.prefixed(name)
+            self._reported.setdefault(key, []).append(value.detach().mean())
 
-    def result(self) -> dict[str, float]:
-        return {name: float(torch.stack(values).mean()) for name, values in self._values.items()}
+    def extra_state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """What else resuming needs, such as a replay buffer: JSON values, and named tensors."""
+        return {}, {}
+
+    def load_extra_state(self, values: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        """Take back what :meth:`extra_state` gave."""
+
+    def learn(self, batch: TensorDictBase, progress: float) -> dict[str, float]:
+        """The trainer's call: anneal, run :meth:`update`, and return what that reported."""
+        if self.algorithm.anneal_lr:
+            for optimizer in self.optimizers:
+                for group in optimizer.param_groups:
+                    group["lr"] = group.setdefault("initial_lr", group["lr"]) * (1 - progress)
+        self._reported = {}
+        if self.update(batch, progress) is not None:
+            raise TypeError("update must return nothing. Log metrics with self.report(name=value).")
+        return {name: float(torch.stack(own).mean()) for name, own in self._reported.items()}
+
+
+def build_actors(algorithm: Algorithm, networks: Networks) -> list[TensorDictModuleBase]:
+    algorithm.check_groups(networks.groups)
+    return [algorithm.make_actor(networks, group) for group in networks.groups]
+
+
+def build_learner(algorithm: Algorithm, networks: Networks) -> Learner:
+    """A learner on its device, with its optimisers."""
+    learner = algorithm.make_learner(networks, build_actors(algorithm, networks))
+    if not isinstance(learner, Learner):
+        raise TypeError(f"make_learner must return a gr.Learner, got {learner!r:.80}.")
+    learner.to(networks.device)
+    learner.optimizers = list(learner.make_optimizers())
+    _require_checkpoint_holds_all(learner)
+    return learner
+
+
+def _require_checkpoint_holds_all(learner: Learner) -> None:
+    for name, value in vars(learner).items():
+        if isinstance(value, Optimizer) and value not in learner.optimizers:
+            raise TypeError(
+                f"A checkpoint would lack the optimiser {name!r}. Return it from make_optimizers."
+            )
+    groups = [group for optimizer in learner.optimizers for group in optimizer.param_groups]
+    if {weight for group in groups for weight in group["params"]} - set(learner.parameters()):
+        raise ValueError(
+            "An optimiser has a weight that is no parameter of the learner, so a checkpoint would "
+            "lack it. Keep modules in an nn.ModuleList, not in a list."
+        )
+
+
+def metric_names(groups: Sequence[AgentGroup], *per_group: str) -> set[str]:
+    """The names under which each group reports ``per_group``, and the gradient's norm."""
+    return {"grad_norm", *(group.prefixed(name) for group in groups for name in per_group)}

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import torch
 from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModule, TensorDictModuleBase
 from torch import Tensor
-from torchrl.objectives import ValueEstimators
+from torchrl.objectives import LossModule, ValueEstimators
 
-from graphrl.actions.env_schema import EnvSchema
-from graphrl.algorithms.base import Averages, Learner, MakeEncoder, metric_names
+from graphrl.algorithms.base import Learner, metric_names
+from graphrl.algorithms.networks import Networks, join_actors
 from graphrl.algorithms.off_policy import OffPolicy, OffPolicyLearner, bind
 from graphrl.algorithms.option_losses import OptionDQNLoss, OptionQMixerLoss
 from graphrl.modules.mixers import MonotonicMixer, SumMixer
-from graphrl.modules.q import GraphQ, one_choice
+from graphrl.modules.q import one_choice
 from graphrl.settings import require_range
-from graphrl.specs.groups import AgentGroup
+from graphrl.specs.groups import AgentGroup, SlotGroup
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +46,7 @@ class DQN(OffPolicy):
     """
 
     name = "dqn"
+    action_kinds = ("categorical", "selection")
 
     eps_init: float = 1.0
     eps_end: float = 0.05
@@ -56,24 +57,16 @@ class DQN(OffPolicy):
         require_range(self, 0, 1, "eps_init", "eps_end")
         require_range(self, 1e-9, 1, "eps_fraction")
 
-    def _networks(self, env_schema: EnvSchema, make_encoder: MakeEncoder) -> list[Any]:
-        for group in env_schema.groups:
+    def check_groups(self, groups: Sequence[AgentGroup]) -> None:
+        for group in groups:
             one_choice(group, type(self).__name__)
-        return [q.policy() for q in self._per_group(GraphQ, env_schema, make_encoder)]
+        super().check_groups(groups)
 
-    def _learner(
-        self, env_schema: EnvSchema, make_encoder: MakeEncoder, device: torch.device
-    ) -> Learner:
-        return QLearner(self, env_schema, make_encoder, device)
+    def make_actor(self, networks: Networks, group: AgentGroup) -> TensorDictModuleBase:
+        return networks.q(group, share="policy").policy()
 
-    def _loss(
-        self, q: GraphQ, env_schema: EnvSchema, group: AgentGroup, make_encoder: MakeEncoder
-    ) -> Any:
-        loss = OptionDQNLoss(
-            q, loss_function="smooth_l1", double_dqn=True, action_space="categorical"
-        )
-        loss.set_keys(value=group.key("chosen_action_value"))
-        return bind(loss, group, self.gamma, "action_value")
+    def make_learner(self, networks: Networks, actors: list[TensorDictModuleBase]) -> Learner:
+        return DQNLearner(self, networks, actors)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,30 +80,17 @@ class VDN(DQN):
 
     name = "vdn"
 
-    def _networks(self, env_schema: EnvSchema, make_encoder: MakeEncoder) -> list[Any]:
-        names = [group.name for group in env_schema.groups if group.name is not None]
-        if len(names) != 1 or len(env_schema.groups) != 1:
+    def check_groups(self, groups: Sequence[AgentGroup]) -> None:
+        names = [group.name for group in groups if isinstance(group, SlotGroup)]
+        if len(names) != 1 or len(groups) != 1:
             raise ValueError(
                 f"{type(self).__name__} mixes one group of agents, and this env has "
                 f"{names or 'a single agent'}. Use DQN."
             )
-        return super()._networks(env_schema, make_encoder)
+        super().check_groups(groups)
 
-    def _mixer(self, env_schema: EnvSchema, group: AgentGroup, make_encoder: MakeEncoder) -> Any:
-        return SumMixer(group)
-
-    def _loss(
-        self, q: GraphQ, env_schema: EnvSchema, group: AgentGroup, make_encoder: MakeEncoder
-    ) -> Any:
-        mixer = self._mixer(env_schema, group, make_encoder)
-        loss = OptionQMixerLoss(q, mixer, loss_function="smooth_l1", action_space="categorical")
-        loss.set_keys(
-            local_value=group.key("chosen_action_value"),
-            action_value=group.key("action_value"),
-            action=group.key("action"),
-        )
-        loss.make_value_estimator(ValueEstimators.TD0, gamma=self.gamma)
-        return loss
+    def make_learner(self, networks: Networks, actors: list[TensorDictModuleBase]) -> Learner:
+        return VDNLearner(self, networks, actors)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,47 +99,73 @@ class QMIX(VDN):
 
     name = "qmix"
 
-    def _mixer(self, env_schema: EnvSchema, group: AgentGroup, make_encoder: MakeEncoder) -> Any:
-        return MonotonicMixer(env_schema, group, make_encoder())
+    def make_learner(self, networks: Networks, actors: list[TensorDictModuleBase]) -> Learner:
+        return QMIXLearner(self, networks, actors)
 
 
-class QLearner(OffPolicyLearner):
-    config: DQN
+class DQNLearner(OffPolicyLearner):
+    algorithm: DQN
 
     def __init__(
-        self, config: DQN, env_schema: EnvSchema, make_encoder: MakeEncoder, device: torch.device
+        self, algorithm: DQN, networks: Networks, actors: list[TensorDictModuleBase]
     ) -> None:
-        super().__init__()
-        greedy = config._networks(env_schema, make_encoder)
-        self._actors = [actor.q.policy(config.eps_init) for actor in greedy]
-        self.policy, self.explorer = (
-            config._policy(own).to(device) for own in (greedy, self._actors)
+        super().__init__(algorithm, networks, actors)
+        self._exploring = [actor.q.policy(algorithm.eps_init) for actor in actors]
+        self.explorer = join_actors(self._exploring)
+        self.metric_names = metric_names(networks.groups, "loss")
+
+    def make_loss(
+        self, networks: Networks, group: AgentGroup, actor: TensorDictModuleBase
+    ) -> LossModule:
+        loss = OptionDQNLoss(
+            actor.q, loss_function="smooth_l1", double_dqn=True, action_space="categorical"
         )
-        losses = [
-            config._loss(actor.q, env_schema, group, make_encoder)
-            for actor, group in zip(self._actors, env_schema.groups, strict=True)
-        ]
-        self.metric_names = metric_names(env_schema, "loss") | {"epsilon"}
-        self._start(config, env_schema, losses, device)
+        loss.set_keys(value=group.key("chosen_action_value"))
+        return bind(loss, group, self.algorithm.gamma, "action_value")
 
-    def update(self, batch: TensorDictBase, progress: float) -> dict[str, float]:
-        config = self.config
-        left = max(1 - progress / config.eps_fraction, 0)
-        epsilon = config.eps_end + (config.eps_init - config.eps_end) * left
-        for actor in self._actors:
-            actor.epsilon.fill_(epsilon)
-        return super().update(batch, progress) | {"epsilon": epsilon}
-
-    def _transitions(self, batch: TensorDictBase) -> TensorDictBase:
-        if isinstance(self.config, VDN) and "reward" not in batch["next"]:
-            rewards = batch["next", self.env_schema.groups[0].key("reward")]
-            batch = batch.copy().set(("next", "reward"), rewards.sum(-2))
-        return super()._transitions(batch)
-
-    def _loss(
-        self, loss: Any, group: AgentGroup, sample: TensorDictBase, stats: Averages
-    ) -> Tensor:
+    def compute_loss(self, loss: LossModule, group: AgentGroup, sample: TensorDictBase) -> Tensor:
         value: Tensor = loss(sample)["loss"]
         sample["td_error"] = sample["td_error"].sqrt()  # these losses give its square
-        stats.add(group, loss=value)
+        self.report(group, loss=value)
         return value
+
+    def update(self, batch: TensorDictBase, progress: float) -> None:
+        algorithm = self.algorithm
+        left = max(1 - progress / algorithm.eps_fraction, 0)
+        epsilon = algorithm.eps_end + (algorithm.eps_init - algorithm.eps_end) * left
+        for actor in self._exploring:
+            actor.epsilon.fill_(epsilon)
+        super().update(batch, progress)
+        self.report(epsilon=epsilon)
+
+
+class VDNLearner(DQNLearner):
+    def make_mixer(self, networks: Networks, group: AgentGroup) -> TensorDictModule:
+        return SumMixer(group)
+
+    def make_loss(
+        self, networks: Networks, group: AgentGroup, actor: TensorDictModuleBase
+    ) -> LossModule:
+        mixer = self.make_mixer(networks, group)
+        loss = OptionQMixerLoss(
+            actor.q, mixer, loss_function="smooth_l1", action_space="categorical"
+        )
+        loss.set_keys(
+            local_value=group.key("chosen_action_value"),
+            action_value=group.key("action_value"),
+            action=group.key("action"),
+        )
+        loss.make_value_estimator(ValueEstimators.TD0, gamma=self.algorithm.gamma)
+        return loss
+
+    def transitions(self, batch: TensorDictBase) -> TensorDictBase:
+        if "reward" not in batch["next"]:
+            rewards = batch["next", self.env_schema.groups[0].key("reward")]
+            batch = batch.copy().set(("next", "reward"), rewards.sum(-2))
+        return super().transitions(batch)
+
+
+class QMIXLearner(VDNLearner):
+    def make_mixer(self, networks: Networks, group: AgentGroup) -> TensorDictModule:
+        encoder = networks.encoder(group)
+        return MonotonicMixer(self.env_schema, group, encoder, readout=networks.readout)

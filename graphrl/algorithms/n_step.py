@@ -1,14 +1,14 @@
-"""N-step transitions that follow each agent's life. TorchRL's know only the episode's end."""
+"""N-step transitions that follow each agent's trajectory. TorchRL's know only an episode's end."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from tensordict import TensorDictBase
+from tensordict.utils import expand_as_right
 
-from graphrl.specs.groups import AgentGroup
+from graphrl.specs.groups import SIGNALS, AgentGroup
 
 STEPS = "steps_to_next_obs"
 
@@ -22,30 +22,28 @@ def n_step(
     truncated, since only that graph holds its value.
     """
     following = batch["next"]
-    keys: list[Any] = [group.key for group in groups if group.name is not None]
     stop = following["done"].squeeze(-1).clone()
     stop[:, -1] = True
-    for key in keys:
-        stop |= (following[key("done")] & ~following[key("terminated")]).flatten(2).any(-1)
+    for group in groups:
+        truncated = following[group.key("done")] & ~following[group.key("terminated")]
+        stop |= truncated.flatten(2).any(-1)
     env = torch.arange(batch.shape[0], device=stop.device).unsqueeze(1)
     last = torch.arange(batch.shape[1], device=stop.device).expand_as(stop)
-    names = ("reward", "done", "terminated")
-    signals = [[key(name) for name in names] for key in keys] + [list(names)] * (
-        "reward" in following
-    )
+    signals = [tuple(map(group.key, SIGNALS)) for group in groups]
+    if "reward" in following and SIGNALS not in signals:  # a team's, beside its agents'
+        signals.append(SIGNALS)
     sums = {key: following[key].clone() for own in signals for key in own}
     steps = torch.ones_like(last)
     for ahead in range(1, n):
         moving = ~stop[env, last]
         last, steps = last + moving, steps + moving
         for reward, done, terminated in signals:
-            going = moving.view(*moving.shape, *[1] * (sums[done].ndim - 2)) & ~sums[done]
+            going = expand_as_right(moving, sums[done]) & ~sums[done]
             sums[reward] += gamma**ahead * following[reward][env, last].where(going, 0)
             for flag in (done, terminated):
                 sums[flag] |= going & following[flag][env, last]
-    out = (
-        batch.copy().set("next", following[env, last].update(sums)).set(STEPS, steps.unsqueeze(-1))
-    )
-    for key in keys:
-        out.set(key(STEPS), steps[..., None, None].expand_as(sums[key("reward")]))
+    out = batch.copy().set("next", following[env, last].update(sums))
+    out.set(STEPS, steps.unsqueeze(-1))
+    for group in groups:
+        out.set(group.key(STEPS), expand_as_right(steps, sums[group.key("reward")]))
     return out

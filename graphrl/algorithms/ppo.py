@@ -3,31 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
-from graphrl.actions.env_schema import EnvSchema
-from graphrl.algorithms.base import (
-    Algorithm,
-    Averages,
-    Learner,
-    MakeEncoder,
-    descend,
-    metric_names,
-)
+from graphrl.algorithms.base import ACTION_KINDS, Algorithm, Learner, metric_names
+from graphrl.algorithms.networks import Networks
 from graphrl.algorithms.stock import standardize
-from graphrl.modules.actor import GraphActor
-from graphrl.modules.critic import GraphCritic
 from graphrl.modules.reuse import Together, reuse
 from graphrl.settings import require_range
-from graphrl.specs.groups import AgentGroup
+from graphrl.specs.groups import AgentGroup, SlotGroup
 from graphrl.specs.ids import EMPTY
 
 _STATISTICS = ("entropy", "kl_approx", "clip_fraction")
@@ -60,6 +52,7 @@ class PPO(Algorithm):
     """
 
     name = "ppo"
+    action_kinds = ACTION_KINDS
 
     frames_per_batch: int = 1024
     minibatch_size: int = 256
@@ -79,55 +72,59 @@ class PPO(Algorithm):
         require_range(self, 0, 1, "lmbda", "clip_epsilon")
         require_range(self, 0, math.inf, "entropy_coeff", "critic_coeff")
 
-    def _networks(self, env_schema: EnvSchema, make_encoder: MakeEncoder) -> list[Any]:
-        return self._per_group(GraphActor, env_schema, make_encoder, memory=self.memory)
+    def make_actor(self, networks: Networks, group: AgentGroup) -> TensorDictModuleBase:
+        return networks.actor(group, memory=self.memory)
 
-    def _learner(
-        self, env_schema: EnvSchema, make_encoder: MakeEncoder, device: torch.device
-    ) -> Learner:
-        return PPOLearner(self, env_schema, make_encoder, device)
+    def make_learner(self, networks: Networks, actors: list[TensorDictModuleBase]) -> Learner:
+        return PPOLearner(self, networks, actors)
 
 
 class PPOLearner(Learner):
-    def __init__(
-        self, config: PPO, env_schema: EnvSchema, make_encoder: MakeEncoder, device: torch.device
-    ) -> None:
-        super().__init__()
-        self.config = config
-        actors = config._networks(env_schema, make_encoder)
-        encoders = [actor.trunk.encoder for actor in actors]
-        if not config.shared_critic:
-            encoders = config._encoders(env_schema, make_encoder)
-        self.groups: Any = nn.ModuleList(
-            GroupPPO(config, env_schema, *members)
-            for members in zip(env_schema.groups, actors, encoders, strict=True)
-        )
-        self.policy = config._policy(actors)
-        # Values are nearly free while collecting, as the encoder has just run for the actor.
-        self.explorer = Together(*actors, *(group.critic for group in self.groups))
-        self.metric_names = metric_names(env_schema, "loss_objective", "loss_critic", *_STATISTICS)
-        self.to(device)
-        self.optimizer = torch.optim.Adam(self.parameters(), config.lr, eps=1e-5, fused=True)
+    algorithm: PPO
+    groups: Sequence[GroupPPO]
 
-    def update(self, batch: TensorDictBase, progress: float) -> dict[str, float]:
-        config, stats = self.config, Averages()
-        config._anneal(self.optimizer, progress)
+    def __init__(
+        self, algorithm: PPO, networks: Networks, actors: list[TensorDictModuleBase]
+    ) -> None:
+        super().__init__(algorithm, actors)
+        # Checkpoints name a shared weight by its first path, and those of PPO go through groups.
+        policy = self.policy
+        del self.policy, self.explorer
+        pairs = zip(networks.groups, actors, strict=True)
+        self.add_module(
+            "groups", nn.ModuleList(GroupPPO(algorithm, networks, *pair) for pair in pairs)
+        )
+        self.policy = policy
+        # Values are nearly free while collecting, as the encoder has just run for the actor.
+        self.explorer = Together(*actors, *(own.critic for own in self.groups))
+        self.metric_names = metric_names(
+            networks.groups, "loss_objective", "loss_critic", *_STATISTICS
+        )
+
+    def make_optimizers(self) -> list[torch.optim.Optimizer]:
+        return [torch.optim.Adam(self.parameters(), self.algorithm.lr, eps=1e-5, fused=True)]
+
+    def update(self, batch: TensorDictBase, progress: float) -> None:
         batch = batch.copy()
-        for group in self.groups:
-            group.estimate(batch)
-            group.normalize(batch)
+        for own in self.groups:
+            own.estimate(batch)
+            own.normalize(batch)
         for minibatch in self._minibatches(batch.exclude("next", "collector")):
+            losses = []
             with reuse(weights_fixed=True):
-                losses = [g.loss(minibatch, stats) for g in self.groups if g.alive(minibatch).any()]
+                for own in self.groups:
+                    if own.group.counts_in_loss(minibatch).any():
+                        loss, statistics = own.loss(minibatch)
+                        losses.append(loss)
+                        self.report(own.group, **statistics)
             if losses:  # with nobody present, even a zero gradient would move Adam
-                total = torch.stack(losses).sum()
-                stats.add(None, grad_norm=descend(self.optimizer, total, config.max_grad_norm))
-        return stats.result()
+                self.descend(torch.stack(losses).sum())
 
     def _minibatches(self, batch: TensorDictBase) -> Iterator[TensorDictBase]:
-        count = math.ceil(batch.numel() / self.config.minibatch_size)
-        items = batch if self.config.memory else batch.reshape(-1)  # memory needs whole sequences
-        for _ in range(self.config.epochs):
+        algorithm = self.algorithm
+        count = math.ceil(batch.numel() / algorithm.minibatch_size)
+        items = batch if algorithm.memory else batch.reshape(-1)  # memory needs whole sequences
+        for _ in range(algorithm.epochs):
             for index in torch.randperm(len(items)).tensor_split(min(count, len(items))):
                 yield items[index]
 
@@ -136,19 +133,13 @@ class GroupPPO(nn.Module):
     """The critic, advantages and loss of one group."""
 
     def __init__(
-        self,
-        config: PPO,
-        env_schema: EnvSchema,
-        group: AgentGroup,
-        actor: GraphActor,
-        encoder: nn.Module,
+        self, config: PPO, networks: Networks, group: AgentGroup, actor: TensorDictModuleBase
     ) -> None:
         super().__init__()
         self.config, self.group, key = config, group, group.key
-        self.critic = GraphCritic(
-            env_schema,
-            group=group.name,
-            encoder=encoder,
+        self.critic = networks.critic(
+            group,
+            share="policy" if config.shared_critic else "critic",
             centralized=config.centralized,
             pooling=config.pooling,
         )
@@ -170,12 +161,6 @@ class GroupPPO(nn.Module):
 
     moments: Tensor
 
-    def alive(self, td: TensorDictBase) -> Tensor:
-        """Who acted, ``[*batch, 1]`` or ``[*batch, capacity, 1]``."""
-        if self.group.name is None:
-            return torch.ones_like(td["done"])
-        return td[self.group.key("mask")].unsqueeze(-1)
-
     @torch.no_grad()
     def estimate(self, batch: TensorDictBase) -> None:
         """Write advantages and value targets, from the values that the explorer wrote."""
@@ -196,24 +181,25 @@ class GroupPPO(nn.Module):
     @torch.no_grad()
     def normalize(self, batch: TensorDictBase) -> None:
         """Standardise over those who acted, and blank the rest. TorchRL's would count them."""
-        key, alive = self.group.key, self.alive(batch)
+        key, counted = self.group.key, self.group.counts_in_loss(batch).unsqueeze(-1)
         advantage, target = batch[key("advantage")], batch[key("value_target")]
-        if alive.any():
-            acted = target[alive]
+        if counted.any():
+            acted = target[counted]
             seen = torch.stack([acted.new_ones(()), acted.mean(), acted.square().mean()])
             _, mean, square = self.moments.lerp_(seen, 0.1) / self.moments[0]
             self.critic._rescale(mean, (square - mean**2).clamp(min=1e-4).sqrt())
-        batch.set(key("advantage"), standardize(advantage, alive))
-        batch.set(key("value_target"), target.where(alive, 0))
-        if self.group.name is not None:
+        batch.set(key("advantage"), standardize(advantage, counted))
+        batch.set(key("value_target"), target.where(counted, 0))
+        if isinstance(self.group, SlotGroup):
             for name, blank in (("action_log_prob", 0), ("id", EMPTY)):
-                batch.set(key(name), batch[key(name)].where(alive.squeeze(-1), blank))
+                batch.set(key(name), batch[key(name)].where(counted.squeeze(-1), blank))
 
-    def loss(self, minibatch: TensorDictBase, stats: Averages) -> Tensor:
+    def loss(self, minibatch: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+        """The loss, and what to report."""
         out = self.clip(minibatch)
         critic = out["loss_critic"] / self.critic.scale**2
+        total = out["loss_objective"] + out["loss_entropy"] + self.config.critic_coeff * critic
         # TorchRL masks its losses but not its statistics, to which empty slots add zeros.
-        present = self.alive(minibatch).float().mean()
-        rescaled = {name: out[name] / present for name in _STATISTICS}
-        stats.add(self.group, loss_objective=out["loss_objective"], loss_critic=critic, **rescaled)
-        return out["loss_objective"] + out["loss_entropy"] + self.config.critic_coeff * critic
+        share = self.group.counts_in_loss(minibatch).float().mean()
+        statistics = {name: out[name] / share for name in _STATISTICS}
+        return total, {"loss_objective": out["loss_objective"], "loss_critic": critic, **statistics}

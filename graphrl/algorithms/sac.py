@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import torch
 from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
-from torchrl.objectives import SACLoss
+from torchrl.objectives import LossModule, SACLoss
 
-from graphrl.actions.env_schema import EnvSchema
-from graphrl.algorithms.base import Averages, Learner, MakeEncoder, metric_names
+from graphrl.algorithms.base import Learner, metric_names
+from graphrl.algorithms.networks import Networks
 from graphrl.algorithms.off_policy import OffPolicy, OffPolicyLearner, bind
 from graphrl.algorithms.option_losses import OptionSACLoss
-from graphrl.modules.actor import GraphActor
-from graphrl.modules.q import ContinuousQ, GraphQ, one_choice
+from graphrl.modules.q import ContinuousQ, one_choice
 from graphrl.settings import require_range
 from graphrl.specs.groups import AgentGroup
 
@@ -35,6 +34,7 @@ class SAC(OffPolicy):
     """
 
     name = "sac"
+    action_kinds = ("categorical", "continuous", "selection")
 
     n_steps: int = 1
     alpha_init: float = 0.1
@@ -45,58 +45,49 @@ class SAC(OffPolicy):
         require_range(self, 1e-9, math.inf, "alpha_init")
         require_range(self, 0, 1, "target_entropy_weight")
 
-    def _networks(self, env_schema: EnvSchema, make_encoder: MakeEncoder) -> list[Any]:
-        for group in env_schema.groups:
-            if not _continuous(group):
+    def check_groups(self, groups: Sequence[AgentGroup]) -> None:
+        for group in groups:
+            if not _is_continuous(group):
                 one_choice(group, "SAC takes continuous tensors, or else")
-        return self._per_group(GraphActor, env_schema, make_encoder)
+        super().check_groups(groups)
 
-    def _learner(
-        self, env_schema: EnvSchema, make_encoder: MakeEncoder, device: torch.device
-    ) -> Learner:
-        return SACLearner(self, env_schema, make_encoder, device)
+    def make_learner(self, networks: Networks, actors: list[TensorDictModuleBase]) -> Learner:
+        learner = SACLearner(self, networks, actors)
+        reported = ("loss_actor", "loss_qvalue", "alpha", "entropy")
+        learner.metric_names = metric_names(networks.groups, *reported)
+        return learner
 
 
-def _continuous(group: AgentGroup) -> bool:
+def _is_continuous(group: AgentGroup) -> bool:
     return all(part.kind == "continuous" for part in group.parts)
 
 
 class SACLearner(OffPolicyLearner):
-    def __init__(
-        self, config: SAC, env_schema: EnvSchema, make_encoder: MakeEncoder, device: torch.device
-    ) -> None:
-        super().__init__()
-        actors = config._networks(env_schema, make_encoder)
-        self.policy = self.explorer = config._policy(actors).to(device)
-        options = {"alpha_init": config.alpha_init, "deactivate_vmap": True}
-        losses = []
-        for actor, group in zip(actors, env_schema.groups, strict=True):
-            if _continuous(group):
-                qs: list[Any] = [ContinuousQ(env_schema, group, make_encoder()) for _ in range(2)]
-                values = sum(part.spec.shape.numel() for part in group.parts)
-                loss = SACLoss(actor, qs, target_entropy=-values, **options)
-                _ = loss.target_entropy  # its buffer appears on first use, and a checkpoint has it
-                losses.append(bind(loss, group, config.gamma, "state_action_value"))
-            else:
-                qs = [
-                    GraphQ(env_schema, group=group.name, encoder=make_encoder()) for _ in range(2)
-                ]
-                loss = OptionSACLoss(
-                    actor, qs, action_space="categorical", target_entropy=0.0, **options
-                )
-                loss.entropy_share = config.target_entropy_weight
-                losses.append(bind(loss, group, config.gamma, "action_value"))
-        self.metric_names = metric_names(
-            env_schema, "loss_actor", "loss_qvalue", "alpha", "entropy"
-        )
-        self._start(config, env_schema, losses, device)
+    algorithm: SAC
 
-    def _loss(
-        self, loss: Any, group: AgentGroup, sample: TensorDictBase, stats: Averages
-    ) -> Tensor:
+    def make_loss(
+        self, networks: Networks, group: AgentGroup, actor: TensorDictModuleBase
+    ) -> LossModule:
+        algorithm = self.algorithm
+        options = {"alpha_init": algorithm.alpha_init, "deactivate_vmap": True}
+        if _is_continuous(group):
+            critics = [
+                ContinuousQ(self.env_schema, group, networks.encoder(group), networks.readout)
+                for _ in range(2)
+            ]
+            values = sum(part.spec.shape.numel() for part in group.parts)
+            loss = SACLoss(actor, critics, target_entropy=-values, **options)
+            _ = loss.target_entropy  # its buffer appears on first use, and a checkpoint has it
+            return bind(loss, group, algorithm.gamma, "state_action_value")
+        qs = [networks.q(group) for _ in range(2)]
+        loss = OptionSACLoss(actor, qs, action_space="categorical", target_entropy=0.0, **options)
+        loss.entropy_share = algorithm.target_entropy_weight
+        return bind(loss, group, algorithm.gamma, "action_value")
+
+    def compute_loss(self, loss: LossModule, group: AgentGroup, sample: TensorDictBase) -> Tensor:
         out = loss(sample)
         # TorchRL's mean counts the empty slots, as zeros.
-        present = sample[group.key("mask")].float().mean() if group.name else 1
+        share = group.counts_in_loss(sample).float().mean()
         terms = {name: out[name] for name in ("loss_actor", "loss_qvalue")}
-        stats.add(group, **terms, alpha=out["alpha"], entropy=out["entropy"] / present)
+        self.report(group, **terms, alpha=out["alpha"], entropy=out["entropy"] / share)
         return out["loss_actor"] + out["loss_qvalue"] + out["loss_alpha"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -15,6 +15,8 @@ from torchrl.objectives.value import ValueEstimatorBase
 from graphrl.actions.env_schema import EnvSchema
 from graphrl.specs.groups import AgentGroup
 
+Stock: TypeAlias = LossModule | ValueEstimatorBase
+
 _PER_AGENT = frozenset(
     [
         *("action", "reward", "done", "terminated", "advantage", "value_target", "value"),
@@ -23,9 +25,7 @@ _PER_AGENT = frozenset(
 )
 
 
-def set_keys(
-    env: EnvBase, *modules: LossModule | ValueEstimatorBase, group: str | None = None
-) -> None:
+def set_keys(env: EnvBase | EnvSchema, *modules: Stock, group: str | None = None) -> None:
     """Make stock value estimators and losses right for a group whose agents come and go.
 
     Each module then reads the group's rewards and done flags, and writes under the group. A loss
@@ -33,7 +33,7 @@ def set_keys(
     single agent, TorchRL's defaults are right and nothing changes.
 
     Args:
-        env: the env that the steps come from.
+        env: the env that the steps come from; in an algorithm, ``networks.env_schema``.
         modules: such as ``GAE``, ``ClipPPOLoss``, ``A2CLoss``, ``DQNLoss`` or ``SACLoss``.
         group: may be left out if the env has only one.
 
@@ -51,13 +51,15 @@ def set_keys(
     for module in modules:
         if isinstance(module, QMixerLoss):
             raise TypeError("TorchRL's mixers count the empty slots. Use gr.VDN or gr.QMIX.")
-        if not isinstance(module, LossModule | ValueEstimatorBase):
+        if not isinstance(module, Stock):
             raise TypeError(f"Expected a TorchRL loss or value estimator, got {module!r:.80}.")
-    for module in modules if own.name is not None else ():
+    if own.loss_mask_key is None:
+        return
+    for module in modules:
         _move_keys(module, own)
         module.register_forward_pre_hook(partial(_with_signals, own), with_kwargs=True)
         if isinstance(module, LossModule):
-            module.loss_mask_key = own.key("mask")
+            module.loss_mask_key = own.loss_mask_key
         if getattr(module, "normalize_advantage", False):
             module.normalize_advantage = False
             module.register_forward_pre_hook(partial(_normalize_input, own), with_kwargs=True)
@@ -74,7 +76,7 @@ def standardize(values: Tensor, present: Tensor) -> Tensor:
     return values.where(present, 0)
 
 
-def _move_keys(module: Any, group: AgentGroup) -> None:
+def _move_keys(module: Stock, group: AgentGroup) -> None:
     keys = dataclasses.asdict(module.tensor_keys)
     at_root = {name: key for name, key in keys.items() if isinstance(key, str)}
     module.set_keys(**{name: group.key(at_root[name]) for name in _PER_AGENT & at_root.keys()})
@@ -85,25 +87,25 @@ def _steps(args: tuple[Any, ...], kwargs: dict[str, Any]) -> TensorDictBase:
 
 
 def _with_signals(
-    group: AgentGroup, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    group: AgentGroup, module: Stock, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> None:
     steps = _steps(args, kwargs)
     if ("next", *group.key("mask")) in steps.keys(True):
         group.fill_signals(steps)
 
 
-def _normalized(group: AgentGroup, module: Any, steps: TensorDictBase) -> TensorDictBase:
+def _normalized(group: AgentGroup, module: Stock, steps: TensorDictBase) -> TensorDictBase:
     key = module.tensor_keys.advantage
     if steps.get(key, None) is None:
         raise KeyError(f"{key} is missing. To normalise it, call the value estimator first.")
-    return steps.set(key, standardize(steps[key], steps[group.key("mask")].unsqueeze(-1)))
+    return steps.set(key, standardize(steps[key], group.counts_in_loss(steps).unsqueeze(-1)))
 
 
 def _normalize_input(
-    group: AgentGroup, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    group: AgentGroup, module: Stock, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return (_normalized(group, module, _steps(args, kwargs).copy()),), {}
 
 
-def _normalize_output(group: AgentGroup, module: Any, args: Any, steps: TensorDictBase) -> None:
+def _normalize_output(group: AgentGroup, module: Stock, args: Any, steps: TensorDictBase) -> None:
     _normalized(group, module, steps)

@@ -6,28 +6,31 @@ import math
 import shlex
 from argparse import Namespace
 
+from graphrl.cli.runs import require_trusted_algorithm
 from graphrl.cli.train import default_folder, summarize
 from graphrl.errors import InputError
 from graphrl.integrations.flower.local import federate
+from graphrl.runs.config import env_maker, override, read_config, train_arguments
 from graphrl.runs.folder import lock_run
 from graphrl.runs.loading import load_run
-from graphrl.training.config import env_maker, override, read_config, train_arguments
 
 
 def run(arguments: Namespace) -> None:
     name, *overrides = arguments.inputs
     config, out = override(read_config(name), overrides), arguments.out or default_folder(name)
+    require_trusted_algorithm(config.get("algorithm"), arguments.trust)
     clients = []
     for changes in map(shlex.split, arguments.client or ["", ""]):
         if not all(change.startswith(("env=", "env_args.", "num_envs=")) for change in changes):
             raise InputError(f"A client can change only env, env_args and num_envs: {changes}.")
         clients.append(override(config, changes))
         env_maker(clients[-1], "env_args")
-    if not 1 <= arguments.rounds <= train_arguments(config)["frames"]:
+    given = train_arguments(config)
+    if not 1 <= arguments.rounds <= given["frames"]:
         raise InputError(f"--rounds must be from 1 to frames, got {arguments.rounds}.")
     if not 0 < arguments.timeout < math.inf:
         raise InputError(f"--timeout must be a positive number, got {arguments.timeout:g}.")
     with lock_run(out, overwrite=arguments.overwrite, resume=False):
         pass  # refuse a taken folder before any server starts
     federate(config, clients, arguments.rounds, out, arguments.overwrite, arguments.timeout)
-    summarize(load_run(out))
+    summarize(load_run(out, algorithm=given["algorithm"]))

@@ -29,7 +29,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         return sub
 
     def trusts(sub: argparse.ArgumentParser) -> None:
-        sub.add_argument("--trust", action="store_true", help="import the env that the run names")
+        sub.add_argument("--trust", action="store_true", help="import the code that is named")
 
     def uses_run(sub: argparse.ArgumentParser) -> None:
         sub.add_argument("run", type=Path, metavar="DIR", help="a run folder")
@@ -54,6 +54,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
 
     federate = command("federate", "federate", "Train with a local Flower server and clients.")
     makes_run(federate, "+")
+    trusts(federate)
     federate.add_argument(
         "--client",
         action="append",

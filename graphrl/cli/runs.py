@@ -8,9 +8,11 @@ from typing import Any
 
 from graphrl.errors import InputError
 from graphrl.inference.play import MakeEnv
+from graphrl.runs.algorithm_section import algorithm_class, names_code
 from graphrl.runs.catalog import shipped
+from graphrl.runs.config import env_maker, override, read_config
+from graphrl.runs.folder import CONFIG, require_run
 from graphrl.runs.loading import Run, load_run
-from graphrl.training.config import env_maker, override, read_config
 
 
 def require_trust(config: dict[str, Any], trust: bool) -> None:
@@ -20,17 +22,29 @@ def require_trust(config: dict[str, Any], trust: bool) -> None:
             "This run does not name its env: it was a lambda, a class in a script, or had "
             "arguments that YAML cannot hold. Add env=module:Class, or use the Python API."
         )
-    if not trust and name not in [read_config(own)["env"] for own in shipped()]:
+    if trust:
+        return
+    if name not in [read_config(own)["env"] for own in shipped()]:
         raise InputError(
             f"This run names the env {name!r}, and importing it runs its code. Pass --trust if "
             "you trust the run."
         )
-    for section in ("env_args", "validation_args") if not trust else ():
-        arguments = config.get(section)
-        for key, value in arguments.items() if isinstance(arguments, dict) else ():
+    for arguments in (config.get("env_args"), config.get("validation_args")):
+        if isinstance(arguments, dict):
             # A simulator's input files can tell it to write others.
-            if key in ("net", "routes") and value is not None:
-                raise InputError(f"This run loads {value!r}. Pass --trust if you trust that file.")
+            for file in (arguments.get("net"), arguments.get("routes")):
+                if file is not None:
+                    raise InputError(
+                        f"This run loads {file!r}. Pass --trust if you trust that file."
+                    )
+
+
+def require_trusted_algorithm(section: Any, trust: bool) -> None:
+    if names_code(section) and not trust:
+        raise InputError(
+            f"The algorithm is {section['name']!r}, and importing it runs its code. Pass --trust "
+            "if you trust it."
+        )
 
 
 def open_run(arguments: Namespace, overrides: Sequence[str]) -> tuple[Run, MakeEnv]:
@@ -38,7 +52,12 @@ def open_run(arguments: Namespace, overrides: Sequence[str]) -> tuple[Run, MakeE
         if not assignment.startswith(("env=", "env_args.")):
             key = assignment.partition("=")[0]
             raise InputError(f"Only env and env_args can change. Did you mean env_args.{key}?")
-    run = load_run(arguments.run, checkpoint=arguments.checkpoint)
+    require_run(arguments.run)
+    section, algorithm = read_config(str(arguments.run / CONFIG)).get("algorithm", {}), None
+    if names_code(section) and "extends" not in section:
+        require_trusted_algorithm(section, arguments.trust)
+        algorithm = algorithm_class(section)
+    run = load_run(arguments.run, checkpoint=arguments.checkpoint, algorithm=algorithm)
     config = override({key: run.config[key] for key in ("env", "env_args")}, overrides)
     require_trust(config, arguments.trust)
     return run, env_maker(config, "env_args")

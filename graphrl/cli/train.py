@@ -9,12 +9,13 @@ from rich.console import Console
 from rich.progress import Progress, TextColumn
 
 from graphrl.cli.output import table
-from graphrl.cli.runs import require_trust
+from graphrl.cli.runs import require_trust, require_trusted_algorithm
 from graphrl.errors import InputError
+from graphrl.runs.config import override, read_config, train_arguments
 from graphrl.runs.folder import CONFIG, require_run
-from graphrl.runs.loading import CUSTOM, Run
-from graphrl.training.config import override, read_config, train_arguments
-from graphrl.training.trainer import train
+from graphrl.runs.loading import Run
+from graphrl.runs.names import CUSTOM
+from graphrl.training.train import train
 
 
 def run(arguments: Namespace) -> None:
@@ -24,18 +25,19 @@ def run(arguments: Namespace) -> None:
         require_run(out)
         saved = read_config(str(out / CONFIG))
         saved.pop("address", None)  # a cluster can run code here, so only the user names one
+        if CUSTOM in [saved.get(key) for key in ("encoder", "heads", "readout", "validation_args")]:
+            raise InputError(
+                "This run has a custom encoder, head, readout or validation env. Resume it in "
+                "Python, with train(resume=True)."
+            )
         config = override(saved, arguments.inputs)
         require_trust(config, arguments.trust)
-        if CUSTOM in (config.get("encoder"), config.get("validation_args")):
-            raise InputError(
-                "This run has a custom encoder or validation env. Resume it in Python, with "
-                "train(resume=True)."
-            )
     elif arguments.inputs:
         name, *overrides = arguments.inputs
         config, out = override(read_config(name), overrides), arguments.out or default_folder(name)
     else:
         raise InputError("Name a config (see `graphrl list`), or a run with --resume DIR.")
+    require_trusted_algorithm(config.get("algorithm"), arguments.trust)
     settings = train_arguments(config)
     settings["resume"] = arguments.resume is not None
     console = Console(stderr=True)

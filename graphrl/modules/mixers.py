@@ -11,6 +11,7 @@ from graphrl.actions.agent_rows import AgentRows
 from graphrl.actions.env_schema import EnvSchema
 from graphrl.modules.features import join, output_layer, project
 from graphrl.modules.own_features import OwnFeatures
+from graphrl.modules.pooling import ReadoutFactory
 from graphrl.modules.trunk import Trunk
 from graphrl.specs.groups import AgentGroup, SingleAgent
 
@@ -32,8 +33,15 @@ def _masked_sum(values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
 class MonotonicMixer(TensorDictModule):  # QMixerLoss takes no other kind of module
     """QMIX. An agent's weights come from its own node, so none depends on the agent count."""
 
-    def __init__(self, env_schema: EnvSchema, group: AgentGroup, encoder: nn.Module) -> None:
-        trunk = Trunk(env_schema, SingleAgent(()), encoder)
+    def __init__(
+        self,
+        env_schema: EnvSchema,
+        group: AgentGroup,
+        encoder: nn.Module,
+        *,
+        readout: ReadoutFactory | None = None,
+    ) -> None:
+        trunk = Trunk(env_schema, SingleAgent(()), encoder, readout=readout)
         super().__init__(
             trunk, [group.key("chosen_action_value"), *env_schema.in_keys(group)], [TEAM_VALUE]
         )

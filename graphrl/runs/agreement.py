@@ -16,7 +16,7 @@ from torch import Tensor
 
 from graphrl.errors import InputError
 from graphrl.factories import parameters_of
-from graphrl.modules.gnn.encoder import GraphEncoder
+from graphrl.runs.algorithm_section import identity
 from graphrl.specs.fields import as_array
 from graphrl.specs.trees import leaves
 
@@ -28,6 +28,8 @@ _MUST_AGREE = (
     "validation_args",
     "algorithm",
     "encoder",
+    "heads",
+    "readout",
     "seed",
     "validation_episodes",
 )
@@ -41,7 +43,10 @@ def require_same_settings(
         dict(leaves({key: config[key] for key in _MUST_AGREE if key in config}))
         for config in (stored, current, defaults)
     )
-    for key in sorted(before.keys() | now.keys()):
+    if identity(stored["algorithm"]) == identity(current["algorithm"]):
+        before["algorithm", "name"] = now["algorithm", "name"]
+    # The name comes first, as another algorithm also has other settings.
+    for key in [("algorithm", "name"), *sorted(before.keys() | now.keys())]:
         old = before.get(key, assumed.get(key))
         if old != now.get(key):
             raise InputError(
@@ -67,16 +72,9 @@ def fingerprints_of(name: str, source: Callable[..., Any]) -> Fingerprints:
     return prints
 
 
-def encoder_fingerprints(encoder: Mapping[str, Any] | Callable[..., Any]) -> Fingerprints:
-    factory = encoder if callable(encoder) else functools.partial(GraphEncoder, **encoder)
-    return fingerprints_of("encoder", factory)
-
-
-def warn_of_another_encoder(
-    stored: Fingerprints | None, encoder: Mapping[str, Any] | Callable[..., Any]
-) -> None:
+def warn_of_other_networks(stored: Fingerprints | None, given: Fingerprints) -> None:
     """The weights may fit another layer, such as one with another aggregation."""
-    for name, new in encoder_fingerprints(encoder).items():
+    for name, new in given.items():
         old = (stored or {}).get(name)
         if old and new and old != new:
             warnings.warn(f"The run was trained with another {name} than this one.", stacklevel=3)
@@ -90,7 +88,7 @@ def require_same_fingerprints(stored: Fingerprints | None, current: Fingerprints
         old, new = stored.get(name, ""), current.get(name, "")
         if old is None or new is None:
             unknown.append(name)
-        elif old != new and not _within(name, unknown):
+        elif old != new and not _is_part_of(name, unknown):
             raise InputError(f"The run was trained with another {name}, so it cannot go on.")
     if unknown:
         warnings.warn(
@@ -100,7 +98,7 @@ def require_same_fingerprints(stored: Fingerprints | None, current: Fingerprints
         )
 
 
-def _within(name: str, parents: list[str]) -> bool:
+def _is_part_of(name: str, parents: list[str]) -> bool:
     return any(name.startswith(f"{parent}.") for parent in parents)
 
 

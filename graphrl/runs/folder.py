@@ -57,16 +57,29 @@ def _scraps(path: Path) -> list[Path]:
 
 def begin(path: Path, config: dict[str, Any], frames: int) -> Metrics:
     """Write the config, and drop all results after ``frames``. Returns the metrics that stay."""
-    for entry in [*_scraps(path), *(() if frames else map(path.joinpath, _RESULTS))]:
-        shutil.rmtree(entry) if entry.is_dir() else entry.unlink(missing_ok=True)
-    with replacing(path / CONFIG) as scratch:
-        scratch.write_text(_FIRST_LINE + yaml.safe_dump(config, sort_keys=False), encoding="utf-8")
+    remove(*_scraps(path))
+    if not frames:
+        remove(*(path / name for name in _RESULTS))
+    write_config(path, config)
     kept = {}
     for name, rows in read_metrics(path).items():
         kept[name] = [row for row in rows if row[0] <= frames]
         with replacing(path / "metrics" / "scalars" / f"{name}.csv") as scratch:
             scratch.write_text("".join(f"{at},{value}\n" for at, value in kept[name]))
     return {name: rows for name, rows in kept.items() if rows}
+
+
+def write_config(path: Path, config: dict[str, Any]) -> None:
+    with replacing(path / CONFIG) as scratch:
+        scratch.write_text(_FIRST_LINE + yaml.safe_dump(config, sort_keys=False), encoding="utf-8")
+
+
+def remove(*entries: Path) -> None:
+    for entry in entries:
+        if entry.is_dir():
+            shutil.rmtree(entry)
+        else:
+            entry.unlink(missing_ok=True)
 
 
 def require_run(path: Path) -> None:

@@ -1,37 +1,30 @@
-"""A trained run, and how its settings become networks."""
+"""A trained run, and how to open one."""
 
 from __future__ import annotations
 
 import dataclasses
-import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from tensordict.nn import TensorDictModuleBase
-from torch import nn
 
 from graphrl.actions.as_json import load_env_schema
 from graphrl.actions.env_schema import EnvSchema
-from graphrl.algorithms.base import Algorithm, MakeEncoder
-from graphrl.algorithms.dqn import DQN, QMIX, VDN
-from graphrl.algorithms.ppo import PPO
-from graphrl.algorithms.sac import SAC
+from graphrl.algorithms.base import Algorithm, build_actors
+from graphrl.algorithms.networks import EncoderChoice, NetworkOptions, Networks, join_actors
 from graphrl.errors import InputError
-from graphrl.modules.gnn.encoder import GraphEncoder
-from graphrl.runs.agreement import warn_of_another_encoder
+from graphrl.modules.heads import HeadFactory
+from graphrl.modules.pooling import ReadoutFactory
+from graphrl.runs.agreement import warn_of_other_networks
+from graphrl.runs.algorithm_section import OWN_LOOP, stored_algorithm
 from graphrl.runs.folder import Metrics, read_metrics, require_run
 from graphrl.runs.migrations import read_checkpoint
+from graphrl.runs.record import network_fingerprints, stored_network_options
 from graphrl.runs.state import strip_prefix
-from graphrl.settings import checked, require_known
-from graphrl.specs.graph import BaseGraphSpec
+from graphrl.settings import require_known
 from graphrl.storage.files import StrPath, malformed
-
-EncoderChoice = Mapping[str, Any] | Callable[[BaseGraphSpec], nn.Module] | None
-
-ALGORITHMS: dict[str, type[Algorithm]] = {kind.name: kind for kind in (PPO, DQN, VDN, QMIX, SAC)}
-CUSTOM = "custom"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,62 +47,15 @@ class Run:
     path: Path | None
 
 
-def dump_algorithm(algorithm: Algorithm) -> dict[str, Any]:
-    """Its settings. For a user's subclass, ``extends`` names the algorithm that it builds on."""
-    settings: dict[str, Any] = {"name": algorithm.name}
-    built_in = [kind for kind in type(algorithm).__mro__ if kind in ALGORITHMS.values()]
-    if built_in and built_in[0] is not type(algorithm):
-        settings["extends"] = built_in[0].name  # type: ignore[attr-defined]
-    for field in dataclasses.fields(algorithm):
-        settings[field.name] = as_setting(getattr(algorithm, field.name))
-    return settings
-
-
-def as_setting(value: object) -> Any:
-    """A value as it comes back from a file. Code and other objects come back as "custom"."""
-    return json.loads(json.dumps(value, default=lambda _: CUSTOM))
-
-
-def load_algorithm(settings: Any) -> Algorithm:
-    if not isinstance(settings, Mapping):
-        raise InputError(f"algorithm must be a mapping such as {{name: ppo}}, got {settings!r}.")
-    settings = dict(settings)
-    name = settings.pop("name", PPO.name)
-    if "extends" in settings:
-        raise InputError(
-            f"This config is of a subclass of {settings['extends']}, whose code it does not hold. "
-            "Train or resume it in Python."
-        )
-    require_known(name, ALGORITHMS, "algorithm")
-    return ALGORITHMS[name](**checked(ALGORITHMS[name], settings, "algorithm"))
-
-
-def _built_in_algorithm(settings: Mapping[str, Any]) -> Algorithm:
-    """The algorithm that builds a stored policy, without the fields that a subclass added."""
-    name = settings.get("extends", settings["name"])
-    require_known(name, ALGORITHMS, "algorithm")
-    known = {field.name for field in dataclasses.fields(ALGORITHMS[name])}
-    return load_algorithm({"name": name} | {key: settings[key] for key in known & settings.keys()})
-
-
-def encoder_maker(choice: EncoderChoice, env_schema: EnvSchema) -> MakeEncoder:
-    if isinstance(choice, nn.Module):
-        raise TypeError(
-            "encoder must be a dict of GraphEncoder's arguments, or a function from the graph "
-            "spec to a new module, such as lambda spec: MyGNN(); got a module."
-        )
-    if callable(choice):
-        return lambda: choice(env_schema.spec)
-    settings = checked(GraphEncoder, choice or {}, "encoder")
-    return lambda: GraphEncoder(env_schema.spec, **settings)
-
-
 def load_run(
     path: StrPath,
     *,
     checkpoint: Literal["best", "last"] = "best",
     encoder: EncoderChoice = None,
     device: torch.device | str = "cpu",
+    algorithm: type[Algorithm] | Algorithm | None = None,
+    heads: Mapping[str, HeadFactory] | None = None,
+    readout: ReadoutFactory | None = None,
 ) -> Run:
     """Open a run folder. This unpickles nothing and imports nothing that the run names.
 
@@ -118,6 +64,10 @@ def load_run(
         checkpoint: the weights that validated best, or the latest.
         encoder: what was given to ``train``, if that included code (a function or a layer class).
         device: where to put the policy.
+        algorithm: the class of your own algorithm, which gets the run's settings. Pass an instance
+            if one of those was code.
+        heads: what was given to ``train``.
+        readout: what was given to ``train``.
     """
     path = Path(path)
     require_known(checkpoint, ("best", "last"), "checkpoint")
@@ -127,18 +77,37 @@ def load_run(
     header = stored.header
     with malformed(path):
         config, env_schema = header["config"], load_env_schema(header["layout"])
-    if encoder is None and config["encoder"] == CUSTOM:
-        raise InputError(f"{path} used a custom encoder. Pass the same encoder= to load_run.")
-    if encoder is not None:
-        warn_of_another_encoder(header.get("fingerprints"), encoder)
-    algorithm = _built_in_algorithm(config["algorithm"])
-    make_encoder = encoder_maker(config["encoder"] if encoder is None else encoder, env_schema)
-    with torch.random.fork_rng(devices=[]):
-        policy = algorithm._policy(algorithm._networks(env_schema, make_encoder))
+    given = NetworkOptions(encoder, heads, readout)
+    options = stored_network_options(config, given, path)
+    warn_of_other_networks(header.get("fingerprints"), network_fingerprints(given))
+    policy = make_policy(config["algorithm"], algorithm, env_schema, options)
     try:
         policy.load_state_dict(
             stored.complete(strip_prefix("policy", stored.tensors), policy.state_dict())
         )
     except RuntimeError as error:
-        raise InputError(f"The weights in {path} do not fit this encoder. {error}") from None
+        raise InputError(
+            f"The weights in {path} do not fit this encoder or these heads. {error}"
+        ) from None
     return Run(policy.to(device).eval(), config, read_metrics(path), header["frames"], path)
+
+
+def make_policy(
+    section: Mapping[str, Any],
+    given: type[Algorithm] | Algorithm | None,
+    env_schema: EnvSchema,
+    options: NetworkOptions,
+) -> TensorDictModuleBase:
+    """An untrained policy of the form that a config's algorithm section describes."""
+    with torch.random.fork_rng(devices=[]):
+        if section["name"] != OWN_LOOP or given is not None:
+            algorithm = stored_algorithm(section, given)
+            networks = Networks(env_schema, options, algorithm.shared_groups)
+            return join_actors(build_actors(algorithm, networks))
+        networks, actors = Networks(env_schema, options, section["shared_groups"]), []
+        for group, actor in zip(env_schema.groups, section["actors"], strict=True):
+            if actor["network"] == "q":
+                actors.append(networks.q(group, share="policy").policy())
+            else:
+                actors.append(networks.actor(group, memory=actor["memory"]))
+        return join_actors(actors)

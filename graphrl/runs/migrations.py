@@ -1,7 +1,7 @@
 """Bring what an earlier release stored up to the current checkpoint format.
 
 A new setting whose default keeps the old behaviour needs nothing here: a stored run is taken to
-have had the default. Any other change raises the version in ``data/files.py``, and adds a step
+have had the default. Any other change raises the version in ``storage/files.py``, and adds a step
 to ``_STEPS``.
 """
 

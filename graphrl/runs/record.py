@@ -1,82 +1,121 @@
-"""What a run writes down: the names of its parts, and its metrics."""
+"""What a run writes down about its env, algorithm and networks."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import importlib.util
 import json
-import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from torchrl.record.loggers import CSVLogger
+from torch import Tensor
+from torchrl.envs import EnvBase
 
-from graphrl.algorithms.base import Algorithm
+from graphrl.actions.as_json import dump_env_schema
+from graphrl.actions.env_schema import EnvSchema
+from graphrl.algorithms.networks import NetworkOptions
 from graphrl.errors import InputError
 from graphrl.factories import parameters_of
 from graphrl.modules.gnn.encoder import GraphEncoder
-from graphrl.runs.agreement import Fingerprints, encoder_fingerprints, fingerprints_of
-from graphrl.runs.dashboards import open_tensorboard, open_wandb
-from graphrl.runs.folder import Metrics
-from graphrl.runs.loading import CUSTOM, EncoderChoice, as_setting, dump_algorithm
-from graphrl.settings import checked, require_known
+from graphrl.runs.agreement import Fingerprints, fingerprints_of
+from graphrl.runs.algorithm_section import dump_algorithm
+from graphrl.runs.names import CUSTOM, as_setting, import_path
+from graphrl.runs.train_config import SETTINGS, TrainConfig
+from graphrl.settings import checked
+from graphrl.storage.files import write_file
 
 
-def describe(
-    env: Callable[..., Any],
-    validation: Callable[..., Any] | None,
-    algorithm: Algorithm,
-    encoder: EncoderChoice,
-) -> dict[str, Any]:
-    """These arguments of ``train`` as the sections of a config."""
-    name, arguments = _describe_env(env)
-    other_name, others = _describe_env(validation or env)
-    same_class = validation in (None, env) or (name is not None and other_name == name)
-    changed = {key: value for key, value in others.items() if value != arguments.get(key)}
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """What each checkpoint of a run says about it, as JSON values.
+
+    Attributes:
+        fingerprints: digests of the code and data that ``config`` cannot name. Version 1 has None.
+    """
+
+    config: dict[str, Any]
+    env_schema: dict[str, Any]
+    fingerprints: Fingerprints | None
+
+    @classmethod
+    def of(cls, given: TrainConfig, env_schema: EnvSchema) -> Record:
+        env, validation = given.env, given.validation or given.env
+        (name, arguments), (other_name, others) = describe_env(env), describe_env(validation)
+        same_class = validation == env or (name is not None and other_name == name)
+        changed = {key: value for key, value in others.items() if value != arguments.get(key)}
+        networks, fingerprints = describe_networks(given.network_options)
+        config = {
+            "env": name,
+            "env_args": arguments,
+            "validation_args": changed if same_class else CUSTOM,
+            "algorithm": dump_algorithm(given.algorithm),
+            **networks,
+            # Not the address: a cluster can run code here, so only the user names one.
+            **{key: getattr(given, key) for key in SETTINGS if key != "address"},
+            "device": str(given.device),
+        }
+        if name is None:
+            fingerprints |= fingerprints_of("env", env)
+        if not same_class:
+            fingerprints |= fingerprints_of("validation", validation)
+        return cls(config, dump_env_schema(env_schema), fingerprints)
+
+    def write(self, path: Path, tensors: Mapping[str, Tensor], more: Mapping[str, Any]) -> None:
+        """Write a checkpoint, with ``more`` in its header."""
+        own = {"config": self.config, "layout": self.env_schema, "fingerprints": self.fingerprints}
+        write_file(path, "checkpoint", {**own, **more}, tensors)
+
+
+def default_settings(given: TrainConfig) -> dict[str, Any]:
+    """What a record's config would hold for the arguments that were left out."""
+    algorithm = dump_algorithm(given.algorithm)
+    for field in dataclasses.fields(given.algorithm):
+        if field.default is not dataclasses.MISSING:
+            algorithm[field.name] = as_setting(field.default)
+    networks, _ = describe_networks(NetworkOptions())
+    return {"env_args": _with_defaults(given.env, {}), "algorithm": algorithm, **networks}
+
+
+def describe_networks(options: NetworkOptions) -> tuple[dict[str, Any], Fingerprints]:
+    """Their keys in a config, and the fingerprints of those that are "custom" there."""
+    encoder = options.encoder
     settings = None if callable(encoder) else _with_defaults(GraphEncoder, encoder or {})
-    return {
-        "env": name,
-        "env_args": arguments,
-        "validation_args": changed if same_class else CUSTOM,
-        "algorithm": dump_algorithm(algorithm),
-        "encoder": CUSTOM if settings is None else settings,
-    }
+    if settings is not None:
+        options = dataclasses.replace(options, encoder=None)
+    custom = {name: CUSTOM for name, code in vars(options).items() if code not in (None, {})}
+    return {"encoder": settings} | custom, network_fingerprints(options)
 
 
-def default_settings(env: Callable[..., Any], algorithm: Algorithm) -> dict[str, Any]:
-    """What :func:`describe` would write for the arguments that were left out."""
-    fields = {field.name: field.default for field in dataclasses.fields(algorithm)}
-    described = dump_algorithm(algorithm)
-    for name, default in fields.items():
-        if default is not dataclasses.MISSING:
-            described[name] = as_setting(default)
-    return {
-        "env_args": _with_defaults(env, {}),
-        "algorithm": described,
-        "encoder": _with_defaults(GraphEncoder, {}),
-    }
-
-
-def fingerprint_code(
-    config: Mapping[str, Any],
-    env: Callable[..., Any],
-    validation: Callable[..., Any] | None,
-    encoder: EncoderChoice,
-) -> Fingerprints:
-    """Digests of the arguments that ``config`` could not describe."""
+def network_fingerprints(options: NetworkOptions) -> Fingerprints:
+    """Digests of the options that are given."""
     prints: Fingerprints = {}
-    if config["env"] is None:
-        prints |= fingerprints_of("env", env)
-    if config["validation_args"] == CUSTOM and validation is not None:
-        prints |= fingerprints_of("validation", validation)
-    if config["encoder"] == CUSTOM and encoder is not None:
-        prints |= encoder_fingerprints(encoder)
+    if callable(options.encoder):
+        prints |= fingerprints_of("encoder", options.encoder)
+    elif options.encoder is not None:
+        prints |= fingerprints_of("encoder", functools.partial(GraphEncoder, **options.encoder))
+    for name, head in (options.heads or {}).items():
+        prints |= fingerprints_of(f"heads.{name}", head)
+    if options.readout is not None:
+        prints |= fingerprints_of("readout", options.readout)
     return prints
 
 
-def _describe_env(make_env: Callable[..., Any]) -> tuple[str | None, dict[str, Any]]:
+def stored_network_options(
+    config: Mapping[str, Any], given: NetworkOptions, path: Path
+) -> NetworkOptions:
+    """The options of a stored run. The caller has to give those that were code."""
+    for name, value in vars(given).items():
+        if value is None and config.get(name) == CUSTOM:
+            raise InputError(f"{path} used a custom {name}. Pass the same {name}= to load_run.")
+        if value not in (None, {}) and name not in config:
+            raise InputError(f"{path} was trained without {name}=, so leave that out.")
+    if given.encoder is None:
+        return dataclasses.replace(given, encoder=config["encoder"])
+    return given
+
+
+def describe_env(make_env: Callable[..., EnvBase]) -> tuple[str | None, dict[str, Any]]:
     """``"module:Class"`` and its arguments, if these are enough to make the env again."""
     given: Mapping[str, Any] = {}
     if isinstance(make_env, functools.partial):
@@ -84,14 +123,9 @@ def _describe_env(make_env: Callable[..., Any]) -> tuple[str | None, dict[str, A
         if all(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in names):
             given = {p.name: value for p, value in zip(names, make_env.args, strict=False)}
             given, make_env = {**given, **make_env.keywords}, make_env.func
-    name = getattr(make_env, "__qualname__", "")
-    packages = getattr(make_env, "__module__", "").split(".")
-    for depth in range(1, len(packages) + 1):  # the shortest path is the public one
-        module = ".".join(packages[:depth])
-        if module != "__main__" and getattr(sys.modules.get(module), name, None) is make_env:
-            arguments = _with_defaults(make_env, given)
-            return (None, {}) if arguments is None else (f"{module}:{name}", arguments)
-    return None, {}
+    name = import_path(make_env)
+    arguments = None if name is None else _with_defaults(make_env, given)
+    return (None, {}) if arguments is None else (name, arguments)
 
 
 def _with_defaults(target: Callable[..., Any], given: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -101,56 +135,10 @@ def _with_defaults(target: Callable[..., Any], given: Mapping[str, Any]) -> dict
         for name, parameter in parameters_of(target).items()
         if isinstance(parameter.default, int | float | str | tuple) and name != "num_envs"
     }
+    arguments = defaults | dict(given)
     try:
-        plain: dict[str, Any] = json.loads(json.dumps(arguments := defaults | dict(given)))
+        plain: dict[str, Any] = json.loads(json.dumps(arguments))
         # A tuple or an int key may not come back as it was, and the env would silently differ.
         return plain if plain == arguments or checked(target, plain, "") == arguments else None
     except (TypeError, ValueError):
         return None
-
-
-def check_logger(name: str, out: Path | None) -> None:
-    require_known(name, ("csv", "tensorboard", "wandb"), "logger")
-    if name != "csv" and out is None:
-        raise InputError(f"logger={name!r} needs a run folder: pass out=.")
-    if name != "csv" and importlib.util.find_spec(name) is None:
-        raise ModuleNotFoundError(f"logger={name!r} needs a package: pip install {name}")
-
-
-class Log:
-    """Metrics in memory and, for a run folder, in TorchRL's CSV logger and one other.
-
-    ``earlier`` are the rows up to the checkpoint that a resumed run goes on from.
-    """
-
-    def __init__(
-        self, name: str, out: Path | None, config: dict[str, Any], earlier: Metrics
-    ) -> None:
-        self.metrics = earlier
-        self._csv = None if out is None else CSVLogger("metrics", str(out))
-        self._wandb = self._tensorboard = None
-        if out is not None and name == "wandb":
-            self._wandb = open_wandb(out, config)
-        if out is not None and name == "tensorboard":
-            frames = max((rows[-1][0] for rows in earlier.values()), default=0)
-            self._tensorboard = open_tensorboard(out, frames)
-
-    def write(self, frames: int, values: Mapping[str, float]) -> None:
-        for name, value in values.items():
-            self.metrics.setdefault(name, []).append((frames, value))
-        for logger in (self._csv, self._wandb):
-            if logger is not None:
-                logger.log_metrics(dict(values), step=frames)
-        if self._tensorboard is not None:
-            for name, value in values.items():
-                self._tensorboard.add_scalar(name, value, frames)
-            self._tensorboard.flush()  # else a killed run lacks rows that its checkpoint has
-
-    def close(self) -> None:
-        if self._csv is not None:
-            for file in self._csv.experiment.files.values():
-                file.close()
-        if self._wandb is not None:
-            self._wandb.experiment.finish()
-        if self._tensorboard is not None:
-            self._tensorboard.close()

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from graphrl.algorithms.base import Learner
 from graphrl.errors import InputError
@@ -19,7 +20,7 @@ def add_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
 
 
 def strip_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
-    """Undo :func:`under`."""
+    """Undo :func:`add_prefix`."""
     start = f"{prefix}."
     return {n.removeprefix(start): value for n, value in tensors.items() if n.startswith(start)}
 
@@ -29,7 +30,7 @@ def weights_of(learner: Learner) -> Tensors:
     return dict(learner.named_parameters()) | dict(learner.named_buffers())
 
 
-def require_same_weights(mine: Mapping[str, Any], theirs: Mapping[str, Any]) -> None:
+def require_same_weights(mine: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> None:
     for name in sorted(mine.keys() | theirs.keys()):
         shapes = [list(own[name].shape) if name in own else "missing" for own in (mine, theirs)]
         if shapes[0] != shapes[1]:
@@ -47,24 +48,37 @@ def load_weights(learner: Learner, weights: Mapping[str, Tensor]) -> None:
         value.copy_(weights[name])
 
 
+def _optimized(learner: Learner) -> Iterator[tuple[str, Optimizer, Tensor]]:
+    """Each weight of each optimiser, with the prefix of its state in a checkpoint."""
+    names = {weight: name for name, weight in learner.named_parameters()}
+    for number, optimizer in enumerate(learner.optimizers):
+        prefix = f"optimizer{number}" if number else "optimizer"
+        for group in optimizer.param_groups:
+            for weight in group["params"]:
+                yield f"{prefix}.{names[weight]}", optimizer, weight
+
+
 def capture(learner: Learner) -> tuple[dict[str, Any], Tensors]:
-    """All that training needs beside the weights: optimiser, random state and replay."""
-    header, replay = learner.replay_state()
-    tensors = add_prefix("replay", replay) | {"random.cpu": torch.get_rng_state()}
-    for name, parameter in learner.named_parameters():
-        tensors |= add_prefix(f"optimizer.{name}", learner.optimizer.state.get(parameter, {}))
+    """All that training needs beside the weights: optimisers, random state and extra state."""
+    values, extra = learner.extra_state()
+    tensors = add_prefix("replay", extra) | {"random.cpu": torch.get_rng_state()}
+    for prefix, optimizer, weight in _optimized(learner):
+        state = optimizer.state.get(weight, {})
+        if not all(isinstance(value, Tensor) for value in state.values()):
+            raise TypeError(f"{type(optimizer).__name__} has state other than tensors to save.")
+        tensors |= add_prefix(prefix, state)
     device = next(learner.parameters()).device
     if device.type != "cpu":
         tensors[f"random.{device.type}"] = torch.get_device_module(device).get_rng_state(device)
-    return header, tensors
+    return values, tensors
 
 
-def restore(learner: Learner, header: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
-    for name, parameter in learner.named_parameters():
-        if state := strip_prefix(f"optimizer.{name}", tensors):
-            moved = {key: value.to(parameter.device, copy=True) for key, value in state.items()}
-            learner.optimizer.state[parameter] = moved
-    learner.load_replay_state(header, strip_prefix("replay", tensors))
+def restore(learner: Learner, values: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    for prefix, optimizer, weight in _optimized(learner):
+        if state := strip_prefix(prefix, tensors):
+            moved = {key: value.to(weight.device, copy=True) for key, value in state.items()}
+            optimizer.state[weight] = moved
+    learner.load_extra_state(values, strip_prefix("replay", tensors))
     torch.set_rng_state(tensors["random.cpu"].clone())
     device = next(learner.parameters()).device
     if device.type != "cpu" and (key := f"random.{device.type}") in tensors:

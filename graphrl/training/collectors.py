@@ -13,13 +13,15 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import cloudpickle
 import numpy as np
 import psutil
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
 from torchrl.collectors import Collector, MultiSyncCollector
 from torchrl.envs import EnvBase
 
@@ -40,20 +42,22 @@ def _size(frames: int, num_envs: int) -> int:
 
 @contextmanager
 def local_collector(
-    env: EnvBase, policy: Any, frames: int, seed: int, device: Any
+    env: EnvBase, policy: TensorDictModuleBase, frames: int, seed: int, device: torch.device | str
 ) -> Iterator[Collect]:
     """Yields a function that returns the next ``[envs, time]`` batch of about ``frames`` steps."""
     env = with_init(env, policy.in_keys)
     env.set_seed(seed)
     home = env.device or torch.device("cpu")
     devices = {"policy_device": device, "env_device": home, "storing_device": home}
+    if device == home:
+        devices = {}
     collector = Collector(
         env,
         policy,
         frames_per_batch=_size(frames, env.numel()),
         track_traj_ids=False,
         **_OPTIONS,
-        **({} if device == home else devices),
+        **devices,
     )
     try:
         yield iter(collector).__next__
@@ -109,11 +113,12 @@ class ProcessPool(MultiSyncCollector):
         self._find_family()
         self._idle = True
 
-    def _running(self) -> list[Any]:
+    def _running(self) -> list[BaseProcess]:
         return [worker for worker in multiprocessing.active_children() if worker in self.procs]
 
     def _find_family(self) -> None:
         for worker in self._running():
+            assert worker.pid is not None
             self._family.add(worker.pid)
         self._family.find_descendants()
 
@@ -136,7 +141,9 @@ class ProcessPool(MultiSyncCollector):
             super().shutdown(raise_on_error=False)
 
 
-def _worker_env(make_env: Any, count: int, seed: int, in_keys: Any) -> EnvBase:
+def _worker_env(
+    make_env: Callable[..., EnvBase], count: int, seed: int, in_keys: list[NestedKey]
+) -> EnvBase:
     torch.set_num_threads(1)
     torch.manual_seed(seed)
     env = with_init(vectorize(make_env, count), in_keys)
@@ -167,7 +174,7 @@ def _follow_parent() -> None:
 @contextmanager
 def worker_collector(
     make_env: Callable[..., EnvBase],
-    policy: Any,
+    policy: TensorDictModuleBase,
     frames: int,
     seed: int,
     *,
@@ -176,7 +183,7 @@ def worker_collector(
     backend: str,
     address: str | None,
 ) -> Iterator[Collect]:
-    """As :func:`here`. The envs are shared out, and each batch uses the current weights."""
+    """As :func:`local_collector`, with the envs shared out. Each batch uses the current weights."""
     count = math.ceil(num_envs / workers)
     seeds = np.random.SeedSequence(seed).generate_state(workers)
     seeds = (seeds % SEED_LIMIT).tolist()
@@ -207,7 +214,7 @@ def worker_collector(
         yield partial(_gather, pool, workers, policy)
 
 
-def _gather(pool: Any, workers: int, policy: Any) -> TensorDictBase:
+def _gather(pool: Any, workers: int, policy: TensorDictModuleBase) -> TensorDictBase:
     weights = pickle.dumps({name: value.cpu() for name, value in policy.state_dict().items()})
     try:
         answers = pool.map_fn("collect", [(weights,)] * workers)

@@ -6,7 +6,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import NoReturn
 
 
 def _leave(number: int) -> NoReturn:
@@ -18,7 +18,7 @@ def deferred_signals() -> Iterator[list[int]]:
     """Yields the signals received so far, and acts on one at the end. A second acts at once."""
     received: list[int] = []
 
-    def note(number: int, frame: Any) -> None:
+    def note(number: int, frame: object) -> None:
         if received:
             _leave(number)
         received.append(number)

@@ -100,7 +100,7 @@ def test_a_groups_loss_discounts_by_its_steps_and_skips_empty_slots():
     learner = learner_of(gr.DQN(gamma=0.5, n_steps=2), env)
     zero(learner.policy).q.base.bias.data.fill_(8)
     learner._updaters[0].init_()
-    steps = learner._transitions(env.rollout(2))
+    steps = learner.transitions(env.rollout(2))
     # Targets 1 + 1 + 2 and 2 + 4, against values of 8, under the Huber loss.
     assert learner.losses[0](steps)["loss"].item() == pytest.approx((3.5 + 1.5) / 2)
 
@@ -129,7 +129,7 @@ def test_the_entropy_target_follows_each_agents_legal_options():
     env = gr.vectorize(lambda: cast([observation] * 2, action=Categorical(4)), 1)
     learner = learner_of(gr.SAC(alpha_init=math.e, target_entropy_weight=0.25), env)
     zero(learner.policy)
-    out = learner.losses[0](learner._transitions(env.rollout(1)))
+    out = learner.losses[0](learner.transitions(env.rollout(1)))
     assert out["loss_alpha"].item() == pytest.approx(0.75 * (math.log(2) + math.log(4)) / 2)
     assert out["loss_actor"].isfinite()
 
@@ -140,14 +140,12 @@ def test_without_agents_no_weight_moves_and_with_churn_all_stay_finite(algorithm
     settings = algorithm(warmup_frames=0, updates=2, prioritized=True)
     learner = learner_of(settings, empty)
     before = {name: value.clone() for name, value in weights_of(learner).items()}
-    learner.update(empty.rollout(2), 0.0)
+    learner.learn(empty.rollout(2), 0.0)
     assert all(
         torch.equal(before[n], w) for n, w in weights_of(learner).items() if "epsilon" not in n
     )
     assert all(
-        map(
-            math.isfinite, learner.update(busy.rollout(30, break_when_any_done=False), 0.0).values()
-        )
+        map(math.isfinite, learner.learn(busy.rollout(30, break_when_any_done=False), 0.0).values())
     )
 
 

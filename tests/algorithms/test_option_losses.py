@@ -29,7 +29,7 @@ def test_the_values_gradients_and_priorities_are_the_stock_ones(algorithm, stock
     env.set_seed(0)
     learner = randomize(learner_of(algorithm(n_steps=2), env))
     (loss,) = learner.losses
-    steps = learner._transitions(env.rollout(6, break_when_any_done=False))
+    steps = learner.transitions(env.rollout(6, break_when_any_done=False))
     steps["priority_weight"] = torch.rand(24)
     trained = [weight for weight in loss.parameters() if weight.requires_grad]
     counted = steps.get(("agents", "mask"), torch.tensor(True))
@@ -54,7 +54,7 @@ def test_memory_is_linear_in_the_options(algorithm):
     learner = learner_of(
         algorithm(warmup_frames=0, updates=1, minibatch_size=1, buffer_size=1), env
     )
-    used = allocations(lambda: learner.update(env.rollout(1, learner.explorer), 0))
+    used = allocations(lambda: learner.learn(env.rollout(1, learner.explorer), 0))
     assert 0 < max(used) < 4e6  # a table of agents by edges takes 64 MB
 
 

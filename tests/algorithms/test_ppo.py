@@ -1,5 +1,4 @@
 import copy
-from functools import partial
 
 import pytest
 import torch
@@ -7,8 +6,8 @@ from hypothesis import given
 
 import graphrl as gr
 from graphrl.actions.env_schema import EnvSchema
-from graphrl.algorithms.base import Averages
 from graphrl.specs.ids import encode_id
+from tests import support
 from tests.support import PLAIN, Churn, Scripted, cast, randomize, seeds, seen
 
 
@@ -33,8 +32,7 @@ class Feature(torch.nn.Module):
 
 
 def learner_of(env, **settings):
-    make_encoder = partial(gr.GraphEncoder, PLAIN, hidden=8, depth=1)
-    return gr.PPO(**settings)._learner(EnvSchema.of(env), make_encoder, torch.device("cpu"))
+    return support.learner_of(gr.PPO(**settings), env, hidden=8, depth=1)
 
 
 def estimated(make_env, steps, seed=0, **settings):
@@ -126,9 +124,8 @@ def test_an_empty_slot_is_left_out_of_the_mean_loss():
     batch["agents", "advantage"] = batch["agents", "value_target"] = -torch.tensor(
         [[[[1.0], [3], [50]]]]
     )
-    stats = Averages()
-    learner.groups[0].loss(batch, stats)
-    assert stats.result()["agents/loss_objective"] == pytest.approx(2)
+    _, statistics = learner.groups[0].loss(batch)
+    assert statistics["loss_objective"].item() == pytest.approx(2)
 
 
 @given(seeds)
@@ -145,7 +142,7 @@ def test_what_sits_in_empty_slots_changes_nothing(seed):
         twin = learner_of(env, epochs=1)
         twin.load_state_dict(learner.state_dict())
         torch.manual_seed(0)
-        results.append((twin.update(data, 0), twin.state_dict()))
+        results.append((twin.learn(data, 0), twin.state_dict()))
     assert results[0][0] == pytest.approx(results[1][0], nan_ok=False)
     torch.testing.assert_close(results[0][1], results[1][1])
 
@@ -154,9 +151,9 @@ def test_steps_without_agents_move_no_weight():
     env = gr.vectorize(lambda: cast([seen({"a": 1}), *[seen({})] * 4]), 2)
     learner = learner_of(env)
     batch = collected(env, learner, 4)
-    learner.update(batch, 0)  # so that Adam has momentum
+    learner.learn(batch, 0)  # so that Adam has momentum
     before = copy.deepcopy(learner.state_dict())
-    assert learner.update(batch[:, 1:], 0) == {}
+    assert learner.learn(batch[:, 1:], 0) == {}
     torch.testing.assert_close(learner.state_dict(), before, atol=0, rtol=0)
 
 
@@ -182,6 +179,6 @@ def test_the_first_ratio_is_one(memory):
     env = gr.vectorize(Churn, 3)
     learner = learner_of(env, epochs=1, memory=memory)
     randomize(learner.policy)
-    assert learner.update(collected(env, learner, 9), 0)["agents/kl_approx"] == pytest.approx(
+    assert learner.learn(collected(env, learner, 9), 0)["agents/kl_approx"] == pytest.approx(
         0, abs=1e-5
     )

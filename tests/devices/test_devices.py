@@ -14,6 +14,7 @@ from torchrl.data import ReplayBuffer, Unbounded
 from torchrl.envs import InitTracker, StepCounter
 
 import graphrl as gr
+from examples.a2c import A2C
 from graphrl.ragged.tensor import store_and_index
 from graphrl.tasks import JobShop, MaxCut, Routing, Swarm, VertexCover
 from tests import puzzles, users_envs
@@ -180,3 +181,14 @@ def test_a_float64_field_is_refused_where_the_device_has_none(device):
     refusal = pytest.raises(ValueError, match=r"'graph', 'x'\) is float64")
     with without_float64(), refusal if device.type == "sim" else nullcontext():
         gr.train(env, PPO(), frames=16, device=device, **TINY)
+
+
+def test_a_users_algorithm_trains_and_resumes_and_its_policy_is_saved(device, tmp_path):
+    options = {"device": device, "out": tmp_path / "run", "resume": True, "validations": 0, **TINY}
+    for frames in (16, 32):
+        run = gr.train(Churn, A2C(frames_per_batch=16), frames=frames, **options)
+    assert [frames for frames, _ in run.metrics["train/grad_norm"]] == [16, 32]
+    assert {weight.device for weight in run.policy.parameters()} == {device}
+    gr.save_run(tmp_path / "saved", run.policy, Churn)
+    expected = {name: value.cpu() for name, value in run.policy.state_dict().items()}
+    torch.testing.assert_close(dict(gr.load_run(tmp_path / "saved").policy.state_dict()), expected)

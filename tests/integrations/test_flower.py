@@ -10,7 +10,7 @@ import torch
 import yaml
 
 import graphrl as gr
-from graphrl.actions.env_schema import EnvSchema
+from examples.a2c import A2C
 from graphrl.cli.main import main
 from graphrl.integrations.flower import client, server
 from graphrl.integrations.flower.client import (
@@ -26,6 +26,7 @@ from graphrl.tasks import Swarm
 from graphrl.training.processes import Family, is_alive
 from tests import puzzles
 from tests.faulty import noted
+from tests.support import learner_of
 
 
 def answer(frames, **weights):
@@ -43,10 +44,7 @@ def test_weights_are_averaged_by_frames_and_keep_their_form():
 
 
 def test_what_leaves_a_client_has_one_form_for_any_graphs_and_agent_counts():
-    env_schema = EnvSchema.of(Swarm())
-    weights = weights_of(
-        gr.SAC()._learner(env_schema, lambda: gr.GraphEncoder(env_schema.spec), torch.device("cpu"))
-    )
+    weights = weights_of(learner_of(gr.SAC(), Swarm(), hidden=64))
     algorithm = {
         "name": "sac",
         "frames_per_batch": 8,
@@ -180,6 +178,16 @@ def test_a_federated_run_keeps_its_settings_and_resumes(saved, tmp_path):
     run = gr.load_run(out)
     assert (run.config["validation_steps"], run.config["seed"]) == (77, 3)
     assert [frames for frames, _ in run.metrics["seconds"]] == [24, 48, 64]
+
+
+def test_a_client_imports_an_algorithm_only_if_its_own_config_names_it(saved, tmp_path):
+    config = saved("own", algorithm={"name": "examples.a2c:A2C", "frames_per_batch": 8})
+    run = {"config": config, "out": str(tmp_path / "run"), "overwrite": True, "rounds": 2}
+    context = SimpleNamespace(run_config=run | {"clients": 1})
+    with pytest.raises(ValueError, match="name it in this client's config"):
+        server.main(Grid({1: {"config": saved("other")}}), context)
+    server.main(Grid({1: {"config": config}}), context)
+    assert gr.load_run(tmp_path / "run", algorithm=A2C).frames == 48
 
 
 def test_one_command_runs_a_server_and_two_clients_that_learn(tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ from torchrl.data import Bounded
 
 import graphrl as gr
 from benchmarks.kills import survives_kills
-from graphrl.runs.loading import load_algorithm
+from graphrl.runs.algorithm_section import load_algorithm
 from graphrl.runs.state import capture, weights_of
 from graphrl.storage import files
 from graphrl.training import keeper
@@ -57,7 +57,7 @@ def test_a_resumed_learner_takes_the_very_same_next_step(algorithm, tmp_path, mo
             resume=resume,
         )
         learner = learners[-1]
-        learner.update(batch.clone(), 0.5)
+        learner.learn(batch.clone(), 0.5)
         stored = as_lists(learner.buffer[:]) if hasattr(learner, "buffer") else None
         state = {k: v for k, v in capture(learner)[1].items() if not k.startswith("replay")}
         outcomes.append((weights_of(learner) | state, stored))

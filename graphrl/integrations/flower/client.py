@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
+from contextlib import ExitStack
 from typing import Any
 
-import torch
 import yaml
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
-from graphrl.actions.env_schema import EnvSchema
-from graphrl.envs.base import close
-from graphrl.envs.vectorize import vectorize
-from graphrl.inference.episode_stats import EpisodeStats
-from graphrl.runs.loading import encoder_maker, load_algorithm
+from graphrl.algorithms.base import Algorithm
+from graphrl.runs.algorithm_section import (
+    algorithm_class,
+    load_algorithm,
+    names_code,
+    stored_algorithm,
+)
+from graphrl.runs.config import env_maker, read_config
 from graphrl.runs.state import capture, load_weights, restore, weights_of
-from graphrl.training.collectors import local_collector
-from graphrl.training.config import env_maker, read_config
+from graphrl.runs.train_config import TrainConfig
+from graphrl.training.trainer import Trainer
 
 client = ClientApp()
 
@@ -47,37 +51,45 @@ def _own_config(context: Context) -> dict[str, Any]:
     return read_config(str(context.node_config["config"]))
 
 
+def _ordered_algorithm(section: dict[str, Any], own: dict[str, Any]) -> Algorithm:
+    """The server gives the settings, but a client imports only what its own config names."""
+    if not names_code(section):
+        return load_algorithm(section)
+    if not names_code(own.get("algorithm")):
+        raise ValueError(
+            f"The server asks for the algorithm {section['name']!r}. To allow its code, name it "
+            "in this client's config too."
+        )
+    return stored_algorithm(section, algorithm_class(own["algorithm"]))
+
+
 def train_round(own: dict[str, Any], request: Any, state: Any) -> RecordDict:
     """Only weights and means go into the answer. Optimiser and replay stay in ``state``."""
-    order, device = json.loads(request["config"]["order"]), torch.device(own.get("device", "cpu"))
-    algorithm = load_algorithm(order["algorithm"])
-    torch.manual_seed(order["seed"])
-    env = vectorize(env_maker(own, "env_args"), own.get("num_envs", 16))
-    try:
-        env_schema, episode_stats, frames = EnvSchema.of(env), EpisodeStats(env), 0
-        learner = algorithm._learner(
-            env_schema, encoder_maker(order["encoder"], env_schema), device
-        )
+    order = json.loads(request["config"]["order"])
+    config = TrainConfig(
+        env=env_maker(own, "env_args"),
+        algorithm=_ordered_algorithm(order["algorithm"], own),
+        encoder=order["encoder"],
+        frames=math.ceil(order["frames"]),
+        seed=order["seed"],
+        **{key: own[key] for key in ("num_envs", "device") if key in own},
+    )
+    (start, end), frames = order["progress"], 0
+    with ExitStack() as cleanup:
+        trainer = Trainer(config, cleanup)
+        learner = trainer.learner
         load_weights(learner, request["arrays"].to_torch_state_dict())
         if "kept" in state:
-            header = json.loads(state["header"]["json"])
-            restore(learner, header, state["kept"].to_torch_state_dict())
-        start, end = order["progress"]
-        with local_collector(
-            env, learner.explorer, algorithm.frames_per_batch, order["seed"], device
-        ) as collect:
-            while frames < order["frames"]:
-                batch = collect()
-                episode_stats.add_batch(batch)
-                learner.update(batch.to(device), start + (end - start) * frames / order["frames"])
-                frames += batch.numel()
-    finally:
-        close(env)
-    header, tensors = capture(learner)
-    state["header"], state["kept"] = (
-        ConfigRecord({"json": json.dumps(header)}),
-        ArrayRecord(tensors),
-    )
-    means = {k: v for k, v in episode_stats.take().means().items() if k in ("return", "length")}
+            values = json.loads(state["header"]["json"])
+            restore(learner, values, state["kept"].to_torch_state_dict())
+        trainer.start(config.seed)
+        while frames < config.frames:
+            collected, _ = trainer.step(start + (end - start) * frames / order["frames"])
+            frames += collected
+    values, tensors = capture(learner)
+    state["header"] = ConfigRecord({"json": json.dumps(values)})
+    state["kept"] = ArrayRecord(tensors)
+    ended = trainer.episode_stats.take().means()
+    means: dict[str, Any] = {name: ended[name] for name in ("return", "length") if name in ended}
     metrics = MetricRecord({"frames": frames, **means})
     return RecordDict({"arrays": ArrayRecord(weights_of(learner)), "metrics": metrics})

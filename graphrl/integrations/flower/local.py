@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,7 @@ def federate(
     overwrite: bool,
     timeout: float = 3600,
 ) -> None:
-    with deferred_signals() as signals, ExitStack() as cleanup:
+    with deferred_signals() as interrupts, ExitStack() as cleanup:
         home = Path(cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
         log = cleanup.enter_context((home / "log").open("w"))
         ports = _free_ports(1 + len(clients))
@@ -58,8 +59,8 @@ def federate(
             started.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
             family.add(started[-1].pid)
 
-        def wait(ready: Any) -> None:
-            while not (signals or ready() or any(p.poll() is not None for p in started)):
+        def wait(ready: Callable[[], bool]) -> None:
+            while not (interrupts or ready() or any(p.poll() is not None for p in started)):
                 family.find_descendants()
                 time.sleep(0.5)
 
@@ -87,7 +88,7 @@ def federate(
         began = time.time()
         start("flwr", "run", str(APP), "--stream", f"--run-config={home / 'run.toml'}")
         wait(lambda: False)
-        if not (signals or _finished(out, began)):
+        if not (interrupts or _finished(out, began)):
             print(*(home / "log").read_text().splitlines()[-40:], sep="\n", file=sys.stderr)
             raise ChildProcessError("The federated run failed. The end of Flower's log is above.")
 

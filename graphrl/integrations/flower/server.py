@@ -5,30 +5,27 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy.strategy_utils import aggregate_arrayrecords
 
-from graphrl.actions.env_schema import EnvSchema
-from graphrl.envs.base import close
 from graphrl.envs.seeding import SEED_LIMIT
-from graphrl.envs.vectorize import vectorize
-from graphrl.factories import parameters_of
+from graphrl.runs.config import read_config, train_arguments
 from graphrl.runs.folder import lock_run
-from graphrl.runs.loading import encoder_maker
-from graphrl.runs.record import describe, fingerprint_code
 from graphrl.runs.state import Tensors, load_weights, require_same_weights, weights_of
-from graphrl.training.config import read_config, train_arguments
+from graphrl.runs.train_config import TrainConfig
+from graphrl.runs.writer import RunWriter
 from graphrl.training.keeper import Keeper
-from graphrl.training.trainer import train
+from graphrl.training.trainer import Trainer
 
 _DEFAULT_TIMEOUT = 3600  # for a copy of the app whose config has none
-_KEPT = ("seed", "validations", "validation_episodes", "validation_steps", "logger")
+# The server collects nothing, so it neither uses nor records these.
+_OF_CLIENTS = ("num_envs", "device", "workers", "backend", "address")
 
 server = ServerApp()
 
@@ -40,7 +37,7 @@ class Clients:
         if isinstance(timeout, str) or not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds, got {timeout!r}.")
         self._grid, self._count, self._timeout = grid, count, timeout
-        self._places: dict[int, tuple[Any, Any]] = {}
+        self._places: dict[int, tuple[int, str]] = {}
 
     def wait(self) -> list[int]:
         """Their node ids, once enough have come."""
@@ -94,19 +91,14 @@ def main(grid: Grid, context: Context) -> None:
     run: Any = context.run_config
     clients = Clients(grid, run["clients"], run.get("timeout", _DEFAULT_TIMEOUT))
     given = train_arguments(read_config(run["config"]))
-    env, validation, algorithm = given["env"], given["validation"], given["algorithm"]
-    config = describe(env, validation, algorithm, given["encoder"]) | {"frames": given["frames"]}
-    config |= {key: given.get(key, parameters_of(train)[key].default) for key in _KEPT}
-    torch.manual_seed(config["seed"])
-    sample = vectorize(env, 1)
-    close(sample)
-    env_schema = EnvSchema.of(sample)
-    learner = algorithm._learner(
-        env_schema, encoder_maker(given["encoder"], env_schema), torch.device("cpu")
-    )
-    fingerprints = fingerprint_code(config, env, validation, given["encoder"])
-    keeper = Keeper(learner, env_schema, config, Path(run["out"]), validation, fingerprints)
-    with lock_run(Path(run["out"]), overwrite=run["overwrite"], resume=False):
+    config = TrainConfig(**{key: given[key] for key in given if key not in _OF_CLIENTS})
+    with ExitStack() as cleanup:
+        trainer = Trainer(replace(config, num_envs=1), cleanup)
+    out = Path(run["out"])
+    keeper = Keeper(config, trainer.learner, RunWriter(config, trainer.env_schema, out))
+    for key in _OF_CLIENTS:
+        keeper.writer.record.config.pop(key, None)
+    with lock_run(out, overwrite=run["overwrite"], resume=False):
         clients.wait()  # before an earlier run is overwritten
         with closing(keeper.start()):
             for rounds_left in range(run["rounds"], 0, -1):
@@ -115,7 +107,7 @@ def main(grid: Grid, context: Context) -> None:
 
 
 def _play_round(clients: Clients, keeper: Keeper, rounds_left: int) -> None:
-    nodes, config, done = clients.wait(), keeper.config, keeper.frames
+    nodes, config, done = clients.wait(), keeper.writer.record.config, keeper.progress.frames
     frames = (config["frames"] - done) / rounds_left
     requests = {}
     for number, node in enumerate(nodes):

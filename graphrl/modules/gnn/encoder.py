@@ -112,6 +112,9 @@ class GraphEncoder(nn.Module):
         super().__init__()
         if hidden < 1 or depth < 0:
             raise ValueError(f"hidden must be positive and depth not negative: {hidden}, {depth}.")
+        # For save_run. None if code went in, which could keep the encoder from being pickled.
+        plain = {"hidden": hidden, "depth": depth, "conv": conv, "reverse": reverse}
+        self._plain_arguments = plain if isinstance(conv, str) and not fields else None
         self._schema = schema = schema_of(spec)
         self._field_factories = dict(fields or {})
         rows = {field.key: field.row for field in schema.fields if field.role != "edge_index"}

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import re
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,27 +12,15 @@ import yaml
 
 from graphrl.errors import InputError
 from graphrl.factories import parameters_of
+from graphrl.runs.algorithm_section import load_algorithm
 from graphrl.runs.catalog import shipped
-from graphrl.runs.loading import load_algorithm
+from graphrl.runs.names import import_named
+from graphrl.runs.train_config import SETTINGS, Settings
 from graphrl.settings import checked, require_known
 from graphrl.tasks.text import decode, read_bytes
-from graphrl.training.trainer import train
 
 _SECTIONS = ("env_args", "validation_args", "algorithm", "encoder")
-_PLAIN = (
-    "frames",
-    "seed",
-    "num_envs",
-    "validations",
-    "validation_episodes",
-    "validation_steps",
-    "device",
-    "logger",
-    "workers",
-    "backend",
-    "address",
-)
-KEYS = ("env", *_SECTIONS, *_PLAIN)
+KEYS = ("env", *_SECTIONS, *SETTINGS)
 
 _TEXT = "tag:yaml.org,2002:str"
 _NUMBERS = ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float")
@@ -43,7 +29,7 @@ _NUMBERS = ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float")
 class _Loader(yaml.SafeLoader):
     """Refuses what PyYAML, which follows YAML 1.1, would silently read as something else."""
 
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         names = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
         for key, _ in reversed(node.value):
             if names.count(key.value) > 1:
@@ -129,24 +115,9 @@ def override(config: Mapping[str, Any], assignments: Iterable[str]) -> dict[str,
     return out
 
 
-def import_env(name: Any) -> Any:
-    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.]*:\w+", name):
-        raise InputError(f"env must name a class or function as 'module:Class', got {name!r}.")
-    module, _, attribute = name.partition(":")
-    if "" not in sys.path:
-        sys.path.append("")  # a console script does not look in the current folder
-    try:
-        found = importlib.import_module(module)
-    except ImportError as error:
-        raise ImportError(f"Cannot import the env {name!r}: {error}") from None
-    if not hasattr(found, attribute):
-        require_known(attribute, dir(found), f"name in {module}:")
-    return getattr(found, attribute)
-
-
 def env_maker(config: Mapping[str, Any], *sections: str) -> Callable[..., Any]:
     """The config's env, with the arguments from the given sections."""
-    kind = import_env(config.get("env"))
+    kind = import_named(config.get("env"), "env")
     arguments: dict[str, Any] = {}
     for section in sections:
         arguments |= checked(kind, config.get(section) or {}, section)
@@ -156,7 +127,9 @@ def env_maker(config: Mapping[str, Any], *sections: str) -> Callable[..., Any]:
     return functools.partial(kind, **arguments)
 
 
-def _refuse_flags_for_text(kind: Any, arguments: Mapping[str, Any], section: str) -> None:
+def _refuse_flags_for_text(
+    kind: Callable[..., Any], arguments: Mapping[str, Any], section: str
+) -> None:
     """``mode: off`` is False in YAML. Without an annotation, only the default shows the fault."""
     for name, parameter in parameters_of(kind).items():
         takes_text = parameter.annotation is parameter.empty and isinstance(parameter.default, str)
@@ -175,5 +148,5 @@ def train_arguments(config: Mapping[str, Any]) -> dict[str, Any]:
         "validation": env_maker(config, "env_args", "validation_args"),
         "algorithm": load_algorithm(config.get("algorithm") or {}),
         "encoder": config.get("encoder"),
-        **checked(train, {key: config[key] for key in _PLAIN if key in config}, ""),
+        **checked(Settings, {key: config[key] for key in SETTINGS if key in config}, ""),
     }

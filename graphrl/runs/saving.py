@@ -1,0 +1,147 @@
+"""Save a policy from a user's own loop as a run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from tensordict.nn import TensorDictModuleBase, TensorDictSequential
+from torch import nn
+from torchrl.envs import EnvBase
+
+from graphrl.actions.as_json import dump_env_schema
+from graphrl.actions.env_schema import EnvSchema
+from graphrl.algorithms.networks import EncoderChoice, NetworkOptions, join_actors
+from graphrl.envs.base import close
+from graphrl.envs.vectorize import vectorize
+from graphrl.errors import InputError
+from graphrl.modules.actor import GraphActor
+from graphrl.modules.gnn.encoder import GraphEncoder
+from graphrl.modules.heads import HeadFactory
+from graphrl.modules.pooling import ReadoutFactory
+from graphrl.modules.q import EpsilonGreedy, GraphQ
+from graphrl.runs.algorithm_section import OWN_LOOP
+from graphrl.runs.folder import lock_run, remove, write_config
+from graphrl.runs.loading import make_policy
+from graphrl.runs.record import Record, describe_env, describe_networks
+from graphrl.runs.state import add_prefix
+from graphrl.storage.files import StrPath
+
+Network = GraphActor | GraphQ
+
+
+def save_run(
+    path: StrPath,
+    policy: TensorDictModuleBase | Sequence[TensorDictModuleBase],
+    env: Callable[..., EnvBase],
+    *,
+    frames: int = 0,
+    encoder: EncoderChoice = None,
+    heads: Mapping[str, HeadFactory] | None = None,
+    readout: ReadoutFactory | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Save a policy that you trained yourself, for ``load_run`` and the commands.
+
+    The run holds no optimiser and no metrics, so it cannot be resumed.
+
+    Args:
+        path: the run folder.
+        policy: a ``GraphActor``, a ``GraphQ`` or its ``policy()``. For several groups, a list or a
+            ``TensorDictSequential`` with one for each. A ``GraphQ`` is saved as its greedy policy.
+        env: the env class, or a function that makes the env, as for ``train``.
+        frames: how many env steps it was trained on.
+        encoder: as for ``train``. It is needed only if you gave the encoder code, or wrote it.
+        heads: as for ``train``, if the policy has your own.
+        readout: as for ``train``, if the policy has your own.
+        overwrite: replace a run that is already in ``path``.
+    """
+    if not isinstance(frames, int) or frames < 0:
+        raise InputError(f"frames must be a whole number from 0 up, got {frames!r}.")
+    sample = vectorize(env, 1)
+    close(sample)
+    env_schema = EnvSchema.of(sample)
+    networks = _by_group(_networks_in(policy), env_schema)
+    encoders = [network.trunk.encoder for network in networks]
+    if encoder is None:
+        if type(encoders[0]) is not GraphEncoder or encoders[0]._plain_arguments is None:
+            raise InputError(
+                "The policy's encoder has code of yours. Pass encoder= as train takes it, here "
+                "and to load_run."
+            )
+        encoder = encoders[0]._plain_arguments
+    options = NetworkOptions(encoder, heads, readout)
+    section = {
+        "name": OWN_LOOP,
+        "shared_groups": len(set(encoders)) == 1,
+        "actors": [_describe(network) for network in networks],
+    }
+    greedy = join_actors([own.policy() if isinstance(own, GraphQ) else own for own in networks])
+    _require_same_form(greedy, make_policy(section, None, env_schema, options))
+    name, arguments = describe_env(env)
+    described, fingerprints = describe_networks(options)
+    config = {"env": name, "env_args": arguments, "algorithm": section, **described}
+    record = Record(config | {"frames": frames}, dump_env_schema(env_schema), fingerprints)
+    folder, tensors = Path(path), add_prefix("policy", greedy.state_dict())
+    with lock_run(folder, overwrite=overwrite, resume=False):
+        # Each file is replaced in one step, so a loop that saves often always has a whole policy.
+        write_config(folder, record.config)
+        for checkpoint in ("last", "best"):
+            record.write(folder / f"{checkpoint}.safetensors", tensors, {"frames": frames})
+        remove(folder / "metrics")
+
+
+def _networks_in(policy: object) -> list[Network]:
+    if isinstance(policy, TensorDictSequential):
+        policy = list(policy.module)
+    if isinstance(policy, list | tuple):
+        return [network for member in policy for network in _networks_in(member)]
+    if isinstance(policy, EpsilonGreedy):
+        policy = policy.q
+    if not isinstance(policy, Network) or type(policy) not in (GraphActor, GraphQ):
+        raise TypeError(
+            "save_run takes a GraphActor or a GraphQ, or a list with one for each group; got a "
+            f"{type(policy).__name__}. For another module, write a gr.Algorithm that makes it."
+        )
+    return [policy]
+
+
+def _by_group(networks: list[Network], env_schema: EnvSchema) -> list[Network]:
+    """The networks in the order of the env's groups."""
+    for network in networks:
+        if dump_env_schema(network.trunk.env_schema) != dump_env_schema(env_schema):
+            raise InputError("The policy was built for an env with other fields or actions.")
+    ordered = []
+    for group in env_schema.groups:
+        own = [network for network in networks if network.trunk.group.name == group.name]
+        if len(own) != 1:
+            raise InputError(f"{group.label} needs one network in the policy, and has {len(own)}.")
+        ordered += own
+    return ordered
+
+
+def _describe(network: Network) -> dict[str, str | bool]:
+    if isinstance(network, GraphQ):
+        return {"network": "q"}
+    return {"network": "actor", "memory": network.memory is not None}
+
+
+def _require_same_form(policy: nn.Module, rebuilt: nn.Module) -> None:
+    """Find out now if ``load_run`` would build something else, while the weights still exist."""
+    own, other = _form(policy), _form(rebuilt)
+    for name in [*own, *other]:
+        if own.get(name) != other.get(name):
+            raise InputError(
+                f"load_run would not build this policy again: {name} is {own.get(name)}, and "
+                f"would be {other.get(name)}. Pass the encoder=, heads= and readout= that it was "
+                "made with. All groups must have encoders of one form."
+            )
+
+
+def _form(policy: nn.Module) -> dict[str, str]:
+    """The class and settings of each module, and the shape of each weight."""
+    form = {
+        name: f"{type(module).__name__}({module.extra_repr()})"
+        for name, module in policy.named_modules(remove_duplicate=False)
+    }
+    return form | {name: str(list(value.shape)) for name, value in policy.state_dict().items()}

@@ -1,0 +1,88 @@
+"""All that decides a training, as one typed value."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Literal, get_args
+
+import torch
+from torchrl.envs import EnvBase
+
+from graphrl.algorithms.base import Algorithm
+from graphrl.algorithms.networks import EncoderChoice, NetworkOptions
+from graphrl.errors import InputError
+from graphrl.modules.heads import HeadFactory
+from graphrl.modules.pooling import ReadoutFactory
+from graphrl.settings import require_known
+
+Logger = Literal["csv", "tensorboard", "wandb"]
+Backend = Literal["process", "ray"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The plain arguments of ``train``, which explains them. Each is also a key of a config."""
+
+    frames: int
+    seed: int = 0
+    num_envs: int = 16
+    validations: int = 10
+    validation_episodes: int = 16
+    validation_steps: int | None = None
+    device: torch.device | str = "cpu"
+    logger: Logger = "csv"
+    workers: int = 0
+    backend: Backend = "process"
+    address: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("frames", "validation_episodes", "validation_steps"):
+            if getattr(self, name) is not None and getattr(self, name) < 1:
+                raise InputError(f"{name} must be positive, got {getattr(self, name)}.")
+        for name in ("validations", "seed"):
+            if getattr(self, name) < 0:
+                raise InputError(f"{name} must not be negative, got {getattr(self, name)}.")
+        require_known(self.backend, get_args(Backend), "backend")
+        if not 0 <= self.workers <= self.num_envs:
+            raise InputError(f"workers must be from 0 to num_envs, got {self.workers}.")
+        if self.address is not None and self.backend != "ray":
+            raise InputError("address needs backend='ray'.")
+        require_known(self.logger, get_args(Logger), "logger")
+        if self.logger != "csv" and importlib.util.find_spec(self.logger) is None:
+            raise ModuleNotFoundError(
+                f"logger={self.logger!r} needs a package: pip install {self.logger}"
+            )
+        object.__setattr__(self, "device", _available(self.device))
+
+
+SETTINGS = tuple(field.name for field in fields(Settings))
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(Settings):
+    """The settings, and the arguments of ``train`` that may be code."""
+
+    env: Callable[..., EnvBase]
+    algorithm: Algorithm
+    validation: Callable[..., EnvBase] | None = None
+    encoder: EncoderChoice = None
+    heads: Mapping[str, HeadFactory] | None = None
+    readout: ReadoutFactory | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.algorithm, Algorithm):
+            raise TypeError(f"algorithm must be an instance such as PPO(), got {self.algorithm!r}.")
+        super().__post_init__()
+
+    @property
+    def network_options(self) -> NetworkOptions:
+        return NetworkOptions(self.encoder, self.heads, self.readout)
+
+
+def _available(device: torch.device | str) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"device={str(device)!r} cannot be used: {error}") from None
