@@ -5,6 +5,7 @@ nav:
   - concepts.md
   - envs.md
   - training.md
+  - algorithms.md
   - replay.md
   - torchrl.md
   - adapters.md
