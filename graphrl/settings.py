@@ -22,7 +22,7 @@ def _whole(value: object) -> object:
 def _number(value: object) -> object:
     """pydantic would make a float of a tensor, also where the annotation allows both."""
     if not isinstance(value, int | float):
-        raise ValueError("no number")
+        raise InputError("no number")
     return value
 
 

@@ -1,4 +1,5 @@
-from examples import behaviour_cloning, demo, plain_torchrl, plain_torchrl_agents
+import graphrl as gr
+from examples import behaviour_cloning, custom_parts, demo, plain_torchrl, plain_torchrl_agents
 
 
 def test_plain_torchrl_learns():
@@ -22,3 +23,14 @@ def test_the_demo_comes_within_one_node_of_the_known_optima(capsys):
     assert greedy == optimum == (14, 42)
     assert policy[0] in (14, 15)  # random play takes about 25 and 58
     assert policy[1] in (42, 43)
+
+
+def test_a_custom_head_on_an_image_learns_resumes_with_a_worker_and_loads(tmp_path):
+    env, parts = custom_parts.Sprayers, custom_parts.PARTS
+    settings = {"out": tmp_path, "resume": True, "validations": 0, **parts}
+    gr.train(env, custom_parts.ALGORITHM, frames=3072, **settings)
+    run = gr.train(env, custom_parts.ALGORITHM, frames=3584, workers=1, **settings)
+    assert len(run.metrics["seconds"]) == 14
+    result = gr.evaluate(gr.load_run(tmp_path, **parts).policy, env)
+    assert result == gr.evaluate(run.policy, env)
+    assert result.means()["agents/return"] > -0.1  # the best blind dose is off by 0.25

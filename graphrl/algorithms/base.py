@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 import math
+import warnings
 from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
 
@@ -17,6 +18,7 @@ from torch.optim import Optimizer
 from graphrl.actions.kinds import KINDS
 from graphrl.algorithms.networks import Networks, join_actors
 from graphrl.errors import InputError
+from graphrl.modules.pooling import Pooling
 from graphrl.settings import checked, require_known, require_range
 from graphrl.specs.groups import AgentGroup
 
@@ -122,7 +124,7 @@ class Learner(nn.Module, abc.ABC):
         """Take one clipped step with ``optimizer``, or with the only one. Reports ``grad_norm``."""
         if optimizer is None:
             if len(self.optimizers) != 1:
-                raise ValueError(f"Tell descend which of {len(self.optimizers)} optimisers to use.")
+                raise InputError(f"Tell descend which of {len(self.optimizers)} optimisers to use.")
             optimizer = self.optimizers[0]
         optimizer.zero_grad()  # to None, so that Adam leaves the networks of absent groups alone
         loss.backward()
@@ -180,6 +182,12 @@ def build_learner(algorithm: Algorithm, networks: Networks) -> Learner:
     learner.to(networks.device)
     learner.optimizers = list(learner.make_optimizers())
     _require_checkpoint_holds_all(learner)
+    if networks.readout is not None and not any(isinstance(m, Pooling) for m in learner.modules()):
+        warnings.warn(
+            f"readout has no effect, as no network of this {type(algorithm).__name__} sums up the "
+            "graph. The policy of a group sees only each agent's own node.",
+            stacklevel=2,
+        )
     return learner
 
 
@@ -191,7 +199,7 @@ def _require_checkpoint_holds_all(learner: Learner) -> None:
             )
     groups = [group for optimizer in learner.optimizers for group in optimizer.param_groups]
     if {weight for group in groups for weight in group["params"]} - set(learner.parameters()):
-        raise ValueError(
+        raise InputError(
             "An optimiser has a weight that is no parameter of the learner, so a checkpoint would "
             "lack it. Keep modules in an nn.ModuleList, not in a list."
         )

@@ -187,7 +187,7 @@ class GroupPPO(nn.Module):
             acted = target[counted]
             seen = torch.stack([acted.new_ones(()), acted.mean(), acted.square().mean()])
             _, mean, square = self.moments.lerp_(seen, 0.1) / self.moments[0]
-            self.critic._rescale(mean, (square - mean**2).clamp(min=1e-4).sqrt())
+            self.critic.rescale(mean, (square - mean**2).clamp(min=1e-4).sqrt())
         batch.set(key("advantage"), standardize(advantage, counted))
         batch.set(key("value_target"), target.where(counted, 0))
         if isinstance(self.group, SlotGroup):

@@ -71,7 +71,7 @@ class GraphCritic(TensorDictModuleBase):
         return tensordict.set(self.out_keys[0], agent_rows.place(value * self.scale + self.shift))
 
     @torch.no_grad()
-    def _rescale(self, shift: Tensor, scale: Tensor) -> None:
+    def rescale(self, shift: Tensor, scale: Tensor) -> None:
         """Change the units in which the network works, and keep its outputs (PopArt)."""
         outputs = [term[-1] for term in self.terms]  # type: ignore[index]
         for layer in outputs:

@@ -8,13 +8,14 @@ import networkx as nx
 import pytest
 import torch
 from hypothesis import given
-from torch_geometric.nn import GCN, GraphConv
+from torch_geometric.nn import GCN, GraphConv, MaxAggregation
 from torchrl.collectors import Collector
 from torchrl.data import ReplayBuffer, Unbounded
 from torchrl.envs import InitTracker, StepCounter
 
 import graphrl as gr
 from examples.a2c import A2C
+from examples.custom_parts import PARTS, Sprayers
 from graphrl.ragged.tensor import store_and_index
 from graphrl.tasks import JobShop, MaxCut, Routing, Swarm, VertexCover
 from tests import puzzles, users_envs
@@ -128,6 +129,7 @@ def dense_groups():
         (puzzles.Doors, gr.SAC(**REPLAY), {}),
         (puzzles.Supply, gr.SAC(**REPLAY), {}),
         (dense_groups, PPO(), {}),
+        (Sprayers, gr.SAC(**REPLAY), PARTS | {"readout": lambda width: MaxAggregation()}),
         (users_envs.GraphTensors, PPO(), {"encoder": lambda spec: GCN(1, 8, 1)}),
         (lambda: Churn().append_transform(StepCounter(3)), PPO(), {"workers": 1}),
     ],
@@ -140,7 +142,8 @@ def test_training_resuming_and_a_rollout_afterwards(device, env, algorithm, opti
         run = gr.train(env, algorithm, frames=frames, **settings)
     assert next(run.policy.parameters()).device == device
     assert [frames for frames, _ in run.metrics["train/grad_norm"]] == [16, 32]
-    on_cpu = gr.load_run(tmp_path, encoder=settings["encoder"]).policy
+    code = {name: settings.get(name) for name in ("encoder", "heads", "readout")}
+    on_cpu = gr.load_run(tmp_path, **code).policy
     returns = (gr.evaluate(own, env, episodes=2).returns for own in (run.policy, on_cpu))
     torch.testing.assert_close(*returns, atol=1e-2, rtol=1e-2)
     steps = gr.vectorize(env, 2).append_transform(InitTracker()).rollout(1, run.policy)

@@ -232,7 +232,7 @@ def test_new_units_keep_the_critics_outputs(pooling):
     critic, state = randomize(gr.GraphCritic(env, pooling=pooling)), env.reset()
     expected = critic(state)["state_value"]
     for shift, scale in [(50.0, 7.0), (-3.0, 0.1)]:
-        critic._rescale(torch.tensor(shift), torch.tensor(scale))
+        critic.rescale(torch.tensor(shift), torch.tensor(scale))
         assert (critic.shift, critic.scale) == (shift, scale)
         torch.testing.assert_close(critic(state)["state_value"], expected, atol=1e-4, rtol=1e-4)
 

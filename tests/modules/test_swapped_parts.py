@@ -12,7 +12,7 @@ from torchrl.data import Bounded, Categorical
 
 import graphrl as gr
 from tests.formats.envs import Fleet
-from tests.puzzles import Doors
+from tests.puzzles import Doors, Whisper
 from tests.support import FLAG, PLAIN, Scripted, cast, randomize, seen
 
 IMAGE = Bounded(0, 255, (2, 3), dtype=torch.uint8)
@@ -219,3 +219,9 @@ def test_edge_embeddings_of_the_wrong_length_are_refused():
     encoder = Function(lambda data: gr.Embeddings(data.x, edges=data.x.new_zeros(99, 1)))
     with pytest.raises(ValueError, match=r"it gave \[99, 1\]"):
         gr.GraphActor(Scripted([], spec=PLAIN, action=gr.SelectEdge()), encoder=encoder)
+
+
+def test_a_readout_that_no_network_uses_is_warned_of():
+    options = {"frames": 4, "num_envs": 1, "validations": 0, "readout": lambda _: MaxAggregation()}
+    with pytest.warns(UserWarning, match="readout has no effect"):
+        gr.train(Whisper, gr.PPO(frames_per_batch=4, centralized=False), **options)
