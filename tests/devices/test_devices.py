@@ -15,7 +15,7 @@ from torchrl.envs import InitTracker, StepCounter
 
 import graphrl as gr
 from examples.a2c import A2C
-from examples.custom_parts import PARTS, Sprayers
+from examples.custom_parts import BetaHead, Sprayers
 from graphrl.ragged.tensor import store_and_index
 from graphrl.tasks import JobShop, MaxCut, Routing, Swarm, VertexCover
 from tests import puzzles, users_envs
@@ -114,6 +114,22 @@ def test_the_routing_baseline_acts_as_on_the_cpu(device):
     assert torch.equal(env.baseline(state.to(device))["agents", "action"].cpu(), expected)
 
 
+class Pixels(torch.nn.Module):  # the simulated device has no cuDNN, so no convolution
+    def __init__(self, spec):
+        super().__init__()
+        self.layer = torch.nn.Linear(spec.shape.numel(), 4)
+
+    def forward(self, images):
+        return self.layer(images.flatten(1) / 255)
+
+
+OWN_PARTS = {
+    "encoder": {"hidden": 8, "depth": 1, "fields": {"image": Pixels}},
+    "heads": {"action": BetaHead},
+    "readout": lambda width: MaxAggregation(),
+}
+
+
 def dense_groups():
     return users_envs.DenseGroups().append_transform(gr.ProximityGraph(None))
 
@@ -129,7 +145,7 @@ def dense_groups():
         (puzzles.Doors, gr.SAC(**REPLAY), {}),
         (puzzles.Supply, gr.SAC(**REPLAY), {}),
         (dense_groups, PPO(), {}),
-        (Sprayers, gr.SAC(**REPLAY), PARTS | {"readout": lambda width: MaxAggregation()}),
+        (Sprayers, gr.SAC(**REPLAY), OWN_PARTS),
         (users_envs.GraphTensors, PPO(), {"encoder": lambda spec: GCN(1, 8, 1)}),
         (lambda: Churn().append_transform(StepCounter(3)), PPO(), {"workers": 1}),
     ],
