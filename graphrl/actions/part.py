@@ -162,8 +162,10 @@ class ActionPart(abc.ABC):
         """Whether each agent's value is legal."""
         flat = flat.reshape(self.units(agents), *self.format.shape)
         outside = ~flat.isfinite()
-        if self.format.bounds is not None:
-            low, high = (torch.as_tensor(bound).to(flat) for bound in self.format.bounds)
+        bounds = (0, 1) if self.spec.dtype == torch.bool else self.format.bounds
+        if bounds is not None:
+            flat = flat if flat.is_floating_point() else flat.long()
+            low, high = (torch.as_tensor(bound).to(flat.device) for bound in bounds)
             outside |= (flat < low) | (flat > high)
         per_unit = outside.reshape(len(flat), self.format.row.shape.numel()).sum(1)
         return self.sum_by_agent(agents, per_unit) == 0
@@ -198,7 +200,10 @@ class ActionPart(abc.ABC):
 
     def decode(self, scene: Scene, value: np.ndarray, slot: int) -> Any:
         """One agent's value as ``act`` gets it. An error's text follows the agent's name."""
-        self.format.check(value, f"took an illegal {self.label!r}")
+        name = f"took an illegal {self.label!r}"
+        if self.spec.dtype == torch.bool:  # which has no bounds to check
+            self.format.convert(value, name)
+        self.format.check(value, name)
         return value.copy() if value.shape else value.item()
 
 

@@ -18,7 +18,6 @@ from torch.optim import Optimizer
 from graphrl.actions.kinds import KINDS
 from graphrl.algorithms.networks import Networks, join_actors
 from graphrl.errors import InputError
-from graphrl.modules.pooling import Pooling
 from graphrl.settings import checked, require_known, require_range
 from graphrl.specs.groups import AgentGroup
 
@@ -41,7 +40,8 @@ class Algorithm(abc.ABC):
         action_kinds: the kinds of action that it takes, which a subclass must set. They are
             ``"categorical"``, ``"continuous"``, ``"selection"`` (``SelectNode``, ``SelectEdge``)
             and ``"per_row"`` (``PerNode``, ``PerEdge``). Each part of a dict must be one of them.
-        warmup_frames: env steps before its first update. A shorter run gets a warning.
+        warmup_frames: how many env steps the learner lets pass before it learns. The trainer
+            only warns of a shorter run.
     """
 
     action_kinds: ClassVar[Collection[str]] = ()
@@ -55,6 +55,13 @@ class Algorithm(abc.ABC):
     shared_groups: bool = True
 
     def __post_init__(self) -> None:
+        for kind in type(self).__mro__:
+            lost = sorted(vars(kind).keys() & vars(self).keys())
+            if lost and issubclass(kind, Algorithm) and "__dataclass_fields__" not in vars(kind):
+                raise TypeError(
+                    f"{kind.__name__} sets {lost}, which takes effect only with annotations and "
+                    "@dataclass(frozen=True, kw_only=True) on the class."
+                )
         for key, value in checked(type(self), vars(self), type(self).__name__).items():
             object.__setattr__(self, key, value)
         require_range(self, 1, math.inf, "frames_per_batch")
@@ -155,7 +162,9 @@ class Learner(nn.Module, abc.ABC):
         return {}, {}
 
     def load_extra_state(self, values: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-        """Take back what :meth:`extra_state` gave."""
+        """Take back what :meth:`extra_state` gave. As in any JSON, keys come back as strings."""
+        if values or tensors:
+            raise TypeError(f"{type(self).__name__} has extra_state, so it needs load_extra_state.")
 
     def learn(self, batch: TensorDictBase, progress: float) -> dict[str, float]:
         """The trainer's call: anneal, run :meth:`update`, and return what that reported."""
@@ -182,7 +191,7 @@ def build_learner(algorithm: Algorithm, networks: Networks) -> Learner:
     learner.to(networks.device)
     learner.optimizers = list(learner.make_optimizers())
     _require_checkpoint_holds_all(learner)
-    if networks.readout is not None and not any(isinstance(m, Pooling) for m in learner.modules()):
+    if networks.readout is not None and not networks._readouts_made:
         warnings.warn(
             f"readout has no effect, as no network of this {type(algorithm).__name__} sums up the "
             "graph. The policy of a group sees only each agent's own node.",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -16,6 +17,7 @@ from graphrl.modules.critic import GraphCritic
 from graphrl.modules.gnn.encoder import GraphEncoder
 from graphrl.modules.heads import HeadFactory
 from graphrl.modules.pooling import ReadoutFactory
+from graphrl.modules.probing import build
 from graphrl.modules.q import GraphQ
 from graphrl.modules.reuse import Together
 from graphrl.settings import checked
@@ -64,7 +66,10 @@ class Networks:
         device: torch.device | str = "cpu",
     ) -> None:
         self.env_schema, self.groups = env_schema, env_schema.groups
-        self.readout, self.device = options.readout, torch.device(device)
+        self.device, self._readouts_made = torch.device(device), 0
+        self.readout = (
+            None if options.readout is None else partial(self._new_readout, options.readout)
+        )
         self._options, self._shared_groups = options, shared_groups
         self._shared: dict[str, dict[AgentGroup, nn.Module]] = {}
 
@@ -78,6 +83,10 @@ class Networks:
             else:
                 self._shared[share] = {own: self._new_encoder() for own in self.groups}
         return self._shared[share][group]
+
+    def _new_readout(self, factory: ReadoutFactory, width: int) -> nn.Module:
+        self._readouts_made += 1
+        return build(factory, "readout", width=width)
 
     def _new_encoder(self) -> nn.Module:
         choice, spec = self._options.encoder, self.env_schema.spec

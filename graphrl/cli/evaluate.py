@@ -9,6 +9,7 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 from statistics import fmean
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ from graphrl.errors import InputError
 from graphrl.factories import parameters_of
 from graphrl.inference.evaluation import evaluate
 from graphrl.inference.play import MakeEnv, Policy
-from graphrl.tasks.solution import solve_beside_baseline
+from graphrl.tasks.solution import extends_a_task, solve_beside_baseline
 
 
 def run(arguments: Namespace) -> None:
@@ -79,9 +80,11 @@ def _solve(
     rows = []
     for file in files:
         instance = problem.read_instance(file, **options)
-        found = solve_beside_baseline(
-            policy, env, problem, instance, arguments.samples, arguments.seed
-        )
+        samples, seed = arguments.samples, arguments.seed
+        if extends_a_task(task):  # which may have a solve of its own
+            found = cast(Any, task).solve(policy, file, samples=samples, seed=seed, **options)
+        else:
+            found = solve_beside_baseline(policy, env, problem, instance, samples, seed)
         name = Path(file.name.removesuffix(".gz")).stem
         rows.append([name, found.objective, found.baseline, round(found.seconds, 2)])
         if arguments.render is not None:

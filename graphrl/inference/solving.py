@@ -71,7 +71,8 @@ def solve(
             ``new_episode(self, instance=None)`` or ``new_episodes(self, which, instances=None)``.
         instance: whatever the env takes. A :class:`Problem` reads a ``str`` or a path as a file.
         samples: keep the best of this many sampled episodes: the one with the highest return, or
-            with the lowest ``Problem.episode_cost``. None plays one, greedily.
+            with the lowest ``Problem.episode_cost``. None plays one, greedily. A policy from
+            Q-learning never samples, so its episodes differ only if the env's do.
         seed: seeds the env and the policy's draws. The global generators are left as they were.
         max_steps: raise an error if an episode goes on for longer, as a greedy policy may loop.
             By default that is 10,000, unless the env has a limit or is a :class:`Problem`.

@@ -9,7 +9,13 @@ from typing import Any, Protocol, TypeAlias
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
-from torch.distributions import Distribution, kl_divergence, register_kl
+from torch.distributions import (
+    ComposeTransform,
+    Distribution,
+    TransformedDistribution,
+    kl_divergence,
+    register_kl,
+)
 
 from graphrl.actions.agent_rows import AgentRows, first_true
 from graphrl.actions.part import ActionPart, DiscretePart, LegalActions
@@ -79,15 +85,18 @@ class UsersDistribution:
         return action, self.dist.log_prob(action)
 
     def mode(self) -> Tensor:
-        # TorchRL's distributions name their greedy action. Many of torch's have no finite mode.
-        greedy = getattr(self.dist, "deterministic_sample", None)
-        return self._within_bounds(self.dist.mean if greedy is None else greedy)
+        return self._within_bounds(_greedy(self.dist))
 
     def log_prob(self, action: Tensor) -> Tensor:
         return self.dist.log_prob(action.reshape(self.shape))
 
     def entropy(self) -> Tensor:
-        return self.dist.entropy()
+        try:
+            return self.dist.entropy()
+        except NotImplementedError:  # as for a transformed distribution
+            if not self.has_rsample:
+                raise
+            return -self.dist.log_prob(self.dist.rsample())
 
     def kl(self, other: UsersDistribution) -> Tensor:
         return kl_divergence(self.dist, other.dist)
@@ -102,6 +111,15 @@ class UsersDistribution:
                     "a distribution with that support, such as Beta or TorchRL's TanhNormal."
                 )
         return action
+
+
+def _greedy(dist: Distribution) -> Tensor:
+    """The mean, as many distributions have no finite mode. TorchRL's name their own."""
+    if (own := getattr(dist, "deterministic_sample", None)) is not None:
+        return own
+    if not isinstance(dist, TransformedDistribution):
+        return dist.mean
+    return ComposeTransform(dist.transforms)(_greedy(dist.base_dist))
 
 
 class ActionDistribution(Distribution):

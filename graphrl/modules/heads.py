@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from torchrl.data import TensorSpec
 
 from graphrl.actions.categorical import CategoricalPart
+from graphrl.actions.continuous import ContinuousPart
 from graphrl.actions.part import ActionPart, DiscretePart, LegalActions
 from graphrl.actions.per_row import PerRowPart
 from graphrl.modules.added import fill_added_weights
 from graphrl.modules.distributions import Choices, PartDistribution, UsersDistribution
 from graphrl.modules.features import join, output_layer
 from graphrl.modules.normals import Clamped, Squashed, open_side
-from graphrl.modules.probing import build, evaluating
+from graphrl.modules.probing import build, evaluating, warn_if_batch_dependent
 from graphrl.modules.row_inputs import RowInputs, RowLayer
 from graphrl.modules.trunk import Embedded, Trunk
 
@@ -89,6 +90,8 @@ class DefaultHead(Head):
         width, row_type = trunk.width, part.row_type
         self.hidden = nn.Linear(width, width) if row_type is None else RowLayer(trunk, row_type)
         discrete = isinstance(self.value, DiscretePart)
+        if not (discrete or isinstance(self.value, ContinuousPart)):
+            raise NotImplementedError(f"There is no head for an action of the kind {part.kind!r}.")
         self.out = output_layer(
             width, self.logits if discrete else 2 * self.value.spec.shape.numel()
         )
@@ -121,6 +124,7 @@ class UsersHead(Head):
         self.module = build(
             factory, f"heads[{part.name!r}]", spec=self.value.spec.clone(), width=width
         )
+        warn_if_batch_dependent(self.module)
         with evaluating(self.module):
             out = self.module(torch.zeros(2, width))
         if not isinstance(self.value, DiscretePart):

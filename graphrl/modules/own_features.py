@@ -10,6 +10,7 @@ from graphrl.actions.env_schema import EnvSchema
 from graphrl.modules.features import Columns
 from graphrl.modules.field_modules import FieldModules
 from graphrl.modules.gnn.encoder import GraphEncoder
+from graphrl.modules.probing import warn_if_batch_dependent
 from graphrl.specs.groups import AgentGroup
 
 
@@ -24,6 +25,7 @@ class OwnFeatures(FieldModules):
             raise ValueError(f"fields names {min(unknown)!r}, which is not one of {known}.")
         rows = {("observation", *path): row for path, row in group.observation.items()}
         super().__init__(rows, factories)
+        warn_if_batch_dependent(self)
         self.width = sum(self.widths.values())
 
     def read(self, agents: AgentRows, dtype: torch.dtype) -> list[Columns]:

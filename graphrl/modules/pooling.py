@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from graphrl.batching.collate import Graphs
 from graphrl.modules.encoding import Encoded
-from graphrl.modules.probing import build, evaluating
+from graphrl.modules.probing import build, evaluating, warn_if_batch_dependent
 from graphrl.specs.fields import RowType
 
 ReadoutFactory = Callable[[int], nn.Module]
@@ -26,6 +26,7 @@ class Pooling(nn.ModuleList):
         pooled = [widths[name] for name in self._types]
         if readout is not None:
             self.extend(build(readout, "readout", width=width) for width in pooled)
+            warn_if_batch_dependent(self)
             pooled = list(map(_output_width, self, pooled))
         self.width = sum(pooled) + len(pooled)
 

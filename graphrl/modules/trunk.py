@@ -77,7 +77,7 @@ class Trunk(nn.Module):
         )
         inputs = own + self.widths.get(None, 0)
         self._context = [
-            f for f in env_schema.graph.context if self.pooled and not self.has_module(f.key)
+            f for f in env_schema.graph.context if self.pooled and not self._has_module(f.key)
         ]
         if self.pooled:
             self.pooling = Pooling(self.widths, readout)
@@ -94,7 +94,7 @@ class Trunk(nn.Module):
         self.references = nn.Linear(pointed, self.width, bias=False) if pointed else None
         self.register_load_state_dict_pre_hook(fill_added_weights)
 
-    def has_module(self, key: tuple[str, ...]) -> bool:
+    def _has_module(self, key: tuple[str, ...]) -> bool:
         """Such a field, say an image, reaches the agents only through the encoder."""
         return isinstance(self.encoder, GraphEncoder) and self.encoder.fields.has_module(key)
 

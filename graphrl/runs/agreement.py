@@ -16,7 +16,7 @@ from torch import Tensor
 
 from graphrl.errors import InputError
 from graphrl.factories import parameters_of
-from graphrl.runs.algorithm_section import identity
+from graphrl.runs.algorithm_section import is_same_algorithm
 from graphrl.specs.fields import as_array
 from graphrl.specs.trees import leaves
 
@@ -43,7 +43,7 @@ def require_same_settings(
         dict(leaves({key: config[key] for key in _MUST_AGREE if key in config}))
         for config in (stored, current, defaults)
     )
-    if identity(stored["algorithm"]) == identity(current["algorithm"]):
+    if is_same_algorithm(stored["algorithm"], current["algorithm"]):
         before["algorithm", "name"] = now["algorithm", "name"]
     # The name comes first, as another algorithm also has other settings.
     for key in [("algorithm", "name"), *sorted(before.keys() | now.keys())]:

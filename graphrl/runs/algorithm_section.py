@@ -49,6 +49,12 @@ def identity(section: Mapping[str, Any]) -> str:
     return str(section.get("extends", section["name"])).rpartition(":")[2]
 
 
+def is_same_algorithm(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    """A subclass that could not be imported has the name of its base, which then tells nothing."""
+    names = {str(section["name"]).rpartition(":")[2] for section in (first, second)}
+    return identity(first) == identity(second) and len(names - BUILT_IN.keys()) <= 1
+
+
 def algorithm_class(section: object) -> type[Algorithm]:
     """The class that a section names, which is imported if it is not built in."""
     if not isinstance(section, Mapping):

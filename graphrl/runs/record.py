@@ -55,6 +55,9 @@ class Record:
             **{key: getattr(given, key) for key in SETTINGS if key != "address"},
             "device": str(given.device),
         }
+        for key, value in vars(given.algorithm).items():
+            if not isinstance(value, str) and as_setting(value) == CUSTOM:
+                fingerprints |= fingerprints_of(f"algorithm.{key}", value)
         if name is None:
             fingerprints |= fingerprints_of("env", env)
         if not same_class:

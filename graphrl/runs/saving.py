@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+import torch
+from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase, TensorDictSequential
 from torch import nn
 from torchrl.envs import EnvBase
@@ -12,14 +15,16 @@ from torchrl.envs import EnvBase
 from graphrl.actions.as_json import dump_env_schema
 from graphrl.actions.env_schema import EnvSchema
 from graphrl.algorithms.networks import EncoderChoice, NetworkOptions, join_actors
-from graphrl.envs.base import close
-from graphrl.envs.vectorize import vectorize
+from graphrl.envs.seeding import seeded
+from graphrl.envs.vectorize import vectorized
 from graphrl.errors import InputError
 from graphrl.modules.actor import GraphActor
 from graphrl.modules.gnn.encoder import GraphEncoder
 from graphrl.modules.heads import HeadFactory
 from graphrl.modules.pooling import ReadoutFactory
+from graphrl.modules.probing import evaluating
 from graphrl.modules.q import EpsilonGreedy, GraphQ
+from graphrl.modules.trunk import Trunk
 from graphrl.runs.algorithm_section import OWN_LOOP
 from graphrl.runs.folder import lock_run, remove, write_config
 from graphrl.runs.loading import make_policy
@@ -58,9 +63,8 @@ def save_run(
     """
     if not isinstance(frames, int) or frames < 0:
         raise InputError(f"frames must be a whole number from 0 up, got {frames!r}.")
-    sample = vectorize(env, 1)
-    close(sample)
-    env_schema = EnvSchema.of(sample)
+    with seeded(0), vectorized(env, 1) as sample:
+        env_schema, state = EnvSchema.of(sample), sample.reset()
     networks = _by_group(_networks_in(policy), env_schema)
     encoders = [network.trunk.encoder for network in networks]
     if encoder is None:
@@ -77,7 +81,9 @@ def save_run(
         "actors": [_describe(network) for network in networks],
     }
     greedy = join_actors([own.policy() if isinstance(own, GraphQ) else own for own in networks])
-    _require_same_form(greedy, make_policy(section, None, env_schema, options))
+    rebuilt = make_policy(section, None, env_schema, options)
+    _require_same_form(greedy, rebuilt)
+    _require_same_embeddings(greedy, rebuilt, state)
     name, arguments = describe_env(env)
     described, fingerprints = describe_networks(options)
     config = {"env": name, "env_args": arguments, "algorithm": section, **described}
@@ -136,6 +142,21 @@ def _require_same_form(policy: nn.Module, rebuilt: nn.Module) -> None:
                 f"would be {other.get(name)}. Pass the encoder=, heads= and readout= that it was "
                 "made with. All groups must have encoders of one form."
             )
+
+
+def _require_same_embeddings(policy: nn.Module, rebuilt: nn.Module, state: TensorDictBase) -> None:
+    """Modules of one form may still differ in a setting that is no weight."""
+    rebuilt.load_state_dict(policy.state_dict())
+    embeddings = []
+    for own in (copy.deepcopy(policy).cpu().float(), rebuilt):
+        with evaluating(own):
+            trunks = [module for module in own.modules() if isinstance(module, Trunk)]
+            embeddings.append(torch.cat([trunk(state).agents.flatten() for trunk in trunks]))
+    if not torch.allclose(embeddings[0], embeddings[1], atol=1e-5):
+        raise InputError(
+            "load_run would build a policy that gives other outputs. Pass the encoder= and "
+            "readout= that this one was made with."
+        )
 
 
 def _form(policy: nn.Module) -> dict[str, str]:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import inspect
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -32,12 +34,22 @@ class Solution:
 
 
 def solve_with_task(
-    task: type[Any], policy: Policy, instance: Any, samples: int | None, seed: int
+    task: Any,
+    sizes: Sequence[int],
+    policy: Policy,
+    instance: Any,
+    samples: int | None,
+    seed: int,
 ) -> Solution:
-    """What the ``solve`` of a built-in task does, also on a user's subclass of it."""
+    """The ``solve`` of a built-in task. A user's subclass is made with the instance's ``sizes``."""
     if "instances" not in inspect.signature(task.new_episodes).parameters:
         task = _always_starting_from(task, instance)
-    return solve_beside_baseline(policy, task, task(), instance, samples, seed)
+    env: MakeEnv = partial(task, *sizes) if extends_a_task(task) else task
+    return solve_beside_baseline(policy, env, env(num_envs=1), instance, samples, seed)
+
+
+def extends_a_task(kind: type) -> bool:
+    return any(base.__module__.startswith("graphrl.tasks") for base in kind.__mro__[1:])
 
 
 def _always_starting_from(subclass: type[Any], instance: Any) -> type[Any]:

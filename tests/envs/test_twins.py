@@ -186,3 +186,14 @@ def test_a_faulty_outcome_gives_the_same_error(outcome, cause):
 def test_an_illegal_action_gives_the_same_error(action, value):
     one, many = errors(ACTIONS[action], value)
     assert one == many
+
+
+def test_an_action_of_another_dtype_meets_the_same_bounds():
+    one, many = errors(Bounded(0.5, 2.5, ()), 0)
+    assert one == many
+    for env in twins(Bounded(0, np.inf, ()), 1):
+        step = env.step(env.reset().set("action", torch.tensor([1])))
+        assert step["next", "reward"].item() == 1
+    for env in twins(gr.PerNode(FLAG), 1):
+        with pytest.raises(ValueError, match="expected bool, got 7"):
+            env.step(env.reset().set("action", torch.tensor([[[0], [7]]])))

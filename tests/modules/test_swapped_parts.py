@@ -6,14 +6,15 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.distributions import Beta, Normal
-from torch_geometric.nn import MaxAggregation, MeanAggregation
+from torch.distributions import AffineTransform, Beta, Normal, TransformedDistribution
+from torch_geometric.nn import MaxAggregation, MeanAggregation, SoftmaxAggregation
 from torchrl.data import Bounded, Categorical
+from torchrl.modules import TanhNormal
 
 import graphrl as gr
 from tests.formats.envs import Fleet
 from tests.puzzles import Doors, Whisper
-from tests.support import FLAG, PLAIN, Scripted, cast, randomize, seen
+from tests.support import FLAG, PLAIN, Drift, Scripted, cast, randomize, seen
 
 IMAGE = Bounded(0, 255, (2, 3), dtype=torch.uint8)
 EDGES = [[0, 0, 1], [1, 2, 2]]
@@ -225,3 +226,47 @@ def test_a_readout_that_no_network_uses_is_warned_of():
     options = {"frames": 4, "num_envs": 1, "validations": 0, "readout": lambda _: MaxAggregation()}
     with pytest.warns(UserWarning, match="readout has no effect"):
         gr.train(Whisper, gr.PPO(frames_per_batch=4, centralized=False), **options)
+
+
+@pytest.mark.filterwarnings("error:readout has no effect")
+def test_a_readout_that_only_a_mixer_uses_is_not_warned_of():
+    algorithm = gr.QMIX(frames_per_batch=4, warmup_frames=0, updates=1)
+    options = {"frames": 4, "num_envs": 1, "validations": 0}
+    run = gr.train(Whisper, algorithm, readout=lambda _: MaxAggregation(), **options)
+    assert run.metrics["train/grad_norm"][0][1] > 0
+
+
+def test_an_edge_fields_module_tells_parallel_edges_apart():
+    spec = gr.GraphSpec({"x": 1}, {"kind": Categorical(4)})
+    graph = {"x": [0, 0], "edge_index": [[0, 0, 0], [1, 1, 1]], "kind": [2, 0, 2]}
+    env = Scripted([gr.Observation(graph)], spec=spec, action=gr.SelectEdge())
+    encoder = gr.GraphEncoder(spec, fields={"kind": lambda row: nn.Embedding(4, 3)})
+    first, other, same = randomize(gr.GraphActor(env, encoder=encoder)).get_dist(env.reset()).probs
+    assert first.item() == pytest.approx(same.item()) != other.item()
+
+
+@pytest.mark.parametrize(
+    ("make", "entropy"),
+    [
+        (lambda ones: TransformedDistribution(Beta(ones, ones), [AffineTransform(-1, 2)]), 0.693),
+        (lambda ones: TanhNormal(0 * ones, ones / 100), -3.186),  # nearly that of its normal
+    ],
+)
+def test_a_transformed_distribution_has_an_entropy_and_a_greedy_action(make, entropy):
+    env = single(Bounded(-1, 1, (1,)))
+    actor = gr.GraphActor(env, heads={"action": head(lambda rows: make(rows[:, :1] * 0 + 1))})
+    dist = actor.get_dist(env.reset().expand(2000))
+    assert dist.entropy().mean().item() == pytest.approx(entropy, abs=0.06)
+    assert dist.mode[0].item() == 0
+
+
+def test_dropout_in_a_head_is_warned_of():
+    heads = {"action": lambda spec, width: nn.Sequential(nn.Dropout(), nn.Linear(width, 2))}
+    with pytest.warns(UserWarning, match="uses dropout"):
+        gr.GraphActor(single(Categorical(2)), heads=heads)
+
+
+def test_a_readout_with_another_setting_is_refused_when_saving(tmp_path):
+    actor = randomize(gr.GraphActor(Drift(), readout=lambda width: SoftmaxAggregation(t=5)))
+    with pytest.raises(ValueError, match="other outputs"):
+        gr.save_run(tmp_path, actor, Drift, readout=lambda width: SoftmaxAggregation(t=1))

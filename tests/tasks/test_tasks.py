@@ -131,6 +131,10 @@ def test_a_subclass_whose_new_episodes_takes_no_instances_still_solves():
     started = []
 
     class Counting(VertexCover):
+        def __init__(self, nodes, num_envs):
+            assert nodes == 5
+            super().__init__(nodes, num_envs=num_envs)
+
         def new_episodes(self, which):
             started.append(int(which.sum()))
             super().new_episodes(which)

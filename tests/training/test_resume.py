@@ -17,6 +17,7 @@ from graphrl.runs.algorithm_section import load_algorithm
 from graphrl.runs.state import capture, weights_of
 from graphrl.storage import files
 from graphrl.training import keeper
+from tests import puzzles
 from tests.faulty import train
 from tests.puzzles import Aim, OneShot, PickNode
 from tests.support import Churn, as_lists
@@ -190,3 +191,19 @@ def test_resuming_with_other_bounds_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(Aim, "action", Bounded(-2, 2, (1,)))
     with pytest.raises(ValueError, match="other fields or actions"):
         briefly(Aim, tmp_path)
+
+
+def test_a_run_does_not_resume_as_another_subclass(tmp_path):
+    first, second = (type(name, (gr.PPO,), {"name": name})(frames_per_batch=16) for name in "ab")
+    options = {"frames": 16, "validations": 0, "out": tmp_path, "resume": True}
+    gr.train(puzzles.PickNode, first, **options)
+    with pytest.raises(ValueError, match=r"algorithm\.name=a"):
+        gr.train(puzzles.PickNode, second, **options)
+
+
+def test_settings_that_a_subclass_would_lose_are_refused():
+    class Fast(gr.PPO):
+        lr: float = 0.5
+
+    with pytest.raises(TypeError, match=r"sets \['lr'\].*@dataclass"):
+        Fast()

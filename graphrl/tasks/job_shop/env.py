@@ -184,4 +184,6 @@ class JobShop(BatchedGraphEnv, Problem):
             seed: seeds the sampling.
         """
         jobs = instance if isinstance(instance, list) else read(Path(instance))
-        return solve_with_task(cls, policy, jobs, samples, seed)
+        machines = [int(machine) + 1 for job in jobs for machine, _ in job]
+        width = max([1, *map(len, jobs), *machines])
+        return solve_with_task(cls, [len(jobs), width], policy, jobs, samples, seed)

@@ -192,7 +192,7 @@ class MaxCut(BatchedGraphEnv, Problem):
                 by their numbers from 1. None takes them from the header.
         """
         graph = as_graph(instance, columns, read)
-        return solve_with_task(cls, policy, graph, samples, seed)
+        return solve_with_task(cls, [max(len(graph), 3)], policy, graph, samples, seed)
 
 
 def _positive(labels: Iterable[Any], signs: Iterable[float]) -> list[Any]:

@@ -165,4 +165,4 @@ class VertexCover(BatchedGraphEnv, Problem, HasPositions):
                 takes them from the header.
         """
         graph = as_graph(instance, columns, read)
-        return solve_with_task(cls, policy, graph, samples, seed)
+        return solve_with_task(cls, [max(len(graph), 2)], policy, graph, samples, seed)
