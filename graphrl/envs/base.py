@@ -8,9 +8,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 from torch import Tensor
+from torchrl.data import Composite
 from torchrl.envs import EnvBase, TransformedEnv
 
 from graphrl.actions.env_schema import EnvSchema
@@ -107,13 +109,18 @@ class DeclaredEnv(SchemaEnv):
         observed = declared.observed.clone()
         if batch_size:
             observed["graph"] = packed_spec(observed["graph"])
-        specs = (observed, declared.actions, declared.rewards, declared.flags)
-        (
-            self.full_observation_spec,
-            self.full_action_spec,
-            self.full_reward_spec,
-            self.full_done_spec,
-        ) = (spec.expand(batch_size).to(device) if batch_size else spec.clone() for spec in specs)
+
+        def batched(spec: Composite) -> Composite:
+            return spec.expand(batch_size).to(device) if batch_size else spec.clone()
+
+        self.full_observation_spec = batched(observed)
+        self.full_action_spec = batched(declared.actions)
+        self.full_reward_spec = batched(declared.rewards)
+        self.full_done_spec = batched(declared.flags)
+        self.rng = np.random.default_rng()
+
+    def _set_seed(self, seed: int | None) -> None:
+        self.rng = np.random.default_rng(seed)
 
     def _read_actions(self, tensordict: TensorDictBase) -> dict[Key, Tensor]:
         """The leaves of the action, of the right shape and type, with placeholders filled in."""

@@ -31,7 +31,23 @@ def require_observed_masks(env: EnvBase, env_schema: EnvSchema) -> None:
                 )
 
 
-class StackedEnv(SchemaEnv):
+class EnvList(SchemaEnv):
+    """A batched env that is made of unbatched ones."""
+
+    envs: Sequence[EnvBase]
+
+    def agent_name(self, id: int | torch.Tensor) -> AgentId:
+        """The id that the env used for the number found under ``"id"``."""
+        bases = map(base_of, self.envs)
+        return name_of(int(id), (env._episode for env in bases if isinstance(env, GraphEnv)))
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        for env in self.envs:
+            close(env)
+        super().close(raise_if_closed=raise_if_closed)
+
+
+class StackedEnv(EnvList):
     """Steps each env through its own ``step``, so that its transforms and overrides all run.
 
     Each env gets its own last output back, in the form in which it gave it. ``SerialEnv`` would
@@ -51,16 +67,6 @@ class StackedEnv(SchemaEnv):
         self.full_done_spec = first.full_done_spec.expand(batch_size)
         self._states: dict[int, TensorDictBase] = {}
         self._shown: dict[int, TensorDictBase] = {}
-
-    def agent_name(self, id: int | torch.Tensor) -> AgentId:
-        """The id that the env used for the number found under ``"id"``."""
-        bases = map(base_of, self.envs)
-        return name_of(int(id), (env._episode for env in bases if isinstance(env, GraphEnv)))
-
-    def close(self, *, raise_if_closed: bool = True) -> None:
-        for env in self.envs:
-            close(env)
-        super().close(raise_if_closed=raise_if_closed)
 
     def _set_seed(self, seed: int | None) -> None:
         seeds = np.random.SeedSequence(seed).generate_state(len(self.envs)) % SEED_LIMIT

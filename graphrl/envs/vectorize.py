@@ -12,7 +12,7 @@ from graphrl.envs.base import DeclaredEnv, base_of, close
 from graphrl.envs.hooks import HasInnerEnv
 from graphrl.envs.python.env import GraphEnv
 from graphrl.envs.python.vector import VectorEnv
-from graphrl.envs.stacked import StackedEnv
+from graphrl.envs.stacked import EnvList, StackedEnv
 from graphrl.envs.transforms.pack import PackGraphs
 from graphrl.factories import parameters_of
 from graphrl.specs.fields import Key, as_key
@@ -61,7 +61,7 @@ def vectorized(env: Callable[..., EnvBase], num_envs: int) -> Iterator[EnvBase]:
 def bare_envs(vector: EnvBase) -> list[EnvBase]:
     """The author's own envs in a vectorized one, without their transforms."""
     base = base_of(vector)
-    if isinstance(base, VectorEnv | StackedEnv):
+    if isinstance(base, EnvList):
         return [base_of(env) for env in base.envs]
     return [base]
 

@@ -108,12 +108,10 @@ class Trunk(nn.Module):
         graph = self.env_schema.graph
         fields = list(graph.context) if self.pooled else []
         for part in self.group.parts:
-            fields += [
-                field
-                for field in graph.fields
-                if field.role == "edge" and field.owner == part.row_type
-            ]
-            fields += [] if part.mask_field is None else [part.mask_field]
+            if isinstance(part.row_type, tuple):
+                fields += graph.edges[part.row_type]
+            if part.mask_field is not None:
+                fields.append(part.mask_field)
         return {field.key[-1] for field in fields}
 
     def warn_of_unseen_types(self) -> None:

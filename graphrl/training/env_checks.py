@@ -10,9 +10,9 @@ from torchrl.envs import EnvBase, VecNorm, VecNormV2
 
 from graphrl.actions.as_json import dump_env_schema
 from graphrl.actions.env_schema import EnvSchema
-from graphrl.envs.base import base_of, close
+from graphrl.envs.base import base_of
 from graphrl.envs.stacked import StackedEnv
-from graphrl.envs.vectorize import vectorize
+from graphrl.envs.vectorize import vectorized
 from graphrl.errors import InputError
 
 _CALLER_OF_TRAIN = 5
@@ -61,7 +61,6 @@ def _require_dtypes(vector: EnvBase, device: torch.device) -> None:
 
 
 def require_same_schema(env_schema: EnvSchema, validation: Callable[..., EnvBase]) -> None:
-    env = vectorize(validation, 1)
-    close(env)
-    if dump_env_schema(EnvSchema.of(env)) != dump_env_schema(env_schema):
-        raise InputError("The validation env must have the same fields and actions as the env.")
+    with vectorized(validation, 1) as env:
+        if dump_env_schema(EnvSchema.of(env)) != dump_env_schema(env_schema):
+            raise InputError("The validation env must have the same fields and actions as the env.")

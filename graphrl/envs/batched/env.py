@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self
 
-import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
@@ -53,7 +52,6 @@ class BatchedGraphEnv(DeclaredEnv):
     ) -> None:
         super().__init__(Declaration(spec, action, None, extras, max_steps), num_envs, device)
         self.num_envs = num_envs
-        self.rng = np.random.default_rng()
         self._batched_episodes = BatchedEpisodes(self._declared, num_envs, self.device)
 
     @abc.abstractmethod
@@ -90,9 +88,6 @@ class BatchedGraphEnv(DeclaredEnv):
             yield
         finally:
             self.__dict__["_device"] = outer
-
-    def _set_seed(self, seed: int | None) -> None:
-        self.rng = np.random.default_rng(seed)
 
     def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDict:
         episodes = self._batched_episodes

@@ -61,7 +61,6 @@ class GraphEnv(DeclaredEnv):
     ) -> None:
         super().__init__(Declaration(spec, action, agents, extras, max_steps), None)
         self._episode = Episode(self._declared)
-        self.rng = np.random.default_rng()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _METHODS and not callable(value):
@@ -91,9 +90,6 @@ class GraphEnv(DeclaredEnv):
     def agent_name(self, id: int | torch.Tensor) -> AgentId:
         """The id that the env used for the number found under ``"id"``."""
         return name_of(int(id), [self._episode])
-
-    def _set_seed(self, seed: int | None) -> None:
-        self.rng = np.random.default_rng(seed)
 
     def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDict:
         return self._emit(self._episode.reset(self), {})

@@ -10,32 +10,25 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from graphrl.batching.packer import Packer
-from graphrl.envs.base import DeclaredEnv, close, noting_env
-from graphrl.envs.python.env import GraphEnv, name_of
+from graphrl.envs.base import DeclaredEnv, noting_env
+from graphrl.envs.python.env import GraphEnv
 from graphrl.envs.python.episode import Frame
 from graphrl.envs.seeding import SEED_LIMIT
+from graphrl.envs.stacked import EnvList
 from graphrl.ragged.tensor import Ragged
 from graphrl.specs.fields import Key, as_array
-from graphrl.specs.ids import AgentId
 from graphrl.specs.trees import leaves
 
 
-class VectorEnv(DeclaredEnv):
+class VectorEnv(DeclaredEnv, EnvList):
     """Steps ``GraphEnv`` instances in turn, and builds one TensorDict for them all."""
+
+    envs: list[GraphEnv]
 
     def __init__(self, envs: Sequence[GraphEnv]) -> None:
         super().__init__(envs[0]._declared, len(envs), envs[0].device)
         self.envs = list(envs)
         self._packer = Packer(self._declared.env_schema.graph)
-
-    def agent_name(self, id: int | torch.Tensor) -> AgentId:
-        """The id that the env used for the number found under ``"id"``."""
-        return name_of(int(id), (env._episode for env in self.envs))
-
-    def close(self, *, raise_if_closed: bool = True) -> None:
-        for env in self.envs:
-            close(env)
-        super().close(raise_if_closed=raise_if_closed)
 
     def _set_seed(self, seed: int | None) -> None:
         seeds = np.random.SeedSequence(seed).generate_state(len(self.envs))

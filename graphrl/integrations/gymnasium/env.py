@@ -181,19 +181,18 @@ class _Gymnasium(Wrapper):
             return Observation(None, extras=texts)
         translator.read(self._seen, self._info, first=self._first, terminated=self._terminated)
         graph = dict(translator.graph)
-        selections = [part for part in self._action_parts if part.kind == "selection"]
+        selections = [part for part in self._action_parts if isinstance(part, SelectionPart)]
         for part in selections:
             choice, flags = translator.choices[part.path], part.mask_field
-            kind = "edge" if isinstance(part.spec, SelectEdge) else "node"
             if len(choice.stray) and not (self._warned or self._terminated):
-                self._warn_of(choice.stray, kind)
+                self._warn_of(choice.stray, part.noun)
             shared = sum(other.mask_field is flags for other in selections) > 1
             if flags is not None and not shared:
                 own = graph.get(flags.key, True)
                 graph[flags.key] = own & choice.legal.reshape(-1, *flags.shape)
             elif not choice.legal.all() and not self._terminated:
                 raise ValueError(
-                    f"The env's mask or action_space rules out some {kind}s, so "
+                    f"The env's mask or action_space rules out some {part.noun}s, so "
                     f"{part.label!r} needs a boolean field of its own. Add one to the graph, which "
                     f"may be all true, and name it: {type(part.spec).__name__}(mask=...)."
                 )
