@@ -46,15 +46,14 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         )
         sub.add_argument("--out", type=Path, metavar="DIR", help="the run folder (runs/NAME)")
         sub.add_argument("--overwrite", action="store_true", help="replace a run that is in DIR")
+        trusts(sub)
 
     train = command("train", "train", "Train a policy from a config.")
     makes_run(train, "*")
     train.add_argument("--resume", type=Path, metavar="DIR", help="go on with the run in DIR")
-    trusts(train)
 
     federate = command("federate", "federate", "Train with a local Flower server and clients.")
     makes_run(federate, "+")
-    trusts(federate)
     federate.add_argument(
         "--client",
         action="append",

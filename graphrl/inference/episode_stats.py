@@ -99,9 +99,7 @@ class EpisodeStats:
         """Take one step. Only the ``counted`` envs report what ends."""
         if step["next", "done"].device.type != "cpu":
             step = self._on_cpu(step)
-        self._add(step, torch.as_tensor(counted))
-
-    def _add(self, step: TensorDictBase, counted: Tensor) -> None:
+        counted = torch.as_tensor(counted)
         following = step["next"]
         done = following["done"].reshape(-1)
         earned = torch.zeros(len(done), dtype=torch.float64)
@@ -145,7 +143,7 @@ class EpisodeStats:
 
     def add_batch(self, batch: TensorDictBase) -> None:
         for step in self._on_cpu(batch).unbind(1):
-            self._add(step, torch.tensor(True))
+            self.add(step)
 
     def take(self) -> Evaluation:
         """What has finished since the last call, env by env."""

@@ -22,10 +22,6 @@ from graphrl.specs.leaves import NodeIndex
 _PLAIN = (Binary, MultiCategorical, Categorical, OneHot, Bounded, Unbounded)  # subclasses first
 
 
-def dump_dtype(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def load_dtype(name: str) -> torch.dtype:
     dtype = vars(torch).get(name)
     if not isinstance(dtype, torch.dtype):
@@ -39,7 +35,8 @@ def dump_leaf(spec: TensorSpec) -> dict[str, Any]:
     name = next((kind.__name__ for kind in _PLAIN if isinstance(spec, kind)), None)
     if name is None:
         raise ValueError(f"A {type(spec).__name__} spec cannot be saved.")
-    out: dict[str, Any] = {"kind": name, "shape": list(spec.shape), "dtype": dump_dtype(spec.dtype)}
+    dtype = str(spec.dtype).removeprefix("torch.")
+    out: dict[str, Any] = {"kind": name, "shape": list(spec.shape), "dtype": dtype}
     if name == "Bounded":
         out |= {"low": spec.low.tolist(), "high": spec.high.tolist()}
     elif name == "MultiCategorical":

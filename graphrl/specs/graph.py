@@ -140,7 +140,7 @@ class GraphSpec(BaseGraphSpec):
     ) -> None:
         types = _Types([NODE], heterogeneous=False)
         super().__init__(
-            _unique(types.nodes(NODE, nodes), types.edges(EDGE, edges), types.context(context))
+            _unique(types.nodes(NODE, nodes), types.edges(EDGE, edges), types.rows(context))
         )
 
 
@@ -176,7 +176,7 @@ class HeteroGraphSpec(BaseGraphSpec):
             _unique(
                 {_type_name(name): types.nodes(name, fields) for name, fields in nodes.items()},
                 {types.edge_name(e): types.edges(e, fields) for e, fields in (edges or {}).items()},
-                types.context(context),
+                types.rows(context),
             )
         )
 
@@ -189,7 +189,7 @@ class _Types:
         self.heterogeneous = heterogeneous
 
     def nodes(self, name: str, fields: Fields) -> dict[str, TensorSpec]:
-        rows = self._rows(fields, name)
+        rows = self.rows(fields, name)
         if not rows:
             raise ValueError(
                 f"{f'Node type {name!r}' if self.heterogeneous else 'A graph'} needs at least one "
@@ -199,11 +199,8 @@ class _Types:
 
     def edges(self, name: EdgeType, fields: Fields | None) -> dict[str, TensorSpec]:
         index = FieldSpec(Unbounded((2,), dtype=torch.int64), "edge_index", name)
-        rows = self._rows(fields, None)
+        rows = self.rows(fields)
         return {"edge_index": index} | {f: FieldSpec(row, "edge", name) for f, row in rows.items()}
-
-    def context(self, fields: Fields | None) -> dict[str, TensorSpec]:
-        return self._rows(fields, None)
 
     def edge_name(self, name: EdgeType) -> str:
         if not (isinstance(name, tuple) and len(name) == 3):
@@ -212,7 +209,7 @@ class _Types:
             raise ValueError(f"Edge type {name} must join two of the node types {self.names}.")
         return "__".join(map(_type_name, name))
 
-    def _rows(self, fields: Fields | None, own_type: str | None) -> dict[str, TensorSpec]:
+    def rows(self, fields: Fields | None, own_type: str | None = None) -> dict[str, TensorSpec]:
         if not isinstance(fields, Mapping | None):
             raise ValueError(f"Fields are a dict such as {{'x': 4}}, got {fields!r}.")
         rows = {}

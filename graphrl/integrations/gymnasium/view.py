@@ -25,7 +25,7 @@ from graphrl.integrations.spaces import (
     spaces,
     to_space,
 )
-from graphrl.specs.fields import EDGE, NODE, Field, Key
+from graphrl.specs.fields import EDGE, NODE, Field
 from graphrl.specs.trees import nest
 
 with needs("gymnasium"):
@@ -69,7 +69,7 @@ class _View(gymnasium.Env):
         if not max_options and any(part.kind == "selection" for part in parts):
             raise ValueError("A selection needs max_options: the most nodes or edges in a graph.")
         self._actions = {part: _action_space(part, max_options) for part in parts}
-        self.action_space = _tree({part.path: space for part, space in self._actions.items()})
+        self.action_space = _dict_space(nest({p.path: own for p, own in self._actions.items()}))
         # How many values each component of a discrete part has.
         self._counts = {
             part: found[1] for part, space in self._actions.items() if (found := categories(space))
@@ -79,7 +79,8 @@ class _View(gymnasium.Env):
         observed = {"graph": spaces.Graph(_space_of(schema.nodes[NODE]), edges)}
         observed |= {field.key[0]: to_space(field.row) for field in schema.context}
         if self._counts:
-            observed[MASK] = _tree({p.path: _mask_space(self._actions[p]) for p in self._counts})
+            masks = {part.path: _mask_space(self._actions[part]) for part in self._counts}
+            observed[MASK] = _dict_space(nest(masks))
         self.observation_space = spaces.Dict(observed)  # type: ignore[arg-type]
 
     def _observe(self) -> dict[str, Any]:
@@ -195,10 +196,7 @@ def _space_of(fields: list[Field]) -> Any:
     return spaces.Dict(own) if len(own) > 1 else own[fields[0].key[0]]
 
 
-def _tree(by_path: dict[Key, Any]) -> Any:
-    def wrap(tree: Any) -> Any:
-        return (
-            spaces.Dict({k: wrap(v) for k, v in tree.items()}) if isinstance(tree, dict) else tree
-        )
-
-    return wrap(nest(by_path))
+def _dict_space(tree: Any) -> Any:
+    if not isinstance(tree, dict):
+        return tree
+    return spaces.Dict({name: _dict_space(branch) for name, branch in tree.items()})

@@ -32,16 +32,13 @@ class Adjacency:
         return torch.bincount(self.edge_index[1], minlength=self.size[1])
 
     @cached_property
-    def out_degree(self) -> Tensor:
-        return torch.bincount(self.edge_index[0], minlength=self.size[0])
-
-    @cached_property
     def by_target(self) -> _Sorted:
         return _sort(self.edge_index[1], self.edge_index[0], self.in_degree)
 
     @cached_property
     def by_source(self) -> _Sorted:
-        return _sort(self.edge_index[0], self.edge_index[1], self.out_degree)
+        out_degree = torch.bincount(self.edge_index[0], minlength=self.size[0])
+        return _sort(self.edge_index[0], self.edge_index[1], out_degree)
 
     def sum(self, x: Tensor) -> Tensor:
         """For each target, the sum of ``x`` over the sources of its edges."""

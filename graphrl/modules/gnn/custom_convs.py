@@ -26,11 +26,11 @@ class CustomConv(nn.Module):
     def __init__(self, factory: ConvFactory, width: int, edge_width: int, bipartite: bool) -> None:
         super().__init__()
         self.bipartite = bipartite
-        self.takes_edges = bool(edge_width) and "edge_dim" in _parameters(factory)
+        self.takes_edges = bool(edge_width) and "edge_dim" in inspect.signature(factory).parameters
         self.conv = _build(factory, width, edge_width if self.takes_edges else 0)
         if bipartite and getattr(self.conv, "add_self_loops", False):
             raise ValueError("A layer that joins two node types needs add_self_loops=False.")
-        inputs = list(_parameters(self.conv.forward))
+        inputs = list(inspect.signature(self.conv.forward).parameters)
         self.takes_batch = "batch" in inputs
         self._edges_by_name = "edge_attr" in inputs or inputs[2:3] == ["batch"]
         self.narrow: nn.Module = nn.Identity()
@@ -100,10 +100,6 @@ class CustomConv(nn.Module):
         return self(source, target, Adjacency(edge_index, 4 * count, 4 * count), edges, batch)
 
 
-def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    return dict(inspect.signature(function).parameters)
-
-
 def _build(factory: ConvFactory, width: int, edge_width: int) -> nn.Module:
     options = {"edge_dim": edge_width} if edge_width else {}
     kind, chosen = (
@@ -112,7 +108,7 @@ def _build(factory: ConvFactory, width: int, edge_width: int) -> nn.Module:
     if not (inspect.isclass(kind) and kind.__init__.__module__.startswith("torch_geometric")):
         return factory(width, width, **options)
     # PyG's classes take widths and counts in the same places, and would accept one for the other.
-    parameters = _parameters(factory)
+    parameters = inspect.signature(factory).parameters
     first_two, others = list(parameters)[:2], list(parameters.values())[2:]
     if first_two not in (["in_channels", "out_channels"], ["in_channels", "hidden_channels"]):
         cause = "does not start with the arguments (in_channels, out_channels)"
@@ -144,7 +140,7 @@ def _example_factory(kind: type, with_edges: bool) -> str:
     if kind.__name__ in ("EdgeConv", "DynamicEdgeConv"):  # their network sees both ends
         known["nn"] = "torch.nn.Linear(2 * inputs, outputs)"
     arguments = []
-    for name, parameter in _parameters(kind).items():
+    for name, parameter in inspect.signature(kind).parameters.items():
         if name == "edge_dim" and with_edges:
             arguments.append("edge_dim=edge_dim")
         elif name == "norm" and "batch" in str(parameter.default):

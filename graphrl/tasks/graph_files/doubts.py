@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from graphrl.tasks.graph_files.edges import Edges
-from graphrl.tasks.graph_files.headers import NAME_COLUMNS, Layout, are_end_words
+from graphrl.tasks.graph_files.headers import NAME_COLUMNS, Layout, word_pair
 from graphrl.tasks.text import Line, as_number
 
 _IF_EDGE = f"Put a line 'source,target' above it if it is an edge. {NAME_COLUMNS}"
@@ -45,7 +45,7 @@ def _are_whole(numbers: list[float]) -> bool:
 
 def refuse_header_of_nodes(header: Line, layout: Layout, labels: dict[str, int]) -> None:
     titles = [header.fields[end] for end in layout.ends if end < len(header.fields)]
-    if not are_end_words(titles) and any(title in labels for title in titles):
+    if word_pair(titles) is None and any(title in labels for title in titles):
         raise header.error(
             f"this could be a header or an edge, as nodes have these names. {_IF_EDGE}"
         )

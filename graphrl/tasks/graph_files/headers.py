@@ -41,12 +41,8 @@ class Layout:
     chosen: bool = False  # by the user
 
 
-def are_end_words(titles: Sequence[str]) -> bool:
-    return _word_pair(titles) is not None
-
-
 def names_ends(titles: Sequence[str]) -> bool:
-    return bool(_word_pair(titles) or _name_pair(titles, _END_NAMES))
+    return bool(word_pair(titles) or _name_pair(titles, _END_NAMES))
 
 
 def find_layout(
@@ -67,7 +63,7 @@ def find_layout(
             raise header.error("a column has no title. Give it one, or remove it.")
         return Layout(header, weight=2 if wide else None)
     titles = [_plain(title) for title in header.fields]
-    ends = _word_pair(header.fields) or _name_pair(header.fields, _END_NAMES + _END_LETTERS)
+    ends = word_pair(header.fields) or _name_pair(header.fields, _END_NAMES + _END_LETTERS)
     if ends is not None and titles[ends[0]] in ("start", "end") and ends[0] > 1:
         ends = None  # after two other columns, these are likely to be times
     if ends is None and not wide:
@@ -190,7 +186,7 @@ def _name_pair(titles: Sequence[str], pairs: list[tuple[str, str]]) -> tuple[int
     return None
 
 
-def _word_pair(titles: Sequence[str]) -> tuple[int, int] | None:
+def word_pair(titles: Sequence[str]) -> tuple[int, int] | None:
     suffixed = [
         (first + affix, second + affix) for affix in _AFFIXES for first, second in _END_WORDS
     ]
