@@ -79,10 +79,8 @@ class RunWriter:
             restore(learner, header["replay"], tensors)
             best = stored.complete(strip_prefix("best", tensors), progress.best_weights)
             progress.best_weights = copy.deepcopy(best)
-            progress.best_return, progress.best_frames = (
-                header["best_return"],
-                header["best_frames"],
-            )
+            progress.best_return = header["best_return"]
+            progress.best_frames = header["best_frames"]
             progress.frames, progress.seconds = header["frames"], header["seconds"]
         if earlier.fingerprints is None:  # version 1, which validated on other episodes
             return True

@@ -109,8 +109,6 @@ class Episode:
         return value
 
     def _by_id(self, value: Any, name: str) -> dict[str, Mapping[AgentId, Any]]:
-        if value is None and not self.slots:
-            return {}
         groups = self._by_group(value, name)
         for by_id in groups.values():
             if not isinstance(by_id, Mapping):
@@ -237,9 +235,8 @@ class Episode:
         return {(slots.group, "observation", *path): array for path, array in arrays.items()}
 
     def _extras(self, given: Mapping[str, Any]) -> dict[Key, Any]:
-        declared = self.declared.extras
         self.declared.require_extras(given)
         return {
             (name,): given[name] if v is None else v.convert_row(given[name], f"Extra {name!r}")
-            for name, v in declared.items()
+            for name, v in self.declared.extras.items()
         }

@@ -31,7 +31,7 @@ def federate(
     rounds: int,
     out: Path,
     overwrite: bool,
-    timeout: float = 3600,
+    timeout: float,
 ) -> None:
     with deferred_signals() as interrupts, ExitStack() as cleanup:
         home = Path(cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
