@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
 from torchrl.envs import EnvBase
 
 from graphrl.envs.batched.env import BatchedGraphEnv
@@ -35,7 +36,7 @@ class GivenInstances:
         # A copy, as an env in plain Python often keeps its state in the instance.
         env.new_episode(instance=copy.deepcopy(next(self.instances)))
 
-    def new_episodes(self, env: Any, which: Any) -> None:
+    def new_episodes(self, env: Any, which: Tensor) -> None:
         env.new_episodes(which, instances=[next(self.instances) for _ in range(int(which.sum()))])
 
 

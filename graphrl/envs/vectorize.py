@@ -114,7 +114,7 @@ def require_usable(env: EnvBase) -> EnvSchema:
     rewards = env.full_reward_spec
     for group in env_schema.groups:
         key = group.key("reward") if group.key("reward") in rewards.keys(True) else "reward"
-        axes = len(env.batch_size) + (key != "reward")
+        axes = env.ndim if key == "reward" else env.ndim + 1
         if key not in rewards.keys(True) or rewards[key].shape[axes:] != (1,):
             raise ValueError(
                 f"{group.label} needs one number a step under {group.key('reward')!r}, with a last "

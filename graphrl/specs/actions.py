@@ -27,7 +27,7 @@ def is_placeholder(values: Tensor) -> bool:
 class _OnRows:
     """An action about the rows of ``row_type``, which is None if the graph has only one."""
 
-    row_type: Any
+    row_type: RowType | None
 
     def row_type_in(self, graph: GraphSchema, who: str) -> RowType:
         if isinstance(self, SelectEdge | PerEdge):
@@ -74,6 +74,8 @@ class SelectEdge(Selection):
         mask: the name of a boolean edge field that is true for the legal edges.
         edge_type: in a heterogeneous graph, the type to choose from.
     """
+
+    row_type: EdgeType | None
 
     def __init__(self, *, mask: str | None = None, edge_type: EdgeType | None = None) -> None:
         super().__init__(mask, edge_type)

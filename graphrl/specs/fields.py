@@ -192,11 +192,11 @@ class GraphSchema:
         order = ["node", "edge_index", "edge", "context"]
         self.fields = sorted(fields, key=lambda field: order.index(field.role))
 
-    def node_type(self, name: str | None, user: str) -> str:
+    def node_type(self, name: RowType | None, user: str) -> str:
         """Resolve a node type, which may be left out when there is only one."""
         return self._resolve(name, list(self.nodes), user, "node_type")
 
-    def edge_type(self, name: EdgeType | None, user: str) -> EdgeType:
+    def edge_type(self, name: RowType | None, user: str) -> EdgeType:
         return self._resolve(name, list(self.edges), user, "edge_type")
 
     def _resolve(self, name: Any, known: list[Any], user: str, argument: str) -> Any:

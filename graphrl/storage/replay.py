@@ -217,7 +217,7 @@ class GraphStorage(LazyStackStorage):
                 self._write_piece(piece, table.rows(rows), earlier)
                 earlier = torch.cat([self._recent, piece])
         except BaseException:
-            self._length = length  # the sampler never hears of the pieces that did fit
+            self._length = length  # the sampler is never told of the pieces that did fit
             raise
         finally:
             self._note_change()

@@ -71,7 +71,7 @@ def test_exploration_is_uniform_over_the_legal_options():
 
 
 @given(seeds, st.integers(1, 4))
-def test_n_step_targets_equal_a_plain_loop_over_each_life(seed, n):
+def test_n_step_targets_equal_a_plain_loop_over_each_trajectory(seed, n):
     env = gr.vectorize(Churn, 2)
     env.set_seed(seed)
     batch = env.rollout(10, break_when_any_done=False)

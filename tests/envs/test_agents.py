@@ -57,7 +57,7 @@ def test_a_team_reward_goes_to_each_present_agent_and_once_to_the_root():
     assert gr.evaluate(gr.RandomPolicy(make()), make, episodes=2).returns == [3, 3]
 
 
-def test_returns_restart_with_each_life():
+def test_returns_restart_with_each_trajectory():
     def make():
         outcomes = [gr.Outcome({"a": 1}), gr.Outcome({"a": 2}), gr.Outcome({"b": 10}, True)]
         return cast([present("a"), present("a"), present("b"), present("b")], outcomes)

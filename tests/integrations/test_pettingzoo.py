@@ -50,8 +50,8 @@ def test_agents_leave_and_join_and_edges_go_by_name():
     assert steps["next", "truncated"].flatten().tolist() == [False] * 4 + [True]
     assert steps["next", "agents", "terminated"].nonzero().tolist() == [[0, 1, 0]]
     assert steps["agents", "action"][1:][steps["agents", "mask"][1:]].eq(2).all()
-    heard = [step["graph", "x"][step["graph", "edge_index"].T, 0].tolist() for step in steps]
-    assert heard == [[[0, 1], [2, 0]], [[2, 0]], [[2, 0]], [[2, 0], [3, 2]], [[2, 0], [3, 2]]]
+    edges = [step["graph", "x"][step["graph", "edge_index"].T, 0].tolist() for step in steps]
+    assert edges == [[[0, 1], [2, 0]], [[2, 0]], [[2, 0]], [[2, 0], [3, 2]], [[2, 0], [3, 2]]]
 
 
 @pytest.mark.parametrize("module", [simple_spread_v4, simple_adversary_v3])

@@ -64,7 +64,7 @@ def test_vehicles_that_never_got_in_count(jam):
     assert 50 < delay(**jam) <= 60
 
 
-def test_lights_hear_their_neighbours_on_the_road(jam):
+def test_lights_receive_messages_from_their_neighbours_on_the_road(jam):
     with closing(Traffic(**jam)) as env:
         gr.check_env(env)
         roads = env.reset()["graph", "junction__road__junction", "edge_index"]

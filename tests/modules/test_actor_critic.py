@@ -140,7 +140,7 @@ def test_a_value_does_not_depend_on_the_batch_and_empty_graphs_have_one(pooling)
     assert values[0] == values[3] != values[1]
 
 
-def test_an_agent_hears_its_neighbour_in_any_order():
+def test_an_agent_receives_messages_from_its_neighbour_in_any_order():
     values = {2: 1.0, 10: 2.0, 1: 3.0, 15: 4.0}
     states = [
         seen({i: values[i] for i in order}, [(2, 10)]) for order in ([2, 10, 1, 15], [15, 1, 10, 2])
@@ -168,7 +168,7 @@ def counts_by_name(steps):
     return memory.gather(-1, steps["agents", "node"].argsort(-1)).tolist()
 
 
-def test_memory_follows_each_life_here_in_workers_and_in_replay():
+def test_memory_follows_each_trajectory_here_in_workers_and_in_replay():
     actor = gr.GraphActor(relay(), memory=True)
     actor.memory.cell = Count()
     expected = [[1, 1], [2, 1], [2, 3]]
@@ -189,7 +189,7 @@ def packed_relay():
     return gr.vectorize(relay, 1)
 
 
-def test_memory_passes_gradients_back_through_a_life_only():
+def test_memory_passes_gradients_back_through_one_trajectory_only():
     env = relay()
     actor = randomize(gr.GraphActor(env, memory=True, encoder=gr.GraphEncoder(PLAIN, hidden=8)))
     rollout = lazy_stack(list(env.rollout(3, actor)))

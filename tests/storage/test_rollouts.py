@@ -118,7 +118,7 @@ def test_pyg_collates_items_as_the_batcher_does(seed):
 
 
 @given(seeds)
-def test_agent_maps_and_returns_follow_each_life(seed):
+def test_agent_maps_and_returns_follow_each_trajectory(seed):
     env, steps = recorded(Churn, seed, envs=1, steps=12)
     batch = collated(gr.RolloutDataset(steps, env, gamma=0.5))
     maps = gr.GraphBatcher(env.observation_spec)(steps).agents["agents"]
@@ -128,9 +128,9 @@ def test_agent_maps_and_returns_follow_each_life(seed):
         rewards, done = (
             steps["next", "agents", n][0, t:, slot, 0].tolist() for n in ("reward", "done")
         )
-        life = rewards[: done.index(True) + 1] if any(done) else rewards
+        own = rewards[: done.index(True) + 1] if any(done) else rewards
         expected.append(
-            (pytest.approx(sum(r / 2**k for k, r in enumerate(life)), abs=1e-5), any(done))
+            (pytest.approx(sum(r / 2**k for k, r in enumerate(own)), abs=1e-5), any(done))
         )
     assert (
         list(zip(batch.agents_returns.tolist(), batch.agents_finished.tolist(), strict=True))

@@ -150,10 +150,10 @@ class GraphEncoder(nn.Module):
         )
         # These give each node what its layers may not pass on from its edges.
         self.edge_inputs = nn.ModuleDict()
-        for number, route in enumerate(self._routes if depth else []):
+        for number, route in enumerate(self._routes):
             own = schema.edges[route.edge_type]
             pointers = sum(field.row.shape.numel() for field in own if field.target)
-            if pointers or (own and not layers[0][number].sends_edges):
+            if layers and (pointers or (own and not layers[0][number].sends_edges)):
                 inputs = self._width(own) + hidden * (1 + pointers)
                 self.edge_inputs[str(number)] = nn.Linear(inputs, hidden)
         self.register_load_state_dict_pre_hook(fill_added_weights)
@@ -281,8 +281,9 @@ class GraphEncoder(nn.Module):
         for _ in self.convs:
             types = types | {route.source for route in self._routes if route.target in types}
         fields = [field for name in types for field in self._schema.nodes[name]]
-        for route in self._routes if self.convs else []:
-            fields += self._schema.edges[route.edge_type] if route.target in types else []
+        for route in self._routes:
+            if self.convs and route.target in types:
+                fields += self._schema.edges[route.edge_type]
         return types | {field.target for field in fields + self._schema.context if field.target}
 
 

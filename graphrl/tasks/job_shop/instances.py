@@ -57,7 +57,7 @@ def read(path: Path) -> Jobs:
             for place, time in zip(places, times, strict=True)
         ]
     used = {a.integer(i, "a machine", 0, machines) for job in cells for a, i, _, _ in job}
-    first = 0 if 0 in used else int(taillard or machines in used)
+    first = 1 if 0 not in used and (taillard or machines in used) else 0
     return [
         [
             (
