@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Protocol, TypeAlias
 
@@ -149,16 +149,10 @@ class ActionDistribution(Distribution):
             totals.append(part.sum_by_agent(agents, per_unit))
         return agents.place(sum(totals[1:], totals[0]))
 
-    def _repeat(self, draw: Callable[[], Action], sample_shape: Sequence[int]) -> Action:
-        if not len(sample_shape):
-            return draw()
-        return torch.stack([self._repeat(draw, sample_shape[1:]) for _ in range(sample_shape[0])])
-
     def rsample(self, sample_shape: Sequence[int] = ()) -> Action:
-        return self._repeat(
-            lambda: self._action({part: dist.sample() for part, dist in self.parts.items()}),
-            sample_shape,
-        )
+        if len(sample_shape):
+            return torch.stack([self.rsample(sample_shape[1:]) for _ in range(sample_shape[0])])
+        return self._action({part: dist.sample() for part, dist in self.parts.items()})
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Action:
         with torch.no_grad():

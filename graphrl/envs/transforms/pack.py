@@ -55,12 +55,7 @@ class PackGraphs(Transform):
             own = (self._spec.expand(batch) if batch else self._spec).to(observation_spec.device)
         self._packer.schema = schema_of(own)
         self._others = {}
-        out = Composite(shape=batch, device=observation_spec.device)
-        out[self._key] = packed_spec(own)
-        for name, spec in observation_spec.items():
-            if (name,) != self._key:
-                out[name] = self._pack_spec((name,), spec, batch, packed_spec(own))
-        return out
+        return self._pack_spec((), observation_spec, batch, packed_spec(own))
 
     def _pack_spec(self, key: Key, spec: Any, batch: torch.Size, graph: BaseGraphSpec) -> Any:
         if key == self._key:
