@@ -10,6 +10,7 @@ from torchrl.collectors import Collector
 import graphrl as gr
 from benchmarks import covers
 from benchmarks.timing import race
+from graphrl.runs.train_config import TrainConfig
 from graphrl.training.collectors import worker_collector
 
 
@@ -46,15 +47,12 @@ class _Burner(covers.Python):
 
 
 def workers(device: str) -> None:
-    actor, options = (
-        gr.GraphActor(_Burner()),
-        {"num_envs": 32, "backend": "process", "address": None},
-    )
+    actor = gr.GraphActor(_Burner())
+    algorithm = gr.PPO(frames_per_batch=1024)
+    config = TrainConfig(env=_Burner, algorithm=algorithm, frames=1024, num_envs=32)
     with ExitStack() as cleanup:
         two, one = (
-            cleanup.enter_context(
-                worker_collector(_Burner, actor, 1024, 0, workers=count, **options)
-            )
+            cleanup.enter_context(worker_collector(config, actor, seed=0, workers=count))
             for count in (2, 1)
         )
         assert two().batch_size == one().batch_size

@@ -29,6 +29,7 @@ from graphrl.envs.base import close
 from graphrl.envs.seeding import SEED_LIMIT
 from graphrl.envs.vectorize import vectorize
 from graphrl.inference.play import with_init
+from graphrl.runs.train_config import TrainConfig
 from graphrl.storage.step_table import concatenate
 from graphrl.training.processes import SECONDS_TO_CLOSE, Family
 
@@ -173,32 +174,24 @@ def _follow_parent() -> None:
 
 @contextmanager
 def worker_collector(
-    make_env: Callable[..., EnvBase],
-    policy: TensorDictModuleBase,
-    frames: int,
-    seed: int,
-    *,
-    num_envs: int,
-    workers: int,
-    backend: str,
-    address: str | None,
+    config: TrainConfig, policy: TensorDictModuleBase, seed: int, workers: int
 ) -> Iterator[Collect]:
     """As :func:`local_collector`, with the envs shared out. Each batch uses the current weights."""
-    count = math.ceil(num_envs / workers)
+    count = math.ceil(config.num_envs / workers)
     seeds = np.random.SeedSequence(seed).generate_state(workers)
     seeds = (seeds % SEED_LIMIT).tolist()
-    envs = [partial(_worker_env, make_env, count, own, list(policy.in_keys)) for own in seeds]
+    envs = [partial(_worker_env, config.env, count, own, list(policy.in_keys)) for own in seeds]
     options = {
         "policy_factory": partial(pickle.loads, cloudpickle.dumps(copy.deepcopy(policy).cpu())),
-        "frames_per_batch": _size(frames, count * workers),
+        "frames_per_batch": _size(config.algorithm.frames_per_batch, count * workers),
         "collector_class": Worker,
         "weight_sync_schemes": {},
     }
     with ExitStack() as cleanup:
-        if backend == "ray":
+        if config.backend == "ray":
             from graphrl.training.ray import ray_collector
 
-            pool = cleanup.enter_context(ray_collector(envs, address, options, _OPTIONS))
+            pool = cleanup.enter_context(ray_collector(envs, config.address, options, _OPTIONS))
         else:
             threads = torch.get_num_threads()
             cleanup.callback(torch.set_num_threads, threads)

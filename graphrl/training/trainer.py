@@ -41,19 +41,10 @@ class Trainer:
     def start(self, seed: int) -> None:
         """Begin to collect, in new episodes."""
         config, explorer = self._config, self.learner.explorer
-        frames = config.algorithm.frames_per_batch
         if self._workers:
-            collector = worker_collector(
-                config.env,
-                explorer,
-                frames,
-                seed,
-                num_envs=config.num_envs,
-                workers=self._workers,
-                backend=config.backend,
-                address=config.address,
-            )
+            collector = worker_collector(config, explorer, seed, self._workers)
         else:
+            frames = config.algorithm.frames_per_batch
             collector = local_collector(self._env, explorer, frames, seed, config.device)
         self._collect = self._cleanup.enter_context(collector)
 

@@ -13,6 +13,7 @@ import torch
 import graphrl as gr
 from graphrl.envs.vectorize import vectorize
 from graphrl.runs.folder import lock_run
+from graphrl.runs.train_config import TrainConfig
 from graphrl.training import collectors as collection
 from graphrl.training.collectors import worker_collector
 from tests import puzzles
@@ -20,7 +21,12 @@ from tests.faulty import both_hang, forever, noted, survivors, train, train_stub
 from tests.support import RICH, Drift, starting_workers_by
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded")
-TWO = {"num_envs": 4, "workers": 2, "backend": "process", "address": None}
+
+
+def two_workers(env, actor, frames):
+    algorithm = gr.PPO(frames_per_batch=frames)
+    config = TrainConfig(env=env, algorithm=algorithm, frames=frames, num_envs=4)
+    return worker_collector(config, actor, seed=0, workers=2)
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +48,7 @@ def test_workers_with_their_own_seeds_act_on_the_new_weights(tmp_path):
 
 def test_a_workers_batch_is_packed_and_keeps_its_text():
     actor = gr.GraphActor(Drift())
-    with worker_collector(Drift, actor, 24, 0, **TWO) as collect:
+    with two_workers(Drift, actor, 24) as collect:
         batch = collect()
     sizes = batch["graph", "x"].lengths()
     assert batch["note"] == [[f"{n} nodes" for n in row] for row in sizes.tolist()]
@@ -54,7 +60,7 @@ def test_a_workers_batch_is_packed_and_keeps_its_text():
 
 def test_memory_carries_over_between_a_workers_batches():
     actor = gr.GraphActor(vectorize(puzzles.Recall, 1), memory=True)
-    with worker_collector(puzzles.Recall, actor, 8, 0, **TWO) as collect:
+    with two_workers(puzzles.Recall, actor, 8) as collect:
         first, second = collect()["agents"], collect()["agents"]
     assert first["next_memory"][:, -1].abs().sum() > 0
     assert torch.equal(second["memory"][:, 0], first["next_memory"][:, -1])
