@@ -78,8 +78,8 @@ def test_two_edges_are_columns_unless_the_array_may_hold_names():
 
 @pytest.mark.filterwarnings("error:A 2 x 2")
 @pytest.mark.parametrize("layout", [np.array, np.transpose])
-def test_a_function_keeps_its_layout_when_there_are_two_edges(env_schema):
-    answers = iter([env_schema(PAIRS), np.zeros((0, 2), int), env_schema(PAIRS[:2])])
+def test_a_function_keeps_its_layout_when_there_are_two_edges(layout):
+    answers = iter([layout(PAIRS), np.zeros((0, 2), int), layout(PAIRS[:2])])
     env = gr.from_pettingzoo(Team(), lambda seen: next(answers))
     assert [places(env.reset()["graph"]) for _ in range(3)] == [PAIRS, [], PAIRS[:2]]
 
