@@ -126,3 +126,10 @@ def test_groups_nest_everything_by_name():
     assert following["cars", "reward"].flatten().tolist() == [1, 0]
     assert following["cars", "terminated"].flatten().tolist() == [True, False]
     assert (following["lights", "reward"].item(), following["lights", "done"].item()) == (2, False)
+
+
+@pytest.mark.parametrize("name", ["agents", "features"])
+def test_a_single_agents_env_refuses_what_only_groups_observe(name):
+    env = Scripted([gr.Observation(GRAPH, **{name: {"a": 0}})], action=Categorical(2))
+    with pytest.raises(ValueError, match=f"Observation.{name} is for envs with agents="):
+        env.reset()

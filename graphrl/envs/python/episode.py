@@ -19,7 +19,7 @@ from graphrl.envs.protocol import Observation, require_observation, require_outc
 from graphrl.envs.python.slots import Ending, Slots, as_reward
 from graphrl.envs.rules import Rules
 from graphrl.specs.convert import empty_graph, to_arrays
-from graphrl.specs.fields import Key, RowFormat
+from graphrl.specs.fields import Key, Owner, RowFormat
 from graphrl.specs.groups import AgentGroup, SlotGroup
 from graphrl.specs.ids import AgentId
 from graphrl.specs.trees import leaves
@@ -37,6 +37,10 @@ class Frame:
 
     graph: dict[Key, np.ndarray]
     entries: dict[Key, Any]
+
+
+def _needs_agents(name: str) -> ValueError:
+    return ValueError(f"{name} is for envs with agents=; this one has a single agent.")
 
 
 class Episode:
@@ -99,7 +103,7 @@ class Episode:
             return {}
         if not self.declared.nested:
             if not self.slots:
-                raise ValueError(f"{name} is for envs with agents=; this one has a single agent.")
+                raise _needs_agents(name)
             return {"agents": value}
         if not isinstance(value, Mapping) or not value.keys() <= self.slots.keys():
             raise ValueError(
@@ -180,33 +184,52 @@ class Episode:
         entries["done",] = _FLAG[episode.done]
         entries["terminated",] = _FLAG[episode.terminated]
         entries["truncated",] = _FLAG[episode.truncated]
-        if self.slots and seen.agents is None:
-            raise ValueError("Observation.agents is missing: give each present agent's node by id.")
-        nodes = self._by_id(seen.agents, "Observation.agents")
-        features = self._by_id(seen.features, "Observation.features")
-        masks = self._by_id(seen.action_mask, "Observation.action_mask") if self.slots else {}
-        self._rules: dict[str | None, Rules] = {}
-        for group in self._groups:
-            rules = self._rules[group.name] = Rules(group, graph, counts)
-            if isinstance(group, SlotGroup):
-                name, slots = group.name, self.slots[group.name]
-                ends = terminated.get(name, ()), truncated.get(name, ())
-                seated, own = slots.advance(nodes[name], counts[group.node_type], *ends, episode)
-                if strangers := (features[name].keys() | masks[name].keys()) - nodes[name].keys():
-                    raise ValueError(
-                        f"{slots.label(strangers.pop())} has features or a mask, but no node in "
-                        "Observation.agents."
-                    )
-                entries |= {(name, entry): value for entry, value in own.items()}
-                entries |= self._own_features(slots, seated, features[name])
-                by_id = {a: self.declared.masks_by_path(group, m) for a, m in masks[name].items()}
-                entries |= rules.seat(slots, seated, own["node"], by_id)
-            else:
-                entries |= rules.set_masks(self.declared.masks_by_path(group, seen.action_mask))
-            if not episode.done:
+        self._rules = {group.name: Rules(group, graph, counts) for group in self._groups}
+        if self.slots:
+            entries |= self._group_entries(seen, counts, terminated, truncated, episode)
+        else:
+            entries |= self._single_agent_entries(seen)
+        if not episode.done:
+            for rules in self._rules.values():
                 rules.require_options()
         self.frame = Frame(graph, entries)
         return self.frame
+
+    def _single_agent_entries(self, seen: Observation) -> dict[Key, np.ndarray]:
+        if seen.agents is not None or seen.features is not None:
+            name = "features" if seen.agents is None else "agents"
+            raise _needs_agents(f"Observation.{name}")
+        masks = self.declared.masks_by_path(self._groups[0], seen.action_mask)
+        return self._rules[None].set_masks(masks)
+
+    def _group_entries(
+        self,
+        seen: Observation,
+        counts: Mapping[Owner, int],
+        terminated: Mapping[str, Collection[AgentId]],
+        truncated: Mapping[str, Collection[AgentId]],
+        episode: Ending,
+    ) -> dict[Key, np.ndarray]:
+        if seen.agents is None:
+            raise ValueError("Observation.agents is missing: give each present agent's node by id.")
+        nodes = self._by_id(seen.agents, "Observation.agents")
+        features = self._by_id(seen.features, "Observation.features")
+        masks = self._by_id(seen.action_mask, "Observation.action_mask")
+        entries: dict[Key, np.ndarray] = {}
+        for group in self.declared.env_schema.slot_groups:
+            name, slots = group.name, self.slots[group.name]
+            ends = terminated.get(name, ()), truncated.get(name, ())
+            seated, own = slots.advance(nodes[name], counts[group.node_type], *ends, episode)
+            if strangers := (features[name].keys() | masks[name].keys()) - nodes[name].keys():
+                raise ValueError(
+                    f"{slots.label(strangers.pop())} has features or a mask, but no node in "
+                    "Observation.agents."
+                )
+            entries |= {(name, entry): value for entry, value in own.items()}
+            entries |= self._own_features(slots, seated, features[name])
+            by_id = {a: self.declared.masks_by_path(group, m) for a, m in masks[name].items()}
+            entries |= self._rules[name].seat(slots, seated, own["node"], by_id)
+        return entries
 
     def _own_features(
         self, slots: Slots, seated: Mapping[AgentId, int], given: Mapping[AgentId, Any]
