@@ -49,19 +49,23 @@ def run(arguments: Namespace) -> None:
     result, env = open_run(arguments, overrides)
     if files:
         with vectorized(env, 1) as single:
-            _solve(result.policy, env, bare_envs(single)[0], files, arguments)
+            _solve(result.policy, env, _as_problem(bare_envs(single)[0]), files, arguments)
     else:
         _play(result.policy, env, arguments)
 
 
-def _solve(
-    policy: Policy, env: MakeEnv, problem: EnvBase, files: list[Path], arguments: Namespace
-) -> None:
-    if not isinstance(problem, Problem):
+def _as_problem(env: EnvBase) -> Problem:
+    if not isinstance(env, Problem):
         raise InputError(
-            f"{type(problem).__name__} reads no files, as it is no gr.Problem. Leave them out to "
-            "play episodes."
+            f"{type(env).__name__} reads no files, as it is no gr.Problem. Leave them out to play "
+            "episodes."
         )
+    return env
+
+
+def _solve(
+    policy: Policy, env: MakeEnv, problem: Problem, files: list[Path], arguments: Namespace
+) -> None:
     task, options = type(problem), {}
     if arguments.columns is not None:
         if "columns" not in parameters_of(problem.read_instance):

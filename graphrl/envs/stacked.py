@@ -90,15 +90,20 @@ class StackedEnv(EnvList):
         rewards = self.full_reward_spec.zero()
         for number, chosen in enumerate(self._chosen(tensordict, "_step").tolist()):
             if chosen:
-                env, action = self.envs[number], actions[number]
                 with noting_env(number, "on a step"), self._own_generators(number):
-                    action = action if env.device is None else action.to(env.device)
-                    step = env.step(self._states[number].update(action))
-                    self._show(number, step["next"])
-                    self._states[number] = following_state(env, step)
+                    step = self._step_one(number, actions[number])
                 for key in self.reward_keys:
                     rewards[key][number] = step["next"][key]
         return self._current().update(rewards)
+
+    def _step_one(self, number: int, action: TensorDictBase) -> TensorDictBase:
+        env = self.envs[number]
+        if env.device is not None:
+            action = action.to(env.device)
+        step = env.step(self._states[number].update(action))
+        self._show(number, step["next"])
+        self._states[number] = following_state(env, step)
+        return step
 
     def _show(self, number: int, output: TensorDictBase) -> None:
         self._shown[number] = output.select(*self.observation_keys, *self.done_keys)

@@ -93,7 +93,7 @@ def first_copies(segments: Segments, row_bytes: Tensor) -> Tensor:
     words = row_bytes
     if words.numel() and words.shape[1] % 4 == 0:
         words = words.view(torch.int32)
-    place = segments.rows(torch.zeros_like(segments.lengths))  # of each row, within its segment
+    place = segments.local()
     columns = torch.arange(words.shape[1], device=words.device)
     # Places get other numbers than columns, or a 1 in a column could stand in for a place.
     salt = _scramble(place + words.shape[1] + 1)

@@ -58,6 +58,10 @@ class Segments:
         starts = (group.diff().nonzero()[:, 0] + 1).tolist()
         return [slice(start, end) for start, end in pairwise([0, *starts, self.count])]
 
+    def local(self) -> Tensor:
+        """Each row's place within its segment."""
+        return self.rows(torch.zeros_like(self.lengths))
+
     def sum(self, values: Tensor) -> Tensor:
         return add_rows(values, self.segment_ids, self.count)
 

@@ -88,7 +88,7 @@ def require_same_fingerprints(stored: Fingerprints | None, current: Fingerprints
         old, new = stored.get(name, ""), current.get(name, "")
         if old is None or new is None:
             unknown.append(name)
-        elif old != new and not any(name.startswith(f"{parent}.") for parent in unknown):
+        elif old != new and not _is_part_of(name, unknown):
             raise InputError(f"The run was trained with another {name}, so it cannot go on.")
     if unknown:
         warnings.warn(
@@ -96,6 +96,10 @@ def require_same_fingerprints(stored: Fingerprints | None, current: Fingerprints
             "on, so make sure that they are the same.",
             stacklevel=2,
         )
+
+
+def _is_part_of(name: str, parents: list[str]) -> bool:
+    return any(name.startswith(f"{parent}.") for parent in parents)
 
 
 def _digest(value: object) -> str | None:

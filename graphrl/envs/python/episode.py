@@ -196,9 +196,10 @@ class Episode:
         return self.frame
 
     def _single_agent_entries(self, seen: Observation) -> dict[Key, np.ndarray]:
-        if seen.agents is not None or seen.features is not None:
-            name = "features" if seen.agents is None else "agents"
-            raise _needs_agents(f"Observation.{name}")
+        if seen.agents is not None:
+            raise _needs_agents("Observation.agents")
+        if seen.features is not None:
+            raise _needs_agents("Observation.features")
         masks = self.declared.masks_by_path(self._groups[0], seen.action_mask)
         return self._rules[None].set_masks(masks)
 
