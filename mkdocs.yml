@@ -5,6 +5,8 @@ nav:
   - concepts.md
   - envs.md
   - training.md
+  - data.md
+  - controller.md
   - algorithms.md
   - replay.md
   - torchrl.md

@@ -25,6 +25,7 @@ from .envs.transforms.pack import PackGraphs as PackGraphs
 from .envs.transforms.proximity import ProximityGraph as ProximityGraph
 from .envs.transforms.returns import AgentRewardSum as AgentRewardSum
 from .envs.vectorize import vectorize as vectorize
+from .inference.controller import Controller as Controller
 from .inference.episode_stats import Evaluation as Evaluation
 from .inference.evaluation import evaluate as evaluate
 from .inference.solving import BestEpisode as BestEpisode

@@ -141,8 +141,8 @@ class Learner(nn.Module, abc.ABC):
         if not (loss + norm).isfinite():
             raise FloatingPointError(
                 f"The loss is {loss.item():g} and its gradient norm is {norm.item():g}, so "
-                "training stopped before the weights changed. Scale the features and rewards, or "
-                "lower lr."
+                "training stopped before the weights changed. Scale the rewards and any raw "
+                "features, or lower lr."
             )
         optimizer.step()
         self.report(grad_norm=norm)
@@ -183,9 +183,11 @@ def build_actors(algorithm: Algorithm, networks: Networks) -> list[TensorDictMod
     return [algorithm.make_actor(networks, group) for group in networks.groups]
 
 
-def build_learner(algorithm: Algorithm, networks: Networks) -> Learner:
-    """A learner on its device, with its optimisers."""
-    learner = algorithm.make_learner(networks, build_actors(algorithm, networks))
+def build_learner(
+    algorithm: Algorithm, networks: Networks, actors: list[TensorDictModuleBase] | None = None
+) -> Learner:
+    """A learner on its device, with its optimisers. Without ``actors`` it gets new ones."""
+    learner = algorithm.make_learner(networks, actors or build_actors(algorithm, networks))
     if not isinstance(learner, Learner):
         raise TypeError(f"make_learner must return a gr.Learner, got {learner!r:.80}.")
     learner.to(networks.device)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictModuleBase
 from torch import Tensor
 from torchrl.objectives import LossModule, ValueEstimators
@@ -14,7 +14,7 @@ from graphrl.algorithms.base import Learner, metric_names
 from graphrl.algorithms.networks import Networks, join_actors
 from graphrl.algorithms.off_policy import OffPolicy, OffPolicyLearner, bind
 from graphrl.algorithms.option_losses import OptionDQNLoss, OptionQMixerLoss
-from graphrl.modules.mixers import MonotonicMixer, SumMixer
+from graphrl.modules.mixers import SumMixer
 from graphrl.modules.q import one_choice
 from graphrl.settings import require_range
 from graphrl.specs.groups import AgentGroup, SlotGroup
@@ -158,6 +158,9 @@ class VDNLearner(DQNLearner):
         loss.make_value_estimator(ValueEstimators.TD0, gamma=self.algorithm.gamma)
         return loss
 
+    def reward_key(self, group: AgentGroup) -> NestedKey:
+        return "reward"
+
     def transitions(self, batch: TensorDictBase) -> TensorDictBase:
         if "reward" not in batch["next"]:
             rewards = batch["next", self.env_schema.groups[0].key("reward")]
@@ -167,5 +170,4 @@ class VDNLearner(DQNLearner):
 
 class QMIXLearner(VDNLearner):
     def make_mixer(self, networks: Networks, group: AgentGroup) -> TensorDictModule:
-        encoder = networks.encoder(group)
-        return MonotonicMixer(self.env_schema, group, encoder, readout=networks.readout)
+        return networks._mixer(group)

@@ -14,12 +14,15 @@ from torch import nn
 from graphrl.actions.env_schema import EnvSchema
 from graphrl.modules.actor import GraphActor
 from graphrl.modules.critic import GraphCritic
+from graphrl.modules.field_modules import FieldModules
 from graphrl.modules.gnn.encoder import GraphEncoder
 from graphrl.modules.heads import HeadFactory
+from graphrl.modules.mixers import MonotonicMixer
 from graphrl.modules.pooling import ReadoutFactory
 from graphrl.modules.probing import build
-from graphrl.modules.q import GraphQ
+from graphrl.modules.q import ContinuousQ, GraphQ
 from graphrl.modules.reuse import Together
+from graphrl.modules.trunk import Trunk
 from graphrl.settings import checked
 from graphrl.specs.graph import BaseGraphSpec
 from graphrl.specs.groups import AgentGroup
@@ -56,6 +59,8 @@ class Networks:
         env_schema: stands in for the env in :func:`set_keys` and in graphrl's modules.
         readout: the user's ``readout``, or None.
         device: where the learner is moved once it is made.
+        normalize: the user's ``normalize``. Unless it is False, the networks scale their float
+            inputs, with statistics that the trainer keeps up to date.
     """
 
     def __init__(
@@ -64,7 +69,9 @@ class Networks:
         options: NetworkOptions,
         shared_groups: bool,
         device: torch.device | str = "cpu",
+        normalize: bool | None = False,
     ) -> None:
+        self.normalize = normalize
         self.env_schema, self.groups = env_schema, env_schema.groups
         self.device, self._readouts_made = torch.device(device), 0
         self.readout = (
@@ -91,14 +98,22 @@ class Networks:
     def _new_encoder(self) -> nn.Module:
         choice, spec = self._options.encoder, self.env_schema.spec
         if callable(choice):
-            return choice(spec)
-        return GraphEncoder(spec, **checked(GraphEncoder, choice or {}, "encoder"))
+            encoder = choice(spec)
+        else:
+            encoder = GraphEncoder(spec, **checked(GraphEncoder, choice or {}, "encoder"))
+        if type(encoder) is GraphEncoder:  # a subclass may change the values that it passes on
+            self._scale_inputs(encoder.fields)
+        return encoder
+
+    def _scale_inputs(self, reader: FieldModules | Trunk | MonotonicMixer) -> None:
+        if self.normalize is not False:
+            reader.normalize(users_code=bool(self.normalize))
 
     def actor(
         self, group: AgentGroup, *, share: str | None = "policy", memory: bool = False
     ) -> GraphActor:
         """A new :class:`GraphActor`."""
-        return GraphActor(
+        actor = GraphActor(
             self.env_schema,
             group=group.name,
             encoder=self.encoder(group, share=share),
@@ -106,6 +121,8 @@ class Networks:
             heads=self._options.heads,
             readout=self.readout,
         )
+        self._scale_inputs(actor.trunk)
+        return actor
 
     def critic(
         self,
@@ -116,7 +133,7 @@ class Networks:
         pooling: Literal["mean", "sum"] = "mean",
     ) -> GraphCritic:
         """A new :class:`GraphCritic`."""
-        return GraphCritic(
+        critic = GraphCritic(
             self.env_schema,
             group=group.name,
             encoder=self.encoder(group, share=share),
@@ -124,16 +141,30 @@ class Networks:
             pooling=pooling,
             readout=self.readout,
         )
+        self._scale_inputs(critic.trunk)
+        return critic
 
     def q(self, group: AgentGroup, *, share: str | None = None) -> GraphQ:
         """A new :class:`GraphQ`."""
-        return GraphQ(
+        q = GraphQ(
             self.env_schema,
             group=group.name,
             encoder=self.encoder(group, share=share),
             heads=self._options.heads,
             readout=self.readout,
         )
+        self._scale_inputs(q.trunk)
+        return q
+
+    def _continuous_q(self, group: AgentGroup) -> ContinuousQ:
+        q = ContinuousQ(self.env_schema, group, self.encoder(group), self.readout)
+        self._scale_inputs(q.trunk)
+        return q
+
+    def _mixer(self, group: AgentGroup) -> MonotonicMixer:
+        mixer = MonotonicMixer(self.env_schema, group, self.encoder(group), readout=self.readout)
+        self._scale_inputs(mixer)
+        return mixer
 
 
 def join_actors(actors: Sequence[TensorDictModuleBase]) -> TensorDictModuleBase:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.data import Composite, PrioritizedSampler, RandomSampler, TensorDictReplayBuffer
@@ -18,6 +18,7 @@ from torchrl.objectives import LossModule, SoftUpdate, ValueEstimators
 from graphrl.algorithms.base import Algorithm, Learner
 from graphrl.algorithms.n_step import STEPS, n_step
 from graphrl.algorithms.networks import Networks
+from graphrl.algorithms.reward_scale import RewardScale
 from graphrl.modules.reuse import reuse
 from graphrl.settings import require_range
 from graphrl.specs.groups import SIGNALS, AgentGroup
@@ -47,6 +48,7 @@ class OffPolicyLearner(Learner):
 
     algorithm: OffPolicy
     losses: Sequence[LossModule]
+    reward_scales: Sequence[RewardScale]
 
     def __init__(
         self, algorithm: OffPolicy, networks: Networks, actors: list[TensorDictModuleBase]
@@ -55,6 +57,8 @@ class OffPolicyLearner(Learner):
         self.env_schema = networks.env_schema
         pairs = zip(networks.groups, actors, strict=True)
         self.add_module("losses", nn.ModuleList(self.make_loss(networks, *pair) for pair in pairs))
+        scaled = () if networks.normalize is False else networks.groups
+        self.add_module("reward_scales", nn.ModuleList(RewardScale() for _ in scaled))
         self.to(networks.device)  # before the updaters take hold of the weights
         self._updaters = [SoftUpdate(loss, tau=algorithm.tau) for loss in self.losses]
         size, prioritized = algorithm.buffer_size, algorithm.prioritized
@@ -78,6 +82,10 @@ class OffPolicyLearner(Learner):
     def compute_loss(self, loss: LossModule, group: AgentGroup, sample: TensorDictBase) -> Tensor:
         """The group's loss. It leaves the size of the TD error in ``sample["td_error"]``."""
 
+    def reward_key(self, group: AgentGroup) -> NestedKey:
+        """The reward that the group's loss reads."""
+        return group.key("reward")
+
     def transitions(self, batch: TensorDictBase) -> TensorDictBase:
         """Flat n-step transitions, with only the entries that the losses read."""
         groups, batch = self.env_schema.groups, batch.copy()
@@ -96,7 +104,12 @@ class OffPolicyLearner(Learner):
         return n_step(batch, groups, self.algorithm.n_steps, self.algorithm.gamma).reshape(-1)
 
     def update(self, batch: TensorDictBase, progress: float) -> None:
-        index = self.buffer.extend(self.transitions(batch))
+        transitions = self.transitions(batch)
+        for group, scale in self._scales():
+            rewards = transitions["next"][self.reward_key(group)].squeeze(-1)
+            counted = group.counts_in_loss(transitions)
+            scale.add(rewards[counted] if rewards.shape == counted.shape else rewards)
+        index = self.buffer.extend(transitions)
         if self.algorithm.prioritized:
             self._prioritize(index, self._priorities.max().expand(len(index)))
             self.buffer.sampler.beta = 0.4 + 0.6 * progress
@@ -104,7 +117,13 @@ class OffPolicyLearner(Learner):
             for _ in range(self.algorithm.updates):
                 self._step(self.buffer.sample())
 
+    def _scales(self) -> list[tuple[AgentGroup, RewardScale]]:
+        return list(zip(self.env_schema.groups, self.reward_scales, strict=False))
+
     def _step(self, sample: TensorDictBase) -> None:
+        for group, scale in self._scales():  # the buffer keeps the env's own rewards
+            key = self.reward_key(group)
+            sample["next"][key] = scale(sample["next"][key])
         losses, errors = [], []
         with reuse(weights_fixed=False):
             for loss, group in zip(self.losses, self.env_schema.groups, strict=True):

@@ -15,7 +15,7 @@ from graphrl.algorithms.base import Learner, metric_names
 from graphrl.algorithms.networks import Networks
 from graphrl.algorithms.off_policy import OffPolicy, OffPolicyLearner, bind
 from graphrl.algorithms.option_losses import OptionSACLoss
-from graphrl.modules.q import ContinuousQ, one_choice
+from graphrl.modules.q import one_choice
 from graphrl.settings import require_range
 from graphrl.specs.groups import AgentGroup
 
@@ -71,10 +71,7 @@ class SACLearner(OffPolicyLearner):
         algorithm = self.algorithm
         options = {"alpha_init": algorithm.alpha_init, "deactivate_vmap": True}
         if _is_continuous(group):
-            critics = [
-                ContinuousQ(self.env_schema, group, networks.encoder(group), networks.readout)
-                for _ in range(2)
-            ]
+            critics = [networks._continuous_q(group) for _ in range(2)]
             values = sum(part.spec.shape.numel() for part in group.parts)
             loss = SACLoss(actor, critics, target_entropy=-values, **options)
             _ = loss.target_entropy  # its buffer appears on first use, and a checkpoint has it

@@ -47,13 +47,18 @@ class Graphs:
             self._offset(field)
         self.device = self.origin = self.values[schema.fields[0].key].device
 
+    def with_values(self, values: dict[Key, Tensor]) -> Graphs:
+        """The same graphs, with other values in some fields."""
+        changed = copy.copy(self)
+        vars(changed).pop("data", None)
+        changed.values = self.values | values
+        return changed
+
     def to(self, device: torch.device) -> Graphs:
         if device == self.device:
             return self
-        moved = copy.copy(self)
-        vars(moved).pop("data", None)
+        moved = self.with_values({key: value.to(device) for key, value in self.values.items()})
         moved.device = device
-        moved.values = {key: value.to(device) for key, value in self.values.items()}
         moved.segments = {k: Segments(rows.lengths.to(device)) for k, rows in self.segments.items()}
         return moved
 

@@ -4,105 +4,71 @@ from __future__ import annotations
 
 import csv
 import json
+import math
 import re
-import sys
 from argparse import Namespace
 from pathlib import Path
-from statistics import fmean
-from typing import Any, cast
+from typing import Any
 
-import numpy as np
-import torch
 from rich.console import Console
 from torchrl.envs import EnvBase
 
-from graphrl.cli.output import table
+from graphrl.cli.output import instance_name, table, with_error
 from graphrl.cli.runs import open_run
-from graphrl.envs.hooks import HasBaseline, Problem
+from graphrl.cli.solve import solve_files
+from graphrl.envs.hooks import HasBaseline, Problem, has_solutions
+from graphrl.envs.instance_sources import InstanceList, list_files, read_file_instance, try_out
 from graphrl.envs.random_policy import RandomPolicy
 from graphrl.envs.vectorize import bare_envs, vectorized
 from graphrl.errors import InputError
 from graphrl.factories import parameters_of
+from graphrl.inference.episode_stats import Evaluation
 from graphrl.inference.evaluation import evaluate
 from graphrl.inference.play import MakeEnv, Policy
-from graphrl.tasks.solution import extends_a_task, solve_beside_baseline
 
 
 def run(arguments: Namespace) -> None:
-    overrides = [i for i in arguments.inputs if re.match(r"[\w.]+=", i) and not Path(i).exists()]
-    files = [Path(name) for name in arguments.inputs if name not in overrides]
-    for file in files:
-        if not file.exists() or file.is_dir():
-            raise FileNotFoundError(f"There is no file {file}.")
-    if files and any(assignment.startswith("env_args") for assignment in overrides):
-        raise InputError("env_args shape generated instances, so they do not go with files.")
+    inputs = arguments.inputs
+    arguments.overrides = [i for i in inputs if re.match(r"[\w.]+=", i) and not Path(i).exists()]
+    files = list_files(name for name in inputs if name not in arguments.overrides)
     if arguments.samples is not None and not files:
         raise InputError("--samples is for files. Use --episodes to play more episodes.")
     if arguments.columns is not None and not files:
         raise InputError("--columns is for files.")
-    if arguments.max_steps is not None and files:
-        raise InputError("--max-steps is for episodes. A file is always solved to the end.")
     if arguments.render is not None and len(files) > 1:
         raise InputError("--render takes one file, or no file to film an episode.")
     if arguments.render is not None and not arguments.render.parent.is_dir():
         raise FileNotFoundError(f"There is no folder {arguments.render.parent} for --render.")
-    result, env = open_run(arguments, overrides)
-    if files:
-        with vectorized(env, 1) as single:
-            _solve(result.policy, env, _as_problem(bare_envs(single)[0]), files, arguments)
-    else:
-        _play(result.policy, env, arguments)
+    result, env = open_run(arguments, arguments.overrides)
+    if not files:
+        _play_new_episodes(result.policy, env, arguments)
+        return
+    with vectorized(env, 1) as single:
+        problem = _as_problem(bare_envs(single)[0], arguments)
+        options = {} if arguments.columns is None else {"columns": _columns(arguments.columns)}
+        if has_solutions(problem):
+            solve_files(result.policy, env, problem, files, options, arguments)
+            return
+        read = [read_file_instance(problem, file, **options) for file in files]
+        instances = InstanceList(files, read, dict(enumerate(files)))
+        try_out(instances, single, "files")
+    _play_files(result.policy, env, instances, arguments)
 
 
-def _as_problem(env: EnvBase) -> Problem:
+def _as_problem(env: EnvBase, arguments: Namespace) -> Problem:
+    name = type(env).__name__
     if not isinstance(env, Problem):
         raise InputError(
-            f"{type(env).__name__} reads no files, as it is no gr.Problem. Leave them out to play "
-            "episodes."
+            f"{name} reads no files, as it is no gr.Problem. Leave them out to play episodes."
         )
+    if arguments.columns is not None and "columns" not in parameters_of(env.read_instance):
+        raise InputError(f"{name} reads no tables, so it takes no --columns.")
+    draws = has_solutions(env) and type(env).draw_solution is not Problem.draw_solution
+    if arguments.render is not None and not draws:
+        raise InputError(f"{name} draws no solutions. Without a file, --render films.")
+    if arguments.samples is not None and not has_solutions(env):
+        raise InputError(f"{name} has no solutions to keep the best of, so it takes no --samples.")
     return env
-
-
-def _solve(
-    policy: Policy, env: MakeEnv, problem: Problem, files: list[Path], arguments: Namespace
-) -> None:
-    task, options = type(problem), {}
-    if arguments.columns is not None:
-        if "columns" not in parameters_of(problem.read_instance):
-            raise InputError(f"{task.__name__} reads no tables, so it takes no --columns.")
-        options["columns"] = _columns(arguments.columns)
-    if arguments.render is not None:
-        if task.draw_solution is Problem.draw_solution:
-            raise InputError(f"{task.__name__} draws no solutions. Without a file, --render films.")
-        from graphrl.plots.charts import picture_path, solution_figure
-
-        picture = picture_path(arguments.render)
-    rows = []
-    for file in files:
-        instance = problem.read_instance(file, **options)
-        samples, seed = arguments.samples, arguments.seed
-        if extends_a_task(task):  # which may have a solve of its own
-            found = cast(Any, task).solve(policy, file, samples=samples, seed=seed, **options)
-        else:
-            found = solve_beside_baseline(policy, env, problem, instance, samples, seed)
-        name = Path(file.name.removesuffix(".gz")).stem
-        rows.append([name, found.objective, found.baseline, round(found.seconds, 2)])
-        if arguments.render is not None:
-            solution_figure(problem, instance, found.solution, name).savefig(picture)
-            print(f"Wrote {picture}.", file=sys.stderr)
-        if arguments.json:
-            print(json.dumps({"instance": name, **vars(found)}, default=_as_json), flush=True)
-    if not arguments.json:
-        if len(rows) > 1:
-            _, *columns = zip(*rows, strict=True)
-            rows.append(["mean", *(None if None in own else fmean(own) for own in columns)])
-        Console().print(table(["instance", "policy", "baseline", "seconds"], rows))
-
-
-def _as_json(value: object) -> object:
-    if isinstance(value, np.ndarray | np.generic | torch.Tensor):
-        return value.tolist()
-    raise TypeError(f"--json cannot write the {type(value).__name__} in this solution.")
 
 
 def _columns(flag: str) -> tuple[str | int, ...]:
@@ -110,20 +76,66 @@ def _columns(flag: str) -> tuple[str | int, ...]:
     return tuple(int(name) if name.isdecimal() else name for name in names)
 
 
-def _play(policy: Policy, env: MakeEnv, arguments: Namespace) -> None:
+def _play_new_episodes(policy: Policy, env: MakeEnv, arguments: Namespace) -> None:
     if arguments.render is not None:
         from graphrl.plots.episodes import film
 
         film(policy, env, arguments.render, arguments.seed)
+    results = _evaluate_all(policy, env, None, arguments)
+    if arguments.json:
+        print(json.dumps({name: _summary(name, results) for name in results}))
+    else:
+        _print_means(results)
+
+
+def _play_files(policy: Policy, env: MakeEnv, files: InstanceList, arguments: Namespace) -> None:
+    results = _evaluate_all(policy, env, files, arguments)
+    rows = []
+    for place, file in files.files.items():
+        returns = {name: own.returns[place] for name, own in results.items()}
+        rows.append([instance_name(file), *returns.values()])
+        if arguments.json:
+            extras = {name: own[place] for name, own in results["policy"].extras.items()}
+            line = {"instance": instance_name(file), "returns": returns, "extras": extras}
+            print(json.dumps(line))
+    if not arguments.json:
+        Console().print(table(["return on", *results], rows))
+        _print_means(results)
+
+
+def _evaluate_all(
+    policy: Policy, env: MakeEnv, instances: InstanceList | None, arguments: Namespace
+) -> dict[str, Evaluation]:
+    """The policy, a random one and the env's baseline, on the same episodes."""
     with vectorized(env, 1) as single:
         policies: dict[str, Policy] = {"policy": policy, "random": RandomPolicy(single)}
         bare = bare_envs(single)[0]
         if isinstance(bare, HasBaseline):
             policies["baseline"] = bare.baseline
     options = {name: getattr(arguments, name) for name in ("episodes", "seed", "max_steps")}
-    means = {name: evaluate(actor, env, **options).means() for name, actor in policies.items()}
-    if arguments.json:
-        print(json.dumps(means))
-    else:
-        rows = [[key, *(own.get(key) for own in means.values())] for key in means["policy"]]
-        Console().print(table([f"mean of {arguments.episodes} episodes", *means], rows))
+    return {
+        name: evaluate(actor, env, instances=instances, **options)
+        for name, actor in policies.items()
+    }
+
+
+def _summary(name: str, results: dict[str, Evaluation]) -> dict[str, Any]:
+    """One policy's means and standard errors, and those of its difference from the run's."""
+    errors = {f"{key}/error": own for key, own in results[name].standard_errors().items()}
+    if name != "policy":
+        compared = results["policy"].compare(results[name])
+        errors |= {f"{key}/paired_error": error for key, (_, error) in compared.items()}
+    return results[name].means() | {key: own for key, own in errors.items() if not math.isnan(own)}
+
+
+def _print_means(results: dict[str, Evaluation]) -> None:
+    columns = {}
+    for name, result in results.items():
+        errors = result.standard_errors()
+        columns[name] = {key: with_error(mean, errors[key]) for key, mean in result.means().items()}
+    rival = list(results)[-1]
+    compared = results["policy"].compare(results[rival])
+    columns[f"policy - {rival}"] = {key: with_error(*own) for key, own in compared.items()}
+    rows = [[key, *(own.get(key) for own in columns.values())] for key in columns["policy"]]
+    count = len(results["policy"].returns)
+    Console().print(table([f"mean of {count} episodes", *columns], rows))

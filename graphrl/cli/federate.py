@@ -8,9 +8,17 @@ from argparse import Namespace
 
 from graphrl.cli.runs import require_trusted_algorithm
 from graphrl.cli.train import default_folder, summarize
+from graphrl.envs.instance_sources import open_instances
 from graphrl.errors import InputError
 from graphrl.integrations.flower.local import federate
-from graphrl.runs.config import env_maker, override, read_config, train_arguments
+from graphrl.integrations.flower.server import BY_FRAMES
+from graphrl.runs.config import (
+    env_maker,
+    instances_argument,
+    override,
+    read_config,
+    train_arguments,
+)
 from graphrl.runs.folder import lock_run
 from graphrl.runs.loading import load_run
 
@@ -21,11 +29,20 @@ def run(arguments: Namespace) -> None:
     require_trusted_algorithm(config.get("algorithm"), arguments.trust)
     clients = []
     for changes in map(shlex.split, arguments.client or ["", ""]):
-        if not all(change.startswith(("env=", "env_args.", "num_envs=")) for change in changes):
-            raise InputError(f"A client can change only env, env_args and num_envs: {changes}.")
+        if not all(
+            change.startswith(("env=", "env_args.", "instances=", "num_envs="))
+            for change in changes
+        ):
+            raise InputError(
+                f"A client can change only env, env_args, instances and num_envs: {changes}."
+            )
         clients.append(override(config, changes))
-        env_maker(clients[-1], "env_args")
+        env = env_maker(clients[-1], "env_args")
+        if (instances := instances_argument(clients[-1], "instances")) is not None:
+            open_instances(instances, env, "instances")
     given = train_arguments(config)
+    if given.get("seconds") is not None:
+        raise InputError(BY_FRAMES)
     if not 1 <= arguments.rounds <= given["frames"]:
         raise InputError(f"--rounds must be from 1 to frames, got {arguments.rounds}.")
     if not 0 < arguments.timeout < math.inf:

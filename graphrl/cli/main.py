@@ -75,7 +75,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         "inputs",
         nargs="*",
         metavar="FILE|key=value",
-        help="instances to solve, or changes to the env such as env_args.nodes=500",
+        help="files or folders of instances, or changes to the env such as env_args.nodes=500",
     )
     evaluate.add_argument("--samples", type=int, metavar="K", help="best of K tries for each file")
     evaluate.add_argument(
@@ -109,7 +109,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     existing.add_argument("--append", action="store_true", help="add to FILE")
     existing.add_argument("--overwrite", action="store_true", help="replace FILE")
 
-    plot = command("plot", "plot", "Draw the learning curves of runs.")
+    plot = command("plot", "plot", "Draw learning curves, with a band over seeds.")
     plot.add_argument("runs", type=Path, nargs="+", metavar="DIR", help="run folders")
     plot.add_argument("--metric", action="append", metavar="NAME", help="a panel (the returns)")
     plot.add_argument("--out", type=Path, default="curves.png", metavar="FILE", help="(curves.png)")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from pathlib import Path
 
 from rich import box
 from rich.table import Table
@@ -25,6 +27,23 @@ def _cell(value: object) -> Text:
     if value is None:
         return Text()
     if isinstance(value, float):
-        value = f"{value:.4g}" if abs(value) < 1000 else f"{value:.1f}".removesuffix(".0")
+        value = _number(value)
     # A name from a user's file is never markup or a terminal escape.
     return Text(printable(value))
+
+
+def _number(value: float) -> str:
+    return f"{value:.4g}" if abs(value) < 1000 else f"{value:.1f}".removesuffix(".0")
+
+
+def with_error(mean: float, error: float) -> str:
+    """A single sample has no standard error."""
+    return (
+        _number(mean)
+        if math.isnan(error)
+        else f"{_number(mean)} ± {_number(float(f'{error:.2g}'))}"
+    )
+
+
+def instance_name(file: Path) -> str:
+    return Path(file.name.removesuffix(".gz")).stem

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import json
 from argparse import Namespace
+from pathlib import Path
+from typing import Any
 
 from graphrl.errors import InputError
 from graphrl.plots.charts import curves, picture_path
-from graphrl.runs.folder import read_metrics
+from graphrl.runs.folder import Metrics, read_metrics
+from graphrl.runs.migrations import read_checkpoint
 from graphrl.settings import require_known
 
 
@@ -19,5 +23,30 @@ def run(arguments: Namespace) -> None:
         raise InputError(f"No episode has ended yet. Choose a --metric from {known}.")
     for name in names:
         require_known(name, known, "metric")
-    curves(runs, names).savefig(out)
+    curves(_seeds_together(runs), names).savefig(out)
     print(f"Wrote {out}.")
+
+
+def _seeds_together(runs: dict[str, Metrics]) -> dict[str, list[Metrics]]:
+    """The runs that differ only in their seeds, under the name of the first."""
+    families: dict[str, dict[str, Any]] = {}
+    for name in runs:
+        settings, seed = _settings_and_seed(Path(name))
+        families.setdefault(settings, {})[name] = seed
+    grouped = {}
+    for seeds in families.values():
+        # A seed that comes twice shows a difference that was not recorded, as between lambdas.
+        if 1 < len(seeds) == len(set(seeds.values())):
+            grouped[f"{next(iter(seeds))} ({len(seeds)} seeds)"] = [runs[name] for name in seeds]
+        else:
+            grouped |= {name: [runs[name]] for name in seeds}
+    return grouped
+
+
+def _settings_and_seed(path: Path) -> tuple[str, Any]:
+    if not (path / "best.safetensors").exists():
+        return str(path), None
+    header = read_checkpoint(path / "best.safetensors", mapped=True).header
+    config = dict(header["config"])
+    seed, _ = config.pop("seed", None), config.pop("progress", None)
+    return json.dumps([config, header["layout"], header["fingerprints"]], sort_keys=True), seed

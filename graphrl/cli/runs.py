@@ -13,6 +13,8 @@ from graphrl.runs.catalog import shipped
 from graphrl.runs.config import env_maker, override, read_config
 from graphrl.runs.folder import CONFIG, require_run
 from graphrl.runs.loading import Run, load_run
+from graphrl.runs.names import is_import_path
+from graphrl.runs.train_config import INSTANCE_KEYS
 
 
 def require_trust(config: dict[str, Any], trust: bool) -> None:
@@ -29,6 +31,12 @@ def require_trust(config: dict[str, Any], trust: bool) -> None:
             f"This run names the env {name!r}, and importing it runs its code. Pass --trust if "
             "you trust the run."
         )
+    for key in INSTANCE_KEYS:
+        if is_import_path(config.get(key)):
+            raise InputError(
+                f"This run takes its {key} from {config[key]!r}, and importing that runs its code. "
+                "Pass --trust if you trust the run."
+            )
     for arguments in (config.get("env_args"), config.get("validation_args")):
         if isinstance(arguments, dict):
             # A simulator's input files can tell it to write others.

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from argparse import Namespace
 from pathlib import Path
 
 from rich.console import Console
-from rich.progress import Progress, TextColumn
 
 from graphrl.cli.output import table
 from graphrl.cli.runs import require_trust, require_trusted_algorithm
@@ -40,20 +40,13 @@ def run(arguments: Namespace) -> None:
     require_trusted_algorithm(config.get("algorithm"), arguments.trust)
     settings = train_arguments(config)
     settings["resume"] = arguments.resume is not None
-    console = Console(stderr=True)
-    columns = *Progress.get_default_columns(), TextColumn("{task.fields[status]}")
-    with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
-        bar = progress.add_task("training", total=settings["frames"], status="")
+    summarize(train(**settings, out=out, overwrite=arguments.overwrite, callback=_log_validation))
 
-        def report(frames: int, metrics: dict[str, float]) -> None:
-            progress.update(bar, completed=frames)
-            if "train/return" in metrics:
-                progress.update(bar, status=f"return {metrics['train/return']:.4g}")
-            if "validation/return" in metrics and not console.is_terminal:
-                console.print(f"{frames} frames: validation {metrics['validation/return']:.4g}")
 
-        result = train(**settings, out=out, overwrite=arguments.overwrite, callback=report)
-    summarize(result)
+def _log_validation(frames: int, metrics: dict[str, float]) -> None:
+    """For a log file, which gets no progress bar."""
+    if "validation/return" in metrics and not sys.stderr.isatty():
+        print(f"{frames} frames: validation {metrics['validation/return']:.4g}", file=sys.stderr)
 
 
 def default_folder(config: str) -> Path:

@@ -11,10 +11,10 @@ from torchrl.data import Categorical, Composite, NonTensor, TensorSpec, Unbounde
 from graphrl.actions.categorical import CategoricalPart
 from graphrl.actions.env_schema import EnvSchema, make_group
 from graphrl.envs.protocol import Agents
-from graphrl.envs.sequences import as_dicts, masks_by_path, with_sequences
+from graphrl.envs.sequences import as_dicts, as_tuples, masks_by_path, with_sequences
 from graphrl.specs.fields import Key, RowFormat
 from graphrl.specs.graph import BaseGraphSpec, schema_of
-from graphrl.specs.groups import AgentGroup
+from graphrl.specs.groups import AgentGroup, SlotGroup
 from graphrl.specs.leaves import AgentNode, row_spec
 from graphrl.specs.trees import leaves, nest
 
@@ -86,6 +86,21 @@ class Declaration:
         self.bfloat16_keys = [
             key for key, spec in leaves(self.observed) if spec.dtype == torch.bfloat16
         ]
+
+    @classmethod
+    def from_schema(cls, env_schema: EnvSchema) -> Declaration:
+        """What an env with this schema declared, but for capacities, extras and rewards."""
+        action, agents = None, {}
+        for group in env_schema.groups:
+            own = as_tuples(nest({part.path: part.spec for part in group.parts}))
+            if isinstance(group, SlotGroup):
+                node_type = group.node_type if env_schema.graph.heterogeneous else None
+                features = nest(group.observation) if group.observation else None
+                agents[group.name] = Agents(own, 1, node_type=node_type, observation=features)
+            else:
+                action = own
+        lone = agents["agents"] if agents.keys() == {"agents"} else None
+        return cls(env_schema.spec, action, lone or agents or None, None, None)
 
     def require_extras(self, given: Mapping[str, Any]) -> None:
         if given.keys() != self.extras.keys():

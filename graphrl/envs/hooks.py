@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import abc
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeGuard
 
 import numpy as np
 from tensordict import TensorDictBase
@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 
 
 class Problem(abc.ABC):
-    """For an env that takes instances, reads them from files, and has a solution to check.
+    """For an env that takes instances, and reads them from files.
 
-    :func:`solve` then takes a file and returns the checked solution, and so does
-    ``graphrl eval DIR FILE...``. The first three methods are required. ``index`` is an episode's
-    place in a ``BatchedGraphEnv``, and always 0 in a ``GraphEnv``.
+    With ``read_instance`` alone, it takes files wherever instances go. With ``current_solution``
+    and ``check_solution`` too, :func:`solve` and ``graphrl eval DIR FILE...`` give checked
+    solutions. ``index`` is an episode's place in a ``BatchedGraphEnv``, and 0 in a ``GraphEnv``.
 
     Attributes:
         random_starts: samples differ by where the env starts them, so the policy stays greedy.
@@ -33,13 +33,13 @@ class Problem(abc.ABC):
     def read_instance(self, path: Path) -> Any:
         """The instance in a file. A further parameter ``columns`` gets ``--columns``."""
 
-    @abc.abstractmethod
     def current_solution(self, index: int) -> Any:
         """A copy of the solution of an episode that has just ended, in values that JSON holds."""
+        raise NotImplementedError(f"{type(self).__name__} has no current_solution.")
 
-    @abc.abstractmethod
     def check_solution(self, instance: Any, solution: Any) -> float:
         """The objective of a solution. Raise a ``ValueError`` if it is not feasible."""
+        raise NotImplementedError(f"{type(self).__name__} has no check_solution.")
 
     def baseline_solution(self, instance: Any, samples: int | None, seed: int) -> Any:
         """The solution of a method that does not learn, or None if there is none."""
@@ -60,6 +60,13 @@ class Problem(abc.ABC):
         baseline's.
         """
         return None
+
+
+def has_solutions(env: object) -> TypeGuard[Problem]:
+    names = ("current_solution", "check_solution")
+    return isinstance(env, Problem) and any(
+        getattr(type(env), name) is not getattr(Problem, name) for name in names
+    )
 
 
 class HasBaseline(abc.ABC):

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from graphrl.envs.batched.env import BatchedGraphEnv
+from graphrl.envs.python.adapter import Adapter
 from graphrl.envs.python.env import GraphEnv
 from graphrl.envs.vectorize import bare_envs
 from graphrl.ragged.tensor import Ragged
@@ -24,25 +24,35 @@ class GivenInstances:
     """What an env takes its episodes from while a caller gives it instances.
 
     Attributes:
-        instances: one is taken for each new episode.
+        pick: gives the instance of a new episode, from the episode's place in the whole batch.
+        first: the place of this env's first episode.
+        keeps_actions: whether to fill ``actions``.
         actions: one for each step so far. In a ``BatchedGraphEnv``, the action's leaves by key.
     """
 
-    instances: Iterator[Any]
+    pick: Callable[[int], Any]
+    first: int
+    keeps_actions: bool
     actions: list[Any] = field(default_factory=list)
 
     def new_episode(self, env: Any) -> None:
         self.actions = []
         # A copy, as an env in plain Python often keeps its state in the instance.
-        env.new_episode(instance=copy.deepcopy(next(self.instances)))
+        env.new_episode(instance=copy.deepcopy(self.pick(self.first)))
 
     def new_episodes(self, env: Any, which: Tensor) -> None:
-        env.new_episodes(which, instances=[next(self.instances) for _ in range(int(which.sum()))])
+        places = which.nonzero()[:, 0].tolist()
+        env.new_episodes(which, instances=[self.pick(self.first + place) for place in places])
 
 
 def require_takes_instances(env: EnvBase) -> None:
     """Refuse a bare env that does not have the parameter for instances."""
     name = type(env).__name__
+    if isinstance(env, Adapter):
+        raise TypeError(
+            "An adapted env takes no instances. Let the wrapped env choose among them in its "
+            "reset(), or write it as a GraphEnv."
+        )
     if isinstance(env, GraphEnv):
         if "instance" not in inspect.signature(env.new_episode).parameters:
             raise TypeError(
@@ -59,20 +69,16 @@ def require_takes_instances(env: EnvBase) -> None:
         raise TypeError(f"Only a GraphEnv or a BatchedGraphEnv takes instances, not a {name}.")
 
 
-@contextmanager
-def giving(vector: EnvBase, instances: Iterator[Any]) -> Iterator[None]:
-    """Start each new episode of a vectorized env from the next of ``instances``."""
-    runners = []
-    for env in bare_envs(vector):
+def give(vector: EnvBase, pick: Callable[[int], Any], *, keep_actions: bool = False) -> None:
+    """From now on, a new episode at place ``i`` of a vectorized env starts from ``pick(i)``."""
+    for number, env in enumerate(bare_envs(vector)):
         require_takes_instances(env)
-        runners.append(env._episode if isinstance(env, GraphEnv) else env._batched_episodes)
-    for runner in runners:
-        runner.given = GivenInstances(instances)
-    try:
-        yield
-    finally:
-        for runner in runners:
-            runner.given = None
+        runner = env._episode if isinstance(env, GraphEnv) else env._batched_episodes
+        runner.given = GivenInstances(pick, number * env.numel(), keep_actions)
+
+
+def give_in_turn(vector: EnvBase, stream: Iterator[Any]) -> None:
+    give(vector, lambda place: next(stream))
 
 
 def actions_taken(env: EnvBase, index: int) -> list[Any]:

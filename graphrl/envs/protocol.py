@@ -41,9 +41,10 @@ class Observation:
     """What ``observe`` returns. With several groups, all that is by id is nested by group.
 
     Args:
-        graph: a dict of arrays, tensors or lists, or a PyG ``Data`` or ``HeteroData``. In a
-            ``GraphEnv``, None stands for an empty graph once the episode has terminated.
-        agents: the node of each present agent, by id.
+        graph: a dict of arrays, tensors or lists, a PyG ``Data`` or ``HeteroData``, or a NetworkX
+            graph. In a ``GraphEnv``, None stands for an empty graph once the episode has
+            terminated.
+        agents: the node of each present agent, by id: its row, or its label in a NetworkX graph.
         features: each agent's own features, by id; a dict for each if a dict was declared.
         action_mask: which values of a categorical action are legal: by id in a group, and by
             part in a dict action. What is left out is legal.

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from graphrl.actions.part import ActionPart, Scene
 from graphrl.envs.python.slots import Slots
-from graphrl.specs.fields import Key, Owner, as_array
+from graphrl.specs.fields import Key, Owner, RowType, as_array
 from graphrl.specs.groups import AgentGroup
 from graphrl.specs.ids import AgentId
+from graphrl.specs.networkx_graphs import Labels
 
 
 def read_mask(mask: Any, path: Key, shape: tuple[int, ...] | None, who: str) -> np.ndarray:
@@ -44,8 +45,13 @@ class Rules:
     """Holds a group's masks, and turns its actions into checked Python values."""
 
     def __init__(
-        self, group: AgentGroup, graph: Mapping[Key, np.ndarray], counts: Mapping[Owner, int]
+        self,
+        group: AgentGroup,
+        graph: Mapping[Key, np.ndarray],
+        counts: Mapping[Owner, int],
+        labels: Mapping[RowType, Labels] | None = None,
     ) -> None:
+        self._labels = labels
         self.group, self.scene = group, Scene(graph, counts, {})
         self.slots: Slots | None = None
 
@@ -100,8 +106,14 @@ class Rules:
     def decode(
         self, part: ActionPart, value: np.ndarray, agent: AgentId | None = None, slot: int = 0
     ) -> Any:
-        """One agent's value of ``part``, as ``act`` gets it."""
+        """One agent's value of ``part``, as ``act`` gets it: in a NetworkX graph's labels."""
         try:
-            return part.decode(self.scene, value, slot)
+            decoded = part.decode(self.scene, value, slot)
         except ValueError as error:
             raise ValueError(f"{self._who(agent)} {error}") from None
+        if not self._labels or part.row_type is None:
+            return decoded
+        names = self._labels[part.row_type].names
+        if part.points_at is not None:
+            return names[decoded]
+        return dict(zip(names, decoded, strict=True))

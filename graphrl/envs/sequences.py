@@ -26,6 +26,15 @@ def as_dicts(action: Any, path: Key = ()) -> tuple[Any, Sequences]:
     return branches, sequences
 
 
+def as_tuples(action: Any) -> Any:
+    """A stored action, with a tuple for each dict whose keys are "0", "1" and so on."""
+    if not isinstance(action, dict):
+        return action
+    branches = {name: as_tuples(branch) for name, branch in action.items()}
+    numbered = list(branches) == [str(place) for place in range(len(branches))]
+    return tuple(branches.values()) if numbered else branches
+
+
 def with_sequences(action: Any, sequences: Sequences, path: Key = ()) -> Any:
     """Undo :func:`as_dicts`, for an action that was taken."""
     if not sequences or not isinstance(action, dict):

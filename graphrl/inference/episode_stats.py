@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -33,6 +35,10 @@ class Evaluation:
     lengths: list[int] = field(default_factory=list)
     agent_returns: dict[str, list[float]] = field(default_factory=dict)
     extras: dict[str, list[float]] = field(default_factory=dict)
+    # For each group, how many of its returns belong to each episode.
+    _agent_counts: dict[str, list[int]] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
 
     @property
     def mean_return(self) -> float:
@@ -42,14 +48,57 @@ class Evaluation:
         """The mean of each list, by name. An extra whose name is taken is ``extras/{name}``."""
         return means_of(self)
 
+    def standard_errors(self) -> dict[str, float]:
+        """The standard error of each of :meth:`means`. It is NaN for a single episode.
+
+        The agents of one episode share their luck, so they count as one sample.
+        """
+        return {name: standard_error(own) for name, own in self._deviations().items()}
+
+    def compare(self, other: Evaluation) -> dict[str, tuple[float, float]]:
+        """For each metric of both: this mean less the other's, and the standard error of that.
+
+        With as many episodes on both sides, the error is that of the differences episode by
+        episode. It is much smaller if both played the same instances, as with the same seed.
+        """
+        means, other_means, theirs = self.means(), other.means(), other._deviations()
+        compared = {}
+        for name, ours in self._deviations().items():
+            if name in theirs:
+                if len(ours) == len(theirs[name]):
+                    error = standard_error(ours - theirs[name])
+                else:
+                    error = math.hypot(standard_error(ours), standard_error(theirs[name]))
+                compared[name] = means[name] - other_means[name], error
+        return compared
+
+    def _deviations(self) -> dict[str, np.ndarray]:
+        """For each metric, how far each episode pulls it from its mean."""
+        deviations = {name: np.subtract(own, fmean(own)) for name, own in _lists(self).items()}
+        for group, counts in self._agent_counts.items():
+            name = f"{group}/return"
+            if name in deviations and sum(counts) == len(deviations[name]):
+                episode = np.repeat(np.arange(len(counts)), counts)
+                totals = np.bincount(episode, deviations[name], len(counts))
+                deviations[name] = totals / fmean(counts)
+        return deviations
+
+
+def standard_error(samples: np.ndarray) -> float:
+    return float(samples.std(ddof=1) / math.sqrt(len(samples))) if len(samples) > 1 else math.nan
+
 
 def means_of(result: Evaluation, taken: Collection[str] = ()) -> dict[str, float]:
     """As ``result.means()``, where the names in ``taken`` belong to other metrics."""
-    lists: dict[str, Collection[float]] = {"return": result.returns, "length": result.lengths}
+    return {name: fmean(values) for name, values in _lists(result, taken).items()}
+
+
+def _lists(result: Evaluation, taken: Collection[str] = ()) -> dict[str, Sequence[float]]:
+    lists: dict[str, Sequence[float]] = {"return": result.returns, "length": result.lengths}
     lists |= {f"{group}/return": values for group, values in result.agent_returns.items()}
     for name, values in result.extras.items():
         lists[f"extras/{name}" if name in lists or name in taken else name] = values
-    return {name: fmean(values) for name, values in lists.items() if values}
+    return {name: values for name, values in lists.items() if values}
 
 
 def join_results(results: list[Evaluation]) -> Evaluation:
@@ -61,6 +110,8 @@ def join_results(results: list[Evaluation]) -> Evaluation:
             joined.agent_returns.setdefault(name, []).extend(values)
         for name, values in result.extras.items():
             joined.extras.setdefault(name, []).extend(values)
+        for name, counts in result._agent_counts.items():
+            joined._agent_counts.setdefault(name, []).extend(counts)
     return joined
 
 
@@ -95,6 +146,11 @@ class EpisodeStats:
         self._copies_root_reward = teams[0] if ours else None
         self._finished: dict[int, Evaluation] = {}
 
+    def metric_names(self) -> list[str]:
+        """The keys of :meth:`Evaluation.means` for this env."""
+        by_group = {group.name: [0.0] for group in self._groups}
+        return list(_lists(Evaluation([0], [0], by_group, {name: [0] for name in self._extras})))
+
     def add(self, step: TensorDictBase, counted: Tensor | bool = True) -> None:
         """Take one step. Only the ``counted`` envs report what ends."""
         if step["next", "done"].device.type != "cpu":
@@ -128,6 +184,9 @@ class EpisodeStats:
                 result = self._of(env)
                 result.returns.append(float(returns[env]))
                 result.lengths.append(int(lengths[env]))
+                for group in self._groups:
+                    counts = result._agent_counts.setdefault(group.name, [])
+                    counts.append(len(result.agent_returns.get(group.name, ())) - sum(counts))
                 for name, values in extras.items():
                     result.extras.setdefault(name, []).append(float(values[env]))
 

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from contextlib import closing
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +16,8 @@ from graphrl.actions.as_json import dump_action
 from graphrl.actions.env_schema import EnvSchema
 from graphrl.envs.base import SchemaEnv, base_of
 from graphrl.envs.batched.env import BatchedGraphEnv
+from graphrl.envs.instance_sources import InstanceFunction, InstanceList, open_instances
+from graphrl.envs.instances import give
 from graphrl.envs.random_policy import RandomPolicy
 from graphrl.envs.seeding import evaluation_seed, seed_host, seeded
 from graphrl.envs.vectorize import batches_itself, step_limit, vectorized
@@ -27,7 +32,7 @@ from graphrl.inference.play import (
     require_playable,
     with_init,
 )
-from graphrl.modules.trunk import Trunk
+from graphrl.modules.trunk import trunks_of
 
 _BLOCK = 16
 
@@ -41,6 +46,7 @@ def evaluate(
     greedy: bool = True,
     num_envs: int = 32,
     max_steps: int | None = None,
+    instances: Any = None,
 ) -> Evaluation:
     """Play whole episodes, with the policy in eval mode.
 
@@ -50,18 +56,26 @@ def evaluate(
     Args:
         policy: a function or module that writes actions into a TensorDict.
         env: an env class, or a function that makes an env.
-        episodes: how many episodes to play.
+        episodes: how many episodes to play, unless ``instances`` lists them.
         seed: seeds the envs and the policy's draws. The global generators are left as they were.
         greedy: take the most likely action instead of sampling.
         num_envs: the most episodes to play at once. A batched env whose instances share their
             random draws always plays 16, since its instances would else depend on this number.
         max_steps: cut an episode off after this many steps, with a warning. By default that is
             the env's ``max_steps`` or ``StepCounter``, or else 10,000.
+        instances: play one episode on each of these, in order: a list, a dataset or files, as in
+            :func:`train`. A function gives ``episodes`` of them, or fewer if it yields no more.
     """
     require_playable(policy, episodes=episodes, num_envs=num_envs, max_steps=max_steps)
-    results = []
+    results, given = [], None
+    if instances is not None:
+        if callable(instances):
+            instances = InstanceFunction(instances).sample(episodes, seed).items
+        source = open_instances(instances, env, "instances")
+        assert isinstance(source, InstanceList)
+        given, episodes = source.items, len(source.items)
     with seeded(seed, device_of(policy)):
-        separate = _seeds_each_instance(env)
+        separate = given is not None or _seeds_each_instance(env)
         with vectorized(env, min(episodes, num_envs) if separate else _BLOCK) as vector:
             vector = with_init(vector, in_keys_of(policy))
             _warn_if_built_for_other_actions(policy, EnvSchema.of(vector))
@@ -69,6 +83,8 @@ def evaluate(
             limit = max_steps or step_limit(vector) or DEFAULT_MAX_STEPS
             for first in range(0, episodes, count):
                 seeds = [evaluation_seed(seed, first + number) for number in range(count)]
+                if given is not None:
+                    give(vector, partial(_instance_at, given, first))
                 with seeded(seeds[0], vector.device):
                     vector.set_seed(seeds[0])
                     if separate:
@@ -77,12 +93,17 @@ def evaluate(
     return join_results(results)
 
 
+def _instance_at(instances: Sequence[Any], first: int, place: int) -> Any:
+    """The spare places of the last batch repeat its last instance, and do not count."""
+    return instances[min(first + place, len(instances) - 1)]
+
+
 def _warn_if_built_for_other_actions(policy: Policy, env_schema: EnvSchema) -> None:
     """An env that is not ours would take any action without complaint."""
     offered = {group.name: dump_action(group) for group in env_schema.groups}
-    for module in policy.modules() if isinstance(policy, torch.nn.Module) else ():
-        if isinstance(module, Trunk) and module.group.name in offered:
-            own, envs = dump_action(module.group), offered[module.group.name]
+    for trunk in trunks_of(policy):
+        if trunk.group.name in offered:
+            own, envs = dump_action(trunk.group), offered[trunk.group.name]
             if own != envs:
                 warnings.warn(
                     "The policy was built for another action than this env's, and keeps to its "

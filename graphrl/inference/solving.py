@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
@@ -13,8 +12,8 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from graphrl.envs.hooks import Problem
-from graphrl.envs.instances import actions_taken, giving, require_takes_instances
+from graphrl.envs.hooks import Problem, has_solutions
+from graphrl.envs.instances import actions_taken, give, require_takes_instances
 from graphrl.envs.seeding import seeded
 from graphrl.envs.vectorize import bare_envs, step_limit, vectorized
 from graphrl.inference.episode_stats import EpisodeStats, extras_of
@@ -75,7 +74,7 @@ def solve(
             Q-learning never samples, so its episodes differ only if the env's do.
         seed: seeds the env and the policy's draws. The global generators are left as they were.
         max_steps: raise an error if an episode goes on for longer, as a greedy policy may loop.
-            By default that is 10,000, unless the env has a limit or is a :class:`Problem`.
+            By default that is 10,000, unless the env has a limit or checks solutions.
     """
     require_playable(policy, samples=samples, max_steps=max_steps)
     if instance is None:
@@ -84,9 +83,9 @@ def solve(
         bare = bare_envs(single)[0]
         require_takes_instances(bare)
         size, greedy = None, samples is None
-        if isinstance(bare, Problem):
-            if isinstance(instance, str | os.PathLike):
-                instance = bare.read_instance(Path(instance))
+        if isinstance(bare, Problem) and isinstance(instance, str | os.PathLike):
+            instance = bare.read_instance(Path(instance))
+        if has_solutions(bare):
             size, greedy = bare.instance_size(instance), greedy or bare.random_starts
             if size == 0:
                 solution = bare.baseline_solution(instance, samples, seed)
@@ -97,7 +96,7 @@ def solve(
         count = min(samples or 1, at_once)
         with nullcontext(single) if count == 1 else vectorized(env, count) as vector:
             best = _play_best(policy, vector, instance, samples or 1, seed, max_steps, greedy)
-        if isinstance(bare, Problem):
+        if has_solutions(bare):
             best.objective = bare.check_solution(instance, best.solution)
     return best
 
@@ -118,7 +117,8 @@ def _play_best(
     played.set_seed(seed)
     stats, best, lowest = EpisodeStats(played), None, None
     steps = play(played, policy, shares, greedy=greedy)
-    with giving(vector, itertools.repeat(instance)), closing(steps):
+    give(vector, lambda place: instance, keep_actions=True)
+    with closing(steps):
         for step, counted in steps:
             stats.add(step, counted)
             if max_steps is not None and (counted & (stats.lengths >= max_steps)).any():
@@ -136,7 +136,7 @@ def _play_best(
                     lowest = cost
                     extras = _extras(played, step["next"], number)
                     best = BestEpisode(actions_taken(env, index), episode_return, extras)
-                    if isinstance(env, Problem):
+                    if has_solutions(env):
                         best.solution = env.current_solution(index)
     assert best is not None
     return best

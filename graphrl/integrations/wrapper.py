@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from graphrl.envs.hooks import HasInnerEnv
-from graphrl.envs.python.env import GraphEnv
+from graphrl.actions.part import DiscretePart
+from graphrl.envs.python.adapter import Adapter
 from graphrl.envs.seeding import SEED_LIMIT
 
 
-class Wrapper(GraphEnv, HasInnerEnv):
+class Wrapper(Adapter):
     """Calls the wrapped ``env``, and refuses the older forms of its ``reset`` and ``step``."""
 
     env: Any
     _advice_on_old_api: ClassVar[str]
     _next_seed: int | None = None
+    _asked_for_info = False
 
     def inner_env(self) -> object:
         return self.env
@@ -52,6 +54,17 @@ class Wrapper(GraphEnv, HasInnerEnv):
                 f"got {len(result)} values. {self._advice_on_old_api}"
             )
         return result
+
+    def _ask_for_info(self) -> None:
+        """For a controller that got no ``info``, and has found no mask elsewhere."""
+        parts = [part for group in self._declared.env_schema.groups for part in group.parts]
+        if any(isinstance(part, DiscretePart) for part in parts) and not self._asked_for_info:
+            self._asked_for_info = True
+            warnings.warn(
+                "The controller got no info, so it cannot obey an action mask in there. Call it "
+                "as control(observation, info).",
+                stacklevel=4,
+            )
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         self.env.close()

@@ -53,6 +53,10 @@ class MonotonicMixer(TensorDictModule):  # QMixerLoss takes no other kind of mod
         self.team_weights = nn.Linear(width, 2 * width)
         self.base = nn.Sequential(nn.Linear(width, width), nn.ReLU(), output_layer(width, 1))
 
+    def normalize(self, users_code: bool) -> None:
+        self.module.normalize(users_code)
+        self.own_features.normalize(users_code)
+
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         embedded, group = self.module(tensordict), self._group
         state, agents = embedded.agents, AgentRows(tensordict, embedded.agent_rows.graphs, group)

@@ -24,7 +24,7 @@ class OwnFeatures(FieldModules):
         if unknown := factories.keys() - known:
             raise ValueError(f"fields names {min(unknown)!r}, which is not one of {known}.")
         rows = {("observation", *path): row for path, row in group.observation.items()}
-        super().__init__(rows, factories)
+        super().__init__(rows, factories, str(group.name))
         warn_if_batch_dependent(self)
         self.width = sum(self.widths.values())
 

@@ -7,8 +7,6 @@ from torch import Tensor, nn
 
 from graphrl.modules.added import fill_added_weights
 from graphrl.modules.features import Columns, join, pointed_at, project
-from graphrl.modules.field_modules import FieldModules
-from graphrl.modules.gnn.encoder import GraphEncoder
 from graphrl.modules.trunk import Embedded, Trunk
 from graphrl.specs.fields import RowType
 
@@ -19,12 +17,9 @@ class RowInputs:
     def __init__(self, trunk: Trunk, row_type: RowType) -> None:
         self.row_type, graph = row_type, trunk.env_schema.graph
         self.fields = [] if isinstance(row_type, str) else graph.edges[row_type]
-        if isinstance(trunk.encoder, GraphEncoder):
-            self._reader = trunk.encoder.fields
-        else:
-            self._reader = FieldModules({field.key: field.row for field in self.fields}, {})
+        self._readers = {field.key: trunk.reader_of(field.key) for field in self.fields}
         self.width = trunk.widths.get(row_type, 0)
-        self.width += sum(self._reader.widths[field.key] for field in self.fields)
+        self.width += sum(reader.widths[key] for key, reader in self._readers.items())
         if isinstance(row_type, tuple):
             self.width += trunk.widths[row_type[0]] + trunk.widths[row_type[2]]
         pointers = [field for field in self.fields if field.target]
@@ -39,9 +34,8 @@ class RowInputs:
                 columns.append(embedded.rows[node_type].index_select(0, nodes))
         if self.row_type in embedded.rows:
             columns.append(embedded.rows[self.row_type].index_select(0, rows))
-        for field in self.fields:
-            values = graphs.values[field.key][rows]
-            columns.append(self._reader.columns(field.key, values, dtype, lookups))
+        for key, reader in self._readers.items():
+            columns.append(reader.columns(key, graphs.values[key][rows], dtype, lookups))
         return columns
 
     def pointed_at(self, embedded: Embedded, rows: Tensor) -> list[Tensor]:

@@ -18,21 +18,15 @@ from graphrl.batching.collate import Graphs
 from graphrl.errors import MissingFieldError
 from graphrl.modules.added import fill_added_weights
 from graphrl.modules.encoding import Encoded, Encoding
-from graphrl.modules.features import (
-    Columns,
-    as_columns,
-    join,
-    mix_rows,
-    pointed_at,
-    project,
-    width_of,
-)
+from graphrl.modules.features import Columns, join, mix_rows, pointed_at, project, width_of
+from graphrl.modules.field_modules import FieldModules, scale_as_stored
 from graphrl.modules.gnn.encoder import GraphEncoder
 from graphrl.modules.own_features import OwnFeatures
 from graphrl.modules.pooling import Pooling, ReadoutFactory
 from graphrl.modules.reuse import once
 from graphrl.ragged.segments import add_rows
 from graphrl.ragged.stacks import FlatStack
+from graphrl.specs.fields import Field, Key
 from graphrl.specs.groups import AgentGroup
 from graphrl.specs.leaves import NodeIndex
 
@@ -54,6 +48,8 @@ class Trunk(nn.Module):
     Attributes:
         widths: those of the encoder's embeddings.
         width: that of an agent's embedding.
+        fields: reads the graph's fields that reach the output without the encoder.
+        encoder_inputs: scales the batch for a user's encoder. Ours scales its own.
     """
 
     def __init__(
@@ -68,7 +64,11 @@ class Trunk(nn.Module):
         self.env_schema, self.group = env_schema, group
         self.encoder = GraphEncoder(env_schema.spec) if encoder is None else encoder
         self.pooled = pooled or group.node_type is None
-        self._encoding = Encoding(self.encoder, env_schema, self._fields_read_later())
+        read_later = self._fields_read_later()
+        self._encoding = Encoding(self.encoder, env_schema, {field.key[-1] for field in read_later})
+        self.fields = FieldModules({field.key: field.row for field in read_later}, {})
+        inputs_of_encoder = [] if type(self.encoder) is GraphEncoder else env_schema.graph.fields
+        self.encoder_inputs = FieldModules({f.key: f.row for f in inputs_of_encoder}, {})
         self.widths = self._encoding.widths
         self.width = max(*(self.widths[name] for name in env_schema.graph.nodes), 16)
         self.own_features = OwnFeatures(env_schema, group, self.encoder)
@@ -92,9 +92,21 @@ class Trunk(nn.Module):
         pointers += [(name, group.observation[path]) for path, name in self._observed_types.items()]
         pointed = sum(self.widths[name] * row.shape.numel() for name, row in pointers)
         self.references = nn.Linear(pointed, self.width, bias=False) if pointed else None
+        self.register_load_state_dict_pre_hook(partial(scale_as_stored, "readout.0"))
         self.register_load_state_dict_pre_hook(fill_added_weights)
 
-    def _has_module(self, key: tuple[str, ...]) -> bool:
+    def normalize(self, users_code: bool) -> None:
+        """Scale what our layers read beside the encoder and, if asked, what a user's code gets."""
+        self.fields.normalize(users_code)
+        self.own_features.normalize(users_code)
+        if users_code:
+            self.encoder_inputs.normalize(users_code)
+
+    def reader_of(self, key: Key) -> FieldModules:
+        """What turns a field of the graph into columns after the encoder."""
+        return self.encoder.fields if self._has_module(key) else self.fields  # type: ignore[return-value]
+
+    def _has_module(self, key: Key) -> bool:
         """Such a field, say an image, reaches the agents only through the encoder."""
         return isinstance(self.encoder, GraphEncoder) and self.encoder.fields.has_module(key)
 
@@ -103,8 +115,7 @@ class Trunk(nn.Module):
         name = row.node_type or (self.group.node_type if graph.heterogeneous else None)
         return graph.node_type(name, f"{self.group.label}'s observation")
 
-    def _fields_read_later(self) -> set[str]:
-        """The names of the fields that reach the output without the encoder."""
+    def _fields_read_later(self) -> list[Field]:
         graph = self.env_schema.graph
         fields = list(graph.context) if self.pooled else []
         for part in self.group.parts:
@@ -112,7 +123,7 @@ class Trunk(nn.Module):
                 fields += graph.edges[part.row_type]
             if part.mask_field is not None:
                 fields.append(part.mask_field)
-        return {field.key[-1] for field in fields}
+        return fields
 
     def warn_of_unseen_types(self) -> None:
         """An agent sees its own node and its options. Other types must send messages there."""
@@ -152,9 +163,15 @@ class Trunk(nn.Module):
             return None
         return [p.tds[0].get(f.key[-1], None) for p, f in zip(parents, schema.fields, strict=True)]
 
+    def _encode(self, graphs: Graphs, dtype: torch.dtype) -> Encoded:
+        inputs = self.encoder_inputs
+        if scaled := [key for key in inputs.rows if inputs.is_scaled(key)]:
+            graphs = graphs.with_values({k: inputs.scaled(k, graphs.values[k]) for k in scaled})
+        return self._encoding.run(self.encoder, graphs, dtype)
+
     def forward(self, td: TensorDictBase) -> Embedded:
         graphs, dtype = self._graphs(td), self.readout[0].weight.dtype
-        encode = partial(self._encoding.run, self.encoder, graphs, dtype)
+        encode = partial(self._encode, graphs, dtype)
         rows = once("embeddings", [graphs, self.encoder], encode, learned=True)
         agents = AgentRows(td, graphs, self.group)
         own: list[Columns] = []
@@ -166,7 +183,9 @@ class Trunk(nn.Module):
             if own:
                 of_graph.append(mix_rows(partial(mean_over_team, agents), join(own)))
             of_graph += self.pooling(graphs, rows)
-            of_graph += [as_columns(f.row, graphs.values[f.key], dtype) for f in self._context]
+            of_graph += [
+                self.fields.columns(f.key, graphs.values[f.key], dtype) for f in self._context
+            ]
         if None in rows:
             of_graph.append(rows[None])
         if of_graph:
@@ -187,6 +206,22 @@ class Trunk(nn.Module):
             nodes = agents.batch_rows(agents.read("observation", *path), name)
             pointed.append(pointed_at(rows[name], nodes))
         return torch.cat(pointed, 1)
+
+
+def trunks_of(policy: object) -> list[Trunk]:
+    """A plain function has none."""
+    modules = policy.modules() if isinstance(policy, nn.Module) else ()
+    return [module for module in modules if isinstance(module, Trunk)]
+
+
+def normalization_of(policy: nn.Module) -> bool | None:
+    """The ``normalize`` with which ``train`` makes a policy that scales what this one does."""
+    readers = [module for module in policy.modules() if isinstance(module, FieldModules)]
+    scaled = [(own, key) for own in readers for key in own.rows if own.is_scaled(key)]
+    for_encoders = [trunk.encoder_inputs for trunk in trunks_of(policy)]
+    if any(own.has_module(key) or own in for_encoders for own, key in scaled):
+        return True
+    return None if scaled else False
 
 
 def mean_over_team(agent_rows: AgentRows, values: Tensor) -> Tensor:

@@ -8,15 +8,18 @@ import inspect
 import json
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+import networkx as nx
 import numpy as np
 from torch import Tensor
+from torch_geometric.data import Data, HeteroData
 
 from graphrl.errors import InputError
 from graphrl.factories import parameters_of
 from graphrl.runs.algorithm_section import is_same_algorithm
+from graphrl.runs.train_config import INSTANCE_KEYS
 from graphrl.specs.fields import as_array
 from graphrl.specs.trees import leaves
 
@@ -32,6 +35,7 @@ _MUST_AGREE = (
     "readout",
     "seed",
     "validation_episodes",
+    "normalize",
 )
 
 
@@ -43,6 +47,13 @@ def require_same_settings(
         dict(leaves({key: config[key] for key in _MUST_AGREE if key in config}))
         for config in (stored, current, defaults)
     )
+    for name in INSTANCE_KEYS:  # their fingerprints say whether they are the same
+        if (stored.get(name) is None) != (current[name] is None):
+            had = "without" if stored.get(name) is None else "with"
+            raise InputError(
+                f"The run was trained {had} {name}, so it must go on {had} them. To change that, "
+                "start a new run with this one as init."
+            )
     if is_same_algorithm(stored["algorithm"], current["algorithm"]):
         before["algorithm", "name"] = now["algorithm", "name"]
     # The name comes first, as another algorithm also has other settings.
@@ -54,8 +65,8 @@ def require_same_settings(
             )
 
 
-def fingerprints_of(name: str, source: Callable[..., Any]) -> Fingerprints:
-    """A digest of a class or function, and of each argument that a ``partial`` gives it.
+def fingerprints_of(name: str, source: object) -> Fingerprints:
+    """A digest of a class, a function or data, and of each argument that a ``partial`` gives it.
 
     It is None for a part that cannot be told from another, such as a lambda.
     """
@@ -89,7 +100,8 @@ def require_same_fingerprints(stored: Fingerprints | None, current: Fingerprints
         if old is None or new is None:
             unknown.append(name)
         elif old != new and not _is_part_of(name, unknown):
-            raise InputError(f"The run was trained with another {name}, so it cannot go on.")
+            other = "other" if name in INSTANCE_KEYS else "another"
+            raise InputError(f"The run was trained with {other} {name}, so it cannot go on.")
     if unknown:
         warnings.warn(
             f"{', '.join(unknown)} cannot be compared with what the run was trained with. It goes "
@@ -115,6 +127,10 @@ def _as_json(value: object) -> object:
         value = as_array(value)
     if isinstance(value, np.ndarray | np.generic) and value.dtype != object:
         return [value.dtype.str, value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
+    if isinstance(value, nx.Graph):
+        return [value.graph, list(value.nodes(data=True)), list(value.edges(data=True))]
+    if isinstance(value, Data | HeteroData):
+        return list(value.to_dict().items())
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, functools.partial):

@@ -14,13 +14,13 @@ from graphrl.errors import InputError
 from graphrl.factories import parameters_of
 from graphrl.runs.algorithm_section import load_algorithm
 from graphrl.runs.catalog import shipped
-from graphrl.runs.names import import_named
-from graphrl.runs.train_config import SETTINGS, Settings
+from graphrl.runs.names import CUSTOM, import_named, is_import_path
+from graphrl.runs.train_config import INSTANCE_KEYS, SETTINGS, Settings
 from graphrl.settings import checked, require_known
 from graphrl.tasks.text import decode, read_bytes
 
 _SECTIONS = ("env_args", "validation_args", "algorithm", "encoder")
-KEYS = ("env", *_SECTIONS, *SETTINGS)
+KEYS = ("env", *_SECTIONS, *SETTINGS, *INSTANCE_KEYS, "init")
 
 _TEXT = "tag:yaml.org,2002:str"
 _NUMBERS = ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float")
@@ -140,13 +140,31 @@ def _refuse_flags_for_text(
             )
 
 
+def instances_argument(config: Mapping[str, Any], key: str) -> Any:
+    """Paths or a list as they are, and the function that ``module:function`` names."""
+    value = config.get(key)
+    if value == CUSTOM and not Path(CUSTOM).exists():
+        raise InputError(f"{key} held objects that a config cannot. Pass them again, in Python.")
+    if not isinstance(value, str | list | None):
+        raise InputError(
+            f"{key} must be a path, a list or module:function, got {value!r}. Quote a path that "
+            "YAML reads as something else."
+        )
+    return import_named(value, key) if is_import_path(value) else value
+
+
 def train_arguments(config: Mapping[str, Any]) -> dict[str, Any]:
-    if "frames" not in config:
-        raise InputError("The config needs frames: how many env steps to train on.")
+    if config.get("frames") is None and config.get("seconds") is None:
+        raise InputError("The config needs frames (how many env steps) or seconds (how long).")
+    if not isinstance(config.get("init"), str | None):
+        raise InputError(f"init must be a run folder, got {config['init']!r}. Quote the path.")
+    validation = env_maker(config, "env_args", "validation_args")
     return {
         "env": env_maker(config, "env_args"),
-        "validation": env_maker(config, "env_args", "validation_args"),
+        "validation": validation if config.get("validation_args") else None,
         "algorithm": load_algorithm(config.get("algorithm") or {}),
         "encoder": config.get("encoder"),
+        "init": config.get("init"),
+        **{key: instances_argument(config, key) for key in INSTANCE_KEYS},
         **checked(Settings, {key: config[key] for key in SETTINGS if key in config}, ""),
     }

@@ -22,7 +22,7 @@ from graphrl.runs.algorithm_section import OWN_LOOP, stored_algorithm
 from graphrl.runs.folder import Metrics, read_metrics, require_run
 from graphrl.runs.migrations import read_checkpoint
 from graphrl.runs.record import network_fingerprints, stored_network_options
-from graphrl.runs.state import strip_prefix
+from graphrl.runs.state import Tensors, strip_prefix
 from graphrl.settings import require_known
 from graphrl.storage.files import StrPath, malformed
 
@@ -45,6 +45,10 @@ class Run:
     metrics: Metrics = dataclasses.field(repr=False)
     frames: int
     path: Path | None
+    # For init=. A run that was loaded reads them from its folder.
+    _learner_weights: Tensors = dataclasses.field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
 
 
 def load_run(

@@ -49,7 +49,11 @@ def _from_version_1(checkpoint: Checkpoint) -> None:
     checkpoint.header["fingerprints"] = None
 
 
-_STEPS: dict[int, Callable[[Checkpoint], None]] = {1: _from_version_1}
+def _from_version_2(checkpoint: Checkpoint) -> None:
+    checkpoint.header["config"]["normalize"] = False
+
+
+_STEPS: dict[int, Callable[[Checkpoint], None]] = {1: _from_version_1, 2: _from_version_2}
 
 
 def read_checkpoint(path: Path, *, mapped: bool = False) -> Checkpoint:

@@ -6,7 +6,7 @@ import json
 import pkgutil
 import re
 import sys
-from typing import Any
+from typing import Any, TypeGuard
 
 from graphrl.errors import InputError
 from graphrl.settings import require_known
@@ -30,9 +30,13 @@ def import_path(code: object) -> str | None:
     return None
 
 
+def is_import_path(name: object) -> TypeGuard[str]:
+    return isinstance(name, str) and bool(re.fullmatch(r"\w[\w.]*:\w+", name))
+
+
 def import_named(name: object, what: str) -> Any:
     """Undo :func:`import_path`. This runs the module's code."""
-    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.]*:\w+", name):
+    if not is_import_path(name):
         raise InputError(f"{what} must name a class or function as 'module:Class', got {name!r}.")
     if "" not in sys.path:
         sys.path.append("")  # a console script does not look in the current folder

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from graphrl.modules.gnn.encoder import GraphEncoder
 from graphrl.runs.agreement import Fingerprints, fingerprints_of
 from graphrl.runs.algorithm_section import dump_algorithm
 from graphrl.runs.names import CUSTOM, as_setting, import_path
-from graphrl.runs.train_config import SETTINGS, TrainConfig
+from graphrl.runs.train_config import INSTANCE_KEYS, SETTINGS, TrainConfig
 from graphrl.settings import checked
 from graphrl.storage.files import write_file
 
@@ -54,7 +55,13 @@ class Record:
             # Not the address: a cluster can run code here, so only the user names one.
             **{key: getattr(given, key) for key in SETTINGS if key != "address"},
             "device": str(given.device),
+            "init": None if given.init is None else given.init.name,
         }
+        for key in INSTANCE_KEYS:
+            config[key] = None
+            if (source := getattr(given, key)) is not None:
+                config[key] = _describe_instances(source.given)
+                fingerprints |= fingerprints_of(key, source.identity())
         for key, value in vars(given.algorithm).items():
             if not isinstance(value, str) and as_setting(value) == CUSTOM:
                 fingerprints |= fingerprints_of(f"algorithm.{key}", value)
@@ -68,6 +75,15 @@ class Record:
         """Write a checkpoint, with ``more`` in its header."""
         own = {"config": self.config, "layout": self.env_schema, "fingerprints": self.fingerprints}
         write_file(path, "checkpoint", {**own, **more}, tensors)
+
+
+def _describe_instances(given: object) -> str | list[str]:
+    """Paths, or the name of a function, if these are enough to get the instances again."""
+    if isinstance(given, str | os.PathLike):
+        return os.fspath(given)
+    if isinstance(given, list | tuple) and all(isinstance(own, str | os.PathLike) for own in given):
+        return [os.fspath(own) for own in given]
+    return import_path(given) or CUSTOM
 
 
 def default_settings(given: TrainConfig) -> dict[str, Any]:
@@ -105,12 +121,12 @@ def network_fingerprints(options: NetworkOptions) -> Fingerprints:
 
 
 def stored_network_options(
-    config: Mapping[str, Any], given: NetworkOptions, path: Path
+    config: Mapping[str, Any], given: NetworkOptions, path: Path | str, function: str = "load_run"
 ) -> NetworkOptions:
     """The options of a stored run. The caller has to give those that were code."""
     for name, value in vars(given).items():
         if value is None and config.get(name) == CUSTOM:
-            raise InputError(f"{path} used a custom {name}. Pass the same {name}= to load_run.")
+            raise InputError(f"{path} used a custom {name}. Pass the same {name}= to {function}.")
         if value not in (None, {}) and name not in config:
             raise InputError(f"{path} was trained without {name}=, so leave that out.")
     if given.encoder is None:

@@ -24,7 +24,8 @@ from graphrl.modules.heads import HeadFactory
 from graphrl.modules.pooling import ReadoutFactory
 from graphrl.modules.probing import evaluating
 from graphrl.modules.q import EpsilonGreedy, GraphQ
-from graphrl.modules.trunk import Trunk
+from graphrl.modules.scaling import is_statistics
+from graphrl.modules.trunk import normalization_of, trunks_of
 from graphrl.runs.algorithm_section import OWN_LOOP
 from graphrl.runs.folder import lock_run, remove, write_config
 from graphrl.runs.loading import make_policy
@@ -87,7 +88,8 @@ def save_run(
     name, arguments = describe_env(env)
     described, fingerprints = describe_networks(options)
     config = {"env": name, "env_args": arguments, "algorithm": section, **described}
-    record = Record(config | {"frames": frames}, dump_env_schema(env_schema), fingerprints)
+    config |= {"normalize": normalization_of(greedy), "frames": frames}
+    record = Record(config, dump_env_schema(env_schema), fingerprints)
     folder, tensors = Path(path), add_prefix("policy", greedy.state_dict())
     with lock_run(folder, overwrite=overwrite, resume=False):
         # Each file is replaced in one step, so a loop that saves often always has a whole policy.
@@ -134,7 +136,7 @@ def _describe(network: Network) -> dict[str, str | bool]:
 
 def _require_same_form(policy: nn.Module, rebuilt: nn.Module) -> None:
     """Find out now if ``load_run`` would build something else, while the weights still exist."""
-    own, other = _form(policy), _form(rebuilt)
+    own, other = form_of(policy), form_of(rebuilt)
     for name in [*own, *other]:
         if own.get(name) != other.get(name):
             raise InputError(
@@ -150,7 +152,7 @@ def _require_same_embeddings(policy: nn.Module, rebuilt: nn.Module, state: Tenso
     embeddings = []
     for own in (copy.deepcopy(policy).cpu().float(), rebuilt):
         with evaluating(own):
-            trunks = [module for module in own.modules() if isinstance(module, Trunk)]
+            trunks = trunks_of(own)
             embeddings.append(torch.cat([trunk(state).agents.flatten() for trunk in trunks]))
     if not torch.allclose(embeddings[0], embeddings[1], atol=1e-5):
         raise InputError(
@@ -159,10 +161,11 @@ def _require_same_embeddings(policy: nn.Module, rebuilt: nn.Module, state: Tenso
         )
 
 
-def _form(policy: nn.Module) -> dict[str, str]:
+def form_of(policy: nn.Module) -> dict[str, str]:
     """The class and settings of each module, and the shape of each weight."""
     form = {
         name: f"{type(module).__name__}({module.extra_repr()})"
         for name, module in policy.named_modules(remove_duplicate=False)
     }
-    return form | {name: str(list(value.shape)) for name, value in policy.state_dict().items()}
+    weights = {name: own for name, own in policy.state_dict().items() if not is_statistics(name)}
+    return form | {name: str(list(value.shape)) for name, value in weights.items()}

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import importlib.util
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torchrl.envs import EnvBase
@@ -25,7 +26,7 @@ Backend = Literal["process", "ray"]
 class Settings:
     """The plain arguments of ``train``, which explains them. Each is also a key of a config."""
 
-    frames: int
+    frames: int | None = None
     seed: int = 0
     num_envs: int = 16
     validations: int = 10
@@ -36,8 +37,20 @@ class Settings:
     workers: int = 0
     backend: Backend = "process"
     address: str | None = None
+    seconds: float | None = None
+    best: str = "return"
+    normalize: bool | None = None
+    progress: bool = True
 
     def __post_init__(self) -> None:
+        if self.frames is None and self.seconds is None:
+            raise InputError("Training needs frames (how many env steps) or seconds (how long).")
+        if self.seconds is not None and not 0 < self.seconds < math.inf:
+            raise InputError(f"seconds must be a positive number, got {self.seconds}.")
+        if not isinstance(self.best, str):
+            raise TypeError(f"best must be the name of a metric, got {self.best!r}.")
+        if not isinstance(self.normalize, bool | None):
+            raise TypeError(f"normalize must be True, False or None, got {self.normalize!r}.")
         for name in ("frames", "validation_episodes", "validation_steps"):
             if getattr(self, name) is not None and getattr(self, name) < 1:
                 raise InputError(f"{name} must be positive, got {getattr(self, name)}.")
@@ -58,11 +71,15 @@ class Settings:
 
 
 SETTINGS = tuple(field.name for field in fields(Settings))
+INSTANCE_KEYS = ("instances", "validation_instances")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(Settings):
-    """The settings, and the arguments of ``train`` that may be code."""
+    """The settings, and the arguments of ``train`` that may be code or data.
+
+    ``training/inputs.py`` replaces the last three with what it has read from them.
+    """
 
     env: Callable[..., EnvBase]
     algorithm: Algorithm
@@ -70,6 +87,9 @@ class TrainConfig(Settings):
     encoder: EncoderChoice = None
     heads: Mapping[str, HeadFactory] | None = None
     readout: ReadoutFactory | None = None
+    instances: Any = None
+    validation_instances: Any = None
+    init: Any = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.algorithm, Algorithm):

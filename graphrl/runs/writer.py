@@ -26,16 +26,21 @@ from graphrl.runs.state import (
     strip_prefix,
     weights_of,
 )
-from graphrl.runs.train_config import TrainConfig
+from graphrl.runs.train_config import Settings, TrainConfig
 from graphrl.storage.files import malformed
 
 
 @dataclass
 class Progress:
-    """How far a run has come. ``best_return`` is None until a validation has scored the best."""
+    """How far a run has come.
+
+    Attributes:
+        best_score: the metric that ``best`` names, negated if less is better. It is None until a
+            validation has scored the best weights.
+    """
 
     best_weights: Tensors
-    best_return: float | None = None
+    best_score: float | None = None
     best_frames: int = 0
     frames: int = 0
     seconds: float = 0.0
@@ -56,7 +61,7 @@ class RunWriter:
     def resume(self, learner: Learner, progress: Progress) -> bool:
         """Load the last checkpoint into both, if the run got that far.
 
-        Returns whether its best return comes from other episodes than this run validates on.
+        Returns whether its best score comes from another metric or other episodes than this run's.
         """
         assert self.folder is not None
         path = self.folder / "last.safetensors"
@@ -79,9 +84,12 @@ class RunWriter:
             restore(learner, header["replay"], tensors)
             best = stored.complete(strip_prefix("best", tensors), progress.best_weights)
             progress.best_weights = copy.deepcopy(best)
-            progress.best_return = header["best_return"]
+            progress.best_score = header["best_return"]
             progress.best_frames = header["best_frames"]
             progress.frames, progress.seconds = header["frames"], header["seconds"]
+        self.record.config["init"] = earlier.config.get("init")
+        if earlier.config.get("best", Settings.best) != self._config.best:
+            return True
         if earlier.fingerprints is None:  # version 1, which validated on other episodes
             return True
         return bool(earlier.config["validation_steps"] != self._config.validation_steps)
@@ -106,7 +114,7 @@ class RunWriter:
             "frames": progress.frames,
             "replay": extra_state,
             "seconds": progress.seconds,
-            "best_return": progress.best_return,
+            "best_return": progress.best_score,
             "best_frames": progress.best_frames,
         }
         self.record.write(self.folder / "last.safetensors", tensors, header)

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
+import networkx as nx
 import numpy as np
 from torch_geometric.data import Batch, Data, HeteroData
 
 from graphrl.errors import MissingFieldError
 from graphrl.specs.fields import GraphSchema, Key
+from graphrl.specs.networkx_graphs import read_networkx
 
 
 def flatten_graph(graph: Any) -> dict[Key, Any]:
@@ -24,7 +26,7 @@ def flatten_graph(graph: Any) -> dict[Key, Any]:
     if not isinstance(graph, Mapping):
         hint = " None is only for a step that terminates the episode." if graph is None else ""
         raise ValueError(
-            "A graph must be a dict of arrays, or a PyG Data or HeteroData; "
+            "A graph must be a dict of arrays, a PyG Data or HeteroData, or a NetworkX graph; "
             f"got {type(graph).__name__}.{hint}"
         )
     leaves: dict[Key, Any] = {}
@@ -59,7 +61,9 @@ def to_arrays(schema: GraphSchema, graph: Any) -> dict[Key, np.ndarray]:
         if graph.num_graphs > 1:
             refuse_batch(graph.num_graphs)
         graph = graph.get_example(0)
-    leaves = flatten_graph(graph)
+    leaves = (
+        read_networkx(graph, schema)[0] if isinstance(graph, nx.Graph) else flatten_graph(graph)
+    )
     if leaves.keys() != schema.keys:
         check_names(schema, leaves)
     arrays = {}

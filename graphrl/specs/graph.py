@@ -85,7 +85,7 @@ class BaseGraphSpec(Composite):
 
         Args:
             graph: a TensorDict of any batch size (lazy, dense or packed), or one graph as an
-                env may give it: a dict, a PyG ``Data`` or a ``HeteroData``.
+                env may give it: a dict, a PyG ``Data`` or ``HeteroData``, or a NetworkX graph.
         """
         schema = schema_of(self)
         if isinstance(graph, TensorDictBase):

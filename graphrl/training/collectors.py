@@ -26,6 +26,8 @@ from torchrl.collectors import Collector, MultiSyncCollector
 from torchrl.envs import EnvBase
 
 from graphrl.envs.base import close
+from graphrl.envs.instance_sources import InstanceSource
+from graphrl.envs.instances import give_in_turn
 from graphrl.envs.seeding import SEED_LIMIT
 from graphrl.envs.vectorize import vectorize
 from graphrl.inference.play import with_init
@@ -143,12 +145,18 @@ class ProcessPool(MultiSyncCollector):
 
 
 def _worker_env(
-    make_env: Callable[..., EnvBase], count: int, seed: int, in_keys: list[NestedKey]
+    make_env: Callable[..., EnvBase],
+    instances: InstanceSource | None,
+    count: int,
+    in_keys: list[NestedKey],
+    seed: int,
 ) -> EnvBase:
     torch.set_num_threads(1)
     torch.manual_seed(seed)
     env = with_init(vectorize(make_env, count), in_keys)
     env.set_seed(seed)
+    if instances is not None:
+        give_in_turn(env, instances.stream(seed))
     return env
 
 
@@ -180,7 +188,8 @@ def worker_collector(
     count = math.ceil(config.num_envs / workers)
     seeds = np.random.SeedSequence(seed).generate_state(workers)
     seeds = (seeds % SEED_LIMIT).tolist()
-    envs = [partial(_worker_env, config.env, count, own, list(policy.in_keys)) for own in seeds]
+    make_env = partial(_worker_env, config.env, config.instances, count, list(policy.in_keys))
+    envs = [partial(make_env, own) for own in seeds]
     options = {
         "policy_factory": partial(pickle.loads, cloudpickle.dumps(copy.deepcopy(policy).cpu())),
         "frames_per_batch": _size(config.algorithm.frames_per_batch, count * workers),

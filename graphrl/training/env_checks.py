@@ -31,8 +31,8 @@ def _warn_of_running_statistics(vector: EnvBase) -> None:
         if isinstance(module, VecNorm | VecNormV2):
             warnings.warn(
                 f"Each env keeps its own {type(module).__name__} statistics, and a run stores "
-                "none. So the policy will see other values in validation and later use. Scale "
-                "with fixed numbers, as ObservationNorm(loc, scale) does.",
+                "none. So the policy will see other values in validation and later use. Leave "
+                "it out, as train scales the features itself.",
                 stacklevel=_CALLER_OF_TRAIN,
             )
 

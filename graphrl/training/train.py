@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 import torch
+from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import EnvBase
 
 from graphrl.algorithms.base import Algorithm
@@ -23,16 +25,18 @@ from graphrl.runs.loading import Run
 from graphrl.runs.train_config import Backend, Logger, Settings, TrainConfig
 from graphrl.runs.writer import RunWriter
 from graphrl.storage.files import StrPath
+from graphrl.training.inputs import with_instances, with_origin
 from graphrl.training.interrupts import deferred_signals
 from graphrl.training.keeper import Keeper
 from graphrl.training.trainer import Trainer
+from graphrl.training.watching import Callback, ProgressBar, Stopper, as_stopper
 
 
 def train(
     env: Callable[..., EnvBase],
     algorithm: Algorithm,
     *,
-    frames: int,
+    frames: int | None = None,
     seed: int = Settings.seed,
     out: StrPath | None = None,
     overwrite: bool = False,
@@ -48,16 +52,23 @@ def train(
     backend: Backend = Settings.backend,
     address: str | None = None,
     logger: Logger = Settings.logger,
-    callback: Callable[[int, dict[str, float]], None] | None = None,
+    callback: Callback | None = None,
     heads: Mapping[str, HeadFactory] | None = None,
     readout: ReadoutFactory | None = None,
+    instances: Any = None,
+    validation_instances: Any = None,
+    init: Run | StrPath | TensorDictModuleBase | None = None,
+    normalize: bool | None = None,
+    seconds: float | None = None,
+    best: str = Settings.best,
+    progress: bool = Settings.progress,
 ) -> Run:
     """Train a GNN policy, and return the run with the weights that validated best.
 
     Args:
         env: an env class, or a function that makes a new env.
         algorithm: the algorithm and its hyperparameters, such as ``PPO()``.
-        frames: env steps to train on, rounded up to whole batches.
+        frames: env steps to train on, rounded up to whole batches. Give this, ``seconds`` or both.
         seed: seeds the envs and torch's global generator.
         out: a folder for the config, metrics and checkpoints. None writes nothing.
         overwrite: replace a run that is already in ``out``.
@@ -68,48 +79,78 @@ def train(
         validation: the env to validate on, such as one with larger graphs; by default ``env``.
         validations: how often to validate. With 0 the last weights count as the best, which
             suits an env whose episodes never end.
-        validation_episodes: greedy episodes per validation, on the same instances each time.
+        validation_episodes: greedy episodes per validation, on the same instances each time. A list
+            of ``validation_instances`` is always played in full.
         validation_steps: the ``max_steps`` of each validation, as in :func:`evaluate`.
         device: where the networks run.
         workers: collect in this many other processes, on the CPU. 0 collects in this one.
         backend: ``"ray"`` runs the workers, at least one, on Ray.
         address: the Ray cluster to join. None starts a local one.
         logger: ``"tensorboard"`` or ``"wandb"`` logs there as well as to CSV.
-        callback: called after each batch with the frames so far and the batch's metrics.
+        callback: called after each batch with the frames so far and the batch's metrics. If it
+            needs a third argument, that is the policy, and it can return True to stop the run.
         heads: your own last layers for parts of the action, as in :class:`GraphActor`.
         readout: your own pooling, as in :class:`GraphActor`, for each network that pools a graph.
+        instances: what the env's episodes start from. A list or a dataset is shuffled for each
+            pass. A function returns one instance or yields several, and gets a NumPy generator if
+            it has a parameter ``rng``. A :class:`Problem` also takes files, folders and patterns.
+        validation_instances: the same for validation. Without these or a ``validation`` env, it
+            plays a sample of ``instances``.
+        init: start from the weights of a run, its folder or a policy. The scaling comes along, and
+            so does the critic of a run of the same algorithm. ``encoder`` defaults to its own.
+        normalize: None scales float features for graphrl's layers, and the rewards of off-policy
+            algorithms. True also scales what your own encoder or field module gets, and False
+            scales nothing. With ``init`` or ``resume``, None follows the stored weights.
+        seconds: end after the batch in which this time passes. With ``frames`` too, the run ends
+            at whichever comes first.
+        best: the validation metric that picks the best weights, such as ``"red/return"`` or an
+            extra's name. A minus before it, as in ``"-delay"``, says that less is better.
+        progress: show a progress bar, if there is a terminal or a notebook.
     """
     arguments = dict(locals())
     config = TrainConfig(**{field.name: arguments[field.name] for field in fields(TrainConfig)})
-    if frames < algorithm.warmup_frames:
+    if frames is not None and frames < algorithm.warmup_frames:
         warnings.warn(
             f"Nothing will be learned: {frames} frames end within warmup_frames.", stacklevel=2
         )
-    folder = None if out is None else Path(out)
+    folder, stops = None if out is None else Path(out), as_stopper(callback)
     if resume and (folder is None or overwrite):
         raise InputError("resume needs the run folder as out=, and does not go with overwrite.")
+    config = with_instances(with_origin(config, folder if resume else None))
     with ExitStack() as cleanup:
         trainer = Trainer(config, cleanup)
         keeper = Keeper(config, trainer.learner, RunWriter(config, trainer.env_schema, folder))
-        progress = keeper.progress
         if folder is not None:
             cleanup.enter_context(lock_run(folder, overwrite=overwrite, resume=resume))
         if resume:
             keeper.resume()
         # An env's state cannot be saved, so a resumed run starts new episodes from a new seed.
-        trainer.start(_env_seed(seed, progress.frames))
+        trainer.start(_env_seed(seed, keeper.progress.frames))
         cleanup.callback(keeper.start().close)
-        with deferred_signals() as interrupts:
-            while not (keeper.finished or interrupts):
-                collected, learned = trainer.step(progress.frames / frames)
-                metrics = keeper.record(collected, _with_episodes(learned, trainer))
-                if "validation/return" in metrics:
-                    trainer.reseed_after_validation(_env_seed(seed, progress.frames))
-                if callback is not None:
-                    callback(progress.frames, metrics)
-            if interrupts:
-                keeper.save()
+        _learn(trainer, keeper, stops)
     return keeper.result()
+
+
+def _learn(trainer: Trainer, keeper: Keeper, stops: Stopper) -> None:
+    config, progress = keeper.config, keeper.progress
+    bar = ProgressBar(config.progress, progress.frames, keeper.share_done)
+    with deferred_signals() as interrupts, closing(bar):
+        if trainer.normalizer.needs_data and not keeper.finished:
+            trainer.collect()  # only to measure the features
+            trainer.episode_stats.take()
+        while not (keeper.finished or interrupts):
+            # Only here, so that the weights are used and saved with the scaling that they learned.
+            trainer.normalizer.update()
+            collected, learned = trainer.step(keeper.share_done)
+            metrics = keeper.record(collected, _with_episodes(learned, trainer))
+            if "validation/return" in metrics:
+                trainer.reseed_after_validation(_env_seed(config.seed, progress.frames))
+            bar.show(progress.frames, keeper.share_done, metrics)
+            if stops(progress.frames, metrics, trainer.learner.policy):
+                keeper.stop(metrics)
+                return
+        if interrupts:
+            keeper.save()
 
 
 def _with_episodes(learned: dict[str, float], trainer: Trainer) -> dict[str, float]:

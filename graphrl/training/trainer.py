@@ -5,16 +5,19 @@ from __future__ import annotations
 from contextlib import ExitStack
 
 import torch
+from tensordict import TensorDictBase
 
 from graphrl.actions.env_schema import EnvSchema
-from graphrl.algorithms.base import build_learner
-from graphrl.algorithms.networks import Networks
+from graphrl.algorithms.base import Learner, build_actors, build_learner
+from graphrl.algorithms.networks import Networks, join_actors
 from graphrl.envs.base import SchemaEnv, base_of, close
+from graphrl.envs.instances import give_in_turn
 from graphrl.envs.vectorize import vectorize
 from graphrl.inference.episode_stats import EpisodeStats
 from graphrl.runs.train_config import TrainConfig
 from graphrl.training.collectors import local_collector, worker_collector
 from graphrl.training.env_checks import check_env_fits, require_same_schema
+from graphrl.training.normalizer import Normalizer
 
 
 class Trainer:
@@ -22,6 +25,7 @@ class Trainer:
 
     Attributes:
         episode_stats: the episodes that have ended in the batches so far.
+        normalizer: measures each batch. Its statistics change only when its owner updates them.
     """
 
     def __init__(self, config: TrainConfig, cleanup: ExitStack) -> None:
@@ -32,9 +36,10 @@ class Trainer:
         cleanup.callback(close, self._env)
         self.env_schema, self.episode_stats = EnvSchema.of(self._env), EpisodeStats(self._env)
         check_env_fits(self._env, self.env_schema, torch.device(config.device))
-        shared_groups = config.algorithm.shared_groups
-        networks = Networks(self.env_schema, config.network_options, shared_groups, config.device)
-        self.learner = build_learner(config.algorithm, networks)
+        self.learner = _new_learner(config, self.env_schema)
+        self.normalizer = Normalizer(self.learner, self.env_schema)
+        self.normalizer.update()  # gives the critics the statistics of a policy from init
+        self._may_warn = config.normalize is not False
         if config.validation is not None:
             require_same_schema(self.env_schema, config.validation)
 
@@ -44,17 +49,42 @@ class Trainer:
         if self._workers:
             collector = worker_collector(config, explorer, seed, self._workers)
         else:
+            if config.instances is not None:
+                give_in_turn(self._env, config.instances.stream(seed))
             frames = config.algorithm.frames_per_batch
             collector = local_collector(self._env, explorer, frames, seed, config.device)
         self._collect = self._cleanup.enter_context(collector)
 
-    def step(self, progress: float) -> tuple[int, dict[str, float]]:
-        """Learn from the next batch. Returns its frames, and the learner's metrics."""
+    def collect(self) -> TensorDictBase:
+        """The next batch, which is measured but not learned from."""
         batch = self._collect()
         self.episode_stats.add_batch(batch)
+        self.normalizer.measure(batch)
+        if self._may_warn:
+            self._may_warn = False
+            self.normalizer.warn_of_raw_values(batch)
+        return batch
+
+    def step(self, progress: float) -> tuple[int, dict[str, float]]:
+        """Learn from the next batch. Returns its frames, and the learner's metrics."""
+        batch = self.collect()
         return batch.numel(), self.learner.learn(batch.to(self._config.device), progress)
 
     def reseed_after_validation(self, seed: int) -> None:
         """All VMAS envs share a generator, which would else go on with validation's seed."""
         if not isinstance(base_of(self._env), SchemaEnv):
             self._env.set_seed(seed)
+
+
+def _new_learner(config: TrainConfig, env_schema: EnvSchema) -> Learner:
+    algorithm, init = config.algorithm, config.init
+    networks = Networks(
+        env_schema, config.network_options, algorithm.shared_groups, config.device, config.normalize
+    )
+    actors = build_actors(algorithm, networks)
+    if init is not None:  # first, so that a target network starts as a copy
+        init.load_policy(join_actors(actors), env_schema)
+    learner = build_learner(algorithm, networks, actors)
+    if init is not None:
+        init.load_critic(learner)
+    return learner

@@ -8,23 +8,10 @@ import pytest
 from PIL import Image
 
 import graphrl as gr
-from graphrl.cli.main import main
 from graphrl.runs.catalog import shipped
 from graphrl.runs.config import env_maker, override, read_config, train_arguments
 
 QUICK = ["frames=32", "num_envs=2", "algorithm.frames_per_batch=32", "validations=0"]
-
-
-@pytest.fixture
-def cli(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def call(*arguments, code=0):
-        assert main(list(map(str, arguments))) == code, capsys.readouterr().err
-        out, err = capsys.readouterr()
-        return err if code else out
-
-    return call
 
 
 def test_help_does_not_import_torch():

@@ -1,6 +1,7 @@
 """These run on CUDA where there is a GPU, and else on a simulated device."""
 
 import copy
+import dataclasses
 from contextlib import nullcontext
 from functools import partial
 
@@ -211,3 +212,24 @@ def test_a_users_algorithm_trains_and_resumes_and_its_policy_is_saved(device, tm
     gr.save_run(tmp_path / "saved", run.policy, Churn)
     expected = {name: value.cpu() for name, value in run.policy.state_dict().items()}
     torch.testing.assert_close(dict(gr.load_run(tmp_path / "saved").policy.state_dict()), expected)
+
+
+@pytest.mark.parametrize("algorithm", [PPO(memory=True), gr.SAC(**REPLAY)])
+def test_a_warm_start_and_a_controller_cross_devices(device, algorithm):
+    settings = TINY | {"frames": 16, "validations": 1, "instances": [nx.wheel_graph(6)]}
+    on_cpu = gr.train(VertexCover, algorithm, **settings)
+    moved = gr.train(
+        partial(VertexCover, device=device), algorithm, init=on_cpu, device=device, **settings
+    )
+    back = gr.train(VertexCover, dataclasses.replace(algorithm, lr=0), init=moved, **settings)
+    graph = {"x": [0.1, 0.9, 0.4], "edge_index": [[0, 1], [1, 2]]}
+    controls = [gr.Controller(run.policy) for run in (moved, back)]
+    for _ in range(3):
+        assert controls[0](graph) == controls[1](graph)
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_tasks_baseline_plays_as_on_the_cpu(device, task):
+    envs = task, partial(task, device=device)
+    first, second = (gr.evaluate(task.func.baseline, env, episodes=2).returns for env in envs)
+    assert first == pytest.approx(second, abs=1e-3)

@@ -27,6 +27,7 @@ from graphrl.training.processes import Family, is_alive
 from tests import puzzles
 from tests.faulty import noted
 from tests.support import learner_of
+from tests.training.test_normalize import statistics
 
 
 def answer(frames, **weights):
@@ -140,6 +141,31 @@ def test_unlike_clients_give_the_same_weights_whatever_their_node_ids(numbered, 
     first, *others = (serve(grid, saved("server"), tmp_path / "run") for grid in grids[::2])
     for other in others:
         torch.testing.assert_close(other, first, rtol=0, atol=0)
+
+
+def test_clients_scale_alike_by_the_statistics_of_them_all(saved, tmp_path, monkeypatch):
+    used, step = [], client.Trainer.step
+
+    def noting_step(trainer, progress):
+        used.append(statistics(trainer.learner.policy, "graph", "x")[:3, 0].tolist())
+        return step(trainer, progress)
+
+    monkeypatch.setattr(client.Trainer, "step", noting_step)
+    echo = {"env": "tests.training.test_instances:Echo", "env_args": {}, "frames": 64}
+    nodes = {own: {"config": saved(own, **echo, instances=[own])} for own in (100, 300)}
+    serve(Grid(nodes), saved("server", **echo), tmp_path / "run")
+    # Each client's rows are constant. Together they have the mean 200 and the deviation 100.
+    assert used == [[16, 200, 100]] * 4 + [[48, 200, 100]] * 4
+
+
+def test_a_federated_run_starts_from_init_and_takes_no_seconds(saved, tmp_path, capsys):
+    grid = Grid({1: {"config": saved("own")}})
+    first = serve(grid, saved("own"), tmp_path / "first")
+    still = {"frames_per_batch": 8, "lr": 0}
+    config = saved("tune", init=str(tmp_path / "first"), algorithm=still)
+    torch.testing.assert_close(serve(grid, config, tmp_path / "second", rounds=1), first)
+    assert main(["federate", "swarm", "seconds=5", f"--out={tmp_path / 'third'}"]) == 1
+    assert "give frames and not seconds" in capsys.readouterr().err
 
 
 def test_like_clients_get_different_seeds(saved, tmp_path):

@@ -40,7 +40,7 @@ def test_a_plain_envs_graph_is_drawn():
 
 
 def test_charts_hold_their_numbers_and_keep_labels_as_text(tmp_path):
-    figure = curves({r"_$\bad$": {"m": [(1, 5.0), (2, 7.0)]}}, ["m"])
+    figure = curves({r"_$\bad$": [{"m": [(1, 5.0), (2, 7.0)]}]}, ["m"])
     figure.savefig(tmp_path / "curves.png")
     assert figure.axes[0].lines[0].get_xydata().tolist() == [[1, 5], [2, 7]]
     assert len(figure.axes[0].get_legend().texts) == 1
@@ -49,3 +49,11 @@ def test_charts_hold_their_numbers_and_keep_labels_as_text(tmp_path):
         (2, 3, 1),
         (0, 4, 0),
     ]
+
+
+def test_seeds_are_a_mean_with_a_band_of_one_standard_error():
+    runs = [{"m": [(0, 0.0), (4, 4.0)]}, {"m": [(0, 2.0), (2, 6.0), (4, 4.0), (8, 9.0)]}]
+    (axes,) = curves({"both": runs}, ["m"]).axes
+    assert axes.lines[-1].get_xydata().tolist() == [[0, 1], [2, 4], [4, 4]]
+    corners = {tuple(point) for point in axes.collections[0].get_paths()[0].vertices.round(6)}
+    assert corners == {(0, 0), (0, 2), (2, 2), (2, 6), (4, 4)}

@@ -110,7 +110,7 @@ class BatchedEpisodes:
             part.path: self._decode(self.graph, part, actions["action", *part.path].to(self.device))
             for part in self._group.parts
         }
-        if self.given is not None:
+        if self.given is not None and self.given.keeps_actions:
             self.given.actions.append({key: leaf.clone() for key, leaf in actions.items()})
         outcome = env.act(self.declared.as_declared(self._group, decoded))
         require_outcome(outcome)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import networkx as nx
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,7 +13,8 @@ from graphrl.batching.packer import Packer
 from graphrl.ragged.segments import Segments
 from graphrl.ragged.tensor import Ragged
 from graphrl.specs.convert import check_names, flatten_graph
-from graphrl.specs.fields import Field, Key, Owner, RowFormat, as_array, reshaped
+from graphrl.specs.fields import Field, GraphSchema, Key, Owner, RowFormat, as_array, reshaped
+from graphrl.specs.networkx_graphs import read_networkx
 from graphrl.specs.validation import check_graph
 
 
@@ -33,6 +35,16 @@ def per_instance(
     return tensor
 
 
+def _from_networkx(graph: nx.Graph, schema: GraphSchema) -> dict[Key, Any]:
+    if list(graph) != list(range(len(graph))):
+        raise ValueError(
+            "A BatchedGraphEnv gets rows in its actions, so the nodes of its NetworkX graph must "
+            "be 0, 1, 2 and so on, in order. nx.disjoint_union_all numbers them so."
+        )
+    batch = list(nx.get_node_attributes(graph, "batch").values())
+    return read_networkx(graph, schema)[0] | {("batch",): batch or None}
+
+
 class MegaGraph:
     """What one call of ``observe`` showed.
 
@@ -49,7 +61,9 @@ class MegaGraph:
         self.batch_size, self.origin = torch.Size([count]), device
         self.segments: dict[Owner, Segments] = {}
         self.edge_order: dict[Owner, Tensor] = {}
-        given = flatten_graph(graph)
+        given = (
+            _from_networkx(graph, schema) if isinstance(graph, nx.Graph) else flatten_graph(graph)
+        )
         batches = {name: self._take_batch(given, name) for name in schema.nodes}
         check_names(schema, given)
         rows = {field.key: self._copy(field, given.get(field.key, ())) for field in schema.fields}

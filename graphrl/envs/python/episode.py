@@ -11,6 +11,7 @@ from collections.abc import Collection, Mapping
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
+import networkx as nx
 import numpy as np
 import torch
 
@@ -19,10 +20,12 @@ from graphrl.envs.protocol import Observation, require_observation, require_outc
 from graphrl.envs.python.slots import Ending, Slots, as_reward
 from graphrl.envs.rules import Rules
 from graphrl.specs.convert import empty_graph, to_arrays
-from graphrl.specs.fields import Key, Owner, RowFormat
+from graphrl.specs.fields import NODE, Key, Owner, RowFormat, RowType
 from graphrl.specs.groups import AgentGroup, SlotGroup
 from graphrl.specs.ids import AgentId
-from graphrl.specs.trees import leaves
+from graphrl.specs.leaves import NodeIndex
+from graphrl.specs.networkx_graphs import Labels, read_networkx
+from graphrl.specs.trees import leaves, nest
 from graphrl.specs.validation import check_graph
 
 if TYPE_CHECKING:
@@ -47,6 +50,8 @@ class Episode:
     def __init__(self, declared: Declaration) -> None:
         self.declared = declared
         self.slots = {name: Slots(name, group.capacity) for name, group in declared.agents.items()}
+        self._nested = declared.nested
+        self._labels: dict[RowType, Labels] = {}  # those of a NetworkX graph
         self.steps = 0
         self.frame: Frame | None = None
         self.given: GivenInstances | None = None
@@ -70,9 +75,8 @@ class Episode:
         """Take the action leaves by key. Returns the next frame and the rewards."""
         if self.frame is None:
             raise RuntimeError("Call reset() before step().")
-        decoded = {group.name: self._decode(group, actions) for group in self._groups}
-        action = decoded if self.declared.nested else next(iter(decoded.values()))
-        if self.given is not None:
+        action = self.decode(actions)
+        if self.given is not None and self.given.keeps_actions:
             self.given.actions.append(copy.deepcopy(action))
         outcome = env.act(action)
         require_outcome(outcome)
@@ -82,6 +86,18 @@ class Episode:
         cut, truncated = self._ends(outcome.truncated, "truncated")
         cut = cut or (not over and self.steps == self.declared.max_steps)
         return self._observe(env, terminated, truncated, Ending(over, cut)), rewards
+
+    def show(self, seen: Observation, nested: bool) -> Frame:
+        """Start from an observation that no env made, with any number of agents and no extras."""
+        self._nested = nested
+        for name, nodes in self._by_id(seen.agents, "Observation.agents").items():
+            self.slots[name] = Slots(name, max(len(nodes), 1))
+        return self._frame_of(seen, {}, {}, {}, Ending())
+
+    def decode(self, actions: Mapping[Key, Any]) -> Any:
+        """The action leaves by key, checked, as ``act`` gets them."""
+        decoded = {group.name: self._decode(group, actions) for group in self._groups}
+        return decoded if self._nested else next(iter(decoded.values()))
 
     def _decode(self, group: AgentGroup, actions: Mapping[Key, Any]) -> Any:
         rules = self._rules[group.name]
@@ -101,7 +117,7 @@ class Episode:
     def _by_group(self, value: Any, name: str) -> Mapping[str, Any]:
         if value is None:
             return {}
-        if not self.declared.nested:
+        if not self._nested:
             if not self.slots:
                 raise _needs_agents(name)
             return {"agents": value}
@@ -171,20 +187,36 @@ class Episode:
         truncated: Mapping[str, Collection[AgentId]],
         episode: Ending,
     ) -> Frame:
-        schema, seen = self.declared.env_schema.graph, env.observe()
+        seen = env.observe()
         if seen is None and episode.terminated:
             seen = Observation(None)
         require_observation(seen)
         if seen.graph is None and episode.terminated:  # nothing reads a terminal state
             agents = (seen.agents or {}) if self.slots else seen.agents
-            seen = dataclasses.replace(seen, graph=empty_graph(schema), agents=agents)
-        graph = to_arrays(schema, seen.graph)
+            empty = empty_graph(self.declared.env_schema.graph)
+            seen = dataclasses.replace(seen, graph=empty, agents=agents)
+        return self._frame_of(seen, self._extras(seen.extras or {}), terminated, truncated, episode)
+
+    def _frame_of(
+        self,
+        seen: Observation,
+        entries: dict[Key, Any],
+        terminated: Mapping[str, Collection[AgentId]],
+        truncated: Mapping[str, Collection[AgentId]],
+        episode: Ending,
+    ) -> Frame:
+        schema, given, self._labels = self.declared.env_schema.graph, seen.graph, {}
+        if isinstance(given, nx.Graph):
+            fields, self._labels = read_networkx(given, schema)
+            given = nest(fields)
+        graph = to_arrays(schema, given)
         counts = check_graph(schema, graph)
-        entries = self._extras(seen.extras or {})
         entries["done",] = _FLAG[episode.done]
         entries["terminated",] = _FLAG[episode.terminated]
         entries["truncated",] = _FLAG[episode.truncated]
-        self._rules = {group.name: Rules(group, graph, counts) for group in self._groups}
+        self._rules = {
+            group.name: Rules(group, graph, counts, self._labels) for group in self._groups
+        }
         if self.slots:
             entries |= self._group_entries(seen, counts, terminated, truncated, episode)
         else:
@@ -220,6 +252,8 @@ class Episode:
         for group in self.declared.env_schema.slot_groups:
             name, slots = group.name, self.slots[group.name]
             ends = terminated.get(name, ()), truncated.get(name, ())
+            if self._labels:
+                nodes[name] = self._as_rows(nodes[name], slots, ends[0])
             seated, own = slots.advance(nodes[name], counts[group.node_type], *ends, episode)
             if strangers := (features[name].keys() | masks[name].keys()) - nodes[name].keys():
                 raise ValueError(
@@ -231,6 +265,15 @@ class Episode:
             by_id = {a: self.declared.masks_by_path(group, m) for a, m in masks[name].items()}
             entries |= self._rules[name].seat(slots, seated, own["node"], by_id)
         return entries
+
+    def _as_rows(
+        self, nodes: Mapping[AgentId, Any], slots: Slots, terminated: Collection[AgentId]
+    ) -> dict[AgentId, int]:
+        """From NetworkX's labels. The node of a terminated agent is not read, and may be gone."""
+        return {
+            agent: -1 if agent in terminated else self._labels[NODE].row(node, slots.label(agent))
+            for agent, node in nodes.items()
+        }
 
     def _own_features(
         self, slots: Slots, seated: Mapping[AgentId, int], given: Mapping[AgentId, Any]
@@ -255,6 +298,8 @@ class Episode:
                 )
             for path, value in values.items():
                 name = " ".join(("The features", *map(repr, path), f"of agent {agent!r}"))
+                if self._labels and isinstance(formats[path].row, NodeIndex):
+                    value = self._labels[NODE].references(value, len(formats[path].shape), name)
                 arrays[path][slot] = formats[path].convert_row(value, name)
         return {(slots.group, "observation", *path): array for path, array in arrays.items()}
 

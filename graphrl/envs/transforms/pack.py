@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import networkx as nx
 import torch
 from tensordict import NestedKey, NonTensorData, TensorDictBase
 from torch_geometric.data import Data, HeteroData
@@ -29,7 +30,7 @@ class PackGraphs(Transform):
 
     Args:
         spec: the graph's spec. The env's own spec under ``key`` may be a plain ``Composite``, or
-            ``NonTensor`` for a PyG ``Data`` or ``HeteroData``.
+            ``NonTensor`` for a PyG ``Data``, a ``HeteroData`` or a NetworkX graph.
         key: where the graph is.
     """
 
@@ -39,7 +40,7 @@ class PackGraphs(Transform):
         self._spec = unbatched(spec, spec.ndim).clone()
         self._key = as_key(key)
         self._others: dict[Key, int] | None = None
-        self._object_type: type | None = None
+        self._object: object = None
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         own = observation_spec.get(self._key, None)
@@ -78,7 +79,7 @@ class PackGraphs(Transform):
         if self._others is None:
             self.transform_observation_spec(self.parent.full_observation_spec.clone())
         graph = next_tensordict.get(self._key, None)
-        self._object_type = type(graph.data) if isinstance(graph, NonTensorData) else None
+        self._object = graph.data if isinstance(graph, NonTensorData) else None
         return self._packer.pack_output(next_tensordict, self._others or {})
 
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -89,12 +90,14 @@ class PackGraphs(Transform):
         for key in self._others or ():
             if isinstance(leaf := tensordict.get(key, None), Ragged):
                 tensordict.set(key, leaf.concat())
-        if self._object_type is None:
+        if self._object is None:
             return tensordict.set(self._key, graph)
+        if isinstance(self._object, nx.Graph):  # whose labels and other attributes were not packed
+            return tensordict.exclude(self._key).set_non_tensor(self._key, self._object)
         data = HeteroData() if self._packer.schema.heterogeneous else Data()
         for field in self._packer.schema.fields:
             pyg_storage(data, field.owner)[field.key[-1]] = graph[field.key]
-        own = data.to_dict() if self._object_type is dict else data
+        own = data.to_dict() if type(self._object) is dict else data
         return tensordict.exclude(self._key).set_non_tensor(self._key, own)
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> Any:

@@ -19,9 +19,10 @@ from graphrl.runs.algorithm_section import (
     names_code,
     stored_algorithm,
 )
-from graphrl.runs.config import env_maker, read_config
+from graphrl.runs.config import env_maker, instances_argument, read_config
 from graphrl.runs.state import capture, load_weights, restore, weights_of
 from graphrl.runs.train_config import TrainConfig
+from graphrl.training.inputs import with_instances
 from graphrl.training.trainer import Trainer
 
 client = ClientApp()
@@ -31,7 +32,10 @@ client = ClientApp()
 def introduce(message: Message, context: Context) -> Message:
     """Give the server something to order its clients by, since Flower's node ids are random."""
     own = _own_config(context)
-    settings = yaml.safe_dump([own.get(key) for key in ("env", "env_args", "num_envs")])
+    keys = ["env", "env_args", "num_envs"]
+    if own.get("instances") is not None:
+        keys.append("instances")
+    settings = yaml.safe_dump([own.get(key) for key in keys])
     place: dict[str, Any] = {
         "partition": int(context.node_config.get("partition-id", 0)),
         "digest": hashlib.sha256(settings.encode()).hexdigest()[:8],
@@ -64,26 +68,35 @@ def _ordered_algorithm(section: dict[str, Any], own: dict[str, Any]) -> Algorith
 
 
 def train_round(own: dict[str, Any], request: Any, state: Any) -> RecordDict:
-    """Only weights and means go into the answer. Optimiser and replay stay in ``state``."""
+    """Only weights, means and the features' moments are sent. Optimiser and replay stay here.
+
+    The scaling stays the server's for the whole round, so that the weights can be averaged. An
+    order of no frames asks only for moments.
+    """
     order = json.loads(request["config"]["order"])
     config = TrainConfig(
         env=env_maker(own, "env_args"),
         algorithm=_ordered_algorithm(order["algorithm"], own),
         encoder=order["encoder"],
-        frames=math.ceil(order["frames"]),
+        normalize=order.get("normalize", False),
+        instances=instances_argument(own, "instances"),
+        frames=max(math.ceil(order["frames"]), 1),
         seed=order["seed"],
         **{key: own[key] for key in ("num_envs", "device") if key in own},
     )
     (start, end), frames = order["progress"], 0
     with ExitStack() as cleanup:
-        trainer = Trainer(config, cleanup)
+        trainer = Trainer(with_instances(config), cleanup)
         learner = trainer.learner
         load_weights(learner, request["arrays"].to_torch_state_dict())
         if "kept" in state:
             values = json.loads(state["header"]["json"])
             restore(learner, values, state["kept"].to_torch_state_dict())
         trainer.start(config.seed)
-        while frames < config.frames:
+        if not order["frames"]:
+            trainer.collect()
+            return RecordDict({"moments": ArrayRecord(trainer.normalizer.pending)})
+        while frames < order["frames"]:
             collected, _ = trainer.step(start + (end - start) * frames / order["frames"])
             frames += collected
     values, tensors = capture(learner)
@@ -92,4 +105,7 @@ def train_round(own: dict[str, Any], request: Any, state: Any) -> RecordDict:
     ended = trainer.episode_stats.take().means()
     means: dict[str, Any] = {name: ended[name] for name in ("return", "length") if name in ended}
     metrics = MetricRecord({"frames": frames, **means})
-    return RecordDict({"arrays": ArrayRecord(weights_of(learner)), "metrics": metrics})
+    answer = RecordDict({"arrays": ArrayRecord(weights_of(learner)), "metrics": metrics})
+    if trainer.normalizer.pending:
+        answer["moments"] = ArrayRecord(trainer.normalizer.pending)
+    return answer

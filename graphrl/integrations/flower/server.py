@@ -15,17 +15,22 @@ from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy.strategy_utils import aggregate_arrayrecords
 
 from graphrl.envs.seeding import SEED_LIMIT
+from graphrl.errors import InputError
 from graphrl.runs.config import read_config, train_arguments
 from graphrl.runs.folder import lock_run
 from graphrl.runs.state import Tensors, load_weights, require_same_weights, weights_of
 from graphrl.runs.train_config import TrainConfig
 from graphrl.runs.writer import RunWriter
+from graphrl.training.inputs import with_instances, with_origin
 from graphrl.training.keeper import Keeper
+from graphrl.training.normalizer import Normalizer
 from graphrl.training.trainer import Trainer
 
 _DEFAULT_TIMEOUT = 3600  # for a copy of the app whose config has none
 # The server collects nothing, so it neither uses nor records these.
 _OF_CLIENTS = ("num_envs", "device", "workers", "backend", "address")
+
+BY_FRAMES = "Federated rounds are shared out by frames, so give frames and not seconds."
 
 server = ServerApp()
 
@@ -76,7 +81,8 @@ def average(answers: Sequence[Any]) -> Tensors:
     first, *others = (answer["arrays"].to_torch_state_dict() for answer in answers)
     for other in others:
         require_same_weights(first, other)
-    mean = aggregate_arrayrecords(list(answers), "frames").to_torch_state_dict()
+    weights = [RecordDict({key: own[key] for key in ("arrays", "metrics")}) for own in answers]
+    mean = aggregate_arrayrecords(weights, "frames").to_torch_state_dict()
     for name, value in mean.items():
         if not value.isfinite().all():
             raise FloatingPointError(f"A client sent a weight {name!r} that is not finite.")
@@ -92,6 +98,9 @@ def main(grid: Grid, context: Context) -> None:
     clients = Clients(grid, run["clients"], run.get("timeout", _DEFAULT_TIMEOUT))
     given = train_arguments(read_config(run["config"]))
     config = TrainConfig(**{key: given[key] for key in given if key not in _OF_CLIENTS})
+    if config.seconds is not None:
+        raise InputError(BY_FRAMES)
+    config = with_instances(with_origin(config))
     with ExitStack() as cleanup:
         trainer = Trainer(replace(config, num_envs=1), cleanup)
     out = Path(run["out"])
@@ -101,27 +110,45 @@ def main(grid: Grid, context: Context) -> None:
     with lock_run(out, overwrite=run["overwrite"], resume=False):
         clients.wait()  # before an earlier run is overwritten
         with closing(keeper.start()):
+            if trainer.normalizer.needs_data:
+                _add_moments(trainer.normalizer, _order_training(clients, keeper, 0))
             for rounds_left in range(run["rounds"], 0, -1):
                 if not keeper.finished:
-                    _play_round(clients, keeper, rounds_left)
+                    _play_round(clients, keeper, trainer.normalizer, rounds_left)
 
 
-def _play_round(clients: Clients, keeper: Keeper, rounds_left: int) -> None:
+def _order_training(clients: Clients, keeper: Keeper, frames: float) -> list[Any]:
+    """Have the clients train on ``frames`` in all, and return their answers."""
     nodes, config, done = clients.wait(), keeper.writer.record.config, keeper.progress.frames
-    frames = (config["frames"] - done) / rounds_left
     requests = {}
     for number, node in enumerate(nodes):
         order = {
-            "algorithm": config["algorithm"],
-            "encoder": config["encoder"],
+            **{key: config[key] for key in ("algorithm", "encoder", "normalize")},
             "seed": (config["seed"] * 1009 + 7919 * done + number) % SEED_LIMIT,
             "frames": frames / len(nodes),
             "progress": [done / config["frames"], (done + frames) / config["frames"]],
         }
         arrays, text = ArrayRecord(weights_of(keeper.learner)), json.dumps(order)
         requests[node] = RecordDict({"arrays": arrays, "config": ConfigRecord({"order": text})})
-    answers = clients.ask("train", requests)
+    return clients.ask("train", requests)
+
+
+def _add_moments(normalizer: Normalizer, answers: list[Any]) -> None:
+    for answer in answers:
+        moments = answer["moments"].to_torch_state_dict() if "moments" in answer else {}
+        if not all(own.isfinite().all() for own in moments.values()):
+            raise FloatingPointError("A client sent moments of its features that are not finite.")
+        normalizer.add(moments)
+
+
+def _play_round(clients: Clients, keeper: Keeper, normalizer: Normalizer, rounds_left: int) -> None:
+    normalizer.update()
+    statistics = normalizer.statistics()
+    frames = (keeper.writer.record.config["frames"] - keeper.progress.frames) / rounds_left
+    answers = _order_training(clients, keeper, frames)
     load_weights(keeper.learner, average(answers))
+    normalizer.write(statistics)  # which averaging has rounded
+    _add_moments(normalizer, answers)
     metrics = [answer["metrics"] for answer in answers]
     means = {
         name: sum(values) / len(values)

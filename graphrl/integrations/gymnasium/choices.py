@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from graphrl.actions.part import ActionPart
-from graphrl.integrations.gymnasium.graphs import Labels
 from graphrl.integrations.masks import as_flags, to_mask
 from graphrl.integrations.spaces import categories, spaces
 from graphrl.specs.actions import SelectEdge
 from graphrl.specs.fields import GraphSchema, Key
+from graphrl.specs.networkx_graphs import Labels
 
 
 @dataclass

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from graphrl.integrations import spaces as bridge
 from graphrl.integrations.gymnasium.actions import assemble, space_and_mask, to_member
 from graphrl.integrations.gymnasium.choices import Choice, make_choice
 from graphrl.integrations.gymnasium.graphs import Reading, SpaceReader, SpecReader
+from graphrl.integrations.infos import InfoExtras
 from graphrl.integrations.masks import find_mask, mask_method, require_all_allowed, to_mask
 from graphrl.integrations.wrapper import Wrapper
 from graphrl.specs.actions import PerRow, SelectEdge, Selection, SelectNode
@@ -29,7 +31,9 @@ from graphrl.specs.graph import BaseGraphSpec, GraphSpec, HeteroGraphSpec, schem
 from graphrl.specs.trees import leaves, nest
 
 
-def from_gymnasium(env: Any, *, spec: BaseGraphSpec | None = None, action: Any = None) -> GraphEnv:
+def from_gymnasium(
+    env: Any, *, spec: BaseGraphSpec | None = None, action: Any = None, extras: Sequence[str] = ()
+) -> GraphEnv:
     """Wrap a Gymnasium env.
 
     A ``spaces.Graph`` gives the fields ``x`` and ``edge_attr``. Other entries of a ``Dict`` or
@@ -44,6 +48,8 @@ def from_gymnasium(env: Any, *, spec: BaseGraphSpec | None = None, action: Any =
         action: ``SelectNode()`` or ``SelectEdge()`` if the env's action is a row of the graph,
             ``PerNode`` or ``PerEdge``, or a dict or tuple of parts for a ``Dict`` or ``Tuple``
             space. By default the action follows ``action_space``.
+        extras: keys of ``info`` to log and evaluate. Each is one number, and its last value in an
+            episode counts.
     """
     if isinstance(env, type | str) or not hasattr(env, "action_space"):
         raise TypeError(f"Expected an instance of a Gymnasium env, got {env!r}.")
@@ -63,7 +69,7 @@ def from_gymnasium(env: Any, *, spec: BaseGraphSpec | None = None, action: Any =
                 "action= is about nodes or edges, and observation_space has no spaces.Graph. For "
                 "an env that returns PyG or NetworkX graphs, pass spec=GraphSpec(...)."
             )
-    return _Gymnasium(env, reader, action)
+    return _Gymnasium(env, reader, action, InfoExtras(extras))
 
 
 class _Translator:
@@ -71,6 +77,7 @@ class _Translator:
 
     Attributes:
         graph: the fields of the latest observation.
+        has_mask: whether it came with a mask.
         masks: its masks of the categorical parts.
         choices: its options of the selections.
     """
@@ -97,6 +104,7 @@ class _Translator:
         self.choices: dict[Key, Choice] = {}
         # The env may give each graph a space of its own size.
         self.space, mask = self.env.action_space, self._mask(reading, info, terminated)
+        self.has_mask = mask is not None
         for part in self.parts:
             space, own = space_and_mask(self.space, mask, part.path)
             if isinstance(part, SelectionPart):
@@ -133,7 +141,9 @@ class _Translator:
 class _Gymnasium(Wrapper):
     _advice_on_old_api = bridge.OLD_GYM
 
-    def __init__(self, env: Any, reader: SpaceReader | SpecReader, action: Any) -> None:
+    def __init__(
+        self, env: Any, reader: SpaceReader | SpecReader, action: Any, logged: InfoExtras
+    ) -> None:
         translator = _Translator(env, reader, action)
         spec, specs = reader.spec, dict(leaves(action))
         # The env's mask reaches a selection as a field of the graph.
@@ -145,8 +155,11 @@ class _Gymnasium(Wrapper):
                 specs[part.path] = SelectEdge(mask=name, edge_type=part.spec.row_type)
             else:
                 specs[part.path] = SelectNode(mask=name, node_type=part.spec.row_type)
-        super().__init__(spec, action=nest(specs), extras=dict.fromkeys(reader.texts, str))
-        self.env, self._translator = env, translator
+        if shared := logged.widths.keys() & reader.texts:
+            raise ValueError(f"{min(shared)!r} is in extras, and also a text of the observation.")
+        extras = {**dict.fromkeys(reader.texts, str), **logged.widths}
+        super().__init__(spec, action=nest(specs), extras=extras)
+        self.env, self._translator, self._logged = env, translator, logged
         self._action_parts = EnvSchema.of(self).group(None).parts
         self._warned = False
 
@@ -173,12 +186,26 @@ class _Gymnasium(Wrapper):
     def new_episode(self) -> None:
         self._seen, self._info = self._reset_inner()
         self._first, self._terminated = True, False
+        self._logged.clear()
+        self._logged.read(self._info)
+
+    def read_bare(
+        self, seen: Any, info: Any, terminated: Any, truncated: Any, first: bool
+    ) -> Observation:
+        self._seen, self._info, self._first, self._terminated = seen, info, first, False
+        observation = self.observe()
+        if info is None and not self._translator.has_mask:
+            self._ask_for_info()
+        return observation
+
+    def bare_action(self, action: Any) -> Any:
+        return self._translator.action(action)
 
     def observe(self) -> Observation:
         translator = self._translator
         if self._seen is None and self._terminated:
             texts = dict.fromkeys(translator.reader.texts, "")
-            return Observation(None, extras=texts)
+            return Observation(None, extras=texts | self._logged.values())
         translator.read(self._seen, self._info, first=self._first, terminated=self._terminated)
         graph = dict(translator.graph)
         selections = [part for part in self._action_parts if isinstance(part, SelectionPart)]
@@ -196,7 +223,8 @@ class _Gymnasium(Wrapper):
                     f"{part.label!r} needs a boolean field of its own. Add one to the graph, which "
                     f"may be all true, and name it: {type(part.spec).__name__}(mask=...)."
                 )
-        return Observation(nest(graph), action_mask=nest(translator.masks), extras=translator.texts)
+        extras = {**translator.texts, **self._logged.values()}
+        return Observation(nest(graph), action_mask=nest(translator.masks), extras=extras)
 
     def _warn_of(self, stray: np.ndarray, kind: str) -> None:
         self._warned = True
@@ -209,9 +237,12 @@ class _Gymnasium(Wrapper):
         )
 
     def act(self, action: Any) -> Outcome:
-        result = self._step_inner(self._translator.action(action))
+        result = self._step_inner(self.bare_action(action))
         self._seen, reward, terminated, truncated, self._info = result
         self._first, self._terminated = False, bool(terminated)
+        self._logged.read(self._info)
+        if terminated or truncated:
+            self._logged.end_episode()
         return Outcome(reward, self._terminated, bool(truncated))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,28 +14,15 @@ from graphrl.integrations import spaces as bridge
 from graphrl.integrations.masks import find_mask
 from graphrl.integrations.spaces import MASK, GraphSpace, spaces
 from graphrl.specs.convert import flatten_graph
-from graphrl.specs.fields import EDGE, NODE, EdgeType, GraphSchema, Key
+from graphrl.specs.fields import EdgeType, Key
 from graphrl.specs.graph import BaseGraphSpec, GraphSpec, schema_of
+from graphrl.specs.networkx_graphs import Labels, read_networkx
 
 _GRAPHS = Data | HeteroData | nx.Graph
 _PASS_SPEC = (
     "For an env that returns PyG or NetworkX graphs, or a dict with an 'edge_index', pass "
     "spec=GraphSpec(...)."
 )
-
-
-@dataclass
-class Labels:
-    """How a NetworkX env knows the rows of its nodes or edges.
-
-    Attributes:
-        names: each row's label: a node's own, ``(a, b)`` or, in a multigraph, ``(a, b, key)``.
-        places: each row's place in ``graph.nodes`` or ``graph.edges``. The two directions of an
-            undirected edge share one.
-    """
-
-    names: list[Hashable]
-    places: np.ndarray
 
 
 @dataclass
@@ -95,8 +82,8 @@ class SpecReader:
     def __call__(self, seen: Any) -> Reading:
         graph, beside = self._unpack(seen)
         if isinstance(graph, nx.Graph):
-            reading = _read_networkx(graph, self.schema, beside)
-            reading.mask = find_mask(seen, graph.graph)
+            fields, labels = read_networkx(graph, self.schema, beside)
+            reading = Reading(fields, find_mask(seen, graph.graph), labels=labels)
         else:
             reading = Reading(flatten_graph(graph))
             reading.mask = find_mask(seen, {MASK: reading.fields.get((MASK,))})
@@ -114,45 +101,3 @@ class SpecReader:
                     if isinstance(value, _GRAPHS | Mapping):
                         return value, {key: own for key, own in seen.items() if key != name}
         return seen, {}
-
-
-def _read_networkx(graph: nx.Graph, schema: GraphSchema, context: Mapping[str, Any]) -> Reading:
-    if schema.heterogeneous:
-        raise ValueError(
-            "A NetworkX graph needs a GraphSpec. For a heterogeneous graph, return HeteroData."
-        )
-    row = {node: place for place, node in enumerate(graph)}
-    listed = graph.edges(data=True, keys=True) if graph.is_multigraph() else graph.edges(data=True)
-    edges = [(edge[:-1], edge[-1]) for edge in listed]
-    places = list(range(len(edges)))
-    if not graph.is_directed():
-        for place, ((a, b, *key), attributes) in enumerate(list(edges)):
-            if a != b:
-                edges.append(((b, a, *key), attributes))
-                places.append(place)
-    owners = {
-        "node": list(graph.nodes(data=True)),
-        "edge": edges,
-        "context": [("graph", {**graph.graph, **context})],
-    }
-    fields: dict[Key, Any] = {}
-    for declared in schema.fields:
-        if declared.role == "edge_index":
-            ends = [(row[label[0]], row[label[1]]) for label, _ in edges]
-            fields[declared.key] = np.array(ends, np.int64).reshape(-1, 2).T
-            continue
-        name, values = declared.key[0], []
-        for label, attributes in owners[declared.role]:
-            if name not in attributes:
-                raise ValueError(
-                    f"The NetworkX {declared.role} {label!r} has no attribute {name!r}."
-                )
-            values.append(attributes[name])
-        if declared.target is not None:  # a NodeIndex holds a label here
-            values = [-1 if value is None else row[value] for value in values]
-        fields[declared.key] = values[0] if declared.role == "context" else values
-    labels: dict[str | EdgeType, Labels] = {
-        NODE: Labels(list(graph), np.arange(len(graph))),
-        EDGE: Labels([label for label, _ in edges], np.array(places, np.int64)),
-    }
-    return Reading(fields, labels=labels)

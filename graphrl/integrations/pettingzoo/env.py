@@ -20,6 +20,7 @@ with needs("pettingzoo"):
     from pettingzoo import AECEnv
 
 from graphrl.integrations import spaces as bridge
+from graphrl.integrations.infos import InfoExtras
 from graphrl.integrations.masks import find_mask, mask_method, to_mask
 from graphrl.integrations.pettingzoo.edges import EdgeReader, Edges
 from graphrl.integrations.spaces import MASK, GraphSpace, spaces
@@ -33,6 +34,7 @@ def from_pettingzoo(
     edge_features: int = 0,
     undirected: bool = False,
     node: Callable[[Any, Any], int] | None = None,
+    extras: Sequence[str] = (),
 ) -> GraphEnv:
     """Wrap a PettingZoo parallel env. Agents may leave and join, and keep their names as ids.
 
@@ -51,6 +53,8 @@ def from_pettingzoo(
         undirected: each edge also goes the other way.
         node: instead of ``edges``, for an env whose ``state_space``, or else each observation
             space, is a ``spaces.Graph``: a function from an agent and its observation to its row.
+        extras: keys of the agents' ``info`` to log and evaluate. Each is one number. An episode's
+            value is the mean over the agents of the last that each reported.
     """
     _require_parallel_env(env)
     if (edges is None) == (node is None):
@@ -58,10 +62,10 @@ def from_pettingzoo(
             "Pass either edges= (pairs of names, or a function of the observations) or, if the env "
             "has a Graph space, node= (a function from an agent and its observation to its row)."
         )
-    members = _Members(env)
+    members, logged = _Members(env), InfoExtras(extras)
     if node is not None:
-        return _PettingZoo(env, members, _OwnGraph(env, members, node))
-    return _PettingZoo(env, members, _AgentGraph(members, edges, edge_features, undirected))
+        return _PettingZoo(env, members, _OwnGraph(env, members, node), logged)
+    return _PettingZoo(env, members, _AgentGraph(members, edges, edge_features, undirected), logged)
 
 
 def _require_parallel_env(env: Any) -> None:
@@ -208,7 +212,9 @@ class _OwnGraph:
 class _PettingZoo(Wrapper):
     _advice_on_old_api = "graphrl needs the parallel API of PettingZoo 1.25 or later."
 
-    def __init__(self, env: Any, members: _Members, graph: _AgentGraph | _OwnGraph) -> None:
+    def __init__(
+        self, env: Any, members: _Members, graph: _AgentGraph | _OwnGraph, logged: InfoExtras
+    ) -> None:
         heterogeneous = isinstance(graph.spec, HeteroGraphSpec)
         agents = {
             name: Agents(
@@ -219,12 +225,48 @@ class _PettingZoo(Wrapper):
             )
             for name, (_, action) in members.spaces.items()
         }
-        super().__init__(graph.spec, agents=agents)
-        self.env, self._members, self._graph = env, members, graph
+        super().__init__(graph.spec, agents=agents, extras=logged.widths)
+        self.env, self._members, self._graph, self._logged = env, members, graph, logged
 
     def new_episode(self) -> None:
         seen, self._infos = self._reset_inner()
         self._keep(seen, self.env.agents)
+        self._logged.clear()
+        self._log_infos()
+
+    def _log_infos(self) -> None:
+        self._logged.read(self._infos)  # some envs put what is common beside the agents
+        for agent, info in (self._infos or {}).items():
+            self._logged.read(info, agent)
+
+    def read_bare(
+        self, seen: Any, info: Any, terminated: Any, truncated: Any, first: bool
+    ) -> Observation:
+        terminated, truncated = terminated or {}, truncated or {}
+        if not all(isinstance(own, Mapping) for own in (seen, terminated, truncated)):
+            raise TypeError(
+                "Expected the dicts by agent that the env's reset() or step() returns, each as an "
+                "argument of its own."
+            )
+        # An env that was never reset only describes the spaces, and lists no agents.
+        listed = getattr(self.env, "agents", None)
+        present = [a for a in listed if a in seen] if listed else list(seen)
+        alive = [a for a in present if not (terminated.get(a) or truncated.get(a))]
+        before = () if first else self._acted
+        cut = [a for a in before if truncated.get(a) and not terminated.get(a)]
+        self._keep(seen, alive + cut)
+        self._infos = info
+        if info is None and all(mask is None for mask in self._masks().values()):
+            self._ask_for_info()
+        return self._observation(alive)
+
+    def bare_action(self, action: dict[str, dict[Any, Any]]) -> dict[Any, Any]:
+        self._acted = {
+            agent: bridge.to_env(self._members.spaces[name][1], value)
+            for name, own in action.items()
+            for agent, value in own.items()
+        }
+        return dict(self._acted)
 
     def _keep(self, seen: Mapping[Any, Any] | None, present: Sequence[Any]) -> None:
         self._seen = {}
@@ -247,29 +289,31 @@ class _PettingZoo(Wrapper):
         return {a: to_mask(members.spaces[members.group[a]][1], mask) for a, mask in masks.items()}
 
     def observe(self) -> Observation:
-        members, seen = self._members, self._seen
+        return self._observation(list(self._seen))
+
+    def _observation(self, agents: list[Any]) -> Observation:
+        """The graph of all who were seen, with the entries of ``agents``."""
+        members, seen, masks = self._members, self._seen, self._masks()
         graph, rows = self._graph(seen)
-        features = {a: members.vector(a, o) for a, o in seen.items() if self._graph.has_features}
+        features = {a: members.vector(a, seen[a]) for a in agents if self._graph.has_features}
         return Observation(
             graph,
-            members.split(rows),
+            members.split({agent: rows[agent] for agent in agents}),
             features=members.split(features),
-            action_mask=members.split(self._masks()),
+            action_mask=members.split({agent: masks[agent] for agent in agents}),
+            extras=self._logged.values(),
         )
 
     def act(self, action: dict[str, dict[Any, Any]]) -> Outcome:
-        members = self._members
-        taken = {
-            agent: bridge.to_env(members.spaces[name][1], value)
-            for name, own in action.items()
-            for agent, value in own.items()
-        }
+        members, taken = self._members, self.bare_action(action)
         seen, rewards, terminated, truncated, self._infos = self._step_inner(taken)
         cut = [agent for agent in taken if truncated.get(agent) and not terminated.get(agent)]
         alive = [a for a in self.env.agents if not (terminated.get(a) or truncated.get(a))]
         self._keep(seen, alive + cut)
+        self._log_infos()
         earned = members.split({agent: rewards[agent] for agent in taken if agent in rewards})
         if not alive:
+            self._logged.end_episode()
             return Outcome(earned, terminated=not cut, truncated=bool(cut))
         by_group = members.split(dict.fromkeys(cut))
         return Outcome(earned, truncated={name: set(own) for name, own in by_group.items()})

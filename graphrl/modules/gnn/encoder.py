@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -12,7 +13,7 @@ from torch_geometric.data import Data, HeteroData
 from graphrl.batching.pyg import pyg_storage
 from graphrl.modules.added import fill_added_weights
 from graphrl.modules.features import Columns, join, pointed_at, project
-from graphrl.modules.field_modules import FieldFactory, FieldModules
+from graphrl.modules.field_modules import FieldFactory, FieldModules, scale_as_stored
 from graphrl.modules.gnn.adjacency import Adjacency
 from graphrl.modules.gnn.convs import explanation_mask, make_conv
 from graphrl.modules.gnn.custom_convs import ConvFactory
@@ -156,6 +157,7 @@ class GraphEncoder(nn.Module):
             if layers and (pointers or (own and not layers[0][number].sends_edges)):
                 inputs = self._width(own) + hidden * (1 + pointers)
                 self.edge_inputs[str(number)] = nn.Linear(inputs, hidden)
+        self.register_load_state_dict_pre_hook(partial(scale_as_stored, "inputs.0"))
         self.register_load_state_dict_pre_hook(fill_added_weights)
 
     def _make_layer(self, conv: str | ConvFactory, hidden: int) -> _Layer:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,11 +12,13 @@ from typing import TypeVar
 import networkx as nx
 
 from graphrl.errors import InputError
+from graphrl.storage.files import StrPath
 from graphrl.tasks.graph_files import libraries, numbered, tables
 from graphrl.tasks.graph_files.headers import Columns
+from graphrl.tasks.graph_files.objects import Graph, as_networkx
 from graphrl.tasks.text import decode, read_bytes
 
-__all__ = ["Columns", "as_graph", "convert_each_once", "read_graph", "require_networkx"]
+__all__ = ["Columns", "Graph", "as_graph", "as_networkx", "convert_each_once", "read_graph"]
 
 T = TypeVar("T")
 
@@ -33,24 +36,19 @@ _FORMATS = "DIMACS as text, Gset, Matrix Market, GraphML, GML or a table of edge
 
 
 def as_graph(
-    instance: nx.Graph | str | Path,
+    instance: Graph | StrPath,
     columns: Columns | None,
     read: Callable[[Path, Columns | None], nx.Graph],
-) -> nx.Graph:
+) -> Graph:
     """The graph that ``solve`` was given, or the one that ``read`` finds in a file."""
-    if not isinstance(instance, nx.Graph):
+    if isinstance(instance, str | os.PathLike):
         return read(Path(instance), columns)
     if columns is not None:
-        raise InputError("columns is for a table in a file, not for a NetworkX graph.")
+        raise InputError("columns is for a table in a file, not for a graph in memory.")
     return instance
 
 
-def require_networkx(instance: object) -> None:
-    if not isinstance(instance, nx.Graph):
-        raise TypeError(f"An instance must be a NetworkX graph, got a {type(instance).__name__}.")
-
-
-def convert_each_once(convert: Callable[[nx.Graph], T], graphs: Sequence[nx.Graph]) -> list[T]:
+def convert_each_once(convert: Callable[[Graph], T], graphs: Sequence[Graph]) -> list[T]:
     """``convert`` of each graph, where the samples of one instance share the work."""
     distinct = {id(graph): graph for graph in graphs}
     converted = {key: convert(graph) for key, graph in distinct.items()}

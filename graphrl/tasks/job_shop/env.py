@@ -11,7 +11,7 @@ from torch import Tensor
 from torchrl.data import Binary
 
 from graphrl.envs.batched.env import BatchedGraphEnv
-from graphrl.envs.hooks import Problem
+from graphrl.envs.hooks import HasBaseline, Problem
 from graphrl.envs.protocol import Observation, Outcome
 from graphrl.inference.play import Policy
 from graphrl.specs.actions import SelectNode
@@ -31,7 +31,7 @@ _DELAY = 0.4
 _ON, _RUNS, _AFTER = ("op", "on", "machine"), ("machine", "runs", "op"), ("op", "after", "op")
 
 
-class JobShop(BatchedGraphEnv, Problem):
+class JobShop(BatchedGraphEnv, Problem, HasBaseline):
     """Choose which operation a machine runs next, so that all jobs end soon.
 
     The graph holds the next three operations of each job, and the machines with work left.
@@ -46,6 +46,8 @@ class JobShop(BatchedGraphEnv, Problem):
         num_envs: the number of instances.
         device: where the env's tensors are.
     """
+
+    baseline = staticmethod(reference.most_work_step)
 
     def __init__(
         self,

@@ -5,6 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from itertools import pairwise
 
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from graphrl.tasks.best_node import pick_nodes
 from graphrl.tasks.job_shop.instances import Jobs
 
 
@@ -45,3 +49,13 @@ def most_work_remaining(jobs: Jobs) -> list[list[int]]:
         ready[number] = free[machine] = start + duration
         work[number] -= duration
     return starts
+
+
+def most_work_step(tensordict: TensorDictBase) -> TensorDictBase:
+    """The rule of :func:`most_work_remaining`, as a policy."""
+    return pick_nodes(tensordict, _next_operation, ("op", "x"), ("op", "legal"))
+
+
+def _next_operation(x: Tensor, legal: Tensor) -> Tensor:
+    wait, work = x[:, 1], x[:, 4]
+    return work.where(legal[:, 0] & (wait == 0), -1).argmax()

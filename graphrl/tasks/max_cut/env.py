@@ -13,24 +13,24 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from graphrl.envs.batched.env import BatchedGraphEnv
-from graphrl.envs.hooks import Problem
+from graphrl.envs.hooks import HasBaseline, Problem
 from graphrl.envs.protocol import Observation, Outcome
 from graphrl.inference.play import Policy
 from graphrl.specs.actions import SelectNode
 from graphrl.specs.graph import GraphSpec
 from graphrl.storage.files import StrPath
-from graphrl.tasks.graph_files import Columns, as_graph, convert_each_once
+from graphrl.tasks.graph_files import Columns, Graph, as_graph, as_networkx, convert_each_once
 from graphrl.tasks.max_cut import reference
-from graphrl.tasks.max_cut.instances import Instance, from_networkx, generate, read
+from graphrl.tasks.max_cut.instances import Instance, from_graph, generate, read
 from graphrl.tasks.sizes import Size, size_range
 from graphrl.tasks.solution import Solution, solve_with_task
 
 
-class MaxCut(BatchedGraphEnv, Problem):
+class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
     """From a random cut, move one node a step to the other side, for two steps per node.
 
     A step earns what it adds to the best cut seen, in units of a typical node's gain. An
-    instance is a NetworkX graph.
+    instance is a NetworkX graph, or a PyG ``Data`` with an ``edge_weight`` or none.
 
     Args:
         nodes: the size of the random graphs, or an inclusive range of sizes.
@@ -39,6 +39,7 @@ class MaxCut(BatchedGraphEnv, Problem):
     """
 
     random_starts = True
+    baseline = staticmethod(reference.largest_gain)
 
     def __init__(
         self, nodes: Size = (30, 50), *, num_envs: int = 1, device: torch.device | str | None = None
@@ -71,8 +72,8 @@ class MaxCut(BatchedGraphEnv, Problem):
         )
         self._width = width
 
-    def new_episodes(self, which: Tensor, instances: Sequence[nx.Graph] | None = None) -> None:
-        given = None if instances is None else convert_each_once(from_networkx, instances)
+    def new_episodes(self, which: Tensor, instances: Sequence[Graph] | None = None) -> None:
+        given = None if instances is None else convert_each_once(from_graph, instances)
         width = max((len(instance.labels) for instance in given or ()), default=0)
         if width > self._width:
             self._widen(width)
@@ -149,8 +150,8 @@ class MaxCut(BatchedGraphEnv, Problem):
     def read_instance(self, path: Path, columns: Columns | None = None) -> nx.Graph:
         return read(path, columns)
 
-    def instance_size(self, instance: nx.Graph) -> int:
-        weights = from_networkx(instance).weights
+    def instance_size(self, instance: Graph) -> int:
+        weights = from_graph(instance).weights
         return 2 * len(weights) if weights.any() else 0
 
     def episode_cost(self, index: int, episode_return: float) -> tuple[float, list[float]]:
@@ -160,10 +161,11 @@ class MaxCut(BatchedGraphEnv, Problem):
     def current_solution(self, index: int) -> list[Any]:
         return _positive(self._labels[index], self._best_side[index].tolist())
 
-    def check_solution(self, instance: nx.Graph, solution: list[Any]) -> float:
-        return reference.check(instance, solution)
+    def check_solution(self, instance: Graph, solution: list[Any]) -> float:
+        return reference.check(as_networkx(instance, weighted=True), solution)
 
-    def baseline_solution(self, instance: nx.Graph, samples: int | None, seed: int) -> list[Any]:
+    def baseline_solution(self, instance: Graph, samples: int | None, seed: int) -> list[Any]:
+        instance = as_networkx(instance, weighted=True)
         if not self.instance_size(instance):
             return []
         # The same starts as the env draws with this seed.
@@ -175,7 +177,7 @@ class MaxCut(BatchedGraphEnv, Problem):
     def solve(
         cls,
         policy: Policy,
-        instance: nx.Graph | StrPath,
+        instance: Graph | StrPath,
         *,
         samples: int | None = None,
         seed: int = 0,
@@ -185,13 +187,13 @@ class MaxCut(BatchedGraphEnv, Problem):
 
         Args:
             policy: a policy for this env.
-            instance: a NetworkX graph, where an edge without ``weight`` weighs 1, or a graph file.
+            instance: a graph, where an edge without a weight weighs 1, or a graph file.
             samples: keep the best of this many random starts. None is one start.
             seed: seeds the starts.
             columns: a table's two end columns and perhaps its weight column, by their titles or
                 by their numbers from 1. None takes them from the header.
         """
-        graph = as_graph(instance, columns, read)
+        graph = as_networkx(as_graph(instance, columns, read), weighted=True)
         return solve_with_task(cls, [max(len(graph), 3)], policy, graph, samples, seed)
 
 

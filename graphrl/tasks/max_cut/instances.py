@@ -10,7 +10,7 @@ import networkx as nx
 import numpy as np
 
 from graphrl.errors import InputError
-from graphrl.tasks.graph_files import Columns, read_graph, require_networkx
+from graphrl.tasks.graph_files import Columns, Graph, as_networkx, read_graph
 
 
 class Instance(NamedTuple):
@@ -22,9 +22,9 @@ class Instance(NamedTuple):
     """What the weights were divided by."""
 
 
-def from_networkx(graph: nx.Graph) -> Instance:
+def from_graph(given: Graph) -> Instance:
     """Without loops, and with weights from -1 to 1, so that float32 holds their squares."""
-    require_networkx(graph)
+    graph = as_networkx(given, weighted=True)
     if graph.is_directed() or graph.is_multigraph():
         raise InputError("Max cut needs a plain nx.Graph. Add up parallel edges first.")
     row = {label: place for place, label in enumerate(graph)}

@@ -6,6 +6,9 @@ from collections.abc import Collection
 from typing import Any
 
 import networkx as nx
+from tensordict import TensorDictBase
+
+from graphrl.tasks.best_node import pick_nodes
 
 
 def check(graph: nx.Graph, side: Collection[Any]) -> float:
@@ -34,3 +37,8 @@ def local_search(graph: nx.Graph, start: Collection[Any]) -> list[Any]:
         for other, pull in pulls(best):
             gain[other] += 2 * pull
     return [node for node in graph if node in side]
+
+
+def largest_gain(tensordict: TensorDictBase) -> TensorDictBase:
+    """:func:`local_search` as a policy. It cannot stop, but the env keeps the best cut."""
+    return pick_nodes(tensordict, lambda x: x[:, 0].argmax(), ("x",))

@@ -2,30 +2,36 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 import networkx as nx
 import numpy as np
 
-from graphrl.envs.hooks import HasBaseline, HasPositions
+from graphrl.envs.hooks import HasBaseline, HasPositions, Problem
 from graphrl.envs.protocol import Agents, Observation, Outcome
 from graphrl.envs.python.env import GraphEnv
 from graphrl.errors import InputError
 from graphrl.specs.actions import SelectEdge
 from graphrl.specs.graph import HeteroGraphSpec
+from graphrl.tasks.graph_files import Columns, Graph, read_graph
 from graphrl.tasks.routing import instances, reference
 from graphrl.tasks.sizes import Size, size_range
 
 _LINK, _HOP = ("router", "link", "router"), ("packet", "hop", "router")
 
 
-class Routing(GraphEnv, HasBaseline, HasPositions):
+class Routing(GraphEnv, Problem, HasBaseline, HasPositions):
     """Each packet picks a link out of its router. A link carries one packet a tick, the oldest.
 
     The others stay, and pick again. A packet pays 1 for each tick until it is delivered. It is
     a node with an edge for each link that it can take, since what a link is worth depends on
     the packet's destination.
 
+    An instance is a network, as a NetworkX graph or a PyG ``Data``. The env draws its traffic.
+
     Args:
-        routers: the size of the random networks, or an inclusive range.
+        routers: the size of the random networks, or an inclusive range. An instance may have as
+            many routers as its upper end.
         load: the chance that a flow sends a packet on a tick. At 1, one flow fills a link.
         ticks: how long the flows send. The episode is truncated after four times as long.
     """
@@ -45,9 +51,16 @@ class Routing(GraphEnv, HasBaseline, HasPositions):
         super().__init__(spec, agents=agents, extras=extras, max_steps=4 * ticks + 20)
         self._load, self._ticks = load, ticks
 
-    def new_episode(self) -> None:
-        routers = int(self.rng.integers(*self._sizes, endpoint=True))
-        self._network = instances.generate(self.rng, routers, self._load, self._ticks)
+    def read_instance(self, path: Path, columns: Columns | None = None) -> nx.Graph:
+        return read_graph(path, columns, weighted=False)
+
+    def new_episode(self, instance: Graph | None = None) -> None:
+        if instance is None:
+            routers = int(self.rng.integers(*self._sizes, endpoint=True))
+            self._network = instances.generate(self.rng, routers, self._load, self._ticks)
+        else:
+            graph = instances.checked(instance, self._sizes[1])
+            self._network = instances.with_traffic(self.rng, graph, self._load, self._ticks)
         self._born, self._at, self._to = self._network.packets.T.copy()
         self._tick = self._waited = 0
 

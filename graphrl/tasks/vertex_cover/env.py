@@ -13,25 +13,26 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from graphrl.envs.batched.env import BatchedGraphEnv
-from graphrl.envs.hooks import HasPositions, Problem
+from graphrl.envs.hooks import HasBaseline, HasPositions, Problem
 from graphrl.envs.protocol import Observation, Outcome
 from graphrl.errors import InputError
 from graphrl.inference.play import Policy
 from graphrl.specs.actions import SelectNode
 from graphrl.specs.graph import GraphSpec
 from graphrl.storage.files import StrPath
-from graphrl.tasks.graph_files import Columns, as_graph, convert_each_once
+from graphrl.tasks.graph_files import Columns, Graph, as_graph, as_networkx, convert_each_once
 from graphrl.tasks.sizes import Size, size_range
 from graphrl.tasks.solution import Solution, solve_with_task
 from graphrl.tasks.vertex_cover import reference
-from graphrl.tasks.vertex_cover.instances import Instance, from_networkx, generate, read
+from graphrl.tasks.vertex_cover.instances import Instance, from_graph, generate, read
 
 
-class VertexCover(BatchedGraphEnv, Problem, HasPositions):
+class VertexCover(BatchedGraphEnv, Problem, HasBaseline, HasPositions):
     """Pick nodes until they touch every edge. The graph shows only what is still uncovered.
 
     A step earns the number of nodes that it frees from ever being picked, so an episode's
-    return is its number of nodes less the size of its cover. An instance is a NetworkX graph.
+    return is its number of nodes less the size of its cover. An instance is a NetworkX graph or a
+    PyG ``Data``.
 
     Args:
         nodes: the size of the random graphs, or an inclusive range of sizes.
@@ -39,6 +40,8 @@ class VertexCover(BatchedGraphEnv, Problem, HasPositions):
         num_envs: the number of instances.
         device: where the env's tensors are.
     """
+
+    baseline = staticmethod(reference.greedy_step)
 
     def __init__(
         self,
@@ -72,12 +75,12 @@ class VertexCover(BatchedGraphEnv, Problem, HasPositions):
         self._cover = pad(self._cover, (0, width - self._width))
         self._width = width
 
-    def new_episodes(self, which: Tensor, instances: Sequence[nx.Graph] | None = None) -> None:
+    def new_episodes(self, which: Tensor, instances: Sequence[Graph] | None = None) -> None:
         numbers = which.nonzero()[:, 0].tolist()
         if instances is None:
             drawn = [Instance(self._draw(number), range(self._width), []) for number in numbers]
         else:
-            drawn = convert_each_once(from_networkx, instances)
+            drawn = convert_each_once(from_graph, instances)
         width = max((len(instance.labels) for instance in drawn), default=0)
         if width > self._width:
             self._widen(width)
@@ -128,8 +131,8 @@ class VertexCover(BatchedGraphEnv, Problem, HasPositions):
     def read_instance(self, path: Path, columns: Columns | None = None) -> nx.Graph:
         return read(path, columns)
 
-    def instance_size(self, instance: nx.Graph) -> int:
-        return from_networkx(instance).edges.shape[1]
+    def instance_size(self, instance: Graph) -> int:
+        return from_graph(instance).edges.shape[1]
 
     def current_solution(self, index: int) -> list[Any]:
         instance = self._instances_in_play[index]
@@ -138,17 +141,17 @@ class VertexCover(BatchedGraphEnv, Problem, HasPositions):
         rows = instance.looped + [pick for pick in picks if pick not in looped]
         return [instance.labels[row] for row in rows]
 
-    def check_solution(self, instance: nx.Graph, solution: list[Any]) -> int:
-        return reference.check(instance, solution)
+    def check_solution(self, instance: Graph, solution: list[Any]) -> int:
+        return reference.check(as_networkx(instance, weighted=False), solution)
 
-    def baseline_solution(self, instance: nx.Graph, samples: int | None, seed: int) -> list[Any]:
-        return reference.greedy(nx.Graph(instance))
+    def baseline_solution(self, instance: Graph, samples: int | None, seed: int) -> list[Any]:
+        return reference.greedy(nx.Graph(as_networkx(instance, weighted=False)))
 
     @classmethod
     def solve(
         cls,
         policy: Policy,
-        instance: nx.Graph | StrPath,
+        instance: Graph | StrPath,
         *,
         samples: int | None = None,
         seed: int = 0,
@@ -158,11 +161,11 @@ class VertexCover(BatchedGraphEnv, Problem, HasPositions):
 
         Args:
             policy: a policy for this env.
-            instance: a NetworkX graph, or a graph file.
+            instance: a NetworkX graph, a PyG ``Data``, or a graph file.
             samples: keep the best of this many sampled covers. None builds one, greedily.
             seed: seeds the sampling.
             columns: a table's two end columns, by their titles or by their numbers from 1. None
                 takes them from the header.
         """
-        graph = as_graph(instance, columns, read)
+        graph = as_networkx(as_graph(instance, columns, read), weighted=False)
         return solve_with_task(cls, [max(len(graph), 2)], policy, graph, samples, seed)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import networkx as nx
 import numpy as np
 
-from graphrl.tasks.graph_files import Columns, read_graph, require_networkx
+from graphrl.tasks.graph_files import Columns, Graph, as_networkx, read_graph
 
 
 class Instance(NamedTuple):
@@ -20,8 +20,8 @@ class Instance(NamedTuple):
     """The places of nodes with a loop. Every cover has them, so ``edges`` leaves theirs out."""
 
 
-def from_networkx(graph: nx.Graph) -> Instance:
-    require_networkx(graph)
+def from_graph(given: Graph) -> Instance:
+    graph = as_networkx(given, weighted=False)
     if graph.is_directed() or graph.is_multigraph():
         graph = nx.Graph(graph)
     row = {label: place for place, label in enumerate(graph)}

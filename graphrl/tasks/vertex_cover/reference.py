@@ -8,6 +8,10 @@ from collections.abc import Collection
 from typing import Any
 
 import networkx as nx
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from graphrl.tasks.best_node import pick_nodes
 
 
 def check(graph: nx.Graph, cover: Collection[Any]) -> int:
@@ -54,3 +58,14 @@ def greedy(graph: nx.Graph) -> list[Any]:
         else:  # it has lost edges since it was queued
             heapq.heappush(queue, (-left.degree[node], place, node))
     return cover
+
+
+def greedy_step(tensordict: TensorDictBase) -> TensorDictBase:
+    """The rule of :func:`greedy`, as a policy."""
+    return pick_nodes(tensordict, _next_pick, ("x",), ("edge_index",))
+
+
+def _next_pick(x: Tensor, edge_index: Tensor) -> Tensor:
+    degree = edge_index[0].bincount(minlength=len(x))
+    beside_leaves = edge_index[1, degree[edge_index[0]] == 1]
+    return beside_leaves[0] if len(beside_leaves) else degree.argmax()

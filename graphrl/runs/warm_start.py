@@ -1,0 +1,170 @@
+"""Start a new run from the weights of another, or of a policy."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from graphrl.actions.as_json import dump_env_schema, schema_difference
+from graphrl.actions.env_schema import EnvSchema
+from graphrl.algorithms.base import Learner
+from graphrl.algorithms.networks import NetworkOptions
+from graphrl.errors import InputError
+from graphrl.modules.gnn.encoder import GraphEncoder
+from graphrl.modules.q import GraphQ
+from graphrl.modules.reuse import Together
+from graphrl.modules.scaling import is_statistics
+from graphrl.modules.trunk import normalization_of, trunks_of
+from graphrl.runs.agreement import Fingerprints, warn_of_other_networks
+from graphrl.runs.algorithm_section import dump_algorithm, identity
+from graphrl.runs.folder import require_run
+from graphrl.runs.loading import Run
+from graphrl.runs.migrations import Checkpoint, read_checkpoint
+from graphrl.runs.names import CUSTOM
+from graphrl.runs.record import describe_networks, network_fingerprints, stored_network_options
+from graphrl.runs.saving import form_of
+from graphrl.runs.state import Tensors, strip_prefix, weights_of
+from graphrl.storage.files import malformed
+
+
+@dataclass
+class WarmStart:
+    """What ``init`` holds.
+
+    Attributes:
+        name: what a config calls it.
+        config: that of its run. For a lone policy, the settings that can be read off it.
+        policy: the policy's weights.
+        learner: all the weights of the learner at the end of its run, if it had one.
+        form: for a policy in memory, the class and settings of each module.
+    """
+
+    name: str
+    config: Mapping[str, Any]
+    env_schema: dict[str, Any]
+    policy: Checkpoint
+    learner: Checkpoint | None = None
+    fingerprints: Fingerprints | None = None
+    form: dict[str, str] = field(default_factory=dict)
+
+    def network_options(self, given: NetworkOptions) -> NetworkOptions:
+        """``given``, with the stored encoder if it has none. Another encoder is refused."""
+        if "algorithm" in self.config:  # that of a run, which says whether it had code
+            stored_network_options(self.config, given, self.name, "train")
+            warn_of_other_networks(self.fingerprints, network_fingerprints(given))
+        theirs = self.config["encoder"]
+        if given.encoder is None:
+            if theirs == CUSTOM:
+                raise InputError("init has a custom encoder. Pass the same encoder= to train.")
+            return replace(given, encoder=theirs)
+        ours = describe_networks(given)[0]["encoder"]
+        if CUSTOM not in (ours, theirs):
+            for key in sorted(ours.keys() & theirs.keys()):
+                if ours[key] != theirs[key]:
+                    raise _misfit(f"encoder.{key}", theirs[key], ours[key])
+        return given
+
+    def load_policy(self, policy: nn.Module, env_schema: EnvSchema) -> None:
+        if difference := schema_difference(self.env_schema, dump_env_schema(env_schema)):
+            raise _misfit(*difference)
+        advice = "The algorithm's kind of network, its memory, and the heads must agree."
+        weights = _fitted(self.policy, policy.state_dict(), advice)
+        own_form = form_of(policy)
+        for name, theirs in self.form.items():
+            if name and own_form.get(name) != theirs:
+                raise _misfit(f"the module {name!r}", theirs, own_form.get(name), advice)
+        policy.load_state_dict(weights)
+        for name, loaded in policy.state_dict().items():
+            if not torch.equal(loaded, weights[name].to(loaded)):
+                raise InputError("The groups of init have an encoder each: set shared_groups off.")
+
+    @torch.no_grad()
+    def load_critic(self, learner: Learner) -> None:
+        """All that the same algorithm had beside the policy, except for how it explored."""
+        own_kind = identity(dump_algorithm(learner.algorithm))
+        if self.learner is None or identity(self.config["algorithm"]) != own_kind:
+            return
+        policy = {name: value.clone() for name, value in learner.policy.state_dict().items()}
+        own = weights_of(learner)
+        advice = "For a new critic, pass the run's policy as init."
+        for name, value in _fitted(self.learner, own, advice).items():
+            if not name.startswith("explorer."):
+                own[name].copy_(value)
+        learner.policy.load_state_dict(policy)  # the best, where the learner's are the last
+
+
+def open_init(init: object) -> WarmStart:
+    if isinstance(init, str | os.PathLike):
+        return _from_folder(Path(init).expanduser())
+    if not isinstance(init, Run):
+        return _from_policy(init)
+    start = replace(_from_policy(init.policy), config=init.config)
+    if init._learner_weights:
+        start.learner = Checkpoint({}, init._learner_weights)
+    elif init.path is not None:
+        start.learner = _last_learner(init.path)
+    return start if init.path is None else replace(start, name=str(init.path))
+
+
+def _from_folder(path: Path) -> WarmStart:
+    require_run(path)
+    best = read_checkpoint(path / "best.safetensors")
+    policy = replace(best, tensors=strip_prefix("policy", best.tensors))
+    with malformed(path):
+        config, layout, prints = (best.header[key] for key in ("config", "layout", "fingerprints"))
+    return WarmStart(str(path), config, layout, policy, _last_learner(path), prints)
+
+
+def _last_learner(folder: Path) -> Checkpoint | None:
+    """None if only the best weights were kept, or for a run from ``save_run``."""
+    if not (folder / "last.safetensors").exists():
+        return None
+    last = read_checkpoint(folder / "last.safetensors", mapped=True)
+    weights = {name: own.clone() for name, own in strip_prefix("learner", last.tensors).items()}
+    return replace(last, tensors=weights) if weights else None
+
+
+def _from_policy(policy: object) -> WarmStart:
+    if isinstance(policy, list | tuple) and policy:
+        actors = [own.policy() if isinstance(own, GraphQ) else own for own in policy]
+        policy = actors[0] if len(actors) == 1 else Together(*actors)
+    elif isinstance(policy, GraphQ):
+        policy = policy.policy()
+    if not (isinstance(policy, nn.Module) and (trunks := trunks_of(policy))):
+        raise TypeError(
+            "init must be a run, its folder, or a policy such as run.policy or a GraphActor; got "
+            f"a {type(policy).__name__}."
+        )
+    encoder = trunks[0].encoder
+    plain = encoder._plain_arguments if type(encoder) is GraphEncoder else None
+    config = {"encoder": plain or CUSTOM, "normalize": normalization_of(policy)}
+    weights = Checkpoint({}, {name: own.clone() for name, own in policy.state_dict().items()})
+    env_schema = dump_env_schema(trunks[0].env_schema)
+    return WarmStart(CUSTOM, config, env_schema, weights, form=form_of(policy))
+
+
+def _fitted(stored: Checkpoint, own: Mapping[str, Tensor], advice: str) -> Tensors:
+    theirs = stored.complete(stored.tensors, own)
+    for name in sorted(own.keys() | theirs.keys(), key=lambda name: (is_statistics(name), name)):
+        shapes = [list(side[name].shape) if name in side else None for side in (theirs, own)]
+        if shapes[0] != shapes[1]:
+            if is_statistics(name):
+                raise InputError(
+                    "init was trained with other inputs scaled than this normalize would scale. "
+                    "Leave normalize out, and it follows init."
+                )
+            raise _misfit(f"the weight {name!r}", shapes[0], shapes[1], advice)
+    return theirs
+
+
+def _misfit(what: str, theirs: object, ours: object, advice: str = "") -> InputError:
+    theirs, ours = ("missing" if own is None else own for own in (theirs, ours))
+    return InputError(
+        f"init does not fit: {what} is {theirs} there, and {ours} here. {advice}".strip()
+    )

@@ -1,0 +1,91 @@
+"""The commands on a user's folders of instances, and what they say of several runs."""
+
+import json
+from functools import partial
+
+import networkx as nx
+import pytest
+import torch
+from scipy import stats
+
+import graphrl as gr
+from graphrl.cli import plot
+from graphrl.plots.charts import curves
+from graphrl.tasks import VertexCover
+from tests.cli.test_cli import QUICK
+
+SMALL = [*QUICK, "encoder={hidden: 8, depth: 1}"]
+
+
+def stars(folder, sizes):
+    folder.mkdir()
+    for size in sizes:
+        nx.write_edgelist(nx.star_graph(size), folder / f"star{size}.txt", data=False)
+
+
+def some_star(rng):
+    return nx.star_graph(int(rng.integers(2, 6)))
+
+
+def test_train_fine_tune_and_evaluate_on_folders(cli, tmp_path):
+    stars(tmp_path / "small", [3, 4])
+    stars(tmp_path / "large", [21, 12, 30])
+    train = partial(cli, "train", "vertex_cover", *SMALL, "validation_args=null", "validations=1")
+    train("instances=small", "--out=first")
+    train("instances=large/*.txt", "init=first", "algorithm.lr=0", "best=-cover", "--out=second")
+    first, second = map(gr.load_run, ("first", "second"))
+    torch.testing.assert_close(second.policy.state_dict(), first.policy.state_dict())
+    ((_, cover),), ((_, freed),) = (second.metrics[f"validation/{n}"] for n in ("cover", "return"))
+    assert cover + freed == (22 + 13 + 31) / 3
+    lines = list(map(json.loads, cli("eval", "second", "large", "--json").splitlines()))
+    assert [own["instance"] for own in lines] == ["star12", "star21", "star30"]
+    assert [own["baseline"] for own in lines] == [1, 1, 1]
+    assert "1 ± 0" in cli("eval", "second", "large")
+    cli("train", "--resume=second", "frames=64")
+    assert "no file gone" in train("instances=gone", "--out=third", code=1)
+    assert "encoder.hidden is 8" in train("init=first", "encoder.hidden=9", "--out=third", code=1)
+    assert not (tmp_path / "third").exists()
+
+
+def test_a_function_for_instances_is_imported_from_a_run_only_with_consent(cli):
+    cli("train", "vertex_cover", *SMALL, f"instances={__name__}:some_star", "--out=run")
+    assert "--trust" in cli("train", "--resume=run", "frames=64", code=1)
+    cli("train", "--resume=run", "frames=64", "--trust")
+
+
+def test_a_users_problem_without_solutions_reads_files(cli, tmp_path):
+    (tmp_path / "mine.yaml").write_text("env: tests.training.test_instances:EchoFiles\n")
+    (tmp_path / "days").mkdir()
+    for name, text in {"b": "2", "a": "7"}.items():
+        (tmp_path / "days" / f"{name}.txt").write_text(text)
+    cli("train", "mine.yaml", *SMALL, "instances=days", "frames=null", "seconds=1e-9")
+    lines = map(json.loads, cli("eval", "runs/mine", "days", "--trust", "--json").splitlines())
+    assert [(own["instance"], own["returns"]["policy"]) for own in lines] == [("a", 7), ("b", 2)]
+    assert "4.5 ± 2.5" in cli("eval", "runs/mine", "days", "--trust")
+    assert "no --samples" in cli("eval", "runs/mine", "days", "--trust", "--samples=2", code=1)
+
+
+def test_eval_gives_paired_errors_beside_the_baseline(cli):
+    cli("train", "vertex_cover", *SMALL, "env_args.nodes=12", "--out=run")
+    found = json.loads(cli("eval", "run", "--episodes=6", "--seed=3", "--json"))
+    ours, rule = (
+        gr.evaluate(own, partial(VertexCover, 12), episodes=6, seed=3).extras["cover"]
+        for own in (gr.load_run("run").policy, VertexCover.baseline)
+    )
+    assert found["policy"]["cover/error"] == pytest.approx(stats.sem(ours))
+    differences = [a - b for a, b in zip(ours, rule, strict=True)]
+    assert found["baseline"]["cover/paired_error"] == pytest.approx(stats.sem(differences))
+    assert "policy - baseline" in cli("eval", "run", "--episodes=2")
+    assert "NaN" not in cli("eval", "run", "--episodes=1", "--json")
+
+
+def test_plot_joins_the_runs_that_differ_only_in_seed(cli, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(plot, "curves", lambda *given: drawn.append(given[0]) or curves(*given))
+    changes = {"a": "seed=0", "b": "seed=1", "c": "algorithm.lr=0.5", "d": "seed=1"}
+    for name, change in changes.items():
+        cli("train", "vertex_cover", *SMALL, change, f"--out={name}")
+    for names in ("abc", "abd"):
+        cli("plot", *names, "--metric=seconds")
+    sizes = [{label: len(runs) for label, runs in groups.items()} for groups in drawn]
+    assert sizes == [{"a (2 seeds)": 2, "c": 1}, {"a": 1, "b": 1, "d": 1}]
