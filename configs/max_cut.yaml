@@ -16,6 +16,7 @@ algorithm:
   eps_end: 0.02
   eps_fraction: 0.15
 encoder: {hidden: 32, depth: 1}
+normalize: false  # its features and rewards are scaled by hand, which trains a little better
 frames: 300_000
 num_envs: 32
 validations: 10

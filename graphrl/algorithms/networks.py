@@ -101,7 +101,8 @@ class Networks:
             encoder = choice(spec)
         else:
             encoder = GraphEncoder(spec, **checked(GraphEncoder, choice or {}, "encoder"))
-        if type(encoder) is GraphEncoder:  # a subclass may change the values that it passes on
+        # A function may return a trained encoder. The trunk scales for any other class.
+        if type(encoder) is GraphEncoder and (self.normalize or not callable(choice)):
             self._scale_inputs(encoder.fields)
         return encoder
 

@@ -118,7 +118,9 @@ class OffPolicyLearner(Learner):
                 self._step(self.buffer.sample())
 
     def _scales(self) -> list[tuple[AgentGroup, RewardScale]]:
-        return list(zip(self.env_schema.groups, self.reward_scales, strict=False))
+        if not self.reward_scales:
+            return []
+        return list(zip(self.env_schema.groups, self.reward_scales, strict=True))
 
     def _step(self, sample: TensorDictBase) -> None:
         for group, scale in self._scales():  # the buffer keeps the env's own rewards

@@ -7,27 +7,31 @@ from torch import Tensor, nn
 
 
 class RewardScale(nn.Module):
-    """Divides by the root mean square of the rewards so far that are not zero.
+    """Divides by the largest reward so far, or by three root mean squares if that is less.
 
-    Without the zeros, a rare reward and a dense one come out alike.
-    Nothing is subtracted, as that would change whether it pays to end an episode.
+    So most rewards end up from -1 to 1, which SAC's first entropy weight suits, and an outlier
+    does not shrink the rest to nothing. Zeros do not count, so that a rare reward and a dense one
+    come out alike. Nothing is subtracted, as that would change whether it pays to end an episode.
     """
 
     count: Tensor
-    size: Tensor
+    root_mean_square: Tensor
+    largest: Tensor
 
     def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("count", torch.zeros(()))
-        self.register_buffer("size", torch.ones(()))
+        for name in ("count", "root_mean_square", "largest"):
+            self.register_buffer(name, torch.zeros(()))
 
     def add(self, rewards: Tensor) -> None:
         paid = rewards[rewards != 0].cpu().double()
         if len(paid):
-            count, size = float(self.count), float(self.size)
-            squares = count * size**2 + float(paid.square().sum())
+            count = float(self.count)
+            squares = count * float(self.root_mean_square) ** 2 + float(paid.square().sum())
             self.count.add_(len(paid))
-            self.size.fill_((squares / (count + len(paid))) ** 0.5)
+            self.root_mean_square.fill_((squares / (count + len(paid))) ** 0.5)
+            self.largest.clamp_(min=float(paid.abs().max()))
 
     def forward(self, rewards: Tensor) -> Tensor:
-        return rewards / self.size
+        size = self.largest.minimum(3 * self.root_mean_square)
+        return rewards / size.where(size > 0, 1)

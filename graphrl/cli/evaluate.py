@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import csv
 import json
-import math
 import re
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 from torchrl.envs import EnvBase
@@ -29,8 +27,8 @@ from graphrl.inference.play import MakeEnv, Policy
 
 def run(arguments: Namespace) -> None:
     inputs = arguments.inputs
-    arguments.overrides = [i for i in inputs if re.match(r"[\w.]+=", i) and not Path(i).exists()]
-    files = list_files(name for name in inputs if name not in arguments.overrides)
+    overrides = [i for i in inputs if re.match(r"[\w.]+=", i) and not Path(i).exists()]
+    files = list_files(name for name in inputs if name not in overrides)
     if arguments.samples is not None and not files:
         raise InputError("--samples is for files. Use --episodes to play more episodes.")
     if arguments.columns is not None and not files:
@@ -39,7 +37,7 @@ def run(arguments: Namespace) -> None:
         raise InputError("--render takes one file, or no file to film an episode.")
     if arguments.render is not None and not arguments.render.parent.is_dir():
         raise FileNotFoundError(f"There is no folder {arguments.render.parent} for --render.")
-    result, env = open_run(arguments, arguments.overrides)
+    result, env = open_run(arguments, overrides)
     if not files:
         _play_new_episodes(result.policy, env, arguments)
         return
@@ -47,6 +45,10 @@ def run(arguments: Namespace) -> None:
         problem = _as_problem(bare_envs(single)[0], arguments)
         options = {} if arguments.columns is None else {"columns": _columns(arguments.columns)}
         if has_solutions(problem):
+            if any(assignment.startswith("env_args") for assignment in overrides):
+                raise InputError(
+                    "env_args shape generated instances, so they do not go with files."
+                )
             solve_files(result.policy, env, problem, files, options, arguments)
             return
         read = [read_file_instance(problem, file, **options) for file in files]
@@ -83,7 +85,7 @@ def _play_new_episodes(policy: Policy, env: MakeEnv, arguments: Namespace) -> No
         film(policy, env, arguments.render, arguments.seed)
     results = _evaluate_all(policy, env, None, arguments)
     if arguments.json:
-        print(json.dumps({name: _summary(name, results) for name in results}))
+        print(json.dumps(_summary(results)))
     else:
         _print_means(results)
 
@@ -110,7 +112,7 @@ def _evaluate_all(
     with vectorized(env, 1) as single:
         policies: dict[str, Policy] = {"policy": policy, "random": RandomPolicy(single)}
         bare = bare_envs(single)[0]
-        if isinstance(bare, HasBaseline):
+        if isinstance(bare, HasBaseline) and callable(bare.baseline):
             policies["baseline"] = bare.baseline
     options = {name: getattr(arguments, name) for name in ("episodes", "seed", "max_steps")}
     return {
@@ -119,13 +121,16 @@ def _evaluate_all(
     }
 
 
-def _summary(name: str, results: dict[str, Evaluation]) -> dict[str, Any]:
-    """One policy's means and standard errors, and those of its difference from the run's."""
-    errors = {f"{key}/error": own for key, own in results[name].standard_errors().items()}
-    if name != "policy":
-        compared = results["policy"].compare(results[name])
-        errors |= {f"{key}/paired_error": error for key, (_, error) in compared.items()}
-    return results[name].means() | {key: own for key, own in errors.items() if not math.isnan(own)}
+def _summary(results: dict[str, Evaluation]) -> dict[str, dict[str, float]]:
+    """Each policy's means, their standard errors, and those of its difference from the run's."""
+    summary = {name: result.means() for name, result in results.items()}
+    if len(results["policy"].returns) > 1:
+        for name, result in results.items():
+            summary[f"{name}/error"] = result.standard_errors()
+            if name != "policy":
+                compared = results["policy"].compare(result)
+                summary[f"{name}/paired_error"] = {key: own[1] for key, own in compared.items()}
+    return summary
 
 
 def _print_means(results: dict[str, Evaluation]) -> None:

@@ -11,6 +11,8 @@ from graphrl.errors import InputError
 from graphrl.plots.charts import curves, picture_path
 from graphrl.runs.folder import Metrics, read_metrics
 from graphrl.runs.migrations import read_checkpoint
+from graphrl.runs.names import CUSTOM
+from graphrl.runs.train_config import INSTANCE_KEYS
 from graphrl.settings import require_known
 
 
@@ -48,5 +50,9 @@ def _settings_and_seed(path: Path) -> tuple[str, Any]:
         return str(path), None
     header = read_checkpoint(path / "best.safetensors", mapped=True).header
     config = dict(header["config"])
-    seed, _ = config.pop("seed", None), config.pop("progress", None)
+    if config.get("init") == CUSTOM:  # nothing says which weights those were
+        return str(path), None
+    seed = config.pop("seed", None)
+    for key in ("progress", *INSTANCE_KEYS):  # the fingerprints stand for the instances
+        config.pop(key, None)
     return json.dumps([config, header["layout"], header["fingerprints"]], sort_keys=True), seed

@@ -57,6 +57,8 @@ def require_trusted_algorithm(section: Any, trust: bool) -> None:
 
 def open_run(arguments: Namespace, overrides: Sequence[str]) -> tuple[Run, MakeEnv]:
     for assignment in overrides:
+        if assignment.startswith("instances="):
+            raise InputError("Name the files or folders by themselves: graphrl eval DIR FILE...")
         if not assignment.startswith(("env=", "env_args.")):
             key = assignment.partition("=")[0]
             raise InputError(f"Only env and env_args can change. Did you mean env_args.{key}?")

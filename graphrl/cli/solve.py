@@ -32,8 +32,6 @@ def solve_files(
 ) -> None:
     """``options`` are further arguments of ``read_instance``."""
     task = type(problem)
-    if any(assignment.startswith("env_args") for assignment in arguments.overrides):
-        raise InputError("env_args shape generated instances, so they do not go with files.")
     if arguments.max_steps is not None:
         raise InputError("--max-steps is for episodes. A file is always solved to the end.")
     if arguments.render is not None:

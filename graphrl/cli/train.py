@@ -60,5 +60,7 @@ def summarize(result: Run) -> None:
     rows = [[frames, *(column.get(frames, "") for column in values)] for frames in values[0]]
     titles = ["frames", *(name.removeprefix("validation/") for name in names), "seconds"]
     console = Console(markup=False, highlight=False)
+    if names:
+        console.print("Validation:")
     console.print(table(titles, rows if names else rows[-1:]))
     console.print(f"Saved in {result.path}. The best weights are from frame {result.frames}.")

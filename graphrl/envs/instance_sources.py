@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
+from torch_geometric.data.data import BaseData
 from torchrl.envs import EnvBase
 
 from graphrl.envs.hooks import Problem
@@ -71,10 +72,10 @@ class InstanceList(InstanceSource):
         return InstanceList(self.given, [self.items[place] for place in places.tolist()], {})
 
     def identity(self) -> Any:
-        if self.files:
-            return [hashlib.sha256(file.read_bytes()).hexdigest() for file in self.files.values()]
-        compared = range(min(len(self.items), _MOST_COMPARED))
-        return [len(self.items), *(self.items[place] for place in compared)]
+        files = [hashlib.sha256(file.read_bytes()).hexdigest() for file in self.files.values()]
+        others = (place for place in range(len(self.items)) if place not in self.files)
+        compared = [self.items[place] for place in islice(others, _MOST_COMPARED)]
+        return [len(self.items), files, compared]
 
 
 @dataclass
@@ -156,7 +157,9 @@ def try_out(instances: InstanceList, single: EnvBase, name: str) -> None:
 def _listed(given: Any, env: EnvBase, name: str) -> InstanceList:
     is_path = isinstance(given, str | os.PathLike)
     is_dataset = isinstance(given, Dataset) and not isinstance(given, IterableDataset)
-    if not (is_path or is_dataset or isinstance(given, Sequence | np.ndarray | Tensor)):
+    # A PyG graph counts as a sequence of its fields.
+    is_list = isinstance(given, Sequence | np.ndarray | Tensor) and not isinstance(given, BaseData)
+    if not (is_path or is_dataset or is_list):
         raise TypeError(
             f"{name} must be a list, a dataset, a function, or the path of a file or folder; got "
             f"{given!r:.60}. Put a single instance in a list. For an iterator, pass list(...) or "

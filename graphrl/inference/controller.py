@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import networkx as nx
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torch import Tensor
+from torch import Tensor, nn
+from torch_geometric.data.data import BaseData
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from graphrl.actions.as_json import dump_env_schema, schema_difference
@@ -19,7 +22,9 @@ from graphrl.envs.protocol import Observation
 from graphrl.envs.python.adapter import Adapter
 from graphrl.envs.python.episode import Episode, Frame
 from graphrl.inference.play import Policy, in_keys_of, require_playable
+from graphrl.modules.field_modules import FieldModules
 from graphrl.modules.modes import eval_mode
+from graphrl.modules.scaling import field_name
 from graphrl.modules.trunk import trunks_of
 from graphrl.ragged.tensor import Ragged
 from graphrl.specs.fields import as_array, as_key
@@ -62,6 +67,7 @@ class Controller:
         self._adapter = env if isinstance(env, Adapter) else None
         self._mode = ExplorationType.DETERMINISTIC if greedy else ExplorationType.RANDOM
         self._in_keys = set(map(as_key, in_keys_of(policy)))
+        self._checked_units = False
         self.reset()
 
     def reset(self) -> None:
@@ -87,7 +93,14 @@ class Controller:
             return self._adapter.bare_action(self._act(seen, self._declared.nested))
         if info is not None:
             raise TypeError("info is for an adapted env. Pass that to Controller as env.")
-        seen = observation if isinstance(observation, Observation) else Observation(observation)
+        seen = observation
+        if not isinstance(seen, Observation):
+            if self._env_schema.slot_groups or not isinstance(seen, Mapping | BaseData | nx.Graph):
+                raise TypeError(
+                    f"Expected a gr.Observation, got a {type(seen).__name__}. For a bare Gymnasium "
+                    "or PettingZoo env's observations, pass the adapted env to Controller."
+                )
+            seen = Observation(seen)
         nested = self._declared.nested or _is_nested(seen.agents)
         for ended in (terminated, truncated):
             seen = _without(seen, ended, nested)
@@ -97,6 +110,9 @@ class Controller:
         episode = Episode(self._declared)
         frame = episode.show(seen, nested)
         step = self._as_step(frame, episode)
+        if not self._checked_units:
+            self._checked_units = True
+            self._warn_of_other_units(step)
         groups = [group for group in self._env_schema.groups if self._has_memory(group)]
         for group in groups:
             self._recall(step, group, _seats(episode, group))
@@ -134,6 +150,23 @@ class Controller:
                     raise ValueError("The policy's env had no action_mask, so it cannot obey one.")
         return step
 
+    def _warn_of_other_units(self, step: TensorDictBase) -> None:
+        modules = self._policy.modules() if isinstance(self._policy, nn.Module) else ()
+        unlike = set()
+        for reader in (module for module in modules if isinstance(module, FieldModules)):
+            for key, row in reader.rows.items():
+                if reader.place == "graph":
+                    rows = step[*self._env_schema.key, *key].reshape(-1, *row.shape)
+                else:
+                    rows = step[reader.place, *key][step[reader.place, "mask"]]
+                if reader.is_unlike_training(key, rows):
+                    unlike.add(field_name((reader.place, *key)))
+        if unlike:
+            warnings.warn(
+                f"{sorted(unlike)} have values far from those of training. Are the units the same?",
+                stacklevel=4,
+            )
+
     def _has_memory(self, group: AgentGroup) -> bool:
         return as_key(group.key("next_memory")) in self._in_keys
 
@@ -157,9 +190,9 @@ def _declaration(policy: Policy, env: EnvBase | None) -> Declaration:
         return Declaration.from_schema(trunks[0].env_schema)
     if not isinstance(env, DeclaredEnv):
         raise TypeError(
-            "env must be an instance of a GraphEnv or an adapted env, without transforms, which a "
-            f"controller would not apply; got {env!r:.60}. Leave it out to pass an Observation "
-            "that has what the policy saw in training."
+            "env must be an instance of a GraphEnv, or what from_gymnasium or from_pettingzoo "
+            f"returns; got {env!r:.60}. It must be without transforms, which a controller would "
+            "not apply. For any other env, leave it out and pass gr.Observation objects."
         )
     for trunk in trunks[:1]:
         schemas = dump_env_schema(trunk.env_schema), dump_env_schema(EnvSchema.of(env))

@@ -35,10 +35,10 @@ class Evaluation:
     lengths: list[int] = field(default_factory=list)
     agent_returns: dict[str, list[float]] = field(default_factory=dict)
     extras: dict[str, list[float]] = field(default_factory=dict)
-    # For each group, how many of its returns belong to each episode.
-    _agent_counts: dict[str, list[int]] = field(
-        default_factory=dict, init=False, repr=False, compare=False
-    )
+
+    def __post_init__(self) -> None:
+        # For each group, how many of its returns belong to each episode.
+        self._agent_counts: dict[str, list[int]] = {}
 
     @property
     def mean_return(self) -> float:

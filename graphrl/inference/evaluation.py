@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from graphrl.actions.env_schema import EnvSchema
 from graphrl.envs.base import SchemaEnv, base_of
 from graphrl.envs.batched.env import BatchedGraphEnv
 from graphrl.envs.instance_sources import InstanceFunction, InstanceList, open_instances
-from graphrl.envs.instances import give
+from graphrl.envs.instances import give, give_in_turn
 from graphrl.envs.random_policy import RandomPolicy
 from graphrl.envs.seeding import evaluation_seed, seed_host, seeded
 from graphrl.envs.vectorize import batches_itself, step_limit, vectorized
@@ -70,13 +71,14 @@ def evaluate(
     results, given = [], None
     if instances is not None:
         if callable(instances):
-            instances = InstanceFunction(instances).sample(episodes, seed).items
+            instances = InstanceFunction(instances).sample(episodes, seed)
         source = open_instances(instances, env, "instances")
         assert isinstance(source, InstanceList)
         given, episodes = source.items, len(source.items)
     with seeded(seed, device_of(policy)):
-        separate = given is not None or _seeds_each_instance(env)
-        with vectorized(env, min(episodes, num_envs) if separate else _BLOCK) as vector:
+        separate = _seeds_each_instance(env, given)
+        block = _BLOCK if given is None else min(episodes, _BLOCK)
+        with vectorized(env, min(episodes, num_envs) if separate else block) as vector:
             vector = with_init(vector, in_keys_of(policy))
             _warn_if_built_for_other_actions(policy, EnvSchema.of(vector))
             count = vector.numel()
@@ -132,7 +134,7 @@ def _play_once(env: EnvBase, policy: Policy, wanted: int, greedy: bool, limit: i
     return episode_stats.take()
 
 
-def _seeds_each_instance(env: MakeEnv) -> bool:
+def _seeds_each_instance(env: MakeEnv, given: Sequence[Any] | None) -> bool:
     """Whether an instance is decided by its own seed, wherever it sits in a batch."""
     if isinstance(env, EnvBase) or not callable(env) or not batches_itself(env):
         return True
@@ -140,14 +142,16 @@ def _seeds_each_instance(env: MakeEnv) -> bool:
         if not isinstance(base_of(pair), BatchedGraphEnv):
             return isinstance(base_of(pair), SchemaEnv)
         with vectorized(env, 1) as single:
-            return single.numel() == 1 and _draws_per_instance(single, pair)
+            return single.numel() == 1 and _draws_per_instance(single, pair, given)
 
 
-def _draws_per_instance(single: EnvBase, pair: EnvBase) -> bool:
+def _draws_per_instance(single: EnvBase, pair: EnvBase, given: Sequence[Any] | None) -> bool:
     """Whether all chance is in ``new_episodes``, which draws only for the instances it starts."""
     graphs, generators = [], []
     for env in (single, pair):
         base = base_of(env)
+        if given is not None:
+            give_in_turn(env, repeat(given[0]))
         seed_host(0)
         env.set_seed(0)
         base._seed_next_episodes([0] * env.numel())
@@ -156,6 +160,7 @@ def _draws_per_instance(single: EnvBase, pair: EnvBase) -> bool:
         generators.append(base.rng.bit_generator.state)
         env.step(RandomPolicy(env)(state))
         generators.append(base.rng.bit_generator.state)
-    unused = np.random.default_rng(0).bit_generator.state
-    same_draws = all(state == generators[0] for state in generators) and generators[0] != unused
+    # An env that makes up instances without its rng has a generator that we cannot watch.
+    watched = given is not None or generators[0] != np.random.default_rng(0).bit_generator.state
+    same_draws = watched and all(state == generators[0] for state in generators)
     return same_draws and all(torch.equal(x, graphs[1][k]) for k, x in graphs[0].items(True, True))

@@ -17,8 +17,8 @@ class InfoExtras:
     """
 
     def __init__(self, names: Iterable[str]) -> None:
-        if isinstance(names, str):
-            raise TypeError(f"extras must be a list of keys of info, such as [{names!r}].")
+        if isinstance(names, str) or not isinstance(names, Iterable):
+            raise TypeError(f"extras must be a list of keys of info, such as ['cost']: {names!r}.")
         self.widths = dict.fromkeys(names, 1)
         self._ever_seen: set[str] = set()
         self._warned = False

@@ -11,7 +11,7 @@ from torchrl.data import TensorSpec
 
 from graphrl.modules.features import Columns, as_columns, width_of
 from graphrl.modules.probing import build, evaluating
-from graphrl.modules.scaling import buffer_name, is_amount, no_statistics, scale
+from graphrl.modules.scaling import buffer_name, is_amount, is_far, moments_of, no_statistics, scale
 from graphrl.specs.fields import Key
 
 FieldFactory = Callable[[TensorSpec], nn.Module]
@@ -26,6 +26,9 @@ class FieldModules(nn.ModuleList):
         rows: the spec of one row of each field.
         factories: by the field's key, joined with dots.
         place: what the keys are under: ``"graph"``, or the name of a group.
+
+    Attributes:
+        for_users_code: the fields that go straight to a module or layer of the user's.
     """
 
     def __init__(
@@ -49,6 +52,7 @@ class FieldModules(nn.ModuleList):
                 self._places[key] = len(self)
                 self.append(build(factories[name], f"fields[{name!r}]", spec=row.clone()))
                 self.widths[key] = self._probe(key)
+        self.for_users_code = set(self._places)
 
     def has_module(self, key: Key) -> bool:
         return key in self._places
@@ -57,8 +61,8 @@ class FieldModules(nn.ModuleList):
         return key in self._scaled
 
     def normalize(self, users_code: bool) -> None:
-        """Scale the float fields: those with a module of their own only if ``users_code``."""
-        self._scale_only([key for key in self._floats if users_code or not self.has_module(key)])
+        """Scale the float fields: those for a user's code only if ``users_code``."""
+        self._scale_only(self._floats.keys() - (() if users_code else self.for_users_code))
 
     def _scale_only(self, keys: Collection[Key], device: torch.device | None = None) -> None:
         for key, name in self._floats.items():
@@ -80,6 +84,11 @@ class FieldModules(nn.ModuleList):
             if after.dtype != before[name].dtype:
                 setattr(self, name, before[name].to(after.device))
         return self
+
+    def is_unlike_training(self, key: Key, values: Tensor) -> bool:
+        if key not in self._scaled:
+            return False
+        return bool(is_far(getattr(self, self._floats[key]), moments_of(values)).any())
 
     def scaled(self, key: Key, values: Tensor) -> Tensor:
         return scale(values, getattr(self, self._floats[key])) if key in self._scaled else values

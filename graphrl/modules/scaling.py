@@ -18,11 +18,17 @@ from graphrl.specs.leaves import NodeIndex
 
 _LINEAR_UP_TO = 5.0
 _MOST_GROWTH = 0.1
+_FAR = 20  # deviations
 
 
 def buffer_name(key: Key) -> str:
     """The same in every network. A field's own name may hold characters that a buffer's cannot."""
     return f"statistics_{zlib.crc32(repr(key).encode()):08x}"
+
+
+def field_name(key: Key) -> str:
+    """How a message names a field, whose key starts with ``"graph"`` or with a group."""
+    return ".".join(key[1:] if key[0] == "graph" else key)
 
 
 def is_statistics(path: str) -> bool:
@@ -84,3 +90,12 @@ def updated(statistics: Tensor, moments: Tensor) -> Tensor:
     gain = torch.where(varies, 1 / deviation, 0)
     gain = gain.where(is_first, gain.minimum(old_gain + _MOST_GROWTH * gain))
     return torch.stack([count, mean, deviation, gain]).to(statistics.dtype)
+
+
+def is_far(statistics: Tensor, moments: Tensor) -> Tensor:
+    """For each column, whether new rows lie somewhere else than all that were seen."""
+    (_, mean, deviation, gain), (count, new_mean, new_deviation) = (
+        statistics.cpu().double(),
+        moments,
+    )
+    return (gain > 0) & (count > 0) & ((new_mean - mean).abs() > _FAR * deviation + new_deviation)

@@ -219,7 +219,7 @@ def normalization_of(policy: nn.Module) -> bool | None:
     readers = [module for module in policy.modules() if isinstance(module, FieldModules)]
     scaled = [(own, key) for own in readers for key in own.rows if own.is_scaled(key)]
     for_encoders = [trunk.encoder_inputs for trunk in trunks_of(policy)]
-    if any(own.has_module(key) or own in for_encoders for own, key in scaled):
+    if any(key in own.for_users_code or own in for_encoders for own, key in scaled):
         return True
     return None if scaled else False
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -45,10 +46,11 @@ class Run:
     metrics: Metrics = dataclasses.field(repr=False)
     frames: int
     path: Path | None
-    # For init=. A run that was loaded reads them from its folder.
-    _learner_weights: Tensors = dataclasses.field(
-        default_factory=dict, init=False, repr=False, compare=False
-    )
+
+    @cached_property
+    def _learner_weights(self) -> Tensors:
+        """``train`` fills this in, for ``init``. A loaded run has them in its folder."""
+        return {}
 
 
 def load_run(

@@ -45,6 +45,9 @@ class Record:
         (name, arguments), (other_name, others) = describe_env(env), describe_env(validation)
         same_class = validation == env or (name is not None and other_name == name)
         changed = {key: value for key, value in others.items() if value != arguments.get(key)}
+        if given.instances is not None and given.validation is not None and not changed:
+            # Unlike no validation env, one that equals the env makes up its own episodes.
+            changed, same_class = others, same_class and bool(others)
         networks, fingerprints = describe_networks(given.network_options)
         config = {
             "env": name,

@@ -6,6 +6,7 @@ import importlib.util
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
+from numbers import Real
 from typing import Any, Literal, get_args
 
 import torch
@@ -45,8 +46,11 @@ class Settings:
     def __post_init__(self) -> None:
         if self.frames is None and self.seconds is None:
             raise InputError("Training needs frames (how many env steps) or seconds (how long).")
-        if self.seconds is not None and not 0 < self.seconds < math.inf:
-            raise InputError(f"seconds must be a positive number, got {self.seconds}.")
+        seconds = self.seconds
+        if seconds is not None and not (
+            isinstance(seconds, Real) and 0 < float(seconds) < math.inf
+        ):
+            raise InputError(f"seconds must be a positive number, got {seconds!r}.")
         if not isinstance(self.best, str):
             raise TypeError(f"best must be the name of a metric, got {self.best!r}.")
         if not isinstance(self.normalize, bool | None):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tensordict.nn import TensorDictParams
 from torch import Tensor, nn
 
 from graphrl.actions.as_json import dump_env_schema, schema_difference
@@ -16,6 +17,7 @@ from graphrl.actions.env_schema import EnvSchema
 from graphrl.algorithms.base import Learner
 from graphrl.algorithms.networks import NetworkOptions
 from graphrl.errors import InputError
+from graphrl.modules.critic import GraphCritic
 from graphrl.modules.gnn.encoder import GraphEncoder
 from graphrl.modules.q import GraphQ
 from graphrl.modules.reuse import Together
@@ -32,6 +34,8 @@ from graphrl.runs.saving import form_of
 from graphrl.runs.state import Tensors, strip_prefix, weights_of
 from graphrl.storage.files import malformed
 
+_SAME_NETWORKS = "The encoder, the heads and the readout must be the same."
+
 
 @dataclass
 class WarmStart:
@@ -43,6 +47,7 @@ class WarmStart:
         policy: the policy's weights.
         learner: all the weights of the learner at the end of its run, if it had one.
         form: for a policy in memory, the class and settings of each module.
+        chose_normalize: whether the new run took its ``normalize`` from here.
     """
 
     name: str
@@ -52,9 +57,10 @@ class WarmStart:
     learner: Checkpoint | None = None
     fingerprints: Fingerprints | None = None
     form: dict[str, str] = field(default_factory=dict)
+    chose_normalize: bool = False
 
     def network_options(self, given: NetworkOptions) -> NetworkOptions:
-        """``given``, with the stored encoder if it has none. Another encoder is refused."""
+        """``given``, with the stored encoder's settings that it lacks. Others are refused."""
         if "algorithm" in self.config:  # that of a run, which says whether it had code
             stored_network_options(self.config, given, self.name, "train")
             warn_of_other_networks(self.fingerprints, network_fingerprints(given))
@@ -63,6 +69,8 @@ class WarmStart:
             if theirs == CUSTOM:
                 raise InputError("init has a custom encoder. Pass the same encoder= to train.")
             return replace(given, encoder=theirs)
+        if isinstance(given.encoder, Mapping) and theirs != CUSTOM:
+            given = replace(given, encoder={**theirs, **given.encoder})
         ours = describe_networks(given)[0]["encoder"]
         if CUSTOM not in (ours, theirs):
             for key in sorted(ours.keys() & theirs.keys()):
@@ -70,33 +78,49 @@ class WarmStart:
                     raise _misfit(f"encoder.{key}", theirs[key], ours[key])
         return given
 
-    def load_policy(self, policy: nn.Module, env_schema: EnvSchema) -> None:
+    def load_actors(self, policy: nn.Module, env_schema: EnvSchema) -> None:
+        """Before a learner copies them for its targets. Their statistics stay empty for now."""
         if difference := schema_difference(self.env_schema, dump_env_schema(env_schema)):
             raise _misfit(*difference)
-        advice = "The algorithm's kind of network, its memory, and the heads must agree."
-        weights = _fitted(self.policy, policy.state_dict(), advice)
-        own_form = form_of(policy)
+        own, own_form = policy.state_dict(), form_of(policy)
+        for what, mark in (("a policy of action values", "epsilon"), ("memory", "memory")):
+            there, here = (
+                any(mark in name.split(".") for name in side) for side in (self.policy.tensors, own)
+            )
+            if there != here:
+                has, lacks = ("init", "this algorithm") if there else ("this algorithm", "init")
+                raise InputError(f"init does not fit: {has} has {what}, and {lacks} does not.")
+        weights = _fitted(self.policy, own, _SAME_NETWORKS)
         for name, theirs in self.form.items():
             if name and own_form.get(name) != theirs:
-                raise _misfit(f"the module {name!r}", theirs, own_form.get(name), advice)
+                raise _misfit(f"the module {name!r}", theirs, own_form.get(name), _SAME_NETWORKS)
+        weights |= {name: value for name, value in own.items() if is_statistics(name)}
         policy.load_state_dict(weights)
         for name, loaded in policy.state_dict().items():
             if not torch.equal(loaded, weights[name].to(loaded)):
                 raise InputError("The groups of init have an encoder each: set shared_groups off.")
 
     @torch.no_grad()
-    def load_critic(self, learner: Learner) -> None:
-        """All that the same algorithm had beside the policy, except for how it explored."""
+    def load_learner(self, learner: Learner) -> None:
+        """The critics of the same algorithm at the end of its run, and then the whole policy."""
         own_kind = identity(dump_algorithm(learner.algorithm))
-        if self.learner is None or identity(self.config["algorithm"]) != own_kind:
-            return
-        policy = {name: value.clone() for name, value in learner.policy.state_dict().items()}
-        own = weights_of(learner)
-        advice = "For a new critic, pass the run's policy as init."
-        for name, value in _fitted(self.learner, own, advice).items():
-            if not name.startswith("explorer."):
-                own[name].copy_(value)
-        learner.policy.load_state_dict(policy)  # the best, where the learner's are the last
+        if self.learner is not None and identity(self.config["algorithm"]) == own_kind:
+            own, learned = weights_of(learner), _learned(learner)
+            advice = "For a new critic, pass the run's policy as init."
+            for name, value in _fitted(self.learner, own, advice).items():
+                if id(own[name]) in learned:
+                    own[name].copy_(value)
+        policy = learner.policy
+        policy.load_state_dict(_fitted(self.policy, policy.state_dict(), _SAME_NETWORKS))
+
+
+def _learned(learner: Learner) -> set[int]:
+    """The ids of its networks' tensors. Its other buffers are settings and schedules."""
+    tensors: list[Tensor] = [weight for weight in learner.parameters() if weight.requires_grad]
+    for module in learner.modules():
+        if isinstance(module, GraphCritic | GraphQ | TensorDictParams):
+            tensors += [*module.parameters(), *module.buffers()]
+    return set(map(id, tensors))
 
 
 def open_init(init: object) -> WarmStart:
@@ -156,8 +180,8 @@ def _fitted(stored: Checkpoint, own: Mapping[str, Tensor], advice: str) -> Tenso
         if shapes[0] != shapes[1]:
             if is_statistics(name):
                 raise InputError(
-                    "init was trained with other inputs scaled than this normalize would scale. "
-                    "Leave normalize out, and it follows init."
+                    "init scales other inputs than this run would. Leave normalize out, so that it "
+                    "follows init, and pass the encoder that init was trained with."
                 )
             raise _misfit(f"the weight {name!r}", shapes[0], shapes[1], advice)
     return theirs

@@ -53,15 +53,15 @@ def with_origin(config: TrainConfig, resumed: Path | None = None) -> TrainConfig
         header = read_checkpoint(last, mapped=True).header
         with malformed(last):
             encoder, normalize = header["config"]["encoder"], header["config"]["normalize"]
-        if config.init is not None and config.encoder is None and encoder != CUSTOM:
-            config = replace(config, encoder=encoder)
+        if config.init is not None and not callable(config.encoder) and encoder != CUSTOM:
+            config = replace(config, encoder={**encoder, **(config.encoder or {})})
         config = replace(config, init=None)
     elif config.init is None:
         return config
     elif isinstance(config.init, str) and config.init == CUSTOM and not Path(CUSTOM).exists():
         raise InputError("init was a policy in memory, which a config cannot hold. Pass it again.")
     else:
-        start = open_init(config.init)
+        start = replace(open_init(config.init), chose_normalize=config.normalize is None)
         normalize = start.config["normalize"]
         encoder = start.network_options(config.network_options).encoder
         config = replace(config, init=start, encoder=encoder)

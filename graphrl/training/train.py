@@ -135,9 +135,10 @@ def _learn(trainer: Trainer, keeper: Keeper, stops: Stopper) -> None:
     config, progress = keeper.config, keeper.progress
     bar = ProgressBar(config.progress, progress.frames, keeper.share_done)
     with deferred_signals() as interrupts, closing(bar):
-        if trainer.normalizer.needs_data and not keeper.finished:
+        if trainer.normalizer.is_used and not progress.frames:
             trainer.collect()  # only to measure the features
             trainer.episode_stats.take()
+            trainer.normalizer.calibrate()
         while not (keeper.finished or interrupts):
             # Only here, so that the weights are used and saved with the scaling that they learned.
             trainer.normalizer.update()

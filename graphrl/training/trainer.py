@@ -38,8 +38,11 @@ class Trainer:
         check_env_fits(self._env, self.env_schema, torch.device(config.device))
         self.learner = _new_learner(config, self.env_schema)
         self.normalizer = Normalizer(self.learner, self.env_schema)
-        self.normalizer.update()  # gives the critics the statistics of a policy from init
         self._may_warn = config.normalize is not False
+        if config.init is not None:
+            config.init.load_learner(self.learner)
+            self.normalizer.update()  # gives the other networks the policy's statistics
+            self._may_warn |= config.init.chose_normalize
         if config.validation is not None:
             require_same_schema(self.env_schema, config.validation)
 
@@ -62,7 +65,7 @@ class Trainer:
         self.normalizer.measure(batch)
         if self._may_warn:
             self._may_warn = False
-            self.normalizer.warn_of_raw_values(batch)
+            self.normalizer.warn_of_raw_values(batch, self._config.normalize is False)
         return batch
 
     def step(self, progress: float) -> tuple[int, dict[str, float]]:
@@ -82,9 +85,6 @@ def _new_learner(config: TrainConfig, env_schema: EnvSchema) -> Learner:
         env_schema, config.network_options, algorithm.shared_groups, config.device, config.normalize
     )
     actors = build_actors(algorithm, networks)
-    if init is not None:  # first, so that a target network starts as a copy
-        init.load_policy(join_actors(actors), env_schema)
-    learner = build_learner(algorithm, networks, actors)
     if init is not None:
-        init.load_critic(learner)
-    return learner
+        init.load_actors(join_actors(actors), env_schema)
+    return build_learner(algorithm, networks, actors)

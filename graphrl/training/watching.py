@@ -18,32 +18,38 @@ Stopper = Callable[[int, Metrics, TensorDictModuleBase], bool]
 
 
 def as_stopper(callback: Callback | None) -> Stopper:
-    """``callback`` with three arguments, which says whether to stop.
-
-    One that can be called with two is, and what it returns is ignored.
-    """
+    """``callback`` with three arguments, which says whether to stop."""
     if callback is None:
         return lambda frames, metrics, policy: False
     function: Callable[..., Any] = callback
-    if _takes(function, 2):
+    if _takes_policy(function):
+        return lambda frames, metrics, policy: bool(function(frames, metrics, policy))
 
-        def never_stops(frames: int, metrics: Metrics, policy: TensorDictModuleBase) -> bool:
-            function(frames, metrics)
-            return False
+    def never_stops(frames: int, metrics: Metrics, policy: TensorDictModuleBase) -> bool:
+        function(frames, metrics)  # it may return anything, as a lambda that updates a bar does
+        return False
 
-        return never_stops
-    if not _takes(function, 3):
-        raise TypeError("callback must take (frames, metrics) or (frames, metrics, policy).")
-    return lambda frames, metrics, policy: bool(function(frames, metrics, policy))
+    return never_stops
 
 
-def _takes(function: Callable[..., Any], count: int) -> bool:
+def _takes_policy(function: Callable[..., Any]) -> bool:
+    """A third parameter with a default is the caller's own, unless it is ``policy=None``."""
     try:
-        inspect.signature(function).bind(*[None] * count)
+        signature = inspect.signature(function)
+    except ValueError:  # a built-in function that does not say
+        return False
+    takes_two, takes_three = (_binds(signature, count) for count in (2, 3))
+    if not (takes_two or takes_three):
+        raise TypeError("callback must take (frames, metrics) or (frames, metrics, policy).")
+    policy = signature.parameters.get("policy")
+    return takes_three and (not takes_two or (policy is not None and policy.default is None))
+
+
+def _binds(signature: inspect.Signature, count: int) -> bool:
+    try:
+        signature.bind(*[None] * count)
     except TypeError:
         return False
-    except ValueError:  # a built-in function that does not say
-        pass
     return True
 
 

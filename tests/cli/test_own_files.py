@@ -72,9 +72,9 @@ def test_eval_gives_paired_errors_beside_the_baseline(cli):
         gr.evaluate(own, partial(VertexCover, 12), episodes=6, seed=3).extras["cover"]
         for own in (gr.load_run("run").policy, VertexCover.baseline)
     )
-    assert found["policy"]["cover/error"] == pytest.approx(stats.sem(ours))
+    assert found["policy/error"]["cover"] == pytest.approx(stats.sem(ours))
     differences = [a - b for a, b in zip(ours, rule, strict=True)]
-    assert found["baseline"]["cover/paired_error"] == pytest.approx(stats.sem(differences))
+    assert found["baseline/paired_error"]["cover"] == pytest.approx(stats.sem(differences))
     assert "policy - baseline" in cli("eval", "run", "--episodes=2")
     assert "NaN" not in cli("eval", "run", "--episodes=1", "--json")
 

@@ -56,6 +56,8 @@ RUNS = {
 }
 # These have the weights that version 2 added.
 RUNS_OF_VERSION_2 = ["layer_class", "half_open_sac", "fleet_ppo", "gatv2"]
+# These have the statistics of features and rewards that version 3 added.
+RUNS_OF_VERSION_3 = ["own_encoder", "half_open_sac", "fleet_ppo", "gatv2"]
 
 
 def small_encoder(env, **options):

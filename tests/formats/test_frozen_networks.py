@@ -38,7 +38,12 @@ def assert_plays_as_recorded(module, make_env, path):
 
 
 @pytest.mark.parametrize(
-    ("version", "name"), [*product(["v1"], cases.RUNS), *product(["v2"], cases.RUNS_OF_VERSION_2)]
+    ("version", "name"),
+    [
+        *product(["v1"], cases.RUNS),
+        *product(["v2"], cases.RUNS_OF_VERSION_2),
+        *product(["v3"], cases.RUNS_OF_VERSION_3),
+    ],
 )
 def test_a_run_acts_as_it_did_before_and_after_it_is_resumed(version, name, tmp_path):
     env, algorithm, encoder = cases.RUNS[name]

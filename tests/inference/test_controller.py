@@ -152,6 +152,9 @@ def test_a_pettingzoo_env_that_is_never_reset_only_describes_the_spaces():
     control = gr.Controller(policy_for(env), env)
     with pytest.warns(UserWarning, match="got no info"):
         assert control({"worker_3": np.float32([1, 2])}).keys() == {"worker_3"}
+    env.reset()
+    with pytest.warns(UserWarning, match="Is that the env that you step"):
+        control(dict.fromkeys(env.env.possible_agents, np.float32([1, 2])), {})
     with pytest.raises(TypeError, match="each as an argument"):
         control(Shifts().reset(seed=0))
 
@@ -177,6 +180,8 @@ def test_what_it_cannot_do_is_refused():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             gr.Controller(policy, env)
+    with pytest.raises(TypeError, match="pass the adapted env"):
+        gr.Controller(policy)({"a": [1.0]})
     with pytest.raises(TypeError, match="Pass env"):
         gr.Controller(lambda step: step)
     with pytest.raises(TypeError, match="info is for an adapted env"):

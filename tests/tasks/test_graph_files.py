@@ -207,7 +207,7 @@ def test_solve_takes_columns_by_title_or_number(saved):
     for columns in ("ab", (2, 2), (0, 1), (1, "b")):
         with pytest.raises(ValueError, match="columns must be"):
             read_cover(file, columns)
-    with pytest.raises(ValueError, match="not for a NetworkX graph"):
+    with pytest.raises(ValueError, match="not for a graph in memory"):
         VertexCover.solve(policy, nx.path_graph(3), columns=(1, 2))
     with pytest.raises(ValueError, match="only a table has columns"):
         read_cover(saved("p edge 2 1\ne 1 2\n"), (1, 2))

@@ -14,7 +14,7 @@ from tests import puzzles
 from tests.formats import cases
 from tests.formats.test_frozen_networks import V1, assert_plays_as_recorded
 from tests.support import PLAIN, Scripted, randomize
-from tests.training.test_normalize import Everywhere, Meters, Own
+from tests.training.test_normalize import Everywhere, Meters, Own, Paid
 from tests.training.test_steering import Scored, scripted_run
 
 REPLAY = {"frames_per_batch": 16, "warmup_frames": 0, "updates": 2, "minibatch_size": 8}
@@ -63,6 +63,19 @@ def test_fine_tuning_starts_well_and_leaves_the_source_alone():
     cold, warm = (train(env, algorithm, init=init, **settings) for init in (None, first))
     assert cold.metrics["train/return"][0][1] < 0.5 < warm.metrics["train/return"][0][1]
     torch.testing.assert_close(first.policy.state_dict(), before)
+
+
+def test_features_with_another_offset_are_scaled_anew():
+    algorithm = gr.PPO(frames_per_batch=64, minibatch_size=64, lr=1e-2)
+    first = train(partial(Meters, plus=230), algorithm, frames=512, num_envs=16, encoder=ENCODER)
+    lower = partial(Meters, plus=110)
+    with pytest.warns(UserWarning, match="'x' has values far from those that init"):
+        tuned = train(lower, PPO(lr=0), frames=64, init=first, encoder={"hidden": 8})
+    assert gr.evaluate(tuned.policy, lower).mean_return > 0.9
+    env = lower()
+    env.reset()
+    with pytest.warns(UserWarning, match=r"\['x'\] have values far from those of training"):
+        gr.Controller(first.policy)(env.observe())
 
 
 def test_a_folder_gives_its_best_policy_and_not_its_last(tmp_path):
@@ -141,10 +154,10 @@ def test_other_networks_are_refused_with_what_differs(tmp_path):
     first = train(VOLTS, PPO(), encoder=ENCODER, out=tmp_path / "a")
     for init in (first, tmp_path / "a"):
         for algorithm, options, message in [
-            (PPO(), {"encoder": {"hidden": 8}}, "encoder.depth is 1 there, and 3 here"),
+            (PPO(), {"encoder": {"depth": 3}}, "encoder.depth is 1 there, and 3 here"),
             (PPO(), {"encoder": ENCODER | {"conv": "gcn"}}, "encoder.conv is sage there"),
-            (PPO(memory=True), {}, "'memory.cell.bias_hh' is missing there"),
-            (gr.DQN(**REPLAY), {}, "kind of network"),
+            (PPO(memory=True), {}, "this algorithm has memory, and init does not"),
+            (gr.DQN(**REPLAY), {}, "has a policy of action values"),
             (PPO(pooling="sum"), {}, "For a new critic, pass the run's policy"),
             (PPO(), {"normalize": False}, "Leave normalize out"),
             (PPO(), {"readout": lambda width: MaxAggregation()}, "readout"),
@@ -170,3 +183,28 @@ def test_groups_with_an_encoder_each_do_not_fit_a_shared_one():
     first = train(puzzles.Doors, PPO(shared_groups=False), encoder=ENCODER)
     with pytest.raises(ValueError, match="shared_groups"):
         train(puzzles.Doors, PPO(), init=first.policy)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        (PPO, {"lmbda": 0.3, "entropy_coeff": 0.5, "clip_epsilon": 0.05}),
+        (partial(gr.DQN, **REPLAY), {"eps_init": 0.5}),
+        (partial(gr.SAC, **REPLAY), {}),
+    ],
+)
+def test_the_hyperparameters_and_the_scale_of_rewards_are_the_new_runs(kind, settings):
+    first = train(partial(Paid, 1e6, False), kind(), encoder=ENCODER)
+    env, algorithm = partial(Paid, 1.0, False), kind(gamma=0.5, **settings)
+    cold, warm = (
+        train(env, algorithm, encoder=ENCODER, init=init)._learner_weights for init in (None, first)
+    )
+    names = [name for name in cold if name.endswith(("gamma", "lmbda", "coeff", "epsilon"))]
+    assert names
+    assert [warm[name] for name in names] == [cold[name] for name in names]
+    assert kind is PPO or warm["reward_scales.0.largest"] < 10
+
+
+def test_raw_weights_keep_large_features_raw_with_a_warning():
+    with pytest.warns(UserWarning, match="init scales nothing"):
+        train(VOLTS, PPO(), init=gr.GraphActor(VOLTS()))

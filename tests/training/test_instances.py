@@ -97,6 +97,24 @@ def test_each_instance_is_evaluated_once_and_in_order(env, num_envs):
     assert gr.evaluate(first_node, env, instances=values, num_envs=num_envs).returns == values
 
 
+class NoisyEchoes(Echoes):
+    def __init__(self, num_envs=1):
+        super().__init__(num_envs)
+        self.pay = torch.zeros(num_envs)
+
+    def new_episodes(self, which, instances):
+        super().new_episodes(which, instances)
+        self.pay = torch.tensor(self.rng.random(self.num_envs)).where(which, self.pay)
+
+    def act(self, action):
+        return gr.Outcome(self.pay, terminated=True)
+
+
+def test_draws_that_instances_share_do_not_depend_on_num_envs():
+    play = partial(gr.evaluate, first_node, NoisyEchoes, instances=[1] * 4)
+    assert play(num_envs=1) == play(num_envs=4)
+
+
 def test_files_folders_patterns_and_functions_are_evaluated(folder, monkeypatch):
     def returns(instances, **options):
         return gr.evaluate(first_node, EchoFiles, instances=instances, **options).returns
@@ -151,6 +169,7 @@ def test_a_bad_instance_is_named_before_anything_is_written(name, folder, tmp_pa
         ([1, None], "cannot be None"),
         ([], f"{name} is empty"),
         (nx.path_graph(3), "Put a single instance in a list"),
+        (from_networkx(nx.path_graph(3)), "Put a single instance in a list"),
         (folder.glob("*"), "For an iterator"),
         (lambda size: 1, "no argument, or one named rng"),
         (lambda: None, "gave None"),
@@ -195,6 +214,19 @@ def test_a_run_goes_on_only_with_the_same_instances(folder, tmp_path):
     (moved / "a.txt").write_text("9")
     with pytest.raises(ValueError, match="other instances"):
         train(instances=moved)
+    train(instances=[moved, 4], out=tmp_path / "mixed")
+    with pytest.raises(ValueError, match="other instances"):
+        train(instances=[moved, 5], out=tmp_path / "mixed")
+
+
+def test_a_run_goes_on_only_with_the_same_kind_of_validation(tmp_path):
+    env = partial(VertexCover, nodes=8)
+    train = partial(
+        gr.train, env, PPO, **TINY, instances=[nx.path_graph(4)], out=tmp_path, resume=True
+    )
+    assert train(validation=env).config["validation_args"]["nodes"] == 8
+    with pytest.raises(ValueError, match="validation_args"):
+        train()
 
 
 @pytest.mark.filterwarnings("error:.*cannot be compared")

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from torch_geometric.nn import GraphConv
+from torch_geometric.nn import GCNConv, GraphConv
 from torchrl.data import Categorical, Unbounded
 
 import graphrl as gr
@@ -217,6 +217,46 @@ def test_normalize_false_and_values_near_one_cause_no_warning():
     assert not any(map(is_statistics, run.policy.state_dict()))
 
 
+def test_twin_critics_scale_a_field_that_the_policy_leaves_to_a_users_encoder():
+    env, settings = partial(Everywhere, continuous=True), TINY | {"encoder": Own}
+    learned = gr.train(env, gr.SAC(**QUICK_REPLAY), frames=32, **settings)._learner_weights
+    counts = [own[:, 0] for name, own in learned.items() if buffer_name(("graph", "clock")) in name]
+    assert [own.flatten().tolist() for own in counts] == [[32, 32]] * 2  # and their targets
+
+
+class WeightedSum(GCNConv):
+    def __init__(self, inputs, outputs, edge_dim):
+        super().__init__(inputs, outputs)
+
+    def forward(self, x, edge_index, edge_attr):
+        return super().forward(x, edge_index, edge_attr[:, 0].abs())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Taught(Watcher):
+    def make_learner(self, networks, actors):
+        learner = Watching(self, actors)
+        learner.teacher = Taught.teacher
+        return learner
+
+
+def test_a_users_layer_and_trained_networks_keep_their_inputs():
+    run = gr.train(Everywhere, PPO(), frames=16, **TINY | {"encoder": {"conv": WeightedSum}})
+    assert statistics(run.policy, "graph", "x").any()
+    assert not run.policy.trunk.encoder.fields.is_scaled(("w",))
+
+    Taught.teacher = gr.train(Everywhere, PPO(), frames=16, **TINY).policy
+    raw = gr.GraphEncoder(Everywhere().observation_spec["graph"])
+    for trained, options in [
+        (Taught.teacher, {"init": Taught.teacher}),
+        (Taught.teacher, {"normalize": False}),
+        (raw, {"encoder": lambda spec: raw}),
+    ]:
+        before = copy.deepcopy(trained.state_dict())
+        gr.train(partial(Everywhere, 5), Taught(), frames=32, **TINY | options)
+        torch.testing.assert_close(trained.state_dict(), before)
+
+
 class Counts(puzzles.PickNode):
     def __init__(self):
         spec = gr.GraphSpec({"x": Unbounded((1,), dtype=torch.int64)})
@@ -273,7 +313,9 @@ def test_rewards_are_divided_by_the_size_of_those_that_are_not_zero():
     assert scaler(torch.tensor(2.0)) == 2
     scaler.add(torch.tensor([0.0, 1e30, 0]))
     scaler.add(torch.tensor([-7e30]))
-    assert scaler(torch.tensor(1e31)).item() == pytest.approx(2)
+    assert scaler(torch.tensor(14e30)).item() == pytest.approx(2)
+    scaler.add(torch.full((48,), 1e30))  # the root mean square of all 50 is now 1.4e30
+    assert scaler(torch.tensor(4.2e30)).item() == pytest.approx(1)
 
 
 class Paid(Everywhere):

@@ -91,7 +91,7 @@ def test_seconds_end_a_run_and_set_its_schedules(tmp_path, monkeypatch):
 def test_a_callback_sees_the_policy_and_stops_the_run(tmp_path):
     seen = {}
 
-    def stop(frames, metrics, policy):
+    def stop(frames, metrics, policy=None):
         seen.update({name: own.clone() for name, own in policy.state_dict().items()})
         return frames == 16
 

@@ -110,8 +110,9 @@ def main(grid: Grid, context: Context) -> None:
     with lock_run(out, overwrite=run["overwrite"], resume=False):
         clients.wait()  # before an earlier run is overwritten
         with closing(keeper.start()):
-            if trainer.normalizer.needs_data:
+            if trainer.normalizer.is_used:
                 _add_moments(trainer.normalizer, _order_training(clients, keeper, 0))
+                trainer.normalizer.calibrate()
             for rounds_left in range(run["rounds"], 0, -1):
                 if not keeper.finished:
                     _play_round(clients, keeper, trainer.normalizer, rounds_left)

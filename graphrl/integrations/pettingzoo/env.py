@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -254,6 +255,13 @@ class _PettingZoo(Wrapper):
         alive = [a for a in present if not (terminated.get(a) or truncated.get(a))]
         before = () if first else self._acted
         cut = [a for a in before if truncated.get(a) and not terminated.get(a)]
+        ended = {a for a in seen if terminated.get(a) or truncated.get(a)}
+        if ignored := seen.keys() - {*present, *before, *ended}:
+            warnings.warn(
+                f"{list(ignored)[:5]} have observations, but get no action, as the wrapped env's "
+                "agents lacks them. Is that the env that you step?",
+                stacklevel=3,
+            )
         self._keep(seen, alive + cut)
         self._infos = info
         if info is None and all(mask is None for mask in self._masks().values()):

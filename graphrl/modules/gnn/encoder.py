@@ -153,6 +153,8 @@ class GraphEncoder(nn.Module):
         self.edge_inputs = nn.ModuleDict()
         for number, route in enumerate(self._routes):
             own = schema.edges[route.edge_type]
+            if layers and not isinstance(conv, str) and layers[0][number].takes_edges:
+                self.fields.for_users_code |= {field.key for field in own}  # as weights, perhaps
             pointers = sum(field.row.shape.numel() for field in own if field.target)
             if layers and (pointers or (own and not layers[0][number].sends_edges)):
                 inputs = self._width(own) + hidden * (1 + pointers)
