@@ -2,15 +2,24 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from tensordict.nn import TensorDictSequential
 from torch_geometric.nn import GCN
 from torchrl.data import Binary, Bounded, Unbounded
-from torchrl.envs import ActionMask, RewardScaling, SerialEnv, StepCounter
+from torchrl.envs import (
+    ActionMask,
+    ExplorationType,
+    RewardScaling,
+    SerialEnv,
+    StepCounter,
+    set_exploration_type,
+)
 
 import graphrl as gr
 from graphrl.actions.env_schema import EnvSchema
+from graphrl.batching.dense import unpack
 from graphrl.tasks import VertexCover
 from tests import users_envs as own
 from tests.puzzles import Visitors, score
@@ -101,6 +110,38 @@ ENTRY_POINTS = {
 def test_each_form_of_env_works_with_each_entry_point(form, transformed, entry_point, tmp_path):
     env = cut_after_two_steps(form) if transformed else FORMS[form]
     ENTRY_POINTS[entry_point](env, tmp_path, transformed)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_of_env_takes_a_warm_start_and_its_policy_a_controller(form):
+    first = gr.train(FORMS[form], PPO, frames=8, **TINY)
+    still = gr.PPO(frames_per_batch=8, epochs=1, lr=0)
+    policy = gr.train(cut_after_two_steps(form), still, frames=8, init=first, **TINY).policy
+    torch.testing.assert_close(policy.state_dict(), first.policy.state_dict())
+
+    env = gr.vectorize(FORMS[form], 1)
+    schema, state = EnvSchema.of(env), env.reset()
+    with set_exploration_type(ExplorationType.DETERMINISTIC):
+        step = policy(state)[0]
+    graph, rows, features, expected = unpack(step[schema.key]).to_dict(), {}, {}, {}
+    for group in schema.slot_groups:
+        agents = step[group.name][step[group.name, "mask"]]
+        rows[group.name] = dict(enumerate(agents["node"].tolist()))
+        features[group.name] = dict(enumerate(agents.get("observation", [])))
+        expected[group.name] = dict(enumerate(agents["action"]))
+    seen = gr.Observation(graph, rows, features=features) if rows else graph
+    np.testing.assert_equal(
+        rounded(gr.Controller(policy)(seen)), rounded(expected or step["action"])
+    )
+    if form not in ("GraphEnv", "BatchedGraphEnv"):
+        with pytest.raises(TypeError, match=r"takes (no )?instances"):
+            gr.train(FORMS[form], PPO, frames=8, instances=[1], **TINY)
+
+
+def rounded(actions):
+    if isinstance(actions, dict):
+        return {key: rounded(own) for key, own in actions.items()}
+    return np.asarray(actions, float).round(4)
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -128,6 +128,11 @@ class InstanceFunction(InstanceSource):
                 return
 
 
+def is_function(given: object) -> bool:
+    """A PyG graph can be called too."""
+    return callable(given) and not isinstance(given, BaseData)
+
+
 def open_instances(given: Any, env: Callable[..., EnvBase], name: str) -> InstanceSource:
     """Read the files among ``given``, and start an episode from each instance as a trial.
 
@@ -138,7 +143,7 @@ def open_instances(given: Any, env: Callable[..., EnvBase], name: str) -> Instan
     with seeded(0), vectorized(env, 1) as single:
         bare = bare_envs(single)[0]
         require_takes_instances(bare)
-        source = InstanceFunction(given) if callable(given) else _listed(given, bare, name)
+        source = InstanceFunction(given) if is_function(given) else _listed(given, bare, name)
         try_out(source if isinstance(source, InstanceList) else source.sample(1, 0), single, name)
     return source
 

@@ -17,7 +17,12 @@ from graphrl.actions.as_json import dump_action
 from graphrl.actions.env_schema import EnvSchema
 from graphrl.envs.base import SchemaEnv, base_of
 from graphrl.envs.batched.env import BatchedGraphEnv
-from graphrl.envs.instance_sources import InstanceFunction, InstanceList, open_instances
+from graphrl.envs.instance_sources import (
+    InstanceFunction,
+    InstanceList,
+    is_function,
+    open_instances,
+)
 from graphrl.envs.instances import give, give_in_turn
 from graphrl.envs.random_policy import RandomPolicy
 from graphrl.envs.seeding import evaluation_seed, seed_host, seeded
@@ -70,7 +75,7 @@ def evaluate(
     require_playable(policy, episodes=episodes, num_envs=num_envs, max_steps=max_steps)
     results, given = [], None
     if instances is not None:
-        if callable(instances):
+        if is_function(instances):
             instances = InstanceFunction(instances).sample(episodes, seed)
         source = open_instances(instances, env, "instances")
         assert isinstance(source, InstanceList)

@@ -25,7 +25,6 @@ STEER = partial(puzzles.Visitors, action=Bounded(-1, 1, (1,)))
         (gr.SAC, puzzles.PickNode, 800),
         (gr.SAC, puzzles.Visitors, 1500),
         (gr.SAC, puzzles.Aim, 2500),
-        (gr.SAC, puzzles.Supply, 3000),
         (gr.SAC, puzzles.Levers, 4000),
         (partial(gr.SAC, prioritized=True), STEER, 1500),
         (gr.SAC, puzzles.Doors, 2000),
@@ -33,3 +32,8 @@ STEER = partial(puzzles.Visitors, action=Bounded(-1, 1, (1,)))
 )
 def test_each_algorithm_learns(algorithm, env, frames):
     assert score(env, algorithm(**SMALL), frames, num_envs=16) > 0.8
+
+
+def test_sac_learns_a_value_with_one_bound():
+    algorithm = gr.SAC(**SMALL | {"lr": 0.003, "updates": 12})
+    assert score(puzzles.Supply, algorithm, 3000, num_envs=16) > 0.8

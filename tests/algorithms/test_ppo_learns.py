@@ -20,7 +20,6 @@ def ppo(**changes):
         (puzzles.Aim, 5000),
         (puzzles.Supply, 5000),
         (puzzles.Paint, 1500),
-        (puzzles.Toll, 5000),
         (puzzles.Mixed, 5000),
         (puzzles.Patience, 2500),
         (puzzles.Doors, 3000),
@@ -29,6 +28,10 @@ def ppo(**changes):
 )
 def test_each_kind_of_action_is_learned(env, frames):
     assert score(env, ppo(), frames) > 0.85
+
+
+def test_a_continuous_value_for_each_edge_is_learned():
+    assert score(puzzles.Toll, ppo(lr=0.005), 5000) > 0.85
 
 
 def test_a_max_grad_norm_of_0_turns_clipping_off():

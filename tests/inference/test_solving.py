@@ -13,7 +13,7 @@ from torchrl.envs import RewardScaling, StepCounter
 
 import graphrl as gr
 from graphrl.cli.main import main
-from graphrl.envs.instances import giving
+from graphrl.envs.instances import give_in_turn
 from graphrl.tasks import JobShop, MaxCut, Swarm, VertexCover
 from tests.cli.envs import Plain
 from tests.support import randomize
@@ -193,22 +193,22 @@ def test_what_cannot_be_solved_is_refused_with_the_reason(env, instance, options
 )
 def test_a_task_makes_room_for_a_larger_instance_beside_one_under_way(task, small, large):
     env = task(num_envs=2)
-    with giving(env, itertools.chain([small, small], itertools.repeat(large))):
-        state = env.reset()
-        before = state["graph"].clone()
-        state = env.maybe_reset(state.set("done", torch.tensor([[True], [False]])))
-        for key, old in before.items(True, True):
-            assert torch.equal(old[1], state["graph"][key][1])
-        objectives = {}
-        while len(objectives) < 2:
-            step = env.step(env.rand_action(state))
-            for index in step["next", "done"][:, 0].nonzero()[:, 0].tolist():
-                if index not in objectives:
-                    solution = env.current_solution(index)
-                    objectives[index] = env.check_solution([large, small][index], solution)
-                    (extra,) = set(env.observation_spec.keys()) - {"graph"}
-                    assert step["next", extra][index] == objectives[index]
-            state = env.maybe_reset(env.step_mdp(step))
+    give_in_turn(env, itertools.chain([small, small], itertools.repeat(large)))
+    state = env.reset()
+    before = state["graph"].clone()
+    state = env.maybe_reset(state.set("done", torch.tensor([[True], [False]])))
+    for key, old in before.items(True, True):
+        assert torch.equal(old[1], state["graph"][key][1])
+    objectives = {}
+    while len(objectives) < 2:
+        step = env.step(env.rand_action(state))
+        for index in step["next", "done"][:, 0].nonzero()[:, 0].tolist():
+            if index not in objectives:
+                solution = env.current_solution(index)
+                objectives[index] = env.check_solution([large, small][index], solution)
+                (extra,) = set(env.observation_spec.keys()) - {"graph"}
+                assert step["next", extra][index] == objectives[index]
+        state = env.maybe_reset(env.step_mdp(step))
 
 
 def test_loops_count_in_a_cover():
@@ -231,7 +231,7 @@ def test_a_users_problem_solves_files_with_the_runs_arguments(tmp_path, monkeypa
     assert (found["solution"], found["objective"], found["baseline"]) == ([3, 7, 9], 19, 13)
     assert Image.open("a.png").width > 0
     bare = f"env={__name__}:TakeFromFile"
-    assert cli(*solving, "a.txt", bare).split()[-3:-1] == ["mean", "19"]
+    assert cli(*solving, "a.txt", bare).strip().splitlines()[-1].split()[:2] == ["mean", "19"]
     assert "draws no solutions" in cli(*solving, bare, "--render=b.png", code=1)
     assert "no gr.Problem" in cli(*solving, f"env={__name__}:Take", code=1)
     playing = "eval", "run", "--trust", "--episodes=1", "--json", "--render=a.gif"
