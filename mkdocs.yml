@@ -4,6 +4,8 @@ nav:
   - index.md
   - concepts.md
   - envs.md
+  - choices.md
+  - games.md
   - training.md
   - data.md
   - controller.md

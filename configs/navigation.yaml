@@ -12,6 +12,7 @@ algorithm:
   entropy_coeff: 0.001
   centralized: false
 encoder: {hidden: 64, depth: 2}
+normalize: false  # the simulator's features are near 1 already, and train a little better raw
 frames: 300_000
 num_envs: 256
 validations: 3

@@ -43,6 +43,7 @@ from .ragged.tensor import Ragged as Ragged
 from .runs.loading import Run as Run
 from .runs.loading import load_run as load_run
 from .runs.saving import save_run as save_run
+from .specs.actions import After as After
 from .specs.actions import PerEdge as PerEdge
 from .specs.actions import PerNode as PerNode
 from .specs.actions import SelectEdge as SelectEdge

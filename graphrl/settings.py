@@ -83,6 +83,13 @@ def _checked_type(hint: Any) -> Any:
     return _SCALARS.get(hint, Any) if isinstance(hint, type) else Any
 
 
+def as_names(given: object, what: str) -> tuple[str, ...]:
+    """Sorted, so that a run compares equal however they were listed."""
+    if not isinstance(given, list | tuple | set) or not all(isinstance(n, str) for n in given):
+        raise InputError(f"{what} must be a list of names, such as ['state']; got {given!r}.")
+    return tuple(sorted(set(given)))
+
+
 def require_range(settings: object, low: float, high: float, *names: str) -> None:
     for name in names:
         if not low <= getattr(settings, name) <= high:

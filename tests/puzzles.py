@@ -102,6 +102,54 @@ class Supply(OneShot):
         return 1 - abs(supply[0] - self.x[0])
 
 
+class PickOrPass(OneShot):
+    """Half of the rings have no good node."""
+
+    action = gr.SelectNode(optional=True)
+
+    def new_episode(self):
+        super().new_episode()
+        if self.rng.random() < 0.5:
+            self.x[:] = -1
+
+    def score(self, node):
+        return -self.x.max() if node is None else self.x[node]
+
+
+class Pair(gr.GraphEnv):
+    """Choose both ends of a good edge. All nodes look alike, so independent parts score 1/6.
+
+    Each node of a ring of six has one good edge and one bad one.
+    """
+
+    def __init__(self, after=True):
+        second = gr.SelectNode()
+        if after:
+            second = gr.After("first", second, among="neighbors")
+        spec = gr.GraphSpec(nodes={"x": 1}, edges={"good": 1})
+        super().__init__(spec, action={"first": gr.SelectNode(), "second": second})
+
+    def new_episode(self):
+        self.row = self.rng.permutation(6)
+
+    def observe(self):
+        edges = self.row[np.hstack([ring(6), ring(6)[::-1]])]
+        return gr.Observation({"x": np.ones(6), "edge_index": edges, "good": [1, 0] * 6})
+
+    def act(self, action):
+        first, second = self.row.argsort()[[action["first"], action["second"]]]
+        return gr.Outcome(float(first ^ second == 1), terminated=True)
+
+
+class Echo(OneShot):
+    """Choose any node, and then repeat its mark."""
+
+    action = {"node": gr.SelectNode(), "mark": gr.After("node", Categorical(2))}
+
+    def score(self, action):
+        return (2 * action["mark"] - 1) * self.x[action["node"]]
+
+
 class Patience(gr.GraphEnv):
     """A marked node pays 0.2 and ends the episode. Three plain ones in a row pay 1."""
 
@@ -203,6 +251,25 @@ def wide(*shape):
     return Bounded(-1, 1, shape)
 
 
+class Abstain(gr.GraphEnv):
+    """Each agent of a team takes its one edge if that is good, and else passes."""
+
+    def __init__(self):
+        agents = gr.Agents(gr.SelectEdge(optional=True), 3, reward="team")
+        super().__init__(gr.GraphSpec(nodes={"x": 1}, edges={"w": 1}), agents=agents)
+
+    def new_episode(self):
+        self.w = self.rng.choice([-1, 1], 3)
+
+    def observe(self):
+        graph = {"x": self.w, "edge_index": ring(3), "w": self.w}
+        return gr.Observation(graph, {i: i for i in range(3)})
+
+    def act(self, action):
+        earned = [-self.w[i] if edge is None else self.w[edge] for i, edge in action.items()]
+        return gr.Outcome(np.mean(earned), terminated=True)
+
+
 class Recall(gr.GraphEnv):
     """Each agent sees a bit at birth, and must repeat it two steps later."""
 
@@ -221,6 +288,78 @@ class Recall(gr.GraphEnv):
         paid = {i: (2 * a - 1) * self.bits[i] / 4 for i, a in action.items() if self.t - i == 2}
         self.t += 1
         return gr.Outcome(paid, terminated=self.t == 6)
+
+
+class Turns(gr.GraphEnv):
+    """Two agents take turns to repeat their own bit. Each is paid while the other acts.
+
+    With ``forgetful``, a bit shows only on the step before its agent's turn.
+    """
+
+    def __init__(self, forgetful=False):
+        super().__init__(gr.GraphSpec(nodes={"x": 2}), agents=gr.Agents(Categorical(2), 2))
+        self.forgetful = forgetful
+
+    def new_episode(self):
+        self.t, self.bits, self.right = 0, self.rng.choice([-1, 1], 5), np.zeros(2)
+
+    def observe(self):
+        x, row, turn = np.zeros((2, 2)), self.rng.permutation(2), self.t % 2
+        if self.forgetful:
+            x[row[1 - turn], 0] = self.bits[(self.t + 1) % 5]
+        else:
+            x[row[turn], 0] = self.bits[self.t % 5]
+        x[row, 1] = self.right
+        return gr.Observation({"x": x, "edge_index": []}, dict(enumerate(row)), acting={turn})
+
+    def act(self, action):
+        ((agent, guess),) = action.items()
+        paid = {1 - agent: self.right[1 - agent] / 3}
+        self.right[:] = 0
+        self.right[agent] = (2 * guess - 1) * self.bits[self.t] * (self.t > 0)
+        self.t += 1
+        return gr.Outcome(paid, terminated=self.t == 5)
+
+
+class Duel(gr.GraphEnv):
+    """Red earns 1 for the same call as blue's, and blue earns 1 for another. Both see a coin."""
+
+    def __init__(self):
+        side = gr.Agents(Categorical(2), 1)
+        super().__init__(PLAIN, agents={"red": side, "blue": side})
+
+    def new_episode(self):
+        self.coin = self.rng.integers(2)
+
+    def observe(self):
+        graph = {"x": [self.coin], "edge_index": []}
+        return gr.Observation(graph, {"red": {"r": 0}, "blue": {"b": 0}})
+
+    def act(self, action):
+        red = 1.0 if action["red"]["r"] == action["blue"]["b"] else -1.0
+        return gr.Outcome({"red": {"r": red}, "blue": {"b": -red}}, terminated=True)
+
+
+def blue_calls_the_coin(step):
+    return step.set(("blue", "action"), step["graph", "x"].concat().long().view(*step.shape, 1))
+
+
+class Windfall(OneShot):
+    """Choose a good node. The reward also has a large part that only ``luck`` tells of."""
+
+    def __init__(self):
+        spec = gr.GraphSpec(nodes={"x": 1}, context={"luck": 1})
+        gr.GraphEnv.__init__(self, spec, action=gr.SelectNode())
+
+    def new_episode(self):
+        super().new_episode()
+        self.luck = self.rng.choice([-30, 30])
+
+    def observe(self):
+        return gr.Observation({"x": self.x, "edge_index": [], "luck": self.luck})
+
+    def score(self, node):
+        return self.x[node] + self.luck
 
 
 def score(env, algorithm, frames, **options):

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from torchrl.objectives import ClipPPOLoss
 
 import graphrl as gr
 from graphrl import tasks
@@ -19,7 +20,7 @@ from graphrl.runs.names import import_named
 ROOT = Path(__file__).parents[1]
 # Classes that users are handed and never construct. Only these members are promised.
 HANDED = {
-    "AgentGroup": {"key", "is_present", "acts", "counts_in_loss", "fill_signals"},
+    "AgentGroup": {"key", "is_present", "acts", "waits", "counts_in_loss", "fill_signals"},
     "Networks": {"actor", "critic", "encoder", "q"},
     "Ragged": {"from_list", "to_list", "lengths", "concat"},
 }
@@ -100,6 +101,11 @@ def test_the_private_names_that_we_touch_exist(place):
     module, _, name = place.partition(":")
     owner = getattr(importlib.import_module(module), name, sys.modules[module])
     assert [own for own in PRIVATE[place] if not hasattr(owner, own)] == []
+
+
+def test_the_ppo_loss_has_the_private_switch_that_we_turn_off():
+    env = tasks.VertexCover()
+    assert ClipPPOLoss(gr.GraphActor(env), gr.GraphCritic(env))._has_critic
 
 
 def test_pygs_own_batch_has_the_private_names_that_ours_sets():

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Protocol
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from graphrl.actions.legal import LegalActions
 from graphrl.ragged.segments import Segments
 from graphrl.ragged.stacks import graph_name
-from graphrl.specs.fields import GraphSchema, Key, Owner
+from graphrl.specs.fields import EdgeType, GraphSchema, Key, Owner
 from graphrl.specs.groups import AgentGroup, SlotGroup
 
 
@@ -25,6 +27,9 @@ class GraphRows(Protocol):
     segments: dict[Owner, Segments]
     values: dict[Key, Tensor]
 
+    def edges(self, edge_type: EdgeType) -> Tensor:
+        """The ``edge_index``, with nodes as rows of the whole batch."""
+
 
 class AgentRows:
     """The agents of one group in a batch, a row each, without the empty slots.
@@ -33,11 +38,15 @@ class AgentRows:
         shape: the group's shape: ``[*batch, capacity]``, or ``[*batch]`` for the single agent.
         graph: the graph of each agent.
         node: the row of each agent's node in the batch; None for the single agent.
-        acts: false for an agent that is present only so that its value can be read.
+        acts: false for an agent that waits, or is present only so that its value can be read.
+        chosen: by path, the values of the selections that later parts depend on.
+        options: by path, the options of the selections that have been listed.
     """
 
     def __init__(self, steps: TensorDictBase, graphs: GraphRows, group: AgentGroup) -> None:
         self.steps, self.graphs, self.group = steps, graphs, group
+        self.chosen: dict[Key, Tensor] = {}
+        self.options: dict[Key, LegalActions] = {}
         self._slots: Tensor | None = None
         self.node: Tensor | None = None
         if isinstance(group, SlotGroup):
@@ -62,6 +71,11 @@ class AgentRows:
 
     def __len__(self) -> int:
         return self.graph.shape[0]
+
+    def having_chosen(self, path: Key, values: Tensor) -> AgentRows:
+        later = copy.copy(self)
+        later.chosen = self.chosen | {path: values}
+        return later
 
     def name(self, agent: int) -> str:
         graph = graph_name(int(self.graph[agent]), self.graphs.batch_size)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Collection
 from typing import Any
 
 from graphrl.actions.env_schema import EnvSchema, make_group
-from graphrl.actions.kinds import load_action_spec
+from graphrl.actions.kinds import dump_action_spec, load_action_spec
 from graphrl.specs.as_json import dump_graph_spec, dump_leaf, load_graph_spec, load_leaf
 from graphrl.specs.graph import schema_of
 from graphrl.specs.groups import AgentGroup
@@ -14,7 +16,7 @@ from graphrl.specs.trees import nest
 
 def dump_action(group: AgentGroup) -> list[dict[str, Any]]:
     return [
-        {"path": list(part.path), "spec": part.dump_spec(), "masked": part.masked}
+        {"path": list(part.path), "spec": dump_action_spec(part), "masked": part.masked}
         for part in group.parts
     ]
 
@@ -47,7 +49,7 @@ def dump_env_schema(env_schema: EnvSchema) -> dict[str, Any]:
     return {"graph": graph, "key": list(env_schema.key), "groups": groups}
 
 
-def load_env_schema(saved: dict[str, Any]) -> EnvSchema:
+def load_env_schema(saved: dict[str, Any], may_wait: Collection[str] = ()) -> EnvSchema:
     spec = load_graph_spec(saved["graph"])
     groups = tuple(
         make_group(
@@ -57,6 +59,7 @@ def load_env_schema(saved: dict[str, Any]) -> EnvSchema:
             [tuple(part["path"]) for part in group["action"] if part["masked"]],
             group["node_type"],
             _load_observation(group["observation"]),
+            may_wait=group["name"] in may_wait,
         )
         for group in saved["groups"]
     )
@@ -68,7 +71,7 @@ def schema_difference(first: dict[str, Any], second: dict[str, Any]) -> tuple[st
 
     That is its name, and its form on each side. The bounds of a float do not count.
     """
-    left, right = _forms(first), _forms(second)
+    left, right = (_forms(json.loads(json.dumps(side))) for side in (first, second))  # no tuples
     for name in [*left, *right]:
         if left.get(name) != right.get(name):
             return name, left.get(name), right.get(name)

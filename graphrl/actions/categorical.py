@@ -10,7 +10,8 @@ from torch import Tensor
 from torchrl.data import Bounded, Categorical, TensorSpec
 
 from graphrl.actions.agent_rows import AgentRows
-from graphrl.actions.part import DiscretePart, LegalActions, Scene, Setting
+from graphrl.actions.legal import LegalActions
+from graphrl.actions.part import DiscretePart, Scene, Setting
 from graphrl.ragged.segments import Segments
 from graphrl.specs.fields import Key
 

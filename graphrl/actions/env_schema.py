@@ -24,20 +24,32 @@ from graphrl.specs.fields import GraphSchema, Key
 from graphrl.specs.finding import find_graph_spec
 from graphrl.specs.graph import BaseGraphSpec, schema_of, unbatched
 from graphrl.specs.groups import AgentGroup, SingleAgent, SlotGroup
+from graphrl.specs.leaves import AgentNode
 from graphrl.specs.trees import leaves
 
 
 @dataclass(frozen=True, eq=False)
 class EnvSchema:
-    """All that a policy needs to know about an env. No size or capacity is part of it."""
+    """All that a policy needs to know about an env. No size or capacity is part of it.
+
+    Attributes:
+        hidden: in an actor's view of the env, the names of the fields that it lacks.
+        viewed: the schema that has those too.
+    """
 
     spec: BaseGraphSpec
     key: Key
     groups: tuple[AgentGroup, ...]
+    hidden: frozenset[str] = frozenset()
+    viewed: EnvSchema | None = None
 
     @cached_property
     def graph(self) -> GraphSchema:
-        return schema_of(self.spec)
+        return schema_of(self.spec).without(self.hidden)
+
+    @property
+    def whole(self) -> EnvSchema:
+        return self.viewed or self
 
     @classmethod
     def of(cls, env: EnvBase | EnvSchema) -> EnvSchema:
@@ -100,6 +112,7 @@ def _group_of(env: EnvBase, graph: GraphSchema, name: str) -> AgentGroup:
         getattr(slots["node"], "node_type", None),
         None if features is None else unbatched(features, ndim).to("cpu"),
         getattr(slots["node"], "team", "reward" in env.full_reward_spec.keys()),
+        isinstance(slots["node"], AgentNode),
     )
 
 
@@ -129,6 +142,7 @@ def make_group(
     node_type: str | None = None,
     observation: Any = None,
     team: bool = False,
+    may_wait: bool = False,
 ) -> AgentGroup:
     """Check an action against the graph.
 
@@ -145,4 +159,4 @@ def make_group(
     if name is None or node_type is None:
         return SingleAgent(parts)
     fields = {} if observation is None else dict(leaves(observation))
-    return SlotGroup(parts, name, node_type, fields, team)
+    return SlotGroup(parts, name, node_type, fields, team, may_wait)

@@ -7,7 +7,7 @@ NumPy, since a ``GraphEnv`` could not afford tensors on each step.
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -17,7 +17,9 @@ from torch import Tensor
 from torchrl.data import Bounded, TensorSpec
 
 from graphrl.actions.agent_rows import AgentRows, first_true
-from graphrl.ragged.segments import Segments
+from graphrl.actions.dependence import Dependence
+from graphrl.actions.legal import PASS, LegalActions
+from graphrl.specs.actions import After
 from graphrl.specs.as_json import dump_leaf, load_leaf
 from graphrl.specs.fields import Field, GraphSchema, Key, Owner, RowFormat, RowType
 
@@ -31,6 +33,7 @@ class Setting:
         node_type: the type of node that they sit on; None for the single agent.
         has_mask: whether the observation has an ``"action_mask"`` for the part.
         earlier: the parts of the action that come before it.
+        after: the ``After`` around its spec, if any.
     """
 
     graph: GraphSchema
@@ -38,6 +41,7 @@ class Setting:
     node_type: str | None
     has_mask: bool
     earlier: tuple[ActionPart, ...] = ()
+    after: After | None = None
 
 
 @dataclass(slots=True)
@@ -48,38 +52,14 @@ class Scene:
         counts: the number of rows of each node and edge type.
         masks: the action mask of each part that has one, with a row per slot.
         nodes: the node of each slot; None for the single agent, whose slot is 0.
+        acting: the slots of the agents that act.
     """
 
     graph: Mapping[Key, np.ndarray]
     counts: Mapping[Owner, int]
     masks: dict[Key, np.ndarray]
     nodes: np.ndarray | None = None
-
-
-@dataclass(frozen=True)
-class LegalActions:
-    """The legal options of some choices, as flat lists.
-
-    Attributes:
-        choices: how the options split into choices.
-        action: the action that takes each option.
-        source: where each option is: a node or edge of the batch, or a flat categorical output.
-    """
-
-    choices: Segments
-    action: Tensor
-    source: Tensor
-
-    def taken(self, action: Tensor) -> Tensor:
-        """Whether each option is the one that ``action``, with a value per choice, takes."""
-        return self.action == self.choices.spread(action.reshape(-1).long())
-
-    def best(self, scores: Tensor) -> Tensor:
-        """The action of each choice's best option; 0 if it has none."""
-        return torch.cat([self.action, self.action.new_zeros(1)])[self.choices.argmax(scores)]
-
-    def at_random(self) -> Tensor:
-        return self.best(torch.rand(self.action.shape, device=self.action.device))
+    acting: Collection[int] = (0,)
 
 
 class ActionPart(abc.ABC):
@@ -97,6 +77,8 @@ class ActionPart(abc.ABC):
         masked: whether the observation has an ``"action_mask"`` for it.
         mask_shape: the shape of one agent's mask.
         is_one_choice: whether each agent makes one discrete choice, so that each has a Q-value.
+        optional: whether it is a selection that may pass.
+        dependence: how it follows an earlier selection, if it is in an ``After``.
     """
 
     kind: ClassVar[str]
@@ -106,6 +88,8 @@ class ActionPart(abc.ABC):
     masked = False
     mask_shape: tuple[int, ...] = ()
     is_one_choice = False
+    optional = False
+    dependence: Dependence | None = None
 
     def __init__(self, path: Key, spec: TensorSpec, setting: Setting) -> None:
         self.path, self.spec = path, spec
@@ -121,6 +105,11 @@ class ActionPart(abc.ABC):
         return ".".join(self.path) or "action"
 
     # Specs
+
+    @property
+    def declared(self) -> TensorSpec:
+        """Its spec as the env has it, which may be an ``After`` around ``spec``."""
+        return self.spec if self.dependence is None else self.dependence.spec
 
     @staticmethod
     @abc.abstractmethod
@@ -153,6 +142,16 @@ class ActionPart(abc.ABC):
         if isinstance(self.spec, Bounded):  # empty slots obey the spec too
             return dense.clamp(self.spec.low.to(dense.device), self.spec.high.to(dense.device))
         return dense
+
+    def seen_by_later(self, agents: AgentRows, flat: Tensor) -> AgentRows:
+        """The ``agents`` to ask the following parts about, once this one has the value ``flat``."""
+        return agents
+
+    def is_skipped(self, agents: AgentRows) -> Tensor:
+        """Whether each agent has passed on the earlier part, so that this value means nothing."""
+        if self.dependence is None:
+            return torch.zeros_like(agents.acts)
+        return self.dependence.chosen_rows(agents) == PASS
 
     def has_option(self, agents: AgentRows) -> Tensor:
         """Whether each agent has a legal value."""
@@ -232,7 +231,7 @@ class DiscretePart(ActionPart):
 
     def require_options(self, agents: AgentRows, legal: LegalActions) -> None:
         """Raise if an agent that has to act cannot. Nobody has to act in a final state."""
-        if legal.choices.lengths.all():
+        if self.dependence is not None or legal.choices.lengths.all():  # the earlier part asked
             return
         stuck = ~self.has_option(agents) & agents.acts
         if (done := agents.steps.get("done", None)) is not None:

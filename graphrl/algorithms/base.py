@@ -21,7 +21,7 @@ from graphrl.errors import InputError
 from graphrl.settings import checked, require_known, require_range
 from graphrl.specs.groups import AgentGroup
 
-ACTION_KINDS = tuple(part.kind for part in KINDS)
+ACTION_KINDS = (*(part.kind for part in KINDS), "dependent")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,12 +39,16 @@ class Algorithm(abc.ABC):
     Attributes:
         action_kinds: the kinds of action that it takes, which a subclass must set. They are
             ``"categorical"``, ``"continuous"``, ``"selection"`` (``SelectNode``, ``SelectEdge``)
-            and ``"per_row"`` (``PerNode``, ``PerEdge``). Each part of a dict must be one of them.
+            and ``"per_row"`` (``PerNode``, ``PerEdge``). Each part of a dict must be one of them,
+            and an ``After`` also needs ``"dependent"``.
+        takes_turns: whether it credits an action with the rewards that come while the agent waits.
+            If not, the first batch with a waiting agent is refused.
         warmup_frames: how many env steps the learner lets pass before it learns. The trainer
             only warns of a shorter run.
     """
 
     action_kinds: ClassVar[Collection[str]] = ()
+    takes_turns: ClassVar[bool] = False
     warmup_frames = 0
 
     frames_per_batch: int
@@ -77,11 +81,12 @@ class Algorithm(abc.ABC):
             require_known(kind, ACTION_KINDS, "kind of action")
         for group in groups:
             for part in group.parts:
-                if part.kind not in self.action_kinds:
+                kinds = [part.kind] if part.dependence is None else ["dependent", part.kind]
+                if lacking := [kind for kind in kinds if kind not in self.action_kinds]:
                     raise InputError(
                         f"{name} takes {' and '.join(self.action_kinds)} actions. {group.label} "
-                        f"has {type(part.spec).__name__} as its {part.label}, which is "
-                        f"{part.kind}. PPO takes every kind of action."
+                        f"has {type(part.declared).__name__} as its {part.label}, which is "
+                        f"{lacking[0]}. PPO takes every kind of action."
                     )
 
     def make_actor(self, networks: Networks, group: AgentGroup) -> TensorDictModuleBase:
@@ -214,6 +219,18 @@ def _require_checkpoint_holds_all(learner: Learner) -> None:
             "An optimiser has a weight that is no parameter of the learner, so a checkpoint would "
             "lack it. Keep modules in an nn.ModuleList, not in a list."
         )
+
+
+def require_no_waiting(
+    algorithm: Algorithm, groups: Sequence[AgentGroup], batch: TensorDictBase
+) -> None:
+    for group in groups:
+        if group.waits(batch).any():
+            raise InputError(
+                f"{group.label} has agents that wait for their turn, which "
+                f"{type(algorithm).__name__} does not take. Use PPO or DQN. An algorithm of your "
+                "own that does sets takes_turns = True."
+            )
 
 
 def metric_names(groups: Sequence[AgentGroup], *per_group: str) -> set[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictModuleBase
@@ -47,6 +48,7 @@ class DQN(OffPolicy):
 
     name = "dqn"
     action_kinds = ("categorical", "selection")
+    takes_turns: ClassVar[bool] = True
 
     eps_init: float = 1.0
     eps_end: float = 0.05
@@ -79,13 +81,14 @@ class VDN(DQN):
     """
 
     name = "vdn"
+    takes_turns = False
 
     def check_groups(self, groups: Sequence[AgentGroup]) -> None:
         names = [group.name for group in groups if isinstance(group, SlotGroup)]
         if len(names) != 1 or len(groups) != 1:
             raise ValueError(
                 f"{type(self).__name__} mixes one group of agents, and this env has "
-                f"{names or 'a single agent'}. Use DQN."
+                f"{names or 'a single agent'}. Use DQN, or make all groups but one fixed."
             )
         super().check_groups(groups)
 
@@ -113,6 +116,9 @@ class DQNLearner(OffPolicyLearner):
         self._exploring = [actor.q.policy(algorithm.eps_init) for actor in actors]
         self.explorer = join_actors(self._exploring)
         self.metric_names = metric_names(networks.groups, "loss")
+        # The groups that were seen to wait. In the others, an agent that does not act is truncated,
+        # and is worth its best action.
+        self._taking_turns: set[str | None] = set()
 
     def make_loss(
         self, networks: Networks, group: AgentGroup, actor: TensorDictModuleBase
@@ -123,7 +129,15 @@ class DQNLearner(OffPolicyLearner):
         loss.set_keys(value=group.key("chosen_action_value"))
         return bind(loss, group, self.algorithm.gamma, "action_value")
 
+    def counted(self, group: AgentGroup, steps: TensorDictBase) -> Tensor:
+        if group.name in self._taking_turns:
+            return group.is_present(steps)
+        return super().counted(group, steps)
+
     def compute_loss(self, loss: LossModule, group: AgentGroup, sample: TensorDictBase) -> Tensor:
+        if group.name in self._taking_turns:
+            loss.turns, loss.loss_mask_key = True, group.key("counted")
+            sample[loss.loss_mask_key] = self.counted(group, sample)
         value: Tensor = loss(sample)["loss"]
         sample["td_error"] = sample["td_error"].sqrt()  # these losses give its square
         self.report(group, loss=value)
@@ -135,8 +149,17 @@ class DQNLearner(OffPolicyLearner):
         epsilon = algorithm.eps_end + (algorithm.eps_init - algorithm.eps_end) * left
         for actor in self._exploring:
             actor.epsilon.fill_(epsilon)
+        self._taking_turns |= {group.name for group in self.learning if group.waits(batch).any()}
         super().update(batch, progress)
         self.report(epsilon=epsilon)
+
+    def extra_state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        values, tensors = super().extra_state()
+        return values | {"turns": sorted(map(str, self._taking_turns))}, tensors
+
+    def load_extra_state(self, values: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        super().load_extra_state(values, tensors)
+        self._taking_turns = set(values.get("turns", ()))
 
 
 class VDNLearner(DQNLearner):
@@ -162,9 +185,14 @@ class VDNLearner(DQNLearner):
         return "reward"
 
     def transitions(self, batch: TensorDictBase) -> TensorDictBase:
-        if "reward" not in batch["next"]:
-            rewards = batch["next", self.env_schema.groups[0].key("reward")]
-            batch = batch.copy().set(("next", "reward"), rewards.sum(-2))
+        (group,), following = self.learning, batch["next"]
+        own = following.get(group.key("reward"), None)
+        # Beside a fixed group, the root's reward may count that group's too.
+        if own is not None and ("reward" not in following or len(self.env_schema.groups) > 1):
+            reward = own.sum(-2)
+            if group.team:
+                reward = reward / group.acts(batch).sum(-1, keepdim=True).clamp(min=1)
+            batch = batch.copy().set(("next", "reward"), reward)
         return super().transitions(batch)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -12,6 +12,8 @@ from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
 from graphrl.actions.env_schema import EnvSchema
+from graphrl.actions.hiding import hide
+from graphrl.factories import parameters_of
 from graphrl.modules.actor import GraphActor
 from graphrl.modules.critic import GraphCritic
 from graphrl.modules.field_modules import FieldModules
@@ -23,7 +25,7 @@ from graphrl.modules.probing import build
 from graphrl.modules.q import ContinuousQ, GraphQ
 from graphrl.modules.reuse import Together
 from graphrl.modules.trunk import Trunk
-from graphrl.settings import checked
+from graphrl.settings import checked, require_known
 from graphrl.specs.graph import BaseGraphSpec
 from graphrl.specs.groups import AgentGroup
 
@@ -52,10 +54,11 @@ class Networks:
     """Makes networks for an env, from what the user passed to ``train``. Algorithms are given one.
 
     Networks with the same ``share`` name use one encoder. There is one for all groups, or one for
-    each if the algorithm's ``shared_groups`` is false. With None a network gets its own.
+    each if the algorithm's ``shared_groups`` is false. With None a network gets its own. So does a
+    group for which the user chose another encoder, and an actor that does not see every field.
 
     Attributes:
-        groups: the env's groups of agents. A single agent is one group.
+        groups: the env's groups of agents, but for the fixed ones. A single agent is one group.
         env_schema: stands in for the env in :func:`set_keys` and in graphrl's modules.
         readout: the user's ``readout``, or None.
         device: where the learner is moved once it is made.
@@ -70,37 +73,46 @@ class Networks:
         shared_groups: bool,
         device: torch.device | str = "cpu",
         normalize: bool | None = False,
+        fixed: Collection[str] = (),
     ) -> None:
-        self.normalize = normalize
-        self.env_schema, self.groups = env_schema, env_schema.groups
+        self.normalize, self.env_schema = normalize, env_schema
+        self.groups = tuple(group for group in env_schema.groups if group.name not in fixed)
         self.device, self._readouts_made = torch.device(device), 0
         self.readout = (
             None if options.readout is None else partial(self._new_readout, options.readout)
         )
         self._options, self._shared_groups = options, shared_groups
-        self._shared: dict[str, dict[AgentGroup, nn.Module]] = {}
+        self._shared: dict[tuple[str, frozenset[str]], dict[str | None, nn.Module]] = {}
+        self._common, self._by_group = _split_by_group(options.encoder, env_schema)
 
     def encoder(self, group: AgentGroup, *, share: str | None = None) -> nn.Module:
         """A module from a PyG batch to node embeddings, for a network of your own."""
+        return self._encoder(self.env_schema, group, share)
+
+    def _encoder(self, view: EnvSchema, group: AgentGroup, share: str | None) -> nn.Module:
         if share is None:
-            return self._new_encoder()
-        if share not in self._shared:
-            if self._shared_groups:
-                self._shared[share] = dict.fromkeys(self.groups, self._new_encoder())
-            else:
-                self._shared[share] = {own: self._new_encoder() for own in self.groups}
-        return self._shared[share][group]
+            return self._new_encoder(view, group.name)
+        if (share, view.hidden) not in self._shared:
+            names = [own.name for own in self.groups]
+            alike = [n for n in names if self._shared_groups and n not in self._by_group]
+            made = dict.fromkeys(alike, self._new_encoder(view, alike[0])) if alike else {}
+            made |= {name: self._new_encoder(view, name) for name in names if name not in made}
+            self._shared[share, view.hidden] = made
+        return self._shared[share, view.hidden][group.name]
 
     def _new_readout(self, factory: ReadoutFactory, width: int) -> nn.Module:
         self._readouts_made += 1
         return build(factory, "readout", width=width)
 
-    def _new_encoder(self) -> nn.Module:
-        choice, spec = self._options.encoder, self.env_schema.spec
+    def _new_encoder(self, view: EnvSchema, group: str | None) -> nn.Module:
+        choice = self._by_group.get(group, self._common)
         if callable(choice):
-            encoder = choice(spec)
+            encoder = choice(view.spec)
         else:
-            encoder = GraphEncoder(spec, **checked(GraphEncoder, choice or {}, "encoder"))
+            settings = checked(GraphEncoder, choice or {}, "encoder")
+            if fields := settings.get("fields"):
+                settings["fields"] = {n: own for n, own in fields.items() if n not in view.hidden}
+            encoder = GraphEncoder(view.spec, **settings)
         # A function may return a trained encoder. The trunk scales for any other class.
         if type(encoder) is GraphEncoder and (self.normalize or not callable(choice)):
             self._scale_inputs(encoder.fields)
@@ -111,13 +123,19 @@ class Networks:
             reader.normalize(users_code=bool(self.normalize))
 
     def actor(
-        self, group: AgentGroup, *, share: str | None = "policy", memory: bool = False
+        self,
+        group: AgentGroup,
+        *,
+        share: str | None = "policy",
+        memory: bool = False,
+        critic_only: Collection[str] = (),
     ) -> GraphActor:
-        """A new :class:`GraphActor`."""
+        """A new :class:`GraphActor`, which does not read the fields named in ``critic_only``."""
+        view = hide(self.env_schema, critic_only)
         actor = GraphActor(
-            self.env_schema,
+            view,
             group=group.name,
-            encoder=self.encoder(group, share=share),
+            encoder=self._encoder(view, group, share),
             memory=memory,
             heads=self._options.heads,
             readout=self.readout,
@@ -132,6 +150,7 @@ class Networks:
         share: str | None = None,
         centralized: bool = True,
         pooling: Literal["mean", "sum"] = "mean",
+        turns: bool = False,
     ) -> GraphCritic:
         """A new :class:`GraphCritic`."""
         critic = GraphCritic(
@@ -140,6 +159,7 @@ class Networks:
             encoder=self.encoder(group, share=share),
             centralized=centralized,
             pooling=pooling,
+            turns=turns,
             readout=self.readout,
         )
         self._scale_inputs(critic.trunk)
@@ -166,6 +186,27 @@ class Networks:
         mixer = MonotonicMixer(self.env_schema, group, self.encoder(group), readout=self.readout)
         self._scale_inputs(mixer)
         return mixer
+
+
+def _split_by_group(
+    choice: EncoderChoice, env_schema: EnvSchema
+) -> tuple[EncoderChoice, dict[str | None, EncoderChoice]]:
+    """The encoder that groups have in common, and that of each group with an entry of its own."""
+    if not isinstance(choice, Mapping):
+        return choice, {}
+    settings, groups = parameters_of(GraphEncoder), [g.name for g in env_schema.slot_groups]
+    common = {key: value for key, value in choice.items() if key in settings}
+    by_group: dict[str | None, EncoderChoice] = {}
+    for name in choice.keys() - common.keys():
+        require_known(name, [*settings, *groups], "encoder key")
+        own = choice[name]
+        if isinstance(own, nn.Module) or not (isinstance(own, Mapping) or callable(own)):
+            raise TypeError(
+                f"encoder[{name!r}] must be a dict of GraphEncoder's arguments, or a function from "
+                f"the graph spec to a new module; got {own!r:.60}."
+            )
+        by_group[name] = own if callable(own) else {**common, **own}
+    return common, by_group
 
 
 def join_actors(actors: Sequence[TensorDictModuleBase]) -> TensorDictModuleBase:

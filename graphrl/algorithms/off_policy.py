@@ -21,7 +21,8 @@ from graphrl.algorithms.networks import Networks
 from graphrl.algorithms.reward_scale import RewardScale
 from graphrl.modules.reuse import reuse
 from graphrl.settings import require_range
-from graphrl.specs.groups import SIGNALS, AgentGroup
+from graphrl.specs.groups import SIGNALS, AgentGroup, SlotGroup
+from graphrl.specs.ids import EMPTY
 from graphrl.storage.replay import GraphStorage
 
 
@@ -54,7 +55,7 @@ class OffPolicyLearner(Learner):
         self, algorithm: OffPolicy, networks: Networks, actors: list[TensorDictModuleBase]
     ) -> None:
         super().__init__(algorithm, actors)
-        self.env_schema = networks.env_schema
+        self.env_schema, self.learning = networks.env_schema, networks.groups
         pairs = zip(networks.groups, actors, strict=True)
         self.add_module("losses", nn.ModuleList(self.make_loss(networks, *pair) for pair in pairs))
         scaled = () if networks.normalize is False else networks.groups
@@ -86,14 +87,21 @@ class OffPolicyLearner(Learner):
         """The reward that the group's loss reads."""
         return group.key("reward")
 
+    def counted(self, group: AgentGroup, steps: TensorDictBase) -> Tensor:
+        """Whose transitions the group's loss learns from."""
+        return group.counts_in_loss(steps)
+
     def transitions(self, batch: TensorDictBase) -> TensorDictBase:
         """Flat n-step transitions, with only the entries that the losses read."""
-        groups, batch = self.env_schema.groups, batch.copy()
+        groups, batch = self.learning, batch.copy()
         seen = ["done", *(key for group in groups for key in self.env_schema.in_keys(group))]
         actions = [group.key("action") for group in groups]
         signals = ["reward", "terminated"]
         for group in groups:
             group.fill_signals(batch)
+            if isinstance(group, SlotGroup):  # so that whoever is present but idle is waiting
+                ids = batch[group.key("id")]
+                batch[group.key("id")] = ids.where(group.takes_part(batch), EMPTY)
             signals += [group.key(name) for name in SIGNALS]
             for part in group.parts:
                 if part.is_one_choice:  # the losses gather with it
@@ -107,7 +115,7 @@ class OffPolicyLearner(Learner):
         transitions = self.transitions(batch)
         for group, scale in self._scales():
             rewards = transitions["next"][self.reward_key(group)].squeeze(-1)
-            counted = group.counts_in_loss(transitions)
+            counted = self.counted(group, transitions)
             scale.add(rewards[counted] if rewards.shape == counted.shape else rewards)
         index = self.buffer.extend(transitions)
         if self.algorithm.prioritized:
@@ -120,7 +128,7 @@ class OffPolicyLearner(Learner):
     def _scales(self) -> list[tuple[AgentGroup, RewardScale]]:
         if not self.reward_scales:
             return []
-        return list(zip(self.env_schema.groups, self.reward_scales, strict=True))
+        return list(zip(self.learning, self.reward_scales, strict=True))
 
     def _step(self, sample: TensorDictBase) -> None:
         for group, scale in self._scales():  # the buffer keeps the env's own rewards
@@ -128,8 +136,8 @@ class OffPolicyLearner(Learner):
             sample["next"][key] = scale(sample["next"][key])
         losses, errors = [], []
         with reuse(weights_fixed=False):
-            for loss, group in zip(self.losses, self.env_schema.groups, strict=True):
-                counted = group.counts_in_loss(sample)
+            for loss, group in zip(self.losses, self.learning, strict=True):
+                counted = self.counted(group, sample)
                 if not counted.any():
                     continue  # even a zero gradient would move Adam
                 own = sample.copy()

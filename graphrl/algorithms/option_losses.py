@@ -14,7 +14,7 @@ from torch import Tensor
 from torchrl.objectives import DiscreteSACLoss, DQNLoss, LossModule, QMixerLoss, distance_loss
 
 from graphrl.actions.agent_rows import AgentRows
-from graphrl.actions.part import LegalActions
+from graphrl.actions.legal import PASS, LegalActions
 from graphrl.modules.q import GraphQ
 
 
@@ -26,11 +26,14 @@ def _value_of(action: Tensor, options: LegalActions, values: Tensor) -> Tensor:
     return options.choices.sum(values * options.taken(action))
 
 
-def _taken_value(q: GraphQ, weights: TensorDictBase, steps: TensorDictBase) -> Tensor:
+def _taken_value(
+    q: GraphQ, weights: TensorDictBase, steps: TensorDictBase, turns: bool = False
+) -> Tensor:
     """``[*batch]``, or ``[*batch, capacity]`` for a group."""
     with _with(weights, q):
-        agent_rows, options, values = q._values(steps)
-    return agent_rows.place(_value_of(agent_rows.read("action"), options, values))
+        agent_rows, options, values = q._values(steps, turns)
+    action = agent_rows.read("action").reshape(-1).masked_fill(~agent_rows.acts, PASS)
+    return agent_rows.place(_value_of(action, options, values))
 
 
 def _target(loss: LossModule, steps: TensorDictBase, next_value: Tensor) -> Tensor:
@@ -49,16 +52,22 @@ def _td_loss(loss: LossModule, steps: TensorDictBase, value: Tensor, target: Ten
 
 
 class OptionDQNLoss(DQNLoss):
-    """Double DQN."""
+    """Double DQN.
+
+    Attributes:
+        turns: whether the agents take turns. To wait is then an action with a value of its own.
+    """
+
+    turns = False
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
-        q, following = self.value_network, tensordict["next"]
-        value = _taken_value(q, self.value_network_params, tensordict)
+        q, following, turns = self.value_network, tensordict["next"], self.turns
+        value = _taken_value(q, self.value_network_params, tensordict, turns)
         with torch.no_grad():
             with _with(self.value_network_params, q):
-                agent_rows, options, values = q._values(following)
+                agent_rows, options, values = q._values(following, turns)
             with _with(self.target_value_network_params, q):
-                next_value = _value_of(options.best(values), *q._values(following)[1:])
+                next_value = _value_of(options.best(values), *q._values(following, turns)[1:])
             target = _target(self, tensordict, agent_rows.place(next_value).unsqueeze(-1))
         return _td_loss(self, tensordict, value, target)
 

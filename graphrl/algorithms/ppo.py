@@ -17,8 +17,9 @@ from torchrl.objectives.value import GAE
 from graphrl.algorithms.base import ACTION_KINDS, Algorithm, Learner, metric_names
 from graphrl.algorithms.networks import Networks
 from graphrl.algorithms.stock import standardize
+from graphrl.algorithms.turns import estimate_advantages
 from graphrl.modules.reuse import Together, reuse
-from graphrl.settings import require_range
+from graphrl.settings import as_names, require_range
 from graphrl.specs.groups import AgentGroup, SlotGroup
 from graphrl.specs.ids import EMPTY
 
@@ -49,10 +50,13 @@ class PPO(Algorithm):
         pooling: the critic's ``pooling``.
         shared_critic: the critic uses the actor's encoder, which halves the cost of an update.
         memory: give each agent a GRU state, trained through the steps of a batch.
+        critic_only: the names of fields that the actor never sees. The critic then has an encoder
+            of its own.
     """
 
     name = "ppo"
     action_kinds = ACTION_KINDS
+    takes_turns = True
 
     frames_per_batch: int = 1024
     minibatch_size: int = 256
@@ -65,15 +69,17 @@ class PPO(Algorithm):
     pooling: Literal["mean", "sum"] = "mean"
     shared_critic: bool = True
     memory: bool = False
+    critic_only: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        object.__setattr__(self, "critic_only", as_names(self.critic_only, "critic_only"))
         require_range(self, 1, math.inf, "minibatch_size", "epochs")
         require_range(self, 0, 1, "lmbda", "clip_epsilon")
         require_range(self, 0, math.inf, "entropy_coeff", "critic_coeff")
 
     def make_actor(self, networks: Networks, group: AgentGroup) -> TensorDictModuleBase:
-        return networks.actor(group, memory=self.memory)
+        return networks.actor(group, memory=self.memory, critic_only=self.critic_only)
 
     def make_learner(self, networks: Networks, actors: list[TensorDictModuleBase]) -> Learner:
         return PPOLearner(self, networks, actors)
@@ -142,7 +148,9 @@ class GroupPPO(nn.Module):
             share="policy" if config.shared_critic else "critic",
             centralized=config.centralized,
             pooling=config.pooling,
+            turns=isinstance(group, SlotGroup),
         )
+        # It holds gamma and lmbda, under the names that checkpoints have.
         self.gae = GAE(gamma=config.gamma, lmbda=config.lmbda, value_network=None, vectorized=False)
         self.clip = ClipPPOLoss(
             actor,
@@ -154,9 +162,9 @@ class GroupPPO(nn.Module):
             functional=False,
         )
         keys = {name: key(name) for name in ("advantage", "value_target", "reward", "done")}
-        for module in (self.gae, self.clip):
-            module.set_keys(value=key("state_value"), terminated=key("terminated"), **keys)
+        self.clip.set_keys(value=key("state_value"), terminated=key("terminated"), **keys)
         self.clip.loss_mask_key = group.loss_mask_key
+        self.clip._has_critic = False  # its one mask would leave out the values of those who wait
         self.register_buffer("moments", torch.zeros(3))  # running 1, target and target squared
 
     moments: Tensor
@@ -172,7 +180,7 @@ class GroupPPO(nn.Module):
         following = values.roll(-1, 1)
         following[cut] = self._values(batch["next"][cut])
         batch["next"].set(self.group.key("state_value"), following)
-        self.gae(batch, time_dim=1)
+        estimate_advantages(self.gae, batch, self.group)
 
     def _values(self, steps: TensorDictBase) -> Tensor:
         chunks = steps.select(*self.critic.in_keys).split(self.config.minibatch_size)
@@ -182,24 +190,31 @@ class GroupPPO(nn.Module):
     def normalize(self, batch: TensorDictBase) -> None:
         """Standardise over those who acted, and blank the rest. TorchRL's would count them."""
         key, counted = self.group.key, self.group.counts_in_loss(batch).unsqueeze(-1)
+        alive = self.group.takes_part(batch).unsqueeze(-1)  # the critic learns from waiting too
         advantage, target = batch[key("advantage")], batch[key("value_target")]
-        if counted.any():
-            acted = target[counted]
-            seen = torch.stack([acted.new_ones(()), acted.mean(), acted.square().mean()])
+        if alive.any():
+            own = target[alive]
+            seen = torch.stack([own.new_ones(()), own.mean(), own.square().mean()])
             _, mean, square = self.moments.lerp_(seen, 0.1) / self.moments[0]
             self.critic.rescale(mean, (square - mean**2).clamp(min=1e-4).sqrt())
         batch.set(key("advantage"), standardize(advantage, counted))
-        batch.set(key("value_target"), target.where(counted, 0))
+        batch.set(key("value_target"), target.where(alive, 0))
         if isinstance(self.group, SlotGroup):
-            for name, blank in (("action_log_prob", 0), ("id", EMPTY)):
-                batch.set(key(name), batch[key(name)].where(counted.squeeze(-1), blank))
+            for name, kept, blank in (("action_log_prob", counted, 0), ("id", alive, EMPTY)):
+                batch.set(key(name), batch[key(name)].where(kept.squeeze(-1), blank))
 
     def loss(self, minibatch: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss, and what to report."""
         out = self.clip(minibatch)
-        critic = out["loss_critic"] / self.critic.scale**2
+        critic = self._value_loss(minibatch) / self.critic.scale**2
         total = out["loss_objective"] + out["loss_entropy"] + self.config.critic_coeff * critic
         # TorchRL masks its losses but not its statistics, to which empty slots add zeros.
         share = self.group.counts_in_loss(minibatch).float().mean()
         statistics = {name: out[name] / share for name in _STATISTICS}
         return total, {"loss_objective": out["loss_objective"], "loss_critic": critic, **statistics}
+
+    def _value_loss(self, minibatch: TensorDictBase) -> Tensor:
+        """The mean over all who are present. An empty slot has zeros on both sides."""
+        key = self.group.key
+        error = self.critic(minibatch.copy())[key("state_value")] - minibatch[key("value_target")]
+        return error.square().sum() / self.group.is_present(minibatch).sum()

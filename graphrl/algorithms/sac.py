@@ -16,7 +16,7 @@ from graphrl.algorithms.networks import Networks
 from graphrl.algorithms.off_policy import OffPolicy, OffPolicyLearner, bind
 from graphrl.algorithms.option_losses import OptionSACLoss
 from graphrl.modules.q import one_choice
-from graphrl.settings import require_range
+from graphrl.settings import as_names, require_range
 from graphrl.specs.groups import AgentGroup
 
 
@@ -31,6 +31,7 @@ class SAC(OffPolicy):
         alpha_init: the first weight of the entropy, which is then tuned.
         target_entropy_weight: for a discrete action, the entropy to aim at, as a share of that
             of a uniform choice among the legal options. A continuous one aims at -1 per value.
+        critic_only: the names of fields that the actor never sees.
     """
 
     name = "sac"
@@ -39,9 +40,11 @@ class SAC(OffPolicy):
     n_steps: int = 1
     alpha_init: float = 0.1
     target_entropy_weight: float = 0.3
+    critic_only: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        object.__setattr__(self, "critic_only", as_names(self.critic_only, "critic_only"))
         require_range(self, 1e-9, math.inf, "alpha_init")
         require_range(self, 0, 1, "target_entropy_weight")
 
@@ -50,6 +53,10 @@ class SAC(OffPolicy):
             if not _is_continuous(group):
                 one_choice(group, "SAC takes continuous tensors, or else")
         super().check_groups(groups)
+
+    def make_actor(self, networks: Networks, group: AgentGroup) -> TensorDictModuleBase:
+        """An actor that does not read the ``critic_only`` fields."""
+        return networks.actor(group, critic_only=self.critic_only)
 
     def make_learner(self, networks: Networks, actors: list[TensorDictModuleBase]) -> Learner:
         learner = SACLearner(self, networks, actors)

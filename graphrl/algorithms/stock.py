@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from functools import partial
 from typing import Any, TypeAlias
 
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase
-from torchrl.objectives import LossModule, QMixerLoss
+from torchrl.objectives import DiscreteSACLoss, DQNLoss, LossModule, QMixerLoss
 from torchrl.objectives.value import ValueEstimatorBase
 
 from graphrl.actions.env_schema import EnvSchema
@@ -53,6 +54,11 @@ def set_keys(env: EnvBase | EnvSchema, *modules: Stock, group: str | None = None
             raise TypeError("TorchRL's mixers count the empty slots. Use gr.VDN or gr.QMIX.")
         if not isinstance(module, Stock):
             raise TypeError(f"Expected a TorchRL loss or value estimator, got {module!r:.80}.")
+        if isinstance(module, DQNLoss | DiscreteSACLoss) and any(p.optional for p in own.parts):
+            raise TypeError(
+                f"{type(module).__name__} cannot look up the value of a pass, which is stored as "
+                "-1. For an optional selection, use gr.DQN or gr.SAC."
+            )
     if own.loss_mask_key is None:
         return
     for module in modules:
@@ -90,8 +96,14 @@ def _with_signals(
     group: AgentGroup, module: Stock, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> None:
     steps = _steps(args, kwargs)
-    if ("next", *group.key("mask")) in steps.keys(True):
+    if ("next", *group.key("id")) in steps.keys(True):
         group.fill_signals(steps)
+        if isinstance(module, ValueEstimatorBase) and group.waits(steps).any():
+            warnings.warn(
+                f"{group.label} has agents that wait for their turn. A TorchRL loss does not train "
+                "their values, on which this estimate relies. Use gr.PPO or gr.DQN.",
+                stacklevel=2,
+            )
 
 
 def _normalized(group: AgentGroup, module: Stock, steps: TensorDictBase) -> TensorDictBase:

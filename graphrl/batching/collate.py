@@ -15,7 +15,7 @@ from graphrl.ragged.segments import Segments
 from graphrl.ragged.stacks import FlatStack
 from graphrl.ragged.tensor import Ragged, store_and_index
 from graphrl.specs.columns import read_columns
-from graphrl.specs.fields import Field, GraphSchema, Key, Owner, as_array
+from graphrl.specs.fields import EdgeType, Field, GraphSchema, Key, Owner, as_array
 from graphrl.specs.validation import check_each, references_fit
 
 
@@ -53,6 +53,9 @@ class Graphs:
         vars(changed).pop("data", None)
         changed.values = self.values | values
         return changed
+
+    def edges(self, edge_type: EdgeType) -> Tensor:
+        return self.values[self.schema.edge_index[edge_type].key]
 
     def to(self, device: torch.device) -> Graphs:
         if device == self.device:

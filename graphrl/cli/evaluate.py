@@ -22,7 +22,9 @@ from graphrl.errors import InputError
 from graphrl.factories import parameters_of
 from graphrl.inference.episode_stats import Evaluation
 from graphrl.inference.evaluation import evaluate
+from graphrl.inference.fixed import FixedActor, with_fixed
 from graphrl.inference.play import MakeEnv, Policy
+from graphrl.modules.reuse import members_of
 
 
 def run(arguments: Namespace) -> None:
@@ -108,12 +110,14 @@ def _play_files(policy: Policy, env: MakeEnv, files: InstanceList, arguments: Na
 def _evaluate_all(
     policy: Policy, env: MakeEnv, instances: InstanceList | None, arguments: Namespace
 ) -> dict[str, Evaluation]:
-    """The policy, a random one and the env's baseline, on the same episodes."""
+    """The policy, a random one and the env's baseline, on the same episodes and fixed groups."""
     with vectorized(env, 1) as single:
         policies: dict[str, Policy] = {"policy": policy, "random": RandomPolicy(single)}
         bare = bare_envs(single)[0]
         if isinstance(bare, HasBaseline) and callable(bare.baseline):
             policies["baseline"] = bare.baseline
+    opponents = [own for own in members_of(policy) if isinstance(own, FixedActor)]
+    policies = {name: with_fixed(actor, opponents) for name, actor in policies.items()}
     options = {name: getattr(arguments, name) for name in ("episodes", "seed", "max_steps")}
     return {
         name: evaluate(actor, env, instances=instances, **options)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from argparse import Namespace
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from graphrl.errors import InputError
 from graphrl.inference.play import MakeEnv
 from graphrl.runs.algorithm_section import algorithm_class, names_code
 from graphrl.runs.catalog import shipped
-from graphrl.runs.config import env_maker, override, read_config
+from graphrl.runs.config import env_maker, fixed_argument, override, read_config
 from graphrl.runs.folder import CONFIG, require_run
 from graphrl.runs.loading import Run, load_run
 from graphrl.runs.names import is_import_path
@@ -37,6 +38,13 @@ def require_trust(config: dict[str, Any], trust: bool) -> None:
                 f"This run takes its {key} from {config[key]!r}, and importing that runs its code. "
                 "Pass --trust if you trust the run."
             )
+    fixed = config.get("fixed")
+    for own in fixed.values() if isinstance(fixed, dict) else ():
+        if is_import_path(own):
+            raise InputError(
+                f"This run has the fixed policy {own!r}, and importing that runs its code. Pass "
+                "--trust if you trust the run."
+            )
     for arguments in (config.get("env_args"), config.get("validation_args")):
         if isinstance(arguments, dict):
             # A simulator's input files can tell it to write others.
@@ -59,15 +67,24 @@ def open_run(arguments: Namespace, overrides: Sequence[str]) -> tuple[Run, MakeE
     for assignment in overrides:
         if assignment.startswith("instances="):
             raise InputError("Name the files or folders by themselves: graphrl eval DIR FILE...")
-        if not assignment.startswith(("env=", "env_args.")):
+        if not assignment.startswith(("env=", "env_args.", "fixed.")):
             key = assignment.partition("=")[0]
-            raise InputError(f"Only env and env_args can change. Did you mean env_args.{key}?")
+            raise InputError(
+                f"Only env, env_args and fixed can change. Did you mean env_args.{key}?"
+            )
     require_run(arguments.run)
     section, algorithm = read_config(str(arguments.run / CONFIG)).get("algorithm", {}), None
     if names_code(section) and "extends" not in section:
         require_trusted_algorithm(section, arguments.trust)
         algorithm = algorithm_class(section)
-    run = load_run(arguments.run, checkpoint=arguments.checkpoint, algorithm=algorithm)
-    config = override({key: run.config[key] for key in ("env", "env_args")}, overrides)
+    load = partial(load_run, arguments.run, checkpoint=arguments.checkpoint, algorithm=algorithm)
+    run = load()
+    config = {key: run.config[key] for key in ("env", "env_args")}
+    # The run holds the other fixed policies itself.
+    fixed = run.config.get("fixed") or {}
+    config["fixed"] = {group: own for group, own in fixed.items() if is_import_path(own)}
+    config = override(config, overrides)
     require_trust(config, arguments.trust)
+    if config["fixed"]:
+        run = load(fixed=fixed_argument(config))
     return run, env_maker(config, "env_args")

@@ -124,7 +124,7 @@ class DeclaredEnv(SchemaEnv):
 
     def _read_actions(self, tensordict: TensorDictBase) -> dict[Key, Tensor]:
         """The leaves of the action, of the right shape and type, with placeholders filled in."""
-        actions = {}
+        actions, drawn = {}, None
         for group in self._declared.env_schema.groups:
             shape = tuple(self.batch_size)
             if isinstance(group, SlotGroup):
@@ -134,8 +134,10 @@ class DeclaredEnv(SchemaEnv):
                 if (value := tensordict.get(key, None)) is None:
                     raise KeyError(f"The action {key!r} is missing.")
                 if part.is_placeholder(value):
+                    if drawn is None:  # once, as one part may depend on another
+                        drawn = self.rand_action()
                     # In place, so that the rollout records the action that was really taken.
-                    value.copy_(self.rand_action().get(key))
+                    value.copy_(drawn.get(key))
                 if value.is_floating_point() and not part.spec.dtype.is_floating_point:
                     raise ValueError(
                         f"The action {key!r} must have dtype {part.spec.dtype}, got {value.dtype}."

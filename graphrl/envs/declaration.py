@@ -12,6 +12,7 @@ from graphrl.actions.categorical import CategoricalPart
 from graphrl.actions.env_schema import EnvSchema, make_group
 from graphrl.envs.protocol import Agents
 from graphrl.envs.sequences import as_dicts, as_tuples, masks_by_path, with_sequences
+from graphrl.specs.actions import Selection, without_after
 from graphrl.specs.fields import Key, RowFormat
 from graphrl.specs.graph import BaseGraphSpec, schema_of
 from graphrl.specs.groups import AgentGroup, SlotGroup
@@ -66,7 +67,16 @@ class Declaration:
             own, self.sequences[name] = as_dicts(members.action)
             team = members.reward == "team"
             groups.append(
-                make_group(schema, name, own, _masked(own), members.node_type, features, team)
+                make_group(
+                    schema,
+                    name,
+                    own,
+                    _masked(own),
+                    members.node_type,
+                    features,
+                    team,
+                    may_wait=True,
+                )
             )
             self._add_slots(groups[-1], members.capacity, schema.heterogeneous)
         self.team = [name for name, members in self.agents.items() if members.reward == "team"]
@@ -92,7 +102,7 @@ class Declaration:
         """What an env with this schema declared, but for capacities, extras and rewards."""
         action, agents = None, {}
         for group in env_schema.groups:
-            own = as_tuples(nest({part.path: part.spec for part in group.parts}))
+            own = as_tuples(nest({part.path: part.declared for part in group.parts}))
             if isinstance(group, SlotGroup):
                 node_type = group.node_type if env_schema.graph.heterogeneous else None
                 features = nest(group.observation) if group.observation else None
@@ -120,7 +130,7 @@ class Declaration:
     @staticmethod
     def _add(group: AgentGroup, observed: Composite, actions: Composite) -> None:
         for part in group.parts:
-            actions["action", *part.path] = part.spec.clone()
+            actions["action", *part.path] = part.declared.clone()
             if part.masked:
                 observed["action_mask", *part.path] = _boolean(*part.mask_shape)
 
@@ -160,5 +170,10 @@ def _flags() -> Composite:
 
 
 def _masked(action: Any) -> list[Key]:
-    """The parts that get a mask: the categorical ones."""
-    return [path for path, spec in leaves(action) if CategoricalPart.fits(spec)]
+    """The parts that get a mask: the categorical ones, and the selections that may pass."""
+    specs = {path: without_after(spec) for path, spec in leaves(action)}
+    return [
+        path
+        for path, spec in specs.items()
+        if CategoricalPart.fits(spec) or (isinstance(spec, Selection) and spec.optional)
+    ]

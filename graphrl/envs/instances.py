@@ -11,12 +11,13 @@ from typing import Any
 from torch import Tensor
 from torchrl.envs import EnvBase
 
+from graphrl.actions.legal import PASS
 from graphrl.envs.batched.env import BatchedGraphEnv
 from graphrl.envs.python.adapter import Adapter
 from graphrl.envs.python.env import GraphEnv
 from graphrl.envs.vectorize import bare_envs
 from graphrl.ragged.tensor import Ragged
-from graphrl.specs.fields import as_array
+from graphrl.specs.fields import Key, as_array
 
 
 @dataclass
@@ -90,7 +91,12 @@ def actions_taken(env: EnvBase, index: int) -> list[Any]:
     (group,) = declared.env_schema.groups
     actions = []
     for leaves in episodes.given.actions[-int(episodes._steps[index]) :]:
-        by_path = {part.path: _plain(leaves["action", *part.path][index]) for part in group.parts}
+        by_path: dict[Key, Any] = {}
+        for part in group.parts:
+            value = _plain(leaves["action", *part.path][index])
+            skipped = part.dependence is not None and by_path[part.dependence.earlier.path] is None
+            passed = part.points_at is not None and value == PASS
+            by_path[part.path] = None if skipped or passed else value
         actions.append(declared.as_declared(group, by_path))
     return actions
 

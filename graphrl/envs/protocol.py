@@ -8,6 +8,9 @@ from typing import Any, Literal
 
 from torchrl.data import TensorSpec
 
+BY_AGENT = ("agents", "features", "acting")
+"""The entries of an ``Observation`` that a single agent does not have."""
+
 
 @dataclass(frozen=True)
 class Agents:
@@ -15,7 +18,7 @@ class Agents:
 
     Args:
         action: what one agent does: a TorchRL spec, ``SelectNode``, ``SelectEdge`` or a dict,
-            list or tuple of these.
+            list or tuple of these and of ``After``.
         capacity: the most agents that are present at once.
         node_type: in a heterogeneous graph, the type of node that the agents sit on.
         observation: the width or spec of each agent's own features, or a dict of these by name.
@@ -47,8 +50,11 @@ class Observation:
         agents: the node of each present agent, by id: its row, or its label in a NetworkX graph.
         features: each agent's own features, by id; a dict for each if a dict was declared.
         action_mask: which values of a categorical action are legal: by id in a group, and by
-            part in a dict action. What is left out is legal.
+            part in a dict action. For an optional selection it is one flag: whether passing is
+            legal. What is left out is legal.
         extras: the values of the env's ``extras``, by name.
+        acting: the set of ids whose turn it is; by default all. The others wait: they take no
+            action, but may be rewarded or ended.
     """
 
     graph: Any
@@ -57,6 +63,7 @@ class Observation:
     features: Mapping[Any, Any] | None = None
     action_mask: Any = None
     extras: Mapping[str, Any] | None = None
+    acting: Any = None
 
 
 @dataclass

@@ -30,7 +30,7 @@ class RandomPolicy(TensorDictModuleBase):
         for group in env_schema.groups:
             agent_rows = AgentRows(tensordict, graphs, group)
             for part in group.parts:
-                tensordict.set(
-                    group.key("action", *part.path), part.place(agent_rows, part.draw(agent_rows))
-                )
+                drawn = part.draw(agent_rows)
+                tensordict.set(group.key("action", *part.path), part.place(agent_rows, drawn))
+                agent_rows = part.seen_by_later(agent_rows, drawn)
         return tensordict

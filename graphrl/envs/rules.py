@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from graphrl.actions.part import ActionPart, Scene
+from graphrl.actions.selection import SelectionPart
 from graphrl.envs.python.slots import Slots
 from graphrl.specs.fields import Key, Owner, RowType, as_array
 from graphrl.specs.groups import AgentGroup
@@ -20,24 +21,27 @@ def read_mask(mask: Any, path: Key, shape: tuple[int, ...] | None, who: str) -> 
     """An author's mask as booleans. ``shape`` is None if that part of the action takes none."""
     if shape is None:
         raise ValueError(
-            f"{who}: action_mask is for categorical actions, and "
+            f"{who}: action_mask is for categorical actions and optional selections, and "
             f"{'.'.join(('action', *path))!r} is not one. A selection names a field of "
             "the graph instead, as in SelectNode(mask='free')."
         )
     array = as_array(mask) if isinstance(mask, Tensor) else np.asarray(mask)
     flags = array.dtype == bool or np.isin(array, (0, 1)).all()
     if not flags or array.squeeze().shape != tuple(size for size in shape if size != 1):
+        hint = " That of a selection says only whether it may pass." if shape[-1] == 1 else ""
         raise ValueError(
             f"{who}: expected an action_mask of booleans with shape {list(shape)}, "
-            f"got {mask!r:.80}."
+            f"got {mask!r:.80}.{hint}"
         )
     return array.reshape(shape).astype(bool)
 
 
 def no_option_error(who: str, part: ActionPart) -> ValueError:
+    later = part.later if isinstance(part, SelectionPart) else []
+    condition = f" from which {[own.name for own in later]} can be completed" if later else ""
     return ValueError(
-        f"{who} has no legal option for {part.label!r} in this graph. Give it one (a self loop "
-        "can mean 'stay'), or terminate it."
+        f"{who} has no legal option for {part.label!r} in this graph{condition}. Give it one (a "
+        "selection with optional=True may pass), or terminate it."
     )
 
 
@@ -51,7 +55,7 @@ class Rules:
         counts: Mapping[Owner, int],
         labels: Mapping[RowType, Labels] | None = None,
     ) -> None:
-        self._labels = labels
+        self._labels = labels or {}
         self.group, self.scene = group, Scene(graph, counts, {})
         self.slots: Slots | None = None
 
@@ -69,7 +73,7 @@ class Rules:
         given: Mapping[AgentId, Mapping[Key, Any]],
     ) -> dict[Key, np.ndarray]:
         """Take a group's nodes by slot and its masks by id, and return the masks' entries."""
-        self.slots, self.scene.nodes = slots, nodes
+        self.slots, self.scene.nodes, self.scene.acting = slots, nodes, slots.acting.values()
         self._allow_all(slots.capacity)
         for agent, mask in given.items():
             if agent in seated:
@@ -96,7 +100,8 @@ class Rules:
         if not acting:
             return
         for part in self.group.parts:
-            able = part.has_option_in(self.scene)
+            # The options of an earlier part are those that leave one for the later parts.
+            able = part.dependence is not None or part.has_option_in(self.scene)
             if able is True:
                 continue
             for agent, slot in acting.items():
@@ -104,14 +109,39 @@ class Rules:
                     raise no_option_error(self._who(agent), part)
 
     def decode(
-        self, part: ActionPart, value: np.ndarray, agent: AgentId | None = None, slot: int = 0
-    ) -> Any:
-        """One agent's value of ``part``, as ``act`` gets it: in a NetworkX graph's labels."""
+        self, values: Sequence[np.ndarray], agent: AgentId | None = None, slot: int = 0
+    ) -> dict[Key, Any]:
+        """One agent's value of each part, by path and as ``act`` gets them."""
+        decoded: dict[Key, Any] = {}
         try:
-            decoded = part.decode(self.scene, value, slot)
+            for part, value in zip(self.group.parts, values, strict=True):
+                decoded[part.path] = self._decode_part(part, value, slot, decoded)
         except ValueError as error:
             raise ValueError(f"{self._who(agent)} {error}") from None
-        if not self._labels or part.row_type is None:
+        if not self._labels:
+            return decoded
+        return {part.path: self._labelled(part, decoded[part.path]) for part in self.group.parts}
+
+    def _decode_part(
+        self, part: ActionPart, value: np.ndarray, slot: int, before: Mapping[Key, Any]
+    ) -> Any:
+        if (dependence := part.dependence) is None:
+            return part.decode(self.scene, value, slot)
+        earlier = dependence.earlier
+        if (chosen := before[earlier.path]) is None:
+            return None
+        decoded = part.decode(self.scene, value, slot)
+        if part.points_at is not None and decoded is not None:
+            if not dependence.goes_with(self.scene, chosen, decoded):
+                raise ValueError(
+                    f"chose {decoded} for {part.label!r}, which is not among the "
+                    f"{dependence.among} of {earlier.noun} {chosen}, its {earlier.label!r}."
+                )
+        return decoded
+
+    def _labelled(self, part: ActionPart, decoded: Any) -> Any:
+        """A value in the labels of a NetworkX graph."""
+        if part.row_type is None or decoded is None:
             return decoded
         names = self._labels[part.row_type].names
         if part.points_at is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import warnings
 from collections.abc import Collection, Mapping
@@ -16,11 +17,13 @@ from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from graphrl.actions.as_json import dump_env_schema, schema_difference
 from graphrl.actions.env_schema import EnvSchema
+from graphrl.actions.hiding import field_keys, hide
 from graphrl.envs.base import DeclaredEnv
 from graphrl.envs.declaration import Declaration
 from graphrl.envs.protocol import Observation
-from graphrl.envs.python.adapter import Adapter
+from graphrl.envs.python.adapter import Adapter, BareStep
 from graphrl.envs.python.episode import Episode, Frame
+from graphrl.inference.fixed import groups_of, without_fixed
 from graphrl.inference.play import Policy, in_keys_of, require_playable
 from graphrl.modules.field_modules import FieldModules
 from graphrl.modules.modes import eval_mode
@@ -29,7 +32,7 @@ from graphrl.modules.trunk import trunks_of
 from graphrl.ragged.tensor import Ragged
 from graphrl.specs.fields import as_array, as_key
 from graphrl.specs.groups import AgentGroup, SlotGroup
-from graphrl.specs.ids import AgentId
+from graphrl.specs.ids import EMPTY, AgentId
 from graphrl.specs.trees import nest
 
 Memories = dict[AgentId | None, Tensor]
@@ -41,7 +44,8 @@ class Controller:
 
     Call it with what ``observe`` would return, and it returns what ``act`` would get. It takes any
     number of agents, obeys their masks, and keeps each one's memory for as long as its id is in
-    every observation.
+    every observation. Observations may lack the fields that were ``critic_only``. A group that was
+    fixed in training, or that the policy does not act for, gets no actions.
 
     Args:
         policy: such as ``run.policy``.
@@ -61,12 +65,24 @@ class Controller:
 
     def __init__(self, policy: Policy, env: EnvBase | None = None, *, greedy: bool = True) -> None:
         require_playable(policy)
-        self._policy, self._declared = policy, _declaration(policy, env)
-        trunks = trunks_of(policy)
-        self._env_schema = trunks[0].env_schema if trunks else self._declared.env_schema
+        self._policy = policy = without_fixed(policy)
+        self._in_keys = set(map(as_key, in_keys_of(policy)))
+        self._declared, trunks = copy.copy(_declaration(policy, env)), trunks_of(policy)
+        whole = trunks[0].env_schema.whole if trunks else self._declared.env_schema
+        hidden = [
+            name
+            for name, keys in field_keys(whole).items()
+            if any(name in own.env_schema.hidden for own in trunks)
+            and self._in_keys.isdisjoint(keys)
+        ]
+        self._env_schema = hide(whole, hidden)
+        self._declared.env_schema = hide(self._declared.env_schema, hidden)
+        driven = groups_of(policy, whole)
+        self._groups = [group for group in self._env_schema.groups if group.name in driven]
+        if not self._groups:
+            raise ValueError("The policy writes no action of this env.")
         self._adapter = env if isinstance(env, Adapter) else None
         self._mode = ExplorationType.DETERMINISTIC if greedy else ExplorationType.RANDOM
-        self._in_keys = set(map(as_key, in_keys_of(policy)))
         self._checked_units = False
         self.reset()
 
@@ -89,7 +105,10 @@ class Controller:
             truncated: the same for those that it truncated.
         """
         if self._adapter is not None:
-            seen = self._adapter.read_bare(observation, info, terminated, truncated, self._first)
+            given = BareStep(observation, info, terminated, truncated, self._first)
+            seen = self._adapter.read_bare(given, self._env_schema.hidden)
+            if seen is None:
+                return None
             return self._adapter.bare_action(self._act(seen, self._declared.nested))
         if info is not None:
             raise TypeError("info is for an adapted env. Pass that to Controller as env.")
@@ -113,18 +132,18 @@ class Controller:
         if not self._checked_units:
             self._checked_units = True
             self._warn_of_other_units(step)
-        groups = [group for group in self._env_schema.groups if self._has_memory(group)]
+        groups = [group for group in self._groups if self._has_memory(group)]
         for group in groups:
             self._recall(step, group, _seats(episode, group))
         with eval_mode(self._policy), torch.no_grad(), set_exploration_type(self._mode):
             step = self._policy(step)
         actions = {}
-        for group in self._env_schema.groups:
+        for group in self._groups:
             for part in group.parts:
                 key = as_key(group.key("action", *part.path))
                 value = step[key]
                 actions[key] = as_array(value.concat() if isinstance(value, Ragged) else value)
-        action = episode.decode(actions)
+        action = episode.decode(actions, [group.name for group in self._groups])
         # Last, so that a call that fails changes nothing.
         for group in groups:
             states = step[group.key("next_memory")]
@@ -144,9 +163,10 @@ class Controller:
             if field.row.dtype == torch.bfloat16:  # NumPy carried it as float32
                 key = (*self._env_schema.key, *field.key)
                 step[key] = step[key].bfloat16()
+        undriven = episode.slots.keys() - {group.name for group in self._groups}
         for key, mask in frame.entries.items():
             if "action_mask" in key and self._in_keys and key not in self._in_keys:
-                if not mask.all():
+                if not mask.all() and key[0] not in undriven:
                     raise ValueError("The policy's env had no action_mask, so it cannot obey one.")
         return step
 
@@ -158,7 +178,7 @@ class Controller:
                 if reader.place == "graph":
                     rows = step[*self._env_schema.key, *key].reshape(-1, *row.shape)
                 else:
-                    rows = step[reader.place, *key][step[reader.place, "mask"]]
+                    rows = step[reader.place, *key][step[reader.place, "id"] != EMPTY]
                 if reader.is_unlike_training(key, rows):
                     unlike.add(field_name((reader.place, *key)))
         if unlike:
@@ -187,7 +207,7 @@ def _declaration(policy: Policy, env: EnvBase | None) -> Declaration:
     if env is None:
         if not trunks:
             raise TypeError("This policy has no graphrl network to say what it reads. Pass env.")
-        return Declaration.from_schema(trunks[0].env_schema)
+        return Declaration.from_schema(trunks[0].env_schema.whole)
     if not isinstance(env, DeclaredEnv):
         raise TypeError(
             "env must be an instance of a GraphEnv, or what from_gymnasium or from_pettingzoo "
@@ -195,7 +215,7 @@ def _declaration(policy: Policy, env: EnvBase | None) -> Declaration:
             "not apply. For any other env, leave it out and pass gr.Observation objects."
         )
     for trunk in trunks[:1]:
-        schemas = dump_env_schema(trunk.env_schema), dump_env_schema(EnvSchema.of(env))
+        schemas = dump_env_schema(trunk.env_schema.whole), dump_env_schema(EnvSchema.of(env))
         if difference := schema_difference(*schemas):
             what, theirs, ours = difference
             raise ValueError(
@@ -206,7 +226,7 @@ def _declaration(policy: Policy, env: EnvBase | None) -> Declaration:
 
 
 def _seats(episode: Episode, group: AgentGroup) -> Mapping[Any, int]:
-    return episode.slots[group.name].acting if isinstance(group, SlotGroup) else {None: 0}
+    return episode.slots[group.name].alive if isinstance(group, SlotGroup) else {None: 0}
 
 
 def _is_nested(agents: Any) -> bool:
@@ -228,11 +248,13 @@ def _without(seen: Observation, ended: Any, nested: bool) -> Observation:
         )
 
     def kept(by_id: Any, group: str | None) -> Any:
+        if isinstance(by_id, set | frozenset | list | tuple):  # the ids that act
+            return [agent for agent in by_id if agent not in ids_of.get(group, ())]
         if not isinstance(by_id, Mapping):
             return by_id
         if nested and group is None:
             return {name: kept(own, name) for name, own in by_id.items()}
         return {agent: own for agent, own in by_id.items() if agent not in ids_of.get(group, ())}
 
-    names = ("agents", "features", "action_mask")
+    names = ("agents", "features", "action_mask", "acting")
     return dataclasses.replace(seen, **{name: kept(getattr(seen, name), None) for name in names})

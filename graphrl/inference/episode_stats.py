@@ -163,16 +163,16 @@ class EpisodeStats:
             earned += following["reward"].reshape(-1)
         for group in self._groups:
             signals = group.signals(following)
-            acted = group.acts(step)  # a transform may also end the empty slots
-            reward = signals["reward"].squeeze(-1).double().where(acted, 0)
-            ended = signals["done"].squeeze(-1) & acted
+            alive = group.takes_part(step)  # a transform may also end the empty slots
+            reward = signals["reward"].squeeze(-1).double().where(alive, 0)
+            ended = signals["done"].squeeze(-1) & alive
             totals = self._agent_returns[group] + reward
             reported = ended & counted.unsqueeze(-1)
             for env, total in zip(_rows(reported), totals[reported].tolist(), strict=True):
                 self._of(env).agent_returns.setdefault(group.name, []).append(total)
             self._agent_returns[group] = totals.masked_fill(ended, 0)
             if group is self._copies_root_reward:
-                self._warn_if_copies_differ(group, reward, following["reward"].where(acted, 0))
+                self._warn_if_copies_differ(group, reward, following["reward"].where(alive, 0))
             if not group.team:
                 earned += reward.sum(-1)
         returns, lengths = self._returns + earned, self.lengths + torch.ones_like(earned)
@@ -215,9 +215,10 @@ class EpisodeStats:
 
     def _on_cpu(self, step: TensorDictBase) -> TensorDictBase:
         """Only the entries that are added up."""
-        by_group = [g.key(name) for g in self._groups for name in (*SIGNALS, "mask", "is_init")]
+        names = (*SIGNALS, "id", "mask", "is_init")
+        by_group = [group.key(name) for group in self._groups for name in names]
         following = step["next"].select(*SIGNALS, *by_group, *self._extras, strict=False)
-        return step.select(*(g.key("mask") for g in self._groups)).set("next", following).cpu()
+        return step.select(*by_group, strict=False).set("next", following).cpu()
 
 
 def _rows(flags: Tensor) -> list[int]:

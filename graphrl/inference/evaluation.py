@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import repeat
@@ -28,6 +28,7 @@ from graphrl.envs.random_policy import RandomPolicy
 from graphrl.envs.seeding import evaluation_seed, seed_host, seeded
 from graphrl.envs.vectorize import batches_itself, step_limit, vectorized
 from graphrl.inference.episode_stats import EpisodeStats, Evaluation, join_results
+from graphrl.inference.fixed import make_fixed_actors, with_fixed
 from graphrl.inference.play import (
     DEFAULT_MAX_STEPS,
     MakeEnv,
@@ -53,6 +54,7 @@ def evaluate(
     num_envs: int = 32,
     max_steps: int | None = None,
     instances: Any = None,
+    fixed: Mapping[str, Any] | None = None,
 ) -> Evaluation:
     """Play whole episodes, with the policy in eval mode.
 
@@ -71,8 +73,13 @@ def evaluate(
             the env's ``max_steps`` or ``StepCounter``, or else 10,000.
         instances: play one episode on each of these, in order: a list, a dataset or files, as in
             :func:`train`. A function gives ``episodes`` of them, or fewer if it yields no more.
+        fixed: by group, what acts in place of ``policy``: ``"random"``, a run, or another policy.
     """
     require_playable(policy, episodes=episodes, num_envs=num_envs, max_steps=max_steps)
+    if fixed is not None:
+        with seeded(seed), vectorized(env, 1) as single:
+            actors = make_fixed_actors(fixed, EnvSchema.of(single))
+        policy = with_fixed(policy, [actor.to(device_of(policy)) for actor in actors])
     results, given = [], None
     if instances is not None:
         if is_function(instances):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ with needs("gymnasium"):
     from gymnasium import spaces
 
 MASK = "action_mask"
+ARRAYS = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 Path = tuple[Any, ...]
 
 OLD_GYM = (
@@ -117,6 +118,14 @@ def to_env(space: Any, value: Any) -> Any:
     return int(array) if isinstance(space, spaces.Discrete) else array
 
 
+def filler(space: Any) -> Any:
+    """A member that stands for nothing: the first category, or the number nearest to 0."""
+    if (children := branches(space)) is not None:
+        parts = {name: filler(child) for name, child in children.items()}
+        return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
+    return to_env(space, np.zeros(space.shape or ())) if isinstance(space, ARRAYS) else None
+
+
 def to_space(spec: TensorSpec) -> Any:
     values = RowFormat(spec)
     if isinstance(spec, Categorical) and values.shape and values.dtype == bool:
@@ -148,7 +157,7 @@ class GraphSpace:
         edges = {name: to_spec(space) for name, (_, space) in self.edges.items()}
         return GraphSpec(nodes, edges, context)
 
-    def read(self, instance: Any) -> dict[str, Any]:
+    def read(self, instance: Any, hidden: Collection[str] = ()) -> dict[str, Any]:
         if not isinstance(instance, spaces.GraphInstance):
             raise ValueError(f"Expected a GraphInstance, got {type(instance).__name__}.")
         links = np.asarray(() if instance.edge_links is None else instance.edge_links)
@@ -157,7 +166,8 @@ class GraphSpace:
         graph: dict[str, Any] = {"edge_index": links.reshape(-1, 2).T}
         for values, fields in ((instance.nodes, self.nodes), (instance.edges, self.edges)):
             for name, (path, space) in fields.items():
-                graph[name] = () if values is None else from_env(space, pick(values, path))
+                if name not in hidden:
+                    graph[name] = () if values is None else from_env(space, pick(values, path))
         return graph
 
 

@@ -26,9 +26,12 @@ class Wrapper(Adapter):
     def _set_seed(self, seed: int | None) -> None:
         self._next_seed = seed
 
-    def _reset_inner(self) -> tuple[Any, Any]:
+    def _take_seed(self) -> int | None:
         seed, self._next_seed = self._next_seed, None
-        return self._reset_env(self.env, None if seed is None else int(seed) % SEED_LIMIT)
+        return None if seed is None else int(seed) % SEED_LIMIT
+
+    def _reset_inner(self) -> tuple[Any, Any]:
+        return self._reset_env(self.env, self._take_seed())
 
     @classmethod
     def _reset_env(cls, env: Any, seed: int | None) -> tuple[Any, Any]:

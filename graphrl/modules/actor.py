@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tensordict import TensorDictBase
@@ -11,12 +13,13 @@ from tensordict.nn.probabilistic import interaction_type
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
+from graphrl.actions.agent_rows import AgentRows
 from graphrl.actions.env_schema import EnvSchema
-from graphrl.modules.distributions import ActionDistribution
-from graphrl.modules.heads import HeadFactory, make_heads
+from graphrl.modules.distributions import ActionDistribution, PartDistribution
+from graphrl.modules.heads import Head, HeadFactory, make_heads
 from graphrl.modules.memory import Memory
 from graphrl.modules.pooling import ReadoutFactory
-from graphrl.modules.trunk import Trunk
+from graphrl.modules.trunk import Embedded, Trunk
 
 
 def exploring() -> bool:
@@ -94,8 +97,14 @@ class GraphActor(TensorDictModuleBase):
                 agent_rows, embedded.agents, replayed
             )
             embedded.agents = embedded.agents + states["next_memory"]
-        parts = {head.part: head(embedded) for head in self.heads}
-        return ActionDistribution(agent_rows, parts), states
+        parts = {}
+        later: dict[Any, Any] = {}
+        for head in self.heads:
+            if head.part.dependence is None:
+                parts[head.part] = head(embedded)
+            else:
+                later[head.part] = partial(_given_choices, head, embedded)
+        return ActionDistribution(agent_rows, parts, later), states
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         dist, states = self._dist(tensordict, replayed="next" in tensordict)
@@ -106,3 +115,7 @@ class GraphActor(TensorDictModuleBase):
         for name, value in outputs.items():
             tensordict.set(self._group.key(name), value)
         return tensordict
+
+
+def _given_choices(head: Head, embedded: Embedded, agents: AgentRows) -> PartDistribution:
+    return head(replace(embedded, agent_rows=agents))

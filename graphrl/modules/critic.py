@@ -28,6 +28,8 @@ class GraphCritic(TensorDictModuleBase):
         pooling: ``"sum"`` adds a term for each node. That suits returns that grow with the
             graph, as in combinatorial search.
         readout: as in :class:`GraphActor`.
+        turns: for a group that takes turns. The agents that wait get a learned mark, and count in
+            the pooled team.
     """
 
     def __init__(
@@ -39,6 +41,7 @@ class GraphCritic(TensorDictModuleBase):
         centralized: bool = True,
         pooling: Literal["mean", "sum"] = "mean",
         readout: ReadoutFactory | None = None,
+        turns: bool = False,
     ) -> None:
         super().__init__()
         if pooling not in ("mean", "sum"):
@@ -54,6 +57,8 @@ class GraphCritic(TensorDictModuleBase):
         )
         self.register_buffer("shift", torch.zeros(()))
         self.register_buffer("scale", torch.ones(()))
+        self.waiting = nn.Parameter(torch.zeros(trunk.width)) if turns else None
+        trunk.pools_waiting = turns and own.may_wait
         self.in_keys = env_schema.in_keys(own)
         self.out_keys = [own.key("state_value")]
 
@@ -63,7 +68,10 @@ class GraphCritic(TensorDictModuleBase):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         embedded = self.trunk(tensordict)
         agent_rows = embedded.agent_rows
-        value = self.terms[0](embedded.agents)
+        agents = embedded.agents
+        if self.waiting is not None:
+            agents = agents + self.waiting * ~agent_rows.acts.unsqueeze(-1)
+        value = self.terms[0](agents)
         for term, name in zip(self.terms[1:], self._summed, strict=True):
             nodes = embedded.rows[name]
             # Divided so that a graph of ordinary size starts with ordinary gradients.

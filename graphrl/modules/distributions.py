@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Protocol, TypeAlias
 
@@ -18,13 +18,17 @@ from torch.distributions import (
 )
 
 from graphrl.actions.agent_rows import AgentRows, first_true
-from graphrl.actions.part import ActionPart, DiscretePart, LegalActions
+from graphrl.actions.legal import LegalActions
+from graphrl.actions.part import ActionPart, DiscretePart
+from graphrl.actions.selection import SelectionPart
 from graphrl.modules.normals import Squashed
 
 # Finite, so that probability times log-probability is 0 for an illegal option, not NaN.
 ILLEGAL = -1e9
 
 Action: TypeAlias = Tensor | TensorDictBase
+Term: TypeAlias = tuple[ActionPart, AgentRows, Tensor]
+"""A part, the agents with their choices before it, and its numbers to add up."""
 
 
 class PartDistribution(Protocol):
@@ -123,36 +127,61 @@ def _greedy(dist: Distribution) -> Tensor:
 
 
 class ActionDistribution(Distribution):
-    """The parts of an action, independent given the state, with one log-probability per agent.
+    """The parts of an action, with one log-probability per agent.
 
-    The batch shape is ``[*batch]``, or ``[*batch, capacity]`` with zeros for empty slots.
+    The batch shape is ``[*batch]``, or ``[*batch, capacity]`` with zeros for those who do not act.
+    The entropy and the KL divergence of a later part are those after one draw of the earlier ones.
+    Their values are right on average, and the exact sum would be quadratic in the nodes.
+
+    Args:
+        agent_rows: the agents.
+        parts: the distributions of the parts that depend on no other.
+        later: for each other part, a function from the agents with their choices so far.
     """
 
     arg_constraints: dict[str, Any] = {}  # noqa: RUF012
 
-    def __init__(self, agent_rows: AgentRows, parts: dict[ActionPart, PartDistribution]) -> None:
+    def __init__(
+        self,
+        agent_rows: AgentRows,
+        parts: dict[ActionPart, PartDistribution],
+        later: dict[ActionPart, Callable[[AgentRows], PartDistribution]],
+    ) -> None:
         super().__init__(agent_rows.shape, validate_args=False)
-        self.agent_rows, self.parts = agent_rows, parts
+        self.agent_rows, self.parts, self._later = agent_rows, parts, later
         self.has_rsample = all(
             own.has_rsample and part.row_type is None for part, own in parts.items()
         )
+
+    def _of(self, part: ActionPart, agents: AgentRows) -> PartDistribution:
+        return self.parts[part] if part.dependence is None else self._later[part](agents)
+
+    def _choose(self, pick: Callable[[PartDistribution], Tensor]) -> Action:
+        agents, flat = self.agent_rows, {}
+        for part in agents.group.parts:
+            flat[part] = pick(self._of(part, agents))
+            agents = part.seen_by_later(agents, flat[part])
+        return self._action(flat)
 
     def _action(self, flat: dict[ActionPart, Tensor]) -> Action:
         placed = {part.path: part.place(self.agent_rows, v) for part, v in flat.items()}
         return placed[()] if () in placed else TensorDict(placed, self.batch_shape)
 
-    def _total(self, per_value: dict[ActionPart, Tensor]) -> Tensor:
-        agents, totals = self.agent_rows, []
-        for part, values in per_value.items():
+    def _total(self, terms: Iterable[Term]) -> Tensor:
+        totals = []
+        for part, agents, values in terms:
             units = part.units(agents)
             per_unit = values.reshape(units, values.numel() // max(units, 1)).sum(1)
-            totals.append(part.sum_by_agent(agents, per_unit))
-        return agents.place(sum(totals[1:], totals[0]))
+            per_agent = part.sum_by_agent(agents, per_unit)
+            if part.dependence is not None:
+                per_agent = per_agent.masked_fill(part.is_skipped(agents), 0)
+            totals.append(per_agent)
+        return self.agent_rows.place(sum(totals[1:], totals[0]).where(self.agent_rows.acts, 0))
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Action:
         if len(sample_shape):
             return torch.stack([self.rsample(sample_shape[1:]) for _ in range(sample_shape[0])])
-        return self._action({part: dist.sample() for part, dist in self.parts.items()})
+        return self._choose(lambda dist: dist.sample())
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Action:
         with torch.no_grad():
@@ -161,47 +190,47 @@ class ActionDistribution(Distribution):
     def rsample_and_log_prob(self, sample_shape: Sequence[int] = ()) -> tuple[Action, Tensor]:
         if len(sample_shape) or not self.has_rsample:
             raise NotImplementedError("Only one continuous action can be drawn with gradients.")
-        action, log_prob = {}, {}
+        action, terms = {}, []
         for part, dist in self.parts.items():
             assert isinstance(dist, Squashed | UsersDistribution)
-            action[part], log_prob[part] = dist.draw()
-        return self._action(action), self._total(log_prob)
+            action[part], log_prob = dist.draw()
+            terms.append((part, self.agent_rows, log_prob))
+        return self._action(action), self._total(terms)
 
     @property
     def mode(self) -> Action:
-        return self._action({part: dist.mode() for part, dist in self.parts.items()})
+        """The best value of each part in turn."""
+        return self._choose(lambda dist: dist.mode())
 
     deterministic_sample = mode
 
     def log_prob(self, value: Any) -> Tensor:
-        log_probs = {}
-        for part, dist in self.parts.items():
-            action = part.take(self.agent_rows, value.get(part.path) if part.path else value)
+        agents, terms = self.agent_rows, []
+        for part in agents.group.parts:
+            dist = self._of(part, agents)
+            action = part.take(agents, value.get(part.path) if part.path else value)
             if isinstance(dist, Choices):  # which would give an illegal value the log-probability 0
-                self._require_legal(part, action)
-            log_probs[part] = dist.log_prob(action)
-        return self._total(log_probs)
+                _require_legal(agents, part, action)
+            terms.append((part, agents, dist.log_prob(action)))
+            agents = part.seen_by_later(agents, action)
+        return self._total(terms)
 
-    def _require_legal(self, part: ActionPart, action: Tensor) -> None:
+    def _along_a_draw(self) -> Iterator[tuple[ActionPart, AgentRows, PartDistribution]]:
         agents = self.agent_rows
-        illegal = agents.acts & ~part.is_legal(agents, action)
-        if illegal.any() and (illegal := illegal & part.has_option(agents)).any():
-            agent = first_true(illegal)
-            value = "" if part.units(agents) != len(agents) else f" {action[agent].tolist()}"
-            raise ValueError(
-                f"{agents.name(agent)} has the illegal value{value} for {part.label!r}. Random "
-                "actions that a ParallelEnv draws from its spec are not recorded: use "
-                "RandomPolicy(env)."
-            )
+        for part in agents.group.parts:
+            dist = self._of(part, agents)
+            yield part, agents, dist
+            if isinstance(part, SelectionPart) and part.later:
+                agents = part.seen_by_later(agents, dist.sample())
 
     def entropy(self) -> Tensor:
-        return self._total({part: dist.entropy() for part, dist in self.parts.items()})
+        return self._total((part, own, dist.entropy()) for part, own, dist in self._along_a_draw())
 
     @cached_property
     def logits(self) -> Tensor:
         """For an action that is one discrete choice: log-probabilities, padded to the widest."""
         ((part, dist), *others) = self.parts.items()
-        if others or not (part.is_one_choice and isinstance(dist, Choices)):
+        if others or self._later or not (part.is_one_choice and isinstance(dist, Choices)):
             raise AttributeError("Only an action that is one discrete choice has logits.")
         return padded(self.agent_rows, part, dist.options, dist.log_probs, ILLEGAL)
 
@@ -212,8 +241,24 @@ class ActionDistribution(Distribution):
 
 @register_kl(ActionDistribution, ActionDistribution)
 def _kl(p: ActionDistribution, q: ActionDistribution) -> Tensor:
-    pairs = zip(p.parts.items(), q.parts.values(), strict=True)
-    return p._total({part: mine.kl(theirs) for (part, mine), theirs in pairs})
+    terms = []
+    for (part, agents, mine), same in zip(p._along_a_draw(), q.agent_rows.group.parts, strict=True):
+        terms.append((part, agents, mine.kl(q._of(same, agents))))
+    return p._total(terms)
+
+
+def _require_legal(agents: AgentRows, part: ActionPart, action: Tensor) -> None:
+    illegal = agents.acts & ~part.is_legal(agents, action)
+    if illegal.any():
+        illegal = illegal & part.has_option(agents) & ~part.is_skipped(agents)
+    if illegal.any():
+        agent = first_true(illegal)
+        value = "" if part.units(agents) != len(agents) else f" {action[agent].tolist()}"
+        raise ValueError(
+            f"{agents.name(agent)} has the illegal value{value} for {part.label!r}. Random "
+            "actions that a ParallelEnv draws from its spec are not recorded: use "
+            "RandomPolicy(env)."
+        )
 
 
 def padded(

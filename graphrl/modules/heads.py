@@ -12,10 +12,13 @@ from torchrl.data import TensorSpec
 
 from graphrl.actions.categorical import CategoricalPart
 from graphrl.actions.continuous import ContinuousPart
-from graphrl.actions.part import ActionPart, DiscretePart, LegalActions
+from graphrl.actions.legal import PASS, LegalActions
+from graphrl.actions.part import ActionPart, DiscretePart
 from graphrl.actions.per_row import PerRowPart
+from graphrl.actions.selection import SelectionPart
 from graphrl.modules.added import fill_added_weights
 from graphrl.modules.distributions import Choices, PartDistribution, UsersDistribution
+from graphrl.modules.earlier_choices import EarlierChoices
 from graphrl.modules.features import join, output_layer
 from graphrl.modules.normals import Clamped, Squashed, open_side
 from graphrl.modules.probing import build, evaluating, warn_if_batch_dependent
@@ -32,11 +35,18 @@ class Head(nn.Module, abc.ABC):
         value: the part that describes the value of one unit.
         logits: how many a discrete part needs from each run: one for a row that can be selected,
             or one for each option of a categorical value.
+        earlier: for a part in an ``After``, reads the choices before it.
+        passing: for an optional selection, the score of taking none.
     """
 
-    def __init__(self, part: ActionPart) -> None:
+    def __init__(self, trunk: Trunk, part: ActionPart) -> None:
         super().__init__()
         self.part = part
+        self.earlier = None if part.dependence is None else EarlierChoices(trunk, part.dependence)
+        self.passing: nn.Module | None = None
+        if isinstance(part, SelectionPart) and part.optional:
+            hidden = nn.Linear(trunk.width, trunk.width)
+            self.passing = nn.Sequential(hidden, nn.ReLU(), output_layer(trunk.width, 1))
         self.value = part.each if isinstance(part, PerRowPart) else part
         self.logits = self.value.offered.size if isinstance(self.value, CategoricalPart) else 1
 
@@ -50,6 +60,8 @@ class Head(nn.Module, abc.ABC):
 
     def forward(self, embedded: Embedded) -> PartDistribution:
         agents = embedded.agent_rows
+        if self.earlier is not None:
+            embedded = self.earlier(embedded)
         if not isinstance(self.value, DiscretePart):
             return self._continuous(self._for_each_unit(embedded), self.part.units(agents))
         legal, scores = self.scores(embedded)
@@ -66,10 +78,26 @@ class Head(nn.Module, abc.ABC):
             assert isinstance(self.value, CategoricalPart)
             legal = self.value.legal_rows(self.part.units(agents), agents.graphs.device)
         if self.part.points_at is not None:
-            scores = self._run(embedded, legal.source, legal.choices.segment_ids).reshape(-1)
+            scores = self._score_selection(embedded, legal)
         else:
             scores = self._for_each_unit(embedded).reshape(-1).index_select(0, legal.source)
         return legal, _at_least_float32(scores)
+
+    def _score_selection(self, embedded: Embedded, legal: LegalActions) -> Tensor:
+        if self.passing is None and self.earlier is None:
+            return self._score_rows(embedded, legal)
+        passes = legal.action == PASS
+        scores = embedded.agents.new_zeros(len(passes))  # after a pass, there is no other option
+        if self.passing is not None:
+            scores = legal.choices.spread(self.passing(embedded.agents).squeeze(1))
+        of_rows = self._score_rows(embedded, legal.select(~passes))
+        return scores.index_copy(0, (~passes).nonzero().squeeze(1), of_rows.to(scores.dtype))
+
+    def _score_rows(self, embedded: Embedded, legal: LegalActions) -> Tensor:
+        agent = legal.choices.segment_ids
+        if self.earlier is not None:
+            embedded, agent = self.earlier.by_option(embedded, legal)
+        return self._run(embedded, legal.source, agent).reshape(-1)
 
     def _for_each_unit(self, embedded: Embedded) -> Any:
         if self.part.row_type is None:
@@ -86,7 +114,7 @@ class DefaultHead(Head):
     smooth_bounds: Tensor | None
 
     def __init__(self, trunk: Trunk, part: ActionPart) -> None:
-        super().__init__(part)
+        super().__init__(trunk, part)
         width, row_type = trunk.width, part.row_type
         self.hidden = nn.Linear(width, width) if row_type is None else RowLayer(trunk, row_type)
         discrete = isinstance(self.value, DiscretePart)
@@ -116,7 +144,7 @@ class UsersHead(Head):
     """A user's module in place of our layers. Which options are legal remains our job."""
 
     def __init__(self, trunk: Trunk, part: ActionPart, factory: HeadFactory) -> None:
-        super().__init__(part)
+        super().__init__(trunk, part)
         self.inputs = None if part.row_type is None else RowInputs(trunk, part.row_type)
         width = trunk.width
         if self.inputs is not None:

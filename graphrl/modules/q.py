@@ -12,7 +12,8 @@ from torchrl.envs import EnvBase
 
 from graphrl.actions.agent_rows import AgentRows
 from graphrl.actions.env_schema import EnvSchema
-from graphrl.actions.part import DiscretePart, LegalActions
+from graphrl.actions.legal import LegalActions
+from graphrl.actions.part import DiscretePart
 from graphrl.modules.actor import exploring
 from graphrl.modules.distributions import ILLEGAL, padded
 from graphrl.modules.features import Columns, as_columns, join, output_layer, width_of
@@ -26,7 +27,7 @@ def one_choice(group: AgentGroup, user: str) -> DiscretePart:
     """The group's action, if action values can be listed for it."""
     first = group.parts[0]
     if first.path or not (isinstance(first, DiscretePart) and first.is_one_choice):
-        kinds = ", ".join(type(part.spec).__name__ for part in group.parts)
+        kinds = ", ".join(type(part.declared).__name__ for part in group.parts)
         raise ValueError(
             f"{user} needs an action that is one discrete choice: SelectNode, SelectEdge or a "
             f"scalar Categorical. {group.label} has {'a dict of ' if first.path else ''}{kinds}. "
@@ -40,7 +41,8 @@ class GraphQ(TensorDictModuleBase):
 
     It writes the greedy ``"action"``, its ``"chosen_action_value"``, and ``"action_value"``,
     padded to the largest graph of the call with -1e9 for what is illegal. An agent without
-    options, as in a final graph, gets zeros. To collect, use :meth:`policy`.
+    options, as in a final graph, gets zeros. Passing is the last column. To collect, use
+    :meth:`policy`.
 
     Args:
         env: an env whose action is ``SelectNode``, ``SelectEdge`` or one ``Categorical``.
@@ -80,9 +82,18 @@ class GraphQ(TensorDictModuleBase):
         self.in_keys = env_schema.in_keys(own)
         self.out_keys = [own.key(n) for n in ("action", "action_value", "chosen_action_value")]
 
-    def _values(self, td: TensorDictBase) -> tuple[AgentRows, LegalActions, Tensor]:
+    def _values(
+        self, td: TensorDictBase, turns: bool = False
+    ) -> tuple[AgentRows, LegalActions, Tensor]:
+        """With ``turns``, an agent that waits has the one option ``PASS``, worth the base alone."""
         embedded = self.trunk(td)
         options, scores = self.head.scores(embedded)
+        if turns:
+            acts = embedded.agent_rows.acts
+            kept = options.choices.spread(acts)
+            options = options.select(kept).with_pass(~acts)
+            zeros = scores.new_zeros(options.choices.total)
+            scores = zeros.masked_scatter(options.choices.spread(acts), scores[kept])
         base = options.choices.spread(self.base(embedded.agents).squeeze(-1))
         return embedded.agent_rows, options, scores + base
 

@@ -51,3 +51,10 @@ class Together(TensorDictSequential):
             for module in self.module:
                 tensordict = module(tensordict)
         return tensordict
+
+
+def members_of(policy: T) -> list[T]:
+    """The modules that a ``Together`` runs, or else the policy itself."""
+    if not isinstance(policy, Together):
+        return [policy]
+    return [own for member in policy.module for own in members_of(member)]

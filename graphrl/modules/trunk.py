@@ -50,7 +50,10 @@ class Trunk(nn.Module):
         width: that of an agent's embedding.
         fields: reads the graph's fields that reach the output without the encoder.
         encoder_inputs: scales the batch for a user's encoder. Ours scales its own.
+        pools_waiting: whether the summary of a team counts the agents that do not act.
     """
+
+    pools_waiting = False
 
     def __init__(
         self,
@@ -121,6 +124,9 @@ class Trunk(nn.Module):
         for part in self.group.parts:
             if isinstance(part.row_type, tuple):
                 fields += graph.edges[part.row_type]
+            if part.dependence is not None and part.dependence.reads_links:
+                assert part.dependence.edge_type is not None
+                fields += graph.edges[part.dependence.edge_type]
             if part.mask_field is not None:
                 fields.append(part.mask_field)
         return fields
@@ -181,7 +187,9 @@ class Trunk(nn.Module):
         of_graph: list[Columns] = []
         if self.pooled:
             if own:
-                of_graph.append(mix_rows(partial(mean_over_team, agents), join(own)))
+                of_graph.append(
+                    mix_rows(partial(mean_over_team, agents, self.pools_waiting), join(own))
+                )
             of_graph += self.pooling(graphs, rows)
             of_graph += [
                 self.fields.columns(f.key, graphs.values[f.key], dtype) for f in self._context
@@ -224,9 +232,9 @@ def normalization_of(policy: nn.Module) -> bool | None:
     return None if scaled else False
 
 
-def mean_over_team(agent_rows: AgentRows, values: Tensor) -> Tensor:
-    """The mean of ``[agents, width]`` values over each graph's agents that act."""
-    weights = agent_rows.acts.unsqueeze(-1).to(values.dtype)
+def mean_over_team(agent_rows: AgentRows, everyone: bool, values: Tensor) -> Tensor:
+    """The mean of ``[agents, width]`` values over each graph's agents that act, or over all."""
+    weights = (agent_rows.acts | everyone).unsqueeze(-1).to(values.dtype)
     weighted = torch.cat([values * weights, weights], 1)
     total = add_rows(weighted, agent_rows.graph, agent_rows.graphs.count)
     return total[:, :-1] / total[:, -1:].clamp(min=1)

@@ -15,6 +15,7 @@ from torchrl.envs import EnvBase
 
 from graphrl.actions.agent_rows import AgentRows
 from graphrl.actions.env_schema import EnvSchema
+from graphrl.actions.legal import PASS
 from graphrl.actions.part import ActionPart
 from graphrl.batching.collate import Graphs
 from graphrl.extras import needs
@@ -60,11 +61,7 @@ def draw(
         if agent_rows.node is not None:
             at = places[str(group.node_type)][agent_rows.node.numpy()]
         notes: list[list[str]] = [[] for _ in range(len(agent_rows))]
-        for part in group.parts:
-            if (action := agent_rows.steps.get(group.key("action", *part.path), None)) is not None:
-                values = part.take(agent_rows, action).detach().numpy()
-                rows = shapes.get(part.row_type)
-                _draw_action(ax, part, values, agent_rows.acts.numpy(), at, rows, notes, size)
+        _draw_actions(ax, agent_rows, shapes, at, notes, size)
         if at is None:
             ax.set_xlabel(" ".join(notes[0]))
             continue
@@ -81,6 +78,34 @@ def draw(
     ax.set(xticks=[], yticks=[], aspect="equal")
     ax.margins(0.1)
     return ax.figure  # type: ignore[return-value]
+
+
+def _draw_actions(
+    ax: Axes,
+    agents: AgentRows,
+    shapes: Mapping[Owner, np.ndarray],
+    at: np.ndarray | None,
+    notes: list[list[str]],
+    size: float,
+) -> None:
+    """A later choice is drawn from the node that was chosen before it."""
+    for part in agents.group.parts:
+        action = agents.steps.get(agents.group.key("action", *part.path), None)
+        if action is None:
+            continue
+        values, start = part.take(agents, action).detach(), at
+        shown = agents.acts & ~part.is_skipped(agents)
+        if part.kind == "selection":
+            for agent in (shown & (values == PASS)).nonzero()[:, 0].tolist():
+                notes[agent].append("pass")
+            shown = shown & (values != PASS)
+        if part.dependence is not None and shown.any():
+            earlier = shapes[part.dependence.earlier.row_type]
+            if earlier.ndim == 2:
+                start = earlier[part.dependence.chosen_rows(agents).numpy()]
+        rows = shapes.get(part.row_type)
+        _draw_action(ax, part, values.numpy(), shown.numpy(), start, rows, notes, size)
+        agents = part.seen_by_later(agents, values)
 
 
 def _draw_action(

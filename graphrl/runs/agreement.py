@@ -54,6 +54,12 @@ def require_same_settings(
                 f"The run was trained {had} {name}, so it must go on {had} them. To change that, "
                 "start a new run with this one as init."
             )
+    fixed = [sorted(config.get("fixed") or ()) for config in (stored, current)]
+    if fixed[0] != fixed[1]:  # here too the fingerprints compare the policies
+        raise InputError(
+            f"The run had the fixed groups {fixed[0]}, so it cannot go on with {fixed[1]}. To "
+            "change that, start a new run with this one as init."
+        )
     if is_same_algorithm(stored["algorithm"], current["algorithm"]):
         before["algorithm", "name"] = now["algorithm", "name"]
     # The name comes first, as another algorithm also has other settings.

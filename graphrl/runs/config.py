@@ -20,7 +20,7 @@ from graphrl.settings import checked, require_known
 from graphrl.tasks.text import decode, read_bytes
 
 _SECTIONS = ("env_args", "validation_args", "algorithm", "encoder")
-KEYS = ("env", *_SECTIONS, *SETTINGS, *INSTANCE_KEYS, "init")
+KEYS = ("env", *_SECTIONS, *SETTINGS, *INSTANCE_KEYS, "init", "fixed")
 
 _TEXT = "tag:yaml.org,2002:str"
 _NUMBERS = ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float")
@@ -153,6 +153,22 @@ def instances_argument(config: Mapping[str, Any], key: str) -> Any:
     return import_named(value, key) if is_import_path(value) else value
 
 
+def fixed_argument(config: Mapping[str, Any]) -> dict[str, Any] | None:
+    """``random`` and folders as they are, and the functions that ``module:function`` names."""
+    fixed = config.get("fixed")
+    if fixed is None:
+        return None
+    if not isinstance(fixed, dict) or not all(isinstance(own, str) for own in fixed.values()):
+        raise InputError(
+            "fixed must give each fixed group random, a run folder or module:function, as in "
+            f"fixed.prey=random; got {fixed!r}. Quote a path that YAML reads as something else."
+        )
+    return {
+        group: import_named(own, f"fixed.{group}") if is_import_path(own) else own
+        for group, own in fixed.items()
+    }
+
+
 def train_arguments(config: Mapping[str, Any]) -> dict[str, Any]:
     if config.get("frames") is None and config.get("seconds") is None:
         raise InputError("The config needs frames (how many env steps) or seconds (how long).")
@@ -165,6 +181,7 @@ def train_arguments(config: Mapping[str, Any]) -> dict[str, Any]:
         "algorithm": load_algorithm(config.get("algorithm") or {}),
         "encoder": config.get("encoder"),
         "init": config.get("init"),
+        "fixed": fixed_argument(config),
         **{key: instances_argument(config, key) for key in INSTANCE_KEYS},
         **checked(Settings, {key: config[key] for key in SETTINGS if key in config}, ""),
     }

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+import os
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -16,12 +17,22 @@ from graphrl.actions.env_schema import EnvSchema
 from graphrl.algorithms.base import Algorithm, build_actors
 from graphrl.algorithms.networks import EncoderChoice, NetworkOptions, Networks, join_actors
 from graphrl.errors import InputError
+from graphrl.inference.fixed import (
+    RANDOM,
+    FixedActor,
+    make_fixed_actors,
+    require_fixed_groups,
+    with_fixed,
+)
 from graphrl.modules.heads import HeadFactory
 from graphrl.modules.pooling import ReadoutFactory
+from graphrl.runs.actors import build_actor
 from graphrl.runs.agreement import warn_of_other_networks
 from graphrl.runs.algorithm_section import OWN_LOOP, stored_algorithm
+from graphrl.runs.fixed_groups import load_fixed
 from graphrl.runs.folder import Metrics, read_metrics, require_run
 from graphrl.runs.migrations import read_checkpoint
+from graphrl.runs.names import CUSTOM
 from graphrl.runs.record import network_fingerprints, stored_network_options
 from graphrl.runs.state import Tensors, strip_prefix
 from graphrl.settings import require_known
@@ -33,8 +44,8 @@ class Run:
     """A trained policy and the record of its training.
 
     Attributes:
-        policy: a TensorDict module that acts for all agents. It fits any graph size and capacity,
-            and is in eval mode.
+        policy: a TensorDict module that acts for all agents, the fixed ones too. It fits any graph
+            size and capacity, and is in eval mode.
         config: the resolved settings, as in ``config.yaml``.
         metrics: for each name, a list of ``(frames, value)``.
         frames: how many frames this policy had trained on.
@@ -62,6 +73,7 @@ def load_run(
     algorithm: type[Algorithm] | Algorithm | None = None,
     heads: Mapping[str, HeadFactory] | None = None,
     readout: ReadoutFactory | None = None,
+    fixed: Mapping[str, Any] | None = None,
 ) -> Run:
     """Open a run folder. This unpickles nothing and imports nothing that the run names.
 
@@ -74,6 +86,7 @@ def load_run(
             if one of those was code.
         heads: what was given to ``train``.
         readout: what was given to ``train``.
+        fixed: as for ``train``, for the groups whose fixed policy was code. The run holds the rest.
     """
     path = Path(path)
     require_known(checkpoint, ("best", "last"), "checkpoint")
@@ -83,10 +96,11 @@ def load_run(
     header = stored.header
     with malformed(path):
         config, env_schema = header["config"], load_env_schema(header["layout"])
+        fixed_actors = load_fixed(stored, env_schema)
     given = NetworkOptions(encoder, heads, readout)
     options = stored_network_options(config, given, path)
     warn_of_other_networks(header.get("fingerprints"), network_fingerprints(given))
-    policy = make_policy(config["algorithm"], algorithm, env_schema, options)
+    policy = make_policy(config["algorithm"], algorithm, env_schema, options, header["fixed"])
     try:
         policy.load_state_dict(
             stored.complete(strip_prefix("policy", stored.tensors), policy.state_dict())
@@ -95,7 +109,31 @@ def load_run(
         raise InputError(
             f"The weights in {path} do not fit this encoder or these heads. {error}"
         ) from None
+    policy = with_fixed(policy, fixed_actors)
+    if fixed is not None:
+        policy = with_fixed(policy, open_fixed(fixed, env_schema))
     return Run(policy.to(device).eval(), config, read_metrics(path), header["frames"], path)
+
+
+def open_fixed(fixed: Mapping[str, Any], env_schema: EnvSchema) -> list[FixedActor]:
+    """The actors for an argument ``fixed``, which may name run folders."""
+    require_fixed_groups(fixed, env_schema)
+    opened = dict(fixed)
+    for name, given in fixed.items():
+        if not isinstance(given, str | os.PathLike) or given == RANDOM:
+            continue
+        if given == CUSTOM and not Path(CUSTOM).exists():
+            raise InputError(
+                f"fixed.{name} was an object that a config cannot hold. Pass it again."
+            )
+        try:
+            opened[name] = load_run(Path(given).expanduser())
+        except (OSError, InputError) as error:
+            error.add_note(
+                f"That is fixed[{name!r}], which may also be 'random', a run or a policy."
+            )
+            raise
+    return make_fixed_actors(opened, env_schema)
 
 
 def make_policy(
@@ -103,17 +141,14 @@ def make_policy(
     given: type[Algorithm] | Algorithm | None,
     env_schema: EnvSchema,
     options: NetworkOptions,
+    fixed: Collection[str] = (),
 ) -> TensorDictModuleBase:
     """An untrained policy of the form that a config's algorithm section describes."""
     with torch.random.fork_rng(devices=[]):
         if section["name"] != OWN_LOOP or given is not None:
             algorithm = stored_algorithm(section, given)
-            networks = Networks(env_schema, options, algorithm.shared_groups)
+            networks = Networks(env_schema, options, algorithm.shared_groups, fixed=fixed)
             return join_actors(build_actors(algorithm, networks))
-        networks, actors = Networks(env_schema, options, section["shared_groups"]), []
-        for group, actor in zip(env_schema.groups, section["actors"], strict=True):
-            if actor["network"] == "q":
-                actors.append(networks.q(group, share="policy").policy())
-            else:
-                actors.append(networks.actor(group, memory=actor["memory"]))
-        return join_actors(actors)
+        networks = Networks(env_schema, options, section["shared_groups"])
+        pairs = zip(env_schema.groups, section["actors"], strict=True)
+        return join_actors([build_actor(actor, networks, group) for group, actor in pairs])

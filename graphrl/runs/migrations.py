@@ -53,7 +53,16 @@ def _from_version_2(checkpoint: Checkpoint) -> None:
     checkpoint.header["config"]["normalize"] = False
 
 
-_STEPS: dict[int, Callable[[Checkpoint], None]] = {1: _from_version_1, 2: _from_version_2}
+def _from_version_3(checkpoint: Checkpoint) -> None:
+    checkpoint.zeroed |= {"waiting"}
+    checkpoint.header["fixed"] = {}
+
+
+_STEPS: dict[int, Callable[[Checkpoint], None]] = {
+    1: _from_version_1,
+    2: _from_version_2,
+    3: _from_version_3,
+}
 
 
 def read_checkpoint(path: Path, *, mapped: bool = False) -> Checkpoint:

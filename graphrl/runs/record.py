@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,13 @@ from graphrl.actions.env_schema import EnvSchema
 from graphrl.algorithms.networks import NetworkOptions
 from graphrl.errors import InputError
 from graphrl.factories import parameters_of
+from graphrl.inference.fixed import FixedActor
 from graphrl.modules.gnn.encoder import GraphEncoder
 from graphrl.runs.agreement import Fingerprints, fingerprints_of
 from graphrl.runs.algorithm_section import dump_algorithm
+from graphrl.runs.fixed_groups import dump_fixed, fixed_fingerprints, name_in_config
 from graphrl.runs.names import CUSTOM, as_setting, import_path
+from graphrl.runs.state import Tensors
 from graphrl.runs.train_config import INSTANCE_KEYS, SETTINGS, TrainConfig
 from graphrl.settings import checked
 from graphrl.storage.files import write_file
@@ -29,18 +32,20 @@ from graphrl.storage.files import write_file
 
 @dataclasses.dataclass(frozen=True)
 class Record:
-    """What each checkpoint of a run says about it, as JSON values.
+    """What each checkpoint of a run says about it.
 
     Attributes:
         fingerprints: digests of the code and data that ``config`` cannot name. Version 1 has None.
+        fixed: the description of each fixed group's policy, and their weights.
     """
 
     config: dict[str, Any]
     env_schema: dict[str, Any]
     fingerprints: Fingerprints | None
+    fixed: tuple[dict[str, Any], Tensors] = ({}, {})
 
     @classmethod
-    def of(cls, given: TrainConfig, env_schema: EnvSchema) -> Record:
+    def of(cls, given: TrainConfig, env_schema: EnvSchema, fixed: Sequence[FixedActor]) -> Record:
         env, validation = given.env, given.validation or given.env
         (name, arguments), (other_name, others) = describe_env(env), describe_env(validation)
         same_class = validation == env or (name is not None and other_name == name)
@@ -59,7 +64,9 @@ class Record:
             **{key: getattr(given, key) for key in SETTINGS if key != "address"},
             "device": str(given.device),
             "init": None if given.init is None else given.init.name,
+            "fixed": {n: name_in_config(own) for n, own in (given.fixed or {}).items()} or None,
         }
+        fingerprints |= fixed_fingerprints(fixed)
         for key in INSTANCE_KEYS:
             config[key] = None
             if (source := getattr(given, key)) is not None:
@@ -72,12 +79,13 @@ class Record:
             fingerprints |= fingerprints_of("env", env)
         if not same_class:
             fingerprints |= fingerprints_of("validation", validation)
-        return cls(config, dump_env_schema(env_schema), fingerprints)
+        return cls(config, dump_env_schema(env_schema), fingerprints, dump_fixed(fixed, env_schema))
 
     def write(self, path: Path, tensors: Mapping[str, Tensor], more: Mapping[str, Any]) -> None:
         """Write a checkpoint, with ``more`` in its header."""
         own = {"config": self.config, "layout": self.env_schema, "fingerprints": self.fingerprints}
-        write_file(path, "checkpoint", {**own, **more}, tensors)
+        fixed, weights = self.fixed
+        write_file(path, "checkpoint", {**own, "fixed": fixed, **more}, {**tensors, **weights})
 
 
 def _describe_instances(given: object) -> str | list[str]:

@@ -18,14 +18,14 @@ from graphrl.algorithms.networks import EncoderChoice, NetworkOptions, join_acto
 from graphrl.envs.seeding import seeded
 from graphrl.envs.vectorize import vectorized
 from graphrl.errors import InputError
+from graphrl.inference.fixed import FixedActor
 from graphrl.modules.actor import GraphActor
-from graphrl.modules.gnn.encoder import GraphEncoder
 from graphrl.modules.heads import HeadFactory
 from graphrl.modules.pooling import ReadoutFactory
 from graphrl.modules.probing import evaluating
 from graphrl.modules.q import EpsilonGreedy, GraphQ
-from graphrl.modules.scaling import is_statistics
 from graphrl.modules.trunk import normalization_of, trunks_of
+from graphrl.runs.actors import describe_actor, describe_encoders, form_of
 from graphrl.runs.algorithm_section import OWN_LOOP
 from graphrl.runs.folder import lock_run, remove, write_config
 from graphrl.runs.loading import make_policy
@@ -69,17 +69,17 @@ def save_run(
     networks = _by_group(_networks_in(policy), env_schema)
     encoders = [network.trunk.encoder for network in networks]
     if encoder is None:
-        if type(encoders[0]) is not GraphEncoder or encoders[0]._plain_arguments is None:
-            raise InputError(
-                "The policy's encoder has code of yours. Pass encoder= as train takes it, here "
-                "and to load_run."
-            )
-        encoder = encoders[0]._plain_arguments
+        encoder = describe_encoders([network.trunk for network in networks])
+    if encoder is None:
+        raise InputError(
+            "The policy's encoder has code of yours. Pass encoder= as train takes it, here and to "
+            "load_run."
+        )
     options = NetworkOptions(encoder, heads, readout)
     section = {
         "name": OWN_LOOP,
         "shared_groups": len(set(encoders)) == 1,
-        "actors": [_describe(network) for network in networks],
+        "actors": [describe_actor(network) for network in networks],
     }
     greedy = join_actors([own.policy() if isinstance(own, GraphQ) else own for own in networks])
     rebuilt = make_policy(section, None, env_schema, options)
@@ -104,6 +104,8 @@ def _networks_in(policy: object) -> list[Network]:
         policy = list(policy.module)
     if isinstance(policy, list | tuple):
         return [network for member in policy for network in _networks_in(member)]
+    if isinstance(policy, FixedActor):
+        raise InputError("save_run takes no fixed groups. To store them, pass out= to train.")
     if isinstance(policy, EpsilonGreedy):
         policy = policy.q
     if not isinstance(policy, Network) or type(policy) not in (GraphActor, GraphQ):
@@ -117,7 +119,7 @@ def _networks_in(policy: object) -> list[Network]:
 def _by_group(networks: list[Network], env_schema: EnvSchema) -> list[Network]:
     """The networks in the order of the env's groups."""
     for network in networks:
-        if dump_env_schema(network.trunk.env_schema) != dump_env_schema(env_schema):
+        if dump_env_schema(network.trunk.env_schema.whole) != dump_env_schema(env_schema):
             raise InputError("The policy was built for an env with other fields or actions.")
     ordered = []
     for group in env_schema.groups:
@@ -128,12 +130,6 @@ def _by_group(networks: list[Network], env_schema: EnvSchema) -> list[Network]:
     return ordered
 
 
-def _describe(network: Network) -> dict[str, str | bool]:
-    if isinstance(network, GraphQ):
-        return {"network": "q"}
-    return {"network": "actor", "memory": network.memory is not None}
-
-
 def _require_same_form(policy: nn.Module, rebuilt: nn.Module) -> None:
     """Find out now if ``load_run`` would build something else, while the weights still exist."""
     own, other = form_of(policy), form_of(rebuilt)
@@ -142,7 +138,7 @@ def _require_same_form(policy: nn.Module, rebuilt: nn.Module) -> None:
             raise InputError(
                 f"load_run would not build this policy again: {name} is {own.get(name)}, and "
                 f"would be {other.get(name)}. Pass the encoder=, heads= and readout= that it was "
-                "made with. All groups must have encoders of one form."
+                "made with."
             )
 
 
@@ -159,13 +155,3 @@ def _require_same_embeddings(policy: nn.Module, rebuilt: nn.Module, state: Tenso
             "load_run would build a policy that gives other outputs. Pass the encoder= and "
             "readout= that this one was made with."
         )
-
-
-def form_of(policy: nn.Module) -> dict[str, str]:
-    """The class and settings of each module, and the shape of each weight."""
-    form = {
-        name: f"{type(module).__name__}({module.extra_repr()})"
-        for name, module in policy.named_modules(remove_duplicate=False)
-    }
-    weights = {name: own for name, own in policy.state_dict().items() if not is_statistics(name)}
-    return form | {name: str(list(value.shape)) for name, value in weights.items()}

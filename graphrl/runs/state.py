@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,13 +13,14 @@ from graphrl.algorithms.base import Learner
 from graphrl.errors import InputError
 
 Tensors = dict[str, Tensor]
+T = TypeVar("T")
 
 
 def add_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
     return {f"{prefix}.{name}": value for name, value in tensors.items()}
 
 
-def strip_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
+def strip_prefix(prefix: str, tensors: Mapping[str, T]) -> dict[str, T]:
     """Undo :func:`add_prefix`."""
     start = f"{prefix}."
     return {n.removeprefix(start): value for n, value in tensors.items() if n.startswith(start)}

@@ -91,6 +91,7 @@ class TrainConfig(Settings):
     encoder: EncoderChoice = None
     heads: Mapping[str, HeadFactory] | None = None
     readout: ReadoutFactory | None = None
+    fixed: Mapping[str, Any] | None = None
     instances: Any = None
     validation_instances: Any = None
     init: Any = None

@@ -13,16 +13,16 @@ from tensordict.nn import TensorDictParams
 from torch import Tensor, nn
 
 from graphrl.actions.as_json import dump_env_schema, schema_difference
-from graphrl.actions.env_schema import EnvSchema
 from graphrl.algorithms.base import Learner
-from graphrl.algorithms.networks import NetworkOptions
+from graphrl.algorithms.networks import NetworkOptions, Networks
 from graphrl.errors import InputError
+from graphrl.inference.fixed import without_fixed
 from graphrl.modules.critic import GraphCritic
-from graphrl.modules.gnn.encoder import GraphEncoder
 from graphrl.modules.q import GraphQ
 from graphrl.modules.reuse import Together
 from graphrl.modules.scaling import is_statistics
 from graphrl.modules.trunk import normalization_of, trunks_of
+from graphrl.runs.actors import describe_encoders, form_of
 from graphrl.runs.agreement import Fingerprints, warn_of_other_networks
 from graphrl.runs.algorithm_section import dump_algorithm, identity
 from graphrl.runs.folder import require_run
@@ -30,11 +30,10 @@ from graphrl.runs.loading import Run
 from graphrl.runs.migrations import Checkpoint, read_checkpoint
 from graphrl.runs.names import CUSTOM
 from graphrl.runs.record import describe_networks, network_fingerprints, stored_network_options
-from graphrl.runs.saving import form_of
 from graphrl.runs.state import Tensors, strip_prefix, weights_of
 from graphrl.storage.files import malformed
 
-_SAME_NETWORKS = "The encoder, the heads and the readout must be the same."
+_SAME_NETWORKS = "The encoder, the heads, the readout and critic_only must be the same."
 
 
 @dataclass
@@ -44,7 +43,8 @@ class WarmStart:
     Attributes:
         name: what a config calls it.
         config: that of its run. For a lone policy, the settings that can be read off it.
-        policy: the policy's weights.
+        groups: those that learned.
+        policy: the weights of their actors.
         learner: all the weights of the learner at the end of its run, if it had one.
         form: for a policy in memory, the class and settings of each module.
         chose_normalize: whether the new run took its ``normalize`` from here.
@@ -53,6 +53,7 @@ class WarmStart:
     name: str
     config: Mapping[str, Any]
     env_schema: dict[str, Any]
+    groups: list[str | None]
     policy: Checkpoint
     learner: Checkpoint | None = None
     fingerprints: Fingerprints | None = None
@@ -78,10 +79,11 @@ class WarmStart:
                     raise _misfit(f"encoder.{key}", theirs[key], ours[key])
         return given
 
-    def load_actors(self, policy: nn.Module, env_schema: EnvSchema) -> None:
+    def load_actors(self, policy: nn.Module, networks: Networks) -> None:
         """Before a learner copies them for its targets. Their statistics stay empty for now."""
-        if difference := schema_difference(self.env_schema, dump_env_schema(env_schema)):
+        if difference := schema_difference(self.env_schema, dump_env_schema(networks.env_schema)):
             raise _misfit(*difference)
+        self._keep_groups([group.name for group in networks.groups])
         own, own_form = policy.state_dict(), form_of(policy)
         for what, mark in (("a policy of action values", "epsilon"), ("memory", "memory")):
             there, here = (
@@ -99,6 +101,23 @@ class WarmStart:
         for name, loaded in policy.state_dict().items():
             if not torch.equal(loaded, weights[name].to(loaded)):
                 raise InputError("The groups of init have an encoder each: set shared_groups off.")
+
+    def _keep_groups(self, groups: list[str | None]) -> None:
+        """Take the actors of ``groups`` alone, which then get new critics."""
+        if groups == self.groups:
+            return
+        if lacking := [name for name in groups if name not in self.groups]:
+            raise InputError(
+                f"init has learned nothing for {lacking}, as it trained {self.groups}."
+            )
+        weights, form = Tensors(), dict[str, str]()
+        for place, name in enumerate(groups):
+            old = f"module.{self.groups.index(name)}"
+            new = f"module.{place}." if len(groups) > 1 else ""
+            weights |= {new + n: own for n, own in strip_prefix(old, self.policy.tensors).items()}
+            form |= {new + n: own for n, own in strip_prefix(old, self.form).items()}
+        self.policy, self.form = replace(self.policy, tensors=weights), form
+        self.groups, self.learner = groups, None
 
     @torch.no_grad()
     def load_learner(self, learner: Learner) -> None:
@@ -142,7 +161,10 @@ def _from_folder(path: Path) -> WarmStart:
     policy = replace(best, tensors=strip_prefix("policy", best.tensors))
     with malformed(path):
         config, layout, prints = (best.header[key] for key in ("config", "layout", "fingerprints"))
-    return WarmStart(str(path), config, layout, policy, _last_learner(path), prints)
+        groups = [
+            own["name"] for own in layout["groups"] if own["name"] not in best.header["fixed"]
+        ]
+    return WarmStart(str(path), config, layout, groups, policy, _last_learner(path), prints)
 
 
 def _last_learner(folder: Path) -> Checkpoint | None:
@@ -160,17 +182,17 @@ def _from_policy(policy: object) -> WarmStart:
         policy = actors[0] if len(actors) == 1 else Together(*actors)
     elif isinstance(policy, GraphQ):
         policy = policy.policy()
+    policy = without_fixed(policy)
     if not (isinstance(policy, nn.Module) and (trunks := trunks_of(policy))):
         raise TypeError(
             "init must be a run, its folder, or a policy such as run.policy or a GraphActor; got "
             f"a {type(policy).__name__}."
         )
-    encoder = trunks[0].encoder
-    plain = encoder._plain_arguments if type(encoder) is GraphEncoder else None
-    config = {"encoder": plain or CUSTOM, "normalize": normalization_of(policy)}
+    config = {"encoder": describe_encoders(trunks) or CUSTOM, "normalize": normalization_of(policy)}
     weights = Checkpoint({}, {name: own.clone() for name, own in policy.state_dict().items()})
-    env_schema = dump_env_schema(trunks[0].env_schema)
-    return WarmStart(CUSTOM, config, env_schema, weights, form=form_of(policy))
+    env_schema = dump_env_schema(trunks[0].env_schema.whole)
+    groups = list(dict.fromkeys(trunk.group.name for trunk in trunks))
+    return WarmStart(CUSTOM, config, env_schema, groups, weights, form=form_of(policy))
 
 
 def _fitted(stored: Checkpoint, own: Mapping[str, Tensor], advice: str) -> Tensors:

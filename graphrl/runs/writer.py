@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from graphrl.actions.env_schema import EnvSchema
 from graphrl.algorithms.base import Learner
 from graphrl.errors import InputError
 from graphrl.runs.agreement import require_same_fingerprints, require_same_settings
@@ -52,10 +51,10 @@ class RunWriter:
     Without a folder it keeps the metrics in memory, and writes nothing.
     """
 
-    def __init__(self, config: TrainConfig, env_schema: EnvSchema, folder: Path | None) -> None:
+    def __init__(self, config: TrainConfig, record: Record, folder: Path | None) -> None:
         if config.logger != "csv" and folder is None:
             raise InputError(f"logger={config.logger!r} needs a run folder: pass out=.")
-        self.record, self.folder = Record.of(config, env_schema), folder
+        self.record, self.folder = record, folder
         self._config = config
 
     def resume(self, learner: Learner, progress: Progress) -> bool:

@@ -44,7 +44,7 @@ def check_names(schema: GraphSchema, leaves: Mapping[Key, Any]) -> None:
     given_types = {key[0] for key in leaves}
     declared = [field.key for field in schema.fields]
     for key in leaves:
-        if key not in declared:
+        if key not in declared and ".".join(map(str, key)) not in schema.hidden:
             raise ValueError(
                 f"Graph field {'.'.join(map(str, key))!r} is not in the spec, which has "
                 f"{['.'.join(key) for key in declared]}. Declare it or leave it out."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, TypeVar, cast
@@ -123,8 +124,12 @@ class Field(RowFormat):
     owner: Owner
 
     @cached_property
+    def name(self) -> str:
+        return ".".join(self.key)
+
+    @cached_property
     def label(self) -> str:
-        return f"Graph field {'.'.join(self.key)!r}"
+        return f"Graph field {self.name!r}"
 
     @cached_property
     def dim(self) -> int:
@@ -173,10 +178,16 @@ class Field(RowFormat):
 
 
 class GraphSchema:
-    """The fields of a graph spec, grouped by node and edge type."""
+    """The fields of a graph spec, grouped by node and edge type.
 
-    def __init__(self, fields: list[Field], heterogeneous: bool) -> None:
-        self.heterogeneous = heterogeneous
+    Attributes:
+        hidden: the names of further fields that a graph may have, and that are not read.
+    """
+
+    def __init__(
+        self, fields: list[Field], heterogeneous: bool, hidden: Collection[str] = ()
+    ) -> None:
+        self.heterogeneous, self.hidden = heterogeneous, hidden
         self.keys = {field.key for field in fields}
         self.nodes: dict[str, list[Field]] = {}
         self.edges: dict[EdgeType, list[Field]] = {}
@@ -191,6 +202,12 @@ class GraphSchema:
         # Nodes come first, since the other fields are checked against their counts.
         order = ["node", "edge_index", "edge", "context"]
         self.fields = sorted(fields, key=lambda field: order.index(field.role))
+
+    def without(self, hidden: Collection[str]) -> GraphSchema:
+        if not hidden:
+            return self
+        kept = [field for field in self.fields if field.name not in hidden]
+        return GraphSchema(kept, self.heterogeneous, hidden)
 
     def node_type(self, name: RowType | None, user: str) -> str:
         """Resolve a node type, which may be left out when there is only one."""

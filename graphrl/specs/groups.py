@@ -33,6 +33,8 @@ class AgentGroup(abc.ABC):
         node_type: the type of node that the agents sit on.
         observation: the specs of each agent's own features, by their path under ``"observation"``.
         team: whether the root reward counts what these agents earn.
+        may_wait: whether the env can say whose turn it is. In any other, an agent that is present
+            and does not act has ended.
     """
 
     parts: tuple[ActionPart, ...]
@@ -40,6 +42,7 @@ class AgentGroup(abc.ABC):
     node_type: str | None = None
     observation: dict[Key, TensorSpec] = field(default_factory=dict)
     team: bool = False
+    may_wait: bool = False
 
     @abc.abstractmethod
     def key(self, *names: str) -> NestedKey:
@@ -52,6 +55,14 @@ class AgentGroup(abc.ABC):
     @abc.abstractmethod
     def acts(self, steps: TensorDictBase) -> Tensor:
         """Whose action the env takes."""
+
+    @abc.abstractmethod
+    def waits(self, steps: TensorDictBase) -> Tensor:
+        """Who does not act on a step, but has a trajectory that goes through it. Needs "next"."""
+
+    def takes_part(self, steps: TensorDictBase) -> Tensor:
+        """Whose reward and done flags a step holds: those who act or wait."""
+        return self.acts(steps) | self.waits(steps)
 
     def counts_in_loss(self, steps: TensorDictBase) -> Tensor:
         """Whose step a policy learns from."""
@@ -101,6 +112,9 @@ class SingleAgent(AgentGroup):
 
     acts = is_present
 
+    def waits(self, steps: TensorDictBase) -> Tensor:
+        return ~self.acts(steps)
+
     def signals(self, following: TensorDictBase) -> dict[str, Tensor]:
         signals = {name: following[name] for name in SIGNALS}
         return signals | {"reward": signals["reward"].float()}
@@ -122,6 +136,19 @@ class SlotGroup(AgentGroup):
     def acts(self, steps: TensorDictBase) -> Tensor:
         return steps[self.name, "mask"]
 
+    def waits(self, steps: TensorDictBase) -> Tensor:
+        before, after = steps[self.name], steps["next", self.name]
+        if not self.may_wait:
+            return torch.zeros_like(before["mask"])
+        idle = self.is_present(steps) & ~before["mask"]
+        # A truncated agent is idle too, but then leaves its slot without being terminated.
+        stays = after["id"] == before["id"]
+        if "is_init" in after.keys():
+            stays &= ~after["is_init"].reshape(idle.shape)
+        if "terminated" in after.keys():
+            stays |= after["terminated"].reshape(idle.shape)
+        return idle & stays
+
     @property
     def loss_mask_key(self) -> NestedKey:
         return self.key("mask")
@@ -139,7 +166,7 @@ class SlotGroup(AgentGroup):
         root alone.
         """
         slots = following[self.name]
-        going = slots["mask"].unsqueeze(-1)
+        going = (self.is_present if self.may_wait else self.acts)(following).unsqueeze(-1)
         if "is_init" in slots.keys():  # a newcomer did not act on this step
             going = going & ~slots["is_init"]
 

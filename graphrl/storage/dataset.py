@@ -31,7 +31,8 @@ class RolloutDataset(Dataset):
     which is false where the recording stopped before the return was complete. For a group they
     are named ``{group}_action`` and so on, with a row per acting agent, and ``{group}_id``,
     ``{group}_node`` and ``{group}_graph`` say who that is. A part of a dict action is
-    ``action_{part}``. In a batch, nodes, graphs and selections are rows of that batch.
+    ``action_{part}``. In a batch, nodes, graphs and selections are rows of that batch, and a pass
+    is -1. What an agent earns while it waits is discounted into the reward of its last action.
 
     Args:
         rollout: steps, or a rollout file, loaded or by its path. Time is the axis named
@@ -111,7 +112,8 @@ class RolloutDataset(Dataset):
 
         following = _with_defaults(steps, group)
         signals = group.signals(following)
-        reward, done = signals["reward"].squeeze(-1).where(acting, 0), signals["done"].squeeze(-1)
+        alive = group.takes_part(steps.copy().set("next", following))
+        reward, done = signals["reward"].squeeze(-1).where(alive, 0), signals["done"].squeeze(-1)
         if isinstance(group, SlotGroup):
             # An env without done flags for its agents may still give a slot to another one.
             done = done | (steps[group.key("id")] != following[group.key("id")])
@@ -126,6 +128,9 @@ class RolloutDataset(Dataset):
             name = prefix + "_".join(("action", *part.path))
             self._add(name, action, part.points_at)
         returns, finished = _returns(reward, done, continued, self._gamma, time_axis(steps))
+        if (waits := alive & ~acting).any():  # a reward counts for the agent's last action
+            time = time_axis(steps)
+            reward, _ = _returns(reward, done, continued & waits.roll(-1, time), self._gamma, time)
         for name, value in (("reward", reward), ("returns", returns), ("finished", finished)):
             self._add(prefix + name, column(value))
 

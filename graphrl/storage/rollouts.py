@@ -84,6 +84,7 @@ def _write(path: Path, packed: TensorDictBase, env_schema: EnvSchema) -> None:
     columns, tensors = dump_table(StepTable.of(packed), merge=True)
     header = {
         "layout": dump_env_schema(env_schema),
+        "may_wait": [group.name for group in env_schema.groups if group.may_wait],
         "batch_size": list(packed.batch_size),
         "names": list(packed.names),
         "columns": columns,
@@ -99,7 +100,7 @@ def load_rollout(path: StrPath) -> Rollout:
 def _read(path: Path, *, mapped: bool) -> Rollout:
     header, tensors = read_file(path, "rollout", mapped=mapped)
     with malformed(path):
-        env_schema = load_env_schema(header["layout"])
+        env_schema = load_env_schema(header["layout"], header.get("may_wait", ()))
         steps = load_table(header["columns"], tensors).steps(tuple(header["batch_size"]))
         if any(header["names"]):
             steps.refine_names(*header["names"])

@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 import math
 import time
+from pathlib import Path
 
-from graphrl.algorithms.base import Learner
 from graphrl.envs.seeding import seeded
 from graphrl.envs.vectorize import vectorized
 from graphrl.errors import InputError
@@ -14,19 +14,23 @@ from graphrl.inference.episode_stats import EpisodeStats
 from graphrl.inference.evaluation import evaluate
 from graphrl.runs.loading import Run
 from graphrl.runs.logs import Log
+from graphrl.runs.record import Record
 from graphrl.runs.state import weights_of
 from graphrl.runs.train_config import Settings, TrainConfig
 from graphrl.runs.writer import Progress, RunWriter
 from graphrl.settings import require_known
 from graphrl.training.inputs import validation_instances
+from graphrl.training.trainer import Trainer
 
 SECONDS_BETWEEN_SAVES = 10
 
 
 class Keeper:
-    def __init__(self, config: TrainConfig, learner: Learner, writer: RunWriter) -> None:
-        self.config, self.learner, self.writer = config, learner, writer
-        self.progress = Progress(copy.deepcopy(learner.policy.state_dict()))
+    def __init__(self, config: TrainConfig, trainer: Trainer, folder: Path | None) -> None:
+        self.config, self.learner, self._trainer = config, trainer.learner, trainer
+        record = Record.of(config, trainer.env_schema, trainer.fixed)
+        self.writer = RunWriter(config, record, folder)
+        self.progress = Progress(copy.deepcopy(self.learner.policy.state_dict()))
         self._next_save = -math.inf
         self._instances = validation_instances(config) if config.validations else None
         self._sign = -1 if config.best.startswith("-") else 1
@@ -53,7 +57,7 @@ class Keeper:
     def _validate(self) -> dict[str, float]:
         config = self.config
         return evaluate(
-            self.learner.policy,
+            self._trainer.policy,
             config.validation or config.env,
             episodes=config.validation_episodes,
             seed=config.seed + 1,
@@ -64,6 +68,10 @@ class Keeper:
     def _score(self, means: dict[str, float]) -> float | None:
         """None if there is no value, as for a group of which no agent came."""
         value = means.get(self._metric, math.nan)
+        if self._metric == "return" and self.config.fixed:  # an opponent's gain is no merit
+            names = [group.prefixed("return") for group in self._trainer.learning]
+            if own := [means[name] for name in names if name in means]:
+                value = sum(own)
         return None if math.isnan(value) else self._sign * value
 
     def start(self) -> Log:
@@ -137,8 +145,8 @@ class Keeper:
         self._next_save = now + max(SECONDS_BETWEEN_SAVES, 20 * (now - started))
 
     def result(self) -> Run:
-        policy, writer = self.learner.policy, self.writer
-        policy.load_state_dict(self.progress.best_weights)
+        self.learner.policy.load_state_dict(self.progress.best_weights)
+        policy, writer = self._trainer.policy, self.writer
         frames = self.progress.best_frames
         run = Run(policy.eval(), writer.record.config, self._log.metrics, frames, writer.folder)
         run._learner_weights.update(

@@ -23,7 +23,6 @@ from graphrl.modules.pooling import ReadoutFactory
 from graphrl.runs.folder import lock_run
 from graphrl.runs.loading import Run
 from graphrl.runs.train_config import Backend, Logger, Settings, TrainConfig
-from graphrl.runs.writer import RunWriter
 from graphrl.storage.files import StrPath
 from graphrl.training.inputs import with_instances, with_origin
 from graphrl.training.interrupts import deferred_signals
@@ -62,6 +61,7 @@ def train(
     seconds: float | None = None,
     best: str = Settings.best,
     progress: bool = Settings.progress,
+    fixed: Mapping[str, Any] | None = None,
 ) -> Run:
     """Train a GNN policy, and return the run with the weights that validated best.
 
@@ -76,6 +76,7 @@ def train(
             save one before they end the run.
         num_envs: how many envs collect, over all workers.
         encoder: arguments of ``GraphEncoder``, or a function from the graph spec to a module.
+            Under a group's name, the dict may hold either of these for that group alone.
         validation: the env to validate on, such as one with larger graphs; by default ``env``.
         validations: how often to validate. With 0 the last weights count as the best, which
             suits an env whose episodes never end.
@@ -106,6 +107,8 @@ def train(
         best: the validation metric that picks the best weights, such as ``"red/return"`` or an
             extra's name. A minus before it, as in ``"-delay"``, says that less is better.
         progress: show a progress bar, if there is a terminal or a notebook.
+        fixed: the groups that do not learn, each with its policy: ``"random"``, a run, its folder,
+            a policy, or a function that writes the group's action into a step and returns that.
     """
     arguments = dict(locals())
     config = TrainConfig(**{field.name: arguments[field.name] for field in fields(TrainConfig)})
@@ -119,7 +122,7 @@ def train(
     config = with_instances(with_origin(config, folder if resume else None))
     with ExitStack() as cleanup:
         trainer = Trainer(config, cleanup)
-        keeper = Keeper(config, trainer.learner, RunWriter(config, trainer.env_schema, folder))
+        keeper = Keeper(config, trainer, folder)
         if folder is not None:
             cleanup.enter_context(lock_run(folder, overwrite=overwrite, resume=resume))
         if resume:
@@ -147,7 +150,7 @@ def _learn(trainer: Trainer, keeper: Keeper, stops: Stopper) -> None:
             if "validation/return" in metrics:
                 trainer.reseed_after_validation(_env_seed(config.seed, progress.frames))
             bar.show(progress.frames, keeper.share_done, metrics)
-            if stops(progress.frames, metrics, trainer.learner.policy):
+            if stops(progress.frames, metrics, trainer.policy):
                 keeper.stop(metrics)
                 return
         if interrupts:

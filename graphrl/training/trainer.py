@@ -6,14 +6,18 @@ from contextlib import ExitStack
 
 import torch
 from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
 
 from graphrl.actions.env_schema import EnvSchema
-from graphrl.algorithms.base import Learner, build_actors, build_learner
+from graphrl.algorithms.base import Learner, build_actors, build_learner, require_no_waiting
 from graphrl.algorithms.networks import Networks, join_actors
 from graphrl.envs.base import SchemaEnv, base_of, close
 from graphrl.envs.instances import give_in_turn
 from graphrl.envs.vectorize import vectorize
+from graphrl.errors import InputError
 from graphrl.inference.episode_stats import EpisodeStats
+from graphrl.inference.fixed import with_fixed
+from graphrl.runs.loading import open_fixed
 from graphrl.runs.train_config import TrainConfig
 from graphrl.training.collectors import local_collector, worker_collector
 from graphrl.training.env_checks import check_env_fits, require_same_schema
@@ -24,6 +28,8 @@ class Trainer:
     """Holds the envs, the learner and the collector, until ``cleanup`` closes them.
 
     Attributes:
+        learning: the groups that learn.
+        fixed: the actors of the groups that do not learn.
         episode_stats: the episodes that have ended in the batches so far.
         normalizer: measures each batch. Its statistics change only when its owner updates them.
     """
@@ -36,7 +42,11 @@ class Trainer:
         cleanup.callback(close, self._env)
         self.env_schema, self.episode_stats = EnvSchema.of(self._env), EpisodeStats(self._env)
         check_env_fits(self._env, self.env_schema, torch.device(config.device))
-        self.learner = _new_learner(config, self.env_schema)
+        fixed = [] if config.fixed is None else open_fixed(config.fixed, self.env_schema)
+        self.fixed = [actor.to(config.device) for actor in fixed]
+        networks = _networks_for(config, self.env_schema)
+        self.learning = networks.groups
+        self.learner = _new_learner(config, networks)
         self.normalizer = Normalizer(self.learner, self.env_schema)
         self._may_warn = config.normalize is not False
         if config.init is not None:
@@ -46,9 +56,14 @@ class Trainer:
         if config.validation is not None:
             require_same_schema(self.env_schema, config.validation)
 
+    @property
+    def policy(self) -> TensorDictModuleBase:
+        """What acts for all groups."""
+        return with_fixed(self.learner.policy, self.fixed)
+
     def start(self, seed: int) -> None:
         """Begin to collect, in new episodes."""
-        config, explorer = self._config, self.learner.explorer
+        config, explorer = self._config, with_fixed(self.learner.explorer, self.fixed)
         if self._workers:
             collector = worker_collector(config, explorer, seed, self._workers)
         else:
@@ -61,6 +76,8 @@ class Trainer:
     def collect(self) -> TensorDictBase:
         """The next batch, which is measured but not learned from."""
         batch = self._collect()
+        if not self._config.algorithm.takes_turns:
+            require_no_waiting(self._config.algorithm, self.learning, batch)
         self.episode_stats.add_batch(batch)
         self.normalizer.measure(batch)
         if self._may_warn:
@@ -79,12 +96,18 @@ class Trainer:
             self._env.set_seed(seed)
 
 
-def _new_learner(config: TrainConfig, env_schema: EnvSchema) -> Learner:
+def _networks_for(config: TrainConfig, env_schema: EnvSchema) -> Networks:
+    options, shared = config.network_options, config.algorithm.shared_groups
+    fixed = config.fixed or ()
+    networks = Networks(env_schema, options, shared, config.device, config.normalize, fixed)
+    if not networks.groups:
+        raise InputError("Every group is fixed, so there is nothing to train.")
+    return networks
+
+
+def _new_learner(config: TrainConfig, networks: Networks) -> Learner:
     algorithm, init = config.algorithm, config.init
-    networks = Networks(
-        env_schema, config.network_options, algorithm.shared_groups, config.device, config.normalize
-    )
     actors = build_actors(algorithm, networks)
     if init is not None:
-        init.load_actors(join_actors(actors), env_schema)
+        init.load_actors(join_actors(actors), networks)
     return build_learner(algorithm, networks, actors)

@@ -22,6 +22,8 @@ DISCRETE = [
     gr.SelectNode(mask="ok"),
     gr.SelectEdge(),
     gr.SelectEdge(mask="open"),
+    gr.SelectNode(optional=True),
+    gr.SelectEdge(mask="open", optional=True),
     Categorical(3),
     MultiCategorical([2, 3]),
     Binary(2),
@@ -44,7 +46,7 @@ def scene(action, in_group, rng):
     mask = None
     if part.masked:
         mask = rng.random(part.mask_shape) < 0.5
-        mask[..., 0] = True
+        mask[..., 0] |= not part.optional
     seen = gr.Observation(flags | {"edge_index": edges}, action_mask=mask)
     if in_group:
         seen = gr.Observation(seen.graph, {7: 0}, action_mask={7: mask})
@@ -67,7 +69,7 @@ def test_the_list_the_check_and_the_env_agree_on_each_value(action, in_group, se
         if part.is_legal(agents, torch.tensor([value])):
             checked.add(value)
         try:
-            env._episode._rules[group.name].decode(part, np.reshape(value, action.shape))
+            env._episode._rules[group.name].decode([np.reshape(value, action.shape)])
         except ValueError:
             continue
         decoded.add(value)

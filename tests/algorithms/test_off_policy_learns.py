@@ -17,6 +17,10 @@ STEER = partial(puzzles.Visitors, action=Bounded(-1, 1, (1,)))
     [
         (gr.DQN, puzzles.PickNode, 600),
         (gr.DQN, puzzles.PickEdge, 600),
+        (gr.DQN, puzzles.PickOrPass, 1200),
+        (gr.SAC, puzzles.PickOrPass, 1500),
+        (gr.VDN, puzzles.Abstain, 1200),
+        (gr.QMIX, puzzles.Abstain, 1200),
         (partial(gr.DQN, prioritized=True), puzzles.Patience, 2000),
         (gr.DQN, puzzles.Visitors, 1200),
         (gr.VDN, TEAM, 1500),

@@ -16,6 +16,9 @@ def ppo(**changes):
     [
         (puzzles.PickNode, 1000),
         (puzzles.PickEdge, 1000),
+        (puzzles.PickOrPass, 3000),
+        (puzzles.Pair, 2000),
+        (puzzles.Echo, 2000),
         (puzzles.Vote, 4000),
         (puzzles.Aim, 5000),
         (puzzles.Supply, 5000),
@@ -32,6 +35,10 @@ def test_each_kind_of_action_is_learned(env, frames):
 
 def test_a_continuous_value_for_each_edge_is_learned():
     assert score(puzzles.Toll, ppo(lr=0.005), 5000) > 0.85
+
+
+def test_independent_parts_cannot_choose_a_pair_of_nodes_that_look_alike():
+    assert score(partial(puzzles.Pair, after=False), ppo(), 2000) < 0.3
 
 
 def test_a_max_grad_norm_of_0_turns_clipping_off():

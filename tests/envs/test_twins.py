@@ -197,3 +197,56 @@ def test_an_action_of_another_dtype_meets_the_same_bounds():
     for env in twins(gr.PerNode(FLAG), 1):
         with pytest.raises(ValueError, match="expected bool, got 7"):
             env.step(env.reset().set("action", torch.tensor([[[0], [7]]])))
+
+
+class OneMatch(gr.GraphEnv):
+    """Pays 10 times the first node, plus the second, or -1 for a pass."""
+
+    ACTION = {
+        "u": gr.SelectNode(optional=True),
+        "v": gr.After("u", gr.SelectNode(mask="ok"), among="neighbors"),
+    }
+
+    def __init__(self):
+        super().__init__(SPEC, action=self.ACTION, max_steps=3)
+
+    def new_episode(self):
+        pass
+
+    def observe(self):
+        return gr.Observation(graph_of(4, 0))
+
+    def act(self, action):
+        return gr.Outcome(-1 if action["u"] is None else 10 * action["u"] + action["v"])
+
+
+class ManyMatches(gr.BatchedGraphEnv):
+    def __init__(self, num_envs):
+        super().__init__(SPEC, action=OneMatch.ACTION, num_envs=num_envs, max_steps=3)
+
+    def new_episodes(self, which):
+        pass
+
+    def observe(self):
+        one, starts = graph_of(4, 0), 4 * np.arange(self.num_envs)
+        graph = {name: np.tile(one[name], self.num_envs) for name in ("x", "ok", "w")}
+        graph["boss"] = np.concatenate([np.r_[-1, start + np.arange(3)] for start in starts])
+        graph["edge_index"] = np.hstack([one["edge_index"] + start for start in starts])
+        return gr.Observation(graph | {"time": 0 * starts, "batch": (starts // 4).repeat(4)})
+
+    def act(self, action):
+        assert torch.equal(action["u"] < 0, action["v"] < 0)
+        return gr.Outcome(
+            torch.where(action["u"] < 0, -1, 10 * (action["u"] % 4) + action["v"] % 4)
+        )
+
+
+def test_a_pass_and_a_dependent_choice_are_the_same_in_both():
+    rewards = []
+    for env in (gr.vectorize(OneMatch, 8), ManyMatches(8)):
+        torch.manual_seed(0)
+        rewards.append(env.rollout(3, gr.RandomPolicy(env))["next", "reward"].flatten().tolist())
+        with pytest.raises(ValueError, match="not among the neighbors of node 0"):
+            env.step(env.reset().update({"action": {"u": [0] * 8, "v": [2] * 8}}))
+    assert rewards[0] == rewards[1]
+    assert set(rewards[0]) == {-1, 3, 10, 32}

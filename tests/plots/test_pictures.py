@@ -7,7 +7,7 @@ from graphrl.plots.charts import curves, solution_figure
 from graphrl.tasks import JobShop
 from tests import puzzles
 from tests.cli.envs import Plain
-from tests.support import Drift, cast, seen
+from tests.support import Drift, Scripted, cast, seen
 
 
 def test_an_agent_is_named_at_its_node_and_its_arrow_follows_its_edge():
@@ -30,6 +30,20 @@ def test_every_kind_of_action_shows(make_env, tmp_path):
     for name, own in (("with", step), ("without", step.exclude(*env.action_keys))):
         gr.draw(own, env).savefig(tmp_path / f"{name}.png", dpi=30)
     assert (tmp_path / "with.png").read_bytes() != (tmp_path / "without.png").read_bytes()
+
+
+def test_a_later_node_is_pointed_at_from_the_earlier_and_a_pass_is_named():
+    node = gr.SelectNode(optional=True)
+    action = {"u": node, "v": gr.After("u", gr.SelectNode(), among="others")}
+    env = Scripted([gr.Observation({"x": [0, 1], "edge_index": []})], action=action)
+
+    def drawn(u, v):
+        step = env.reset().update({"action": {"u": u, "v": v}})
+        (axes,) = gr.draw(step, env, positions=np.array([[0, 0], [3, 4]])).axes
+        return [(tuple(own.xyann), tuple(own.xy)) for own in axes.texts], axes.get_xlabel()
+
+    assert drawn(1, 0) == ([((3, 4), (0, 0))], "")
+    assert drawn(-1, -1) == ([], "pass")
 
 
 def test_a_plain_envs_graph_is_drawn():

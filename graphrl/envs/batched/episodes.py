@@ -12,12 +12,11 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from graphrl.actions.agent_rows import AgentRows, first_true
-from graphrl.actions.part import ActionPart
 from graphrl.batching.packer import Packer
 from graphrl.envs.base import noting_env
 from graphrl.envs.batched.mega_graph import MegaGraph, per_instance
 from graphrl.envs.declaration import Declaration
-from graphrl.envs.protocol import Observation, require_observation, require_outcome
+from graphrl.envs.protocol import BY_AGENT, Observation, require_observation, require_outcome
 from graphrl.envs.python.slots import as_reward
 from graphrl.envs.rules import Rules, no_option_error, read_mask
 from graphrl.ragged.tensor import Ragged
@@ -89,7 +88,8 @@ class BatchedEpisodes:
         rows = kept.nonzero()[:, 0]
         changed = _changed_fields(old, new, rows)
         for part in self._group.parts:
-            edges = self.declared.env_schema.graph.edge_index.get(part.row_type)
+            links = part.dependence and part.dependence.edge_type
+            edges = self.declared.env_schema.graph.edge_index.get(links or part.row_type)
             if part.row_type is not None and (
                 _differ(
                     old.segments[part.row_type].lengths, new.segments[part.row_type].lengths, rows
@@ -106,10 +106,8 @@ class BatchedEpisodes:
     def step(self, env: BatchedGraphEnv, actions: Mapping[Key, Tensor]) -> Tensor:
         """Take the action leaves by key, and return the rewards."""
         assert self.graph is not None
-        decoded = {
-            part.path: self._decode(self.graph, part, actions["action", *part.path].to(self.device))
-            for part in self._group.parts
-        }
+        values = [actions["action", *part.path].to(self.device) for part in self._group.parts]
+        decoded = self._decode(self.graph, values)
         if self.given is not None and self.given.keeps_actions:
             self.given.actions.append({key: leaf.clone() for key, leaf in actions.items()})
         outcome = env.act(self.declared.as_declared(self._group, decoded))
@@ -156,7 +154,7 @@ class BatchedEpisodes:
     ) -> tuple[MegaGraph, dict[Key, Any]]:
         seen = env.observe()
         require_observation(seen)
-        for name in ("agents", "features"):
+        for name in BY_AGENT:
             if getattr(seen, name) is not None:
                 raise ValueError(
                     f"Observation.{name} is for envs with agents=; this one has a single agent."
@@ -192,38 +190,46 @@ class BatchedEpisodes:
         masks = {key: mask for key, mask in self.entries.items() if key[0] == "action_mask"}
         self._agents = AgentRows(TensorDict(masks), graph, self._group)
         for part in self._group.parts:
+            if part.dependence is not None:  # the options of the earlier part leave it one
+                continue
             stuck = ~(part.has_option(self._agents) | self.entries["done",][:, 0])
             if stuck.any():
                 with noting_env(first_true(stuck), "in its observation"):
                     raise no_option_error("The agent", part)
 
-    def _decode(self, graph: MegaGraph, part: ActionPart, value: Tensor) -> Tensor:
-        """Check a part of the action, and refer it to the rows of the observed mega-graph."""
-        try:
-            flat = part.take(self._agents, value)
-            legal = part.is_legal(self._agents, flat)
-        except (ValueError, RuntimeError):  # a shape that does not fit
-            self._blame(graph, part, value, *range(self.count))
-        if not legal.all():
-            self._blame(graph, part, value, first_true(~legal))
-        order = graph.edge_order.get(part.row_type) if isinstance(part.row_type, tuple) else None
-        return part.for_mega_graph(self._agents, flat, order)
-
-    def _blame(
-        self, graph: MegaGraph, part: ActionPart, values: Tensor, *suspects: int
-    ) -> NoReturn:
-        """Raise what a ``GraphEnv`` would for the first illegal action among ``suspects``."""
-        schema = self.declared.env_schema.graph
-        for number in suspects:
-            arrays, value = graph.arrays(number), values[number]
-            array = as_array(value.concat() if isinstance(value, Ragged) else value)
-            rules = Rules(self._group, arrays, check_graph(schema, arrays))
-            if part.masked:
-                rules.set_masks({part.path: self.entries["action_mask", *part.path][number]})
+    def _decode(self, graph: MegaGraph, values: list[Tensor]) -> dict[Key, Tensor]:
+        """Check the value of each part, and refer it to the rows of the observed mega-graph."""
+        agents, decoded = self._agents, {}
+        for part, value in zip(self._group.parts, values, strict=True):
             try:
-                rules.decode(part, array)
+                flat = part.take(agents, value)
+                legal = part.is_legal(agents, flat)
+            except (ValueError, RuntimeError):  # a shape that does not fit
+                self._blame(graph, values, *range(self.count))
+            if part.dependence is not None:
+                legal = legal | part.is_skipped(agents)
+            if not legal.all():
+                self._blame(graph, values, first_true(~legal))
+            on_edges = isinstance(part.row_type, tuple)
+            order = graph.edge_order.get(part.row_type) if on_edges else None
+            decoded[part.path] = part.for_mega_graph(agents, flat, order)
+            agents = part.seen_by_later(agents, flat)
+        return decoded
+
+    def _blame(self, graph: MegaGraph, values: list[Tensor], *suspects: int) -> NoReturn:
+        """Raise what a ``GraphEnv`` would for the first illegal action among ``suspects``."""
+        schema, parts = self.declared.env_schema.graph, self._group.parts
+        for number in suspects:
+            arrays, own = graph.arrays(number), [value[number] for value in values]
+            action = [as_array(v.concat() if isinstance(v, Ragged) else v) for v in own]
+            rules = Rules(self._group, arrays, check_graph(schema, arrays))
+            masked = [part.path for part in parts if part.masked]
+            rules.set_masks({path: self.entries["action_mask", *path][number] for path in masked})
+            try:
+                rules.decode(action)
             except ValueError as error:
-                raise ValueError(f"Env {number} got {array}. {error}") from None
+                shown = ", ".join(map(str, action))
+                raise ValueError(f"Env {number} got {shown}. {error}") from None
         raise RuntimeError("The batch of actions failed a check that each of them passes.")
 
 

@@ -13,7 +13,16 @@ from graphrl.batching.packer import Packer
 from graphrl.ragged.segments import Segments
 from graphrl.ragged.tensor import Ragged
 from graphrl.specs.convert import check_names, flatten_graph
-from graphrl.specs.fields import Field, GraphSchema, Key, Owner, RowFormat, as_array, reshaped
+from graphrl.specs.fields import (
+    EdgeType,
+    Field,
+    GraphSchema,
+    Key,
+    Owner,
+    RowFormat,
+    as_array,
+    reshaped,
+)
 from graphrl.specs.networkx_graphs import read_networkx
 from graphrl.specs.validation import check_graph
 
@@ -79,6 +88,11 @@ class MegaGraph:
                 rows[field.key] = self._local_references(field, rows[field.key])
         offsets = {owner: segments.ptr for owner, segments in self.segments.items()}
         self.values, self.fields = rows, packer.pack_rows(rows, offsets)
+
+    def edges(self, edge_type: EdgeType) -> Tensor:
+        field = self.schema.edge_index[edge_type]
+        starts = torch.stack([self.segments[end].ptr for end in field.ends])
+        return self.values[field.key] + starts[:, self.segments[edge_type].segment_ids]
 
     def replace(self, key: Key, field: Tensor) -> None:
         self.fields[key] = field

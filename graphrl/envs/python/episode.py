@@ -15,8 +15,9 @@ import networkx as nx
 import numpy as np
 import torch
 
+from graphrl.actions.hiding import feature_name
 from graphrl.envs.declaration import Declaration
-from graphrl.envs.protocol import Observation, require_observation, require_outcome
+from graphrl.envs.protocol import BY_AGENT, Observation, require_observation, require_outcome
 from graphrl.envs.python.slots import Ending, Slots, as_reward
 from graphrl.envs.rules import Rules
 from graphrl.specs.convert import empty_graph, to_arrays
@@ -63,7 +64,7 @@ class Episode:
 
     def reset(self, env: Any) -> Frame:
         for slots in self.slots.values():
-            slots.acting = {}
+            slots.alive = slots.acting = {}
         self.steps = 0
         if self.given is None:
             env.new_episode()
@@ -94,22 +95,21 @@ class Episode:
             self.slots[name] = Slots(name, max(len(nodes), 1))
         return self._frame_of(seen, {}, {}, {}, Ending())
 
-    def decode(self, actions: Mapping[Key, Any]) -> Any:
-        """The action leaves by key, checked, as ``act`` gets them."""
-        decoded = {group.name: self._decode(group, actions) for group in self._groups}
+    def decode(self, actions: Mapping[Key, Any], only: Collection[str | None] = ()) -> Any:
+        """The action leaves by key, checked, as ``act`` gets them; by default of all groups."""
+        groups = [group for group in self._groups if not only or group.name in only]
+        decoded = {group.name: self._decode(group, actions) for group in groups}
         return decoded if self._nested else next(iter(decoded.values()))
 
     def _decode(self, group: AgentGroup, actions: Mapping[Key, Any]) -> Any:
         rules = self._rules[group.name]
         if not isinstance(group, SlotGroup):
-            if not group.parts[0].path:  # the common case, kept fast
-                return rules.decode(group.parts[0], actions["action",])
-            decoded = {p.path: rules.decode(p, actions["action", *p.path]) for p in group.parts}
+            decoded = rules.decode([actions["action", *part.path] for part in group.parts])
             return self.declared.as_declared(group, decoded)
-        values = [(part, actions[group.name, "action", *part.path]) for part in group.parts]
+        values = [actions[group.name, "action", *part.path] for part in group.parts]
         return {
             agent: self.declared.as_declared(
-                group, {p.path: rules.decode(p, value[slot], agent, slot) for p, value in values}
+                group, rules.decode([value[slot] for value in values], agent, slot)
             )
             for agent, slot in self.slots[group.name].acting.items()
         }
@@ -169,7 +169,7 @@ class Episode:
             if name in team:
                 given = 0.0 if given is None else as_reward(given, str, f"Team {name!r}")
                 total += 0.0 if shared else given
-                given = dict.fromkeys(slots.acting, given)
+                given = dict.fromkeys(slots.alive, given)
             elif not isinstance(given, Mapping | None):
                 raise ValueError(
                     f"Group {name!r} takes its rewards as a dict by id, got {given!r:.60}. "
@@ -228,10 +228,9 @@ class Episode:
         return self.frame
 
     def _single_agent_entries(self, seen: Observation) -> dict[Key, np.ndarray]:
-        if seen.agents is not None:
-            raise _needs_agents("Observation.agents")
-        if seen.features is not None:
-            raise _needs_agents("Observation.features")
+        for name in BY_AGENT:
+            if getattr(seen, name) is not None:
+                raise _needs_agents(f"Observation.{name}")
         masks = self.declared.masks_by_path(self._groups[0], seen.action_mask)
         return self._rules[None].set_masks(masks)
 
@@ -248,13 +247,15 @@ class Episode:
         nodes = self._by_id(seen.agents, "Observation.agents")
         features = self._by_id(seen.features, "Observation.features")
         masks = self._by_id(seen.action_mask, "Observation.action_mask")
+        turns = self._turns(seen.acting)
         entries: dict[Key, np.ndarray] = {}
         for group in self.declared.env_schema.slot_groups:
             name, slots = group.name, self.slots[group.name]
             ends = terminated.get(name, ()), truncated.get(name, ())
             if self._labels:
                 nodes[name] = self._as_rows(nodes[name], slots, ends[0])
-            seated, own = slots.advance(nodes[name], counts[group.node_type], *ends, episode)
+            node_count = counts[group.node_type]
+            seated, own = slots.advance(nodes[name], node_count, *ends, episode, turns[name])
             if strangers := (features[name].keys() | masks[name].keys()) - nodes[name].keys():
                 raise ValueError(
                     f"{slots.label(strangers.pop())} has features or a mask, but no node in "
@@ -265,6 +266,20 @@ class Episode:
             by_id = {a: self.declared.masks_by_path(group, m) for a, m in masks[name].items()}
             entries |= self._rules[name].seat(slots, seated, own["node"], by_id)
         return entries
+
+    def _turns(self, acting: Any) -> dict[str, set[AgentId] | None]:
+        """For each group, whose turn it is; None for everyone's."""
+        if acting is None:
+            return dict.fromkeys(self.slots)
+        by_group = self._by_group(acting, "Observation.acting")
+        for ids in by_group.values():
+            if not isinstance(ids, Collection) or isinstance(ids, str | Mapping):
+                raise ValueError(f"Observation.acting must be a set of ids, got {ids!r:.100}.")
+            if any(isinstance(agent, bool | np.bool_ | torch.Tensor) for agent in ids):
+                raise ValueError(
+                    f"Observation.acting takes ids, not flags or tensors: {ids!r:.80}."
+                )
+        return {name: set(by_group.get(name, ())) for name in self.slots}
 
     def _as_rows(
         self, nodes: Mapping[AgentId, Any], slots: Slots, terminated: Collection[AgentId]
@@ -278,9 +293,9 @@ class Episode:
     def _own_features(
         self, slots: Slots, seated: Mapping[AgentId, int], given: Mapping[AgentId, Any]
     ) -> dict[Key, np.ndarray]:
-        formats = self._features[slots.group]
+        formats, hidden = self._features[slots.group], self.declared.env_schema.hidden
         if not formats:
-            if given:
+            if given and not self.declared.env_schema.whole.group(slots.group).observation:
                 raise ValueError(
                     f"Group {slots.group!r} was given features. Declare them with "
                     "Agents(observation=...)."
@@ -291,6 +306,8 @@ class Episode:
             if agent not in given:
                 raise ValueError(f"{slots.label(agent)} is missing from Observation.features.")
             values = {(): given[agent]} if () in formats else dict(leaves(given[agent]))
+            if hidden:
+                values = {p: own for p, own in values.items() if feature_name(p) not in hidden}
             if values.keys() != formats.keys():
                 found, declared = (list(map(".".join, paths)) for paths in (values, formats))
                 raise ValueError(

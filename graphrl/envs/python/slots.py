@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,11 +23,17 @@ class Ending(NamedTuple):
 
 
 class Slots:
-    """The slots of one group. ``acting`` maps the agents that act next to their slots."""
+    """The slots of one group.
+
+    Attributes:
+        alive: the slot of each agent whose trajectory goes on.
+        acting: the same for those of them that act next.
+    """
 
     def __init__(self, group: str, capacity: int) -> None:
         self.group = group
         self.capacity = capacity
+        self.alive: dict[AgentId, int] = {}
         self.acting: dict[AgentId, int] = {}
         self.names: dict[int, str] = {}
         self._ids = np.full(capacity, EMPTY)
@@ -36,20 +42,20 @@ class Slots:
         name = repr(agent) if isinstance(agent, str) else agent  # NumPy's ints have a long repr
         return f"Agent {name} of group {self.group!r}"
 
-    def require_acting(self, agents: Collection[AgentId], use: str) -> None:
+    def require_alive(self, agents: Collection[AgentId], use: str) -> None:
         for agent in agents:
-            if agent not in self.acting:
+            if agent not in self.alive:
                 raise ValueError(
-                    f"{self.label(agent)} is in Outcome.{use}, but did not act on this step. "
-                    f"Those that did: {list(self.acting)[:20]}."
+                    f"{self.label(agent)} is in Outcome.{use}, but did not act on this step, "
+                    f"nor wait. Those that did: {list(self.alive)[:20]}."
                 )
 
     def rewards(self, by_id: Mapping[AgentId, float]) -> np.ndarray:
-        """Rewards by slot, for the agents that just acted."""
-        self.require_acting(by_id, "reward")
+        """Rewards by slot, for the agents that just acted or waited."""
+        self.require_alive(by_id, "reward")
         out = np.zeros((self.capacity, 1), np.float32)
         for agent, reward in by_id.items():
-            out[self.acting[agent], 0] = as_reward(reward, self.label, agent)
+            out[self.alive[agent], 0] = as_reward(reward, self.label, agent)
         return out
 
     def advance(
@@ -59,14 +65,20 @@ class Slots:
         terminated: Collection[AgentId],
         truncated: Collection[AgentId],
         episode: Ending,
+        turn: Set[AgentId] | None = None,
     ) -> tuple[dict[AgentId, int], dict[str, np.ndarray]]:
         """Move on to the observed ``nodes``. Returns each seen agent's slot, and the entries."""
-        self.require_acting(terminated, "terminated")
-        self.require_acting(truncated, "truncated")
+        self.require_alive(terminated, "terminated")
+        self.require_alive(truncated, "truncated")
+        if turn and not episode.done and (strangers := turn - nodes.keys()):
+            raise ValueError(
+                f"{self.label(next(iter(strangers)))} is in Observation.acting, but has no node in "
+                "Observation.agents."
+            )
         ended, cut, mask, is_init = np.zeros((4, self.capacity, 1), bool)
         ids, where = np.full((2, self.capacity), EMPTY)
-        seated, acting = {}, {}
-        for agent, slot in self.acting.items():
+        seated, alive = {}, {}
+        for agent, slot in self.alive.items():
             if agent in truncated and agent not in terminated and agent not in nodes:
                 raise ValueError(
                     f"{self.label(agent)} was truncated, so it must be in the next observation, "
@@ -79,11 +91,11 @@ class Slots:
             if agent in truncated:
                 cut[slot] = True
             else:
-                acting[agent] = slot
+                alive[agent] = slot
             if episode.done:
                 ended[slot] = episode.terminated
                 cut[slot] |= episode.truncated
-        newcomers = {agent: self._encode(agent) for agent in nodes if agent not in self.acting}
+        newcomers = {agent: self._encode(agent) for agent in nodes if agent not in self.alive}
         if newcomers:
             free = np.flatnonzero(ids == EMPTY).tolist()
             order = sorted(newcomers, key=lambda agent: (isinstance(agent, str), agent))
@@ -94,7 +106,7 @@ class Slots:
                     f"{self.capacity}. Raise Agents(capacity=...)."
                 )
             for agent, slot in zip(order, free, strict=False):
-                seated[agent] = acting[agent] = slot
+                seated[agent] = alive[agent] = slot
                 ids[slot], is_init[slot] = newcomers[agent], True
         for agent, slot in seated.items():
             node = nodes[agent]
@@ -104,8 +116,9 @@ class Slots:
                     f"graph's {node_count} nodes."
                 )
             where[slot] = node
-        mask[list(acting.values())] = True
-        self.acting, self._ids = acting, ids.copy()
+        self.alive, self._ids = alive, ids.copy()
+        self.acting = alive if turn is None else {a: s for a, s in alive.items() if a in turn}
+        mask[list(self.acting.values())] = True
         flags = {"done": ended | cut, "terminated": ended, "truncated": cut}
         return seated, {"id": ids, "node": where, "mask": mask[:, 0], "is_init": is_init, **flags}
 

@@ -7,6 +7,9 @@ from tensordict import TensorDictBase
 from torchrl.data import Composite, Unbounded
 from torchrl.envs import Transform
 
+from graphrl.specs.fields import NODE
+from graphrl.specs.groups import SlotGroup
+
 
 class AgentRewardSum(Transform):
     """Sums each agent's rewards over its trajectory, into ``(group, "episode_reward")``.
@@ -35,5 +38,7 @@ class AgentRewardSum(Transform):
 
     def _step(self, tensordict: TensorDictBase, following: TensorDictBase) -> TensorDictBase:
         group = tensordict[self._group]
-        so_far = torch.where(group["mask"][..., None] & ~group["is_init"], tensordict[self._key], 0)
+        step = tensordict.select(self._group).set("next", following.select(self._group))
+        going = SlotGroup((), self._group, NODE).takes_part(step)[..., None] & ~group["is_init"]
+        so_far = torch.where(going, tensordict[self._key], 0)
         return following.set(self._key, so_far + following[self._group, "reward"])

@@ -19,7 +19,7 @@ from graphrl.runs.algorithm_section import (
     names_code,
     stored_algorithm,
 )
-from graphrl.runs.config import env_maker, instances_argument, read_config
+from graphrl.runs.config import env_maker, fixed_argument, instances_argument, read_config
 from graphrl.runs.state import capture, load_weights, restore, weights_of
 from graphrl.runs.train_config import TrainConfig
 from graphrl.training.inputs import with_instances
@@ -80,6 +80,7 @@ def train_round(own: dict[str, Any], request: Any, state: Any) -> RecordDict:
         encoder=order["encoder"],
         normalize=order.get("normalize", False),
         instances=instances_argument(own, "instances"),
+        fixed=fixed_argument(own),
         frames=max(math.ceil(order["frames"]), 1),
         seed=order["seed"],
         **{key: own[key] for key in ("num_envs", "device") if key in own},

@@ -20,7 +20,6 @@ from graphrl.runs.config import read_config, train_arguments
 from graphrl.runs.folder import lock_run
 from graphrl.runs.state import Tensors, load_weights, require_same_weights, weights_of
 from graphrl.runs.train_config import TrainConfig
-from graphrl.runs.writer import RunWriter
 from graphrl.training.inputs import with_instances, with_origin
 from graphrl.training.keeper import Keeper
 from graphrl.training.normalizer import Normalizer
@@ -104,7 +103,7 @@ def main(grid: Grid, context: Context) -> None:
     with ExitStack() as cleanup:
         trainer = Trainer(replace(config, num_envs=1), cleanup)
     out = Path(run["out"])
-    keeper = Keeper(config, trainer.learner, RunWriter(config, trainer.env_schema, out))
+    keeper = Keeper(config, trainer, out)
     for key in _OF_CLIENTS:
         keeper.writer.record.config.pop(key, None)
     with lock_run(out, overwrite=run["overwrite"], resume=False):

@@ -10,10 +10,8 @@ from torchrl.data import Bounded
 
 from graphrl.actions.part import ActionPart
 from graphrl.integrations.masks import split_mask
-from graphrl.integrations.spaces import branches, categories, spaces, to_env
+from graphrl.integrations.spaces import ARRAYS, branches, categories, spaces, to_env
 from graphrl.specs.fields import Key
-
-_ARRAYS = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 
 
 def space_and_mask(space: Any, mask: Any, path: Key) -> tuple[Any, Any]:
@@ -67,7 +65,7 @@ def to_member(space: Any, part: ActionPart, value: Any) -> Any:
             raise ValueError(f"{part.label!r} has {len(value)} rows, too many for {space}.")
         rows = [*value, *[np.zeros_like(value[0])] * (len(space) - len(value))]
         return tuple(_fitted(own, part, row) for own, row in zip(space, rows, strict=True))
-    if part.kind != "per_row" or not isinstance(space, _ARRAYS):
+    if part.kind != "per_row" or not isinstance(space, ARRAYS):
         return _fitted(space, part, value)
     size = int(np.prod(space.shape or ()))
     if space.shape == part.format.shape and (value.size != size or not space.shape):
@@ -77,7 +75,7 @@ def to_member(space: Any, part: ActionPart, value: Any) -> Any:
 
 
 def _fitted(space: Any, part: ActionPart, value: Any) -> Any:
-    if not isinstance(space, _ARRAYS):
+    if not isinstance(space, ARRAYS):
         return value
     array, found = np.asarray(value), categories(space)
     fits = array.size == np.prod(space.shape or ())

@@ -26,12 +26,15 @@ class Choice:
         legal: for each row, whether that action is in the space and allowed by the mask.
         masked: whether the env gave a mask.
         stray: the allowed actions that select no row.
+        passing: for an optional selection, the env's action for a pass, in a list that is empty
+            if the mask forbids it.
     """
 
     actions: Any
     legal: np.ndarray
     masked: bool
     stray: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    passing: list[Any] = field(default_factory=list)
 
 
 def make_choice(
@@ -48,6 +51,8 @@ def make_choice(
     if isinstance(part.spec, SelectEdge):
         ends = graph[schema.edge_index[part.row_type].key].T
         if (pair := _as_pair(space)) is not None:
+            if part.optional:
+                raise ValueError(f"The env's {space} names an edge by its ends, so it has no pass.")
             choice = _by_ends(ends, labels, pair, mask)
             if labels is None and isinstance(space, spaces.Tuple):
                 choice.actions = [tuple(action) for action in choice.actions.tolist()]
@@ -57,22 +62,29 @@ def make_choice(
         rows = len(ends)
     else:
         rows = len(graph[schema.nodes[str(part.row_type)][0].key])
-    return _by_number(rows, labels, space, mask, first)
+    return _by_number(rows, labels, space, mask, first, part.optional)
 
 
-def _by_number(rows: int, labels: Labels | None, space: Any, mask: Any, first: bool) -> Choice:
+def _by_number(
+    rows: int, labels: Labels | None, space: Any, mask: Any, first: bool, optional: bool
+) -> Choice:
     """Entry ``i`` of a mask is about the action ``start + i``.
 
     That is the node with this label if NetworkX labels the nodes with ints, and else the ``i``-th
-    node or edge.
+    node or edge. To pass is -1 if the space starts there, and else the last allowed action that
+    selects nothing.
     """
     start, size = _range_of(space)
     if size is None and mask is None:
-        return Choice(range(rows) if labels is None else labels.names, np.ones(rows, bool), False)
+        names = range(rows) if labels is None else labels.names
+        return Choice(names, np.ones(rows, bool), False, passing=[None])
+    minus_one_passes = optional and start == -1
     entries = np.arange(rows) if labels is None else labels.places
     by_label = labels is not None and _are_ints(labels.names)
     if labels is not None and by_label:
         entries = np.array(labels.names, np.int64) - start
+    elif minus_one_passes:
+        entries = entries + 1
 
     needed = int(entries.max(initial=-1)) + 1
     given = np.ones(size or 0, bool) if mask is None else as_flags(mask)
@@ -96,12 +108,35 @@ def _by_number(rows: int, labels: Labels | None, space: Any, mask: Any, first: b
         )
 
     actions: Any = range(rows) if labels is None else labels.names
-    if isinstance(space, spaces.Discrete):
-        actions = (entries + start).tolist()
-    elif size is not None:
-        actions = (entries + start).astype(space.dtype).reshape(rows, *space.shape)
+    if size is not None:
+        actions = _as_members(space, entries + start)
     stray = np.flatnonzero(unused) + start
-    return Choice(actions, _look_up(allowed, entries), mask is not None, stray)
+    choice = Choice(actions, _look_up(allowed, entries), mask is not None, stray)
+    if not optional:
+        return choice
+    if size is not None and np.isin(np.arange(size), entries).all():
+        raise ValueError(
+            f"Each action of the env's {space} selects one of {rows} nodes or edges, and "
+            "optional=True needs one more, to pass."
+        )
+    if minus_one_passes:
+        passes = stray[stray == -1]
+    elif len(given) == needed and size is not None and needed < size:  # a mask of the rows alone
+        passes = np.array([start + size - 1])
+    else:
+        passes = stray[-1:]
+    choice.stray = np.setdiff1d(stray, passes)
+    if size is not None:
+        choice.passing = list(_as_members(space, passes))
+    else:
+        choice.passing = [None] if len(given) == needed else passes.tolist()
+    return choice
+
+
+def _as_members(space: Any, numbers: np.ndarray) -> Any:
+    if isinstance(space, spaces.Discrete):
+        return numbers.tolist()
+    return numbers.astype(space.dtype).reshape(len(numbers), *space.shape)
 
 
 def _by_ends(

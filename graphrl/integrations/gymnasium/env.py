@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from graphrl.actions.env_schema import EnvSchema, make_group
 from graphrl.actions.part import ActionPart
 from graphrl.actions.selection import SelectionPart
 from graphrl.envs.protocol import Observation, Outcome
+from graphrl.envs.python.adapter import BareStep
 from graphrl.envs.python.env import GraphEnv
 from graphrl.envs.seeding import SEED_LIMIT
 from graphrl.envs.sequences import as_dicts
@@ -24,7 +25,7 @@ from graphrl.integrations.gymnasium.graphs import Reading, SpaceReader, SpecRead
 from graphrl.integrations.infos import InfoExtras
 from graphrl.integrations.masks import find_mask, mask_method, require_all_allowed, to_mask
 from graphrl.integrations.wrapper import Wrapper
-from graphrl.specs.actions import PerRow, SelectEdge, Selection, SelectNode
+from graphrl.specs.actions import PerRow, Selection
 from graphrl.specs.convert import to_arrays
 from graphrl.specs.fields import EDGE, NODE, EdgeType, Field, GraphSchema, Key
 from graphrl.specs.graph import BaseGraphSpec, GraphSpec, HeteroGraphSpec, schema_of
@@ -47,7 +48,8 @@ def from_gymnasium(
             attributes are read by the spec's names, and undirected edges go both ways.
         action: ``SelectNode()`` or ``SelectEdge()`` if the env's action is a row of the graph,
             ``PerNode`` or ``PerEdge``, or a dict or tuple of parts for a ``Dict`` or ``Tuple``
-            space. By default the action follows ``action_space``.
+            space. By default the action follows ``action_space``. An optional selection passes
+            with the last allowed action that selects nothing, or with -1 if the space starts there.
         extras: keys of ``info`` to log and evaluate. Each is one number, and its last value in an
             episode counts.
     """
@@ -78,7 +80,7 @@ class _Translator:
     Attributes:
         graph: the fields of the latest observation.
         has_mask: whether it came with a mask.
-        masks: its masks of the categorical parts.
+        masks: its masks of the categorical parts, and of passing.
         choices: its options of the selections.
     """
 
@@ -90,16 +92,18 @@ class _Translator:
             p.path: bridge.to_space(p.spec) for p in self.parts if p.kind == "categorical"
         }
 
-    def read(self, seen: Any, info: Any, *, first: bool, terminated: bool) -> None:
+    def read(
+        self, seen: Any, info: Any, *, first: bool, terminated: bool, hidden: Collection[str] = ()
+    ) -> None:
         if seen is None:
             raise ValueError(
                 "The observation is None, which only a terminated step may give. A truncated step "
                 "needs a real one, because its value stands for the rest of the episode."
             )
-        reading = self.reader(seen)
+        reading, schema = self.reader(seen, hidden), self.schema.without(hidden)
         self.graph, self.texts = reading.fields, reading.texts
         if self.selects:
-            self.graph = to_arrays(self.schema, nest(self.graph))
+            self.graph = to_arrays(schema, nest(self.graph))
         self.masks: dict[Key, np.ndarray] = {}
         self.choices: dict[Key, Choice] = {}
         # The env may give each graph a space of its own size.
@@ -109,9 +113,10 @@ class _Translator:
             space, own = space_and_mask(self.space, mask, part.path)
             if isinstance(part, SelectionPart):
                 labels = reading.labels.get(part.row_type)
-                self.choices[part.path] = make_choice(
-                    self.schema, part, self.graph, labels, space, own, first=first
-                )
+                choice = make_choice(schema, part, self.graph, labels, space, own, first=first)
+                self.choices[part.path] = choice
+                if part.optional:
+                    self.masks[part.path] = np.array([bool(choice.passing)])
             elif part.kind != "categorical":
                 require_all_allowed(own, f"the {type(part.spec).__name__} {part.label!r}")
             elif own is not None:
@@ -130,10 +135,14 @@ class _Translator:
         values = {}
         for part in self.parts:
             value = bridge.pick(action, part.path)
-            if part.kind == "selection":
+            space, _ = space_and_mask(self.space, None, part.path)
+            if value is None and part.optional and self.choices[part.path].passing:
+                (values[part.path],) = self.choices[part.path].passing
+            elif value is None:
+                values[part.path] = bridge.filler(space)
+            elif part.kind == "selection":
                 values[part.path] = self.choices[part.path].actions[value]
             else:
-                space, _ = space_and_mask(self.space, None, part.path)
                 values[part.path] = to_member(space, part, value)
         return assemble(self.space, nest(values))
 
@@ -151,10 +160,10 @@ class _Gymnasium(Wrapper):
             name = "_".join(("legal", *part.path))
             assert part.row_type is not None
             spec = _with_flag(schema_of(spec), part.row_type, name)
-            if isinstance(part.spec, SelectEdge):
-                specs[part.path] = SelectEdge(mask=name, edge_type=part.spec.row_type)
-            else:
-                specs[part.path] = SelectNode(mask=name, node_type=part.spec.row_type)
+            specs[part.path] = flagged = part.spec.clone()
+            flagged.mask_field = name
+            if part.dependence is not None:
+                specs[part.path] = part.dependence.spec._with_spec(flagged)
         if shared := logged.widths.keys() & reader.texts:
             raise ValueError(f"{min(shared)!r} is in extras, and also a text of the observation.")
         extras = {**dict.fromkeys(reader.texts, str), **logged.widths}
@@ -189,12 +198,11 @@ class _Gymnasium(Wrapper):
         self._logged.clear()
         self._logged.read(self._info)
 
-    def read_bare(
-        self, seen: Any, info: Any, terminated: Any, truncated: Any, first: bool
-    ) -> Observation:
-        self._seen, self._info, self._first, self._terminated = seen, info, first, False
-        observation = self.observe()
-        if info is None and not self._translator.has_mask:
+    def read_bare(self, given: BareStep, hidden: Collection[str]) -> Observation:
+        self._seen, self._info = given.seen, given.info
+        self._first, self._terminated = given.first, False
+        observation = self._observation(hidden)
+        if given.info is None and not self._translator.has_mask:
             self._ask_for_info()
         return observation
 
@@ -202,11 +210,16 @@ class _Gymnasium(Wrapper):
         return self._translator.action(action)
 
     def observe(self) -> Observation:
+        return self._observation(hidden=())
+
+    def _observation(self, hidden: Collection[str]) -> Observation:
         translator = self._translator
         if self._seen is None and self._terminated:
             texts = dict.fromkeys(translator.reader.texts, "")
             return Observation(None, extras=texts | self._logged.values())
-        translator.read(self._seen, self._info, first=self._first, terminated=self._terminated)
+        translator.read(
+            self._seen, self._info, first=self._first, terminated=self._terminated, hidden=hidden
+        )
         graph = dict(translator.graph)
         selections = [part for part in self._action_parts if isinstance(part, SelectionPart)]
         for part in selections:
@@ -231,8 +244,8 @@ class _Gymnasium(Wrapper):
         warnings.warn(
             f"The actions {stray[:20].tolist()} of the env's {self.env.action_space} select no "
             f"{kind} of its graph, so they are never taken. If they are padding, mask them. If one "
-            f"means something else, such as 'stop', give it a {kind} of its own. If NetworkX "
-            "labels the nodes with ints, the action for a node is its label.",
+            "means 'stop' or 'pass', give the selection optional=True. If NetworkX labels the "
+            "nodes with ints, the action for a node is its label.",
             stacklevel=2,
         )
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,12 +55,13 @@ class SpaceReader:
             raise ValueError(f"In observation_space: {error} {_PASS_SPEC}") from None
         self.spec = GraphSpec(fields) if self.graph is None else self.graph[1].spec(fields)
 
-    def __call__(self, seen: Any) -> Reading:
+    def __call__(self, seen: Any, hidden: Collection[str]) -> Reading:
         if isinstance(seen, _GRAPHS):
             raise ValueError(f"The observation is a {type(seen).__name__}. {_PASS_SPEC}")
         values = {
             name: bridge.from_env(space, bridge.pick(seen, path))
             for name, (path, space) in self.entries.items()
+            if name not in hidden
         }
         texts = {name: values.pop(name) for name in self.texts}
         if self.graph is None:
@@ -68,7 +69,7 @@ class SpaceReader:
             graph["edge_index"] = np.zeros((2, 0), np.int64)
         else:
             path, space = self.graph
-            graph = space.read(bridge.pick(seen, path)) | values
+            graph = space.read(bridge.pick(seen, path), hidden) | values
         return Reading({(name,): value for name, value in graph.items()}, find_mask(seen), texts)
 
 
@@ -79,10 +80,10 @@ class SpecReader:
         self.spec, self.schema = spec, schema_of(spec)
         self.texts: list[str] = []
 
-    def __call__(self, seen: Any) -> Reading:
+    def __call__(self, seen: Any, hidden: Collection[str]) -> Reading:
         graph, beside = self._unpack(seen)
         if isinstance(graph, nx.Graph):
-            fields, labels = read_networkx(graph, self.schema, beside)
+            fields, labels = read_networkx(graph, self.schema.without(hidden), beside)
             reading = Reading(fields, find_mask(seen, graph.graph), labels=labels)
         else:
             reading = Reading(flatten_graph(graph))

@@ -13,6 +13,7 @@ from torchrl.envs import EnvBase
 from graphrl.actions.agent_rows import AgentRows
 from graphrl.actions.categorical import CategoricalPart
 from graphrl.actions.env_schema import EnvSchema
+from graphrl.actions.legal import PASS
 from graphrl.actions.part import ActionPart, DiscretePart
 from graphrl.envs.base import close
 from graphrl.extras import needs
@@ -46,6 +47,7 @@ def to_gymnasium(env: EnvBase, *, max_options: int | None = None) -> gymnasium.E
     Args:
         env: the env.
         max_options: for a selection, the most nodes or edges. Gymnasium's spaces have one size.
+            In an optional selection, the action ``max_options`` passes.
     """
     require_gymnasium()
     return _View(env, max_options)
@@ -65,6 +67,10 @@ class _View(gymnasium.Env):
             raise ValueError(
                 "to_gymnasium takes one instance of a single-agent env with a GraphSpec, and no "
                 "PerNode or PerEdge action."
+            )
+        if any(part.dependence is not None for part in parts):
+            raise ValueError(
+                "to_gymnasium takes no After, as a Gymnasium mask cannot depend on another part."
             )
         if not max_options and any(part.kind == "selection" for part in parts):
             raise ValueError("A selection needs max_options: the most nodes or edges in a graph.")
@@ -112,8 +118,8 @@ class _View(gymnasium.Env):
         counts, options = self._counts[part], part.legal(agent_rows)
         mask = np.zeros((*counts.shape, counts.max()), bool)
         legal = (options.action if part.kind == "selection" else options.source).cpu().numpy()
-        if (legal >= mask.size).any():
-            raise ValueError(f"Row {legal.max()} can be chosen, but max_options is {mask.size}.")
+        if (legal >= (most := mask.size - part.optional)).any():
+            raise ValueError(f"Row {legal.max()} can be chosen, but max_options is {most}.")
         mask.flat[legal] = True
         return mask
 
@@ -143,6 +149,8 @@ class _View(gymnasium.Env):
             return self._observe(), 0.0, False, self._ignored >= _PATIENCE, {"illegal_action": True}
         for part, value in values.items():
             tensor = torch.tensor(value).to(part.spec.dtype)
+            if part.optional and value == self._actions[part].n - 1:
+                tensor.fill_(PASS)
             self._state["action", *part.path] = tensor.reshape(
                 (*self._env.batch_size, *value.shape)
             )
@@ -163,7 +171,7 @@ class _View(gymnasium.Env):
 
 def _action_space(part: ActionPart, max_options: int | None) -> Any:
     if part.kind == "selection":
-        return spaces.Discrete(max_options or 1)
+        return spaces.Discrete((max_options or 1) + part.optional)
     space = to_space(part.spec)
     if not isinstance(part, CategoricalPart) or not isinstance(space, spaces.Box):
         return space
