@@ -12,6 +12,7 @@ algorithm:
   lmbda: 0.9
   entropy_coeff: 0.003
 encoder: {hidden: 32, depth: 2}
+normalize: false  # the env scales its own features
 frames: 2_000_000
 num_envs: 128
 validations: 12

@@ -12,6 +12,7 @@ algorithm:
   entropy_coeff: 0.003
   centralized: false
 encoder: {hidden: 32, depth: 2}
+normalize: false  # the env scales its own features
 frames: 120_000
 num_envs: 8
 validations: 6
