@@ -11,7 +11,7 @@ from graphrl import tasks
 from graphrl.integrations.mpe import simple_spread
 from graphrl.integrations.traffic import Traffic
 from graphrl.integrations.vmas import navigation
-from tests.formats.envs import EveryPart, Everything, Fleet, HalfOpen
+from tests.formats.envs import Duel, EveryPart, Everything, Fleet, HalfOpen
 
 SMALL = {"hidden": 4, "depth": 1}
 REPLAY = {"frames_per_batch": 8, "warmup_frames": 0, "updates": 2, "buffer_size": 16, "lr": 0.05}
@@ -58,6 +58,12 @@ RUNS = {
 RUNS_OF_VERSION_2 = ["layer_class", "half_open_sac", "fleet_ppo", "gatv2"]
 # These have the statistics of features and rewards that version 3 added.
 RUNS_OF_VERSION_3 = ["own_encoder", "half_open_sac", "fleet_ppo", "gatv2"]
+# Version 4 added passing, dependent parts, turns, hidden fields and an encoder for each group.
+LATER_RUNS = {
+    "duel_ppo": (Duel, PPO(critic_only=["secret"]), SMALL | {"blue": {"conv": "gin"}}),
+    "duel_dqn": (partial(Duel, dependent=False), gr.DQN(**REPLAY), SMALL),
+}
+RUNS_OF_VERSION_4 = ["duel_ppo", "duel_dqn"]
 
 
 def small_encoder(env, **options):

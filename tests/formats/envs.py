@@ -89,3 +89,28 @@ class Fleet(gr.GraphEnv):
 
     def act(self, action):
         return gr.Outcome({name: self.rng.normal() for name in action})
+
+
+class Duel(gr.GraphEnv):
+    """Two groups take turns. They may pass, and a dependent action also picks a neighbour."""
+
+    def __init__(self, dependent=True):
+        action = gr.SelectNode(optional=True)
+        if dependent:
+            action = {"from": action, "to": gr.After("from", gr.SelectNode(), among="neighbors")}
+        spec = gr.GraphSpec(nodes={"x": 2}, edges={"length": 1}, context={"secret": 1})
+        side = gr.Agents(action, 1)
+        super().__init__(spec, agents={"red": side, "blue": side}, max_steps=3)
+
+    def new_episode(self):
+        self.turn, self.other = "red", "blue"
+
+    def observe(self):
+        rng = self.rng
+        graph = {"x": rng.normal(size=(4, 2)), "edge_index": rng.integers(4, size=(2, 6))}
+        graph |= {"length": rng.random(6), "secret": rng.random()}
+        return gr.Observation(graph, {"red": {0: 0}, "blue": {0: 1}}, acting={self.turn: {0}})
+
+    def act(self, action):
+        self.turn, self.other = self.other, self.turn
+        return gr.Outcome({name: {0: self.rng.normal()} for name in ("red", "blue")})

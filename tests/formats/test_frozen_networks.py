@@ -10,7 +10,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 
 import graphrl as gr
 from tests.formats import cases
-from tests.formats.envs import Everything
+from tests.formats.envs import Duel, Everything
 from tests.support import as_lists
 
 V1 = Path(__file__).with_name("v1")
@@ -43,10 +43,11 @@ def assert_plays_as_recorded(module, make_env, path):
         *product(["v1"], cases.RUNS),
         *product(["v2"], cases.RUNS_OF_VERSION_2),
         *product(["v3"], cases.RUNS_OF_VERSION_3),
+        *product(["v4"], cases.RUNS_OF_VERSION_4),
     ],
 )
 def test_a_run_acts_as_it_did_before_and_after_it_is_resumed(version, name, tmp_path):
-    env, algorithm, encoder = cases.RUNS[name]
+    env, algorithm, encoder = (cases.RUNS | cases.LATER_RUNS)[name]
     frozen = V1.with_name(version) / "runs" / name
     folder, recorded = shutil.copytree(frozen, tmp_path / name), frozen / "greedy.safetensors"
     code = encoder if name in ("layer_class", "layer_function", "own_encoder") else None
@@ -63,6 +64,21 @@ def test_a_run_acts_as_it_did_before_and_after_it_is_resumed(version, name, tmp_
     assert [frames for frames, _ in run.metrics["train/grad_norm"]] == [16]
     loaded = gr.load_run(folder, encoder=code).policy
     torch.testing.assert_close(loaded.state_dict(), run.policy.state_dict())
+
+
+def test_a_run_holds_the_network_of_its_fixed_group():
+    folder = V1.with_name("v4") / "runs" / "duel_fixed"
+    assert_plays_as_recorded(gr.load_run(folder).policy, Duel, folder / "greedy.safetensors")
+
+
+def test_a_rollout_of_version_2_knows_its_turns_and_dependent_parts():
+    rollout = gr.load_rollout(V1.with_name("v4") / "runs" / "duel_ppo" / "greedy.safetensors")
+    dataset = gr.RolloutDataset(rollout)
+    assert [len(step.red_id) for step in dataset] == [1, 0, 1] * 2
+    for step in dataset:
+        edges = [*step.edge_index.T.tolist(), [-1, -1]]
+        for move in torch.stack([step.red_action_from, step.red_action_to], 1).tolist():
+            assert move in edges
 
 
 @pytest.mark.parametrize("name", cases.MODULES)
