@@ -21,10 +21,12 @@ class Lookup:
 
     Attributes:
         times: their ``[rows, outputs]`` product with an ``[outputs, width]`` weight.
+        codes: for those of a single field, the columns that hold a one in each row.
     """
 
     width: int
     times: Callable[[Tensor], Tensor]
+    codes: Tensor | None = None
 
 
 Columns = Tensor | Lookup
@@ -57,7 +59,7 @@ def _lookup(codes: Tensor, classes: int) -> Lookup:
     if ((codes < 0) | (codes >= classes)).any():
         raise ValueError(f"A categorical value is outside its range of 0 to {classes - 1}.")
     columns = codes + classes * torch.arange(codes.shape[1], device=codes.device)
-    return Lookup(classes * codes.shape[1], lambda weight: weight.T[columns].sum(1))
+    return Lookup(classes * codes.shape[1], lambda weight: weight.T[columns].sum(1), columns)
 
 
 def join(parts: Sequence[Columns]) -> Columns:

@@ -45,6 +45,13 @@ def segment_ids(lengths: Tensor, total: int) -> Tensor:
     return torch.repeat_interleave(lengths, output_size=total)
 
 
+def count_each(numbers: Tensor, limit: int) -> Tensor:
+    """How often each number below ``limit`` occurs. On a GPU, ``bincount`` waits for the host."""
+    if numbers.is_cpu:
+        return torch.bincount(numbers, minlength=limit)
+    return numbers.new_zeros(limit).index_add_(0, numbers, torch.ones_like(numbers))
+
+
 def spread(segments: Segments, values: Tensor) -> Tensor:
     if values.is_cpu and values.dtype == torch.int64:  # NumPy needs no index for this
         repeated = values.numpy()[: segments.count].repeat(segments.lengths.numpy(), 0)

@@ -5,11 +5,14 @@ from __future__ import annotations
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from graphrl.ragged.kernels import stable_argsort
+from graphrl.modules.gnn import loops
+from graphrl.modules.gnn.fused import array, fits_loops, is_transformed, run_loop
+from graphrl.ragged.kernels import count_each, stable_argsort
 from graphrl.ragged.segments import add_rows
 
 
@@ -28,8 +31,16 @@ class Adjacency:
         self.size = (sources, targets)
 
     @cached_property
+    def checked(self) -> np.ndarray:
+        """The edges for the compiled loops, which would follow a wrong index into any memory."""
+        edges = array(self.edge_index.long())
+        if edges.size and (edges.view(np.uint64).max(1) >= self.size).any():
+            raise IndexError(f"edge_index points outside its {self.size} sources and targets.")
+        return edges
+
+    @cached_property
     def in_degree(self) -> Tensor:
-        return torch.bincount(self.edge_index[1], minlength=self.size[1])
+        return count_each(self.edge_index[1], self.size[1])
 
     @cached_property
     def by_target(self) -> _Sorted:
@@ -37,12 +48,12 @@ class Adjacency:
 
     @cached_property
     def by_source(self) -> _Sorted:
-        out_degree = torch.bincount(self.edge_index[0], minlength=self.size[0])
+        out_degree = count_each(self.edge_index[0], self.size[0])
         return _sort(self.edge_index[0], self.edge_index[1], out_degree)
 
     def sum(self, x: Tensor) -> Tensor:
         """For each target, the sum of ``x`` over the sources of its edges."""
-        if torch._C._are_functorch_transforms_active():  # torch.func needs no help with these
+        if is_transformed():
             return self.collect(self.send(x))
         return _NeighbourSum.apply(x, self, False)
 
@@ -59,9 +70,7 @@ class Adjacency:
 
 
 def _sort(ends: Tensor, others: Tensor, degree: Tensor) -> _Sorted:
-    if (ends.diff() < 0).any():
-        others = others.take(stable_argsort(ends, len(degree)))
-    return _Sorted(others, degree.cumsum(0) - degree)
+    return _Sorted(others.take(stable_argsort(ends, len(degree))), degree.cumsum(0) - degree)
 
 
 def _bag(x: Tensor, edges: _Sorted) -> Tensor:
@@ -76,7 +85,13 @@ class _NeighbourSum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, adjacency: Adjacency, reverse: bool) -> Tensor:
         ctx.adjacency, ctx.reverse = adjacency, reverse
-        return _bag(x, adjacency.by_source if reverse else adjacency.by_target)
+        if not fits_loops(x):
+            return _bag(x, adjacency.by_source if reverse else adjacency.by_target)
+        sources, targets = adjacency.checked[::-1] if reverse else adjacency.checked
+        out = x.new_zeros(adjacency.size[0 if reverse else 1], x.shape[1])
+        work = len(sources) * x.shape[1]
+        run_loop(loops.sum_neighbours, len(out), work, sources, targets, array(x), array(out))
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor, nn
 from torch_geometric import nn as pyg
 
-from graphrl.modules.features import Columns, project, times
 from graphrl.modules.gnn.adjacency import Adjacency
 from graphrl.modules.gnn.custom_convs import ConvFactory, CustomConv
+from graphrl.modules.gnn.edge_terms import EdgeColumns
+from graphrl.modules.gnn.messages import attend, sum_messages
+from graphrl.ragged.segments import add_rows
 
 
 def explanation_mask(conv: nn.Module, adjacency: Adjacency, like: Tensor) -> Tensor | None:
@@ -19,13 +20,13 @@ def explanation_mask(conv: nn.Module, adjacency: Adjacency, like: Tensor) -> Ten
     return conv.explain_message(ones, adjacency.size[1])
 
 
-class _Fused(nn.Module):
+class _Summing(nn.Module):
     """A PyG layer's weights and formula, with the aggregation of :class:`Adjacency`.
 
     PyG's layer ignores edge features. Here they enter each message, as they do in GINE.
     """
 
-    takes_edges = takes_lookups = sends_edges = True
+    takes_edges = sends_edges = True
 
     def __init__(self, conv: pyg.MessagePassing, width: int, edge_width: int) -> None:
         super().__init__()
@@ -35,40 +36,38 @@ class _Fused(nn.Module):
     def _mask(self, x: Tensor, adjacency: Adjacency) -> Tensor | None:
         return explanation_mask(self.conv, adjacency, x)
 
-    def _sum(self, x: Tensor, adjacency: Adjacency, edges: Columns) -> Tensor:
+    def _sum(self, x: Tensor, adjacency: Adjacency, edges: EdgeColumns) -> Tensor:
         mask = self._mask(x, adjacency)
-        if self.embed is None and mask is None:
-            return adjacency.sum(x)
-        messages = adjacency.send(x)
         if self.embed is not None:
-            messages = (messages + project(self.embed, edges)).relu_()
-        return adjacency.collect(messages if mask is None else messages * mask)
+            terms = edges.terms(self.embed.weight)
+            return sum_messages(adjacency, x + self.embed.bias, terms, mask)
+        return adjacency.sum(x) if mask is None else adjacency.collect(adjacency.send(x) * mask)
 
 
-class _Sage(_Fused):
+class _Sage(_Summing):
     def __init__(self, width: int, edge_width: int, bipartite: bool) -> None:
         super().__init__(pyg.SAGEConv(width, width), width, edge_width)
 
     def forward(
-        self, source: Tensor, target: Tensor, adjacency: Adjacency, edges: Columns
+        self, source: Tensor, target: Tensor, adjacency: Adjacency, edges: EdgeColumns
     ) -> Tensor:
         mean = adjacency.as_mean(self._sum(source, adjacency, edges))
         return self.conv.lin_l(mean) + self.conv.lin_r(target)
 
 
-class _Gin(_Fused):
+class _Gin(_Summing):
     def __init__(self, width: int, edge_width: int, bipartite: bool) -> None:
         # The norm keeps a sum over many neighbours in the range that training saw.
         update = nn.Sequential(nn.Linear(width, width), nn.LayerNorm(width))
         super().__init__(pyg.GINConv(update, train_eps=True), width, edge_width)
 
     def forward(
-        self, source: Tensor, target: Tensor, adjacency: Adjacency, edges: Columns
+        self, source: Tensor, target: Tensor, adjacency: Adjacency, edges: EdgeColumns
     ) -> Tensor:
         return self.conv.nn(self._sum(source, adjacency, edges) + (1 + self.conv.eps) * target)
 
 
-class _Gcn(_Fused):
+class _Gcn(_Summing):
     """Like PyG, it gives each node exactly one self loop, which no explanation masks."""
 
     def __init__(self, width: int, edge_width: int, bipartite: bool) -> None:
@@ -81,30 +80,22 @@ class _Gcn(_Fused):
         return None if mask is None else mask.where((start != end).unsqueeze(-1), 1)
 
     def forward(
-        self, source: Tensor, target: Tensor, adjacency: Adjacency, edges: Columns
+        self, source: Tensor, target: Tensor, adjacency: Adjacency, edges: EdgeColumns
     ) -> Tensor:
         start, end = adjacency.edge_index
-        loops = torch.bincount(end[start == end], minlength=len(target)).unsqueeze(-1)
+        loops = add_rows((start == end).long(), end, len(target)).unsqueeze(-1)
         scale = (adjacency.in_degree.unsqueeze(-1) - loops + 1).to(source.dtype).rsqrt()
         x = self.conv.lin(source) * scale
         return (self._sum(x, adjacency, edges) + (1 - loops) * x) * scale + self.conv.bias
 
 
-class _AppliedEarlier(pyg.Linear):
-    """Holds the weight of a projection that is applied before the layer, as a lookup can be."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x
-
-
 class _Gatv2(nn.Module):
-    takes_edges = takes_lookups = True
+    takes_edges = True
     sends_edges = False  # they only shift its attention, which does nothing for a lone edge
 
     def __init__(self, width: int, edge_width: int, bipartite: bool) -> None:
         super().__init__()
         heads = 4 if width % 4 == 0 else 1
-        self.bipartite = bipartite
         self.conv = pyg.GATv2Conv(
             (width, width) if bipartite else width,
             width // heads,
@@ -113,15 +104,16 @@ class _Gatv2(nn.Module):
             add_self_loops=False,
             residual=True,
         )
-        if edge_width:
-            self.conv.lin_edge = _AppliedEarlier(edge_width, width, False, "glorot")
 
     def forward(
-        self, source: Tensor, target: Tensor, adjacency: Adjacency, edges: Columns
+        self, source: Tensor, target: Tensor, adjacency: Adjacency, edges: EdgeColumns
     ) -> Tensor:
-        x = (source, target) if self.bipartite else source
-        projected = None if edges is None else times(edges, self.conv.lin_edge.weight)
-        return self.conv(x, adjacency.edge_index, projected)
+        conv = self.conv
+        x, queries = conv.lin_l(source), conv.lin_r(target)
+        weight = x.new_zeros(x.shape[1], 0) if conv.lin_edge is None else conv.lin_edge.weight
+        mask = explanation_mask(conv, adjacency, x)
+        mean = attend(adjacency, x, queries, edges.terms(weight), conv.att[0], mask)
+        return mean + conv.res(target) + conv.bias
 
 
 _NAMED: dict[str, ConvFactory] = {"sage": _Sage, "gin": _Gin, "gatv2": _Gatv2, "gcn": _Gcn}

@@ -16,7 +16,9 @@ from graphrl.modules.features import Columns, join, pointed_at, project
 from graphrl.modules.field_modules import FieldFactory, FieldModules, scale_as_stored
 from graphrl.modules.gnn.adjacency import Adjacency
 from graphrl.modules.gnn.convs import explanation_mask, make_conv
-from graphrl.modules.gnn.custom_convs import ConvFactory
+from graphrl.modules.gnn.custom_convs import ConvFactory, CustomConv
+from graphrl.modules.gnn.edge_terms import EdgeColumns
+from graphrl.modules.gnn.messages import sum_messages
 from graphrl.modules.reuse import once
 from graphrl.ragged.segments import add_rows
 from graphrl.specs.fields import NODE, EdgeType, Field
@@ -179,8 +181,8 @@ class GraphEncoder(nn.Module):
         if self.convs:
             pairs = zip(self.convs[0].values(), adjacencies, strict=True)
             masks = [explanation_mask(conv.conv, adjacency, weight) for conv, adjacency in pairs]
-        state = self._embed(data, adjacencies, masks, weight.dtype)
-        edges = [self._edge_columns(data, n, weight.dtype) for n in range(len(self._routes))]
+        state = self._embed(data, adjacencies, masks, weight)
+        edges = [self._edge_features(data, n, weight) for n in range(len(self._routes))]
         for depth, layer in enumerate(self.convs):
             normed = _each(self.norms[depth], state)
             received: dict[str, Tensor] = {}
@@ -218,24 +220,31 @@ class GraphEncoder(nn.Module):
             lambda: Adjacency(edge_index.flip(0) if route.reversed else edge_index, *sizes),
         )
 
-    def _edge_columns(
-        self, data: Data | HeteroData, route: int, dtype: torch.dtype
-    ) -> Columns | None:
-        fields = self._schema.edges[self._routes[route].edge_type]
-        if not (fields and self.convs and self.convs[0][route].takes_edges):
+    def _edge_columns(self, data: Data | HeteroData, route: _Route, like: Tensor) -> EdgeColumns:
+        parts = self._columns(data, self._schema.edges[route.edge_type], like.dtype)
+        return EdgeColumns(parts, pyg_storage(data, route.edge_type).edge_index.shape[1], like)
+
+    def _edge_features(
+        self, data: Data | HeteroData, number: int, like: Tensor
+    ) -> EdgeColumns | Columns | None:
+        """What the layers of one route get."""
+        route = self._routes[number]
+        if not (self.convs and self.convs[0][number].takes_edges):
             return None
-        lookups = self.convs[0][route].takes_lookups
-        return join(self._columns(data, fields, dtype, lookups))
+        if not isinstance(self.convs[0][number], CustomConv):
+            return self._edge_columns(data, route, like)
+        fields = self._schema.edges[route.edge_type]
+        return join(self._columns(data, fields, like.dtype, lookups=False))
 
     def _embed(
         self,
         data: Data | HeteroData,
         adjacencies: list[Adjacency],
         masks: list[Tensor | None],
-        dtype: torch.dtype,
+        like: Tensor,
     ) -> dict[str, Tensor]:
         """Each node's state before message passing."""
-        schema = self._schema
+        schema, dtype = self._schema, like.dtype
         columns = {
             name: self._columns(data, fields, dtype) for name, fields in schema.nodes.items()
         }
@@ -253,10 +262,20 @@ class GraphEncoder(nn.Module):
         for number, layer in self.edge_inputs.items():
             route, adjacency = self._routes[int(number)], adjacencies[int(number)]
             fields, mask = schema.edges[route.edge_type], masks[int(number)]
-            inputs = [*self._columns(data, fields, dtype), adjacency.send(own[route.source])]
-            inputs += [_pointed_at(data, field, own) for field in fields if field.target]
-            messages = nn.functional.gelu(project(layer, join(inputs)))  # ReLU cannot leave zeros
-            total = adjacency.collect(messages if mask is None else messages * mask)
+            edges, hidden = self._edge_columns(data, route, like), len(layer.weight)
+            for_source, *for_pointers = layer.weight[:, edges.width :].split(hidden, 1)
+            terms = edges.terms(layer.weight[:, : edges.width])
+            pointers = [
+                (own[field.target], rows)
+                for field in fields
+                if field.target
+                for rows in _values(data, field).reshape(-1, field.row.shape.numel()).unbind(1)
+            ]
+            for (nodes, rows), weight in zip(pointers, for_pointers, strict=True):
+                terms = terms.plus_rows(nodes @ weight.T, rows)
+            sent = nn.functional.linear(own[route.source], for_source, layer.bias)
+            # GELU, because weights of zero would get no gradient through a ReLU.
+            total = sum_messages(adjacency, sent, terms, mask, gelu=True)
             state[route.target] = state[route.target] + adjacency.as_mean(total)
         if self.context is not None:
             self._add_context(data, own, state, dtype)

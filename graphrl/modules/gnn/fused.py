@@ -1,0 +1,107 @@
+"""Run an operation as compiled loops where that is possible, and as plain torch elsewhere."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_WORK_PER_THREAD = 2**20  # edges times width; less does not pay for starting a thread
+
+
+def is_transformed() -> bool:
+    """Whether ``torch.func``, a tracer or a compiler is at work, which follow only plain torch."""
+    return (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def fits_loops(*tensors: Tensor) -> bool:
+    if is_transformed() or torch.is_autocast_enabled("cpu") or forward_ad._current_level >= 0:
+        return False
+    return all(
+        tensor.is_cpu
+        and tensor.dtype == torch.float32
+        and not torch._C._functorch.is_legacy_batchedtensor(tensor)
+        for tensor in tensors
+    )
+
+
+def array(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().contiguous().numpy()
+
+
+def run_loop(
+    loop: Callable[..., None], nodes: int, work: int, *arguments: Any, sums: Sequence[Tensor] = ()
+) -> None:
+    """Call ``loop(first, last, *arguments, *sums)`` on shares of the nodes, in torch's threads."""
+    threads = min(torch.get_num_threads(), work // _WORK_PER_THREAD)
+    if threads < 2:
+        loop(0, nodes, *arguments, *map(array, sums))
+        return
+    partial_sums = [sums, *([torch.zeros_like(own) for own in sums] for _ in range(threads - 1))]
+
+    def run(share: int) -> None:
+        first, last = nodes * share // threads, nodes * (share + 1) // threads
+        loop(first, last, *arguments, *map(array, partial_sums[share]))
+
+    # Numba's own threads would end a forked process, and do not follow torch's setting.
+    with ThreadPoolExecutor(threads - 1) as pool:
+        others = pool.map(run, range(1, threads))
+        run(0)
+        list(others)
+    for total, *more in zip(*partial_sums, strict=True):
+        for own in more:
+            total += own
+
+
+class Fused(abc.ABC):
+    """One call of a function of float tensors, with loops for its value and first derivatives."""
+
+    @abc.abstractmethod
+    def plain(self, *inputs: Any) -> Tensor:
+        """The same function in torch's own operations."""
+
+    @abc.abstractmethod
+    def forward(self, *inputs: Any) -> Tensor:
+        pass
+
+    @abc.abstractmethod
+    def backward(self, grad: Tensor, *inputs: Any) -> Sequence[Tensor | None]:
+        """The gradient of each input. It may be None for one that requires none."""
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        if not fits_loops(*inputs):
+            return self.plain(*inputs)
+        if not torch.is_grad_enabled():
+            return self.forward(*inputs)
+        return _Differentiable.apply(self, *inputs)
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, operation: Fused, *inputs: Tensor) -> Tensor:
+        ctx.operation = operation
+        ctx.save_for_backward(*inputs)
+        return operation.forward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        goes_higher = torch.is_grad_enabled()
+        if fits_loops(grad) and not goes_higher:
+            return None, *ctx.operation.backward(grad, *ctx.saved_tensors)
+        with torch.enable_grad():
+            # Through views, or the gradient of one input would count its part in another.
+            inputs = [own.view_as(own) for own in ctx.saved_tensors]
+            out = ctx.operation.plain(*inputs)
+        wanted = [own for own in inputs if own.requires_grad]
+        grads = iter(torch.autograd.grad(out, wanted, grad, create_graph=goes_higher))
+        return None, *(next(grads) if own.requires_grad else None for own in inputs)
