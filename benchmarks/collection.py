@@ -52,7 +52,7 @@ def workers(device: str) -> None:
     config = TrainConfig(env=_Burner, algorithm=algorithm, frames=1024, num_envs=32)
     with ExitStack() as cleanup:
         two, one = (
-            cleanup.enter_context(worker_collector(config, actor, seed=0, workers=count))
+            cleanup.enter_context(worker_collector(config, actor, 1024, seed=0, workers=count))
             for count in (2, 1)
         )
         assert two().batch_size == one().batch_size

@@ -11,3 +11,7 @@ class MissingFieldError(ValueError):
 
 class MissingExtraError(ModuleNotFoundError):
     """An optional package is not installed."""
+
+
+class LearnerLostError(ChildProcessError):
+    """The connection to another learner of a data-parallel run has broken."""

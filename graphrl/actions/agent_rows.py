@@ -12,6 +12,7 @@ from torch import Tensor
 from graphrl.actions.legal import LegalActions
 from graphrl.ragged.segments import Segments
 from graphrl.ragged.stacks import graph_name
+from graphrl.ragged.trust import must_check
 from graphrl.specs.fields import EdgeType, GraphSchema, Key, Owner
 from graphrl.specs.groups import AgentGroup, SlotGroup
 
@@ -63,14 +64,23 @@ class AgentRows:
 
     def _own_nodes(self, nodes: Segments) -> Tensor:
         local = self.read("node")
-        outside = (local < 0) | (local >= nodes.lengths[self.graph])
-        if outside.any():
-            agent = first_true(outside)
-            raise ValueError(f"{self.name(agent)} is at node {local[agent]}, outside its graph.")
-        return local + nodes.ptr[self.graph]
+        if must_check():
+            outside = (local < 0) | (local >= nodes.lengths.take(self.graph))
+            if outside.any():
+                agent = first_true(outside)
+                raise ValueError(
+                    f"{self.name(agent)} is at node {local[agent]}, outside its graph."
+                )
+        return local + nodes.ptr.take(self.graph)
 
     def __len__(self) -> int:
         return self.graph.shape[0]
+
+    def reading(self, steps: TensorDictBase, group: AgentGroup) -> AgentRows:
+        """The same agents for another module, which may have other entries and another view."""
+        same = copy.copy(self)
+        same.steps, same.group, same.options = steps, group, {}
+        return same
 
     def having_chosen(self, path: Key, values: Tensor) -> AgentRows:
         later = copy.copy(self)
@@ -114,7 +124,7 @@ class AgentRows:
         local = local.reshape(len(self), local.shape[1:].numel())
         inside = (local >= 0) & (local < nodes.lengths[self.graph, None])
         outside = (~inside & (local != -1)).any(1) & self.acts
-        if outside.any():
+        if must_check() and outside.any():
             agent = first_true(outside)
             raise ValueError(
                 f"{self.name(agent)} observes node {local[agent].tolist()}, outside its graph."

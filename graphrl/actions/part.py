@@ -19,6 +19,7 @@ from torchrl.data import Bounded, TensorSpec
 from graphrl.actions.agent_rows import AgentRows, first_true
 from graphrl.actions.dependence import Dependence
 from graphrl.actions.legal import PASS, LegalActions
+from graphrl.ragged.trust import must_check
 from graphrl.specs.actions import After
 from graphrl.specs.as_json import dump_leaf, load_leaf
 from graphrl.specs.fields import Field, GraphSchema, Key, Owner, RowFormat, RowType
@@ -231,7 +232,8 @@ class DiscretePart(ActionPart):
 
     def require_options(self, agents: AgentRows, legal: LegalActions) -> None:
         """Raise if an agent that has to act cannot. Nobody has to act in a final state."""
-        if self.dependence is not None or legal.choices.lengths.all():  # the earlier part asked
+        # For a dependent part, the earlier one has asked.
+        if self.dependence is not None or not must_check() or legal.choices.lengths.all():
             return
         stuck = ~self.has_option(agents) & agents.acts
         if (done := agents.steps.get("done", None)) is not None:

@@ -6,8 +6,9 @@ import abc
 import dataclasses
 import math
 import warnings
+from collections import ChainMap
 from collections.abc import Collection, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from tensordict import TensorDictBase
@@ -17,11 +18,14 @@ from torch.optim import Optimizer
 
 from graphrl.actions.kinds import KINDS
 from graphrl.algorithms.networks import Networks, join_actors
+from graphrl.algorithms.peers import Peers
 from graphrl.errors import InputError
 from graphrl.settings import checked, require_known, require_range
 from graphrl.specs.groups import AgentGroup
 
 ACTION_KINDS = (*(part.kind for part in KINDS), "dependent")
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,12 +47,15 @@ class Algorithm(abc.ABC):
             and an ``After`` also needs ``"dependent"``.
         takes_turns: whether it credits an action with the rewards that come while the agent waits.
             If not, the first batch with a waiting agent is refused.
+        data_parallel: whether several learners can share a run. Each then calls
+            :meth:`Learner.descend` equally often, which averages their gradients.
         warmup_frames: how many env steps the learner lets pass before it learns. The trainer
             only warns of a shorter run.
     """
 
     action_kinds: ClassVar[Collection[str]] = ()
     takes_turns: ClassVar[bool] = False
+    data_parallel: ClassVar[bool] = False
     warmup_frames = 0
 
     frames_per_batch: int
@@ -122,6 +129,7 @@ class Learner(nn.Module, abc.ABC):
         self.optimizers: list[Optimizer] = []
         self.metric_names: set[str] = set()
         self._reported: dict[str, list[Tensor]] = {}
+        self._other_learners = Peers()
 
     def make_optimizers(self) -> list[Optimizer]:
         """Called once the weights are on their device. By default, one Adam for them all."""
@@ -141,6 +149,7 @@ class Learner(nn.Module, abc.ABC):
         optimizer.zero_grad()  # to None, so that Adam leaves the networks of absent groups alone
         loss.backward()
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        loss = self._other_learners.average_gradients(weights, loss)
         limit = self.algorithm.max_grad_norm or math.inf
         norm = nn.utils.clip_grad_norm_(weights, limit, foreach=True)
         if not (loss + norm).isfinite():
@@ -151,6 +160,10 @@ class Learner(nn.Module, abc.ABC):
             )
         optimizer.step()
         self.report(grad_norm=norm)
+
+    def from_each_learner(self, value: T) -> list[T]:
+        """The ``value`` of each of the run's ``learners``, all of which must call this now."""
+        return self._other_learners.gather(value)
 
     def report(self, group: AgentGroup | None = None, /, **values: Tensor | float) -> None:
         """Log each value as ``train/{name}``, or under ``group``, as its mean over this update."""
@@ -180,7 +193,10 @@ class Learner(nn.Module, abc.ABC):
         self._reported = {}
         if self.update(batch, progress) is not None:
             raise TypeError("update must return nothing. Log metrics with self.report(name=value).")
-        return {name: float(torch.stack(own).mean()) for name, own in self._reported.items()}
+        means = {name: float(torch.stack(own).mean()) for name, own in self._reported.items()}
+        each = self.from_each_learner(means)
+        by_name = {name: [own[name] for own in each if name in own] for name in ChainMap(*each)}
+        return {name: sum(values) / len(values) for name, values in by_name.items()}
 
 
 def build_actors(algorithm: Algorithm, networks: Networks) -> list[TensorDictModuleBase]:

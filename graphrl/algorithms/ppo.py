@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Literal
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
@@ -16,14 +18,18 @@ from torchrl.objectives.value import GAE
 
 from graphrl.algorithms.base import ACTION_KINDS, Algorithm, Learner, metric_names
 from graphrl.algorithms.networks import Networks
-from graphrl.algorithms.stock import standardize
 from graphrl.algorithms.turns import estimate_advantages
 from graphrl.modules.reuse import Together, reuse
+from graphrl.modules.scaling import moments_of, pooled
+from graphrl.ragged.trust import trusted_steps
 from graphrl.settings import as_names, require_range
 from graphrl.specs.groups import AgentGroup, SlotGroup
 from graphrl.specs.ids import EMPTY
 
 _STATISTICS = ("entropy", "kl_approx", "clip_fraction")
+_REPORTED = ("loss_objective", "loss_critic", *_STATISTICS)
+
+Gather = Callable[[Tensor], list[Tensor]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +62,7 @@ class PPO(Algorithm):
 
     name = "ppo"
     action_kinds = ACTION_KINDS
-    takes_turns = True
+    takes_turns = data_parallel = True
 
     frames_per_batch: int = 1024
     minibatch_size: int = 256
@@ -103,9 +109,7 @@ class PPOLearner(Learner):
         self.policy = policy
         # Values are nearly free while collecting, as the encoder has just run for the actor.
         self.explorer = Together(*actors, *(own.critic for own in self.groups))
-        self.metric_names = metric_names(
-            networks.groups, "loss_objective", "loss_critic", *_STATISTICS
-        )
+        self.metric_names = metric_names(networks.groups, *_REPORTED)
 
     def make_optimizers(self) -> list[torch.optim.Optimizer]:
         return [torch.optim.Adam(self.parameters(), self.algorithm.lr, eps=1e-5, fused=True)]
@@ -114,25 +118,34 @@ class PPOLearner(Learner):
         batch = batch.copy()
         for own in self.groups:
             own.estimate(batch)
-            own.normalize(batch)
-        for minibatch in self._minibatches(batch.exclude("next", "collector")):
-            losses = []
-            with reuse(weights_fixed=True):
-                for own in self.groups:
-                    if own.group.counts_in_loss(minibatch).any():
-                        loss, statistics = own.loss(minibatch)
-                        losses.append(loss)
-                        self.report(own.group, **statistics)
-            if losses:  # with nobody present, even a zero gradient would move Adam
-                self.descend(torch.stack(losses).sum())
+            own.normalize(batch, self.from_each_learner)
+        items = batch.exclude("next", "collector")
+        if not self.algorithm.memory:  # which needs whole sequences
+            items = items.reshape(-1)
+        minibatches = self._draw_minibatches(len(items), batch.numel())
+        # Counted ahead, so that a step waits neither for the device nor for the other learners.
+        counts = np.stack([own.count_agents(items, minibatches) for own in self.groups], 1)
+        means = np.mean(self.from_each_learner(counts), 0)
+        order = torch.cat(minibatches).to(batch["done"].device).split(list(map(len, minibatches)))
+        for index, own_counts, mean_counts in zip(order, counts, means, strict=True):
+            self._step(items[index], own_counts, mean_counts)
 
-    def _minibatches(self, batch: TensorDictBase) -> Iterator[TensorDictBase]:
-        algorithm = self.algorithm
-        count = math.ceil(batch.numel() / algorithm.minibatch_size)
-        items = batch if algorithm.memory else batch.reshape(-1)  # memory needs whole sequences
-        for _ in range(algorithm.epochs):
-            for index in torch.randperm(len(items)).tensor_split(min(count, len(items))):
-                yield items[index]
+    def _draw_minibatches(self, items: int, frames: int) -> list[Tensor]:
+        count = math.ceil(sum(self.from_each_learner(frames)) / self.algorithm.minibatch_size)
+        epochs = (torch.randperm(items) for _ in range(self.algorithm.epochs))
+        return [index for order in epochs for index in order.tensor_split(min(count, items))]
+
+    def _step(self, minibatch: TensorDictBase, counts: np.ndarray, means: np.ndarray) -> None:
+        """``counts`` and their ``means`` over the learners are ``[groups, (acting, present)]``."""
+        losses = []
+        with reuse(weights_fixed=True), trusted_steps():
+            for own, count, mean in zip(self.groups, counts, means, strict=True):
+                if mean[0]:
+                    loss, statistics = own.loss(minibatch, *(count / mean).tolist())
+                    losses.append(loss)
+                    self.report(own.group, **statistics)
+        if losses:  # with nobody present, even a zero gradient would move Adam
+            self.descend(sum(losses[1:], losses[0]))
 
 
 class GroupPPO(nn.Module):
@@ -187,31 +200,46 @@ class GroupPPO(nn.Module):
         return torch.cat([self.critic(chunk)[self.critic.out_keys[0]] for chunk in chunks])
 
     @torch.no_grad()
-    def normalize(self, batch: TensorDictBase) -> None:
+    def normalize(self, batch: TensorDictBase, gather: Gather = lambda own: [own]) -> None:
         """Standardise over those who acted, and blank the rest. TorchRL's would count them."""
         key, counted = self.group.key, self.group.counts_in_loss(batch).unsqueeze(-1)
         alive = self.group.takes_part(batch).unsqueeze(-1)  # the critic learns from waiting too
         advantage, target = batch[key("advantage")], batch[key("value_target")]
-        if alive.any():
-            own = target[alive]
-            seen = torch.stack([own.new_ones(()), own.mean(), own.square().mean()])
-            _, mean, square = self.moments.lerp_(seen, 0.1) / self.moments[0]
-            self.critic.rescale(mean, (square - mean**2).clamp(min=1e-4).sqrt())
-        batch.set(key("advantage"), standardize(advantage, counted))
+        count, mean, deviation = reduce(pooled, gather(moments_of(target[alive]))).tolist()
+        if count:
+            seen = self.moments.new_tensor([1, mean, mean**2 + deviation**2])
+            _, shift, square = self.moments.lerp_(seen, 0.1) / self.moments[0]
+            self.critic.rescale(shift, (square - shift**2).clamp(min=1e-4).sqrt())
+        _, mean, deviation = reduce(pooled, gather(moments_of(advantage[counted]))).tolist()
+        batch.set(key("advantage"), ((advantage - mean) / (deviation + 1e-6)).where(counted, 0))
         batch.set(key("value_target"), target.where(alive, 0))
         if isinstance(self.group, SlotGroup):
             for name, kept, blank in (("action_log_prob", counted, 0), ("id", alive, EMPTY)):
                 batch.set(key(name), batch[key(name)].where(kept.squeeze(-1), blank))
 
-    def loss(self, minibatch: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
-        """The loss, and what to report."""
-        out = self.clip(minibatch)
-        critic = self._value_loss(minibatch) / self.critic.scale**2
-        total = out["loss_objective"] + out["loss_entropy"] + self.config.critic_coeff * critic
-        # TorchRL masks its losses but not its statistics, to which empty slots add zeros.
-        share = self.group.counts_in_loss(minibatch).float().mean()
-        statistics = {name: out[name] / share for name in _STATISTICS}
-        return total, {"loss_objective": out["loss_objective"], "loss_critic": critic, **statistics}
+    def count_agents(self, items: TensorDictBase, minibatches: list[Tensor]) -> np.ndarray:
+        """For each minibatch, how many act and how many are present."""
+        flags = torch.stack([self.group.counts_in_loss(items), self.group.is_present(items)], -1)
+        per_item = flags.reshape(len(items), -1, 2).sum(1).cpu().numpy()
+        return np.array([per_item[index.numpy()].sum(0) for index in minibatches])
+
+    def loss(
+        self, minibatch: TensorDictBase, policy_weight: float = 1, critic_weight: float = 1
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The loss, and what to report. A weight is our agents over those of a mean learner."""
+        total = self.moments.new_zeros((), requires_grad=True)
+        statistics = dict.fromkeys(_REPORTED, total)
+        if policy_weight:
+            out = self.clip(minibatch)
+            total = policy_weight * (out["loss_objective"] + out["loss_entropy"])
+            # TorchRL masks its losses but not its statistics, to which empty slots add zeros.
+            factor = policy_weight / self.group.counts_in_loss(minibatch).float().mean()
+            statistics |= {name: out[name] * factor for name in _STATISTICS}
+            statistics["loss_objective"] = policy_weight * out["loss_objective"]
+        if critic_weight:
+            critic = self._value_loss(minibatch) * (critic_weight / self.critic.scale**2)
+            total, statistics["loss_critic"] = total + self.config.critic_coeff * critic, critic
+        return total, statistics
 
     def _value_loss(self, minibatch: TensorDictBase) -> Tensor:
         """The mean over all who are present. An empty slot has zeros on both sides."""

@@ -11,9 +11,11 @@ from torch import Tensor
 from torch_geometric.data import Batch
 
 from graphrl.batching.pyg import NodeOffset, container, pointer_targets, pyg_storage
+from graphrl.ragged.kernels import add_to_segments, totals_ahead
 from graphrl.ragged.segments import Segments
 from graphrl.ragged.stacks import FlatStack
 from graphrl.ragged.tensor import Ragged, store_and_index
+from graphrl.ragged.trust import must_check
 from graphrl.specs.columns import read_columns
 from graphrl.specs.fields import EdgeType, Field, GraphSchema, Key, Owner, as_array
 from graphrl.specs.validation import check_each, references_fit
@@ -39,10 +41,11 @@ class Graphs:
             isinstance(leaf, Ragged) for leaf in stack.tds[0].values(True, True)
         )
         self._columns = read_columns(schema, stack)
-        self.segments: dict[Owner, Segments] = {}
+        self.segments = self._split_rows()
         self.values: dict[Key, Tensor] = {f.key: self._gather(f) for f in schema.fields}
-        for field in schema.fields:
-            self._check(field, check_values)
+        if must_check():
+            for field in schema.fields:
+                self._check(field, check_values)
         for field in schema.fields:
             self._offset(field)
         self.device = self.origin = self.values[schema.fields[0].key].device
@@ -62,8 +65,23 @@ class Graphs:
             return self
         moved = self.with_values({key: value.to(device) for key, value in self.values.items()})
         moved.device = device
-        moved.segments = {k: Segments(rows.lengths.to(device)) for k, rows in self.segments.items()}
+        moved.segments = {
+            owner: Segments(rows.lengths.to(device), rows.total)
+            for owner, rows in self.segments.items()
+        }
         return moved
+
+    def _split_rows(self) -> dict[Owner, Segments]:
+        lengths: dict[Owner, Tensor] = {}
+        for field in self.schema.fields:
+            column = self._columns[field.key]
+            if isinstance(column, Ragged) and field.owner not in lengths:
+                lengths[field.owner] = column.lengths().reshape(self.count)
+            elif isinstance(column, Ragged) and must_check():
+                if not torch.equal(column.lengths().reshape(self.count), lengths[field.owner]):
+                    self._blame()
+        totals = totals_ahead(list(lengths.values()))
+        return dict(zip(lengths, map(Segments, lengths.values(), totals), strict=True))
 
     def _gather(self, field: Field) -> Tensor:
         column = self._columns[field.key]
@@ -71,11 +89,6 @@ class Graphs:
             return column.reshape(self.count, *field.shape).clone()
         store, index = store_and_index(column)
         index = index.reshape(self.count)
-        lengths = store.lengths(index)
-        if field.owner not in self.segments:
-            self.segments[field.owner] = Segments(lengths)
-        elif not torch.equal(lengths, self.segments[field.owner].lengths):
-            self._blame()
         if self._fresh and store.count == self.count > 1:
             if torch.equal(index, torch.arange(self.count, device=index.device)):
                 return store.values
@@ -102,10 +115,10 @@ class Graphs:
         if field.role == "edge_index":
             edges, (source, target) = self.segments[field.owner], field.ends
             if source == target:
-                rows += edges.spread(self.segments[source].ptr)
+                add_to_segments(edges, rows, self.segments[source].ptr)
             else:
-                rows[0].add_(edges.spread(self.segments[source].ptr))
-                rows[1].add_(edges.spread(self.segments[target].ptr))
+                add_to_segments(edges, rows[0], self.segments[source].ptr)
+                add_to_segments(edges, rows[1], self.segments[target].ptr)
         elif field.target is not None:
             start = self.segments[field.target].ptr[:-1]
             if field.role != "context":

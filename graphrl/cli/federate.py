@@ -11,7 +11,7 @@ from graphrl.cli.train import default_folder, summarize
 from graphrl.envs.instance_sources import open_instances
 from graphrl.errors import InputError
 from graphrl.integrations.flower.local import federate
-from graphrl.integrations.flower.server import BY_FRAMES
+from graphrl.integrations.flower.server import require_federable
 from graphrl.runs.config import (
     env_maker,
     instances_argument,
@@ -41,8 +41,7 @@ def run(arguments: Namespace) -> None:
         if (instances := instances_argument(clients[-1], "instances")) is not None:
             open_instances(instances, env, "instances")
     given = train_arguments(config)
-    if given.get("seconds") is not None:
-        raise InputError(BY_FRAMES)
+    require_federable(given)
     if not 1 <= arguments.rounds <= given["frames"]:
         raise InputError(f"--rounds must be from 1 to frames, got {arguments.rounds}.")
     if not 0 < arguments.timeout < math.inf:

@@ -20,6 +20,11 @@ def evaluation_seed(seed: int, episode: int) -> int:
     return int(sequence.generate_state(1)[0]) % SEED_LIMIT
 
 
+def spawn_seeds(seed: int, count: int) -> list[int]:
+    """Seeds for several processes of one training."""
+    return (np.random.SeedSequence(seed).generate_state(count) % SEED_LIMIT).tolist()
+
+
 def seed_host(seed: int) -> None:
     """Seed Python's and NumPy's global generators, and torch's on the CPU."""
     random.seed(seed)

@@ -22,6 +22,7 @@ from graphrl.actions.legal import LegalActions
 from graphrl.actions.part import ActionPart, DiscretePart
 from graphrl.actions.selection import SelectionPart
 from graphrl.modules.normals import Squashed
+from graphrl.ragged.trust import must_check
 
 # Finite, so that probability times log-probability is 0 for an illegal option, not NaN.
 ILLEGAL = -1e9
@@ -209,7 +210,8 @@ class ActionDistribution(Distribution):
         for part in agents.group.parts:
             dist = self._of(part, agents)
             action = part.take(agents, value.get(part.path) if part.path else value)
-            if isinstance(dist, Choices):  # which would give an illegal value the log-probability 0
+            # Choices would give an illegal value the log-probability 0.
+            if isinstance(dist, Choices) and must_check():
                 _require_legal(agents, part, action)
             terms.append((part, agents, dist.log_prob(action)))
             agents = part.seen_by_later(agents, action)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torchrl.data import Categorical, MultiCategorical, TensorSpec
 
+from graphrl.ragged.trust import must_check
 from graphrl.specs.leaves import NodeIndex
 
 _MOST_ONE_HOT = 64
@@ -56,7 +57,7 @@ def as_columns(row: TensorSpec, value: Tensor, dtype: torch.dtype, lookups: bool
 
 
 def _lookup(codes: Tensor, classes: int) -> Lookup:
-    if ((codes < 0) | (codes >= classes)).any():
+    if must_check() and ((codes < 0) | (codes >= classes)).any():
         raise ValueError(f"A categorical value is outside its range of 0 to {classes - 1}.")
     columns = codes + classes * torch.arange(codes.shape[1], device=codes.device)
     return Lookup(classes * codes.shape[1], lambda weight: weight.T[columns].sum(1), columns)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch.nn.functional import logsigmoid, softplus
 
 from graphrl.actions.part import ActionPart
 
-_POINTS, _WEIGHTS = (torch.tensor(a).float() for a in np.polynomial.hermite_e.hermegauss(15))
+_POINTS, _WEIGHTS = np.polynomial.hermite_e.hermegauss(15)
 _OPEN = 1e30  # many envs write the largest float for no bound
 
 
@@ -27,72 +28,90 @@ def open_side(part: ActionPart) -> np.ndarray:
     return (high - low >= _OPEN) * ((low > -_OPEN / 2).astype(int) - (high < _OPEN / 2))
 
 
-class Squashed:
-    """Independent normals, squashed between two bounds by tanh, or past one by softplus.
+class Squash:
+    """From any number into the bounds: between two by tanh, and past one by softplus."""
 
-    TorchRL's ``TanhNormal`` has no entropy, and cannot leave some values unbounded.
-    """
-
-    has_rsample = True
-
-    def __init__(self, part: ActionPart, loc: Tensor, scale: Tensor) -> None:
-        self.normal = Normal(loc, scale, validate_args=False)
-        side = open_side(part)
-        self.low, self.high, self.side = (
-            torch.from_numpy(array).to(loc.dtype).to(loc.device) for array in (*_bounds(part), side)
+    def __init__(
+        self, part: ActionPart, dtype: torch.dtype, device: torch.device, softens: bool
+    ) -> None:
+        side, weights = open_side(part), _WEIGHTS / _WEIGHTS.sum()
+        self.low, self.high, self.side, self.points, self.weights = (
+            torch.from_numpy(array).to(dtype).to(device)
+            for array in (*_bounds(part), side, _POINTS[:, None, None], weights[:, None, None])
         )
         self.bounded = self.high - self.low < _OPEN
         self.centre = torch.where(self.bounded, (self.high + self.low) / 2, 0.0)
         self.radius = torch.where(self.bounded, (self.high - self.low) / 2, 1.0).clamp(min=1e-30)
         self.bound = torch.where(self.side > 0, self.low, self.high.where(self.side < 0, 0))
-        self.softened = bool(side.any())
+        self._all_bounded, self._softens = bool(self.bounded.all()), softens and bool(side.any())
+        self._log_four_radii = self.radius.log() + math.log(4)
 
-    def _squash(self, raw: Tensor) -> Tensor:
-        action = torch.where(self.bounded, self.centre + self.radius * raw.tanh(), raw)
-        if self.softened:
-            action = action.where(
-                self.side == 0, self.bound + self.side * softplus(self.side * raw)
-            )
+    def _where_bounded(self, bounded: Tensor, otherwise: Tensor | float) -> Tensor:
+        return bounded if self._all_bounded else bounded.where(self.bounded, otherwise)
+
+    def __call__(self, raw: Tensor) -> Tensor:
+        action = self._where_bounded(self.centre + self.radius * raw.tanh(), raw)
+        if self._softens:
+            softened = self.bound + self.side * softplus(self.side * raw)
+            action = action.where(self.side == 0, softened)
         return action.clamp(self.low, self.high)
 
-    def _unsquash(self, action: Tensor) -> Tensor:
+    def inverse(self, action: Tensor) -> Tensor:
         unit = ((action - self.centre) / self.radius).clamp(-1 + 1e-6, 1 - 1e-6)
-        raw = torch.where(self.bounded, unit.atanh(), action)
-        if self.softened:
+        raw = self._where_bounded(unit.atanh(), action)
+        if self._softens:
             gap = (self.side * (action - self.bound)).clamp(min=1e-12)
             raw = raw.where(self.side == 0, self.side * (gap + (-(-gap).expm1()).log()))
         return raw
 
-    def _log_slope(self, raw: Tensor) -> Tensor:
-        slope = self.bounded * (self.radius.log() + 2 * (math.log(2) - raw - softplus(-2 * raw)))
-        if self.softened:
+    def log_slope(self, raw: Tensor) -> Tensor:
+        slope = self._where_bounded(self._log_four_radii - 2 * (raw + softplus(-2 * raw)), 0.0)
+        if self._softens:
             slope = slope + self.side.abs() * logsigmoid(self.side * raw)
         return slope
 
+
+@functools.lru_cache(maxsize=256)
+def _squash(part: ActionPart, dtype: torch.dtype, device: torch.device, softens: bool) -> Squash:
+    with torch.inference_mode(False):  # a later call may need gradients
+        return Squash(part, dtype, device, softens)
+
+
+class Squashed:
+    """Independent normals, squashed into the bounds.
+
+    TorchRL's ``TanhNormal`` has no entropy, and cannot leave some values unbounded.
+    """
+
+    has_rsample = softens = True
+
+    def __init__(self, part: ActionPart, loc: Tensor, scale: Tensor) -> None:
+        self.normal = Normal(loc, scale, validate_args=False)
+        self.squash = _squash(part, loc.dtype, loc.device, self.softens)
+
     def _log_prob(self, raw: Tensor) -> Tensor:
-        return self.normal.log_prob(raw) - self._log_slope(raw)
+        return self.normal.log_prob(raw) - self.squash.log_slope(raw)
 
     def sample(self) -> Tensor:
-        return self._squash(self.normal.rsample())
+        return self.squash(self.normal.rsample())
 
     def draw(self) -> tuple[Tensor, Tensor]:
         """A differentiable sample and its log-probability, exact even where tanh saturates."""
         raw = self.normal.rsample()
-        return self._squash(raw), self._log_prob(raw)
+        return self.squash(raw), self._log_prob(raw)
 
     def mode(self) -> Tensor:
-        return self._squash(self.normal.loc)
+        return self.squash(self.normal.loc)
 
     def log_prob(self, action: Tensor) -> Tensor:
         loc = self.normal.loc
-        return self._log_prob(self._unsquash(action.reshape(loc.shape).to(loc.dtype)))
+        return self._log_prob(self.squash.inverse(action.reshape(loc.shape).to(loc.dtype)))
 
     def entropy(self) -> Tensor:
         # Gauss-Hermite quadrature of the squashing term: accurate, and without sampling noise.
-        loc, scale = self.normal.loc, self.normal.scale
-        slopes = self._log_slope(loc + scale * _POINTS.to(loc)[:, None, None])
-        weights = (_WEIGHTS / _WEIGHTS.sum()).to(loc)[:, None, None]
-        return self.normal.entropy() + (weights * slopes).sum(0)
+        squash = self.squash
+        slopes = squash.log_slope(self.normal.loc + self.normal.scale * squash.points)
+        return self.normal.entropy() + (squash.weights * slopes).sum(0)
 
     def kl(self, other: Squashed) -> Tensor:
         return kl_divergence(self.normal, other.normal)
@@ -104,11 +123,10 @@ class Clamped(Squashed):
     An action at that bound has the probability of all that lies beyond it.
     """
 
-    def __init__(self, part: ActionPart, loc: Tensor, scale: Tensor) -> None:
-        super().__init__(part, loc, scale)
-        self.softened = False
+    softens = False
 
     def _log_prob(self, raw: Tensor) -> Tensor:
-        at_bound = (self.side != 0) & (self.side * (raw - self.bound) <= 0)
-        beyond = self.side * (self.bound - self.normal.loc) / self.normal.scale
+        side, bound = self.squash.side, self.squash.bound
+        at_bound = (side != 0) & (side * (raw - bound) <= 0)
+        beyond = side * (bound - self.normal.loc) / self.normal.scale
         return torch.special.log_ndtr(beyond).where(at_bound, super()._log_prob(raw))

@@ -27,7 +27,7 @@ from graphrl.modules.reuse import once
 from graphrl.ragged.segments import add_rows
 from graphrl.ragged.stacks import FlatStack
 from graphrl.specs.fields import Field, Key
-from graphrl.specs.groups import AgentGroup
+from graphrl.specs.groups import AgentGroup, SlotGroup
 from graphrl.specs.leaves import NodeIndex
 
 
@@ -169,6 +169,14 @@ class Trunk(nn.Module):
             return None
         return [p.tds[0].get(f.key[-1], None) for p, f in zip(parents, schema.fields, strict=True)]
 
+    def _agent_rows(self, td: TensorDictBase, graphs: Graphs) -> AgentRows:
+        group = self.group
+        if not isinstance(group, SlotGroup):
+            return AgentRows(td, graphs, group)
+        seats = [td.get(group.key(name), None) for name in ("id", "node", "mask")]
+        found = once("agents", [graphs, *seats], lambda: AgentRows(td, graphs, group))
+        return found.reading(td, group)
+
     def _encode(self, graphs: Graphs, dtype: torch.dtype) -> Encoded:
         inputs = self.encoder_inputs
         if scaled := [key for key in inputs.rows if inputs.is_scaled(key)]:
@@ -179,7 +187,7 @@ class Trunk(nn.Module):
         graphs, dtype = self._graphs(td), self.readout[0].weight.dtype
         encode = partial(self._encode, graphs, dtype)
         rows = once("embeddings", [graphs, self.encoder], encode, learned=True)
-        agents = AgentRows(td, graphs, self.group)
+        agents = self._agent_rows(td, graphs)
         own: list[Columns] = []
         if agents.node is not None:
             own = [rows[self.group.node_type].index_select(0, agents.node)]

@@ -5,12 +5,15 @@ On small int arrays, a call to NumPy costs a fraction of one to torch.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from graphrl.ragged.compiled import Array, compiled
 
 if TYPE_CHECKING:
     from graphrl.ragged.segments import Segments
@@ -22,14 +25,21 @@ def arange(end: int, device: torch.device) -> Tensor:
     return torch.arange(end, device=device)
 
 
-def offsets_and_total(lengths: Tensor) -> tuple[Tensor, int]:
-    """The running sum of ``lengths`` after a zero, and its last value."""
+def offsets_and_total(lengths: Tensor, total: int | None) -> tuple[Tensor, int]:
+    """The running sum of ``lengths`` after a zero, and its last value, if that is not known."""
     if lengths.is_cpu:
         ends = np.zeros(lengths.shape[0] + 1, np.int64)
         lengths.numpy().cumsum(out=ends[1:])
         return torch.from_numpy(ends), int(ends[-1])
     offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
-    return offsets, int(offsets[-1])
+    return offsets, int(offsets[-1]) if total is None else total
+
+
+def totals_ahead(lengths: Sequence[Tensor]) -> Sequence[int | None]:
+    """The sum of each, for which a GPU is then waited for only once. None on the CPU."""
+    if lengths[0].is_cpu:
+        return [None] * len(lengths)
+    return torch.stack(list(lengths)).sum(1).tolist()
 
 
 def lengths_at(offsets: Tensor, index: Tensor) -> Tensor:
@@ -62,25 +72,68 @@ def spread(segments: Segments, values: Tensor) -> Tensor:
 def all_within(segments: Segments, rows: Tensor, sizes: Tensor) -> bool:
     """Whether the ``[..., total]`` rows of each segment are from 0 to below its size."""
     if rows.is_cpu:
-        used = segments.lengths.numpy() > 0
-        unsigned = rows.numpy().view(np.uint64)  # so a negative number is huge
-        largest = np.maximum.reduceat(unsigned, segments.ptr.numpy()[:-1][used], -1)
-        return bool((largest < sizes.numpy()[used].view(np.uint64)).all())
+        lines = rows.contiguous().numpy().reshape(-1, segments.total)
+        return bool(_all_within(lines, segments.ptr.numpy(), sizes.contiguous().numpy()))
     return bool(((rows >= 0) & (rows < spread(segments, sizes))).all())
 
 
-def take(values: Tensor, dim: int, rows: Tensor) -> Tensor:
-    """``index_select``, which NumPy does several times as fast for narrow rows."""
-    if values.is_cpu and values.dtype != torch.bfloat16 and values.numel():
-        array, index = values.numpy(), rows.numpy()
-        if array.flags.c_contiguous:  # else NumPy would first copy it all
-            return torch.from_numpy(array.take(index, dim))
-        if dim == 1 and array.ndim == 2 and array[0].flags.c_contiguous:
-            out = np.empty((len(array), len(index)), array.dtype)
-            for line, own in zip(array, out, strict=True):
-                line.take(index, out=own, mode="clip")  # the default mode would write twice
-            return torch.from_numpy(out)
-    return values.index_select(dim, rows)
+@compiled
+def _all_within(lines: Array, ptr: Array, sizes: Array) -> bool:
+    outside = False
+    for line in lines:
+        for run in range(len(ptr) - 1):
+            own, size = line[ptr[run] : ptr[run + 1]], sizes[run]
+            for place in range(len(own)):
+                outside |= (own[place] < 0) | (own[place] >= size)
+    return not outside
+
+
+def take_runs(values: Tensor, dim: int, starts: Tensor, segments: Segments) -> Tensor:
+    """Along ``dim``, the rows from each of ``starts`` on, as many as its segment has."""
+    if values.is_cpu and values.numel() and segments.total and not values.requires_grad:
+        lines = [values] if dim == 0 else values.unbind(0)
+        if dim < 2 and len(lines) < 5 and lines[0].is_contiguous():
+            out = values.new_empty((*values.shape[:dim], segments.total, *values.shape[dim + 1 :]))
+            copies = _bytes(out).reshape(len(lines), -1)
+            bounds = starts.contiguous().numpy(), segments.ptr.numpy()
+            for line, copy in zip(lines, copies, strict=True):
+                _copy_runs(_bytes(line), len(copy) // segments.total, *bounds, copy)
+            return out
+    return values.index_select(dim, segments.rows(starts))
+
+
+def _bytes(values: Tensor) -> np.ndarray:
+    values = values.view(torch.int16) if values.dtype == torch.bfloat16 else values
+    return values.numpy().reshape(-1).view(np.uint8)
+
+
+@compiled
+def _copy_runs(data: Array, row_size: int, starts: Array, ptr: Array, out: Array) -> None:
+    for run in range(len(starts)):
+        copy = out[ptr[run] * row_size : ptr[run + 1] * row_size]
+        original = data[starts[run] * row_size :]
+        if starts[run] < 0 or len(original) < len(copy):
+            raise IndexError("An element lies outside the values of its Ragged.")
+        for byte in range(len(copy)):
+            copy[byte] = original[byte]
+
+
+def add_to_segments(segments: Segments, rows: Tensor, amounts: Tensor) -> None:
+    """Add each segment's amount to its int64 ``rows``, which are ``[total]`` or ``[2, total]``."""
+    if rows.is_cpu and rows.is_contiguous():
+        lines = rows.numpy().reshape(-1, segments.total)
+        _add_to_runs(lines, segments.ptr.numpy(), amounts.contiguous().numpy())
+    else:
+        rows += spread(segments, amounts)
+
+
+@compiled
+def _add_to_runs(lines: Array, ptr: Array, amounts: Array) -> None:
+    for line in lines:
+        for run in range(len(ptr) - 1):
+            own, amount = line[ptr[run] : ptr[run + 1]], amounts[run]
+            for place in range(len(own)):
+                own[place] += amount
 
 
 def stable_argsort(keys: Tensor, limit: int) -> Tensor:

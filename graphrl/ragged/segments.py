@@ -19,18 +19,20 @@ def add_rows(values: Tensor, index: Tensor, count: int) -> Tensor:
 
 
 class Segments:
-    """A split of ``total`` rows into consecutive runs of the given lengths."""
+    """A split of ``total`` rows into consecutive runs of the given lengths.
 
-    def __init__(self, lengths: Tensor) -> None:
+    Give ``total`` where it is known, as a GPU must else be waited for.
+    """
+
+    def __init__(self, lengths: Tensor, total: int | None = None) -> None:
         self.lengths = lengths
         self.count = lengths.shape[0]
-        self.ptr, self.total = kernels.offsets_and_total(lengths)
-        self._last_rows: tuple[Tensor, Tensor] | None = None
+        self.ptr, self.total = kernels.offsets_and_total(lengths, total)
 
     @classmethod
     def from_segment_ids(cls, segment_ids: Tensor, count: int) -> Segments:
         """Build from the sorted segment number of each row."""
-        segments = cls(torch.bincount(segment_ids, minlength=count))
+        segments = cls(kernels.count_each(segment_ids, count), len(segment_ids))
         segments.segment_ids = segment_ids
         return segments
 
@@ -45,12 +47,7 @@ class Segments:
 
     def rows(self, starts: Tensor) -> Tensor:
         """Number the rows of segment ``i`` from ``starts[i]``."""
-        # The fields of one node or edge type usually share their starts.
-        if self._last_rows is None or not torch.equal(self._last_rows[0], starts):
-            rows = self.spread(starts - self.ptr[:-1])
-            rows += kernels.arange(self.total, rows.device)
-            self._last_rows = starts, rows
-        return self._last_rows[1]
+        return self.spread(starts - self.ptr[:-1]).add_(kernels.arange(self.total, starts.device))
 
     def chunks(self, rows: int) -> list[slice]:
         """Split the segments into consecutive groups of about ``rows`` rows. One may be empty."""
@@ -79,9 +76,10 @@ class Segments:
 
     def argmax(self, values: Tensor) -> Tensor:
         """The first row with each segment's maximum; ``total`` for an empty segment."""
-        best = (values == self.spread(self.max(values))).nonzero().squeeze(1)
+        is_best = values == self.spread(self.max(values))
+        rows = kernels.arange(self.total, values.device).where(is_best, self.total)
         out = torch.full_like(self.lengths, self.total)
-        return out.scatter_reduce(0, self.segment_ids[best], best, "amin")
+        return out.scatter_reduce_(0, self.segment_ids, rows, "amin")
 
     def log_softmax(self, values: Tensor) -> Tensor:
         shifted = values - self.spread(self.max(values.detach()))

@@ -75,10 +75,7 @@ class Store:
 
     def gather(self, index: Tensor, segments: Segments) -> Tensor:
         """Copy out the elements at the flat ``index``, whose lengths are ``segments``."""
-        starts = self.offsets.take(index)
-        if segments.total == self.rows and torch.equal(starts, segments.ptr[:-1]):
-            return self.values.clone(memory_format=torch.contiguous_format)
-        return kernels.take(self.values, self.dim, segments.rows(starts))
+        return kernels.take_runs(self.values, self.dim, self.offsets.take(index), segments)
 
     def select(self, index: Tensor) -> Store:
         segments = Segments(self.lengths(index))

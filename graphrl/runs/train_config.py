@@ -42,6 +42,7 @@ class Settings:
     best: str = "return"
     normalize: bool | None = None
     progress: bool = True
+    learners: int = 1
 
     def __post_init__(self) -> None:
         if self.frames is None and self.seconds is None:
@@ -64,6 +65,14 @@ class Settings:
         require_known(self.backend, get_args(Backend), "backend")
         if not 0 <= self.workers <= self.num_envs:
             raise InputError(f"workers must be from 0 to num_envs, got {self.workers}.")
+        if not (isinstance(self.learners, int) and 1 <= self.learners <= self.num_envs):
+            raise InputError(f"learners must be from 1 to num_envs, got {self.learners!r}.")
+        if self.learners * self.workers > self.num_envs:
+            raise InputError("Each learner has its own workers, and each of those needs an env.")
+        if self.learners > 1 and self.backend == "ray":
+            raise InputError(
+                "learners does not go with backend='ray'. Across machines, use torchrun."
+            )
         if self.address is not None and self.backend != "ray":
             raise InputError("address needs backend='ray'.")
         require_known(self.logger, get_args(Logger), "logger")
@@ -100,6 +109,11 @@ class TrainConfig(Settings):
         if not isinstance(self.algorithm, Algorithm):
             raise TypeError(f"algorithm must be an instance such as PPO(), got {self.algorithm!r}.")
         super().__post_init__()
+        if self.learners > 1 and not self.algorithm.data_parallel:
+            raise InputError(
+                f"{type(self.algorithm).__name__} cannot share its updates among learners, as PPO "
+                "can. To collect in several processes, use workers."
+            )
 
     @property
     def network_options(self) -> NetworkOptions:

@@ -5,11 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import multiprocessing
-import os
 import pickle
-import signal
-import threading
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -17,8 +13,6 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 import cloudpickle
-import numpy as np
-import psutil
 import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
@@ -28,12 +22,18 @@ from torchrl.envs import EnvBase
 from graphrl.envs.base import close
 from graphrl.envs.instance_sources import InstanceSource
 from graphrl.envs.instances import give_in_turn
-from graphrl.envs.seeding import SEED_LIMIT
+from graphrl.envs.seeding import spawn_seeds
 from graphrl.envs.vectorize import vectorize
 from graphrl.inference.play import with_init
 from graphrl.runs.train_config import TrainConfig
 from graphrl.storage.step_table import concatenate
-from graphrl.training.processes import SECONDS_TO_CLOSE, Family
+from graphrl.training.processes import (
+    SECONDS_TO_CLOSE,
+    Family,
+    dump_error,
+    follow_parent,
+    raise_again,
+)
 
 Collect = Callable[[], TensorDictBase]
 _OPTIONS = {"auto_register_policy_transforms": False, "trust_policy": True}
@@ -81,14 +81,7 @@ class Worker(Collector):
             return pickle.dumps(self.next())
         except Exception as error:
             error.add_note(f"In worker {self.worker_idx}.")
-            trace = traceback.format_exc()
-            try:
-                answer: bytes = cloudpickle.dumps((error, trace))
-                pickle.loads(answer)
-            except Exception:
-                plain = RuntimeError("".join(traceback.format_exception_only(error)).strip())
-                answer = pickle.dumps((plain, trace))
-            return answer
+            return dump_error(error)
 
     def shutdown(self, *args: Any, **kwargs: Any) -> None:
         """TorchRL leaves an env open if its ``is_closed`` is true, as it is from the start."""
@@ -160,39 +153,18 @@ def _worker_env(
     return env
 
 
-def _follow_parent() -> None:
-    """Leave it to the trainer when to stop, but do not outlive it."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-
-    parent: Any = multiprocessing.parent_process()
-
-    def watch() -> None:
-        parent.join()
-        try:
-            helpers = Family()
-            for child in psutil.Process().children():
-                helpers.add(child.pid)
-            helpers.end()
-        finally:
-            os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
 @contextmanager
 def worker_collector(
-    config: TrainConfig, policy: TensorDictModuleBase, seed: int, workers: int
+    config: TrainConfig, policy: TensorDictModuleBase, frames: int, seed: int, workers: int
 ) -> Iterator[Collect]:
     """As :func:`local_collector`, with the envs shared out. Each batch uses the current weights."""
     count = math.ceil(config.num_envs / workers)
-    seeds = np.random.SeedSequence(seed).generate_state(workers)
-    seeds = (seeds % SEED_LIMIT).tolist()
+    seeds = spawn_seeds(seed, workers)
     make_env = partial(_worker_env, config.env, config.instances, count, list(policy.in_keys))
     envs = [partial(make_env, own) for own in seeds]
     options = {
         "policy_factory": partial(pickle.loads, cloudpickle.dumps(copy.deepcopy(policy).cpu())),
-        "frames_per_batch": _size(config.algorithm.frames_per_batch, count * workers),
+        "frames_per_batch": _size(frames, count * workers),
         "collector_class": Worker,
         "weight_sync_schemes": {},
     }
@@ -208,7 +180,7 @@ def worker_collector(
                 envs,
                 use_buffers=False,
                 num_threads=threads,  # the trainer and its workers take turns
-                init_fn=_follow_parent,
+                init_fn=follow_parent,
                 **options,
                 **_OPTIONS,
             )
@@ -228,5 +200,5 @@ def _gather(pool: Any, workers: int, policy: TensorDictModuleBase) -> TensorDict
     batches = [pickle.loads(answer) for answer in answers]
     for batch in batches:
         if isinstance(batch, tuple):
-            raise batch[0] from ChildProcessError(f"The worker's traceback:\n{batch[1]}")
+            raise_again(*batch, "worker")
     return concatenate(batches, 0)

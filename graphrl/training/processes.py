@@ -1,10 +1,18 @@
-"""End the processes that we started, and know that they are gone."""
+"""Hear of the errors of the processes that we started, end them, and know that they are gone."""
 
 from __future__ import annotations
 
+import multiprocessing
+import os
+import pickle
+import signal
+import threading
 import time
+import traceback
 from contextlib import suppress
+from typing import Any, NoReturn
 
+import cloudpickle
 import psutil
 
 SECONDS_TO_CLOSE = 60  # after which a worker that is still closing its envs is killed
@@ -48,3 +56,39 @@ def is_alive(process: psutil.Process) -> bool:
         return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
     except psutil.NoSuchProcess:
         return False
+
+
+def follow_parent() -> None:
+    """Leave it to the trainer when to stop, but do not outlive it."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+    parent: Any = multiprocessing.parent_process()
+
+    def watch() -> None:
+        parent.join()
+        try:
+            helpers = Family()
+            for child in psutil.Process().children():
+                helpers.add(child.pid)
+            helpers.end()
+        finally:
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def dump_error(error: Exception) -> bytes:
+    """The pickled arguments of :func:`raise_again`, also for an error that cannot be pickled."""
+    trace = "".join(traceback.format_exception(error))
+    try:
+        dumped: bytes = cloudpickle.dumps((error, trace))
+        pickle.loads(dumped)
+    except Exception:
+        plain = RuntimeError("".join(traceback.format_exception_only(error)).strip())
+        dumped = pickle.dumps((plain, trace))
+    return dumped
+
+
+def raise_again(error: Exception, trace: str, process: str) -> NoReturn:
+    raise error from ChildProcessError(f"The {process}'s traceback:\n{trace}")

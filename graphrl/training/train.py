@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,9 @@ from torchrl.envs import EnvBase
 
 from graphrl.algorithms.base import Algorithm
 from graphrl.algorithms.networks import EncoderChoice
+from graphrl.algorithms.peers import Peers
 from graphrl.envs.seeding import SEED_LIMIT
-from graphrl.errors import InputError
+from graphrl.errors import InputError, LearnerLostError
 from graphrl.inference.episode_stats import means_of
 from graphrl.modules.heads import HeadFactory
 from graphrl.modules.pooling import ReadoutFactory
@@ -27,6 +29,8 @@ from graphrl.storage.files import StrPath
 from graphrl.training.inputs import with_instances, with_origin
 from graphrl.training.interrupts import deferred_signals
 from graphrl.training.keeper import Keeper
+from graphrl.training.launch import LocalLearners, device_of_learner, join_launched
+from graphrl.training.learners import Leader, follow
 from graphrl.training.trainer import Trainer
 from graphrl.training.watching import Callback, ProgressBar, Stopper, as_stopper
 
@@ -62,6 +66,7 @@ def train(
     best: str = Settings.best,
     progress: bool = Settings.progress,
     fixed: Mapping[str, Any] | None = None,
+    learners: int = Settings.learners,
 ) -> Run:
     """Train a GNN policy, and return the run with the weights that validated best.
 
@@ -109,6 +114,8 @@ def train(
         progress: show a progress bar, if there is a terminal or a notebook.
         fixed: the groups that do not learn, each with its policy: ``"random"``, a run, its folder,
             a policy, or a function that writes the group's action into a step and returns that.
+        learners: this many processes share the envs, each batch and each minibatch, and average
+            their gradients. Under ``torchrun``, give the number of its processes.
     """
     arguments = dict(locals())
     config = TrainConfig(**{field.name: arguments[field.name] for field in fields(TrainConfig)})
@@ -119,9 +126,21 @@ def train(
     folder, stops = None if out is None else Path(out), as_stopper(callback)
     if resume and (folder is None or overwrite):
         raise InputError("resume needs the run folder as out=, and does not go with overwrite.")
-    config = with_instances(with_origin(config, folder if resume else None))
     with ExitStack() as cleanup:
-        trainer = Trainer(config, cleanup)
+        launched = join_launched(learners, cleanup)
+        if launched is not None:
+            local_rank = int(os.environ.get("LOCAL_RANK", launched.rank))
+            config = replace(config, device=device_of_learner(device, local_rank))
+            if launched.rank:
+                return _follow(config, launched, cleanup)
+        config = with_instances(with_origin(config, folder if resume else None))
+        if launched is not None:
+            trainer: Trainer = Leader(config, cleanup, lambda: launched)
+        elif learners > 1:
+            others = cleanup.enter_context(LocalLearners(config, device))
+            trainer = Leader(config, cleanup, others.connect)
+        else:
+            trainer = Trainer(config, cleanup)
         keeper = Keeper(config, trainer, folder)
         if folder is not None:
             cleanup.enter_context(lock_run(folder, overwrite=overwrite, resume=resume))
@@ -131,7 +150,16 @@ def train(
         trainer.start(_env_seed(seed, keeper.progress.frames))
         cleanup.callback(keeper.start().close)
         _learn(trainer, keeper, stops)
-    return keeper.result()
+        run = keeper.result()
+        trainer.finish(run)
+    return run
+
+
+def _follow(config: TrainConfig, peers: Peers, cleanup: ExitStack) -> Run:
+    own = with_instances(replace(config, validation=None, validation_instances=None))
+    if (run := follow(own, peers, cleanup)) is None:
+        raise LearnerLostError("Learner 0 ended the run early, and says why.")
+    return run
 
 
 def _learn(trainer: Trainer, keeper: Keeper, stops: Stopper) -> None:
@@ -139,10 +167,9 @@ def _learn(trainer: Trainer, keeper: Keeper, stops: Stopper) -> None:
     bar = ProgressBar(config.progress, progress.frames, keeper.share_done)
     with deferred_signals() as interrupts, closing(bar):
         if trainer.normalizer.is_used and not progress.frames:
-            trainer.collect()  # only to measure the features
-            trainer.episode_stats.take()
+            trainer.measure_features()
             trainer.normalizer.calibrate()
-        while not (keeper.finished or interrupts):
+        while not (keeper.finished or interrupts or trainer.signals):
             # Only here, so that the weights are used and saved with the scaling that they learned.
             trainer.normalizer.update()
             collected, learned = trainer.step(keeper.share_done)
@@ -153,13 +180,14 @@ def _learn(trainer: Trainer, keeper: Keeper, stops: Stopper) -> None:
             if stops(progress.frames, metrics, trainer.policy):
                 keeper.stop(metrics)
                 return
-        if interrupts:
+        if interrupts or trainer.signals:
             keeper.save()
+            interrupts += trainer.signals
 
 
 def _with_episodes(learned: dict[str, float], trainer: Trainer) -> dict[str, float]:
     """The learner's metrics, and the means of the episodes that ended in the batch."""
-    means = means_of(trainer.episode_stats.take(), trainer.learner.metric_names | learned.keys())
+    means = means_of(trainer.take_episodes(), trainer.learner.metric_names | learned.keys())
     if taken := sorted(learned.keys() & means.keys()):
         raise InputError(f"The algorithm reports {taken}, as the episodes do. Use other names.")
     return learned | means

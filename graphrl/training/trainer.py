@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import ExitStack
+from dataclasses import replace
 
 import torch
 from tensordict import TensorDictBase
@@ -15,9 +17,9 @@ from graphrl.envs.base import SchemaEnv, base_of, close
 from graphrl.envs.instances import give_in_turn
 from graphrl.envs.vectorize import vectorize
 from graphrl.errors import InputError
-from graphrl.inference.episode_stats import EpisodeStats
+from graphrl.inference.episode_stats import EpisodeStats, Evaluation
 from graphrl.inference.fixed import with_fixed
-from graphrl.runs.loading import open_fixed
+from graphrl.runs.loading import Run, open_fixed
 from graphrl.runs.train_config import TrainConfig
 from graphrl.training.collectors import local_collector, worker_collector
 from graphrl.training.env_checks import check_env_fits, require_same_schema
@@ -31,11 +33,15 @@ class Trainer:
         learning: the groups that learn.
         fixed: the actors of the groups that do not learn.
         episode_stats: the episodes that have ended in the batches so far.
+        signals: those that other learners have received.
         normalizer: measures each batch. Its statistics change only when its owner updates them.
     """
 
-    def __init__(self, config: TrainConfig, cleanup: ExitStack) -> None:
+    def __init__(self, config: TrainConfig, cleanup: ExitStack, warns: bool = True) -> None:
+        self._frames_per_batch = math.ceil(config.algorithm.frames_per_batch / config.learners)
+        config = replace(config, num_envs=math.ceil(config.num_envs / config.learners), learners=1)
         self._config, self._cleanup = config, cleanup
+        self.signals: list[int] = []
         self._workers = max(config.workers, 1) if config.backend == "ray" else config.workers
         torch.manual_seed(config.seed)
         self._env = vectorize(config.env, 1 if self._workers else config.num_envs)
@@ -48,11 +54,11 @@ class Trainer:
         self.learning = networks.groups
         self.learner = _new_learner(config, networks)
         self.normalizer = Normalizer(self.learner, self.env_schema)
-        self._may_warn = config.normalize is not False
+        self._may_warn = warns and config.normalize is not False
         if config.init is not None:
             config.init.load_learner(self.learner)
             self.normalizer.update()  # gives the other networks the policy's statistics
-            self._may_warn |= config.init.chose_normalize
+            self._may_warn |= warns and config.init.chose_normalize
         if config.validation is not None:
             require_same_schema(self.env_schema, config.validation)
 
@@ -64,12 +70,12 @@ class Trainer:
     def start(self, seed: int) -> None:
         """Begin to collect, in new episodes."""
         config, explorer = self._config, with_fixed(self.learner.explorer, self.fixed)
+        frames = self._frames_per_batch
         if self._workers:
-            collector = worker_collector(config, explorer, seed, self._workers)
+            collector = worker_collector(config, explorer, frames, seed, self._workers)
         else:
             if config.instances is not None:
                 give_in_turn(self._env, config.instances.stream(seed))
-            frames = config.algorithm.frames_per_batch
             collector = local_collector(self._env, explorer, frames, seed, config.device)
         self._collect = self._cleanup.enter_context(collector)
 
@@ -85,10 +91,22 @@ class Trainer:
             self.normalizer.warn_of_raw_values(batch, self._config.normalize is False)
         return batch
 
+    def measure_features(self) -> None:
+        """Collect a batch for the normalizer alone."""
+        self.collect()
+        self.episode_stats.take()
+
+    def take_episodes(self) -> Evaluation:
+        """Those that have ended since the last call."""
+        return self.episode_stats.take()
+
     def step(self, progress: float) -> tuple[int, dict[str, float]]:
         """Learn from the next batch. Returns its frames, and the learner's metrics."""
         batch = self.collect()
         return batch.numel(), self.learner.learn(batch.to(self._config.device), progress)
+
+    def finish(self, run: Run) -> None:
+        """Hand the result to the other learners, if there are any."""
 
     def reseed_after_validation(self, seed: int) -> None:
         """All VMAS envs share a generator, which would else go on with validation's seed."""

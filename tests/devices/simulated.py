@@ -21,7 +21,11 @@ _TAKE_SCALARS = {"fill", "masked_fill", "index_fill", "where", "add", "sub", "mu
 _TAKE_SCALARS |= {"eq", "ne", "lt", "le", "gt", "ge"}
 # Their Python scalars arrive unwrapped, so the overload must be chosen again.
 _REDISPATCHED = {"remainder", "fmod", "bitwise_and", "bitwise_or", "bitwise_xor", "xlogy"}
+# CUDA waits for the device in these, as the host needs a value or the size of the result.
+_WAITING = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount", "_unique2"}
+_WAITING |= {"unique_consecutive", "unique_dim"}
 _forbidden_dtypes = set()
+_sync_logs = []
 _libraries = []  # a library's kernels go when it is collected
 
 
@@ -50,6 +54,30 @@ def without_float64():
         yield
     finally:
         _forbidden_dtypes.clear()
+
+
+@contextmanager
+def host_syncs():
+    """Yields a list of the operations that would wait for a GPU, which grows as they run.
+
+    A copy to the device counts too, as it does for CUDA unless its source is pinned.
+    """
+    _sync_logs.append([])
+    try:
+        yield _sync_logs[-1]
+    finally:
+        _sync_logs.pop()
+
+
+def _note_sync(name):
+    for log in _sync_logs:
+        log.append(name)
+
+
+def _waits(name, args, kwargs):
+    if name in _INDEXING:
+        return any(i is not None and (i.is_cpu or i.dtype == torch.bool) for i in args[1])
+    return name in _WAITING or (name == "repeat_interleave" and kwargs.get("output_size") is None)
 
 
 def _share_memory(tensor, host):
@@ -91,6 +119,8 @@ def _takes_cpu_scalars(op):
 def _run_on_host(op, /, *args, **kwargs):
     """The kernel of every operation: the CPU's, on the same memory."""
     name, pairs = op._opname, []
+    if _waits(name, args, kwargs):
+        _note_sync(name)
 
     def lower(value, may_be_on_cpu=False):
         if isinstance(value, torch.Generator):
@@ -128,6 +158,8 @@ def _run_on_host(op, /, *args, **kwargs):
 
 
 def _copy(source, target, non_blocking=False):
+    if source.is_cpu != target.is_cpu:
+        _note_sync("upload" if source.is_cpu else "download")
     values = source.detach() if source.is_cpu else _on_host(source)
     (target if target.is_cpu else _on_host(target)).copy_(values)
     return target

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded")
 def two_workers(env, actor, frames):
     algorithm = gr.PPO(frames_per_batch=frames)
     config = TrainConfig(env=env, algorithm=algorithm, frames=frames, num_envs=4)
-    return worker_collector(config, actor, seed=0, workers=2)
+    return worker_collector(config, actor, config.algorithm.frames_per_batch, seed=0, workers=2)
 
 
 @pytest.fixture(autouse=True)

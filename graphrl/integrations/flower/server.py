@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -29,9 +29,16 @@ _DEFAULT_TIMEOUT = 3600  # for a copy of the app whose config has none
 # The server collects nothing, so it neither uses nor records these.
 _OF_CLIENTS = ("num_envs", "device", "workers", "backend", "address")
 
-BY_FRAMES = "Federated rounds are shared out by frames, so give frames and not seconds."
-
 server = ServerApp()
+
+
+def require_federable(settings: Mapping[str, Any]) -> None:
+    if settings.get("seconds") is not None:
+        raise InputError(
+            "Federated rounds are shared out by frames, so give frames and not seconds."
+        )
+    if settings.get("learners", 1) != 1:
+        raise InputError("Each federated client is one learner, so leave learners out.")
 
 
 class Clients:
@@ -97,8 +104,7 @@ def main(grid: Grid, context: Context) -> None:
     clients = Clients(grid, run["clients"], run.get("timeout", _DEFAULT_TIMEOUT))
     given = train_arguments(read_config(run["config"]))
     config = TrainConfig(**{key: given[key] for key in given if key not in _OF_CLIENTS})
-    if config.seconds is not None:
-        raise InputError(BY_FRAMES)
+    require_federable(given)
     config = with_instances(with_origin(config))
     with ExitStack() as cleanup:
         trainer = Trainer(replace(config, num_envs=1), cleanup)

@@ -4,7 +4,6 @@ A loop handles the edges whose source, or target, is a node from ``first`` to be
 threads with other nodes never write to one row. They get their own copy of any other sum.
 
 ``edges`` is the ``edge_index``. ``values``, ``codes`` and ``table`` are those of ``EdgeTerms``.
-Nothing here checks an index.
 """
 
 from __future__ import annotations
@@ -12,15 +11,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numba
 import numpy as np
 
-Array = Any
-"""Contiguous, and float32 or int64. With one signature, each loop is compiled once and cached."""
-
-# Sums may be reordered, so that they vectorise. NaN keeps its meaning.
-_OPTIONS = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
-_inlined = numba.njit(inline="always", **_OPTIONS)
+from graphrl.ragged.compiled import Array, compiled, inlined
 
 LEAK = 0.2
 """The slope of attention's leaky ReLU below zero, as in PyG."""
@@ -31,14 +24,7 @@ _P = tuple(np.float32(a / math.sqrt(2) ** (n + 1)) for n, a in enumerate(_ERF))
 _DP = tuple(np.float32(8 * (n + 1) * a) for n, a in enumerate(_P))
 
 
-def _loop(function: Any) -> Any:
-    try:
-        return numba.njit(function, cache=True, nogil=True, **_OPTIONS)
-    except RuntimeError:  # no folder for the cache can be written to
-        return numba.njit(function, nogil=True, **_OPTIONS)
-
-
-@_inlined
+@inlined
 def _sum_of(row: Array, start: int, size: int) -> Any:
     total = _ZERO
     for j in range(size):
@@ -46,13 +32,13 @@ def _sum_of(row: Array, start: int, size: int) -> Any:
     return total
 
 
-@_inlined
+@inlined
 def _fill(row: Array, start: int, size: int, value: Any) -> None:
     for j in range(size):
         row[np.uint64(start + j)] = value
 
 
-@_inlined
+@inlined
 def _gelu(x: Any) -> Any:
     """Its value and its slope, without a call that would keep the loop from vectorising."""
     u = min(abs(x), np.float32(10))
@@ -64,7 +50,7 @@ def _gelu(x: Any) -> Any:
     return x * below, below + x * dp * power * inverse
 
 
-@_inlined
+@inlined
 def _add_terms(message: Array, edge: int, values: Array, codes: Array, table: Array) -> None:
     for k in range(values.shape[1]):
         value = values[edge, k]
@@ -77,7 +63,7 @@ def _add_terms(message: Array, edge: int, values: Array, codes: Array, table: Ar
             message[j] += table[code, j]
 
 
-@_inlined
+@inlined
 def _add_term_gradients(
     grad: Array,
     edge: int,
@@ -104,7 +90,7 @@ def _add_term_gradients(
             d_table[code, j] += grad[j]
 
 
-@_loop
+@compiled
 def sum_messages(
     first: int, last: int, edges: Array, x: Array, terms: Array, gelu: bool, out: Array
 ) -> None:
@@ -126,7 +112,7 @@ def sum_messages(
                 out[target, j] += _ZERO if message[j] < 0 else message[j]
 
 
-@_loop
+@compiled
 def sum_messages_backward(
     first: int,
     last: int,
@@ -160,7 +146,7 @@ def sum_messages_backward(
         _add_term_gradients(message, edge, values, codes, table, d_values, d_table)
 
 
-@_loop
+@compiled
 def sum_neighbours(
     first: int, last: int, sources: Array, targets: Array, x: Array, out: Array
 ) -> None:
@@ -171,7 +157,7 @@ def sum_neighbours(
                 out[target, j] += x[source, j]
 
 
-@_loop
+@compiled
 def attend(
     first: int,
     last: int,
@@ -214,7 +200,7 @@ def attend(
             out[target, j] += message[j] * x[source, j]
 
 
-@_loop
+@compiled
 def attend_backward(
     first: int,
     last: int,

@@ -1,0 +1,72 @@
+"""What the learners of a data-parallel run exchange. All must make the same calls in turn."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import cloudpickle
+import torch
+from torch import Tensor
+
+from graphrl.errors import LearnerLostError
+
+T = TypeVar("T")
+
+
+class Peers:
+    """One learner's link to all, through a gloo process group. Without one, it is alone.
+
+    Attributes:
+        ended: whether learner 0 has told the others that the run is over.
+    """
+
+    def __init__(self, group: Any = None) -> None:
+        self._group, self.ended = group, False
+        self.rank: int = 0 if group is None else group.rank()
+        self.count: int = 1 if group is None else group.size()
+
+    def close(self) -> None:
+        """Drop the connections, so that nobody goes on waiting for this learner."""
+        self._group = None
+
+    def _sum(self, values: Tensor) -> Tensor:
+        try:
+            self._group.allreduce([values]).wait()
+        except RuntimeError as error:
+            raise LearnerLostError(
+                "Another learner failed, or died as when it is killed or runs out of memory. "
+                "Resume the run from its last checkpoint."
+            ) from error
+        return values
+
+    def gather(self, value: T) -> list[T]:
+        """The value of each learner, in the order of their ranks."""
+        if self.count == 1:
+            return [value]
+        own = torch.frombuffer(bytearray(cloudpickle.dumps(value)), dtype=torch.uint8)
+        sizes = torch.zeros(self.count, dtype=torch.int64)
+        sizes[self.rank] = len(own)
+        lengths = self._sum(sizes).tolist()
+        joined = torch.zeros(sum(lengths), dtype=torch.uint8)
+        joined.split(lengths)[self.rank].copy_(own)
+        return [pickle.loads(piece.numpy()) for piece in self._sum(joined).split(lengths)]
+
+    def average_gradients(self, weights: Sequence[Tensor], loss: Tensor) -> Tensor:
+        """Give each weight the mean gradient, and return the mean loss.
+
+        A missing gradient counts as zero, and stays missing if no learner has one.
+        """
+        if self.count == 1:
+            return loss
+        grads = [torch.zeros_like(w) if w.grad is None else w.grad for w in weights]
+        own = torch.cat([tensor.detach().flatten() for tensor in (loss, *grads)])
+        has_grad = torch.tensor([weight.grad is not None for weight in weights])
+        total = self._sum(torch.cat([has_grad, own.cpu()]))
+        mean = (total[len(weights) :] / self.count).to(own.device)
+        mean_loss, *means = mean.split([1, *(weight.numel() for weight in weights)])
+        for weight, grad, used in zip(weights, means, total[: len(weights)].tolist(), strict=True):
+            if used:
+                weight.grad = torch.empty_like(weight).copy_(grad.view(weight.shape))
+        return mean_loss[0]
