@@ -15,6 +15,7 @@ from graphrl.actions.continuous import ContinuousPart
 from graphrl.actions.part import ActionPart, Scene, Setting
 from graphrl.ragged.store import Store
 from graphrl.ragged.tensor import Ragged, store_and_index, wrap
+from graphrl.ragged.trust import must_check
 from graphrl.specs.actions import PerEdge, PerNode, PerRow, is_placeholder
 from graphrl.specs.as_json import load_leaf
 from graphrl.specs.fields import Key, RowType
@@ -72,7 +73,7 @@ class PerRowPart(ActionPart):
     def take(self, agents: AgentRows, action: Tensor) -> Tensor:
         action = self.conform(action.to(agents.graphs.device), tuple(agents.shape))
         rows = agents.graphs.segments[self.row_type]
-        if not torch.equal(action.lengths().reshape(-1), rows.lengths):
+        if must_check() and not torch.equal(action.lengths().reshape(-1), rows.lengths):
             raise ValueError(f"{self.label!r} must have one row for each row of its graph.")
         return action.concat()
 

@@ -25,7 +25,7 @@ from graphrl.modules.probing import build
 from graphrl.modules.q import ContinuousQ, GraphQ
 from graphrl.modules.reuse import Together
 from graphrl.modules.trunk import Trunk
-from graphrl.settings import checked, require_known
+from graphrl.settings import as_names, checked, require_known
 from graphrl.specs.graph import BaseGraphSpec
 from graphrl.specs.groups import AgentGroup
 
@@ -112,6 +112,9 @@ class Networks:
             settings = checked(GraphEncoder, choice or {}, "encoder")
             if fields := settings.get("fields"):
                 settings["fields"] = {n: own for n, own in fields.items() if n not in view.hidden}
+            if static := settings.get("static"):
+                names = as_names(static, "static")
+                settings["static"] = [n for n in names if n not in view.hidden] or ["edge_index"]
             encoder = GraphEncoder(view.spec, **settings)
         # A function may return a trained encoder. The trunk scales for any other class.
         if type(encoder) is GraphEncoder and (self.normalize or not callable(choice)):

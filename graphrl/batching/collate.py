@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -47,7 +48,7 @@ class Graphs:
             for field in schema.fields:
                 self._check(field, check_values)
         for field in schema.fields:
-            self._offset(field)
+            shift_references(field, self.values[field.key], self.segments)
         self.device = self.origin = self.values[schema.fields[0].key].device
 
     def with_values(self, values: dict[Key, Tensor]) -> Graphs:
@@ -108,24 +109,6 @@ class Graphs:
         check_each(self.schema, self._columns, self.batch_size)
         raise RuntimeError("The batch failed a check that each of its graphs passes.")
 
-    def _offset(self, field: Field) -> None:
-        rows = self.values[field.key]
-        if not rows.numel():
-            return
-        if field.role == "edge_index":
-            edges, (source, target) = self.segments[field.owner], field.ends
-            if source == target:
-                add_to_segments(edges, rows, self.segments[source].ptr)
-            else:
-                add_to_segments(edges, rows[0], self.segments[source].ptr)
-                add_to_segments(edges, rows[1], self.segments[target].ptr)
-        elif field.target is not None:
-            start = self.segments[field.target].ptr[:-1]
-            if field.role != "context":
-                start = self.segments[field.owner].spread(start)
-            rows = rows.movedim(0, -1)
-            rows += start * (rows >= 0)
-
     @cached_property
     def data(self) -> Batch:
         """The PyG batch, with the bookkeeping that ``to_data_list`` reads."""
@@ -161,3 +144,28 @@ class Graphs:
                 own.num_nodes, own._num_nodes = nodes.total, nodes.lengths.tolist()
         data._num_graphs, data._slice_dict, data._inc_dict = self.count, slices, increments
         return data
+
+
+def shift_references(
+    field: Field, rows: Tensor, segments: Mapping[Owner, Segments], back: bool = False
+) -> None:
+    """Make a field that names nodes of its own graph name rows of the batch, or undo that."""
+
+    def starts(node_type: str) -> Tensor:
+        return -segments[node_type].ptr if back else segments[node_type].ptr
+
+    if not rows.numel():
+        return
+    if field.role == "edge_index":
+        edges, (source, target) = segments[field.owner], field.ends
+        if source == target:
+            add_to_segments(edges, rows, starts(source))
+        else:
+            add_to_segments(edges, rows[0], starts(source))
+            add_to_segments(edges, rows[1], starts(target))
+    elif field.target is not None:
+        start = starts(field.target)[:-1]
+        if field.role != "context":
+            start = segments[field.owner].spread(start)
+        rows = rows.movedim(0, -1)
+        rows += start * (rows >= 0)

@@ -16,6 +16,7 @@ from torch_geometric.nn.models.basic_gnn import BasicGNN
 from graphrl.actions.env_schema import EnvSchema
 from graphrl.batching.collate import Graphs
 from graphrl.modules.gnn.encoder import GraphEncoder
+from graphrl.modules.gnn.inputs import Inputs
 from graphrl.modules.probing import evaluating, warn_if_batch_dependent
 from graphrl.specs.fields import EDGE, NODE, EdgeType, GraphSchema, RowType
 
@@ -69,6 +70,10 @@ class Encoding:
             raise
 
     def run(self, encoder: nn.Module, graphs: Graphs, dtype: torch.dtype) -> Encoded:
+        if type(encoder) is GraphEncoder and not _is_watched(encoder):
+            return dict(
+                encoder._encode(Inputs.of_rows(encoder._schema, graphs.values, graphs.segments))
+            )
         out = _call(encoder, self._names, graphs, dtype)
         nodes, edges, graph = out if isinstance(out, Embeddings) else (out, None, None)
         by_type = nodes if isinstance(nodes, dict) else {NODE: nodes}
@@ -82,6 +87,12 @@ class Encoding:
         for name, found in encoded.items():
             _require_rows(graphs, name, found)
         return encoded
+
+
+def _is_watched(encoder: nn.Module) -> bool:
+    """Whether a call does more than ``forward``. If not, it can do without a PyG batch."""
+    hooks = encoder._forward_pre_hooks or encoder._forward_hooks or encoder._backward_hooks
+    return bool(hooks or encoder._compiled_call_impl or "forward" in vars(encoder))
 
 
 def _require_rows(graphs: Graphs, name: RowType | None, found: object) -> None:
@@ -163,8 +174,6 @@ def _field_name(parameter: str, schema: GraphSchema) -> str:
 
 def _call(encoder: nn.Module, names: list[str] | None, graphs: Graphs, dtype: torch.dtype) -> Any:
     """Other modules read the same ``graphs``, so an encoder that may change them gets a copy."""
-    if type(encoder) is GraphEncoder and not encoder._forward_pre_hooks:
-        return encoder(graphs.data)
 
     def own(value: Tensor) -> Tensor:
         # An encoder of the whole batch may want a float64 field in its full precision.

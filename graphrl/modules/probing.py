@@ -41,30 +41,34 @@ def evaluating(network: nn.Module) -> Iterator[None]:
 
 
 def _caches(module: nn.Module) -> bool:
-    return getattr(module, "cached", False) is True
+    return vars(module).get("cached") is True
 
 
 def is_batch_norm(module: nn.Module) -> bool:
     return "BatchNorm" in type(module).__name__
 
 
+def batch_dependence(module: nn.Module) -> str | None:
+    """Why one module makes a graph's output depend on the call, if it does."""
+    dropout = vars(module).get("p" if "Dropout" in type(module).__name__ else "dropout")
+    if is_batch_norm(module):
+        return "normalises over the batch"
+    if isinstance(module, pyg.LayerNorm) and module.mode == "graph":
+        return "normalises over the whole batch unless it is given `batch`"
+    if _caches(module):
+        return "caches the first graph"
+    if isinstance(dropout, float) and dropout > 0:
+        return "uses dropout"
+    return None
+
+
 def warn_if_batch_dependent(network: nn.Module) -> None:
-    """Warn of layers that make a graph's output depend on the call, which skews PPO's ratio."""
+    """That skews PPO's ratio."""
     for module in network.modules():
-        dropout = getattr(module, "p" if "Dropout" in type(module).__name__ else "dropout", 0)
-        if is_batch_norm(module):
-            cause = "normalises over the batch"
-        elif isinstance(module, pyg.LayerNorm) and module.mode == "graph":
-            cause = "normalises over the whole batch unless it is given `batch`"
-        elif _caches(module):
-            cause = "caches the first graph"
-        elif isinstance(dropout, float) and dropout > 0:
-            cause = "uses dropout"
-        else:
-            continue
-        warnings.warn(
-            f"{type(module).__name__} {cause}, so a graph's output will differ between "
-            "collection and training.",
-            stacklevel=2,
-        )
-        return
+        if cause := batch_dependence(module):
+            warnings.warn(
+                f"{type(module).__name__} {cause}, so a graph's output will differ between "
+                "collection and training.",
+                stacklevel=2,
+            )
+            return

@@ -96,7 +96,3 @@ class _NeighbourSum(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return _NeighbourSum.apply(grad, ctx.adjacency, not ctx.reverse), None, None
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Tensor:
-        return _NeighbourSum.apply(tangents[0], ctx.adjacency, ctx.reverse)

@@ -27,6 +27,7 @@ class _Summing(nn.Module):
     """
 
     takes_edges = sends_edges = True
+    takes_batch = False
 
     def __init__(self, conv: pyg.MessagePassing, width: int, edge_width: int) -> None:
         super().__init__()
@@ -90,7 +91,7 @@ class _Gcn(_Summing):
 
 
 class _Gatv2(nn.Module):
-    takes_edges = True
+    takes_edges, takes_batch = True, False
     sends_edges = False  # they only shift its attention, which does nothing for a lone edge
 
     def __init__(self, width: int, edge_width: int, bipartite: bool) -> None:

@@ -43,7 +43,7 @@ class EdgeColumns:
 
     def __init__(self, parts: Sequence[Columns], count: int, like: Tensor) -> None:
         values, codes = [like.new_zeros(count, 0)], [like.new_zeros(count, 0, dtype=torch.int64)]
-        self._plain_columns: list[int] = []
+        self._spans: list[slice] = []  # the columns of the values
         self.width = 0
         for part in parts:
             if isinstance(part, Lookup):
@@ -52,7 +52,7 @@ class EdgeColumns:
                 self.width += part.width
             else:
                 values.append(part)
-                self._plain_columns += range(self.width, self.width + part.shape[1])
+                self._spans.append(slice(self.width, self.width + part.shape[1]))
                 self.width += part.shape[1]
         self.values = values[-1] if len(values) <= 2 else torch.cat(values, 1)
         self.codes = codes[0] if len(codes) == 1 else torch.cat(codes, 1) + self.values.shape[1]
@@ -61,5 +61,5 @@ class EdgeColumns:
         """Their product with a ``[width, columns]`` weight."""
         table = weight.T
         if self.codes.shape[1]:
-            table = torch.cat([table[self._plain_columns], table])
+            table = torch.cat([*(table[span] for span in self._spans), table])
         return EdgeTerms(self.values, self.codes, table)

@@ -2,37 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch_geometric.data import Data, HeteroData
 
-from graphrl.batching.pyg import pyg_storage
 from graphrl.modules.added import fill_added_weights
-from graphrl.modules.features import Columns, join, pointed_at, project
+from graphrl.modules.features import Columns, join
 from graphrl.modules.field_modules import FieldFactory, FieldModules, scale_as_stored
-from graphrl.modules.gnn.adjacency import Adjacency
 from graphrl.modules.gnn.convs import explanation_mask, make_conv
 from graphrl.modules.gnn.custom_convs import ConvFactory, CustomConv
+from graphrl.modules.gnn.dynamic import DynamicNetwork
 from graphrl.modules.gnn.edge_terms import EdgeColumns
-from graphrl.modules.gnn.messages import sum_messages
-from graphrl.modules.reuse import once
-from graphrl.ragged.segments import add_rows
-from graphrl.specs.fields import NODE, EdgeType, Field
+from graphrl.modules.gnn.embedding import FieldEmbedding, Reading, States, each
+from graphrl.modules.gnn.encode_once import EncodeOnce
+from graphrl.modules.gnn.inputs import Inputs, Route
+from graphrl.settings import as_names, require_known
+from graphrl.specs.fields import NODE, Key
 from graphrl.specs.graph import BaseGraphSpec, schema_of
 from graphrl.specs.leaves import NodeIndex
-
-
-class _Route(NamedTuple):
-    """One direction in which messages travel over an edge type."""
-
-    edge_type: EdgeType
-    source: str
-    target: str
-    reversed: bool
 
 
 class _Layer(nn.ModuleDict):
@@ -41,7 +31,7 @@ class _Layer(nn.ModuleDict):
     PyG's ``set_hetero_masks`` looks for a ``ModuleDict`` that it can index by edge type.
     """
 
-    def __init__(self, routes: list[_Route], convs: list[nn.Module]) -> None:
+    def __init__(self, routes: list[Route], convs: list[nn.Module]) -> None:
         super().__init__({str(number): conv for number, conv in enumerate(convs)})
         self._edge_types = [route.edge_type for route in routes]
 
@@ -55,24 +45,7 @@ class _Layer(nn.ModuleDict):
         return nn.ModuleList(conv for conv, edge_type in pairs if edge_type == key)
 
 
-class _ContextReference(nn.Module):
-    """Marks the nodes that a ``NodeIndex`` in the context points at, and describes them."""
-
-    def __init__(self, field: Field, hidden: int) -> None:
-        super().__init__()
-        self.field, count = field, field.row.shape.numel()
-        self.marks = nn.Parameter(torch.randn(count, hidden))
-        self.describe = nn.Linear(hidden * count, hidden, bias=False)
-
-    def forward(self, data: Data | HeteroData, nodes: Tensor) -> tuple[Tensor, Tensor]:
-        """What to add to each node of the type pointed at, and to each graph's context."""
-        rows = data[self.field.key[-1]]
-        marks = self.marks.repeat(len(rows), 1)
-        marked = add_rows(marks, rows.flatten() + 1, len(nodes) + 1)[1:]  # the first is for -1
-        return marked, self.describe(pointed_at(nodes, rows))
-
-
-class GraphEncoder(nn.Module):
+class GraphEncoder(FieldEmbedding):
     """A residual GNN from a PyG batch to node embeddings.
 
     It reads every field of ``spec``: categorical ones one-hot, edge fields in the messages,
@@ -92,6 +65,9 @@ class GraphEncoder(nn.Module):
             function from the spec of one row to a module from ``[rows, *shape]`` to
             ``[rows, width]``. Name a field ``"image"``, or ``"camera.image"`` in a heterogeneous
             graph. An agent's own features are ``"observation"`` or ``"observation.image"``.
+        static: the names of the fields that stay the same in an episode. Only these and the edges
+            go through message passing, once for each distinct graph. A light network then adds the
+            other fields. If a static field does change, that costs time and nothing else.
 
     Examples:
         >>> import graphrl as gr
@@ -111,196 +87,127 @@ class GraphEncoder(nn.Module):
         conv: str | ConvFactory = "sage",
         reverse: bool = False,
         fields: Mapping[str, FieldFactory] | None = None,
+        static: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
         if hidden < 1 or depth < 0:
             raise ValueError(f"hidden must be positive and depth not negative: {hidden}, {depth}.")
+        static = as_names(static or (), "static")
         # For save_run. None if code went in, which could keep the encoder from being pickled.
-        plain = {"hidden": hidden, "depth": depth, "conv": conv, "reverse": reverse}
+        plain: dict[str, Any] = {"hidden": hidden, "depth": depth, "conv": conv, "reverse": reverse}
+        if static:
+            plain["static"] = list(static)
         self._plain_arguments = plain if isinstance(conv, str) and not fields else None
         self._schema = schema = schema_of(spec)
         self._field_factories = dict(fields or {})
-        rows = {field.key: field.row for field in schema.fields if field.role != "edge_index"}
-        names = [".".join(key) for key, row in rows.items() if not isinstance(row, NodeIndex)]
-        for name in self._field_factories:
-            if name not in names and name.split(".")[0] != "observation":
-                raise ValueError(f"fields names {name!r}, which is not one of {names}.")
-        self.fields = FieldModules(rows, self._field_factories)
-        self._routes = [_Route(edge, edge[0], edge[2], False) for edge in schema.edges]
+        self.fields = self._make_fields()
+        routes = [Route(edge, edge[0], edge[2], False) for edge in schema.edges]
         if reverse:
-            self._routes += [_Route(edge, edge[2], edge[0], True) for edge in schema.edges]
-        self._pointers = [f for f in schema.fields if f.role == "node" and f.target]
-        self.inputs = nn.ModuleList(
-            nn.Linear(self._width(own) + sum(r.target == name for r in self._routes), hidden)
-            for name, own in schema.nodes.items()
-        )
-        self.pointers = nn.ModuleList(
-            nn.Linear(hidden * field.row.shape.numel(), hidden) for field in self._pointers
-        )
-        self.context: Any = (
-            nn.Linear(self._width(schema.context), hidden) if schema.context else None
-        )
-        layers: list[Any] = [self._make_layer(conv, hidden) for _ in range(depth)]
-        self.convs: Any = nn.ModuleList(layers)
+            routes += [Route(edge, edge[2], edge[0], True) for edge in schema.edges]
+        passed = self._keys_of(static) if static else schema.keys
+        self._add_inputs(schema, passed, self.fields.widths, routes, hidden)
+        self.convs: Any = nn.ModuleList(self._make_layer(conv) for _ in range(depth))
         self.updates = nn.ModuleList(
             nn.ModuleList(nn.Linear(hidden, hidden) for _ in schema.nodes) for _ in range(depth)
         )
         self.norms = nn.ModuleList(
             nn.ModuleList(nn.LayerNorm(hidden) for _ in schema.nodes) for _ in range(depth + 1)
         )
-        self.references: Any = nn.ModuleList(
-            _ContextReference(field, hidden) for field in schema.context if field.target
-        )
-        # These give each node what its layers may not pass on from its edges.
-        self.edge_inputs = nn.ModuleDict()
-        for number, route in enumerate(self._routes):
-            own = schema.edges[route.edge_type]
-            if layers and not isinstance(conv, str) and layers[0][number].takes_edges:
+        unsent = []  # the routes whose layers may not pass on all that their edges hold
+        for number, own in enumerate(self._edge_fields if depth else ()):
+            first = self.convs[0][number]
+            if isinstance(first, CustomConv) and first.takes_edges:
                 self.fields.for_users_code |= {field.key for field in own}  # as weights, perhaps
-            pointers = sum(field.row.shape.numel() for field in own if field.target)
-            if layers and (pointers or (own and not layers[0][number].sends_edges)):
-                inputs = self._width(own) + hidden * (1 + pointers)
-                self.edge_inputs[str(number)] = nn.Linear(inputs, hidden)
+            if any(field.target or not first.sends_edges for field in own):
+                unsent.append(number)
+        self._add_references_and_edges(unsent)
+        self.dynamic: DynamicNetwork | None = None
+        if static:
+            rest = schema.keys - passed
+            self.dynamic = DynamicNetwork(schema, rest, self.fields.widths, routes, hidden)
+            self._encode_once = EncodeOnce(passed)
         self.register_load_state_dict_pre_hook(partial(scale_as_stored, "inputs.0"))
         self.register_load_state_dict_pre_hook(fill_added_weights)
 
-    def _make_layer(self, conv: str | ConvFactory, hidden: int) -> _Layer:
+    def _make_fields(self) -> FieldModules:
+        rows = {field.key: field.row for field in self._schema.fields if field.role != "edge_index"}
+        names = [".".join(key) for key, row in rows.items() if not isinstance(row, NodeIndex)]
+        for name in self._field_factories:
+            if name not in names and name.split(".")[0] != "observation":
+                raise ValueError(f"fields names {name!r}, which is not one of {names}.")
+        return FieldModules(rows, self._field_factories)
+
+    def _keys_of(self, static: Sequence[str]) -> set[Key]:
+        keys = {field.name: field.key for field in self._schema.fields}
+        for name in static:
+            require_known(name, [*keys, "edge_index"], "field in static:")
+        return {key for name, key in keys.items() if name in static}
+
+    def _make_layer(self, conv: str | ConvFactory) -> _Layer:
         convs = [
-            make_conv(
-                conv, hidden, self._width(self._schema.edges[r.edge_type]), r.source != r.target
-            )
-            for r in self._routes
+            make_conv(conv, self._hidden, self._width(fields), route.source != route.target)
+            for route, fields in zip(self._routes, self._edge_fields, strict=True)
         ]
         return _Layer(self._routes, convs)
 
     def forward(self, data: Data | HeteroData) -> Tensor | dict[str, Tensor]:
         """``[nodes, hidden]`` embeddings; for a heterogeneous graph, a dict of them by type."""
-        schema, weight = self._schema, cast(Tensor, self.inputs[0].weight)
-        adjacencies = [self._adjacency(data, route) for route in self._routes]
-        masks: list[Tensor | None] = [None] * len(adjacencies)
-        if self.convs:
-            pairs = zip(self.convs[0].values(), adjacencies, strict=True)
-            masks = [explanation_mask(conv.conv, adjacency, weight) for conv, adjacency in pairs]
-        state = self._embed(data, adjacencies, masks, weight)
-        edges = [self._edge_features(data, n, weight) for n in range(len(self._routes))]
-        for depth, layer in enumerate(self.convs):
-            normed = _each(self.norms[depth], state)
-            received: dict[str, Tensor] = {}
+        states = self._encode(Inputs.of_data(self._schema, data))
+        return states if self._schema.heterogeneous else states[NODE]
+
+    def _encode(self, graphs: Inputs) -> States:
+        if self.dynamic is None:
+            return self._pass_messages(graphs)
+        ours = [child for child in self.children() if child is not self.dynamic]
+        modules = [module for child in ours for module in child.modules()]
+        static = self._encode_once(graphs, self._pass_messages, modules)
+        reading = self._reading(graphs, self.dynamic._routes)
+        return self.dynamic(reading, static)
+
+    def _reading(self, graphs: Inputs, routes: list[Route]) -> Reading:
+        like: Any = next(iter(self.inputs)).weight
+        reading = Reading(graphs, self.fields, routes, like)
+        for layer in list(self.convs)[:1]:
+            convs = dict(zip(self._routes, layer.values(), strict=True))
+            pairs = zip(routes, reading.adjacencies, strict=True)
+            reading.masks = [explanation_mask(convs[r].conv, own, like) for r, own in pairs]
+        return reading
+
+    def _pass_messages(self, graphs: Inputs) -> States:
+        reading = self._reading(graphs, self._routes)
+        state = self._embed(reading)
+        edges = [self._edge_features(reading, number) for number in range(len(self._routes))]
+        *norms, last_norms = self.norms
+        for layer, norm, update in zip(self.convs, norms, self.updates, strict=True):
+            normed = each(norm, state)
+            received: States = {}
             for conv, route, adjacency, features in zip(
-                layer.values(), self._routes, adjacencies, edges, strict=True
+                layer.values(), self._routes, reading.adjacencies, edges, strict=True
             ):
                 inputs = [normed[route.source], normed[route.target], adjacency, features]
-                if getattr(conv, "takes_batch", False):
-                    inputs.append(_batch(data, route.target))
+                if conv.takes_batch:
+                    inputs.append(graphs.batch[route.target])
                 message = conv(*inputs)
                 if route.target in received:
                     message = message + received[route.target]
                 received[route.target] = message
             activated = {name: received.get(name, normed[name]).relu() for name in state}
-            changes = _each(self.updates[depth], activated)
+            changes = each(update, activated)
             state = {name: state[name] + changes[name] for name in state}
-        state = _each(self.norms[-1], state)
-        return state if schema.heterogeneous else state[NODE]
+        return each(last_norms, state)
 
-    def _width(self, fields: list[Field]) -> int:
-        return sum(self.fields.widths[field.key] for field in fields)
-
-    def _columns(
-        self, data: Data | HeteroData, fields: list[Field], dtype: torch.dtype, lookups: bool = True
-    ) -> list[Columns]:
-        return [self.fields.columns(f.key, _values(data, f), dtype, lookups) for f in fields]
-
-    def _adjacency(self, data: Data | HeteroData, route: _Route) -> Adjacency:
-        edge_index = pyg_storage(data, route.edge_type).edge_index
-        ends = (route.source, route.target)
-        sizes = [len(_values(data, self._schema.nodes[name][0])) for name in ends]
-        return once(
-            f"adjacency {route.reversed}",
-            [edge_index],
-            lambda: Adjacency(edge_index.flip(0) if route.reversed else edge_index, *sizes),
-        )
-
-    def _edge_columns(self, data: Data | HeteroData, route: _Route, like: Tensor) -> EdgeColumns:
-        parts = self._columns(data, self._schema.edges[route.edge_type], like.dtype)
-        return EdgeColumns(parts, pyg_storage(data, route.edge_type).edge_index.shape[1], like)
-
-    def _edge_features(
-        self, data: Data | HeteroData, number: int, like: Tensor
-    ) -> EdgeColumns | Columns | None:
+    def _edge_features(self, reading: Reading, number: int) -> EdgeColumns | Columns | None:
         """What the layers of one route get."""
-        route = self._routes[number]
-        if not (self.convs and self.convs[0][number].takes_edges):
+        if not (self.convs and (first := self.convs[0][number]).takes_edges):
             return None
-        if not isinstance(self.convs[0][number], CustomConv):
-            return self._edge_columns(data, route, like)
-        fields = self._schema.edges[route.edge_type]
-        return join(self._columns(data, fields, like.dtype, lookups=False))
-
-    def _embed(
-        self,
-        data: Data | HeteroData,
-        adjacencies: list[Adjacency],
-        masks: list[Tensor | None],
-        like: Tensor,
-    ) -> dict[str, Tensor]:
-        """Each node's state before message passing."""
-        schema, dtype = self._schema, like.dtype
-        columns = {
-            name: self._columns(data, fields, dtype) for name, fields in schema.nodes.items()
-        }
-        for route, adjacency, mask in zip(self._routes, adjacencies, masks, strict=True):
-            degree = adjacency.in_degree[:, None] if mask is None else adjacency.collect(mask)
-            columns[route.target].append(degree.to(dtype).log1p())
-        own = {
-            name: project(layer, join(parts))
-            for layer, (name, parts) in zip(self.inputs, columns.items(), strict=True)
-        }
-        state = dict(own)
-        for field, layer in zip(self._pointers, self.pointers, strict=True):
-            node_type = str(field.owner)
-            state[node_type] = state[node_type] + layer(_pointed_at(data, field, own))
-        for number, layer in self.edge_inputs.items():
-            route, adjacency = self._routes[int(number)], adjacencies[int(number)]
-            fields, mask = schema.edges[route.edge_type], masks[int(number)]
-            edges, hidden = self._edge_columns(data, route, like), len(layer.weight)
-            for_source, *for_pointers = layer.weight[:, edges.width :].split(hidden, 1)
-            terms = edges.terms(layer.weight[:, : edges.width])
-            pointers = [
-                (own[field.target], rows)
-                for field in fields
-                if field.target
-                for rows in _values(data, field).reshape(-1, field.row.shape.numel()).unbind(1)
-            ]
-            for (nodes, rows), weight in zip(pointers, for_pointers, strict=True):
-                terms = terms.plus_rows(nodes @ weight.T, rows)
-            sent = nn.functional.linear(own[route.source], for_source, layer.bias)
-            # GELU, because weights of zero would get no gradient through a ReLU.
-            total = sum_messages(adjacency, sent, terms, mask, gelu=True)
-            state[route.target] = state[route.target] + adjacency.as_mean(total)
-        if self.context is not None:
-            self._add_context(data, own, state, dtype)
-        return state
-
-    def _add_context(
-        self,
-        data: Data | HeteroData,
-        own: dict[str, Tensor],
-        state: dict[str, Tensor],
-        dtype: torch.dtype,
-    ) -> None:
-        context = project(self.context, join(self._columns(data, self._schema.context, dtype)))
-        for reference in self.references:
-            target = reference.field.target
-            marks, description = reference(data, own[target])
-            state[target], context = state[target] + marks, context + description
-        for name in state:
-            batch = _batch(data, name)
-            state[name] = state[name] + (
-                context if batch is None else context.index_select(0, batch)
-            )
+        if isinstance(first, CustomConv):
+            return join(reading.columns(self._edge_fields[number], lookups=False))
+        return reading.edge_columns(self._routes[number], self._edge_fields[number])
 
     def _types_behind(self, types: set[str]) -> set[str]:
         """The node types whose fields reach the embeddings of ``types``."""
+        if self.dynamic is not None:
+            return set(self._schema.nodes)
         for _ in self.convs:
             types = types | {route.source for route in self._routes if route.target in types}
         fields = [field for name in types for field in self._schema.nodes[name]]
@@ -308,19 +215,3 @@ class GraphEncoder(nn.Module):
             if self.convs and route.target in types:
                 fields += self._schema.edges[route.edge_type]
         return types | {field.target for field in fields + self._schema.context if field.target}
-
-
-def _values(data: Data | HeteroData, field: Field) -> Tensor:
-    return pyg_storage(data, field.owner)[field.key[-1]]
-
-
-def _batch(data: Data | HeteroData, node_type: str) -> Tensor | None:
-    return getattr(pyg_storage(data, node_type), "batch", None)
-
-
-def _pointed_at(data: Data | HeteroData, field: Field, nodes: dict[str, Tensor]) -> Tensor:
-    return pointed_at(nodes[field.target or NODE], _values(data, field))
-
-
-def _each(layers: Any, by_type: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: layer(x) for layer, (name, x) in zip(layers, by_type.items(), strict=True)}

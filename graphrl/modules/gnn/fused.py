@@ -16,16 +16,17 @@ _WORK_PER_THREAD = 2**20  # edges times width; less does not pay for starting a 
 
 
 def is_transformed() -> bool:
-    """Whether ``torch.func``, a tracer or a compiler is at work, which follow only plain torch."""
+    """Whether a tracer, a compiler, ``torch.func`` or forward mode runs. They need plain torch."""
     return (
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()
         or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
     )
 
 
 def fits_loops(*tensors: Tensor) -> bool:
-    if is_transformed() or torch.is_autocast_enabled("cpu") or forward_ad._current_level >= 0:
+    if is_transformed() or torch.is_autocast_enabled("cpu"):
         return False
     return all(
         tensor.is_cpu
