@@ -112,7 +112,8 @@ class RolloutDataset(Dataset):
 
         following = _with_defaults(steps, group)
         signals = group.signals(following)
-        alive = group.takes_part(steps.copy().set("next", following))
+        before = steps.select("done", *group.in_keys, strict=False)
+        alive = group.takes_part(before.set("next", following))
         reward, done = signals["reward"].squeeze(-1).where(alive, 0), signals["done"].squeeze(-1)
         if isinstance(group, SlotGroup):
             # An env without done flags for its agents may still give a slot to another one.

@@ -257,7 +257,9 @@ def test_the_encoder_runs_once():
 
 def test_the_stock_ppo_loss_starts_at_a_ratio_of_one():
     env = gr.vectorize(lambda: shop(edge_type=("op", "fits", "machine")), 8)
-    actor, critic = randomize(gr.GraphActor(env)), gr.GraphCritic(env)
+    # Narrow, as large outputs would saturate the speed, whose log-probability then rounds badly.
+    actor = randomize(gr.GraphActor(env, encoder=gr.GraphEncoder(SHOP, hidden=4)))
+    critic = gr.GraphCritic(env)
     steps = env.rollout(4, actor, break_when_any_done=False)
     GAE(gamma=0.9, lmbda=0.9, value_network=critic, deactivate_vmap=True)(steps)
     out = ClipPPOLoss(actor, critic)(steps)

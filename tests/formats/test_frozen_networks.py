@@ -73,8 +73,12 @@ def test_a_run_holds_the_network_of_its_fixed_group():
 
 def test_a_rollout_of_version_2_knows_its_turns_and_dependent_parts():
     rollout = gr.load_rollout(V1.with_name("v4") / "runs" / "duel_ppo" / "greedy.safetensors")
+    rollout.steps["next"] = rollout.steps[:, [1, 2, 2]]  # the file has only what the policy saw
+    rollout.steps["next", "red", "reward"] = torch.ones(2, 3, 1, 1)
+    rollout.steps["next", "blue", "reward"] = torch.zeros(2, 3, 1, 1)
     dataset = gr.RolloutDataset(rollout)
     assert [len(step.red_id) for step in dataset] == [1, 0, 1] * 2
+    assert dataset[0].red_reward.tolist() == [2]  # with that of the step on which red waited
     for step in dataset:
         edges = [*step.edge_index.T.tolist(), [-1, -1]]
         for move in torch.stack([step.red_action_from, step.red_action_to], 1).tolist():

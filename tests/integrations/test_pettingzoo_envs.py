@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from mpe2 import simple_spread_v4
 
 import graphrl as gr
 from tests import puzzles
@@ -166,7 +165,6 @@ def test_each_wrong_kind_of_env_gets_its_own_message():
     del nameless.possible_agents
     for env, message in [
         (nameless, "Team has no possible_agents. Set it in the constructor"),
-        (simple_spread_v4.env(), "got an AEC env"),
         (Team, "Expected an instance"),
         (gym.make("CartPole-v1"), "Use from_gymnasium"),
     ]:

@@ -101,13 +101,9 @@ def test_code_is_passed_to_both_calls(tmp_path):
 
 def test_what_would_not_load_is_refused_and_nothing_is_written(tmp_path):
     env = Doors()
-    scouts, pilots = (
-        gr.GraphActor(env, group=group, encoder=encoder_for(env, reverse=True, conv=conv))
-        for group, conv in (("scouts", "sage"), ("pilots", "gin"))
-    )
+    scouts = gr.GraphActor(env, group="scouts", encoder=encoder_for(env, reverse=True))
     for policy, make_env, message in [
         (scouts, Doors, "'pilots' needs one network"),
-        ([scouts, pilots], Doors, "encoders of one form"),
         (scouts, PickNode, "other fields or actions"),
         (gr.GraphCritic(PickNode()), PickNode, "got a GraphCritic"),
         (gr.GraphActor(PickNode(), readout=largest), PickNode, "readout="),

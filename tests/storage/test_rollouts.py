@@ -1,5 +1,6 @@
 import gc
 import multiprocessing
+import re
 from pathlib import Path
 
 import psutil
@@ -74,7 +75,7 @@ def test_steps_that_do_not_fit_leave_the_file_alone(tmp_path):
     [
         (lambda b: b[:-9], "truncated"),
         (lambda b: b[:-1] + bytes([b[-1] ^ 1]), "corrupt"),
-        (lambda b: b.replace(b'"version":"1"', b'"version":"9"'), "version 9"),
+        (lambda b: re.sub(rb'"version":"\d"', b'"version":"9"', b), "version 9"),
         (lambda b: b"", "truncated"),
     ],
 )
