@@ -32,11 +32,15 @@ def run(arguments: Namespace) -> None:
             )
         config = override(saved, arguments.inputs)
         require_trust(config, arguments.trust)
-    elif arguments.inputs:
+    elif arguments.inputs and (
+        "=" not in arguments.inputs[0] or Path(arguments.inputs[0]).exists()
+    ):
         name, *overrides = arguments.inputs
         config, out = override(read_config(name), overrides), arguments.out or default_folder(name)
     else:
-        raise InputError("Name a config (see `graphrl list`), or a run with --resume DIR.")
+        raise InputError(
+            "Name a config (see `graphrl list`) or a YAML file first, or a run with --resume DIR."
+        )
     require_trusted_algorithm(config.get("algorithm"), arguments.trust)
     settings = train_arguments(config)
     settings["resume"] = arguments.resume is not None

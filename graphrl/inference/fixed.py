@@ -115,7 +115,9 @@ def _policy_for(group: AgentGroup, given: Any, env_schema: EnvSchema) -> Policy 
     actor = acting[-1]
     if isinstance(actor, FixedActor):
         if actor.policy is None:
-            raise InputError(f"fixed[{group.name!r}] is a run that played that group with code.")
+            raise InputError(
+                f"fixed[{group.name!r}] is a run that played that group with code. Pass that code."
+            )
         return _policy_for(group, actor.policy, env_schema)
     return copy.deepcopy(actor)
 

@@ -107,7 +107,8 @@ def load_run(
         )
     except RuntimeError as error:
         raise InputError(
-            f"The weights in {path} do not fit this encoder or these heads. {error}"
+            f"The weights in {path} do not fit this encoder or these heads. Pass all that "
+            f"train was given for them. {error}"
         ) from None
     policy = with_fixed(policy, fixed_actors)
     if fixed is not None:
@@ -130,7 +131,8 @@ def open_fixed(fixed: Mapping[str, Any], env_schema: EnvSchema) -> list[FixedAct
             opened[name] = load_run(Path(given).expanduser())
         except (OSError, InputError) as error:
             error.add_note(
-                f"That is fixed[{name!r}], which may also be 'random', a run or a policy."
+                f"That is fixed[{name!r}], which may also be 'random', a run or a policy. Open a "
+                "folder whose networks need code with load_run, and pass that run."
             )
             raise
     return make_fixed_actors(opened, env_schema)
