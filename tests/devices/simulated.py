@@ -4,6 +4,7 @@ Only operations with a CUDA kernel exist. Mixing devices, ``.numpy()`` and CPU g
 ``install`` changes torch for good, so these tests have a process of their own.
 """
 
+import warnings
 from contextlib import contextmanager
 from functools import partial
 
@@ -62,6 +63,14 @@ def host_syncs():
 
     A copy to the device counts too, as it does for CUDA unless its source is pinned.
     """
+    if torch.cuda.is_available():
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                yield caught
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        return
     _sync_logs.append([])
     try:
         yield _sync_logs[-1]

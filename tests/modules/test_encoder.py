@@ -8,6 +8,7 @@ from torch_geometric import nn as pyg
 import graphrl as gr
 from graphrl.modules.gnn.adjacency import Adjacency
 from graphrl.modules.gnn.convs import make_conv
+from graphrl.modules.gnn.edge_terms import EdgeColumns
 from tests.support import RICH, Drift, randomize, rich, sizes, steps
 
 BATCHER = gr.GraphBatcher(RICH)
@@ -32,7 +33,8 @@ def test_edge_features_enter_as_in_gine():
     x, edge_index, features = torch.randn(9, 8), torch.randint(9, (2, 30)), torch.randn(30, 3)
     gine = pyg.GINEConv(torch.nn.Identity(), eps=layer.conv.eps.item())
     expected = layer.conv.nn(gine(x, edge_index, layer.embed(features)))
-    torch.testing.assert_close(layer(x, x, Adjacency(edge_index, 9, 9), features), expected)
+    edges = EdgeColumns([features], 30, x)
+    torch.testing.assert_close(layer(x, x, Adjacency(edge_index, 9, 9), edges), expected)
 
 
 @pytest.mark.parametrize("conv", CONVS)

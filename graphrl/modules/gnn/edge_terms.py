@@ -59,6 +59,10 @@ class EdgeColumns:
 
     def terms(self, weight: Tensor) -> EdgeTerms:
         """Their product with a ``[width, columns]`` weight."""
+        if weight.shape[1] != self.width:
+            raise ValueError(
+                f"Expected {weight.shape[1]} columns of edge fields, got {self.width}."
+            )
         table = weight.T
         if self.codes.shape[1]:
             table = torch.cat([*(table[span] for span in self._spans), table])

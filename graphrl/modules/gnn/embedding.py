@@ -44,6 +44,9 @@ class Reading:
     def edge_columns(self, route: Route, fields: Sequence[Field]) -> EdgeColumns:
         if route.edge_type not in self._edges:
             count = self.graphs.edge_index(route.edge_type).shape[1]
+            for field in fields:
+                if (rows := self.graphs.values[field.key].shape[0]) != count:
+                    raise ValueError(f"{field.label} has {rows} rows, for {count} edges.")
             self._edges[route.edge_type] = EdgeColumns(self.columns(fields), count, self.like)
         return self._edges[route.edge_type]
 

@@ -48,9 +48,8 @@ class _OverEdges(Fused):
 
     def _terms(self, values: Tensor, table: Tensor) -> tuple[np.ndarray, ...]:
         codes, edges = array(self.codes), self.adjacency.edge_index.shape[1]
-        if len(values) != edges or len(codes) != edges:
-            raise ValueError(f"The graph has {edges} edges, and features for {len(values)}.")
-        if values.shape[1] > len(table) or (codes.view(np.uint64) >= len(table)).any():
+        fits = values.shape[0] == len(codes) == edges and values.shape[1] <= table.shape[0]
+        if not fits or (codes.size and codes.view(np.uint64).max() >= table.shape[0]):
             raise ValueError("The graph's edge fields do not fit the spec of the encoder.")
         return array(values), codes, array(table)
 

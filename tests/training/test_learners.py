@@ -1,0 +1,193 @@
+"""Data-parallel learning."""
+
+import copy
+import multiprocessing
+import os
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+import graphrl as gr
+from graphrl.actions.env_schema import EnvSchema
+from graphrl.algorithms.base import build_learner
+from graphrl.algorithms.networks import NetworkOptions, Networks
+from graphrl.runs.state import load_weights, weights_of
+from graphrl.storage.step_table import concatenate
+from graphrl.training.launch import connect_on_loopback
+from tests import puzzles
+from tests.faulty import Located, noted, train
+from tests.support import Churn, learner_of
+from tests.training.ranks import ENCODER, SETTINGS, gradients_of
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(autouse=True)
+def _no_process_is_left():
+    yield
+    assert not multiprocessing.active_children()
+
+
+def without_agents(batch, group, acting_only=False):
+    batch = batch.clone()
+    for step in (batch, batch["next"]):
+        step[group, "mask"].fill_(False)
+        if not acting_only:
+            step[group, "id"].fill_(-1)
+    return batch
+
+
+@pytest.mark.parametrize(
+    ("make_env", "settings", "change"),
+    [
+        (puzzles.PickNode, {}, lambda batch: batch),
+        (Churn, {"memory": True}, lambda batch: batch),
+        (Churn, {}, partial(without_agents, group="agents")),
+        (Churn, {}, partial(without_agents, group="agents", acting_only=True)),
+        (puzzles.Doors, {"shared_groups": False}, partial(without_agents, group="pilots")),
+    ],
+)
+def test_two_learners_update_as_one_does_on_the_joined_batch(make_env, settings, change, tmp_path):
+    env, algorithm = gr.vectorize(make_env, 4), gr.PPO(**SETTINGS, **settings)
+    env.set_seed(0)
+    alone, *both = (learner_of(algorithm, env, **ENCODER) for _ in range(3))
+    with torch.no_grad():
+        batch = env.rollout(8, alone.explorer, break_when_any_done=False)
+    halves = [batch[:2], change(batch[2:])]
+    weights = copy.deepcopy(weights_of(alone))
+
+    def learn(rank):
+        load_weights(both[rank], weights)
+        both[rank]._other_learners = connect_on_loopback(tmp_path / "meeting", rank, 2)
+        return both[rank].learn(halves[rank], 0)
+
+    with ThreadPoolExecutor(2) as pool:
+        metrics = list(pool.map(learn, range(2)))
+    expected = alone.learn(concatenate(halves, 0), 0)
+    for learner, own in zip(both, metrics, strict=True):
+        torch.testing.assert_close(gradients_of(learner), gradients_of(alone), atol=1e-5, rtol=1e-3)
+        torch.testing.assert_close(dict(learner.named_buffers()), dict(alone.named_buffers()))
+        assert own == pytest.approx(expected, rel=0.05, abs=1e-5)
+
+
+def test_two_torchrun_nodes_give_the_gradient_of_one_process(tmp_path):
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = torch.distributed.TCPStore(
+        "127.0.0.1",
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--local-addr=127.0.0.1",
+    ]
+    command += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file"]
+    command += [f"--rdzv-endpoint={tmp_path / 'meeting'}", "-m", "tests.training.ranks"]
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    variables = {"GLOO_SOCKET_IFNAME": loopback, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    nodes = [
+        subprocess.Popen(
+            [*command, tmp_path, str(store.port)], cwd=ROOT, env=os.environ | variables
+        )
+        for _ in range(2)
+    ]
+    try:
+        assert [node.wait(300) for node in nodes] == [0, 0]
+    finally:
+        for node in nodes:
+            node.terminate()
+
+    batches, weights, gradients = zip(
+        *(torch.load(tmp_path / f"update{rank}.pt", weights_only=False) for rank in range(2)),
+        strict=True,
+    )
+    assert batches[0]["agents", "mask"].sum() != batches[1]["agents", "mask"].sum()
+    networks = Networks(EnvSchema.of(Churn()), NetworkOptions(ENCODER), True, normalize=None)
+    alone = build_learner(gr.PPO(**SETTINGS), networks)
+    load_weights(alone, weights[0])
+    alone.learn(concatenate(batches, 0), 0)
+    for own in gradients:
+        torch.testing.assert_close(own, gradients_of(alone), atol=1e-5, rtol=1e-3)
+
+    run = gr.load_run(tmp_path / "run0")
+    assert not (tmp_path / "run1").exists()
+    assert [frames for frames, _ in run.metrics["seconds"]] == [64, 128]
+    for rank in range(2):
+        frames, policy = torch.load(tmp_path / f"result{rank}.pt")
+        assert frames == run.frames
+        torch.testing.assert_close(policy, run.policy.state_dict())
+
+
+def test_learners_with_their_own_envs_learn_are_interrupted_and_resume(tmp_path):
+    def interrupt(frames, metrics):
+        if frames == 256:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    notes = tmp_path / "notes"
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path / "run", notes=notes, learners=2, callback=interrupt)
+    processes, _, draws = map(set, zip(*noted(notes), strict=True))
+    assert (len(processes), len(draws)) == (2, 8)
+    assert [psutil.pid_exists(int(pid)) for pid in processes].count(True) == 1
+    assert gr.load_run(tmp_path / "run", checkpoint="last").frames == 256
+    run = train(tmp_path / "run", notes=notes, learners=2, resume=True)
+    frames, returns = zip(*run.metrics["train/return"], strict=True)
+    assert frames == tuple(range(frames[0], 1025, frames[0]))
+    assert returns[0] < 0.3 < 0.9 < returns[-1]
+
+
+class SecondFails(Located):
+    def __init__(self, fault):
+        super().__init__(fault=fault if multiprocessing.parent_process() else "")
+
+
+@pytest.mark.parametrize(
+    ("fault", "error", "message"),
+    [("raise", ZeroDivisionError, "In learner 1"), ("die", ChildProcessError, "Resume the run")],
+)
+def test_a_failed_learner_ends_the_run_and_leaves_a_checkpoint(fault, error, message, tmp_path):
+    algorithm, options = gr.PPO(frames_per_batch=32), {"num_envs": 2, "encoder": ENCODER}
+    env, out = partial(SecondFails, fault), tmp_path / "run"
+    with pytest.raises(error, match=message):
+        gr.train(env, algorithm, frames=256, out=out, learners=2, **options)
+    assert gr.load_run(out, checkpoint="last").frames == 32
+    run = gr.train(env, algorithm, frames=64, out=out, resume=True, **options)
+    assert [frames for frames, _ in run.metrics["seconds"]] == [32, 64]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "options", "message"),
+    [
+        (gr.DQN(), {"learners": 2}, "DQN cannot share its updates"),
+        (gr.PPO(), {"learners": 0}, "from 1 to num_envs"),
+        (gr.PPO(), {"learners": 17}, "from 1 to num_envs"),
+        (gr.PPO(), {"learners": 4, "workers": 5}, "needs an env"),
+        (gr.PPO(), {"learners": 2, "backend": "ray"}, "torchrun"),
+    ],
+)
+def test_what_cannot_be_shared_is_refused(algorithm, options, message):
+    with pytest.raises(ValueError, match=message):
+        gr.train(puzzles.PickNode, algorithm, frames=2048, **options)
+
+
+def test_learners_must_be_as_many_as_torchrun_started(monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    with pytest.raises(ValueError, match="learners=2, but 4 processes"):
+        train(learners=2)
+    with pytest.warns(UserWarning, match="pass learners=4"):
+        train(frames=1)
