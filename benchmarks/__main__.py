@@ -5,24 +5,27 @@ import os
 
 import torch
 
-from benchmarks import batching, collection, ppo, replay, versus_benchmarl
+from benchmarks import batching, collection, encoder, ppo, release, replay, versus_benchmarl
 
 ALL = {
     run.__name__: run
     for run in (
         replay.wraps,  # first, while the heap is small
         batching.batching,
-        batching.encoder,
+        encoder.encoder,
+        encoder.static,
         collection.collection,
         ppo.ppo,
         ppo.share,
         batching.growth,
         replay.replay,
         collection.workers,
+        release.release,
+        ppo.learners,
         versus_benchmarl.benchmarl,
     )
 }
-ON_GPU = ("batching", "encoder", "growth", "replay")
+ON_GPU = ("batching", "encoder", "static", "growth", "replay")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -1,14 +1,14 @@
-"""Batching, the encoder, and how both grow."""
+"""Batching, and how it and the encoder grow."""
 
 from functools import partial
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 from torch_geometric.data import Batch
-from torch_geometric.nn import SAGEConv
 from torchrl.data import Categorical
 
 import graphrl as gr
+from benchmarks.encoder import both_ways
 from benchmarks.graphs import BATCHER, SPEC, random_steps, require_equal, stock_batch, stock_data
 from benchmarks.timing import race, seconds, times
 
@@ -28,22 +28,6 @@ def batching(device: str) -> None:
         times(100, lambda: BATCHER(steps[0])),
         times(100, lambda: stock_batch(steps[:1])),
     )
-
-
-def _both_ways(encoder: torch.nn.Module, data: Batch) -> list[torch.Tensor]:
-    out = encoder(data)
-    return [out, *torch.autograd.grad(out[:, 0].mean(), list(encoder.parameters()))]
-
-
-def encoder(device: str) -> None:
-    spec = gr.GraphSpec(nodes={"x": 8})
-    ours, theirs = (gr.GraphEncoder(spec, conv=conv).to(device) for conv in ("sage", SAGEConv))
-    theirs.load_state_dict(ours.state_dict())
-    for degree in (4, 16):
-        data = gr.GraphBatcher(spec)(random_steps(256, degree=degree, device=device)).data
-        runs = [partial(_both_ways, network, data) for network in (ours, theirs)]
-        torch.testing.assert_close(runs[0](), runs[1](), atol=1e-4, rtol=1e-3)
-        race(f"encoder, forward and backward, {degree} edges a node", *runs, repeats=15)
 
 
 def _peak_megabytes(work: partial) -> float:
@@ -72,9 +56,9 @@ class _Crowd(gr.GraphEnv):
 def growth(device: str) -> None:
     network = gr.GraphEncoder(SPEC, hidden=32).to(device)
 
-    def learn(count: int, nodes: int) -> partial:
-        steps = random_steps(count, nodes, device=device)
-        return partial(lambda: _both_ways(network, BATCHER(BATCHER.pack(steps)).data))
+    def learn(count: int, nodes: int, degree: int = 4) -> partial:
+        steps = random_steps(count, nodes, degree, device)
+        return partial(lambda: both_ways(network, BATCHER(BATCHER.pack(steps)).data))
 
     def act(agents: int) -> partial:
         env = _Crowd(agents)
@@ -84,10 +68,11 @@ def growth(device: str) -> None:
         ("256 to 2,560 graphs", learn(256, 30), learn(2560, 30)),
         ("30 to 300 nodes", learn(256, 30), learn(256, 300)),
         ("one graph, 100,000 to 1,000,000 edges", learn(1, 25_000), learn(1, 250_000)),
+        ("4 to 40 edges a node", learn(256, 30), learn(256, 30, 40)),
         ("1,000 to 10,000 agents", act(1000), act(10_000)),
     ]:
         seconds(small), seconds(large)
-        race(f"growth in time: {name}", small, large, repeats=3)
+        race(f"growth in time: {name}", small, large, repeats=5)
         if device == "cpu":
             before, after = _peak_megabytes(small), _peak_megabytes(large)
             print(f"growth in memory {after / before:7.2f}x  ({before:,.1f} MB, {after:,.1f} MB)")

@@ -14,24 +14,24 @@ from graphrl.tasks import VertexCover
 
 
 @cache
-def _instances(giants: bool) -> list[np.ndarray]:
-    """Made once, so that no side is timed on the generator. With ``giants``, 1 in 100 is large."""
-    sizes = [1000 if giants and i % 100 == 0 else 10 + 17 * i % 41 for i in range(1600)]
+def _instances() -> list[np.ndarray]:
+    """Made once, so that no side is timed on the generator."""
+    sizes = [10 + 17 * i % 41 for i in range(1600)]
     return [np.array(nx.gnm_random_graph(n, 2 * n, seed).edges).T for seed, n in enumerate(sizes)]
 
 
-def instance(env: int, episode: int, giants: bool = False) -> np.ndarray:
-    return _instances(giants)[env + 64 * (episode % 25)]
+def instance(env: int, episode: int) -> np.ndarray:
+    return _instances()[env + 64 * (episode % 25)]
 
 
 class Tensorised(VertexCover):
-    def __init__(self, giants: bool = False, num_envs: int = 1) -> None:
-        super().__init__(1000 if giants else 50, num_envs=num_envs)
-        self.giants, self.episodes = giants, [0] * num_envs
+    def __init__(self, num_envs: int = 1) -> None:
+        super().__init__(50, num_envs=num_envs)
+        self.episodes = [0] * num_envs
 
     def _draw(self, number: int) -> np.ndarray:
         self.episodes[number] += 1
-        return instance(number, self.episodes[number], self.giants)
+        return instance(number, self.episodes[number])
 
 
 class Cover:

@@ -1,7 +1,8 @@
 """IPPO on VMAS navigation, here and in BenchMARL, which needs an environment of its own.
 
 Both sides have 8 agents on a full graph, 60 envs, batches of 6,000 frames, 4 epochs of 15
-minibatches, and separate actor and critic of two GraphConv and two linear layers of 64.
+minibatches, no scaling, and a separate actor and critic with two rounds of messages. BenchMARL's
+have two GraphConv and two linear layers of 64. Ours are as wide as gives them as many weights.
 """
 
 import json
@@ -25,21 +26,12 @@ ROOT = Path(__file__).parents[1]
 FRAMES = 18_000
 
 
-class _Layers(torch.nn.Module):
-    def __init__(self, spec: Any) -> None:
-        super().__init__()
-        self.first, self.second = GraphConv(spec["x"].shape[-1], 64), GraphConv(64, 64)
-
-    def forward(self, data: Any) -> torch.Tensor:
-        return self.second(self.first(data.x, data.edge_index), data.edge_index)
-
-
 def _ours() -> Any:
     import graphrl as gr
 
     def make_env(num_envs: int) -> Any:
         env = VmasEnv("navigation", num_envs=num_envs, n_agents=8, max_steps=100, shared_rew=False)
-        return env.append_transform(gr.ProximityGraph())
+        return env.append_transform(gr.ProximityGraph(position=None))
 
     ippo = gr.PPO(
         frames_per_batch=6000,
@@ -50,7 +42,13 @@ def _ours() -> Any:
         shared_critic=False,
     )
     return lambda: gr.train(
-        make_env, ippo, frames=FRAMES, num_envs=60, encoder=_Layers, validations=0
+        make_env,
+        ippo,
+        frames=FRAMES,
+        num_envs=60,
+        encoder={"hidden": 46, "depth": 2},
+        validations=0,
+        normalize=False,
     )
 
 

@@ -105,3 +105,14 @@ class CategoricalPart(DiscretePart):
                 "use RandomPolicy(env)."
             )
         return decoded
+
+    def decode_all(self, scene: Scene, values: np.ndarray, slots: list[int]) -> list[Any]:
+        if self.masked and not self.format.shape:  # the common case, kept fast
+            taken, lowest = values.take(slots).tolist(), int(self.lowest)
+            masks = scene.masks[self.path].take(slots, 0).tolist()
+            pairs = zip(taken, masks, strict=True)
+            if all(
+                0 <= value - lowest < self.width and mask[value - lowest] for value, mask in pairs
+            ):
+                return taken
+        return super().decode_all(scene, values, slots)

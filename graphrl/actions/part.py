@@ -206,6 +206,10 @@ class ActionPart(abc.ABC):
         self.format.check(value, name)
         return value.copy() if value.shape else value.item()
 
+    def decode_all(self, scene: Scene, values: np.ndarray, slots: list[int]) -> list[Any]:
+        """As :meth:`decode` for several agents. Its error need not say which is at fault."""
+        return [self.decode(scene, values[slot], slot) for slot in slots]
+
 
 class DiscretePart(ActionPart):
     """A part whose legal values can be listed."""

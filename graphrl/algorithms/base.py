@@ -150,13 +150,18 @@ class Learner(nn.Module, abc.ABC):
         loss.backward()
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         loss = self._other_learners.average_gradients(weights, loss)
-        limit = self.algorithm.max_grad_norm or math.inf
-        norm = nn.utils.clip_grad_norm_(weights, limit, foreach=True)
-        if not (loss + norm).isfinite():
+        grads = [weight.grad for weight in weights if weight.grad is not None]
+        norm = nn.utils.get_total_norm(grads, foreach=True).to(loss.device)
+        value, size = torch.stack([loss.detach().reshape(()), norm]).tolist()
+        if not math.isfinite(value + size):
             raise FloatingPointError(
-                f"The loss is {loss.item():g} and its gradient norm is {norm.item():g}, so "
+                f"The loss is {value:g} and its gradient norm is {size:g}, so "
                 "training stopped before the weights changed. Scale the rewards and any raw "
                 "features, or lower lr."
+            )
+        if size > self.algorithm.max_grad_norm > 0:
+            nn.utils.clip_grads_with_norm_(
+                weights, self.algorithm.max_grad_norm, norm, foreach=True
             )
         optimizer.step()
         self.report(grad_norm=norm)

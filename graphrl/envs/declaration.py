@@ -121,6 +121,8 @@ class Declaration:
 
     def as_declared(self, group: AgentGroup, by_path: dict[Key, Any]) -> Any:
         """The parts of an action in the dicts, lists and tuples that the author declared."""
+        if () in by_path:
+            return by_path[()]
         return with_sequences(nest(by_path), self.sequences[group.name])
 
     def masks_by_path(self, group: AgentGroup, given: Any) -> dict[Key, Any]:

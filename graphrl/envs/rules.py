@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -121,6 +122,24 @@ class Rules:
         if not self._labels:
             return decoded
         return {part.path: self._labelled(part, decoded[part.path]) for part in self.group.parts}
+
+    def decode_all(
+        self, values: Sequence[np.ndarray], acting: Mapping[AgentId, int]
+    ) -> dict[AgentId, dict[Key, Any]]:
+        """As :meth:`decode` for each agent, from each part's values by slot."""
+        parts, slots = self.group.parts, list(acting.values())
+        if not self._labels and not any(part.dependence for part in parts):
+            with suppress(ValueError):  # which comes again below, with the agent's name
+                decoded: dict[AgentId, dict[Key, Any]] = {agent: {} for agent in acting}
+                for part, by_slot in zip(parts, values, strict=True):
+                    column = part.decode_all(self.scene, by_slot, slots)
+                    for own, value in zip(decoded.values(), column, strict=True):
+                        own[part.path] = value
+                return decoded
+        return {
+            agent: self.decode([value[slot] for value in values], agent, slot)
+            for agent, slot in acting.items()
+        }
 
     def _decode_part(
         self, part: ActionPart, value: np.ndarray, slot: int, before: Mapping[Key, Any]

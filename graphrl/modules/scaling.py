@@ -51,7 +51,7 @@ def scale(values: Tensor, statistics: Tensor) -> Tensor:
     So an outlier does little harm and, unlike with clipping, a larger value stays larger.
     """
     _, mean, _, gain = statistics
-    standard = (values - mean) * gain
+    standard = (values - mean).mul_(gain)
     inner = standard.clamp(-_LINEAR_UP_TO, _LINEAR_UP_TO)
     excess = standard - inner
     return inner + excess.abs().log1p().copysign(excess)

@@ -71,10 +71,20 @@ class RowFormat:
             return as_array(self.row.low), as_array(self.row.high)
         return None
 
+    @cached_property
+    def _takes_any_float(self) -> bool:
+        return self.dtype.kind == "f" and self.bounds is None and self.row.shape.numel() == 1
+
+    @cached_property
+    def _blank_row(self) -> np.ndarray:
+        row = np.full(self.shape, -1 if isinstance(self.row, NodeIndex) else 0)
+        return np.asarray(row if self.bounds is None else row.clip(*self.bounds), self.dtype)
+
     def blank(self, *rows: int) -> np.ndarray:
         """Rows that stand for nothing, and still obey the spec."""
-        array = np.full((*rows, *self.shape), -1 if isinstance(self.row, NodeIndex) else 0)
-        return (array if self.bounds is None else array.clip(*self.bounds)).astype(self.dtype)
+        array = np.empty((*rows, *self.shape), self.dtype)
+        array[...] = self._blank_row
+        return array
 
     def convert(self, value: Any, name: str) -> np.ndarray:
         """Copy ``value`` to the spec's dtype, unless that would change it."""
@@ -98,6 +108,8 @@ class RowFormat:
 
     def convert_row(self, value: Any, name: str) -> np.ndarray:
         """Convert and check a single row. Axes of size one may be missing or added."""
+        if type(value) is float and self._takes_any_float and abs(value) < 6e4:  # fits a float16
+            return np.array(value, self.dtype).reshape(self.shape)
         array = reshaped(self.convert(value, name), self.shape, name)
         self.check(array, name)
         return array
@@ -109,7 +121,7 @@ class RowFormat:
         if self.bounds is not None:
             low, high = self.bounds
             outside = (array < low) | (array > high)
-            if outside.any():
+            if np.count_nonzero(outside):
                 raise ValueError(
                     f"{name}: expected values from {low} to {high}, got {array[outside][0]}."
                 )

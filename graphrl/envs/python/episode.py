@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -107,12 +108,8 @@ class Episode:
             decoded = rules.decode([actions["action", *part.path] for part in group.parts])
             return self.declared.as_declared(group, decoded)
         values = [actions[group.name, "action", *part.path] for part in group.parts]
-        return {
-            agent: self.declared.as_declared(
-                group, rules.decode([value[slot] for value in values], agent, slot)
-            )
-            for agent, slot in self.slots[group.name].acting.items()
-        }
+        by_agent = rules.decode_all(values, self.slots[group.name].acting)
+        return {agent: self.declared.as_declared(group, own) for agent, own in by_agent.items()}
 
     def _by_group(self, value: Any, name: str) -> Mapping[str, Any]:
         if value is None:
@@ -302,6 +299,13 @@ class Episode:
                 )
             return {}
         arrays = {path: own.blank(slots.capacity) for path, own in formats.items()}
+        if () in formats and not self._labels:  # the common case, all agents at once
+            with suppress(KeyError, ValueError):  # which is then put into words below
+                rows = formats[()].convert([given[agent] for agent in seated], "")
+                if rows.shape[1:] == formats[()].shape:
+                    formats[()].check(rows, "")
+                    arrays[()][list(seated.values())] = rows
+                    return {(slots.group, "observation"): arrays[()]}
         for agent, slot in seated.items():
             if agent not in given:
                 raise ValueError(f"{slots.label(agent)} is missing from Observation.features.")

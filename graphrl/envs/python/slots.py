@@ -36,7 +36,8 @@ class Slots:
         self.alive: dict[AgentId, int] = {}
         self.acting: dict[AgentId, int] = {}
         self.names: dict[int, str] = {}
-        self._ids = np.full(capacity, EMPTY)
+        self._empty = np.full((2, capacity), EMPTY)
+        self._ids = self._empty[0]
 
     def label(self, agent: AgentId | None) -> str:
         name = repr(agent) if isinstance(agent, str) else agent  # NumPy's ints have a long repr
@@ -53,10 +54,10 @@ class Slots:
     def rewards(self, by_id: Mapping[AgentId, float]) -> np.ndarray:
         """Rewards by slot, for the agents that just acted or waited."""
         self.require_alive(by_id, "reward")
-        out = np.zeros((self.capacity, 1), np.float32)
+        by_slot = [0.0] * self.capacity
         for agent, reward in by_id.items():
-            out[self.alive[agent], 0] = as_reward(reward, self.label, agent)
-        return out
+            by_slot[self.alive[agent]] = as_reward(reward, self.label, agent)
+        return np.array(by_slot, np.float32)[:, None]
 
     def advance(
         self,
@@ -76,8 +77,8 @@ class Slots:
                 "Observation.agents."
             )
         ended, cut, mask, is_init = np.zeros((4, self.capacity, 1), bool)
-        ids, where = np.full((2, self.capacity), EMPTY)
-        seated, alive = {}, {}
+        ids, where = self._empty.copy()
+        seated, alive, over = {}, {}, episode.done
         for agent, slot in self.alive.items():
             if agent in truncated and agent not in terminated and agent not in nodes:
                 raise ValueError(
@@ -92,7 +93,7 @@ class Slots:
                 cut[slot] = True
             else:
                 alive[agent] = slot
-            if episode.done:
+            if over:
                 ended[slot] = episode.terminated
                 cut[slot] |= episode.truncated
         newcomers = {agent: self._encode(agent) for agent in nodes if agent not in self.alive}

@@ -65,8 +65,13 @@ class Adjacency:
         """For each target, the sum of the messages on its edges."""
         return add_rows(messages, self.edge_index[1], self.size[1])
 
-    def as_mean(self, sums: Tensor) -> Tensor:
-        return sums * self.in_degree.clamp(min=1).to(sums.dtype).reciprocal_().unsqueeze(-1)
+    @cached_property
+    def _divisors(self) -> Tensor:
+        return self.in_degree.clamp(min=1).unsqueeze(-1)
+
+    def to_mean(self, sums: Tensor) -> Tensor:
+        """Divide each target's sum by its in-degree, in place."""
+        return sums.mul_(self._divisors.to(sums.dtype).reciprocal_())
 
 
 def _sort(ends: Tensor, others: Tensor, degree: Tensor) -> _Sorted:

@@ -8,6 +8,7 @@ from torch_geometric import nn as pyg
 from graphrl.modules.gnn.adjacency import Adjacency
 from graphrl.modules.gnn.custom_convs import ConvFactory, CustomConv
 from graphrl.modules.gnn.edge_terms import EdgeColumns
+from graphrl.modules.gnn.fused import add_linear
 from graphrl.modules.gnn.messages import attend, sum_messages
 from graphrl.ragged.segments import add_rows
 
@@ -52,8 +53,8 @@ class _Sage(_Summing):
     def forward(
         self, source: Tensor, target: Tensor, adjacency: Adjacency, edges: EdgeColumns
     ) -> Tensor:
-        mean = adjacency.as_mean(self._sum(source, adjacency, edges))
-        return self.conv.lin_l(mean) + self.conv.lin_r(target)
+        mean = adjacency.to_mean(self._sum(source, adjacency, edges))
+        return add_linear(self.conv.lin_l(mean), target, self.conv.lin_r.weight)
 
 
 class _Gin(_Summing):
@@ -114,7 +115,7 @@ class _Gatv2(nn.Module):
         weight = x.new_zeros(x.shape[1], 0) if conv.lin_edge is None else conv.lin_edge.weight
         mask = explanation_mask(conv, adjacency, x)
         mean = attend(adjacency, x, queries, edges.terms(weight), conv.att[0], mask)
-        return mean + conv.res(target) + conv.bias
+        return add_linear(mean + conv.bias, target, conv.res.weight)
 
 
 _NAMED: dict[str, ConvFactory] = {"sage": _Sage, "gin": _Gin, "gatv2": _Gatv2, "gcn": _Gcn}

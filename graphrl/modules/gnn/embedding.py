@@ -165,9 +165,14 @@ class FieldEmbedding(nn.Module):
         sent = nn.functional.linear(own[route.source], for_source, layer.bias)
         # GELU, because weights of zero would get no gradient through a ReLU.
         total = sum_messages(adjacency, sent, terms, reading.masks[number], gelu=True)
-        return adjacency.as_mean(total)
+        return adjacency.to_mean(total)
 
 
 def each(layers: Any, states: States) -> States:
     """Apply one layer to each node type."""
     return {name: layer(x) for layer, (name, x) in zip(layers, states.items(), strict=True)}
+
+
+def add_into(fresh: Tensor, other: Tensor) -> Tensor:
+    """The sum, in the memory of a new tensor that ``other`` went into. That spares the cache."""
+    return fresh.add_(other) if fresh.dtype == other.dtype else fresh + other

@@ -16,7 +16,7 @@ from graphrl.modules.gnn.convs import explanation_mask, make_conv
 from graphrl.modules.gnn.custom_convs import ConvFactory, CustomConv
 from graphrl.modules.gnn.dynamic import DynamicNetwork
 from graphrl.modules.gnn.edge_terms import EdgeColumns
-from graphrl.modules.gnn.embedding import FieldEmbedding, Reading, States, each
+from graphrl.modules.gnn.embedding import FieldEmbedding, Reading, States, add_into, each
 from graphrl.modules.gnn.encode_once import EncodeOnce
 from graphrl.modules.gnn.inputs import Inputs, Route
 from graphrl.settings import as_names, require_known
@@ -98,6 +98,7 @@ class GraphEncoder(FieldEmbedding):
         if static:
             plain["static"] = list(static)
         self._plain_arguments = plain if isinstance(conv, str) and not fields else None
+        self._has_custom_convs = not isinstance(conv, str)
         self._schema = schema = schema_of(spec)
         self._field_factories = dict(fields or {})
         self.fields = self._make_fields()
@@ -191,10 +192,17 @@ class GraphEncoder(FieldEmbedding):
                 if route.target in received:
                     message = message + received[route.target]
                 received[route.target] = message
-            activated = {name: received.get(name, normed[name]).relu() for name in state}
+            activated = {
+                name: self._activate(received[name]) if name in received else normed[name].relu()
+                for name in state
+            }
             changes = each(update, activated)
-            state = {name: state[name] + changes[name] for name in state}
+            state = {name: add_into(changes[name], state[name]) for name in state}
         return each(last_norms, state)
+
+    def _activate(self, received: Tensor) -> Tensor:
+        """A user's layer may need its output again, for its gradient."""
+        return received.relu() if self._has_custom_convs else received.relu_()
 
     def _edge_features(self, reading: Reading, number: int) -> EdgeColumns | Columns | None:
         """What the layers of one route get."""

@@ -69,15 +69,16 @@ class Swarm(GraphEnv, HasBaseline, HasPositions):
 
     def observe(self) -> Observation:
         robots = self._present + self._late
-        place, velocity = self._place[robots], self._velocity[robots]
-        goal = self._goal[robots] - place
+        rows = np.array(robots, int)
+        place, velocity = self._place.take(rows, 0), self._velocity.take(rows, 0)
+        goal = self._goal.take(rows, 0) - place
         goal /= np.maximum(_norm(goal), 1)[:, None]  # far goals look alike in any arena
         edges, offset, distance = _pairs(place, 1.0)
-        closing = velocity[edges[0]] - velocity[edges[1]]
+        closing = velocity.take(edges[0], 0) - velocity.take(edges[1], 0)
         graph = {
-            "x": np.hstack([goal, velocity]),
+            "x": np.concatenate([goal, velocity], 1),
             "edge_index": edges,
-            "edge_attr": np.hstack([2 * offset, closing, 2 - 2 * distance[:, None]]),
+            "edge_attr": np.concatenate([2 * offset, closing, 2 - 2 * distance[:, None]], 1),
         }
         trips = len(self._place)
         return Observation(
@@ -94,20 +95,21 @@ class Swarm(GraphEnv, HasBaseline, HasPositions):
         robots = np.array(self._present, int)
         velocity = np.array([action[robot] for robot in self._present]).reshape(-1, 2)
         velocity /= np.maximum(_norm(velocity), 1)[:, None]
-        before = _norm(self._goal[robots] - self._place[robots])
-        self._place[robots] += _SPEED * velocity
-        self._velocity[robots] = velocity
+        goal, start = self._goal.take(robots, 0), self._place.take(robots, 0)
+        place = start + _SPEED * velocity
+        self._place[robots], self._velocity[robots] = place, velocity
         self._patience[robots] -= 1
-        after = _norm(self._goal[robots] - self._place[robots])
+        before, after = _norm(goal - start), _norm(goal - place)
 
-        contacts, _, _ = _pairs(self._place[robots], _TOUCH)
-        touching = {(a, b) for a, b in robots[contacts].T.tolist() if a < b}
+        contacts = np.nonzero(_distances(place)[1] < _TOUCH)
+        pairs = zip(robots[contacts[0]].tolist(), robots[contacts[1]].tolist(), strict=True)
+        touching = {(a, b) for a, b in pairs if a < b}
         self._collisions += len(touching - self._touching)
         self._touching = touching
         arrived = after < _ARRIVED
-        self._arrivals += int(arrived.sum())
+        self._arrivals += int(np.count_nonzero(arrived))
         touches = np.bincount(contacts[0], minlength=len(robots))
-        reward = before - after - 0.02 + np.where(arrived, 1, 0) - touches
+        reward = before - after - 0.02 + arrived - touches
 
         late = (self._patience[robots] <= 0) & ~arrived
         self._present, self._late = robots[~arrived & ~late].tolist(), robots[late].tolist()
@@ -123,10 +125,16 @@ def _norm(vectors: np.ndarray) -> np.ndarray:
     return np.hypot(vectors[..., 0], vectors[..., 1])
 
 
-def _pairs(place: np.ndarray, radius: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The edges between near robots, with the offset and distance of each source."""
+def _distances(place: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The offset and the distance of each robot from each other."""
     offset = place[None] - place[:, None]
     distance = _norm(offset)
-    np.fill_diagonal(distance, np.inf)
+    distance.flat[:: len(place) + 1] = np.inf
+    return offset, distance
+
+
+def _pairs(place: np.ndarray, radius: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The edges between near robots, with the offset and distance of each source."""
+    offset, distance = _distances(place)
     target, source = near = np.nonzero(distance < radius)
     return np.array([source, target]), offset[near], distance[near]
