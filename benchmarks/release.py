@@ -93,7 +93,8 @@ def release(device: str) -> None:
     archive = subprocess.run(["git", "archive", COMMIT], cwd=HERE, capture_output=True, check=True)
     with ExitStack() as cleanup:
         old = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
-        tarfile.open(fileobj=BytesIO(archive.stdout)).extractall(old, filter="data")
+        with tarfile.open(fileobj=BytesIO(archive.stdout)) as files:
+            files.extractall(old, filter="data")
         ours, theirs = (cleanup.enter_context(_side(root)) for root in (HERE, old))
         for name, repeats in (("call", 15), ("swarm", 5), ("max_cut", 5)):
             pairs = [(ours(name), theirs(name)) for _ in range(repeats)]

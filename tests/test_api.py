@@ -92,8 +92,12 @@ PRIVATE = {
     "torch:Tensor": ["_make_wrapper_subclass"],
     "torch:_C": ["_functorch", "_are_functorch_transforms_active", "DisableTorchFunctionSubclass"],
     "torch:": ["_foreach_copy_", "_C"],
+    "torch.autograd:forward_ad": ["_current_level"],
+    "torch.distributed:ProcessGroupGloo": ["_Options"],
 }
 PYG = ["_slice_dict", "_inc_dict", "_num_graphs", "_num_nodes", "_key"]
+OF_MODULES = ["_forward_pre_hooks", "_forward_hooks", "_backward_hooks", "_compiled_call_impl"]
+OF_MODULES += ["_modules", "_parameters", "_buffers"]
 
 
 @pytest.mark.parametrize("place", PRIVATE)
@@ -101,6 +105,12 @@ def test_the_private_names_that_we_touch_exist(place):
     module, _, name = place.partition(":")
     owner = getattr(importlib.import_module(module), name, sys.modules[module])
     assert [own for own in PRIVATE[place] if not hasattr(owner, own)] == []
+
+
+def test_a_module_has_the_private_names_that_we_read():
+    from torch_geometric.nn import SAGEConv
+
+    assert [name for name in [*OF_MODULES, "_explain"] if not hasattr(SAGEConv(1, 1), name)] == []
 
 
 def test_the_ppo_loss_has_the_private_switch_that_we_turn_off():
@@ -126,7 +136,7 @@ def test_no_other_private_name_of_a_dependency_is_read():
     read = {node.attr for node in attributes if node.attr[0] == "_" and node.attr[1] != "_"}
     assert read - ours <= {
         "_exit",
-        "_forward_pre_hooks",
+        *OF_MODULES,
         *PYG,
         *(name for names in PRIVATE.values() for name in names),
     }

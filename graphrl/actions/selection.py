@@ -112,8 +112,10 @@ class SelectionPart(DiscretePart):
 
     def _unmasked(self, agents: AgentRows) -> LegalActions:
         graphs, rows = agents.graphs, agents.graphs.segments[self.row_type]
+        if self.mask_field is None and agents.node is None:
+            return LegalActions(rows, rows.local(), rows.all_rows)
         if self.mask_field is None:
-            allowed = torch.arange(rows.total, device=graphs.device)
+            allowed = rows.all_rows
         else:
             allowed = graphs.values[self.mask_field.key].reshape(-1).nonzero().squeeze(1)
         # The allowed rows fall into lists, one for each node or graph. An agent has one of them.

@@ -19,7 +19,7 @@ from graphrl.ragged.tensor import Ragged, store_and_index
 from graphrl.ragged.trust import must_check
 from graphrl.specs.columns import read_columns
 from graphrl.specs.fields import EdgeType, Field, GraphSchema, Key, Owner, as_array
-from graphrl.specs.validation import check_each, references_fit
+from graphrl.specs.validation import check_each, count_rows, references_fit
 
 
 class Graphs:
@@ -31,25 +31,54 @@ class Graphs:
         origin: the device of the steps that they were read from.
     """
 
+    values: dict[Key, Tensor]
+    segments: dict[Owner, Segments]
+
     def __init__(self, schema: GraphSchema, stack: FlatStack, check_values: bool = False) -> None:
         """``check_values`` also refuses NaN and values out of range, which syncs a GPU."""
         self.schema = schema
         self.batch_size = stack.batch_size
         self.count = self.batch_size.numel()
-        # Single steps are concatenated just now, so their rows need no second copy.
-        single = stack.position is not None and not any(stack.ndims)
-        self._fresh = single and not any(
-            isinstance(leaf, Ragged) for leaf in stack.tds[0].values(True, True)
-        )
-        self._columns = read_columns(schema, stack)
-        self.segments = self._split_rows()
-        self.values: dict[Key, Tensor] = {f.key: self._gather(f) for f in schema.fields}
+        self._stack = stack
+        if stack.batch_size or not self._read_lone_graph():
+            self.segments = self._split_rows()
+            self.values = {field.key: self._gather(field) for field in schema.fields}
         if must_check():
             for field in schema.fields:
                 self._check(field, check_values)
-        for field in schema.fields:
+        for field in schema.fields if self.count > 1 else ():
             shift_references(field, self.values[field.key], self.segments)
         self.device = self.origin = self.values[schema.fields[0].key].device
+
+    @cached_property
+    def _columns(self) -> dict[Key, Tensor]:
+        return read_columns(self.schema, self._stack)
+
+    @cached_property
+    def _fresh(self) -> bool:
+        """Whether single steps were concatenated just now, so that rows need no second copy."""
+        stack = self._stack
+        single = stack.position is not None and not any(stack.ndims)
+        return single and not any(isinstance(v, Ragged) for v in stack.tds[0].values(True, True))
+
+    def _read_lone_graph(self) -> bool:
+        """A plain graph needs no packing. False for any other, and for one with a fault."""
+        given = {field.key: self._stack.tds[0].get(field.key, None) for field in self.schema.fields}
+        if any(type(value) is not Tensor for value in given.values()):
+            return False
+        try:
+            counts = count_rows(self.schema, given)
+        except ValueError:
+            return False
+        device = given[self.schema.fields[0].key].device
+        self.segments = {owner: Segments.one(count, device) for owner, count in counts.items()}
+        self.values = {
+            key: own.detach().clone(memory_format=torch.contiguous_format)
+            for key, own in given.items()
+        }
+        for field in self.schema.context:
+            self.values[field.key] = given[field.key].unsqueeze(0).clone()
+        return True
 
     def with_values(self, values: dict[Key, Tensor]) -> Graphs:
         """The same graphs, with other values in some fields."""
@@ -77,9 +106,9 @@ class Graphs:
         for field in self.schema.fields:
             column = self._columns[field.key]
             if isinstance(column, Ragged) and field.owner not in lengths:
-                lengths[field.owner] = column.lengths().reshape(self.count)
+                lengths[field.owner] = column.lengths().flatten()
             elif isinstance(column, Ragged) and must_check():
-                if not torch.equal(column.lengths().reshape(self.count), lengths[field.owner]):
+                if not torch.equal(column.lengths().flatten(), lengths[field.owner]):
                     self._blame()
         totals = totals_ahead(list(lengths.values()))
         return dict(zip(lengths, map(Segments, lengths.values(), totals), strict=True))
@@ -89,7 +118,7 @@ class Graphs:
         if not isinstance(column, Ragged):
             return column.reshape(self.count, *field.shape).clone()
         store, index = store_and_index(column)
-        index = index.reshape(self.count)
+        index = index.flatten()
         if self._fresh and store.count == self.count > 1:
             if torch.equal(index, torch.arange(self.count, device=index.device)):
                 return store.values
@@ -127,8 +156,10 @@ class Graphs:
                 bounds = self.segments[field.owner].ptr
             increment = zeros
             if field.role == "edge_index":
-                starts = [self.segments[end].ptr[:-1] for end in field.ends]
-                increment = torch.stack(starts, 1).unsqueeze(-1) if nested else starts[0]
+                increment = self.segments[field.ends[0]].ptr[:-1]
+                if nested:
+                    of_targets = self.segments[field.ends[1]].ptr[:-1]
+                    increment = torch.stack([increment, of_targets], 1).unsqueeze(-1)
             elif field.target is not None:
                 increment = self.segments[field.target].ptr[:-1].as_subclass(NodeOffset)
             if nested:

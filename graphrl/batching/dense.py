@@ -10,6 +10,7 @@ from tensordict import NonTensorStack, TensorDict, TensorDictBase, lazy_stack
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
+from graphrl.ragged.segments import Segments
 from graphrl.ragged.stacks import FlatStack, as_ragged
 from graphrl.ragged.store import BYTES_AT_ONCE
 from graphrl.ragged.tensor import Ragged, deduplicate, store_and_index
@@ -51,15 +52,24 @@ def pack_distinct(steps: FlatStack, key: Key, dim: int) -> Ragged:
         return deduplicate(stack.ragged(values, dim))
     held: list[Tensor] = []
     size, limit = 0, BYTES_AT_ONCE
-    for value, ndim in zip(values, stack.ndims, strict=True):
-        for piece in _pieces(value, ndim, dim):
-            held.append(piece)
-            size += store_and_index(piece)[0].values.nbytes
-            if size > limit:  # the limit doubles, so the work stays linear if nothing repeats
-                joined = _join_distinct(held)
-                held, size = [joined], store_and_index(joined)[0].values.nbytes
-                limit = 2 * size + BYTES_AT_ONCE
-    return cast(Ragged, stack.arrange(_join_distinct(held)))
+    for piece in _all_pieces(values, stack.ndims, dim):
+        held.append(piece)
+        size += store_and_index(piece)[0].values.nbytes
+        if size > limit:  # the limit doubles, so the work stays linear if nothing repeats
+            joined = _join_distinct(held)
+            held, size = [joined], store_and_index(joined)[0].values.nbytes
+            limit = 2 * size + BYTES_AT_ONCE
+    last = held[0] if len(held) == 1 and limit > BYTES_AT_ONCE else _join_distinct(held)
+    return cast(Ragged, stack.arrange(last))
+
+
+def _all_pieces(values: list[Tensor], ndims: list[int], dim: int) -> Iterator[Ragged]:
+    if any(ndims) or any(isinstance(value, Ragged) for value in values):
+        for value, ndim in zip(values, ndims, strict=True):
+            yield from _pieces(value, ndim, dim)
+    else:  # single steps, of which many go into one piece
+        for chunk in Segments(torch.tensor([v.nbytes for v in values])).chunks(BYTES_AT_ONCE):
+            yield Ragged.from_list(values[chunk], dim)
 
 
 def _pieces(value: Tensor, ndim: int, dim: int) -> Iterator[Ragged]:

@@ -24,6 +24,8 @@ from graphrl.specs.graph import packed_spec
 from graphrl.specs.groups import SlotGroup
 from graphrl.specs.trees import nest
 
+_PLAIN = frozenset([bool, int, float, list, set, dict, tuple, np.ndarray, Tensor])
+
 
 class SchemaEnv(EnvBase):
     """An env that knows its layout, and so draws legal actions and keeps its slots' flags right."""
@@ -118,6 +120,12 @@ class DeclaredEnv(SchemaEnv):
         self.full_reward_spec = batched(declared.rewards)
         self.full_done_spec = batched(declared.flags)
         self.rng = np.random.default_rng()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if type(value) in _PLAIN and name in self.__dict__:  # nn.Module's way is ten times as slow
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def _set_seed(self, seed: int | None) -> None:
         self.rng = np.random.default_rng(seed)

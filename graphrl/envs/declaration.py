@@ -24,7 +24,11 @@ _TAKEN = ("graph", "action", "action_mask", "reward", "next", "collector", *FLAG
 
 
 class Declaration:
-    """The checked arguments of an env's constructor, and the unbatched specs that follow."""
+    """The checked arguments of an env's constructor, and the unbatched specs that follow.
+
+    Attributes:
+        checks: whether each step checks the values of the observation and the action.
+    """
 
     def __init__(
         self,
@@ -41,7 +45,7 @@ class Declaration:
             )
         if max_steps is not None and (not isinstance(max_steps, int) or max_steps < 1):
             raise ValueError(f"max_steps must be a positive int or None, got {max_steps!r}.")
-        self.max_steps = max_steps
+        self.max_steps, self.checks = max_steps, True
         self.nested = isinstance(agents, Mapping)
         self.agents: dict[str, Agents] = {}
         if agents is not None:

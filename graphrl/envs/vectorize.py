@@ -18,7 +18,7 @@ from graphrl.factories import parameters_of
 from graphrl.specs.fields import Key, as_key
 
 
-def vectorize(env: Callable[..., EnvBase], num_envs: int) -> EnvBase:
+def vectorize(env: Callable[..., EnvBase], num_envs: int, *, checks: bool = True) -> EnvBase:
     """One env of batch size ``[num_envs]`` whose graphs are packed.
 
     Args:
@@ -26,7 +26,17 @@ def vectorize(env: Callable[..., EnvBase], num_envs: int) -> EnvBase:
             ``num_envs`` parameter, as a ``BatchedGraphEnv`` does, it is called once and batches
             itself.
         num_envs: how many instances to step together.
+        checks: False leaves out the checks of values that a ``GraphEnv`` or ``BatchedGraphEnv``
+            makes on each step. Use it for an env that passes :func:`check_env`.
     """
+    vector = _join(env, num_envs)
+    for bare in bare_envs(vector):
+        if isinstance(bare, DeclaredEnv) and not checks:
+            bare._declared.checks = False
+    return vector
+
+
+def _join(env: Callable[..., EnvBase], num_envs: int) -> EnvBase:
     if isinstance(env, EnvBase) or not callable(env):
         raise TypeError(
             "Expected an env class or a function that makes a new env, such as "

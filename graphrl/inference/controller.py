@@ -25,8 +25,10 @@ from graphrl.envs.python.adapter import Adapter, BareStep
 from graphrl.envs.python.episode import Episode, Frame
 from graphrl.inference.fixed import groups_of, without_fixed
 from graphrl.inference.play import Policy, in_keys_of, require_playable
+from graphrl.modules.actor import GraphActor
 from graphrl.modules.field_modules import FieldModules
 from graphrl.modules.modes import eval_mode
+from graphrl.modules.probing import is_watched
 from graphrl.modules.scaling import field_name
 from graphrl.modules.trunk import trunks_of
 from graphrl.ragged.tensor import Ragged
@@ -136,7 +138,7 @@ class Controller:
         for group in groups:
             self._recall(step, group, _seats(episode, group))
         with eval_mode(self._policy), torch.no_grad(), set_exploration_type(self._mode):
-            step = self._policy(step)
+            step = self._run_policy(step)
         actions = {}
         for group in self._groups:
             for part in group.parts:
@@ -153,9 +155,17 @@ class Controller:
         self._first = False
         return action
 
+    def _run_policy(self, step: TensorDictBase) -> TensorDictBase:
+        policy = self._policy
+        if type(policy) is GraphActor and not is_watched(policy):
+            return policy._act(step, with_log_prob=False)
+        return policy(step)
+
     def _as_step(self, frame: Frame, episode: Episode) -> TensorDict:
         arrays = {(*self._env_schema.key, *key): own for key, own in frame.graph.items()}
-        tree = nest({key: torch.tensor(own) for key, own in (arrays | frame.entries).items()})
+        tree = nest(
+            {key: torch.from_numpy(own.copy()) for key, own in (arrays | frame.entries).items()}
+        )
         for name, slots in episode.slots.items():
             tree[name] = TensorDict(tree[name], (slots.capacity,))
         step = TensorDict(tree, ())

@@ -107,11 +107,15 @@ class GraphActor(TensorDictModuleBase):
         return ActionDistribution(agent_rows, parts, later), states
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        dist, states = self._dist(tensordict, replayed="next" in tensordict)
+        return self._act(tensordict, with_log_prob=True)
+
+    def _act(self, tensordict: TensorDictBase, with_log_prob: bool) -> TensorDictBase:
+        dist, states = self._dist(tensordict, replayed="next" in tensordict.keys())
         action = dist.sample() if exploring() else dist.mode.detach()
         outputs = {name: dist.agent_rows.place(state.detach()) for name, state in states.items()}
-        # Without a gradient: PPO refuses a stored log-probability that has one.
-        outputs |= {"action": action, "action_log_prob": dist.log_prob(action).detach()}
+        outputs["action"] = action
+        if with_log_prob:  # and without a gradient, as PPO refuses a stored one that has one
+            outputs["action_log_prob"] = dist.log_prob(action).detach()
         for name, value in outputs.items():
             tensordict.set(self._group.key(name), value)
         return tensordict

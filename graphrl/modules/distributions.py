@@ -50,15 +50,19 @@ class Choices:
     has_rsample = False
 
     def __init__(self, options: LegalActions, scores: Tensor) -> None:
-        self.options = options
-        self.log_probs = options.choices.log_softmax(scores)
+        self.options, self._scores, self._records = options, scores, torch.is_grad_enabled()
+
+    @cached_property
+    def log_probs(self) -> Tensor:
+        with torch.set_grad_enabled(self._records):  # the first to ask may be sampling
+            return self.options.choices.log_softmax(self._scores)
 
     def sample(self) -> Tensor:
         noise = torch.empty_like(self.log_probs).exponential_().log()
         return self.options.best(self.log_probs.detach() - noise)
 
     def mode(self) -> Tensor:
-        return self.options.best(self.log_probs.detach())
+        return self.options.best(self._scores)
 
     def log_prob(self, action: Tensor) -> Tensor:
         return self.options.choices.sum(self.log_probs * self.options.taken(action))

@@ -17,7 +17,7 @@ from graphrl.actions.env_schema import EnvSchema
 from graphrl.batching.collate import Graphs
 from graphrl.modules.gnn.encoder import GraphEncoder
 from graphrl.modules.gnn.inputs import Inputs
-from graphrl.modules.probing import evaluating, warn_if_batch_dependent
+from graphrl.modules.probing import evaluating, is_watched, warn_if_batch_dependent
 from graphrl.specs.fields import EDGE, NODE, EdgeType, GraphSchema, RowType
 
 
@@ -70,7 +70,7 @@ class Encoding:
             raise
 
     def run(self, encoder: nn.Module, graphs: Graphs, dtype: torch.dtype) -> Encoded:
-        if type(encoder) is GraphEncoder and not _is_watched(encoder):
+        if type(encoder) is GraphEncoder and not is_watched(encoder):
             return dict(
                 encoder._encode(Inputs.of_rows(encoder._schema, graphs.values, graphs.segments))
             )
@@ -87,12 +87,6 @@ class Encoding:
         for name, found in encoded.items():
             _require_rows(graphs, name, found)
         return encoded
-
-
-def _is_watched(encoder: nn.Module) -> bool:
-    """Whether a call does more than ``forward``. If not, it can do without a PyG batch."""
-    hooks = encoder._forward_pre_hooks or encoder._forward_hooks or encoder._backward_hooks
-    return bool(hooks or encoder._compiled_call_impl or "forward" in vars(encoder))
 
 
 def _require_rows(graphs: Graphs, name: RowType | None, found: object) -> None:

@@ -103,9 +103,7 @@ class Head(nn.Module, abc.ABC):
         if self.part.row_type is None:
             return self._run(embedded, None, None)
         rows = embedded.agent_rows.graphs.segments[self.part.row_type]
-        return self._run(
-            embedded, torch.arange(rows.total, device=rows.ptr.device), rows.segment_ids
-        )
+        return self._run(embedded, rows.all_rows, rows.segment_ids)
 
 
 class DefaultHead(Head):

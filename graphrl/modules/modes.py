@@ -15,6 +15,9 @@ def eval_mode(network: object) -> Iterator[None]:
         yield
         return
     modes = {module: module.training for module in network.modules()}
+    if not any(modes.values()):
+        yield
+        return
     network.eval()
     try:
         yield

@@ -44,6 +44,12 @@ def _caches(module: nn.Module) -> bool:
     return vars(module).get("cached") is True
 
 
+def is_watched(module: nn.Module) -> bool:
+    """Whether a call does more than its class's ``forward``, so that no shortcut may be taken."""
+    hooks = module._forward_pre_hooks or module._forward_hooks or module._backward_hooks
+    return bool(hooks or module._compiled_call_impl or "forward" in vars(module))
+
+
 def is_batch_norm(module: nn.Module) -> bool:
     return "BatchNorm" in type(module).__name__
 

@@ -30,6 +30,10 @@ def reuse(*, weights_fixed: bool) -> Iterator[None]:
         _scope.reset(token)
 
 
+def is_reusing() -> bool:
+    return _scope.get() is not None
+
+
 def once(
     name: str, inputs: Sequence[Any] | None, compute: Callable[[], T], *, learned: bool = False
 ) -> T:

@@ -32,8 +32,9 @@ class RowInputs:
             ends = graphs.values[graphs.schema.edge_index[self.row_type].key][:, rows]
             for node_type, nodes in zip(self.row_type[::2], ends, strict=True):
                 columns.append(embedded.rows[node_type].index_select(0, nodes))
-        if self.row_type in embedded.rows:
-            columns.append(embedded.rows[self.row_type].index_select(0, rows))
+        if (own := embedded.rows.get(self.row_type)) is not None:
+            takes_all = rows is graphs.segments[self.row_type].all_rows
+            columns.append(own if takes_all else own.index_select(0, rows))
         for key, reader in self._readers.items():
             columns.append(reader.columns(key, graphs.values[key][rows], dtype, lookups))
         return columns

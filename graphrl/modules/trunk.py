@@ -23,7 +23,7 @@ from graphrl.modules.field_modules import FieldModules, scale_as_stored
 from graphrl.modules.gnn.encoder import GraphEncoder
 from graphrl.modules.own_features import OwnFeatures
 from graphrl.modules.pooling import Pooling, ReadoutFactory
-from graphrl.modules.reuse import once
+from graphrl.modules.reuse import is_reusing, once
 from graphrl.ragged.segments import add_rows
 from graphrl.ragged.stacks import FlatStack
 from graphrl.specs.fields import Field, Key
@@ -160,6 +160,8 @@ class Trunk(nn.Module):
 
     def _leaves(self, td: TensorDictBase) -> list[Any] | None:
         """The tensors that hold the graphs, if they are the same objects at each reading."""
+        if not is_reusing():
+            return None
         schema, stack = self.env_schema.graph, FlatStack.of(td)
         if is_non_tensor(stack.first(self.env_schema.key)):
             return None

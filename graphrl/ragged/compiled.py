@@ -22,5 +22,5 @@ def compiled(function: Any) -> Any:
 
 
 def inlined(function: Any) -> Any:
-    """For a helper of compiled loops."""
-    return numba.njit(function, inline="always", **_OPTIONS)
+    """For a helper that allocates nothing. Counting its references would take most of the time."""
+    return numba.njit(function, forceinline=True, _nrt=False, **_OPTIONS)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -49,10 +49,12 @@ def lengths_at(offsets: Tensor, index: Tensor) -> Tensor:
     return offsets.take(index + 1) - offsets.take(index)
 
 
-def segment_ids(lengths: Tensor, total: int) -> Tensor:
-    if lengths.is_cpu:
-        return torch.from_numpy(np.arange(lengths.shape[0], dtype=np.int64).repeat(lengths.numpy()))
-    return torch.repeat_interleave(lengths, output_size=total)
+def segment_ids(segments: Segments) -> Tensor:
+    if segments.ptr.is_cpu:
+        ids = np.zeros((1, segments.total), np.int64)
+        _add_to_runs(ids, segments.ptr.numpy(), np.arange(segments.count, dtype=np.int64))
+        return torch.from_numpy(ids[0])
+    return torch.repeat_interleave(segments.lengths, output_size=segments.total)
 
 
 def count_each(numbers: Tensor, limit: int) -> Tensor:
@@ -60,6 +62,12 @@ def count_each(numbers: Tensor, limit: int) -> Tensor:
     if numbers.is_cpu:
         return torch.bincount(numbers, minlength=limit)
     return numbers.new_zeros(limit).index_add_(0, numbers, torch.ones_like(numbers))
+
+
+def is_sorted_below(numbers: Tensor, limit: int) -> bool:
+    """Whether the numbers never fall, and are from 0 to below ``limit``."""
+    own: Any = numbers.numpy() if numbers.is_cpu else numbers
+    return not len(own) or not ((own[1:] < own[:-1]).any() | (own[0] < 0) | (own[-1] >= limit))
 
 
 def spread(segments: Segments, values: Tensor) -> Tensor:
@@ -79,32 +87,33 @@ def all_within(segments: Segments, rows: Tensor, sizes: Tensor) -> bool:
 
 @compiled
 def _all_within(lines: Array, ptr: Array, sizes: Array) -> bool:
-    outside = False
+    signs = 0  # negative once a row is below 0 or past the last
     for line in lines:
         for run in range(len(ptr) - 1):
-            own, size = line[ptr[run] : ptr[run + 1]], sizes[run]
+            own, last = line[ptr[run] : ptr[run + 1]], sizes[run] - 1
             for place in range(len(own)):
-                outside |= (own[place] < 0) | (own[place] >= size)
-    return not outside
+                signs |= own[place] | (last - own[place])
+    return signs >= 0
 
 
-def take_runs(values: Tensor, dim: int, starts: Tensor, segments: Segments) -> Tensor:
-    """Along ``dim``, the rows from each of ``starts`` on, as many as its segment has."""
-    if values.is_cpu and values.numel() and segments.total and not values.requires_grad:
-        lines = [values] if dim == 0 else values.unbind(0)
-        if dim < 2 and len(lines) < 5 and lines[0].is_contiguous():
-            out = values.new_empty((*values.shape[:dim], segments.total, *values.shape[dim + 1 :]))
-            copies = _bytes(out).reshape(len(lines), -1)
-            bounds = starts.contiguous().numpy(), segments.ptr.numpy()
-            for line, copy in zip(lines, copies, strict=True):
-                _copy_runs(_bytes(line), len(copy) // segments.total, *bounds, copy)
-            return out
-    return values.index_select(dim, segments.rows(starts))
+def take_runs(
+    values: Tensor, dim: int, offsets: Tensor, index: Tensor, segments: Segments
+) -> Tensor:
+    """Along ``dim``, the rows from each of ``offsets[index]`` on, as many as its segment has."""
+    if values.is_cpu and values.dtype != torch.bfloat16 and not values.requires_grad and dim < 2:
+        array = values.numpy()
+        lines = array if dim else array[None]
+        if array.size and segments.total and len(lines) < 5 and lines[0].flags.c_contiguous:
+            out = np.empty((len(lines), segments.total, *lines.shape[2:]), array.dtype)
+            bounds = offsets.numpy().take(index.numpy()), segments.ptr.numpy()
+            for line, copy in zip(lines, out, strict=True):
+                _copy_runs(_bytes(line), copy.nbytes // len(copy), *bounds, _bytes(copy))
+            return torch.from_numpy(out if dim else out[0])
+    return values.index_select(dim, segments.rows(offsets.take(index)))
 
 
-def _bytes(values: Tensor) -> np.ndarray:
-    values = values.view(torch.int16) if values.dtype == torch.bfloat16 else values
-    return values.numpy().reshape(-1).view(np.uint8)
+def _bytes(array: np.ndarray) -> np.ndarray:
+    return array.ravel().view(np.uint8)
 
 
 @compiled
@@ -134,6 +143,58 @@ def _add_to_runs(lines: Array, ptr: Array, amounts: Array) -> None:
             own, amount = line[ptr[run] : ptr[run + 1]], amounts[run]
             for place in range(len(own)):
                 own[place] += amount
+
+
+def split_edges(edges: Tensor, sources: Segments, targets: Segments) -> Segments | None:
+    """Split a mega-graph's edges by graph, and count their nodes from each graph's first, in place.
+
+    None, with nothing changed, unless they are on the CPU, in order and each within one graph.
+    """
+    if not (edges.is_cpu and edges.is_contiguous()):
+        return None
+    lengths = np.zeros(sources.count, np.int64)
+    fits = _split_edges(edges.numpy(), sources.ptr.numpy(), targets.ptr.numpy(), lengths)
+    return type(sources)(torch.from_numpy(lengths)) if fits else None
+
+
+@compiled
+def _split_edges(edges: Array, source_ptr: Array, target_ptr: Array, lengths: Array) -> bool:
+    edge = 0
+    for graph in range(len(lengths)):
+        while (
+            edge < edges.shape[1]
+            and source_ptr[graph] <= edges[0, edge] < source_ptr[graph + 1]
+            and target_ptr[graph] <= edges[1, edge] < target_ptr[graph + 1]
+        ):
+            edge += 1
+            lengths[graph] += 1
+    if edge < edges.shape[1]:
+        return False
+    edge = 0
+    for graph in range(len(lengths)):
+        for _ in range(lengths[graph]):
+            edges[0, edge] -= source_ptr[graph]
+            edges[1, edge] -= target_ptr[graph]
+            edge += 1
+    return True
+
+
+def argmax(segments: Segments, values: Tensor) -> Tensor:
+    if values.is_cpu and values.dtype == torch.float32:
+        return torch.from_numpy(_argmax(values.contiguous().numpy(), segments.ptr.numpy()))
+    rows = segments.all_rows.where(values == spread(segments, segments.max(values)), segments.total)
+    out = torch.full_like(segments.lengths, segments.total)
+    return out.scatter_reduce_(0, segments.segment_ids, rows, "amin")
+
+
+@compiled
+def _argmax(values: Array, ptr: Array) -> Array:
+    best = np.full(len(ptr) - 1, len(values), np.int64)
+    for run in range(len(best)):
+        own = values[ptr[run] : ptr[run + 1]]
+        if len(own) and not np.isnan(own[own.argmax()]):
+            best[run] = ptr[run] + own.argmax()
+    return best
 
 
 def stable_argsort(keys: Tensor, limit: int) -> Tensor:

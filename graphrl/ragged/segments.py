@@ -30,6 +30,10 @@ class Segments:
         self.ptr, self.total = kernels.offsets_and_total(lengths, total)
 
     @classmethod
+    def one(cls, length: int, device: torch.device) -> Segments:
+        return cls(torch.full((1,), length, device=device), length)
+
+    @classmethod
     def from_segment_ids(cls, segment_ids: Tensor, count: int) -> Segments:
         """Build from the sorted segment number of each row."""
         segments = cls(kernels.count_each(segment_ids, count), len(segment_ids))
@@ -39,7 +43,7 @@ class Segments:
     @cached_property
     def segment_ids(self) -> Tensor:
         """The segment of each row, ``[total]``."""
-        return kernels.segment_ids(self.lengths, self.total)
+        return kernels.segment_ids(self)
 
     def spread(self, values: Tensor) -> Tensor:
         """Repeat each segment's value for each of its rows."""
@@ -47,7 +51,7 @@ class Segments:
 
     def rows(self, starts: Tensor) -> Tensor:
         """Number the rows of segment ``i`` from ``starts[i]``."""
-        return self.spread(starts - self.ptr[:-1]).add_(kernels.arange(self.total, starts.device))
+        return self.spread(starts - self.ptr[:-1]).add_(self.all_rows)
 
     def chunks(self, rows: int) -> list[slice]:
         """Split the segments into consecutive groups of about ``rows`` rows. One may be empty."""
@@ -55,9 +59,14 @@ class Segments:
         starts = (group.diff().nonzero()[:, 0] + 1).tolist()
         return [slice(start, end) for start, end in pairwise([0, *starts, self.count])]
 
+    @cached_property
+    def all_rows(self) -> Tensor:
+        """From 0 to below ``total``. Whoever is given this very tensor need not gather with it."""
+        return kernels.arange(self.total, self.ptr.device)
+
     def local(self) -> Tensor:
         """Each row's place within its segment."""
-        return self.rows(torch.zeros_like(self.lengths))
+        return self.all_rows - self.spread(self.ptr)
 
     def sum(self, values: Tensor) -> Tensor:
         return add_rows(values, self.segment_ids, self.count)
@@ -76,10 +85,7 @@ class Segments:
 
     def argmax(self, values: Tensor) -> Tensor:
         """The first row with each segment's maximum; ``total`` for an empty segment."""
-        is_best = values == self.spread(self.max(values))
-        rows = kernels.arange(self.total, values.device).where(is_best, self.total)
-        out = torch.full_like(self.lengths, self.total)
-        return out.scatter_reduce_(0, self.segment_ids, rows, "amin")
+        return kernels.argmax(self, values.detach())
 
     def log_softmax(self, values: Tensor) -> Tensor:
         shifted = values - self.spread(self.max(values.detach()))

@@ -75,11 +75,20 @@ class Store:
 
     def gather(self, index: Tensor, segments: Segments) -> Tensor:
         """Copy out the elements at the flat ``index``, whose lengths are ``segments``."""
-        return kernels.take_runs(self.values, self.dim, self.offsets.take(index), segments)
+        return kernels.take_runs(self.values, self.dim, self.offsets, index, segments)
 
     def select(self, index: Tensor) -> Store:
         segments = Segments(self.lengths(index))
         return Store(self.gather(index, segments), segments.ptr, self.dim)
+
+    def equals_at(self, index: Tensor, other: Store, other_index: Tensor) -> bool:
+        """Whether the two have the same elements, each at its flat index."""
+        if self is other and torch.equal(index, other_index):
+            return True
+        segments = Segments(self.lengths(index))
+        if not torch.equal(segments.lengths, other.lengths(other_index)):
+            return False
+        return torch.equal(self.gather(index, segments), other.gather(other_index, segments))
 
     def trim(self, index: Tensor) -> tuple[Store, Tensor]:
         """Keep each element that ``index`` uses, once, and renumber ``index`` to match."""

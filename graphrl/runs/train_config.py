@@ -43,6 +43,7 @@ class Settings:
     normalize: bool | None = None
     progress: bool = True
     learners: int = 1
+    checks: bool = True
 
     def __post_init__(self) -> None:
         if self.frames is None and self.seconds is None:

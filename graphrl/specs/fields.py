@@ -114,6 +114,15 @@ class RowFormat:
         self.check(array, name)
         return array
 
+    def has_fault(self, values: torch.Tensor) -> torch.Tensor:
+        """Whether :meth:`check` would raise, as a flag that stays on the device."""
+        wrong = ~values.isfinite()
+        if self.bounds is not None:
+            values = values if values.is_floating_point() else values.long()
+            low, high = (torch.as_tensor(bound).to(values.device) for bound in self.bounds)
+            wrong |= (values < low) | (values > high)
+        return wrong.any()
+
     def check(self, array: np.ndarray, name: str) -> None:
         if array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) < array.size:
             found = array[~np.isfinite(array)][0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -15,10 +16,10 @@ from graphrl.ragged.tensor import Ragged
 from graphrl.specs.fields import Field, GraphSchema, Key, Owner, as_array
 
 
-def check_graph(
-    schema: GraphSchema, graph: Mapping[Key, np.ndarray], *, joined: bool = False
+def count_rows(
+    schema: GraphSchema, graph: Mapping[Key, np.ndarray | Tensor], *, joined: bool = False
 ) -> dict[Owner, int]:
-    """Check one graph, and return the number of rows of each node and edge type.
+    """Check the shapes and dtypes of a graph, and return the number of rows of each type.
 
     A ``joined`` graph is made of several, and its context has a row for each.
     """
@@ -36,9 +37,17 @@ def check_graph(
                     f"{field.label}: expected {counts[field.owner]} rows, as in "
                     f"{'.'.join(first.key)!r}, got {rows}."
                 )
-        field.check(array, field.label)
+    return counts
+
+
+def check_graph(
+    schema: GraphSchema, graph: Mapping[Key, np.ndarray], *, joined: bool = False
+) -> dict[Owner, int]:
+    """As :func:`count_rows`, and check the values too."""
+    counts = count_rows(schema, graph, joined=joined)
     for field in schema.fields:
         array = graph[field.key]
+        field.check(array, field.label)
         if field.target is not None:
             _check_nodes(field, array, -1, counts[field.target])
         elif field.role == "edge_index":
@@ -49,6 +58,26 @@ def check_graph(
                 _check_nodes(field, array[0], 0, counts[source], f"source {source!r} nodes")
                 _check_nodes(field, array[1], 0, counts[target], f"target {target!r} nodes")
     return counts
+
+
+def check_joined(schema: GraphSchema, graph: Mapping[Key, Tensor]) -> dict[Owner, int]:
+    """As :func:`check_graph` on a mega-graph. From a device, only one with a fault is copied."""
+    if not graph[schema.fields[0].key].is_cpu:
+        with suppress(ValueError):
+            counts = count_rows(schema, graph, joined=True)
+            faults = [_has_fault(field, graph[field.key], counts) for field in schema.fields]
+            if not torch.stack(faults).any():
+                return counts
+    return check_graph(schema, {key: as_array(own) for key, own in graph.items()}, joined=True)
+
+
+def _has_fault(field: Field, rows: Tensor, counts: Mapping[Owner, int]) -> Tensor:
+    if field.target is not None:
+        return ((rows < -1) | (rows >= counts[field.target])).any()
+    if field.role == "edge_index":
+        source, target = field.ends
+        return ((rows < 0) | (rows[0] >= counts[source]) | (rows[1] >= counts[target])).any()
+    return field.has_fault(rows)
 
 
 def _check_nodes(field: Field, rows: np.ndarray, low: int, count: int, kind: str = "nodes") -> None:

@@ -138,15 +138,14 @@ class ProcessPool(MultiSyncCollector):
 
 
 def _worker_env(
-    make_env: Callable[..., EnvBase],
+    make_vector: Callable[[], EnvBase],
     instances: InstanceSource | None,
-    count: int,
     in_keys: list[NestedKey],
     seed: int,
 ) -> EnvBase:
     torch.set_num_threads(1)
     torch.manual_seed(seed)
-    env = with_init(vectorize(make_env, count), in_keys)
+    env = with_init(make_vector(), in_keys)
     env.set_seed(seed)
     if instances is not None:
         give_in_turn(env, instances.stream(seed))
@@ -160,7 +159,8 @@ def worker_collector(
     """As :func:`local_collector`, with the envs shared out. Each batch uses the current weights."""
     count = math.ceil(config.num_envs / workers)
     seeds = spawn_seeds(seed, workers)
-    make_env = partial(_worker_env, config.env, config.instances, count, list(policy.in_keys))
+    make_vector = partial(vectorize, config.env, count, checks=config.checks)
+    make_env = partial(_worker_env, make_vector, config.instances, list(policy.in_keys))
     envs = [partial(make_env, own) for own in seeds]
     options = {
         "policy_factory": partial(pickle.loads, cloudpickle.dumps(copy.deepcopy(policy).cpu())),

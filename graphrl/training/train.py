@@ -67,6 +67,7 @@ def train(
     progress: bool = Settings.progress,
     fixed: Mapping[str, Any] | None = None,
     learners: int = Settings.learners,
+    checks: bool = Settings.checks,
 ) -> Run:
     """Train a GNN policy, and return the run with the weights that validated best.
 
@@ -116,6 +117,7 @@ def train(
             a policy, or a function that writes the group's action into a step and returns that.
         learners: this many processes share the envs, each batch and each minibatch, and average
             their gradients. Under ``torchrun``, give the number of its processes.
+        checks: as in :func:`vectorize`, for the envs that collect. Validation always checks.
     """
     arguments = dict(locals())
     config = TrainConfig(**{field.name: arguments[field.name] for field in fields(TrainConfig)})

@@ -44,7 +44,9 @@ class Trainer:
         self.signals: list[int] = []
         self._workers = max(config.workers, 1) if config.backend == "ray" else config.workers
         torch.manual_seed(config.seed)
-        self._env = vectorize(config.env, 1 if self._workers else config.num_envs)
+        self._env = vectorize(
+            config.env, 1 if self._workers else config.num_envs, checks=config.checks
+        )
         cleanup.callback(close, self._env)
         self.env_schema, self.episode_stats = EnvSchema.of(self._env), EpisodeStats(self._env)
         check_env_fits(self._env, self.env_schema, torch.device(config.device))

@@ -1,5 +1,7 @@
 """How often the host would wait for a GPU."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -33,3 +35,29 @@ def test_a_ppo_minibatch_waits_at_most_five_times(device, env, monkeypatch):
     algorithm, encoder = gr.PPO(frames_per_batch=16, minibatch_size=8), {"hidden": 8, "depth": 1}
     gr.train(env, algorithm, frames=16, num_envs=2, encoder=encoder, validations=0, device=device)
     assert 1 <= max(counts[1:]) <= 5  # the first makes the optimiser's state
+
+
+@pytest.mark.parametrize("task", [VertexCover, MaxCut, JobShop])
+def test_an_env_on_the_device_copies_no_field_to_the_host(device, task, monkeypatch):
+    env, cpu, sizes = task(num_envs=2, device=device), torch.Tensor.cpu, []
+    state = env.rand_action(env.reset())
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda own: sizes.append(own.numel()) or cpu(own))
+    env.step(state)
+    assert sizes == []
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "message"), [("x", torch.nan, "finite"), ("edge_index", 999, "got 999")]
+)
+def test_its_faults_are_still_named_unless_checks_are_off(device, field, value, message):
+    class Faulty(VertexCover):
+        def observe(self):
+            seen = super().observe()
+            seen.graph[field] = torch.full_like(seen.graph[field], value)
+            return seen
+
+    with pytest.raises(ValueError, match=message):
+        Faulty(device=device).reset()
+    if field == "x":
+        env = gr.vectorize(partial(Faulty, device=device), 2, checks=False)
+        assert env.reset()["graph", "x"].isnan().all()

@@ -19,7 +19,7 @@ from graphrl.envs.declaration import Declaration
 from graphrl.envs.protocol import BY_AGENT, Observation, require_observation, require_outcome
 from graphrl.envs.python.slots import as_reward
 from graphrl.envs.rules import Rules, no_option_error, read_mask
-from graphrl.ragged.tensor import Ragged
+from graphrl.ragged.tensor import Ragged, store_and_index
 from graphrl.specs.fields import Key, as_array
 from graphrl.specs.validation import check_graph
 
@@ -159,7 +159,7 @@ class BatchedEpisodes:
                 raise ValueError(
                     f"Observation.{name} is for envs with agents=; this one has a single agent."
                 )
-        graph = MegaGraph(self._packer, seen.graph, self.count, self.device)
+        graph = MegaGraph(self._packer, seen.graph, self.count, self.device, self.declared.checks)
         flags = {"done": terminated | truncated, "terminated": terminated, "truncated": truncated}
         entries: dict[Key, Any] = {(name,): flag.unsqueeze(-1) for name, flag in flags.items()}
         return graph, entries | self._extras(seen.extras or {}) | self._masks(seen)
@@ -170,7 +170,9 @@ class BatchedEpisodes:
         for name, values in self.declared.extras.items():
             label = f"Extra {name!r}"
             if values is not None:
-                entries[name,] = per_instance(given[name], values, label, self.count, self.device)
+                entries[name,] = per_instance(
+                    given[name], values, label, self.count, self.device, self.declared.checks
+                )
             elif isinstance(given[name], list | tuple) and len(given[name]) == self.count:
                 entries[name,] = list(given[name])
             else:
@@ -181,15 +183,20 @@ class BatchedEpisodes:
         shapes = {
             part.path: (self.count, *part.mask_shape) for part in self._group.parts if part.masked
         }
-        masks = {path: np.ones(shape, bool) for path, shape in shapes.items()}
+        masks = {
+            p: torch.ones(own, dtype=torch.bool, device=self.device) for p, own in shapes.items()
+        }
         for path, mask in self.declared.masks_by_path(self._group, seen.action_mask).items():
-            masks[path] = read_mask(mask, path, shapes.get(path), "The agent")
-        return {("action_mask", *p): torch.from_numpy(m).to(self.device) for p, m in masks.items()}
+            is_ready = isinstance(mask, Tensor) and mask.dtype == torch.bool
+            if not (is_ready and mask.shape == shapes.get(path)):
+                mask = torch.from_numpy(read_mask(mask, path, shapes.get(path), "The agent"))
+            masks[path].copy_(mask)
+        return {("action_mask", *path): mask for path, mask in masks.items()}
 
     def _require_options(self, graph: MegaGraph) -> None:
         masks = {key: mask for key, mask in self.entries.items() if key[0] == "action_mask"}
         self._agents = AgentRows(TensorDict(masks), graph, self._group)
-        for part in self._group.parts:
+        for part in self._group.parts if self.declared.checks else ():
             if part.dependence is not None:  # the options of the earlier part leave it one
                 continue
             stuck = ~(part.has_option(self._agents) | self.entries["done",][:, 0])
@@ -203,12 +210,12 @@ class BatchedEpisodes:
         for part, value in zip(self._group.parts, values, strict=True):
             try:
                 flat = part.take(agents, value)
-                legal = part.is_legal(agents, flat)
+                legal = part.is_legal(agents, flat) if self.declared.checks else None
             except (ValueError, RuntimeError):  # a shape that does not fit
                 self._blame(graph, values, *range(self.count))
-            if part.dependence is not None:
+            if legal is not None and part.dependence is not None:
                 legal = legal | part.is_skipped(agents)
-            if not legal.all():
+            if legal is not None and not legal.all():
                 self._blame(graph, values, first_true(~legal))
             on_edges = isinstance(part.row_type, tuple)
             order = graph.edge_order.get(part.row_type) if on_edges else None
@@ -238,11 +245,10 @@ def _changed_fields(old: MegaGraph, new: MegaGraph, rows: Tensor) -> list[Key]:
 
 
 def _differ(old: Tensor, new: Tensor, rows: Tensor) -> bool:
-    old, new = old[rows], new[rows]
     if isinstance(old, Ragged) and isinstance(new, Ragged):
-        same_sizes = torch.equal(old.lengths(), new.lengths())
-        return not (same_sizes and torch.equal(old.concat(), new.concat()))
-    return not torch.equal(old, new)
+        (old_store, old_index), (new_store, new_index) = map(store_and_index, (old, new))
+        return not old_store.equals_at(old_index[rows], new_store, new_index[rows])
+    return not torch.equal(old[rows], new[rows])
 
 
 def _where(kept: Tensor, old: Any, new: Any) -> Any:

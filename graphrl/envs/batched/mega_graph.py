@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from graphrl.batching.packer import Packer
+from graphrl.ragged.kernels import is_sorted_below, split_edges
 from graphrl.ragged.segments import Segments
 from graphrl.ragged.tensor import Ragged
 from graphrl.specs.convert import check_names, flatten_graph
@@ -24,7 +25,7 @@ from graphrl.specs.fields import (
     reshaped,
 )
 from graphrl.specs.networkx_graphs import read_networkx
-from graphrl.specs.validation import check_graph
+from graphrl.specs.validation import check_joined, count_rows
 
 
 def to_tensor(value: Any, values: RowFormat, name: str, device: torch.device) -> Tensor:
@@ -36,11 +37,12 @@ def to_tensor(value: Any, values: RowFormat, name: str, device: torch.device) ->
 
 
 def per_instance(
-    value: Any, values: RowFormat, name: str, count: int, device: torch.device
+    value: Any, values: RowFormat, name: str, count: int, device: torch.device, checks: bool
 ) -> Tensor:
     """An entry that has a row for each instance."""
     tensor = reshaped(to_tensor(value, values, name, device), (count, *values.shape), name)
-    values.check(as_array(tensor), name)
+    if checks and (tensor.is_cpu or values.has_fault(tensor)):
+        values.check(as_array(tensor), name)
     return tensor
 
 
@@ -64,9 +66,12 @@ class MegaGraph:
         edge_order: for edge types that came out of order, the author's column of each edge.
     """
 
-    def __init__(self, packer: Packer, graph: Any, count: int, device: torch.device) -> None:
+    def __init__(
+        self, packer: Packer, graph: Any, count: int, device: torch.device, checks: bool
+    ) -> None:
         schema = packer.schema
         self.schema, self.count, self.device = schema, count, device
+        self._checks = checks
         self.batch_size, self.origin = torch.Size([count]), device
         self.segments: dict[Owner, Segments] = {}
         self.edge_order: dict[Owner, Tensor] = {}
@@ -76,7 +81,7 @@ class MegaGraph:
         batches = {name: self._take_batch(given, name) for name in schema.nodes}
         check_names(schema, given)
         rows = {field.key: self._copy(field, given.get(field.key, ())) for field in schema.fields}
-        counts = check_graph(schema, {key: as_array(own) for key, own in rows.items()}, joined=True)
+        counts = check_joined(schema, rows) if checks else count_rows(schema, rows, joined=True)
         for node_type, batch in batches.items():
             self._split_nodes(node_type, batch, counts[node_type])
         for field in schema.fields:
@@ -116,13 +121,16 @@ class MegaGraph:
         if batch.shape != (rows,) or (batch.is_floating_point() and batch.frac().any()):
             raise ValueError(f"'batch' must hold an int for each of the {rows} {node_type!r} rows.")
         batch = batch.to(self.device, torch.int64, copy=True)
-        if rows and ((batch.diff() < 0).any() or batch[0] < 0 or batch[-1] >= self.count):
+        if self._checks and not is_sorted_below(batch, self.count):
             raise ValueError(f"'batch' must be sorted and within 0..{self.count - 1}.")
         self.segments[node_type] = Segments.from_segment_ids(batch, self.count)
 
     def _local_edges(self, field: Field, edges: Tensor) -> Tensor:
         source, target = field.ends
         nodes = self.segments[source]
+        if (split := split_edges(edges, nodes, self.segments[target])) is not None:
+            self.segments[field.owner] = split
+            return edges
         instance = nodes.segment_ids.take(edges[0])
         if (instance.diff() < 0).any():
             instance, self.edge_order[field.owner] = instance.sort(stable=True)
@@ -144,9 +152,11 @@ class MegaGraph:
 
     def _local_rows(self, field: Field, rows: Tensor, nodes: Segments, instance: Tensor) -> Tensor:
         local = rows - nodes.ptr.take(instance)
-        outside = (local < 0) | (local >= nodes.lengths.take(instance))
-        if outside.any():
-            raise ValueError(f"{field.label}: node {rows[outside][0]} is not in the same instance.")
+        if self._checks:
+            outside = (local < 0) | (local >= nodes.lengths.take(instance))
+            if outside.any():
+                node = rows[outside][0]
+                raise ValueError(f"{field.label}: node {node} is not in the same instance.")
         return local
 
     def arrays(self, instance: int) -> dict[Key, np.ndarray]:

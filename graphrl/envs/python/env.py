@@ -20,7 +20,6 @@ from graphrl.specs.graph import BaseGraphSpec
 from graphrl.specs.ids import AgentId
 
 _METHODS = frozenset(["step", "reset", "rollout", "close", "act", "observe"])
-_PLAIN = frozenset([bool, int, float, list, set, dict, tuple, np.ndarray])
 
 
 class GraphEnv(DeclaredEnv):
@@ -66,10 +65,7 @@ class GraphEnv(DeclaredEnv):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _METHODS and not callable(value):
             raise AttributeError(f"self.{name} is a method of the env. Choose another name.")
-        if type(value) in _PLAIN and name in self.__dict__:  # nn.Module's is ten times as slow
-            object.__setattr__(self, name, value)
-        else:
-            super().__setattr__(name, value)
+        super().__setattr__(name, value)
 
     @abc.abstractmethod
     def new_episode(self) -> None:

@@ -28,7 +28,7 @@ from graphrl.specs.ids import AgentId
 from graphrl.specs.leaves import NodeIndex
 from graphrl.specs.networkx_graphs import Labels, read_networkx
 from graphrl.specs.trees import leaves, nest
-from graphrl.specs.validation import check_graph
+from graphrl.specs.validation import check_graph, count_rows
 
 if TYPE_CHECKING:
     from graphrl.envs.instances import GivenInstances
@@ -207,7 +207,7 @@ class Episode:
             fields, self._labels = read_networkx(given, schema)
             given = nest(fields)
         graph = to_arrays(schema, given)
-        counts = check_graph(schema, graph)
+        counts = (check_graph if self.declared.checks else count_rows)(schema, graph)
         entries["done",] = _FLAG[episode.done]
         entries["terminated",] = _FLAG[episode.terminated]
         entries["truncated",] = _FLAG[episode.truncated]
@@ -218,7 +218,7 @@ class Episode:
             entries |= self._group_entries(seen, counts, terminated, truncated, episode)
         else:
             entries |= self._single_agent_entries(seen)
-        if not episode.done:
+        if self.declared.checks and not episode.done:
             for rules in self._rules.values():
                 rules.require_options()
         self.frame = Frame(graph, entries)

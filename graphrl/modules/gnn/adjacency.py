@@ -29,12 +29,14 @@ class Adjacency:
     def __init__(self, edge_index: Tensor, sources: int, targets: int) -> None:
         self.edge_index = edge_index
         self.size = (sources, targets)
+        self._shares: Tensor | None = None
 
     @cached_property
     def checked(self) -> np.ndarray:
         """The edges for the compiled loops, which would follow a wrong index into any memory."""
         edges = array(self.edge_index.long())
-        if edges.size and (edges.view(np.uint64).max(1) >= self.size).any():
+        highest = edges.view(np.uint64).max(1).tolist() if edges.size else (-1, -1)
+        if highest[0] >= self.size[0] or highest[1] >= self.size[1]:
             raise IndexError(f"edge_index points outside its {self.size} sources and targets.")
         return edges
 
@@ -65,13 +67,11 @@ class Adjacency:
         """For each target, the sum of the messages on its edges."""
         return add_rows(messages, self.edge_index[1], self.size[1])
 
-    @cached_property
-    def _divisors(self) -> Tensor:
-        return self.in_degree.clamp(min=1).unsqueeze(-1)
-
     def to_mean(self, sums: Tensor) -> Tensor:
         """Divide each target's sum by its in-degree, in place."""
-        return sums.mul_(self._divisors.to(sums.dtype).reciprocal_())
+        if self._shares is None or self._shares.dtype != sums.dtype:
+            self._shares = self.in_degree.clamp(min=1).to(sums.dtype).reciprocal_().unsqueeze(-1)
+        return sums.mul_(self._shares)
 
 
 def _sort(ends: Tensor, others: Tensor, degree: Tensor) -> _Sorted:

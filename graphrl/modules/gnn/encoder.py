@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from graphrl.modules.gnn.edge_terms import EdgeColumns
 from graphrl.modules.gnn.embedding import FieldEmbedding, Reading, States, add_into, each
 from graphrl.modules.gnn.encode_once import EncodeOnce
 from graphrl.modules.gnn.inputs import Inputs, Route
+from graphrl.modules.probing import batch_dependence
 from graphrl.settings import as_names, require_known
 from graphrl.specs.fields import NODE, Key
 from graphrl.specs.graph import BaseGraphSpec, schema_of
@@ -159,11 +160,18 @@ class GraphEncoder(FieldEmbedding):
     def _encode(self, graphs: Inputs) -> States:
         if self.dynamic is None:
             return self._pass_messages(graphs)
-        ours = [child for child in self.children() if child is not self.dynamic]
-        modules = [module for child in ours for module in child.modules()]
-        static = self._encode_once(graphs, self._pass_messages, modules)
-        reading = self._reading(graphs, self.dynamic._routes)
-        return self.dynamic(reading, static)
+        modules = _descendants(child for child in self.children() if child is not self.dynamic)
+        if any(map(self._tells_equal_graphs_apart, modules)):
+            static = self._pass_messages(graphs)
+        else:
+            static = self._encode_once(graphs, self._pass_messages, modules)
+        return self.dynamic(self._reading(graphs, self.dynamic._routes), static)
+
+    def _tells_equal_graphs_apart(self, module: nn.Module) -> bool:
+        """As an explanation's mask does, or dropout in a user's layer."""
+        has_users_code = self._plain_arguments is None
+        is_noisy = has_users_code and module.training and batch_dependence(module)
+        return bool(is_noisy or vars(module).get("_explain"))
 
     def _reading(self, graphs: Inputs, routes: list[Route]) -> Reading:
         like: Any = next(iter(self.inputs)).weight
@@ -223,3 +231,11 @@ class GraphEncoder(FieldEmbedding):
             if self.convs and route.target in types:
                 fields += self._schema.edges[route.edge_type]
         return types | {field.target for field in fields + self._schema.context if field.target}
+
+
+def _descendants(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    """Several times as fast as ``modules()``, which also builds their names."""
+    found = list(modules)
+    for module in found:
+        found += [child for child in module._modules.values() if child is not None]
+    return found

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 _WORK_PER_THREAD = 2**20  # edges times width; less does not pay for starting a thread
+_is_batched = torch._C._functorch.is_legacy_batchedtensor  # as under is_grads_batched
 
 
 def is_transformed() -> bool:
@@ -28,16 +29,15 @@ def is_transformed() -> bool:
 def fits_loops(*tensors: Tensor) -> bool:
     if is_transformed() or torch.is_autocast_enabled("cpu"):
         return False
-    return all(
-        tensor.is_cpu
-        and tensor.dtype == torch.float32
-        and not torch._C._functorch.is_legacy_batchedtensor(tensor)
-        for tensor in tensors
-    )
+    for tensor in tensors:
+        if tensor.dtype != torch.float32 or not tensor.is_cpu or _is_batched(tensor):
+            return False
+    return True
 
 
 def array(tensor: Tensor) -> np.ndarray:
-    return tensor.detach().contiguous().numpy()
+    """For use while no gradients are recorded."""
+    return np.ascontiguousarray(tensor.numpy())
 
 
 def run_loop(

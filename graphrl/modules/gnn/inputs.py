@@ -79,18 +79,21 @@ class Inputs:
             alone = torch.zeros(self.sizes[name], dtype=torch.int64, device=device)
             graph_of[name] = alone if batch is None else batch.long()
         for edge_type in self.schema.edges:
-            graph_of[edge_type] = graph_of[edge_type[0]][self.edge_index(edge_type)[0]]
-        if any((graphs.diff() < 0).any() for graphs in graph_of.values()):
+            sources, targets = self.edge_index(edge_type)
+            graph_of[edge_type] = graph_of[edge_type[0]].index_select(0, sources)
+            if not torch.equal(
+                graph_of[edge_type], graph_of[edge_type[2]].index_select(0, targets)
+            ):
+                return None
+        if any((graphs[1:] < graphs[:-1]).any() for graphs in graph_of.values()):
             return None
-        graph_of[None] = torch.arange(self.count, device=device)
         for field in self.schema.fields:
-            if field.role == "edge_index" or field.target is not None:
-                is_edges, rows = field.target is None, self.values[field.key]
-                rows, target = (rows[1], field.ends[1]) if is_edges else (rows, field.target)
+            if field.target is not None:
+                rows = self.values[field.key]
                 used = (rows >= 0).nonzero(as_tuple=True)
-                if (graph_of[target][rows[used]] != graph_of[field.owner][used[0]]).any():
+                own = used[0] if field.owner is None else graph_of[field.owner][used[0]]
+                if not torch.equal(graph_of[field.target][rows[used]], own):
                     return None
-        del graph_of[None]
         return {
             owner: Segments.from_segment_ids(own, self.count) for owner, own in graph_of.items()
         }

@@ -51,8 +51,19 @@ def _gelu(x: Any) -> Any:
 
 
 @inlined
-def _add_terms(message: Array, edge: int, values: Array, codes: Array, table: Array) -> None:
-    for k in range(values.shape[1]):
+def _write_message(
+    message: Array, x: Array, source: int, edge: int, values: Array, codes: Array, table: Array
+) -> None:
+    """``x[source]`` plus the edge's terms. The first two come with the copy, to save a pass."""
+    if values.shape[1] >= 2:
+        done, a, b = 2, values[edge, 0], values[edge, 1]
+        for j in range(len(message)):
+            message[j] = x[source, j] + a * table[0, j] + b * table[1, j]
+    else:
+        done = 0
+        for j in range(len(message)):
+            message[j] = x[source, j]
+    for k in range(done, values.shape[1]):
         value = values[edge, k]
         if value != 0:  # most of a one-hot code is zero
             for j in range(len(message)):
@@ -101,9 +112,7 @@ def sum_messages(
         source, target = edges[0, edge], edges[1, edge]
         if not first <= target < last:
             continue
-        for j in range(width):
-            message[j] = x[source, j]
-        _add_terms(message, edge, values, codes, table)
+        _write_message(message, x, source, edge, values, codes, table)
         if gelu:
             for j in range(width):
                 out[target, j] += _gelu(message[j])[0]
@@ -132,9 +141,7 @@ def sum_messages_backward(
         source, target = edges[0, edge], edges[1, edge]
         if not first <= source < last:
             continue
-        for j in range(width):
-            message[j] = x[source, j]
-        _add_terms(message, edge, values, codes, table)
+        _write_message(message, x, source, edge, values, codes, table)
         if gelu:
             for j in range(width):
                 message[j] = _gelu(message[j])[1] * grad[target, j]
@@ -177,10 +184,9 @@ def attend(
     highest = np.full((last - first, heads), -np.inf, np.float32)
     for edge in own:
         source, target = edges[0, edge], edges[1, edge]
+        _write_message(message, x, source, edge, values, codes, table)
         for j in range(width):
-            message[j] = x[source, j] + queries[target, j]
-        _add_terms(message, edge, values, codes, table)
-        for j in range(width):
+            message[j] += queries[target, j]
             message[j] *= scorer[j] * (_ONE if message[j] > 0 else _LEAK)
         for head in range(heads):
             shares[edge, head] = score = _sum_of(message, head * size, size)
@@ -227,10 +233,10 @@ def attend_backward(
         source, target = edges[0, edge], edges[1, edge]
         if not first <= source < last:
             continue
+        _write_message(message, x, source, edge, values, codes, table)
         for j in range(width):
-            message[j] = x[source, j] + queries[target, j]
+            message[j] += queries[target, j]
             d_score[j] = grad[target, j] * (x[source, j] - out[target, j])
-        _add_terms(message, edge, values, codes, table)
         for head in range(heads):
             start, own = head * size, shares[edge, head]
             _fill(share, start, size, own)

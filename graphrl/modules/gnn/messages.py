@@ -73,14 +73,16 @@ class _MessageSum(_OverEdges):
     def forward(self, x: Tensor, values: Tensor, table: Tensor) -> Tensor:
         edges, out = self.adjacency.checked, x.new_zeros(self.adjacency.size[1], x.shape[1])
         inputs = edges, array(x), self._terms(values, table), self.gelu
-        run_loop(loops.sum_messages, len(out), len(values) * x.shape[1], *inputs, array(out))
+        run_loop(
+            loops.sum_messages, out.shape[0], values.shape[0] * x.shape[1], *inputs, array(out)
+        )
         return out
 
     def backward(self, grad: Tensor, x: Tensor, values: Tensor, table: Tensor) -> list:
         d_x, d_values, d_table = _room_for_gradients(x, values, table)
         inputs = self.adjacency.checked, array(x), self._terms(values, table), self.gelu
         arrays = *inputs, array(grad), array(d_x), array(d_values)
-        work = len(values) * x.shape[1]
+        work = values.shape[0] * x.shape[1]
         run_loop(loops.sum_messages_backward, len(x), work, *arrays, sums=[d_table])
         return [d_x, d_values if values.requires_grad else None, d_table]
 
@@ -106,7 +108,7 @@ class _Attention(_OverEdges):
         x, values, _, queries, scorer = inputs
         shares, out = x.new_empty(len(values), len(scorer)), x.new_zeros(queries.shape)
         self._results = array(shares), array(out)
-        run_loop(loops.attend, len(out), len(values) * x.shape[1], *self._arrays(*inputs))
+        run_loop(loops.attend, out.shape[0], values.shape[0] * x.shape[1], *self._arrays(*inputs))
         return out
 
     def backward(self, grad: Tensor, *inputs: Tensor) -> list:
@@ -114,7 +116,7 @@ class _Attention(_OverEdges):
         d_x, d_values, d_table = _room_for_gradients(x, values, table)
         d_queries, d_scorer = x.new_zeros(queries.shape), x.new_zeros(scorer.numel())
         arrays = *self._arrays(*inputs), array(grad), array(d_x), array(d_values)
-        work, sums = len(values) * x.shape[1], [d_table, d_queries, d_scorer]
+        work, sums = values.shape[0] * x.shape[1], [d_table, d_queries, d_scorer]
         run_loop(loops.attend_backward, len(x), work, *arrays, sums=sums)
         d_values_if_needed = d_values if values.requires_grad else None
         return [d_x, d_values_if_needed, d_table, d_queries, d_scorer.view_as(scorer)]
