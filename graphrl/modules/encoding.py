@@ -71,9 +71,8 @@ class Encoding:
 
     def run(self, encoder: nn.Module, graphs: Graphs, dtype: torch.dtype) -> Encoded:
         if type(encoder) is GraphEncoder and not is_watched(encoder):
-            return dict(
-                encoder._encode(Inputs.of_rows(encoder._schema, graphs.values, graphs.segments))
-            )
+            inputs = Inputs.of_rows(encoder._schema, graphs.values, graphs.segments)
+            return dict(encoder._encode(inputs).items())
         out = _call(encoder, self._names, graphs, dtype)
         nodes, edges, graph = out if isinstance(out, Embeddings) else (out, None, None)
         by_type = nodes if isinstance(nodes, dict) else {NODE: nodes}

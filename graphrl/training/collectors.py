@@ -200,5 +200,5 @@ def _gather(pool: Any, workers: int, policy: TensorDictModuleBase) -> TensorDict
     batches = [pickle.loads(answer) for answer in answers]
     for batch in batches:
         if isinstance(batch, tuple):
-            raise_again(*batch, "worker")
+            raise_again(batch, "worker")
     return concatenate(batches, 0)

@@ -42,6 +42,11 @@ def _launched_count() -> int:
     return int(os.environ["WORLD_SIZE"]) if distributed.is_torchelastic_launched() else 1
 
 
+def _leave_launched() -> None:
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
+
+
 def join_launched(learners: int, cleanup: ExitStack) -> Peers | None:
     """The link to the processes that were launched with this one, if they learn together."""
     count = _launched_count()
@@ -58,9 +63,7 @@ def join_launched(learners: int, cleanup: ExitStack) -> Peers | None:
         raise InputError(f"learners={learners}, but {count} processes were launched.")
     if not distributed.is_initialized():
         distributed.init_process_group("gloo")
-        atexit.register(
-            lambda: distributed.is_initialized() and distributed.destroy_process_group()
-        )
+        atexit.register(_leave_launched)
     group = distributed.new_group(backend="gloo", timeout=_PATIENCE)
     cleanup.callback(distributed.destroy_process_group, group)
     return cleanup.enter_context(closing(Peers(group)))
@@ -107,7 +110,7 @@ class LocalLearners:
             for rank in range(1, config.learners):
                 ours, theirs = context.Pipe()
                 arguments = theirs, self._meeting, rank, self._device, threads
-                process = context.Process(target=_learn, args=arguments)
+                process: Any = context.Process(target=_learn, args=arguments)
                 process.start()
                 theirs.close()
                 self._family.add(process.pid)
@@ -128,7 +131,7 @@ class LocalLearners:
                     '`if __name__ == "__main__":`.'
                 ) from None
             if failure is not None:
-                raise_again(*failure, "learner")
+                raise_again(failure, "learner")
         self._peers = connect_on_loopback(self._meeting, 0, self._config.learners)
         return self._peers
 
@@ -150,7 +153,7 @@ class LocalLearners:
             except (EOFError, OSError):
                 continue
             if failure is not None:
-                raise_again(*failure, "learner")
+                raise_again(failure, "learner")
 
     def _kill(self) -> None:
         self._family.end()

@@ -79,7 +79,7 @@ def follow_parent() -> None:
 
 
 def dump_error(error: Exception) -> bytes:
-    """The pickled arguments of :func:`raise_again`, also for an error that cannot be pickled."""
+    """The pickled ``failure`` of :func:`raise_again`, also if the error cannot be pickled."""
     trace = "".join(traceback.format_exception(error))
     try:
         dumped: bytes = cloudpickle.dumps((error, trace))
@@ -90,5 +90,6 @@ def dump_error(error: Exception) -> bytes:
     return dumped
 
 
-def raise_again(error: Exception, trace: str, process: str) -> NoReturn:
+def raise_again(failure: tuple[Exception, str], process: str) -> NoReturn:
+    error, trace = failure
     raise error from ChildProcessError(f"The {process}'s traceback:\n{trace}")

@@ -108,7 +108,8 @@ class GraphEncoder(FieldEmbedding):
             routes += [Route(edge, edge[2], edge[0], True) for edge in schema.edges]
         passed = self._keys_of(static) if static else schema.keys
         self._add_inputs(schema, passed, self.fields.widths, routes, hidden)
-        self.convs: Any = nn.ModuleList(self._make_layer(conv) for _ in range(depth))
+        layers = [self._make_layer(conv) for _ in range(depth)]
+        self.convs: Any = nn.ModuleList(layers)
         self.updates = nn.ModuleList(
             nn.ModuleList(nn.Linear(hidden, hidden) for _ in schema.nodes) for _ in range(depth)
         )
@@ -117,7 +118,7 @@ class GraphEncoder(FieldEmbedding):
         )
         unsent = []  # the routes whose layers may not pass on all that their edges hold
         for number, own in enumerate(self._edge_fields if depth else ()):
-            first = self.convs[0][number]
+            first = layers[0][number]
             if isinstance(first, CustomConv) and first.takes_edges:
                 self.fields.for_users_code |= {field.key for field in own}  # as weights, perhaps
             if any(field.target or not first.sends_edges for field in own):
