@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import hashlib
 import math
 import warnings
 from collections import ChainMap
@@ -129,7 +130,7 @@ class Learner(nn.Module, abc.ABC):
         self.optimizers: list[Optimizer] = []
         self.metric_names: set[str] = set()
         self._reported: dict[str, list[Tensor]] = {}
-        self._other_learners = Peers()
+        self._other_learners, self._has_descended = Peers(), False
 
     def make_optimizers(self) -> list[Optimizer]:
         """Called once the weights are on their device. By default, one Adam for them all."""
@@ -164,11 +165,12 @@ class Learner(nn.Module, abc.ABC):
                 weights, self.algorithm.max_grad_norm, norm, foreach=True
             )
         optimizer.step()
+        self._has_descended = True
         self.report(grad_norm=norm)
 
     def from_each_learner(self, value: T) -> list[T]:
         """The ``value`` of each of the run's ``learners``, all of which must call this now."""
-        return self._other_learners.gather(value)
+        return self._other_learners.gather(value, "calls from_each_learner")
 
     def report(self, group: AgentGroup | None = None, /, **values: Tensor | float) -> None:
         """Log each value as ``train/{name}``, or under ``group``, as its mean over this update."""
@@ -195,13 +197,25 @@ class Learner(nn.Module, abc.ABC):
             for optimizer in self.optimizers:
                 for group in optimizer.param_groups:
                     group["lr"] = group.setdefault("initial_lr", group["lr"]) * (1 - progress)
-        self._reported = {}
+        self._reported, self._has_descended = {}, False
         if self.update(batch, progress) is not None:
             raise TypeError("update must return nothing. Log metrics with self.report(name=value).")
         means = {name: float(torch.stack(own).mean()) for name, own in self._reported.items()}
-        each = self.from_each_learner(means)
+        if self._other_learners.count > 1 and not self._has_descended:
+            self._require_same_weights()
+        each = self._other_learners.gather(means, "ends its update")
         by_name = {name: [own[name] for own in each if name in own] for name in ChainMap(*each)}
         return {name: sum(values) / len(values) for name, values in by_name.items()}
+
+    def _require_same_weights(self) -> None:
+        digest = hashlib.sha256()
+        for weight in self.parameters():
+            digest.update(weight.detach().cpu().double().numpy().tobytes())
+        if len(set(self._other_learners.gather(digest.digest(), "ends its update"))) > 1:
+            raise RuntimeError(
+                "The learners' weights have parted. Take each step with self.descend(loss), which "
+                "alone shares the gradients."
+            )
 
 
 def build_actors(algorithm: Algorithm, networks: Networks) -> list[TensorDictModuleBase]:

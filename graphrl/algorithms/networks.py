@@ -48,6 +48,17 @@ class NetworkOptions:
             )
         if not isinstance(self.heads, Mapping | None):
             raise TypeError(f"heads must be a dict such as {{'action': MyHead}}: {self.heads!r}.")
+        object.__setattr__(self, "encoder", _with_sorted_static(self.encoder))
+
+
+def _with_sorted_static(encoder: Any) -> Any:
+    """So that a run stores the names, and compares equal, however they were listed."""
+    if not isinstance(encoder, Mapping):
+        return encoder
+    settings = {key: _with_sorted_static(own) for key, own in encoder.items()}  # by group, perhaps
+    if isinstance(settings.get("static"), list | tuple | set):
+        settings["static"] = list(as_names(settings["static"], "static"))
+    return settings
 
 
 class Networks:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 import cloudpickle
 import torch
@@ -13,6 +13,8 @@ from torch import Tensor
 from graphrl.errors import LearnerLostError
 
 T = TypeVar("T")
+Call = Literal["trains", "ends its update", "calls from_each_learner", "calls descend"]
+_CALLS = get_args(Call)
 
 
 class Peers:
@@ -41,14 +43,25 @@ class Peers:
             ) from error
         return values
 
-    def gather(self, value: T) -> list[T]:
+    def _announce(self, call: Call, size: int) -> list[int]:
+        """The size of what each will send. Gloo would abort the process if the calls differed."""
+        rows = torch.zeros(self.count, 2, dtype=torch.int64)
+        rows[self.rank] = torch.tensor([_CALLS.index(call), size])
+        calls, sizes = self._sum(rows).T.tolist()
+        for rank, own in enumerate(calls):
+            if own != calls[0]:
+                raise RuntimeError(
+                    f"Learner 0 {_CALLS[calls[0]]} while learner {rank} {_CALLS[own]}. All must "
+                    "make the same calls in the same order, also one that has no agents."
+                )
+        return list(sizes)
+
+    def gather(self, value: T, call: Call = "trains") -> list[T]:
         """The value of each learner, in the order of their ranks."""
         if self.count == 1:
             return [value]
         own = torch.frombuffer(bytearray(cloudpickle.dumps(value)), dtype=torch.uint8)
-        sizes = torch.zeros(self.count, dtype=torch.int64)
-        sizes[self.rank] = len(own)
-        lengths = self._sum(sizes).tolist()
+        lengths = self._announce(call, len(own))
         joined = torch.zeros(sum(lengths), dtype=torch.uint8)
         joined.split(lengths)[self.rank].copy_(own)
         return [pickle.loads(piece.numpy()) for piece in self._sum(joined).split(lengths)]
@@ -62,6 +75,8 @@ class Peers:
             return loss
         grads = [torch.zeros_like(w) if w.grad is None else w.grad for w in weights]
         own = torch.cat([tensor.detach().flatten() for tensor in (loss, *grads)])
+        if len(set(self._announce("calls descend", len(own)))) > 1:
+            raise RuntimeError("The learners call descend with different optimisers.")
         has_grad = torch.tensor([weight.grad is not None for weight in weights])
         total = self._sum(torch.cat([has_grad, own.cpu()]))
         mean = (total[len(weights) :] / self.count).to(own.device)

@@ -57,6 +57,8 @@ class Settings:
             raise TypeError(f"best must be the name of a metric, got {self.best!r}.")
         if not isinstance(self.normalize, bool | None):
             raise TypeError(f"normalize must be True, False or None, got {self.normalize!r}.")
+        if not isinstance(self.checks, bool):
+            raise TypeError(f"checks must be True or False, got {self.checks!r}.")
         for name in ("frames", "validation_episodes", "validation_steps"):
             if getattr(self, name) is not None and getattr(self, name) < 1:
                 raise InputError(f"{name} must be positive, got {getattr(self, name)}.")
@@ -67,7 +69,9 @@ class Settings:
         if not 0 <= self.workers <= self.num_envs:
             raise InputError(f"workers must be from 0 to num_envs, got {self.workers}.")
         if not (isinstance(self.learners, int) and 1 <= self.learners <= self.num_envs):
-            raise InputError(f"learners must be from 1 to num_envs, got {self.learners!r}.")
+            raise InputError(
+                f"learners must be from 1 to num_envs ({self.num_envs}), got {self.learners!r}."
+            )
         if self.learners * self.workers > self.num_envs:
             raise InputError("Each learner has its own workers, and each of those needs an env.")
         if self.learners > 1 and self.backend == "ray":
@@ -112,8 +116,8 @@ class TrainConfig(Settings):
         super().__post_init__()
         if self.learners > 1 and not self.algorithm.data_parallel:
             raise InputError(
-                f"{type(self.algorithm).__name__} cannot share its updates among learners, as PPO "
-                "can. To collect in several processes, use workers."
+                f"{type(self.algorithm).__name__} cannot share its updates among learners, as it "
+                "is not data_parallel like PPO. To collect in several processes, use workers."
             )
 
     @property

@@ -86,7 +86,8 @@ def _check_nodes(field: Field, rows: np.ndarray, low: int, count: int, kind: str
         found = rows[(rows < low) | (rows >= count)][0]
         or_none = ", or -1" if low else ""
         raise ValueError(
-            f"{field.label}: expected rows of this graph's {count} {kind}{or_none}, got {found}."
+            f"{field.label}: this graph has {count} {kind}, so expected 0 to {count - 1}{or_none}, "
+            f"got {found}."
         )
 
 

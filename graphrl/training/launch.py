@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import pickle
 import tempfile
+import threading
 import warnings
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import psutil
 import torch
 from torch import distributed
 
@@ -28,11 +30,13 @@ from graphrl.training.processes import (
     Family,
     dump_error,
     follow_parent,
+    is_alive,
     raise_again,
 )
 
 # The others wait while learner 0 validates. A dead one is noticed by its closed connection.
 _PATIENCE = timedelta(days=1)
+_SECONDS_BETWEEN_LOOKS = 0.5
 
 
 def _launched_count() -> int:
@@ -90,7 +94,8 @@ class LocalLearners:
 
     def __init__(self, config: TrainConfig, device: torch.device | str) -> None:
         self._config, self._device = config, device
-        self._family, self._peers = Family(), Peers()
+        self._peers = Peers()
+        self._families: list[Family] = []
         self._processes: list[Any] = []
         self._pipes: list[Connection] = []
 
@@ -113,31 +118,46 @@ class LocalLearners:
                 process: Any = context.Process(target=_learn, args=arguments)
                 process.start()
                 theirs.close()
-                self._family.add(process.pid)
+                self._families.append(Family())
+                self._families[-1].add(process.pid)
                 self._processes.append(process)
                 self._pipes.append(cleanup.enter_context(ours))
+            self._over, self._watcher = threading.Event(), threading.Thread(target=self._watch)
+            self._watcher.start()
             self._cleanup = cleanup.pop_all()
         return self
+
+    def _watch(self) -> None:
+        """End the helpers of a dead learner. Forked ones would keep its connections open."""
+        learners = [psutil.Process(process.pid) for process in self._processes]
+        while not self._over.wait(_SECONDS_BETWEEN_LOOKS):
+            for learner, family in zip(learners, self._families, strict=True):
+                if is_alive(learner):
+                    family.find_descendants()
+                else:
+                    family.end()
 
     def connect(self) -> Peers:
         """Each is heard from first, since meeting one that has died would take forever."""
         for pipe in self._pipes:
             try:
                 pipe.send_bytes(self._dumped)
-                failure = pipe.recv()
+                pipe.recv()
             except (EOFError, OSError):
+                self._raise_cause()
                 raise ChildProcessError(
-                    "A learner died as it started. A script needs its call to train under "
-                    '`if __name__ == "__main__":`.'
+                    "A learner died as it started. A script must be in a file, with its call to "
+                    'train under `if __name__ == "__main__":`.'
                 ) from None
-            if failure is not None:
-                raise_again(failure, "learner")
         self._peers = connect_on_loopback(self._meeting, 0, self._config.learners)
         return self._peers
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         with self._cleanup:
-            self._family.find_descendants()
+            self._over.set()
+            self._watcher.join()
+            for family in self._families:
+                family.find_descendants()
             if isinstance(error, LearnerLostError):
                 self._raise_cause()
             self._peers.close()
@@ -146,17 +166,13 @@ class LocalLearners:
                     process.join(SECONDS_TO_CLOSE)
 
     def _raise_cause(self) -> None:
-        """A learner sends its error before it drops its connections."""
-        for pipe in self._pipes:
-            try:
-                failure = pipe.recv() if pipe.poll() else None
-            except (EOFError, OSError):
-                continue
-            if failure is not None:
-                raise_again(failure, "learner")
+        """A learner leaves its error in a file before it drops its connections."""
+        if files := sorted(self._meeting.parent.glob("*.error")):
+            raise_again(pickle.loads(files[0].read_bytes()), "learner")
 
     def _kill(self) -> None:
-        self._family.end()
+        for family in self._families:
+            family.end()
         for process in self._processes:
             process.join()
 
@@ -180,4 +196,7 @@ def _learn(
             pass  # learner 0 says why
         except Exception as error:
             error.add_note(f"In learner {rank}.")
-            pipe.send_bytes(dump_error(error))
+            # Not through the pipe, which could fill up while learner 0 waits for our gradients.
+            unfinished = meeting.with_name(str(rank))
+            unfinished.write_bytes(dump_error(error))
+            unfinished.rename(unfinished.with_suffix(".error"))

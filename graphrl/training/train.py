@@ -151,7 +151,12 @@ def train(
         # An env's state cannot be saved, so a resumed run starts new episodes from a new seed.
         trainer.start(_env_seed(seed, keeper.progress.frames))
         cleanup.callback(keeper.start().close)
-        _learn(trainer, keeper, stops)
+        try:
+            _learn(trainer, keeper, stops)
+        except (ValueError, IndexError, FloatingPointError) as error:
+            if not checks:
+                error.add_note("The env may be at fault. Run again with checks=True to find out.")
+            raise
         run = keeper.result()
         trainer.finish(run)
     return run

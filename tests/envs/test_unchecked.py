@@ -27,5 +27,17 @@ def test_training_leaves_the_checks_out_where_it_collects(workers):
     with starting_workers_by("fork"):
         with pytest.raises(ValueError, match="expected finite values"):
             train(**options)
-        with pytest.raises(FloatingPointError, match="before the weights changed"):
+        with pytest.raises(ValueError, match=r"(?s)one finite number.*checks=True"):
             train(checks=False, **options)
+
+
+@pytest.mark.parametrize("change", [lambda batch: batch.flip(0), lambda batch: batch * 10**6])
+def test_the_instance_of_each_node_is_still_checked(change):
+    class Faulty(VertexCover):
+        def observe(self):
+            seen = super().observe()
+            seen.graph["batch"] = change(seen.graph["batch"])
+            return seen
+
+    with pytest.raises(ValueError, match="must be sorted and within"):
+        gr.vectorize(Faulty, 2, checks=False).reset()

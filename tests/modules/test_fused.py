@@ -6,6 +6,8 @@ import multiprocessing
 import pytest
 import torch
 from torch.autograd import forward_ad, grad
+from torch.nn.utils import prune
+from torch_geometric import nn as pyg
 from torch_geometric.data import Data
 from torchrl.data import Categorical
 
@@ -157,3 +159,41 @@ def test_the_loops_run_in_a_forked_process():
     process.start()
     process.join()
     assert process.exitcode == 0
+
+
+@pytest.mark.parametrize("conv", CONVS)
+def test_edges_that_change_before_the_backward_pass_change_no_gradient(conv):
+    encoder, data = encoder_of(conv), graph()
+    expected = grad(encoder(data).sin().sum(), data.x)
+    total = encoder(data).sin().sum()
+    data.edge_index += 10**10
+    torch.testing.assert_close(grad(total, data.x), expected)
+
+
+def linear_layers(encoder):
+    return [own for own in encoder.modules() if isinstance(own, torch.nn.Linear | pyg.Linear)]
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+@pytest.mark.parametrize("conv", CONVS)
+def test_hooks_keep_their_outputs_and_change_nothing(conv):
+    encoder, data, kept = encoder_of(conv), graph(), []
+    expected = derivatives(encoder, data)
+    for layer in (*linear_layers(encoder), *encoder.convs[0].values()):
+        layer.register_forward_hook(lambda *given: kept.append((given[2], given[2].clone())))
+    for layer in linear_layers(encoder):
+        layer.register_full_backward_hook(lambda *given: None)
+    torch.testing.assert_close(derivatives(encoder, data), expected, atol=1e-4, rtol=1e-4)
+    assert kept
+    assert all(torch.equal(*pair) for pair in kept)
+
+
+@pytest.mark.parametrize("conv", CONVS)
+def test_pruned_layers_go_on_learning(conv):
+    encoder, data = encoder_of(conv), graph()
+    for layer in linear_layers(encoder):
+        prune.l1_unstructured(layer, "weight", 0.25)
+    for _ in range(2):
+        encoder.zero_grad()
+        encoder(data).sin().sum().backward()
+    assert all(layer.weight_orig.grad is not None for layer in linear_layers(encoder))

@@ -4,6 +4,7 @@ import copy
 import pickle
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -42,8 +43,8 @@ def unshared(encoder, data):
 
 
 def nodes_encoded(encoder):
-    counts = []
-    encoder.norms[0][0].register_forward_pre_hook(lambda _, inputs: counts.append(len(inputs[0])))
+    counts, encode = [], encoder._pass_messages
+    encoder._pass_messages = lambda graphs: counts.extend(graphs.sizes.values()) or encode(graphs)
     return counts
 
 
@@ -89,21 +90,23 @@ def test_a_rollout_encodes_each_episode_once():
     assert len(counts) == 2
 
 
-class Scaled(pyg.GraphConv):
-    gain = 1.0
+def pygs_layer(inputs, outputs):
+    return pyg.GINConv(pyg.MLP([inputs, outputs, outputs], act="leaky_relu", norm=None))
 
-    def forward(self, x, edge_index):
-        return self.gain * super().forward(x, edge_index)
+
+def mlp_of(encoder):
+    return encoder.convs[1][0].conv.nn
 
 
 @pytest.mark.parametrize(
     "change",
     [
         lambda encoder, data: encoder.inputs[0].weight.data.numpy().fill(0.5),
-        lambda encoder, data: encoder.load_state_dict(encoder_of(conv=Scaled).state_dict()),
+        lambda encoder, data: encoder.load_state_dict(encoder_of(conv=pygs_layer).state_dict()),
         lambda encoder, data: encoder.bfloat16(),
         lambda encoder, data: encoder.fields.normalize(True),
-        lambda encoder, data: setattr(encoder.convs[1][0].conv, "gain", 3.0),
+        lambda encoder, data: setattr(mlp_of(encoder).act, "negative_slope", np.float32(3)),
+        lambda encoder, data: setattr(mlp_of(encoder), "act", torch.nn.Tanh()),
         lambda encoder, data: encoder.updates[0][0].register_forward_hook(lambda *a: -a[2]),
         lambda encoder, data: set_masks(encoder, torch.zeros(8), data.edge_index),
         lambda encoder, data: data.x.numpy().fill(1),
@@ -112,7 +115,7 @@ class Scaled(pyg.GraphConv):
     ],
 )
 def test_nothing_is_stale(change):
-    encoder, data = encoder_of(conv=Scaled), batch([rich(4)])
+    encoder, data = encoder_of(conv=pygs_layer), batch([rich(4)])
     with torch.no_grad():
         before = encoder(data)
         change(encoder, data)
@@ -122,13 +125,40 @@ def test_nothing_is_stale(change):
     assert not torch.allclose(before, after.float(), atol=1e-4)
 
 
+@pytest.mark.parametrize("place", ["class", "function", "hook"])
+def test_nothing_is_kept_of_a_users_code(place):
+    gain = [1.0]
+
+    class Scaled(pyg.GraphConv):
+        def forward(self, x, edge_index):
+            return gain[0] * super().forward(x, edge_index)
+
+    def with_function(inputs, outputs):
+        return pyg.GINConv(pyg.MLP([inputs, 8, outputs], act=lambda x: gain[0] * x, norm=None))
+
+    encoder = encoder_of(conv={"class": Scaled, "function": with_function, "hook": "sage"}[place])
+    if place == "hook":
+        encoder.updates[0][0].register_forward_hook(lambda *given: gain[0] * given[2])
+    data, counts = batch([rich(4)] * 2), nodes_encoded(encoder)
+    with torch.no_grad():
+        before = encoder(data)
+        gain[0] = 3.0
+        assert not torch.allclose(before, encoder(data), atol=1e-4)
+    assert counts == [4, 4]
+
+
+class Dropping(pyg.GraphConv):
+    def forward(self, x, edge_index):
+        return torch.nn.functional.dropout(super().forward(x, edge_index), 0.5, self.training)
+
+
 def test_equal_graphs_get_their_own_input_gradients_and_their_own_dropout():
     graph = rich(4)
     encoder, data = encoder_of(), batch([graph, graph])
     (gradient,) = torch.autograd.grad(encoder(data.requires_grad_("x"))[4:, 0].sum(), data.x)
     assert gradient.abs().sum(1).gt(0).tolist() == [False] * 4 + [True] * 4
-    noisy = encoder_of(conv=partial(pyg.GATConv, dropout=0.5))
-    assert not torch.allclose(*noisy(batch([graph, graph])).chunk(2))
+    for conv in (partial(pyg.GATConv, dropout=0.5), Dropping):
+        assert not torch.allclose(*encoder_of(conv=conv)(batch([graph, graph])).chunk(2))
 
 
 def test_pygs_own_batch_a_lone_graph_and_a_shuffled_batch_agree():
@@ -182,3 +212,13 @@ def test_it_learns_and_its_run_loads_and_resumes(algorithm, tmp_path):
     gr.train(puzzles.PickNode, algorithm, frames=1024, out=tmp_path / "run", **options)
     gr.train(puzzles.PickNode, algorithm, frames=2048, out=tmp_path / "run", resume=True, **options)
     assert gr.evaluate(gr.load_run(tmp_path / "run").policy, puzzles.PickNode).mean_return > 0.9
+
+
+def test_a_run_holds_the_names_however_they_were_listed(tmp_path):
+    algorithm, options = gr.PPO(frames_per_batch=16), {"out": tmp_path / "run", "validations": 0}
+    gr.train(MaxCut, algorithm, frames=16, encoder={"static": ("x", "edge_index")}, **options)
+    assert gr.load_run(tmp_path / "run").config["encoder"]["static"] == ["edge_index", "x"]
+    encoder = {"static": {"edge_index", "x"}}
+    assert (
+        gr.train(MaxCut, algorithm, frames=32, encoder=encoder, resume=True, **options).frames == 32
+    )

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -23,7 +24,7 @@ from graphrl.runs.state import load_weights, weights_of
 from graphrl.storage.step_table import concatenate
 from graphrl.training.launch import connect_on_loopback
 from tests import puzzles
-from tests.faulty import Located, noted, train
+from tests.faulty import Located, forever, noted, train
 from tests.support import Churn, learner_of
 from tests.training.ranks import ENCODER, SETTINGS, gradients_of
 
@@ -76,6 +77,42 @@ def test_two_learners_update_as_one_does_on_the_joined_batch(make_env, settings,
         torch.testing.assert_close(gradients_of(learner), gradients_of(alone), atol=1e-5, rtol=1e-3)
         torch.testing.assert_close(dict(learner.named_buffers()), dict(alone.named_buffers()))
         assert own == pytest.approx(expected, rel=0.05, abs=1e-5)
+
+
+def skip_descend(learner, rank):
+    if rank == 0:
+        learner.descend(torch.zeros((), requires_grad=True))
+
+
+def ask_alone(learner, rank):
+    if rank == 1:
+        learner.from_each_learner(1)
+
+
+def step_alone(learner, rank):
+    next(learner.parameters()).data += rank
+
+
+@pytest.mark.parametrize(
+    ("update", "message"),
+    [
+        (skip_descend, "Learner 0 calls descend while learner 1 ends its update"),
+        (ask_alone, "Learner 0 ends its update while learner 1 calls from_each_learner"),
+        (step_alone, "weights have parted"),
+    ],
+)
+def test_learners_that_do_not_work_together_are_told_so(update, message, tmp_path):
+    first = learner_of(gr.PPO(), puzzles.PickNode(), **ENCODER)
+    both = [first, copy.deepcopy(first)]
+
+    def learn(rank):
+        both[rank]._other_learners = connect_on_loopback(tmp_path / "meeting", rank, 2)
+        both[rank].update = lambda batch, progress: update(both[rank], rank)
+        with pytest.raises(RuntimeError, match=message):
+            both[rank].learn(None, 0)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(learn, range(2)))
 
 
 def test_two_torchrun_nodes_give_the_gradient_of_one_process(tmp_path):
@@ -153,6 +190,20 @@ def test_learners_with_their_own_envs_learn_are_interrupted_and_resume(tmp_path)
 class SecondFails(Located):
     def __init__(self, fault):
         super().__init__(fault=fault if multiprocessing.parent_process() else "")
+        if self.fault == "die" and not os.fork():  # a helper, which inherits the connections
+            forever()
+
+    def act(self, action):
+        try:
+            return super().act(action)
+        except ZeroDivisionError as error:
+            error.add_note("More than a pipe holds. " * 100_000)
+            raise
+
+    def observe(self):
+        if self.fault == "die" and self.count == 39:
+            time.sleep(2)  # until learner 0 has seen the helper
+        return super().observe()
 
 
 @pytest.mark.parametrize(

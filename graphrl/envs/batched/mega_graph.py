@@ -121,7 +121,7 @@ class MegaGraph:
         if batch.shape != (rows,) or (batch.is_floating_point() and batch.frac().any()):
             raise ValueError(f"'batch' must hold an int for each of the {rows} {node_type!r} rows.")
         batch = batch.to(self.device, torch.int64, copy=True)
-        if self._checks and not is_sorted_below(batch, self.count):
+        if not is_sorted_below(batch, self.count):  # always, as compiled loops rely on it
             raise ValueError(f"'batch' must be sorted and within 0..{self.count - 1}.")
         self.segments[node_type] = Segments.from_segment_ids(batch, self.count)
 

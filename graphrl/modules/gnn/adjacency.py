@@ -27,7 +27,8 @@ class Adjacency:
     """The edges of one type, sorted at most once in each direction for all layers."""
 
     def __init__(self, edge_index: Tensor, sources: int, targets: int) -> None:
-        self.edge_index = edge_index
+        # The backward pass reads them again, and the caller may have reused their memory by then.
+        self.edge_index = edge_index.clone() if torch.is_grad_enabled() else edge_index
         self.size = (sources, targets)
         self._shares: Tensor | None = None
 

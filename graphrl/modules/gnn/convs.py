@@ -8,8 +8,9 @@ from torch_geometric import nn as pyg
 from graphrl.modules.gnn.adjacency import Adjacency
 from graphrl.modules.gnn.custom_convs import ConvFactory, CustomConv
 from graphrl.modules.gnn.edge_terms import EdgeColumns
-from graphrl.modules.gnn.fused import add_linear
+from graphrl.modules.gnn.linear import add_product, layer_plus, weight_of
 from graphrl.modules.gnn.messages import attend, sum_messages
+from graphrl.modules.probing import is_watched
 from graphrl.ragged.segments import add_rows
 
 
@@ -27,7 +28,7 @@ class _Summing(nn.Module):
     PyG's layer ignores edge features. Here they enter each message, as they do in GINE.
     """
 
-    takes_edges = sends_edges = True
+    takes_edges = sends_edges = ends_in_a_sum = True
     takes_batch = False
 
     def __init__(self, conv: pyg.MessagePassing, width: int, edge_width: int) -> None:
@@ -41,7 +42,7 @@ class _Summing(nn.Module):
     def _sum(self, x: Tensor, adjacency: Adjacency, edges: EdgeColumns) -> Tensor:
         mask = self._mask(x, adjacency)
         if self.embed is not None:
-            terms = edges.terms(self.embed.weight)
+            terms = edges.terms(weight_of(self.embed))
             return sum_messages(adjacency, x + self.embed.bias, terms, mask)
         return adjacency.sum(x) if mask is None else adjacency.collect(adjacency.send(x) * mask)
 
@@ -54,10 +55,14 @@ class _Sage(_Summing):
         self, source: Tensor, target: Tensor, adjacency: Adjacency, edges: EdgeColumns
     ) -> Tensor:
         mean = adjacency.to_mean(self._sum(source, adjacency, edges))
-        return add_linear(self.conv.lin_l(mean), target, self.conv.lin_r.weight)
+        if is_watched(self.conv.lin_l):
+            return layer_plus(self.conv.lin_r, target, self.conv.lin_l(mean))
+        return add_product(self.conv.lin_l(mean), self.conv.lin_r, target)
 
 
 class _Gin(_Summing):
+    ends_in_a_sum = False
+
     def __init__(self, width: int, edge_width: int, bipartite: bool) -> None:
         # The norm keeps a sum over many neighbours in the range that training saw.
         update = nn.Sequential(nn.Linear(width, width), nn.LayerNorm(width))
@@ -92,7 +97,7 @@ class _Gcn(_Summing):
 
 
 class _Gatv2(nn.Module):
-    takes_edges, takes_batch = True, False
+    takes_edges, takes_batch, ends_in_a_sum = True, False, True
     sends_edges = False  # they only shift its attention, which does nothing for a lone edge
 
     def __init__(self, width: int, edge_width: int, bipartite: bool) -> None:
@@ -112,10 +117,10 @@ class _Gatv2(nn.Module):
     ) -> Tensor:
         conv = self.conv
         x, queries = conv.lin_l(source), conv.lin_r(target)
-        weight = x.new_zeros(x.shape[1], 0) if conv.lin_edge is None else conv.lin_edge.weight
+        weight = x.new_zeros(x.shape[1], 0) if conv.lin_edge is None else weight_of(conv.lin_edge)
         mask = explanation_mask(conv, adjacency, x)
         mean = attend(adjacency, x, queries, edges.terms(weight), conv.att[0], mask)
-        return add_linear(mean + conv.bias, target, conv.res.weight)
+        return add_product(mean + conv.bias, conv.res, target)
 
 
 _NAMED: dict[str, ConvFactory] = {"sage": _Sage, "gin": _Gin, "gatv2": _Gatv2, "gcn": _Gcn}

@@ -21,7 +21,7 @@ _OWN_ENCODER = "A layer that needs other inputs belongs in an encoder of your ow
 class CustomConv(nn.Module):
     """The layer that ``factory`` makes. If its output has another width, that is projected."""
 
-    sends_edges = False
+    sends_edges = ends_in_a_sum = False
 
     def __init__(self, factory: ConvFactory, width: int, edge_width: int, bipartite: bool) -> None:
         super().__init__()

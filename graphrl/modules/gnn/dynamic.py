@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor, nn
 
-from graphrl.modules.gnn.embedding import FieldEmbedding, Reading, States, add_into, each
+from graphrl.modules.gnn.embedding import FieldEmbedding, Reading, States, each, updated
 from graphrl.modules.gnn.inputs import Inputs, Route
 from graphrl.ragged.kernels import count_each
 from graphrl.ragged.segments import add_rows
@@ -37,11 +37,8 @@ class DynamicNetwork(FieldEmbedding):
         graphs, state = reading.graphs, self._embed(reading, static)
         activated = {name: own.relu() for name, own in state.items()}
         means = [_mean_by_graph(graphs, name, own) for name, own in activated.items()]
-        summary, changes = self.summary(torch.cat(means, 1)), each(self.updates, activated)
-        state = {
-            name: add_into(add_into(changes[name], state[name]), graphs.at_nodes(summary, name))
-            for name in state
-        }
+        summary, state = self.summary(torch.cat(means, 1)), updated(state, self.updates, activated)
+        state = {name: own.add_(graphs.at_nodes(summary, name)) for name, own in state.items()}
         return each(self.norms, state)
 
 

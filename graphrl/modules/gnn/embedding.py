@@ -13,6 +13,7 @@ from graphrl.modules.field_modules import FieldModules
 from graphrl.modules.gnn.adjacency import Adjacency
 from graphrl.modules.gnn.edge_terms import EdgeColumns
 from graphrl.modules.gnn.inputs import Inputs, Route
+from graphrl.modules.gnn.linear import layer_plus, weight_of
 from graphrl.modules.gnn.messages import sum_messages
 from graphrl.ragged.segments import add_rows
 from graphrl.specs.fields import Field, GraphSchema, Key
@@ -152,8 +153,9 @@ class FieldEmbedding(nn.Module):
         """The mean of a layer on each edge's fields, its source and the nodes that it points at."""
         route, fields = self._routes[number], self._edge_fields[number]
         edges, adjacency = reading.edge_columns(route, fields), reading.adjacencies[number]
-        terms = edges.terms(layer.weight[:, : edges.width])
-        for_source, *for_pointers = layer.weight[:, edges.width :].split(self._hidden, 1)
+        whole = weight_of(layer)
+        terms = edges.terms(whole[:, : edges.width])
+        for_source, *for_pointers = whole[:, edges.width :].split(self._hidden, 1)
         pointers = [
             (own[field.target], rows)
             for field in fields
@@ -173,6 +175,7 @@ def each(layers: Any, states: States) -> States:
     return {name: layer(x) for layer, (name, x) in zip(layers, states.items(), strict=True)}
 
 
-def add_into(fresh: Tensor, other: Tensor) -> Tensor:
-    """The sum, in the memory of a new tensor that ``other`` went into. That spares the cache."""
-    return fresh.add_(other) if fresh.dtype == other.dtype else fresh + other
+def updated(states: States, layers: Any, inputs: States) -> States:
+    """Add one layer's output to the state of each node type."""
+    pairs = zip(layers, states, strict=True)
+    return {name: layer_plus(layer, inputs[name], states[name]) for layer, name in pairs}

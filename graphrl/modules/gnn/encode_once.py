@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,6 +14,7 @@ from graphrl.batching.collate import shift_references
 from graphrl.modules.gnn.embedding import States
 from graphrl.modules.gnn.fused import is_transformed
 from graphrl.modules.gnn.inputs import Inputs
+from graphrl.modules.probing import is_watched
 from graphrl.ragged.segments import Segments
 from graphrl.ragged.store import Store
 from graphrl.specs.fields import Field, Key, Owner, as_array
@@ -21,24 +23,48 @@ Content = tuple[Any, ...]
 """One graph's node counts, and the bytes of its fields."""
 
 
+_SCALARS = (int, float, str, np.generic)
+
+
+def _is_from_library(code: object) -> bool:
+    package = str(getattr(code, "__module__", None)).partition(".")[0]
+    return package in ("torch", "torch_geometric", "graphrl")
+
+
+def _random_state(device: torch.device) -> Tensor:
+    module = torch.get_device_module(device)
+    return (
+        module.get_rng_state(device) if hasattr(module, "get_rng_state") else torch.get_rng_state()
+    )
+
+
 class _Settings(NamedTuple):
-    """All that some modules hold: their numbers and flags, and a copy of their tensors."""
+    """All that some modules hold: numbers, flags, functions, and a copy of their tensors."""
 
     plain: list[Any]
     weights: Tensor
 
     @classmethod
-    def of(cls, modules: Iterable[nn.Module]) -> _Settings:
+    def of(cls, modules: Iterable[nn.Module]) -> _Settings | None:
+        """None if they run a user's code, whose result may depend on anything."""
         plain: list[Any] = []
         tensors = []
         for module in modules:
-            plain += [id(module), *module._forward_hooks, *module._forward_pre_hooks]
+            if is_watched(module) or not _is_from_library(type(module)):
+                return None
+            plain.append(id(module))
             for holder in (vars(module), module._parameters, module._buffers):
                 for value in holder.values():
-                    if type(value) in (bool, int, float, str):
+                    if isinstance(value, dict):  # the most common, and quickest to rule out
+                        continue
+                    if isinstance(value, _SCALARS):
                         plain.append(value)
-                    elif type(value) is not dict and isinstance(value, Tensor):
+                    elif isinstance(value, Tensor):
                         tensors.append(value)
+                    elif callable(value):
+                        if not _is_from_library(value):
+                            return None
+                        plain.append(value)
         device = tensors[0].device
         plain += [device, tensors[0].dtype]
         return cls(plain, torch.cat([tensor.flatten().to(device) for tensor in tensors]))
@@ -69,15 +95,18 @@ class EncodeOnce:
             return encode(graphs)
         stores = {field.key: _by_graph(graphs, field, segments) for field in fields}
         contents = _contents([segments[name] for name in graphs.sizes], stores.values())
-        device_type = next(iter(segments.values())).ptr.device.type
-        keeps = not (torch.is_grad_enabled() or torch.is_autocast_enabled(device_type))
+        device = next(iter(segments.values())).ptr.device
+        keeps = not (torch.is_grad_enabled() or torch.is_autocast_enabled(device.type))
         settings, last, known = _Settings.of(modules) if keeps else None, self._last, {}
         if settings is not None and last is not None and settings.equals(last[0]):
             known = {content: last[1][content] for content in contents if content in last[1]}
         new = {content: number for number, content in enumerate(contents) if content not in known}
         if new:
             fresh, sizes = _select(graphs, fields, stores, segments, list(new.values()))
-            split = {name: own.split(sizes[name]) for name, own in encode(fresh).items()}
+            before, encoded = _random_state(device), encode(fresh)
+            if not torch.equal(before, _random_state(device)):  # each graph needs its own noise
+                return encode(graphs)
+            split = {name: own.split(sizes[name]) for name, own in encoded.items()}
             for number, content in enumerate(new):
                 known[content] = {name: own[number] for name, own in split.items()}
         if settings is not None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch_geometric.data import Data, HeteroData
 
@@ -16,10 +17,10 @@ from graphrl.modules.gnn.convs import explanation_mask, make_conv
 from graphrl.modules.gnn.custom_convs import ConvFactory, CustomConv
 from graphrl.modules.gnn.dynamic import DynamicNetwork
 from graphrl.modules.gnn.edge_terms import EdgeColumns
-from graphrl.modules.gnn.embedding import FieldEmbedding, Reading, States, add_into, each
+from graphrl.modules.gnn.embedding import FieldEmbedding, Reading, States, each, updated
 from graphrl.modules.gnn.encode_once import EncodeOnce
 from graphrl.modules.gnn.inputs import Inputs, Route
-from graphrl.modules.probing import batch_dependence
+from graphrl.modules.probing import batch_dependence, is_watched
 from graphrl.settings import as_names, require_known
 from graphrl.specs.fields import NODE, Key
 from graphrl.specs.graph import BaseGraphSpec, schema_of
@@ -99,7 +100,6 @@ class GraphEncoder(FieldEmbedding):
         if static:
             plain["static"] = list(static)
         self._plain_arguments = plain if isinstance(conv, str) and not fields else None
-        self._has_custom_convs = not isinstance(conv, str)
         self._schema = schema = schema_of(spec)
         self._field_factories = dict(fields or {})
         self.fields = self._make_fields()
@@ -143,7 +143,7 @@ class GraphEncoder(FieldEmbedding):
     def _keys_of(self, static: Sequence[str]) -> set[Key]:
         keys = {field.name: field.key for field in self._schema.fields}
         for name in static:
-            require_known(name, [*keys, "edge_index"], "field in static:")
+            require_known(name, sorted({*keys, "edge_index"}), "field in static:")
         return {key for name, key in keys.items() if name in static}
 
     def _make_layer(self, conv: str | ConvFactory) -> _Layer:
@@ -201,17 +201,13 @@ class GraphEncoder(FieldEmbedding):
                 if route.target in received:
                     message = message + received[route.target]
                 received[route.target] = message
+            activate = torch.relu_ if all(map(_gives_spare_memory, layer.values())) else torch.relu
             activated = {
-                name: self._activate(received[name]) if name in received else normed[name].relu()
+                name: activate(received[name]) if name in received else normed[name].relu()
                 for name in state
             }
-            changes = each(update, activated)
-            state = {name: add_into(changes[name], state[name]) for name in state}
+            state = updated(state, update, activated)
         return each(last_norms, state)
-
-    def _activate(self, received: Tensor) -> Tensor:
-        """A user's layer may need its output again, for its gradient."""
-        return received.relu() if self._has_custom_convs else received.relu_()
 
     def _edge_features(self, reading: Reading, number: int) -> EdgeColumns | Columns | None:
         """What the layers of one route get."""
@@ -232,6 +228,11 @@ class GraphEncoder(FieldEmbedding):
             if self.convs and route.target in types:
                 fields += self._schema.edges[route.edge_type]
         return types | {field.target for field in fields + self._schema.context if field.target}
+
+
+def _gives_spare_memory(conv: Any) -> bool:
+    """Whether nothing else needs the layer's output, as a hook or a gradient might."""
+    return conv.ends_in_a_sum and not is_watched(conv)
 
 
 def _descendants(modules: Iterable[nn.Module]) -> list[nn.Module]:

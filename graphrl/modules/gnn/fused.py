@@ -106,10 +106,3 @@ class _Differentiable(torch.autograd.Function):
         wanted = [own for own in inputs if own.requires_grad]
         grads = iter(torch.autograd.grad(out, wanted, grad, create_graph=goes_higher))
         return None, *(next(grads) if own.requires_grad else None for own in inputs)
-
-
-def add_linear(total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    """``total + x @ weight.T``, which may take the memory of ``total``."""
-    if fits_loops(total, x, weight):
-        return total.addmm_(x, weight.T)
-    return torch.addmm(total, x, weight.T)
