@@ -24,7 +24,10 @@ GOOD = {
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"edge_index": torch.tensor([[0], [7]])}, "'edge_index'.*3 nodes, got 7"),
+        (
+            {"edge_index": torch.tensor([[0], [7]])},
+            "'edge_index'.*3 nodes, so expected 0 to 2, got 7",
+        ),
         ({"edge_index": torch.tensor([[-1], [0]])}, "'edge_index'.*got -1"),
         ({"edge_attr": torch.ones(5, 2)}, "'edge_attr'.*1 rows.*got 5"),
         ({"x": torch.ones(3, 5)}, r"'x'.*\[N, 4\], got \[3, 5\]"),
@@ -77,7 +80,7 @@ def test_rand_varies_in_size():
 
 def test_typed_references_are_checked_against_their_own_type():
     graph = {"op": {"x": torch.ones(3, 4), "on": [0, -1, 1]}, "machine": {"x": torch.ones(1, 2)}}
-    with pytest.raises(ValueError, match=r"'op.on'.*1 nodes, or -1, got 1"):
+    with pytest.raises(ValueError, match=r"'op.on'.*1 nodes, so expected 0 to 0, or -1, got 1"):
         TYPED.validate(graph)
 
 

@@ -292,7 +292,7 @@ def test_an_observation_spec_says_where_the_graph_is():
 def test_graphs_that_break_the_spec_are_refused_and_nothing_is_lost():
     buffer, good, bad = buffer_of(4, spec=RICH), transitions([3, 5]), transitions([3, 5])
     bad[1]["next", "graph", "edge_index"][0, 0] = 6
-    with pytest.raises(ValueError, match=r"'edge_index'.*6 nodes, got 6.*In graph 1"):
+    with pytest.raises(ValueError, match=r"'edge_index'.*6 nodes, .*got 6.*In graph 1"):
         buffer.extend(bad)
     buffer.extend(good)
     assert as_lists(buffer[:]) == as_lists(good)
