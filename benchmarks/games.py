@@ -65,7 +65,7 @@ def hunt(seed: int) -> None:
     started, algorithm = time.monotonic(), gr.PPO(lr=2e-3, gamma=0.9)
     options: dict[str, Any] = {"seed": seed, "encoder": {"depth": 2}, "validations": 0}
     prey = gr.train(tag, algorithm, frames=40_000, fixed={"predators": "random"}, **options)
-    run = gr.train(tag, algorithm, frames=200_000, fixed={"prey": prey}, **options)
+    run = gr.train(tag, algorithm, frames=100_000, fixed={"prey": prey}, **options)
     print(f"Trained for {time.monotonic() - started:.0f} s.")
     for name, opponent in (("trained", prey), ("random", "random")):
         for who, fixed in (("Trained", {}), ("Random", {"predators": "random"})):
