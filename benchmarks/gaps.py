@@ -5,13 +5,16 @@ python -m benchmarks.gaps runs/job_shop DATA/job_shop/optima.csv DATA/job_shop/t
 
 import argparse
 import csv
-import re
-from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
 
 import graphrl as gr
 from graphrl import tasks
+
+
+def show(name: str, policy: float, baseline: float, seconds: float) -> None:
+    print(f"{name:<14}policy {policy:.4f}  baseline {baseline:.4f}  {seconds:.1f} s", flush=True)
+
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -19,14 +22,14 @@ if __name__ == "__main__":
     parser.add_argument("best", type=Path, help="a CSV file of instance and best known value")
     parser.add_argument("files", type=Path, nargs="+")
     parser.add_argument("--samples", type=int)
+    parser.add_argument("--seconds", type=float)
     arguments = parser.parse_args()
     best = {row[0]: row[1] for row in csv.reader(arguments.best.read_text().splitlines())}
-    run, families = gr.load_run(arguments.run), defaultdict(list)
+    run, rows = gr.load_run(arguments.run), []
     task = getattr(tasks, run.config["env"].partition(":")[2])
     for file in arguments.files:
-        found, known = task.solve(run.policy, file, samples=arguments.samples), int(best[file.stem])
-        family = re.sub(r"[-_]\d+$|(?<=ta)\d+$", "", file.stem)
-        families[family].append((found.objective / known, found.baseline / known, found.seconds))
-    for family, rows in families.items():
-        policy, baseline, seconds = map(fmean, zip(*rows, strict=True))
-        print(f"{family:<12}policy {policy:.4f}  baseline {baseline:.4f}  {seconds:.1f} s a file")
+        found = task.solve(run.policy, file, samples=arguments.samples, seconds=arguments.seconds)
+        known = int(best[file.stem])
+        rows.append((found.objective / known, found.baseline / known, found.seconds))
+        show(file.stem, *rows[-1])
+    show("mean", *map(fmean, zip(*rows, strict=True)))

@@ -4,8 +4,10 @@ from .algorithms.base import Learner as Learner
 from .algorithms.dqn import DQN as DQN
 from .algorithms.dqn import QMIX as QMIX
 from .algorithms.dqn import VDN as VDN
+from .algorithms.imitation import Imitation as Imitation
 from .algorithms.networks import Networks as Networks
 from .algorithms.ppo import PPO as PPO
+from .algorithms.reinforce import REINFORCE as REINFORCE
 from .algorithms.sac import SAC as SAC
 from .algorithms.stock import set_keys as set_keys
 from .batching.batcher import GraphBatch as GraphBatch
@@ -28,7 +30,7 @@ from .envs.vectorize import vectorize as vectorize
 from .inference.controller import Controller as Controller
 from .inference.episode_stats import Evaluation as Evaluation
 from .inference.evaluation import evaluate as evaluate
-from .inference.solving import BestEpisode as BestEpisode
+from .inference.search import BestEpisode as BestEpisode
 from .inference.solving import solve as solve
 from .integrations.gymnasium.env import from_gymnasium as from_gymnasium
 from .integrations.gymnasium.view import to_gymnasium as to_gymnasium

@@ -65,6 +65,17 @@ def train_and_resume(env, folder, transformed, algorithm):
     assert not all(map(torch.equal, before.values(), after.values()))
 
 
+def whole_episodes_and_imitation(env, folder, transformed):
+    algorithm = gr.REINFORCE(frames_per_batch=1, samples=2, entropy_coeff=0.1)
+    first = gr.train(env, algorithm, frames=1, **TINY)
+    assert first.frames == 2 * first.metrics["train/length"][0][1]
+    vector = gr.vectorize(env, 2)
+    gr.save_rollout(folder / "steps", vector.rollout(3, first.policy), vector)
+    for source in ({"expert": first.policy}, {"rollout": folder / "steps"}):
+        run = gr.train(env, gr.Imitation(frames_per_batch=8, **source), frames=8, **TINY)
+        assert run.metrics["train/grad_norm"][0][1] > 0
+
+
 def worker(env, folder, transformed):
     with starting_workers_by("spawn" if transformed else "fork"):
         run = gr.train(env, PPO, frames=16, workers=1, **TINY)
@@ -98,6 +109,7 @@ ENTRY_POINTS = {
     "check_env": check_env,
     "PPO and resume": partial(train_and_resume, algorithm=PPO),
     "SAC and resume": partial(train_and_resume, algorithm=SAC),
+    "REINFORCE and Imitation": whole_episodes_and_imitation,
     "worker": worker,
     "evaluate": evaluate,
     "save_rollout and RolloutDataset": save_and_open,

@@ -80,6 +80,15 @@ class Algorithm(abc.ABC):
         require_range(self, 0, math.inf, "lr", "max_grad_norm")
         require_range(self, 0, 1, "gamma")
 
+    @property
+    def episodes_per_instance(self) -> int:
+        """With 0, a batch cuts episodes where it ends. Any other number asks for whole episodes.
+
+        A batch is then ``[episodes, time]``, and so many rows after each other play one instance.
+        ``("collector", "mask")`` is false on the padding after an episode's end.
+        """
+        return 0
+
     def check_groups(self, groups: Sequence[AgentGroup]) -> None:
         """Raise a ``ValueError`` if it cannot train these groups. Extend this to refuse more."""
         name = type(self).__name__
@@ -136,6 +145,10 @@ class Learner(nn.Module, abc.ABC):
         """Called once the weights are on their device. By default, one Adam for them all."""
         trained = [weight for weight in self.parameters() if weight.requires_grad]
         return [torch.optim.Adam(trained, self.algorithm.lr, fused=True)]
+
+    def stored_batch(self, frames: int) -> TensorDictBase | None:
+        """To learn offline, return about ``frames`` steps. Nothing is then collected."""
+        return None
 
     @abc.abstractmethod
     def update(self, batch: TensorDictBase, progress: float) -> None:

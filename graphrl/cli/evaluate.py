@@ -31,8 +31,8 @@ def run(arguments: Namespace) -> None:
     inputs = arguments.inputs
     overrides = [i for i in inputs if re.match(r"[\w.]+=", i) and not Path(i).exists()]
     files = list_files(name for name in inputs if name not in overrides)
-    if arguments.samples is not None and not files:
-        raise InputError("--samples is for files. Use --episodes to play more episodes.")
+    if (budget := _budget_flag(arguments)) and not files:
+        raise InputError(f"{budget} is for files. Use --episodes to play more episodes.")
     if arguments.columns is not None and not files:
         raise InputError("--columns is for files.")
     if arguments.render is not None and len(files) > 1:
@@ -59,6 +59,12 @@ def run(arguments: Namespace) -> None:
     _play_files(result.policy, env, instances, arguments)
 
 
+def _budget_flag(arguments: Namespace) -> str | None:
+    if arguments.samples is not None:
+        return "--samples"
+    return None if arguments.seconds is None else "--seconds"
+
+
 def _as_problem(env: EnvBase, arguments: Namespace) -> Problem:
     name = type(env).__name__
     if not isinstance(env, Problem):
@@ -70,8 +76,8 @@ def _as_problem(env: EnvBase, arguments: Namespace) -> Problem:
     draws = has_solutions(env) and type(env).draw_solution is not Problem.draw_solution
     if arguments.render is not None and not draws:
         raise InputError(f"{name} draws no solutions. Without a file, --render films.")
-    if arguments.samples is not None and not has_solutions(env):
-        raise InputError(f"{name} has no solutions to keep the best of, so it takes no --samples.")
+    if (budget := _budget_flag(arguments)) and not has_solutions(env):
+        raise InputError(f"{name} has no solutions to keep the best of, so it takes no {budget}.")
     return env
 
 

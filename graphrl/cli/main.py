@@ -77,7 +77,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         metavar="FILE|key=value",
         help="files or folders of instances, or changes to the env such as env_args.nodes=500",
     )
-    evaluate.add_argument("--samples", type=int, metavar="K", help="best of K tries for each file")
+    budget = evaluate.add_mutually_exclusive_group()
+    budget.add_argument("--samples", type=int, metavar="K", help="best of K tries for each file")
+    budget.add_argument("--seconds", type=float, metavar="S", help="search each file for this long")
     evaluate.add_argument(
         "--columns",
         metavar="FROM,TO[,WEIGHT]",

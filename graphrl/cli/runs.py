@@ -27,17 +27,24 @@ def require_trust(config: dict[str, Any], trust: bool) -> None:
         )
     if trust:
         return
-    if name not in [read_config(own)["env"] for own in shipped()]:
+    ours = [read_config(own) for own in shipped()]
+    if name not in [own["env"] for own in ours]:
         raise InputError(
             f"This run names the env {name!r}, and importing it runs its code. Pass --trust if "
             "you trust the run."
         )
     for key in INSTANCE_KEYS:
-        if is_import_path(config.get(key)):
+        if is_import_path(config.get(key)) and config[key] not in [own.get(key) for own in ours]:
             raise InputError(
                 f"This run takes its {key} from {config[key]!r}, and importing that runs its code. "
                 "Pass --trust if you trust the run."
             )
+    expert = _expert_of(config)
+    if is_import_path(expert) and expert not in map(_expert_of, ours):
+        raise InputError(
+            f"This run has the expert {expert!r}, and importing that runs its code. Pass --trust "
+            "if you trust the run."
+        )
     fixed = config.get("fixed")
     for own in fixed.values() if isinstance(fixed, dict) else ():
         if is_import_path(own):
@@ -53,6 +60,11 @@ def require_trust(config: dict[str, Any], trust: bool) -> None:
                     raise InputError(
                         f"This run loads {file!r}. Pass --trust if you trust that file."
                     )
+
+
+def _expert_of(config: dict[str, Any]) -> object:
+    section = config.get("algorithm")
+    return section.get("expert") if isinstance(section, dict) else None
 
 
 def require_trusted_algorithm(section: Any, trust: bool) -> None:

@@ -38,15 +38,18 @@ def solve_files(
         from graphrl.plots.charts import picture_path, solution_figure
 
         picture = picture_path(arguments.render)
-    rows = []
+    rows, seconds = [], arguments.seconds
+    timed = {} if seconds is None else {"seconds": seconds}
     for file in files:
         name, samples, seed = instance_name(file), arguments.samples, arguments.seed
         with noting_instance(file):
             instance = problem.read_instance(file, **options)
             if extends_a_task(task) and hasattr(task, "solve"):  # which it may have overridden
-                found = task.solve(policy, file, samples=samples, seed=seed, **options)
+                found = task.solve(policy, file, samples=samples, seed=seed, **timed, **options)
             else:
-                found = solve_beside_baseline(policy, env, problem, instance, samples, seed)
+                found = solve_beside_baseline(
+                    policy, env, problem, instance, samples, seed, seconds
+                )
         ahead = None if found.baseline is None else found.objective - found.baseline
         rows.append([name, found.objective, found.baseline, ahead, round(found.seconds, 2)])
         if arguments.render is not None:

@@ -53,6 +53,14 @@ class Problem(abc.ABC):
         """The sort key of an episode that has just ended. The sample with the lowest is kept."""
         return -episode_return
 
+    def partial_instance(self, instance: Any, solution: Any, rng: np.random.Generator) -> Any:
+        """An instance whose episodes keep a random part of ``solution``, and decide the rest.
+
+        With this, a search for some ``seconds`` goes on from its best solution and does not start
+        anew. The solution and the ``episode_cost`` of such an episode must be those of the whole.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no partial_instance.")
+
     def instance_size(self, instance: Any) -> int | None:
         """About how many nodes or edges an episode holds, which limits how many run at once.
 
@@ -67,6 +75,10 @@ def has_solutions(env: object) -> TypeGuard[Problem]:
     return isinstance(env, Problem) and any(
         getattr(type(env), name) is not getattr(Problem, name) for name in names
     )
+
+
+def rebuilds(env: object) -> TypeGuard[Problem]:
+    return has_solutions(env) and type(env).partial_instance is not Problem.partial_instance
 
 
 class HasBaseline(abc.ABC):

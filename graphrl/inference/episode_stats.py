@@ -200,9 +200,13 @@ class EpisodeStats:
                 stacklevel=2,
             )
 
-    def add_batch(self, batch: TensorDictBase) -> None:
-        for step in self._on_cpu(batch).unbind(1):
-            self.add(step)
+    def add_batch(self, batch: TensorDictBase, real: Tensor | None = None) -> None:
+        """With ``real``, each row starts an episode, and is padded where that mask is false."""
+        if real is not None:
+            self._returns = self.lengths = torch.zeros((), dtype=torch.float64)
+            self._agent_returns = dict.fromkeys(self._groups, self._returns)
+        for time, step in enumerate(self._on_cpu(batch).unbind(1)):
+            self.add(step, True if real is None else real[:, time].cpu())
 
     def take(self) -> Evaluation:
         """What has finished since the last call, env by env."""

@@ -19,17 +19,23 @@ DEFAULT_MAX_STEPS = 10_000
 
 
 def play(
-    env: EnvBase, policy: Policy, episodes: Tensor, *, greedy: bool
+    env: EnvBase,
+    policy: Policy,
+    episodes: Tensor,
+    *,
+    greedy: bool,
+    start: TensorDictBase | None = None,
 ) -> Generator[tuple[TensorDictBase, Tensor], None, None]:
     """Step until env ``i`` has finished ``episodes[i]`` episodes, with the policy in eval mode.
 
     Yields each step, before any reset, with a mask of the envs for which it counts. A fixed
     share per env avoids the bias of taking the first episodes to end, which are the short ones.
+    ``start`` is what the env's ``reset`` gave, if the caller has made that call.
     """
     device = device_of(policy)
     mode = ExplorationType.DETERMINISTIC if greedy else ExplorationType.RANDOM
     left = episodes.clone()
-    step = env.reset()
+    step = env.reset() if start is None else start
     with eval_mode(policy):
         while True:
             with torch.no_grad(), set_exploration_type(mode):

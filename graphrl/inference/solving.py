@@ -2,55 +2,30 @@
 
 from __future__ import annotations
 
+import copy
+import math
 import os
-from contextlib import closing, nullcontext
-from dataclasses import dataclass
+import time
+from contextlib import ExitStack, nullcontext
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
-import torch
-from tensordict import TensorDictBase
+import numpy as np
 from torchrl.envs import EnvBase
 
-from graphrl.envs.hooks import Problem, has_solutions
-from graphrl.envs.instances import actions_taken, give, require_takes_instances
-from graphrl.envs.seeding import seeded
+from graphrl.envs.hooks import Problem, has_solutions, rebuilds
+from graphrl.envs.instances import require_takes_instances
+from graphrl.envs.seeding import SEED_LIMIT, seeded
 from graphrl.envs.vectorize import bare_envs, step_limit, vectorized
-from graphrl.inference.episode_stats import EpisodeStats, extras_of
-from graphrl.inference.play import (
-    DEFAULT_MAX_STEPS,
-    MakeEnv,
-    Policy,
-    device_of,
-    in_keys_of,
-    play,
-    require_playable,
-    with_init,
-)
-from graphrl.specs.fields import as_array
+from graphrl.errors import InputError
+from graphrl.inference.play import DEFAULT_MAX_STEPS, MakeEnv, Policy, device_of, require_playable
+from graphrl.inference.search import BestEpisode, Search
 
 _EPISODES_AT_ONCE = 32
+_MOST_TIMED_EPISODES = 256
 _ROWS_AT_ONCE = 200_000
-
-
-@dataclass
-class BestEpisode:
-    """What :func:`solve` returns.
-
-    Attributes:
-        actions: the action of each step, in the form in which ``GraphEnv.act`` gets it. A
-            selection is a row of the graph that the instance showed on that step.
-        episode_return: the sum of all rewards. A team's reward counts once.
-        extras: each extra on the last step: a float, a text or an array.
-        solution: for a :class:`Problem`, its solution.
-        objective: for a :class:`Problem`, what ``check_solution`` found.
-    """
-
-    actions: list[Any]
-    episode_return: float
-    extras: dict[str, Any]
-    solution: Any = None
-    objective: float | None = None
+_WITHOUT_END = 2**62
 
 
 def solve(
@@ -59,6 +34,7 @@ def solve(
     instance: Any,
     *,
     samples: int | None = None,
+    seconds: float | None = None,
     seed: int = 0,
     max_steps: int | None = None,
 ) -> BestEpisode:
@@ -72,81 +48,97 @@ def solve(
         samples: keep the best of this many sampled episodes: the one with the highest return, or
             with the lowest ``Problem.episode_cost``. None plays one, greedily. A policy from
             Q-learning never samples, so its episodes differ only if the env's do.
+        seconds: in place of ``samples``, search for this long. The greedy episode comes first and
+            is always finished. Then come samples, or episodes from ``Problem.partial_instance``.
         seed: seeds the env and the policy's draws. The global generators are left as they were.
         max_steps: raise an error if an episode goes on for longer, as a greedy policy may loop.
             By default that is 10,000, unless the env has a limit or checks solutions.
     """
+    started = time.monotonic()
     require_playable(policy, samples=samples, max_steps=max_steps)
+    _require_one_budget(samples, seconds)
     if instance is None:
         raise ValueError("solve needs an instance, got None. gr.evaluate plays generated ones.")
     with seeded(seed, device_of(policy)), vectorized(env, 1) as single:
         bare = bare_envs(single)[0]
         require_takes_instances(bare)
-        size, greedy = None, samples is None
+        size, samples_greedily = None, False
         if isinstance(bare, Problem) and isinstance(instance, str | os.PathLike):
             instance = bare.read_instance(Path(instance))
         if has_solutions(bare):
-            size, greedy = bare.instance_size(instance), greedy or bare.random_starts
+            size, samples_greedily = bare.instance_size(instance), bare.random_starts
             if size == 0:
                 solution = bare.baseline_solution(instance, samples, seed)
-                return BestEpisode([], 0.0, {}, solution, bare.check_solution(instance, solution))
+                objective = bare.check_solution(instance, solution)
+                return BestEpisode([], 0.0, {}, solution, objective, instance)
         elif max_steps is None and step_limit(single) is None:
             max_steps = DEFAULT_MAX_STEPS
         at_once = _EPISODES_AT_ONCE if size is None else max(_ROWS_AT_ONCE // size, 1)
-        count = min(samples or 1, at_once)
+        search, count = Search(policy, max_steps), min(samples or 1, at_once)
         with nullcontext(single) if count == 1 else vectorized(env, count) as vector:
-            best = _play_best(policy, vector, instance, samples or 1, seed, max_steps, greedy)
+            greedy = samples is None or samples_greedily
+            search.play(vector, lambda: instance, samples or 1, seed, greedy)
+        if seconds is not None:
+            search.deadline, rng = started + seconds, np.random.default_rng([seed, 1])
+            if rebuilds(bare):
+                _rebuild(search, env, bare, instance, at_once, rng)
+            else:
+                first = time.monotonic() - started
+                _sample(search, env, instance, at_once, rng, samples_greedily, first)
         if has_solutions(bare):
-            best.objective = bare.check_solution(instance, best.solution)
-    return best
+            search.best.objective = bare.check_solution(instance, search.best.solution)
+    return search.best
 
 
-def _play_best(
-    policy: Policy,
-    vector: EnvBase,
+def _require_one_budget(samples: int | None, seconds: float | None) -> None:
+    if seconds is None:
+        return
+    if samples is not None:
+        raise InputError("Give samples or seconds, and not both.")
+    if not (isinstance(seconds, Real) and 0 < float(seconds) < math.inf):
+        raise InputError(f"seconds must be a positive number, got {seconds!r}.")
+
+
+def _rebuild(
+    search: Search,
+    env: MakeEnv,
+    problem: Problem,
     instance: Any,
-    samples: int,
-    seed: int,
-    max_steps: int | None,
+    at_once: int,
+    rng: np.random.Generator,
+) -> None:
+    """Each new episode starts from the best solution at that moment."""
+    if search.seconds_left <= 0:
+        return
+    search.rebuilds = True
+    with vectorized(env, min(at_once, _EPISODES_AT_ONCE)) as vector:
+        search.play(
+            vector,
+            lambda: problem.partial_instance(instance, copy.deepcopy(search.best.solution), rng),
+            _WITHOUT_END,
+            int(rng.integers(SEED_LIMIT)),
+            problem.random_starts,
+        )
+
+
+def _sample(
+    search: Search,
+    env: MakeEnv,
+    instance: Any,
+    at_once: int,
+    rng: np.random.Generator,
     greedy: bool,
-) -> BestEpisode:
-    # For each episode of the batch, its bare env and its index there.
-    places = [(env, index) for env in bare_envs(vector) for index in range(env.numel())]
-    shares = (torch.arange(samples) % len(places)).bincount(minlength=len(places))
-    played = with_init(vector, in_keys_of(policy))
-    played.set_seed(seed)
-    stats, best, lowest = EpisodeStats(played), None, None
-    steps = play(played, policy, shares, greedy=greedy)
-    give(vector, lambda place: instance, keep_actions=True)
-    with closing(steps):
-        for step, counted in steps:
-            stats.add(step, counted)
-            if max_steps is not None and (counted & (stats.lengths >= max_steps)).any():
-                raise RuntimeError(
-                    f"An episode had not ended after {max_steps:,} steps. A greedy policy may loop "
-                    "for ever, so give the env a step limit. For longer episodes, raise max_steps."
-                )
-            ended = (step["next", "done"].reshape(-1).cpu() & counted).nonzero()[:, 0].tolist()
-            for number, episode_return in zip(ended, stats.take().returns, strict=True):
-                env, index = places[number]
-                cost = -episode_return
-                if isinstance(env, Problem):
-                    cost = env.episode_cost(index, episode_return)
-                if lowest is None or cost < lowest:
-                    lowest = cost
-                    extras = _extras(played, step["next"], number)
-                    best = BestEpisode(actions_taken(env, index), episode_return, extras)
-                    if has_solutions(env):
-                        best.solution = env.current_solution(index)
-    assert best is not None
-    return best
-
-
-def _extras(env: EnvBase, following: TensorDictBase, number: int) -> dict[str, Any]:
-    extras = {}
-    for name in extras_of(env):
-        value = following[name][number]
-        if isinstance(value, torch.Tensor):
-            value = float(value) if value.shape in ((), (1,)) else as_array(value).copy()
-        extras[name] = value
-    return extras
+    seconds_each: float,
+) -> None:
+    """Rounds of as many episodes as would end in time if each cost what the last ones did."""
+    vector: EnvBase | None = None
+    with ExitStack() as cleanup:
+        while search.seconds_left > 0:
+            fitting = int(0.8 * search.seconds_left / seconds_each)  # a sample may be the longer
+            count = max(min(fitting, at_once, _MOST_TIMED_EPISODES), 1)
+            if vector is None or vector.numel() != count:
+                cleanup.close()
+                vector = cleanup.enter_context(vectorized(env, count))
+            started = time.monotonic()
+            search.play(vector, lambda: instance, count, int(rng.integers(SEED_LIMIT)), greedy)
+            seconds_each = (time.monotonic() - started) / count

@@ -8,13 +8,17 @@ from typing import Any
 
 from graphrl.algorithms.base import Algorithm
 from graphrl.algorithms.dqn import DQN, QMIX, VDN
+from graphrl.algorithms.imitation import Imitation
 from graphrl.algorithms.ppo import PPO
+from graphrl.algorithms.reinforce import REINFORCE
 from graphrl.algorithms.sac import SAC
 from graphrl.errors import InputError
 from graphrl.runs.names import CUSTOM, as_setting, import_named, import_path
 from graphrl.settings import checked, require_known
 
-BUILT_IN: dict[str, type[Algorithm]] = {kind.name: kind for kind in (PPO, DQN, VDN, QMIX, SAC)}
+BUILT_IN: dict[str, type[Algorithm]] = {
+    kind.name: kind for kind in (PPO, DQN, VDN, QMIX, SAC, REINFORCE, Imitation)
+}
 OWN_LOOP = "own_loop"  # the name in a run that save_run wrote
 
 
@@ -22,6 +26,8 @@ def dump_algorithm(algorithm: Algorithm) -> dict[str, Any]:
     section: dict[str, Any] = _naming(type(algorithm))
     for field in dataclasses.fields(algorithm):
         section.setdefault(field.name, as_setting(getattr(algorithm, field.name)))
+    if isinstance(algorithm, Imitation):
+        section["expert"] = import_path(algorithm.expert) or section["expert"]
     return section
 
 
@@ -92,6 +98,8 @@ def load_algorithm(section: Any, kind: type[Algorithm] | None = None) -> Algorit
                 f"algorithm.{field.name} was an object that a config cannot hold. In Python, pass "
                 f"an instance of {kind.__name__} that has it."
             )
+    if issubclass(kind, Imitation) and isinstance(settings.get("expert"), str):
+        settings["expert"] = import_named(settings["expert"], "expert")
     return kind(**checked(kind, settings, "algorithm"))
 
 
@@ -107,10 +115,19 @@ def stored_algorithm(
                 "to load_run as algorithm=."
             )
         known = {field.name for field in dataclasses.fields(BUILT_IN[name])}
-        return load_algorithm({key: section[key] for key in known & section.keys()}, BUILT_IN[name])
+        return _load_for_actors(
+            {key: section[key] for key in known & section.keys()}, BUILT_IN[name]
+        )
     kind = given if isinstance(given, type) else type(given)
     if not issubclass(kind, Algorithm):
         raise TypeError(f"algorithm must be a subclass of gr.Algorithm, or an instance: {given!r}.")
     if identity(_naming(kind)) != identity(section):
         raise InputError(f"This run was trained with {section['name']}, not {kind.__name__}.")
-    return given if isinstance(given, Algorithm) else load_algorithm(section, kind)
+    return given if isinstance(given, Algorithm) else _load_for_actors(section, kind)
+
+
+def _load_for_actors(section: Mapping[str, Any], kind: type[Algorithm]) -> Algorithm:
+    """An expert is code, which the actors do not need."""
+    if issubclass(kind, Imitation) and isinstance(section.get("expert"), str):
+        section = {**section, "expert": lambda steps: steps}
+    return load_algorithm(section, kind)

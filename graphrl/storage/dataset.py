@@ -75,7 +75,7 @@ class RolloutDataset(Dataset):
         for field in env_schema.graph.fields:
             values = one_batch_axis(steps[*env_schema.key, *field.key], steps.ndim)
             self._columns[field.owner, field.key[-1]] = values
-        continued = _continued(steps, env_schema)
+        continued = continues(steps, env_schema)
         if "done" not in steps.keys():  # a recording may have kept it only under "next"
             steps = steps.copy().set("done", torch.zeros_like(steps["next", "done"]))
         for group in env_schema.groups:
@@ -172,7 +172,7 @@ def _with_defaults(steps: TensorDictBase, group: AgentGroup) -> TensorDictBase:
     return following
 
 
-def _continued(steps: TensorDictBase, env_schema: EnvSchema) -> Tensor:
+def continues(steps: TensorDictBase, env_schema: EnvSchema) -> Tensor:
     """Whether each step's outcome is where the following step starts. Appending leaves seams."""
     keys: set[NestedKey] = {"step_count"}
     for group in env_schema.groups:

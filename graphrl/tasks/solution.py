@@ -11,9 +11,11 @@ from typing import Any
 
 from torch import Tensor
 
+from graphrl.actions.env_schema import EnvSchema
 from graphrl.envs.hooks import Problem
 from graphrl.inference.play import MakeEnv, Policy
 from graphrl.inference.solving import solve
+from graphrl.modules.trunk import trunks_of
 
 
 @dataclass(frozen=True)
@@ -40,12 +42,22 @@ def solve_with_task(
     instance: Any,
     samples: int | None,
     seed: int,
+    seconds: float | None,
+    **form: Any,
 ) -> Solution:
-    """The ``solve`` of a built-in task. A user's subclass is made with the instance's ``sizes``."""
+    """The ``solve`` of a built-in task. A user's subclass is made with the instance's ``sizes``.
+
+    ``form`` has the arguments of the task that ``policy`` was trained with.
+    """
     if "instances" not in inspect.signature(task.new_episodes).parameters:
         task = _always_starting_from(task, instance)
-    env: MakeEnv = partial(task, *sizes) if extends_a_task(task) else task
-    return solve_beside_baseline(policy, env, env(num_envs=1), instance, samples, seed)
+    env = partial(task, *sizes, **form) if extends_a_task(task) else partial(task, **form)
+    return solve_beside_baseline(policy, env, env(num_envs=1), instance, samples, seed, seconds)
+
+
+def trained_on(policy: Policy) -> list[EnvSchema]:
+    """The fields and actions that a policy's networks were built for. A function has none."""
+    return [trunk.env_schema for trunk in trunks_of(policy)]
 
 
 def extends_a_task(kind: type) -> bool:
@@ -68,13 +80,19 @@ def _always_starting_from(subclass: type[Any], instance: Any) -> type[Any]:
 
 
 def solve_beside_baseline(
-    policy: Policy, env: MakeEnv, problem: Problem, instance: Any, samples: int | None, seed: int
+    policy: Policy,
+    env: MakeEnv,
+    problem: Problem,
+    instance: Any,
+    samples: int | None,
+    seed: int,
+    seconds: float | None,
 ) -> Solution:
     """Solve an instance that has been read. ``problem`` is one of the envs that ``env`` makes."""
     started = time.perf_counter()
-    best = solve(policy, env, instance, samples=samples, seed=seed)
-    seconds = time.perf_counter() - started
+    best = solve(policy, env, instance, samples=samples, seconds=seconds, seed=seed)
+    spent = time.perf_counter() - started
     assert best.objective is not None
     other = problem.baseline_solution(instance, samples, seed)
     baseline = None if other is None else problem.check_solution(instance, other)
-    return Solution(best.objective, best.solution, seconds, baseline)
+    return Solution(best.objective, best.solution, spent, baseline)

@@ -19,7 +19,7 @@ from tensordict.nn import TensorDictModuleBase
 from torchrl.collectors import Collector, MultiSyncCollector
 from torchrl.envs import EnvBase
 
-from graphrl.envs.base import close
+from graphrl.envs.base import base_of, close
 from graphrl.envs.instance_sources import InstanceSource
 from graphrl.envs.instances import give_in_turn
 from graphrl.envs.seeding import spawn_seeds
@@ -27,6 +27,7 @@ from graphrl.envs.vectorize import vectorize
 from graphrl.inference.play import with_init
 from graphrl.runs.train_config import TrainConfig
 from graphrl.storage.step_table import concatenate
+from graphrl.training.episodes import collect_episodes, join_episodes
 from graphrl.training.processes import (
     SECONDS_TO_CLOSE,
     Family,
@@ -37,6 +38,8 @@ from graphrl.training.processes import (
 
 Collect = Callable[[], TensorDictBase]
 _OPTIONS = {"auto_register_policy_transforms": False, "trust_policy": True}
+_INSTANCES: dict[EnvBase, Iterator[Any]] = {}
+"""In a worker: the instances of its env. TorchRL makes the env and the collector apart."""
 
 
 def _size(frames: int, num_envs: int) -> int:
@@ -75,9 +78,13 @@ class Worker(Collector):
     on a shared queue when a worker is killed in the middle of a write.
     """
 
-    def collect(self, weights: bytes) -> bytes:
+    def collect(self, weights: bytes, frames: int, copies: int) -> bytes:
+        """``copies`` is the algorithm's ``episodes_per_instance``, and ``frames`` goes with it."""
         try:
             self.policy.load_state_dict(pickle.loads(weights))
+            if copies:
+                stream = _INSTANCES.get(base_of(self.env))
+                return pickle.dumps(collect_episodes(self.env, self.policy, frames, copies, stream))
             return pickle.dumps(self.next())
         except Exception as error:
             error.add_note(f"In worker {self.worker_idx}.")
@@ -148,7 +155,8 @@ def _worker_env(
     env = with_init(make_vector(), in_keys)
     env.set_seed(seed)
     if instances is not None:
-        give_in_turn(env, instances.stream(seed))
+        _INSTANCES[base_of(env)] = stream = instances.stream(seed)
+        give_in_turn(env, stream)
     return env
 
 
@@ -185,13 +193,16 @@ def worker_collector(
                 **_OPTIONS,
             )
             cleanup.callback(pool.shutdown)
-        yield partial(_gather, pool, workers, policy)
+        copies = config.algorithm.episodes_per_instance
+        yield partial(_gather, pool, workers, policy, math.ceil(frames / workers), copies)
 
 
-def _gather(pool: Any, workers: int, policy: TensorDictModuleBase) -> TensorDictBase:
+def _gather(
+    pool: Any, workers: int, policy: TensorDictModuleBase, frames: int, copies: int
+) -> TensorDictBase:
     weights = pickle.dumps({name: value.cpu() for name, value in policy.state_dict().items()})
     try:
-        answers = pool.map_fn("collect", [(weights,)] * workers)
+        answers = pool.map_fn("collect", [(weights, frames, copies)] * workers)
     except Exception as error:
         raise ChildProcessError(
             "A worker died, as when it is killed or runs out of memory. Resume the run from its "
@@ -201,4 +212,4 @@ def _gather(pool: Any, workers: int, policy: TensorDictModuleBase) -> TensorDict
     for batch in batches:
         if isinstance(batch, tuple):
             raise_again(batch, "worker")
-    return concatenate(batches, 0)
+    return join_episodes(batches) if copies else concatenate(batches, 0)

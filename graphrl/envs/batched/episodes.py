@@ -91,7 +91,7 @@ class BatchedEpisodes:
             links = part.dependence and part.dependence.edge_type
             edges = self.declared.env_schema.graph.edge_index.get(links or part.row_type)
             if part.row_type is not None and (
-                _differ(
+                differ(
                     old.segments[part.row_type].lengths, new.segments[part.row_type].lengths, rows
                 )
                 or (edges is not None and edges.key in changed)
@@ -110,6 +110,7 @@ class BatchedEpisodes:
         decoded = self._decode(self.graph, values)
         if self.given is not None and self.given.keeps_actions:
             self.given.actions.append({key: leaf.clone() for key, leaf in actions.items()})
+            del self.given.actions[: -int(self._steps.max()) - 1]  # of episodes that are over
         outcome = env.act(self.declared.as_declared(self._group, decoded))
         require_outcome(outcome)
         self._steps = self._steps + 1
@@ -241,10 +242,10 @@ class BatchedEpisodes:
 
 
 def _changed_fields(old: MegaGraph, new: MegaGraph, rows: Tensor) -> list[Key]:
-    return [key for key, own in new.fields.items() if _differ(old.fields[key], own, rows)]
+    return [key for key, own in new.fields.items() if differ(old.fields[key], own, rows)]
 
 
-def _differ(old: Tensor, new: Tensor, rows: Tensor) -> bool:
+def differ(old: Tensor, new: Tensor, rows: Tensor) -> bool:
     if isinstance(old, Ragged) and isinstance(new, Ragged):
         (old_store, old_index), (new_store, new_index) = map(store_and_index, (old, new))
         return not old_store.equals_at(old_index[rows], new_store, new_index[rows])

@@ -13,6 +13,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, 
 from flwr.clientapp import ClientApp
 
 from graphrl.algorithms.base import Algorithm
+from graphrl.algorithms.imitation import Imitation
 from graphrl.runs.algorithm_section import (
     algorithm_class,
     load_algorithm,
@@ -56,15 +57,20 @@ def _own_config(context: Context) -> dict[str, Any]:
 
 
 def _ordered_algorithm(section: dict[str, Any], own: dict[str, Any]) -> Algorithm:
-    """The server gives the settings, but a client imports only what its own config names."""
+    """The server gives the settings, but a client opens only what its own config names."""
     if not names_code(section):
-        return load_algorithm(section)
-    if not names_code(own.get("algorithm")):
+        kind = algorithm_class(section)
+    elif names_code(own.get("algorithm")):
+        kind = type(stored_algorithm(section, algorithm_class(own["algorithm"])))
+    else:
         raise ValueError(
             f"The server asks for the algorithm {section['name']!r}. To allow its code, name it "
             "in this client's config too."
         )
-    return stored_algorithm(section, algorithm_class(own["algorithm"]))
+    if issubclass(kind, Imitation):
+        sources = [key for key in ("expert", "rollout") if section.get(key) is not None]
+        section = section | {key: (own.get("algorithm") or {}).get(key) for key in sources}
+    return load_algorithm(section, kind)
 
 
 def train_round(own: dict[str, Any], request: Any, state: Any) -> RecordDict:

@@ -174,7 +174,13 @@ class JobShop(BatchedGraphEnv, Problem, HasBaseline):
 
     @classmethod
     def solve(
-        cls, policy: Policy, instance: Jobs | StrPath, *, samples: int | None = None, seed: int = 0
+        cls,
+        policy: Policy,
+        instance: Jobs | StrPath,
+        *,
+        samples: int | None = None,
+        seconds: float | None = None,
+        seed: int = 0,
     ) -> Solution:
         """Each job's start times, beside the makespan of the most-work-remaining rule.
 
@@ -183,9 +189,10 @@ class JobShop(BatchedGraphEnv, Problem, HasBaseline):
             instance: for each job, a list of ``(machine, duration)`` with machines from 0; or a
                 file in the OR-Library or Taillard layout.
             samples: keep the best of this many sampled schedules. None builds one, greedily.
+            seconds: in place of ``samples``, search for this long.
             seed: seeds the sampling.
         """
         jobs = instance if isinstance(instance, list) else read(Path(instance))
         machines = [int(machine) + 1 for job in jobs for machine, _ in job]
         width = max([1, *map(len, jobs), *machines])
-        return solve_with_task(cls, [len(jobs), width], policy, jobs, samples, seed)
+        return solve_with_task(cls, [len(jobs), width], policy, jobs, samples, seed, seconds)

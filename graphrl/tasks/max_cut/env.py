@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import networkx as nx
 import numpy as np
@@ -16,6 +16,8 @@ from graphrl.envs.batched.env import BatchedGraphEnv
 from graphrl.envs.hooks import HasBaseline, Problem
 from graphrl.envs.protocol import Observation, Outcome
 from graphrl.inference.play import Policy
+from graphrl.ragged.segments import Segments
+from graphrl.settings import require_known
 from graphrl.specs.actions import SelectNode
 from graphrl.specs.graph import GraphSpec
 from graphrl.storage.files import StrPath
@@ -23,7 +25,10 @@ from graphrl.tasks.graph_files import Columns, Graph, as_graph, as_networkx, con
 from graphrl.tasks.max_cut import reference
 from graphrl.tasks.max_cut.instances import Instance, from_graph, generate, read
 from graphrl.tasks.sizes import Size, size_range
-from graphrl.tasks.solution import Solution, solve_with_task
+from graphrl.tasks.solution import Solution, solve_with_task, trained_on
+
+_EDGE_FIELDS = {"pulls": "pull", "static": "weight", "best": "near_pull"}
+_BEST = 32
 
 
 class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
@@ -34,6 +39,10 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
 
     Args:
         nodes: the size of the random graphs, or an inclusive range of sizes.
+        view: what the graph holds. With ``"pulls"``, each edge says whether it is cut, so all are
+            encoded on each step. With ``"static"`` it has only its ``weight``, and an encoder with
+            ``static=["weight"]`` encodes the graph once. ``"best"`` shows the 32 nodes that gain
+            most and the pulls among them, so the network's time does not grow with the graph.
         num_envs: the number of instances.
         device: where the env's tensors are.
     """
@@ -42,13 +51,19 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
     baseline = staticmethod(reference.largest_gain)
 
     def __init__(
-        self, nodes: Size = (30, 50), *, num_envs: int = 1, device: torch.device | str | None = None
+        self,
+        nodes: Size = (30, 50),
+        *,
+        view: Literal["pulls", "static", "best"] = "pulls",
+        num_envs: int = 1,
+        device: torch.device | str | None = None,
     ) -> None:
-        spec = GraphSpec(nodes={"x": 7}, edges={"pull": 1}, context={"outlook": 3})
+        require_known(view, _EDGE_FIELDS, "view")
+        spec = GraphSpec(nodes={"x": 7}, edges={_EDGE_FIELDS[view]: 1}, context={"outlook": 3})
         super().__init__(
             spec, action=SelectNode(), num_envs=num_envs, extras={"cut": 1}, device=device
         )
-        self._sizes = size_range(nodes, "nodes", 3)
+        self._sizes, self._view = size_range(nodes, "nodes", 3), view
         # Node i of instance b is number b * width + i. A side is 1 or -1, and 0 past the end.
         self._width = self._sizes[1]
         self._side, self._best_side, self._age = torch.zeros(
@@ -60,6 +75,7 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
         self._edges = torch.zeros(2, 0, dtype=torch.int64, device=device)
         self._weights = torch.zeros(0, device=device)
         self._labels: dict[int, Sequence[Any]] = {}
+        self._searched: tuple[Graph, Instance] | None = None
 
     def _draw(self) -> Instance:
         nodes = int(self.rng.integers(*self._sizes, endpoint=True))
@@ -73,7 +89,7 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
         self._width = width
 
     def new_episodes(self, which: Tensor, instances: Sequence[Graph] | None = None) -> None:
-        given = None if instances is None else convert_each_once(from_graph, instances)
+        given = None if instances is None else convert_each_once(_converted, instances)
         width = max((len(instance.labels) for instance in given or ()), default=0)
         if width > self._width:
             self._widen(width)
@@ -85,6 +101,8 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
             self._labels[number] = instance.labels
             self._scale[number] = min(instance.scale, torch.finfo(torch.float32).max)
             start = self.rng.choice([-1, 1], len(instance.labels))
+            if instance.kept is not None:
+                start = np.where(instance.kept, instance.kept, start)
             ends, weight, side = map(torch.from_numpy, (instance.edges, instance.weights, start))
             ends, weight, side = (own.to(kept.device) for own in (ends, weight.float(), side))
             edges += [ends + number * self._width, ends.flip(0) + number * self._width]
@@ -105,39 +123,74 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
         self._unit = (squares / self._size).sqrt().clamp(min=1e-30)
         typical = (squares / self._sum(torch.ones_like(self._weights)).sum(1)).sqrt()
         self._edge_unit = typical.clamp(min=1e-30)[self._edges[0] // self._width]
+        self._degree = self._edges[1].bincount(minlength=self._side.numel())
+        self._first_edge = self._degree.cumsum(0) - self._degree
+        self._gain = self._sum(self._pulls())
+
+    def _pulls(self, edges: Tensor | slice = slice(None)) -> Tensor:
+        """What cutting or uncutting each edge would add."""
+        ends = self._side.take(self._edges[:, edges])
+        return self._weights[edges] * ends[0] * ends[1]
+
+    def _edges_into(self, nodes: Tensor) -> Tensor:
+        return Segments(self._degree[nodes]).rows(self._first_edge[nodes])
 
     def _sum(self, per_edge: Tensor) -> Tensor:
         total = per_edge.new_zeros(self._side.numel()).index_add_(0, self._edges[1], per_edge)
         return total.view_as(self._side)
 
     def observe(self) -> Observation:
-        ends = self._side.take(self._edges)
-        pull = self._weights * ends[0] * ends[1]
-        self._gain = self._sum(pull)
-        gain = self._gain / self._unit[:, None]
-        behind = self._behind / self._unit
+        if self._view == "best":
+            graph = self._show_the_best()
+        elif self._view == "static":
+            graph = {"edge_index": self._rows, "weight": self._weights / self._edge_unit}
+        else:
+            pulls = self._pulls()
+            self._gain = self._sum(pulls)  # afresh, as stored policies expect its rounding
+            graph = {"edge_index": self._rows, "pull": pulls / self._edge_unit}
+        gains, behind = self._gain / self._unit[:, None], self._behind / self._unit
+        most = gains.masked_fill(~self._real, -torch.inf).amax(1)
+        gain, age, batch = (
+            gains.take(self._shown),
+            self._age.take(self._shown),
+            self._shown // self._width,
+        )
         x = [
             gain.asinh(),
             gain.sign(),
-            (gain - behind[:, None]).tanh(),
-            (gain - gain.masked_fill(~self._real, -torch.inf).amax(1, keepdim=True)).tanh(),
-            *((-self._age / span).exp() for span in (3, 15)),
-            (self._side != self._best_side).float(),
+            (gain - behind[batch]).tanh(),
+            (gain - most[batch]).tanh(),
+            *((-age / span).exp() for span in (3, 15)),
+            (self._side.take(self._shown) != self._best_side.take(self._shown)).float(),
         ]
-        outlook = [(behind / 3).tanh(), (gain > 0).sum(1) / self._size, self._left / self._size / 2]
-        graph = {
-            "x": torch.stack(x, -1)[self._real],
-            "edge_index": self._rows,
-            "pull": pull / self._edge_unit,
-            "outlook": torch.stack(outlook, 1),
-            "batch": self._shown // self._width,
-        }
+        outlook = [
+            (behind / 3).tanh(),
+            (gains > 0).sum(1) / self._size,
+            self._left / self._size / 2,
+        ]
+        graph |= {"x": torch.stack(x, -1), "outlook": torch.stack(outlook, 1), "batch": batch}
         return Observation(graph, extras={"cut": (self._best * self._scale).nan_to_num()})
+
+    def _show_the_best(self) -> dict[str, Tensor]:
+        """Among equal gains, the node that has rested longest comes first."""
+        key = self._gain / self._unit[:, None] - 0.01 / (1 + self._age / 100)
+        best = key.masked_fill(~self._real, -torch.inf).topk(min(_BEST, self._width)).indices
+        numbers = best + self._width * torch.arange(self.num_envs, device=best.device)[:, None]
+        self._shown = numbers[self._real.gather(1, best)]
+        row = torch.full_like(self._degree, -1)
+        row[self._shown] = torch.arange(len(self._shown), device=row.device)
+        edges = self._edges_into(self._shown)
+        edges = edges[row.take(self._edges[0].take(edges)) >= 0]
+        pulls = self._pulls(edges) / self._edge_unit[edges]
+        return {"edge_index": row.take(self._edges[:, edges]), "near_pull": pulls}
 
     def act(self, action: Tensor) -> Outcome:
         node = self._shown[action]
         self._behind -= self._gain.take(node)
         self._side.view(-1)[node] *= -1
+        edges = self._edges_into(node)
+        self._gain.view(-1)[node] *= -1
+        self._gain.view(-1).index_add_(0, self._edges[0, edges], 2 * self._pulls(edges))
         self._age += 1
         self._age.view(-1)[node] = 0
         self._left -= 1
@@ -152,7 +205,9 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
 
     def instance_size(self, instance: Graph) -> int:
         weights = from_graph(instance).weights
-        return 2 * len(weights) if weights.any() else 0
+        if not weights.any():
+            return 0
+        return len(weights) // 4 + _BEST if self._view == "best" else 2 * len(weights)
 
     def episode_cost(self, index: int, episode_return: float) -> tuple[float, list[float]]:
         # The return is only what was gained since the start.
@@ -163,6 +218,16 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
 
     def check_solution(self, instance: Graph, solution: list[Any]) -> float:
         return reference.check(as_networkx(instance, weighted=True), solution)
+
+    def partial_instance(
+        self, instance: Graph, solution: list[Any], rng: np.random.Generator
+    ) -> Any:
+        """The same graph, which starts from this cut with new sides for some random nodes."""
+        if self._searched is None or self._searched[0] is not instance:
+            self._searched = instance, from_graph(instance)
+        converted, side = self._searched[1], set(solution)
+        sides = np.array([1 if label in side else -1 for label in converted.labels])
+        return converted._replace(kept=sides * (rng.random(len(sides)) > rng.uniform(0.05, 0.5)))
 
     def baseline_solution(self, instance: Graph, samples: int | None, seed: int) -> list[Any]:
         instance = as_networkx(instance, weighted=True)
@@ -180,6 +245,7 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
         instance: Graph | StrPath,
         *,
         samples: int | None = None,
+        seconds: float | None = None,
         seed: int = 0,
         columns: Columns | None = None,
     ) -> Solution:
@@ -189,12 +255,22 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
             policy: a policy for this env.
             instance: a graph, where an edge without a weight weighs 1, or a graph file.
             samples: keep the best of this many random starts. None is one start.
+            seconds: in place of ``samples``, search for this long.
             seed: seeds the starts.
             columns: a table's two end columns and perhaps its weight column, by their titles or
                 by their numbers from 1. None takes them from the header.
         """
         graph = as_networkx(as_graph(instance, columns, read), weighted=True)
-        return solve_with_task(cls, [max(len(graph), 3)], policy, graph, samples, seed)
+        fields = {field.name for own in trained_on(policy) for field in own.graph.fields}
+        views = [view for view in ("static", "best") if _EDGE_FIELDS[view] in fields]
+        form = {"view": views[0]} if views else {}
+        return solve_with_task(
+            cls, [max(len(graph), 3)], policy, graph, samples, seed, seconds, **form
+        )
+
+
+def _converted(given: Graph | Instance) -> Instance:
+    return given if isinstance(given, Instance) else from_graph(given)
 
 
 def _positive(labels: Iterable[Any], signs: Iterable[float]) -> list[Any]:

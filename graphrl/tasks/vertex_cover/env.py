@@ -11,20 +11,23 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from torchrl.data import Unbounded
 
 from graphrl.envs.batched.env import BatchedGraphEnv
 from graphrl.envs.hooks import HasBaseline, HasPositions, Problem
 from graphrl.envs.protocol import Observation, Outcome
 from graphrl.errors import InputError
 from graphrl.inference.play import Policy
-from graphrl.specs.actions import SelectNode
+from graphrl.specs.actions import PerNode, SelectNode
 from graphrl.specs.graph import GraphSpec
 from graphrl.storage.files import StrPath
 from graphrl.tasks.graph_files import Columns, Graph, as_graph, as_networkx, convert_each_once
 from graphrl.tasks.sizes import Size, size_range
-from graphrl.tasks.solution import Solution, solve_with_task
+from graphrl.tasks.solution import Solution, solve_with_task, trained_on
 from graphrl.tasks.vertex_cover import reference
 from graphrl.tasks.vertex_cover.instances import Instance, from_graph, generate, read
+
+_SHARE_AT_ONCE = 0.01
 
 
 class VertexCover(BatchedGraphEnv, Problem, HasBaseline, HasPositions):
@@ -36,7 +39,10 @@ class VertexCover(BatchedGraphEnv, Problem, HasBaseline, HasPositions):
 
     Args:
         nodes: the size of the random graphs, or an inclusive range of sizes.
-        family: Barabasi-Albert graphs, Erdos-Renyi graphs, or both.
+        family: Barabasi-Albert graphs, Erdos-Renyi graphs, both, or these and regular graphs.
+        scored: decide many nodes a step, so that time grows about linearly with the graph. The
+            action is then a score for each node. Of the hundredth with the highest scores, those
+            that beat all their neighbours stay out, and their neighbours join the cover.
         num_envs: the number of instances.
         device: where the env's tensors are.
     """
@@ -46,18 +52,21 @@ class VertexCover(BatchedGraphEnv, Problem, HasBaseline, HasPositions):
     def __init__(
         self,
         nodes: Size = (30, 50),
-        family: Literal["ba", "er", "both"] = "both",
+        family: Literal["ba", "er", "both", "all"] = "both",
         *,
+        scored: bool = False,
         num_envs: int = 1,
         device: torch.device | str | None = None,
     ) -> None:
         spec = GraphSpec(nodes={"x": 1})
-        super().__init__(
-            spec, action=SelectNode(), num_envs=num_envs, extras={"cover": 1}, device=device
-        )
+        action = PerNode(Unbounded(1)) if scored else SelectNode()
+        super().__init__(spec, action=action, num_envs=num_envs, extras={"cover": 1}, device=device)
+        self._scored = scored
+        if scored:
+            vars(self)["baseline"] = reference.lowest_degree_step
         self._sizes = size_range(nodes, "nodes", 2)
-        if family not in ("ba", "er", "both"):
-            raise InputError(f"family must be 'ba', 'er' or 'both', got {family!r}.")
+        if family not in ("ba", "er", "both", "all"):
+            raise InputError(f"family must be 'ba', 'er', 'both' or 'all', got {family!r}.")
         self._family = family
         # Node i of instance b is number b * width + i. Edges run both ways.
         self._width = self._sizes[1]
@@ -120,13 +129,24 @@ class VertexCover(BatchedGraphEnv, Problem, HasBaseline, HasPositions):
         return np.array([self._places[node] for node in shown])
 
     def act(self, action: Tensor) -> Outcome:
-        before = self._open.sum(1)
-        self._cover.view(-1)[self._shown[action]] = True
+        before = self._open.sum(1) + self._cover.sum(1)
+        picks = self._beside_the_best(action) if self._scored else self._shown[action]
+        self._cover.view(-1)[picks] = True
         covered = self._cover.take(self._edges)
         self._edges = self._edges[:, ~(covered[0] | covered[1])]
         self._count_edges()
-        after = self._open.sum(1)
-        return Outcome(reward=before - after - 1, terminated=after == 0)
+        left = self._open.sum(1)
+        return Outcome(reward=before - left - self._cover.sum(1), terminated=left == 0)
+
+    def _beside_the_best(self, scores: Tensor) -> Tensor:
+        """The neighbours of the nodes that stay out. A tie goes to the earlier node."""
+        table = scores.new_full(self._cover.shape, -torch.inf)
+        table.view(-1)[self._shown] = scores[:, 0]
+        rank = table.argsort(dim=1, descending=True, stable=True).argsort(1)
+        stays_out = (rank < _SHARE_AT_ONCE * self._open.sum(1, keepdim=True)).view(-1)
+        source, target = self._edges
+        stays_out[target[rank.take(source) < rank.take(target)]] = False
+        return target[stays_out[source]]
 
     def read_instance(self, path: Path, columns: Columns | None = None) -> nx.Graph:
         return read(path, columns)
@@ -154,6 +174,7 @@ class VertexCover(BatchedGraphEnv, Problem, HasBaseline, HasPositions):
         instance: Graph | StrPath,
         *,
         samples: int | None = None,
+        seconds: float | None = None,
         seed: int = 0,
         columns: Columns | None = None,
     ) -> Solution:
@@ -163,9 +184,14 @@ class VertexCover(BatchedGraphEnv, Problem, HasBaseline, HasPositions):
             policy: a policy for this env.
             instance: a NetworkX graph, a PyG ``Data``, or a graph file.
             samples: keep the best of this many sampled covers. None builds one, greedily.
+            seconds: in place of ``samples``, search for this long.
             seed: seeds the sampling.
             columns: a table's two end columns, by their titles or by their numbers from 1. None
                 takes them from the header.
         """
         graph = as_networkx(as_graph(instance, columns, read), weighted=False)
-        return solve_with_task(cls, [max(len(graph), 2)], policy, graph, samples, seed)
+        scored = any(own.groups[0].parts[0].kind == "per_row" for own in trained_on(policy))
+        form = {"scored": True} if scored else {}
+        return solve_with_task(
+            cls, [max(len(graph), 2)], policy, graph, samples, seed, seconds, **form
+        )

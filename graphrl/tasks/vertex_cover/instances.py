@@ -31,8 +31,11 @@ def from_graph(given: Graph) -> Instance:
 
 
 def generate(rng: np.random.Generator, nodes: int, family: str = "both") -> np.ndarray:
-    """The ``[2, E]`` edges of a Barabasi-Albert or Erdos-Renyi graph of mean degree 2 to 12."""
-    if family == "ba" or (family == "both" and rng.random() < 0.5):
+    """The ``[2, E]`` edges of a random graph of mean degree 2 to 12."""
+    if family == "all" and nodes > 4 and rng.random() < 1 / 3:
+        degree, even = int(rng.integers(3, min(nodes - 1, 9))), nodes - nodes % 2
+        graph = nx.random_regular_graph(degree, even, seed=int(rng.integers(2**31)))
+    elif family == "ba" or (family != "er" and rng.random() < 0.5):
         links = min(int(rng.integers(2, 7)), nodes - 1)
         graph = nx.barabasi_albert_graph(nodes, links, seed=int(rng.integers(2**31)))
     else:

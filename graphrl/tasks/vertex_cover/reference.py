@@ -69,3 +69,26 @@ def _next_pick(x: Tensor, edge_index: Tensor) -> Tensor:
     degree = edge_index[0].bincount(minlength=len(x))
     beside_leaves = edge_index[1, degree[edge_index[0]] == 1]
     return beside_leaves[0] if len(beside_leaves) else degree.argmax()
+
+
+def lowest_degree(graph: nx.Graph) -> list[Any]:
+    """The min-degree rule: leave out a node of the lowest degree, and take its neighbours."""
+    cover = list(nx.nodes_with_selfloops(graph))
+    left, labels = nx.Graph(graph), list(graph)
+    left.remove_nodes_from(cover)
+    place = {label: number for number, label in enumerate(labels)}
+    queue = sorted((degree, place[node]) for node, degree in left.degree)
+    while queue:
+        if (node := labels[heapq.heappop(queue)[1]]) in left:
+            neighbours = list(left[node])
+            touched = {other for neighbour in neighbours for other in left[neighbour]}
+            cover += neighbours
+            left.remove_nodes_from([node, *neighbours])
+            for other, degree in left.degree(touched):
+                heapq.heappush(queue, (degree, place[other]))
+    return cover
+
+
+def lowest_degree_step(tensordict: TensorDictBase) -> TensorDictBase:
+    """The rule of :func:`lowest_degree`, as scores: a node's feature is one over its degree."""
+    return tensordict.set("action", tensordict["graph", "x"].clone())

@@ -1,0 +1,16 @@
+# Travelling salesman: imitate PyVRP's tours, one city a step.
+env: graphrl.tasks:TSP
+validation_args: {cities: [50, 200]}
+instances: graphrl.tasks:solved_tours
+algorithm:
+  name: imitation
+  expert: graphrl.tasks:tour_expert
+  frames_per_batch: 8192
+  minibatch_size: 128
+  lr: 2.0e-3
+encoder: {hidden: 64, depth: 4}
+normalize: false  # the env scales its own features
+seconds: 1080
+num_envs: 256
+validations: 4
+validation_episodes: 64

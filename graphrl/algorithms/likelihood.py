@@ -1,0 +1,120 @@
+"""What REINFORCE and imitation share: raising the weighted log-probability of stored actions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
+
+from graphrl.algorithms.base import Algorithm, Learner, metric_names
+from graphrl.algorithms.networks import Networks
+from graphrl.modules.reuse import reuse
+from graphrl.specs.groups import AgentGroup, SlotGroup
+
+REAL = ("collector", "mask")
+"""In a batch of whole episodes: the steps that are not padding."""
+
+
+class LikelihoodLearner(Learner):
+    """Learns from ``[rows, time]`` batches. With ``memory``, each row is one episode."""
+
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        networks: Networks,
+        actors: list[TensorDictModuleBase],
+        *,
+        minibatch_size: int,
+        memory: bool,
+        entropy_coeff: float = 0,
+    ) -> None:
+        super().__init__(algorithm, actors)
+        self._groups, self._actors = networks.groups, actors
+        self._minibatch_size, self._memory = minibatch_size, memory
+        self._entropy_coeff = entropy_coeff
+        self._is_only_group = len(networks.env_schema.groups) == 1
+        self.metric_names = metric_names(self._groups, "loss", "entropy")
+
+    def returns(self, batch: TensorDictBase, group: AgentGroup) -> Tensor:
+        """What a group earned in each whole episode, on the CPU. A team's reward counts once."""
+        following = batch["next"]
+        if not isinstance(group, SlotGroup) or (group.team and self._is_only_group):
+            earned = following["reward"].squeeze(-1)
+        else:
+            alive = group.takes_part(batch)
+            earned = group.signals(following)["reward"].squeeze(-1).where(alive, 0).sum(-1)
+            if group.team:
+                earned = earned / alive.sum(-1).clamp(min=1)
+        discount = self.algorithm.gamma ** torch.arange(batch.shape[1], dtype=torch.float64)
+        return (earned.where(batch[REAL], 0).cpu() * discount).sum(1)
+
+    def fit(self, batch: TensorDictBase, weights: Sequence[Tensor], epochs: int = 1) -> None:
+        """``weights`` has one for each group and row. A row whose weight is NaN is left out."""
+        real = batch.get(REAL, None)
+        items = batch.exclude("next", "collector")
+        weight = torch.stack(list(weights), -1).float().to(batch["done"].device)
+        weight = weight.unsqueeze(1).expand(*batch.shape, -1)
+        items["weight"] = weight if real is None else weight.where(real.unsqueeze(-1), torch.nan)
+        used = ~items["weight"].isnan().all(-1)
+        items = self._with_new_memory(items[used.any(1)]) if self._memory else items[used]
+        agents = self._count_agents(items)
+        sizes = np.array(self.from_each_learner((int(used.sum()), len(items))))
+        count = min(math.ceil(sizes[:, 0].sum() / self._minibatch_size), int(sizes[:, 1].max()))
+        for _ in range(epochs if count else 0):
+            minibatches = torch.randperm(len(items)).tensor_split(count)
+            counts = np.array([agents[index.numpy()].sum(0) for index in minibatches])
+            means = np.mean(self.from_each_learner(counts), 0)
+            for index, own_counts, mean_counts in zip(minibatches, counts, means, strict=True):
+                self._step(items[index.to(used.device)], own_counts, mean_counts)
+
+    def _with_new_memory(self, episodes: TensorDictBase) -> TensorDictBase:
+        """Equal stored states make an actor run its memory along each row, from its start."""
+        for group, actor in zip(self._groups, self._actors, strict=True):
+            present = group.is_present(episodes)
+            for name in ("memory", "next_memory"):
+                zeros = torch.zeros(*present.shape, actor.trunk.width, device=present.device)
+                episodes.set(group.key(name), zeros)
+            if not isinstance(group, SlotGroup):
+                episodes.set("is_init", torch.zeros_like(episodes["done"]))
+        return episodes
+
+    def _weights(self, items: TensorDictBase, number: int) -> Tensor:
+        """The weight of each agent of a group, with NaN for those who do not count."""
+        counted, weight = self._groups[number].counts_in_loss(items), items["weight"][..., number]
+        if counted.ndim > weight.ndim:
+            weight = weight.unsqueeze(-1)
+        return weight.where(counted, torch.nan)
+
+    def _count_agents(self, items: TensorDictBase) -> np.ndarray:
+        """``[items, groups]``."""
+        counted = [~self._weights(items, number).isnan() for number in range(len(self._groups))]
+        sums = [own.unsqueeze(-1).flatten(1).sum(1) for own in counted]
+        return torch.stack(sums, 1).cpu().numpy()
+
+    def _step(self, minibatch: TensorDictBase, counts: np.ndarray, means: np.ndarray) -> None:
+        """``counts`` has the agents of each group here, and ``means`` those of a mean learner."""
+        total = torch.zeros((), device=minibatch["done"].device, requires_grad=True)
+        with reuse(weights_fixed=True):
+            for number in counts.nonzero()[0].tolist():
+                share = float(counts[number] / means[number])
+                total = total + share * self._loss(minibatch, number)
+        if means.any():
+            self.descend(total)
+
+    def _loss(self, minibatch: TensorDictBase, number: int) -> Tensor:
+        group, weights = self._groups[number], self._weights(minibatch, number)
+        shares = ~weights.isnan() / (~weights.isnan()).sum()
+        dist = self._actors[number].get_dist(minibatch)
+        log_prob = dist.log_prob(minibatch[group.key("action")])
+        loss = -(shares * weights.nan_to_num() * log_prob).sum()
+        self.report(group, loss=loss)
+        if not self._entropy_coeff:
+            return loss
+        entropy = (shares * dist.entropy()).sum()
+        self.report(group, entropy=entropy)
+        return loss - self._entropy_coeff * entropy

@@ -1,0 +1,123 @@
+"""Play episodes of one instance, and keep the best."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
+
+from graphrl.envs.hooks import Problem, has_solutions
+from graphrl.envs.instances import actions_taken, give
+from graphrl.envs.vectorize import bare_envs
+from graphrl.inference.episode_stats import EpisodeStats, extras_of
+from graphrl.inference.play import Policy, in_keys_of, play, with_init
+from graphrl.specs.fields import as_array
+
+
+@dataclass
+class BestEpisode:
+    """What :func:`solve` returns.
+
+    Attributes:
+        actions: the action of each step, in the form in which ``GraphEnv.act`` gets it. A
+            selection is a row of the graph that the instance showed on that step.
+        episode_return: the sum of all rewards. A team's reward counts once.
+        extras: each extra on the last step: a float, a text or an array.
+        solution: for a :class:`Problem`, its solution.
+        objective: for a :class:`Problem`, what ``check_solution`` found.
+        instance: what the episode started from. That is the given instance, or a
+            ``Problem.partial_instance``, and then the actions and the return are of the rest.
+    """
+
+    actions: list[Any]
+    episode_return: float
+    extras: dict[str, Any]
+    solution: Any = None
+    objective: float | None = None
+    instance: Any = field(default=None, repr=False, compare=False)
+
+
+class Search:
+    """Plays rounds of episodes.
+
+    Attributes:
+        best: the best episode so far, once one has ended.
+        deadline: the ``time.monotonic`` at which episodes under way are dropped.
+        rebuilds: whether a tie goes to the later episode, which lets a search cross a plateau.
+    """
+
+    best: BestEpisode
+
+    def __init__(self, policy: Policy, max_steps: int | None) -> None:
+        self._policy, self._max_steps = policy, max_steps
+        self._lowest: Any = None
+        self.deadline, self.rebuilds = math.inf, False
+
+    @property
+    def seconds_left(self) -> float:
+        return self.deadline - time.monotonic()
+
+    def play(
+        self, vector: EnvBase, instance: Callable[[], Any], episodes: int, seed: int, greedy: bool
+    ) -> None:
+        """Share out the episodes among the envs of ``vector``. Each starts from ``instance()``."""
+        # For each episode of the batch, its bare env and its index there.
+        places = [(env, index) for env in bare_envs(vector) for index in range(env.numel())]
+        shares = episodes // len(places) + (torch.arange(len(places)) < episodes % len(places))
+        played = with_init(vector, in_keys_of(self._policy))
+        played.set_seed(seed)
+        stats, started_from = EpisodeStats(played), {}
+
+        def pick(place: int) -> Any:
+            started_from[place] = instance()
+            return started_from[place]
+
+        give(vector, pick, keep_actions=True)
+        with closing(play(played, self._policy, shares, greedy=greedy)) as steps:
+            for step, counted in steps:
+                stats.add(step, counted)
+                self._require_end(stats.lengths[counted])
+                ended = (step["next", "done"].reshape(-1).cpu() & counted).nonzero()[:, 0].tolist()
+                for number, episode_return in zip(ended, stats.take().returns, strict=True):
+                    env, index = places[number]
+                    if self._is_best(env, index, episode_return):
+                        extras = _extras(played, step["next"], number)
+                        self.best = BestEpisode(actions_taken(env, index), episode_return, extras)
+                        self.best.instance = started_from[number]
+                        if has_solutions(env):
+                            self.best.solution = env.current_solution(index)
+                if self.seconds_left <= 0:
+                    return
+
+    def _require_end(self, lengths: torch.Tensor) -> None:
+        if self._max_steps is not None and (lengths >= self._max_steps).any():
+            raise RuntimeError(
+                f"An episode had not ended after {self._max_steps:,} steps. A greedy policy may "
+                "loop for ever, so give the env a step limit. For longer episodes, raise max_steps."
+            )
+
+    def _is_best(self, env: EnvBase, index: int, episode_return: float) -> bool:
+        cost = -episode_return
+        if isinstance(env, Problem):
+            cost = env.episode_cost(index, episode_return)
+        if self._lowest is None or cost < self._lowest or (self.rebuilds and cost == self._lowest):
+            self._lowest = cost
+            return True
+        return False
+
+
+def _extras(env: EnvBase, following: TensorDictBase, number: int) -> dict[str, Any]:
+    extras = {}
+    for name in extras_of(env):
+        value = following[name][number]
+        if isinstance(value, torch.Tensor):
+            value = float(value) if value.shape in ((), (1,)) else as_array(value).copy()
+        extras[name] = value
+    return extras

@@ -1,0 +1,87 @@
+"""The checker and the dispatching rules."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import product
+from statistics import fmean
+from typing import NamedTuple
+
+from graphrl.tasks.flexible_job_shop.instances import Jobs
+from graphrl.tasks.job_shop import reference as job_shop
+from graphrl.tasks.job_shop.instances import Jobs as FixedJobs
+
+Schedule = list[list[list[int]]]
+"""For each job and operation, ``[machine, start]``."""
+
+
+def on_machines(jobs: Jobs, schedule: Schedule) -> tuple[FixedJobs, list[list[int]]]:
+    """The plain job shop that a schedule's machines leave, and its start times."""
+    if list(map(len, jobs)) != list(map(len, schedule)):
+        raise ValueError("A schedule needs a machine and a start time for each operation.")
+    fixed: FixedJobs = [[] for _ in jobs]
+    for number, (job, plan) in enumerate(zip(jobs, schedule, strict=True)):
+        for operation, (machine, _) in zip(job, plan, strict=True):
+            if machine not in operation:
+                raise ValueError(f"Job {number} runs an operation on the wrong machine {machine}.")
+            fixed[number].append((machine, operation[machine]))
+    return fixed, [[start for _, start in plan] for plan in schedule]
+
+
+def check(jobs: Jobs, schedule: Schedule) -> int:
+    """The makespan of a schedule. Raises unless it is feasible."""
+    return job_shop.check(*on_machines(jobs, schedule))
+
+
+class _Option(NamedTuple):
+    """A job's next operation on one machine."""
+
+    job: int
+    machine: int
+    start: int
+    end: int
+    work_left: float
+    operations_left: int
+
+
+_Rule = Callable[[_Option], tuple[float, ...]]
+_MACHINE_RULES: list[_Rule] = [
+    lambda own: (own.end, own.end - own.start),  # the machine that ends first
+    lambda own: (own.start, own.end),  # the one that starts first
+    lambda own: (own.end - own.start, own.end),  # the fastest
+]
+_JOB_RULES: list[_Rule] = [
+    lambda own: (own.start, -own.work_left),
+    lambda own: (own.start, -own.operations_left),
+    lambda own: (own.start, own.end),
+    lambda own: (-own.work_left,),
+    lambda own: (own.end,),
+]
+
+
+def best_of_rules(jobs: Jobs) -> Schedule:
+    """The shortest of the schedules from each pair of a machine rule and a job rule."""
+    schedules = (dispatch(jobs, *rules) for rules in product(_MACHINE_RULES, _JOB_RULES))
+    return min(schedules, key=lambda schedule: check(jobs, schedule))
+
+
+def dispatch(jobs: Jobs, machine_rule: _Rule, job_rule: _Rule) -> Schedule:
+    """Each job's next operation picks a machine, and one of these operations is then placed."""
+    schedule: Schedule = [[] for _ in jobs]
+    ready, free = [0] * len(jobs), defaultdict[int, int](int)
+    work = [sum(fmean(operation.values()) for operation in job) for job in jobs]
+
+    def pick_machine(number: int) -> _Option:
+        left, options = len(jobs[number]) - len(schedule[number]), []
+        for machine, duration in jobs[number][-left].items():
+            start = max(ready[number], free[machine])
+            options.append(_Option(number, machine, start, start + duration, work[number], left))
+        return min(options, key=machine_rule)
+
+    while waiting := [j for j, job in enumerate(jobs) if len(schedule[j]) < len(job)]:
+        chosen = min(map(pick_machine, waiting), key=job_rule)
+        work[chosen.job] -= fmean(jobs[chosen.job][-chosen.operations_left].values())
+        ready[chosen.job] = free[chosen.machine] = chosen.end
+        schedule[chosen.job].append([chosen.machine, chosen.start])
+    return schedule

@@ -1,0 +1,69 @@
+"""Tours from PyVRP, for imitation."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+import numpy as np
+from tensordict import TensorDictBase
+
+from graphrl.errors import InputError
+from graphrl.extras import needs
+from graphrl.tasks.tsp.instances import Cities, checked, generate
+
+_USES, _REMEMBERED = 16, 2000
+_ITERATIONS_A_CITY = 3
+
+
+def solved_tours(rng: np.random.Generator, instances: Iterable[Any] | None = None) -> Iterator[Any]:
+    """Instances of :class:`TSP` that know a short tour, for :func:`tour_expert`. Needs PyVRP.
+
+    Solving is slow, so each tour serves 16 episodes, which follow random stretches of it.
+
+    Args:
+        rng: ``train`` passes this, when it gets the function as ``instances``.
+        instances: the coordinates to solve. By default they are random maps of 30 to 120 cities.
+    """
+    if instances is None:
+        instances = (generate(rng, int(rng.integers(30, 121))) for _ in count())
+    solved: deque[Cities] = deque(maxlen=_REMEMBERED)
+    for cities in map(checked, instances):
+        solved.append(replace(cities, good_tour=short_tour(cities, int(rng.integers(2**31)))))
+        for use in range(_USES):
+            own = solved[int(rng.integers(len(solved))) if use else -1]
+            assert own.good_tour is not None
+            tour = np.roll(own.good_tour, rng.integers(len(own)))[:: rng.choice([1, -1])]
+            kept = 1 if rng.random() < 0.5 else rng.integers(1, len(own))
+            yield replace(own, good_tour=tour, kept=tour[:kept])
+
+
+def short_tour(cities: Cities, seed: int) -> np.ndarray:
+    with needs("pyvrp"):
+        import pyvrp
+        from pyvrp.stop import MaxIterations
+
+    plane = cities.plane * 100_000  # it takes whole numbers
+    distances = abs(plane[:, None] - plane).round().astype(np.int64)
+    data = pyvrp.ProblemData(
+        locations=[pyvrp.Location(point.real, point.imag) for point in plane],
+        clients=[pyvrp.Client(place) for place in range(1, len(plane))],
+        depots=[pyvrp.Depot(0)],
+        vehicle_types=[pyvrp.VehicleType(1)],
+        distance_matrices=[distances],
+        duration_matrices=[np.zeros_like(distances)],
+    )
+    stop = MaxIterations(_ITERATIONS_A_CITY * len(plane))
+    (route,) = pyvrp.solve(data, stop, seed, collect_stats=False).best.routes()
+    return np.array([0, *(visit.idx + 1 for visit in route if visit.is_client())])
+
+
+def tour_expert(tensordict: TensorDictBase) -> TensorDictBase:
+    """For ``Imitation``: follows the tour of an instance from :func:`solved_tours`."""
+    ahead = tensordict["ahead"]
+    if (ahead[..., 0] < 0).any():
+        raise InputError("tour_expert knows no tour here. Train with instances=solved_tours.")
+    return tensordict.set("action", ahead.argmin(-1))

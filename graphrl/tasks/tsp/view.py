@@ -1,0 +1,120 @@
+"""What a traveller sees: the nearest unvisited cities in full, and a summary of the rest."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+CHOICES = 20
+NODE_WIDTH, EDGE_WIDTH, SECTORS = 12, 4, 8
+OUTLOOK_WIDTH = 3 * SECTORS + 6
+_NEIGHBOURS = 7
+_FAR = 1e3
+
+
+def look(
+    plane: np.ndarray, left: np.ndarray, here: np.ndarray, goal: np.ndarray
+) -> tuple[dict[str, Any], np.ndarray]:
+    """The mega-graph of some tours, and for each the cities on offer, with -1 for none.
+
+    ``plane`` has ``[tours, cities]`` complex places, and ``left`` says which are unvisited.
+    """
+    tours = np.arange(len(plane))
+    offset = plane - plane[tours, here, None]
+    distance = np.where(left, abs(offset), np.inf)
+    order = distance.argsort(1, kind="stable")[:, : 3 * CHOICES]
+    reach = np.take_along_axis(distance, order, 1)
+    offered, hidden = np.isfinite(reach[:, :CHOICES]), left.copy()
+    np.put_along_axis(hidden, order[:, :CHOICES], False, 1)
+    radius = np.where(offered, reach[:, :CHOICES], 0).max(1, keepdims=True).clip(min=1e-9)
+    framed = _in_frame(offset / radius, left, goal)
+
+    # The rows of a graph are the cities on offer, the current one and the goal.
+    shown = np.pad(offered, ((0, 0), (0, 2)), constant_values=True)
+    cities = np.column_stack([order[:, :CHOICES], here, goal])
+    place, target = np.take_along_axis(framed, cities, 1), framed[tours, goal, None]
+    beyond = np.where(np.isfinite(reach), np.take_along_axis(framed, order, 1), _FAR)[:, CHOICES:]
+    to_hidden = abs(place[:, :, None] - beyond[:, None]).min(2, initial=_FAR)
+    counts, centres = _sectors(framed, hidden)
+    near, role = _squashed(place), np.broadcast_to(np.arange(CHOICES + 2), place.shape)
+    columns = [
+        near.real,
+        near.imag,
+        abs(near),
+        np.log(abs(place).clip(0.01, 100)) / 2,
+        (abs(place - target) - abs(target)).clip(-1, 1),
+        np.log1p(abs(place - target).clip(max=_FAR)),
+        np.tanh(to_hidden / 2),
+        np.log1p(np.take_along_axis(counts, _sector_of(place), 1)).clip(max=4) / 2,
+        1 / (1 + role),
+        role == CHOICES,
+        role == CHOICES + 1,
+    ]
+    edge_index, step, spacing = _nearest_edges(near, shown)
+    x = np.stack([*columns, spacing], -1)[shown]
+    length = abs(step)
+    per_edge = [step.real, step.imag, length, np.log(length + 0.01) / 2]
+    remaining, aim = left.sum(1, keepdims=True), _squashed(target)
+    outlook = [
+        np.log1p(counts).clip(max=4) / 2,
+        centres.real,
+        centres.imag,
+        aim.real,
+        np.log1p(remaining).clip(max=5) / 2,
+        remaining <= CHOICES,
+        1 / (1 + remaining),
+        np.tanh(to_hidden[:, -1:] / 2),
+        np.tanh(to_hidden[:, -2:-1] / 2),
+    ]
+    graph = {
+        "x": x,
+        "on_offer": (role < CHOICES)[shown],
+        "edge_index": edge_index,
+        "step": np.stack(per_edge, -1),
+        "outlook": np.concatenate(outlook, 1),
+        "batch": shown.nonzero()[0],
+    }
+    return graph, np.where(offered, order[:, :CHOICES], -1)
+
+
+def _in_frame(offset: np.ndarray, left: np.ndarray, goal: np.ndarray) -> np.ndarray:
+    """Turned so that the goal lies to the right, and mirrored so that most cities lie above."""
+    centre = np.where(left, offset, 0).sum(1, keepdims=True)
+    heading = np.take_along_axis(offset, goal[:, None], 1)
+    turn = np.exp(-1j * np.angle(np.where(heading == 0, centre, heading)))
+    turned = offset * turn
+    # On the first step the centre itself is the heading, so the side comes from the skew.
+    side = (np.where(left, turned.imag, 0) ** np.where(heading == 0, 3, 1)).sum(1, keepdims=True)
+    return np.where(side < 0, turned.conj(), turned)
+
+
+def _squashed(place: np.ndarray) -> np.ndarray:
+    """Past the cities on offer, a distance counts by its logarithm."""
+    size = abs(place).clip(min=1)
+    return place / size * (1 + np.log(size).clip(max=3))
+
+
+def _sector_of(place: np.ndarray) -> np.ndarray:
+    return np.rint(np.angle(place) * SECTORS / (2 * np.pi)).astype(np.int64) % SECTORS
+
+
+def _sectors(framed: np.ndarray, hidden: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The number and the mean place of the hidden cities in each direction."""
+    place, size = framed[hidden], len(framed) * SECTORS
+    cell, near = hidden.nonzero()[0] * SECTORS + _sector_of(place), _squashed(place)
+    counts = np.bincount(cell, minlength=size)
+    total = np.bincount(cell, near.real, size) + 1j * np.bincount(cell, near.imag, size)
+    return counts.reshape(-1, SECTORS), (total / counts.clip(min=1)).reshape(-1, SECTORS) / 2
+
+
+def _nearest_edges(place: np.ndarray, shown: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Edges to each row from its nearest, their vectors, and the length of its shortest."""
+    apart = abs(place[:, :, None] - place[:, None])
+    apart[~(shown[:, :, None] & shown[:, None]) | np.eye(place.shape[1], dtype=bool)] = np.inf
+    nearest = apart.argsort(2, kind="stable")[:, :, :_NEIGHBOURS]
+    lengths = np.take_along_axis(apart, nearest, 2)
+    tour, target, rank = np.isfinite(lengths).nonzero()
+    source, row = nearest[tour, target, rank], shown.cumsum().reshape(shown.shape) - 1
+    edge_index = np.stack([row[tour, source], row[tour, target]])
+    return edge_index, place[tour, source] - place[tour, target], lengths[:, :, 0].clip(max=2)

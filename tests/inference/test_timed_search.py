@@ -1,0 +1,125 @@
+"""``gr.solve(seconds=...)``, on a clock that ticks once for each step."""
+
+from types import SimpleNamespace
+
+import networkx as nx
+import pytest
+import torch
+from torchrl.data import Categorical
+from torchrl.envs import ExplorationType, exploration_type
+
+import graphrl as gr
+from graphrl.tasks import MaxCut
+from tests.support import PLAIN
+
+
+class Guess(gr.GraphEnv):
+    """An instance is some bits. Each right guess earns 1."""
+
+    def __init__(self):
+        super().__init__(PLAIN, action=Categorical(2))
+
+    def new_episode(self, instance=None):
+        self.bits, self.guesses = instance, []
+
+    def observe(self):
+        return gr.Observation({"x": [0], "edge_index": []})
+
+    def act(self, action):
+        self.guesses.append(action)
+        right = action == self.bits[len(self.guesses) - 1]
+        return gr.Outcome(float(right), terminated=len(self.guesses) == len(self.bits))
+
+
+class Mend(Guess, gr.Problem):
+    """A partial instance keeps all guesses but one."""
+
+    def new_episode(self, instance=None):
+        self.bits, self.guesses = instance["bits"], instance.get("kept", [None] * 30)
+
+    def act(self, action):
+        self.guesses[self.guesses.index(None)] = action
+        return gr.Outcome(terminated=None not in self.guesses)
+
+    def read_instance(self, path):
+        raise NotImplementedError
+
+    def current_solution(self, index):
+        return list(self.guesses)
+
+    def check_solution(self, instance, solution):
+        return sum(a != b for a, b in zip(instance["bits"], solution, strict=True))
+
+    def episode_cost(self, index, episode_return):
+        return self.check_solution({"bits": self.bits}, self.guesses)
+
+    def partial_instance(self, instance, solution, rng):
+        solution[rng.integers(len(solution))] = None  # it may change what it is given
+        return instance | {"kept": solution}
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=0)
+    clock.monotonic = lambda: clock.now
+    for module in ("solving", "search"):
+        monkeypatch.setattr(f"graphrl.inference.{module}.time", clock)
+    return clock
+
+
+@pytest.fixture
+def policy(clock):
+    def guess(steps):
+        clock.now += 1
+        is_greedy = exploration_type() == ExplorationType.DETERMINISTIC
+        return steps.set("action", torch.randint(1 if is_greedy else 2, steps.shape))
+
+    return guess
+
+
+def test_the_greedy_episode_is_finished_however_short_the_time(policy, clock):
+    found = gr.solve(policy, Guess, [0, 1, 0, 1], seconds=1)
+    assert (found.actions, found.episode_return, clock.now) == ([0, 0, 0, 0], 2, 4)
+
+
+def test_samples_improve_on_it_until_the_time_is_up(policy, clock):
+    found = gr.solve(policy, Guess, [1, 1, 0, 1, 1], seconds=62)
+    assert (found.actions, found.episode_return, clock.now) == ([1, 1, 0, 1, 1], 5, 62)
+
+
+def test_no_sample_replaces_a_better_greedy_episode(policy):
+    assert gr.solve(policy, Guess, [0] * 20, seconds=70).actions == [0] * 20
+
+
+def test_rebuilding_finds_what_sampling_could_not(policy, clock):
+    found = gr.solve(policy, Mend, {"bits": [1] * 30}, seconds=130)
+    assert (found.solution, found.objective, clock.now) == ([1] * 30, 0, 130)
+    assert found.actions == [1]
+    assert found.instance["kept"].count(None) == 1
+
+
+def test_max_cut_goes_on_from_its_best_cut():
+    graph, env = nx.cycle_graph(40), MaxCut(view="best")
+    partial = env.partial_instance(graph, list(range(0, 40, 2)), env.rng)
+    assert {side * (-1) ** node for node, side in enumerate(partial.kept)} == {0, 1}
+    env.new_episodes(torch.ones(1, dtype=torch.bool), [partial])
+    assert all(
+        (node in env.current_solution(0)) == (side > 0)
+        for node, side in enumerate(partial.kept)
+        if side
+    )
+
+
+@pytest.mark.parametrize(
+    ("budget", "message"),
+    [
+        ({"seconds": 1, "samples": 2}, "not both"),
+        *(
+            ({"seconds": bad}, "positive number")
+            for bad in (0, -1, float("nan"), float("inf"), "3")
+        ),
+    ],
+)
+def test_a_wrong_budget_is_refused(budget, message):
+    with pytest.raises(ValueError, match=message):
+        gr.solve(gr.RandomPolicy(Guess()), Guess, [1], **budget)

@@ -1,0 +1,106 @@
+"""The forms of vertex cover and max cut that are made for large graphs."""
+
+from functools import partial
+
+import networkx as nx
+import pytest
+import torch
+
+import graphrl as gr
+from graphrl.envs.instances import give
+from graphrl.tasks import MaxCut, VertexCover, cover_expert
+from graphrl.tasks.vertex_cover import reference
+
+Scored = partial(VertexCover, scored=True)
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        partial(Scored, (2, 20), "all"),
+        partial(MaxCut, 6, view="static"),
+        partial(MaxCut, (20, 40), view="best"),
+    ],
+)
+def test_they_pass_the_checker(env):
+    gr.check_env(env, episodes=2)
+
+
+def started_on(env, graph):
+    give(env, lambda place: graph)
+    env.set_seed(0)
+    return env.reset()
+
+
+def test_the_best_hundredth_stays_out_unless_a_neighbour_beats_it():
+    env = Scored()
+    state, scores = started_on(env, nx.cycle_graph(300)), torch.zeros(300, 1)
+    scores[[10, 11, 50, 90], 0] = torch.tensor([4.0, 3, 2, 1])
+    step = env.step(state.set("action", gr.Ragged.from_list([scores])))
+    assert env.current_solution(0) == [9, 11, 49, 51]
+    assert step["next", "reward"] == 2
+
+
+def test_a_large_cover_takes_few_steps_and_returns_the_nodes_left_out():
+    graph = nx.random_regular_graph(5, 4000, seed=0)
+    found = gr.solve(Scored().baseline, Scored, graph)
+    assert len(found.actions) < 250
+    assert found.episode_return == 4000 - found.objective
+
+
+def test_the_min_degree_rule():
+    graph = nx.Graph([(0, 1), (1, 2), (2, 3), (3, 4), (4, 2), (5, 5), (5, 6)])
+    assert reference.lowest_degree(graph) == [5, 1, 3, 4]
+    graph = nx.gnm_random_graph(60, 150, seed=0)
+    found = gr.solve(Scored().baseline, Scored, graph)
+    assert found.solution == sorted(reference.lowest_degree(graph))
+
+
+def test_the_expert_scores_how_often_a_minimum_cover_leaves_a_node_out():
+    # The largest independent sets of this graph are {0, 1, 3} and {0, 1, 4}.
+    graph = nx.Graph()
+    graph.add_nodes_from(range(5))
+    graph.add_edges_from([(0, 2), (1, 2), (2, 3), (3, 4)])
+    torch.manual_seed(0)
+    scores = cover_expert(started_on(Scored(), graph))["action"].concat()[:, 0]
+    assert scores.tolist() == pytest.approx([1, 1, 0, 0.5, 0.5], abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("task", "form"),
+    [(VertexCover, {"scored": True}), (MaxCut, {"view": "static"}), (MaxCut, {"view": "best"})],
+)
+def test_a_tasks_solve_takes_the_form_that_the_policy_was_built_for(task, form):
+    env, graph = partial(task, **form), nx.gnm_random_graph(40, 90, seed=0)
+    policy = gr.GraphActor(env())
+    assert task.solve(policy, graph).solution == gr.solve(policy, env, graph).solution
+
+
+@pytest.mark.parametrize("view", ["static", "best"])
+def test_each_view_of_a_cut_shows_the_gains_that_networkx_finds(view):
+    graph, env = nx.gnm_random_graph(50, 200, seed=0), MaxCut(view=view)
+    nx.set_edge_attributes(graph, {edge: (-1) ** sum(edge) for edge in graph.edges}, "weight")
+    state = env.rollout(30, tensordict=started_on(env, graph), auto_reset=False)[:, -1]["next"]
+    side, shown = {node for node in graph if env._side[0, node] > 0}, env._shown.tolist()
+    cut = partial(nx.cut_size, graph, weight="weight")
+    gains = [cut(side ^ {node}) - cut(side) for node in graph]
+    seen = state["graph", "x"].concat()[:, 0].sinh() * (400 / 50) ** 0.5
+    assert seen.tolist() == pytest.approx([gains[node] for node in shown], abs=1e-4)
+    assert sorted(gains[node] for node in shown) == sorted(gains)[-len(shown) :]
+    edges = state["graph", "edge_index"].concat().T.tolist()
+    assert {(shown[a], shown[b]) for a, b in edges} == set(
+        graph.subgraph(shown).to_directed().edges
+    )
+
+
+def test_a_static_cut_is_encoded_once_for_all_steps_and_samples(monkeypatch):
+    env, passes = partial(MaxCut, view="static"), []
+    encoder = gr.GraphEncoder(env().observation_spec["graph"], static=["weight"])
+    policy, encode = gr.GraphActor(env(), encoder=encoder), gr.GraphEncoder._pass_messages
+    monkeypatch.setattr(
+        gr.GraphEncoder,
+        "_pass_messages",
+        lambda *given: passes.append(given[1].count) or encode(*given),
+    )
+    MaxCut.solve(policy, nx.petersen_graph(), samples=4)
+    assert passes == [1]

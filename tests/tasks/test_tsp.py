@@ -1,0 +1,174 @@
+import json
+import math
+from functools import partial
+from itertools import islice, pairwise, permutations
+
+import numpy as np
+import pytest
+import torch
+
+import graphrl as gr
+from graphrl.cli.main import main
+from graphrl.tasks import TSP, solved_tours, tour_expert
+from graphrl.tasks.tsp import reference
+from graphrl.tasks.tsp.instances import checked
+from graphrl.tasks.tsp.tsplib import read
+
+FILE = """NAME : house
+COMMENT : a square with a roof
+TYPE : TSP
+DIMENSION : 5
+EDGE_WEIGHT_TYPE : EUC_2D
+NODE_COORD_SECTION
+10 0 0
+30 6 6
+20 6 0
+50 0 6
+40 3.0e+00 10
+EOF
+"""
+
+
+def write(folder, text):
+    (folder / "map.tsp").write_text(text)
+    return folder / "map.tsp"
+
+
+def length(points, tour):
+    return sum(math.dist(points[a], points[b]) for a, b in pairwise([*tour, tour[0]]))
+
+
+def shortest(points):
+    return min(length(points, (0, *rest)) for rest in permutations(range(1, len(points))))
+
+
+@pytest.mark.parametrize("cities", [2, (3, 30)])
+def test_it_passes_the_checker(cities):
+    gr.check_env(partial(TSP, cities))
+
+
+@pytest.mark.parametrize(
+    ("metric", "a", "b", "distance"),
+    [
+        ("EUC_2D", "0 0", "1.5 2", 3),  # 2.5 rounds up
+        ("EUC_2D", "0 0", "1 1", 1),
+        ("CEIL_2D", "0 0", "1 1", 2),
+        ("CEIL_2D", "0 0", "3 4", 5),
+        ("ATT", "0 0", "30 10", 10),
+        ("ATT", "0 0", "30 11", 11),
+        ("GEO", "0 0", "0 1.30", 167),  # 1.5 degrees of 111.32 km, cut off, plus 1
+        ("GEO", "-0.30 0", "0.30 0", 112),
+        ("GEO", "0 179.30", "0 -179.30", 112),
+    ],
+)
+def test_distances_follow_tsplib(tmp_path, metric, a, b, distance):
+    text = f"EDGE_WEIGHT_TYPE: {metric}\nNODE_COORD_SECTION\n1 {a}\n2 {b}\n"
+    assert reference.check(read(write(tmp_path, text)), [1, 2]) == 2 * distance
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        FILE,
+        FILE.lower().replace(" : ", ":").removesuffix("eof\n"),
+        FILE.replace(" : ", " ").replace("SECTION", "SECTION :\nid x y"),
+        FILE.replace("EOF", "DISPLAY_DATA_SECTION\n1 7 7\nEOF"),
+    ],
+)
+def test_a_solution_is_a_tour_in_the_files_labels(tmp_path, text):
+    found = TSP.solve(gr.RandomPolicy(TSP()), write(tmp_path, text), samples=100)
+    assert found.solution in ([10, 20, 30, 40, 50], [10, 50, 40, 30, 20])
+    assert found.objective == found.baseline == 28
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("EUC_2D", "EXPLICIT", "line 5: EXPLICIT distances are not read"),
+        ("TYPE : TSP", "TYPE : CVRP", "line 3: only TYPE: TSP"),
+        ("EDGE_WEIGHT_TYPE : EUC_2D\n", "", "has no EDGE_WEIGHT_TYPE"),
+        ("20 6 0\n", "", "DIMENSION is 5, but .* has 4"),
+        ("20 6 0", "30 6 0", "line 9: city 30 appears twice"),
+        ("20 6 0", "20 6,5 0", "decimal point"),
+        ("20 6 0", "20 nan 0", "finite number"),
+        ("EOF", "FIXED_EDGES_SECTION\n10 20\n-1", "fixed edges"),
+        ("EOF\n", "EOF\n" + FILE, "one instance"),
+        ("EOF\n", FILE, "one instance"),
+    ],
+)
+def test_a_faulty_file_is_refused_with_its_cause(tmp_path, old, new, message):
+    with pytest.raises(ValueError, match=message):
+        read(write(tmp_path, FILE.replace(old, new)))
+
+
+@pytest.mark.parametrize("given", [[], [[0, 0]], [[0, 0, 0]] * 3, [[0, 0], [1]], [[0, np.nan]] * 2])
+def test_wrong_coordinates_are_refused(given):
+    with pytest.raises(ValueError, match="TSP"):
+        TSP.solve(TSP.baseline, given)
+
+
+def test_the_checker_wants_each_city_once():
+    for tour in ([0, 1], [0, 1, 1], [0, 1, 2, 0], [0, 1, 3]):
+        with pytest.raises(ValueError, match="each city once"):
+            TSP().check_solution(np.eye(3, 2), tour)
+
+
+def test_the_return_and_the_extra_are_the_length():
+    points = np.random.default_rng(0).random((40, 2)) * [700, 300]
+    found = gr.solve(gr.RandomPolicy(TSP()), TSP, torch.from_numpy(points))
+    expected = pytest.approx(length(points, found.solution))
+    assert found.objective == expected
+    assert found.extras["tour"] == expected
+    assert -found.episode_return * np.ptp(points[:, 0]) == expected
+
+
+def test_cities_in_one_place_are_toured():
+    assert TSP.solve(gr.GraphActor(TSP()), [[5, 5]] * 30).objective == 0
+
+
+def test_a_policy_walks_the_same_way_on_a_moved_turned_mirrored_and_scaled_map():
+    points, policy = np.random.default_rng(1).random((60, 2)), gr.GraphActor(TSP())
+    other = points @ np.array([[3, 4], [4, -3]]) * 1000 + 77
+    assert gr.solve(policy, TSP, points).solution == gr.solve(policy, TSP, other).solution
+
+
+def test_farthest_insertion_and_two_opt():
+    house = checked([[0, 0], [6, 6], [6, 0], [0, 6], [3, 10]])
+    assert house.length(reference.farthest_insertion(house)) == 28
+    points = np.random.default_rng(2).random((25, 2))
+    tour = reference.two_opt(checked(points), np.arange(25)).tolist()
+    turned = (tour[:a] + tour[a:b][::-1] + tour[b:] for b in range(26) for a in range(b))
+    assert min(length(points, own) for own in turned) == pytest.approx(length(points, tour))
+
+
+def test_rebuilding_the_stretches_of_a_random_tour_keeps_the_rest():
+    points, env = np.random.default_rng(3).random((200, 2)), TSP()
+    tour = env.rng.permutation(200).tolist()
+    part = env.partial_instance(points, tour, env.rng)
+    found = gr.solve(TSP.baseline, TSP, part)
+    before, after = ({frozenset(e) for e in pairwise([*t, t[0]])} for t in (tour, found.solution))
+    assert len(before - after) <= len(found.actions) + 1 <= 101
+    assert found.objective == pytest.approx(length(points, found.solution))
+
+
+def test_the_expert_walks_a_shortest_tour():
+    points = np.random.default_rng(4).random((8, 2))
+    instances = list(islice(solved_tours(np.random.default_rng(0), [points]), 8))
+    lengths = gr.evaluate(tour_expert, TSP, instances=instances).extras["tour"]
+    assert lengths == pytest.approx([shortest(points)] * 8)
+    with pytest.raises(ValueError, match="instances=solved_tours"):
+        gr.evaluate(tour_expert, TSP)
+
+
+def test_the_commands_train_search_and_draw(tmp_path, capsys):
+    small = ["algorithm.frames_per_batch=8", "num_envs=2", "frames=8", "validations=0"]
+    assert main(["train", "tsp", *small, "--out", str(tmp_path / "run")]) == 0
+    capsys.readouterr()
+    flags = ["--seconds", "0.2", "--json", "--render", str(tmp_path / "tour.png")]
+    assert main(["eval", str(tmp_path / "run"), str(write(tmp_path, FILE)), *flags]) == 0
+    line = json.loads(capsys.readouterr().out)
+    assert sorted(line["solution"]) == [10, 20, 30, 40, 50]
+    assert line["seconds"] >= 0.2
+    assert (tmp_path / "tour.png").read_bytes().startswith(b"\x89PNG")
+    assert main(["eval", str(tmp_path / "run"), "--seconds", "1"]) == 1
+    assert "--seconds is for files" in capsys.readouterr().err
