@@ -13,7 +13,7 @@ algorithm:
   entropy_coeff: 0.003
 encoder: {hidden: 32, depth: 2}
 normalize: false  # the env scales its own features
-seconds: 1080
+seconds: 1140
 num_envs: 128
 validations: 8
 validation_episodes: 64

@@ -8,9 +8,9 @@ algorithm:
   frames_per_batch: 8192
   minibatch_size: 128
   lr: 2.0e-3
-encoder: {hidden: 64, depth: 4}
+encoder: {hidden: 64, depth: 3, conv: gatv2}
 normalize: false  # the env scales its own features
-seconds: 1080
+seconds: 1140
 num_envs: 256
 validations: 4
 validation_episodes: 64

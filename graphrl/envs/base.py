@@ -53,10 +53,14 @@ class SchemaEnv(EnvBase):
         action = self._random_policy(self._current()).select(*self.action_keys)
         return action if tensordict is None else tensordict.update(action)
 
-    def _seed_next_episodes(self, seeds: Sequence[int]) -> None:
-        """Give the next episode of each instance a seed of its own."""
+    def _seed_next_episodes(self, seeds: Sequence[int], only_start: bool = False) -> None:
+        """Give the next episode of each instance a seed of its own.
+
+        With ``only_start``, its later draws from global generators are not kept apart, which is
+        much faster.
+        """
         self._episode_seeds = dict(enumerate(seeds))
-        self._generators = {number: OwnGenerators() for number in range(len(seeds))}
+        self._generators = {} if only_start else {n: OwnGenerators() for n in range(len(seeds))}
 
     def _own_generators(self, number: int) -> AbstractContextManager[None]:
         """Keeps what a seeded instance draws globally apart from the others and the policy."""

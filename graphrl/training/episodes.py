@@ -45,7 +45,8 @@ def start_alike(env: EnvBase, copies: int, instances: Iterator[Any] | None) -> T
     need = "This algorithm plays each instance several times, but "
     if not isinstance(base, SchemaEnv):
         raise InputError(f"{need}the episodes of a {type(base).__name__} cannot be seeded singly.")
-    base._seed_next_episodes(torch.randint(SEED_LIMIT, (count,)).repeat_interleave(copies).tolist())
+    seeds = torch.randint(SEED_LIMIT, (count,)).repeat_interleave(copies)
+    base._seed_next_episodes(seeds.tolist(), only_start=True)
     with OwnGenerators().active():  # the policy's draws go on from where they were
         state = env.reset()
     places = torch.arange(env.numel(), device=state["done"].device)

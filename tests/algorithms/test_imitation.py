@@ -50,7 +50,7 @@ def record(path, env, policy, steps=8):
     vector = gr.vectorize(env, 32)
     vector.set_seed(0)
     with set_exploration_type(ExplorationType.DETERMINISTIC):
-        rollout = vector.rollout(steps, policy, break_when_any_done=False)
+        rollout = vector.rollout(steps, lambda td: policy(td), break_when_any_done=False)
     gr.save_rollout(path, rollout, vector)
     return path
 
@@ -142,7 +142,7 @@ def test_a_network_is_an_expert_that_is_neither_trained_nor_saved(tmp_path):
 
 def test_the_padding_of_a_rollout_is_not_imitated(tmp_path):
     vector = gr.vectorize(puzzles.PickNode, 64)
-    steps = vector.rollout(4, best_node, break_when_any_done=False)
+    steps = vector.rollout(4, lambda td: best_node(td), break_when_any_done=False)
     steps["action"][:, 1:] = 99
     steps["done"][:, 1] = True
     steps["collector", "mask"] = (torch.arange(4) < 2).expand(64, 4)

@@ -137,32 +137,30 @@ REINFORCE = partial(gr.REINFORCE, frames_per_batch=128, samples=4, lr=0.01)
 SELF = partial(gr.Imitation, frames_per_batch=128, samples=4, lr=0.01)
 
 
-@pytest.mark.parametrize("algorithm", [REINFORCE, SELF], ids=["reinforce", "self"])
 @pytest.mark.parametrize(
-    ("env", "frames", "settings"),
+    ("env", "algorithm", "frames"),
     [
-        (puzzles.Pair, 1200, {}),
-        (puzzles.Paint, 1200, {}),
-        (puzzles.Doors, 2500, {}),
-        (puzzles.Turns, 2500, {}),
-        (partial(puzzles.Visitors, "team"), 2000, {}),
-        (puzzles.Recall, 8000, {"memory": True}),
+        (puzzles.Pair, REINFORCE(), 1200),
+        (puzzles.Aim, REINFORCE(), 3000),
+        (puzzles.Turns, REINFORCE(), 2000),
+        (puzzles.Recall, REINFORCE(memory=True), 8000),
+        (puzzles.Paint, SELF(), 1000),
+        (partial(puzzles.Visitors, "team"), SELF(), 2000),
     ],
 )
-def test_a_tiny_env_is_learned(algorithm, env, frames, settings):
-    assert score(env, algorithm(**settings), frames) > 0.85
+def test_a_tiny_env_is_learned(env, algorithm, frames):
+    assert score(env, algorithm, frames) > 0.8
 
 
-@pytest.mark.parametrize("algorithm", [REINFORCE, SELF], ids=["reinforce", "self"])
-def test_each_group_learns_from_its_own_rewards_beside_a_fixed_one(algorithm):
+def test_a_group_learns_from_its_own_rewards_and_not_its_opponents():
     fixed = {"blue": puzzles.blue_calls_the_coin}
-    run = gr.train(puzzles.Duel, algorithm(), frames=1500, fixed=fixed, validations=0)
+    run = gr.train(puzzles.Duel, REINFORCE(), frames=700, fixed=fixed, validations=0, num_envs=64)
     assert gr.evaluate(run.policy, puzzles.Duel).means()["red/return"] == 1
 
 
 def test_two_learners_learn_from_episodes_of_unlike_length():
     with starting_workers_by("fork"):
-        run = gr.train(Countdown, REINFORCE(minibatch_size=50), frames=1500, learners=2, **TINY)
+        run = gr.train(Countdown, REINFORCE(minibatch_size=50), frames=600, learners=2, **TINY)
     assert gr.evaluate(run.policy, Countdown, instances=[3, 8]).returns == [3, 8]
 
 

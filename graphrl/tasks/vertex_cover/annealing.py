@@ -48,7 +48,9 @@ def _time_outside(ptr: Array, starts: Array, neighbours: Array, rng: np.random.G
     for graph in range(len(ptr) - 1):
         for sweep in range(_SWEEPS):
             leaving = _LEAST_LEAVING ** min(0.3 + 0.7 * sweep / _WARM_UP, 1.0)
-            for node in range(ptr[graph], ptr[graph + 1]):
+            for _ in range(ptr[graph + 1] - ptr[graph]):
+                # At random, as a fixed order would favour the later nodes.
+                node = ptr[graph] + int(rng.random() * (ptr[graph + 1] - ptr[graph]))
                 if outside[node]:
                     if rng.random() < leaving:
                         flip(node)

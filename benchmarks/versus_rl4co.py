@@ -1,0 +1,66 @@
+"""Train RL4CO's attention model on its own TSP env, and solve TSPLIB files with it.
+
+pip install rl4co==0.7.0
+python -m benchmarks.versus_rl4co SECONDS BEST.csv FILE...
+"""
+
+import argparse
+import csv
+import time
+from datetime import timedelta
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from rl4co.envs import TSPEnv
+from rl4co.models import AttentionModel
+from rl4co.utils.trainer import RL4COTrainer
+from tensordict import TensorDict
+
+from graphrl.tasks.tsp.instances import Cities
+from graphrl.tasks.tsp.tsplib import read
+
+
+def train(seconds: float) -> Any:
+    """Small batches and epochs, so that a short run has many updates and a current baseline."""
+    model = AttentionModel(
+        TSPEnv(generator_params={"num_loc": 50}),
+        baseline="rollout",
+        batch_size=64,
+        train_data_size=6400,
+        val_data_size=256,
+        optimizer_kwargs={"lr": 2e-4},
+    )
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    limits = {"max_time": timedelta(seconds=seconds), "max_epochs": 10_000}
+    trainer = RL4COTrainer(accelerator="cpu", precision=32, **limits, **quiet)
+    trainer.fit(model)
+    print(f"{trainer.global_step} updates.")
+    return model.eval()
+
+
+@torch.no_grad()
+def shortest(model: Any, cities: Cities, **decoding: Any) -> float:
+    places = torch.view_as_real(torch.from_numpy(cities.plane)).float()
+    state = model.env.reset(TensorDict({"locs": places[None]}, [1]))
+    tours = model.policy(state, model.env, phase="test", **decoding)["actions"]
+    return min(map(cities.length, tours.numpy()))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("seconds", type=float, help="how long to train")
+    parser.add_argument("best", type=Path, help="a CSV file of instance and best known value")
+    parser.add_argument("files", type=Path, nargs="+")
+    arguments = parser.parse_args()
+    best = {row[0]: row[1] for row in csv.reader(arguments.best.read_text().splitlines())}
+    torch.manual_seed(0)
+    model, rows = train(arguments.seconds), []
+    for file in arguments.files:
+        cities, started = read(file), time.monotonic()
+        starts = {"decode_type": "multistart_greedy", "num_starts": len(cities)}
+        lengths = shortest(model, cities, decode_type="greedy"), shortest(model, cities, **starts)
+        rows.append([*(own / int(best[file.stem]) for own in lengths), time.monotonic() - started])
+    greedy, every, seconds = map(fmean, zip(*rows, strict=True))
+    print(f"greedy {greedy:.4f}  from every city {every:.4f}  {seconds:.1f} s")
