@@ -16,7 +16,7 @@ from graphrl.extras import needs
 from graphrl.tasks.tsp.instances import Cities, checked, generate
 
 _USES, _REMEMBERED = 16, 2000
-_ITERATIONS_A_CITY = 3
+_ITERATIONS_A_CITY, _HISTORY = 3, 10
 
 
 def solved_tours(rng: np.random.Generator, instances: Iterable[Any] | None = None) -> Iterator[Any]:
@@ -26,10 +26,10 @@ def solved_tours(rng: np.random.Generator, instances: Iterable[Any] | None = Non
 
     Args:
         rng: ``train`` passes this, when it gets the function as ``instances``.
-        instances: the coordinates to solve. By default they are random maps of 30 to 120 cities.
+        instances: the coordinates to solve. By default they are random maps of 30 to 100 cities.
     """
     if instances is None:
-        instances = (generate(rng, int(rng.integers(30, 121))) for _ in count())
+        instances = (generate(rng, int(rng.integers(30, 101))) for _ in count())
     solved: deque[Cities] = deque(maxlen=_REMEMBERED)
     for cities in map(checked, instances):
         solved.append(replace(cities, good_tour=short_tour(cities, int(rng.integers(2**31)))))
@@ -57,7 +57,9 @@ def short_tour(cities: Cities, seed: int) -> np.ndarray:
         duration_matrices=[np.zeros_like(distances)],
     )
     stop = MaxIterations(_ITERATIONS_A_CITY * len(plane))
-    (route,) = pyvrp.solve(data, stop, seed, collect_stats=False).best.routes()
+    # Its default accepts worse tours for longer than this search lasts.
+    settings = pyvrp.SolveParams(pyvrp.IteratedLocalSearchParams(history_length=_HISTORY))
+    (route,) = pyvrp.solve(data, stop, seed, collect_stats=False, params=settings).best.routes()
     return np.array([0, *(visit.idx + 1 for visit in route if visit.is_client())])
 
 

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from graphrl.tasks.tsp.tree import TREE_WIDTH, describe_trees
+
 CHOICES = 20
-NODE_WIDTH, EDGE_WIDTH, SECTORS = 12, 4, 8
+NODE_WIDTH, EDGE_WIDTH, SECTORS = 12 + TREE_WIDTH, 6, 8
 OUTLOOK_WIDTH = 3 * SECTORS + 6
-_NEIGHBOURS = 7
+_NEIGHBOURS, _MOST_IN_TREE = 6, 150
 _FAR = 1e3
 
 
@@ -23,7 +25,7 @@ def look(
     tours = np.arange(len(plane))
     offset = plane - plane[tours, here, None]
     distance = np.where(left, abs(offset), np.inf)
-    order = distance.argsort(1, kind="stable")[:, : 3 * CHOICES]
+    order = distance.argsort(1)[:, : max(min(left.sum(1).max(), _MOST_IN_TREE), CHOICES)]
     reach = np.take_along_axis(distance, order, 1)
     offered, hidden = np.isfinite(reach[:, :CHOICES]), left.copy()
     np.put_along_axis(hidden, order[:, :CHOICES], False, 1)
@@ -33,9 +35,11 @@ def look(
     # The rows of a graph are the cities on offer, the current one and the goal.
     shown = np.pad(offered, ((0, 0), (0, 2)), constant_values=True)
     cities = np.column_stack([order[:, :CHOICES], here, goal])
-    place, target = np.take_along_axis(framed, cities, 1), framed[tours, goal, None]
+    place, home = np.take_along_axis(framed, cities, 1), framed[tours, goal, None]
     beyond = np.where(np.isfinite(reach), np.take_along_axis(framed, order, 1), _FAR)[:, CHOICES:]
-    to_hidden = abs(place[:, :, None] - beyond[:, None]).min(2, initial=_FAR)
+    to_hidden = abs(place[:, :, None] - beyond[:, None, :CHOICES]).min(2, initial=_FAR)
+    in_tree = np.hstack([shown, np.isfinite(reach[:, CHOICES:])])
+    parent, of_tree = describe_trees(np.hstack([place, beyond]), in_tree, CHOICES, CHOICES + 1)
     counts, centres = _sectors(framed, hidden)
     near, role = _squashed(place), np.broadcast_to(np.arange(CHOICES + 2), place.shape)
     columns = [
@@ -43,19 +47,20 @@ def look(
         near.imag,
         abs(near),
         np.log(abs(place).clip(0.01, 100)) / 2,
-        (abs(place - target) - abs(target)).clip(-1, 1),
-        np.log1p(abs(place - target).clip(max=_FAR)),
+        (abs(place - home) - abs(home)).clip(-1, 1),
+        np.log1p(abs(place - home).clip(max=_FAR)),
         np.tanh(to_hidden / 2),
         np.log1p(np.take_along_axis(counts, _sector_of(place), 1)).clip(max=4) / 2,
         1 / (1 + role),
         role == CHOICES,
         role == CHOICES + 1,
     ]
-    edge_index, step, spacing = _nearest_edges(near, shown)
-    x = np.stack([*columns, spacing], -1)[shown]
-    length = abs(step)
-    per_edge = [step.real, step.imag, length, np.log(length + 0.01) / 2]
-    remaining, aim = left.sum(1, keepdims=True), _squashed(target)
+    (tour, source, target), spacing = _nearest_edges(near, shown)
+    x = np.dstack([*columns, spacing, of_tree[:, : CHOICES + 2]])[shown]
+    step, row = near[tour, source] - near[tour, target], shown.cumsum().reshape(shown.shape) - 1
+    per_edge = [step.real, step.imag, abs(step), np.log(abs(step) + 0.01) / 2]
+    per_edge += [parent[tour, source] == target, parent[tour, target] == source]
+    remaining, aim = left.sum(1, keepdims=True), _squashed(home)
     outlook = [
         np.log1p(counts).clip(max=4) / 2,
         centres.real,
@@ -70,7 +75,7 @@ def look(
     graph = {
         "x": x,
         "on_offer": (role < CHOICES)[shown],
-        "edge_index": edge_index,
+        "edge_index": np.stack([row[tour, source], row[tour, target]]),
         "step": np.stack(per_edge, -1),
         "outlook": np.concatenate(outlook, 1),
         "batch": shown.nonzero()[0],
@@ -108,13 +113,11 @@ def _sectors(framed: np.ndarray, hidden: np.ndarray) -> tuple[np.ndarray, np.nda
     return counts.reshape(-1, SECTORS), (total / counts.clip(min=1)).reshape(-1, SECTORS) / 2
 
 
-def _nearest_edges(place: np.ndarray, shown: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Edges to each row from its nearest, their vectors, and the length of its shortest."""
+def _nearest_edges(place: np.ndarray, shown: np.ndarray) -> tuple[Any, np.ndarray]:
+    """Edges to each row from its nearest, as (tour, source, target), and its shortest length."""
     apart = abs(place[:, :, None] - place[:, None])
     apart[~(shown[:, :, None] & shown[:, None]) | np.eye(place.shape[1], dtype=bool)] = np.inf
-    nearest = apart.argsort(2, kind="stable")[:, :, :_NEIGHBOURS]
+    nearest = apart.argsort(2)[:, :, :_NEIGHBOURS]
     lengths = np.take_along_axis(apart, nearest, 2)
     tour, target, rank = np.isfinite(lengths).nonzero()
-    source, row = nearest[tour, target, rank], shown.cumsum().reshape(shown.shape) - 1
-    edge_index = np.stack([row[tour, source], row[tour, target]])
-    return edge_index, place[tour, source] - place[tour, target], lengths[:, :, 0].clip(max=2)
+    return (tour, nearest[tour, target, rank], target), lengths[:, :, 0].clip(max=2)
