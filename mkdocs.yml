@@ -8,6 +8,7 @@ nav:
   - games.md
   - training.md
   - data.md
+  - solving.md
   - controller.md
   - algorithms.md
   - replay.md

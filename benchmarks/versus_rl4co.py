@@ -7,12 +7,12 @@ python -m benchmarks.versus_rl4co SECONDS BEST.csv FILE...
 import argparse
 import csv
 import time
-from datetime import timedelta
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from rl4co.envs import TSPEnv
 from rl4co.models import AttentionModel
 from rl4co.utils.trainer import RL4COTrainer
@@ -33,7 +33,12 @@ def train(seconds: float) -> Any:
         optimizer_kwargs={"lr": 2e-4},
     )
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    limits = {"max_time": timedelta(seconds=seconds), "max_epochs": 10_000}
+    deadline = time.process_time() + seconds
+
+    def stop_in_time(trainer: Any, *_: Any) -> None:
+        trainer.should_stop = time.process_time() > deadline
+
+    limits = {"callbacks": [LambdaCallback(on_train_batch_end=stop_in_time)], "max_epochs": 10_000}
     trainer = RL4COTrainer(accelerator="cpu", precision=32, **limits, **quiet)
     trainer.fit(model)
     print(f"{trainer.global_step} updates.")
@@ -50,7 +55,7 @@ def shortest(model: Any, cities: Cities, **decoding: Any) -> float:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("seconds", type=float, help="how long to train")
+    parser.add_argument("seconds", type=float, help="the CPU time to train for")
     parser.add_argument("best", type=Path, help="a CSV file of instance and best known value")
     parser.add_argument("files", type=Path, nargs="+")
     arguments = parser.parse_args()

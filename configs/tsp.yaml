@@ -8,9 +8,9 @@ algorithm:
   frames_per_batch: 8192
   minibatch_size: 128
   lr: 2.0e-3
-encoder: {hidden: 64, depth: 3, conv: gatv2}
+encoder: {hidden: 64, depth: 4}
 normalize: false  # the env scales its own features
 seconds: 1140
 num_envs: 256
-validations: 4
+validations: 1
 validation_episodes: 64

@@ -18,7 +18,7 @@ import graphrl as gr
 from examples.a2c import A2C
 from examples.custom_parts import BetaHead, Sprayers
 from graphrl.ragged.tensor import store_and_index
-from graphrl.tasks import JobShop, MaxCut, Routing, Swarm, VertexCover
+from graphrl.tasks import TSP, FlexibleJobShop, JobShop, MaxCut, Routing, Swarm, VertexCover
 from tests import puzzles, users_envs
 from tests.devices.simulated import without_float64
 from tests.formats.envs import EveryPart, Fleet
@@ -28,6 +28,9 @@ TASKS = [
     partial(VertexCover, nodes=12),
     partial(JobShop, jobs=5, machines=4),
     partial(MaxCut, nodes=8),
+    partial(MaxCut, nodes=40, view="best"),
+    partial(TSP, cities=8),
+    partial(FlexibleJobShop, jobs=3, machines=3),
 ]
 REPLAY = {"frames_per_batch": 16, "warmup_frames": 0, "updates": 1, "minibatch_size": 8}
 PPO = partial(gr.PPO, frames_per_batch=16, epochs=1)

@@ -28,7 +28,9 @@ from graphrl.tasks.sizes import Size, size_range
 from graphrl.tasks.solution import Solution, solve_with_task, trained_on
 
 _EDGE_FIELDS = {"pulls": "pull", "static": "weight", "best": "near_pull"}
-_BEST = 32
+_BEST, _HEAT_COST = 32, 0.25
+_HEAT_SPAN = 100
+"""A node's heat counts its moves in about so many steps."""
 
 
 class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
@@ -59,15 +61,16 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
         device: torch.device | str | None = None,
     ) -> None:
         require_known(view, _EDGE_FIELDS, "view")
-        spec = GraphSpec(nodes={"x": 7}, edges={_EDGE_FIELDS[view]: 1}, context={"outlook": 3})
+        fields = {"x": 7, "past": 3} if view == "best" else {"x": 7}
+        spec = GraphSpec(nodes=fields, edges={_EDGE_FIELDS[view]: 1}, context={"outlook": 3})
         super().__init__(
             spec, action=SelectNode(), num_envs=num_envs, extras={"cut": 1}, device=device
         )
         self._sizes, self._view = size_range(nodes, "nodes", 3), view
         # Node i of instance b is number b * width + i. A side is 1 or -1, and 0 past the end.
         self._width = self._sizes[1]
-        self._side, self._best_side, self._age = torch.zeros(
-            3, num_envs, self._width, device=device
+        self._side, self._best_side, self._age, self._heat = torch.zeros(
+            4, num_envs, self._width, device=device
         )
         # The way back to the best cut is small, so float32 holds it more exactly than a whole cut.
         self._behind, self._best = torch.zeros(2, num_envs, device=device)
@@ -83,9 +86,8 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
 
     def _widen(self, width: int) -> None:
         self._edges = self._edges // self._width * width + self._edges % self._width
-        self._side, self._best_side, self._age = (
-            pad(own, (0, width - self._width)) for own in (self._side, self._best_side, self._age)
-        )
+        for name in ("_side", "_best_side", "_age", "_heat"):
+            setattr(self, name, pad(getattr(self, name), (0, width - self._width)))
         self._width = width
 
     def new_episodes(self, which: Tensor, instances: Sequence[Graph] | None = None) -> None:
@@ -108,8 +110,10 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
             edges += [ends + number * self._width, ends.flip(0) + number * self._width]
             weights += [weight] * 2
             self._side[number, : len(side)], self._left[number] = side, 2 * len(side)
+            if instance.kept is not None:
+                self._left[number] = len(side) // 2 + 1
             self._best[number] = weight[side[ends[0]] != side[ends[1]]].sum()
-        self._behind[which] = 0
+        self._behind[which], self._heat[which] = 0, 0
         self._best_side[which], self._age[which] = self._side[which], torch.inf
         every = torch.cat(edges, 1)
         order = every[1].argsort(stable=True)
@@ -172,17 +176,19 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
         return Observation(graph, extras={"cut": (self._best * self._scale).nan_to_num()})
 
     def _show_the_best(self) -> dict[str, Tensor]:
-        """Among equal gains, the node that has rested longest comes first."""
-        key = self._gain / self._unit[:, None] - 0.01 / (1 + self._age / 100)
+        """A node that has moved often gives way, so that a greedy policy cannot go in circles."""
+        key = self._gain / self._unit[:, None] - _HEAT_COST * self._heat
         best = key.masked_fill(~self._real, -torch.inf).topk(min(_BEST, self._width)).indices
         numbers = best + self._width * torch.arange(self.num_envs, device=best.device)[:, None]
         self._shown = numbers[self._real.gather(1, best)]
         row = torch.full_like(self._degree, -1)
         row[self._shown] = torch.arange(len(self._shown), device=row.device)
         edges = self._edges_into(self._shown)
-        edges = edges[row.take(self._edges[0].take(edges)) >= 0]
+        edges = edges.masked_select(row.take(self._edges[0].take(edges)) >= 0)
         pulls = self._pulls(edges) / self._edge_unit[edges]
-        return {"edge_index": row.take(self._edges[:, edges]), "near_pull": pulls}
+        age, heat = self._age.take(self._shown), self._heat.take(self._shown)
+        past = torch.stack([(-age / 60).exp(), heat.log1p(), age.isinf().float()], 1)
+        return {"edge_index": row.take(self._edges[:, edges]), "near_pull": pulls, "past": past}
 
     def act(self, action: Tensor) -> Outcome:
         node = self._shown[action]
@@ -193,6 +199,8 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
         self._gain.view(-1).index_add_(0, self._edges[0, edges], 2 * self._pulls(edges))
         self._age += 1
         self._age.view(-1)[node] = 0
+        self._heat *= 1 - 1 / _HEAT_SPAN
+        self._heat.view(-1)[node] += 1
         self._left -= 1
         gained = (-self._behind).clamp(min=0)
         self._behind += gained
@@ -227,7 +235,7 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
             self._searched = instance, from_graph(instance)
         converted, side = self._searched[1], set(solution)
         sides = np.array([1 if label in side else -1 for label in converted.labels])
-        return converted._replace(kept=sides * (rng.random(len(sides)) > rng.uniform(0.05, 0.5)))
+        return converted._replace(kept=sides * (rng.random(len(sides)) > rng.uniform(0.05, 0.3)))
 
     def baseline_solution(self, instance: Graph, samples: int | None, seed: int) -> list[Any]:
         instance = as_networkx(instance, weighted=True)
