@@ -1,5 +1,6 @@
 """This checkout against the first release. Each side runs in a process of its own."""
 
+import inspect
 import pkgutil
 import subprocess
 import sys
@@ -61,11 +62,14 @@ def _one_call() -> Callable[[], float]:
 
 
 def _one_batch(name: str) -> Callable[[], float]:
-    """With each side's shipped config, after DQN's warm-up."""
-    config = yaml.safe_load((Path(gr.__file__).parents[1] / f"configs/{name}.yaml").read_text())
+    """With the first release's config, after DQN's warm-up."""
+    show = ["git", "show", f"{COMMIT}:configs/{name}.yaml"]
+    config = yaml.safe_load(subprocess.check_output(show, cwd=HERE))
     algorithm = getattr(gr, config["algorithm"].pop("name").upper())(**config["algorithm"])
     env = partial(pkgutil.resolve_name(config["env"]), **config["env_args"])
-    options = {key: config[key] for key in ("encoder", "num_envs", "normalize") if key in config}
+    options = {key: config[key] for key in ("encoder", "num_envs")}
+    if name == "max_cut" and "normalize" in inspect.signature(gr.train).parameters:
+        options["normalize"] = False  # as its config has it today
 
     def measure() -> float:
         run = gr.train(env, algorithm, frames=8 * 1024, validations=0, **options)

@@ -20,6 +20,8 @@ from graphrl.inference.episode_stats import EpisodeStats, extras_of
 from graphrl.inference.play import Policy, in_keys_of, play, with_init
 from graphrl.specs.fields import as_array
 
+_TRIAL_STEPS = 10
+
 
 @dataclass
 class BestEpisode:
@@ -49,11 +51,13 @@ class Search:
 
     Attributes:
         best: the best episode so far, once one has ended.
+        seconds_a_step: the mean of the latest round.
         deadline: the ``time.monotonic`` at which episodes under way are dropped.
         rebuilds: whether a tie goes to the later episode, which lets a search cross a plateau.
     """
 
     best: BestEpisode
+    seconds_a_step: float
 
     def __init__(self, policy: Policy, max_steps: int | None) -> None:
         self._policy, self._max_steps = policy, max_steps
@@ -65,9 +69,18 @@ class Search:
         return self.deadline - time.monotonic()
 
     def play(
-        self, vector: EnvBase, instance: Callable[[], Any], episodes: int, seed: int, greedy: bool
+        self,
+        vector: EnvBase,
+        instance: Callable[[], Any],
+        episodes: int,
+        seed: int,
+        greedy: bool,
+        expected_steps: int = 0,
     ) -> None:
-        """Share out the episodes among the envs of ``vector``. Each starts from ``instance()``."""
+        """Share out the episodes among the envs of ``vector``. Each starts from ``instance()``.
+
+        It gives up after a few steps if their pace shows that ``expected_steps`` take too long.
+        """
         # For each episode of the batch, its bare env and its index there.
         places = [(env, index) for env in bare_envs(vector) for index in range(env.numel())]
         shares = episodes // len(places) + (torch.arange(len(places)) < episodes % len(places))
@@ -80,8 +93,9 @@ class Search:
             return started_from[place]
 
         give(vector, pick, keep_actions=True)
-        with closing(play(played, self._policy, shares, greedy=greedy)) as steps:
-            for step, counted in steps:
+        start, started = played.reset(), time.monotonic()
+        with closing(play(played, self._policy, shares, greedy=greedy, start=start)) as steps:
+            for taken, (step, counted) in enumerate(steps, 1):
                 stats.add(step, counted)
                 self._require_end(stats.lengths[counted])
                 ended = (step["next", "done"].reshape(-1).cpu() & counted).nonzero()[:, 0].tolist()
@@ -93,7 +107,9 @@ class Search:
                         self.best.instance = started_from[number]
                         if has_solutions(env):
                             self.best.solution = env.current_solution(index)
-                if self.seconds_left <= 0:
+                self.seconds_a_step = (time.monotonic() - started) / taken
+                steps_left = expected_steps - taken if taken == _TRIAL_STEPS else 0
+                if self.seconds_left <= max(steps_left, 0) * self.seconds_a_step:
                     return
 
     def _require_end(self, lengths: torch.Tensor) -> None:

@@ -25,6 +25,9 @@ from graphrl.inference.search import BestEpisode, Search
 _EPISODES_AT_ONCE = 32
 _MOST_TIMED_EPISODES = 256
 _ROWS_AT_ONCE = 200_000
+_MARGIN = 0.8
+_SHARE_OF_SAMPLES = 0.4
+"""Rebuilding mends details, so samples first look for a good solution to start from."""
 _WITHOUT_END = 2**62
 
 
@@ -49,7 +52,7 @@ def solve(
             with the lowest ``Problem.episode_cost``. None plays one, greedily. A policy from
             Q-learning never samples, so its episodes differ only if the env's do.
         seconds: in place of ``samples``, search for this long. The greedy episode comes first and
-            is always finished. Then come samples, or episodes from ``Problem.partial_instance``.
+            is always finished. Then come samples, and those of ``Problem.partial_instance``.
         seed: seeds the env and the policy's draws. The global generators are left as they were.
         max_steps: raise an error if an episode goes on for longer, as a greedy policy may loop.
             By default that is 10,000, unless the env has a limit or checks solutions.
@@ -79,12 +82,12 @@ def solve(
             greedy = samples is None or samples_greedily
             search.play(vector, lambda: instance, samples or 1, seed, greedy)
         if seconds is not None:
-            search.deadline, rng = started + seconds, np.random.default_rng([seed, 1])
+            rng = np.random.default_rng([seed, 1])
+            search.deadline = started + seconds * (_SHARE_OF_SAMPLES if rebuilds(bare) else 1)
+            _sample(search, env, instance, at_once, rng, samples_greedily)
             if rebuilds(bare):
+                search.deadline = started + seconds
                 _rebuild(search, env, bare, instance, at_once, rng)
-            else:
-                first = time.monotonic() - started
-                _sample(search, env, instance, at_once, rng, samples_greedily, first)
         if has_solutions(bare):
             search.best.objective = bare.check_solution(instance, search.best.solution)
     return search.best
@@ -128,17 +131,19 @@ def _sample(
     at_once: int,
     rng: np.random.Generator,
     greedy: bool,
-    seconds_each: float,
 ) -> None:
-    """Rounds of as many episodes as would end in time if each cost what the last ones did."""
+    """Rounds of as many episodes as can end in time, if each is as long as the first."""
+    alone, steps = search.seconds_a_step, len(search.best.actions)
+    most = count = min(at_once, _MOST_TIMED_EPISODES)
     vector: EnvBase | None = None
     with ExitStack() as cleanup:
         while search.seconds_left > 0:
-            fitting = int(0.8 * search.seconds_left / seconds_each)  # a sample may be the longer
-            count = max(min(fitting, at_once, _MOST_TIMED_EPISODES), 1)
             if vector is None or vector.numel() != count:
                 cleanup.close()
                 vector = cleanup.enter_context(vectorized(env, count))
-            started = time.monotonic()
-            search.play(vector, lambda: instance, count, int(rng.integers(SEED_LIMIT)), greedy)
-            seconds_each = (time.monotonic() - started) / count
+            seed, expected = int(rng.integers(SEED_LIMIT)), steps if count > 1 else 0
+            search.play(vector, lambda: instance, count, seed, greedy, expected)
+            # A step has a fixed cost, and one for each further episode.
+            further = max(search.seconds_a_step - alone, alone / 10) / max(count - 1, 1)
+            spare = _MARGIN * search.seconds_left / steps - alone
+            count = min(1 + int(max(spare, 0) / further), most)

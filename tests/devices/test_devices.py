@@ -18,7 +18,16 @@ import graphrl as gr
 from examples.a2c import A2C
 from examples.custom_parts import BetaHead, Sprayers
 from graphrl.ragged.tensor import store_and_index
-from graphrl.tasks import TSP, FlexibleJobShop, JobShop, MaxCut, Routing, Swarm, VertexCover
+from graphrl.tasks import (
+    TSP,
+    FlexibleJobShop,
+    JobShop,
+    MaxCut,
+    Routing,
+    Swarm,
+    VertexCover,
+    cover_expert,
+)
 from tests import puzzles, users_envs
 from tests.devices.simulated import without_float64
 from tests.formats.envs import EveryPart, Fleet
@@ -132,6 +141,25 @@ OWN_PARTS = {
     "heads": {"action": BetaHead},
     "readout": lambda width: MaxAggregation(),
 }
+
+
+@pytest.mark.parametrize(
+    ("env", "algorithm"),
+    [
+        (partial(TSP, 6), gr.REINFORCE(frames_per_batch=1, samples=2, entropy_coeff=0.1)),
+        (puzzles.Turns, gr.Imitation(frames_per_batch=16, samples=4, memory=True)),
+        (puzzles.Mixed, gr.Imitation(frames_per_batch=8, expert=gr.GraphActor(puzzles.Mixed()))),
+        (
+            partial(VertexCover, 8, scored=True),
+            gr.Imitation(frames_per_batch=8, expert=cover_expert, dagger=True),
+        ),
+    ],
+)
+def test_reinforce_and_imitation_run_on_the_device(device, env, algorithm):
+    runs = [gr.train(env, algorithm, frames=1, device=own, **TINY) for own in (device, "cpu")]
+    assert next(runs[0].policy.parameters()).device == device
+    assert runs[0].metrics.keys() == runs[1].metrics.keys()
+    assert all(norm > 0 for (_, norm) in runs[0].metrics["train/grad_norm"])
 
 
 def dense_groups():

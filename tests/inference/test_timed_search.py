@@ -2,14 +2,12 @@
 
 from types import SimpleNamespace
 
-import networkx as nx
 import pytest
 import torch
 from torchrl.data import Categorical
 from torchrl.envs import ExplorationType, exploration_type
 
 import graphrl as gr
-from graphrl.tasks import MaxCut
 from tests.support import PLAIN
 
 
@@ -98,16 +96,17 @@ def test_rebuilding_finds_what_sampling_could_not(policy, clock):
     assert found.instance["kept"].count(None) == 1
 
 
-def test_max_cut_goes_on_from_its_best_cut():
-    graph, env = nx.cycle_graph(40), MaxCut(view="best")
-    partial = env.partial_instance(graph, list(range(0, 40, 2)), env.rng)
-    assert {side * (-1) ** node for node, side in enumerate(partial.kept)} == {0, 1}
-    env.new_episodes(torch.ones(1, dtype=torch.bool), [partial])
-    assert all(
-        (node in env.current_solution(0)) == (side > 0)
-        for node, side in enumerate(partial.kept)
-        if side
-    )
+def test_a_batch_that_would_not_end_in_time_gives_way_to_a_smaller_one(clock):
+    sizes = []
+
+    def slow(steps):
+        clock.now += 1 + len(steps)
+        sizes.append(len(steps))
+        return steps.set("action", torch.full(steps.shape, int(len(steps) > 1)))
+
+    assert gr.solve(slow, Guess, [1] * 100, seconds=1500).episode_return == 100
+    # The greedy episode takes 200, and the trial 330. Then 0.8 * 970 allows 7 a step.
+    assert sizes[:210] == [1] * 100 + [32] * 10 + [6] * 100
 
 
 @pytest.mark.parametrize(

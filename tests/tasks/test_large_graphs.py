@@ -86,7 +86,9 @@ def test_each_view_of_a_cut_shows_the_gains_that_networkx_finds(view):
     gains = [cut(side ^ {node}) - cut(side) for node in graph]
     seen = state["graph", "x"].concat()[:, 0].sinh() * (400 / 50) ** 0.5
     assert seen.tolist() == pytest.approx([gains[node] for node in shown], abs=1e-4)
-    assert sorted(gains[node] for node in shown) == sorted(gains)[-len(shown) :]
+    rested = [node for node in graph if env._age[0, node].isinf() and node not in shown]
+    assert len(shown) == (32 if view == "best" else 50)
+    assert all(gains[node] <= gains[other] for node in rested for other in shown)
     edges = state["graph", "edge_index"].concat().T.tolist()
     assert {(shown[a], shown[b]) for a, b in edges} == set(
         graph.subgraph(shown).to_directed().edges

@@ -44,7 +44,7 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
         view: what the graph holds. With ``"pulls"``, each edge says whether it is cut, so all are
             encoded on each step. With ``"static"`` it has only its ``weight``, and an encoder with
             ``static=["weight"]`` encodes the graph once. ``"best"`` shows the 32 nodes that gain
-            most and the pulls among them, so the network's time does not grow with the graph.
+            most and have moved least, with their pulls, so the network's time does not grow with the graph.
         num_envs: the number of instances.
         device: where the env's tensors are.
     """
@@ -78,7 +78,6 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
         self._edges = torch.zeros(2, 0, dtype=torch.int64, device=device)
         self._weights = torch.zeros(0, device=device)
         self._labels: dict[int, Sequence[Any]] = {}
-        self._searched: tuple[Graph, Instance] | None = None
 
     def _draw(self) -> Instance:
         nodes = int(self.rng.integers(*self._sizes, endpoint=True))
@@ -91,7 +90,7 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
         self._width = width
 
     def new_episodes(self, which: Tensor, instances: Sequence[Graph] | None = None) -> None:
-        given = None if instances is None else convert_each_once(_converted, instances)
+        given = None if instances is None else convert_each_once(from_graph, instances)
         width = max((len(instance.labels) for instance in given or ()), default=0)
         if width > self._width:
             self._widen(width)
@@ -103,15 +102,11 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
             self._labels[number] = instance.labels
             self._scale[number] = min(instance.scale, torch.finfo(torch.float32).max)
             start = self.rng.choice([-1, 1], len(instance.labels))
-            if instance.kept is not None:
-                start = np.where(instance.kept, instance.kept, start)
             ends, weight, side = map(torch.from_numpy, (instance.edges, instance.weights, start))
             ends, weight, side = (own.to(kept.device) for own in (ends, weight.float(), side))
             edges += [ends + number * self._width, ends.flip(0) + number * self._width]
             weights += [weight] * 2
             self._side[number, : len(side)], self._left[number] = side, 2 * len(side)
-            if instance.kept is not None:
-                self._left[number] = len(side) // 2 + 1
             self._best[number] = weight[side[ends[0]] != side[ends[1]]].sum()
         self._behind[which], self._heat[which] = 0, 0
         self._best_side[which], self._age[which] = self._side[which], torch.inf
@@ -215,7 +210,7 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
         weights = from_graph(instance).weights
         if not weights.any():
             return 0
-        return len(weights) // 4 + _BEST if self._view == "best" else 2 * len(weights)
+        return len(weights) // 12 + _BEST if self._view == "best" else 2 * len(weights)
 
     def episode_cost(self, index: int, episode_return: float) -> tuple[float, list[float]]:
         # The return is only what was gained since the start.
@@ -226,16 +221,6 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
 
     def check_solution(self, instance: Graph, solution: list[Any]) -> float:
         return reference.check(as_networkx(instance, weighted=True), solution)
-
-    def partial_instance(
-        self, instance: Graph, solution: list[Any], rng: np.random.Generator
-    ) -> Any:
-        """The same graph, which starts from this cut with new sides for some random nodes."""
-        if self._searched is None or self._searched[0] is not instance:
-            self._searched = instance, from_graph(instance)
-        converted, side = self._searched[1], set(solution)
-        sides = np.array([1 if label in side else -1 for label in converted.labels])
-        return converted._replace(kept=sides * (rng.random(len(sides)) > rng.uniform(0.05, 0.3)))
 
     def baseline_solution(self, instance: Graph, samples: int | None, seed: int) -> list[Any]:
         instance = as_networkx(instance, weighted=True)
@@ -275,10 +260,6 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
         return solve_with_task(
             cls, [max(len(graph), 3)], policy, graph, samples, seed, seconds, **form
         )
-
-
-def _converted(given: Graph | Instance) -> Instance:
-    return given if isinstance(given, Instance) else from_graph(given)
 
 
 def _positive(labels: Iterable[Any], signs: Iterable[float]) -> list[Any]:

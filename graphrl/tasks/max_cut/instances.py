@@ -20,8 +20,6 @@ class Instance(NamedTuple):
     labels: Sequence[Any]
     scale: float = 1.0
     """What the weights were divided by."""
-    kept: np.ndarray | None = None
-    """The side that each node starts on: 1, -1, or 0 for a random one."""
 
 
 def from_graph(given: Graph) -> Instance:
