@@ -2,25 +2,36 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, Self
 
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torchrl.envs import ExplorationType, set_exploration_type
 
+from graphrl.actions.agent_rows import AgentRows, first_true
 from graphrl.actions.as_json import dump_env_schema, schema_difference
+from graphrl.actions.env_schema import EnvSchema
 from graphrl.algorithms.likelihood import REAL
 from graphrl.algorithms.networks import Networks
 from graphrl.errors import InputError
+from graphrl.inference.fixed import without_fixed
 from graphrl.inference.play import Policy, device_of, in_keys_of
 from graphrl.modules.modes import eval_mode
+from graphrl.modules.trunk import trunks_of
+from graphrl.ragged.tensor import Ragged
 from graphrl.specs.fields import as_key
+from graphrl.specs.groups import AgentGroup
 from graphrl.storage.dataset import continues
 from graphrl.storage.rollouts import load_rollout
 from graphrl.storage.step_table import StepTable, time_axis
+
+_MARGIN = 0.01
 
 
 class Expert(TensorDictModuleBase):
@@ -28,27 +39,90 @@ class Expert(TensorDictModuleBase):
 
     def __init__(self, policy: Policy, networks: Networks) -> None:
         super().__init__()
+        groups, schema = self._groups, self._schema = networks.groups, networks.env_schema
+        policy = without_fixed(policy)
+        for trunk in trunks_of(policy):
+            _require_same_env("The expert", trunk.env_schema.whole, schema)
         if any(as_key(key)[-1] == "next_memory" for key in in_keys_of(policy)):
             raise InputError(
                 "An expert cannot have memory. Save its steps with save_rollout or graphrl "
                 "collect, and imitate that file."
             )
-        self.__dict__["policy"] = policy  # no submodule, so that it is neither trained nor saved
-        groups, schema = networks.groups, networks.env_schema
-        self._actions = [group.key("action") for group in groups]
+        # No submodule, so that it is neither trained nor saved.
+        self.__dict__["policy"] = copy.deepcopy(policy) if isinstance(policy, nn.Module) else policy
         self.in_keys = list(dict.fromkeys(key for own in groups for key in schema.in_keys(own)))
         self.out_keys = [own.key("action", *part.path) for own in groups for part in own.parts]
 
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        if isinstance(self.policy, nn.Module):
+            self.policy._apply(fn)
+        return self
+
     @torch.no_grad()
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        steps = tensordict.exclude(*self._actions).to(device_of(self.policy) or "cpu").copy()
+        steps = tensordict.exclude(*(group.key("action") for group in self._groups))
         with eval_mode(self.policy), set_exploration_type(ExplorationType.DETERMINISTIC):
-            written = self.policy(steps)
-        for key in self.out_keys:
-            if not isinstance(written, TensorDictBase) or written.get(key, None) is None:
-                raise InputError(f"The expert must set steps[{key!r}] and return the steps.")
-            tensordict.set(key, written.get(key).to(tensordict["done"].device))
+            written = self.policy(steps.to(device_of(self.policy) or "cpu").copy())
+        for group in self._groups:
+            for part in group.parts:
+                key = group.key("action", *part.path)
+                if not isinstance(written, TensorDictBase) or written.get(key, None) is None:
+                    raise InputError(f"The expert must set steps[{key!r}] and return the steps.")
+                tensordict.set(key, written.get(key).to(tensordict["done"].device))
         return tensordict
+
+    def label(self, batch: TensorDictBase) -> TensorDictBase:
+        """``batch`` with the expert's actions, which get the checks that an env would make."""
+        steps = self(batch.exclude("next").reshape(-1))
+        graphs = self._schema.read_graphs(steps)
+        for group in self._groups:
+            agents = AgentRows(steps, graphs, group)
+            for part in group.parts:
+                key = group.key("action", *part.path)
+                if steps[key].is_floating_point() and not part.spec.dtype.is_floating_point:
+                    raise InputError(f"The expert's {key!r} must have dtype {part.spec.dtype}.")
+                try:
+                    steps[key] = part.conform(steps[key], tuple(agents.shape))
+                    action = part.take(agents, steps[key])
+                except ValueError as error:
+                    raise InputError(f"The expert's {key!r} does not fit: {error}") from None
+                illegal = agents.acts & ~(part.is_legal(agents, action) | part.is_skipped(agents))
+                if illegal.any():
+                    who = agents.name(first_true(illegal))
+                    raise InputError(f"{who} got an illegal {part.label!r} from the expert.")
+                agents = part.seen_by_later(agents, action)
+        return steps.reshape(batch.shape)
+
+
+def _require_same_env(source: object, theirs: EnvSchema, ours: EnvSchema) -> None:
+    if difference := schema_difference(dump_env_schema(theirs), dump_env_schema(ours)):
+        what, there, here = difference
+        raise InputError(
+            f"{source} is from another env: {what} is {there or 'missing'} there, and "
+            f"{here or 'missing'} in this env."
+        )
+
+
+def within_bounds(steps: TensorDictBase, groups: Sequence[AgentGroup]) -> TensorDictBase:
+    """Move continuous actions off their bounds, where a squashed normal could never fit them."""
+    steps = steps.copy()
+    for group in groups:
+        for part in group.parts:
+            key, bounds = group.key("action", *part.path), part.format.bounds
+            if bounds is None or not part.spec.dtype.is_floating_point:
+                continue
+            action = steps[key]
+            values = action.concat() if isinstance(action, Ragged) else action
+            if not values.numel():
+                continue
+            rows = values.reshape(-1, *part.format.shape)
+            low, high = (torch.as_tensor(bound).to(rows) for bound in bounds)
+            margin = _MARGIN * (high - low).where(high - low < 1e30, rows.amax(0) - rows.amin(0))
+            values = rows.clamp(low + margin, high - margin).view(values.shape)
+            if isinstance(action, Ragged):
+                values = Ragged.from_list(values.split(action.lengths().reshape(-1).tolist()))
+            steps[key] = values.reshape(action.shape)
+    return steps
 
 
 class Recording:
@@ -56,12 +130,7 @@ class Recording:
 
     def __init__(self, path: Path, networks: Networks, episodes: bool) -> None:
         rollout, schema = load_rollout(path), networks.env_schema
-        if difference := schema_difference(*map(dump_env_schema, (rollout._env_schema, schema))):
-            what, theirs, ours = difference
-            raise InputError(
-                f"{path} is from another env: {what} is {theirs or 'missing'} in the file, and "
-                f"{ours or 'missing'} in the env."
-            )
+        _require_same_env(path, rollout._env_schema, schema)
         steps, keys = rollout.steps, []
         for group in networks.groups:
             keys += schema.in_keys(group) + [group.key("action", *p.path) for p in group.parts]

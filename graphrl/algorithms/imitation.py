@@ -13,11 +13,12 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from graphrl.algorithms.base import ACTION_KINDS, Algorithm, Learner
-from graphrl.algorithms.demonstrations import Expert, Recording
+from graphrl.algorithms.demonstrations import Expert, Recording, within_bounds
 from graphrl.algorithms.likelihood import LikelihoodLearner
 from graphrl.algorithms.networks import Networks
 from graphrl.errors import InputError
 from graphrl.inference.play import Policy
+from graphrl.modules.distributions import Action, ActionDistribution
 from graphrl.settings import require_range
 from graphrl.specs.groups import AgentGroup
 from graphrl.storage.files import StrPath
@@ -121,11 +122,16 @@ class ImitationLearner(LikelihoodLearner):
 
     def update(self, batch: TensorDictBase, progress: float) -> None:
         if self.algorithm.dagger:
-            batch = self.expert(batch.exclude("next").reshape(-1)).reshape(batch.shape)
-        weights = [torch.ones(len(batch))] * len(self._groups)
-        if self.algorithm.samples is not None:
+            batch = self.expert.label(batch)
+        if self.algorithm.samples is None:
+            batch = within_bounds(batch, self._groups)
+            weights = [torch.ones(len(batch))] * len(self._groups)
+        else:
             weights = [self.best_episodes(self.returns(batch, group)) for group in self._groups]
         self.fit(batch, weights, self.algorithm.epochs)
+
+    def likelihood(self, dist: ActionDistribution, action: Action) -> Tensor:
+        return dist.fit(action)
 
     def best_episodes(self, returns: Tensor) -> Tensor:
         """1 for the best of each instance and NaN for the rest. Equal episodes teach nothing."""

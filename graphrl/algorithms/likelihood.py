@@ -13,6 +13,7 @@ from torch import Tensor
 
 from graphrl.algorithms.base import Algorithm, Learner, metric_names
 from graphrl.algorithms.networks import Networks
+from graphrl.modules.distributions import Action, ActionDistribution
 from graphrl.modules.reuse import reuse
 from graphrl.specs.groups import AgentGroup, SlotGroup
 
@@ -63,14 +64,17 @@ class LikelihoodLearner(Learner):
         used = ~items["weight"].isnan().all(-1)
         items = self._with_new_memory(items[used.any(1)]) if self._memory else items[used]
         agents = self._count_agents(items)
-        sizes = np.array(self.from_each_learner((int(used.sum()), len(items))))
-        count = min(math.ceil(sizes[:, 0].sum() / self._minibatch_size), int(sizes[:, 1].max()))
+        frames, lengths = zip(*self.from_each_learner((int(used.sum()), len(items))), strict=True)
+        count = min(math.ceil(sum(frames) / self._minibatch_size), max(lengths))
         for _ in range(epochs if count else 0):
             minibatches = torch.randperm(len(items)).tensor_split(count)
             counts = np.array([agents[index.numpy()].sum(0) for index in minibatches])
             means = np.mean(self.from_each_learner(counts), 0)
             for index, own_counts, mean_counts in zip(minibatches, counts, means, strict=True):
                 self._step(items[index.to(used.device)], own_counts, mean_counts)
+
+    def likelihood(self, dist: ActionDistribution, action: Action) -> Tensor:
+        return dist.log_prob(action)
 
     def _with_new_memory(self, episodes: TensorDictBase) -> TensorDictBase:
         """Equal stored states make an actor run its memory along each row, from its start."""
@@ -110,7 +114,7 @@ class LikelihoodLearner(Learner):
         group, weights = self._groups[number], self._weights(minibatch, number)
         shares = ~weights.isnan() / (~weights.isnan()).sum()
         dist = self._actors[number].get_dist(minibatch)
-        log_prob = dist.log_prob(minibatch[group.key("action")])
+        log_prob = self.likelihood(dist, minibatch[group.key("action")])
         loss = -(shares * weights.nan_to_num() * log_prob).sum()
         self.report(group, loss=loss)
         if not self._entropy_coeff:

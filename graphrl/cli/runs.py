@@ -81,9 +81,8 @@ def open_run(arguments: Namespace, overrides: Sequence[str]) -> tuple[Run, MakeE
             raise InputError("Name the files or folders by themselves: graphrl eval DIR FILE...")
         if not assignment.startswith(("env=", "env_args.", "fixed.")):
             key = assignment.partition("=")[0]
-            raise InputError(
-                f"Only env, env_args and fixed can change. Did you mean env_args.{key}?"
-            )
+            meant = f"--{key}" if key in ("samples", "seconds") else f"env_args.{key}"
+            raise InputError(f"Only env, env_args and fixed can change. Did you mean {meant}?")
     require_run(arguments.run)
     section, algorithm = read_config(str(arguments.run / CONFIG)).get("algorithm", {}), None
     if names_code(section) and "extends" not in section:

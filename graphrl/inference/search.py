@@ -53,7 +53,7 @@ class Search:
         best: the best episode so far, once one has ended.
         seconds_a_step: the mean of the latest round.
         deadline: the ``time.monotonic`` at which episodes under way are dropped.
-        rebuilds: whether a tie goes to the later episode, which lets a search cross a plateau.
+        accepts_ties: whether a tie goes to the later episode, so as to cross a plateau.
     """
 
     best: BestEpisode
@@ -62,7 +62,7 @@ class Search:
     def __init__(self, policy: Policy, max_steps: int | None) -> None:
         self._policy, self._max_steps = policy, max_steps
         self._lowest: Any = None
-        self.deadline, self.rebuilds = math.inf, False
+        self.deadline, self.accepts_ties = math.inf, False
 
     @property
     def seconds_left(self) -> float:
@@ -123,7 +123,10 @@ class Search:
         cost = -episode_return
         if isinstance(env, Problem):
             cost = env.episode_cost(index, episode_return)
-        if self._lowest is None or cost < self._lowest or (self.rebuilds and cost == self._lowest):
+            if cost is None:
+                raise TypeError(f"{type(env).__name__}.episode_cost returned None.")
+        is_tie = self.accepts_ties and cost == self._lowest
+        if self._lowest is None or cost < self._lowest or is_tie:
             self._lowest = cost
             return True
         return False

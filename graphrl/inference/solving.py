@@ -7,7 +7,7 @@ import math
 import os
 import time
 from contextlib import ExitStack, nullcontext
-from numbers import Real
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +52,7 @@ def solve(
             with the lowest ``Problem.episode_cost``. None plays one, greedily. A policy from
             Q-learning never samples, so its episodes differ only if the env's do.
         seconds: in place of ``samples``, search for this long. The greedy episode comes first and
-            is always finished. Then come samples, and those of ``Problem.partial_instance``.
+            is always finished. Samples follow, and then any ``Problem.partial_instance``.
         seed: seeds the env and the policy's draws. The global generators are left as they were.
         max_steps: raise an error if an episode goes on for longer, as a greedy policy may loop.
             By default that is 10,000, unless the env has a limit or checks solutions.
@@ -65,6 +65,8 @@ def solve(
     with seeded(seed, device_of(policy)), vectorized(env, 1) as single:
         bare = bare_envs(single)[0]
         require_takes_instances(bare)
+        if seconds is not None and rebuilds(bare):
+            _require_whole_cost(bare)
         size, samples_greedily = None, False
         if isinstance(bare, Problem) and isinstance(instance, str | os.PathLike):
             instance = bare.read_instance(Path(instance))
@@ -94,6 +96,8 @@ def solve(
 
 
 def _require_one_budget(samples: int | None, seconds: float | None) -> None:
+    if not isinstance(samples, Integral | None):
+        raise InputError(f"samples must be an int, got {samples!r}.")
     if seconds is None:
         return
     if samples is not None:
@@ -113,14 +117,27 @@ def _rebuild(
     """Each new episode starts from the best solution at that moment."""
     if search.seconds_left <= 0:
         return
-    search.rebuilds = True
+
+    def partial_instance() -> Any:
+        made = problem.partial_instance(instance, copy.deepcopy(search.best.solution), rng)
+        if made is None:
+            raise TypeError(f"{type(problem).__name__}.partial_instance returned None.")
+        return made
+
+    search.accepts_ties, seed = True, int(rng.integers(SEED_LIMIT))
     with vectorized(env, min(at_once, _EPISODES_AT_ONCE)) as vector:
-        search.play(
-            vector,
-            lambda: problem.partial_instance(instance, copy.deepcopy(search.best.solution), rng),
-            _WITHOUT_END,
-            int(rng.integers(SEED_LIMIT)),
-            problem.random_starts,
+        try:
+            search.play(vector, partial_instance, _WITHOUT_END, seed, problem.random_starts)
+        except Exception as error:
+            error.add_note("The episodes started from partial_instance, which must leave a choice.")
+            raise
+
+
+def _require_whole_cost(problem: Problem) -> None:
+    if type(problem).episode_cost is Problem.episode_cost:
+        raise TypeError(
+            f"{type(problem).__name__} has partial_instance, so it also needs an episode_cost of "
+            "the whole solution. The return of a partial episode is that of its own steps alone."
         )
 
 
@@ -143,7 +160,11 @@ def _sample(
                 vector = cleanup.enter_context(vectorized(env, count))
             seed, expected = int(rng.integers(SEED_LIMIT)), steps if count > 1 else 0
             search.play(vector, lambda: instance, count, seed, greedy, expected)
-            # A step has a fixed cost, and one for each further episode.
-            further = max(search.seconds_a_step - alone, alone / 10) / max(count - 1, 1)
-            spare = _MARGIN * search.seconds_left / steps - alone
-            count = min(1 + int(max(spare, 0) / further), most)
+            allowed = _MARGIN * search.seconds_left / steps
+            count = min(_episodes_that_fit(allowed, alone, search.seconds_a_step, count), most)
+
+
+def _episodes_that_fit(allowed: float, alone: float, together: float, count: int) -> int:
+    """From the seconds that a step may take, took with one episode, and took with ``count``."""
+    each_further = max(together - alone, alone / 10, 1e-6) / max(count - 1, 1)
+    return 1 + int(max(allowed - alone, 0) / each_further)

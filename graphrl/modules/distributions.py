@@ -210,6 +210,13 @@ class ActionDistribution(Distribution):
     deterministic_sample = mode
 
     def log_prob(self, value: Any) -> Tensor:
+        return self._total(self._terms(value, fitting=False))
+
+    def fit(self, value: Any) -> Tensor:
+        """What imitation maximises: ``log_prob``, but for the weights of :meth:`Squashed.fit`."""
+        return self._total(self._terms(value, fitting=True))
+
+    def _terms(self, value: Any, fitting: bool) -> list[Term]:
         agents, terms = self.agent_rows, []
         for part in agents.group.parts:
             dist = self._of(part, agents)
@@ -217,9 +224,10 @@ class ActionDistribution(Distribution):
             # Choices would give an illegal value the log-probability 0.
             if isinstance(dist, Choices) and must_check():
                 _require_legal(agents, part, action)
-            terms.append((part, agents, dist.log_prob(action)))
+            measure = dist.fit if fitting and isinstance(dist, Squashed) else dist.log_prob
+            terms.append((part, agents, measure(action)))
             agents = part.seen_by_later(agents, action)
-        return self._total(terms)
+        return terms
 
     def _along_a_draw(self) -> Iterator[tuple[ActionPart, AgentRows, PartDistribution]]:
         agents = self.agent_rows

@@ -107,6 +107,14 @@ class Squashed:
         loc = self.normal.loc
         return self._log_prob(self.squash.inverse(action.reshape(loc.shape).to(loc.dtype)))
 
+    def fit(self, action: Tensor) -> Tensor:
+        """``log_prob``, weighted so that the mean learns as by least squares.
+
+        Plain likelihood explains a rare action by a wide deviation, and then hardly moves its mean.
+        """
+        variance = self.normal.variance.detach()
+        return self.log_prob(action) * variance / variance.mean(0)
+
     def entropy(self) -> Tensor:
         # Gauss-Hermite quadrature of the squashing term: accurate, and without sampling noise.
         squash = self.squash

@@ -25,7 +25,7 @@ def import_path(code: object) -> str | None:
     packages = getattr(code, "__module__", "").split(".")
     for depth in range(1, len(packages) + 1):  # the shortest path is the public one
         module = ".".join(packages[:depth])
-        if module != "__main__" and getattr(sys.modules.get(module), name, None) is code:
+        if name and module != "__main__" and getattr(sys.modules.get(module), name, None) is code:
             return f"{module}:{name}"
     return None
 
@@ -37,7 +37,7 @@ def is_import_path(name: object) -> TypeGuard[str]:
 def import_named(name: object, what: str) -> Any:
     """Undo :func:`import_path`. This runs the module's code."""
     if not is_import_path(name):
-        raise InputError(f"{what} must name a class or function as 'module:Class', got {name!r}.")
+        raise InputError(f"{what} must be 'module:Class' or 'module:function', got {name!r}.")
     if "" not in sys.path:
         sys.path.append("")  # a console script does not look in the current folder
     try:

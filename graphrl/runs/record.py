@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import hashlib
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +16,7 @@ from torchrl.envs import EnvBase
 
 from graphrl.actions.as_json import dump_env_schema
 from graphrl.actions.env_schema import EnvSchema
+from graphrl.algorithms.imitation import Imitation
 from graphrl.algorithms.networks import NetworkOptions
 from graphrl.errors import InputError
 from graphrl.factories import parameters_of
@@ -75,6 +77,10 @@ class Record:
         for key, value in vars(given.algorithm).items():
             if not isinstance(value, str) and as_setting(value) == CUSTOM:
                 fingerprints |= fingerprints_of(f"algorithm.{key}", value)
+        if isinstance(given.algorithm, Imitation) and given.algorithm.rollout is not None:
+            with Path(given.algorithm.rollout).expanduser().open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
+            fingerprints |= fingerprints_of("algorithm.rollout", digest)
         if name is None:
             fingerprints |= fingerprints_of("env", env)
         if not same_class:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from graphrl.actions.env_schema import EnvSchema
 from graphrl.envs.hooks import Problem
+from graphrl.factories import parameters_of
 from graphrl.inference.play import MakeEnv, Policy
 from graphrl.inference.solving import solve
 from graphrl.modules.trunk import trunks_of
@@ -43,12 +44,14 @@ def solve_with_task(
     samples: int | None,
     seed: int,
     seconds: float | None,
-    **form: Any,
+    **form: bool,
 ) -> Solution:
     """The ``solve`` of a built-in task. A user's subclass is made with the instance's ``sizes``.
 
-    ``form`` has the arguments of the task that ``policy`` was trained with.
+    ``form`` has the options of the task that ``policy`` was trained with. A subclass that does not
+    take one has made that choice itself.
     """
+    form = {name: True for name, used in form.items() if used and name in parameters_of(task)}
     if "instances" not in inspect.signature(task.new_episodes).parameters:
         task = _always_starting_from(task, instance)
     env = partial(task, *sizes, **form) if extends_a_task(task) else partial(task, **form)

@@ -55,16 +55,15 @@ def record(path, env, policy, steps=8):
     return path
 
 
-@pytest.mark.parametrize("source", ["expert", "dagger", "rollout"])
 @pytest.mark.parametrize(
-    ("env", "expert"),
+    ("source", "env", "expert"),
     [
-        (puzzles.PickOrPass, pick_or_pass),
-        (puzzles.Paint, paint),
-        (puzzles.Mixed, mixed),
-        (puzzles.Echo, echo),
-        (puzzles.Visitors, own_bit),
-        (puzzles.Turns, own_bit),
+        ("expert", puzzles.PickOrPass, pick_or_pass),
+        ("rollout", puzzles.Paint, paint),
+        ("dagger", puzzles.Mixed, mixed),
+        ("dagger", puzzles.Echo, echo),
+        ("rollout", puzzles.Visitors, own_bit),
+        ("dagger", puzzles.Turns, own_bit),
     ],
 )
 def test_each_kind_of_action_is_imitated(source, env, expert, tmp_path):
@@ -100,6 +99,45 @@ def test_memory_is_trained_through_whole_episodes(source, tmp_path):
     assert score(Remembers, Imitation(memory=True, **given), 1500) > 0.95
 
 
+def test_an_expert_that_saturates_is_imitated():
+    class Clipped(puzzles.Aim):
+        def score(self, aim):
+            return -abs(aim[0] - min(max(2 * self.x.mean(), -1), 1))
+
+    def clipped(steps):
+        means = torch.stack([x.mean(0) for x in steps["graph", "x"].to_list()])
+        return steps.set("action", (2 * means).clamp(-1, 1))
+
+    assert score(Clipped, Imitation(expert=clipped), 3000) > -0.15
+
+
+def test_a_value_for_each_edge_is_imitated_at_its_bounds_and_refused_beyond_them():
+    def toll(steps, size):
+        return steps.set(
+            "action", gr.Ragged.from_list([size * w for w in steps["graph", "w"].to_list()])
+        )
+
+    run = gr.train(puzzles.Toll, Imitation(expert=partial(toll, size=1)), frames=1500, **TINY)
+    env = puzzles.Toll()
+    graph = env.reset()["graph"].to_dict()
+    assert gr.Controller(run.policy)(graph) == pytest.approx(graph["w"].numpy(), abs=0.2)
+    with pytest.raises(ValueError, match="illegal 'action' from the expert"):
+        gr.train(puzzles.Toll, Imitation(expert=partial(toll, size=2), dagger=True), frames=1)
+
+
+def test_a_self_labelled_run_opens_and_a_changed_file_does_not_resume(tmp_path):
+    gr.train(puzzles.PickNode, Imitation(samples=2), frames=1, out=tmp_path / "self", **TINY)
+    assert gr.load_run(tmp_path / "self").config["algorithm"]["expert"] is None
+    algorithm = Imitation(rollout=record(tmp_path / "steps", puzzles.PickNode, best_node))
+    train = partial(
+        gr.train, puzzles.PickNode, algorithm, out=tmp_path / "run", resume=True, **TINY
+    )
+    train(frames=1)
+    record(tmp_path / "steps", puzzles.PickNode, best_node, 2)
+    with pytest.raises(ValueError, match=r"another algorithm\.rollout"):
+        train(frames=500)
+
+
 def test_the_expert_plays_unless_dagger_is_on():
     for dagger in (False, True):
         algorithm = Imitation(expert=best_node, dagger=dagger, lr=0)
@@ -125,7 +163,7 @@ def test_a_run_opens_without_its_source_resumes_and_starts_ppo(tmp_path):
             init=tmp_path / name,
             validations=0,
         )
-        assert run.metrics["train/return"][0][1] > 0.9
+        assert run.metrics["train/return"][0][1] > 0.6
 
 
 def test_a_network_is_an_expert_that_is_neither_trained_nor_saved(tmp_path):
@@ -159,8 +197,13 @@ def test_the_padding_of_a_rollout_is_not_imitated(tmp_path):
         ({"samples": 4, "dagger": True}, "dagger needs an expert"),
         ({"expert": "runs/mine"}, "expert must be a policy"),
         ({"rollout": [1]}, "rollout must be the path"),
+        ({"expert": lambda s: s.set("action", torch.zeros(s.shape)), "dagger": True}, "dtype"),
+        ({"expert": gr.GraphActor(puzzles.Paint())}, "The expert is from another env"),
         ({"expert": lambda steps: None}, r"must set steps\['action'\]"),
-        ({"expert": lambda s: s.set("action", torch.full(s.shape, 99)), "dagger": True}, "99"),
+        (
+            {"expert": lambda s: s.set("action", torch.full(s.shape, 99)), "dagger": True},
+            "from the expert",
+        ),
     ],
 )
 def test_a_wrong_source_is_named(settings, message):

@@ -141,7 +141,7 @@ SELF = partial(gr.Imitation, frames_per_batch=128, samples=4, lr=0.01)
     ("env", "algorithm", "frames"),
     [
         (puzzles.Pair, REINFORCE(), 1200),
-        (puzzles.Aim, REINFORCE(), 3000),
+        (puzzles.PickOrPass, REINFORCE(), 2500),
         (puzzles.Turns, REINFORCE(), 2000),
         (puzzles.Recall, REINFORCE(memory=True), 8000),
         (puzzles.Paint, SELF(), 1000),

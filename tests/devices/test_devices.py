@@ -37,7 +37,7 @@ TASKS = [
     partial(VertexCover, nodes=12),
     partial(JobShop, jobs=5, machines=4),
     partial(MaxCut, nodes=8),
-    partial(MaxCut, nodes=40, view="best"),
+    partial(MaxCut, nodes=8, static=True),
     partial(TSP, cities=8),
     partial(FlexibleJobShop, jobs=3, machines=3),
 ]

@@ -122,3 +122,18 @@ def test_a_batch_that_would_not_end_in_time_gives_way_to_a_smaller_one(clock):
 def test_a_wrong_budget_is_refused(budget, message):
     with pytest.raises(ValueError, match=message):
         gr.solve(gr.RandomPolicy(Guess()), Guess, [1], **budget)
+
+
+@pytest.mark.parametrize(
+    ("hook", "replacement", "message"),
+    [
+        ("episode_cost", gr.Problem.episode_cost, "also needs an episode_cost"),
+        ("episode_cost", lambda *_: None, "episode_cost returned None"),
+        ("partial_instance", lambda *_: None, "partial_instance returned None"),
+    ],
+)
+def test_a_faulty_hook_is_named(policy, hook, replacement, message):
+    with pytest.raises(TypeError, match=message):
+        gr.solve(
+            policy, type("Faulty", (Mend,), {hook: replacement}), {"bits": [1] * 30}, seconds=50
+        )

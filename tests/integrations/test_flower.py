@@ -18,6 +18,7 @@ from graphrl.integrations.flower.client import (
     ConfigRecord,
     MetricRecord,
     RecordDict,
+    _ordered_algorithm,
     train_round,
 )
 from graphrl.integrations.flower.server import average
@@ -214,6 +215,15 @@ def test_a_client_imports_an_algorithm_only_if_its_own_config_names_it(saved, tm
         server.main(Grid({1: {"config": saved("other")}}), context)
     server.main(Grid({1: {"config": config}}), context)
     assert gr.load_run(tmp_path / "run", algorithm=A2C).frames == 48
+
+
+def test_a_client_imitates_only_the_expert_of_its_own_config():
+    ordered = {"name": "imitation", "expert": "absent:expert", "lr": 0.5}
+    own = {"algorithm": {"expert": "graphrl.tasks:cover_expert"}}
+    algorithm = _ordered_algorithm(ordered, own)
+    assert (algorithm.expert.__name__, algorithm.lr) == ("cover_expert", 0.5)
+    with pytest.raises(ValueError, match="got none"):
+        _ordered_algorithm(ordered, {})
 
 
 def test_one_command_runs_a_server_and_two_clients_that_learn(tmp_path, monkeypatch):

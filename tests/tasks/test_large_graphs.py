@@ -18,8 +18,7 @@ Scored = partial(VertexCover, scored=True)
     "env",
     [
         partial(Scored, (2, 20), "all"),
-        partial(MaxCut, 6, view="static"),
-        partial(MaxCut, (20, 40), view="best"),
+        partial(MaxCut, 6, static=True),
     ],
 )
 def test_they_pass_the_checker(env):
@@ -68,7 +67,7 @@ def test_the_expert_scores_how_often_a_minimum_cover_leaves_a_node_out():
 
 @pytest.mark.parametrize(
     ("task", "form"),
-    [(VertexCover, {"scored": True}), (MaxCut, {"view": "static"}), (MaxCut, {"view": "best"})],
+    [(VertexCover, {"scored": True}), (MaxCut, {"static": True})],
 )
 def test_a_tasks_solve_takes_the_form_that_the_policy_was_built_for(task, form):
     env, graph = partial(task, **form), nx.gnm_random_graph(40, 90, seed=0)
@@ -76,27 +75,27 @@ def test_a_tasks_solve_takes_the_form_that_the_policy_was_built_for(task, form):
     assert task.solve(policy, graph).solution == gr.solve(policy, env, graph).solution
 
 
-@pytest.mark.parametrize("view", ["static", "best"])
-def test_each_view_of_a_cut_shows_the_gains_that_networkx_finds(view):
-    graph, env = nx.gnm_random_graph(50, 200, seed=0), MaxCut(view=view)
-    nx.set_edge_attributes(graph, {edge: (-1) ** sum(edge) for edge in graph.edges}, "weight")
-    state = env.rollout(30, tensordict=started_on(env, graph), auto_reset=False)[:, -1]["next"]
-    side, shown = {node for node in graph if env._side[0, node] > 0}, env._shown.tolist()
-    cut = partial(nx.cut_size, graph, weight="weight")
-    gains = [cut(side ^ {node}) - cut(side) for node in graph]
-    seen = state["graph", "x"].concat()[:, 0].sinh() * (400 / 50) ** 0.5
-    assert seen.tolist() == pytest.approx([gains[node] for node in shown], abs=1e-4)
-    rested = [node for node in graph if env._age[0, node].isinf() and node not in shown]
-    assert len(shown) == (32 if view == "best" else 50)
-    assert all(gains[node] <= gains[other] for node in rested for other in shown)
-    edges = state["graph", "edge_index"].concat().T.tolist()
-    assert {(shown[a], shown[b]) for a, b in edges} == set(
-        graph.subgraph(shown).to_directed().edges
-    )
+def test_a_subclass_that_chooses_the_form_itself_still_solves():
+    class Mine(MaxCut):
+        def __init__(self, nodes=9, num_envs=1):
+            super().__init__(nodes, static=True, num_envs=num_envs)
+
+    assert Mine.solve(gr.GraphActor(Mine()), nx.path_graph(2), samples=8).objective == 1
+
+
+def test_a_static_cut_shows_the_same_nodes_and_earns_the_same():
+    rollouts = []
+    for env in (MaxCut(20), MaxCut(20, static=True)):
+        env.set_seed(0)
+        torch.manual_seed(0)
+        rollouts.append(env.rollout(40))
+    old, static = rollouts
+    torch.testing.assert_close(old["graph", "x"].concat(), static["graph", "x"].concat())
+    torch.testing.assert_close(old["next", "reward"], static["next", "reward"])
 
 
 def test_a_static_cut_is_encoded_once_for_all_steps_and_samples(monkeypatch):
-    env, passes = partial(MaxCut, view="static"), []
+    env, passes = partial(MaxCut, static=True), []
     encoder = gr.GraphEncoder(env().observation_spec["graph"], static=["weight"])
     policy, encode = gr.GraphActor(env(), encoder=encoder), gr.GraphEncoder._pass_messages
     monkeypatch.setattr(

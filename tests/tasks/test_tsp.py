@@ -172,3 +172,10 @@ def test_the_commands_train_search_and_draw(tmp_path, capsys):
     assert (tmp_path / "tour.png").read_bytes().startswith(b"\x89PNG")
     assert main(["eval", str(tmp_path / "run"), "--seconds", "1"]) == 1
     assert "--seconds is for files" in capsys.readouterr().err
+
+
+def test_a_map_that_rounding_would_flatten_gets_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="Scale the coordinates up"):
+        read(write(tmp_path, "EDGE_WEIGHT_TYPE = EUC_2D\nNODE_COORD_SECTION\n1 0 0\n2 0.3 0.9"))
+    with pytest.raises(ValueError, match="line 3: GEO needs a latitude"):
+        read(write(tmp_path, "EDGE_WEIGHT_TYPE: GEO\nNODE_COORD_SECTION\n1 565 575\n2 0 0"))

@@ -21,9 +21,9 @@ _LONGEST = 10**9
 
 def generate(rng: np.random.Generator, jobs: int, machines: int) -> Jobs:
     """Each shop draws its own job lengths, flexibility, durations and demand for each machine."""
-    most_operations, most_options = rng.integers(4, 13), rng.integers(2, 7)
+    most_operations, most_options = int(rng.integers(4, 13)), int(rng.integers(2, 7))
     least_operations = rng.integers(most_operations // 2, most_operations + 1)
-    longest = rng.integers(6, 21)
+    longest = int(rng.integers(6, 21))
     shortest = rng.choice([1, 1, longest // 3])
     demand = rng.dirichlet(np.full(machines, rng.choice([2, 6, 30])))
 
@@ -41,10 +41,11 @@ def checked(given: Any) -> Jobs:
     """A user's shop, in plain ints."""
     try:
         jobs = [[_checked_operation(operation) for operation in job] for job in given]
-    except (TypeError, ValueError, OverflowError):
+    except (TypeError, ValueError, OverflowError) as error:
         raise InputError(
             "A flexible shop has a list of operations for each job. Each is a dict "
-            f"{{machine: duration}} with an entry or more, in whole numbers from 0 to {_LONGEST}."
+            f"{{machine: duration}} with an entry or more, in whole numbers from 0 to {_LONGEST}: "
+            f"{error}."
         ) from None
     if not any(jobs):
         raise InputError("A flexible shop needs an operation.")
@@ -57,9 +58,9 @@ def checked(given: Any) -> Jobs:
 
 def _checked_operation(operation: Any) -> dict[int, int]:
     if not isinstance(operation, Mapping) or not operation:
-        raise TypeError
+        raise TypeError(f"got {operation!r:.60}")
     if any(int(n) != n or not 0 <= n <= _LONGEST for pair in operation.items() for n in pair):
-        raise ValueError
+        raise ValueError(f"got {operation!r:.60}")
     return {int(machine): int(duration) for machine, duration in operation.items()}
 
 
@@ -79,6 +80,8 @@ def read(path: Path) -> Jobs:
     count = header.integer(0, "the number of jobs", 1)
     machines = header.integer(1, "the number of machines", 1)
     jobs = [_read_job(row, machines) for row in rows[:count]]
+    if len(rows) > count and not rows[count].numeric:
+        raise rows[count].unlike(f"the end of the file after {count} jobs")
     if len(rows) != count:
         raise header.error(
             f"the header says {count} jobs, but {len(rows)} lines follow. A file holds one whole "

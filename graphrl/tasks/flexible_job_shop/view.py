@@ -21,7 +21,15 @@ class View(NamedTuple):
 
 
 def look(shops: Shops) -> View:
-    """Times count from the earliest possible start, in mean operation lengths."""
+    """Times count from the earliest possible start, in mean operation lengths.
+
+    An operation has its least duration, one over its machines, its soonest start and end, whether
+    it is next, and of its job: the work left, the slack in two units, the operations left, their
+    mean length, and the time that it has waited. An option has its duration, what that adds to the
+    least, its start, what it adds to the soonest end, the idle time before it, the machine's slack
+    after it, and whether it is the fastest. A machine has its queue, its expected and its forced
+    load, its slack in two units, its lead over the mean machine, and its number of options.
+    """
     step = shops.next[:, :, None] + np.arange(WINDOW)
     shown, unit = step < shops.length[:, :, None], shops.unit[:, None]
     duration = np.take_along_axis(shops.duration, step[..., None], 2)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import networkx as nx
 import numpy as np
@@ -16,8 +16,6 @@ from graphrl.envs.batched.env import BatchedGraphEnv
 from graphrl.envs.hooks import HasBaseline, Problem
 from graphrl.envs.protocol import Observation, Outcome
 from graphrl.inference.play import Policy
-from graphrl.ragged.segments import Segments
-from graphrl.settings import require_known
 from graphrl.specs.actions import SelectNode
 from graphrl.specs.graph import GraphSpec
 from graphrl.storage.files import StrPath
@@ -26,11 +24,6 @@ from graphrl.tasks.max_cut import reference
 from graphrl.tasks.max_cut.instances import Instance, from_graph, generate, read
 from graphrl.tasks.sizes import Size, size_range
 from graphrl.tasks.solution import Solution, solve_with_task, trained_on
-
-_EDGE_FIELDS = {"pulls": "pull", "static": "weight", "best": "near_pull"}
-_BEST, _HEAT_COST = 32, 0.25
-_HEAT_SPAN = 100
-"""A node's heat counts its moves in about so many steps."""
 
 
 class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
@@ -41,10 +34,8 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
 
     Args:
         nodes: the size of the random graphs, or an inclusive range of sizes.
-        view: what the graph holds. With ``"pulls"``, each edge says whether it is cut, so all are
-            encoded on each step. With ``"static"`` it has only its ``weight``, and an encoder with
-            ``static=["weight"]`` encodes the graph once. ``"best"`` shows the 32 nodes that gain
-            most and have moved least, with their pulls, so the network's time does not grow with the graph.
+        static: give each edge its ``weight``, and not its ``pull``, which says whether it is cut.
+            An encoder with ``static=["weight"]`` then encodes a graph once for all steps.
         num_envs: the number of instances.
         device: where the env's tensors are.
     """
@@ -56,21 +47,20 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
         self,
         nodes: Size = (30, 50),
         *,
-        view: Literal["pulls", "static", "best"] = "pulls",
+        static: bool = False,
         num_envs: int = 1,
         device: torch.device | str | None = None,
     ) -> None:
-        require_known(view, _EDGE_FIELDS, "view")
-        fields = {"x": 7, "past": 3} if view == "best" else {"x": 7}
-        spec = GraphSpec(nodes=fields, edges={_EDGE_FIELDS[view]: 1}, context={"outlook": 3})
+        edges = {"weight" if static else "pull": 1}
+        spec = GraphSpec(nodes={"x": 7}, edges=edges, context={"outlook": 3})
         super().__init__(
             spec, action=SelectNode(), num_envs=num_envs, extras={"cut": 1}, device=device
         )
-        self._sizes, self._view = size_range(nodes, "nodes", 3), view
+        self._sizes, self._static = size_range(nodes, "nodes", 3), static
         # Node i of instance b is number b * width + i. A side is 1 or -1, and 0 past the end.
         self._width = self._sizes[1]
-        self._side, self._best_side, self._age, self._heat = torch.zeros(
-            4, num_envs, self._width, device=device
+        self._side, self._best_side, self._age = torch.zeros(
+            3, num_envs, self._width, device=device
         )
         # The way back to the best cut is small, so float32 holds it more exactly than a whole cut.
         self._behind, self._best = torch.zeros(2, num_envs, device=device)
@@ -85,8 +75,9 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
 
     def _widen(self, width: int) -> None:
         self._edges = self._edges // self._width * width + self._edges % self._width
-        for name in ("_side", "_best_side", "_age", "_heat"):
-            setattr(self, name, pad(getattr(self, name), (0, width - self._width)))
+        self._side, self._best_side, self._age = (
+            pad(own, (0, width - self._width)) for own in (self._side, self._best_side, self._age)
+        )
         self._width = width
 
     def new_episodes(self, which: Tensor, instances: Sequence[Graph] | None = None) -> None:
@@ -108,7 +99,7 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
             weights += [weight] * 2
             self._side[number, : len(side)], self._left[number] = side, 2 * len(side)
             self._best[number] = weight[side[ends[0]] != side[ends[1]]].sum()
-        self._behind[which], self._heat[which] = 0, 0
+        self._behind[which] = 0
         self._best_side[which], self._age[which] = self._side[which], torch.inf
         every = torch.cat(edges, 1)
         order = every[1].argsort(stable=True)
@@ -122,80 +113,45 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
         self._unit = (squares / self._size).sqrt().clamp(min=1e-30)
         typical = (squares / self._sum(torch.ones_like(self._weights)).sum(1)).sqrt()
         self._edge_unit = typical.clamp(min=1e-30)[self._edges[0] // self._width]
-        self._degree = self._edges[1].bincount(minlength=self._side.numel())
-        self._first_edge = self._degree.cumsum(0) - self._degree
-        self._gain = self._sum(self._pulls())
-
-    def _pulls(self, edges: Tensor | slice = slice(None)) -> Tensor:
-        """What cutting or uncutting each edge would add."""
-        ends = self._side.take(self._edges[:, edges])
-        return self._weights[edges] * ends[0] * ends[1]
-
-    def _edges_into(self, nodes: Tensor) -> Tensor:
-        return Segments(self._degree[nodes]).rows(self._first_edge[nodes])
 
     def _sum(self, per_edge: Tensor) -> Tensor:
         total = per_edge.new_zeros(self._side.numel()).index_add_(0, self._edges[1], per_edge)
         return total.view_as(self._side)
 
     def observe(self) -> Observation:
-        if self._view == "best":
-            graph = self._show_the_best()
-        elif self._view == "static":
-            graph = {"edge_index": self._rows, "weight": self._weights / self._edge_unit}
+        if self._static:
+            self._gain = self._side * self._sum(self._weights * self._side.take(self._edges[0]))
+            of_edges = {"weight": self._weights / self._edge_unit}
         else:
-            pulls = self._pulls()
-            self._gain = self._sum(pulls)  # afresh, as stored policies expect its rounding
-            graph = {"edge_index": self._rows, "pull": pulls / self._edge_unit}
-        gains, behind = self._gain / self._unit[:, None], self._behind / self._unit
-        most = gains.masked_fill(~self._real, -torch.inf).amax(1)
-        gain, age, batch = (
-            gains.take(self._shown),
-            self._age.take(self._shown),
-            self._shown // self._width,
-        )
+            ends = self._side.take(self._edges)
+            pull = self._weights * ends[0] * ends[1]
+            self._gain, of_edges = self._sum(pull), {"pull": pull / self._edge_unit}
+        gain = self._gain / self._unit[:, None]
+        behind = self._behind / self._unit
         x = [
             gain.asinh(),
             gain.sign(),
-            (gain - behind[batch]).tanh(),
-            (gain - most[batch]).tanh(),
-            *((-age / span).exp() for span in (3, 15)),
-            (self._side.take(self._shown) != self._best_side.take(self._shown)).float(),
+            (gain - behind[:, None]).tanh(),
+            (gain - gain.masked_fill(~self._real, -torch.inf).amax(1, keepdim=True)).tanh(),
+            *((-self._age / span).exp() for span in (3, 15)),
+            (self._side != self._best_side).float(),
         ]
-        outlook = [
-            (behind / 3).tanh(),
-            (gains > 0).sum(1) / self._size,
-            self._left / self._size / 2,
-        ]
-        graph |= {"x": torch.stack(x, -1), "outlook": torch.stack(outlook, 1), "batch": batch}
+        outlook = [(behind / 3).tanh(), (gain > 0).sum(1) / self._size, self._left / self._size / 2]
+        graph = {
+            "x": torch.stack(x, -1)[self._real],
+            "edge_index": self._rows,
+            **of_edges,
+            "outlook": torch.stack(outlook, 1),
+            "batch": self._shown // self._width,
+        }
         return Observation(graph, extras={"cut": (self._best * self._scale).nan_to_num()})
-
-    def _show_the_best(self) -> dict[str, Tensor]:
-        """A node that has moved often gives way, so that a greedy policy cannot go in circles."""
-        key = self._gain / self._unit[:, None] - _HEAT_COST * self._heat
-        best = key.masked_fill(~self._real, -torch.inf).topk(min(_BEST, self._width)).indices
-        numbers = best + self._width * torch.arange(self.num_envs, device=best.device)[:, None]
-        self._shown = numbers[self._real.gather(1, best)]
-        row = torch.full_like(self._degree, -1)
-        row[self._shown] = torch.arange(len(self._shown), device=row.device)
-        edges = self._edges_into(self._shown)
-        edges = edges.masked_select(row.take(self._edges[0].take(edges)) >= 0)
-        pulls = self._pulls(edges) / self._edge_unit[edges]
-        age, heat = self._age.take(self._shown), self._heat.take(self._shown)
-        past = torch.stack([(-age / 60).exp(), heat.log1p(), age.isinf().float()], 1)
-        return {"edge_index": row.take(self._edges[:, edges]), "near_pull": pulls, "past": past}
 
     def act(self, action: Tensor) -> Outcome:
         node = self._shown[action]
         self._behind -= self._gain.take(node)
         self._side.view(-1)[node] *= -1
-        edges = self._edges_into(node)
-        self._gain.view(-1)[node] *= -1
-        self._gain.view(-1).index_add_(0, self._edges[0, edges], 2 * self._pulls(edges))
         self._age += 1
         self._age.view(-1)[node] = 0
-        self._heat *= 1 - 1 / _HEAT_SPAN
-        self._heat.view(-1)[node] += 1
         self._left -= 1
         gained = (-self._behind).clamp(min=0)
         self._behind += gained
@@ -208,9 +164,7 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
 
     def instance_size(self, instance: Graph) -> int:
         weights = from_graph(instance).weights
-        if not weights.any():
-            return 0
-        return len(weights) // 12 + _BEST if self._view == "best" else 2 * len(weights)
+        return 2 * len(weights) if weights.any() else 0
 
     def episode_cost(self, index: int, episode_return: float) -> tuple[float, list[float]]:
         # The return is only what was gained since the start.
@@ -248,18 +202,15 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
             policy: a policy for this env.
             instance: a graph, where an edge without a weight weighs 1, or a graph file.
             samples: keep the best of this many random starts. None is one start.
-            seconds: in place of ``samples``, search for this long.
+            seconds: in place of ``samples``, try starts for this long. The baseline gets one.
             seed: seeds the starts.
             columns: a table's two end columns and perhaps its weight column, by their titles or
                 by their numbers from 1. None takes them from the header.
         """
         graph = as_networkx(as_graph(instance, columns, read), weighted=True)
-        fields = {field.name for own in trained_on(policy) for field in own.graph.fields}
-        views = [view for view in ("static", "best") if _EDGE_FIELDS[view] in fields]
-        form = {"view": views[0]} if views else {}
-        return solve_with_task(
-            cls, [max(len(graph), 3)], policy, graph, samples, seed, seconds, **form
-        )
+        fields = [field.name for own in trained_on(policy) for field in own.graph.fields]
+        sizes, static = [max(len(graph), 3)], "weight" in fields
+        return solve_with_task(cls, sizes, policy, graph, samples, seed, seconds, static=static)
 
 
 def _positive(labels: Iterable[Any], signs: Iterable[float]) -> list[Any]:

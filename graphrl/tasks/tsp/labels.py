@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -19,19 +19,22 @@ _USES, _REMEMBERED = 16, 2000
 _ITERATIONS_A_CITY, _HISTORY = 3, 10
 
 
-def solved_tours(rng: np.random.Generator, instances: Iterable[Any] | None = None) -> Iterator[Any]:
+def solved_tours(rng: np.random.Generator, instances: Sequence[Any] | None = None) -> Iterator[Any]:
     """Instances of :class:`TSP` that know a short tour, for :func:`tour_expert`. Needs PyVRP.
 
     Solving is slow, so each tour serves 16 episodes, which follow random stretches of it.
+    So validate on other instances than these.
 
     Args:
         rng: ``train`` passes this, when it gets the function as ``instances``.
         instances: the coordinates to solve. By default they are random maps of 30 to 100 cities.
     """
     if instances is None:
-        instances = (generate(rng, int(rng.integers(30, 101))) for _ in count())
+        maps = (generate(rng, int(rng.integers(30, 101))) for _ in count())
+    else:
+        maps = (checked(instances[place]) for place in rng.permutation(len(instances)).tolist())
     solved: deque[Cities] = deque(maxlen=_REMEMBERED)
-    for cities in map(checked, instances):
+    for cities in maps:
         solved.append(replace(cities, good_tour=short_tour(cities, int(rng.integers(2**31)))))
         for use in range(_USES):
             own = solved[int(rng.integers(len(solved))) if use else -1]

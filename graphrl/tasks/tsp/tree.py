@@ -14,6 +14,9 @@ def describe_trees(places: Array, real: Array, here: int, goal: int) -> tuple[Ar
     """Each city's parent in a tree that grows from ``goal``, and its features.
 
     ``places`` is ``[tours, cities]`` and complex. The trunk is the way from ``here`` to ``goal``.
+
+    The features are the edge to the parent, the degree, the size and the length of the subtree,
+    whether the city is on the trunk, where and how far out its branch is, and that branch's size.
     """
     parents = np.full(places.shape, -1)
     features = np.zeros((*places.shape, TREE_WIDTH))
@@ -55,7 +58,7 @@ def _grow(places: Array, real: Array, root: int, parent: Array) -> tuple[Array, 
     """Prim's algorithm. Returns the cities as they join, and each one's edge to its parent."""
     order = np.nonzero(real)[0]
     squares = np.full(len(places), np.inf)
-    nearest = np.searchsorted(order, root)
+    nearest = int(np.searchsorted(order, root))
     squares[root] = 0
     for joined in range(len(order)):
         order[joined], order[nearest] = order[nearest], order[joined]

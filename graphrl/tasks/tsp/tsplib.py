@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +23,8 @@ def read(path: Path) -> Cities:
     if "EDGE_WEIGHT_TYPE" not in header:
         raise InputError(
             f"{path} has no EDGE_WEIGHT_TYPE. A TSPLIB file has a line such as "
-            f"'EDGE_WEIGHT_TYPE: EUC_2D', and 'CITY X Y' lines under '{_COORDINATES}'."
+            f"'EDGE_WEIGHT_TYPE: EUC_2D', and 'CITY X Y' lines under '{_COORDINATES}'. For "
+            "a plain table, load the coordinates in Python and pass them to TSP.solve."
         )
     if (metric := _value(header["EDGE_WEIGHT_TYPE"])) not in METRICS:
         raise header["EDGE_WEIGHT_TYPE"].error(
@@ -31,6 +33,8 @@ def read(path: Path) -> Cities:
         )
     if "FIXED_EDGES_SECTION" in header:
         raise header["FIXED_EDGES_SECTION"].error("tours with fixed edges are not solved.")
+    if _COORDINATES not in header:
+        raise InputError(f"{path} has no line {_COORDINATES}.")
     points: dict[int, tuple[float, float]] = {}
     for row in rows:
         row.expect("'CITY X Y'", 3)
@@ -39,6 +43,8 @@ def read(path: Path) -> Cities:
         points[label] = row.real(1, "a coordinate"), row.real(2, "a coordinate")
         if max(map(abs, points[label])) > 1e12:
             raise row.error("a coordinate must be at most 1e12, so that lengths are exact.")
+        if metric == "GEO" and (abs(points[label][0]) > 90 or abs(points[label][1]) > 360):
+            raise row.error("GEO needs a latitude and then a longitude, as DEGREES.MINUTES.")
     if "DIMENSION" in header:
         if header["DIMENSION"].integer(0, "DIMENSION") != len(points):
             raise header["DIMENSION"].error(
@@ -47,15 +53,23 @@ def read(path: Path) -> Cities:
             )
     if len(points) < 2:
         raise InputError(f"{path} needs two cities or more under {_COORDINATES}.")
-    return Cities(np.array(list(points.values())), list(points), metric)
+    cities = Cities(np.array(list(points.values())), list(points), metric)
+    if metric != "GEO" and 0 < np.ptp(cities.points, axis=0).max() < 2 * len(cities) ** 0.5:
+        warnings.warn(
+            f"{path}: {metric} rounds each distance to a whole number, and these cities are so "
+            "close that the lengths say little. Scale the coordinates up.",
+            stacklevel=2,
+        )
+    return cities
 
 
 def _parse(path: Path) -> tuple[dict[str, Line], list[Line]]:
     """The line of each keyword, whose fields are its value, and the lines of coordinates."""
     header: dict[str, Line] = {}
-    rows, section = [], None
+    rows: list[Line] = []
+    section = None
     for line in split_words(path, decode(path, read_bytes(path))):
-        keyword, *value = re.split(r"[\s:]+", " ".join(line.fields).upper())
+        keyword, *value = re.split(r"[\s:=]+", " ".join(line.fields).upper())
         if "EOF" in header and keyword != "EOF":
             raise line.error("this follows EOF. A file holds one instance.")
         if keyword.endswith("_SECTION") or keyword == "EOF":

@@ -21,6 +21,12 @@ def look(
     """The mega-graph of some tours, and for each the cities on offer, with -1 for none.
 
     ``plane`` has ``[tours, cities]`` complex places, and ``left`` says which are unvisited.
+
+    ``x`` has a city's place and distance in the frame, the logarithm of that distance, its detour
+    and its distance to the goal, its distance to a hidden city, the hidden cities in its direction,
+    its rank, whether it is the current city or the goal, its distance to the nearest shown city,
+    and the columns of :func:`describe_trees`. ``step`` has an edge's vector, its length and the
+    logarithm of that, and whether the tree has it in either direction.
     """
     tours = np.arange(len(plane))
     offset = plane - plane[tours, here, None]

@@ -62,8 +62,8 @@ class VertexCover(BatchedGraphEnv, Problem, HasBaseline, HasPositions):
         action = PerNode(Unbounded(1)) if scored else SelectNode()
         super().__init__(spec, action=action, num_envs=num_envs, extras={"cover": 1}, device=device)
         self._scored = scored
-        if scored:
-            vars(self)["baseline"] = reference.lowest_degree_step
+        if scored and self.baseline is reference.greedy_step:  # and no subclass's own
+            self.__dict__["baseline"] = reference.lowest_degree_step
         self._sizes = size_range(nodes, "nodes", 2)
         if family not in ("ba", "er", "both", "all"):
             raise InputError(f"family must be 'ba', 'er', 'both' or 'all', got {family!r}.")
@@ -191,7 +191,5 @@ class VertexCover(BatchedGraphEnv, Problem, HasBaseline, HasPositions):
         """
         graph = as_networkx(as_graph(instance, columns, read), weighted=False)
         scored = any(own.groups[0].parts[0].kind == "per_row" for own in trained_on(policy))
-        form = {"scored": True} if scored else {}
-        return solve_with_task(
-            cls, [max(len(graph), 2)], policy, graph, samples, seed, seconds, **form
-        )
+        sizes = [max(len(graph), 2)]
+        return solve_with_task(cls, sizes, policy, graph, samples, seed, seconds, scored=scored)
