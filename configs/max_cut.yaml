@@ -1,7 +1,7 @@
 # Weighted max cut: flip one node a step, and keep the best cut seen.
 env: graphrl.tasks:MaxCut
 env_args: {nodes: [30, 50], static: true}
-validation_args: {nodes: 100}
+validation_args: {nodes: 200}
 algorithm:
   name: dqn
   frames_per_batch: 1024
@@ -17,7 +17,7 @@ algorithm:
   eps_fraction: 0.15
 encoder: {hidden: 32, depth: 1, static: [weight]}
 normalize: false  # its features and rewards are scaled by hand, which trains a little better
-frames: 300_000
+frames: 200_000
 num_envs: 32
-validations: 10
-validation_episodes: 64
+validations: 5
+validation_episodes: 32

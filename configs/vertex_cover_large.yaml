@@ -10,7 +10,7 @@ algorithm:
   minibatch_size: 32
   lr: 3.0e-3
 encoder: {hidden: 32, depth: 6}
-frames: 200_000
+frames: 100_000
 num_envs: 128
 validations: 4
 validation_episodes: 32
