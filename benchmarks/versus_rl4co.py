@@ -39,7 +39,10 @@ def train(seconds: float) -> Any:
         trainer.should_stop = time.process_time() > deadline
 
     limits = {"callbacks": [LambdaCallback(on_train_batch_end=stop_in_time)], "max_epochs": 10_000}
-    trainer = RL4COTrainer(accelerator="cpu", precision=32, **limits, **quiet)
+    # Its default precision is meant for a GPU.
+    trainer = RL4COTrainer(
+        accelerator="cpu", precision=32, matmul_precision="highest", **limits, **quiet
+    )
     trainer.fit(model)
     print(f"{trainer.global_step} updates.")
     return model.eval()
