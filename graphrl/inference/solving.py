@@ -154,7 +154,7 @@ def _sample(
     most = count = min(at_once, _MOST_TIMED_EPISODES)
     vector: EnvBase | None = None
     with ExitStack() as cleanup:
-        while search.seconds_left > 0:
+        while search.seconds_left > steps * alone:
             if vector is None or vector.numel() != count:
                 cleanup.close()
                 vector = cleanup.enter_context(vectorized(env, count))

@@ -80,9 +80,9 @@ def test_the_greedy_episode_is_finished_however_short_the_time(policy, clock):
     assert (found.actions, found.episode_return, clock.now) == ([0, 0, 0, 0], 2, 4)
 
 
-def test_samples_improve_on_it_until_the_time_is_up(policy, clock):
+def test_samples_improve_on_it_while_another_can_end_in_time(policy, clock):
     found = gr.solve(policy, Guess, [1, 1, 0, 1, 1], seconds=62)
-    assert (found.actions, found.episode_return, clock.now) == ([1, 1, 0, 1, 1], 5, 62)
+    assert (found.actions, found.episode_return, clock.now) == ([1, 1, 0, 1, 1], 5, 60)
 
 
 def test_no_sample_replaces_a_better_greedy_episode(policy):
