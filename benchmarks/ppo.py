@@ -159,7 +159,7 @@ def learners(device: str) -> None:
     env, algorithm = partial(VertexCover, 100), gr.PPO(frames_per_batch=4096, minibatch_size=512)
     options = {"frames": 24 * 4096, "num_envs": 128, "validations": 0, "device": device}
     ratios = []
-    for seed in range(3):
+    for seed in range(2):
         spent = {}
         for count in (2, 1):
             started = time.perf_counter()

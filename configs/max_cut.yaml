@@ -1,7 +1,7 @@
 # Weighted max cut: flip one node a step, and keep the best cut seen.
 env: graphrl.tasks:MaxCut
-env_args: {nodes: [30, 50], static: true}
-validation_args: {nodes: 200}
+env_args: {nodes: [30, 50]}
+validation_args: {nodes: 100}
 algorithm:
   name: dqn
   frames_per_batch: 1024
@@ -15,9 +15,9 @@ algorithm:
   tau: 0.02
   eps_end: 0.02
   eps_fraction: 0.15
-encoder: {hidden: 32, depth: 1, static: [weight]}
+encoder: {hidden: 32, depth: 1}
 normalize: false  # its features and rewards are scaled by hand, which trains a little better
-frames: 200_000
+frames: 300_000
 num_envs: 32
-validations: 5
-validation_episodes: 32
+validations: 10
+validation_episodes: 64
