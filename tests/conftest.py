@@ -1,3 +1,4 @@
+import gc
 import signal
 
 import pytest
@@ -15,3 +16,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inh
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # else each full collection walks all that torch and the tests have imported

@@ -110,7 +110,8 @@ def default_settings(given: TrainConfig) -> dict[str, Any]:
         if field.default is not dataclasses.MISSING:
             algorithm[field.name] = as_setting(field.default)
     networks, _ = describe_networks(NetworkOptions())
-    return {"env_args": _with_defaults(given.env, {}), "algorithm": algorithm, **networks}
+    env = given.env.func if isinstance(given.env, functools.partial) else given.env
+    return {"env_args": _with_defaults(env, {}), "algorithm": algorithm, **networks}
 
 
 def describe_networks(options: NetworkOptions) -> tuple[dict[str, Any], Fingerprints]:

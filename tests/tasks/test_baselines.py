@@ -10,7 +10,7 @@ from graphrl.tasks import JobShop, MaxCut, VertexCover
 from graphrl.tasks.job_shop.instances import generate
 
 
-@pytest.mark.parametrize("name", sorted({*tasks.__all__} - {"Solution"}))
+@pytest.mark.parametrize("name", [n for n in tasks.__all__ if n[0].isupper() and n != "Solution"])
 def test_every_task_has_one(name):
     assert issubclass(getattr(tasks, name), gr.HasBaseline)
 

@@ -119,3 +119,9 @@ def test_an_instance_is_played_alike_beside_others():
     policy = gr.GraphActor(FlexibleJobShop())
     alone = [gr.solve(policy, FlexibleJobShop, jobs).objective for jobs in shops]
     assert gr.evaluate(policy, FlexibleJobShop, instances=shops).extras["makespan"] == alone
+
+
+def test_the_baseline_runs_the_job_with_most_work_where_it_ends_first():
+    jobs = [[{0: 2, 1: 3}], [{0: 4, 1: 9}]]
+    found = gr.solve(FlexibleJobShop.baseline, FlexibleJobShop, jobs)
+    assert found.solution == [[[1, 0]], [[0, 0]]]

@@ -13,7 +13,7 @@ from torch import Tensor
 from torchrl.data import Binary
 
 from graphrl.envs.batched.env import BatchedGraphEnv
-from graphrl.envs.hooks import Problem
+from graphrl.envs.hooks import HasBaseline, Problem
 from graphrl.envs.protocol import Observation, Outcome
 from graphrl.inference.play import Policy
 from graphrl.specs.actions import After, SelectNode
@@ -22,6 +22,7 @@ from graphrl.storage.files import StrPath
 from graphrl.tasks.flexible_job_shop import reference, view
 from graphrl.tasks.flexible_job_shop.instances import Jobs, checked, generate, read, shape_of
 from graphrl.tasks.flexible_job_shop.reference import Schedule
+from graphrl.tasks.flexible_job_shop.rule import most_work_ends_first
 from graphrl.tasks.flexible_job_shop.shop import WINDOW, Shops
 from graphrl.tasks.sizes import Size, size_range
 from graphrl.tasks.solution import Solution, solve_with_task
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-class FlexibleJobShop(BatchedGraphEnv, Problem):
+class FlexibleJobShop(BatchedGraphEnv, Problem, HasBaseline):
     """Choose an operation, and then one of the machines that can run it, so that all jobs end soon.
 
     The graph holds the next two operations of each job, and their machines. An operation is legal
@@ -46,6 +47,8 @@ class FlexibleJobShop(BatchedGraphEnv, Problem):
         num_envs: the number of instances.
         device: where the observations go. The env computes on the CPU.
     """
+
+    baseline = staticmethod(most_work_ends_first)
 
     def __init__(
         self,
