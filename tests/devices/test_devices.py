@@ -213,7 +213,11 @@ def test_evaluating_and_solving_leave_the_devices_generator_alone(device, task):
     before = generator.get_rng_state(device)
     first, second = (gr.evaluate(actor, task, episodes=2, greedy=False) for _ in range(2))
     assert first == second
-    instance = [[(0, 2), (1, 1)], [(1, 3)]] if task.func is JobShop else nx.cycle_graph(5)
+    instance = {
+        JobShop: [[(0, 2), (1, 1)], [(1, 3)]],
+        FlexibleJobShop: [[{0: 2, 1: 1}], [{1: 3}]],
+        TSP: [[0, 0], [0, 1], [1, 0]],
+    }.get(task.func, nx.cycle_graph(5))
     task.func.solve(actor, instance, samples=2)
     found = gr.solve(actor, partial(task, device=device), instance, samples=2)
     assert found.objective in found.extras.values()
