@@ -220,7 +220,8 @@ def test_evaluating_and_solving_leave_the_devices_generator_alone(device, task):
     }.get(task.func, nx.cycle_graph(5))
     task.func.solve(actor, instance, samples=2)
     found = gr.solve(actor, partial(task, device=device), instance, samples=2)
-    assert found.objective in found.extras.values()
+    numbers = [own for own in found.extras.values() if isinstance(own, float)]
+    assert numbers == [pytest.approx(found.objective)]
     assert torch.equal(generator.get_rng_state(device), before)
 
 
