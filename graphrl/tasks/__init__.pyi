@@ -1,6 +1,7 @@
 from .flexible_job_shop.env import FlexibleJobShop as FlexibleJobShop
 from .job_shop.env import JobShop as JobShop
 from .max_cut.env import MaxCut as MaxCut
+from .max_cut.parallel import ParallelMaxCut as ParallelMaxCut
 from .routing.env import Routing as Routing
 from .solution import Solution as Solution
 from .swarm.env import Swarm as Swarm

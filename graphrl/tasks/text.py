@@ -10,6 +10,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import dropwhile
 from pathlib import Path
 
 from graphrl.errors import InputError
@@ -118,3 +119,11 @@ def split_words(path: Path, text: str) -> Iterator[Line]:
         fields = _WORD.findall(_TRAILING_COMMENT.sub("", line))
         if fields and not fields[0].startswith(COMMENT_MARKS):
             yield Line(path, number, line, fields)
+
+
+def read_shop_lines(path: Path) -> list[Line]:
+    """The lines of a shop from its header on. What comes before that is a caption."""
+    lines = split_words(path, decode(path, read_bytes(path)))
+    if from_header := list(dropwhile(lambda line: not line.numeric, lines)):
+        return from_header
+    raise InputError(f"{path} has no line with the numbers of jobs and machines.")

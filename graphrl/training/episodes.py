@@ -76,6 +76,8 @@ def _play_once(env: EnvBase, policy: Policy, state: TensorDictBase) -> TensorDic
 
 def join_episodes(batches: list[TensorDictBase]) -> TensorDictBase:
     """One below the other. A shorter batch repeats its last steps as padding."""
+    if len(batches) == 1:
+        return batches[0]
     longest = max(batch.shape[1] for batch in batches)
     padded = []
     for batch in batches:

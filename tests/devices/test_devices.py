@@ -23,6 +23,7 @@ from graphrl.tasks import (
     FlexibleJobShop,
     JobShop,
     MaxCut,
+    ParallelMaxCut,
     Routing,
     Swarm,
     VertexCover,
@@ -38,6 +39,7 @@ TASKS = [
     partial(JobShop, jobs=5, machines=4),
     partial(MaxCut, nodes=8),
     partial(MaxCut, nodes=8, static=True),
+    partial(ParallelMaxCut, nodes=8),
     partial(TSP, cities=8),
     partial(FlexibleJobShop, jobs=3, machines=3),
 ]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphrl.errors import InputError
-from graphrl.tasks.text import Line, decode, read_bytes, split_words
+from graphrl.tasks.text import Line, read_shop_lines
 
 Jobs = list[list[dict[int, int]]]
 """For each job and operation, the duration on each machine that can run it. These count from 0."""
@@ -70,11 +70,7 @@ def shape_of(jobs: Jobs) -> tuple[int, int, int]:
 
 
 def read(path: Path) -> Jobs:
-    lines = list(split_words(path, decode(path, read_bytes(path))))
-    start = next((place for place, line in enumerate(lines) if line.numeric), None)
-    if start is None:
-        raise InputError(f"{path} has no line with the numbers of jobs and machines.")
-    header, *rows = lines[start:]  # what comes before is a caption
+    header, *rows = read_shop_lines(path)
     # The mean number of machines may follow, which a decimal comma parts into two fields.
     header.expect("'JOBS MACHINES'", 2, 3, 4)
     count = header.integer(0, "the number of jobs", 1)

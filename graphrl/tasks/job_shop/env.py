@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchrl.data import Binary
@@ -18,10 +19,12 @@ from graphrl.specs.actions import SelectNode
 from graphrl.specs.graph import HeteroGraphSpec
 from graphrl.storage.files import StrPath
 from graphrl.tasks.job_shop import reference
+from graphrl.tasks.job_shop.bounds import MACHINE_WIDTH, OP_WIDTH, slacks
 from graphrl.tasks.job_shop.instances import Jobs, checked, generate, read
+from graphrl.tasks.job_shop.rebuilding import Begun, keep_a_part, mirrored, reversed_jobs
 from graphrl.tasks.job_shop.shop import Shops
 from graphrl.tasks.sizes import Size, size_range
-from graphrl.tasks.solution import Solution, solve_with_task
+from graphrl.tasks.solution import Solution, solve_with_task, trained_on
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -43,6 +46,7 @@ class JobShop(BatchedGraphEnv, Problem, HasBaseline):
     Args:
         jobs: the number of jobs in the random shops, or an inclusive range.
         machines: the same for machines.
+        bounds: also give each node a ``slack``, from lower bounds that count all the work left.
         num_envs: the number of instances.
         device: where the env's tensors are.
     """
@@ -54,11 +58,15 @@ class JobShop(BatchedGraphEnv, Problem, HasBaseline):
         jobs: Size = 10,
         machines: Size = 10,
         *,
+        bounds: bool = False,
         num_envs: int = 1,
         device: torch.device | str | None = None,
     ) -> None:
+        nodes: Any = {"op": {"x": 10, "legal": Binary(1, dtype=torch.bool)}, "machine": {"x": 4}}
+        if bounds:
+            nodes["op"]["slack"], nodes["machine"]["slack"] = OP_WIDTH, MACHINE_WIDTH
         spec = HeteroGraphSpec(
-            nodes={"op": {"x": 10, "legal": Binary(1, dtype=torch.bool)}, "machine": {"x": 4}},
+            nodes=nodes,
             edges={_ON: {}, _RUNS: {}, _AFTER: {}},
             context={"outlook": 4},
         )
@@ -69,6 +77,8 @@ class JobShop(BatchedGraphEnv, Problem, HasBaseline):
         self._sizes = size_range(jobs, "jobs", 1), size_range(machines, "machines", 1)
         most_jobs, most_machines = (high for _, high in self._sizes)
         self._shops = Shops(num_envs, (most_jobs, most_machines, most_machines), _DELAY, device)
+        self._shows_slack = bounds
+        self._reversed: dict[int, Jobs | None] = {}
 
     def _draw(self) -> Jobs:
         sizes = (int(self.rng.integers(*size, endpoint=True)) for size in self._sizes)
@@ -77,8 +87,11 @@ class JobShop(BatchedGraphEnv, Problem, HasBaseline):
     def new_episodes(self, which: Tensor, instances: Sequence[Jobs] | None = None) -> None:
         numbers = which.nonzero()[:, 0].tolist()
         for place, number in enumerate(numbers):
-            jobs = self._draw() if instances is None else checked(instances[place])
-            self._shops.load_instance(number, jobs)
+            given = self._draw() if instances is None else instances[place]
+            begun = given if isinstance(given, Begun) else Begun(checked(given), False, [])
+            jobs = reversed_jobs(begun) if begun.backwards else begun
+            self._shops.load_instance(number, jobs, begun.order)
+            self._reversed[number] = jobs if begun.backwards else None
         shops = self._shops
         total = shops.duration.sum((1, 2)).clamp(min=1)
         self._unit = (total / shops.length.sum(1)).unsqueeze(1)
@@ -127,7 +140,7 @@ class JobShop(BatchedGraphEnv, Problem, HasBaseline):
         on = torch.stack([op, (busy.view(-1).cumsum(0) - 1).view_as(busy)[shop, machine[shown]]])
         later = op[place > 0]
         idle = bound - (self._mean_end().unsqueeze(1) - now) / unit
-        graph = {
+        graph: Any = {
             "op": {
                 "x": torch.stack(per_op, -1)[shown],
                 "legal": legal[shop, job] & (place == 0),
@@ -139,6 +152,9 @@ class JobShop(BatchedGraphEnv, Problem, HasBaseline):
             _AFTER: {"edge_index": torch.stack([later, later - 1])},
             "outlook": torch.cat([bounds[0] / bound, bounds[1] / bound, bound / 15, idle / 4], 1),
         }
+        if self._shows_slack:
+            of_ops, of_machines = slacks(shops, now, unit, step)
+            graph["op"]["slack"], graph["machine"]["slack"] = of_ops[shown], of_machines[busy]
         return Observation(graph, extras={"makespan": shops.free.amax(1)})
 
     def act(self, action: Tensor) -> Outcome:
@@ -159,7 +175,14 @@ class JobShop(BatchedGraphEnv, Problem, HasBaseline):
         return int(self._shops.free[index].max()), self.current_solution(index)
 
     def current_solution(self, index: int) -> list[list[int]]:
-        return self._shops.starts(index)
+        starts, jobs = self._shops.starts(index), self._reversed[index]
+        return starts if jobs is None else mirrored(jobs, starts)
+
+    def partial_instance(
+        self, instance: Jobs, solution: list[list[int]], rng: np.random.Generator
+    ) -> Jobs:
+        """The shop with the start of the schedule kept, or with its end kept and time reversed."""
+        return keep_a_part(checked(instance), solution, rng)
 
     def check_solution(self, instance: Jobs, solution: list[list[int]]) -> int:
         return reference.check(checked(instance), solution)
@@ -189,10 +212,13 @@ class JobShop(BatchedGraphEnv, Problem, HasBaseline):
             instance: for each job, a list of ``(machine, duration)`` with machines from 0; or a
                 file in the OR-Library or Taillard layout.
             samples: keep the best of this many sampled schedules. None builds one, greedily.
-            seconds: in place of ``samples``, search for this long.
+            seconds: in place of ``samples``, sample and then rebuild the best schedule's start or
+                end, for this long.
             seed: seeds the sampling.
         """
         jobs = instance if isinstance(instance, list) else read(Path(instance))
         machines = [int(machine) + 1 for job in jobs for machine, _ in job]
         width = max([1, *map(len, jobs), *machines])
-        return solve_with_task(cls, [len(jobs), width], policy, jobs, samples, seed, seconds)
+        fields = [field.key[-1] for own in trained_on(policy) for field in own.graph.fields]
+        sizes, bounds = [len(jobs), width], "slack" in fields
+        return solve_with_task(cls, sizes, policy, jobs, samples, seed, seconds, bounds=bounds)

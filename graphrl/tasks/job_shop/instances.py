@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from graphrl.errors import InputError
-from graphrl.tasks.text import Line, decode, read_bytes, split_words
+from graphrl.tasks.text import Line, read_shop_lines
 
 Jobs = list[list[tuple[int, int]]]
 """For each job, the ``(machine, duration)`` of its operations in order. Machines count from 0."""
@@ -32,11 +32,7 @@ def checked(jobs: Jobs) -> Jobs:
 
 
 def read(path: Path) -> Jobs:
-    lines = list(split_words(path, decode(path, read_bytes(path))))
-    start = next((place for place, line in enumerate(lines) if line.numeric), None)
-    if start is None:
-        raise InputError(f"{path} has no line with the numbers of jobs and machines.")
-    header, *body = lines[start:]  # what comes before is a caption
+    header, *body = read_shop_lines(path)
     titles = [line.fields[0].lower().rstrip(":") for line in body]
     taillard = titles[:1] == ["times"]
     if len(header.fields) not in (range(2, 7) if taillard else [2]):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -58,7 +60,8 @@ class Shops:
         table = self.start[number].tolist()
         return [table[job][:length] for job, length in enumerate(lengths)]
 
-    def load_instance(self, number: int, jobs: Jobs) -> None:
+    def load_instance(self, number: int, jobs: Jobs, order: Sequence[int] = ()) -> None:
+        """``order`` has the job of each operation to dispatch at once."""
         self._make_room(jobs)
         self._job_counts[number] = len(jobs)
         for state in vars(self).values():
@@ -68,11 +71,26 @@ class Shops:
         table = torch.tensor([[*job, *[(0, 0)] * (width - len(job))] for job in jobs])
         self.machine[number, : len(jobs)], self.duration[number, : len(jobs)] = table.unbind(-1)
         self.length[number, : len(jobs)] = torch.tensor(list(map(len, jobs)))
-        self.work[number] = self.duration[number].sum(1)
-        real = torch.arange(width, device=self.length.device) < self.length[number, :, None]
-        machines = self.machine[number][real]
-        self.load[number].index_add_(0, machines, self.duration[number][real])
+        if order:
+            self._replay(number, jobs, order)
+        steps = torch.arange(width, device=self.length.device)
+        left = (self.next[number, :, None] <= steps) & (steps < self.length[number, :, None])
+        self.work[number] = (self.duration[number] * left).sum(1)
+        machines = self.machine[number][left]
+        self.load[number].index_add_(0, machines, self.duration[number][left])
         self.waiting[number].index_add_(0, machines, torch.ones_like(machines))
+
+    def _replay(self, number: int, jobs: Jobs, order: Sequence[int]) -> None:
+        """In plain Python, which for one shop is far faster than ``dispatch``."""
+        states = self.start, self.next, self.ready, self.free
+        start, step, ready, free = (state[number].tolist() for state in states)
+        for job in order:
+            machine, duration = jobs[job][step[job]]
+            start[job][step[job]] = begin = max(ready[job], free[machine])
+            ready[job] = free[machine] = begin + duration
+            step[job] += 1
+        for state, values in zip(states, (start, step, ready, free), strict=True):
+            state[number] = torch.tensor(values)
 
     def conflict(self) -> tuple[Tensor, Tensor]:
         """The jobs in each shop's next conflict, and the time at which it begins."""

@@ -51,11 +51,8 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
         num_envs: int = 1,
         device: torch.device | str | None = None,
     ) -> None:
-        edges = {"weight" if static else "pull": 1}
-        spec = GraphSpec(nodes={"x": 7}, edges=edges, context={"outlook": 3})
-        super().__init__(
-            spec, action=SelectNode(), num_envs=num_envs, extras={"cut": 1}, device=device
-        )
+        spec, action = self._declare(static)
+        super().__init__(spec, action=action, num_envs=num_envs, extras={"cut": 1}, device=device)
         self._sizes, self._static = size_range(nodes, "nodes", 3), static
         # Node i of instance b is number b * width + i. A side is 1 or -1, and 0 past the end.
         self._width = self._sizes[1]
@@ -68,6 +65,11 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
         self._edges = torch.zeros(2, 0, dtype=torch.int64, device=device)
         self._weights = torch.zeros(0, device=device)
         self._labels: dict[int, Sequence[Any]] = {}
+
+    @staticmethod
+    def _declare(static: bool) -> tuple[GraphSpec, Any]:
+        edges = {"weight" if static else "pull": 1}
+        return GraphSpec(nodes={"x": 7}, edges=edges, context={"outlook": 3}), SelectNode()
 
     def _draw(self) -> Instance:
         nodes = int(self.rng.integers(*self._sizes, endpoint=True))
@@ -148,7 +150,11 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
 
     def act(self, action: Tensor) -> Outcome:
         node = self._shown[action]
-        self._behind -= self._gain.take(node)
+        return self._flip(node, self._gain.take(node))
+
+    def _flip(self, node: Tensor, change: Tensor) -> Outcome:
+        """Move some nodes, which adds ``change`` to the cut of each instance."""
+        self._behind -= change
         self._side.view(-1)[node] *= -1
         self._age += 1
         self._age.view(-1)[node] = 0

@@ -8,6 +8,8 @@ from typing import Any
 import networkx as nx
 from tensordict import TensorDictBase
 
+from graphrl.ragged.stacks import FlatStack
+from graphrl.ragged.tensor import Ragged
 from graphrl.tasks.best_node import pick_nodes
 
 
@@ -42,3 +44,10 @@ def local_search(graph: nx.Graph, start: Collection[Any]) -> list[Any]:
 def largest_gain(tensordict: TensorDictBase) -> TensorDictBase:
     """:func:`local_search` as a policy. It cannot stop, but the env keeps the best cut."""
     return pick_nodes(tensordict, lambda x: x[:, 0].argmax(), ("x",))
+
+
+def all_that_gain(tensordict: TensorDictBase) -> TensorDictBase:
+    """Local search as a policy for ``ParallelMaxCut``."""
+    nodes = FlatStack.of(tensordict).child(["graph"]).read(("x",), 0).to_list()
+    moves = Ragged.from_list([(x[:, 0] > 0).long() for x in nodes])
+    return tensordict.set("action", moves.reshape(tensordict.batch_size))

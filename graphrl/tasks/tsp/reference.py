@@ -45,12 +45,8 @@ def two_opt(cities: Cities, start: np.ndarray) -> np.ndarray:
     while improved:
         improved = False
         for first in range(len(tour) - 2):
-            a, b, c, d = (
-                tour[first],
-                tour[first + 1],
-                tour[first + 2 :],
-                np.roll(tour, -1)[first + 2 :],
-            )
+            (a, b), c = tour[first : first + 2], tour[first + 2 :]
+            d = np.append(c[1:], tour[0])
             gain = cities.distances(a, b) + cities.distances(c, d)
             gain -= cities.distances(a, c) + cities.distances(b, d)
             if gain.max() > least:

@@ -1,0 +1,31 @@
+import numpy as np
+import pytest
+
+import graphrl as gr
+from graphrl.tasks import JobShop
+from graphrl.tasks.job_shop import instances, reference
+from graphrl.tasks.job_shop.rebuilding import Begun, keep_a_part, mirrored
+
+JOBS = [[(0, 3), (1, 2)], [(1, 4), (0, 1)]]
+UNEVEN = [[(2, 3), (2, 0), (0, 1)], [(2, 4), (1, 0), (1, 0)], [], [(0, 0)]]
+
+
+def test_a_mirrored_schedule_runs_from_the_end():
+    assert mirrored(JOBS, [[0, 4], [0, 4]]) == [[0, 3], [1, 2]]
+
+
+@pytest.mark.parametrize(
+    ("backwards", "starts"), [(False, [[5, 8], [0, 4]]), (True, [[0, 3], [5, 9]])]
+)
+def test_the_kept_operations_come_first_or_last(backwards, starts):
+    found = gr.solve(JobShop.baseline, JobShop, Begun(JOBS, backwards, [1, 1]))
+    assert (found.solution, found.objective) == (starts, 10)
+
+
+@pytest.mark.parametrize("jobs", [UNEVEN, instances.generate(np.random.default_rng(0), 4, 3)])
+def test_every_partial_shop_gives_a_feasible_schedule_of_the_whole(jobs):
+    rng, starts = np.random.default_rng(0), reference.most_work_remaining(jobs)
+    for _ in range(12):
+        found = gr.solve(gr.RandomPolicy(JobShop()), JobShop, keep_a_part(jobs, starts, rng))
+        starts = found.solution
+        assert reference.check(jobs, starts) == found.extras["makespan"]
