@@ -1,6 +1,6 @@
 # Job shop scheduling: settle each conflict on a machine.
 env: graphrl.tasks:JobShop
-env_args: {jobs: [8, 14], machines: [8, 14]}
+env_args: {jobs: [8, 14], machines: [8, 14], bounds: true}
 validation_args: {jobs: 15, machines: 15}
 algorithm:
   name: ppo
@@ -13,7 +13,7 @@ algorithm:
   entropy_coeff: 0.003
 encoder: {hidden: 32, depth: 2}
 normalize: false  # the env scales its own features
-frames: 2_000_000
-num_envs: 128
-validations: 12
+frames: 2_600_000
+num_envs: 256
+validations: 6
 validation_episodes: 64

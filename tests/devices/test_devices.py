@@ -37,6 +37,7 @@ from tests.support import RICH, Churn, Scripted, as_lists, randomize, sizes, tra
 TASKS = [
     partial(VertexCover, nodes=12),
     partial(JobShop, jobs=5, machines=4),
+    partial(JobShop, jobs=5, machines=4, bounds=True),
     partial(MaxCut, nodes=8),
     partial(MaxCut, nodes=8, static=True),
     partial(ParallelMaxCut, nodes=8),

@@ -1,7 +1,11 @@
+from functools import partial
+
 import numpy as np
 import pytest
+import torch
 
 import graphrl as gr
+from graphrl.envs.instances import give
 from graphrl.tasks import JobShop
 from graphrl.tasks.job_shop import instances, reference
 from graphrl.tasks.job_shop.rebuilding import Begun, keep_a_part, mirrored
@@ -29,3 +33,19 @@ def test_every_partial_shop_gives_a_feasible_schedule_of_the_whole(jobs):
         found = gr.solve(gr.RandomPolicy(JobShop()), JobShop, keep_a_part(jobs, starts, rng))
         starts = found.solution
         assert reference.check(jobs, starts) == found.extras["makespan"]
+
+
+def test_slacks_equal_those_worked_out_by_hand():
+    env = JobShop(bounds=True)
+    give(env, lambda place: JOBS)
+    graph = env.reset()["graph"]
+    # The highest bound is machine 1's work of 6, and a mean operation takes 2.5.
+    ops, machines = (-5 * graph[name, "slack"].concat()[:, :2].log() for name in ("op", "machine"))
+    torch.testing.assert_close(ops, torch.tensor([[2.0, 1], [1, 0], [0, 1], [1, 2]]))
+    torch.testing.assert_close(machines, torch.tensor([[1.0, 1], [0, 0]]))
+
+
+def test_a_shop_with_bounds_passes_the_checker_and_solve_finds_that_form():
+    env = partial(JobShop, (1, 4), (1, 3), bounds=True)
+    gr.check_env(env, episodes=2)
+    assert JobShop.solve(gr.GraphActor(env()), UNEVEN, samples=32).objective == 7

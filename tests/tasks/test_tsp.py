@@ -12,6 +12,7 @@ from graphrl.cli.main import main
 from graphrl.tasks import TSP, solved_tours, tour_expert
 from graphrl.tasks.tsp import reference
 from graphrl.tasks.tsp.instances import checked
+from graphrl.tasks.tsp.labels import short_tour
 from graphrl.tasks.tsp.tsplib import read
 
 FILE = """NAME : house
@@ -158,6 +159,12 @@ def test_the_expert_walks_a_shortest_tour():
     assert lengths == pytest.approx([shortest(points)] * 8)
     with pytest.raises(ValueError, match="instances=solved_tours"):
         gr.evaluate(tour_expert, TSP)
+
+
+def test_a_label_goes_once_around_many_cities_on_a_circle():
+    angles = np.random.default_rng(0).random(100) * 2 * np.pi
+    cities = checked(np.stack([np.cos(angles), np.sin(angles)], 1))
+    assert cities.length(short_tour(cities, 0)) == pytest.approx(cities.length(angles.argsort()))
 
 
 def test_the_commands_train_search_and_draw(tmp_path, capsys):

@@ -15,10 +15,11 @@ def slacks(shops: Shops, now: Tensor, unit: Tensor, step: Tensor) -> tuple[Tenso
 
     An operation's head is its earliest start, and its tail is the work of its job after it. Its
     machine must run all that have a later head after that head, and all that have a longer tail
-    before that tail. These are two bounds, and a slack is how far one is below the highest.
+    before that tail. These are two bounds, and a slack is how far one is below the highest. It is
+    shown as ``exp(-slack / 2)``, in mean operation lengths.
 
-    An operation has its two slacks, the least of each in its job, and the mean of the first there.
-    A machine has the least of each slack, and the work that arrives very soon and fairly soon.
+    An operation has these two, the highest of each in its job, and the sum of the first there. A
+    machine has the highest of each, and the work that arrives very soon and fairly soon.
     """
     steps = torch.arange(shops.machine.shape[2], device=now.device)
     left = (shops.next[..., None] <= steps) & (steps < shops.length[..., None])

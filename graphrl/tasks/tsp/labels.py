@@ -14,6 +14,7 @@ from tensordict import TensorDictBase
 from graphrl.errors import InputError
 from graphrl.extras import needs
 from graphrl.tasks.tsp.instances import Cities, checked, generate
+from graphrl.tasks.tsp.reference import farthest_insertion, two_opt
 
 _USES, _REMEMBERED = 16, 2000
 _ITERATIONS_A_CITY, _HISTORY = 3, 10
@@ -62,8 +63,12 @@ def short_tour(cities: Cities, seed: int) -> np.ndarray:
     stop = MaxIterations(_ITERATIONS_A_CITY * len(plane))
     # Its default accepts worse tours for longer than this search lasts.
     settings = pyvrp.SolveParams(pyvrp.IteratedLocalSearchParams(history_length=_HISTORY))
-    (route,) = pyvrp.solve(data, stop, seed, collect_stats=False, params=settings).best.routes()
-    return np.array([0, *(visit.idx + 1 for visit in route if visit.is_client())])
+    # From a random tour, so short a search can stay 15% too long.
+    first = two_opt(cities, farthest_insertion(cities))
+    start = pyvrp.Solution(data, [(first[1:] - 1).tolist()])  # clients count from 0
+    options = {"collect_stats": False, "params": settings, "initial_solution": start}
+    (route,) = pyvrp.solve(data, stop, seed, **options).best.routes()
+    return two_opt(cities, np.array([0, *(visit.idx + 1 for visit in route if visit.is_client())]))
 
 
 def tour_expert(tensordict: TensorDictBase) -> TensorDictBase:
