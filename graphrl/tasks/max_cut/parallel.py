@@ -36,6 +36,9 @@ class ParallelMaxCut(MaxCut):
     The graph holds those nodes and the edges between them. A node is shown with the probability
     ``1 / sqrt(mean degree)``, and at most 1/2. If more moved at once, they would undo each other.
 
+    ``x`` has a node's gain in three forms and its age in two. ``outlook`` has the time left in two
+    forms, and how far the cut is below the best.
+
     A step earns what it adds to the current cut, with a weight that grows elevenfold over the
     episode. Against an entropy bonus, a policy so learns to anneal: to explore early and to settle
     late. It explores by sampling, so solve with ``samples`` or ``seconds``. The solution is the
@@ -94,9 +97,6 @@ class ParallelMaxCut(MaxCut):
         return self._real & (luck.to(self._side.device) < self._share[:, None])
 
     def observe(self) -> Observation:
-        """``x`` has a node's gain in three forms and its age in two. ``outlook`` has the time left
-        in two forms, and how far the cut is below the best.
-        """
         node = self._nodes = self._offered.view(-1).nonzero()[:, 0]
         batch, links = node // self._width, Segments(self._links.lengths[node])
         edge = links.rows(self._links.ptr[node])
