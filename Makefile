@@ -6,9 +6,10 @@ BIN := .venv/bin
 demo: .venv/core
 	$(BIN)/python examples/demo.py
 
-test: lint docs
+test: lint docs .venv/rllib/ready
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 tests/devices
+	OMP_NUM_THREADS=1 .venv/rllib/bin/python -m pytest tests/rllib
 
 docs: .venv/dev
 	$(BIN)/mkdocs build --strict --quiet
@@ -30,4 +31,12 @@ lint: .venv/dev
 
 .venv/dev: .venv/core
 	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	touch $@
+
+# RLlib pins an older Gymnasium. This environment adds both to the packages of the main one.
+PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+.venv/rllib/ready: .venv/dev
+	$(BIN)/python -m venv .venv/rllib
+	$(BIN)/python $(PACKAGES) > "$$(.venv/rllib/bin/python $(PACKAGES))/shared.pth"
+	.venv/rllib/bin/pip install -q 'ray[rllib]' "$$(grep '^ray==' constraints.txt)"
 	touch $@

@@ -14,6 +14,7 @@ nav:
   - replay.md
   - torchrl.md
   - adapters.md
+  - frameworks.md
   - tasks.md
   - traffic.md
   - scaling.md

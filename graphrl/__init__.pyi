@@ -35,6 +35,7 @@ from .inference.solving import solve as solve
 from .integrations.gymnasium.env import from_gymnasium as from_gymnasium
 from .integrations.gymnasium.view import to_gymnasium as to_gymnasium
 from .integrations.pettingzoo.env import from_pettingzoo as from_pettingzoo
+from .integrations.pettingzoo.view import to_pettingzoo as to_pettingzoo
 from .modules.actor import GraphActor as GraphActor
 from .modules.critic import GraphCritic as GraphCritic
 from .modules.encoding import Embeddings as Embeddings

@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[1]
 HANDED = {
     "AgentGroup": {"key", "is_present", "acts", "waits", "counts_in_loss", "fill_signals"},
     "Networks": {"actor", "critic", "encoder", "q"},
-    "Ragged": {"from_list", "to_list", "lengths", "concat"},
+    "Ragged": {"from_list", "to_list", "lengths", "concat", "from_nested", "to_nested"},
 }
 
 

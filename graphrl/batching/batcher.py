@@ -16,6 +16,7 @@ from torchrl.data import Composite
 from graphrl.batching.collate import Graphs
 from graphrl.batching.dense import named_like, unpack
 from graphrl.batching.packer import Packer
+from graphrl.batching.padding import Limit, limits_by_type, pad_steps, unpad_steps
 from graphrl.ragged.segments import Segments
 from graphrl.ragged.stacks import FlatStack, graph_name
 from graphrl.specs.columns import graphs_under, read_steps
@@ -128,6 +129,39 @@ class GraphBatcher:
     def unpack(self, packed: TensorDictBase) -> TensorDictBase:
         """Undo :meth:`pack`: a lazy stack of steps with plain tensors."""
         return named_like(unpack(packed), packed)
+
+    def to_padded(
+        self, steps: TensorDictBase, max_nodes: Limit, max_edges: Limit
+    ) -> TensorDictBase:
+        """A copy of ``steps`` with plain tensors of a fixed size, under ``"next"`` too.
+
+        A node field becomes ``[*batch, max_nodes, *row]``, and ``edge_index`` becomes
+        ``[*batch, 2, max_edges]``. The real rows come first. They are true in
+        ``("masks", "graph", "node")`` and ``("masks", "graph", "edge")``, or under the name of each
+        type in a heterogeneous graph. Another entry of varying length, such as a ``PerNode``
+        action, has its mask under ``"masks"`` and its own key.
+
+        Args:
+            steps: as for a call of the batcher.
+            max_nodes: the rows of each node type: one int, or a dict by type. A larger graph is
+                refused.
+            max_edges: the same for the edge types.
+        """
+        limits, padded = limits_by_type(self._schema, max_nodes, max_edges), self.pack(steps)
+        for own in self._with_graphs(padded):
+            pad_steps(own, self._schema, self._key, limits)
+        return padded
+
+    def from_padded(self, padded: TensorDictBase) -> TensorDictBase:
+        """Undo :meth:`to_padded`: packed steps. What the padding holds is not read."""
+        steps = padded.to_tensordict()
+        for own in self._with_graphs(steps):
+            unpad_steps(own, self._schema, self._key)
+            Graphs(self._schema, FlatStack.of(own[self._key]), check_values=True)
+        return steps
+
+    def _with_graphs(self, steps: TensorDictBase) -> list[TensorDictBase]:
+        return [steps] if steps.get(("next", *self._key), None) is None else [steps, steps["next"]]
 
     def _agents(self, stack: FlatStack, name: str, graphs: Graphs) -> AgentMap:
         node_type = self._node_types.get(name, name if name in self._schema.nodes else None)

@@ -22,7 +22,7 @@ ARRAYS = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinar
 Path = tuple[Any, ...]
 
 OLD_GYM = (
-    "That is the API of the old 'gym' package, and graphrl needs that of Gymnasium 1.4 or later. "
+    "That is the API of the old 'gym' package, and graphrl needs that of Gymnasium 1.2 or later. "
     "Port the env, or convert it with the package Shimmy."
 )
 _MOST_CATEGORIES = 10_000
@@ -31,10 +31,10 @@ _MOST_CATEGORIES = 10_000
 def require_gymnasium(*env_spaces: Any) -> None:
     """Refuse a Gymnasium that is too old, and spaces of its predecessor."""
     major, minor = gymnasium.__version__.split(".")[:2]
-    if (int(major), int(minor)) < (1, 4):
+    if (int(major), int(minor)) < (1, 2):
         raise ImportError(
-            f"graphrl needs Gymnasium 1.4 or later, and {gymnasium.__version__} is installed. "
-            "Run: pip install 'gymnasium>=1.4'"
+            f"graphrl needs Gymnasium 1.2 or later, and {gymnasium.__version__} is installed. "
+            "Run: pip install 'gymnasium>=1.2'"
         )
     for space in env_spaces:
         if type(space).__module__.startswith("gym."):
@@ -141,6 +141,24 @@ def to_space(spec: TensorSpec) -> Any:
         )
     limits: Any = (np.finfo if values.dtype.kind == "f" else np.iinfo)(values.dtype)
     return spaces.Box(*(values.bounds or (limits.min, limits.max)), values.shape, values.dtype.type)
+
+
+def to_box(spec: TensorSpec, *rows: int) -> spaces.Box:
+    """For ``[*rows, *spec.shape]``. Flags are int8, and other integers int64."""
+    values = RowFormat(spec)
+    low, high = values.bounds or (-np.inf, np.inf)
+    dtype: Any = values.dtype.type if values.dtype.kind == "f" else np.int64
+    if values.dtype == bool:
+        low, high, dtype = 0, 1, np.int8
+    if np.ndim(low) or np.ndim(high) or isinstance(low, np.ndarray):
+        low, high = (np.full((*rows, *values.shape), own, dtype) for own in (low, high))
+    return spaces.Box(low, high, (*rows, *values.shape), dtype)
+
+
+def dict_space(tree: Any) -> Any:
+    if not isinstance(tree, dict):
+        return tree
+    return spaces.Dict({name: dict_space(branch) for name, branch in tree.items()})
 
 
 class GraphSpace:

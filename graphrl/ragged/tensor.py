@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphrl.ragged.nested import as_nested, copy_of_nested
 from graphrl.ragged.refusals import refuse
 from graphrl.ragged.segments import Segments
 from graphrl.ragged.store import BYTES_AT_ONCE, Cell, Store
@@ -77,6 +78,15 @@ class Ragged(Tensor):
     def to_list(self) -> list[Tensor]:
         """The elements, in row-major order."""
         return list(self.concat().split(self.lengths().reshape(-1).tolist(), self._cell.store.dim))
+
+    @staticmethod
+    def from_nested(nested: Tensor) -> Ragged:
+        """A copy of a nested tensor with ``layout=torch.jagged``, of shape ``[len(nested)]``."""
+        return wrap(copy_of_nested(nested))
+
+    def to_nested(self) -> Tensor:
+        """A jagged nested tensor with copies of the elements, in row-major order."""
+        return as_nested(self._cell.store.select(self._index.reshape(-1)))
 
     def lengths(self) -> Tensor:
         """The length of each element, ``[*batch]``."""

@@ -20,10 +20,11 @@ from torchrl.collectors.distributed import RayCollector
 
 
 @contextmanager
-def ray_collector(
-    envs: list[Any], address: str | None, options: dict[str, Any], inner: dict[str, Any]
-) -> Iterator[Any]:
-    """A ``RayCollector`` on the cluster at ``address``, on a running Ray, or on a new local one."""
+def running_ray(cpus: int, address: str | None = None) -> Iterator[Family]:
+    """A Ray that runs already, the cluster at ``address``, or a new Ray on loopback.
+
+    Yields the processes to end afterwards.
+    """
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")  # else Ray warns
     with ExitStack() as cleanup:
@@ -32,10 +33,19 @@ def ray_collector(
         if not ray.is_initialized():
             cleanup.callback(ray.shutdown)
             if address in (None, "local"):
-                _start_local(len(envs), family)
+                _start_local(cpus, family)
             else:
                 ray.init(address, logging_level=logging.ERROR)
         cleanup.callback(family.find_descendants)
+        yield family
+
+
+@contextmanager
+def ray_collector(
+    envs: list[Any], address: str | None, options: dict[str, Any], inner: dict[str, Any]
+) -> Iterator[Any]:
+    """A ``RayCollector`` with a worker for each of ``envs``."""
+    with running_ray(len(envs), address) as family, ExitStack() as cleanup:
         cpus = ray.cluster_resources().get("CPU", 0)
         if cpus < len(envs):  # Ray would wait for ever
             raise InputError(f"workers={len(envs)} needs as many CPUs, and Ray has {cpus:g}.")

@@ -299,7 +299,7 @@ def test_a_seed_fits_a_signed_int_and_serves_one_reset(seed, expected):
 def test_the_old_api_is_named(method, old, message):
     env, inner = on_path("none", 1, spaces.Discrete(2), None)
     setattr(inner, method, old)
-    with pytest.raises(TypeError, match=f"{message}.*old 'gym' package.*Gymnasium 1.4"):
+    with pytest.raises(TypeError, match=f"{message}.*old 'gym' package.*Gymnasium 1.2"):
         env.rollout(2)
 
 
@@ -308,7 +308,7 @@ def test_an_env_of_the_old_gym_package_is_named():
         import gym as old_gym
 
         env = old_gym.make("CartPole-v1")
-    with pytest.raises(TypeError, match=r"from gym.spaces.*Gymnasium 1.4"):
+    with pytest.raises(TypeError, match=r"from gym.spaces.*Gymnasium 1.2"):
         gr.from_gymnasium(env)
 
 
@@ -322,7 +322,7 @@ def test_an_env_of_the_old_gym_package_is_named():
 )
 def test_an_old_gymnasium_is_named(adapt, monkeypatch):
     monkeypatch.setattr(gym, "__version__", "0.29.1")
-    with pytest.raises(ImportError, match=r"Gymnasium 1.4 or later, and 0.29.1 is installed"):
+    with pytest.raises(ImportError, match=r"Gymnasium 1.2 or later, and 0.29.1 is installed"):
         adapt()
 
 

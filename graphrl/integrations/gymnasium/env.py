@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,12 @@ from graphrl.specs.trees import leaves, nest
 
 
 def from_gymnasium(
-    env: Any, *, spec: BaseGraphSpec | None = None, action: Any = None, extras: Sequence[str] = ()
+    env: Any,
+    *,
+    spec: BaseGraphSpec | None = None,
+    action: Any = None,
+    extras: Sequence[str] = (),
+    graph: Callable[[Any], Any] | None = None,
 ) -> GraphEnv:
     """Wrap a Gymnasium env.
 
@@ -52,6 +57,8 @@ def from_gymnasium(
             with the last allowed action that selects nothing, or with -1 if the space starts there.
         extras: keys of ``info`` to log and evaluate. Each is one number, and its last value in an
             episode counts.
+        graph: a function from the env's observation, such as an adjacency matrix, to a graph that
+            fits ``spec``: a dict of arrays, a PyG graph or a NetworkX graph.
     """
     if isinstance(env, type | str) or not hasattr(env, "action_space"):
         raise TypeError(f"Expected an instance of a Gymnasium env, got {env!r}.")
@@ -60,7 +67,9 @@ def from_gymnasium(
     bridge.require_gymnasium(env.action_space)
     if isinstance(env, bridge.gymnasium.vector.VectorEnv):
         raise TypeError("Expected one env, got a vector env. gr.train and gr.vectorize batch it.")
-    reader = SpaceReader(env.observation_space) if spec is None else SpecReader(spec)
+    if graph is not None and (spec is None or not callable(graph)):
+        raise ValueError("graph= is a function of the observation, and needs spec= beside it.")
+    reader = SpaceReader(env.observation_space) if spec is None else SpecReader(spec, graph)
     if action is None:
         action = bridge.to_spec(env.action_space, action=True)
     action, _ = as_dicts(action)  # action_space says where the env wants tuples

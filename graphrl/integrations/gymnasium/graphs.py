@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +21,7 @@ from graphrl.specs.networkx_graphs import Labels, read_networkx
 _GRAPHS = Data | HeteroData | nx.Graph
 _PASS_SPEC = (
     "For an env that returns PyG or NetworkX graphs, or a dict with an 'edge_index', pass "
-    "spec=GraphSpec(...)."
+    "spec=GraphSpec(...). To build the graph from the observation, also pass graph=."
 )
 
 
@@ -76,18 +76,21 @@ class SpaceReader:
 class SpecReader:
     """Reads a dict of arrays, a PyG graph or a NetworkX graph by the user's spec."""
 
-    def __init__(self, spec: BaseGraphSpec) -> None:
-        self.spec, self.schema = spec, schema_of(spec)
+    def __init__(self, spec: BaseGraphSpec, to_graph: Callable[[Any], Any] | None) -> None:
+        self.spec, self.schema, self._to_graph = spec, schema_of(spec), to_graph
         self.texts: list[str] = []
 
     def __call__(self, seen: Any, hidden: Collection[str]) -> Reading:
-        graph, beside = self._unpack(seen)
+        given = seen if self._to_graph is None else self._to_graph(seen)
+        if given is None:
+            raise TypeError("The function in graph= returned None.")
+        graph, beside = self._unpack(given)
         if isinstance(graph, nx.Graph):
             fields, labels = read_networkx(graph, self.schema.without(hidden), beside)
-            reading = Reading(fields, find_mask(seen, graph.graph), labels=labels)
+            reading = Reading(fields, find_mask(given, seen, graph.graph), labels=labels)
         else:
             reading = Reading(flatten_graph(graph))
-            reading.mask = find_mask(seen, {MASK: reading.fields.get((MASK,))})
+            reading.mask = find_mask(given, {MASK: reading.fields.get((MASK,))}, seen)
         reading.fields = flatten_graph(beside) | reading.fields
         if (MASK,) not in self.schema.keys:
             reading.fields = {key: own for key, own in reading.fields.items() if key[0] != MASK}

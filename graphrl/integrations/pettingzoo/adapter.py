@@ -11,7 +11,7 @@ from graphrl.envs.protocol import Agents, Observation, Outcome
 from graphrl.integrations import spaces as bridge
 from graphrl.integrations.infos import InfoExtras
 from graphrl.integrations.masks import find_mask, mask_method, to_mask
-from graphrl.integrations.pettingzoo.graphs import AgentGraph, OwnGraph
+from graphrl.integrations.pettingzoo.graphs import GraphSource
 from graphrl.integrations.pettingzoo.members import Members
 from graphrl.integrations.wrapper import Wrapper
 from graphrl.specs.graph import HeteroGraphSpec
@@ -30,7 +30,7 @@ class PettingZooAdapter(Wrapper):
         self,
         env: Any,
         members: Members,
-        graph: AgentGraph | OwnGraph,
+        graph: GraphSource,
         logged: InfoExtras,
         state: bool,
     ) -> None:

@@ -15,10 +15,11 @@ from graphrl.integrations import spaces as bridge
 from graphrl.integrations.infos import InfoExtras
 from graphrl.integrations.pettingzoo.adapter import STATE
 from graphrl.integrations.pettingzoo.edges import Edges
-from graphrl.integrations.pettingzoo.graphs import AgentGraph, OwnGraph
+from graphrl.integrations.pettingzoo.graphs import AgentGraph, BuiltGraph, GraphSource, OwnGraph
 from graphrl.integrations.pettingzoo.members import Members
 from graphrl.integrations.pettingzoo.parallel import ParallelAdapter
 from graphrl.integrations.pettingzoo.turns import TurnsAdapter
+from graphrl.specs.graph import BaseGraphSpec
 
 
 def from_pettingzoo(
@@ -31,6 +32,8 @@ def from_pettingzoo(
     extras: Sequence[str] = (),
     groups: Mapping[str, Collection[Any]] | None = None,
     state: bool = False,
+    spec: BaseGraphSpec | None = None,
+    graph: Callable[[dict[Any, Any]], Any] | None = None,
 ) -> GraphEnv:
     """Wrap a PettingZoo env. Agents may leave and join, and keep their names as ids.
 
@@ -55,22 +58,34 @@ def from_pettingzoo(
             (``"adversary"`` for ``adversary_0``).
         state: add the env's flattened ``state()`` as the context field ``"state"``. To keep it from
             the actors, train with ``critic_only=["state"]``.
+        spec: the spec of what ``graph`` returns. In a heterogeneous one, each group sits on the
+            node type of its name.
+        graph: instead of ``edges``, a function from the observations by agent to a dict of arrays,
+            a PyG graph or a NetworkX graph. ``node`` then gives each agent's row or label there.
     """
     _require_pettingzoo_env(env)
-    if (edges is None) == (node is None):
+    if graph is not None or spec is not None:
+        if not callable(graph) or spec is None or node is None or edges is not None or state:
+            raise ValueError(
+                "graph= is a function of the observations. It goes with spec= and node=, and "
+                "without edges= and state=."
+            )
+    elif (edges is None) == (node is None):
         raise ValueError(
             "Pass either edges= (pairs of names, or a function of the observations) or, if the env "
             "has a Graph space, node= (a function from an agent and its observation to its row)."
         )
     members = Members(env, groups)
     context = {STATE: _state_width(env)} if state else {}
-    graph: AgentGraph | OwnGraph
+    source: GraphSource
     if node is None:
-        graph = AgentGraph(members, edges, edge_features, undirected, context)
+        source = AgentGraph(members, edges, edge_features, undirected, context)
+    elif spec is None or graph is None:
+        source = OwnGraph(env, members, node, context)
     else:
-        graph = OwnGraph(env, members, node, context)
+        source = BuiltGraph(spec, graph, node)
     adapter = TurnsAdapter if isinstance(env, AECEnv) else ParallelAdapter
-    return adapter(env, members, graph, InfoExtras(extras), state)
+    return adapter(env, members, source, InfoExtras(extras), state)
 
 
 def _require_pettingzoo_env(env: Any) -> None:

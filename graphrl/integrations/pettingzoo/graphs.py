@@ -1,4 +1,4 @@
-"""The graph of a PettingZoo env: of its agents, or its own."""
+"""The graph of a PettingZoo env: of its agents, its own, or one that the user builds."""
 
 from __future__ import annotations
 
@@ -105,3 +105,24 @@ class OwnGraph:
             f.key[0]: np.concatenate([graph[f.key] for graph in graphs], f.dim)
             for f in self.schema.fields
         }, rows
+
+
+class BuiltGraph:
+    """What the user's function makes of the observations."""
+
+    has_features = False
+
+    def __init__(
+        self, spec: BaseGraphSpec, build: Callable[[Any], Any], node: Callable[[Any, Any], int]
+    ) -> None:
+        self.spec, self.schema, self.build, self.node = spec, schema_of(spec), build, node
+
+    def __call__(self, seen: dict[Any, Any]) -> tuple[Any, dict[Any, int]]:
+        if not seen:
+            return empty_graph(self.schema), {}
+        if (graph := self.build(dict(seen))) is None:
+            raise TypeError("The function in graph= returned None.")
+        return graph, {agent: self.node(agent, own) for agent, own in seen.items()}
+
+
+GraphSource = AgentGraph | OwnGraph | BuiltGraph

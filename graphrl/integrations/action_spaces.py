@@ -1,0 +1,127 @@
+"""The action of a group's agents as a Gymnasium space, with its masks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphrl.actions.agent_rows import AgentRows, GraphRows
+from graphrl.actions.categorical import CategoricalPart
+from graphrl.actions.legal import PASS
+from graphrl.actions.part import ActionPart, DiscretePart
+from graphrl.actions.per_row import PerRowPart
+from graphrl.integrations.spaces import (
+    categories,
+    dict_space,
+    gymnasium,
+    leaf_spaces,
+    pick,
+    spaces,
+    to_box,
+    to_space,
+)
+from graphrl.ragged.tensor import Ragged
+from graphrl.specs.fields import Owner
+from graphrl.specs.groups import AgentGroup
+from graphrl.specs.trees import nest
+
+Masks = dict[ActionPart, np.ndarray]
+"""For each discrete part of an agent, a row of flags for each component, all of one length."""
+Values = dict[ActionPart, np.ndarray]
+
+
+class ActionSpaces:
+    """``limits`` has the most rows of each type that an action is about.
+
+    Attributes:
+        space: that of the whole action.
+        by_part: that of each part.
+        counts: how many values each component of a discrete part has.
+    """
+
+    def __init__(self, group: AgentGroup, limits: Mapping[Owner, int], padded: bool) -> None:
+        if any(part.dependence is not None for part in group.parts):
+            raise ValueError(
+                "Gymnasium's spaces take no After, as a mask cannot depend on another part."
+            )
+        self.by_part = {part: _space_of(part, limits, padded) for part in group.parts}
+        self.space = dict_space(nest({part.path: own for part, own in self.by_part.items()}))
+        self.counts = {
+            part: found[1]
+            for part, space in self.by_part.items()
+            if isinstance(part, DiscretePart) and (found := categories(space))
+        }
+
+    def masks(self, agents: AgentRows) -> list[Masks]:
+        tables = {}
+        for part, counts in self.counts.items():
+            options = part.legal(agents)
+            table = tables[part] = np.zeros((len(agents), *counts.shape, counts.max()), bool)
+            if part.kind != "selection":
+                table.flat[options.source.cpu().numpy()] = True
+                continue
+            rows = options.action.cpu().numpy()
+            if (rows >= (most := counts - part.optional)).any():
+                raise ValueError(f"Row {rows.max()} can be chosen, but max_options is {most}.")
+            table[options.choices.segment_ids.cpu().numpy(), rows] = True
+        return [{part: own[agent] for part, own in tables.items()} for agent in range(len(agents))]
+
+    def no_options(self) -> Masks:
+        return {part: np.zeros((*own.shape, own.max()), bool) for part, own in self.counts.items()}
+
+    def flags(self, masks: Masks) -> np.ndarray:
+        """A flag for each value of each discrete component, in the order of ``space``."""
+        parts, flags = {part.path: part for part in self.counts}, [np.zeros(0, bool)]
+        for path, _ in leaf_spaces(self.space):
+            if path in parts:
+                mask, counts = masks[parts[path]], self.counts[parts[path]]
+                flags.append(mask[np.arange(mask.shape[-1]) < counts[..., None]])
+        return np.concatenate(flags)
+
+    def split(self, action: Any) -> Values:
+        return {part: np.asarray(pick(action, part.path)) for part in self.by_part}
+
+    def illegal_parts(self, values: Values, masks: Masks) -> list[ActionPart]:
+        def allows(part: ActionPart, mask: np.ndarray) -> bool:
+            option = values[part].reshape(mask.shape[:-1]) - self._start(part)
+            chosen = np.arange(mask.shape[-1]) == np.expand_dims(option, -1)
+            return bool((chosen & mask).any(-1).all())
+
+        return [part for part, mask in masks.items() if not allows(part, mask)]
+
+    def first_legal(self, part: ActionPart, masks: Masks) -> np.ndarray:
+        return np.asarray(masks[part].argmax(-1) + self._start(part))
+
+    def _start(self, part: ActionPart) -> Any:
+        return getattr(self.by_part[part], "start", 0)
+
+    def to_tensor(self, part: ActionPart, value: np.ndarray, graph: GraphRows) -> Tensor:
+        """One agent's value, as a step holds it."""
+        tensor = torch.tensor(value).to(part.spec.dtype).to(graph.device)
+        if isinstance(part, PerRowPart):
+            rows = tensor.reshape(self.by_part[part].shape)[: graph.segments[part.row_type].total]
+            return Ragged.from_list([rows])[0]
+        if part.optional and value == self.by_part[part].n - 1:
+            tensor.fill_(PASS)
+        return tensor
+
+
+def _space_of(part: ActionPart, limits: Mapping[Owner, int], padded: bool) -> Any:
+    if part.kind == "selection":
+        return spaces.Discrete(limits[part.row_type] + part.optional)
+    if isinstance(part, PerRowPart):
+        each = _space_of(part.each, limits, padded)
+        return gymnasium.vector.utils.batch_space(each, limits[part.row_type])
+    if not isinstance(part, CategoricalPart):
+        return to_box(part.spec) if padded else to_space(part.spec)
+    if not isinstance(space := to_space(part.spec), spaces.Box):
+        return space
+    # An integer Box samples without a mask.
+    counts = part.offered.sum(-1)
+    if counts.shape:
+        return spaces.MultiDiscrete(counts, start=part.lowest)
+    return spaces.Discrete(int(counts), start=int(part.lowest))

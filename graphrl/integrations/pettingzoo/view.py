@@ -1,0 +1,216 @@
+"""A graph env with agents as a PettingZoo env."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Mapping
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
+
+from graphrl.actions.agent_rows import AgentRows
+from graphrl.actions.env_schema import EnvSchema
+from graphrl.batching.padding import Limit, Limits, limits_by_type
+from graphrl.envs.base import base_of, close
+from graphrl.extras import needs
+
+with needs("pettingzoo"):
+    from pettingzoo import ParallelEnv
+
+from graphrl.integrations.action_spaces import Masks
+from graphrl.integrations.padded import Arrays, PaddedFormat
+from graphrl.integrations.pettingzoo.adapter import PettingZooAdapter
+from graphrl.integrations.spaces import require_gymnasium
+from graphrl.specs.groups import SlotGroup
+from graphrl.specs.ids import AgentId
+
+
+def to_pettingzoo(
+    env: EnvBase,
+    *,
+    max_nodes: Limit,
+    max_edges: Limit,
+    possible_agents: Collection[AgentId] | Mapping[str, Collection[AgentId]] | None = None,
+) -> ParallelEnv:
+    """Wrap one instance of an env with agents, as a parallel env with ``Box`` observations.
+
+    Each agent observes the whole padded graph, its own row as ``"agent/node"``, its own features
+    and its action mask. An agent with a string id keeps that name, and agent 3 of the group
+    ``"cars"`` is ``"cars_3"``. An illegal part of an action is replaced by the first legal one,
+    which warns and sets ``info["illegal_action"]``.
+
+    Args:
+        env: the env. Its agents must not take turns, nor come back in an episode once they ended.
+        max_nodes: the rows of each node type: one int, or a dict by type. A larger graph raises an
+            error.
+        max_edges: the same for the edge types.
+        possible_agents: the id of every agent that can appear, by group if there are several. By
+            default they are those of a trial reset, or those of an env from ``from_pettingzoo``.
+    """
+    require_gymnasium()
+    env_schema = EnvSchema.of(env)
+    if not env_schema.slot_groups or env.numel() != 1:
+        raise ValueError(
+            "to_pettingzoo takes one instance of an env with agents. For a single agent, use "
+            "to_gymnasium."
+        )
+    limits = limits_by_type(env_schema.graph, max_nodes, max_edges)
+    return _View(env, env_schema, limits, _ids_by_group(env, env_schema, possible_agents))
+
+
+def _ids_by_group(env: EnvBase, env_schema: EnvSchema, given: Any) -> Mapping[str, Any]:
+    groups, base = env_schema.slot_groups, base_of(env)
+    if given is None and isinstance(base, PettingZooAdapter):
+        return base._members.agents
+    if given is None:
+        step = env.reset()
+        ids = {g.name: step[g.key("id")][g.is_present(step)].tolist() for g in groups}
+        return {name: [_own_id(env, number) for number in own] for name, own in ids.items()}
+    names = [group.name for group in groups]
+    by_group = given if isinstance(given, Mapping) else {names[0]: given}
+    if by_group.keys() != set(names) or any(isinstance(own, str) for own in by_group.values()):
+        raise ValueError(f"possible_agents must list the ids of each of {names}: {given!r:.80}.")
+    return by_group
+
+
+def _own_id(env: EnvBase, number: int) -> AgentId:
+    return number if number >= 0 else base_of(env).agent_name(number)
+
+
+def _name(group: str, agent: AgentId) -> str:
+    return agent if isinstance(agent, str) else f"{group}_{agent}"
+
+
+class _Seat(NamedTuple):
+    group: SlotGroup
+    slot: int
+    masks: Masks
+
+
+class _View(ParallelEnv):
+    render_mode = None
+
+    def __init__(
+        self, env: EnvBase, env_schema: EnvSchema, limits: Limits, ids: Mapping[str, Any]
+    ) -> None:
+        self.metadata = {"name": type(base_of(env)).__name__, "render_modes": []}
+        self._env, self._env_schema = env, env_schema
+        self._formats = {g: PaddedFormat(env_schema, g, limits) for g in env_schema.slot_groups}
+        self._group_of: dict[str, SlotGroup] = {}
+        for group in self._formats:
+            for name in (_name(group.name, agent) for agent in ids[group.name]):
+                if self._group_of.setdefault(name, group) is not group:
+                    raise ValueError(f"Two groups have an agent {name!r}. Rename one.")
+        self.possible_agents = list(self._group_of)
+        self.agents: list[str] = []
+        # A space has a generator, so agents that shared one would sample alike once seeded.
+        own = {name: self._formats[group] for name, group in self._group_of.items()}
+        self.observation_spaces = {name: format.space for name, format in own.items()}
+        self.action_spaces = {name: deepcopy(format.actions.space) for name, format in own.items()}
+
+    def observation_space(self, agent: str) -> Any:
+        return self.observation_spaces[agent]
+
+    def action_space(self, agent: str) -> Any:
+        return self.action_spaces[agent]
+
+    def reset(self, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+        if seed is not None:
+            self._env.set_seed(seed)
+        self._ended: set[str] = set()
+        self._enter(self._env.reset())
+        self._skip_empty_steps()
+        return self._observe(self.agents), {name: {} for name in self.agents}
+
+    def step(self, actions: Mapping[str, Any]) -> tuple[Any, Any, Any, Any, Any]:
+        if not self.agents:
+            raise RuntimeError("No agent is left. Call reset().")
+        seats = {name: self._seats[name] for name in self.agents}
+        if missing := [name for name in seats if name not in actions]:
+            raise ValueError(f"{missing[:5]} have no action.")
+        self._clear_actions()
+        infos = {name: self._write(seat, actions[name]) for name, seat in seats.items()}
+        following = self._advance()
+        signals = {group: group.signals(following) for group in self._formats}
+        rewards, terminated, truncated = {}, {}, {}
+        for name, (group, slot, _) in seats.items():
+            rewards[name] = float(signals[group]["reward"][slot])
+            terminated[name] = bool(signals[group]["terminated"][slot])
+            truncated[name] = bool(signals[group]["done"][slot]) and not terminated[name]
+        ended = [name for name in seats if terminated[name] or truncated[name]]
+        self._ended.update(ended)
+        observations = self._observe(ended)
+        self._skip_empty_steps()
+        for name in self.agents:
+            if name in self._ended:
+                raise ValueError(f"{name!r} has ended and came back, which PettingZoo forbids.")
+            if name not in seats:
+                rewards[name], terminated[name], truncated[name] = 0.0, False, False
+                infos[name] = {}
+        return observations | self._observe(self.agents), rewards, terminated, truncated, infos
+
+    def _enter(self, state: TensorDictBase) -> None:
+        """Find the agents of a new state."""
+        self._state, self._step = state, state[(0,) * state.ndim]
+        self._graphs, self._seats = self._env_schema.read_graphs(self._step), {}
+        acting, is_over = set(), bool(self._step["done"])
+        for group, format in self._formats.items():
+            own, rows = self._step[group.name], AgentRows(self._step, self._graphs, group)
+            slots = group.is_present(self._step).nonzero()[:, 0].tolist()
+            for slot, masks in zip(slots, format.actions.masks(rows), strict=True):
+                name = _name(group.name, _own_id(self._env, int(own["id"][slot])))
+                self._seats[name] = _Seat(group, slot, masks)
+                if is_over or ("truncated" in own.keys() and own["truncated"][slot]):
+                    continue
+                if self._group_of.get(name) is not group:
+                    raise ValueError(f"{name!r} has appeared. List its id in possible_agents=.")
+                if not own["mask"][slot]:
+                    raise ValueError(
+                        f"{name!r} waits for its turn, and to_pettingzoo has no turns."
+                    )
+                acting.add(name)
+        self.agents = [name for name in self.possible_agents if name in acting]
+
+    def _skip_empty_steps(self) -> None:
+        """A PettingZoo episode is over when nobody is there, and ours may wait for newcomers."""
+        while not (self.agents or self._step["done"]):
+            self._clear_actions()
+            self._advance()
+
+    def _clear_actions(self) -> None:
+        self._state.update(self._env.full_action_spec.zero())
+
+    def _write(self, seat: _Seat, action: Any) -> dict[str, Any]:
+        """Put one agent's action into its slot, and return its ``info``."""
+        spaces = self._formats[seat.group].actions
+        values = spaces.split(action)
+        if illegal := spaces.illegal_parts(values, seat.masks):
+            warnings.warn("An illegal action was replaced. Obey 'action_mask'.", stacklevel=3)
+            values |= {part: spaces.first_legal(part, seat.masks) for part in illegal}
+        for part, value in values.items():
+            tensor = spaces.to_tensor(part, value, self._graphs).reshape(part.spec.shape)
+            entry = self._state[seat.group.key("action", *part.path)]
+            entry[*(0,) * self._state.ndim, seat.slot] = tensor
+        return {"illegal_action": True} if illegal else {}
+
+    def _advance(self) -> TensorDictBase:
+        step = self._env.step(self._state)
+        self._enter(self._env.step_mdp(step))
+        return step["next"][(0,) * step.ndim]
+
+    def _observe(self, names: list[str]) -> dict[str, Arrays]:
+        graph = next(iter(self._formats.values())).graph(self._step) if names else {}
+        observations = {}
+        for name in names:
+            format, seat = self._formats[self._group_of[name]], self._seats.get(name)
+            if seat is None:
+                own = format.agent(format.actions.no_options())
+            else:
+                own = format.agent(seat.masks, self._step[seat.group.name][seat.slot])
+            observations[name] = graph | own
+        return observations
+
+    def close(self) -> None:
+        close(self._env)

@@ -1,0 +1,73 @@
+"""A GNN for RLlib."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from graphrl.extras import needs
+
+with needs("rllib"):
+    from ray.rllib.core.columns import Columns
+    from ray.rllib.core.rl_module.apis import ValueFunctionAPI
+    from ray.rllib.core.rl_module.torch import TorchRLModule
+
+from graphrl.integrations.padded_network import PaddedNetwork
+from graphrl.integrations.spaces import MASK, spaces
+from graphrl.modules.distributions import ILLEGAL
+from graphrl.modules.features import output_layer
+
+_KEYS = ("env", "group", "encoder")
+
+
+class GraphRLModule(TorchRLModule, ValueFunctionAPI):
+    """A policy and a value for an env from ``to_gymnasium`` or ``to_pettingzoo``, with masks.
+
+    The action is one selection, one categorical value or one vector of floats. The keys of
+    ``model_config`` are:
+
+    - ``env``: the graph env, or its class, or a function that makes it. Only its specs are read.
+    - ``group``: the group to act for, if the env has several.
+    - ``encoder``: as for :func:`train`: the settings of a ``GraphEncoder``, or a function from the
+      graph's spec to a module.
+    """
+
+    def setup(self) -> None:
+        config, space = self.model_config or {}, self.action_space
+        if "env" not in config:
+            raise ValueError("GraphRLModule needs model_config={'env': ...}, for the env's specs.")
+        self.network = PaddedNetwork(self.observation_space, *map(config.get, _KEYS))
+        is_vector = isinstance(space, spaces.Box) and len(space.shape) == 1
+        (part, *_), width = self.network.trunk.group.parts, self.network.width
+        if isinstance(space, spaces.Discrete) and space.start == 0:
+            outputs = int(space.n)
+        elif is_vector and part.kind == "continuous":
+            outputs = 2 * space.shape[0]  # the means, and the logarithms of the deviations
+        else:
+            raise ValueError(
+                "GraphRLModule takes one selection, one categorical value from 0 or one vector of "
+                f"floats, and the action is {space}."
+            )
+        self.policy = None if self.network.options else _head(width, outputs)
+        self.value = _head(width, 1)
+
+    def _forward(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Tensor]:
+        return {Columns.ACTION_DIST_INPUTS: self._forward_train(batch)[Columns.ACTION_DIST_INPUTS]}
+
+    def _forward_train(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Tensor]:
+        observations = batch[Columns.OBS]
+        embeddings, scores = self.network(observations)
+        outputs = scores if self.policy is None else self.policy(embeddings)
+        if MASK in observations:
+            outputs = outputs.masked_fill(observations[MASK] == 0, ILLEGAL)
+        return {Columns.ACTION_DIST_INPUTS: outputs, Columns.EMBEDDINGS: embeddings}
+
+    def compute_values(self, batch: dict[str, Any], embeddings: Any = None) -> Tensor:
+        if embeddings is None:
+            embeddings, _ = self.network(batch[Columns.OBS])
+        return self.value(embeddings).squeeze(-1)
+
+
+def _head(width: int, outputs: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(width, width), nn.ReLU(), output_layer(width, outputs))

@@ -1,0 +1,152 @@
+from functools import partial
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.utils.env_checker import check_env
+from mpe2 import simple_adversary_v3
+from pettingzoo.test import parallel_api_test, parallel_seed_test
+from torchrl.data import Categorical, MultiCategorical
+
+import graphrl as gr
+from graphrl.tasks import FlexibleJobShop, JobShop, ParallelMaxCut, Routing, Swarm, VertexCover
+from tests import puzzles
+from tests.formats.envs import EveryPart, Fleet, HalfOpen
+from tests.support import Drift, Scripted, cast, seen
+
+LIMITS = {"max_nodes": 30, "max_edges": 200}
+as_gymnasium = partial(gr.to_gymnasium, **LIMITS)
+as_pettingzoo = partial(gr.to_pettingzoo, **LIMITS)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "make_env",
+    [Drift, EveryPart, HalfOpen, puzzles.Mixed, partial(JobShop, 3, 3), partial(ParallelMaxCut, 8)],
+)
+def test_a_single_agent_passes_gymnasiums_checker(make_env):
+    view = as_gymnasium(make_env())
+    assert all(isinstance(space, spaces.Box) for space in view.observation_space.values())
+    check_env(view, skip_render_check=True)
+
+
+def test_it_replays_the_env():
+    env, view = EveryPart(), as_gymnasium(EveryPart())
+    env.set_seed(3)
+    view.reset(seed=3)
+    for step in env.rollout(3):
+        action = view.action_space.sample()
+        action |= {"edge": int(step["action", "edge"]), "gears": step["action", "gears"].numpy()}
+        observed, reward, *_ = view.step(action)
+        x, edges = step["next", "graph", "x"], step["next", "graph", "edge_index"]
+        assert np.array_equal(observed["x"][observed["masks/node"] == 1], x)
+        assert np.array_equal(observed["edge_index"][:, observed["masks/edge"] == 1], edges)
+        assert reward == step["next", "reward"]
+
+
+def test_an_action_for_each_node_loses_its_padding():
+    graph = gr.Observation({"x": [1, 2], "edge_index": []})
+    env = Scripted([graph, graph], action=gr.PerNode(Categorical(5)))
+    view = gr.to_gymnasium(env, max_nodes=4, max_edges=1)
+    view.reset()
+    view.step(np.array([4, 3, 2, 1]))
+    assert env.taken[0].tolist() == [4, 3]
+
+
+def adversaries():
+    return gr.from_pettingzoo(simple_adversary_v3.parallel_env(max_cycles=5), [(0, 1), (1, 2)])
+
+
+@pytest.mark.filterwarnings("ignore:No agents present", "error:An illegal")
+@pytest.mark.parametrize(
+    "make_view",
+    [
+        lambda: as_pettingzoo(Fleet()),
+        lambda: as_pettingzoo(adversaries()),
+        lambda: as_pettingzoo(Swarm(3), possible_agents=range(6)),
+        lambda: as_pettingzoo(Routing(6, ticks=3), possible_agents=range(50)),
+    ],
+)
+def test_agents_pass_pettingzoos_checkers(make_view):
+    view = make_view()
+    parallel_api_test(view, 20)
+    for name, observed in view.reset(seed=0)[0].items():
+        assert observed in view.observation_space(name)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_seed_repeats_an_episode():
+    parallel_seed_test(lambda: as_pettingzoo(adversaries()))
+
+
+def test_agents_keep_their_names_and_rows_while_they_come_and_go():
+    shown = [seen({"b": 2, "a": 1, 7: 7}), seen({"c": 3, "a": 1, "b": 2}), seen({}), seen({"d": 4})]
+    outcomes = [
+        gr.Outcome({"a": 0.5, 7: -1}, truncated={"b"}),
+        gr.Outcome({"c": 2}),
+        gr.Outcome(),
+        gr.Outcome({"d": 1}, truncated=True),
+    ]
+    env = cast([*shown, shown[-1]], outcomes, capacity=3)
+    view = as_pettingzoo(env, possible_agents=[*"abcd", 7])
+
+    def own_x(observations):
+        rows = {name: (own, own["agent/node"][0]) for name, own in observations.items()}
+        return {name: own["x"][row, 0] if row >= 0 else None for name, (own, row) in rows.items()}
+
+    assert own_x(view.reset()[0]) == {"a": 1, "b": 2, "agents_7": 7}
+    observed, rewards, terminated, truncated, _ = view.step({"b": 1, "agents_7": 1, "a": 0})
+    assert env.taken == [{"a": 0, "b": 1, 7: 1}]
+    assert own_x(observed) == {"a": 1, "b": 2, "agents_7": None, "c": 3}
+    assert rewards == {"a": 0.5, "b": 0, "agents_7": -1, "c": 0}
+    assert [[name for name in own if own[name]] for own in (terminated, truncated)] == [
+        ["agents_7"],
+        ["b"],
+    ]
+    observed, rewards, *_ = view.step({"a": 0, "c": 1})  # and a step with nobody is skipped
+    assert (own_x(observed), rewards["c"]) == ({"a": None, "c": None, "d": 4}, 2)
+    assert view.step({"d": 0})[1:4] == ({"d": 1}, {"d": False}, {"d": True})
+    assert view.agents == []
+
+
+def test_an_illegal_action_is_replaced_and_flagged():
+    masks = {"a": [[False, True, False], [False, False, True]]}
+    shown = seen({"a": 1, "b": 2}, action_mask=masks)
+    env = cast([shown, shown], action=MultiCategorical([2, 3]))
+    view = as_pettingzoo(env)
+    assert view.reset()[0]["a"]["action_masks"].tolist() == [0, 1, 0, 0, 1]
+    with pytest.warns(UserWarning, match="illegal"):
+        infos = view.step({"a": np.array([0, 0]), "b": np.array([0, 0])})[4]
+    assert infos == {"a": {"illegal_action": True}, "b": {}}
+    assert {name: own.tolist() for name, own in env.taken[0].items()} == {"a": [1, 2], "b": [0, 0]}
+
+
+@pytest.mark.parametrize(
+    ("later", "message"),
+    [
+        ([seen({"a": 1, "b": 2, "z": 0})], "'z' has appeared.*possible_agents="),
+        ([seen({"a": 1, "b": 2}, acting={"a"})], "'b' waits for its turn"),
+        ([seen({"a": 1}), seen({"a": 1, "b": 2})], "'b' has ended and came back"),
+    ],
+)
+def test_what_a_parallel_env_cannot_be_is_refused(later, message):
+    view = as_pettingzoo(cast([seen({"a": 1, "b": 2}), *later, later[-1]]))
+    view.reset()
+    with pytest.raises(ValueError, match=message):
+        [view.step(dict.fromkeys(view.agents, 0)) for _ in later]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: as_gymnasium(VertexCover(31)).reset(), "has 31 nodes, and max_nodes is 30"),
+        (lambda: as_gymnasium(FlexibleJobShop()), "no After"),
+        (lambda: as_gymnasium(Fleet()), "use to_pettingzoo"),
+        (lambda: as_pettingzoo(Drift()), "use to_gymnasium"),
+        (lambda: gr.to_gymnasium(Drift(), max_nodes=5), "both max_nodes and max_edges"),
+        (lambda: as_pettingzoo(Fleet(), possible_agents={"x": [0]}), "ids of each of"),
+    ],
+)
+def test_a_wrong_call_is_refused(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
