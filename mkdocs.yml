@@ -10,6 +10,7 @@ nav:
   - data.md
   - solving.md
   - controller.md
+  - export.md
   - algorithms.md
   - replay.md
   - torchrl.md

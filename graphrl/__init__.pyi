@@ -30,6 +30,7 @@ from .envs.vectorize import vectorize as vectorize
 from .inference.controller import Controller as Controller
 from .inference.episode_stats import Evaluation as Evaluation
 from .inference.evaluation import evaluate as evaluate
+from .inference.onnx.export import export as export
 from .inference.search import BestEpisode as BestEpisode
 from .inference.solving import solve as solve
 from .integrations.gymnasium.env import from_gymnasium as from_gymnasium

@@ -121,7 +121,7 @@ class AgentRows:
     def batch_rows(self, local: Tensor, node_type: str) -> Tensor:
         """The rows in the batch of the nodes that each agent's ``NodeIndex`` points at."""
         nodes = self.graphs.segments[node_type]
-        local = local.reshape(len(self), local.shape[1:].numel())
+        local = local.reshape(local.shape[0], local.shape[1:].numel())
         inside = (local >= 0) & (local < nodes.lengths[self.graph, None])
         outside = (~inside & (local != -1)).any(1) & self.acts
         if must_check() and outside.any():

@@ -139,7 +139,7 @@ class GraphBatcher:
         ``[*batch, 2, max_edges]``. The real rows come first. They are true in
         ``("masks", "graph", "node")`` and ``("masks", "graph", "edge")``, or under the name of each
         type in a heterogeneous graph. Another entry of varying length, such as a ``PerNode``
-        action, has its mask under ``"masks"`` and its own key.
+        action, is as long as the largest limit. Its mask is under ``"masks"`` and its own key.
 
         Args:
             steps: as for a call of the batcher.

@@ -87,11 +87,10 @@ def pad_steps(steps: TensorDictBase, schema: GraphSchema, key: Key, limits: Limi
                 raise InputError(
                     f"{label} cannot be padded, as its first axis is not the ragged one."
                 )
-            limit = max(limits[node_type] for node_type in schema.nodes)
-            for row_type in reversed(limits):  # so that a node type wins a tie
-                if torch.equal(masks[mask_name(schema, row_type)].sum(-1), leaf.lengths()):
-                    limit = limits[row_type]
-            steps[MASKS, name] = mask = _mask_of(leaf, limit, f"rows of {label}", "their limit")
+            limit = max(limits.values())  # nothing says which type its rows are of
+            steps[MASKS, name] = mask = _mask_of(
+                leaf, limit, f"rows of {label}", "the largest limit"
+            )
             steps[name] = _pad(leaf, mask, torch.zeros(()))
 
 

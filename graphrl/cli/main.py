@@ -34,8 +34,11 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     def uses_run(sub: argparse.ArgumentParser) -> None:
         sub.add_argument("run", type=Path, metavar="DIR", help="a run folder")
         sub.add_argument("--checkpoint", choices=["best", "last"], default="best")
-        sub.add_argument("--seed", type=int, default=1_000_000, help="seeds episodes and sampling")
         trusts(sub)
+
+    def plays(sub: argparse.ArgumentParser) -> None:
+        uses_run(sub)
+        sub.add_argument("--seed", type=int, default=1_000_000, help="seeds episodes and sampling")
 
     def makes_run(sub: argparse.ArgumentParser, nargs: str) -> None:
         sub.add_argument(
@@ -70,7 +73,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     )
 
     evaluate = command("eval", "evaluate", "Evaluate a run, on files or on new episodes.")
-    uses_run(evaluate)
+    plays(evaluate)
     evaluate.add_argument(
         "inputs",
         nargs="*",
@@ -102,7 +105,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     )
 
     collect = command("collect", "collect", "Write a run's steps to a rollout file.")
-    uses_run(collect)
+    plays(collect)
     collect.add_argument("overrides", nargs="*", metavar="key=value", help="changes to the env")
     collect.add_argument("--out", type=Path, required=True, metavar="FILE", help="the rollout file")
     collect.add_argument("--frames", type=int, default=1000, help="how many steps, at least")
@@ -110,6 +113,11 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     existing = collect.add_mutually_exclusive_group()
     existing.add_argument("--append", action="store_true", help="add to FILE")
     existing.add_argument("--overwrite", action="store_true", help="replace FILE")
+
+    export = command("export", "export", "Write a run's policy as an ONNX model.")
+    uses_run(export)
+    export.add_argument("--out", type=Path, metavar="FILE", help="the model (DIR/policy.onnx)")
+    export.add_argument("--overwrite", action="store_true", help="replace FILE")
 
     plot = command("plot", "plot", "Draw learning curves, with a band over seeds.")
     plot.add_argument("runs", type=Path, nargs="+", metavar="DIR", help="run folders")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -75,6 +75,16 @@ def require_trusted_algorithm(section: Any, trust: bool) -> None:
         )
 
 
+def run_loader(arguments: Namespace) -> Callable[..., Run]:
+    """``load_run`` for the run that the arguments name. It does not import the env."""
+    require_run(arguments.run)
+    section, algorithm = read_config(str(arguments.run / CONFIG)).get("algorithm", {}), None
+    if names_code(section) and "extends" not in section:
+        require_trusted_algorithm(section, arguments.trust)
+        algorithm = algorithm_class(section)
+    return partial(load_run, arguments.run, checkpoint=arguments.checkpoint, algorithm=algorithm)
+
+
 def open_run(arguments: Namespace, overrides: Sequence[str]) -> tuple[Run, MakeEnv]:
     for assignment in overrides:
         if assignment.startswith("instances="):
@@ -83,12 +93,7 @@ def open_run(arguments: Namespace, overrides: Sequence[str]) -> tuple[Run, MakeE
             key = assignment.partition("=")[0]
             meant = f"--{key}" if key in ("samples", "seconds") else f"env_args.{key}"
             raise InputError(f"Only env, env_args and fixed can change. Did you mean {meant}?")
-    require_run(arguments.run)
-    section, algorithm = read_config(str(arguments.run / CONFIG)).get("algorithm", {}), None
-    if names_code(section) and "extends" not in section:
-        require_trusted_algorithm(section, arguments.trust)
-        algorithm = algorithm_class(section)
-    load = partial(load_run, arguments.run, checkpoint=arguments.checkpoint, algorithm=algorithm)
+    load = run_loader(arguments)
     run = load()
     config = {key: run.config[key] for key in ("env", "env_args")}
     # The run holds the other fixed policies itself.

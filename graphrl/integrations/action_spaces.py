@@ -25,7 +25,7 @@ from graphrl.integrations.spaces import (
     to_space,
 )
 from graphrl.ragged.tensor import Ragged
-from graphrl.specs.fields import Owner
+from graphrl.specs.fields import Owner, reshaped
 from graphrl.specs.groups import AgentGroup
 from graphrl.specs.trees import nest
 
@@ -50,17 +50,18 @@ class ActionSpaces:
             )
         self.by_part = {part: _space_of(part, limits, padded) for part in group.parts}
         self.space = dict_space(nest({part.path: own for part, own in self.by_part.items()}))
-        self.counts = {
-            part: found[1]
-            for part, space in self.by_part.items()
-            if isinstance(part, DiscretePart) and (found := categories(space))
-        }
+        found = {part: categories(space) for part, space in self.by_part.items()}
+        self.counts = {part: own[1] for part, own in found.items() if own}
+        self._lowest = {part: own[0] for part, own in found.items() if own}
 
     def masks(self, agents: AgentRows) -> list[Masks]:
         tables = {}
         for part, counts in self.counts.items():
-            options = part.legal(agents)
             table = tables[part] = np.zeros((len(agents), *counts.shape, counts.max()), bool)
+            if not isinstance(part, DiscretePart):  # a value for each row, which has no mask
+                table[:] = np.arange(counts.max()) < counts[..., None]
+                continue
+            options = part.legal(agents)
             if part.kind != "selection":
                 table.flat[options.source.cpu().numpy()] = True
                 continue
@@ -83,27 +84,30 @@ class ActionSpaces:
         return np.concatenate(flags)
 
     def split(self, action: Any) -> Values:
-        return {part: np.asarray(pick(action, part.path)) for part in self.by_part}
+        return {
+            part: reshaped(np.asarray(pick(action, part.path)), space.shape, repr(part.label))
+            for part, space in self.by_part.items()
+        }
 
     def illegal_parts(self, values: Values, masks: Masks) -> list[ActionPart]:
         def allows(part: ActionPart, mask: np.ndarray) -> bool:
-            option = values[part].reshape(mask.shape[:-1]) - self._start(part)
+            option = values[part] - self._lowest[part]
             chosen = np.arange(mask.shape[-1]) == np.expand_dims(option, -1)
             return bool((chosen & mask).any(-1).all())
 
         return [part for part, mask in masks.items() if not allows(part, mask)]
 
     def first_legal(self, part: ActionPart, masks: Masks) -> np.ndarray:
-        return np.asarray(masks[part].argmax(-1) + self._start(part))
-
-    def _start(self, part: ActionPart) -> Any:
-        return getattr(self.by_part[part], "start", 0)
+        return np.asarray(masks[part].argmax(-1) + self._lowest[part])
 
     def to_tensor(self, part: ActionPart, value: np.ndarray, graph: GraphRows) -> Tensor:
         """One agent's value, as a step holds it."""
+        each = part.each if isinstance(part, PerRowPart) else part
+        if isinstance(each, CategoricalPart):
+            value = value - self._lowest[part] + each.lowest
         tensor = torch.tensor(value).to(part.spec.dtype).to(graph.device)
         if isinstance(part, PerRowPart):
-            rows = tensor.reshape(self.by_part[part].shape)[: graph.segments[part.row_type].total]
+            rows = tensor[: graph.segments[part.row_type].total]
             return Ragged.from_list([rows])[0]
         if part.optional and value == self.by_part[part].n - 1:
             tensor.fill_(PASS)
@@ -122,6 +126,7 @@ def _space_of(part: ActionPart, limits: Mapping[Owner, int], padded: bool) -> An
         return space
     # An integer Box samples without a mask.
     counts = part.offered.sum(-1)
+    start = 0 * part.lowest if padded else part.lowest  # frameworks ignore a start
     if counts.shape:
-        return spaces.MultiDiscrete(counts, start=part.lowest)
-    return spaces.Discrete(int(counts), start=int(part.lowest))
+        return spaces.MultiDiscrete(counts, start=np.asarray(start))
+    return spaces.Discrete(int(counts), start=int(start))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,14 +12,18 @@ from graphrl.extras import needs
 with needs("rllib"):
     from ray.rllib.core.columns import Columns
     from ray.rllib.core.rl_module.apis import ValueFunctionAPI
+    from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
     from ray.rllib.core.rl_module.torch import TorchRLModule
 
 from graphrl.integrations.padded_network import PaddedNetwork
 from graphrl.integrations.spaces import MASK, spaces
 from graphrl.modules.distributions import ILLEGAL
 from graphrl.modules.features import output_layer
+from graphrl.settings import require_known
 
 _KEYS = ("env", "group", "encoder")
+# RLlib adds these to every module's config.
+_OF_RLLIB = {field.name for field in dataclasses.fields(DefaultModelConfig)}
 
 
 class GraphRLModule(TorchRLModule, ValueFunctionAPI):
@@ -35,18 +40,20 @@ class GraphRLModule(TorchRLModule, ValueFunctionAPI):
 
     def setup(self) -> None:
         config, space = self.model_config or {}, self.action_space
+        for key in config.keys() - _OF_RLLIB:
+            require_known(key, _KEYS, "key of model_config:")
         if "env" not in config:
             raise ValueError("GraphRLModule needs model_config={'env': ...}, for the env's specs.")
         self.network = PaddedNetwork(self.observation_space, *map(config.get, _KEYS))
         is_vector = isinstance(space, spaces.Box) and len(space.shape) == 1
         (part, *_), width = self.network.trunk.group.parts, self.network.width
-        if isinstance(space, spaces.Discrete) and space.start == 0:
+        if isinstance(space, spaces.Discrete):
             outputs = int(space.n)
         elif is_vector and part.kind == "continuous":
             outputs = 2 * space.shape[0]  # the means, and the logarithms of the deviations
         else:
             raise ValueError(
-                "GraphRLModule takes one selection, one categorical value from 0 or one vector of "
+                "GraphRLModule takes one selection, one categorical value or one vector of "
                 f"floats, and the action is {space}."
             )
         self.policy = None if self.network.options else _head(width, outputs)

@@ -94,7 +94,7 @@ class UsersDistribution:
         return action, self.dist.log_prob(action)
 
     def mode(self) -> Tensor:
-        return self._within_bounds(_greedy(self.dist))
+        return self._within_bounds(greedy_value(self.dist))
 
     def log_prob(self, action: Tensor) -> Tensor:
         return self.dist.log_prob(action.reshape(self.shape))
@@ -122,13 +122,13 @@ class UsersDistribution:
         return action
 
 
-def _greedy(dist: Distribution) -> Tensor:
+def greedy_value(dist: Distribution) -> Tensor:
     """The mean, as many distributions have no finite mode. TorchRL's name their own."""
     if (own := getattr(dist, "deterministic_sample", None)) is not None:
         return own
     if not isinstance(dist, TransformedDistribution):
         return dist.mean
-    return ComposeTransform(dist.transforms)(_greedy(dist.base_dist))
+    return ComposeTransform(dist.transforms)(greedy_value(dist.base_dist))
 
 
 class ActionDistribution(Distribution):

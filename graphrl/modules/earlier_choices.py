@@ -12,6 +12,7 @@ from graphrl.actions.legal import PASS, LegalActions
 from graphrl.modules.features import join, project
 from graphrl.modules.row_inputs import RowInputs
 from graphrl.modules.trunk import Embedded, Trunk
+from graphrl.ragged.kernels import count_each
 from graphrl.ragged.segments import add_rows
 
 
@@ -40,7 +41,7 @@ class EarlierChoices(nn.Module):
             rows = dependence.chosen_rows(embedded.agent_rows)
             choosers = (rows != PASS).nonzero().squeeze(1)
             seen = project(layer, join(inputs.read(embedded, rows[choosers])))
-            agents = agents.index_add(0, choosers, seen)
+            agents = agents + add_rows(seen, choosers, agents.shape[0])
         return replace(embedded, agents=agents)
 
     def by_option(self, embedded: Embedded, options: LegalActions) -> tuple[Embedded, Tensor]:
@@ -49,7 +50,14 @@ class EarlierChoices(nn.Module):
         if self.links is None:
             return embedded, agent
         edges, targets = self._chain[0].links_from_chosen(embedded.agent_rows, options)
+        return self.with_links(embedded, agent, edges, targets)
+
+    def with_links(
+        self, embedded: Embedded, agent: Tensor, edges: Tensor, targets: Tensor
+    ) -> tuple[Embedded, Tensor]:
+        """The same from each option's ``agent``, and the option that each edge leads to."""
         links = project(self.links, join(self._link_inputs.read(embedded, edges)))
-        count = torch.bincount(targets, minlength=len(agent)).clamp(min=1).unsqueeze(1)
-        own = embedded.agents.index_select(0, agent) + add_rows(links, targets, len(agent)) / count
-        return replace(embedded, agents=own), torch.arange(len(agent), device=agent.device)
+        options = agent.shape[0]
+        count = count_each(targets, options).clamp(min=1).unsqueeze(1)
+        own = embedded.agents.index_select(0, agent) + add_rows(links, targets, options) / count
+        return replace(embedded, agents=own), torch.arange(options, device=agent.device)

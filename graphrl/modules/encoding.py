@@ -94,7 +94,7 @@ def _require_rows(graphs: Graphs, name: RowType | None, found: object) -> None:
             f"The encoder gave embeddings for {name!r}, which is no type of the graph."
         )
     rows = graphs.count if name is None else graphs.segments[name].total
-    if not isinstance(found, Tensor) or found.ndim != 2 or len(found) != rows:
+    if not isinstance(found, Tensor) or found.ndim != 2 or found.shape[0] != rows:
         raise ValueError(
             "An encoder must return [nodes, width] embeddings, in a dict by node type for a "
             f"heterogeneous graph, or gr.Embeddings. For {rows} {name or 'graph'!r} rows it gave "

@@ -99,7 +99,7 @@ class FieldModules(nn.ModuleList):
         values = self.scaled(key, values)
         if key not in self._places:
             return as_columns(self.rows[key], values, dtype, lookups)
-        if not len(values):  # many layers fail on this
+        if not torch.compiler.is_exporting() and not len(values):  # many layers fail on this
             return values.new_zeros(0, self.widths[key], dtype=dtype)
         own = values.to(dtype if values.is_floating_point() else values.dtype, copy=True)
         return self[self._places[key]](own)

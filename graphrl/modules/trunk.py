@@ -186,10 +186,13 @@ class Trunk(nn.Module):
         return self._encoding.run(self.encoder, graphs, dtype)
 
     def forward(self, td: TensorDictBase) -> Embedded:
-        graphs, dtype = self._graphs(td), self.readout[0].weight.dtype
+        graphs = self._graphs(td)
+        return self.embed(graphs, self._agent_rows(td, graphs))
+
+    def embed(self, graphs: Graphs, agents: AgentRows) -> Embedded:
+        dtype = self.readout[0].weight.dtype
         encode = partial(self._encode, graphs, dtype)
         rows = once("embeddings", [graphs, self.encoder], encode, learned=True)
-        agents = self._agent_rows(td, graphs)
         own: list[Columns] = []
         if agents.node is not None:
             own = [rows[self.group.node_type].index_select(0, agents.node)]

@@ -59,9 +59,9 @@ def segment_ids(segments: Segments) -> Tensor:
 
 def count_each(numbers: Tensor, limit: int) -> Tensor:
     """How often each number below ``limit`` occurs. On a GPU, ``bincount`` waits for the host."""
-    if numbers.is_cpu:
+    if numbers.is_cpu and not torch.compiler.is_exporting():
         return torch.bincount(numbers, minlength=limit)
-    return numbers.new_zeros(limit).index_add_(0, numbers, torch.ones_like(numbers))
+    return numbers.new_zeros(limit).scatter_add_(0, numbers, torch.ones_like(numbers))
 
 
 def is_sorted_below(numbers: Tensor, limit: int) -> bool:

@@ -15,7 +15,11 @@ def add_rows(values: Tensor, index: Tensor, count: int) -> Tensor:
     """``count`` sums: row ``i`` of ``values`` goes to sum ``index[i]``."""
     if values.dtype in (torch.bfloat16, torch.float16):  # in bfloat16, 256 + 1 is 256
         return add_rows(values.float(), index, count).to(values.dtype)
-    return values.new_zeros(count, *values.shape[1:]).index_add_(0, index, values)
+    sums = values.new_zeros(count, *values.shape[1:])
+    if torch.compiler.is_exporting():  # ONNX Runtime's threads lose terms of an index_add_
+        index = index.view(-1, *[1] * (values.ndim - 1)).expand_as(values)
+        return sums.scatter_add_(0, index, values)
+    return sums.index_add_(0, index, values)
 
 
 class Segments:

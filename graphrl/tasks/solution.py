@@ -64,12 +64,16 @@ def trained_on(policy: Policy) -> list[EnvSchema]:
 
 
 def extends_a_task(kind: type) -> bool:
-    return any(base.__module__.startswith("graphrl.tasks") for base in kind.__mro__[1:])
+    return any(map(_is_ours, kind.__mro__[1:]))
+
+
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("graphrl.tasks")
 
 
 def _always_starting_from(subclass: type[Any], instance: Any) -> type[Any]:
     """For a subclass whose ``new_episodes(which)`` calls the task's, and passes no instances."""
-    task: Any = next(base for base in subclass.__mro__ if Problem in base.__bases__)
+    task: Any = next(filter(_is_ours, subclass.__mro__))
 
     class Given(task):
         def new_episodes(self, which: Tensor) -> None:

@@ -51,10 +51,10 @@ def test_a_rollout_round_trips_and_a_policy_gives_the_same(make_env):
     assert torch.equal(actor.get_dist(back).entropy(), actor.get_dist(steps).entropy())
 
 
-def test_an_action_for_each_row_is_as_long_as_its_type():
+def test_an_action_for_each_row_is_as_long_as_the_largest_limit():
     env = EveryPart()
     padded = gr.GraphBatcher(env.observation_spec).to_padded(env.rollout(3), 9, 30)
-    assert padded["action", "paint"].shape == (3, 9)
+    assert padded["action", "paint"].shape == (3, 30)
     assert padded["action", "toll"].shape == (3, 30, 1)
     assert torch.equal(padded["masks", "action", "toll"], padded["masks", "graph", "edge"])
 

@@ -2,11 +2,12 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
 from mpe2 import simple_adversary_v3
 from pettingzoo.test import parallel_api_test, parallel_seed_test
-from torchrl.data import Categorical, MultiCategorical
+from torchrl.data import Bounded, Categorical, MultiCategorical
 
 import graphrl as gr
 from graphrl.tasks import FlexibleJobShop, JobShop, ParallelMaxCut, Routing, Swarm, VertexCover
@@ -49,8 +50,21 @@ def test_an_action_for_each_node_loses_its_padding():
     env = Scripted([graph, graph], action=gr.PerNode(Categorical(5)))
     view = gr.to_gymnasium(env, max_nodes=4, max_edges=1)
     view.reset()
+    assert view.action_masks().tolist() == [True] * 20
     view.step(np.array([4, 3, 2, 1]))
     assert env.taken[0].tolist() == [4, 3]
+
+
+def test_integers_count_from_zero_and_a_wrong_shape_is_named():
+    graph = gr.Observation({"x": [1], "edge_index": []})
+    env = Scripted([graph, graph], action=Bounded(2, 5, (2,), dtype=torch.int64))
+    view = as_gymnasium(env)
+    view.reset()
+    assert view.action_space == spaces.MultiDiscrete([4, 4])
+    with pytest.raises(ValueError, match=r"'action': expected shape \[2\], got \[3\]"):
+        view.step([0, 0, 0])
+    view.step([0, 3])
+    assert env.taken[0].tolist() == [2, 5]
 
 
 def adversaries():

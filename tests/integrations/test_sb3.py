@@ -27,7 +27,9 @@ def model_for(env, algorithm=PPO, encoder=None, **settings):
 
 def test_its_ppo_learns_to_pick_a_node_and_the_model_loads(tmp_path):
     model = model_for(puzzles.PickNode, n_steps=128, n_epochs=4, learning_rate=0.01)
-    torch.nn.init.eye_(model.policy.action_net.weight).requires_grad_(False)
+    torch.nn.init.eye_(model.policy.action_net.weight)
+    torch.nn.init.zeros_(model.policy.action_net.bias)
+    model.policy.action_net.requires_grad_(False)
     model.learn(768).save(tmp_path / "model")
     assert evaluate_policy(PPO.load(tmp_path / "model"), model.get_env(), 50)[0] > 0.9
 

@@ -16,7 +16,7 @@ from graphrl.integrations.rllib import GraphRLModule
 from graphrl.training.ray import running_ray
 from tests import puzzles
 from tests.formats.envs import EveryPart, Fleet
-from tests.support import randomize
+from tests.support import Drift, randomize
 
 LIMITS = {"max_nodes": 9, "max_edges": 40}
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -87,3 +87,15 @@ def test_each_agent_gets_its_own_legal_edges_in_any_order_of_the_batch():
 def test_an_action_of_several_parts_is_refused():
     with pytest.raises(ValueError, match="takes one selection"):
         module_for(EveryPart, gr.to_gymnasium(EveryPart(), **LIMITS))
+
+
+def test_a_misspelt_key_is_refused():
+    view = gr.to_gymnasium(puzzles.Aim(), **LIMITS)
+    spaces = {"observation_space": view.observation_space, "action_space": view.action_space}
+    with pytest.raises(ValueError, match="encodr"):
+        GraphRLModule(**spaces, model_config={"env": puzzles.Aim, "encodr": {}})
+
+
+def test_a_graph_space_that_this_gymnasium_lacks_is_named():
+    with pytest.raises(ValueError, match=r"needs Gymnasium 1\.4"):
+        gr.to_gymnasium(Drift(), max_options=9)

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import graphrl as gr
+from graphrl.envs.hooks import rebuilds
 from graphrl.envs.instances import give
 from graphrl.tasks import JobShop
 from graphrl.tasks.job_shop import instances, reference
@@ -49,3 +50,20 @@ def test_a_shop_with_bounds_passes_the_checker_and_solve_finds_that_form():
     env = partial(JobShop, (1, 4), (1, 3), bounds=True)
     gr.check_env(env, episodes=2)
     assert JobShop.solve(gr.GraphActor(env()), UNEVEN, samples=32).objective == 7
+
+
+def test_a_timed_search_rebuilds_the_best_schedule():
+    jobs = instances.generate(np.random.default_rng(0), 5, 5)
+    found = gr.solve(JobShop.baseline, JobShop, jobs, seconds=2)
+    assert isinstance(found.instance, Begun)
+    assert found.objective <= reference.check(jobs, reference.most_work_remaining(jobs))
+
+
+def test_a_subclass_rebuilds_only_if_it_says_so():
+    class Plain(JobShop):
+        pass
+
+    class Rebuilding(JobShop):
+        partial_instance = JobShop.partial_instance
+
+    assert (rebuilds(Plain()), rebuilds(Rebuilding())) == (False, True)

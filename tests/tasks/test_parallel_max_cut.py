@@ -8,7 +8,7 @@ import torch
 import graphrl as gr
 from graphrl.envs.instances import give
 from graphrl.tasks import ParallelMaxCut
-from graphrl.tasks.max_cut.parallel import Begun
+from graphrl.tasks.max_cut.parallel import Reheated
 
 
 def weighted(nodes, edges, seed=0):
@@ -59,7 +59,7 @@ def test_a_denser_graph_shows_fewer_nodes_with_the_edges_between_them(degree, sh
 def test_a_partial_episode_goes_on_from_a_cut_in_the_graphs_labels():
     graph = nx.Graph([("a", "b", {"weight": 4}), ("b", "c", {"weight": -2}), ("c", "d")])
     env = ParallelMaxCut()
-    give(env, lambda place: Begun(graph, {"b"}, 0.5))
+    give(env, lambda place: Reheated(graph, {"b"}, 0.5))
     assert env.reset()["cut"] == 2
     assert env.current_solution(0) == ["b"]
     assert env.rollout(99).shape == (1, 4)
@@ -82,3 +82,11 @@ def test_ppo_learns_to_move_the_nodes_that_gain():
         for policy in (run.policy, ParallelMaxCut.baseline, gr.RandomPolicy(env()))
     )
     assert learned > (rule + random) / 2
+
+
+def test_a_subclass_whose_new_episodes_takes_no_instances_solves():
+    class Mine(ParallelMaxCut):
+        def new_episodes(self, which):
+            super().new_episodes(which)
+
+    assert Mine.solve(Mine.baseline, nx.path_graph(2), samples=8).objective == 1

@@ -11,7 +11,7 @@ import graphrl as gr
 from graphrl.cli.main import main
 from graphrl.tasks import TSP, solved_tours, tour_expert
 from graphrl.tasks.tsp import reference
-from graphrl.tasks.tsp.instances import checked
+from graphrl.tasks.tsp.instances import checked, generate
 from graphrl.tasks.tsp.labels import short_tour
 from graphrl.tasks.tsp.tsplib import read
 
@@ -161,10 +161,13 @@ def test_the_expert_walks_a_shortest_tour():
         gr.evaluate(tour_expert, TSP)
 
 
-def test_a_label_goes_once_around_many_cities_on_a_circle():
-    angles = np.random.default_rng(0).random(100) * 2 * np.pi
-    cities = checked(np.stack([np.cos(angles), np.sin(angles)], 1))
-    assert cities.length(short_tour(cities, 0)) == pytest.approx(cities.length(angles.argsort()))
+def test_a_label_is_never_longer_than_the_baselines_tour_and_mostly_shorter():
+    rng, ratios = np.random.default_rng(0), []
+    for cities in (generate(rng, int(rng.integers(30, 101))) for _ in range(16)):
+        baseline = reference.two_opt(cities, reference.farthest_insertion(cities))
+        ratios.append(cities.length(short_tour(cities, 1)) / cities.length(baseline))
+    assert max(ratios) < 1.0001
+    assert np.mean(ratios) < 0.98
 
 
 def test_the_commands_train_search_and_draw(tmp_path, capsys):

@@ -28,7 +28,13 @@ class GraphFormat:
             raise ValueError("A selection needs max_options: the most nodes or edges in a graph.")
         # A Graph space can have links only if it has edge features.
         edges = _space_of(schema.edges[EDGE]) if schema.edges[EDGE] else spaces.Discrete(1)
-        observed = {"graph": spaces.Graph(_space_of(schema.nodes[NODE]), edges)}
+        try:
+            observed = {"graph": spaces.Graph(_space_of(schema.nodes[NODE]), edges)}
+        except AssertionError as error:
+            raise ValueError(
+                "A spaces.Graph of these fields needs Gymnasium 1.4 or later. Upgrade it, or pass "
+                "max_nodes and max_edges."
+            ) from error
         observed |= {field.key[0]: to_space(field.row) for field in schema.context}
         if actions.counts:
             masks = {part.path: _mask_space(actions.by_part[part]) for part in actions.counts}

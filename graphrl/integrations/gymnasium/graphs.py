@@ -87,7 +87,7 @@ class SpecReader:
         graph, beside = self._unpack(given)
         if isinstance(graph, nx.Graph):
             fields, labels = read_networkx(graph, self.schema.without(hidden), beside)
-            reading = Reading(fields, find_mask(given, seen, graph.graph), labels=labels)
+            reading = Reading(fields, find_mask(given, graph.graph, seen), labels=labels)
         else:
             reading = Reading(flatten_graph(graph))
             reading.mask = find_mask(given, {MASK: reading.fields.get((MASK,))}, seen)

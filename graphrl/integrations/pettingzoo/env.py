@@ -65,10 +65,11 @@ def from_pettingzoo(
     """
     _require_pettingzoo_env(env)
     if graph is not None or spec is not None:
-        if not callable(graph) or spec is None or node is None or edges is not None or state:
+        has_others = edges is not None or edge_features or undirected or state
+        if not callable(graph) or spec is None or node is None or has_others:
             raise ValueError(
                 "graph= is a function of the observations. It goes with spec= and node=, and "
-                "without edges= and state=."
+                "without edges=, edge_features=, undirected= and state=."
             )
     elif (edges is None) == (node is None):
         raise ValueError(

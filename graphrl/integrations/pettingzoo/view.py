@@ -190,7 +190,7 @@ class _View(ParallelEnv):
             warnings.warn("An illegal action was replaced. Obey 'action_mask'.", stacklevel=3)
             values |= {part: spaces.first_legal(part, seat.masks) for part in illegal}
         for part, value in values.items():
-            tensor = spaces.to_tensor(part, value, self._graphs).reshape(part.spec.shape)
+            tensor = spaces.to_tensor(part, value, self._graphs)
             entry = self._state[seat.group.key("action", *part.path)]
             entry[*(0,) * self._state.ndim, seat.slot] = tensor
         return {"illegal_action": True} if illegal else {}

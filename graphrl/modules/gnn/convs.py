@@ -90,7 +90,7 @@ class _Gcn(_Summing):
         self, source: Tensor, target: Tensor, adjacency: Adjacency, edges: EdgeColumns
     ) -> Tensor:
         start, end = adjacency.edge_index
-        loops = add_rows((start == end).long(), end, len(target)).unsqueeze(-1)
+        loops = add_rows((start == end).long(), end, target.shape[0]).unsqueeze(-1)
         scale = (adjacency.in_degree.unsqueeze(-1) - loops + 1).to(source.dtype).rsqrt()
         x = self.conv.lin(source) * scale
         return (self._sum(x, adjacency, edges) + (1 - loops) * x) * scale + self.conv.bias

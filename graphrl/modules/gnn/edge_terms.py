@@ -34,7 +34,7 @@ class EdgeTerms(NamedTuple):
     def plus_rows(self, table: Tensor, rows: Tensor) -> EdgeTerms:
         """Also add one row of ``table`` for each edge, or nothing for -1."""
         joined = torch.cat([self.table, table.new_zeros(1, table.shape[1]), table])
-        codes = torch.cat([self.codes, rows.unsqueeze(1) + len(self.table) + 1], 1)
+        codes = torch.cat([self.codes, rows.unsqueeze(1) + self.table.shape[0] + 1], 1)
         return EdgeTerms(self.values, codes, joined)
 
 

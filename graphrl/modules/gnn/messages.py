@@ -95,7 +95,7 @@ class _Attention(_OverEdges):
         inputs = sent + queries.index_select(0, targets)
         inputs = inputs + EdgeTerms(values, self.codes, table).per_edge()
         by_head = functional.leaky_relu(inputs, loops.LEAK).unflatten(1, scorer.shape)
-        shares = softmax((by_head * scorer).sum(-1), targets, num_nodes=len(queries))
+        shares = softmax((by_head * scorer).sum(-1), targets, num_nodes=queries.shape[0])
         return self._collect((sent.unflatten(1, scorer.shape) * shares.unsqueeze(-1)).flatten(1))
 
     def _arrays(

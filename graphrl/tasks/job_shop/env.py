@@ -80,6 +80,12 @@ class JobShop(BatchedGraphEnv, Problem, HasBaseline):
         self._shows_slack = bounds
         self._reversed: dict[int, Jobs | None] = {}
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # A subclass's instances, costs or rules may not bear a schedule that is kept or reversed.
+        if "partial_instance" not in vars(cls) and cls.partial_instance is JobShop.partial_instance:
+            cls.partial_instance = Problem.partial_instance  # type: ignore[method-assign]
+
     def _draw(self) -> Jobs:
         sizes = (int(self.rng.integers(*size, endpoint=True)) for size in self._sizes)
         return generate(self.rng, *sizes)
@@ -181,7 +187,10 @@ class JobShop(BatchedGraphEnv, Problem, HasBaseline):
     def partial_instance(
         self, instance: Jobs, solution: list[list[int]], rng: np.random.Generator
     ) -> Jobs:
-        """The shop with the start of the schedule kept, or with its end kept and time reversed."""
+        """The shop with the start of the schedule kept, or with its end kept and time reversed.
+
+        A subclass rebuilds only if it defines this method itself.
+        """
         return keep_a_part(checked(instance), solution, rng)
 
     def check_solution(self, instance: Jobs, solution: list[list[int]]) -> int:

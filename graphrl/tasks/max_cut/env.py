@@ -208,7 +208,7 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
             policy: a policy for this env.
             instance: a graph, where an edge without a weight weighs 1, or a graph file.
             samples: keep the best of this many random starts. None is one start.
-            seconds: in place of ``samples``, try starts for this long. The baseline gets one.
+            seconds: in place of ``samples``, search for this long. The baseline gets one start.
             seed: seeds the starts.
             columns: a table's two end columns and perhaps its weight column, by their titles or
                 by their numbers from 1. None takes them from the header.

@@ -22,7 +22,7 @@ from graphrl.tasks.max_cut.env import MaxCut
 from graphrl.tasks.sizes import Size
 
 
-class Begun(NamedTuple):
+class Reheated(NamedTuple):
     """A graph with the cut to start from, and the share of an episode's steps that are left."""
 
     graph: Graph
@@ -64,10 +64,12 @@ class ParallelMaxCut(MaxCut):
         return spec, PerNode(Categorical(2))
 
     def new_episodes(self, which: Tensor, instances: Sequence[Any] | None = None) -> None:
-        graphs = instances and [own.graph if isinstance(own, Begun) else own for own in instances]
+        graphs = instances and [
+            own.graph if isinstance(own, Reheated) else own for own in instances
+        ]
         super().new_episodes(which, graphs)
         for number, own in zip(which.nonzero()[:, 0].tolist(), instances or (), strict=False):
-            if isinstance(own, Begun):
+            if isinstance(own, Reheated):
                 self._go_on_from(number, own)
         self._links = Segments.from_segment_ids(self._edges[1], self._side.numel())
         degree = self._links.lengths.view_as(self._side).sum(1) / self._size
@@ -80,17 +82,19 @@ class ParallelMaxCut(MaxCut):
             offered = offered.where(which[:, None], kept)
         self._offered: Tensor = offered
 
-    def _go_on_from(self, number: int, begun: Begun) -> None:
-        signs = [1.0 if label in begun.side else -1.0 for label in self._labels[number]]
+    def _go_on_from(self, number: int, given: Reheated) -> None:
+        signs = [1.0 if label in given.side else -1.0 for label in self._labels[number]]
         self._side[number, : len(signs)] = torch.tensor(signs)
         self._best_side[number] = self._side[number]
         is_cut = self._side.take(self._edges).prod(0) < 0
         self._best[number] = self._sum(self._weights * is_cut)[number].sum() / 2
-        self._left[number] = math.ceil(begun.time_left * 2 * len(signs))
+        self._left[number] = math.ceil(given.time_left * 2 * len(signs))
 
-    def partial_instance(self, instance: Graph, solution: Any, rng: np.random.Generator) -> Begun:
+    def partial_instance(
+        self, instance: Graph, solution: Any, rng: np.random.Generator
+    ) -> Reheated:
         """The later part of an episode, from this cut."""
-        return Begun(instance, set(solution), rng.uniform(0.4, 0.7))
+        return Reheated(instance, set(solution), rng.uniform(0.4, 0.7))
 
     def _draw_nodes(self) -> Tensor:
         luck = torch.from_numpy(self.rng.random(self._side.shape, "float32"))

@@ -1,0 +1,106 @@
+"""The greedy action on one graph, with tables of flags where training has lists of options.
+
+Those lists need loops and searches that ONNX does not have.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from graphrl.actions.agent_rows import AgentRows
+from graphrl.actions.categorical import CategoricalPart
+from graphrl.actions.legal import PASS
+from graphrl.actions.selection import SelectionPart
+from graphrl.modules.distributions import greedy_value
+from graphrl.modules.heads import Head
+from graphrl.modules.normals import Squash
+from graphrl.modules.trunk import Embedded
+
+_LOWEST = torch.finfo(torch.float32).min
+
+
+def greedy(head: Head, embedded: Embedded, squash: Squash | None) -> Tensor:
+    """A value for each unit of the head's part. ``squash`` is that of our continuous head."""
+    if head.earlier is not None:
+        embedded = head.earlier(embedded)
+    if isinstance(head.part, SelectionPart):
+        return _select(head, head.part, embedded)
+    out, value = head._for_each_unit(embedded), head.value
+    if isinstance(value, CategoricalPart):
+        logits = out.reshape(out.shape[0], *value.mask_shape)
+        best = logits.masked_fill(~_categories(value, embedded.agent_rows), -torch.inf).argmax(-1)
+        return best + torch.from_numpy(value.lowest)
+    action = greedy_value(out) if squash is None else squash(out.chunk(2, -1)[0])
+    return action.reshape(action.shape[0], *value.format.shape)
+
+
+def _categories(part: CategoricalPart, agents: AgentRows) -> Tensor:
+    offered = torch.from_numpy(part.offered).unsqueeze(0)
+    return offered & agents.read("action_mask", *part.path) if part.masked else offered
+
+
+def _select(head: Head, part: SelectionPart, embedded: Embedded) -> Tensor:
+    """An agent without any option gets ``PASS``."""
+    agents, legal = embedded.agent_rows, _completable(part, embedded.agent_rows)
+    passing = torch.full_like(agents.acts, _LOWEST, dtype=torch.float32)
+    if head.passing is not None:
+        passing = head.passing(embedded.agents).squeeze(1).where(part._may_pass(agents), passing)
+    if part.dependence is not None:
+        chosen = part.dependence.chosen_rows(agents)
+        legal = legal & _goes_with(part, agents)[chosen] & (chosen != PASS).unsqueeze(1)
+    agent, row = legal.nonzero(as_tuple=True)
+    seer = agent
+    if head.earlier is not None and head.earlier.links is not None:
+        sources, targets = _links(part, agents)
+        linked, edge = ((sources == chosen.unsqueeze(1)) & legal[:, targets]).nonzero(as_tuple=True)
+        option = (legal.flatten().long().cumsum(0) - 1)[linked * legal.shape[1] + targets[edge]]
+        embedded, seer = head.earlier.with_links(embedded, agent, edge, option)
+    scores = head._run(embedded, row, seer).reshape(-1)
+    table = torch.full_like(legal, -torch.inf, dtype=scores.dtype).index_put((agent, row), scores)
+    best = torch.cat([table, passing.unsqueeze(1)], 1).argmax(1)
+    return best.masked_fill(best == legal.shape[1], PASS)
+
+
+def _completable(part: SelectionPart, agents: AgentRows) -> Tensor:
+    """``[agents, rows]``: the unmasked rows from which each later part has a legal value."""
+    graph = agents.graphs
+    legal = agents.acts.unsqueeze(1).expand(-1, graph.segments[part.row_type].total)
+    if part.mask_field is not None:
+        legal = legal & graph.values[part.mask_field.key].reshape(1, -1)
+    if part._own_edges is not None and agents.node is not None:
+        legal = legal & (graph.values[part._own_edges][0] == agents.node.unsqueeze(1))
+    for later in part.later:
+        if isinstance(later, SelectionPart):
+            left = _completable(later, agents).float() @ _goes_with(later, agents).float().T
+            legal = legal & ((left > 0) | later._may_pass(agents).unsqueeze(1))
+        elif isinstance(later, CategoricalPart):
+            has_option = _categories(later, agents).any(-1).unsqueeze(-1)
+            legal = legal & has_option.flatten(1).all(1, keepdim=True)
+    return legal
+
+
+def _goes_with(part: SelectionPart, agents: AgentRows) -> Tensor:
+    """``[earlier rows, rows]``: whether the part may select a row after an earlier choice."""
+    dependence, segments = part.dependence, agents.graphs.segments
+    assert dependence is not None
+    earlier, later = segments[dependence.earlier.row_type], segments[part.row_type]
+    fits = torch.ones(earlier.total, later.total, dtype=torch.bool)
+    if dependence.edge_type is not None:
+        sources, targets = _links(part, agents)
+        linked = torch.zeros_like(fits, dtype=torch.int64)
+        linked = linked.index_put((sources, targets), torch.ones_like(sources))
+        fits = linked > 0 if dependence.among == "neighbors" else linked == 0
+    if dependence.excludes_chosen:
+        fits = fits & (earlier.all_rows.unsqueeze(1) != later.all_rows)
+    return fits
+
+
+def _links(part: SelectionPart, agents: AgentRows) -> tuple[Tensor, Tensor]:
+    """The earlier row that each link leaves, and the row of this part that it leads to."""
+    edge_type = part.dependence and part.dependence.edge_type
+    assert edge_type is not None
+    sources, targets = agents.graphs.edges(edge_type)
+    if part.row_type == edge_type:
+        return sources, agents.graphs.segments[edge_type].all_rows
+    return sources, targets

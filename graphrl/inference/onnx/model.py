@@ -1,0 +1,123 @@
+"""A policy as a module on plain tensors."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from graphrl.errors import InputError
+from graphrl.inference.onnx.greedy import greedy
+from graphrl.inference.onnx.one_graph import GivenAgents, Named, OneGraph
+from graphrl.modules.actor import GraphActor
+from graphrl.modules.heads import DefaultHead, Head
+from graphrl.modules.memory import Memory
+from graphrl.modules.normals import Squash
+from graphrl.modules.probing import is_watched
+from graphrl.modules.q import EpsilonGreedy, GraphQ
+from graphrl.modules.reuse import reuse
+from graphrl.modules.trunk import Trunk
+from graphrl.ragged.trust import trusted_steps
+from graphrl.specs.fields import Key, RowFormat, as_key
+from graphrl.specs.groups import SlotGroup
+
+
+class Port(NamedTuple):
+    """An input: ``row``, once for each of the things that ``size`` counts, along ``dim``."""
+
+    row: Tensor
+    size: str | None
+    dim: int = 0
+
+
+def _blank(row: RowFormat) -> Tensor:
+    return torch.from_numpy(row.blank()).to(row.row.dtype)
+
+
+class _Actor(nn.Module):
+    def __init__(self, policy: Any) -> None:
+        super().__init__()
+        own = policy.q if type(policy) is EpsilonGreedy else policy
+        if type(own) not in (GraphActor, GraphQ) or is_watched(policy) or is_watched(own):
+            raise InputError(
+                "export takes run.policy, a GraphActor or a GraphQ, without hooks or code of your "
+                f"own around it. It got a {type(policy).__name__}."
+            )
+        self.trunk: Trunk = own.trunk
+        self.heads: Any = own.heads if type(own) is GraphActor else nn.ModuleList([own.head])
+        self.memory: Memory | None = getattr(own, "memory", None)
+        self._squashes = [_squash_of(head) for head in self.heads]
+
+    def ports(self) -> list[tuple[Key, Port]]:
+        """Those beside the graph's."""
+        group = self.trunk.group
+        rows = {("observation", *p): _blank(RowFormat(s)) for p, s in group.observation.items()}
+        if isinstance(group, SlotGroup):
+            rows = {("node",): torch.tensor(0), **rows}
+        for part in group.parts:
+            if part.masked:
+                rows["action_mask", *part.path] = torch.ones(part.mask_shape, dtype=torch.bool)
+        if self.memory is not None:
+            rows["memory",] = torch.zeros(self.trunk.width)
+        return [(as_key(group.key(*key)), Port(row, group.name)) for key, row in rows.items()]
+
+    def forward(self, graph: OneGraph, inputs: Named) -> dict[Key, Tensor]:
+        group, outputs = self.trunk.group, {}
+        agents = GivenAgents(graph, group, inputs)
+        embedded = self.trunk.embed(graph, agents)
+        is_single = agents.node is None
+        if self.memory is not None:
+            state = self.memory.cell(embedded.agents, agents.read("memory"))
+            embedded.agents = embedded.agents + state
+        for head, squash in zip(self.heads, self._squashes, strict=True):
+            part, value = head.part, greedy(head, embedded, squash)
+            agents.chosen[part.path] = value
+            own = value[0] if is_single and part.kind != "per_row" else value
+            outputs["action", *part.path] = own.to(part.spec.dtype)
+        if self.memory is not None:
+            outputs["next_memory",] = state[0] if is_single else state
+        return {as_key(group.key(*key)): value for key, value in outputs.items()}
+
+
+def _squash_of(head: Head) -> Squash | None:
+    """Made ahead, as it depends on the values of the bounds."""
+    if not (isinstance(head, DefaultHead) and head.value.kind == "continuous"):
+        return None
+    distribution: Any = head._continuous(torch.zeros(1, head.out.out_features), 1)
+    return distribution.squash
+
+
+class PlainPolicy(nn.Module):
+    """From the tensors of ``ports``, in that order, to the greedy actions and the next memory."""
+
+    def __init__(self, policies: list[Any]) -> None:
+        super().__init__()
+        self.actors: Any = nn.ModuleList(map(_Actor, policies))
+        self.ports: dict[Key, Port] = {}
+        for field in (own for actor in self.actors for own in actor.trunk.env_schema.graph.fields):
+            size = None if field.role == "context" else _rows_of(field.owner)
+            self.ports[field.key] = Port(_blank(field), size, field.dim)
+        for key, port in (own for actor in self.actors for own in actor.ports()):
+            if self.ports.setdefault(key, port) is not port:
+                raise InputError(
+                    f"The model has its own input {'/'.join(key)!r}. Rename the field."
+                )
+
+    def by_key(self, *tensors: Tensor) -> dict[Key, Tensor]:
+        inputs, outputs = dict(zip(self.ports, tensors, strict=True)), {}
+        graphs: dict[frozenset[str], OneGraph] = {}  # groups that see the same share their work
+        with trusted_steps(), reuse(weights_fixed=True):
+            for actor in self.actors:
+                view = actor.trunk.env_schema
+                if view.hidden not in graphs:
+                    graphs[view.hidden] = OneGraph(view.graph, inputs)
+                outputs |= actor(graphs[view.hidden], inputs)
+        return outputs
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.by_key(*tensors).values())
+
+
+def _rows_of(row_type: Any) -> str:
+    return f"{row_type} rows" if isinstance(row_type, str) else f"{'__'.join(row_type)} rows"
