@@ -13,6 +13,7 @@ from torchrl.objectives import ClipPPOLoss
 import graphrl as gr
 from graphrl import tasks
 from graphrl.cli.main import _parsers
+from graphrl.integrations.sb3 import GraphExtractor
 from graphrl.runs import config
 from graphrl.runs.catalog import shipped
 from graphrl.runs.names import import_named
@@ -44,6 +45,7 @@ def surface():
     named |= {f"tasks.{name}": getattr(tasks, name) for name in tasks.__all__}
     envs = [config.read_config(name)["env"] for name in shipped()]
     named |= {env: import_named(env, "env") for env in envs if "tasks" not in env}
+    named["integrations.sb3.GraphExtractor"] = GraphExtractor
     for name, value in named.items():
         constructor = value.__init__ if inspect.isclass(value) else value
         yield name if name in HANDED else name + signature(constructor)

@@ -96,7 +96,7 @@ def pad_steps(steps: TensorDictBase, schema: GraphSchema, key: Key, limits: Limi
 
 def unpad_steps(steps: TensorDictBase, schema: GraphSchema, key: Key) -> None:
     """Undo :func:`pad_steps`, in place."""
-    names = {mask_name(schema, row_type) for row_type in (*schema.nodes, *schema.edges)}
+    names = {mask_name(schema, row_type) for row_type in schema.row_types}
     wanted = [(MASKS, *key, name) for name in sorted(names)]
     for entry in wanted + [(*key, *field.key) for field in schema.fields]:
         if steps.get(entry, None) is None:

@@ -95,7 +95,8 @@ class ActionSpaces:
             chosen = np.arange(mask.shape[-1]) == np.expand_dims(option, -1)
             return bool((chosen & mask).any(-1).all())
 
-        return [part for part, mask in masks.items() if not allows(part, mask)]
+        masked = [part for part in masks if isinstance(part, DiscretePart)]
+        return [part for part in masked if not allows(part, masks[part])]
 
     def first_legal(self, part: ActionPart, masks: Masks) -> np.ndarray:
         return np.asarray(masks[part].argmax(-1) + self._lowest[part])
@@ -104,7 +105,7 @@ class ActionSpaces:
         """One agent's value, as a step holds it."""
         each = part.each if isinstance(part, PerRowPart) else part
         if isinstance(each, CategoricalPart):
-            value = value - self._lowest[part] + each.lowest
+            value = value - self._lowest.get(part, 0) + each.lowest
         tensor = torch.tensor(value).to(part.spec.dtype).to(graph.device)
         if isinstance(part, PerRowPart):
             rows = tensor[: graph.segments[part.row_type].total]

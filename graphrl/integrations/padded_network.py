@@ -61,9 +61,7 @@ def _schema_of(env: Any) -> EnvSchema:
 
 def _format_of(space: Any, env_schema: EnvSchema, group: AgentGroup) -> PaddedFormat:
     shapes = {name: box.shape for name, box in getattr(space, "spaces", {}).items()}
-    keys = {
-        own: mask_key(env_schema, own) for own in (*env_schema.graph.nodes, *env_schema.graph.edges)
-    }
+    keys = {own: mask_key(env_schema, own) for own in env_schema.graph.row_types}
     if set(keys.values()) <= shapes.keys():
         format = PaddedFormat(env_schema, group, {own: shapes[key][0] for own, key in keys.items()})
         if shapes == {name: box.shape for name, box in format.space.items()}:

@@ -36,12 +36,12 @@ Columns = Tensor | Lookup
 def _classes(row: TensorSpec) -> int:
     """The width of a one-hot code, or 0 for values that are used as they are."""
     if isinstance(row, MultiCategorical):
-        return _most_values(row.space)
+        return _most_values(row.space) if torch.compiler.is_exporting() else int(row.nvec.max())
     return int(row.space.n) if isinstance(row, Categorical) and row.space.n > 2 else 0
 
 
 def _most_values(space: Any) -> int:
-    """Not from the tensor ``nvec``, which an exporter would take for data."""
+    """Slower than the tensor ``nvec``, which an exporter would take for data."""
     return max(map(_most_values, space.boxes)) if hasattr(space, "boxes") else int(space.n)
 
 

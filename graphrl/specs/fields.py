@@ -224,6 +224,10 @@ class GraphSchema:
         order = ["node", "edge_index", "edge", "context"]
         self.fields = sorted(fields, key=lambda field: order.index(field.role))
 
+    @property
+    def row_types(self) -> list[RowType]:
+        return [*self.nodes, *self.edges]
+
     def without(self, hidden: Collection[str]) -> GraphSchema:
         if not hidden:
             return self

@@ -6,8 +6,8 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from torch_geometric.nn import GCN
-from torchrl.data import Bounded
+from torch_geometric.nn import GCN, SAGEConv
+from torchrl.data import Bounded, Categorical
 from torchrl.envs import ExplorationType, InitTracker, set_exploration_type
 
 import graphrl as gr
@@ -16,7 +16,7 @@ from graphrl.actions.env_schema import EnvSchema
 from graphrl.cli.main import main
 from graphrl.tasks import FlexibleJobShop, MaxCut, Routing, VertexCover
 from tests.formats.envs import EveryPart, Everything, Fleet, HalfOpen
-from tests.support import Churn, randomize
+from tests.support import Churn, Scripted, randomize
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:GCN.forward")
 
@@ -65,6 +65,32 @@ def chain(among):
     )
 
 
+class Masked(gr.GraphEnv):
+    """Random masks, on graphs that may have no nodes or no edges."""
+
+    def __init__(self):
+        action = {
+            "edge": gr.SelectEdge(optional=True),
+            "other": gr.After("edge", gr.SelectEdge(optional=True), among="others"),
+            "gear": Categorical(4),
+        }
+        super().__init__(gr.GraphSpec(nodes={"x": 2}, edges={"w": 1}), action=action)
+
+    def new_episode(self):
+        self.steps = 0
+
+    def observe(self):
+        rng, nodes = self.rng, self.steps % 4
+        edges = rng.integers(max(nodes, 1), size=(2, nodes * (self.steps % 3)))
+        graph = {"x": rng.normal(size=(nodes, 2)), "w": rng.normal(size=edges.shape[1])}
+        masks = {"edge": not edges.size, "gear": np.arange(4) == self.steps % 4}
+        return gr.Observation(graph | {"edge_index": edges}, action_mask=masks)
+
+    def act(self, action):
+        self.steps += 1
+        return gr.Outcome()
+
+
 @pytest.mark.parametrize(
     ("make_env", "make_policy"),
     [
@@ -74,10 +100,11 @@ def chain(among):
         (Churn, lambda env: randomize(gr.GraphQ(env, encoder=small(env))).policy(0.5)),
         (partial(chain, "non_neighbors"), partial(actor, depth=0)),
         (partial(FlexibleJobShop, 4, 3), actor),
+        (Masked, partial(actor, conv=SAGEConv)),
         (partial(MaxCut, 9, static=True), partial(actor, static=["weight"])),
         (Everything, lambda env: randomize(gr.GraphActor(env, encoder=GCN(2, 8, 2)))),
     ],
-    ids=["parts", "bounds", "groups", "q", "chain", "after", "static", "own"],
+    ids=["parts", "bounds", "groups", "q", "chain", "after", "masks", "static", "own"],
 )
 def test_the_model_takes_the_policys_greedy_actions(make_env, make_policy, tmp_path):
     env = make_env()
@@ -129,3 +156,9 @@ def test_what_cannot_be_exported_is_refused_and_writes_nothing(make_policy, mess
     with pytest.raises(ValueError, match=message):
         gr.export(make_policy(VertexCover()), tmp_path / "model")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_field_with_the_name_of_an_output_is_refused(tmp_path):
+    env = Scripted([], [None], gr.GraphSpec(nodes={"action": 1}), action=gr.SelectNode())
+    with pytest.raises(ValueError, match="own entry 'action'"):
+        gr.export(gr.GraphActor(env), tmp_path / "model")

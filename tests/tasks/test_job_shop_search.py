@@ -1,3 +1,4 @@
+import itertools
 from functools import partial
 
 import numpy as np
@@ -52,7 +53,8 @@ def test_a_shop_with_bounds_passes_the_checker_and_solve_finds_that_form():
     assert JobShop.solve(gr.GraphActor(env()), UNEVEN, samples=32).objective == 7
 
 
-def test_a_timed_search_rebuilds_the_best_schedule():
+def test_a_timed_search_rebuilds_the_best_schedule(monkeypatch):
+    monkeypatch.setattr("time.monotonic", itertools.count(0, 0.01).__next__)
     jobs = instances.generate(np.random.default_rng(0), 5, 5)
     found = gr.solve(JobShop.baseline, JobShop, jobs, seconds=2)
     assert isinstance(found.instance, Begun)

@@ -48,7 +48,9 @@ def _select(head: Head, part: SelectionPart, embedded: Embedded) -> Tensor:
         passing = head.passing(embedded.agents).squeeze(1).where(part._may_pass(agents), passing)
     if part.dependence is not None:
         chosen = part.dependence.chosen_rows(agents)
-        legal = legal & _goes_with(part, agents)[chosen] & (chosen != PASS).unsqueeze(1)
+        fits = _goes_with(part, agents)
+        after_a_pass = fits.new_zeros(1, fits.shape[1])
+        legal = legal & torch.cat([after_a_pass, fits])[chosen - PASS]
     agent, row = legal.nonzero(as_tuple=True)
     seer = agent
     if head.earlier is not None and head.earlier.links is not None:
@@ -98,7 +100,7 @@ def _goes_with(part: SelectionPart, agents: AgentRows) -> Tensor:
 
 def _links(part: SelectionPart, agents: AgentRows) -> tuple[Tensor, Tensor]:
     """The earlier row that each link leaves, and the row of this part that it leads to."""
-    edge_type = part.dependence and part.dependence.edge_type
+    edge_type = None if part.dependence is None else part.dependence.edge_type
     assert edge_type is not None
     sources, targets = agents.graphs.edges(edge_type)
     if part.row_type == edge_type:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torchrl.data import Bounded
 
 from graphrl.errors import InputError
 from graphrl.inference.onnx.greedy import greedy
@@ -35,19 +36,26 @@ def _blank(row: RowFormat) -> Tensor:
     return torch.from_numpy(row.blank()).to(row.row.dtype)
 
 
+def _has_skipped_hooks(policy: nn.Module) -> bool:
+    """The model does the work of these modules without calling them."""
+    skipped = GraphActor | GraphQ | EpsilonGreedy | Trunk | Head | Memory
+    return any(is_watched(own) for own in policy.modules() if isinstance(own, skipped))
+
+
 class _Actor(nn.Module):
     def __init__(self, policy: Any) -> None:
         super().__init__()
         own = policy.q if type(policy) is EpsilonGreedy else policy
-        if type(own) not in (GraphActor, GraphQ) or is_watched(policy) or is_watched(own):
+        if type(own) not in (GraphActor, GraphQ) or _has_skipped_hooks(policy):
             raise InputError(
                 "export takes run.policy, a GraphActor or a GraphQ, without hooks or code of your "
                 f"own around it. It got a {type(policy).__name__}."
             )
         self.trunk: Trunk = own.trunk
-        self.heads: Any = own.heads if type(own) is GraphActor else nn.ModuleList([own.head])
+        heads = list(own.heads) if type(own) is GraphActor else [own.head]
+        self.heads: Any = nn.ModuleList(heads)
         self.memory: Memory | None = getattr(own, "memory", None)
-        self._squashes = [_squash_of(head) for head in self.heads]
+        self._squashes = [_squash_of(head) for head in heads]
 
     def ports(self) -> list[tuple[Key, Port]]:
         """Those beside the graph's."""
@@ -74,7 +82,10 @@ class _Actor(nn.Module):
             part, value = head.part, greedy(head, embedded, squash)
             agents.chosen[part.path] = value
             own = value[0] if is_single and part.kind != "per_row" else value
-            outputs["action", *part.path] = own.to(part.spec.dtype)
+            own = own.to(part.spec.dtype)
+            if part.kind == "continuous" and isinstance(part.spec, Bounded):  # after rounding
+                own = own.clamp(part.spec.low.cpu(), part.spec.high.cpu())
+            outputs["action", *part.path] = own
         if self.memory is not None:
             outputs["next_memory",] = state[0] if is_single else state
         return {as_key(group.key(*key)): value for key, value in outputs.items()}
@@ -93,19 +104,24 @@ class PlainPolicy(nn.Module):
 
     def __init__(self, policies: list[Any]) -> None:
         super().__init__()
-        self.actors: Any = nn.ModuleList(map(_Actor, policies))
+        actors = [_Actor(policy) for policy in policies]
+        self.actors: Any = nn.ModuleList(actors)
         self.ports: dict[Key, Port] = {}
-        for field in (own for actor in self.actors for own in actor.trunk.env_schema.graph.fields):
+        for field in (own for actor in actors for own in actor.trunk.env_schema.graph.fields):
             size = None if field.role == "context" else _rows_of(field.owner)
             self.ports[field.key] = Port(_blank(field), size, field.dim)
-        for key, port in (own for actor in self.actors for own in actor.ports()):
-            if self.ports.setdefault(key, port) is not port:
+        taken = [as_key(key) for policy in policies for key in policy.out_keys]
+        others = dict(own for actor in actors for own in actor.ports())
+        for key in self.ports:
+            if key in others or key in taken:
                 raise InputError(
-                    f"The model has its own input {'/'.join(key)!r}. Rename the field."
+                    f"The model has its own entry {'/'.join(key)!r}. Rename the field."
                 )
+        self.ports |= others
 
     def by_key(self, *tensors: Tensor) -> dict[Key, Tensor]:
-        inputs, outputs = dict(zip(self.ports, tensors, strict=True)), {}
+        inputs = dict(zip(self.ports, tensors, strict=True))
+        outputs: dict[Key, Tensor] = {}
         graphs: dict[frozenset[str], OneGraph] = {}  # groups that see the same share their work
         with trusted_steps(), reuse(weights_fixed=True):
             for actor in self.actors:

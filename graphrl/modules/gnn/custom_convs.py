@@ -46,7 +46,7 @@ class CustomConv(nn.Module):
         edges: Tensor | None,
         batch: Tensor | None = None,
     ) -> Tensor:
-        if not len(target):  # many layers fail on this
+        if not torch.compiler.is_exporting() and not len(target):  # many layers fail on this
             return target
         inputs: list[Any] = [(source, target) if self.bipartite else source, adjacency.edge_index]
         named: dict[str, Any] = {}
@@ -54,7 +54,9 @@ class CustomConv(nn.Module):
             named["edge_attr"] = edges
         elif self.takes_edges:
             inputs.append(edges)
-        if self.takes_batch and batch is not None:
+        if self.takes_batch and torch.compiler.is_exporting():  # which is for one graph
+            named["batch"] = batch
+        elif self.takes_batch and batch is not None:
             # Attention over a graph without nodes would give NaN, so those get no number.
             named["batch"] = batch.unique_consecutive(return_inverse=True)[1]
         return self.narrow(self.conv(*inputs, **named))

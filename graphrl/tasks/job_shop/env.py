@@ -83,7 +83,8 @@ class JobShop(BatchedGraphEnv, Problem, HasBaseline):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         # A subclass's instances, costs or rules may not bear a schedule that is kept or reversed.
-        if "partial_instance" not in vars(cls) and cls.partial_instance is JobShop.partial_instance:
+        below = cls.__mro__[: cls.__mro__.index(JobShop)]
+        if not any("partial_instance" in vars(own) for own in below):
             cls.partial_instance = Problem.partial_instance  # type: ignore[method-assign]
 
     def _draw(self) -> Jobs:
@@ -189,7 +190,7 @@ class JobShop(BatchedGraphEnv, Problem, HasBaseline):
     ) -> Jobs:
         """The shop with the start of the schedule kept, or with its end kept and time reversed.
 
-        A subclass rebuilds only if it defines this method itself.
+        A subclass rebuilds only with its own, or ``partial_instance = JobShop.partial_instance``.
         """
         return keep_a_part(checked(instance), solution, rng)
 
