@@ -1,7 +1,7 @@
 """Train RL4CO's attention model on its own TSP env, and solve TSPLIB files with it.
 
 pip install rl4co==0.7.0
-python -m benchmarks.versus_rl4co SECONDS BEST.csv FILE...
+NUMBA_NUM_THREADS=1 python -m benchmarks.versus_rl4co SECONDS BEST.csv FILE...
 """
 
 import argparse
@@ -63,6 +63,7 @@ if __name__ == "__main__":
     parser.add_argument("files", type=Path, nargs="+")
     arguments = parser.parse_args()
     best = {row[0]: row[1] for row in csv.reader(arguments.best.read_text().splitlines())}
+    torch.set_num_threads(1)  # a thread that spins while it waits would use up the CPU time
     torch.manual_seed(0)
     model, rows = train(arguments.seconds), []
     for file in arguments.files:

@@ -46,7 +46,7 @@ class ActionSpaces:
     def __init__(self, group: AgentGroup, limits: Mapping[Owner, int], padded: bool) -> None:
         if any(part.dependence is not None for part in group.parts):
             raise ValueError(
-                "Gymnasium's spaces take no After, as a mask cannot depend on another part."
+                "A Gymnasium space takes no After, as a mask cannot depend on another part."
             )
         self.by_part = {part: _space_of(part, limits, padded) for part in group.parts}
         self.space = dict_space(nest({part.path: own for part, own in self.by_part.items()}))
