@@ -38,7 +38,12 @@ def train(seconds: float) -> Any:
     def stop_in_time(trainer: Any, *_: Any) -> None:
         trainer.should_stop = time.process_time() > deadline
 
-    limits = {"callbacks": [LambdaCallback(on_train_batch_end=stop_in_time)], "max_epochs": 10_000}
+    def show(trainer: Any, *_: Any) -> None:
+        length = -trainer.callback_metrics["val/reward"]
+        print(f"{trainer.global_step} updates: tours of {length:.2f} in its own env", flush=True)
+
+    hooks = LambdaCallback(on_train_batch_end=stop_in_time, on_validation_end=show)
+    limits = {"callbacks": [hooks], "max_epochs": 10_000}
     # Its default precision is meant for a GPU.
     trainer = RL4COTrainer(
         accelerator="cpu", precision=32, matmul_precision="highest", **limits, **quiet
