@@ -127,7 +127,7 @@ def _space_of(part: ActionPart, limits: Mapping[Owner, int], padded: bool) -> An
         return space
     # An integer Box samples without a mask.
     counts = part.offered.sum(-1)
-    start = 0 * part.lowest if padded else part.lowest  # frameworks ignore a start
+    start = np.zeros_like(part.lowest) if padded else part.lowest  # frameworks ignore a start
     if counts.shape:
-        return spaces.MultiDiscrete(counts, start=np.asarray(start))
+        return spaces.MultiDiscrete(counts, start=start)
     return spaces.Discrete(int(counts), start=int(start))

@@ -150,7 +150,7 @@ def to_box(spec: TensorSpec, *rows: int) -> spaces.Box:
     dtype: Any = values.dtype.type if values.dtype.kind == "f" else np.int64
     if values.dtype == bool:
         low, high, dtype = 0, 1, np.int8
-    if np.ndim(low) or np.ndim(high) or isinstance(low, np.ndarray):
+    if isinstance(low, np.ndarray) or isinstance(high, np.ndarray):
         low, high = (np.full((*rows, *values.shape), own, dtype) for own in (low, high))
     return spaces.Box(low, high, (*rows, *values.shape), dtype)
 

@@ -81,7 +81,7 @@ class Shops:
         self.waiting[number].index_add_(0, machines, torch.ones_like(machines))
 
     def _replay(self, number: int, jobs: Jobs, order: Sequence[int]) -> None:
-        """In plain Python, which for one shop is far faster than ``dispatch``."""
+        """In plain Python, as ``dispatch`` would make a dozen torch calls for each operation."""
         states = self.start, self.next, self.ready, self.free
         start, step, ready, free = (state[number].tolist() for state in states)
         for job in order:

@@ -64,9 +64,9 @@ class ParallelMaxCut(MaxCut):
         return spec, PerNode(Categorical(2))
 
     def new_episodes(self, which: Tensor, instances: Sequence[Any] | None = None) -> None:
-        graphs = instances and [
-            own.graph if isinstance(own, Reheated) else own for own in instances
-        ]
+        graphs = None
+        if instances is not None:
+            graphs = [own.graph if isinstance(own, Reheated) else own for own in instances]
         super().new_episodes(which, graphs)
         for number, own in zip(which.nonzero()[:, 0].tolist(), instances or (), strict=False):
             if isinstance(own, Reheated):
