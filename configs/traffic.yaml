@@ -1,6 +1,6 @@
 # Traffic lights on the SUMO simulator (needs the sumo extra).
 env: graphrl.integrations.traffic:Traffic
-env_args: {scenario: cologne8}
+env_args: {scenario: [cologne1, cologne3, cologne8, arterial4x4, grid4x4]}
 algorithm:
   name: ppo
   frames_per_batch: 1024

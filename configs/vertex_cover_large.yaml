@@ -1,6 +1,6 @@
 # Minimum vertex cover for large graphs: score all nodes, and decide many at once.
 env: graphrl.tasks:VertexCover
-env_args: {nodes: [40, 160], family: all, scored: true}
+env_args: {nodes: [40, 200], family: wide, scored: true}
 validation_args: {nodes: 500}
 algorithm:
   name: imitation

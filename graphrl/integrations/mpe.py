@@ -6,6 +6,8 @@ import math
 from itertools import permutations
 from typing import Any
 
+import numpy as np
+
 from graphrl.envs.python.env import GraphEnv
 from graphrl.extras import needs
 
@@ -13,18 +15,81 @@ with needs("pettingzoo"):
     from mpe2 import simple_spread_v4
 
 from graphrl.integrations.pettingzoo.env import from_pettingzoo
+from graphrl.specs.graph import HeteroGraphSpec
+
+_LANDMARKS_SEEN, _AGENTS_HEARD = 3, 2
+_SEEN_BY, _SEES = ("landmark", "seen_by", "agents"), ("agents", "sees", "landmark")
+_NEAR = ("agents", "near", "agents")
 
 
-def simple_spread(agents: int = 3, edges: bool = True) -> GraphEnv:
-    """Agents cover as many landmarks. With ``edges``, each receives messages from all the others.
+def simple_spread(agents: int = 3, edges: bool = True, *, landmarks: bool = False) -> GraphEnv:
+    """Agents cover as many landmarks.
 
     An agent observes its three nearest landmarks and its nearest neighbour, so that the
     observation has one width for any number of agents.
+
+    Args:
+        agents: the number of agents, and of landmarks.
+        edges: each agent receives messages from all the others. Without edges, it has only its
+            own observation.
+        landmarks: with ``edges``, the landmarks that some agent observes are nodes too. All
+            positions are then relative, and an agent receives messages from its two nearest.
     """
+    env = simple_spread_v4.parallel_env(
+        N=agents, num_agent_neighbors=1, num_landmark_neighbors=_LANDMARKS_SEEN
+    )
+    if not edges:
+        return from_pettingzoo(env, [], edge_features=3)
+    if not landmarks:
+        return from_pettingzoo(env, _all_pairs, edge_features=3)
+    sight = {"offset": 3, "lead": 1}
+    spec = HeteroGraphSpec(
+        nodes={"agents": {"velocity": 2}, "landmark": {"gap": 1}},
+        edges={_SEEN_BY: sight, _SEES: sight, _NEAR: {"offset": 3}},
+    )
+    names = env.possible_agents
+    return from_pettingzoo(
+        env,
+        spec=spec,
+        graph=lambda seen: _with_landmarks(np.array([seen[name] for name in names])),
+        node=lambda agent, _: names.index(agent),
+    )
 
-    def links(seen: dict[str, Any]) -> list[Any]:
-        offsets = [(a, b, seen[a][2:4] - seen[b][2:4]) for a, b in permutations(seen, 2) if edges]
-        return [(a, b, [*offset, math.hypot(*offset)]) for a, b, offset in offsets]
 
-    env = simple_spread_v4.parallel_env(N=agents, num_agent_neighbors=1, num_landmark_neighbors=3)
-    return from_pettingzoo(env, links, edge_features=3)
+def _all_pairs(seen: dict[str, Any]) -> list[Any]:
+    offsets = [(a, b, seen[a][2:4] - seen[b][2:4]) for a, b in permutations(seen, 2)]
+    return [(a, b, [*offset, math.hypot(*offset)]) for a, b, offset in offsets]
+
+
+def _with_landmarks(observed: np.ndarray) -> dict[Any, Any]:
+    """An observation starts with the velocity, the position and the offsets of the landmarks."""
+    count = len(observed)
+    velocity, place = observed[:, :2], observed[:, 2:4]
+    each = min(count, _LANDMARKS_SEEN)
+    agent = np.arange(count).repeat(each)
+    sightings = place[agent] + observed[:, 4 : 4 + 2 * each].reshape(-1, 2)
+    same = np.abs(sightings[:, None] - sightings).sum(2) < 1e-4
+    first, landmark = np.unique(same.argmax(1), return_inverse=True)
+
+    to_landmarks = _offsets(place, sightings[first])
+    distance = to_landmarks[..., 2]
+    others = np.where(np.eye(count, dtype=bool)[..., None], np.inf, distance).min(1)
+    lead = (others - distance).clip(-1, 1)
+    sight = {"offset": to_landmarks[agent, landmark], "lead": lead[agent, landmark]}
+
+    to_agents = _offsets(place, place)
+    nearest = to_agents[..., 2].argsort(1)[:, 1 : 1 + _AGENTS_HEARD]
+    source, target = nearest.ravel(), np.arange(count).repeat(nearest.shape[1])
+    return {
+        "agents": {"velocity": velocity},
+        "landmark": {"gap": distance.min(0)},
+        _SEEN_BY: {"edge_index": np.array([landmark, agent]), **sight},
+        _SEES: {"edge_index": np.array([agent, landmark]), **sight},
+        _NEAR: {"edge_index": np.array([source, target]), "offset": to_agents[target, source]},
+    }
+
+
+def _offsets(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """``[starts, ends, 3]``: the vector from each start to each end, and its length."""
+    vectors = ends - starts[:, None]
+    return np.dstack([vectors, np.linalg.norm(vectors, axis=2)])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -39,19 +39,26 @@ class Traffic(GraphEnv, HasBaseline, HasPositions):
     ``arrived`` are zero until the last step.
 
     Args:
-        scenario: a RESCO scenario from the installed ``sumo-rl`` package.
+        scenario: a RESCO scenario from the installed ``sumo-rl`` package, or several, of which
+            each episode draws one.
         net: instead, your own ``.net.xml`` file.
         routes: its route files, separated by commas.
         begin: the first second; by default the scenario's, or 0.
         seconds: the length of an episode.
         fixed_time: ignore the actions, and run the network's own plans.
+
+    Examples:
+        >>> env = Traffic("cologne1", seconds=60)
+        >>> env.rollout(100, Traffic.baseline).batch_size  # a step is five seconds
+        torch.Size([12])
+        >>> env.close()
     """
 
     baseline = staticmethod(reference.max_pressure)
 
     def __init__(
         self,
-        scenario: str = "cologne8",
+        scenario: str | Sequence[str] = "cologne8",
         *,
         net: str | None = None,
         routes: str | None = None,
@@ -59,20 +66,24 @@ class Traffic(GraphEnv, HasBaseline, HasPositions):
         seconds: int = 3600,
         fixed_time: bool = False,
     ) -> None:
-        start = 0
-        if net is None and routes is None:
-            net, routes, start = scenarios.resco(scenario)
-        if net is None or routes is None or seconds < STEP:
+        if (net is None) != (routes is None) or seconds < STEP:
             raise InputError(f"Pass net and routes together, and at least {STEP} seconds.")
-        for file in (net, *str(routes).split(",")):
-            if not Path(file).is_file():
-                raise FileNotFoundError(f"There is no file {file}.")
-        start = start if begin is None else begin
-        self._inputs = str(net), str(routes), start, start + seconds // STEP * STEP
+        if net is None:
+            names = [scenario] if isinstance(scenario, str) else scenario
+            files = [scenarios.resco(name) for name in names]
+        else:
+            files = [scenarios.own_files(str(net), str(routes))]
+        if not files:
+            raise InputError("scenario must name at least one scenario.")
         self._length, self._fixed_time = seconds // STEP, fixed_time
+        starts = [start if begin is None else begin for _, _, start in files]
+        self._scenarios = [
+            (net, routes, start, start + self._length * STEP)
+            for (net, routes, _), start in zip(files, starts, strict=True)
+        ]
         self._simulator: Any = Simulator()
         try:
-            self._map(self._simulator("start", *self._inputs, 0))
+            capacity = max(self._start(inputs, seed=0) for inputs in self._scenarios)
         except BaseException:
             self._simulator.close()
             raise
@@ -86,12 +97,18 @@ class Traffic(GraphEnv, HasBaseline, HasPositions):
             },
         )
         action = SelectEdge(mask="legal", edge_type=_OFFERS)
-        agents = Agents(action, len(self._rows), node_type="junction")
+        agents = Agents(action, capacity, node_type="junction")
         super().__init__(spec, agents=agents, extras={"delay": 1, "arrived": 1})
 
-    def _map(self, junctions: list[Junction]) -> None:
+    def _start(self, inputs: tuple[str, str, int, int], seed: int) -> int:
+        """Start a simulation, and return its number of lights."""
+        junctions = self._simulator("start", *inputs, seed)
         if not junctions:
-            raise InputError(f"{self._inputs[0]} has no traffic lights.")
+            raise InputError(f"{inputs[0]} has no traffic lights.")
+        self._map(junctions, inputs[0])
+        return len(junctions)
+
+    def _map(self, junctions: list[Junction], net: str) -> None:
         self._rows = {junction.name: row for row, junction in enumerate(junctions)}
         self._states = [state for junction in junctions for state in junction.phases]
         rows = np.arange(len(junctions))
@@ -108,7 +125,7 @@ class Traffic(GraphEnv, HasBaseline, HasPositions):
             if letter in "Gg"
         ]
         self._movement, self._phase, self._protected = np.array(served).T
-        pairs, self._places = scenarios.road_map(self._inputs[0])
+        pairs, self._places = scenarios.road_map(net)
         pairs = {(a, b) for a, b in pairs if a in self._rows and b in self._rows}
         roads = np.array(sorted((self._rows[a], self._rows[b]) for a, b in pairs), int)
         self._roads = roads.reshape(-1, 2).T
@@ -117,7 +134,8 @@ class Traffic(GraphEnv, HasBaseline, HasPositions):
         return {"junction": np.array([self._places[name] for name in self._rows])}
 
     def new_episode(self) -> None:
-        self._simulator("start", *self._inputs, int(self.rng.integers(2**31)))
+        seed = int(self.rng.integers(2**31))
+        self._start(self._scenarios[seed % len(self._scenarios)], seed)
         self._current_phase = np.searchsorted(self._phase_owner, np.arange(len(self._rows)))
         self._age = np.ones(len(self._rows))
         self._steps, self._result = 0, (0.0, 0.0)

@@ -31,6 +31,14 @@ def resco(name: str) -> tuple[str, str, int]:
     return net, routes, int(value["begin"])
 
 
+def own_files(net: str, routes: str) -> tuple[str, str, int]:
+    """The same for a user's files, which start at second 0."""
+    for file in (net, *routes.split(",")):
+        if not Path(file).is_file():
+            raise FileNotFoundError(f"There is no file {file}.")
+    return net, routes, 0
+
+
 @cache
 def road_map(net: str) -> tuple[set[tuple[str, str]], dict[str, tuple[float, float]]]:
     """The pairs of lights with a way from one to the other past no third, and their places."""

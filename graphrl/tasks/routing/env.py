@@ -14,10 +14,11 @@ from graphrl.errors import InputError
 from graphrl.specs.actions import SelectEdge
 from graphrl.specs.graph import HeteroGraphSpec
 from graphrl.tasks.graph_files import Columns, Graph, read_graph
-from graphrl.tasks.routing import instances, reference
+from graphrl.tasks.routing import instances, reference, view
 from graphrl.tasks.sizes import Size, size_range
 
 _LINK, _HOP = ("router", "link", "router"), ("packet", "hop", "router")
+_USE_KEPT = 0.7  # of a link's running mean of use, each tick
 
 
 class Routing(GraphEnv, Problem, HasBaseline, HasPositions):
@@ -34,22 +35,37 @@ class Routing(GraphEnv, Problem, HasBaseline, HasPositions):
             many routers as its upper end.
         load: the chance that a flow sends a packet on a tick. At 1, one flow fills a link.
         ticks: how long the flows send. The episode is truncated after four times as long.
+        link_state: add features from the recent use of all links in the network.
+
+    Examples:
+        >>> from functools import partial
+        >>> env = partial(Routing, routers=12)
+        >>> gr.evaluate(Routing.baseline, env, episodes=2).extras["delivered"]
+        [1.0, 1.0]
     """
 
-    baseline = staticmethod(reference.shortest_path)
+    baseline = staticmethod(reference.queue_aware)
 
-    def __init__(self, routers: Size = (12, 20), load: float = 0.9, ticks: int = 20) -> None:
+    def __init__(
+        self,
+        routers: Size = (12, 20),
+        load: float = 0.9,
+        ticks: int = 20,
+        *,
+        link_state: bool = False,
+    ) -> None:
         self._sizes = size_range(routers, "routers", 5)
         if not 0 <= load <= 1 or ticks < 1:
             raise InputError(f"load must be from 0 to 1 and ticks positive: {load}, {ticks}.")
+        hop = {"edge_attr": 5, "link_state": 3} if link_state else {"edge_attr": 5}
         spec = HeteroGraphSpec(
             nodes={"packet": {"x": 2}, "router": {"x": 2}},
-            edges={_LINK: {}, _HOP: {"edge_attr": 5}},
+            edges={_LINK: {}, _HOP: hop},
         )
         agents = Agents(SelectEdge(edge_type=_HOP), self._sizes[1] // 3 * ticks, node_type="packet")
         extras = {"delay": 1, "delivered": 1}
         super().__init__(spec, agents=agents, extras=extras, max_steps=4 * ticks + 20)
-        self._load, self._ticks = load, ticks
+        self._load, self._ticks, self._link_state = load, ticks, link_state
 
     def read_instance(self, path: Path, columns: Columns | None = None) -> nx.Graph:
         return read_graph(path, columns, weighted=False)
@@ -63,41 +79,24 @@ class Routing(GraphEnv, Problem, HasBaseline, HasPositions):
             self._network = instances.with_traffic(self.rng, graph, self._load, self._ticks)
         self._born, self._at, self._to = self._network.packets.T.copy()
         self._tick = self._waited = 0
+        self._use = np.zeros(self._network.linked.shape)
 
     def observe(self) -> Observation:
-        linked, hops, _ = self._network
+        network = self._network
         self._packets = np.flatnonzero((self._born <= self._tick) & (self._at != self._to))
         at, to = self._at[self._packets], self._to[self._packets]
-        packet, self._ahead = linked[at].nonzero()
-        left = hops[at, to]
-        progress = left[packet] - hops[self._ahead, to[packet]]
-
-        # How much each link is wanted: a packet spreads one vote over its shortest ways.
-        votes = np.zeros((len(at), len(linked)))
-        votes[packet, self._ahead] = progress > 0
-        votes /= np.maximum(votes.sum(1, keepdims=True), 1)
-        elders = np.tril(at[:, None] == at, -1)
-        demand = np.zeros(linked.shape)
-        np.add.at(demand, at, votes)
-        onward = linked[self._ahead] & (hops[to[packet]] < (left[packet] - progress)[:, None])
-        next_wait = np.where(onward, demand[self._ahead], np.inf).min(1)
-        features = [
-            progress,
-            np.log1p((elders @ votes)[packet, self._ahead]),
-            np.log1p(demand[at[packet], self._ahead]),
-            np.log1p(np.nan_to_num(next_wait, posinf=0)),
-            np.log1p(onward.sum(1)),
-        ]
-        queue = demand.sum(1)
+        packet, self._ahead = network.linked[at].nonzero()
+        hops = view.Hops(at, to, packet, self._ahead)
+        features, demand = view.queue_features(network, hops)
+        elders = hops.elders().sum(1)
         graph = {
-            "packet": {"x": np.column_stack([left / 4, np.log1p(elders.sum(1))])},
-            "router": {"x": np.log1p(np.column_stack([queue, demand.max(1)]))},
-            _LINK: {"edge_index": np.array(linked.nonzero()[::-1])},
-            _HOP: {
-                "edge_index": np.array([packet, self._ahead]),
-                "edge_attr": np.column_stack(features),
-            },
+            "packet": {"x": np.column_stack([network.hops[at, to] / 4, np.log1p(elders)])},
+            "router": {"x": np.log1p(np.column_stack([demand.sum(1), demand.max(1)]))},
+            _LINK: {"edge_index": np.array(network.linked.nonzero()[::-1])},
+            _HOP: {"edge_index": np.array([packet, self._ahead]), "edge_attr": features},
         }
+        if self._link_state:
+            graph[_HOP]["link_state"] = view.link_state_features(network, hops, self._use)
         extras = {"delay": self._waited / len(self._at), "delivered": (self._at == self._to).mean()}
         agents = {number: row for row, number in enumerate(self._packets.tolist())}
         return Observation(graph, agents, extras=extras)
@@ -110,7 +109,9 @@ class Routing(GraphEnv, Problem, HasBaseline, HasPositions):
         packets = self._packets
         ahead = self._ahead[[action[number] for number in packets.tolist()]]
         links = self._at[packets] * len(self._network.linked) + ahead
-        _, oldest = np.unique(links, return_index=True)
+        asked, oldest, askers = np.unique(links, return_index=True, return_counts=True)
+        self._use *= _USE_KEPT
+        self._use.flat[asked] += (1 - _USE_KEPT) * askers
         self._at[packets[oldest]] = ahead[oldest]
         self._tick += 1
         self._waited += len(packets)

@@ -2,22 +2,39 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from tensordict import TensorDictBase
 
 from graphrl.ragged.stacks import FlatStack
 
+_HOPS = ("graph", "packet__hop__router")
 
-def shortest_path(tensordict: TensorDictBase) -> TensorDictBase:
-    """Take a link on a shortest path, spreading packets at random over equally short ones."""
-    hops = FlatStack.of(tensordict).child(("graph", "packet__hop__router"))
+# One for each column of edge_attr, and then of link_state. benchmarks/tune.py finds them.
+WEIGHTS = (1.0, -2.25, -0.25, -0.75, 0.0)
+LINK_STATE_WEIGHTS = (0.0, 0.0, 0.0, 0.0, 0.0, -1.0, -1.5, 0.0)
+
+
+def queue_aware(tensordict: TensorDictBase) -> TensorDictBase:
+    """Take the link with the best balance of progress and waiting, by tuned weights."""
+    has_link_state = (*_HOPS, "link_state") in tensordict.keys(include_nested=True)
+    return best_links(tensordict, LINK_STATE_WEIGHTS if has_link_state else WEIGHTS)
+
+
+def best_links(tensordict: TensorDictBase, weights: Sequence[float]) -> TensorDictBase:
+    """Give each packet the link whose features have the highest weighted sum."""
+    hops = FlatStack.of(tensordict).child(_HOPS)
+    features = hops.read(["edge_attr"])
+    columns = features.concat()
+    if len(weights) > len(WEIGHTS):
+        columns = torch.cat([columns, hops.read(["link_state"]).concat()], 1)
+    scores = (columns @ columns.new_tensor(weights)).split(features.lengths().view(-1).tolist())
+
     nodes = tensordict["agents", "node"].reshape(tensordict.batch_size.numel(), -1)
     action = torch.zeros_like(nodes)
-    columns = hops.read(["edge_index"], dim=1), hops.read(["edge_attr"])
-    graphs = zip(*(column.to_list() for column in columns), strict=True)
-    for number, (edges, features) in enumerate(graphs):
+    for number, edges in enumerate(hops.read(["edge_index"], dim=1).to_list()):
         if edges.numel():
-            score = features[:, 0] + 0.5 * torch.rand_like(features[:, 0])
             own = edges[0] == nodes[number, :, None]
-            action[number] = score.where(own, -torch.inf).argmax(1)
+            action[number] = scores[number].where(own, -torch.inf).argmax(1)
     return tensordict.set(("agents", "action"), action.view_as(tensordict["agents", "node"]))

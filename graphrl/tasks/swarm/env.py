@@ -31,20 +31,29 @@ class Swarm(GraphEnv, HasBaseline, HasPositions):
         robots: the most robots in the arena at once, or an inclusive range. Twice as many
             make a trip in an episode.
         density: robots per square sensing radius, which sets the size of the arena.
+        egocentric: a robot's features and action are in its own frame, where its goal lies along
+            the first axis. A policy then need not learn each direction anew.
+
+    Examples:
+        >>> Swarm(robots=5).rollout(3, Swarm.baseline)["agents", "action"].shape
+        torch.Size([3, 5, 2])
     """
 
-    baseline = staticmethod(reference.steer_straight)
+    baseline = staticmethod(reference.steer_with_repulsion)
 
-    def __init__(self, robots: Size = 10, density: float = 1.0) -> None:
+    def __init__(
+        self, robots: Size = 10, density: float = 1.0, *, egocentric: bool = False
+    ) -> None:
         self._sizes = size_range(robots, "robots", 1)
         if not density > 0:
             raise InputError(f"density must be positive, got {density}.")
+        edges = {"edge_attr": 5, "heading": 2} if egocentric else {"edge_attr": 5}
         super().__init__(
-            GraphSpec(nodes={"x": 4}, edges={"edge_attr": 5}),
+            GraphSpec(nodes={"x": 4}, edges=edges),
             agents=Agents(Bounded(-1, 1, (2,)), self._sizes[1], observation=2),
             extras={"arrived": 1, "collisions": 1},
         )
-        self._density = density
+        self._density, self._egocentric = density, egocentric
 
     def new_episode(self) -> None:
         self._room = int(self.rng.integers(*self._sizes, endpoint=True))
@@ -75,11 +84,14 @@ class Swarm(GraphEnv, HasBaseline, HasPositions):
         goal /= np.maximum(_norm(goal), 1)[:, None]  # far goals look alike in any arena
         edges, offset, distance = _pairs(place, 1.0)
         closing = velocity.take(edges[0], 0) - velocity.take(edges[1], 0)
-        graph = {
-            "x": np.concatenate([goal, velocity], 1),
-            "edge_index": edges,
-            "edge_attr": np.concatenate([2 * offset, closing, 2 - 2 * distance[:, None]], 1),
-        }
+        graph = {"edge_index": edges}
+        if self._egocentric:
+            back = -_angle(goal)
+            graph["heading"] = _turned(goal[edges[0]], back[edges[1]])
+            offset, closing = _turned(offset, back[edges[1]]), _turned(closing, back[edges[1]])
+            goal, velocity = _turned(goal, back), _turned(velocity, back)
+        graph["x"] = np.concatenate([goal, velocity], 1)
+        graph["edge_attr"] = np.concatenate([2 * offset, closing, 2 - 2 * distance[:, None]], 1)
         trips = len(self._place)
         return Observation(
             graph,
@@ -96,6 +108,8 @@ class Swarm(GraphEnv, HasBaseline, HasPositions):
         velocity = np.array([action[robot] for robot in self._present]).reshape(-1, 2)
         velocity /= np.maximum(_norm(velocity), 1)[:, None]
         goal, start = self._goal.take(robots, 0), self._place.take(robots, 0)
+        if self._egocentric:
+            velocity = _turned(velocity, _angle(goal - start))
         place = start + _SPEED * velocity
         self._place[robots], self._velocity[robots] = place, velocity
         self._patience[robots] -= 1
@@ -123,6 +137,15 @@ class Swarm(GraphEnv, HasBaseline, HasPositions):
 
 def _norm(vectors: np.ndarray) -> np.ndarray:
     return np.hypot(vectors[..., 0], vectors[..., 1])
+
+
+def _angle(vectors: np.ndarray) -> np.ndarray:
+    return np.arctan2(vectors[:, 1], vectors[:, 0])
+
+
+def _turned(vectors: np.ndarray, angles: np.ndarray) -> np.ndarray:
+    turned = (vectors[:, 0] + 1j * vectors[:, 1]) * np.exp(1j * angles)
+    return np.column_stack([turned.real, turned.imag])
 
 
 def _distances(place: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

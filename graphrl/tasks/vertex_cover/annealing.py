@@ -19,6 +19,14 @@ def cover_expert(tensordict: TensorDictBase) -> TensorDictBase:
     """For ``Imitation`` on a scored :class:`VertexCover`.
 
     A node's score is how often small covers leave it out, in a run of simulated annealing.
+
+    Returns:
+        The same steps, with a ``Ragged`` of ``[nodes, 1]`` scores from 0 to 1 as the ``"action"``.
+
+    Examples:
+        >>> from graphrl.tasks import VertexCover
+        >>> VertexCover(scored=True).rollout(2, cover_expert)["action"].lengths().shape
+        torch.Size([1, 2])
     """
     graphs = GraphBatcher(GraphSpec(nodes={"x": 1}))(tensordict.reshape(-1).cpu()).data
     source, target = graphs.edge_index.numpy()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import networkx as nx
 import numpy as np
@@ -27,6 +27,7 @@ from graphrl.tasks.solution import Solution, solve_with_task, trained_on
 from graphrl.tasks.vertex_cover import reference
 from graphrl.tasks.vertex_cover.instances import Instance, from_graph, generate, read
 
+Family = Literal["ba", "er", "both", "all", "wide"]
 _SHARE_AT_ONCE = 0.01
 
 
@@ -39,12 +40,17 @@ class VertexCover(BatchedGraphEnv, Problem, HasBaseline, HasPositions):
 
     Args:
         nodes: the size of the random graphs, or an inclusive range of sizes.
-        family: Barabasi-Albert graphs, Erdos-Renyi graphs, both, or these and regular graphs.
+        family: ``"ba"`` for Barabasi-Albert graphs, ``"er"`` for Erdos-Renyi graphs, or ``"both"``.
+            ``"all"`` adds regular graphs, and ``"wide"`` adds dense graphs to those.
         scored: decide many nodes a step, so that time grows about linearly with the graph. The
             action is then a score for each node. Of the hundredth with the highest scores, those
             that beat all their neighbours stay out, and their neighbours join the cover.
         num_envs: the number of instances.
         device: where the env's tensors are.
+
+    Examples:
+        >>> VertexCover.solve(VertexCover.baseline, nx.star_graph(4)).solution
+        [0]
     """
 
     baseline = staticmethod(reference.greedy_step)
@@ -52,7 +58,7 @@ class VertexCover(BatchedGraphEnv, Problem, HasBaseline, HasPositions):
     def __init__(
         self,
         nodes: Size = (30, 50),
-        family: Literal["ba", "er", "both", "all"] = "both",
+        family: Family = "both",
         *,
         scored: bool = False,
         num_envs: int = 1,
@@ -65,8 +71,8 @@ class VertexCover(BatchedGraphEnv, Problem, HasBaseline, HasPositions):
         if scored and self.baseline is reference.greedy_step:  # and no subclass's own
             self.__dict__["baseline"] = reference.lowest_degree_step
         self._sizes = size_range(nodes, "nodes", 2)
-        if family not in ("ba", "er", "both", "all"):
-            raise InputError(f"family must be 'ba', 'er', 'both' or 'all', got {family!r}.")
+        if family not in get_args(Family):
+            raise InputError(f"family must be one of {get_args(Family)}, got {family!r}.")
         self._family = family
         # Node i of instance b is number b * width + i. Edges run both ways.
         self._width = self._sizes[1]
@@ -165,7 +171,8 @@ class VertexCover(BatchedGraphEnv, Problem, HasBaseline, HasPositions):
         return reference.check(as_networkx(instance, weighted=False), solution)
 
     def baseline_solution(self, instance: Graph, samples: int | None, seed: int) -> list[Any]:
-        return reference.greedy(nx.Graph(as_networkx(instance, weighted=False)))
+        graph = nx.Graph(as_networkx(instance, weighted=False))
+        return min(reference.greedy(graph), reference.lowest_degree(graph), key=len)
 
     @classmethod
     def solve(
@@ -178,7 +185,7 @@ class VertexCover(BatchedGraphEnv, Problem, HasBaseline, HasPositions):
         seed: int = 0,
         columns: Columns | None = None,
     ) -> Solution:
-        """The nodes of a cover, beside the size that greedy with the leaf rule reaches.
+        """The nodes of a cover, beside the smaller cover of the min-degree and max-degree rules.
 
         Args:
             policy: a policy for this env.

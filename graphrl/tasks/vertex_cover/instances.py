@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,8 +32,11 @@ def from_graph(given: Graph) -> Instance:
 
 
 def generate(rng: np.random.Generator, nodes: int, family: str = "both") -> np.ndarray:
-    """The ``[2, E]`` edges of a random graph of mean degree 2 to 12."""
-    if family == "all" and nodes > 4 and rng.random() < 1 / 3:
+    """The ``[2, E]`` edges of a random graph of mean degree 2 to 12, or of a dense one."""
+    if family == "wide" and rng.random() < 1 / 3:
+        edges = math.ceil(rng.uniform(0.08, 0.25) * nodes * (nodes - 1) / 2)
+        graph = nx.gnm_random_graph(nodes, edges, seed=int(rng.integers(2**31)))
+    elif family in ("all", "wide") and nodes > 4 and rng.random() < 1 / 3:
         degree, even = int(rng.integers(3, min(nodes - 1, 9))), nodes - nodes % 2
         graph = nx.random_regular_graph(degree, even, seed=int(rng.integers(2**31)))
     elif family == "ba" or (family != "er" and rng.random() < 0.5):
