@@ -5,6 +5,7 @@ NUMBA_NUM_THREADS=1 python -m benchmarks.versus_rl4co SECONDS BEST.csv FILE...
 """
 
 import argparse
+import copy
 import csv
 import time
 from pathlib import Path
@@ -34,22 +35,29 @@ def train(seconds: float) -> Any:
     )
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     deadline = time.process_time() + seconds
+    weights: dict[float, Any] = {}  # by their tour length in validation
 
     def stop_in_time(trainer: Any, *_: Any) -> None:
         trainer.should_stop = time.process_time() > deadline
 
-    def show(trainer: Any, *_: Any) -> None:
-        length = -trainer.callback_metrics["val/reward"]
+    def keep_weights(trainer: Any, *_: Any) -> None:
+        length = -float(trainer.callback_metrics["val/reward"])
+        weights[length] = copy.deepcopy(model.policy.state_dict())
         print(f"{trainer.global_step} updates: tours of {length:.2f} in its own env", flush=True)
 
-    hooks = LambdaCallback(on_train_batch_end=stop_in_time, on_validation_end=show)
+    hooks = LambdaCallback(
+        # Its rollout baseline leaves the policy in eval mode, which freezes the batch norms.
+        on_train_epoch_start=lambda *_: model.policy.train(),
+        on_train_batch_end=stop_in_time,
+        on_validation_end=keep_weights,
+    )
     limits = {"callbacks": [hooks], "max_epochs": 10_000}
     # Its default precision is meant for a GPU.
     trainer = RL4COTrainer(
         accelerator="cpu", precision=32, matmul_precision="highest", **limits, **quiet
     )
     trainer.fit(model)
-    print(f"{trainer.global_step} updates.")
+    model.policy.load_state_dict(weights[min(weights)])
     return model.eval()
 
 
