@@ -9,7 +9,7 @@ demo: .venv/core
 test: lint docs .venv/rllib/ready
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 tests/devices
-	OMP_NUM_THREADS=1 .venv/rllib/bin/python -m pytest tests/rllib
+	OMP_NUM_THREADS=1 .venv/rllib/bin/python -m pytest tests/rllib graphrl/integrations/rllib.py
 
 docs: .venv/dev
 	$(BIN)/mkdocs build --strict --quiet

@@ -1,3 +1,4 @@
+import pkgutil
 import re
 import shlex
 from pathlib import Path
@@ -42,6 +43,12 @@ def test_the_commands_and_configs_in_the_docs_are_valid(tmp_path):
 
 def test_the_reference_has_every_public_name():
     assert set(re.findall(r"^::: .*\.(\w+)$", PAGES["api.md"], re.M)) >= set(gr.__all__)
+
+
+def test_every_name_in_the_reference_has_an_example():
+    paths = re.findall(r"^::: (.*)$", PAGES["api.md"], re.M)
+    paths.remove("graphrl.integrations.rllib.GraphRLModule")  # it needs another environment
+    assert [path for path in paths if ">>>" not in pkgutil.resolve_name(path).__doc__] == []
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)

@@ -52,6 +52,17 @@ class Algorithm(abc.ABC):
             :meth:`Learner.descend` equally often, which averages their gradients.
         warmup_frames: how many env steps the learner lets pass before it learns. The trainer
             only warns of a shorter run.
+
+    Examples:
+        >>> from dataclasses import dataclass
+        >>> @dataclass(frozen=True, kw_only=True)
+        ... class Mine(gr.Algorithm):
+        ...     action_kinds = ("selection",)
+        ...     frames_per_batch: int = 256
+        ...     def make_learner(self, networks, actors):
+        ...         return MyLearner(self, actors)  # see Learner
+        >>> Mine(lr=3e-4).lr
+        0.0003
     """
 
     action_kinds: ClassVar[Collection[str]] = ()
@@ -130,6 +141,15 @@ class Learner(nn.Module, abc.ABC):
         optimizers: those of :meth:`make_optimizers`, from the first update on.
         metric_names: metrics that it may report only later, as after a warm-up. An extra of the
             env with such a name is logged as ``extras/{name}`` from the start.
+
+    Examples:
+        This one raises the probability of a single agent's actions that are paid at once.
+
+        >>> class MyLearner(gr.Learner):
+        ...     def update(self, batch, progress):
+        ...         reward = batch["next", "reward"].squeeze(-1)  # [envs, time]
+        ...         log_prob = self.policy.get_dist(batch).log_prob(batch["action"])
+        ...         self.descend(-(reward * log_prob).mean())
     """
 
     def __init__(self, algorithm: Algorithm, actors: Sequence[TensorDictModuleBase]) -> None:

@@ -44,6 +44,12 @@ class DQN(OffPolicy):
         eps_init: the chance of a random legal action at first.
         eps_end: that chance after annealing.
         eps_fraction: the share of the run over which it anneals.
+
+    Examples:
+        >>> from graphrl.tasks import MaxCut
+        >>> dqn = gr.DQN(frames_per_batch=32, warmup_frames=0, updates=1)
+        >>> "train/loss" in gr.train(MaxCut, dqn, frames=64, validations=0).metrics
+        True
     """
 
     name = "dqn"
@@ -78,6 +84,11 @@ class VDN(DQN):
     The team earns the root reward, or else the sum of its agents' rewards. An agent that
     is truncated leaves the team, as one that terminates does. The arguments are those of
     :class:`DQN`.
+
+    Examples:
+        >>> from graphrl.tasks import Routing
+        >>> vdn = gr.VDN(frames_per_batch=8, warmup_frames=0, updates=1)
+        >>> run = gr.train(Routing, vdn, frames=16, num_envs=2, validations=0)
     """
 
     name = "vdn"
@@ -98,7 +109,13 @@ class VDN(DQN):
 
 @dataclass(frozen=True, kw_only=True)
 class QMIX(VDN):
-    """As :class:`VDN`, with a learned monotonic mixer that takes any number of agents."""
+    """As :class:`VDN`, with a learned monotonic mixer that takes any number of agents.
+
+    Examples:
+        >>> from graphrl.tasks import Routing
+        >>> qmix = gr.QMIX(frames_per_batch=8, warmup_frames=0, updates=1)
+        >>> run = gr.train(Routing, qmix, frames=16, num_envs=2, validations=0)
+    """
 
     name = "qmix"
 

@@ -47,6 +47,11 @@ class Imitation(Algorithm):
         minibatch_size: env steps per gradient step.
         epochs: passes over each batch.
         memory: give each agent a GRU state, trained through whole episodes.
+
+    Examples:
+        >>> from graphrl.tasks import VertexCover
+        >>> imitation = gr.Imitation(expert=VertexCover.baseline, frames_per_batch=32)
+        >>> run = gr.train(VertexCover, imitation, frames=32, validations=0)
     """
 
     name = "imitation"

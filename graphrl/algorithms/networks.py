@@ -75,6 +75,14 @@ class Networks:
         device: where the learner is moved once it is made.
         normalize: the user's ``normalize``. Unless it is False, the networks scale their float
             inputs, with statistics that the trainer keeps up to date.
+
+    Examples:
+        >>> class TwoCritics(gr.Learner):
+        ...     def __init__(self, algorithm, networks, actors):
+        ...         super().__init__(algorithm, actors)
+        ...         (group,) = networks.groups
+        ...         self.cheap = networks.critic(group, share="policy")  # with the policy's encoder
+        ...         self.separate = networks.critic(group)
     """
 
     def __init__(

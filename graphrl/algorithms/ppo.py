@@ -58,6 +58,11 @@ class PPO(Algorithm):
         memory: give each agent a GRU state, trained through the steps of a batch.
         critic_only: the names of fields that the actor never sees. The critic then has an encoder
             of its own.
+
+    Examples:
+        >>> from graphrl.tasks import Swarm
+        >>> ippo = gr.PPO(frames_per_batch=32, centralized=False)
+        >>> run = gr.train(Swarm, ippo, frames=32, validations=0)
     """
 
     name = "ppo"

@@ -36,6 +36,11 @@ class REINFORCE(Algorithm):
         minibatch_size: env steps per gradient step. Each step is learned from once.
         entropy_coeff: the weight of the entropy bonus.
         memory: give each agent a GRU state, trained through whole episodes.
+
+    Examples:
+        >>> from graphrl.tasks import VertexCover
+        >>> reinforce = gr.REINFORCE(samples=4, frames_per_batch=32)
+        >>> run = gr.train(VertexCover, reinforce, frames=32, num_envs=4, validations=0)
     """
 
     name = "reinforce"

@@ -32,6 +32,11 @@ class SAC(OffPolicy):
         target_entropy_weight: for a discrete action, the entropy to aim at, as a share of that
             of a uniform choice among the legal options. A continuous one aims at -1 per value.
         critic_only: the names of fields that the actor never sees.
+
+    Examples:
+        >>> from graphrl.tasks import Swarm
+        >>> sac = gr.SAC(frames_per_batch=8, warmup_frames=0, updates=1)
+        >>> run = gr.train(Swarm, sac, frames=8, num_envs=2, validations=0)
     """
 
     name = "sac"

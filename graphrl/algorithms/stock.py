@@ -39,7 +39,6 @@ def set_keys(env: EnvBase | EnvSchema, *modules: Stock, group: str | None = None
         group: may be left out if the env has only one.
 
     Examples:
-        >>> import graphrl as gr
         >>> from graphrl.tasks import Swarm
         >>> from torchrl.objectives.value import GAE
         >>> env = gr.vectorize(Swarm, num_envs=2)

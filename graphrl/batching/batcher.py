@@ -44,6 +44,13 @@ class GraphBatch:
         data: a ``torch_geometric.data.Batch``, with the graphs in row-major order.
         batch_size: the leading dims of the input.
         agents: for each agent group, the ``id``, ``node`` and ``graph`` of its present agents.
+
+    Examples:
+        >>> from graphrl.tasks import Swarm
+        >>> env = Swarm()
+        >>> batch = gr.GraphBatcher(env.observation_spec)(env.rollout(3))
+        >>> batch.data.num_graphs, batch.node_of(0).shape  # robot 0's row at each step
+        (3, torch.Size([3]))
     """
 
     data: Batch

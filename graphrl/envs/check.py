@@ -33,6 +33,10 @@ def check_env(
         env: an env with a graph spec among its observations, or a function that makes one.
         episodes: how many episodes to play.
         max_steps: how long an episode may run.
+
+    Examples:
+        >>> from graphrl.tasks import Swarm
+        >>> gr.check_env(Swarm(robots=2), episodes=1)  # silent if all is well
     """
     made: Any = env() if callable(env) and not isinstance(env, EnvBase) else env
     for seed in range(episodes):

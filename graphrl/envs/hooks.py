@@ -25,6 +25,27 @@ class Problem(abc.ABC):
 
     Attributes:
         random_starts: samples differ by where the env starts them, so the policy stays greedy.
+
+    Examples:
+        >>> class Largest(gr.GraphEnv, gr.Problem):
+        ...     def __init__(self):
+        ...         super().__init__(gr.GraphSpec(nodes={"x": 1}), action=gr.SelectNode())
+        ...     def read_instance(self, path):
+        ...         return [float(word) for word in path.read_text().split()]
+        ...     def new_episode(self, instance=None):
+        ...         self.x = self.rng.random(5) if instance is None else instance
+        ...     def observe(self):
+        ...         return gr.Observation({"x": self.x, "edge_index": []})
+        ...     def act(self, action):
+        ...         self.chosen = action
+        ...         return gr.Outcome(self.x[action], terminated=True)
+        ...     def current_solution(self, index):
+        ...         return self.chosen
+        ...     def check_solution(self, instance, solution):
+        ...         return instance[solution]
+        >>> found = gr.solve(gr.RandomPolicy(Largest()), Largest, [3, 9, 1], samples=32)
+        >>> found.solution, found.objective
+        (1, 9)
     """
 
     random_starts: ClassVar[bool] = False
@@ -82,7 +103,18 @@ def rebuilds(env: object) -> TypeGuard[Problem]:
 
 
 class HasBaseline(abc.ABC):
-    """For an env with a hand-written policy, which ``graphrl eval`` shows beside the run's."""
+    """For an env with a hand-written policy, which ``graphrl eval`` shows beside the run's.
+
+    Examples:
+        >>> import torch
+        >>> from graphrl.tasks import VertexCover
+        >>> class FirstNode(VertexCover, gr.HasBaseline):
+        ...     @staticmethod
+        ...     def baseline(tensordict):
+        ...         return tensordict.set("action", torch.zeros(tensordict.shape).long())
+        >>> FirstNode().rollout(2, FirstNode.baseline)["action"]
+        tensor([[0, 0]])
+    """
 
     @staticmethod
     @abc.abstractmethod
@@ -91,7 +123,13 @@ class HasBaseline(abc.ABC):
 
 
 class HasPositions(abc.ABC):
-    """For an env whose nodes have places, which ``graphrl eval --render`` films them in."""
+    """For an env whose nodes have places, which ``graphrl eval --render`` films them in.
+
+    Examples:
+        >>> class Robots(gr.GraphEnv, gr.HasPositions):
+        ...     def node_positions(self):
+        ...         return self.places  # [nodes, 2]
+    """
 
     @abc.abstractmethod
     def node_positions(self) -> np.ndarray | dict[str, np.ndarray]:
@@ -99,7 +137,13 @@ class HasPositions(abc.ABC):
 
 
 class HasInnerEnv(abc.ABC):
-    """For an env that wraps another. :func:`vectorize` then refuses copies that share it."""
+    """For an env that wraps another. :func:`vectorize` then refuses copies that share it.
+
+    Examples:
+        >>> class Wrapper(gr.GraphEnv, gr.HasInnerEnv):
+        ...     def inner_env(self):
+        ...         return self.simulator
+    """
 
     @abc.abstractmethod
     def inner_env(self) -> object:

@@ -23,6 +23,11 @@ class Agents:
         node_type: in a heterogeneous graph, the type of node that the agents sit on.
         observation: the width or spec of each agent's own features, or a dict of these by name.
         reward: ``"individual"`` for a reward by id, ``"team"`` for one number that all share.
+
+    Examples:
+        Up to eight cars, each of which picks a road out of its node and sees its own fuel:
+
+        >>> cars = gr.Agents(gr.SelectEdge(), capacity=8, observation={"fuel": 1})
     """
 
     action: Any
@@ -55,6 +60,12 @@ class Observation:
         extras: the values of the env's ``extras``, by name.
         acting: the set of ids whose turn it is; by default all. The others wait: they take no
             action, but may be rewarded or ended.
+
+    Examples:
+        Three nodes with two features each, the edges 0 to 1 and 1 to 2, and one agent on node 2:
+
+        >>> graph = {"x": [[0, 1], [1, 1], [2, 0]], "edge_index": [[0, 1], [1, 2]]}
+        >>> observation = gr.Observation(graph, agents={"ada": 2})
     """
 
     graph: Any
@@ -75,6 +86,10 @@ class Outcome:
         terminated: True ends the episode; a set of ids ends those agents.
         truncated: the same for an end that says nothing of the future, such as a time limit.
             A truncated agent must be in the next observation, where its value is read.
+
+    Examples:
+        >>> single = gr.Outcome(reward=1.0, terminated=True)
+        >>> by_agent = gr.Outcome(reward={"ada": 1.0, "bo": -0.5}, terminated={"ada"})
     """
 
     reward: Any = None

@@ -14,6 +14,12 @@ class RandomPolicy(TensorDictModuleBase):
     """Writes a uniformly random legal action for every agent of ``env``.
 
     Unlike TorchRL's, it reads the graph and the masks.
+
+    Examples:
+        >>> from graphrl.tasks import VertexCover
+        >>> env = VertexCover(num_envs=4)
+        >>> env.rollout(3, gr.RandomPolicy(env))["action"].shape
+        torch.Size([4, 3])
     """
 
     def __init__(self, env: EnvBase) -> None:

@@ -28,6 +28,11 @@ def vectorize(env: Callable[..., EnvBase], num_envs: int, *, checks: bool = True
         num_envs: how many instances to step together.
         checks: False leaves out the checks of values that a ``GraphEnv`` or ``BatchedGraphEnv``
             makes on each step. Use it for an env that passes :func:`check_env`.
+
+    Examples:
+        >>> from graphrl.tasks import Swarm
+        >>> gr.vectorize(Swarm, num_envs=4).rollout(3).batch_size
+        torch.Size([4, 3])
     """
     vector = _join(env, num_envs)
     for bare in bare_envs(vector):

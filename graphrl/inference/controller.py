@@ -58,7 +58,6 @@ class Controller:
         greedy: take the most likely action. False samples, with torch's global generator.
 
     Examples:
-        >>> import graphrl as gr
         >>> from graphrl.tasks import VertexCover
         >>> control = gr.Controller(gr.GraphActor(VertexCover()))
         >>> control({"x": [1.0, 1.0], "edge_index": [[0, 1], [1, 0]]}) in (0, 1)

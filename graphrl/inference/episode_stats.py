@@ -29,6 +29,13 @@ class Evaluation:
         lengths: the number of steps.
         agent_returns: for each group, the return of each agent's trajectory.
         extras: for each extra that is one number, its value on the last step.
+
+    Examples:
+        >>> ours, theirs = gr.Evaluation([3.0, 6.0], [1, 1]), gr.Evaluation([2.0, 3.0], [1, 1])
+        >>> ours.mean_return
+        4.5
+        >>> ours.compare(theirs)["return"]  # the mean difference, and its standard error
+        (2.0, 1.0)
     """
 
     returns: list[float] = field(default_factory=list)

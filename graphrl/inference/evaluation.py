@@ -74,6 +74,16 @@ def evaluate(
         instances: play one episode on each of these, in order: a list, a dataset or files, as in
             :func:`train`. A function gives ``episodes`` of them, or fewer if it yields no more.
         fixed: by group, what acts in place of ``policy``: ``"random"``, a run, or another policy.
+
+    Returns:
+        An :class:`Evaluation`, with the return, length and extras of each episode.
+
+    Examples:
+        >>> import networkx as nx
+        >>> from graphrl.tasks import VertexCover
+        >>> graphs = [nx.star_graph(4), nx.path_graph(4)]
+        >>> gr.evaluate(VertexCover.baseline, VertexCover, instances=graphs).extras["cover"]
+        [1.0, 2.0]
     """
     require_playable(policy, episodes=episodes, num_envs=num_envs, max_steps=max_steps)
     if fixed is not None:

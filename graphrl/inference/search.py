@@ -36,6 +36,13 @@ class BestEpisode:
         objective: for a :class:`Problem`, what ``check_solution`` found.
         instance: what the episode started from. That is the given instance, or a
             ``Problem.partial_instance``, and then the actions and the return are of the rest.
+
+    Examples:
+        >>> import networkx as nx
+        >>> from graphrl.tasks import VertexCover
+        >>> found = gr.solve(VertexCover.baseline, VertexCover, nx.star_graph(4))
+        >>> found.actions, found.episode_return, found.solution, found.objective
+        ([0], 4.0, [0], 1)
     """
 
     actions: list[Any]

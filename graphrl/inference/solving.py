@@ -56,6 +56,17 @@ def solve(
         seed: seeds the env and the policy's draws. The global generators are left as they were.
         max_steps: raise an error if an episode goes on for longer, as a greedy policy may loop.
             By default that is 10,000, unless the env has a limit or checks solutions.
+
+    Returns:
+        A :class:`BestEpisode`: the actions and the return, and a :class:`Problem`'s checked
+        solution.
+
+    Examples:
+        >>> import networkx as nx
+        >>> from graphrl.tasks import VertexCover
+        >>> policy = gr.RandomPolicy(VertexCover())
+        >>> gr.solve(policy, VertexCover, nx.path_graph("abc"), samples=32).solution
+        ['b']
     """
     started = time.monotonic()
     require_playable(policy, samples=samples, max_steps=max_steps)

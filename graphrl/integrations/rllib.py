@@ -36,6 +36,11 @@ class GraphRLModule(TorchRLModule, ValueFunctionAPI):
     - ``group``: the group to act for, if the env has several.
     - ``encoder``: as for :func:`train`: the settings of a ``GraphEncoder``, or a function from the
       graph's spec to a module.
+
+    Examples:
+        >>> from ray.rllib.core.rl_module import RLModuleSpec
+        >>> from graphrl.tasks import VertexCover
+        >>> spec = RLModuleSpec(GraphRLModule, model_config={"env": VertexCover})
     """
 
     def setup(self) -> None:

@@ -26,6 +26,16 @@ class GraphExtractor(BaseFeaturesExtractor):
         env: the graph env, or its class, or a function that makes it. Only its specs are read.
         encoder: as for :func:`train`: the settings of a ``GraphEncoder``, or a function from the
             graph's spec to a module.
+
+    Examples:
+        >>> from stable_baselines3 import PPO
+        >>> from graphrl.tasks import VertexCover
+        >>> env = gr.to_gymnasium(VertexCover(10), max_nodes=10, max_edges=100)
+        >>> policy = {
+        ...     "features_extractor_class": GraphExtractor,
+        ...     "features_extractor_kwargs": {"env": VertexCover},
+        ... }
+        >>> model = PPO("MultiInputPolicy", env, policy_kwargs=policy)
     """
 
     def __init__(self, observation_space: Any, env: Any, encoder: Any = None) -> None:

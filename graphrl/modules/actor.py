@@ -50,7 +50,6 @@ class GraphActor(TensorDictModuleBase):
             Only a single agent's policy sees that summary.
 
     Examples:
-        >>> import graphrl as gr
         >>> from graphrl.tasks import VertexCover
         >>> env = gr.vectorize(VertexCover, num_envs=4)
         >>> env.rollout(3, GraphActor(env))["action_log_prob"].shape

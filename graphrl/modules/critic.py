@@ -30,6 +30,14 @@ class GraphCritic(TensorDictModuleBase):
         readout: as in :class:`GraphActor`.
         turns: for a group that takes turns. The agents that wait get a learned mark, and count in
             the pooled team.
+
+    Examples:
+        >>> from graphrl.tasks import Swarm
+        >>> env = gr.vectorize(Swarm, num_envs=2)
+        >>> gr.GraphCritic(env)(env.rollout(3))["agents", "state_value"].shape
+        torch.Size([2, 3, 10, 1])
+
+        That is ``[envs, time, capacity, 1]``. For a single agent it is ``[envs, time, 1]``.
     """
 
     def __init__(

@@ -31,6 +31,17 @@ class Embeddings(NamedTuple):
         edges: ``[edges, width]``, in the order of ``edge_index``. An action on edges reads them,
             and their mean is part of the graph's summary.
         graph: ``[graphs, width]``. Every agent reads it.
+
+    Examples:
+        >>> import torch
+        >>> from graphrl.tasks import Swarm
+        >>> class WithEdges(torch.nn.Module):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.of_nodes, self.of_edges = torch.nn.Linear(4, 16), torch.nn.Linear(5, 16)
+        ...     def forward(self, data):
+        ...         return gr.Embeddings(self.of_nodes(data.x), edges=self.of_edges(data.edge_attr))
+        >>> actor = gr.GraphActor(Swarm(), encoder=WithEdges())
     """
 
     nodes: Tensor | dict[str, Tensor]

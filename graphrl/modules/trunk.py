@@ -65,6 +65,11 @@ class Trunk(nn.Module):
     ) -> None:
         super().__init__()
         self.env_schema, self.group = env_schema, group
+        if encoder is not None and not isinstance(encoder, nn.Module):
+            raise TypeError(
+                "encoder must be a module, such as GraphEncoder(spec, depth=2). Only train and "
+                f"load_run take settings or a function in its place. Got {encoder!r:.60}."
+            )
         self.encoder = GraphEncoder(env_schema.spec) if encoder is None else encoder
         self.pooled = pooled or group.node_type is None
         read_later = self._fields_read_later()

@@ -37,6 +37,14 @@ def draw(
         positions: ``[nodes, 2]`` places; for a heterogeneous graph, a dict for some node types. By
             default a node field named ``pos`` is used, and else a spring layout.
         ax: the Matplotlib axes to draw on. By default there is a new figure.
+
+    Returns:
+        The Matplotlib figure.
+
+    Examples:
+        >>> from graphrl.tasks import Swarm
+        >>> env = Swarm()
+        >>> gr.draw(env.rollout(1)[0], env).savefig("step.png")
     """
     env_schema = EnvSchema.of(env)
     if step.numel() != 1:

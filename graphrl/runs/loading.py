@@ -50,6 +50,12 @@ class Run:
         metrics: for each name, a list of ``(frames, value)``.
         frames: how many frames this policy had trained on.
         path: the run folder, if there is one.
+
+    Examples:
+        >>> from graphrl.tasks import VertexCover
+        >>> run = gr.train(VertexCover, gr.PPO(frames_per_batch=32), frames=64, validations=0)
+        >>> [frames for frames, value in run.metrics["train/entropy"]]
+        [32, 64]
     """
 
     policy: TensorDictModuleBase = dataclasses.field(repr=False)
@@ -87,6 +93,16 @@ def load_run(
         heads: what was given to ``train``.
         readout: what was given to ``train``.
         fixed: as for ``train``, for the groups whose fixed policy was code. The run holds the rest.
+
+    Returns:
+        The :class:`Run`, with its policy in eval mode.
+
+    Examples:
+        >>> from graphrl.tasks import VertexCover
+        >>> ppo = gr.PPO(frames_per_batch=32)
+        >>> _ = gr.train(VertexCover, ppo, frames=32, validations=0, out="runs/cover")
+        >>> gr.load_run("runs/cover").frames
+        32
     """
     path = Path(path)
     require_known(checkpoint, ("best", "last"), "checkpoint")

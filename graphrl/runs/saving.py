@@ -61,6 +61,11 @@ def save_run(
         heads: as for ``train``, if the policy has your own.
         readout: as for ``train``, if the policy has your own.
         overwrite: replace a run that is already in ``path``.
+
+    Examples:
+        >>> from graphrl.tasks import VertexCover
+        >>> gr.save_run("runs/own", gr.GraphActor(VertexCover()), VertexCover)
+        >>> policy = gr.load_run("runs/own").policy
     """
     if not isinstance(frames, int) or frames < 0:
         raise InputError(f"frames must be a whole number from 0 up, got {frames!r}.")

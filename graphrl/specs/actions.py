@@ -70,6 +70,14 @@ class SelectNode(Selection):
         node_type: in a heterogeneous graph, the type to choose from.
         optional: the agent may pass, unless its ``action_mask`` is False. ``act`` then gets None,
             and the step holds -1.
+
+    Examples:
+        ``act`` gets the row of a node whose ``free`` is true, or None for a pass.
+
+        >>> import torch
+        >>> from torchrl.data import Binary
+        >>> spec = gr.GraphSpec(nodes={"x": 4, "free": Binary(1, dtype=torch.bool)})
+        >>> action = gr.SelectNode(mask="free", optional=True)
     """
 
     def __init__(
@@ -87,6 +95,11 @@ class SelectEdge(Selection):
         mask: the name of a boolean edge field that is true for the legal edges.
         edge_type: in a heterogeneous graph, the type to choose from.
         optional: as in :class:`SelectNode`.
+
+    Examples:
+        ``act`` gets an int, and ``edge_index[:, action]`` are the ends of that edge.
+
+        >>> action = gr.SelectEdge(edge_type=("courier", "reaches", "parcel"))
     """
 
     row_type: EdgeType | None
@@ -124,6 +137,12 @@ class PerNode(PerRow):
     Args:
         spec: the TorchRL spec of one node's value.
         node_type: in a heterogeneous graph, the type that gets values.
+
+    Examples:
+        One of three colours for each node, which ``act`` gets as an array of shape ``[nodes]``:
+
+        >>> from torchrl.data import Categorical
+        >>> action = gr.PerNode(Categorical(3))
     """
 
     def __init__(self, spec: TensorSpec, *, node_type: str | None = None) -> None:
@@ -136,6 +155,12 @@ class PerEdge(PerRow):
     Args:
         spec: the TorchRL spec of one edge's value.
         edge_type: in a heterogeneous graph, the type that gets values.
+
+    Examples:
+        A price for each edge, which ``act`` gets as an array of shape ``[edges, 1]``:
+
+        >>> from torchrl.data import Bounded
+        >>> action = gr.PerEdge(Bounded(0, 1, (1,)))
     """
 
     def __init__(self, spec: TensorSpec, *, edge_type: EdgeType | None = None) -> None:

@@ -35,6 +35,13 @@ class AgentGroup(abc.ABC):
         team: whether the root reward counts what these agents earn.
         may_wait: whether the env can say whose turn it is. In any other, an agent that is present
             and does not act has ended.
+
+    Examples:
+        A loss over those who count, for the ``update`` of a :class:`Learner`:
+
+        >>> def mean_log_prob(group, actor, batch):
+        ...     log_prob = actor.get_dist(batch).log_prob(batch[group.key("action")])
+        ...     return log_prob[group.counts_in_loss(batch)].mean()
     """
 
     parts: tuple[ActionPart, ...]

@@ -100,6 +100,14 @@ class NodeIndex(LeafSpec):
 
     Args:
         node_type: in a heterogeneous graph, the type pointed at; by default the field's own.
+
+    Examples:
+        >>> import torch
+        >>> from tensordict import TensorDict, lazy_stack
+        >>> spec = gr.GraphSpec(nodes={"parent": gr.NodeIndex()})
+        >>> tree = TensorDict(parent=torch.tensor([-1, 0]), edge_index=torch.tensor([[0], [1]]))
+        >>> gr.GraphBatcher(spec)(lazy_stack([TensorDict(graph=tree)] * 2)).data.parent
+        tensor([-1,  0, -1,  2])
     """
 
     def __init__(self, node_type: str | None = None) -> None:

@@ -24,6 +24,14 @@ class Rollout:
     Attributes:
         steps: the packed steps, memory-mapped. Writing to them leaves the file alone.
         spec: the spec of their graphs.
+
+    Examples:
+        >>> from graphrl.tasks import Swarm
+        >>> env = Swarm()
+        >>> gr.save_rollout("swarm.safetensors", env.rollout(3), env)
+        >>> rollout = gr.load_rollout("swarm.safetensors")
+        >>> gr.GraphBatcher(rollout.spec)(rollout.steps).data.num_graphs
+        3
     """
 
     steps: TensorDictBase
@@ -43,6 +51,12 @@ def save_rollout(
         env: the env that the steps came from.
         append: add to the file along the time axis, if it exists. This rewrites the file.
             Processes that append to one file take turns.
+
+    Examples:
+        >>> from graphrl.tasks import VertexCover
+        >>> env = VertexCover(num_envs=4)
+        >>> gr.save_rollout("cover.safetensors", env.rollout(3), env)
+        >>> gr.save_rollout("cover.safetensors", env.rollout(2), env, append=True)  # now [4, 5]
     """
     if not isinstance(steps, TensorDictBase):
         raise TypeError("save_rollout takes the path, then a TensorDict of steps, then the env.")
@@ -93,7 +107,18 @@ def _write(path: Path, packed: TensorDictBase, env_schema: EnvSchema) -> None:
 
 
 def load_rollout(path: StrPath) -> Rollout:
-    """Open a rollout file. This runs no code from it."""
+    """Open a rollout file. This runs no code from it.
+
+    Returns:
+        A :class:`Rollout`, whose steps have the batch size with which they were saved.
+
+    Examples:
+        >>> from graphrl.tasks import VertexCover
+        >>> env = VertexCover(num_envs=4)
+        >>> gr.save_rollout("cover.safetensors", env.rollout(3), env)
+        >>> gr.load_rollout("cover.safetensors").steps.batch_size
+        torch.Size([4, 3])
+    """
     return _read(Path(path), mapped=True)
 
 

@@ -28,6 +28,13 @@ class Solution:
         solution: the answer, in the instance's own labels.
         seconds: the time that the policy and the env took.
         baseline: the objective of the task's non-learned method, if it has one.
+
+    Examples:
+        >>> import networkx as nx
+        >>> from graphrl.tasks import VertexCover
+        >>> found = VertexCover.solve(VertexCover.baseline, nx.path_graph("abc"))
+        >>> found.solution, found.objective, found.baseline
+        (['b'], 1, 1)
     """
 
     objective: float

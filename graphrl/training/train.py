@@ -118,6 +118,16 @@ def train(
         learners: this many processes share the envs, each batch and each minibatch, and average
             their gradients. Under ``torchrun``, give the number of its processes.
         checks: as in :func:`vectorize`, for the envs that collect. Validation always checks.
+
+    Returns:
+        A :class:`Run`, with the policy and all logged metrics.
+
+    Examples:
+        >>> from functools import partial
+        >>> from graphrl.tasks import VertexCover
+        >>> env = partial(VertexCover, nodes=20)
+        >>> run = gr.train(env, gr.PPO(frames_per_batch=64), frames=64, validations=1)
+        >>> frames, cover = run.metrics["validation/cover"][-1]
     """
     arguments = dict(locals())
     config = TrainConfig(**{field.name: arguments[field.name] for field in fields(TrainConfig)})

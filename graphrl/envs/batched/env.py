@@ -38,6 +38,23 @@ class BatchedGraphEnv(DeclaredEnv):
 
     Attributes:
         rng: a NumPy generator, seeded by ``set_seed``. Draw all randomness from it.
+
+    Examples:
+        >>> import torch
+        >>> class Largest(gr.BatchedGraphEnv):
+        ...     def __init__(self, num_envs=1):
+        ...         spec = gr.GraphSpec(nodes={"x": 1})
+        ...         super().__init__(spec, action=gr.SelectNode(), num_envs=num_envs)
+        ...         self.x = torch.zeros(num_envs, 5)
+        ...     def new_episodes(self, which):
+        ...         self.x[which] = torch.tensor(self.rng.random((int(which.sum()), 5), "float32"))
+        ...     def observe(self):
+        ...         batch = torch.arange(self.num_envs).repeat_interleave(5)
+        ...         return gr.Observation({"x": self.x.flatten(), "edge_index": [], "batch": batch})
+        ...     def act(self, action):  # [num_envs] rows of the mega-graph
+        ...         return gr.Outcome(self.x.flatten()[action], terminated=True)
+        >>> Largest(num_envs=3).rollout(1)["next", "reward"].shape
+        torch.Size([3, 1, 1])
     """
 
     def __init__(

@@ -36,7 +36,6 @@ class GraphEnv(DeclaredEnv):
         rng: a NumPy generator, seeded by ``set_seed``. Draw all randomness from it.
 
     Examples:
-        >>> import graphrl as gr
         >>> class Largest(gr.GraphEnv):
         ...     def __init__(self):
         ...         super().__init__(gr.GraphSpec(nodes={"x": 1}), action=gr.SelectNode())

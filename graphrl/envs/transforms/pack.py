@@ -32,6 +32,15 @@ class PackGraphs(Transform):
         spec: the graph's spec. The env's own spec under ``key`` may be a plain ``Composite``, or
             ``NonTensor`` for a PyG ``Data``, a ``HeteroData`` or a NetworkX graph.
         key: where the graph is.
+
+    Examples:
+        >>> from tensordict import TensorDict, lazy_stack
+        >>> spec = gr.GraphSpec(nodes={"x": 4})
+        >>> steps = lazy_stack([TensorDict(graph=spec.rand()) for _ in range(3)])
+        >>> gr.PackGraphs(spec)(steps)["graph", "x"].lengths().shape
+        torch.Size([3])
+
+        On an env, it is ``env.append_transform(gr.PackGraphs(spec))``.
     """
 
     def __init__(self, spec: BaseGraphSpec, key: NestedKey = "graph") -> None:

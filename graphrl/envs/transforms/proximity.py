@@ -33,6 +33,13 @@ class ProximityGraph(Transform):
             by edges without features.
         radius: receive messages only from the agents at most this far away.
         k: receive them only from the ``k`` nearest. With neither limit, the graph is full.
+
+    Examples:
+        >>> from torchrl.envs import VmasEnv
+        >>> env = VmasEnv("navigation", num_envs=2, n_agents=4)
+        >>> env = env.append_transform(gr.ProximityGraph(position=(0, 1), k=2))
+        >>> env.reset()["graph", "edge_index"].lengths()  # two edges into each of four agents
+        tensor([8, 8])
     """
 
     def __init__(

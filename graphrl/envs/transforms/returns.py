@@ -19,6 +19,12 @@ class AgentRewardSum(Transform):
 
     Args:
         group: the name of the group.
+
+    Examples:
+        >>> from graphrl.tasks import Swarm
+        >>> env = Swarm(robots=5).append_transform(gr.AgentRewardSum())
+        >>> env.rollout(3)["next", "agents", "episode_reward"].shape  # [time, capacity, 1]
+        torch.Size([3, 5, 1])
     """
 
     def __init__(self, group: str = "agents") -> None:

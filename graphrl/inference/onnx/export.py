@@ -32,6 +32,13 @@ def export(policy: Policy, path: StrPath) -> None:
     Args:
         policy: ``run.policy``, a ``GraphActor`` or a ``GraphQ``. Fixed groups are left out.
         path: the file to write, such as ``"policy.onnx"``.
+
+    Examples:
+        >>> import onnxruntime
+        >>> from graphrl.tasks import VertexCover
+        >>> gr.export(gr.GraphActor(VertexCover()), "policy.onnx")
+        >>> [own.name for own in onnxruntime.InferenceSession("policy.onnx").get_inputs()]
+        ['x', 'edge_index']
     """
     with needs("onnx"):
         import onnxscript  # noqa: F401 (torch would name it only after the slow part)

@@ -59,6 +59,15 @@ def from_gymnasium(
             episode counts.
         graph: a function from the env's observation, such as an adjacency matrix, to a graph that
             fits ``spec``: a dict of arrays, a PyG graph or a NetworkX graph.
+
+    Returns:
+        A :class:`GraphEnv` with a single agent, which steps ``env``.
+
+    Examples:
+        >>> import gymnasium
+        >>> env = gr.from_gymnasium(gymnasium.make("CartPole-v1"))
+        >>> env.reset()["graph", "x"].shape  # one node holds the observation
+        torch.Size([1, 4])
     """
     if isinstance(env, type | str) or not hasattr(env, "action_space"):
         raise TypeError(f"Expected an instance of a Gymnasium env, got {env!r}.")

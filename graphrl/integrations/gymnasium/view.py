@@ -45,6 +45,16 @@ def to_gymnasium(
         max_nodes: the rows of each node type: one int, or a dict by type. A larger graph raises an
             error.
         max_edges: the same for the edge types.
+
+    Returns:
+        A ``gymnasium.Env``.
+
+    Examples:
+        >>> from graphrl.tasks import VertexCover
+        >>> env = gr.to_gymnasium(VertexCover(nodes=10), max_nodes=12, max_edges=100)
+        >>> observation, info = env.reset(seed=0)
+        >>> observation["x"].shape, observation["edge_index"].shape
+        ((12, 1), (2, 100))
     """
     require_gymnasium()
     env_schema = EnvSchema.of(env)

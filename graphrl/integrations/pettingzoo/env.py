@@ -62,6 +62,16 @@ def from_pettingzoo(
             node type of its name.
         graph: instead of ``edges``, a function from the observations by agent to a dict of arrays,
             a PyG graph or a NetworkX graph. ``node`` then gives each agent's row or label there.
+
+    Returns:
+        A :class:`GraphEnv` with groups of agents, which steps ``env``.
+
+    Examples:
+        >>> from mpe2 import simple_spread_v4
+        >>> edges = [("agent_0", "agent_1"), ("agent_1", "agent_2")]
+        >>> env = gr.from_pettingzoo(simple_spread_v4.parallel_env(), edges, undirected=True)
+        >>> env.reset()["graph", "edge_index"].shape
+        torch.Size([2, 4])
     """
     _require_pettingzoo_env(env)
     if graph is not None or spec is not None:

@@ -48,6 +48,16 @@ def to_pettingzoo(
         max_edges: the same for the edge types.
         possible_agents: the id of every agent that can appear, by group if there are several. By
             default they are those of a trial reset, or those of an env from ``from_pettingzoo``.
+
+    Returns:
+        A ``pettingzoo.ParallelEnv``.
+
+    Examples:
+        >>> from graphrl.tasks import Swarm
+        >>> env = gr.to_pettingzoo(Swarm(3), max_nodes=6, max_edges=30, possible_agents=range(6))
+        >>> observations, infos = env.reset(seed=0)
+        >>> observations["agents_0"]["x"].shape
+        (6, 4)
     """
     require_gymnasium()
     env_schema = EnvSchema.of(env)

@@ -72,7 +72,6 @@ class GraphEncoder(FieldEmbedding):
             other fields. If a static field does change, that costs time and nothing else.
 
     Examples:
-        >>> import graphrl as gr
         >>> from tensordict import TensorDict
         >>> spec = gr.GraphSpec(nodes={"x": 4}, edges={"length": 1})
         >>> data = gr.GraphBatcher(spec)(TensorDict(graph=spec.rand())).data

@@ -46,6 +46,12 @@ class FlexibleJobShop(BatchedGraphEnv, Problem, HasBaseline):
         machines: the same for machines.
         num_envs: the number of instances.
         device: where the observations go. The env computes on the CPU.
+
+    Examples:
+        >>> jobs = [[{0: 3, 1: 5}], [{0: 4}]]
+        >>> found = FlexibleJobShop.solve(FlexibleJobShop.baseline, jobs)
+        >>> found.objective, found.solution  # the makespan, and each job's [machine, start]
+        (5, [[[1, 0]], [[0, 0]]])
     """
 
     baseline = staticmethod(most_work_ends_first)

@@ -49,6 +49,12 @@ class JobShop(BatchedGraphEnv, Problem, HasBaseline):
         bounds: also give each node a ``slack``, from lower bounds that count all the work left.
         num_envs: the number of instances.
         device: where the env's tensors are.
+
+    Examples:
+        >>> jobs = [[(0, 3), (1, 2)], [(0, 1)]]
+        >>> found = JobShop.solve(JobShop.baseline, jobs)
+        >>> found.objective, found.solution  # the makespan, and each job's start times
+        (5, [[0, 3], [3]])
     """
 
     baseline = staticmethod(reference.most_work_step)

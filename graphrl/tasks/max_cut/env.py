@@ -38,6 +38,10 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
             An encoder with ``static=["weight"]`` then encodes a graph once for all steps.
         num_envs: the number of instances.
         device: where the env's tensors are.
+
+    Examples:
+        >>> MaxCut.solve(MaxCut.baseline, nx.cycle_graph(6), samples=8).objective
+        6
     """
 
     random_starts = True

@@ -48,6 +48,11 @@ class ParallelMaxCut(MaxCut):
         nodes: the size of the random graphs, or an inclusive range of sizes.
         num_envs: the number of instances.
         device: where the env's tensors are.
+
+    Examples:
+        >>> import networkx as nx
+        >>> ParallelMaxCut.solve(ParallelMaxCut.baseline, nx.cycle_graph(6), samples=8).objective
+        6
     """
 
     random_starts = False

@@ -46,6 +46,10 @@ class TSP(BatchedGraphEnv, Problem, HasBaseline):
         cities: the size of the random maps, or an inclusive range of sizes.
         num_envs: the number of instances.
         device: where the observations go. The env computes on the CPU.
+
+    Examples:
+        >>> TSP.solve(TSP.baseline, [[0, 0], [3, 0], [3, 4], [0, 4]]).objective
+        14.0
     """
 
     random_starts = True

@@ -29,6 +29,13 @@ def solved_tours(rng: np.random.Generator, instances: Sequence[Any] | None = Non
     Args:
         rng: ``train`` passes this, when it gets the function as ``instances``.
         instances: the coordinates to solve. By default they are random maps of 30 to 100 cities.
+
+    Examples:
+        >>> from functools import partial
+        >>> from graphrl.tasks import TSP, tour_expert
+        >>> tours = partial(solved_tours, instances=[np.random.default_rng(0).random((10, 2))])
+        >>> imitation = gr.Imitation(expert=tour_expert, frames_per_batch=16)
+        >>> run = gr.train(TSP, imitation, frames=16, instances=tours, validations=0)
     """
     if instances is None:
         maps = (generate(rng, int(rng.integers(30, 101))) for _ in count())
@@ -72,7 +79,14 @@ def short_tour(cities: Cities, seed: int) -> np.ndarray:
 
 
 def tour_expert(tensordict: TensorDictBase) -> TensorDictBase:
-    """For ``Imitation``: follows the tour of an instance from :func:`solved_tours`."""
+    """For ``Imitation``: follows the tour of an instance from :func:`solved_tours`.
+
+    Returns:
+        The same steps, with the row of the next city as the ``"action"`` of each.
+
+    Examples:
+        >>> imitation = gr.Imitation(expert=tour_expert)
+    """
     ahead = tensordict["ahead"]
     if (ahead[..., 0] < 0).any():
         raise InputError("tour_expert knows no tour here. Train with instances=solved_tours.")
