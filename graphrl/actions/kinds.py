@@ -14,6 +14,7 @@ from graphrl.actions.part import ActionPart, Setting
 from graphrl.actions.per_row import PerRowPart
 from graphrl.actions.selection import SelectionPart
 from graphrl.specs.actions import After
+from graphrl.specs.as_json import load_edge_type
 from graphrl.specs.fields import Key
 
 # The kinds with a spec of their own come first, as the others load any plain spec.
@@ -72,6 +73,6 @@ def dump_action_spec(part: ActionPart) -> dict[str, Any]:
 
 def load_action_spec(saved: dict[str, Any]) -> TensorSpec:
     if saved["kind"] == "After":
-        spec, edge_type = load_action_spec(saved["spec"]), saved["type"] and tuple(saved["type"])
+        spec, edge_type = load_action_spec(saved["spec"]), load_edge_type(saved["type"])
         return After(saved["earlier"], spec, among=saved["among"], edge_type=edge_type)
     return next(spec for kind in KINDS if (spec := kind.load_spec(saved)) is not None)

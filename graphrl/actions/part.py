@@ -22,7 +22,7 @@ from graphrl.actions.legal import PASS, LegalActions
 from graphrl.ragged.trust import must_check
 from graphrl.specs.actions import After
 from graphrl.specs.as_json import dump_leaf, load_leaf
-from graphrl.specs.fields import Field, GraphSchema, Key, Owner, RowFormat, RowType
+from graphrl.specs.fields import Field, GraphSchema, Key, Owner, RowFormat, RowType, out_of_range
 
 
 @dataclass(frozen=True)
@@ -161,12 +161,8 @@ class ActionPart(abc.ABC):
     def is_legal(self, agents: AgentRows, flat: Tensor) -> Tensor:
         """Whether each agent's value is legal."""
         flat = flat.reshape(self.units(agents), *self.format.shape)
-        outside = ~flat.isfinite()
         bounds = (0, 1) if self.spec.dtype == torch.bool else self.format.bounds
-        if bounds is not None:
-            flat = flat if flat.is_floating_point() else flat.long()
-            low, high = (torch.as_tensor(bound).to(flat.device) for bound in bounds)
-            outside |= (flat < low) | (flat > high)
+        outside = out_of_range(flat, bounds)
         per_unit = outside.reshape(len(flat), self.format.row.shape.numel()).sum(1)
         return self.sum_by_agent(agents, per_unit) == 0
 

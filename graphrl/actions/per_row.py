@@ -17,7 +17,7 @@ from graphrl.ragged.store import Store
 from graphrl.ragged.tensor import Ragged, store_and_index, wrap
 from graphrl.ragged.trust import must_check
 from graphrl.specs.actions import PerEdge, PerNode, PerRow, is_placeholder
-from graphrl.specs.as_json import load_leaf
+from graphrl.specs.as_json import load_edge_type, load_leaf
 from graphrl.specs.fields import Key, RowType
 
 
@@ -60,8 +60,7 @@ class PerRowPart(ActionPart):
         if saved["kind"] == "PerNode":
             return PerNode(load_leaf(saved["row"]), node_type=saved["type"])
         if saved["kind"] == "PerEdge":
-            edge_type = saved["type"] and tuple(saved["type"])
-            return PerEdge(load_leaf(saved["row"]), edge_type=edge_type)
+            return PerEdge(load_leaf(saved["row"]), edge_type=load_edge_type(saved["type"]))
         return None
 
     def units(self, agents: AgentRows) -> int:

@@ -13,6 +13,7 @@ from graphrl.actions.legal import PASS, LegalActions
 from graphrl.actions.part import ActionPart, DiscretePart, Scene, Setting
 from graphrl.ragged.segments import Segments
 from graphrl.specs.actions import SelectEdge, Selection, SelectNode, is_placeholder
+from graphrl.specs.as_json import load_edge_type
 from graphrl.specs.fields import Field, Key, RowType
 
 
@@ -79,7 +80,7 @@ class SelectionPart(DiscretePart):
         common = {"mask": saved["mask"], "optional": saved.get("optional", False)}
         if saved["kind"] == "SelectNode":
             return SelectNode(node_type=saved["type"], **common)
-        return SelectEdge(edge_type=saved["type"] and tuple(saved["type"]), **common)
+        return SelectEdge(edge_type=load_edge_type(saved["type"]), **common)
 
     # Batches
 
@@ -150,7 +151,7 @@ class SelectionPart(DiscretePart):
         legal = (flat >= 0) & (flat < rows.lengths[agents.graph])
         if not rows.total:
             return legal
-        chosen = (flat + rows.ptr[agents.graph]) * legal
+        chosen = (flat + rows.ptr[agents.graph]) * legal  # row 0 stands in for one out of range
         if self.mask_field is not None:
             legal &= graphs.values[self.mask_field.key].reshape(-1)[chosen]
         if self._own_edges is not None:
@@ -167,7 +168,8 @@ class SelectionPart(DiscretePart):
 
     def table_width(self, agents: AgentRows) -> int:
         """Passing is the last column, which -1 indexes."""
-        return max([1, *agents.graphs.segments[self.row_type].lengths.tolist()]) + self.optional
+        most_rows = max([1, *agents.graphs.segments[self.row_type].lengths.tolist()])
+        return most_rows + 1 if self.optional else most_rows
 
     def is_placeholder(self, action: Tensor) -> bool:
         return is_placeholder(action)

@@ -23,6 +23,7 @@ from graphrl.errors import InputError
 from graphrl.inference.fixed import without_fixed
 from graphrl.inference.play import Policy, device_of, in_keys_of
 from graphrl.modules.modes import eval_mode
+from graphrl.modules.normals import OPEN_SPAN
 from graphrl.modules.trunk import trunks_of
 from graphrl.ragged.tensor import Ragged
 from graphrl.specs.fields import as_key
@@ -117,7 +118,8 @@ def within_bounds(steps: TensorDictBase, groups: Sequence[AgentGroup]) -> Tensor
                 continue
             rows = values.reshape(-1, *part.format.shape)
             low, high = (torch.as_tensor(bound).to(rows) for bound in bounds)
-            margin = _MARGIN * (high - low).where(high - low < 1e30, rows.amax(0) - rows.amin(0))
+            span, span_seen = high - low, rows.amax(0) - rows.amin(0)
+            margin = _MARGIN * torch.where(span < OPEN_SPAN, span, span_seen)
             values = rows.clamp(low + margin, high - margin).view(values.shape)
             if isinstance(action, Ragged):
                 values = Ragged.from_list(values.split(action.lengths().reshape(-1).tolist()))
@@ -147,14 +149,17 @@ class Recording:
         if episodes:
             goes_on = continues(steps, schema).reshape(-1)[index]
             rows = index.tensor_split((~goes_on[:-1]).nonzero()[:, 0] + 1)
-            self._rows, self._length = pad_sequence(list(rows), True, -1), len(index) / len(rows)
+            self._rows = pad_sequence(list(rows), batch_first=True, padding_value=-1)
+            self._length = len(index) / len(rows)
         kept = steps.select(*keys).set("done", torch.zeros(*steps.shape, 1, dtype=torch.bool))
         self._table = StepTable.of(kept)
 
     def draw(self, frames: int) -> TensorDictBase:
         """``[rows, time]`` steps, of which about ``frames`` are real."""
-        index = self._rows[torch.randint(len(self._rows), (max(round(frames / self._length), 1),))]
-        index = index[:, : int((index >= 0).sum(1).max())]
+        count = max(round(frames / self._length), 1)
+        index = self._rows[torch.randint(len(self._rows), (count,))]
+        longest = int((index >= 0).sum(1).max())
+        index = index[:, :longest]
         filled = index.where(index >= 0, index[:, :1])
         return self._table.rows(filled.reshape(-1)).steps(tuple(index.shape)).set(REAL, index >= 0)
 

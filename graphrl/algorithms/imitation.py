@@ -142,5 +142,6 @@ class ImitationLearner(LikelihoodLearner):
         """1 for the best of each instance and NaN for the rest. Equal episodes teach nothing."""
         by_instance = returns.view(-1, self.algorithm.episodes_per_instance)
         most, best = by_instance.max(1, keepdim=True)
-        chosen = (torch.arange(by_instance.shape[1]) == best) & (by_instance < most).any(1, True)
-        return torch.where(chosen, 1.0, torch.nan).view(-1)
+        is_best = torch.arange(by_instance.shape[1]) == best
+        some_are_worse = (by_instance < most).any(1, keepdim=True)
+        return torch.where(is_best & some_are_worse, 1.0, torch.nan).view(-1)

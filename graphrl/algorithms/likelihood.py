@@ -56,17 +56,16 @@ class LikelihoodLearner(Learner):
 
     def fit(self, batch: TensorDictBase, weights: Sequence[Tensor], epochs: int = 1) -> None:
         """``weights`` has one for each group and row. A row whose weight is NaN is left out."""
-        real = batch.get(REAL, None)
         items = batch.exclude("next", "collector")
-        weight = torch.stack(list(weights), -1).float().to(batch["done"].device)
-        weight = weight.unsqueeze(1).expand(*batch.shape, -1)
-        items["weight"] = weight if real is None else weight.where(real.unsqueeze(-1), torch.nan)
+        items["weight"] = _weights_by_step(batch, weights)
         used = ~items["weight"].isnan().all(-1)
         items = self._with_new_memory(items[used.any(1)]) if self._memory else items[used]
         agents = self._count_agents(items)
         frames, lengths = zip(*self.from_each_learner((int(used.sum()), len(items))), strict=True)
         count = min(math.ceil(sum(frames) / self._minibatch_size), max(lengths))
-        for _ in range(epochs if count else 0):
+        if not count:
+            return
+        for _ in range(epochs):
             minibatches = torch.randperm(len(items)).tensor_split(count)
             counts = np.array([agents[index.numpy()].sum(0) for index in minibatches])
             means = np.mean(self.from_each_learner(counts), 0)
@@ -112,7 +111,8 @@ class LikelihoodLearner(Learner):
 
     def _loss(self, minibatch: TensorDictBase, number: int) -> Tensor:
         group, weights = self._groups[number], self._weights(minibatch, number)
-        shares = ~weights.isnan() / (~weights.isnan()).sum()
+        counted = ~weights.isnan()
+        shares = counted / counted.sum()
         dist = self._actors[number].get_dist(minibatch)
         log_prob = self.likelihood(dist, minibatch[group.key("action")])
         loss = -(shares * weights.nan_to_num() * log_prob).sum()
@@ -122,3 +122,11 @@ class LikelihoodLearner(Learner):
         entropy = (shares * dist.entropy()).sum()
         self.report(group, entropy=entropy)
         return loss - self._entropy_coeff * entropy
+
+
+def _weights_by_step(batch: TensorDictBase, weights: Sequence[Tensor]) -> Tensor:
+    """``[rows, time, groups]``: the weight of each step's row, with NaN on the padding."""
+    by_row = torch.stack(list(weights), -1).float().to(batch["done"].device)
+    by_step = by_row.unsqueeze(1).expand(*batch.shape, -1)
+    real = batch.get(REAL, None)
+    return by_step if real is None else by_step.where(real.unsqueeze(-1), torch.nan)

@@ -67,7 +67,8 @@ class OptionDQNLoss(DQNLoss):
             with _with(self.value_network_params, q):
                 agent_rows, options, values = q._values(following, turns)
             with _with(self.target_value_network_params, q):
-                next_value = _value_of(options.best(values), *q._values(following, turns)[1:])
+                _, target_options, target_values = q._values(following, turns)
+            next_value = _value_of(options.best(values), target_options, target_values)
             target = _target(self, tensordict, agent_rows.place(next_value).unsqueeze(-1))
         return _td_loss(self, tensordict, value, target)
 

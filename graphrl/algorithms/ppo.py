@@ -219,8 +219,9 @@ class GroupPPO(nn.Module):
         batch.set(key("advantage"), ((advantage - mean) / (deviation + 1e-6)).where(counted, 0))
         batch.set(key("value_target"), target.where(alive, 0))
         if isinstance(self.group, SlotGroup):
-            for name, kept, blank in (("action_log_prob", counted, 0), ("id", alive, EMPTY)):
-                batch.set(key(name), batch[key(name)].where(kept.squeeze(-1), blank))
+            log_prob, ids = batch[key("action_log_prob")], batch[key("id")]
+            batch.set(key("action_log_prob"), log_prob.where(counted.squeeze(-1), 0))
+            batch.set(key("id"), ids.where(alive.squeeze(-1), EMPTY))
 
     def count_agents(self, items: TensorDictBase, minibatches: list[Tensor]) -> np.ndarray:
         """For each minibatch, how many act and how many are present."""
@@ -243,7 +244,8 @@ class GroupPPO(nn.Module):
             statistics["loss_objective"] = policy_weight * out["loss_objective"]
         if critic_weight:
             critic = self._value_loss(minibatch) * (critic_weight / self.critic.scale**2)
-            total, statistics["loss_critic"] = total + self.config.critic_coeff * critic, critic
+            total = total + self.config.critic_coeff * critic
+            statistics["loss_critic"] = critic
         return total, statistics
 
     def _value_loss(self, minibatch: TensorDictBase) -> Tensor:

@@ -193,7 +193,9 @@ class GraphBatcher:
         if "mask" in group.tds[0]:
             alive = read("mask")[0].bool()
             # A truncated agent no longer acts, but it is in its last observation.
-            present &= alive | read("truncated")[0] if "truncated" in group.tds[0] else alive
+            if "truncated" in group.tds[0]:
+                alive = alive | read("truncated")[0]
+            present &= alive
         ids, rows = ids[present].long(), rows[present].long()
         graph = Segments(counts).segment_ids[present]
         _check_agents(name, AgentMap(ids, rows, graph), nodes, graphs.batch_size)

@@ -46,8 +46,9 @@ class Graphs:
         if must_check():
             for field in schema.fields:
                 self._check(field, check_values)
-        for field in schema.fields if self.count > 1 else ():
-            shift_references(field, self.values[field.key], self.segments)
+        if self.count > 1:
+            for field in schema.fields:
+                shift_references(field, self.values[field.key], self.segments)
         self.device = self.origin = self.values[schema.fields[0].key].device
 
     @cached_property
@@ -154,14 +155,7 @@ class Graphs:
                 bounds = torch.arange(self.count + 1, device=device)
             else:
                 bounds = self.segments[field.owner].ptr
-            increment = zeros
-            if field.role == "edge_index":
-                increment = self.segments[field.ends[0]].ptr[:-1]
-                if nested:
-                    of_targets = self.segments[field.ends[1]].ptr[:-1]
-                    increment = torch.stack([increment, of_targets], 1).unsqueeze(-1)
-            elif field.target is not None:
-                increment = self.segments[field.target].ptr[:-1].as_subclass(NodeOffset)
+            increment = self._increment(field, zeros)
             if nested:
                 slices.setdefault(field.owner, {})[name] = bounds
                 increments.setdefault(field.owner, {})[name] = increment
@@ -175,6 +169,18 @@ class Graphs:
                 own.num_nodes, own._num_nodes = nodes.total, nodes.lengths.tolist()
         data._num_graphs, data._slice_dict, data._inc_dict = self.count, slices, increments
         return data
+
+    def _increment(self, field: Field, zeros: Tensor) -> Tensor:
+        """What was added to a field in each graph, in the form in which PyG records that."""
+        if field.role == "edge_index":
+            of_sources = self.segments[field.ends[0]].ptr[:-1]
+            if len(field.key) == 1:  # in a graph without types
+                return of_sources
+            of_targets = self.segments[field.ends[1]].ptr[:-1]
+            return torch.stack([of_sources, of_targets], 1).unsqueeze(-1)
+        if field.target is not None:
+            return self.segments[field.target].ptr[:-1].as_subclass(NodeOffset)
+        return zeros
 
 
 def shift_references(

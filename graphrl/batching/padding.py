@@ -88,9 +88,8 @@ def pad_steps(steps: TensorDictBase, schema: GraphSchema, key: Key, limits: Limi
                     f"{label} cannot be padded, as its first axis is not the ragged one."
                 )
             limit = max(limits.values())  # nothing says which type its rows are of
-            steps[MASKS, name] = mask = _mask_of(
-                leaf, limit, f"rows of {label}", "the largest limit"
-            )
+            mask = _mask_of(leaf, limit, f"rows of {label}", "the largest limit")
+            steps[MASKS, name] = mask
             steps[name] = _pad(leaf, mask, torch.zeros(()))
 
 

@@ -115,7 +115,7 @@ def _require_rows(graphs: Graphs, name: RowType | None, found: object) -> None:
 
 def _warn_if_graphs_mix(alone: Encoded, batched: Encoded) -> None:
     for name, own in alone.items():
-        if not torch.allclose(own, batched[name][: len(own)], 0.02, 0.02, equal_nan=True):
+        if not torch.allclose(own, batched[name][: len(own)], rtol=0.02, atol=0.02, equal_nan=True):
             warnings.warn(
                 "The encoder's output for a graph depends on the other graphs of its batch, so "
                 "it will differ between collection and training. Pass `batch` to its "

@@ -14,7 +14,8 @@ from torch.nn.functional import logsigmoid, softplus
 from graphrl.actions.part import ActionPart
 
 _POINTS, _WEIGHTS = np.polynomial.hermite_e.hermegauss(15)
-_OPEN = 1e30  # many envs write the largest float for no bound
+OPEN_SPAN = 1e30
+"""Bounds this far apart count as open, since many envs write the largest float for no bound."""
 
 
 def _bounds(part: ActionPart) -> list[np.ndarray]:
@@ -25,7 +26,8 @@ def _bounds(part: ActionPart) -> list[np.ndarray]:
 def open_side(part: ActionPart) -> np.ndarray:
     """For each value: 1 if it has only a lower bound, -1 if only an upper one, and else 0."""
     low, high = _bounds(part)
-    return (high - low >= _OPEN) * ((low > -_OPEN / 2).astype(int) - (high < _OPEN / 2))
+    has_low, has_high = low > -OPEN_SPAN / 2, high < OPEN_SPAN / 2
+    return np.where(high - low >= OPEN_SPAN, has_low.astype(int) - has_high.astype(int), 0)
 
 
 class Squash:
@@ -39,7 +41,7 @@ class Squash:
             torch.from_numpy(array).to(dtype).to(device)
             for array in (*_bounds(part), side, _POINTS[:, None, None], weights[:, None, None])
         )
-        self.bounded = self.high - self.low < _OPEN
+        self.bounded = self.high - self.low < OPEN_SPAN
         self.centre = torch.where(self.bounded, (self.high + self.low) / 2, 0.0)
         self.radius = torch.where(self.bounded, (self.high - self.low) / 2, 1.0).clamp(min=1e-30)
         self.bound = torch.where(self.side > 0, self.low, self.high.where(self.side < 0, 0))

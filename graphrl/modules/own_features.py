@@ -7,6 +7,7 @@ from torch import nn
 
 from graphrl.actions.agent_rows import AgentRows
 from graphrl.actions.env_schema import EnvSchema
+from graphrl.actions.hiding import feature_name
 from graphrl.modules.features import Columns
 from graphrl.modules.field_modules import FieldModules
 from graphrl.modules.gnn.encoder import GraphEncoder
@@ -20,7 +21,7 @@ class OwnFeatures(FieldModules):
     def __init__(self, env_schema: EnvSchema, group: AgentGroup, encoder: nn.Module) -> None:
         factories = encoder._field_factories if isinstance(encoder, GraphEncoder) else {}
         known = [".".join(field.key) for field in env_schema.graph.fields]
-        known += [".".join(("observation", *p)) for g in env_schema.groups for p in g.observation]
+        known += [feature_name(p) for g in env_schema.groups for p in g.observation]
         if unknown := factories.keys() - known:
             raise ValueError(f"fields names {min(unknown)!r}, which is not one of {known}.")
         rows = {("observation", *path): row for path, row in group.observation.items()}

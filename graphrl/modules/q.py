@@ -156,9 +156,8 @@ class ContinuousQ(TensorDictModuleBase):
         layers: list[nn.Module] = [nn.Linear(width + actions, 2 * width), nn.ReLU()]
         self.head = nn.Sequential(*layers, nn.Linear(2 * width, width), nn.ReLU())
         self.out = output_layer(width, 1)
-        self.in_keys = env_schema.in_keys(group) + [
-            group.key("action", *p.path) for p in group.parts
-        ]
+        action_keys = [group.key("action", *part.path) for part in group.parts]
+        self.in_keys = env_schema.in_keys(group) + action_keys
         self.out_keys = [group.key("state_action_value")]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:

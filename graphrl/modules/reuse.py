@@ -39,12 +39,16 @@ def once(
 ) -> T:
     """``compute()``, or its earlier result for these very ``inputs`` within ``reuse``."""
     scope = _scope.get()
-    if scope is None or inputs is None or (learned and not scope[1]):
+    if scope is None or inputs is None:
+        return compute()
+    known, weights_fixed = scope
+    if learned and not weights_fixed:
         return compute()
     key = (name, learned and torch.is_grad_enabled(), *map(id, inputs))
-    if key not in scope[0]:
-        scope[0][key] = compute(), inputs  # holding the inputs keeps their ids unique
-    return scope[0][key][0]
+    if key not in known:
+        known[key] = compute(), inputs  # holding the inputs keeps their ids unique
+    result, _ = known[key]
+    return result
 
 
 class Together(TensorDictSequential):

@@ -29,7 +29,7 @@ class RowInputs:
         graphs, dtype = embedded.agent_rows.graphs, embedded.agents.dtype
         columns: list[Columns] = []
         if isinstance(self.row_type, tuple):
-            ends = graphs.values[graphs.schema.edge_index[self.row_type].key][:, rows]
+            ends = graphs.edges(self.row_type)[:, rows]
             for node_type, nodes in zip(self.row_type[::2], ends, strict=True):
                 columns.append(embedded.rows[node_type].index_select(0, nodes))
         if (own := embedded.rows.get(self.row_type)) is not None:

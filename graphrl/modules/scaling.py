@@ -94,8 +94,6 @@ def updated(statistics: Tensor, moments: Tensor) -> Tensor:
 
 def is_far(statistics: Tensor, moments: Tensor) -> Tensor:
     """For each column, whether new rows lie somewhere else than all that were seen."""
-    (_, mean, deviation, gain), (count, new_mean, new_deviation) = (
-        statistics.cpu().double(),
-        moments,
-    )
+    _, mean, deviation, gain = statistics.cpu().double()
+    count, new_mean, new_deviation = moments
     return (gain > 0) & (count > 0) & ((new_mean - mean).abs() > _FAR * deviation + new_deviation)

@@ -15,7 +15,7 @@ from torchrl.data import (
     Unbounded,
 )
 
-from graphrl.specs.fields import Field
+from graphrl.specs.fields import EdgeType, Field
 from graphrl.specs.graph import BaseGraphSpec, GraphSpec, HeteroGraphSpec, schema_of
 from graphrl.specs.leaves import NodeIndex
 
@@ -27,6 +27,11 @@ def load_dtype(name: str) -> torch.dtype:
     if not isinstance(dtype, torch.dtype):
         raise ValueError(f"Unknown dtype {name!r}.")
     return dtype
+
+
+def load_edge_type(saved: Any) -> EdgeType | None:
+    """JSON holds an edge type as a list, and one that was left out as None."""
+    return None if saved is None else tuple(saved)
 
 
 def dump_leaf(spec: TensorSpec) -> dict[str, Any]:

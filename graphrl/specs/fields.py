@@ -47,6 +47,16 @@ def reshaped(array: Array, shape: tuple[int, ...], name: str) -> Array:
     return array.reshape(shape)
 
 
+def out_of_range(values: torch.Tensor, bounds: tuple[Any, Any] | None) -> torch.Tensor:
+    """For each value, whether it is NaN, infinite or outside the ``bounds``."""
+    outside = ~values.isfinite()
+    if bounds is not None:
+        values = values if values.is_floating_point() else values.long()
+        low, high = (torch.as_tensor(bound).to(values.device) for bound in bounds)
+        outside |= (values < low) | (values > high)
+    return outside
+
+
 @dataclass(frozen=True, eq=False)
 class RowFormat:
     """The shape, dtype and range of a spec, for fast checks in NumPy."""
@@ -116,12 +126,7 @@ class RowFormat:
 
     def has_fault(self, values: torch.Tensor) -> torch.Tensor:
         """Whether :meth:`check` would raise, as a flag that stays on the device."""
-        wrong = ~values.isfinite()
-        if self.bounds is not None:
-            values = values if values.is_floating_point() else values.long()
-            low, high = (torch.as_tensor(bound).to(values.device) for bound in self.bounds)
-            wrong |= (values < low) | (values > high)
-        return wrong.any()
+        return out_of_range(values, self.bounds).any()
 
     def check(self, array: np.ndarray, name: str) -> None:
         if array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) < array.size:

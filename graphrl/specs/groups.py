@@ -186,5 +186,5 @@ class SlotGroup(AgentGroup):
             return signals | {name: from_root(name) for name in ("done", "terminated")}
         going = going & ~slots["done"]
         return signals | {
-            name: slots[name] | going & from_root(name) for name in ("done", "terminated")
+            name: slots[name] | (going & from_root(name)) for name in ("done", "terminated")
         }

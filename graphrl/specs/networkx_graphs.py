@@ -53,14 +53,7 @@ def read_networkx(
         raise ValueError(
             "A NetworkX graph needs a GraphSpec. For a heterogeneous graph, return HeteroData."
         )
-    listed = graph.edges(data=True, keys=True) if graph.is_multigraph() else graph.edges(data=True)
-    edges = [(edge[:-1], edge[-1]) for edge in listed]
-    places = list(range(len(edges)))
-    if not graph.is_directed():
-        for place, ((a, b, *key), attributes) in enumerate(list(edges)):
-            if a != b:
-                edges.append(((b, a, *key), attributes))
-                places.append(place)
+    edges, places = _directed_edges(graph)
     nodes = Labels(list(graph), np.arange(len(graph)))
     owners = {
         "node": list(graph.nodes(data=True)),
@@ -83,3 +76,16 @@ def read_networkx(
         fields[field.key] = values[0] if field.role == "context" else values
     edge_labels = Labels([label for label, _ in edges], np.array(places, np.int64))
     return fields, {NODE: nodes, EDGE: edge_labels}
+
+
+def _directed_edges(graph: nx.Graph) -> tuple[list[tuple[Any, Any]], list[int]]:
+    """The label and the attributes of each row, and its place in ``graph.edges``."""
+    listed = graph.edges(data=True, keys=True) if graph.is_multigraph() else graph.edges(data=True)
+    edges = [(edge[:-1], edge[-1]) for edge in listed]
+    places = list(range(len(edges)))
+    if not graph.is_directed():
+        for place, ((a, b, *key), attributes) in enumerate(list(edges)):
+            if a != b:
+                edges.append(((b, a, *key), attributes))
+                places.append(place)
+    return edges, places

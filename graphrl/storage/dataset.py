@@ -128,9 +128,9 @@ class RolloutDataset(Dataset):
             action = column(steps[group.key("action", *part.path)])
             name = prefix + "_".join(("action", *part.path))
             self._add(name, action, part.points_at)
-        returns, finished = _returns(reward, done, continued, self._gamma, time_axis(steps))
+        time = time_axis(steps)
+        returns, finished = _returns(reward, done, continued, self._gamma, time)
         if (waits := alive & ~acting).any():  # a reward counts for the agent's last action
-            time = time_axis(steps)
             reward, _ = _returns(reward, done, continued & waits.roll(-1, time), self._gamma, time)
         for name, value in (("reward", reward), ("returns", returns), ("finished", finished)):
             self._add(prefix + name, column(value))
@@ -143,7 +143,8 @@ class RolloutDataset(Dataset):
         for (owner, name), column in self._columns.items():
             if isinstance(column, Ragged):
                 store, index = store_and_index(column)
-                start, end = store.offsets[int(index[idx]) :][:2].tolist()
+                element = int(index[idx])
+                start, end = store.offsets[element : element + 2].tolist()
                 value = store.values.narrow(store.dim, start, end - start)
             else:
                 value = column[idx].unsqueeze(0)

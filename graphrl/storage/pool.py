@@ -95,8 +95,9 @@ class Pool:
         first = joined.first_copies()[len(known) :]
         fresh = torch.unique(first[first >= len(known)])
         new = joined.select(fresh)
-        room = self._values.shape[self._dim] - self._rows, len(self._offsets) - 1 - self._count
-        if new.rows > room[0] or new.count > room[1]:
+        free_rows = self._values.shape[self._dim] - self._rows
+        free_elements = len(self._offsets) - 1 - self._count
+        if new.rows > free_rows or new.count > free_elements:
             self._compact(new, length)
             known[places] = self.refs[recent].reshape(-1)
         numbers = torch.cat([known, torch.empty_like(first)])

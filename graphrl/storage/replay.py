@@ -23,7 +23,8 @@ from graphrl.storage.without_spec import pack_by_names
 from graphrl.storage.writers import buffer_writing_to, extend_by_steps, rewind
 
 _FILE = "steps.safetensors"
-_RECENT = 32
+# Equal rows are looked for in as many recent steps as the last write had, within these limits.
+_LEAST_RECENT, _MOST_RECENT = 32, 4096
 
 
 # TorchRL's buffers have a default collate function only for subclasses of its own storages.
@@ -221,7 +222,8 @@ class GraphStorage(LazyStackStorage):
             raise
         finally:
             self._note_change()
-        self._recent = torch.cat([self._recent, slots])[-min(max(len(slots), _RECENT), 4096) :]
+        remembered = min(max(len(slots), _LEAST_RECENT), _MOST_RECENT)
+        self._recent = torch.cat([self._recent, slots])[-remembered:]
 
     def _set_up(self, table: StepTable) -> None:
         self._forms, self._tails, self._plain, self._pools = table.forms(), table.tails, {}, {}

@@ -97,9 +97,8 @@ class EncodeOnce:
         contents = _contents([segments[name] for name in graphs.sizes], stores.values())
         device = next(iter(segments.values())).ptr.device
         keeps = not (torch.is_grad_enabled() or torch.is_autocast_enabled(device.type))
-        settings, last, known = _Settings.of(modules) if keeps else None, self._last, {}
-        if settings is not None and last is not None and settings.equals(last[0]):
-            known = {content: last[1][content] for content in contents if content in last[1]}
+        settings = _Settings.of(modules) if keeps else None
+        known = self._recall(settings, contents)
         new = {content: number for number, content in enumerate(contents) if content not in known}
         if new:
             fresh, sizes = _select(graphs, fields, stores, segments, list(new.values()))
@@ -113,6 +112,15 @@ class EncodeOnce:
             self._last = settings, known
         in_order = [known[content] for content in contents]
         return {name: torch.cat([own[name] for own in in_order]) for name in graphs.sizes}
+
+    def _recall(self, settings: _Settings | None, contents: list[Content]) -> dict[Content, States]:
+        """The embeddings that the last call kept of these graphs, if it had the same settings."""
+        if settings is None or self._last is None:
+            return {}
+        last_settings, kept = self._last
+        if not settings.equals(last_settings):
+            return {}
+        return {content: kept[content] for content in contents if content in kept}
 
 
 def _by_graph(graphs: Inputs, field: Field, segments: Mapping[Owner, Segments]) -> Store:

@@ -107,22 +107,15 @@ class GraphEncoder(FieldEmbedding):
             routes += [Route(edge, edge[2], edge[0], True) for edge in schema.edges]
         passed = self._keys_of(static) if static else schema.keys
         self._add_inputs(schema, passed, self.fields.widths, routes, hidden)
-        layers = [self._make_layer(conv) for _ in range(depth)]
-        self.convs: Any = nn.ModuleList(layers)
+        self.convs: Any = nn.ModuleList(self._make_layer(conv) for _ in range(depth))
         self.updates = nn.ModuleList(
             nn.ModuleList(nn.Linear(hidden, hidden) for _ in schema.nodes) for _ in range(depth)
         )
         self.norms = nn.ModuleList(
             nn.ModuleList(nn.LayerNorm(hidden) for _ in schema.nodes) for _ in range(depth + 1)
         )
-        unsent = []  # the routes whose layers may not pass on all that their edges hold
-        for number, own in enumerate(self._edge_fields if depth else ()):
-            first = layers[0][number]
-            if isinstance(first, CustomConv) and first.takes_edges:
-                self.fields.for_users_code |= {field.key for field in own}  # as weights, perhaps
-            if any(field.target or not first.sends_edges for field in own):
-                unsent.append(number)
-        self._add_references_and_edges(unsent)
+        self.fields.for_users_code |= self._edge_keys_for_users_layers()
+        self._add_references_and_edges(self._unsent_routes())
         self.dynamic: DynamicNetwork | None = None
         if static:
             rest = schema.keys - passed
@@ -152,6 +145,25 @@ class GraphEncoder(FieldEmbedding):
         ]
         return _Layer(self._routes, convs)
 
+    def _edge_keys_for_users_layers(self) -> set[Key]:
+        """The edge fields that a layer of the user's gets, and perhaps takes for weights."""
+        keys: set[Key] = set()
+        if self.convs:
+            for conv, fields in zip(self.convs[0].values(), self._edge_fields, strict=True):
+                if isinstance(conv, CustomConv) and conv.takes_edges:
+                    keys |= {field.key for field in fields}
+        return keys
+
+    def _unsent_routes(self) -> list[int]:
+        """The numbers of the routes whose layers may not pass on all that their edges hold."""
+        if not self.convs:
+            return []
+        return [
+            number
+            for number, fields in enumerate(self._edge_fields)
+            if any(field.target or not self.convs[0][number].sends_edges for field in fields)
+        ]
+
     def forward(self, data: Data | HeteroData) -> Tensor | dict[str, Tensor]:
         """``[nodes, hidden]`` embeddings; for a heterogeneous graph, a dict of them by type."""
         states = self._encode(Inputs.of_data(self._schema, data))
@@ -176,8 +188,9 @@ class GraphEncoder(FieldEmbedding):
     def _reading(self, graphs: Inputs, routes: list[Route]) -> Reading:
         like: Any = next(iter(self.inputs)).weight
         reading = Reading(graphs, self.fields, routes, like)
-        for layer in list(self.convs)[:1]:
-            convs = dict(zip(self._routes, layer.values(), strict=True))
+        if self.convs:
+            first_layer = next(iter(self.convs))
+            convs = dict(zip(self._routes, first_layer.values(), strict=True))
             pairs = zip(routes, reading.adjacencies, strict=True)
             reading.masks = [explanation_mask(convs[r].conv, own, like) for r, own in pairs]
         return reading
