@@ -6,6 +6,7 @@ import difflib
 import math
 import types
 from collections.abc import Callable, Collection, Mapping
+from numbers import Real
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from pydantic import BeforeValidator, Field, InstanceOf, StrictInt, TypeAdapter, ValidationError
@@ -88,6 +89,11 @@ def as_names(given: object, what: str) -> tuple[str, ...]:
     if not isinstance(given, list | tuple | set) or not all(isinstance(n, str) for n in given):
         raise InputError(f"{what} must be a list of names, such as ['state']; got {given!r}.")
     return tuple(sorted(set(given)))
+
+
+def require_seconds(seconds: object) -> None:
+    if not (isinstance(seconds, Real) and 0 < float(seconds) < math.inf):
+        raise InputError(f"seconds must be a positive number, got {seconds!r}.")
 
 
 def require_range(settings: object, low: float, high: float, *names: str) -> None:

@@ -38,11 +38,10 @@ def _number(value: float) -> str:
 
 def with_error(mean: float, error: float) -> str:
     """A single sample has no standard error."""
-    return (
-        _number(mean)
-        if math.isnan(error)
-        else f"{_number(mean)} ± {_number(float(f'{error:.2g}'))}"
-    )
+    if math.isnan(error):
+        return _number(mean)
+    rounded = float(f"{error:.2g}")
+    return f"{_number(mean)} ± {_number(rounded)}"
 
 
 def instance_name(file: Path) -> str:

@@ -45,21 +45,29 @@ def require_trust(config: dict[str, Any], trust: bool) -> None:
             f"This run has the expert {expert!r}, and importing that runs its code. Pass --trust "
             "if you trust the run."
         )
-    fixed = config.get("fixed")
-    for own in fixed.values() if isinstance(fixed, dict) else ():
+    _refuse_fixed_code(config.get("fixed"))
+    for section in ("env_args", "validation_args"):
+        _refuse_simulator_files(config.get(section))
+
+
+def _refuse_fixed_code(fixed: object) -> None:
+    if not isinstance(fixed, dict):
+        return
+    for own in fixed.values():
         if is_import_path(own):
             raise InputError(
                 f"This run has the fixed policy {own!r}, and importing that runs its code. Pass "
                 "--trust if you trust the run."
             )
-    for arguments in (config.get("env_args"), config.get("validation_args")):
-        if isinstance(arguments, dict):
-            # A simulator's input files can tell it to write others.
-            for file in (arguments.get("net"), arguments.get("routes")):
-                if file is not None:
-                    raise InputError(
-                        f"This run loads {file!r}. Pass --trust if you trust that file."
-                    )
+
+
+def _refuse_simulator_files(arguments: object) -> None:
+    """A simulator's input files can tell it to write others."""
+    if not isinstance(arguments, dict):
+        return
+    for file in (arguments.get("net"), arguments.get("routes")):
+        if file is not None:
+            raise InputError(f"This run loads {file!r}. Pass --trust if you trust that file.")
 
 
 def _expert_of(config: dict[str, Any]) -> object:

@@ -19,7 +19,8 @@ from graphrl.actions.env_schema import EnvSchema
 from graphrl.envs.declaration import FLAGS, Declaration
 from graphrl.envs.random_policy import RandomPolicy
 from graphrl.envs.seeding import OwnGenerators, seed_host
-from graphrl.specs.fields import Key, as_key
+from graphrl.ragged.tensor import Ragged
+from graphrl.specs.fields import Key, as_array, as_key
 from graphrl.specs.graph import packed_spec
 from graphrl.specs.groups import SlotGroup
 from graphrl.specs.trees import nest
@@ -174,6 +175,11 @@ class DeclaredEnv(SchemaEnv):
                 wrapped = [NonTensorData(item) for item in (text if batch_size else [text])]
                 tree[name] = NonTensorStack(*wrapped) if batch_size else wrapped[0]
         return TensorDict(tree, batch_size, device)
+
+
+def element_array(value: Tensor) -> np.ndarray:
+    """One env's value in NumPy, whether it is packed or not."""
+    return as_array(value.concat() if isinstance(value, Ragged) else value)
 
 
 def base_of(env: EnvBase) -> EnvBase:

@@ -13,7 +13,7 @@ from graphrl.actions.env_schema import EnvSchema, make_group
 from graphrl.envs.protocol import Agents
 from graphrl.envs.sequences import as_dicts, as_tuples, masks_by_path, with_sequences
 from graphrl.specs.actions import Selection, without_after
-from graphrl.specs.fields import Key, RowFormat
+from graphrl.specs.fields import GraphSchema, Key, RowFormat
 from graphrl.specs.graph import BaseGraphSpec, schema_of
 from graphrl.specs.groups import AgentGroup, SlotGroup
 from graphrl.specs.leaves import AgentNode, row_spec
@@ -67,28 +67,14 @@ class Declaration:
             groups.append(make_group(schema, None, action, _masked(action)))
             self._add(groups[0], self.observed, self.actions)
         for name, members in self.agents.items():
-            features = _feature_specs(members.observation, f"The observation of group {name!r}")
-            own, self.sequences[name] = as_dicts(members.action)
-            team = members.reward == "team"
-            groups.append(
-                make_group(
-                    schema,
-                    name,
-                    own,
-                    _masked(own),
-                    members.node_type,
-                    features,
-                    team,
-                    may_wait=True,
-                )
-            )
+            groups.append(self._make_slot_group(schema, name, members))
             self._add_slots(groups[-1], members.capacity, schema.heterogeneous)
         self.team = [name for name, members in self.agents.items() if members.reward == "team"]
         if action is not None or self.team:
             self.rewards["reward"] = Unbounded((1,))
         self.env_schema = EnvSchema(spec.clone(), ("graph",), tuple(groups))
 
-        # An extra without Values is a Python object.
+        # An extra without a format is a Python object.
         self.extras: dict[str, RowFormat | None] = {}
         for name, extra in (extras or {}).items():
             if extra is str or isinstance(extra, NonTensor):
@@ -132,6 +118,14 @@ class Declaration:
     def masks_by_path(self, group: AgentGroup, given: Any) -> dict[Key, Any]:
         """The author's action mask for each part that has one."""
         return masks_by_path(given, self.sequences[group.name])
+
+    def _make_slot_group(self, schema: GraphSchema, name: str, members: Agents) -> AgentGroup:
+        features = _feature_specs(members.observation, f"The observation of group {name!r}")
+        action, self.sequences[name] = as_dicts(members.action)
+        team = members.reward == "team"
+        return make_group(
+            schema, name, action, _masked(action), members.node_type, features, team, may_wait=True
+        )
 
     @staticmethod
     def _add(group: AgentGroup, observed: Composite, actions: Composite) -> None:

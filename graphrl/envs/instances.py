@@ -12,12 +12,12 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from graphrl.actions.legal import PASS
+from graphrl.envs.base import element_array
 from graphrl.envs.batched.env import BatchedGraphEnv
 from graphrl.envs.python.adapter import Adapter
 from graphrl.envs.python.env import GraphEnv
 from graphrl.envs.vectorize import bare_envs
-from graphrl.ragged.tensor import Ragged
-from graphrl.specs.fields import Key, as_array
+from graphrl.specs.fields import Key
 
 
 @dataclass
@@ -102,5 +102,5 @@ def actions_taken(env: EnvBase, index: int) -> list[Any]:
 
 
 def _plain(value: Any) -> Any:
-    array = as_array(value.concat() if isinstance(value, Ragged) else value)
+    array = element_array(value)
     return array.copy() if array.shape else array.item()

@@ -8,9 +8,6 @@ from typing import Any, Literal
 
 from torchrl.data import TensorSpec
 
-BY_AGENT = ("agents", "features", "acting")
-"""The entries of an ``Observation`` that a single agent does not have."""
-
 
 @dataclass(frozen=True)
 class Agents:
@@ -103,6 +100,16 @@ def require_observation(seen: object) -> None:
             f"observe() must return an Observation, got {type(seen).__name__}. "
             "Wrap the graph: Observation(graph)."
         )
+
+
+def needs_agents(name: str) -> ValueError:
+    return ValueError(f"{name} is for envs with agents=; this one has a single agent.")
+
+
+def require_single_agent(seen: Observation) -> None:
+    for name in ("agents", "features", "acting"):
+        if getattr(seen, name) is not None:
+            raise needs_agents(f"Observation.{name}")
 
 
 def require_outcome(outcome: object) -> None:

@@ -153,7 +153,8 @@ def _require_alike_and_separate(envs: Sequence[EnvBase]) -> None:
     if len(set(map(id, inner))) < len(envs):
         raise ValueError("The env factory must make a new env on each call, the wrapped one too.")
     for env in envs[1:]:
-        if env.full_observation_spec != envs[0].full_observation_spec or (
-            env.full_action_spec != envs[0].full_action_spec
+        if (
+            env.full_observation_spec != envs[0].full_observation_spec
+            or env.full_action_spec != envs[0].full_action_spec
         ):
             raise ValueError("All the envs that the factory returns must have the same specs.")

@@ -15,15 +15,14 @@ from torch import Tensor, nn
 from torch_geometric.data.data import BaseData
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
-from graphrl.actions.as_json import dump_env_schema, schema_difference
 from graphrl.actions.env_schema import EnvSchema
 from graphrl.actions.hiding import field_keys, hide
-from graphrl.envs.base import DeclaredEnv
+from graphrl.envs.base import DeclaredEnv, element_array
 from graphrl.envs.declaration import Declaration
 from graphrl.envs.protocol import Observation
 from graphrl.envs.python.adapter import Adapter, BareStep
 from graphrl.envs.python.episode import Episode, Frame
-from graphrl.inference.fixed import groups_of, without_fixed
+from graphrl.inference.fixed import describe_misfit, groups_of, without_fixed
 from graphrl.inference.play import Policy, in_keys_of, require_playable
 from graphrl.modules.actor import GraphActor
 from graphrl.modules.field_modules import FieldModules
@@ -31,8 +30,7 @@ from graphrl.modules.modes import eval_mode
 from graphrl.modules.probing import is_watched
 from graphrl.modules.scaling import field_name
 from graphrl.modules.trunk import trunks_of
-from graphrl.ragged.tensor import Ragged
-from graphrl.specs.fields import as_array, as_key
+from graphrl.specs.fields import as_key
 from graphrl.specs.groups import AgentGroup, SlotGroup
 from graphrl.specs.ids import EMPTY, AgentId
 from graphrl.specs.trees import nest
@@ -142,8 +140,7 @@ class Controller:
         for group in self._groups:
             for part in group.parts:
                 key = as_key(group.key("action", *part.path))
-                value = step[key]
-                actions[key] = as_array(value.concat() if isinstance(value, Ragged) else value)
+                actions[key] = element_array(step[key])
         action = episode.decode(actions, [group.name for group in self._groups])
         # Last, so that a call that fails changes nothing.
         for group in groups:
@@ -223,14 +220,8 @@ def _declaration(policy: Policy, env: EnvBase | None) -> Declaration:
             f"returns; got {env!r:.60}. It must be without transforms, which a controller would "
             "not apply. For any other env, leave it out and pass gr.Observation objects."
         )
-    for trunk in trunks[:1]:
-        schemas = dump_env_schema(trunk.env_schema.whole), dump_env_schema(EnvSchema.of(env))
-        if difference := schema_difference(*schemas):
-            what, theirs, ours = difference
-            raise ValueError(
-                f"The policy is for another env: {what} is {theirs or 'missing'} for the policy, "
-                f"and {ours or 'missing'} in the env."
-            )
+    if trunks and (misfit := describe_misfit(trunks[0], EnvSchema.of(env))):
+        raise ValueError(f"The policy is for another env: {misfit}.")
     return env._declared
 
 

@@ -186,16 +186,21 @@ class EpisodeStats:
         self._returns, self.lengths = returns.masked_fill(done, 0), lengths.masked_fill(done, 0)
         over = done & counted
         if over.any():
-            extras = {name: following[name].reshape(-1).tolist() for name in self._extras}
-            for env in _rows(over):
-                result = self._of(env)
-                result.returns.append(float(returns[env]))
-                result.lengths.append(int(lengths[env]))
-                for group in self._groups:
-                    counts = result._agent_counts.setdefault(group.name, [])
-                    counts.append(len(result.agent_returns.get(group.name, ())) - sum(counts))
-                for name, values in extras.items():
-                    result.extras.setdefault(name, []).append(float(values[env]))
+            self._report_episodes(over, returns, lengths, following)
+
+    def _report_episodes(
+        self, over: Tensor, returns: Tensor, lengths: Tensor, following: TensorDictBase
+    ) -> None:
+        extras = {name: following[name].reshape(-1).tolist() for name in self._extras}
+        for env in _rows(over):
+            result = self._of(env)
+            result.returns.append(float(returns[env]))
+            result.lengths.append(int(lengths[env]))
+            for group in self._groups:
+                counts = result._agent_counts.setdefault(group.name, [])
+                counts.append(len(result.agent_returns.get(group.name, ())) - sum(counts))
+            for name, values in extras.items():
+                result.extras.setdefault(name, []).append(float(values[env]))
 
     def _warn_if_copies_differ(self, group: AgentGroup, own: Tensor, root: Tensor) -> None:
         if not torch.allclose(own, root.double()):

@@ -18,7 +18,7 @@ from graphrl.envs.random_policy import RandomPolicy
 from graphrl.errors import InputError
 from graphrl.inference.play import Policy, in_keys_of
 from graphrl.modules.reuse import Together, members_of
-from graphrl.modules.trunk import trunks_of
+from graphrl.modules.trunk import Trunk, trunks_of
 from graphrl.settings import require_known
 from graphrl.specs.fields import as_key
 from graphrl.specs.groups import AgentGroup
@@ -99,13 +99,8 @@ def _policy_for(group: AgentGroup, given: Any, env_schema: EnvSchema) -> Policy 
     if not isinstance(given, nn.Module):
         return given
     for trunk in trunks_of(given):
-        schemas = dump_env_schema(trunk.env_schema.whole), dump_env_schema(env_schema)
-        if difference := schema_difference(*schemas):
-            what, theirs, ours = difference
-            raise InputError(
-                f"fixed[{group.name!r}] is for another env: {what} is {theirs or 'missing'} for "
-                f"the policy, and {ours or 'missing'} in the env."
-            )
+        if misfit := describe_misfit(trunk, env_schema):
+            raise InputError(f"fixed[{group.name!r}] is for another env: {misfit}.")
     acting = [own for own in members_of(given) if group.name in groups_of(own, env_schema)]
     if not acting:
         raise InputError(
@@ -120,6 +115,16 @@ def _policy_for(group: AgentGroup, given: Any, env_schema: EnvSchema) -> Policy 
             )
         return _policy_for(group, actor.policy, env_schema)
     return copy.deepcopy(actor)
+
+
+def describe_misfit(trunk: Trunk, env_schema: EnvSchema) -> str | None:
+    """The first thing in which a policy's network does not fit an env, if there is one."""
+    built_for = dump_env_schema(trunk.env_schema.whole)
+    difference = schema_difference(built_for, dump_env_schema(env_schema))
+    if difference is None:
+        return None
+    what, theirs, ours = difference
+    return f"{what} is {theirs or 'missing'} for the policy, and {ours or 'missing'} in the env"
 
 
 def groups_of(policy: object, env_schema: EnvSchema) -> list[str | None]:

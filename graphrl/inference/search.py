@@ -90,7 +90,9 @@ class Search:
         """
         # For each episode of the batch, its bare env and its index there.
         places = [(env, index) for env in bare_envs(vector) for index in range(env.numel())]
-        shares = episodes // len(places) + (torch.arange(len(places)) < episodes % len(places))
+        each, spare = divmod(episodes, len(places))
+        shares = torch.full((len(places),), each, dtype=torch.int64)
+        shares[:spare] += 1
         played = with_init(vector, in_keys_of(self._policy))
         played.set_seed(seed)
         stats, started_from = EpisodeStats(played), {}
@@ -115,9 +117,14 @@ class Search:
                         if has_solutions(env):
                             self.best.solution = env.current_solution(index)
                 self.seconds_a_step = (time.monotonic() - started) / taken
-                steps_left = expected_steps - taken if taken == _TRIAL_STEPS else 0
-                if self.seconds_left <= max(steps_left, 0) * self.seconds_a_step:
+                if self._is_out_of_time(taken, expected_steps):
                     return
+
+    def _is_out_of_time(self, taken: int, expected_steps: int) -> bool:
+        """The pace is judged once, after the trial steps. Otherwise only the deadline counts."""
+        if taken == _TRIAL_STEPS and taken < expected_steps:
+            return self.seconds_left <= (expected_steps - taken) * self.seconds_a_step
+        return self.seconds_left <= 0
 
     def _require_end(self, lengths: torch.Tensor) -> None:
         if self._max_steps is not None and (lengths >= self._max_steps).any():

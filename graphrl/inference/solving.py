@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import copy
-import math
 import os
 import time
 from contextlib import ExitStack, nullcontext
-from numbers import Integral, Real
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ from graphrl.envs.vectorize import bare_envs, step_limit, vectorized
 from graphrl.errors import InputError
 from graphrl.inference.play import DEFAULT_MAX_STEPS, MakeEnv, Policy, device_of, require_playable
 from graphrl.inference.search import BestEpisode, Search
+from graphrl.settings import require_seconds
 
 _EPISODES_AT_ONCE = 32
 _MOST_TIMED_EPISODES = 256
@@ -113,8 +113,7 @@ def _require_one_budget(samples: int | None, seconds: float | None) -> None:
         return
     if samples is not None:
         raise InputError("Give samples or seconds, and not both.")
-    if not (isinstance(seconds, Real) and 0 < float(seconds) < math.inf):
-        raise InputError(f"seconds must be a positive number, got {seconds!r}.")
+    require_seconds(seconds)
 
 
 def _rebuild(

@@ -49,9 +49,11 @@ class GraphRLModule(TorchRLModule, ValueFunctionAPI):
             require_known(key, _KEYS, "key of model_config:")
         if "env" not in config:
             raise ValueError("GraphRLModule needs model_config={'env': ...}, for the env's specs.")
-        self.network = PaddedNetwork(self.observation_space, *map(config.get, _KEYS))
+        self.network = PaddedNetwork(
+            self.observation_space, config["env"], config.get("group"), config.get("encoder")
+        )
         is_vector = isinstance(space, spaces.Box) and len(space.shape) == 1
-        (part, *_), width = self.network.trunk.group.parts, self.network.width
+        part, width = self.network.trunk.group.parts[0], self.network.width
         if isinstance(space, spaces.Discrete):
             outputs = int(space.n)
         elif is_vector and part.kind == "continuous":

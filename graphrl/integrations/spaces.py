@@ -51,7 +51,8 @@ def leaf_spaces(space: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     children = branches(space)
     if children is None:
         yield path, space
-    for name, child in (children or {}).items():
+        return
+    for name, child in children.items():
         yield from leaf_spaces(child, (*path, name))
 
 
@@ -134,11 +135,9 @@ def to_space(spec: TensorSpec) -> Any:
         return spaces.MultiDiscrete(spec.nvec.numpy())
     if isinstance(spec, Categorical):
         size = int(spec.space.n)
-        return (
-            spaces.MultiDiscrete(np.full(values.shape, size))
-            if values.shape
-            else spaces.Discrete(size)
-        )
+        if values.shape:
+            return spaces.MultiDiscrete(np.full(values.shape, size))
+        return spaces.Discrete(size)
     limits: Any = (np.finfo if values.dtype.kind == "f" else np.iinfo)(values.dtype)
     return spaces.Box(*(values.bounds or (limits.min, limits.max)), values.shape, values.dtype.type)
 

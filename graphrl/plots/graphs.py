@@ -72,20 +72,28 @@ def draw(
         _draw_actions(ax, agent_rows, shapes, at, notes, size)
         if at is None:
             ax.set_xlabel(" ".join(notes[0]))
-            continue
-        ax.scatter(
-            at[:, 0], at[:, 1], s=2.2 * size, c="none", edgecolors="black", linewidths=0.8, zorder=4
-        )
-        for number, place, note in zip(agent_rows.read("id").tolist(), at, notes, strict=True):
-            if len(at) <= _MOST_LABELS:
-                name = str(env.agent_name(number) if number < 0 else number)[:14]
-                text = as_text(": ".join([name, *note]))
-                ax.annotate(text, place, (7, 7), textcoords="offset points", fontsize=8, zorder=6)
+        else:
+            _draw_agents(ax, env, agent_rows.read("id").tolist(), at, notes, size)
     if schema.heterogeneous:
         ax.legend(loc="upper right", fontsize="small")
     ax.set(xticks=[], yticks=[], aspect="equal")
     ax.margins(0.1)
     return ax.figure  # type: ignore[return-value]
+
+
+def _draw_agents(
+    ax: Axes, env: EnvBase, ids: list[int], at: np.ndarray, notes: list[list[str]], size: float
+) -> None:
+    """A ring around each agent's node and, if they are few, each one's name and notes."""
+    ax.scatter(
+        at[:, 0], at[:, 1], s=2.2 * size, c="none", edgecolors="black", linewidths=0.8, zorder=4
+    )
+    if len(at) > _MOST_LABELS:
+        return
+    for number, place, note in zip(ids, at, notes, strict=True):
+        name = str(env.agent_name(number) if number < 0 else number)[:14]
+        text = as_text(": ".join([name, *note]))
+        ax.annotate(text, place, (7, 7), textcoords="offset points", fontsize=8, zorder=6)
 
 
 def _draw_actions(

@@ -54,10 +54,10 @@ def require_same_settings(
                 f"The run was trained {had} {name}, so it must go on {had} them. To change that, "
                 "start a new run with this one as init."
             )
-    fixed = [sorted(config.get("fixed") or ()) for config in (stored, current)]
-    if fixed[0] != fixed[1]:  # here too the fingerprints compare the policies
+    were_fixed, are_fixed = sorted(stored.get("fixed") or ()), sorted(current.get("fixed") or ())
+    if were_fixed != are_fixed:  # here too the fingerprints compare the policies
         raise InputError(
-            f"The run had the fixed groups {fixed[0]}, so it cannot go on with {fixed[1]}. To "
+            f"The run had the fixed groups {were_fixed}, so it cannot go on with {are_fixed}. To "
             "change that, start a new run with this one as init."
         )
     if is_same_algorithm(stored["algorithm"], current["algorithm"]):

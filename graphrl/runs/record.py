@@ -16,6 +16,7 @@ from torchrl.envs import EnvBase
 
 from graphrl.actions.as_json import dump_env_schema
 from graphrl.actions.env_schema import EnvSchema
+from graphrl.algorithms.base import Algorithm
 from graphrl.algorithms.imitation import Imitation
 from graphrl.algorithms.networks import NetworkOptions
 from graphrl.errors import InputError
@@ -74,13 +75,7 @@ class Record:
             if (source := getattr(given, key)) is not None:
                 config[key] = _describe_instances(source.given)
                 fingerprints |= fingerprints_of(key, source.identity())
-        for key, value in vars(given.algorithm).items():
-            if not isinstance(value, str) and as_setting(value) == CUSTOM:
-                fingerprints |= fingerprints_of(f"algorithm.{key}", value)
-        if isinstance(given.algorithm, Imitation) and given.algorithm.rollout is not None:
-            with Path(given.algorithm.rollout).expanduser().open("rb") as file:
-                digest = hashlib.file_digest(file, "sha256").hexdigest()
-            fingerprints |= fingerprints_of("algorithm.rollout", digest)
+        fingerprints |= _algorithm_fingerprints(given.algorithm)
         if name is None:
             fingerprints |= fingerprints_of("env", env)
         if not same_class:
@@ -92,6 +87,19 @@ class Record:
         own = {"config": self.config, "layout": self.env_schema, "fingerprints": self.fingerprints}
         fixed, weights = self.fixed
         write_file(path, "checkpoint", {**own, "fixed": fixed, **more}, {**tensors, **weights})
+
+
+def _algorithm_fingerprints(algorithm: Algorithm) -> Fingerprints:
+    """Digests of the settings that a config cannot hold, and of a file to imitate."""
+    prints: Fingerprints = {}
+    for key, value in vars(algorithm).items():
+        if not isinstance(value, str) and as_setting(value) == CUSTOM:
+            prints |= fingerprints_of(f"algorithm.{key}", value)
+    if isinstance(algorithm, Imitation) and algorithm.rollout is not None:
+        with Path(algorithm.rollout).expanduser().open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        prints |= fingerprints_of("algorithm.rollout", digest)
+    return prints
 
 
 def _describe_instances(given: object) -> str | list[str]:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import importlib.util
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
-from numbers import Real
 from typing import Any, Literal, get_args
 
 import torch
@@ -17,7 +15,7 @@ from graphrl.algorithms.networks import EncoderChoice, NetworkOptions
 from graphrl.errors import InputError
 from graphrl.modules.heads import HeadFactory
 from graphrl.modules.pooling import ReadoutFactory
-from graphrl.settings import require_known
+from graphrl.settings import require_known, require_seconds
 
 Logger = Literal["csv", "tensorboard", "wandb"]
 Backend = Literal["process", "ray"]
@@ -48,11 +46,8 @@ class Settings:
     def __post_init__(self) -> None:
         if self.frames is None and self.seconds is None:
             raise InputError("Training needs frames (how many env steps) or seconds (how long).")
-        seconds = self.seconds
-        if seconds is not None and not (
-            isinstance(seconds, Real) and 0 < float(seconds) < math.inf
-        ):
-            raise InputError(f"seconds must be a positive number, got {seconds!r}.")
+        if self.seconds is not None:
+            require_seconds(self.seconds)
         if not isinstance(self.best, str):
             raise TypeError(f"best must be the name of a metric, got {self.best!r}.")
         if not isinstance(self.normalize, bool | None):
@@ -65,6 +60,15 @@ class Settings:
         for name in ("validations", "seed"):
             if getattr(self, name) < 0:
                 raise InputError(f"{name} must not be negative, got {getattr(self, name)}.")
+        self._check_processes()
+        require_known(self.logger, get_args(Logger), "logger")
+        if self.logger != "csv" and importlib.util.find_spec(self.logger) is None:
+            raise ModuleNotFoundError(
+                f"logger={self.logger!r} needs a package: pip install {self.logger}"
+            )
+        object.__setattr__(self, "device", _available(self.device))
+
+    def _check_processes(self) -> None:
         require_known(self.backend, get_args(Backend), "backend")
         if not 0 <= self.workers <= self.num_envs:
             raise InputError(f"workers must be from 0 to num_envs, got {self.workers}.")
@@ -80,12 +84,6 @@ class Settings:
             )
         if self.address is not None and self.backend != "ray":
             raise InputError("address needs backend='ray'.")
-        require_known(self.logger, get_args(Logger), "logger")
-        if self.logger != "csv" and importlib.util.find_spec(self.logger) is None:
-            raise ModuleNotFoundError(
-                f"logger={self.logger!r} needs a package: pip install {self.logger}"
-            )
-        object.__setattr__(self, "device", _available(self.device))
 
 
 SETTINGS = tuple(field.name for field in fields(Settings))

@@ -86,9 +86,7 @@ class WarmStart:
         self._keep_groups([group.name for group in networks.groups])
         own, own_form = policy.state_dict(), form_of(policy)
         for what, mark in (("a policy of action values", "epsilon"), ("memory", "memory")):
-            there, here = (
-                any(mark in name.split(".") for name in side) for side in (self.policy.tensors, own)
-            )
+            there, here = _has_member(self.policy.tensors, mark), _has_member(own, mark)
             if there != here:
                 has, lacks = ("init", "this algorithm") if there else ("this algorithm", "init")
                 raise InputError(f"init does not fit: {has} has {what}, and {lacks} does not.")
@@ -131,6 +129,11 @@ class WarmStart:
                     own[name].copy_(value)
         policy = learner.policy
         policy.load_state_dict(_fitted(self.policy, policy.state_dict(), _SAME_NETWORKS))
+
+
+def _has_member(weights: Mapping[str, Tensor], member: str) -> bool:
+    """Whether a submodule or a buffer has this name."""
+    return any(member in name.split(".") for name in weights)
 
 
 def _learned(learner: Learner) -> set[int]:

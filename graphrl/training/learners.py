@@ -122,8 +122,9 @@ class Leader(Trainer):
 
     def finish(self, run: Run | None) -> None:
         if self._others_wait:
+            record = None if run is None else (run.config, run.metrics, run.frames, run.path)
             with suppress(LearnerLostError):  # the run is saved, or another error is under way
-                self._order("end", run and (run.config, run.metrics, run.frames, run.path))
+                self._order("end", record)
                 self._peers.ended = True
 
 

@@ -13,10 +13,15 @@ from torch import Tensor
 
 from graphrl.actions.agent_rows import AgentRows, first_true
 from graphrl.batching.packer import Packer
-from graphrl.envs.base import noting_env
+from graphrl.envs.base import element_array, noting_env
 from graphrl.envs.batched.mega_graph import MegaGraph, per_instance
 from graphrl.envs.declaration import Declaration
-from graphrl.envs.protocol import BY_AGENT, Observation, require_observation, require_outcome
+from graphrl.envs.protocol import (
+    Observation,
+    require_observation,
+    require_outcome,
+    require_single_agent,
+)
 from graphrl.envs.python.slots import as_reward
 from graphrl.envs.rules import Rules, no_option_error, read_mask
 from graphrl.ragged.tensor import Ragged, store_and_index
@@ -88,14 +93,13 @@ class BatchedEpisodes:
         rows = kept.nonzero()[:, 0]
         changed = _changed_fields(old, new, rows)
         for part in self._group.parts:
-            links = part.dependence and part.dependence.edge_type
+            if part.row_type is None:
+                continue
+            links = None if part.dependence is None else part.dependence.edge_type
             edges = self.declared.env_schema.graph.edge_index.get(links or part.row_type)
-            if part.row_type is not None and (
-                differ(
-                    old.segments[part.row_type].lengths, new.segments[part.row_type].lengths, rows
-                )
-                or (edges is not None and edges.key in changed)
-            ):
+            before, now = old.segments[part.row_type], new.segments[part.row_type]
+            rewired = edges is not None and edges.key in changed
+            if differ(before.lengths, now.lengths, rows) or rewired:
                 raise ValueError(
                     f"After a partial reset, observe() gave the other instances other rows for "
                     f"{part.label!r} to choose from. Draw them in new_episodes() or in act()."
@@ -118,7 +122,8 @@ class BatchedEpisodes:
         terminated = self._ends(outcome.terminated, "terminated")
         truncated = self._ends(outcome.truncated, "truncated")
         if self.declared.max_steps is not None:
-            truncated = truncated | (self._steps >= self.declared.max_steps) & ~terminated
+            at_limit = self._steps >= self.declared.max_steps
+            truncated = truncated | (at_limit & ~terminated)
         self.graph, self.entries = self._observe(env, terminated, truncated)
         self._require_options(self.graph)
         return reward
@@ -155,11 +160,7 @@ class BatchedEpisodes:
     ) -> tuple[MegaGraph, dict[Key, Any]]:
         seen = env.observe()
         require_observation(seen)
-        for name in BY_AGENT:
-            if getattr(seen, name) is not None:
-                raise ValueError(
-                    f"Observation.{name} is for envs with agents=; this one has a single agent."
-                )
+        require_single_agent(seen)
         graph = MegaGraph(self._packer, seen.graph, self.count, self.device, self.declared.checks)
         flags = {"done": terminated | truncated, "terminated": terminated, "truncated": truncated}
         entries: dict[Key, Any] = {(name,): flag.unsqueeze(-1) for name, flag in flags.items()}
@@ -197,7 +198,9 @@ class BatchedEpisodes:
     def _require_options(self, graph: MegaGraph) -> None:
         masks = {key: mask for key, mask in self.entries.items() if key[0] == "action_mask"}
         self._agents = AgentRows(TensorDict(masks), graph, self._group)
-        for part in self._group.parts if self.declared.checks else ():
+        if not self.declared.checks:
+            return
+        for part in self._group.parts:
             if part.dependence is not None:  # the options of the earlier part leave it one
                 continue
             stuck = ~(part.has_option(self._agents) | self.entries["done",][:, 0])
@@ -228,8 +231,8 @@ class BatchedEpisodes:
         """Raise what a ``GraphEnv`` would for the first illegal action among ``suspects``."""
         schema, parts = self.declared.env_schema.graph, self._group.parts
         for number in suspects:
-            arrays, own = graph.arrays(number), [value[number] for value in values]
-            action = [as_array(v.concat() if isinstance(v, Ragged) else v) for v in own]
+            arrays = graph.arrays(number)
+            action = [element_array(value[number]) for value in values]
             rules = Rules(self._group, arrays, check_graph(schema, arrays))
             masked = [part.path for part in parts if part.masked]
             rules.set_masks({path: self.entries["action_mask", *path][number] for path in masked})

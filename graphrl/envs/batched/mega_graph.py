@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from graphrl.batching.packer import Packer
+from graphrl.envs.base import element_array
 from graphrl.ragged.kernels import is_sorted_below, split_edges
 from graphrl.ragged.segments import Segments
 from graphrl.ragged.tensor import Ragged
@@ -161,5 +162,4 @@ class MegaGraph:
 
     def arrays(self, instance: int) -> dict[Key, np.ndarray]:
         """One instance's graph, as a ``GraphEnv`` holds it."""
-        own = {key: value[instance] for key, value in self.fields.items()}
-        return {k: as_array(v.concat() if isinstance(v, Ragged) else v) for k, v in own.items()}
+        return {key: element_array(value[instance]) for key, value in self.fields.items()}

@@ -10,12 +10,11 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from graphrl.envs.base import DeclaredEnv
+from graphrl.envs.base import DeclaredEnv, element_array
 from graphrl.envs.declaration import Declaration
 from graphrl.envs.protocol import Agents, Observation, Outcome
 from graphrl.envs.python.episode import Episode, Frame
-from graphrl.ragged.tensor import Ragged
-from graphrl.specs.fields import Key, as_array
+from graphrl.specs.fields import Key
 from graphrl.specs.graph import BaseGraphSpec
 from graphrl.specs.ids import AgentId
 
@@ -94,10 +93,7 @@ class GraphEnv(DeclaredEnv):
         return self._emit(self._episode.reset(self), {})
 
     def _step(self, tensordict: TensorDictBase) -> TensorDict:
-        actions = {
-            key: as_array(value.concat() if isinstance(value, Ragged) else value)
-            for key, value in self._read_actions(tensordict).items()
-        }
+        actions = {key: element_array(own) for key, own in self._read_actions(tensordict).items()}
         return self._emit(*self._episode.step(self, actions))
 
     def _current(self) -> TensorDict:

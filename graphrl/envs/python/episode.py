@@ -18,7 +18,13 @@ import torch
 
 from graphrl.actions.hiding import feature_name
 from graphrl.envs.declaration import Declaration
-from graphrl.envs.protocol import BY_AGENT, Observation, require_observation, require_outcome
+from graphrl.envs.protocol import (
+    Observation,
+    needs_agents,
+    require_observation,
+    require_outcome,
+    require_single_agent,
+)
 from graphrl.envs.python.slots import Ending, Slots, as_reward
 from graphrl.envs.rules import Rules
 from graphrl.specs.convert import empty_graph, to_arrays
@@ -42,10 +48,6 @@ class Frame:
 
     graph: dict[Key, np.ndarray]
     entries: dict[Key, Any]
-
-
-def _needs_agents(name: str) -> ValueError:
-    return ValueError(f"{name} is for envs with agents=; this one has a single agent.")
 
 
 class Episode:
@@ -116,7 +118,7 @@ class Episode:
             return {}
         if not self._nested:
             if not self.slots:
-                raise _needs_agents(name)
+                raise needs_agents(name)
             return {"agents": value}
         if not isinstance(value, Mapping) or not value.keys() <= self.slots.keys():
             raise ValueError(
@@ -225,9 +227,7 @@ class Episode:
         return self.frame
 
     def _single_agent_entries(self, seen: Observation) -> dict[Key, np.ndarray]:
-        for name in BY_AGENT:
-            if getattr(seen, name) is not None:
-                raise _needs_agents(f"Observation.{name}")
+        require_single_agent(seen)
         masks = self.declared.masks_by_path(self._groups[0], seen.action_mask)
         return self._rules[None].set_masks(masks)
 

@@ -76,8 +76,9 @@ class VectorEnv(DeclaredEnv, EnvList):
         if len(frames) < len(self.envs):
             raise RuntimeError("Call reset() first.")
         graph = self._packer.pack_arrays([frame.graph for frame in frames])
+        extras = self._declared.extras
         for key in frames[0].entries:
             column = [frame.entries[key] for frame in frames]
-            is_text = self._declared.extras.get(key[0], True) is None
+            is_text = key[0] in extras and extras[key[0]] is None
             entries[key] = column if is_text else torch.from_numpy(np.array(column))
         return self._assemble(graph, entries)

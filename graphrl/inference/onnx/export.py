@@ -46,6 +46,16 @@ def export(policy: Policy, path: StrPath) -> None:
     require_playable(policy)
     model = PlainPolicy(members_of(without_fixed(policy)))
     model = copy.deepcopy(model).cpu().float().eval().requires_grad_(False)
+    exported = _to_onnx(model)
+    _require_safe_sums(exported)
+    for node in exported.model.graph:
+        node.metadata_props.clear()  # stack traces, with this machine's paths
+    with replacing(Path(path).expanduser()) as scratch:
+        scratch.write_bytes(exported.model_proto.SerializeToString())
+
+
+def _to_onnx(model: PlainPolicy) -> Any:
+    """Trace the model on made-up inputs, and leave their numbers of rows open."""
     ports = list(model.ports.values())
     sizes = list(dict.fromkeys(port.size for port in ports))
     # Rows of different kinds differ in number, or the exporter would take them for one.
@@ -58,15 +68,17 @@ def export(policy: Policy, path: StrPath) -> None:
         with patch.object(torch.distributions.Distribution, "_validate_args", False):
             program = torch.export.export(model, examples, dynamic_shapes=(shapes,), strict=False)
         names: Any = {"input_names": _names(model.ports), "output_names": _names(outputs)}
-        exported: Any = torch.onnx.export(program, verbose=False, **names)
+        return torch.onnx.export(program, verbose=False, **names)
     except Exception as error:
         raise InputError(
             "The policy cannot be exported. A layer of your own must not branch on values or "
             "sizes, nor call len() on rows, and ONNX must have its operations. The exporter says: "
             f"{_first_lines(error)}"
         ) from error
+
+
+def _require_safe_sums(exported: Any) -> None:
     for node in exported.model.graph:
-        node.metadata_props.clear()  # stack traces, with this machine's paths
         if (
             node.op_type == "ScatterND"
             and node.attributes.get_string("reduction", "none") != "none"
@@ -75,8 +87,6 @@ def export(policy: Policy, path: StrPath) -> None:
                 "The policy cannot be exported, as ONNX Runtime's threads lose some of the terms "
                 "of index_add and of index_put with accumulate. Use scatter_add in your layer."
             )
-    with replacing(Path(path).expanduser()) as scratch:
-        scratch.write_bytes(exported.model_proto.SerializeToString())
 
 
 def _example(port: Port, rows: int) -> Tensor:

@@ -41,15 +41,7 @@ def federate(
         (home / "config.toml").write_text(
             f'[superlink]\ndefault = "own"\n[superlink.own]\naddress = "{link}"\ninsecure = true\n'
         )
-        paths = [os.getcwd(), *filter(None, [os.environ.get("PYTHONPATH")])]
-        environment = os.environ | {
-            "FLWR_HOME": str(home),
-            "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
-            # Flower starts its own helpers by name.
-            "PATH": os.pathsep.join([str(_program("flwr").parent), os.environ.get("PATH", "")]),
-            "PYTHONPATH": os.pathsep.join(paths),
-            "OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // len(clients), 1)),
-        }
+        environment = _environment(home, len(clients))
         started: list[subprocess.Popen[bytes]] = []
         family = Family()
         cleanup.callback(_end, started, family)
@@ -91,6 +83,19 @@ def federate(
         if not (interrupts or _finished(out, began)):
             print(*(home / "log").read_text().splitlines()[-40:], sep="\n", file=sys.stderr)
             raise ChildProcessError("The federated run failed. The end of Flower's log is above.")
+
+
+def _environment(home: Path, clients: int) -> dict[str, str]:
+    """The variables of Flower's processes."""
+    paths = [os.getcwd(), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return os.environ | {
+        "FLWR_HOME": str(home),
+        "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+        # Flower starts its own helpers by name.
+        "PATH": os.pathsep.join([str(_program("flwr").parent), os.environ.get("PATH", "")]),
+        "PYTHONPATH": os.pathsep.join(paths),
+        "OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // clients, 1)),
+    }
 
 
 def _program(name: str) -> Path:

@@ -68,11 +68,11 @@ class OwnGraph:
     ) -> None:
         self.env, self.node = env, node
         self.has_features = isinstance(getattr(env, "state_space", None), spaces.Graph)
-        found: Any = (
-            [[((), env.state_space)]]
-            if self.has_features
-            else [list(bridge.leaf_spaces(seen)) for seen, _ in members.spaces.values()]
-        )
+        found: list[Any]  # the leaves of each space that may be the graph's, with their paths
+        if self.has_features:
+            found = [[((), env.state_space)]]
+        else:
+            found = [list(bridge.leaf_spaces(seen)) for seen, _ in members.spaces.values()]
         (self.path, space), *others = found[0]
         if others or not isinstance(space, spaces.Graph) or any(f != found[0] for f in found):
             raise ValueError(
@@ -101,10 +101,11 @@ class OwnGraph:
             if not 0 <= rows[agent] < size:
                 raise ValueError(f"node= put {agent!r} at row {rows[agent]} of its {size} nodes.")
             rows[agent] += start
-        return {
-            f.key[0]: np.concatenate([graph[f.key] for graph in graphs], f.dim)
-            for f in self.schema.fields
-        }, rows
+        joined = {
+            field.key[0]: np.concatenate([graph[field.key] for graph in graphs], field.dim)
+            for field in self.schema.fields
+        }
+        return joined, rows
 
 
 class BuiltGraph:
