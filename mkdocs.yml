@@ -1,29 +1,49 @@
 site_name: graphrl
 theme: readthedocs
+exclude_docs: "*.py"
 nav:
   - index.md
+  - tutorial.md
   - concepts.md
-  - envs.md
-  - choices.md
-  - games.md
-  - training.md
-  - data.md
-  - solving.md
-  - controller.md
-  - export.md
-  - algorithms.md
-  - replay.md
-  - torchrl.md
-  - adapters.md
-  - frameworks.md
-  - tasks.md
-  - traffic.md
-  - scaling.md
-  - formats.md
-  - results.md
-  - speed.md
-  - architecture.md
-  - api.md
+  - Guides:
+      - envs.md
+      - networks.md
+      - data.md
+      - algorithms.md
+      - controller.md
+      - troubleshooting.md
+  - Envs:
+      - choices.md
+      - games.md
+      - adapters.md
+  - Training:
+      - training.md
+      - solving.md
+      - commands.md
+      - scaling.md
+  - Other tools:
+      - torchrl.md
+      - replay.md
+      - frameworks.md
+      - export.md
+  - Tasks:
+      - tasks.md
+      - tasks/vertex_cover.md
+      - tasks/max_cut.md
+      - tasks/tsp.md
+      - tasks/job_shop.md
+      - tasks/flexible_job_shop.md
+      - tasks/swarm.md
+      - tasks/routing.md
+      - tasks/traffic.md
+      - tasks/particles.md
+      - files.md
+  - Reference:
+      - results.md
+      - speed.md
+      - formats.md
+      - architecture.md
+      - api.md
 plugins:
   - search
   - mkdocstrings:

@@ -12,7 +12,7 @@ from graphrl.cli.main import _parsers
 from graphrl.runs.config import override, read_config, train_arguments
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]}
 
 
 def blocks(language, text):

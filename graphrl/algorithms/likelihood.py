@@ -52,7 +52,10 @@ class LikelihoodLearner(Learner):
             if group.team:
                 earned = earned / alive.sum(-1).clamp(min=1)
         discount = self.algorithm.gamma ** torch.arange(batch.shape[1], dtype=torch.float64)
-        return (earned.where(batch[REAL], 0).cpu() * discount).sum(1)
+        returns = (earned.where(batch[REAL], 0).cpu() * discount).sum(1)
+        if not returns.isfinite().all():  # fit would take a NaN for an episode to leave out
+            raise FloatingPointError(f"{group.label} got a reward that is NaN or infinite.")
+        return returns
 
     def fit(self, batch: TensorDictBase, weights: Sequence[Tensor], epochs: int = 1) -> None:
         """``weights`` has one for each group and row. A row whose weight is NaN is left out."""
