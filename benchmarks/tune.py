@@ -1,4 +1,4 @@
-"""Tune the baselines of routing and the swarm: python -m benchmarks.tune [RULE...]
+"""Tune the hand-written rules of the tasks with agents: python -m benchmarks.tune [RULE...]
 
 The episodes are generated from another seed than those of the results.
 """
@@ -8,6 +8,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import graphrl as gr
+from benchmarks.results.rules import Assignment, Steering
+from graphrl.integrations.mpe import simple_spread
+from graphrl.integrations.vmas import navigation
 from graphrl.tasks import Routing, Swarm
 from graphrl.tasks.routing.reference import LINK_STATE_WEIGHTS, WEIGHTS, best_links
 from graphrl.tasks.swarm.reference import Repulsion
@@ -24,6 +27,16 @@ def routing_return(weights: Sequence[float]) -> float:
 def swarm_return(values: Sequence[float]) -> float:
     result = gr.evaluate(Repulsion(*values), partial(Swarm, 100), episodes=4, seed=7)
     return result.means()["agents/return"]
+
+
+def spread_return(values: Sequence[float]) -> float:
+    env = partial(simple_spread, 4, landmarks=True)
+    return gr.evaluate(Assignment(*values), env, episodes=32, seed=7).means()["agents/return"]
+
+
+def navigation_return(values: Sequence[float]) -> float:
+    env = partial(navigation, 6)
+    return gr.evaluate(Steering(*values), env, episodes=16, seed=7).means()["agents/return"]
 
 
 def climb(score: Score, start: Sequence[float], steps: Sequence[float]) -> None:
@@ -47,6 +60,8 @@ RULES = {
     "routing": (routing_return, WEIGHTS, [0.5] * len(WEIGHTS)),
     "link_state": (routing_return, LINK_STATE_WEIGHTS, [0.25] * len(LINK_STATE_WEIGHTS)),
     "swarm": (swarm_return, Repulsion(), [1, 0.06, 0.3, 0.04, 1]),
+    "simple_spread": (spread_return, Assignment(), [0.1, 0.1, 0.1, 1]),
+    "navigation": (navigation_return, Steering(), [2, 0.5, 0.05, 5, 0.3]),
 }
 
 if __name__ == "__main__":

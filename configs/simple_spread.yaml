@@ -3,15 +3,15 @@ env: graphrl.integrations.mpe:simple_spread
 env_args: {agents: 3, landmarks: true}
 algorithm:
   name: ppo
-  frames_per_batch: 1600
-  minibatch_size: 200
-  epochs: 5
+  frames_per_batch: 800
+  minibatch_size: 100
+  epochs: 4
   lr: 2.0e-3
-  gamma: 0.95
-  lmbda: 0.8
+  gamma: 0.9
+  lmbda: 0.6
   entropy_coeff: 0.01
-encoder: {hidden: 64, depth: 2}
-frames: 250_000
-num_envs: 64
-validations: 5
+encoder: {hidden: 48, depth: 2}
+frames: 120_000
+num_envs: 32
+validations: 3
 validation_episodes: 64

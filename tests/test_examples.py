@@ -1,3 +1,8 @@
+import re
+
+import networkx as nx
+import numpy as np
+
 import graphrl as gr
 from examples import behaviour_cloning, custom_parts, demo, plain_torchrl, plain_torchrl_agents
 
@@ -15,14 +20,21 @@ def test_a_clone_learns_from_a_rollout_file():
     assert behaviour_cloning.main() > 0.9
 
 
-def test_the_demo_comes_within_one_node_of_the_known_optima(capsys):
-    demo.main(frames=2048)
-    lines = capsys.readouterr().out.splitlines()[-4:-2]
-    nodes, policy, greedy, optimum = zip(*(map(int, x.split()[-4:]) for x in lines), strict=True)
-    assert nodes == (34, 77)
-    assert greedy == optimum == (14, 42)
-    assert policy[0] in (14, 15)  # random play takes about 25 and 58
-    assert policy[1] in (42, 43)
+def test_the_demo_reports_both_methods_and_saves_its_picture(capsys, tmp_path, monkeypatch):
+    monkeypatch.setattr(demo, "TRIES", 1)
+    monkeypatch.setattr(demo, "CROWDS", 1)
+    demo.main(frames=2048, picture=tmp_path / "demo.png")
+    assert re.search(r"local search +\d+.*\n +policy +\d+", capsys.readouterr().out)
+    assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_demos_unhappy_ties_are_the_rivalries_less_the_cut():
+    crowd = demo.random_crowd(np.random.default_rng(0), 5)
+    team = set(list(crowd)[::3])
+    rivalries = sum(weight > 0 for _, _, weight in crowd.edges(data="weight"))
+    assert len(demo.unhappy_ties(crowd, team)) == rivalries - nx.cut_size(
+        crowd, team, weight="weight"
+    )
 
 
 def test_a_custom_head_on_an_image_learns_resumes_with_a_worker_and_loads(tmp_path):

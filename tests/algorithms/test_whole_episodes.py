@@ -1,12 +1,13 @@
 """REINFORCE and self-labelling, and the whole episodes that they learn from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from torchrl.data import Categorical
+from torchrl.envs import RewardScaling
 
 import graphrl as gr
 from graphrl.tasks import TSP, VertexCover
@@ -171,3 +172,14 @@ def test_equal_episodes_are_not_imitated():
 
     run = gr.train(Futile, SELF(), frames=100, **TINY)
     assert "train/grad_norm" not in run.metrics
+
+
+@pytest.mark.parametrize("algorithm", [gr.REINFORCE(samples=2), gr.Imitation(samples=2)])
+def test_a_nan_reward_that_no_env_check_sees_is_an_error(algorithm):
+    def scaled_by_nan():
+        return Countdown().append_transform(RewardScaling(0, float("nan")))
+
+    with pytest.raises(FloatingPointError, match="reward that is NaN"):
+        gr.train(
+            scaled_by_nan, replace(algorithm, frames_per_batch=8), frames=8, num_envs=2, **TINY
+        )

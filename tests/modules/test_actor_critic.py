@@ -16,6 +16,7 @@ from torchrl.modules import TanhNormal
 from torchrl.objectives import ClipPPOLoss
 
 import graphrl as gr
+from graphrl.tasks import VertexCover
 from tests.support import FLAG, PLAIN, Scripted, cast, plain, randomize, seen, steps, zero
 
 MASKED = gr.GraphSpec(nodes={"x": 1, "ok": FLAG})
@@ -246,3 +247,9 @@ def test_a_centralized_value_sees_each_teammate_and_an_independent_one_does_not(
         critic = randomize(gr.GraphCritic(envs[0], centralized=centralized))
         first, second = (critic(env.reset())["agents", "state_value"][:, 0] for env in envs)
         assert ((first - second).abs() > 1e-5).tolist() == changed
+
+
+@pytest.mark.parametrize("network", [gr.GraphActor, gr.GraphCritic, gr.GraphQ])
+def test_a_network_refuses_the_settings_that_only_train_takes(network):
+    with pytest.raises(TypeError, match="encoder must be a module"):
+        network(VertexCover(), encoder={"depth": 1})

@@ -7,14 +7,21 @@ import pytest
 import torch
 
 import graphrl as gr
-from examples.demo import optimum
+from benchmarks.results.rules import planned_delay
+from benchmarks.results.solvers import highs
 from graphrl.tasks import JobShop, Routing, Swarm, VertexCover
 from graphrl.tasks.job_shop import instances as shops
 from graphrl.tasks.job_shop import reference as schedules
 from graphrl.tasks.routing.instances import Network
+from graphrl.tasks.routing.reference import best_links
+from graphrl.tasks.swarm.reference import Repulsion
 from graphrl.tasks.vertex_cover import reference as covers
 
 JOBS = [[(0, 3), (1, 2)], [(1, 4), (0, 1)]]
+
+
+def optimum(graph):
+    return len(graph) - highs(graph, seconds=600)
 
 
 @pytest.mark.parametrize(
@@ -104,8 +111,10 @@ def test_robots_that_meet_head_on_collide_once_and_arrive(monkeypatch):
     starts = np.array([[0.0, 0], [2, 0], [0, 9], [9, 9]])
     goals = np.array([[2.0, 0], [0, 0], [1, 9], [8, 9]])
     monkeypatch.setattr("graphrl.tasks.swarm.instances.generate", lambda *_: (starts.copy(), goals))
-    result = gr.evaluate(Swarm.baseline, partial(Swarm, 2), episodes=1)
+    result = gr.evaluate(Repulsion(strength=0), partial(Swarm, 2), episodes=1)
     assert result.extras == {"arrived": [1], "collisions": [0.25]}
+    careful = gr.evaluate(Swarm.baseline, partial(Swarm, 2), episodes=1)
+    assert careful.extras == {"arrived": [1], "collisions": [0]}
 
     def stand(step):
         return step.set(("agents", "action"), torch.zeros(1, 2, 2))
@@ -117,9 +126,14 @@ def test_three_packets_queue_for_one_shortest_path(monkeypatch):
     hops = nx.floyd_warshall_numpy(nx.cycle_graph(5)).astype(int)
     network = Network(hops == 1, hops, np.array([[0, 0, 2]] * 3))
     monkeypatch.setattr("graphrl.tasks.routing.instances.generate", lambda *_: network)
-    result = gr.evaluate(Routing.baseline, Routing, episodes=1)
+    shortest_path = partial(best_links, weights=(1, 0, 0, 0, 0))
+    result = gr.evaluate(shortest_path, Routing, episodes=1)
     assert result.agent_returns == {"agents": [-2, -3, -4]}
     assert result.extras == {"delay": [3], "delivered": [1]}
+    # At best, one of them goes the other way round the ring.
+    result = gr.evaluate(Routing.baseline, partial(Routing, link_state=True), episodes=1)
+    assert sorted(result.agent_returns["agents"]) == [-3, -3, -2]
+    assert planned_delay(network) == 8 / 3
 
 
 @pytest.mark.parametrize("task", [Routing, Swarm])

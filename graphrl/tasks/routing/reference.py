@@ -12,8 +12,8 @@ from graphrl.ragged.stacks import FlatStack
 _HOPS = ("graph", "packet__hop__router")
 
 # One for each column of edge_attr, and then of link_state. benchmarks/tune.py finds them.
-WEIGHTS = (1.0, -2.25, -0.25, -0.75, 0.0)
-LINK_STATE_WEIGHTS = (0.0, 0.0, 0.0, 0.0, 0.0, -1.0, -1.5, 0.0)
+WEIGHTS = (1.0, -1.25, -0.25, -0.75, 0.5)
+LINK_STATE_WEIGHTS = (0.0, 0.0, 0.0, -0.5, 0.25, -1.0, -1.75, 0.0)
 
 
 def queue_aware(tensordict: TensorDictBase) -> TensorDictBase:

@@ -18,7 +18,7 @@ class Repulsion(NamedTuple):
     strength: float = 4.0
     """The push for each unit of length within reach. The goal pulls with 1."""
     reach: float = 0.7
-    swerve: float = 0.5
+    swerve: float = -0.1
     """The sideways share of the push. All robots turn the same way, which ends stand-offs."""
     look_ahead: float = 0.0
     """A neighbour is taken to have moved by this times its relative velocity."""

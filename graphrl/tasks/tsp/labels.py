@@ -57,6 +57,19 @@ def short_tour(cities: Cities, seed: int) -> np.ndarray:
         import pyvrp
         from pyvrp.stop import MaxIterations
 
+    # From a random tour, so short a search can stay 15% too long.
+    data, start = routing_problem(cities, two_opt(cities, farthest_insertion(cities)))
+    stop = MaxIterations(_ITERATIONS_A_CITY * len(cities))
+    # Its default accepts worse tours for longer than this search lasts.
+    settings = pyvrp.SolveParams(pyvrp.IteratedLocalSearchParams(history_length=_HISTORY))
+    options = {"collect_stats": False, "params": settings, "initial_solution": start}
+    return two_opt(cities, tour_of(pyvrp.solve(data, stop, seed, **options).best))
+
+
+def routing_problem(cities: Cities, tour: np.ndarray) -> tuple[Any, Any]:
+    """PyVRP's form of the cities, and of a tour that starts in the first."""
+    import pyvrp
+
     plane = cities.plane * 100_000  # it takes whole numbers
     distances = abs(plane[:, None] - plane).round().astype(np.int64)
     data = pyvrp.ProblemData(
@@ -67,15 +80,12 @@ def short_tour(cities: Cities, seed: int) -> np.ndarray:
         distance_matrices=[distances],
         duration_matrices=[np.zeros_like(distances)],
     )
-    stop = MaxIterations(_ITERATIONS_A_CITY * len(plane))
-    # Its default accepts worse tours for longer than this search lasts.
-    settings = pyvrp.SolveParams(pyvrp.IteratedLocalSearchParams(history_length=_HISTORY))
-    # From a random tour, so short a search can stay 15% too long.
-    first = two_opt(cities, farthest_insertion(cities))
-    start = pyvrp.Solution(data, [(first[1:] - 1).tolist()])  # clients count from 0
-    options = {"collect_stats": False, "params": settings, "initial_solution": start}
-    (route,) = pyvrp.solve(data, stop, seed, **options).best.routes()
-    return two_opt(cities, np.array([0, *(visit.idx + 1 for visit in route if visit.is_client())]))
+    return data, pyvrp.Solution(data, [(tour[1:] - 1).tolist()])  # clients count from 0
+
+
+def tour_of(solution: Any) -> np.ndarray:
+    (route,) = solution.routes()
+    return np.array([0, *(visit.idx + 1 for visit in route if visit.is_client())])
 
 
 def tour_expert(tensordict: TensorDictBase) -> TensorDictBase:

@@ -1,9 +1,7 @@
-"""Self-play on tictactoe, and predators against fixed prey: python -m benchmarks.games GAME."""
+"""Self-play on tictactoe, and predators against fixed prey."""
 
 from __future__ import annotations
 
-import argparse
-import time
 from collections import Counter
 from itertools import permutations
 from typing import Any
@@ -13,25 +11,29 @@ import pettingzoo
 from mpe2 import simple_tag_v4
 
 import graphrl as gr
+from benchmarks.results.experiment import SEED, Experiment, Table, Trial
 
-GAMES = 2000
+GAMES = 1000
 
 
 def tictactoe() -> gr.GraphEnv:
     return gr.from_pettingzoo(pettingzoo.make("aec", "classic/tictactoe_v3"), edges=[])
 
 
-def self_play(seed: int) -> None:
+def self_play(trial: Trial) -> Table:
     """Both players are one group, so one network plays itself."""
     algorithm = gr.DQN(eps_end=0.4, n_steps=1, gamma=0.95, minibatch_size=128, tau=0.05)
-    encoder = {"hidden": 128, "depth": 2}
-    run = gr.train(tictactoe, algorithm, frames=120_000, seed=seed, encoder=encoder, validations=0)
-    print(f"Trained for {run.metrics['seconds'][-1][1]:.0f} s.")
-    env, rng = tictactoe(), np.random.default_rng(seed)
+    options: dict[str, Any] = {"seed": trial.seed, "encoder": {"hidden": 128, "depth": 2}}
+    run = gr.train(tictactoe, algorithm, frames=120_000, validations=0, **options)
+    trial.note_time("DQN", run)
+    env, rng = tictactoe(), np.random.default_rng(SEED)
     control, bare = gr.Controller(run.policy, env), env.inner_env()
-    for side in bare.possible_agents:
+    table = {}
+    for name, side in zip(("moving first", "moving second"), bare.possible_agents, strict=True):
         results = Counter(play_random_player(control, bare, side, rng) for _ in range(GAMES))
-        print(f"As {side}: {results[1]} wins, {results[0]} draws, {results[-1]} losses.")
+        endings = {"wins, %": 1, "draws, %": 0, "losses, %": -1}
+        table[name] = {title: 100 * results[reward] / GAMES for title, reward in endings.items()}
+    return table
 
 
 def play_random_player(
@@ -60,25 +62,26 @@ def tag() -> gr.GraphEnv:
     return gr.from_pettingzoo(bare, edges, groups={"predators": predators, "prey": prey})
 
 
-def hunt(seed: int) -> None:
+def hunt(trial: Trial) -> Table:
     """The prey first learns to flee from random predators, and is then fixed."""
-    started, algorithm = time.monotonic(), gr.PPO(lr=2e-3, gamma=0.9)
-    options: dict[str, Any] = {"seed": seed, "encoder": {"depth": 2}, "validations": 0}
+    algorithm = gr.PPO(lr=2e-3, gamma=0.9)
+    options: dict[str, Any] = {"seed": trial.seed, "encoder": {"depth": 2}, "validations": 0}
     prey = gr.train(tag, algorithm, frames=40_000, fixed={"predators": "random"}, **options)
     run = gr.train(tag, algorithm, frames=100_000, fixed={"prey": prey}, **options)
-    print(f"Trained for {time.monotonic() - started:.0f} s.")
-    for name, opponent in (("trained", prey), ("random", "random")):
-        for who, fixed in (("Trained", {}), ("Random", {"predators": "random"})):
-            result = gr.evaluate(run.policy, tag, episodes=200, fixed={"prey": opponent} | fixed)
-            mean, error = (
-                own["predators/return"] for own in (result.means(), result.standard_errors())
-            )
-            print(f"{who} predators against {name} prey: {mean:.1f} ± {error:.1f} each.")
+    trial.note_time("prey", prey)
+    trial.note_time("predators", run)
+
+    def earned(**fixed: Any) -> float:
+        result = gr.evaluate(run.policy, tag, episodes=200, seed=SEED, fixed=fixed)
+        return result.means()["predators/return"]
+
+    preys = {"trained prey": prey, "random prey": "random"}
+    return {
+        "trained predators": {name: earned(prey=own) for name, own in preys.items()},
+        "random predators": {
+            name: earned(prey=own, predators="random") for name, own in preys.items()
+        },
+    }
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("game", choices=["tictactoe", "simple_tag"])
-    parser.add_argument("--seed", type=int, default=0)
-    arguments = parser.parse_args()
-    (self_play if arguments.game == "tictactoe" else hunt)(arguments.seed)
+EXPERIMENTS = {"tictactoe": Experiment(self_play), "simple_tag": Experiment(hunt)}

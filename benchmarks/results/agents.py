@@ -1,0 +1,132 @@
+"""The tasks with many agents, against tuned rules."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import graphrl as gr
+from benchmarks.results.experiment import SEED, Experiment, Table, Trial
+from benchmarks.results.rules import Assignment, Steering, planned_delay
+from graphrl.integrations.mpe import simple_spread
+from graphrl.integrations.traffic import Traffic
+from graphrl.integrations.vmas import navigation
+from graphrl.tasks import Routing, Swarm, VertexCover
+from graphrl.tasks.swarm.reference import Repulsion
+
+Figures = dict[str, float]
+
+
+def means(policy: Any, env: Callable[..., Any], episodes: int) -> Figures:
+    return gr.evaluate(policy, env, episodes=episodes, seed=SEED).means()
+
+
+def swarm(policy: Any) -> Figures:
+    found = means(policy, partial(Swarm, 100, egocentric=True), 20)
+    return {
+        "arrived, %": 100 * found["arrived"],
+        "collisions in 100 trips": 100 * found["collisions"],
+        "steps": found["length"],
+    }
+
+
+def swarm_others(data: Path) -> Table:
+    return {
+        "steering with repulsion": swarm(Swarm.baseline),
+        "steering straight": swarm(Repulsion(strength=0)),
+    }
+
+
+def routing(policy: Any, link_state: bool = True) -> Figures:
+    found = means(policy, partial(Routing, 50, link_state=link_state), 100)
+    return {"ticks a packet": found["delay"]}
+
+
+def routing_others(data: Path) -> Table:
+    planned = []
+
+    class Planned(Routing):
+        def new_episode(self) -> None:
+            super().new_episode()
+            planned.append(planned_delay(self._network))
+
+    gr.evaluate(Routing.baseline, partial(Planned, 50), episodes=100, seed=SEED, num_envs=100)
+    return {
+        "the tuned rule, on the same features": routing(Routing.baseline),
+        "the tuned rule, without `link_state`": routing(Routing.baseline, link_state=False),
+        "a central planner": {"ticks a packet": fmean(planned[-100:])},
+    }
+
+
+def returns(policy: Any, env: Callable[..., Any], agents: int) -> Figures:
+    """With as many agents as in training, and with twice as many."""
+    return {
+        f"{count} agents": means(policy, partial(env, count), 100)["agents/return"]
+        for count in (agents, 2 * agents)
+    }
+
+
+def with_and_without_edges(
+    config: str, env: Callable[..., Any], agents: int, trial: Trial
+) -> Table:
+    alone = trial.train(config, "env_args.edges=false").policy
+    return {
+        "policy": returns(trial.train(config).policy, env, agents),
+        "policy without edges": returns(alone, partial(env, edges=False), agents),
+    }
+
+
+def traffic(policy: Any, **options: bool) -> Figures:
+    return {
+        name: means(policy, partial(Traffic, name, **options), 5)["delay"]
+        for name in ("cologne8", "ingolstadt7")
+    }
+
+
+def traffic_others(data: Path) -> Table:
+    return {
+        "max-pressure": traffic(Traffic.baseline),
+        "the network's fixed plans": traffic(Traffic.baseline, fixed_time=True),
+    }
+
+
+def federated(trial: Trial) -> Table:
+    settings = ["vertex_cover", "frames=122880", "validations=6"]
+    clients = ["--rounds=6", "--client=env_args.family=ba", "--client=env_args.family=er"]
+    runs = {
+        "central": trial.train(*settings),
+        "federated": trial.train(*settings, *clients, command="federate"),
+    }
+    families = {"Barabási-Albert": "ba", "Erdős-Rényi": "er"}
+    return {
+        name: {
+            title: means(run.policy, partial(VertexCover, 100, family), 256)["cover"]
+            for title, family in families.items()
+        }
+        for name, run in runs.items()
+    }
+
+
+spread = partial(simple_spread, landmarks=True)
+
+EXPERIMENTS = {
+    "swarm": Experiment(lambda trial: {"policy": swarm(trial.train("swarm").policy)}, swarm_others),
+    "routing": Experiment(
+        lambda trial: {"policy": routing(trial.train("routing").policy)}, routing_others, digits=3
+    ),
+    "simple_spread": Experiment(
+        partial(with_and_without_edges, "simple_spread", spread, 3),
+        lambda data: {"assignment and steering": returns(Assignment(), spread, 3)},
+        digits=2,
+    ),
+    "navigation": Experiment(
+        partial(with_and_without_edges, "navigation", navigation, 4),
+        lambda data: {"steering with repulsion": returns(Steering(), navigation, 4)},
+        digits=2,
+    ),
+    "traffic": Experiment(
+        lambda trial: {"policy": traffic(trial.train("traffic").policy)}, traffic_others
+    ),
+    "federated": Experiment(federated, digits=2),
+}

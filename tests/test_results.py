@@ -1,0 +1,37 @@
+"""The methods that docs/results.md compares with, on instances with known optima."""
+
+import re
+
+import networkx as nx
+
+from benchmarks.results import searches, solvers
+from benchmarks.results.__main__ import EXPERIMENTS, PAGE
+from benchmarks.results.experiment import Experiment, run_experiment
+from graphrl.tasks.tsp.instances import checked
+
+
+def test_the_searches_and_solvers_find_the_optima_of_small_instances():
+    petersen = nx.petersen_graph()
+    assert searches.annealing(petersen, 0.2) == solvers.highs(petersen, 60) == 4
+    assert searches.tabu_search(petersen, 0.2) == 12
+    assert solvers.pyvrp_tour(checked([[0, 0], [3, 4], [3, 0], [0, 4]]), 0.1) == 14
+
+
+def test_a_table_has_the_mean_and_deviation_of_the_seeds_and_is_measured_once(tmp_path):
+    seeds = []
+
+    def learned(trial):
+        seeds.append(trial.seed)
+        trial.minutes["run"] = 3
+        return {"policy": {"score": 2 * trial.seed}}
+
+    experiment = Experiment(learned, lambda data: {"rule": {"score": 5}})
+    for _ in range(2):
+        table = run_experiment("name", experiment, tmp_path, tmp_path, 3)
+    assert "| policy | 2.0 ± 2.0 |\n| rule | 5.0 |" in table
+    assert seeds == [0, 1, 2]
+
+
+def test_the_page_has_a_place_for_each_experiment():
+    places = re.findall(r"^<!-- (\w+) -->$", PAGE.read_text("utf-8"), re.M)
+    assert sorted(set(places) - {"end"}) == sorted(EXPERIMENTS)
