@@ -2,6 +2,8 @@
 
 pip install rl4co==0.7.0
 NUMBA_NUM_THREADS=1 python -m benchmarks.versus_rl4co SECONDS BEST.csv FILE...
+
+Its own env has 50 uniformly random cities in the unit square.
 """
 
 import argparse

@@ -18,10 +18,10 @@ PUSHES = torch.tensor([[0.0, 0], [-1, 0], [1, 0], [0, -1], [0, 1]])  # of MPE's 
 class Assignment(NamedTuple):
     """For ``simple_spread(landmarks=True)``: match agents to landmarks, and steer there."""
 
-    coast: float = 0.3
-    """How far a unit of velocity still carries an agent."""
+    lead: float = 0.1
+    """How far to aim along the velocity. The offsets are from where the agent would stop."""
     push: float = 0.05
-    """How far one push carries it."""
+    """How far one push carries an agent."""
     reach: float = 0.45
     repulsion: float = 0.5
 
@@ -37,7 +37,7 @@ class Assignment(NamedTuple):
         offsets[..., 2] = 10  # of a landmark that the agent does not see
         offsets[agent, landmark] = sees["offset"].concat()
         agents, landmarks = linear_sum_assignment(offsets[..., 2])
-        aim = offsets[agents, landmarks, :2] - self.coast * velocity
+        aim = offsets[agents, landmarks, :2] + self.lead * velocity
         away = _repulsion(near["offset"].concat(), self.reach) * self.repulsion
         aim.index_add_(0, near["edge_index"].concat()[1], away)
         return torch.cdist(aim, self.push * PUSHES).argmin(1)

@@ -18,6 +18,7 @@ from graphrl.integrations.pettingzoo.env import from_pettingzoo
 from graphrl.specs.graph import HeteroGraphSpec
 
 _LANDMARKS_SEEN, _AGENTS_HEARD = 3, 2
+_COAST = 0.4  # how far a unit of velocity carries an agent before MPE's damping stops it
 _SEEN_BY, _SEES = ("landmark", "seen_by", "agents"), ("agents", "sees", "landmark")
 _NEAR = ("agents", "near", "agents")
 
@@ -45,7 +46,7 @@ def simple_spread(agents: int = 3, edges: bool = True, *, landmarks: bool = Fals
     sight = {"offset": 3, "lead": 1}
     spec = HeteroGraphSpec(
         nodes={"agents": {"velocity": 2}, "landmark": {"gap": 1}},
-        edges={_SEEN_BY: sight, _SEES: sight, _NEAR: {"offset": 3}},
+        edges={_SEEN_BY: sight, _SEES: sight, _NEAR: {"offset": 3, "closing": 2}},
     )
     names = env.possible_agents
     return from_pettingzoo(
@@ -71,7 +72,7 @@ def _with_landmarks(observed: np.ndarray) -> dict[Any, Any]:
     same = np.abs(sightings[:, None] - sightings).sum(2) < 1e-4
     first, landmark = np.unique(same.argmax(1), return_inverse=True)
 
-    to_landmarks = _offsets(place, sightings[first])
+    to_landmarks = _offsets(place + _COAST * velocity, sightings[first])
     distance = to_landmarks[..., 2]
     others = np.where(np.eye(count, dtype=bool)[..., None], np.inf, distance).min(1)
     lead = (others - distance).clip(-1, 1)
@@ -85,7 +86,11 @@ def _with_landmarks(observed: np.ndarray) -> dict[Any, Any]:
         "landmark": {"gap": distance.min(0)},
         _SEEN_BY: {"edge_index": np.array([landmark, agent]), **sight},
         _SEES: {"edge_index": np.array([agent, landmark]), **sight},
-        _NEAR: {"edge_index": np.array([source, target]), "offset": to_agents[target, source]},
+        _NEAR: {
+            "edge_index": np.array([source, target]),
+            "offset": to_agents[target, source],
+            "closing": velocity[source] - velocity[target],
+        },
     }
 
 

@@ -63,8 +63,13 @@ def test_the_landmark_nodes_are_those_of_the_simulator_that_some_agent_sees(agen
     places, marks = (
         np.array([own.state.p_pos for own in kind]) for kind in (world.agents, world.landmarks)
     )
+    nearest = np.linalg.norm(marks - places[:, None], axis=2).argsort(1)[:, :3]
+    for _ in range(100):  # the agents coast until they stop
+        for own in world.agents:
+            own.collide, own.action.u = False, np.zeros(2)
+        world.step()
+    places = np.array([own.state.p_pos for own in world.agents])
     distance = np.linalg.norm(marks - places[:, None], axis=2)
-    nearest = distance.argsort(1)[:, :3]
     gaps = graph["landmark", "gap"][:, 0]
     np.testing.assert_allclose(sorted(gaps), sorted(distance.min(0)[np.unique(nearest)]), atol=1e-5)
     offsets = graph["agents__sees__landmark", "offset"][:, :2]
