@@ -7,13 +7,13 @@ algorithm:
   frames_per_batch: 1024
   minibatch_size: 128
   epochs: 2
-  lr: 2.0e-3
+  lr: 3.0e-3
   gamma: 0.95
   lmbda: 0.7
   entropy_coeff: 0.003
   centralized: false
 encoder: {hidden: 32, depth: 2, reverse: true}
-frames: 60_000
+frames: 80_000
 num_envs: 32
-validations: 4
+validations: 2
 validation_episodes: 16

@@ -6,7 +6,7 @@ algorithm:
   frames_per_batch: 800
   minibatch_size: 100
   epochs: 4
-  lr: 2.0e-3
+  lr: 3.0e-3
   gamma: 0.9
   lmbda: 0.6
   entropy_coeff: 0.01

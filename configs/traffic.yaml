@@ -13,7 +13,7 @@ algorithm:
   centralized: false
 encoder: {hidden: 32, depth: 2}
 normalize: false  # the env scales its own features
-frames: 120_000
+frames: 90_000
 num_envs: 8
-validations: 6
-validation_episodes: 2
+validations: 1
+validation_episodes: 4
