@@ -56,10 +56,10 @@ class EnvSchema:
         if isinstance(env, EnvSchema):
             return env
         if not isinstance(getattr(env, "full_observation_spec", None), Composite):
-            raise TypeError(
-                f"Expected an instance of a TorchRL env, got {env!r}. Wrap other envs with "
-                "from_gymnasium or from_pettingzoo."
-            )
+            advice = "Wrap other envs with from_gymnasium or from_pettingzoo."
+            if callable(env):
+                advice = "Call it to make one."
+            raise TypeError(f"Expected an instance of a TorchRL env, got {env!r}. {advice}")
         key, spec = find_graph_spec(env.full_observation_spec)
         schema = schema_of(spec)
         groups = tuple(_group_of(env, schema, name) for name in env.full_action_spec.keys())

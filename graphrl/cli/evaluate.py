@@ -75,7 +75,10 @@ def _as_problem(env: EnvBase, arguments: Namespace) -> Problem:
         raise InputError(f"{name} reads no tables, so it takes no --columns.")
     draws = has_solutions(env) and type(env).draw_solution is not Problem.draw_solution
     if arguments.render is not None and not draws:
-        raise InputError(f"{name} draws no solutions. Without a file, --render films.")
+        raise InputError(
+            f"{name} draws no solutions, as it has no draw_solution. To film an episode, leave out "
+            "the file."
+        )
     if (budget := _budget_flag(arguments)) and not has_solutions(env):
         raise InputError(f"{name} has no solutions to keep the best of, so it takes no {budget}.")
     return env

@@ -151,7 +151,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _describe(error: Exception) -> str:
-    message = " ".join([str(error), *getattr(error, "__notes__", ())])
+    message = str(error)
+    for note in getattr(error, "__notes__", ()):
+        message = f"{message.removesuffix('.')}. {note}"
     if isinstance(error, _SELF_EXPLANATORY):
         return message
     return f"{type(error).__name__}: {message} (--traceback shows more.)"

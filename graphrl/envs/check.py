@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -17,8 +18,10 @@ from graphrl.envs.base import following_state
 from graphrl.envs.random_policy import RandomPolicy
 from graphrl.envs.seeding import seeded
 from graphrl.envs.stacked import require_observed_masks
-from graphrl.envs.vectorize import require_usable
+from graphrl.envs.vectorize import require_usable, step_limit
 from graphrl.specs.trees import leaves
+
+_LONG_EPISODE = 1000
 
 
 def check_env(
@@ -43,6 +46,20 @@ def check_env(
         first = _episode(made, seed, max_steps)
         if seed == 0:
             _require_same(first, _episode(made, seed, max_steps))
+        _warn_if_reset_remembers(made, seed)
+
+
+def _warn_if_reset_remembers(env: EnvBase, seed: int) -> None:
+    """A reset may depend on the state that it finds, which differs after an episode and a reset."""
+    starts = []
+    for _ in range(2):
+        with seeded(seed, env.device):
+            env.set_seed(seed)
+            starts.append([env.reset().clone()])
+    try:
+        _require_same(*starts)
+    except ValueError as error:
+        warnings.warn(f"A reset depends on the episode before it. {error}", stacklevel=3)
 
 
 def _episode(env: EnvBase, seed: int, max_steps: int) -> list[TensorDictBase]:
@@ -64,6 +81,12 @@ def _episode(env: EnvBase, seed: int, max_steps: int) -> list[TensorDictBase]:
                 seen.append(observed.clone())
                 if observed["done"].any():
                     return seen
+                if len(seen) == _LONG_EPISODE and step_limit(env) is None:
+                    warnings.warn(
+                        f"A random episode has gone on for {_LONG_EPISODE:,} steps. Does it end? "
+                        f"The check plays on for up to {max_steps:,}.",
+                        stacklevel=3,
+                    )
                 if len(seen) > max_steps:
                     break
                 step = env.step(policy(state))

@@ -98,6 +98,17 @@ def has_solutions(env: object) -> TypeGuard[Problem]:
     )
 
 
+def objective_of(problem: Problem, instance: Any, solution: Any) -> float:
+    """What ``check_solution`` gives, whose name could suggest that it only says yes or no."""
+    objective = problem.check_solution(instance, solution)
+    if objective is None or isinstance(objective, bool | np.bool_):
+        raise TypeError(
+            f"{type(problem).__name__}.check_solution must return the solution's objective, and "
+            f"raise a ValueError if it is not feasible. It returned {objective}."
+        )
+    return objective
+
+
 def rebuilds(env: object) -> TypeGuard[Problem]:
     return has_solutions(env) and type(env).partial_instance is not Problem.partial_instance
 

@@ -24,7 +24,8 @@ def read_mask(mask: Any, path: Key, shape: tuple[int, ...] | None, who: str) -> 
         raise ValueError(
             f"{who}: action_mask is for categorical actions and optional selections, and "
             f"{'.'.join(('action', *path))!r} is not one. A selection names a field of "
-            "the graph instead, as in SelectNode(mask='free')."
+            "the graph instead, as in SelectNode(mask='free'). For an action with parts, give a "
+            "dict with a mask by part."
         )
     array = as_array(mask) if isinstance(mask, Tensor) else np.asarray(mask)
     flags = array.dtype == bool or np.isin(array, (0, 1)).all()

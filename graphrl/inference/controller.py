@@ -115,8 +115,9 @@ class Controller:
         if not isinstance(seen, Observation):
             if self._env_schema.slot_groups or not isinstance(seen, Mapping | BaseData | nx.Graph):
                 raise TypeError(
-                    f"Expected a gr.Observation, got a {type(seen).__name__}. For a bare Gymnasium "
-                    "or PettingZoo env's observations, pass the adapted env to Controller."
+                    f"Expected a gr.Observation, got a {type(seen).__name__}. Agents need "
+                    "gr.Observation(graph, {id: node}). For a bare Gymnasium or PettingZoo env's "
+                    "observations, pass the adapted env to Controller."
                 )
             seen = Observation(seen)
         nested = self._declared.nested or _is_nested(seen.agents)

@@ -60,6 +60,8 @@ def device_of(policy: Policy) -> torch.device | None:
 def require_playable(policy: Policy, **counts: int | None) -> None:
     if not callable(policy):
         raise TypeError(f"Expected a policy, such as run.policy; got a {type(policy).__name__}.")
+    if isinstance(policy, type):
+        raise TypeError(f"Expected a policy, such as run.policy; got the class {policy.__name__}.")
     for name, count in counts.items():
         if count is not None and count < 1:
             raise ValueError(f"{name} must be positive, got {count}.")

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from torchrl.envs import EnvBase
 
-from graphrl.envs.hooks import Problem, has_solutions, rebuilds
+from graphrl.envs.hooks import Problem, has_solutions, objective_of, rebuilds
 from graphrl.envs.instances import require_takes_instances
 from graphrl.envs.seeding import SEED_LIMIT, seeded
 from graphrl.envs.vectorize import bare_envs, step_limit, vectorized
@@ -85,7 +85,7 @@ def solve(
             size, samples_greedily = bare.instance_size(instance), bare.random_starts
             if size == 0:
                 solution = bare.baseline_solution(instance, samples, seed)
-                objective = bare.check_solution(instance, solution)
+                objective = objective_of(bare, instance, solution)
                 return BestEpisode([], 0.0, {}, solution, objective, instance)
         elif max_steps is None and step_limit(single) is None:
             max_steps = DEFAULT_MAX_STEPS
@@ -102,7 +102,7 @@ def solve(
                 search.deadline = started + seconds
                 _rebuild(search, env, bare, instance, at_once, rng)
         if has_solutions(bare):
-            search.best.objective = bare.check_solution(instance, search.best.solution)
+            search.best.objective = objective_of(bare, instance, search.best.solution)
     return search.best
 
 

@@ -82,6 +82,10 @@ def _parse(text: str, source: str) -> Any:
 def read_config(name: str) -> dict[str, Any]:
     """A shipped config by name, or a file."""
     path = Path(name)
+    if is_import_path(name) and not path.is_file():
+        raise InputError(
+            f"Expected a config. For your own env, write a YAML file with 'env: {name}'."
+        )
     if not path.suffix and len(path.parts) == 1 and (name in shipped() or not path.is_file()):
         require_known(name, shipped(), "config")
         path = shipped()[name]

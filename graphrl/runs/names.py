@@ -43,7 +43,10 @@ def import_named(name: object, what: str) -> Any:
     try:
         return pkgutil.resolve_name(name)
     except ImportError as error:
-        raise ImportError(f"Cannot import the {what} {name!r}: {error}") from None
+        raise ImportError(
+            f"Cannot import the {what} {name!r}: {error}. A module is named without .py, and is "
+            "looked for in the current folder and on PYTHONPATH."
+        ) from None
     except AttributeError:
         module, _, attribute = name.partition(":")
         if module in sys.modules:  # else the module's own code failed

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from graphrl.actions.env_schema import EnvSchema
-from graphrl.envs.hooks import Problem
+from graphrl.envs.hooks import Problem, objective_of
 from graphrl.factories import parameters_of
 from graphrl.inference.play import MakeEnv, Policy
 from graphrl.inference.solving import solve
@@ -107,6 +107,10 @@ def solve_beside_baseline(
     best = solve(policy, env, instance, samples=samples, seconds=seconds, seed=seed)
     spent = time.perf_counter() - started
     assert best.objective is not None
-    other = problem.baseline_solution(instance, samples, seed)
-    baseline = None if other is None else problem.check_solution(instance, other)
+    try:
+        other = problem.baseline_solution(instance, samples, seed)
+        baseline = None if other is None else objective_of(problem, instance, other)
+    except Exception as error:
+        error.add_note("This is about baseline_solution(instance, samples, seed), not the policy.")
+        raise
     return Solution(best.objective, best.solution, spent, baseline)

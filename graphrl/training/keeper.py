@@ -25,6 +25,11 @@ from graphrl.training.trainer import Trainer
 SECONDS_BETWEEN_SAVES = 10
 
 
+def _is_no_worse(score: float, best: float | None) -> bool:
+    """Rewards are float32, so equal returns may differ in their last digits."""
+    return best is None or score >= best or math.isclose(score, best, rel_tol=1e-7)
+
+
 class Keeper:
     def __init__(self, config: TrainConfig, trainer: Trainer, folder: Path | None) -> None:
         self.config, self.learner, self._trainer = config, trainer.learner, trainer
@@ -123,7 +128,7 @@ class Keeper:
         """Validate, keep the weights if they are the best so far, and return the metrics."""
         progress, means = self.progress, self._validate()
         score = self._score(means)
-        if score is not None and (progress.best_score is None or score >= progress.best_score):
+        if score is not None and _is_no_worse(score, progress.best_score):
             self._keep_as_best(score)
         progress.seconds = time.monotonic() - self._started
         return {f"validation/{key}": value for key, value in means.items()}

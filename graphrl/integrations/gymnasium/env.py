@@ -270,6 +270,11 @@ class _Gymnasium(Wrapper):
     def act(self, action: Any) -> Outcome:
         result = self._step_inner(self.bare_action(action))
         self._seen, reward, terminated, truncated, self._info = result
+        if isinstance(reward, list | tuple) and len(reward) > 1:
+            raise ValueError(
+                f"The env gave {len(reward)} rewards, and from_gymnasium takes one agent. Wrap an "
+                "env with several as a PettingZoo ParallelEnv, and use from_pettingzoo."
+            )
         self._first, self._terminated = False, bool(terminated)
         self._logged.read(self._info)
         if terminated or truncated:

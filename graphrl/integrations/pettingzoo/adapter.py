@@ -10,7 +10,7 @@ from typing import Any
 from graphrl.envs.protocol import Agents, Observation, Outcome
 from graphrl.integrations import spaces as bridge
 from graphrl.integrations.infos import InfoExtras
-from graphrl.integrations.masks import find_mask, mask_method, to_mask
+from graphrl.integrations.masks import MASK, find_mask, mask_method, to_mask
 from graphrl.integrations.pettingzoo.graphs import GraphSource
 from graphrl.integrations.pettingzoo.members import Members
 from graphrl.integrations.wrapper import Wrapper
@@ -58,6 +58,15 @@ class PettingZooAdapter(Wrapper):
         self._logged.read(self._infos)  # some envs put what is common beside the agents
         for agent, info in (self._infos or {}).items():
             self._logged.read(info, agent)
+            if agent not in self._members.group and isinstance(info, Mapping) and MASK in info:
+                self._warn_of_stranger(agent, "an action mask")
+
+    def _warn_of_stranger(self, name: Any, what: str) -> None:
+        warnings.warn(
+            f"The env gave {what} for {name!r}, and that is ignored, as possible_agents are "
+            f"{self._members.possible[:5]}. Use the agents' names as the keys.",
+            stacklevel=2,
+        )
 
     def _keep(self, seen: Mapping[Any, Any] | None, present: Sequence[Any]) -> None:
         self._seen = {}
@@ -131,7 +140,9 @@ class PettingZooAdapter(Wrapper):
             if agent in self._owed:
                 paid[agent] = paid.get(agent, 0.0) + self._owed.pop(agent)
         for agent, reward in rewards.items():
-            if agent not in paid and agent in self._members.group and reward:
+            if agent not in self._members.group:
+                self._warn_of_stranger(agent, "a reward")
+            elif agent not in paid and reward:
                 self._owed[agent] = self._owed.get(agent, 0.0) + reward
         return paid
 

@@ -30,6 +30,11 @@ class EdgeReader:
         self.by_column: bool | None = None
 
     def __call__(self, edges: Edges) -> list[tuple[Any, ...]]:
+        if isinstance(edges, str):
+            raise TypeError(
+                f"edges must be pairs of agents, got {edges!r}. To join all agents, pass "
+                "itertools.permutations(env.possible_agents, 2)."
+            )
         if isinstance(edges, nx.Graph):
             raise TypeError("Pass graph.edges, with undirected=True if they go both ways.")
         if isinstance(edges, nx.reportviews.OutMultiEdgeView) and not self.width:

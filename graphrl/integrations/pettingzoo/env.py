@@ -75,17 +75,17 @@ def from_pettingzoo(
     """
     _require_pettingzoo_env(env)
     if graph is not None or spec is not None:
-        has_others = edges is not None or edge_features or undirected or state
-        if not callable(graph) or spec is None or node is None or has_others:
-            raise ValueError(
-                "graph= is a function of the observations. It goes with spec= and node=, and "
-                "without edges=, edge_features=, undirected= and state=."
-            )
+        needed = {"graph": graph, "spec": spec, "node": node}
+        barred = {"edge_features": edge_features, "undirected": undirected, "state": state}
+        _require_built_graph(needed, {"edges": edges is not None, **barred})
     elif (edges is None) == (node is None):
         raise ValueError(
             "Pass either edges= (pairs of names, or a function of the observations) or, if the env "
-            "has a Graph space, node= (a function from an agent and its observation to its row)."
+            "has a Graph space, node= (a function from an agent and its observation to its row). "
+            "For any other graph, pass spec=, graph= and node=."
         )
+    if node is not None and not callable(node):
+        raise TypeError(f"node= must be a function of an agent and its observation: {node!r:.60}.")
     members = Members(env, groups)
     context = {STATE: _state_width(env)} if state else {}
     source: GraphSource
@@ -99,10 +99,25 @@ def from_pettingzoo(
     return adapter(env, members, source, InfoExtras(extras), state)
 
 
+def _require_built_graph(needed: Mapping[str, Any], barred: Mapping[str, Any]) -> None:
+    faults = [f"{name}= is missing" for name, value in needed.items() if value is None]
+    faults += [f"{name}= was given" for name, value in barred.items() if value]
+    if needed["graph"] is not None and not callable(needed["graph"]):
+        faults.append("graph= is no function")
+    if faults:
+        raise ValueError(
+            "graph= is a function of the observations, and goes with spec= and node= in place of "
+            f"the other ways to give a graph. Here {' and '.join(faults)}."
+        )
+
+
 def _require_pettingzoo_env(env: Any) -> None:
     bridge.require_gymnasium()
     if isinstance(env, bridge.gymnasium.Env) and not hasattr(env, "possible_agents"):
-        raise TypeError("This is a Gymnasium env. Use from_gymnasium.")
+        raise TypeError(
+            "This is a Gymnasium env. Use from_gymnasium if it has one agent. If it has several, "
+            "first wrap it as a PettingZoo ParallelEnv, as the manual's page on adapters shows."
+        )
     if isinstance(env, type) or not hasattr(env, "step"):
         raise TypeError(f"Expected an instance of a PettingZoo env, got {env!r}.")
     if len(getattr(env, "possible_agents", ())) == 0:

@@ -22,6 +22,12 @@ class ParallelAdapter(PettingZooAdapter):
     def act(self, action: dict[str, dict[Any, Any]]) -> Outcome:
         stepped = self._step_inner(self._bare_actions(action))
         seen, rewards, terminated, truncated, self._infos = stepped
+        named = {"rewards": rewards, "terminations": terminated, "truncations": truncated}
+        for name, value in named.items():
+            if not isinstance(value, Mapping):
+                raise ValueError(
+                    f"step() must return its {name} as a dict by agent: {value!r:.60}."
+                )
         cut = [a for a in self._alive if truncated.get(a) and not terminated.get(a)]
         alive = [a for a in self.env.agents if not (terminated.get(a) or truncated.get(a))]
         self._keep(seen, alive + cut)

@@ -1,0 +1,85 @@
+"""Slips that would else pass in silence, or get advice that points elsewhere."""
+
+import pytest
+
+import graphrl as gr
+from graphrl.runs.config import read_config
+from graphrl.tasks.solution import solve_beside_baseline
+from tests.support import PLAIN
+
+
+class OneStep(gr.GraphEnv, gr.Problem):
+    def __init__(self):
+        super().__init__(PLAIN, action=gr.SelectNode())
+        self.x = 1.0
+
+    def new_episode(self, instance=None):
+        pass
+
+    def observe(self):
+        return gr.Observation({"x": [self.x], "edge_index": []})
+
+    def act(self, action):
+        return gr.Outcome(terminated=True)
+
+    def read_instance(self, path):
+        return []
+
+    def current_solution(self, index):
+        return []
+
+    def check_solution(self, instance, solution):
+        return 0
+
+
+def test_check_env_warns_of_a_reset_that_depends_on_the_episode_before():
+    class Remembering(OneStep):
+        moved = True
+
+        def new_episode(self):
+            self.x, self.moved = float(self.moved), False
+
+        def act(self, action):
+            self.moved = True
+            return super().act(action)
+
+    with pytest.warns(UserWarning, match="depends on the episode before"):
+        gr.check_env(Remembering)
+
+
+def test_check_env_says_early_that_an_episode_is_long(monkeypatch):
+    monkeypatch.setattr("graphrl.envs.check._LONG_EPISODE", 3)
+    monkeypatch.setattr(OneStep, "act", lambda *_: gr.Outcome())
+    with pytest.warns(UserWarning, match="Does it end"), pytest.raises(ValueError, match="not end"):
+        gr.check_env(OneStep, max_steps=5)
+
+
+@pytest.mark.parametrize("answer", [True, None])
+def test_a_check_that_gives_no_objective_is_refused(answer, monkeypatch):
+    monkeypatch.setattr(OneStep, "check_solution", lambda *_: answer)
+    with pytest.raises(TypeError, match="must return the solution's objective"):
+        gr.solve(gr.RandomPolicy(OneStep()), OneStep, [])
+
+
+def test_a_fault_of_the_baseline_is_not_taken_for_the_policys(monkeypatch):
+    monkeypatch.setattr(OneStep, "baseline_solution", lambda self, instance: [])
+    with pytest.raises(TypeError, match=r"baseline_solution\(instance, samples, seed\)"):
+        solve_beside_baseline(gr.RandomPolicy(OneStep()), OneStep, OneStep(), [], None, 0, None)
+
+
+def test_a_class_in_the_wrong_place_is_named():
+    with pytest.raises(TypeError, match="Call it to make one"):
+        gr.RandomPolicy(OneStep)
+    with pytest.raises(TypeError, match="got the class OneStep"):
+        gr.solve(OneStep, gr.RandomPolicy(OneStep()), [])
+    with pytest.raises(ValueError, match="YAML file with 'env: place:Place'"):
+        read_config("place:Place")
+
+
+def test_a_tie_up_to_rounding_goes_to_the_later_weights(monkeypatch):
+    returns = iter([0.9375000018, 0.9375000009])
+    monkeypatch.setattr(
+        "graphrl.training.keeper.Keeper._validate", lambda _: {"return": next(returns)}
+    )
+    run = gr.train(OneStep, gr.PPO(frames_per_batch=2), frames=4, num_envs=2, validations=2)
+    assert run.frames == 4

@@ -1,0 +1,81 @@
+"""Slips in a hand-written PettingZoo wrapper, and the manual's own wrapper."""
+
+import re
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+from pettingzoo import ParallelEnv
+
+import graphrl as gr
+from tests.integrations.scripted import Team
+from tests.support import PLAIN
+
+
+def stepping(place, value):
+    """A team whose step() has ``value`` at that place of its result."""
+
+    class Slipping(Team):
+        def step(self, actions):
+            result = list(super().step(actions))
+            result[place] = value
+            return tuple(result)
+
+    return gr.from_pettingzoo(Slipping(), edges=[])
+
+
+@pytest.mark.parametrize(
+    ("place", "value", "what"),
+    [(1, {0: 1.0}, "a reward"), (4, {0: {"action_mask": [1, 0, 0]}}, "an action mask")],
+)
+def test_what_comes_under_an_unknown_name_causes_a_warning(place, value, what):
+    with pytest.warns(UserWarning, match=f"gave {what} for 0"):
+        stepping(place, value).rollout(1)
+
+
+@pytest.mark.parametrize(("place", "name"), [(1, "rewards"), (2, "terminations")])
+def test_a_list_in_place_of_a_dict_is_named(place, name):
+    with pytest.raises(ValueError, match=f"its {name} as a dict by agent"):
+        stepping(place, [0, 0, 0]).rollout(1)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"edges": "full"}, "permutations"),
+        ({"spec": PLAIN, "graph": dict}, "Here node= is missing."),
+        ({"spec": PLAIN, "graph": dict, "node": max, "state": True}, "Here state= was given."),
+        ({"spec": PLAIN, "graph": dict, "node": {"a": 0}}, "node= must be a function"),
+    ],
+)
+def test_the_wrong_argument_is_named(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        gr.from_pettingzoo(Team(), **options)
+
+
+class Pair(gym.Env):
+    """Each of two agents earns its action, once."""
+
+    observation_space = spaces.Tuple([spaces.Box(0, 1, (1,))] * 2)
+    action_space = spaces.Tuple([spaces.Discrete(3)] * 2)
+    seen = (np.zeros(1, np.float32),) * 2
+
+    def reset(self, *, seed=None, options=None):
+        return self.seen, {}
+
+    def step(self, action):
+        return self.seen, [float(own) for own in action], True, False, {}
+
+
+def test_a_gymnasium_env_with_two_agents_is_sent_to_the_manuals_wrapper():
+    with pytest.raises(ValueError, match="PettingZoo ParallelEnv"):
+        gr.check_env(gr.from_gymnasium(Pair()))
+    page = (Path(__file__).parents[2] / "docs" / "adapters.md").read_text()
+    names = {"ParallelEnv": ParallelEnv}
+    exec(re.search(r"^class ByName.*?(?=^```)", page, re.S | re.M)[0], names)
+    steps = gr.from_pettingzoo(names["ByName"](Pair()), edges=[(0, 1)]).rollout(5)
+    assert (
+        steps["next", "agents", "reward"].view(1, 2).tolist() == steps["agents", "action"].tolist()
+    )
