@@ -6,5 +6,5 @@ import torch  # noqa: F401  (first, so that the warning filters which it adds ar
 
 with warnings.catch_warnings():
     # PyG scripts a few helpers on import, and no user can do anything about that.
-    warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")
+    warnings.filterwarnings("ignore", "`torch.jit.script` is (deprecated|not supported)")
     import torch_geometric  # noqa: F401
