@@ -3,9 +3,10 @@
 import re
 
 import networkx as nx
+from filelock import FileLock
 
 from benchmarks.results import searches, solvers
-from benchmarks.results.__main__ import EXPERIMENTS, PAGE
+from benchmarks.results.__main__ import EXPERIMENTS, PAGE, write_table
 from benchmarks.results.experiment import Experiment, run_experiment
 from graphrl.tasks.tsp.instances import checked
 
@@ -35,3 +36,13 @@ def test_a_table_has_the_mean_and_deviation_of_the_seeds_and_is_measured_once(tm
 def test_the_page_has_a_place_for_each_experiment():
     places = re.findall(r"^<!-- (\w+) -->$", PAGE.read_text("utf-8"), re.M)
     assert sorted(set(places) - {"end"}) == sorted(EXPERIMENTS)
+
+
+def test_a_table_fills_its_own_empty_place_and_no_other(tmp_path, monkeypatch):
+    page = tmp_path / "results.md"
+    page.write_text("<!-- a -->\n<!-- end -->\ntext\n<!-- b -->\nold\n<!-- end -->\n")
+    monkeypatch.setattr("benchmarks.results.__main__.PAGE", page)
+    write_table("a", "new\n", FileLock(tmp_path / "lock"))
+    assert (
+        page.read_text() == "<!-- a -->\nnew\n<!-- end -->\ntext\n<!-- b -->\nold\n<!-- end -->\n"
+    )

@@ -2,7 +2,8 @@
 
 python -m benchmarks.results DATA [NAME...]
 
-Runs and figures are kept in --runs, so the command goes on where it was stopped.
+Runs and figures are kept in --runs, so the command goes on where it was stopped. After a change
+to a config or to the code, delete what it has made out of date.
 """
 
 import argparse
@@ -23,7 +24,7 @@ def write_table(name: str, table: str, lock: FileLock) -> None:
     """Replace what stands between ``<!-- name -->`` and the next ``<!-- end -->``."""
     with lock:  # two of these commands may run side by side
         place = re.compile(f"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.S)
-        PAGE.write_text(place.sub(lambda _: table, PAGE.read_text("utf-8")), "utf-8")
+        PAGE.write_text(place.sub(lambda _: table, PAGE.read_text("utf-8"), count=1), "utf-8")
 
 
 if __name__ == "__main__":

@@ -44,18 +44,19 @@ def routing(policy: Any, link_state: bool = True) -> Figures:
 
 
 def routing_others(data: Path) -> Table:
-    planned = []
+    networks = {}
 
     class Planned(Routing):
         def new_episode(self) -> None:
             super().new_episode()
-            planned.append(planned_delay(self._network))
+            networks.setdefault(self, self._network)  # only each env's first episode counts
 
     gr.evaluate(Routing.baseline, partial(Planned, 50), episodes=100, seed=SEED, num_envs=100)
+    assert len(networks) == 100
     return {
         "the tuned rule, on the same features": routing(Routing.baseline),
         "the tuned rule, without `link_state`": routing(Routing.baseline, link_state=False),
-        "a central planner": {"ticks a packet": fmean(planned[-100:])},
+        "a central planner": {"ticks a packet": fmean(map(planned_delay, networks.values()))},
     }
 
 
@@ -73,7 +74,7 @@ def with_and_without_edges(
     alone = trial.train(config, "env_args.edges=false").policy
     return {
         "policy": returns(trial.train(config).policy, env, agents),
-        "policy without edges": returns(alone, partial(env, edges=False), agents),
+        "raw observations, no edges": returns(alone, partial(env, edges=False), agents),
     }
 
 
@@ -81,6 +82,14 @@ def traffic(policy: Any, **options: bool) -> Figures:
     return {
         name: means(policy, partial(Traffic, name, **options), 5)["delay"]
         for name in ("cologne8", "ingolstadt7")
+    }
+
+
+def traffic_policies(trial: Trial) -> Table:
+    several = "env_args.scenario=[cologne1,cologne3,cologne8,arterial4x4,grid4x4]"
+    return {
+        "trained on cologne8": traffic(trial.train("traffic").policy),
+        "trained on five networks": traffic(trial.train("traffic", several, "frames=90000").policy),
     }
 
 
@@ -125,8 +134,6 @@ EXPERIMENTS = {
         lambda data: {"steering with repulsion": returns(Steering(), navigation, 4)},
         digits=2,
     ),
-    "traffic": Experiment(
-        lambda trial: {"policy": traffic(trial.train("traffic").policy)}, traffic_others
-    ),
+    "traffic": Experiment(traffic_policies, traffic_others),
     "federated": Experiment(federated, digits=2),
 }

@@ -46,13 +46,14 @@ def gap(method: Method, task: Any, folder: Path, names: list[str]) -> float:
     gaps = []
     for name in names:
         (file,) = folder.glob(f"{name}.*")
-        gaps.append(abs(method(task().read_instance(file)) / int(best[name]) - 1))
+        excess = method(task().read_instance(file)) / int(best[name]) - 1
+        gaps.append(-excess if task is MaxCut else excess)
     return 100 * fmean(gaps)
 
 
 @cache
 def cover_graphs(data: Path) -> dict[str, list[nx.Graph]]:
-    files = sorted((data / "vertex_cover").glob("frb30-15-*"))
+    files = sorted((data / "vertex_cover").glob("frb30-15-*.mis"))
     return {
         "G(200, 0.1)": [nx.gnp_random_graph(200, 0.1, seed) for seed in range(20)],
         "5-regular, 500": [nx.random_regular_graph(5, 500, seed) for seed in range(10)],

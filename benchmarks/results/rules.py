@@ -10,9 +10,11 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from tensordict import TensorDictBase
 
+from graphrl.integrations.mpe import COAST
 from graphrl.tasks.routing.instances import Network
 
 PUSHES = torch.tensor([[0.0, 0], [-1, 0], [1, 0], [0, -1], [0, 1]])  # of MPE's five actions
+UNSEEN = 10  # the distance to a landmark that neither an agent nor its neighbours see
 
 
 class Assignment(NamedTuple):
@@ -34,12 +36,19 @@ class Assignment(NamedTuple):
         sees, near = graph["agents__sees__landmark"], graph["agents__near__agents"]
         agent, landmark = sees["edge_index"].concat()
         offsets = torch.zeros(len(velocity), len(velocity), 3)
-        offsets[..., 2] = 10  # of a landmark that the agent does not see
+        offsets[..., 2] = UNSEEN
         offsets[agent, landmark] = sees["offset"].concat()
+        seen = offsets.clone()
+        source, target = near["edge_index"].concat()
+        between = near["offset"].concat()[:, :2] + COAST * near["closing"].concat()
+        for other, own, way in zip(source, target, between, strict=True):
+            told = (seen[own, :, 2] == UNSEEN) & (seen[other, :, 2] < UNSEEN)
+            vectors = way + seen[other, told, :2]
+            offsets[own, told] = torch.cat([vectors, vectors.norm(dim=1, keepdim=True)], 1)
         agents, landmarks = linear_sum_assignment(offsets[..., 2])
         aim = offsets[agents, landmarks, :2] + self.lead * velocity
         away = _repulsion(near["offset"].concat(), self.reach) * self.repulsion
-        aim.index_add_(0, near["edge_index"].concat()[1], away)
+        aim.index_add_(0, target, away)
         return torch.cdist(aim, self.push * PUSHES).argmin(1)
 
 

@@ -1,9 +1,11 @@
-"""HiGHS, CP-SAT and PyVRP on our problems. Each runs on one thread, for a given time."""
+"""HiGHS, CP-SAT and PyVRP on our problems. Each runs on one core, for a given time."""
 
+import os
 from collections import defaultdict
 
 import networkx as nx
 import numpy as np
+import psutil
 import pyvrp
 from pyvrp.stop import MaxRuntime
 from scipy.optimize import LinearConstraint, milp
@@ -51,8 +53,12 @@ def cp_sat(jobs: instances.Jobs, seconds: float) -> int:
     model.minimize(makespan)
 
     solver = cp_model.CpSolver()
-    solver.parameters.max_time_in_seconds, solver.parameters.num_workers = seconds, 1
+    # One worker would leave out most of its methods, so eight share one core.
+    solver.parameters.max_time_in_seconds, solver.parameters.num_workers = seconds, 8
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {psutil.Process().cpu_num()})
     solver.solve(model)
+    os.sched_setaffinity(0, cores)
     schedule = [
         [[max(on, key=lambda own: solver.value(on[own])), solver.value(at)] for on, at in steps]
         for steps in variables

@@ -21,11 +21,11 @@ from graphrl.envs.stacked import require_observed_masks
 from graphrl.envs.vectorize import require_usable, step_limit
 from graphrl.specs.trees import leaves
 
-_LONG_EPISODE = 1000
+_LONG_EPISODE, _MAX_STEPS = 2500, 10_000
 
 
 def check_env(
-    env: EnvBase | Callable[[], EnvBase], *, episodes: int = 3, max_steps: int = 10_000
+    env: EnvBase | Callable[[], EnvBase], *, episodes: int = 3, max_steps: int = _MAX_STEPS
 ) -> None:
     """Play random legal actions, and raise a ``ValueError`` that says how to fix any fault.
 
@@ -66,6 +66,8 @@ def _episode(env: EnvBase, seed: int, max_steps: int) -> list[TensorDictBase]:
     env_schema, policy = require_usable(env), RandomPolicy(env)
     batcher = GraphBatcher(env.full_observation_spec, env_schema.key)
     seen: list[TensorDictBase] = []
+    expected_long = max_steps != _MAX_STEPS or step_limit(env) is not None
+    warn_after = None if expected_long else _LONG_EPISODE
     with seeded(seed, env.device):
         # train() seeds only torch's generator, so a draw from these others must not repeat.
         random.seed()
@@ -81,10 +83,10 @@ def _episode(env: EnvBase, seed: int, max_steps: int) -> list[TensorDictBase]:
                 seen.append(observed.clone())
                 if observed["done"].any():
                     return seen
-                if len(seen) == _LONG_EPISODE and step_limit(env) is None:
+                if len(seen) == warn_after:
                     warnings.warn(
-                        f"A random episode has gone on for {_LONG_EPISODE:,} steps. Does it end? "
-                        f"The check plays on for up to {max_steps:,}.",
+                        f"A random episode has gone on for {warn_after:,} steps. Does it end? If "
+                        "it is meant to be long, pass max_steps to check_env.",
                         stacklevel=3,
                     )
                 if len(seen) > max_steps:

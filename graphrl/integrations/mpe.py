@@ -18,7 +18,7 @@ from graphrl.integrations.pettingzoo.env import from_pettingzoo
 from graphrl.specs.graph import HeteroGraphSpec
 
 _LANDMARKS_SEEN, _AGENTS_HEARD = 3, 2
-_COAST = 0.4  # how far a unit of velocity carries an agent before MPE's damping stops it
+COAST = 0.4  # how far a unit of velocity carries an agent before MPE's damping stops it
 _SEEN_BY, _SEES = ("landmark", "seen_by", "agents"), ("agents", "sees", "landmark")
 _NEAR = ("agents", "near", "agents")
 
@@ -72,7 +72,7 @@ def _with_landmarks(observed: np.ndarray) -> dict[Any, Any]:
     same = np.abs(sightings[:, None] - sightings).sum(2) < 1e-4
     first, landmark = np.unique(same.argmax(1), return_inverse=True)
 
-    to_landmarks = _offsets(place + _COAST * velocity, sightings[first])
+    to_landmarks = _offsets(place + COAST * velocity, sightings[first])
     distance = to_landmarks[..., 2]
     others = np.where(np.eye(count, dtype=bool)[..., None], np.inf, distance).min(1)
     lead = (others - distance).clip(-1, 1)

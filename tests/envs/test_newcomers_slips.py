@@ -49,6 +49,7 @@ def test_check_env_warns_of_a_reset_that_depends_on_the_episode_before():
 
 def test_check_env_says_early_that_an_episode_is_long(monkeypatch):
     monkeypatch.setattr("graphrl.envs.check._LONG_EPISODE", 3)
+    monkeypatch.setattr("graphrl.envs.check._MAX_STEPS", 5)
     monkeypatch.setattr(OneStep, "act", lambda *_: gr.Outcome())
     with pytest.warns(UserWarning, match="Does it end"), pytest.raises(ValueError, match="not end"):
         gr.check_env(OneStep, max_steps=5)

@@ -12,6 +12,7 @@ from graphrl.integrations.traffic import Traffic
 from graphrl.tasks import Routing, Swarm, VertexCover
 from graphrl.tasks.routing.instances import Network
 from graphrl.tasks.vertex_cover.instances import generate
+from graphrl.tasks.vertex_cover.reference import greedy, lowest_degree
 
 HOP = ("packet", "hop", "router")
 
@@ -26,6 +27,8 @@ def test_link_state_counts_elders_and_charges_for_recent_use(monkeypatch):
     env.act({0: 1, 1: 3})  # both ask for the link from 1 to 2, and the elder gets it
     hop = env.observe().graph[HOP]
     assert hop["edge_index"].tolist() == [[0, 0, 1, 1, 2, 2], [0, 2, 1, 4, 1, 4]]
+    # Packet 2, at router 0: progress, elders, demand, the demand onward, the ways onward.
+    np.testing.assert_allclose(hop["edge_attr"][2], [1, *np.log1p([0, 2, 1, 1])])
     # That link's use is 0.3 * 2, so it costs 1.3. From 4 and from 0, the way costs 2 and 2.3.
     expected = [[2.3, 0, 0], [0, 0, 0.6], [0, 0, 0], [0.7, 0, 0], [0, 1, 0], [0.7, 0, 0]]
     np.testing.assert_allclose(hop["link_state"], expected)
@@ -100,3 +103,6 @@ def test_the_cover_baseline_is_the_better_of_its_two_rules():
     graph = nx.random_regular_graph(5, 200, seed=0)
     found = VertexCover.solve(VertexCover.baseline, graph)  # which plays the max-degree rule
     assert found.baseline < found.objective
+    graphs = (nx.gnp_random_graph(30, 0.3, seed) for seed in range(99))
+    graph = next(own for own in graphs if len(greedy(own)) < len(lowest_degree(own)))
+    assert VertexCover().baseline_solution(graph, None, 0) == greedy(graph)
