@@ -126,7 +126,8 @@ def test_the_command_exports_a_run_with_its_scaling(tmp_path, capsys):
     assert main(["train", "routing", *short, "encoder.depth=1", f"--out={tmp_path}/run"]) == 0
     assert main(["export", f"{tmp_path}/run"]) == 0
     policy = gr.load_run(tmp_path / "run").policy
-    inputs, outputs = require_same_actions(policy, Routing(25), tmp_path / "run" / "policy.onnx")
+    env = Routing(25, link_state=True)
+    inputs, outputs = require_same_actions(policy, env, tmp_path / "run" / "policy.onnx")
     assert {"router/x", "agents/node"} < set(inputs)
     assert outputs == ["agents/action"]
     assert main(["export", f"{tmp_path}/run"]) == 1
