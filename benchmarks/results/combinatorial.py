@@ -84,6 +84,7 @@ def cover_others(data: Path) -> Table:
         "min-degree rule": left_out(lambda graph: len(covers.lowest_degree(graph))),
         "max-degree rule": left_out(lambda graph: len(covers.greedy(graph))),
         "HiGHS, 1 s": partial(solvers.highs, seconds=1),
+        "CP-SAT, 1 s": partial(solvers.cp_sat_independent_set, seconds=1),
         "simulated annealing, 1 s": partial(searches.annealing, seconds=1),
     }
     return {name: mean_sizes(method, data) for name, method in methods.items()}
@@ -130,7 +131,10 @@ def cut_others(data: Path) -> Table:
     def tabu(seconds: float) -> Method:
         return partial(searches.tabu_search, seconds=seconds)
 
-    return {"tabu search": cut_gaps(tabu, data)}
+    def cp_sat(seconds: float) -> Method:
+        return partial(solvers.cp_sat_cut, seconds=seconds)
+
+    return {"tabu search": cut_gaps(tabu, data), "CP-SAT": cut_gaps(cp_sat, data)}
 
 
 def tour_gaps(method: Method, data: Path) -> dict[str, float]:
@@ -170,7 +174,7 @@ def shop_policy(trial: Trial) -> Table:
 
 def shop_others(data: Path) -> Table:
     def cp_sat(jobs: list[list[tuple[int, int]]]) -> int:
-        return solvers.cp_sat([[dict([operation]) for operation in job] for job in jobs], 10)
+        return solvers.cp_sat_shop([[dict([operation]) for operation in job] for job in jobs], 10)
 
     return shop_gaps({"most work remaining": with_rule(JobShop), "CP-SAT, 10 s": cp_sat}, data)
 
@@ -189,7 +193,7 @@ def flexible_policy(trial: Trial) -> Table:
 def flexible_others(data: Path) -> Table:
     methods = {
         "the best of 15 dispatching rules": with_rule(FlexibleJobShop),
-        "CP-SAT, 10 s": partial(solvers.cp_sat, seconds=10),
+        "CP-SAT, 10 s": partial(solvers.cp_sat_shop, seconds=10),
     }
     return flexible_gaps(methods, data)
 

@@ -7,13 +7,16 @@ import networkx as nx
 import numpy as np
 import psutil
 import pyvrp
+from ortools.sat.python import cp_model
 from pyvrp.stop import MaxRuntime
 from scipy.optimize import LinearConstraint, milp
 
 from graphrl.tasks.flexible_job_shop import instances, reference
+from graphrl.tasks.max_cut import reference as cuts
 from graphrl.tasks.tsp.instances import Cities
 from graphrl.tasks.tsp.labels import routing_problem, tour_of
 from graphrl.tasks.tsp.reference import farthest_insertion, two_opt
+from graphrl.tasks.vertex_cover import reference as covers
 
 
 def highs(graph: nx.Graph, seconds: float) -> int:
@@ -25,10 +28,37 @@ def highs(graph: nx.Graph, seconds: float) -> int:
     return 0 if found.x is None else round(-found.fun)
 
 
-def cp_sat(jobs: instances.Jobs, seconds: float) -> int:
-    """The checked makespan of a flexible shop. In a plain one, each operation has one machine."""
-    from ortools.sat.python import cp_model  # only these two tables need it
+def cp_sat_independent_set(graph: nx.Graph, seconds: float) -> int:
+    """The checked size of its set. It starts from the min-degree rule's."""
+    model, cover = cp_model.CpModel(), set(covers.lowest_degree(graph))
+    inside = {node: model.new_bool_var("") for node in graph}
+    for one, other in graph.edges:
+        model.add_at_most_one(inside[one], inside[other])
+    for node in graph:
+        model.add_hint(inside[node], node not in cover)
+    model.maximize(sum(inside.values()))
+    solver = _solve(model, seconds)
+    if solver.response_proto.solution:  # on a dense graph, its presolve can take all the time
+        cover = {node for node in graph if not solver.value(inside[node])}
+    return len(graph) - covers.check(graph, cover)
 
+
+def cp_sat_cut(graph: nx.Graph, seconds: float) -> float:
+    """The checked weight of its cut. The edges have whole weights."""
+    model, weights = cp_model.CpModel(), []
+    side = {node: model.new_bool_var("") for node in graph}
+    for one, other, weight in graph.edges(data="weight", default=1):
+        is_cut = model.new_bool_var("")
+        model.add(side[one] != side[other]).only_enforce_if(is_cut)
+        model.add(side[one] == side[other]).only_enforce_if(~is_cut)
+        weights.append(int(weight) * is_cut)
+    model.maximize(sum(weights))
+    solver = _solve(model, seconds)
+    return cuts.check(graph, [node for node in graph if solver.value(side[node])])
+
+
+def cp_sat_shop(jobs: instances.Jobs, seconds: float) -> int:
+    """The checked makespan of a flexible shop. In a plain one, each operation has one machine."""
     model, by_machine, variables = cp_model.CpModel(), defaultdict(list), []
     horizon = sum(max(operation.values()) for job in jobs for operation in job)
     makespan = model.new_int_var(0, horizon, "")
@@ -52,6 +82,15 @@ def cp_sat(jobs: instances.Jobs, seconds: float) -> int:
         model.add_no_overlap(intervals)
     model.minimize(makespan)
 
+    solver = _solve(model, seconds)
+    schedule = [
+        [[max(on, key=lambda own: solver.value(on[own])), solver.value(at)] for on, at in steps]
+        for steps in variables
+    ]
+    return reference.check(jobs, schedule)
+
+
+def _solve(model: cp_model.CpModel, seconds: float) -> cp_model.CpSolver:
     solver = cp_model.CpSolver()
     # One worker would leave out most of its methods, so eight share one core.
     solver.parameters.max_time_in_seconds, solver.parameters.num_workers = seconds, 8
@@ -59,11 +98,7 @@ def cp_sat(jobs: instances.Jobs, seconds: float) -> int:
     os.sched_setaffinity(0, {psutil.Process().cpu_num()})
     solver.solve(model)
     os.sched_setaffinity(0, cores)
-    schedule = [
-        [[max(on, key=lambda own: solver.value(on[own])), solver.value(at)] for on, at in steps]
-        for steps in variables
-    ]
-    return reference.check(jobs, schedule)
+    return solver
 
 
 def pyvrp_tour(cities: Cities, seconds: float) -> float:
