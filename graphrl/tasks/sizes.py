@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from graphrl.errors import InputError
 
 Size = int | tuple[int, int]
@@ -15,3 +17,7 @@ def size_range(size: Size, name: str, least: int) -> tuple[int, int]:
     if not least <= pair[0] <= pair[1]:
         raise InputError(f"{name} must be at least {least}, with the low end first; got {size!r}.")
     return pair[0], pair[1]
+
+
+def draw_size(rng: np.random.Generator, sizes: tuple[int, int]) -> int:
+    return int(rng.integers(*sizes, endpoint=True))

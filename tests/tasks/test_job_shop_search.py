@@ -69,3 +69,25 @@ def test_a_subclass_rebuilds_only_if_it_says_so():
         partial_instance = JobShop.partial_instance
 
     assert (rebuilds(Plain()), rebuilds(Rebuilding())) == (False, True)
+
+
+@pytest.mark.parametrize("container", [list, tuple, np.array])
+def test_solve_takes_jobs_in_each_container(container):
+    jobs = container([[(0, 3), (1, 2)], [(1, 4), (0, 1)]])
+    assert JobShop.solve(JobShop.baseline, jobs).objective == 6
+
+
+@pytest.mark.parametrize(
+    ("operation", "message"),
+    [
+        ((0, float("nan")), "pair of whole numbers"),
+        ((0, float("inf")), "pair of whole numbers"),
+        ((0, None), "pair of whole numbers"),
+        ((0, 1, 2), "pair of whole numbers"),
+        ((0, 1.5), "got 1.5"),
+        ((0, 2**60), "Use a larger unit"),
+    ],
+)
+def test_a_bad_operation_is_refused_with_the_cause(operation, message):
+    with pytest.raises(ValueError, match=message):
+        JobShop.solve(JobShop.baseline, [[(1, 1), operation]])

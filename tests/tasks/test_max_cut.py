@@ -37,8 +37,10 @@ def test_enough_starts_find_the_exhaustive_optimum_in_the_graphs_labels():
     assert set(found.solution) in ({"a", "d"}, {"b", "c"})
 
 
-def test_local_search_ends_where_no_flip_gains():
+@pytest.mark.parametrize("weight", [1, 1e-12])
+def test_local_search_ends_where_no_flip_gains(weight):
     graph = nx.gnm_random_graph(20, 60, seed=0)
+    nx.set_edge_attributes(graph, weight, "weight")
     side = set(reference.local_search(graph, []))
     assert all(nx.cut_size(graph, side ^ {node}) <= nx.cut_size(graph, side) for node in graph)
 

@@ -24,7 +24,7 @@ from graphrl.tasks.flexible_job_shop.instances import Jobs, checked, generate, r
 from graphrl.tasks.flexible_job_shop.reference import Schedule
 from graphrl.tasks.flexible_job_shop.rule import most_work_ends_first
 from graphrl.tasks.flexible_job_shop.shop import WINDOW, Shops
-from graphrl.tasks.sizes import Size, size_range
+from graphrl.tasks.sizes import Size, draw_size, size_range
 from graphrl.tasks.solution import Solution, solve_with_task
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ class FlexibleJobShop(BatchedGraphEnv, Problem, HasBaseline):
     def new_episodes(self, which: Tensor, instances: Sequence[Jobs] | None = None) -> None:
         for place, number in enumerate(which.nonzero()[:, 0].tolist()):
             if instances is None:
-                sizes = (int(self.rng.integers(*size, endpoint=True)) for size in self._sizes)
+                sizes = (draw_size(self.rng, size) for size in self._sizes)
                 jobs = generate(self.rng, *sizes)
             else:
                 jobs = checked(instances[place])

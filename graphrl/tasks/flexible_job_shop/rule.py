@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from tensordict import TensorDictBase
 
-from graphrl.ragged.stacks import FlatStack
+from graphrl.tasks.best_node import each_graph
 from graphrl.tasks.flexible_job_shop.view import ON
 
 _WORK_LEFT, _LATER_END = 5, 3
@@ -13,11 +13,10 @@ _WORK_LEFT, _LATER_END = 5, 3
 
 def most_work_ends_first(tensordict: TensorDictBase) -> TensorDictBase:
     """The legal operation whose job has most work left, on the machine that ends it first."""
-    graphs, edges = FlatStack.of(tensordict).child(["graph"]), "__".join(ON)
+    edges = "__".join(ON)
     keys = ("op", "x"), ("op", "legal"), (edges, "edge_index"), (edges, "option")
-    columns = [graphs.read(key, int(key[-1] == "edge_index")).to_list() for key in keys]
     picks = tensordict["done"].new_zeros(2, tensordict.numel(), dtype=torch.int64)
-    for number, (x, legal, (ops, machines), option) in enumerate(zip(*columns, strict=True)):
+    for number, (x, legal, (ops, machines), option) in enumerate(each_graph(tensordict, *keys)):
         if len(x):  # a final graph is empty
             picks[0, number] = op = x[:, _WORK_LEFT].where(legal[:, 0], -1).argmax()
             picks[1, number] = machines[option[:, _LATER_END].where(ops == op, torch.inf).argmin()]

@@ -20,6 +20,10 @@ _END_WORDS = [
     ("source", "destination"), ("origin", "destination"), ("start", "end"),
 ]  # fmt: skip
 _AFFIXES = ("", "id", "node", "nodeid", "vertex", "name")
+_WORD_PAIRS = [
+    *((first + affix, second + affix) for affix in _AFFIXES for first, second in _END_WORDS),
+    *((affix + first, affix + second) for affix in _AFFIXES for first, second in _END_WORDS),
+]
 # These could also be the labels of two nodes.
 _END_NAMES = [("u", "v"), ("node1", "node2"), ("id1", "id2"), ("vertex1", "vertex2")]
 _END_LETTERS = [("a", "b"), ("i", "j"), ("row", "col")]
@@ -187,10 +191,4 @@ def _name_pair(titles: Sequence[str], pairs: list[tuple[str, str]]) -> tuple[int
 
 
 def word_pair(titles: Sequence[str]) -> tuple[int, int] | None:
-    suffixed = [
-        (first + affix, second + affix) for affix in _AFFIXES for first, second in _END_WORDS
-    ]
-    prefixed = [
-        (affix + first, affix + second) for affix in _AFFIXES for first, second in _END_WORDS
-    ]
-    return _name_pair(titles, suffixed + prefixed)
+    return _name_pair(titles, _WORD_PAIRS)

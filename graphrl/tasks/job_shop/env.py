@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,19 +20,18 @@ from graphrl.specs.actions import SelectNode
 from graphrl.specs.graph import HeteroGraphSpec
 from graphrl.storage.files import StrPath
 from graphrl.tasks.job_shop import reference
-from graphrl.tasks.job_shop.bounds import MACHINE_WIDTH, OP_WIDTH, slacks
+from graphrl.tasks.job_shop.bounds import MACHINE_WIDTH, OP_WIDTH
 from graphrl.tasks.job_shop.instances import Jobs, checked, generate, read
 from graphrl.tasks.job_shop.rebuilding import Begun, keep_a_part, mirrored, reversed_jobs
 from graphrl.tasks.job_shop.shop import Shops
-from graphrl.tasks.sizes import Size, size_range
+from graphrl.tasks.job_shop.view import AFTER, ON, RUNS, look, mean_end
+from graphrl.tasks.sizes import Size, draw_size, size_range
 from graphrl.tasks.solution import Solution, solve_with_task, trained_on
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_WINDOW = 3
 _DELAY = 0.4
-_ON, _RUNS, _AFTER = ("op", "on", "machine"), ("machine", "runs", "op"), ("op", "after", "op")
 
 
 class JobShop(BatchedGraphEnv, Problem, HasBaseline):
@@ -73,7 +73,7 @@ class JobShop(BatchedGraphEnv, Problem, HasBaseline):
             nodes["op"]["slack"], nodes["machine"]["slack"] = OP_WIDTH, MACHINE_WIDTH
         spec = HeteroGraphSpec(
             nodes=nodes,
-            edges={_ON: {}, _RUNS: {}, _AFTER: {}},
+            edges={ON: {}, RUNS: {}, AFTER: {}},
             context={"outlook": 4},
         )
         action = SelectNode(mask="legal", node_type="op")
@@ -94,7 +94,7 @@ class JobShop(BatchedGraphEnv, Problem, HasBaseline):
             cls.partial_instance = Problem.partial_instance  # type: ignore[method-assign]
 
     def _draw(self) -> Jobs:
-        sizes = (int(self.rng.integers(*size, endpoint=True)) for size in self._sizes)
+        sizes = (draw_size(self.rng, size) for size in self._sizes)
         return generate(self.rng, *sizes)
 
     def new_episodes(self, which: Tensor, instances: Sequence[Jobs] | None = None) -> None:
@@ -109,72 +109,15 @@ class JobShop(BatchedGraphEnv, Problem, HasBaseline):
         total = shops.duration.sum((1, 2)).clamp(min=1)
         self._unit = (total / shops.length.sum(1)).unsqueeze(1)
 
-    def _mean_end(self) -> Tensor:
-        """When the machines would end on average if they never idled again; at last, the end."""
-        shops = self._shops
-        ends = shops.free + shops.load
-        mean = ends.sum(1) / (ends > 0).sum(1).clamp(min=1)
-        return mean.where(shops.waiting.any(1), ends.amax(1))
-
     def observe(self) -> Observation:
-        shops, unit = self._shops, self._unit
-        legal, now = shops.conflict()
-        places = torch.arange(_WINDOW, device=now.device)
-        step = shops.next.unsqueeze(-1) + places
-        shown = step < shops.length.unsqueeze(-1)
-        step = step.clamp(max=shops.machine.shape[2] - 1)
-        machine, duration = (
-            shops.machine.gather(2, step),
-            shops.duration.gather(2, step) / unit[:, None],
-        )
-
-        # Times count from now, in mean operation lengths.
-        free, ready = ((t - now).clamp(min=0) / unit for t in (shops.free, shops.ready))
-        starts = []
-        for ahead in range(_WINDOW):
-            starts.append(ready.maximum(free.gather(1, machine[..., ahead])))
-            ready = starts[-1] + duration[..., ahead]
-        start = torch.stack(starts, -1)
-        work, load = shops.work / unit, shops.load / unit
-        job_end, machine_end = (starts[0] + work) * shown[..., 0], free + load
-        bounds = job_end.amax(1, keepdim=True), machine_end.amax(1, keepdim=True)
-        bound = bounds[0].maximum(bounds[1]).clamp(min=1e-3)
-        left = shops.length - shops.next
-
-        shop, job, place = self._ops = shown.nonzero(as_tuple=True)
-        per_op = [duration, start / 2, (start + duration) / 3, (places == 0).expand_as(start)]
-        per_job = [work / bound, (bound - job_end) / 4, left / 10, work / left.clamp(min=1)]
-        per_op += [feature.unsqueeze(-1).expand_as(start) for feature in per_job]
-        per_machine = [free, load / bound, (bound - machine_end) / 4, shops.waiting / 10]
-        per_op += [per_machine[i].gather(1, machine.flatten(1)).view_as(start) for i in (1, 2)]
-
-        busy = shops.waiting > 0
-        op = torch.arange(len(shop), device=now.device)
-        on = torch.stack([op, (busy.view(-1).cumsum(0) - 1).view_as(busy)[shop, machine[shown]]])
-        later = op[place > 0]
-        idle = bound - (self._mean_end().unsqueeze(1) - now) / unit
-        graph: Any = {
-            "op": {
-                "x": torch.stack(per_op, -1)[shown],
-                "legal": legal[shop, job] & (place == 0),
-                "batch": shop,
-            },
-            "machine": {"x": torch.stack(per_machine, -1)[busy], "batch": busy.nonzero()[:, 0]},
-            _ON: {"edge_index": on},
-            _RUNS: {"edge_index": on.flip(0)},
-            _AFTER: {"edge_index": torch.stack([later, later - 1])},
-            "outlook": torch.cat([bounds[0] / bound, bounds[1] / bound, bound / 15, idle / 4], 1),
-        }
-        if self._shows_slack:
-            of_ops, of_machines = slacks(shops, now, unit, step)
-            graph["op"]["slack"], graph["machine"]["slack"] = of_ops[shown], of_machines[busy]
-        return Observation(graph, extras={"makespan": shops.free.amax(1)})
+        self._view = look(self._shops, self._unit, self._shows_slack)
+        return Observation(self._view.graph, extras={"makespan": self._shops.free.amax(1)})
 
     def act(self, action: Tensor) -> Outcome:
-        before = self._mean_end()
-        self._shops.dispatch(self._ops[0][action], self._ops[1][action])
+        before = mean_end(self._shops)
+        self._shops.dispatch(self._view.shop_of_row[action], self._view.job_of_row[action])
         self._shops.dispatch_unopposed()
-        reward = (before - self._mean_end()) / self._unit[:, 0]
+        reward = (before - mean_end(self._shops)) / self._unit[:, 0]
         return Outcome(reward=reward, terminated=~self._shops.waiting.any(1))
 
     def read_instance(self, path: Path) -> Jobs:
@@ -232,8 +175,8 @@ class JobShop(BatchedGraphEnv, Problem, HasBaseline):
                 end, for this long.
             seed: seeds the sampling.
         """
-        jobs = instance if isinstance(instance, list) else read(Path(instance))
-        machines = [int(machine) + 1 for job in jobs for machine, _ in job]
+        jobs = read(Path(instance)) if isinstance(instance, str | os.PathLike) else instance
+        machines = [machine + 1 for job in checked(jobs) for machine, _ in job]
         width = max([1, *map(len, jobs), *machines])
         fields = [field.key[-1] for own in trained_on(policy) for field in own.graph.fields]
         sizes, bounds = [len(jobs), width], "slack" in fields

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ Jobs = list[list[tuple[int, int]]]
 """For each job, the ``(machine, duration)`` of its operations in order. Machines count from 0."""
 
 MAX_OPERATIONS = 10**6
+_MOST_WORK = 2**60  # the env takes this time for "never"
 
 
 def generate(rng: np.random.Generator, jobs: int, machines: int) -> Jobs:
@@ -25,10 +27,23 @@ def generate(rng: np.random.Generator, jobs: int, machines: int) -> Jobs:
 
 def checked(jobs: Jobs) -> Jobs:
     """A user's shop, in plain ints."""
-    numbers = [number for job in jobs for operation in job for number in operation]
-    if not numbers or any(int(number) != number or number < 0 for number in numbers):
+    try:
+        plain = [[(_whole(machine), _whole(duration)) for machine, duration in job] for job in jobs]
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InputError(
+            f"A shop needs operations, each a pair of whole numbers from 0: {error}."
+        ) from None
+    if not any(plain):
         raise InputError("A shop needs operations, each a pair of whole numbers from 0.")
-    return [[(int(machine), int(duration)) for machine, duration in job] for job in jobs]
+    if sum(duration for job in plain for _, duration in job) >= _MOST_WORK:
+        raise InputError(f"The durations must add up to less than {_MOST_WORK}. Use a larger unit.")
+    return plain
+
+
+def _whole(number: float) -> int:
+    if int(number) != number or number < 0:
+        raise ValueError(f"got {number!r}")
+    return int(number)
 
 
 def read(path: Path) -> Jobs:
@@ -41,28 +56,26 @@ def read(path: Path) -> Jobs:
     machines = header.integer(1, "the number of machines", 1, MAX_OPERATIONS // jobs)
     if not taillard:
         rows = _rows(header, body, jobs, 2 * machines, "pairs of machine and duration")
-        cells = [[(row, i, row, i + 1) for i in range(0, 2 * machines, 2)] for row in rows]
+        places = [replace(row, fields=row.fields[0::2]) for row in rows]
+        times = [replace(row, fields=row.fields[1::2]) for row in rows]
     elif "machines" not in titles:
         raise body[-1].error("the file ends before its 'Machines' section.")
     else:
         split = titles.index("machines")
         times = _rows(header, body[1:split], jobs, machines, "durations")
         places = _rows(header, body[split + 1 :], jobs, machines, "machines")
-        cells = [
-            [(place, i, time, i) for i in range(machines)]
-            for place, time in zip(places, times, strict=True)
-        ]
-    used = {a.integer(i, "a machine", 0, machines) for job in cells for a, i, _, _ in job}
+    steps = range(machines)
+    used = {place.integer(step, "a machine", 0, machines) for place in places for step in steps}
     first = 1 if 0 not in used and (taillard or machines in used) else 0
     return [
         [
             (
-                a.integer(i, "a machine", first, machines - 1 + first) - first,
-                b.integer(j, "a duration", 0, 10**9),
+                place.integer(step, "a machine", first, machines - 1 + first) - first,
+                time.integer(step, "a duration", 0, 10**9),
             )
-            for a, i, b, j in job
+            for step in steps
         ]
-        for job in cells
+        for place, time in zip(places, times, strict=True)
     ]
 
 

@@ -11,6 +11,8 @@ from torch import Tensor
 from graphrl.tasks.best_node import pick_nodes
 from graphrl.tasks.job_shop.instances import Jobs
 
+_START, _WORK_LEFT = 1, 4  # columns of op.x
+
 
 def check(jobs: Jobs, starts: list[list[int]]) -> int:
     """The makespan of a schedule. Raises unless it is feasible."""
@@ -57,5 +59,5 @@ def most_work_step(tensordict: TensorDictBase) -> TensorDictBase:
 
 
 def _next_operation(x: Tensor, legal: Tensor) -> Tensor:
-    wait, work = x[:, 1], x[:, 4]
+    wait, work = x[:, _START], x[:, _WORK_LEFT]
     return work.where(legal[:, 0] & (wait == 0), -1).argmax()

@@ -22,7 +22,7 @@ from graphrl.storage.files import StrPath
 from graphrl.tasks.graph_files import Columns, Graph, as_graph, as_networkx, convert_each_once
 from graphrl.tasks.max_cut import reference
 from graphrl.tasks.max_cut.instances import Instance, from_graph, generate, read
-from graphrl.tasks.sizes import Size, size_range
+from graphrl.tasks.sizes import Size, draw_size, size_range
 from graphrl.tasks.solution import Solution, solve_with_task, trained_on
 
 
@@ -76,7 +76,7 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
         return GraphSpec(nodes={"x": 7}, edges=edges, context={"outlook": 3}), SelectNode()
 
     def _draw(self) -> Instance:
-        nodes = int(self.rng.integers(*self._sizes, endpoint=True))
+        nodes = draw_size(self.rng, self._sizes)
         return Instance(*generate(self.rng, nodes), range(nodes))
 
     def _widen(self, width: int) -> None:

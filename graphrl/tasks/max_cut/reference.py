@@ -8,9 +8,8 @@ from typing import Any
 import networkx as nx
 from tensordict import TensorDictBase
 
-from graphrl.ragged.stacks import FlatStack
 from graphrl.ragged.tensor import Ragged
-from graphrl.tasks.best_node import pick_nodes
+from graphrl.tasks.best_node import each_graph, pick_nodes
 
 
 def check(graph: nx.Graph, side: Collection[Any]) -> float:
@@ -33,7 +32,8 @@ def local_search(graph: nx.Graph, start: Collection[Any]) -> list[Any]:
         ]
 
     gain = {node: sum(pull for _, pull in pulls(node)) for node in graph}
-    while gain and gain[best := max(gain, key=gain.__getitem__)] > 1e-9:
+    heaviest = max((abs(own) for *_, own in graph.edges(data="weight", default=1)), default=0)
+    while gain and gain[best := max(gain, key=gain.__getitem__)] > 1e-9 * heaviest:
         side ^= {best}
         gain[best] = -gain[best]
         for other, pull in pulls(best):
@@ -48,6 +48,5 @@ def largest_gain(tensordict: TensorDictBase) -> TensorDictBase:
 
 def all_that_gain(tensordict: TensorDictBase) -> TensorDictBase:
     """Local search as a policy for ``ParallelMaxCut``."""
-    nodes = FlatStack.of(tensordict).child(["graph"]).read(("x",), 0).to_list()
-    moves = Ragged.from_list([(x[:, 0] > 0).long() for x in nodes])
+    moves = Ragged.from_list([(x[:, 0] > 0).long() for (x,) in each_graph(tensordict, ("x",))])
     return tensordict.set("action", moves.reshape(tensordict.batch_size))

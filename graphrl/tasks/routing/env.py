@@ -15,7 +15,7 @@ from graphrl.specs.actions import SelectEdge
 from graphrl.specs.graph import HeteroGraphSpec
 from graphrl.tasks.graph_files import Columns, Graph, read_graph
 from graphrl.tasks.routing import instances, reference, view
-from graphrl.tasks.sizes import Size, size_range
+from graphrl.tasks.sizes import Size, draw_size, size_range
 
 _LINK, _HOP = ("router", "link", "router"), ("packet", "hop", "router")
 _USE_KEPT = 0.7  # of a link's running mean of use, each tick
@@ -34,7 +34,7 @@ class Routing(GraphEnv, Problem, HasBaseline, HasPositions):
         routers: the size of the random networks, or an inclusive range. An instance may have as
             many routers as its upper end.
         load: the chance that a flow sends a packet on a tick. At 1, one flow fills a link.
-        ticks: how long the flows send. The episode is truncated after four times as long.
+        ticks: how long the flows send. The episode is truncated after ``4 * ticks + 20`` steps.
         link_state: add features from the recent use of all links in the network.
 
     Examples:
@@ -72,7 +72,7 @@ class Routing(GraphEnv, Problem, HasBaseline, HasPositions):
 
     def new_episode(self, instance: Graph | None = None) -> None:
         if instance is None:
-            routers = int(self.rng.integers(*self._sizes, endpoint=True))
+            routers = draw_size(self.rng, self._sizes)
             self._network = instances.generate(self.rng, routers, self._load, self._ticks)
         else:
             graph = instances.checked(instance, self._sizes[1])

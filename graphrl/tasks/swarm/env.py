@@ -10,7 +10,7 @@ from graphrl.envs.protocol import Agents, Observation, Outcome
 from graphrl.envs.python.env import GraphEnv
 from graphrl.errors import InputError
 from graphrl.specs.graph import GraphSpec
-from graphrl.tasks.sizes import Size, size_range
+from graphrl.tasks.sizes import Size, draw_size, size_range
 from graphrl.tasks.swarm import instances, reference
 
 # Lengths are in units of the sensing radius.
@@ -56,7 +56,7 @@ class Swarm(GraphEnv, HasBaseline, HasPositions):
         self._density, self._egocentric = density, egocentric
 
     def new_episode(self) -> None:
-        self._room = int(self.rng.integers(*self._sizes, endpoint=True))
+        self._room = draw_size(self.rng, self._sizes)
         side = (self._room / self._density) ** 0.5
         self._place, self._goal = instances.generate(self.rng, 2 * self._room, side)
         self._velocity = np.zeros_like(self._place)

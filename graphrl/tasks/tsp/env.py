@@ -19,7 +19,7 @@ from graphrl.envs.protocol import Observation, Outcome
 from graphrl.inference.play import Policy
 from graphrl.specs.actions import SelectNode
 from graphrl.specs.graph import GraphSpec
-from graphrl.tasks.sizes import Size, size_range
+from graphrl.tasks.sizes import Size, draw_size, size_range
 from graphrl.tasks.solution import Solution, solve_with_task
 from graphrl.tasks.tsp import reference, view
 from graphrl.tasks.tsp.instances import Cities, checked, generate
@@ -78,7 +78,7 @@ class TSP(BatchedGraphEnv, Problem, HasBaseline):
     def new_episodes(self, which: Tensor, instances: Sequence[Any] | None = None) -> None:
         for place, number in enumerate(which.nonzero()[:, 0].tolist()):
             if instances is None:
-                cities = generate(self.rng, int(self.rng.integers(*self._sizes, endpoint=True)))
+                cities = generate(self.rng, draw_size(self.rng, self._sizes))
             else:
                 cities = checked(instances[place])
             self._load(number, cities)

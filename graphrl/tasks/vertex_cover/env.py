@@ -22,7 +22,7 @@ from graphrl.specs.actions import PerNode, SelectNode
 from graphrl.specs.graph import GraphSpec
 from graphrl.storage.files import StrPath
 from graphrl.tasks.graph_files import Columns, Graph, as_graph, as_networkx, convert_each_once
-from graphrl.tasks.sizes import Size, size_range
+from graphrl.tasks.sizes import Size, draw_size, size_range
 from graphrl.tasks.solution import Solution, solve_with_task, trained_on
 from graphrl.tasks.vertex_cover import reference
 from graphrl.tasks.vertex_cover.instances import Instance, from_graph, generate, read
@@ -82,7 +82,7 @@ class VertexCover(BatchedGraphEnv, Problem, HasBaseline, HasPositions):
         self._filmed: Instance | None = None
 
     def _draw(self, number: int) -> np.ndarray:
-        nodes = int(self.rng.integers(*self._sizes, endpoint=True))
+        nodes = draw_size(self.rng, self._sizes)
         return generate(self.rng, nodes, self._family)
 
     def _widen(self, width: int) -> None:
