@@ -56,7 +56,7 @@ def solve_files(
             solution_figure(problem, instance, found.solution, name).savefig(picture)
             print(f"Wrote {picture}.", file=sys.stderr)
         if arguments.json:
-            print(json.dumps({"instance": name, **vars(found)}, default=_as_json), flush=True)
+            print(json_line({"instance": name, **vars(found)}), flush=True)
     if not arguments.json:
         if len(rows) > 1:
             _, *columns = zip(*rows, strict=True)
@@ -67,6 +67,20 @@ def solve_files(
 
 def _mean(values: tuple[float, ...]) -> str:
     return with_error(fmean(values), standard_error(np.array(values, float)))
+
+
+def json_line(record: dict[str, object]) -> str:
+    return json.dumps(_with_plain_keys(record), default=_as_json)
+
+
+def _with_plain_keys(value: object) -> object:
+    """``json`` asks its ``default`` about values only, and refuses NumPy's integers as keys."""
+    if isinstance(value, dict):
+        return {
+            key.item() if isinstance(key, np.generic) else key: _with_plain_keys(own)
+            for key, own in value.items()
+        }
+    return [_with_plain_keys(own) for own in value] if isinstance(value, list | tuple) else value
 
 
 def _as_json(value: object) -> object:

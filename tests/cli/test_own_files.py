@@ -4,12 +4,14 @@ import json
 from functools import partial
 
 import networkx as nx
+import numpy as np
 import pytest
 import torch
 from scipy import stats
 
 import graphrl as gr
 from graphrl.cli import plot
+from graphrl.cli.solve import json_line
 from graphrl.plots.charts import curves
 from graphrl.tasks import VertexCover
 from tests.cli.test_cli import QUICK
@@ -89,3 +91,8 @@ def test_plot_joins_the_runs_that_differ_only_in_seed(cli, monkeypatch):
         cli("plot", *names, "--metric=seconds")
     sizes = [{label: len(runs) for label, runs in groups.items()} for groups in drawn]
     assert sizes == [{"a (2 seeds)": 2, "c": 1}, {"a": 1, "b": 1, "d": 1}]
+
+
+def test_a_solution_with_numpy_keys_and_values_is_written_as_json():
+    solution = [{np.int64(3): np.arange(2)}, (np.float32(0.5), "a")]
+    assert json_line({"solution": solution}) == '{"solution": [{"3": [0, 1]}, [0.5, "a"]]}'
