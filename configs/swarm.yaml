@@ -12,7 +12,7 @@ algorithm:
   entropy_coeff: 0.001
   centralized: false
 encoder: {hidden: 48, depth: 2, conv: gin}
-frames: 150_000
+frames: 300_000
 num_envs: 16
 validations: 3
 validation_episodes: 16
