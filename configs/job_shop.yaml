@@ -10,7 +10,7 @@ algorithm:
   lr: 1.5e-3
   gamma: 1.0
   lmbda: 0.9
-  entropy_coeff: 0.003
+  entropy_coeff: 0.04  # with much less, sampled schedules are too alike
 encoder: {hidden: 32, depth: 2}
 normalize: false  # the env scales its own features
 frames: 2_600_000
