@@ -20,94 +20,139 @@ class View(NamedTuple):
     machine_of_row: np.ndarray
 
 
-def look(shops: Shops) -> View:
-    """Times count from the earliest possible start, in mean operation lengths.
+class _Window:
+    """The next operations of each job, as ``[shops, jobs, WINDOW]``, and when each can run.
 
-    An operation has its least duration, one over its machines, its soonest start and end, whether
-    it is next, and of its job: the work left, the slack in two units, the operations left, their
-    mean length, and the time that it has waited. An option has its duration, what that adds to the
-    least, its start, what it adds to the soonest end, the idle time before it, the machine's slack
-    after it, and whether it is the fastest. A machine has its queue, its expected and its forced
-    load, its slack in two units, its lead over the mean machine, and its number of options.
+    ``duration`` and ``start`` have one more axis, for the machines.
     """
-    step = shops.next[:, :, None] + np.arange(WINDOW)
-    shown, unit = step < shops.length[:, :, None], shops.unit[:, None]
-    duration = np.take_along_axis(shops.duration, step[..., None], 2)
-    starts, ready = [], shops.ready
-    for ahead in range(WINDOW):
-        starts.append(np.maximum(ready[:, :, None], shops.free[:, None]))
-        ready = np.where(shown[:, :, ahead], (starts[-1] + duration[:, :, ahead]).min(2), ready)
-    start = np.where(np.isfinite(duration), np.stack(starts, 2), np.inf)
-    soonest, first_end = start.min(3), (start + duration).min(3)
-    now = np.where(shops.is_done(), shops.free.max(1), soonest[:, :, 0].min(1))[:, None]
-    horizon = now + _DELAY * (first_end[:, :, 0].min(1, keepdims=True) - now)
 
-    free, load = (shops.free - now).clip(min=0) / unit, shops.load.clip(min=0) / unit
-    work, left = shops.work.clip(min=0) / unit, shops.length - shops.next
-    job_end = np.where(left > 0, (soonest[:, :, 0] - now) / unit + work, 0)
-    bounds = job_end.max(1, keepdims=True), (free + load).max(1, keepdims=True)
-    bound = np.maximum(*bounds).clip(min=1e-3)
-    machine_slack, job_slack = bound - free - load, bound - job_end
+    def __init__(self, shops: Shops) -> None:
+        step = shops.next[:, :, None] + np.arange(WINDOW)
+        self.shown = shown = step < shops.length[:, :, None]
+        self.duration = duration = np.take_along_axis(shops.duration, step[..., None], 2)
+        starts, ready = [], shops.ready
+        for ahead in range(WINDOW):
+            starts.append(np.maximum(ready[:, :, None], shops.free[:, None]))
+            end = (starts[-1] + duration[:, :, ahead]).min(2)
+            ready = np.where(shown[:, :, ahead], end, ready)
+        self.start = np.where(np.isfinite(duration), np.stack(starts, 2), np.inf)
+        self.soonest, self.first_end = self.start.min(3), (self.start + duration).min(3)
+        self.fastest = duration.min(3)
+        first_start = self.soonest[:, :, 0].min(1)
+        self.now = np.where(shops.is_done(), shops.free.max(1), first_start)[:, None]
 
-    shop, job, place = shown.nonzero()
-    op_unit, op_now = shops.unit[shop], now[shop, 0]
-    fastest, options = duration.min(3)[shown], np.isfinite(duration)[shown]
-    per_op = [
-        fastest / op_unit,
-        1 / options.sum(1),
-        (soonest[shown] - op_now) / op_unit / 2,
-        (first_end[shown] - op_now) / op_unit / 3,
-        place == 0,
-        *(own[shop, job] for own in (work / bound, _soft(job_slack), job_slack / bound)),
-        _soft(left[shop, job]),
-        work[shop, job] / left[shop, job],
-        _soft((shops.ready[shop, job] - op_now).clip(max=0) / -op_unit),
-    ]
 
-    op, machine = options.nonzero()
-    cell, edge_unit = (shop[op], job[op], place[op], machine), op_unit[op]
-    on_machine = shop[op], machine
-    extra = (duration[cell] - fastest[op]) / edge_unit
-    per_option = [
-        duration[cell] / edge_unit,
-        extra,
-        _soft((start[cell] - op_now[op]) / edge_unit),
-        _soft((start[cell] + duration[cell] - first_end[shown][op]) / edge_unit),
-        _soft((start[cell] - np.maximum(shops.free[on_machine], op_now[op])) / edge_unit),
-        np.tanh((machine_slack[on_machine] - extra) / 4),
-        extra == 0,
-    ]
+class _Bounds:
+    """The work left for each job and machine, and the least time that a shop needs for it."""
 
-    wanted = np.zeros(free.shape, np.int64)
-    np.add.at(wanted, on_machine, 1)
-    busy, in_use = wanted > 0, (free + load > 1e-6).sum(1, keepdims=True).clip(min=1)
-    mean_end = (free + load).sum(1, keepdims=True) / in_use
-    per_machine = [
-        _soft(free),
-        load / bound,
-        shops.forced.clip(min=0) / unit / bound,
-        _soft(machine_slack),
-        machine_slack / bound,
-        (free + load - mean_end) / bound,
-        _soft(wanted),
-    ]
-    on = np.stack([op, (busy.cumsum().reshape(busy.shape) - 1)[on_machine]])
-    later, features = (place > 0).nonzero()[0], np.stack(per_option, -1)
+    def __init__(self, shops: Shops, window: _Window) -> None:
+        unit, now = shops.unit[:, None], window.now
+        self.free, self.load = (shops.free - now).clip(min=0) / unit, shops.load.clip(min=0) / unit
+        self.work, self.left = shops.work.clip(min=0) / unit, shops.length - shops.next
+        job_end = np.where(self.left > 0, (window.soonest[:, :, 0] - now) / unit + self.work, 0)
+        self.machine_end = self.free + self.load
+        in_use = (self.machine_end > 1e-6).sum(1, keepdims=True).clip(min=1)
+        self.mean_end = self.machine_end.sum(1, keepdims=True) / in_use
+        self.by_jobs = job_end.max(1, keepdims=True)
+        self.by_machines = self.machine_end.max(1, keepdims=True)
+        self.bound = np.maximum(self.by_jobs, self.by_machines).clip(min=1e-3)
+        self.machine_slack = self.bound - self.free - self.load
+        self.job_slack = self.bound - job_end
+
+
+def look(shops: Shops) -> View:
+    """Times count from the earliest possible start, in mean operation lengths."""
+    window = _Window(shops)
+    bounds = _Bounds(shops, window)
+    shop, job, place = window.shown.nonzero()
+    op, machine = np.isfinite(window.duration)[window.shown].nonzero()
+    options = _of_options(shops, window, bounds, (shop[op], job[op], place[op], machine))
+    wanted = np.zeros(shops.free.shape, np.int64)
+    np.add.at(wanted, (shop[op], machine), 1)
+    busy = wanted > 0
+    on = np.stack([op, (busy.cumsum().reshape(busy.shape) - 1)[shop[op], machine]])
+    later = (place > 0).nonzero()[0]
+    horizon = window.now + _DELAY * (window.first_end[:, :, 0].min(1, keepdims=True) - window.now)
+    shares = [own / bounds.bound for own in (bounds.by_jobs, bounds.by_machines, bounds.mean_end)]
     graph = {
         "op": {
-            "x": np.stack(per_op, -1),
-            "legal": (place == 0) & (soonest[shown] <= horizon[shop, 0]),
+            "x": _of_operations(shops, window, bounds),
+            "legal": (place == 0) & (window.soonest[window.shown] <= horizon[shop, 0]),
             "batch": shop,
         },
-        "machine": {"x": np.stack(per_machine, -1)[busy], "batch": busy.nonzero()[0]},
-        ON: {"edge_index": on, "option": features},
-        RUNS: {"edge_index": on[::-1].copy(), "option": features},
+        "machine": {"x": _of_machines(shops, bounds, wanted)[busy], "batch": busy.nonzero()[0]},
+        ON: {"edge_index": on, "option": options},
+        RUNS: {"edge_index": on[::-1].copy(), "option": options},
         AFTER: {"edge_index": np.stack([later, later - 1])},
-        "outlook": np.hstack(
-            [bounds[0] / bound, bounds[1] / bound, mean_end / bound, _soft(bound)]
-        ),
+        "outlook": np.hstack([*shares, _soft(bounds.bound)]),
     }
     return View(graph, job, busy.nonzero()[1])
+
+
+def _of_operations(shops: Shops, window: _Window, bounds: _Bounds) -> np.ndarray:
+    """Its least duration, one over its machines, its soonest start and end, and whether it is next.
+
+    Then of its job: the work left, the slack in two units, the operations left, their mean length,
+    and the time that it has waited.
+    """
+    shown = window.shown
+    shop, job, place = shown.nonzero()
+    unit, now, bound = shops.unit[shop], window.now[shop, 0], bounds.bound[shop, 0]
+    work, slack, left = (own[shop, job] for own in (bounds.work, bounds.job_slack, bounds.left))
+    columns = [
+        window.fastest[shown] / unit,
+        1 / np.isfinite(window.duration[shown]).sum(1),
+        (window.soonest[shown] - now) / unit / 2,
+        (window.first_end[shown] - now) / unit / 3,
+        place == 0,
+        work / bound,
+        _soft(slack),
+        slack / bound,
+        _soft(left),
+        work / left,
+        _soft((shops.ready[shop, job] - now).clip(max=0) / -unit),
+    ]
+    return np.stack(columns, -1)
+
+
+def _of_options(
+    shops: Shops, window: _Window, bounds: _Bounds, cell: tuple[np.ndarray, ...]
+) -> np.ndarray:
+    """Its duration, what that adds to the least, its start, and what it adds to the soonest end.
+
+    Then the idle time before it, the machine's slack after it, and whether it is the fastest.
+    """
+    shop, job, place, machine = cell
+    unit, now = shops.unit[shop], window.now[shop, 0]
+    duration, start = window.duration[cell], window.start[cell]
+    extra = (duration - window.fastest[shop, job, place]) / unit
+    columns = [
+        duration / unit,
+        extra,
+        _soft((start - now) / unit),
+        _soft((start + duration - window.first_end[shop, job, place]) / unit),
+        _soft((start - np.maximum(shops.free[shop, machine], now)) / unit),
+        np.tanh((bounds.machine_slack[shop, machine] - extra) / 4),
+        extra == 0,
+    ]
+    return np.stack(columns, -1)
+
+
+def _of_machines(shops: Shops, bounds: _Bounds, wanted: np.ndarray) -> np.ndarray:
+    """Its queue, its expected and its forced load, and its slack in two units.
+
+    Then its lead over the mean machine, and its number of options.
+    """
+    columns = [
+        _soft(bounds.free),
+        bounds.load / bounds.bound,
+        shops.forced.clip(min=0) / shops.unit[:, None] / bounds.bound,
+        _soft(bounds.machine_slack),
+        bounds.machine_slack / bounds.bound,
+        (bounds.machine_end - bounds.mean_end) / bounds.bound,
+        _soft(wanted),
+    ]
+    return np.stack(columns, -1)
 
 
 def _soft(amount: np.ndarray) -> np.ndarray:

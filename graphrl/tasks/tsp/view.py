@@ -25,8 +25,7 @@ def look(
     ``x`` has a city's place and distance in the frame, the logarithm of that distance, its detour
     and its distance to the goal, its distance to a hidden city, the hidden cities in its direction,
     its rank, whether it is the current city or the goal, its distance to the nearest shown city,
-    and the columns of :func:`describe_trees`. ``step`` has an edge's vector, its length and the
-    logarithm of that, and whether the tree has it in either direction.
+    and the columns of :func:`describe_trees`.
     """
     tours = np.arange(len(plane))
     offset = plane - plane[tours, here, None]
@@ -63,30 +62,47 @@ def look(
     ]
     (tour, source, target), spacing = _nearest_edges(near, shown)
     x = np.dstack([*columns, spacing, of_tree[:, : CHOICES + 2]])[shown]
-    step, row = near[tour, source] - near[tour, target], shown.cumsum().reshape(shown.shape) - 1
-    per_edge = [step.real, step.imag, abs(step), np.log(abs(step) + 0.01) / 2]
-    per_edge += [parent[tour, source] == target, parent[tour, target] == source]
-    remaining, aim = left.sum(1, keepdims=True), _squashed(home)
-    outlook = [
-        np.log1p(counts).clip(max=4) / 2,
-        centres.real,
-        centres.imag,
-        aim.real,
-        np.log1p(remaining).clip(max=5) / 2,
-        remaining <= CHOICES,
-        1 / (1 + remaining),
-        np.tanh(to_hidden[:, -1:] / 2),
-        np.tanh(to_hidden[:, -2:-1] / 2),
-    ]
+    row = shown.cumsum().reshape(shown.shape) - 1
     graph = {
         "x": x,
         "on_offer": (role < CHOICES)[shown],
         "edge_index": np.stack([row[tour, source], row[tour, target]]),
-        "step": np.stack(per_edge, -1),
-        "outlook": np.concatenate(outlook, 1),
+        "step": _of_edges(near, parent, tour, source, target),
+        "outlook": _outlook(left, counts, centres, home, to_hidden),
         "batch": shown.nonzero()[0],
     }
     return graph, np.where(offered, order[:, :CHOICES], -1)
+
+
+def _of_edges(
+    place: np.ndarray, parent: np.ndarray, tour: np.ndarray, source: np.ndarray, target: np.ndarray
+) -> np.ndarray:
+    """Its vector, its length and the logarithm of that, and whether the tree has it, each way."""
+    step = place[tour, source] - place[tour, target]
+    in_tree = [parent[tour, source] == target, parent[tour, target] == source]
+    return np.stack([step.real, step.imag, abs(step), np.log(abs(step) + 0.01) / 2, *in_tree], -1)
+
+
+def _outlook(
+    left: np.ndarray,
+    counts: np.ndarray,
+    centres: np.ndarray,
+    home: np.ndarray,
+    to_hidden: np.ndarray,
+) -> np.ndarray:
+    remaining = left.sum(1, keepdims=True)
+    columns = [
+        np.log1p(counts).clip(max=4) / 2,
+        centres.real,
+        centres.imag,
+        _squashed(home).real,
+        np.log1p(remaining).clip(max=5) / 2,
+        remaining <= CHOICES,
+        1 / (1 + remaining),
+        np.tanh(to_hidden[:, -1:] / 2),  # from the goal
+        np.tanh(to_hidden[:, -2:-1] / 2),  # from the current city
+    ]
+    return np.concatenate(columns, 1)
 
 
 def _in_frame(offset: np.ndarray, left: np.ndarray, goal: np.ndarray) -> np.ndarray:
