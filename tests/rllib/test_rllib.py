@@ -67,10 +67,10 @@ def test_a_single_agent_trains_with_legal_actions_and_its_module_loads(env, tmp_
     algorithm.stop()
 
 
-def module_for(env, view, *agent):
+def module_for(env, view, *agent, **config):
     spaces = [own(*agent) if agent else own for own in (view.observation_space, view.action_space)]
     return GraphRLModule(
-        observation_space=spaces[0], action_space=spaces[1], model_config={"env": env}
+        observation_space=spaces[0], action_space=spaces[1], model_config={"env": env, **config}
     )
 
 
@@ -82,6 +82,20 @@ def test_each_agent_gets_its_own_legal_edges_in_any_order_of_the_batch():
     assert (logits > -1e8).tolist() == [own["action_mask"].astype(bool).tolist() for own in seen]
     flipped = module.forward_inference(batch_of(seen[::-1]))["action_dist_inputs"]
     torch.testing.assert_close(flipped.flip(0), logits)
+
+
+def test_each_of_several_groups_gets_a_module_for_its_own_action():
+    view = gr.to_pettingzoo(puzzles.Doors(), **LIMITS)
+    seen, _ = view.reset(seed=0)
+
+    def outputs(agent, group):
+        module = module_for(puzzles.Doors, view, agent, group=group)
+        return module.forward_inference(batch_of([seen[agent]]))["action_dist_inputs"]
+
+    assert (outputs("a", "scouts") > -1e8).sum() == 3  # a scout sees three rooms
+    assert outputs("pilots_0", "pilots").shape == (1, 4)  # two means and two deviations
+    with pytest.raises(ValueError, match="observations must be those"):
+        outputs("a", "pilots")
 
 
 def test_an_action_of_several_parts_is_refused():
