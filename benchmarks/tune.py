@@ -1,4 +1,4 @@
-"""Tune the hand-written rules of the tasks with agents: python -m benchmarks.tune [RULE...]
+"""Tune the rules of the tasks with agents: python -m benchmarks.tune [RULE...]
 
 The episodes are generated from another seed than those of the results.
 """

@@ -24,9 +24,10 @@ def test_the_searches_and_solvers_find_the_optima_of_small_instances():
     assert searches.annealing(petersen, 0.2) == solvers.highs(petersen, 60) == 4
     assert searches.tabu_search(petersen, 0.2) == 12
     assert solvers.cp_sat_independent_set(petersen, 60) == 4
-    assert solvers.cp_sat_cut(petersen, 60) == 12
+    assert solvers.cp_sat_cut(petersen, 60) == solvers.cp_sat_cut(petersen, 60, warm=True) == 12
     # Machine 0 does the first job, and machine 1 the second: 2 + 3 against 4.
-    assert solvers.cp_sat_shop([[{0: 2, 1: 9}, {0: 3}], [{0: 1, 1: 4}]], 60) == 5
+    jobs = [[{0: 2, 1: 9}, {0: 3}], [{0: 1, 1: 4}]]
+    assert solvers.cp_sat_shop(jobs, 60) == solvers.cp_sat_shop(jobs, 60, warm=True) == 5
     assert solvers.pyvrp_tour(checked([[0, 0], [3, 4], [3, 0], [0, 4]]), 0.1) == 14
 
 

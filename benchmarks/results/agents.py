@@ -1,6 +1,6 @@
 """The tasks with many agents, against tuned rules."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -18,12 +18,13 @@ from graphrl.tasks.swarm.reference import Repulsion
 Figures = dict[str, float]
 
 
-def means(policy: Any, env: Callable[..., Any], episodes: int) -> Figures:
-    return gr.evaluate(policy, env, episodes=episodes, seed=SEED).means()
+def means(policy: Any, env: Callable[..., Any], episodes: int, seed: int = SEED) -> Figures:
+    return gr.evaluate(policy, env, episodes=episodes, seed=seed).means()
 
 
 def swarm(policy: Any) -> Figures:
-    found = means(policy, partial(Swarm, 100, egocentric=True), 20)
+    # The config's length was chosen on the episodes of SEED.
+    found = means(policy, partial(Swarm, 100, egocentric=True), 20, seed=2 * SEED)
     return {
         "arrived, %": 100 * found["arrived"],
         "collisions in 100 trips": 100 * found["collisions"],
@@ -69,9 +70,10 @@ def returns(policy: Any, env: Callable[..., Any], agents: int) -> Figures:
 
 
 def with_and_without_edges(
-    config: str, env: Callable[..., Any], agents: int, trial: Trial
+    config: str, env: Callable[..., Any], agents: int, trial: Trial, without: Sequence[str] = ()
 ) -> Table:
-    alone = trial.train(config, "env_args.edges=false").policy
+    """``without`` has the settings of the network without edges, where they differ."""
+    alone = trial.train(config, "env_args.edges=false", *without).policy
     return {
         "policy": returns(trial.train(config).policy, env, agents),
         "raw observations, no edges": returns(alone, partial(env, edges=False), agents),
@@ -118,6 +120,12 @@ def federated(trial: Trial) -> Table:
 
 
 spread = partial(simple_spread, landmarks=True)
+# On raw observations, these do better than the settings that suit the graph.
+RAW_SPREAD = [
+    *("frames=250000", "num_envs=64", "validations=5", "encoder.hidden=64"),
+    *("algorithm.frames_per_batch=1600", "algorithm.minibatch_size=200", "algorithm.epochs=5"),
+    *("algorithm.lr=0.002", "algorithm.gamma=0.95", "algorithm.lmbda=0.8"),
+]
 
 EXPERIMENTS = {
     "swarm": Experiment(lambda trial: {"policy": swarm(trial.train("swarm").policy)}, swarm_others),
@@ -125,7 +133,7 @@ EXPERIMENTS = {
         lambda trial: {"policy": routing(trial.train("routing").policy)}, routing_others, digits=3
     ),
     "simple_spread": Experiment(
-        partial(with_and_without_edges, "simple_spread", spread, 3),
+        partial(with_and_without_edges, "simple_spread", spread, 3, without=RAW_SPREAD),
         lambda data: {"assignment and steering": returns(Assignment(), spread, 3)},
         digits=2,
     ),

@@ -45,7 +45,7 @@ def gap(method: Method, task: Any, folder: Path, names: list[str]) -> float:
     best = {row[0]: row[1] for row in csv.reader(values.read_text().splitlines())}
     gaps = []
     for name in names:
-        (file,) = folder.glob(f"{name}.*")
+        (file,) = (own for own in folder.iterdir() if own.stem == name)
         excess = method(task().read_instance(file)) / int(best[name]) - 1
         gaps.append(-excess if task is MaxCut else excess)
     return 100 * fmean(gaps)
@@ -53,7 +53,7 @@ def gap(method: Method, task: Any, folder: Path, names: list[str]) -> float:
 
 @cache
 def cover_graphs(data: Path) -> dict[str, list[nx.Graph]]:
-    files = sorted((data / "vertex_cover").glob("frb30-15-*.mis"))
+    files = [data / "vertex_cover" / f"frb30-15-{number}.mis" for number in (1, 2, 3)]
     return {
         "G(200, 0.1)": [nx.gnp_random_graph(200, 0.1, seed) for seed in range(20)],
         "5-regular, 500": [nx.random_regular_graph(5, 500, seed) for seed in range(10)],
@@ -131,10 +131,16 @@ def cut_others(data: Path) -> Table:
     def tabu(seconds: float) -> Method:
         return partial(searches.tabu_search, seconds=seconds)
 
-    def cp_sat(seconds: float) -> Method:
-        return partial(solvers.cp_sat_cut, seconds=seconds)
+    def cp_sat(seconds: float, warm: bool = False) -> Method:
+        return partial(solvers.cp_sat_cut, seconds=seconds, warm=warm)
 
-    return {"tabu search": cut_gaps(tabu, data), "CP-SAT": cut_gaps(cp_sat, data)}
+    methods = {
+        "local search, best of 100 starts": lambda seconds: with_rule(MaxCut, samples=100),
+        "tabu search": tabu,
+        "CP-SAT": cp_sat,
+        "CP-SAT, from local search": partial(cp_sat, warm=True),
+    }
+    return {name: cut_gaps(method, data) for name, method in methods.items()}
 
 
 def tour_gaps(method: Method, data: Path) -> dict[str, float]:
@@ -194,6 +200,7 @@ def flexible_others(data: Path) -> Table:
     methods = {
         "the best of 15 dispatching rules": with_rule(FlexibleJobShop),
         "CP-SAT, 10 s": partial(solvers.cp_sat_shop, seconds=10),
+        "CP-SAT from the best rule, 10 s": partial(solvers.cp_sat_shop, seconds=10, warm=True),
     }
     return flexible_gaps(methods, data)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 from collections.abc import Callable
@@ -15,7 +16,7 @@ Table = dict[str, dict[str, float]]
 """For each method, its figures by column."""
 
 SEED = 1_000_000
-"""Of the episodes to measure on. It is that of ``graphrl eval``, and nothing is tuned on it."""
+"""Of the episodes to measure on. It is that of ``graphrl eval``, and no rule is tuned on it."""
 
 
 @dataclass
@@ -37,7 +38,7 @@ class Trial:
             subprocess.run(line, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
             (out / "finished").touch()
         run = gr.load_run(out)
-        self.note_time(" ".join([command, config, *overrides]), run)
+        self.note_time(f"`{shlex.join(['graphrl', command, config, *overrides])}`", run)
         return run
 
     def note_time(self, name: str, run: gr.Run) -> None:
@@ -71,11 +72,11 @@ def run_experiment(name: str, experiment: Experiment, data: Path, runs: Path, se
     for method, figures in others.items():
         cells[method] = {column: _cell([own], experiment.digits) for column, own in figures.items()}
     times = [
-        f"`{run}` takes {fmean(own['minutes'][run] for own in trials):.1f}"
+        f"{fmean(own['minutes'][run] for own in trials):.1f} minutes for {run}"
         for run in trials[0]["minutes"]
     ]
     count = "One seed" if seeds == 1 else f"{seeds} seeds"
-    return f"\n{_markdown(cells)}\n\n{count}. In minutes, {', '.join(times)}.\n\n"
+    return f"\n{_markdown(cells)}\n\n{count}. Training takes {', and '.join(times)}.\n\n"
 
 
 def _kept(path: Path, measure: Callable[..., dict], argument: object) -> dict:

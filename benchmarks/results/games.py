@@ -68,8 +68,8 @@ def hunt(trial: Trial) -> Table:
     options: dict[str, Any] = {"seed": trial.seed, "encoder": {"depth": 2}, "validations": 0}
     prey = gr.train(tag, algorithm, frames=40_000, fixed={"predators": "random"}, **options)
     run = gr.train(tag, algorithm, frames=100_000, fixed={"prey": prey}, **options)
-    trial.note_time("prey", prey)
-    trial.note_time("predators", run)
+    trial.note_time("the prey", prey)
+    trial.note_time("the predators", run)
 
     def earned(**fixed: Any) -> float:
         result = gr.evaluate(run.policy, tag, episodes=200, seed=SEED, fixed=fixed)

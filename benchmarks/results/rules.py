@@ -1,4 +1,4 @@
-"""Hand-written controllers for MPE and VMAS, and a planner for routing.
+"""Rule-based controllers for MPE and VMAS, and a planner for routing.
 
 benchmarks/tune.py finds the controllers' values.
 """

@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from itertools import chain
 
 import networkx as nx
 import numpy as np
@@ -43,22 +44,34 @@ def cp_sat_independent_set(graph: nx.Graph, seconds: float) -> int:
     return len(graph) - covers.check(graph, cover)
 
 
-def cp_sat_cut(graph: nx.Graph, seconds: float) -> float:
-    """The checked weight of its cut. The edges have whole weights."""
+def cp_sat_cut(graph: nx.Graph, seconds: float, warm: bool = False) -> float:
+    """The checked weight of its cut. The edges have whole weights.
+
+    A ``warm`` start is from the cut of local search.
+    """
     model, weights = cp_model.CpModel(), []
     side = {node: model.new_bool_var("") for node in graph}
+    start = set(cuts.local_search(graph, [])) if warm else set()
     for one, other, weight in graph.edges(data="weight", default=1):
         is_cut = model.new_bool_var("")
         model.add(side[one] != side[other]).only_enforce_if(is_cut)
         model.add(side[one] == side[other]).only_enforce_if(~is_cut)
         weights.append(int(weight) * is_cut)
+        if warm:
+            model.add_hint(is_cut, (one in start) != (other in start))
+    if warm:
+        for node in graph:
+            model.add_hint(side[node], node in start)
     model.maximize(sum(weights))
     solver = _solve(model, seconds)
     return cuts.check(graph, [node for node in graph if solver.value(side[node])])
 
 
-def cp_sat_shop(jobs: instances.Jobs, seconds: float) -> int:
-    """The checked makespan of a flexible shop. In a plain one, each operation has one machine."""
+def cp_sat_shop(jobs: instances.Jobs, seconds: float, warm: bool = False) -> int:
+    """The checked makespan of a flexible shop. In a plain one, each operation has one machine.
+
+    A ``warm`` start is from the schedule of the best dispatching rule.
+    """
     model, by_machine, variables = cp_model.CpModel(), defaultdict(list), []
     horizon = sum(max(operation.values()) for job in jobs for operation in job)
     makespan = model.new_int_var(0, horizon, "")
@@ -81,6 +94,13 @@ def cp_sat_shop(jobs: instances.Jobs, seconds: float) -> int:
     for intervals in by_machine.values():
         model.add_no_overlap(intervals)
     model.minimize(makespan)
+    if warm:
+        plan = reference.best_of_rules(jobs)
+        model.add_hint(makespan, reference.check(jobs, plan))
+        for (runs_on, start), (chosen, time) in zip(chain(*variables), chain(*plan), strict=True):
+            model.add_hint(start, time)
+            for machine, is_used in runs_on.items():
+                model.add_hint(is_used, machine == chosen)
 
     solver = _solve(model, seconds)
     schedule = [

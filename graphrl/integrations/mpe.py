@@ -24,7 +24,7 @@ _NEAR = ("agents", "near", "agents")
 
 
 def simple_spread(agents: int = 3, edges: bool = True, *, landmarks: bool = False) -> GraphEnv:
-    """Agents cover as many landmarks.
+    """The agents cover the landmarks, of which there is one for each agent.
 
     An agent observes its three nearest landmarks and its nearest neighbour, so that the
     observation has one width for any number of agents.
