@@ -153,7 +153,7 @@ def test_what_a_parallel_env_cannot_be_is_refused(later, message):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: as_gymnasium(VertexCover(31)).reset(seed=0), "31 nodes, and max_nodes is 30"),
+        (lambda: as_gymnasium(VertexCover(31)).reset(seed=0), "has 31 nodes, and max_nodes is 30"),
         (lambda: as_gymnasium(FlexibleJobShop()), "no After"),
         (lambda: as_gymnasium(Fleet()), "use to_pettingzoo"),
         (lambda: as_pettingzoo(Drift()), "use to_gymnasium"),
