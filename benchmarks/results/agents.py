@@ -70,10 +70,14 @@ def returns(policy: Any, env: Callable[..., Any], agents: int) -> Figures:
 
 
 def with_and_without_edges(
-    config: str, env: Callable[..., Any], agents: int, trial: Trial, without: Sequence[str] = ()
+    config: str,
+    env: Callable[..., Any],
+    agents: int,
+    trial: Trial,
+    raw_settings: Sequence[str] = (),
 ) -> Table:
-    """``without`` has the settings of the network without edges, where they differ."""
-    alone = trial.train(config, "env_args.edges=false", *without).policy
+    """``raw_settings`` override the config for the network without edges."""
+    alone = trial.train(config, "env_args.edges=false", *raw_settings).policy
     return {
         "policy": returns(trial.train(config).policy, env, agents),
         "raw observations, no edges": returns(alone, partial(env, edges=False), agents),
@@ -133,7 +137,7 @@ EXPERIMENTS = {
         lambda trial: {"policy": routing(trial.train("routing").policy)}, routing_others, digits=3
     ),
     "simple_spread": Experiment(
-        partial(with_and_without_edges, "simple_spread", spread, 3, without=RAW_SPREAD),
+        partial(with_and_without_edges, "simple_spread", spread, 3, raw_settings=RAW_SPREAD),
         lambda data: {"assignment and steering": returns(Assignment(), spread, 3)},
         digits=2,
     ),
