@@ -20,9 +20,9 @@ def flat(leaf):
     return leaf.concat() if isinstance(leaf, gr.Ragged) else leaf
 
 
-def assert_plays_as_recorded(module, make_env, path):
+def assert_plays_as_recorded(module, make_env, path, drawn=()):
     recorded = gr.load_rollout(path).steps
-    keys = list(recorded.keys(True, True))
+    keys = [key for key in recorded.keys(True, True) if key not in drawn]
     if make_env is cases.simple_spread:  # version 1 gave it seeds above 2^31, so other episodes
         with set_exploration_type(ExplorationType.DETERMINISTIC):
             played = module(recorded.exclude(*module.out_keys))
