@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 import graphrl as gr
-from graphrl.actions.env_schema import EnvSchema
+from graphrl.agents.schema import EnvSchema
 from graphrl.cli.main import main
 from graphrl.envs.vectorize import vectorized
 from graphrl.runs.catalog import shipped

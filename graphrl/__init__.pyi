@@ -1,4 +1,5 @@
 # The public names. lazy_loader reads this file, and so do type checkers.
+from .agents.groups import AgentGroup as AgentGroup
 from .algorithms.base import Algorithm as Algorithm
 from .algorithms.base import Learner as Learner
 from .algorithms.dqn import DQN as DQN
@@ -37,12 +38,12 @@ from .integrations.gymnasium.env import from_gymnasium as from_gymnasium
 from .integrations.gymnasium.view import to_gymnasium as to_gymnasium
 from .integrations.pettingzoo.env import from_pettingzoo as from_pettingzoo
 from .integrations.pettingzoo.view import to_pettingzoo as to_pettingzoo
-from .modules.actor import GraphActor as GraphActor
-from .modules.critic import GraphCritic as GraphCritic
-from .modules.encoding import Embeddings as Embeddings
-from .modules.gnn.encoder import GraphEncoder as GraphEncoder
-from .modules.q import GraphQ as GraphQ
 from .plots.graphs import draw as draw
+from .policy.actor import GraphActor as GraphActor
+from .policy.critic import GraphCritic as GraphCritic
+from .policy.encoding import Embeddings as Embeddings
+from .policy.gnn.encoder import GraphEncoder as GraphEncoder
+from .policy.q import GraphQ as GraphQ
 from .ragged.tensor import Ragged as Ragged
 from .runs.loading import Run as Run
 from .runs.loading import load_run as load_run
@@ -54,7 +55,6 @@ from .specs.actions import SelectEdge as SelectEdge
 from .specs.actions import SelectNode as SelectNode
 from .specs.graph import GraphSpec as GraphSpec
 from .specs.graph import HeteroGraphSpec as HeteroGraphSpec
-from .specs.groups import AgentGroup as AgentGroup
 from .specs.leaves import NodeIndex as NodeIndex
 from .storage.dataset import RolloutDataset as RolloutDataset
 from .storage.replay import GraphStorage as GraphStorage

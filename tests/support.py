@@ -13,7 +13,7 @@ from torchrl.data import Binary, Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
 import graphrl as gr
-from graphrl.actions.env_schema import EnvSchema
+from graphrl.agents.schema import EnvSchema
 from graphrl.algorithms.base import build_learner
 from graphrl.algorithms.networks import NetworkOptions, Networks
 

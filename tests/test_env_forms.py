@@ -18,7 +18,7 @@ from torchrl.envs import (
 )
 
 import graphrl as gr
-from graphrl.actions.env_schema import EnvSchema
+from graphrl.agents.schema import EnvSchema
 from graphrl.batching.dense import unpack
 from graphrl.tasks import VertexCover
 from tests import users_envs as own

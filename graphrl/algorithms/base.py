@@ -17,12 +17,12 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from graphrl.actions.kinds import KINDS
+from graphrl.agents.groups import AgentGroup
+from graphrl.agents.kinds import KINDS
 from graphrl.algorithms.networks import Networks, join_actors
 from graphrl.algorithms.peers import Peers
 from graphrl.errors import InputError
 from graphrl.settings import checked, require_known, require_range
-from graphrl.specs.groups import AgentGroup
 
 ACTION_KINDS = (*(part.kind for part in KINDS), "dependent")
 

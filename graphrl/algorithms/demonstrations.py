@@ -14,20 +14,20 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torchrl.envs import ExplorationType, set_exploration_type
 
-from graphrl.actions.agent_rows import AgentRows, first_true
-from graphrl.actions.as_json import dump_env_schema, schema_difference
-from graphrl.actions.env_schema import EnvSchema
+from graphrl.agents.as_json import dump_env_schema, schema_difference
+from graphrl.agents.groups import AgentGroup
+from graphrl.agents.rows import AgentRows, first_true
+from graphrl.agents.schema import EnvSchema
 from graphrl.algorithms.likelihood import REAL
 from graphrl.algorithms.networks import Networks
 from graphrl.errors import InputError
 from graphrl.inference.fixed import without_fixed
 from graphrl.inference.play import Policy, device_of, in_keys_of
-from graphrl.modules.modes import eval_mode
-from graphrl.modules.normals import OPEN_SPAN
-from graphrl.modules.trunk import trunks_of
+from graphrl.policy.modes import eval_mode
+from graphrl.policy.normals import OPEN_SPAN
+from graphrl.policy.trunk import trunks_of
 from graphrl.ragged.tensor import Ragged
 from graphrl.specs.fields import as_key
-from graphrl.specs.groups import AgentGroup
 from graphrl.storage.dataset import continues
 from graphrl.storage.rollouts import load_rollout
 from graphrl.storage.step_table import StepTable, time_axis

@@ -11,14 +11,14 @@ from tensordict.nn import TensorDictModule, TensorDictModuleBase
 from torch import Tensor
 from torchrl.objectives import LossModule, ValueEstimators
 
+from graphrl.agents.groups import AgentGroup, SlotGroup
 from graphrl.algorithms.base import Learner, metric_names
 from graphrl.algorithms.networks import Networks, join_actors
 from graphrl.algorithms.off_policy import OffPolicy, OffPolicyLearner, bind
 from graphrl.algorithms.option_losses import OptionDQNLoss, OptionQMixerLoss
-from graphrl.modules.mixers import SumMixer
-from graphrl.modules.q import one_choice
+from graphrl.policy.mixers import SumMixer
+from graphrl.policy.q import one_choice
 from graphrl.settings import require_range
-from graphrl.specs.groups import AgentGroup, SlotGroup
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,15 +12,15 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
+from graphrl.agents.groups import AgentGroup
 from graphrl.algorithms.base import ACTION_KINDS, Algorithm, Learner
 from graphrl.algorithms.demonstrations import Expert, Recording, within_bounds
 from graphrl.algorithms.likelihood import LikelihoodLearner
 from graphrl.algorithms.networks import Networks
 from graphrl.errors import InputError
 from graphrl.inference.play import Policy
-from graphrl.modules.distributions import Action, ActionDistribution
+from graphrl.policy.distributions import Action, ActionDistribution
 from graphrl.settings import require_range
-from graphrl.specs.groups import AgentGroup
 from graphrl.storage.files import StrPath
 
 

@@ -11,11 +11,11 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
+from graphrl.agents.groups import AgentGroup, SlotGroup
 from graphrl.algorithms.base import Algorithm, Learner, metric_names
 from graphrl.algorithms.networks import Networks
-from graphrl.modules.distributions import Action, ActionDistribution
-from graphrl.modules.reuse import reuse
-from graphrl.specs.groups import AgentGroup, SlotGroup
+from graphrl.policy.distributions import Action, ActionDistribution
+from graphrl.policy.reuse import reuse
 
 REAL = ("collector", "mask")
 """In a batch of whole episodes: the steps that are not padding."""

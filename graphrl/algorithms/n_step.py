@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.utils import expand_as_right
 
-from graphrl.specs.groups import SIGNALS, AgentGroup
+from graphrl.agents.groups import SIGNALS, AgentGroup
 
 STEPS = "steps_to_next_obs"
 

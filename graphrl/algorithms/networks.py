@@ -11,23 +11,23 @@ import torch
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
-from graphrl.actions.env_schema import EnvSchema
-from graphrl.actions.hiding import hide
+from graphrl.agents.groups import AgentGroup
+from graphrl.agents.hiding import hide
+from graphrl.agents.schema import EnvSchema
 from graphrl.factories import parameters_of
-from graphrl.modules.actor import GraphActor
-from graphrl.modules.critic import GraphCritic
-from graphrl.modules.field_modules import FieldModules
-from graphrl.modules.gnn.encoder import GraphEncoder
-from graphrl.modules.heads import HeadFactory
-from graphrl.modules.mixers import MonotonicMixer
-from graphrl.modules.pooling import ReadoutFactory
-from graphrl.modules.probing import build
-from graphrl.modules.q import ContinuousQ, GraphQ
-from graphrl.modules.reuse import Together
-from graphrl.modules.trunk import Trunk
+from graphrl.policy.actor import GraphActor
+from graphrl.policy.critic import GraphCritic
+from graphrl.policy.field_modules import FieldModules
+from graphrl.policy.gnn.encoder import GraphEncoder
+from graphrl.policy.heads import HeadFactory
+from graphrl.policy.mixers import MonotonicMixer
+from graphrl.policy.pooling import ReadoutFactory
+from graphrl.policy.probing import build
+from graphrl.policy.q import ContinuousQ, GraphQ
+from graphrl.policy.reuse import Together
+from graphrl.policy.trunk import Trunk
 from graphrl.settings import as_names, checked, require_known
 from graphrl.specs.graph import BaseGraphSpec
-from graphrl.specs.groups import AgentGroup
 
 EncoderChoice = Mapping[str, Any] | Callable[[BaseGraphSpec], nn.Module] | None
 

@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from torchrl.data import Composite, PrioritizedSampler, RandomSampler, TensorDictReplayBuffer
 from torchrl.objectives import LossModule, SoftUpdate, ValueEstimators
 
+from graphrl.agents.groups import SIGNALS, AgentGroup, SlotGroup
 from graphrl.algorithms.base import Algorithm, Learner
 from graphrl.algorithms.n_step import STEPS, n_step
 from graphrl.algorithms.networks import Networks
 from graphrl.algorithms.reward_scale import RewardScale
-from graphrl.modules.reuse import reuse
+from graphrl.policy.reuse import reuse
 from graphrl.settings import require_range
-from graphrl.specs.groups import SIGNALS, AgentGroup, SlotGroup
 from graphrl.specs.ids import EMPTY
 from graphrl.storage.replay import GraphStorage
 

@@ -13,9 +13,9 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.objectives import DiscreteSACLoss, DQNLoss, LossModule, QMixerLoss, distance_loss
 
-from graphrl.actions.agent_rows import AgentRows
-from graphrl.actions.legal import PASS, LegalActions
-from graphrl.modules.q import GraphQ
+from graphrl.agents.legal import PASS, LegalActions
+from graphrl.agents.rows import AgentRows
+from graphrl.policy.q import GraphQ
 
 
 def _with(weights: TensorDictBase, network: Any) -> Any:

@@ -16,14 +16,14 @@ from torch import Tensor, nn
 from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
+from graphrl.agents.groups import AgentGroup, SlotGroup
 from graphrl.algorithms.base import ACTION_KINDS, Algorithm, Learner, metric_names
 from graphrl.algorithms.networks import Networks
 from graphrl.algorithms.turns import estimate_advantages
-from graphrl.modules.reuse import Together, reuse
-from graphrl.modules.scaling import moments_of, pooled
+from graphrl.policy.reuse import Together, reuse
+from graphrl.policy.scaling import moments_of, pooled
 from graphrl.ragged.trust import trusted_steps
 from graphrl.settings import as_names, require_range
-from graphrl.specs.groups import AgentGroup, SlotGroup
 from graphrl.specs.ids import EMPTY
 
 _STATISTICS = ("entropy", "kl_approx", "clip_fraction")

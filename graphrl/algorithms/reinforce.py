@@ -10,11 +10,11 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
+from graphrl.agents.groups import AgentGroup
 from graphrl.algorithms.base import ACTION_KINDS, Algorithm, Learner
 from graphrl.algorithms.likelihood import LikelihoodLearner
 from graphrl.algorithms.networks import Networks
 from graphrl.settings import require_range
-from graphrl.specs.groups import AgentGroup
 
 
 @dataclass(frozen=True, kw_only=True)

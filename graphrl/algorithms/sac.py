@@ -11,13 +11,13 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl.objectives import LossModule, SACLoss
 
+from graphrl.agents.groups import AgentGroup
 from graphrl.algorithms.base import Learner, metric_names
 from graphrl.algorithms.networks import Networks
 from graphrl.algorithms.off_policy import OffPolicy, OffPolicyLearner, bind
 from graphrl.algorithms.option_losses import OptionSACLoss
-from graphrl.modules.q import one_choice
+from graphrl.policy.q import one_choice
 from graphrl.settings import as_names, require_range
-from graphrl.specs.groups import AgentGroup
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,8 +13,8 @@ from torchrl.envs import EnvBase
 from torchrl.objectives import DiscreteSACLoss, DQNLoss, LossModule, QMixerLoss
 from torchrl.objectives.value import ValueEstimatorBase
 
-from graphrl.actions.env_schema import EnvSchema
-from graphrl.specs.groups import AgentGroup
+from graphrl.agents.groups import AgentGroup
+from graphrl.agents.schema import EnvSchema
 
 Stock: TypeAlias = LossModule | ValueEstimatorBase
 

@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from torchrl.objectives.value import GAE
 from torchrl.objectives.value.functional import generalized_advantage_estimate
 
-from graphrl.specs.groups import SIGNALS, AgentGroup
+from graphrl.agents.groups import SIGNALS, AgentGroup
 
 
 def estimate_advantages(gae: GAE, batch: TensorDictBase, group: AgentGroup) -> None:

@@ -24,7 +24,7 @@ from graphrl.inference.episode_stats import Evaluation
 from graphrl.inference.evaluation import evaluate
 from graphrl.inference.fixed import FixedActor, with_fixed
 from graphrl.inference.play import MakeEnv, Policy
-from graphrl.modules.reuse import members_of
+from graphrl.policy.reuse import members_of
 
 
 def run(arguments: Namespace) -> None:

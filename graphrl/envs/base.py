@@ -15,14 +15,14 @@ from torch import Tensor
 from torchrl.data import Composite
 from torchrl.envs import EnvBase, TransformedEnv
 
-from graphrl.actions.env_schema import EnvSchema
+from graphrl.agents.groups import SlotGroup
+from graphrl.agents.schema import EnvSchema
 from graphrl.envs.declaration import FLAGS, Declaration
 from graphrl.envs.random_policy import RandomPolicy
 from graphrl.envs.seeding import OwnGenerators, seed_host
 from graphrl.ragged.tensor import Ragged
 from graphrl.specs.fields import Key, as_array, as_key
 from graphrl.specs.graph import packed_spec
-from graphrl.specs.groups import SlotGroup
 from graphrl.specs.trees import nest
 
 _PLAIN = frozenset([bool, int, float, list, set, dict, tuple, np.ndarray, Tensor])

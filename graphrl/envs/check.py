@@ -12,7 +12,7 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from graphrl.actions.env_schema import EnvSchema
+from graphrl.agents.schema import EnvSchema
 from graphrl.batching.batcher import GraphBatcher
 from graphrl.envs.base import following_state
 from graphrl.envs.random_policy import RandomPolicy

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torchrl.data import Categorical, Composite, NonTensor, TensorSpec, Unbounded
 
-from graphrl.actions.categorical import CategoricalPart
-from graphrl.actions.env_schema import EnvSchema, make_group
+from graphrl.agents.categorical import CategoricalPart
+from graphrl.agents.groups import AgentGroup, SlotGroup
+from graphrl.agents.schema import EnvSchema, make_group
 from graphrl.envs.protocol import Agents
 from graphrl.envs.sequences import as_dicts, as_tuples, masks_by_path, with_sequences
 from graphrl.specs.actions import Selection, without_after
 from graphrl.specs.fields import GraphSchema, Key, RowFormat
 from graphrl.specs.graph import BaseGraphSpec, schema_of
-from graphrl.specs.groups import AgentGroup, SlotGroup
 from graphrl.specs.leaves import AgentNode, row_spec
 from graphrl.specs.trees import leaves, nest
 

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from graphrl.actions.legal import PASS
+from graphrl.agents.legal import PASS
 from graphrl.envs.base import element_array
 from graphrl.envs.batched.env import BatchedGraphEnv
 from graphrl.envs.python.adapter import Adapter

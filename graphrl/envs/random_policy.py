@@ -6,8 +6,8 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import EnvBase
 
-from graphrl.actions.agent_rows import AgentRows
-from graphrl.actions.env_schema import EnvSchema
+from graphrl.agents.rows import AgentRows
+from graphrl.agents.schema import EnvSchema
 
 
 class RandomPolicy(TensorDictModuleBase):

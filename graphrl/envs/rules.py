@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from graphrl.actions.part import ActionPart, Scene
-from graphrl.actions.selection import SelectionPart
+from graphrl.agents.groups import AgentGroup
+from graphrl.agents.part import ActionPart, Scene
+from graphrl.agents.selection import SelectionPart
 from graphrl.envs.python.slots import Slots
 from graphrl.specs.fields import Key, Owner, RowType, as_array
-from graphrl.specs.groups import AgentGroup
 from graphrl.specs.ids import AgentId
 from graphrl.specs.networkx_graphs import Labels
 

@@ -11,7 +11,7 @@ from tensordict import TensorDict, TensorDictBase, lazy_stack
 from torchrl.data import Categorical
 from torchrl.envs import EnvBase
 
-from graphrl.actions.env_schema import EnvSchema
+from graphrl.agents.schema import EnvSchema
 from graphrl.envs.base import SchemaEnv, base_of, close, following_state, noting_env
 from graphrl.envs.python.env import GraphEnv, name_of
 from graphrl.envs.seeding import SEED_LIMIT

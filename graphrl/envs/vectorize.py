@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from torchrl.envs import ActionMask, EnvBase, StepCounter
 
-from graphrl.actions.env_schema import EnvSchema
+from graphrl.agents.schema import EnvSchema
 from graphrl.envs.base import DeclaredEnv, base_of, close
 from graphrl.envs.hooks import HasInnerEnv
 from graphrl.envs.python.env import GraphEnv

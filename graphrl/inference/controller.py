@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from torch_geometric.data.data import BaseData
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
-from graphrl.actions.env_schema import EnvSchema
-from graphrl.actions.hiding import field_keys, hide
+from graphrl.agents.groups import AgentGroup, SlotGroup
+from graphrl.agents.hiding import field_keys, hide
+from graphrl.agents.schema import EnvSchema
 from graphrl.envs.base import DeclaredEnv, element_array
 from graphrl.envs.declaration import Declaration
 from graphrl.envs.protocol import Observation
@@ -24,14 +25,13 @@ from graphrl.envs.python.adapter import Adapter, BareStep
 from graphrl.envs.python.episode import Episode, Frame
 from graphrl.inference.fixed import describe_misfit, groups_of, without_fixed
 from graphrl.inference.play import Policy, in_keys_of, require_playable
-from graphrl.modules.actor import GraphActor
-from graphrl.modules.field_modules import FieldModules
-from graphrl.modules.modes import eval_mode
-from graphrl.modules.probing import is_watched
-from graphrl.modules.scaling import field_name
-from graphrl.modules.trunk import trunks_of
+from graphrl.policy.actor import GraphActor
+from graphrl.policy.field_modules import FieldModules
+from graphrl.policy.modes import eval_mode
+from graphrl.policy.probing import is_watched
+from graphrl.policy.scaling import field_name
+from graphrl.policy.trunk import trunks_of
 from graphrl.specs.fields import as_key
-from graphrl.specs.groups import AgentGroup, SlotGroup
 from graphrl.specs.ids import EMPTY, AgentId
 from graphrl.specs.trees import nest
 

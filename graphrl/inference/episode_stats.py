@@ -15,8 +15,8 @@ from torch import Tensor
 from torchrl.data import Composite, NonTensor, TensorSpec
 from torchrl.envs import EnvBase
 
-from graphrl.actions.env_schema import EnvSchema
-from graphrl.specs.groups import SIGNALS, AgentGroup
+from graphrl.agents.groups import SIGNALS, AgentGroup
+from graphrl.agents.schema import EnvSchema
 from graphrl.specs.leaves import AgentNode
 
 

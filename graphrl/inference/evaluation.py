@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torchrl.envs import EnvBase
 
-from graphrl.actions.as_json import dump_action
-from graphrl.actions.env_schema import EnvSchema
+from graphrl.agents.as_json import dump_action
+from graphrl.agents.schema import EnvSchema
 from graphrl.envs.base import SchemaEnv, base_of
 from graphrl.envs.batched.env import BatchedGraphEnv
 from graphrl.envs.instance_sources import (
@@ -39,7 +39,7 @@ from graphrl.inference.play import (
     require_playable,
     with_init,
 )
-from graphrl.modules.trunk import trunks_of
+from graphrl.policy.trunk import trunks_of
 
 _BLOCK = 16
 

@@ -12,16 +12,16 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
-from graphrl.actions.as_json import dump_env_schema, schema_difference
-from graphrl.actions.env_schema import EnvSchema
+from graphrl.agents.as_json import dump_env_schema, schema_difference
+from graphrl.agents.groups import AgentGroup
+from graphrl.agents.schema import EnvSchema
 from graphrl.envs.random_policy import RandomPolicy
 from graphrl.errors import InputError
 from graphrl.inference.play import Policy, in_keys_of
-from graphrl.modules.reuse import Together, members_of
-from graphrl.modules.trunk import Trunk, trunks_of
+from graphrl.policy.reuse import Together, members_of
+from graphrl.policy.trunk import Trunk, trunks_of
 from graphrl.settings import require_known
 from graphrl.specs.fields import as_key
-from graphrl.specs.groups import AgentGroup
 
 RANDOM = "random"
 

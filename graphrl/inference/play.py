@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase, ExplorationType, InitTracker, TransformedEnv, set_exploration_type
 
 from graphrl.envs.base import following_state
-from graphrl.modules.modes import eval_mode
+from graphrl.policy.modes import eval_mode
 
 Policy = Callable[[TensorDictBase], TensorDictBase]
 MakeEnv = Callable[..., EnvBase]

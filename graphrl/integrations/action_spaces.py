@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphrl.actions.agent_rows import AgentRows, GraphRows
-from graphrl.actions.categorical import CategoricalPart
-from graphrl.actions.legal import PASS
-from graphrl.actions.part import ActionPart, DiscretePart
-from graphrl.actions.per_row import PerRowPart
+from graphrl.agents.categorical import CategoricalPart
+from graphrl.agents.groups import AgentGroup
+from graphrl.agents.legal import PASS
+from graphrl.agents.part import ActionPart, DiscretePart
+from graphrl.agents.per_row import PerRowPart
+from graphrl.agents.rows import AgentRows, GraphRows
 from graphrl.integrations.spaces import (
     categories,
     dict_space,
@@ -26,7 +27,6 @@ from graphrl.integrations.spaces import (
 )
 from graphrl.ragged.tensor import Ragged
 from graphrl.specs.fields import Owner, reshaped
-from graphrl.specs.groups import AgentGroup
 from graphrl.specs.trees import nest
 
 Masks = dict[ActionPart, np.ndarray]

@@ -12,13 +12,13 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.data import TensorSpec
 
-from graphrl.actions.env_schema import EnvSchema
+from graphrl.agents.groups import AgentGroup, SlotGroup
+from graphrl.agents.schema import EnvSchema
 from graphrl.batching.padding import MASKS, Limits, mask_name, pad_graphs, unpad_graphs
 from graphrl.integrations.action_spaces import ActionSpaces, Masks
 from graphrl.integrations.spaces import MASK, spaces, to_box
 from graphrl.specs.columns import graphs_under, read_columns, read_steps
 from graphrl.specs.fields import Field, Key, Owner, RowFormat, as_array
-from graphrl.specs.groups import AgentGroup, SlotGroup
 from graphrl.specs.ids import EMPTY
 
 NODE_OF_AGENT = "agent/node"

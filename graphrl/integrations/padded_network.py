@@ -8,13 +8,13 @@ from typing import Any
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
-from graphrl.actions.env_schema import EnvSchema
+from graphrl.agents.groups import AgentGroup
+from graphrl.agents.schema import EnvSchema
 from graphrl.algorithms.networks import NetworkOptions, Networks
 from graphrl.envs.base import close
 from graphrl.integrations.padded import PaddedFormat, mask_key
-from graphrl.modules.heads import DefaultHead
-from graphrl.modules.trunk import Trunk
-from graphrl.specs.groups import AgentGroup
+from graphrl.policy.heads import DefaultHead
+from graphrl.policy.trunk import Trunk
 
 
 class PaddedNetwork(nn.Module):

@@ -17,8 +17,8 @@ with needs("rllib"):
 
 from graphrl.integrations.padded_network import PaddedNetwork
 from graphrl.integrations.spaces import MASK, spaces
-from graphrl.modules.distributions import ILLEGAL
-from graphrl.modules.features import output_layer
+from graphrl.policy.distributions import ILLEGAL
+from graphrl.policy.features import output_layer
 from graphrl.settings import require_known
 
 _KEYS = ("env", "group", "encoder")

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from graphrl.actions.part import DiscretePart
+from graphrl.agents.part import DiscretePart
 from graphrl.envs.python.adapter import Adapter
 from graphrl.envs.seeding import SEED_LIMIT
 

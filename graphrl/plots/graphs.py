@@ -13,10 +13,10 @@ from matplotlib.figure import Figure
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from graphrl.actions.agent_rows import AgentRows
-from graphrl.actions.env_schema import EnvSchema
-from graphrl.actions.legal import PASS
-from graphrl.actions.part import ActionPart
+from graphrl.agents.legal import PASS
+from graphrl.agents.part import ActionPart
+from graphrl.agents.rows import AgentRows
+from graphrl.agents.schema import EnvSchema
 from graphrl.batching.collate import Graphs
 from graphrl.extras import needs
 from graphrl.plots import as_text

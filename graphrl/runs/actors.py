@@ -8,13 +8,13 @@ from typing import Any
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
+from graphrl.agents.groups import AgentGroup
 from graphrl.algorithms.networks import Networks
-from graphrl.modules.actor import GraphActor
-from graphrl.modules.gnn.encoder import GraphEncoder
-from graphrl.modules.q import GraphQ
-from graphrl.modules.scaling import is_statistics
-from graphrl.modules.trunk import Trunk
-from graphrl.specs.groups import AgentGroup
+from graphrl.policy.actor import GraphActor
+from graphrl.policy.gnn.encoder import GraphEncoder
+from graphrl.policy.q import GraphQ
+from graphrl.policy.scaling import is_statistics
+from graphrl.policy.trunk import Trunk
 
 
 def describe_actor(network: GraphActor | GraphQ) -> dict[str, Any]:

@@ -12,18 +12,18 @@ import torch
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
-from graphrl.actions.env_schema import EnvSchema
+from graphrl.agents.groups import AgentGroup
+from graphrl.agents.schema import EnvSchema
 from graphrl.algorithms.networks import NetworkOptions, Networks
 from graphrl.envs.random_policy import RandomPolicy
 from graphrl.inference.fixed import RANDOM, FixedActor
-from graphrl.modules.actor import GraphActor
-from graphrl.modules.q import EpsilonGreedy
+from graphrl.policy.actor import GraphActor
+from graphrl.policy.q import EpsilonGreedy
 from graphrl.runs.actors import build_actor, describe_actor, describe_encoders, form_of
 from graphrl.runs.agreement import Fingerprints, fingerprints_of
 from graphrl.runs.migrations import Checkpoint
 from graphrl.runs.names import CUSTOM, import_path
 from graphrl.runs.state import Tensors, add_prefix, strip_prefix
-from graphrl.specs.groups import AgentGroup
 
 
 def name_in_config(given: object) -> str:

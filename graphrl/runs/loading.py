@@ -12,8 +12,8 @@ from typing import Any, Literal
 import torch
 from tensordict.nn import TensorDictModuleBase
 
-from graphrl.actions.as_json import load_env_schema
-from graphrl.actions.env_schema import EnvSchema
+from graphrl.agents.as_json import load_env_schema
+from graphrl.agents.schema import EnvSchema
 from graphrl.algorithms.base import Algorithm, build_actors
 from graphrl.algorithms.networks import EncoderChoice, NetworkOptions, Networks, join_actors
 from graphrl.errors import InputError
@@ -24,8 +24,8 @@ from graphrl.inference.fixed import (
     require_fixed_groups,
     with_fixed,
 )
-from graphrl.modules.heads import HeadFactory
-from graphrl.modules.pooling import ReadoutFactory
+from graphrl.policy.heads import HeadFactory
+from graphrl.policy.pooling import ReadoutFactory
 from graphrl.runs.actors import build_actor
 from graphrl.runs.agreement import warn_of_other_networks
 from graphrl.runs.algorithm_section import OWN_LOOP, stored_algorithm

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphrl.modules.added import ADDED
+from graphrl.policy.added import ADDED
 from graphrl.storage.files import VERSIONS, malformed, read_file, version_of
 
 

@@ -14,15 +14,15 @@ from typing import Any
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from graphrl.actions.as_json import dump_env_schema
-from graphrl.actions.env_schema import EnvSchema
+from graphrl.agents.as_json import dump_env_schema
+from graphrl.agents.schema import EnvSchema
 from graphrl.algorithms.base import Algorithm
 from graphrl.algorithms.imitation import Imitation
 from graphrl.algorithms.networks import NetworkOptions
 from graphrl.errors import InputError
 from graphrl.factories import parameters_of
 from graphrl.inference.fixed import FixedActor
-from graphrl.modules.gnn.encoder import GraphEncoder
+from graphrl.policy.gnn.encoder import GraphEncoder
 from graphrl.runs.agreement import Fingerprints, fingerprints_of
 from graphrl.runs.algorithm_section import dump_algorithm
 from graphrl.runs.fixed_groups import dump_fixed, fixed_fingerprints, name_in_config

@@ -12,19 +12,19 @@ from tensordict.nn import TensorDictModuleBase, TensorDictSequential
 from torch import nn
 from torchrl.envs import EnvBase
 
-from graphrl.actions.as_json import dump_env_schema
-from graphrl.actions.env_schema import EnvSchema
+from graphrl.agents.as_json import dump_env_schema
+from graphrl.agents.schema import EnvSchema
 from graphrl.algorithms.networks import EncoderChoice, NetworkOptions, join_actors
 from graphrl.envs.seeding import seeded
 from graphrl.envs.vectorize import vectorized
 from graphrl.errors import InputError
 from graphrl.inference.fixed import FixedActor
-from graphrl.modules.actor import GraphActor
-from graphrl.modules.heads import HeadFactory
-from graphrl.modules.pooling import ReadoutFactory
-from graphrl.modules.probing import evaluating
-from graphrl.modules.q import EpsilonGreedy, GraphQ
-from graphrl.modules.trunk import normalization_of, trunks_of
+from graphrl.policy.actor import GraphActor
+from graphrl.policy.heads import HeadFactory
+from graphrl.policy.pooling import ReadoutFactory
+from graphrl.policy.probing import evaluating
+from graphrl.policy.q import EpsilonGreedy, GraphQ
+from graphrl.policy.trunk import normalization_of, trunks_of
 from graphrl.runs.actors import describe_actor, describe_encoders, form_of
 from graphrl.runs.algorithm_section import OWN_LOOP
 from graphrl.runs.folder import lock_run, remove, write_config

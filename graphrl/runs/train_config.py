@@ -13,8 +13,8 @@ from torchrl.envs import EnvBase
 from graphrl.algorithms.base import Algorithm
 from graphrl.algorithms.networks import EncoderChoice, NetworkOptions
 from graphrl.errors import InputError
-from graphrl.modules.heads import HeadFactory
-from graphrl.modules.pooling import ReadoutFactory
+from graphrl.policy.heads import HeadFactory
+from graphrl.policy.pooling import ReadoutFactory
 from graphrl.settings import require_known, require_seconds
 
 Logger = Literal["csv", "tensorboard", "wandb"]

@@ -12,16 +12,16 @@ import torch
 from tensordict.nn import TensorDictParams
 from torch import Tensor, nn
 
-from graphrl.actions.as_json import dump_env_schema, schema_difference
+from graphrl.agents.as_json import dump_env_schema, schema_difference
 from graphrl.algorithms.base import Learner
 from graphrl.algorithms.networks import NetworkOptions, Networks
 from graphrl.errors import InputError
 from graphrl.inference.fixed import without_fixed
-from graphrl.modules.critic import GraphCritic
-from graphrl.modules.q import GraphQ
-from graphrl.modules.reuse import Together
-from graphrl.modules.scaling import is_statistics
-from graphrl.modules.trunk import normalization_of, trunks_of
+from graphrl.policy.critic import GraphCritic
+from graphrl.policy.q import GraphQ
+from graphrl.policy.reuse import Together
+from graphrl.policy.scaling import is_statistics
+from graphrl.policy.trunk import normalization_of, trunks_of
 from graphrl.runs.actors import describe_encoders, form_of
 from graphrl.runs.agreement import Fingerprints, warn_of_other_networks
 from graphrl.runs.algorithm_section import dump_algorithm, identity

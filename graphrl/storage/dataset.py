@@ -11,14 +11,14 @@ from torch import Tensor
 from torch_geometric.data import Data, Dataset, HeteroData
 from torchrl.envs import EnvBase
 
-from graphrl.actions.env_schema import EnvSchema
+from graphrl.agents.groups import AgentGroup, SlotGroup
+from graphrl.agents.schema import EnvSchema
 from graphrl.batching.packer import Packer
 from graphrl.batching.pyg import GRAPH, container, pointer_targets, pyg_storage
 from graphrl.ragged.stacks import one_batch_axis
 from graphrl.ragged.store import Store
 from graphrl.ragged.tensor import Ragged, store_and_index, wrap
 from graphrl.specs.fields import Owner
-from graphrl.specs.groups import AgentGroup, SlotGroup
 from graphrl.storage.files import StrPath
 from graphrl.storage.rollouts import Rollout, load_rollout
 from graphrl.storage.step_table import time_axis

@@ -8,8 +8,8 @@ from pathlib import Path
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from graphrl.actions.as_json import dump_env_schema, load_env_schema
-from graphrl.actions.env_schema import EnvSchema
+from graphrl.agents.as_json import dump_env_schema, load_env_schema
+from graphrl.agents.schema import EnvSchema
 from graphrl.batching.packer import Packer
 from graphrl.specs.graph import BaseGraphSpec
 from graphrl.storage.files import StrPath, malformed, read_file, write_file, writer_lock

@@ -11,12 +11,12 @@ from typing import Any
 
 from torch import Tensor
 
-from graphrl.actions.env_schema import EnvSchema
+from graphrl.agents.schema import EnvSchema
 from graphrl.envs.hooks import Problem, objective_of
 from graphrl.factories import parameters_of
 from graphrl.inference.play import MakeEnv, Policy
 from graphrl.inference.solving import solve
-from graphrl.modules.trunk import trunks_of
+from graphrl.policy.trunk import trunks_of
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from collections.abc import Callable
 import torch
 from torchrl.envs import EnvBase, VecNorm, VecNormV2
 
-from graphrl.actions.as_json import dump_env_schema
-from graphrl.actions.env_schema import EnvSchema
+from graphrl.agents.as_json import dump_env_schema
+from graphrl.agents.schema import EnvSchema
 from graphrl.envs.base import base_of
 from graphrl.envs.stacked import StackedEnv
 from graphrl.envs.vectorize import vectorized

@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from graphrl.actions.env_schema import EnvSchema
+from graphrl.agents.schema import EnvSchema
 from graphrl.algorithms.likelihood import REAL
 from graphrl.envs.base import SchemaEnv, base_of
 from graphrl.envs.batched.episodes import differ

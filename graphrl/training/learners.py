@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from graphrl.actions.as_json import dump_env_schema
+from graphrl.agents.as_json import dump_env_schema
 from graphrl.algorithms.peers import Peers
 from graphrl.envs.seeding import spawn_seeds
 from graphrl.errors import InputError, LearnerLostError

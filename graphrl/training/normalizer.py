@@ -9,10 +9,10 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from graphrl.actions.env_schema import EnvSchema
+from graphrl.agents.schema import EnvSchema
 from graphrl.algorithms.base import Learner
-from graphrl.modules.gnn.encoder import GraphEncoder
-from graphrl.modules.scaling import (
+from graphrl.policy.gnn.encoder import GraphEncoder
+from graphrl.policy.scaling import (
     buffer_name,
     field_name,
     is_amount,
@@ -21,7 +21,7 @@ from graphrl.modules.scaling import (
     pooled,
     updated,
 )
-from graphrl.modules.trunk import trunks_of
+from graphrl.policy.trunk import trunks_of
 from graphrl.ragged.tensor import Ragged
 from graphrl.specs.columns import graphs_under, read_column, read_steps
 from graphrl.specs.fields import Key

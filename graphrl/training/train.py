@@ -20,8 +20,8 @@ from graphrl.algorithms.peers import Peers
 from graphrl.envs.seeding import SEED_LIMIT
 from graphrl.errors import InputError, LearnerLostError
 from graphrl.inference.episode_stats import means_of
-from graphrl.modules.heads import HeadFactory
-from graphrl.modules.pooling import ReadoutFactory
+from graphrl.policy.heads import HeadFactory
+from graphrl.policy.pooling import ReadoutFactory
 from graphrl.runs.folder import lock_run
 from graphrl.runs.loading import Run
 from graphrl.runs.train_config import Backend, Logger, Settings, TrainConfig

@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 
-from graphrl.actions.env_schema import EnvSchema
+from graphrl.agents.schema import EnvSchema
 from graphrl.algorithms.base import Learner, build_actors, build_learner, require_no_waiting
 from graphrl.algorithms.likelihood import REAL
 from graphrl.algorithms.networks import Networks, join_actors

@@ -11,9 +11,9 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.objectives import DQNLoss, SoftUpdate
 
 import graphrl as gr
-from graphrl.actions.env_schema import EnvSchema
+from graphrl.agents.schema import EnvSchema
 from graphrl.algorithms.n_step import n_step
-from graphrl.modules.mixers import MonotonicMixer, SumMixer
+from graphrl.policy.mixers import MonotonicMixer, SumMixer
 from graphrl.runs.state import weights_of
 from tests import puzzles
 from tests.support import FLAG, Churn, Scripted, cast, learner_of, randomize, seeds, seen, zero

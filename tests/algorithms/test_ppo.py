@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 
 import graphrl as gr
-from graphrl.actions.env_schema import EnvSchema
+from graphrl.agents.schema import EnvSchema
 from graphrl.specs.ids import encode_id
 from tests import support
 from tests.support import PLAIN, Churn, Scripted, cast, randomize, seeds, seen

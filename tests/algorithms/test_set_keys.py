@@ -13,8 +13,8 @@ from torchrl.objectives import (
 from torchrl.objectives.value import GAE, TD0Estimator, TDLambdaEstimator
 
 import graphrl as gr
-from graphrl.actions.env_schema import EnvSchema
-from graphrl.modules.mixers import SumMixer
+from graphrl.agents.schema import EnvSchema
+from graphrl.policy.mixers import SumMixer
 from tests import users_envs
 from tests.puzzles import Doors, PickNode
 from tests.support import Churn, cast, randomize, seen, zero

@@ -12,7 +12,7 @@ from torchrl.envs import ExplorationType, InitTracker, set_exploration_type
 
 import graphrl as gr
 from examples.custom_parts import PARTS, Sprayers
-from graphrl.actions.env_schema import EnvSchema
+from graphrl.agents.schema import EnvSchema
 from graphrl.cli.main import main
 from graphrl.tasks import FlexibleJobShop, MaxCut, Routing, VertexCover
 from tests.formats.envs import EveryPart, Everything, Fleet, HalfOpen

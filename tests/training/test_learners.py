@@ -17,7 +17,7 @@ import pytest
 import torch
 
 import graphrl as gr
-from graphrl.actions.env_schema import EnvSchema
+from graphrl.agents.schema import EnvSchema
 from graphrl.algorithms.base import build_learner
 from graphrl.algorithms.networks import NetworkOptions, Networks
 from graphrl.runs.state import load_weights, weights_of

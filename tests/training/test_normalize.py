@@ -13,7 +13,7 @@ from torchrl.data import Categorical, Unbounded
 
 import graphrl as gr
 from graphrl.algorithms.reward_scale import RewardScale
-from graphrl.modules.scaling import buffer_name, is_statistics, moments_of, scale, updated
+from graphrl.policy.scaling import buffer_name, is_statistics, moments_of, scale, updated
 from tests import puzzles
 from tests.support import Churn, starting_workers_by
 

@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from graphrl.actions.agent_rows import AgentRows, first_true
+from graphrl.agents.rows import AgentRows, first_true
 from graphrl.batching.packer import Packer
 from graphrl.envs.base import element_array, noting_env
 from graphrl.envs.batched.mega_graph import MegaGraph, per_instance

@@ -16,7 +16,8 @@ import networkx as nx
 import numpy as np
 import torch
 
-from graphrl.actions.hiding import feature_name
+from graphrl.agents.groups import AgentGroup, SlotGroup
+from graphrl.agents.hiding import feature_name
 from graphrl.envs.declaration import Declaration
 from graphrl.envs.protocol import (
     Observation,
@@ -29,7 +30,6 @@ from graphrl.envs.python.slots import Ending, Slots, as_reward
 from graphrl.envs.rules import Rules
 from graphrl.specs.convert import empty_graph, to_arrays
 from graphrl.specs.fields import NODE, Key, Owner, RowFormat, RowType
-from graphrl.specs.groups import AgentGroup, SlotGroup
 from graphrl.specs.ids import AgentId
 from graphrl.specs.leaves import NodeIndex
 from graphrl.specs.networkx_graphs import Labels, read_networkx

@@ -7,8 +7,8 @@ from tensordict import TensorDictBase
 from torchrl.data import Composite, Unbounded
 from torchrl.envs import Transform
 
+from graphrl.agents.groups import SlotGroup
 from graphrl.specs.fields import NODE
-from graphrl.specs.groups import SlotGroup
 
 
 class AgentRewardSum(Transform):

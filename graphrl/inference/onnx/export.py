@@ -16,7 +16,7 @@ from graphrl.extras import needs
 from graphrl.inference.fixed import without_fixed
 from graphrl.inference.onnx.model import PlainPolicy, Port
 from graphrl.inference.play import Policy, require_playable
-from graphrl.modules.reuse import members_of
+from graphrl.policy.reuse import members_of
 from graphrl.specs.fields import Key
 from graphrl.storage.files import StrPath, replacing
 

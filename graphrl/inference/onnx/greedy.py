@@ -8,14 +8,14 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from graphrl.actions.agent_rows import AgentRows
-from graphrl.actions.categorical import CategoricalPart
-from graphrl.actions.legal import PASS
-from graphrl.actions.selection import SelectionPart
-from graphrl.modules.distributions import greedy_value
-from graphrl.modules.heads import Head
-from graphrl.modules.normals import Squash
-from graphrl.modules.trunk import Embedded
+from graphrl.agents.categorical import CategoricalPart
+from graphrl.agents.legal import PASS
+from graphrl.agents.rows import AgentRows
+from graphrl.agents.selection import SelectionPart
+from graphrl.policy.distributions import greedy_value
+from graphrl.policy.heads import Head
+from graphrl.policy.normals import Squash
+from graphrl.policy.trunk import Embedded
 
 _LOWEST = torch.finfo(torch.float32).min
 

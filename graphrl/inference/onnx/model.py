@@ -8,20 +8,20 @@ import torch
 from torch import Tensor, nn
 from torchrl.data import Bounded
 
+from graphrl.agents.groups import SlotGroup
 from graphrl.errors import InputError
 from graphrl.inference.onnx.greedy import greedy
 from graphrl.inference.onnx.one_graph import GivenAgents, Named, OneGraph
-from graphrl.modules.actor import GraphActor
-from graphrl.modules.heads import DefaultHead, Head
-from graphrl.modules.memory import Memory
-from graphrl.modules.normals import Squash
-from graphrl.modules.probing import is_watched
-from graphrl.modules.q import EpsilonGreedy, GraphQ
-from graphrl.modules.reuse import reuse
-from graphrl.modules.trunk import Trunk
+from graphrl.policy.actor import GraphActor
+from graphrl.policy.heads import DefaultHead, Head
+from graphrl.policy.memory import Memory
+from graphrl.policy.normals import Squash
+from graphrl.policy.probing import is_watched
+from graphrl.policy.q import EpsilonGreedy, GraphQ
+from graphrl.policy.reuse import reuse
+from graphrl.policy.trunk import Trunk
 from graphrl.ragged.trust import trusted_steps
 from graphrl.specs.fields import Key, RowFormat, as_key
-from graphrl.specs.groups import SlotGroup
 
 
 class Port(NamedTuple):

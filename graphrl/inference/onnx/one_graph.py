@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Batch
 
-from graphrl.actions.agent_rows import AgentRows
+from graphrl.agents.groups import AgentGroup, SlotGroup
+from graphrl.agents.rows import AgentRows
 from graphrl.batching.collate import Graphs
 from graphrl.batching.pyg import container, pointer_targets, pyg_storage
 from graphrl.ragged.segments import Segments
 from graphrl.specs.fields import GraphSchema, Key, as_key
-from graphrl.specs.groups import AgentGroup, SlotGroup
 
 Named = Mapping[Key, Tensor]
 """The inputs of a model, by their keys. The graph's fields have no prefix."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torchrl.data import Bounded
 
-from graphrl.actions.part import ActionPart
+from graphrl.agents.part import ActionPart
 from graphrl.integrations.masks import split_mask
 from graphrl.integrations.spaces import ARRAYS, branches, categories, spaces, to_env
 from graphrl.specs.fields import Key

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from graphrl.actions.part import ActionPart
+from graphrl.agents.part import ActionPart
 from graphrl.integrations.masks import as_flags, to_mask
 from graphrl.integrations.spaces import categories, spaces
 from graphrl.specs.actions import SelectEdge

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torchrl.data import Binary
 
-from graphrl.actions.env_schema import EnvSchema, make_group
-from graphrl.actions.part import ActionPart
-from graphrl.actions.selection import SelectionPart
+from graphrl.agents.part import ActionPart
+from graphrl.agents.schema import EnvSchema, make_group
+from graphrl.agents.selection import SelectionPart
 from graphrl.envs.protocol import Observation, Outcome
 from graphrl.envs.python.adapter import BareStep
 from graphrl.envs.python.env import GraphEnv

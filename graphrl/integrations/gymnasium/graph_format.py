@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from tensordict import TensorDictBase
 
-from graphrl.actions.env_schema import EnvSchema
+from graphrl.agents.schema import EnvSchema
 from graphrl.integrations.action_spaces import ActionSpaces, Masks
 from graphrl.integrations.spaces import MASK, dict_space, spaces, to_space
 from graphrl.specs.fields import EDGE, NODE, Field

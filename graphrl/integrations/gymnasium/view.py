@@ -9,8 +9,8 @@ import numpy as np
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from graphrl.actions.agent_rows import AgentRows
-from graphrl.actions.env_schema import EnvSchema
+from graphrl.agents.rows import AgentRows
+from graphrl.agents.schema import EnvSchema
 from graphrl.batching.padding import Limit, limits_by_type
 from graphrl.envs.base import close
 from graphrl.integrations.gymnasium.graph_format import GraphFormat

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from graphrl.actions.agent_rows import AgentRows
-from graphrl.actions.env_schema import EnvSchema
+from graphrl.agents.rows import AgentRows
+from graphrl.agents.schema import EnvSchema
 from graphrl.batching.padding import Limit, Limits, limits_by_type
 from graphrl.envs.base import base_of, close
 from graphrl.extras import needs
@@ -19,11 +19,11 @@ from graphrl.extras import needs
 with needs("pettingzoo"):
     from pettingzoo import ParallelEnv
 
+from graphrl.agents.groups import SlotGroup
 from graphrl.integrations.action_spaces import Masks
 from graphrl.integrations.padded import Arrays, PaddedFormat
 from graphrl.integrations.pettingzoo.adapter import PettingZooAdapter
 from graphrl.integrations.spaces import require_gymnasium
-from graphrl.specs.groups import SlotGroup
 from graphrl.specs.ids import AgentId
 
 

@@ -1,0 +1,36 @@
+"""Floats within bounds, which may be infinite."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchrl.data import Bounded, Unbounded
+
+from graphrl.agents.part import ActionPart, Scene
+from graphrl.agents.rows import AgentRows
+
+
+class ContinuousPart(ActionPart):
+    kind = "continuous"
+
+    @staticmethod
+    def fits(spec: object) -> bool:
+        return isinstance(spec, Bounded | Unbounded) and spec.dtype.is_floating_point
+
+    def draw(self, agents: AgentRows) -> Tensor:
+        return self.draw_rows(len(agents), agents.graphs.device)
+
+    def draw_rows(self, count: int, device: torch.device) -> Tensor:
+        flat = self.spec.rand([count]).to(device)
+        if isinstance(self.spec, Bounded) and not flat.isfinite().all():  # an open bound
+            normal = torch.randn_like(flat).clamp(self.spec.low.to(flat), self.spec.high.to(flat))
+            flat = flat.where(flat.isfinite(), normal)
+        return flat
+
+    def decode_all(self, scene: Scene, values: np.ndarray, slots: list[int]) -> list[Any]:
+        taken = values.take(slots, 0)
+        self.format.check(taken, self.label)
+        return list(taken) if self.format.shape else taken.tolist()

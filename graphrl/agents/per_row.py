@@ -1,0 +1,108 @@
+"""A value for each node or each edge."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphrl.agents.categorical import CategoricalPart
+from graphrl.agents.continuous import ContinuousPart
+from graphrl.agents.part import ActionPart, Scene, Setting
+from graphrl.agents.rows import AgentRows
+from graphrl.ragged.store import Store
+from graphrl.ragged.tensor import Ragged, store_and_index, wrap
+from graphrl.ragged.trust import must_check
+from graphrl.specs.actions import PerEdge, PerNode, PerRow, is_placeholder
+from graphrl.specs.as_json import load_edge_type, load_leaf
+from graphrl.specs.fields import Key, RowType
+
+
+class PerRowPart(ActionPart):
+    """``PerNode`` or ``PerEdge``. Its units are the rows, and a step holds it as a ``Ragged``.
+
+    Attributes:
+        each: the part that describes one row's value.
+    """
+
+    kind = "per_row"
+    row_type: RowType
+
+    def __init__(self, path: Key, spec: PerRow, setting: Setting) -> None:
+        super().__init__(path, spec, setting)
+        self.row_type = spec.row_type_in(setting.graph, setting.who)
+        if setting.node_type is not None:
+            raise ValueError(
+                f"{setting.who}: {type(spec).__name__} is for one agent that sees the whole graph. "
+                "Pass it as the env's action=, or give each agent a plain spec."
+            )
+        kind = CategoricalPart if CategoricalPart.fits(spec.row) else ContinuousPart
+        self.each: CategoricalPart | ContinuousPart = kind(
+            path, spec.row, replace(setting, has_mask=False)
+        )
+        self.format = self.each.format
+
+    @staticmethod
+    def fits(spec: object) -> bool:
+        if not isinstance(spec, PerRow):
+            return False
+        return CategoricalPart.fits(spec.row) or ContinuousPart.fits(spec.row)
+
+    def dump_spec(self) -> dict[str, Any]:
+        name = "PerEdge" if isinstance(self.spec, PerEdge) else "PerNode"
+        return {"kind": name, "row": self.each.dump_spec(), "type": self.spec.row_type}
+
+    @staticmethod
+    def load_spec(saved: dict[str, Any]) -> PerRow | None:
+        if saved["kind"] == "PerNode":
+            return PerNode(load_leaf(saved["row"]), node_type=saved["type"])
+        if saved["kind"] == "PerEdge":
+            return PerEdge(load_leaf(saved["row"]), edge_type=load_edge_type(saved["type"]))
+        return None
+
+    def units(self, agents: AgentRows) -> int:
+        return agents.graphs.segments[self.row_type].total
+
+    def sum_by_agent(self, agents: AgentRows, per_unit: Tensor) -> Tensor:
+        return agents.graphs.segments[self.row_type].sum(per_unit)
+
+    def take(self, agents: AgentRows, action: Tensor) -> Tensor:
+        action = self.conform(action.to(agents.graphs.device), tuple(agents.shape))
+        rows = agents.graphs.segments[self.row_type]
+        if must_check() and not torch.equal(action.lengths().reshape(-1), rows.lengths):
+            raise ValueError(f"{self.label!r} must have one row for each row of its graph.")
+        return action.concat()
+
+    def place(self, agents: AgentRows, flat: Tensor) -> Tensor:
+        origin, rows = agents.graphs.origin, agents.graphs.segments[self.row_type]
+        values = flat.detach().reshape(rows.total, *self.format.shape)
+        values = values.to(origin, self.spec.dtype, copy=True)
+        return wrap(Store(values, rows.ptr.to(origin, copy=True), 0)).reshape(agents.shape)
+
+    def draw(self, agents: AgentRows) -> Tensor:
+        return self.each.draw_rows(self.units(agents), agents.graphs.device)
+
+    def is_placeholder(self, action: Tensor) -> bool:
+        return isinstance(action, Ragged) and is_placeholder(store_and_index(action)[0].values)
+
+    def conform(self, action: Tensor, shape: tuple[int, ...]) -> Ragged:
+        if isinstance(action, Ragged):
+            return action
+        graphs = action.reshape(torch.Size(shape).numel(), *action.shape[len(shape) :])
+        return Ragged.from_list(list(graphs)).reshape(shape)
+
+    def for_mega_graph(self, agents: AgentRows, flat: Tensor, order: Tensor | None) -> Tensor:
+        flat = flat.reshape(len(flat), *self.format.shape).to(self.spec.dtype)
+        return flat if order is None else torch.empty_like(flat).index_copy_(0, order, flat)
+
+    def decode(self, scene: Scene, value: np.ndarray, slot: int) -> Any:
+        expected = (scene.counts[self.row_type], *self.format.shape)
+        if value.shape != expected:
+            raise ValueError(
+                f"took an illegal {self.label!r}: expected shape {list(expected)}, got "
+                f"{list(value.shape)}. For random actions, use RandomPolicy(env)."
+            )
+        return super().decode(scene, value, slot)

@@ -1,0 +1,162 @@
+"""Who acts in an env, and how, as read from its specs."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from tensordict import NestedKey, TensorDictBase
+from torchrl.data import (
+    Bounded,
+    Composite,
+    MultiCategorical,
+    TensorSpec,
+)
+from torchrl.envs import EnvBase
+
+from graphrl.agents.groups import AgentGroup, SingleAgent, SlotGroup
+from graphrl.agents.kinds import make_part
+from graphrl.agents.part import ActionPart, Setting
+from graphrl.batching.collate import Graphs
+from graphrl.specs.columns import graphs_under, read_steps
+from graphrl.specs.fields import GraphSchema, Key
+from graphrl.specs.finding import find_graph_spec
+from graphrl.specs.graph import BaseGraphSpec, schema_of, unbatched
+from graphrl.specs.leaves import AgentNode
+from graphrl.specs.trees import leaves
+
+
+@dataclass(frozen=True, eq=False)
+class EnvSchema:
+    """All that a policy needs to know about an env. No size or capacity is part of it.
+
+    Attributes:
+        hidden: in an actor's view of the env, the names of the fields that it lacks.
+        viewed: the schema that has those too.
+    """
+
+    spec: BaseGraphSpec
+    key: Key
+    groups: tuple[AgentGroup, ...]
+    hidden: frozenset[str] = frozenset()
+    viewed: EnvSchema | None = None
+
+    @cached_property
+    def graph(self) -> GraphSchema:
+        return schema_of(self.spec).without(self.hidden)
+
+    @property
+    def whole(self) -> EnvSchema:
+        return self.viewed or self
+
+    @classmethod
+    def of(cls, env: EnvBase | EnvSchema) -> EnvSchema:
+        if isinstance(env, EnvSchema):
+            return env
+        if not isinstance(getattr(env, "full_observation_spec", None), Composite):
+            advice = "Wrap other envs with from_gymnasium or from_pettingzoo."
+            if callable(env):
+                advice = "Call it to make one."
+            raise TypeError(f"Expected an instance of a TorchRL env, got {env!r}. {advice}")
+        key, spec = find_graph_spec(env.full_observation_spec)
+        schema = schema_of(spec)
+        groups = tuple(_group_of(env, schema, name) for name in env.full_action_spec.keys())
+        return cls(spec, key, groups)
+
+    def read_graphs(self, steps: TensorDictBase) -> Graphs:
+        stack = read_steps(steps, self.graph, self.key)
+        return Graphs(self.graph, graphs_under(stack, self.graph, self.key))
+
+    @property
+    def slot_groups(self) -> list[SlotGroup]:
+        return [group for group in self.groups if isinstance(group, SlotGroup)]
+
+    def group(self, name: str | None) -> AgentGroup:
+        """The group of that name, which may be left out when there is only one."""
+        for group in self.groups:
+            if group.name == name or (name is None and len(self.groups) == 1):
+                return group
+        raise ValueError(f"group must be one of {[g.name for g in self.groups]}, got {name!r}.")
+
+    def in_keys(self, group: AgentGroup) -> list[NestedKey]:
+        """The leaves that a module reads in order to act for ``group``."""
+        keys: list[NestedKey] = [(*self.key, *field.key) for field in self.graph.fields]
+        return keys + group.in_keys
+
+
+def _group_of(env: EnvBase, graph: GraphSchema, name: str) -> AgentGroup:
+    """The group behind one entry of the env's action spec."""
+    observed, action = env.full_observation_spec, env.full_action_spec[name]
+    if name == "action":
+        own = _shared_action(name, action, env.full_action_spec.ndim)
+        return make_group(graph, None, own, _mask_paths(observed))
+    slots = observed.get(name, None)
+    if not (
+        isinstance(action, Composite)
+        and isinstance(slots, Composite)
+        and "action" in action.keys()
+        and {"id", "node", "mask"} <= set(slots.keys())
+    ):
+        raise ValueError(
+            f"The env's action {name!r} must be named 'action', at the root or in a "
+            "group of slots that observes 'id', 'node' and 'mask'."
+        )
+    ndim, features = slots["id"].ndim, slots.get("observation", None)
+    return make_group(
+        graph,
+        name,
+        _shared_action(name, action["action"], ndim),
+        _mask_paths(slots),
+        getattr(slots["node"], "node_type", None),
+        None if features is None else unbatched(features, ndim).to("cpu"),
+        getattr(slots["node"], "team", "reward" in env.full_reward_spec.keys()),
+        isinstance(slots["node"], AgentNode),
+    )
+
+
+def _shared_action(name: str, action: TensorSpec, ndim: int) -> Any:
+    """The action of one agent of one env, which must stand for all."""
+    for _, spec in leaves(action):
+        limits = [spec.low, spec.high] if isinstance(spec, Bounded) else []
+        if isinstance(spec, MultiCategorical) and spec.nvec.shape == spec.shape:
+            limits = [spec.nvec]
+        if any((limit != limit[(0,) * ndim]).any() for limit in limits if limit.ndim >= ndim):
+            raise ValueError(
+                f"The limits of the action {name!r} differ between agents or envs, which share a "
+                "policy. Give them the same limits and rescale in the env, or make a group of each."
+            )
+    return unbatched(action, ndim)
+
+
+def _mask_paths(observed: Composite) -> list[Key]:
+    return [path[1:] for path, _ in leaves(observed) if path[0] == "action_mask"]
+
+
+def make_group(
+    graph: GraphSchema,
+    name: str | None,
+    action: Any,
+    masked: Collection[Key],
+    node_type: str | None = None,
+    observation: Any = None,
+    team: bool = False,
+    may_wait: bool = False,
+) -> AgentGroup:
+    """Check an action against the graph.
+
+    ``action`` and ``observation`` are specs or nested dicts of them. ``masked`` lists the parts
+    that have a mask.
+    """
+    who = "The action" if name is None else f"Group {name!r}"
+    node_type = None if name is None else graph.node_type(node_type, who)
+    parts: tuple[ActionPart, ...] = ()
+    for path, spec in leaves(action):
+        parts += (make_part(path, spec, Setting(graph, who, node_type, path in masked, parts)),)
+    if not parts:
+        raise ValueError(f"{who}: a dict action needs at least one part.")
+    if name is None or node_type is None:
+        return SingleAgent(parts)
+    fields = {} if observation is None else dict(leaves(observation))
+    return SlotGroup(parts, name, node_type, fields, team, may_wait)

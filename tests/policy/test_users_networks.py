@@ -1,0 +1,193 @@
+"""The layers and encoders that users bring."""
+
+import re
+import warnings
+from functools import partial
+
+import pytest
+import torch
+from torch_geometric import nn as pyg
+
+import graphrl as gr
+from graphrl.policy.reuse import Together
+from tests.support import Drift, Scripted, plain, randomize, steps
+
+SPEC = gr.GraphSpec({"x": 2}, {"edge_attr": 3})
+LAYERS = sorted(name for name in pyg.conv.__all__ if not re.match("Message|CuGraph", name))
+
+
+def graph(nodes, spec=SPEC):
+    out = spec.rand()
+    out["x"], out["edge_index"] = (
+        torch.randn(nodes, 2),
+        torch.randint(max(nodes, 1), (2, 3 * nodes)),
+    )
+    return out.set("edge_attr", torch.randn(3 * nodes, 3)) if spec is SPEC else out
+
+
+def assert_keeps_graphs_apart_and_reads_edges(encoder):
+    first, batcher = graph(5), gr.GraphBatcher(SPEC)
+    changed = first.clone().set("edge_attr", torch.randn(15, 3))
+    alone = encoder(batcher(steps([first])).data)
+    together = encoder(batcher(steps([first, graph(0), graph(7), changed])).data)
+    torch.testing.assert_close(together[:5], alone, atol=1e-4, rtol=0)
+    assert (together[-5:] - alone).abs().max() > 1e-3
+    together.sum().backward()
+    assert all(p.grad.isfinite().all() for p in encoder.parameters() if p.grad is not None)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_each_of_pygs_layers_obeys_law_2_or_is_refused_with_what_to_write(name):
+    try:
+        encoder = gr.GraphEncoder(SPEC, hidden=8, depth=1, conv=getattr(pyg.conv, name))
+    except ValueError as error:
+        refusal = str(error)
+    else:
+        return assert_keeps_graphs_apart_and_reads_edges(encoder)
+    assert re.search(rf"conv=lambda .*{name}\(|{name} failed when called with", refusal)
+
+
+@pytest.mark.parametrize("name", ["GatedGraphConv", "GINEConv", "GENConv", "GPSConv", "EdgeConv"])
+def test_the_factory_in_a_refusal_works(name):
+    with pytest.raises(ValueError, match="Write a factory") as refusal:
+        gr.GraphEncoder(SPEC, conv=getattr(pyg, name))
+    code = re.search(r"conv=(lambda .*\))\. ", str(refusal.value))[1]
+    code = code.replace("num_layers=...", "num_layers=2").replace("conv=...", "conv=local")
+    local = pyg.GraphConv(8, 8)
+    factory = eval(code, vars(pyg) | {"torch": torch, "local": local})
+    assert_keeps_graphs_apart_and_reads_edges(
+        gr.GraphEncoder(SPEC, hidden=8, depth=1, conv=factory)
+    )
+
+
+@pytest.mark.parametrize(
+    "conv",
+    [
+        partial(pyg.GATConv, heads=4),
+        partial(pyg.ChebConv, K=2),
+        partial(pyg.GraphSAGE, num_layers=2),
+        lambda inputs, outputs: pyg.SAGEConv(-1, 3),
+        lambda inputs, outputs, edge_dim: pyg.GPSConv(
+            inputs, pyg.GATConv(inputs, outputs, edge_dim=edge_dim), norm=None
+        ),
+    ],
+)
+def test_layers_with_options_and_other_widths_work(conv):
+    assert_keeps_graphs_apart_and_reads_edges(gr.GraphEncoder(SPEC, hidden=8, conv=conv))
+
+
+def test_a_layer_that_mixes_graphs_is_refused():
+    class Centred(pyg.GraphConv):
+        def forward(self, x, edge_index):
+            return super().forward(x - x.mean(0), edge_index)
+
+    with pytest.raises(ValueError, match="Centred for a graph depends on the other graphs"):
+        gr.GraphEncoder(SPEC, conv=Centred)
+
+
+def env_of(spec, **declaration):
+    return Scripted([], spec=spec, **declaration or {"action": gr.SelectNode()})
+
+
+@pytest.mark.parametrize("model", [pyg.GCN, pyg.GraphSAGE, partial(pyg.GAT, edge_dim=3)])
+def test_a_pyg_model_gets_the_fields_that_it_names(model):
+    gnn, batch = model(2, 8, 2, norm="graph_norm"), steps([graph(3), graph(5)])
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        actor = gr.GraphActor(env_of(SPEC), encoder=gnn)
+    dropped = [w for w in seen if "does not take the fields ['edge_attr']" in str(w.message)]
+    assert len(dropped) == (not gnn.supports_edge_attr)
+    alone = [gnn(g["x"], g["edge_index"], edge_attr=g["edge_attr"]) for g in batch["graph"]]
+    torch.testing.assert_close(actor.trunk(batch).rows["node"], torch.cat(alone))
+
+
+@pytest.mark.filterwarnings("ignore:.*does not take the fields")
+def test_pygs_sequential_and_mlp_are_encoders():
+    layer, mlp, one = pyg.GraphConv(2, 8), pyg.MLP([2, 8], norm=None), graph(4)
+    chain = pyg.Sequential("x, edge_index", [(layer, "x, edge_index -> x")])
+    for encoder, expected in [(chain, layer(one["x"], one["edge_index"])), (mlp, mlp(one["x"]))]:
+        trunk = gr.GraphActor(env_of(SPEC), encoder=encoder).trunk
+        torch.testing.assert_close(trunk(steps([one])).rows["node"], expected)
+
+
+def test_a_heterogeneous_model_gets_dicts_by_type():
+    edges = {("a", "to", "b"): {}, ("b", "to", "a"): {}}
+    spec = gr.HeteroGraphSpec({"a": {"x": 1}, "b": {"x": 2}}, edges)
+    gnn = pyg.HGTConv({"a": 1, "b": 2}, 8, (["a", "b"], list(edges)))
+    actor = gr.GraphActor(env_of(spec, action=gr.SelectNode(node_type="b")), encoder=gnn)
+    batch = steps([spec.rand(), spec.rand()])
+    data = gr.GraphBatcher(spec)(batch).data
+    torch.testing.assert_close(actor.trunk(batch).rows, gnn(data.x_dict, data.edge_index_dict))
+
+
+def test_an_argument_that_is_no_field_is_named():
+    class Mine(torch.nn.Module):
+        def forward(self, features, edge_index):
+            return features
+
+    with pytest.raises(ValueError, match=r"needs 'features'.*'edge_attr', 'edge_index', 'x'"):
+        gr.GraphActor(env_of(SPEC), encoder=Mine())
+
+
+class Vandal(torch.nn.Module):
+    """Notes the largest feature that it gets, and then changes its input in every way."""
+
+    def __init__(self, seen):
+        super().__init__()
+        self.layer, self.note = torch.nn.Linear(1, 4), lambda value: seen.append(value)
+
+    def forward(self, data):
+        self.note(data.x.max().item())
+        data.x /= 2
+        data.x = data.x / 5
+        out = self.layer(data.x)
+        data.batch.zero_()
+        del data.edge_index
+        return out
+
+
+@pytest.mark.parametrize(
+    "algorithm",
+    [
+        gr.DQN(frames_per_batch=4, warmup_frames=0, updates=2),
+        gr.SAC(frames_per_batch=4, warmup_frames=0, updates=2),
+        gr.PPO(frames_per_batch=4, shared_critic=False),
+    ],
+)
+def test_each_call_sees_the_envs_values_whatever_an_encoder_does_to_them(algorithm):
+    observations, seen = [gr.Observation(plain([10, 10]).to_dict())] * 3, []
+    env = partial(Scripted, observations, action=gr.SelectNode())
+    options = {"encoder": lambda spec: Vandal(seen), "num_envs": 2, "validations": 0}
+
+    def forget_the_trials_on_random_graphs(frames, metrics):
+        if frames == 4:
+            seen.clear()
+
+    gr.train(env, algorithm, frames=8, callback=forget_the_trials_on_random_graphs, **options)
+    assert set(seen) == {10}
+
+
+def test_a_hook_on_our_encoder_changes_only_its_own_input():
+    env = Drift()
+    critics = [randomize(gr.GraphCritic(env)) for _ in range(2)]
+    critics[0].trunk.encoder.register_forward_pre_hook(
+        lambda _, args: setattr(args[0], "x", -args[0].x)
+    )
+    state = env.reset()
+    expected = critics[1](state.clone())["state_value"]
+    torch.testing.assert_close(Together(*critics)(state)["state_value"], expected)
+
+
+def test_an_encoder_that_mixes_graphs_or_drops_edge_features_is_warned_of():
+    class Mine(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = pyg.GraphNorm(2)
+
+        def forward(self, data):
+            return self.norm(data.x)
+
+    with pytest.warns(UserWarning, match="depends on the other graphs"):
+        gr.GraphActor(env_of(SPEC), encoder=Mine())
+    with pytest.warns(UserWarning, match="does not take the fields"):
+        gr.GraphActor(env_of(SPEC), encoder=pyg.GAT(2, 8, 2))
