@@ -18,7 +18,7 @@ from torchrl.objectives.value.functional import generalized_advantage_estimate
 import graphrl as gr
 from benchmarks import covers
 from benchmarks.timing import accounts, race
-from graphrl.batching.collate import Graphs
+from graphrl.batching import graphs as batching
 from graphrl.tasks import VertexCover
 
 BATCH, MINIBATCH, WIDTH = 2048, 256, 32
@@ -183,7 +183,7 @@ def share(device: str) -> None:
         ],
         task=[(task, "new_episodes"), (task, "observe"), (task, "act")],
         env=[(task, "step_and_maybe_reset")],
-        batching=[(Graphs, "__init__")],
+        batching=[(batching, "collate")],
     ) as spent:
         ours(20 * BATCH, device)
     parts = {name: f"{seconds / sum(spent.values()):.1%}" for name, seconds in spent.items()}

@@ -49,10 +49,10 @@ class CategoricalPart(DiscretePart):
         integers = isinstance(spec, Bounded) and not spec.dtype.is_floating_point
         return integers or isinstance(spec, Categorical)
 
-    def legal(self, agents: AgentRows) -> LegalActions:
+    def options(self, agents: AgentRows) -> LegalActions:
         if not self.masked:
             return self.legal_rows(len(agents), agents.graphs.device)
-        mask = agents.read("action_mask", *self.path)
+        mask = agents.mask(self.path)
         return self._allowed_by(mask.reshape(len(agents), *self.mask_shape))
 
     def legal_rows(self, count: int, device: torch.device) -> LegalActions:

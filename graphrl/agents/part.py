@@ -7,7 +7,7 @@ NumPy, since a ``GraphEnv`` could not afford tensors on each step.
 from __future__ import annotations
 
 import abc
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -19,7 +19,6 @@ from torchrl.data import Bounded, TensorSpec
 from graphrl.agents.dependence import Dependence
 from graphrl.agents.legal import PASS, LegalActions
 from graphrl.agents.rows import AgentRows, first_true
-from graphrl.ragged.trust import must_check
 from graphrl.specs.actions import After
 from graphrl.specs.as_json import dump_leaf, load_leaf
 from graphrl.specs.fields import Field, GraphSchema, Key, Owner, RowFormat, RowType, out_of_range
@@ -211,7 +210,7 @@ class DiscretePart(ActionPart):
     """A part whose legal values can be listed."""
 
     @abc.abstractmethod
-    def legal(self, agents: AgentRows) -> LegalActions:
+    def options(self, agents: AgentRows) -> LegalActions:
         """The options of each agent, with a choice for each component of its value."""
 
     @abc.abstractmethod
@@ -219,24 +218,24 @@ class DiscretePart(ActionPart):
         """How many columns a table needs if the actions index it."""
 
     def has_option(self, agents: AgentRows) -> Tensor:
-        return self._all_of_agent(agents, self.legal(agents).choices.lengths > 0)
+        return self._all_of_agent(agents, self.options(agents).choices.lengths > 0)
 
     def is_legal(self, agents: AgentRows, flat: Tensor) -> Tensor:
-        legal = self.legal(agents)
+        legal = self.options(agents)
         return self._all_of_agent(agents, legal.choices.any(legal.taken(flat)))
 
     def draw(self, agents: AgentRows) -> Tensor:
-        legal = self.legal(agents)
+        legal = self.options(agents)
         self.require_options(agents, legal)
         return legal.at_random()
 
     def require_options(self, agents: AgentRows, legal: LegalActions) -> None:
         """Raise if an agent that has to act cannot. Nobody has to act in a final state."""
         # For a dependent part, the earlier one has asked.
-        if self.dependence is not None or not must_check() or legal.choices.lengths.all():
+        if self.dependence is not None or not agents.check or legal.choices.lengths.all():
             return
         stuck = ~self.has_option(agents) & agents.acts
-        if (done := agents.steps.get("done", None)) is not None:
+        if (done := agents.seats.done) is not None:
             stuck &= ~done.to(stuck.device).reshape(-1)[agents.graph]
         if stuck.any():
             name = agents.name(first_true(stuck))
@@ -244,3 +243,14 @@ class DiscretePart(ActionPart):
 
     def _all_of_agent(self, agents: AgentRows, by_choice: Tensor) -> Tensor:
         return by_choice.view(len(agents), self.spec.shape.numel()).all(1)
+
+
+def choose_parts(
+    agents: AgentRows, choose: Callable[[ActionPart, AgentRows], Tensor]
+) -> dict[ActionPart, Tensor]:
+    """The value of each part in turn. ``choose`` gets the agents with their earlier choices."""
+    action = {}
+    for part in agents.group.parts:
+        action[part] = choose(part, agents)
+        agents = part.seen_by_later(agents, action[part])
+    return action

@@ -15,7 +15,6 @@ from graphrl.agents.part import ActionPart, Scene, Setting
 from graphrl.agents.rows import AgentRows
 from graphrl.ragged.store import Store
 from graphrl.ragged.tensor import Ragged, store_and_index, wrap
-from graphrl.ragged.trust import must_check
 from graphrl.specs.actions import PerEdge, PerNode, PerRow, is_placeholder
 from graphrl.specs.as_json import load_edge_type, load_leaf
 from graphrl.specs.fields import Key, RowType
@@ -72,12 +71,12 @@ class PerRowPart(ActionPart):
     def take(self, agents: AgentRows, action: Tensor) -> Tensor:
         action = self.conform(action.to(agents.graphs.device), tuple(agents.shape))
         rows = agents.graphs.segments[self.row_type]
-        if must_check() and not torch.equal(action.lengths().reshape(-1), rows.lengths):
+        if agents.check and not torch.equal(action.lengths().reshape(-1), rows.lengths):
             raise ValueError(f"{self.label!r} must have one row for each row of its graph.")
         return action.concat()
 
     def place(self, agents: AgentRows, flat: Tensor) -> Tensor:
-        origin, rows = agents.graphs.origin, agents.graphs.segments[self.row_type]
+        origin, rows = agents.seats.device, agents.graphs.segments[self.row_type]
         values = flat.detach().reshape(rows.total, *self.format.shape)
         values = values.to(origin, self.spec.dtype, copy=True)
         return wrap(Store(values, rows.ptr.to(origin, copy=True), 0)).reshape(agents.shape)

@@ -19,8 +19,7 @@ from torchrl.envs import EnvBase
 from graphrl.agents.groups import AgentGroup, SingleAgent, SlotGroup
 from graphrl.agents.kinds import make_part
 from graphrl.agents.part import ActionPart, Setting
-from graphrl.batching.collate import Graphs
-from graphrl.specs.columns import graphs_under, read_steps
+from graphrl.batching.graphs import Graphs
 from graphrl.specs.fields import GraphSchema, Key
 from graphrl.specs.finding import find_graph_spec
 from graphrl.specs.graph import BaseGraphSpec, schema_of, unbatched
@@ -65,9 +64,8 @@ class EnvSchema:
         groups = tuple(_group_of(env, schema, name) for name in env.full_action_spec.keys())
         return cls(spec, key, groups)
 
-    def read_graphs(self, steps: TensorDictBase) -> Graphs:
-        stack = read_steps(steps, self.graph, self.key)
-        return Graphs(self.graph, graphs_under(stack, self.graph, self.key))
+    def read_graphs(self, steps: TensorDictBase, *, check: bool = True) -> Graphs:
+        return Graphs.from_steps(steps, self.graph, self.key, check=check)
 
     @property
     def slot_groups(self) -> list[SlotGroup]:

@@ -84,7 +84,7 @@ class SelectionPart(DiscretePart):
 
     # Batches
 
-    def legal(self, agents: AgentRows) -> LegalActions:
+    def options(self, agents: AgentRows) -> LegalActions:
         options = self._completable(agents)
         if self.dependence is not None:
             options = self.dependence.narrow(agents, options)
@@ -93,7 +93,7 @@ class SelectionPart(DiscretePart):
 
     def _may_pass(self, agents: AgentRows) -> Tensor:
         if self.masked:
-            return agents.read("action_mask", *self.path).reshape(-1)
+            return agents.mask(self.path).reshape(-1)
         return torch.full_like(agents.acts, self.optional)
 
     def _completable(self, agents: AgentRows) -> LegalActions:

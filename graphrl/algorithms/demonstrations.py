@@ -77,7 +77,7 @@ class Expert(TensorDictModuleBase):
         steps = self(batch.exclude("next").reshape(-1))
         graphs = self._schema.read_graphs(steps)
         for group in self._groups:
-            agents = AgentRows(steps, graphs, group)
+            agents = AgentRows.from_steps(steps, graphs, group)
             for part in group.parts:
                 key = group.key("action", *part.path)
                 if steps[key].is_floating_point() and not part.spec.dtype.is_floating_point:

@@ -32,7 +32,7 @@ def _taken_value(
     """``[*batch]``, or ``[*batch, capacity]`` for a group."""
     with _with(weights, q):
         agent_rows, options, values = q._values(steps, turns)
-    action = agent_rows.read("action").reshape(-1).masked_fill(~agent_rows.acts, PASS)
+    action = agent_rows.read(steps, "action").reshape(-1).masked_fill(~agent_rows.acts, PASS)
     return agent_rows.place(_value_of(action, options, values))
 
 
@@ -112,7 +112,7 @@ class OptionSACLoss(DiscreteSACLoss):
         agent_rows, options, soft_value, entropy = self._soft_value(
             tensordict, values.detach().amin(0)
         )
-        action = agent_rows.read("action")
+        action = agent_rows.read(tensordict, "action")
         taken = torch.stack([agent_rows.place(_value_of(action, options, own)) for own in values])
         tensordict.set(self.tensor_keys.priority, (taken - target).detach().abs().amax(0))
         distance = distance_loss(taken, target.expand_as(taken), self.loss_function).sum(0)

@@ -22,7 +22,7 @@ from graphrl.algorithms.networks import Networks
 from graphrl.algorithms.turns import estimate_advantages
 from graphrl.policy.reuse import Together, reuse
 from graphrl.policy.scaling import moments_of, pooled
-from graphrl.ragged.trust import trusted_steps
+from graphrl.policy.trust import trusted_steps
 from graphrl.settings import as_names, require_range
 from graphrl.specs.ids import EMPTY
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch_geometric.data import Batch
 from torchrl.data import Composite
 
-from graphrl.batching.collate import Graphs
 from graphrl.batching.dense import named_like, unpack
+from graphrl.batching.graphs import Graphs
 from graphrl.batching.packer import Packer
 from graphrl.batching.padding import Limit, limits_by_type, pad_steps, unpad_steps
 from graphrl.ragged.segments import Segments
@@ -122,9 +122,9 @@ class GraphBatcher:
         own = graphs_under(stack, self._schema, self._key)
         # Packed values were checked on their way in.
         unchecked = not own.is_packed(self._schema.fields[0].key)
-        graphs = Graphs(self._schema, own, check_values=unchecked)
+        graphs = Graphs.from_stack(own, self._schema, values=unchecked)
         agents = {name: self._agents(stack, name, graphs) for name in _groups(stack, self._key)}
-        return GraphBatch(graphs.data, graphs.batch_size, agents)
+        return GraphBatch(graphs.to_pyg(), graphs.batch_size, agents)
 
     def pack(self, steps: TensorDictBase) -> TensorDictBase:
         """A dense copy of ``steps`` with ``Ragged`` graph fields, under ``"next"`` too.
@@ -164,7 +164,7 @@ class GraphBatcher:
         steps = padded.to_tensordict()
         for own in self._with_graphs(steps):
             unpad_steps(own, self._schema, self._key)
-            Graphs(self._schema, FlatStack.of(own[self._key]), check_values=True)
+            Graphs.from_stack(FlatStack.of(own[self._key]), self._schema, values=True)
         return steps
 
     def _with_graphs(self, steps: TensorDictBase) -> list[TensorDictBase]:

@@ -1,186 +1,107 @@
-"""Concatenate graphs into one mega-graph: a gather per field, plus an offset."""
+"""Concatenate the graphs of some steps: a gather per field, plus an offset."""
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
-from functools import cached_property
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor
-from torch_geometric.data import Batch
 
-from graphrl.batching.pyg import NodeOffset, container, pointer_targets, pyg_storage
 from graphrl.ragged.kernels import add_to_segments, totals_ahead
 from graphrl.ragged.segments import Segments
 from graphrl.ragged.stacks import FlatStack
 from graphrl.ragged.tensor import Ragged, store_and_index
-from graphrl.ragged.trust import must_check
 from graphrl.specs.columns import read_columns
-from graphrl.specs.fields import EdgeType, Field, GraphSchema, Key, Owner, as_array
+from graphrl.specs.fields import Field, GraphSchema, Key, Owner, as_array
 from graphrl.specs.validation import check_each, count_rows, references_fit
 
+Collated = tuple[dict[Key, Tensor], dict[Owner, Segments]]
+"""The ``values`` and ``segments`` of a ``Graphs``."""
 
-class Graphs:
-    """A batch of graphs with their rows concatenated in row-major order.
 
-    Attributes:
-        values: each field by key; node references point at rows of the whole batch.
-        segments: for each node and edge type, how its rows split into graphs.
-        origin: the device of the steps that they were read from.
-    """
-
-    values: dict[Key, Tensor]
-    segments: dict[Owner, Segments]
-
-    def __init__(self, schema: GraphSchema, stack: FlatStack, check_values: bool = False) -> None:
-        """``check_values`` also refuses NaN and values out of range, which syncs a GPU."""
-        self.schema = schema
-        self.batch_size = stack.batch_size
-        self.count = self.batch_size.numel()
-        self._stack = stack
-        if stack.batch_size or not self._read_lone_graph():
-            self.segments = self._split_rows()
-            self.values = {field.key: self._gather(field) for field in schema.fields}
-        if must_check():
-            for field in schema.fields:
-                self._check(field, check_values)
-        if self.count > 1:
-            for field in schema.fields:
-                shift_references(field, self.values[field.key], self.segments)
-        self.device = self.origin = self.values[schema.fields[0].key].device
-
-    @cached_property
-    def _columns(self) -> dict[Key, Tensor]:
-        return read_columns(self.schema, self._stack)
-
-    @cached_property
-    def _fresh(self) -> bool:
-        """Whether single steps were concatenated just now, so that rows need no second copy."""
-        stack = self._stack
-        single = stack.position is not None and not any(stack.ndims)
-        return single and not any(isinstance(v, Ragged) for v in stack.tds[0].values(True, True))
-
-    def _read_lone_graph(self) -> bool:
-        """A plain graph needs no packing. False for any other, and for one with a fault."""
-        given = {field.key: self._stack.tds[0].get(field.key, None) for field in self.schema.fields}
-        if any(type(value) is not Tensor for value in given.values()):
-            return False
-        try:
-            counts = count_rows(self.schema, given)
-        except ValueError:
-            return False
-        device = given[self.schema.fields[0].key].device
-        self.segments = {owner: Segments.one(count, device) for owner, count in counts.items()}
-        self.values = {
-            key: own.detach().clone(memory_format=torch.contiguous_format)
-            for key, own in given.items()
-        }
-        for field in self.schema.context:
-            self.values[field.key] = given[field.key].unsqueeze(0).clone()
-        return True
-
-    def with_values(self, values: dict[Key, Tensor]) -> Graphs:
-        """The same graphs, with other values in some fields."""
-        changed = copy.copy(self)
-        vars(changed).pop("data", None)
-        changed.values = self.values | values
-        return changed
-
-    def edges(self, edge_type: EdgeType) -> Tensor:
-        return self.values[self.schema.edge_index[edge_type].key]
-
-    def to(self, device: torch.device) -> Graphs:
-        if device == self.device:
-            return self
-        moved = self.with_values({key: value.to(device) for key, value in self.values.items()})
-        moved.device = device
-        moved.segments = {
-            owner: Segments(rows.lengths.to(device), rows.total)
-            for owner, rows in self.segments.items()
-        }
-        return moved
-
-    def _split_rows(self) -> dict[Owner, Segments]:
-        lengths: dict[Owner, Tensor] = {}
-        for field in self.schema.fields:
-            column = self._columns[field.key]
-            if isinstance(column, Ragged) and field.owner not in lengths:
-                lengths[field.owner] = column.lengths().flatten()
-            elif isinstance(column, Ragged) and must_check():
-                if not torch.equal(column.lengths().flatten(), lengths[field.owner]):
-                    self._blame()
-        totals = totals_ahead(list(lengths.values()))
-        return dict(zip(lengths, map(Segments, lengths.values(), totals), strict=True))
-
-    def _gather(self, field: Field) -> Tensor:
-        column = self._columns[field.key]
-        if not isinstance(column, Ragged):
-            return column.reshape(self.count, *field.shape).clone()
-        store, index = store_and_index(column)
-        index = index.flatten()
-        if self._fresh and store.count == self.count > 1:
-            if torch.equal(index, torch.arange(self.count, device=index.device)):
-                return store.values
-        return store.gather(index, self.segments[field.owner])
-
-    def _check(self, field: Field, check_values: bool) -> None:
-        # A reference past its own graph would silently reach into a neighbour.
-        if not references_fit(field, self.values[field.key], self.segments):
-            self._blame()
-        if check_values:
-            try:
-                field.check(as_array(self.values[field.key]), field.label)
-            except ValueError:
-                self._blame()
-
-    def _blame(self) -> NoReturn:
-        check_each(self.schema, self._columns, self.batch_size)
-        raise RuntimeError("The batch failed a check that each of its graphs passes.")
-
-    @cached_property
-    def data(self) -> Batch:
-        """The PyG batch, with the bookkeeping that ``to_data_list`` reads."""
-        schema = self.schema
-        data = container(schema.heterogeneous, True, pointer_targets(schema))
-        device = self.device
-        zeros = torch.zeros(self.count, dtype=torch.int64, device=device)
-        slices: dict[Any, Any] = {}
-        increments: dict[Any, Any] = {}
+def collate(schema: GraphSchema, stack: FlatStack, check: bool, check_values: bool) -> Collated:
+    """Each check waits for a GPU, so the caller says which are needed."""
+    values, segments = _copy_lone_graph(schema, stack) or _gather(schema, stack, check)
+    if check:
         for field in schema.fields:
-            name, nested = field.key[-1], len(field.key) > 1
-            pyg_storage(data, field.owner)[name] = self.values[field.key]
-            if field.role == "context":
-                bounds = torch.arange(self.count + 1, device=device)
-            else:
-                bounds = self.segments[field.owner].ptr
-            increment = self._increment(field, zeros)
-            if nested:
-                slices.setdefault(field.owner, {})[name] = bounds
-                increments.setdefault(field.owner, {})[name] = increment
-            else:
-                slices[name], increments[name] = bounds, increment
-        for node_type, fields in schema.nodes.items():
-            nodes = self.segments[node_type]
-            own = data[node_type] if schema.heterogeneous else data.stores[0]
-            own.batch, own.ptr = nodes.segment_ids, nodes.ptr
-            if all(field.key[-1] != "x" for field in fields):  # else PyG guesses from names
-                own.num_nodes, own._num_nodes = nodes.total, nodes.lengths.tolist()
-        data._num_graphs, data._slice_dict, data._inc_dict = self.count, slices, increments
-        return data
+            # A reference past its own graph would silently reach into a neighbour.
+            if not references_fit(field, values[field.key], segments):
+                _blame(schema, stack)
+            if check_values:
+                try:
+                    field.check(as_array(values[field.key]), field.label)
+                except ValueError:
+                    _blame(schema, stack)
+    if stack.batch_size.numel() > 1:
+        for field in schema.fields:
+            shift_references(field, values[field.key], segments)
+    return values, segments
 
-    def _increment(self, field: Field, zeros: Tensor) -> Tensor:
-        """What was added to a field in each graph, in the form in which PyG records that."""
-        if field.role == "edge_index":
-            of_sources = self.segments[field.ends[0]].ptr[:-1]
-            if len(field.key) == 1:  # in a graph without types
-                return of_sources
-            of_targets = self.segments[field.ends[1]].ptr[:-1]
-            return torch.stack([of_sources, of_targets], 1).unsqueeze(-1)
-        if field.target is not None:
-            return self.segments[field.target].ptr[:-1].as_subclass(NodeOffset)
-        return zeros
+
+def _copy_lone_graph(schema: GraphSchema, stack: FlatStack) -> Collated | None:
+    """A plain graph needs no packing. None for any other, and for one with a fault."""
+    if stack.batch_size:
+        return None
+    tensors = {field.key: stack.tds[0].get(field.key, None) for field in schema.fields}
+    if any(type(tensor) is not Tensor for tensor in tensors.values()):
+        return None
+    try:
+        counts = count_rows(schema, tensors)
+    except ValueError:
+        return None
+    values = {
+        key: tensor.detach().clone(memory_format=torch.contiguous_format)
+        for key, tensor in tensors.items()
+    }
+    for field in schema.context:
+        values[field.key] = tensors[field.key].unsqueeze(0).clone()
+    device = tensors[schema.fields[0].key].device
+    return values, {owner: Segments.one(count, device) for owner, count in counts.items()}
+
+
+def _gather(schema: GraphSchema, stack: FlatStack, check: bool) -> Collated:
+    columns = read_columns(schema, stack)
+    lengths: dict[Owner, Tensor] = {}
+    for field in schema.fields:
+        column = columns[field.key]
+        if isinstance(column, Ragged) and field.owner not in lengths:
+            lengths[field.owner] = column.lengths().flatten()
+        elif isinstance(column, Ragged) and check:
+            if not torch.equal(column.lengths().flatten(), lengths[field.owner]):
+                _blame(schema, stack)
+    totals = totals_ahead(list(lengths.values()))
+    segments = dict(zip(lengths, map(Segments, lengths.values(), totals), strict=True))
+
+    values, count, is_fresh = {}, stack.batch_size.numel(), _holds_plain_steps(stack)
+    for field in schema.fields:
+        column = columns[field.key]
+        if isinstance(column, Ragged):
+            values[field.key] = _rows_of(column, segments[field.owner], is_fresh)
+        else:
+            values[field.key] = column.reshape(count, *field.shape).clone()
+    return values, segments
+
+
+def _holds_plain_steps(stack: FlatStack) -> bool:
+    if stack.position is None or any(stack.ndims):
+        return False
+    return not any(isinstance(leaf, Ragged) for leaf in stack.tds[0].values(True, True))
+
+
+def _rows_of(column: Ragged, segments: Segments, is_fresh: bool) -> Tensor:
+    """A fresh store was concatenated just now, so it needs no second copy if it is in order."""
+    store, index = store_and_index(column)
+    index = index.flatten()
+    if is_fresh and store.count == segments.count > 1:
+        if torch.equal(index, torch.arange(segments.count, device=index.device)):
+            return store.values
+    return store.gather(index, segments)
+
+
+def _blame(schema: GraphSchema, stack: FlatStack) -> NoReturn:
+    check_each(schema, read_columns(schema, stack), stack.batch_size)
+    raise RuntimeError("The batch failed a check that each of its graphs passes.")
 
 
 def shift_references(

@@ -9,8 +9,8 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from graphrl.batching.collate import Graphs
 from graphrl.batching.dense import named_like, pack_distinct, stack_densely
+from graphrl.batching.graphs import Graphs
 from graphrl.ragged.stacks import FlatStack
 from graphrl.ragged.store import Store
 from graphrl.ragged.tensor import Ragged, chunks, store_and_index, wrap
@@ -67,7 +67,7 @@ class Packer:
             ragged = [leaf for leaf in flat.values(True, True) if isinstance(leaf, Ragged)]
             unchecked = not graphs.is_packed(schema.fields[0].key)
             for chunk in chunks(ragged):  # collating checks, and all at once could be huge
-                Graphs(schema, FlatStack.of(flat[chunk]), check_values=unchecked)
+                Graphs.from_stack(FlatStack.of(flat[chunk]), schema, values=unchecked)
         except Exception:
             # This names the field, and the graph by its place among all.
             check_each(schema, read_columns(schema, graphs), graphs.batch_size)

@@ -1,14 +1,17 @@
-"""PyG containers that take the role of a field from the spec, never from its name."""
+"""To and from PyG containers, which take the role of a field from the spec and not its name."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch_geometric.data import Batch, Data, HeteroData
 
-from graphrl.specs.fields import GraphSchema, Owner
+from graphrl.errors import MissingFieldError
+from graphrl.ragged.segments import Segments
+from graphrl.specs.fields import GraphSchema, Key, Owner
 
 GRAPH = 0
 """As the target of a field: it holds the number of its graph."""
@@ -95,3 +98,84 @@ def container(heterogeneous: bool, batched: bool, targets: Targets) -> Any:
 def pyg_storage(data: Any, owner: Owner) -> Any:
     """Where ``data`` keeps the fields of a node type, an edge type or (None) the context."""
     return data[owner] if owner is not None and isinstance(data, HeteroData) else data
+
+
+def read_pyg(
+    data: Data | HeteroData, schema: GraphSchema
+) -> tuple[dict[Key, Tensor], dict[Owner, Segments]]:
+    """The ``values`` and ``segments`` of a graph or a batch."""
+    values = {}
+    for field in schema.fields:
+        storage = pyg_storage(data, field.owner)
+        if field.key[-1] not in storage:
+            raise MissingFieldError(f"{field.label} is missing.")
+        values[field.key] = storage[field.key[-1]]
+    nodes = {name: pyg_storage(data, name) for name in schema.nodes}
+    if not any("batch" in storage for storage in nodes.values()):
+        sizes: dict[Owner, int] = {
+            field.owner: values[field.key].shape[field.dim]
+            for field in reversed(schema.fields)
+            if field.role != "context"
+        }
+        device = values[schema.fields[0].key].device
+        return values, {owner: Segments.one(size, device) for owner, size in sizes.items()}
+
+    graph_of: dict[Owner, Tensor] = {name: storage.batch.long() for name, storage in nodes.items()}
+    if isinstance(data, Batch):
+        count = data.num_graphs
+    elif schema.context:
+        count = values[schema.context[0].key].shape[0]
+    else:
+        count = max((int(batch.max()) + 1 for batch in graph_of.values() if len(batch)), default=1)
+    for edge_type in schema.edges:
+        sources = values[schema.edge_index[edge_type].key][0]
+        graph_of[edge_type] = graph_of[edge_type[0]].index_select(0, sources)
+    return values, {owner: Segments.from_segment_ids(ids, count) for owner, ids in graph_of.items()}
+
+
+def write_pyg(
+    schema: GraphSchema, values: Mapping[Key, Tensor], segments: Mapping[Owner, Segments]
+) -> Batch:
+    """Undo :func:`read_pyg`."""
+    data = container(schema.heterogeneous, True, pointer_targets(schema))
+    for field in schema.fields:
+        pyg_storage(data, field.owner)[field.key[-1]] = values[field.key]
+    for node_type, fields in schema.nodes.items():
+        nodes = segments[node_type]
+        storage = data[node_type] if schema.heterogeneous else data.stores[0]
+        storage.batch, storage.ptr = nodes.segment_ids, nodes.ptr
+        if all(field.key[-1] != "x" for field in fields):  # else PyG guesses from names
+            storage.num_nodes = nodes.total
+            if not torch.compiler.is_exporting():
+                storage._num_nodes = nodes.lengths.tolist()
+    data._num_graphs = nodes.count
+    if not torch.compiler.is_exporting():  # which cannot trace them
+        data._slice_dict, data._inc_dict = _slices_and_increments(schema, segments)
+    return data
+
+
+def _slices_and_increments(
+    schema: GraphSchema, segments: Mapping[Owner, Segments]
+) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """What ``to_data_list`` reads: where each graph's rows lie, and what was added to them."""
+    zeros = torch.zeros_like(next(iter(segments.values())).lengths)
+    slices: dict[Any, Any] = {}
+    increments: dict[Any, Any] = {}
+    for field in schema.fields:
+        name, is_nested = field.key[-1], len(field.key) > 1
+        if field.role == "context":
+            bounds = torch.arange(len(zeros) + 1, device=zeros.device)
+        else:
+            bounds = segments[field.owner].ptr
+        increment = zeros
+        if field.role == "edge_index":
+            sources, targets = (segments[end].ptr[:-1] for end in field.ends)
+            increment = torch.stack([sources, targets], 1).unsqueeze(-1) if is_nested else sources
+        elif field.target is not None:
+            increment = segments[field.target].ptr[:-1].as_subclass(NodeOffset)
+        if is_nested:
+            slices.setdefault(field.owner, {})[name] = bounds
+            increments.setdefault(field.owner, {})[name] = increment
+        else:
+            slices[name], increments[name] = bounds, increment
+    return slices, increments

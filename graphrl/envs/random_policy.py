@@ -6,6 +6,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import EnvBase
 
+from graphrl.agents.part import choose_parts
 from graphrl.agents.rows import AgentRows
 from graphrl.agents.schema import EnvSchema
 
@@ -34,9 +35,7 @@ class RandomPolicy(TensorDictModuleBase):
         env_schema = self._env_schema
         graphs = env_schema.read_graphs(tensordict)
         for group in env_schema.groups:
-            agent_rows = AgentRows(tensordict, graphs, group)
-            for part in group.parts:
-                drawn = part.draw(agent_rows)
-                tensordict.set(group.key("action", *part.path), part.place(agent_rows, drawn))
-                agent_rows = part.seen_by_later(agent_rows, drawn)
+            agents = AgentRows.from_steps(tensordict, graphs, group)
+            for part, drawn in choose_parts(agents, lambda part, agents: part.draw(agents)).items():
+                tensordict.set(group.key("action", *part.path), part.place(agents, drawn))
         return tensordict

@@ -14,7 +14,8 @@ from graphrl.agents.groups import AgentGroup
 from graphrl.agents.legal import PASS
 from graphrl.agents.part import ActionPart, DiscretePart
 from graphrl.agents.per_row import PerRowPart
-from graphrl.agents.rows import AgentRows, GraphRows
+from graphrl.agents.rows import AgentRows
+from graphrl.batching.graphs import Graphs
 from graphrl.integrations.spaces import (
     categories,
     dict_space,
@@ -61,7 +62,7 @@ class ActionSpaces:
             if not isinstance(part, DiscretePart):  # a value for each row, which has no mask
                 table[:] = np.arange(counts.max()) < counts[..., None]
                 continue
-            options = part.legal(agents)
+            options = part.options(agents)
             if part.kind != "selection":
                 table.flat[options.source.cpu().numpy()] = True
                 continue
@@ -101,7 +102,7 @@ class ActionSpaces:
     def first_legal(self, part: ActionPart, masks: Masks) -> np.ndarray:
         return np.asarray(masks[part].argmax(-1) + self._lowest[part])
 
-    def to_tensor(self, part: ActionPart, value: np.ndarray, graph: GraphRows) -> Tensor:
+    def to_tensor(self, part: ActionPart, value: np.ndarray, graph: Graphs) -> Tensor:
         """One agent's value, as a step holds it."""
         each = part.each if isinstance(part, PerRowPart) else part
         if isinstance(each, CategoricalPart):

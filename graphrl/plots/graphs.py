@@ -17,7 +17,7 @@ from graphrl.agents.legal import PASS
 from graphrl.agents.part import ActionPart
 from graphrl.agents.rows import AgentRows
 from graphrl.agents.schema import EnvSchema
-from graphrl.batching.collate import Graphs
+from graphrl.batching.graphs import Graphs
 from graphrl.extras import needs
 from graphrl.plots import as_text
 from graphrl.specs.fields import NODE, EdgeType, Owner
@@ -64,16 +64,16 @@ def draw(
         ax.scatter(own[:, 0], own[:, 1], s=size, c=colour, label=as_text(name), zorder=3)
     shapes: dict[Owner | None, np.ndarray] = dict([*places.items(), *ends.items()])
     for group in env_schema.groups:
-        agent_rows = AgentRows(step.cpu(), graphs, group)
+        agent_rows = AgentRows.from_steps(step.cpu(), graphs, group)
         at = None
         if agent_rows.node is not None:
             at = places[str(group.node_type)][agent_rows.node.numpy()]
         notes: list[list[str]] = [[] for _ in range(len(agent_rows))]
-        _draw_actions(ax, agent_rows, shapes, at, notes, size)
+        _draw_actions(ax, step, agent_rows, shapes, at, notes, size)
         if at is None:
             ax.set_xlabel(" ".join(notes[0]))
         else:
-            _draw_agents(ax, env, agent_rows.read("id").tolist(), at, notes, size)
+            _draw_agents(ax, env, agent_rows.read(step, "id").tolist(), at, notes, size)
     if schema.heterogeneous:
         ax.legend(loc="upper right", fontsize="small")
     ax.set(xticks=[], yticks=[], aspect="equal")
@@ -98,6 +98,7 @@ def _draw_agents(
 
 def _draw_actions(
     ax: Axes,
+    step: TensorDictBase,
     agents: AgentRows,
     shapes: Mapping[Owner, np.ndarray],
     at: np.ndarray | None,
@@ -106,7 +107,7 @@ def _draw_actions(
 ) -> None:
     """A later choice is drawn from the node that was chosen before it."""
     for part in agents.group.parts:
-        action = agents.steps.get(agents.group.key("action", *part.path), None)
+        action = step.get(agents.group.key("action", *part.path), None)
         if action is None:
             continue
         values, start = part.take(agents, action).detach(), at

@@ -93,7 +93,7 @@ class GraphActor(TensorDictModuleBase):
         agent_rows, states = embedded.agent_rows, {}
         if self.memory is not None:
             states["memory"], states["next_memory"] = self.memory(
-                agent_rows, embedded.agents, replayed
+                td, agent_rows, embedded.agents, replayed
             )
             embedded.agents = embedded.agents + states["next_memory"]
         parts = {}

@@ -22,7 +22,7 @@ from graphrl.agents.part import ActionPart, DiscretePart
 from graphrl.agents.rows import AgentRows, first_true
 from graphrl.agents.selection import SelectionPart
 from graphrl.policy.normals import Squashed
-from graphrl.ragged.trust import must_check
+from graphrl.policy.trust import must_check
 
 # Finite, so that probability times log-probability is 0 for an illegal option, not NaN.
 ILLEGAL = -1e9

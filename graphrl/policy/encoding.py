@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 import warnings
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from torch_geometric.nn import Sequential
 from torch_geometric.nn.models.basic_gnn import BasicGNN
 
 from graphrl.agents.schema import EnvSchema
-from graphrl.batching.collate import Graphs
+from graphrl.batching.graphs import Graphs
 from graphrl.policy.gnn.encoder import GraphEncoder
 from graphrl.policy.gnn.inputs import Inputs
 from graphrl.policy.probing import evaluating, is_watched, warn_if_batch_dependent
@@ -186,7 +185,7 @@ def _call(encoder: nn.Module, names: list[str] | None, graphs: Graphs, dtype: to
             value.to(dtype, copy=True) if value.is_floating_point() and not kept else value.clone()
         )
 
-    data = copy.copy(graphs.data).apply(own)
+    data = graphs.to_pyg().apply(own)
     if names is None:
         return encoder(data)
     return encoder(**{name: _argument(data, name, graphs.schema) for name in names})

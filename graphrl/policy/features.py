@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torchrl.data import Categorical, MultiCategorical, TensorSpec
 
-from graphrl.ragged.trust import must_check
+from graphrl.policy.trust import must_check
 from graphrl.specs.leaves import NodeIndex
 
 _MOST_ONE_HOT = 64

@@ -73,7 +73,7 @@ class Head(nn.Module, abc.ABC):
         """The legal options of a discrete part, and a score for each."""
         agents = embedded.agent_rows
         if isinstance(self.part, DiscretePart):
-            legal = self.part.legal(agents)
+            legal = self.part.options(agents)
         else:
             assert isinstance(self.value, CategoricalPart)
             legal = self.value.legal_rows(self.part.units(agents), agents.graphs.device)

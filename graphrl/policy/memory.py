@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from graphrl.agents.rows import AgentRows
@@ -21,30 +22,35 @@ class Memory(nn.Module):
         self.cell = nn.GRUCell(width, width)
 
     def forward(
-        self, agent_rows: AgentRows, inputs: Tensor, replayed: bool
+        self, td: TensorDictBase, agent_rows: AgentRows, inputs: Tensor, replayed: bool
     ) -> tuple[Tensor, Tensor]:
         """The state of each agent before and after a step that is being taken or replayed."""
-        td, key = agent_rows.steps, agent_rows.group.key
+        key = agent_rows.group.key
         if td.get(key("is_init"), None) is None:
             raise KeyError("Memory needs 'is_init'. Append TorchRL's InitTracker to the env.")
-        going = ~agent_rows.read("is_init").reshape(-1, 1)
+        going = ~agent_rows.read(td, "is_init").reshape(-1, 1)
         stored = replayed and td.get(key("memory"), None) is not None
         name = "memory" if stored else "next_memory"
         before = torch.zeros_like(inputs)
         if td.get(key(name), None) is not None:
-            before = torch.where(going, agent_rows.read(name).detach().to(inputs.dtype), before)
+            before = torch.where(going, agent_rows.read(td, name).detach().to(inputs.dtype), before)
         elif going.any():
             raise KeyError(f"A trajectory is under way, but its state {key(name)!r} is missing.")
         if stored and td.ndim and td.shape[-1] > 1:
-            return before, self._through_time(agent_rows, inputs, before, going)
+            return before, self._through_time(td, agent_rows, inputs, before, going)
         return before, self.cell(inputs, before)
 
     def _through_time(
-        self, agent_rows: AgentRows, inputs: Tensor, before: Tensor, going: Tensor
+        self,
+        td: TensorDictBase,
+        agent_rows: AgentRows,
+        inputs: Tensor,
+        before: Tensor,
+        going: Tensor,
     ) -> Tensor:
-        time = agent_rows.steps.ndim - 1
+        time = td.ndim - 1
         start = agent_rows.in_slots(before).movedim(time, 0)
-        ended = agent_rows.steps.get(agent_rows.group.key("next_memory")).to(start).movedim(time, 0)
+        ended = td.get(agent_rows.group.key("next_memory")).to(start).movedim(time, 0)
         follows = (start[1:] == ended[:-1]).all(-1, keepdim=True)
         follows &= agent_rows.in_slots(going).movedim(time, 0)[1:]
         if not follows.any():

@@ -59,10 +59,13 @@ class MonotonicMixer(TensorDictModule):  # QMixerLoss takes no other kind of mod
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         embedded, group = self.module(tensordict), self._group
-        state, agents = embedded.agents, AgentRows(tensordict, embedded.agent_rows.graphs, group)
+        state, agents = (
+            embedded.agents,
+            AgentRows.from_steps(tensordict, embedded.agent_rows.graphs, group),
+        )
         inputs = [embedded.rows[group.node_type][agents.node], state[agents.graph]]
         inputs += self.own_features.read(agents, state.dtype)
-        values = agents.read("chosen_action_value").where(agents.acts.unsqueeze(-1), 0)
+        values = agents.read(tensordict, "chosen_action_value").where(agents.acts.unsqueeze(-1), 0)
         bias, weights = self.team_weights(state).chunk(2, -1)
         shares = project(self.agent_weights, join(inputs)).abs()
         hidden = bias.index_add(0, agents.graph, shares * values)

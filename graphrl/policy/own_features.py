@@ -30,4 +30,4 @@ class OwnFeatures(FieldModules):
         self.width = sum(self.widths.values())
 
     def read(self, agents: AgentRows, dtype: torch.dtype) -> list[Columns]:
-        return [self.columns(key, agents.read(*key), dtype) for key in self.rows]
+        return [self.columns(key, agents.features[key[1:]], dtype) for key in self.rows]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor, nn
 
-from graphrl.batching.collate import Graphs
+from graphrl.batching.graphs import Graphs
 from graphrl.policy.encoding import Encoded
 from graphrl.policy.probing import build, evaluating, warn_if_batch_dependent
 from graphrl.specs.fields import RowType

@@ -165,7 +165,7 @@ class ContinuousQ(TensorDictModuleBase):
         agent_rows = embedded.agent_rows
         inputs: list[Columns] = [embedded.agents]
         for part in agent_rows.group.parts:
-            action = agent_rows.read("action", *part.path)
+            action = agent_rows.read(tensordict, "action", *part.path)
             inputs.append(as_columns(part.spec, action, embedded.agents.dtype))
         value = self.out(self.head(join(inputs)))
         return tensordict.set(self.out_keys[0], agent_rows.place(value))

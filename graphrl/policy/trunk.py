@@ -12,10 +12,10 @@ from tensordict import TensorDictBase
 from tensordict.utils import is_non_tensor
 from torch import Tensor, nn
 
-from graphrl.agents.groups import AgentGroup, SlotGroup
+from graphrl.agents.groups import AgentGroup
 from graphrl.agents.rows import AgentRows
 from graphrl.agents.schema import EnvSchema
-from graphrl.batching.collate import Graphs
+from graphrl.batching.graphs import Graphs
 from graphrl.errors import MissingFieldError
 from graphrl.policy.added import fill_added_weights
 from graphrl.policy.encoding import Encoded, Encoding
@@ -25,6 +25,7 @@ from graphrl.policy.gnn.encoder import GraphEncoder
 from graphrl.policy.own_features import OwnFeatures
 from graphrl.policy.pooling import Pooling, ReadoutFactory
 from graphrl.policy.reuse import is_reusing, once
+from graphrl.policy.trust import must_check
 from graphrl.ragged.segments import add_rows
 from graphrl.ragged.stacks import FlatStack
 from graphrl.specs.fields import Field, Key
@@ -151,14 +152,15 @@ class Trunk(nn.Module):
                 stacklevel=3,
             )
 
-    def _graphs(self, td: TensorDictBase) -> Graphs:
+    def _graphs(self, td: TensorDictBase) -> tuple[Graphs, torch.device]:
         device = self.readout[0].weight.device
+
+        def read() -> tuple[Graphs, torch.device]:
+            graphs = self.env_schema.read_graphs(td, check=must_check())
+            return graphs.to(device), graphs.device
+
         try:
-            return once(
-                f"graphs on {device}",
-                self._leaves(td),
-                lambda: self.env_schema.read_graphs(td).to(device),
-            )
+            return once(f"graphs on {device}", self._leaves(td), read)
         except MissingFieldError as error:
             error.add_note("The module was built for an env with another graph spec.")
             raise
@@ -176,14 +178,6 @@ class Trunk(nn.Module):
             return None
         return [p.tds[0].get(f.key[-1], None) for p, f in zip(parents, schema.fields, strict=True)]
 
-    def _agent_rows(self, td: TensorDictBase, graphs: Graphs) -> AgentRows:
-        group = self.group
-        if not isinstance(group, SlotGroup):
-            return AgentRows(td, graphs, group)
-        seats = [td.get(group.key(name), None) for name in ("id", "node", "mask")]
-        found = once("agents", [graphs, *seats], lambda: AgentRows(td, graphs, group))
-        return found.reading(td, group)
-
     def _encode(self, graphs: Graphs, dtype: torch.dtype) -> Encoded:
         inputs = self.encoder_inputs
         if scaled := [key for key in inputs.rows if inputs.is_scaled(key)]:
@@ -191,8 +185,9 @@ class Trunk(nn.Module):
         return self._encoding.run(self.encoder, graphs, dtype)
 
     def forward(self, td: TensorDictBase) -> Embedded:
-        graphs = self._graphs(td)
-        return self.embed(graphs, self._agent_rows(td, graphs))
+        graphs, home = self._graphs(td)
+        agents = AgentRows.from_steps(td, graphs, self.group, check=must_check(), home=home)
+        return self.embed(graphs, agents)
 
     def embed(self, graphs: Graphs, agents: AgentRows) -> Embedded:
         dtype = self.readout[0].weight.dtype
@@ -229,7 +224,7 @@ class Trunk(nn.Module):
             if field.target
         ]
         for path, name in self._observed_types.items():
-            nodes = agents.batch_rows(agents.read("observation", *path), name)
+            nodes = agents.batch_rows(agents.features[path], name)
             pointed.append(pointed_at(rows[name], nodes))
         return torch.cat(pointed, 1)
 

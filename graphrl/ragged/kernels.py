@@ -20,19 +20,18 @@ if TYPE_CHECKING:
 
 
 def arange(end: int, device: torch.device) -> Tensor:
-    if device.type == "cpu":
+    if device.type == "cpu" and not torch.compiler.is_exporting():
         return torch.from_numpy(np.arange(end, dtype=np.int64))
     return torch.arange(end, device=device)
 
 
-def offsets_and_total(lengths: Tensor, total: int | None) -> tuple[Tensor, int]:
-    """The running sum of ``lengths`` after a zero, and its last value, if that is not known."""
-    if lengths.is_cpu:
+def offsets(lengths: Tensor) -> Tensor:
+    """The running sum of ``lengths``, after a zero."""
+    if lengths.is_cpu and not torch.compiler.is_exporting():
         ends = np.zeros(lengths.shape[0] + 1, np.int64)
         lengths.numpy().cumsum(out=ends[1:])
-        return torch.from_numpy(ends), int(ends[-1])
-    offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
-    return offsets, int(offsets[-1]) if total is None else total
+        return torch.from_numpy(ends)
+    return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
 
 
 def totals_ahead(lengths: Sequence[Tensor]) -> Sequence[int | None]:

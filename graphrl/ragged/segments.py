@@ -31,7 +31,12 @@ class Segments:
     def __init__(self, lengths: Tensor, total: int | None = None) -> None:
         self.lengths = lengths
         self.count = lengths.shape[0]
-        self.ptr, self.total = kernels.offsets_and_total(lengths, total)
+        self.total = int(self.ptr[-1]) if total is None else total
+
+    @cached_property
+    def ptr(self) -> Tensor:
+        """Where each segment starts, and then ``total``."""
+        return kernels.offsets(self.lengths)
 
     @classmethod
     def one(cls, length: int, device: torch.device) -> Segments:
@@ -40,13 +45,15 @@ class Segments:
     @classmethod
     def from_segment_ids(cls, segment_ids: Tensor, count: int) -> Segments:
         """Build from the sorted segment number of each row."""
-        segments = cls(kernels.count_each(segment_ids, count), len(segment_ids))
+        segments = cls(kernels.count_each(segment_ids, count), segment_ids.shape[0])
         segments.segment_ids = segment_ids
         return segments
 
     @cached_property
     def segment_ids(self) -> Tensor:
         """The segment of each row, ``[total]``."""
+        if self.count == 1:
+            return self.lengths.new_zeros(self.total)
         return kernels.segment_ids(self)
 
     def spread(self, values: Tensor) -> Tensor:
@@ -73,6 +80,8 @@ class Segments:
         return self.all_rows - self.spread(self.ptr)
 
     def sum(self, values: Tensor) -> Tensor:
+        if self.count == 1:
+            return values.sum(0, keepdim=True)
         return add_rows(values, self.segment_ids, self.count)
 
     def mean(self, values: Tensor) -> Tensor:

@@ -60,8 +60,8 @@ def test_the_list_the_check_and_the_env_agree_on_each_value(action, in_group, se
     env = scene(action, in_group, np.random.default_rng(seed))
     env_schema, state = EnvSchema.of(env), env.reset()
     (group,) = env_schema.groups
-    (part,), agents = group.parts, AgentRows(state, env_schema.read_graphs(state), group)
-    legal = part.legal(agents)
+    (part,), agents = group.parts, AgentRows.from_steps(state, env_schema.read_graphs(state), group)
+    legal = part.options(agents)
     options = legal.action.split(legal.choices.lengths.tolist())
     listed = set(itertools.product(*(own.tolist() for own in options)))
     checked, decoded = set(), set()

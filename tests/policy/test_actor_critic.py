@@ -195,7 +195,7 @@ def test_memory_passes_gradients_back_through_one_trajectory_only():
     actor = randomize(gr.GraphActor(env, memory=True, encoder=gr.GraphEncoder(PLAIN, hidden=8)))
     rollout = lazy_stack(list(env.rollout(3, actor)))
     inputs = []
-    actor.memory.register_forward_pre_hook(lambda _, args: inputs.append(args[1]))
+    actor.memory.register_forward_pre_hook(lambda _, args: inputs.append(args[2]))
     last = actor.get_dist(rollout).entropy()[2]
     reached = [
         torch.autograd.grad(last[slot], inputs, retain_graph=True)[0].any(1) for slot in (0, 1)

@@ -197,7 +197,7 @@ class BatchedEpisodes:
 
     def _require_options(self, graph: MegaGraph) -> None:
         masks = {key: mask for key, mask in self.entries.items() if key[0] == "action_mask"}
-        self._agents = AgentRows(TensorDict(masks), graph, self._group)
+        self._agents = AgentRows.from_steps(TensorDict(masks), graph, self._group)  # type: ignore[arg-type]
         if not self.declared.checks:
             return
         for part in self._group.parts:

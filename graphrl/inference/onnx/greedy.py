@@ -37,7 +37,7 @@ def greedy(head: Head, embedded: Embedded, squash: Squash | None) -> Tensor:
 
 def _categories(part: CategoricalPart, agents: AgentRows) -> Tensor:
     offered = torch.from_numpy(part.offered).unsqueeze(0)
-    return offered & agents.read("action_mask", *part.path) if part.masked else offered
+    return offered & agents.masks[part.path] if part.masked else offered
 
 
 def _select(head: Head, part: SelectionPart, embedded: Embedded) -> Tensor:

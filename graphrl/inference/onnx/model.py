@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torchrl.data import Bounded
 
 from graphrl.agents.groups import SlotGroup
+from graphrl.agents.rows import AgentRows, Seats
+from graphrl.batching.graphs import Graphs
 from graphrl.errors import InputError
 from graphrl.inference.onnx.greedy import greedy
-from graphrl.inference.onnx.one_graph import GivenAgents, Named, OneGraph
 from graphrl.policy.actor import GraphActor
 from graphrl.policy.heads import DefaultHead, Head
 from graphrl.policy.memory import Memory
@@ -20,7 +21,7 @@ from graphrl.policy.probing import is_watched
 from graphrl.policy.q import EpsilonGreedy, GraphQ
 from graphrl.policy.reuse import reuse
 from graphrl.policy.trunk import Trunk
-from graphrl.ragged.trust import trusted_steps
+from graphrl.policy.trust import trusted_steps
 from graphrl.specs.fields import Key, RowFormat, as_key
 
 
@@ -70,17 +71,27 @@ class _Actor(nn.Module):
             rows["memory",] = torch.zeros(self.trunk.width)
         return [(as_key(group.key(*key)), Port(row, group.name)) for key, row in rows.items()]
 
-    def forward(self, graph: OneGraph, inputs: Named) -> dict[Key, Tensor]:
+    def forward(self, graph: Graphs, inputs: dict[Key, Tensor]) -> dict[Key, Tensor]:
         group, outputs = self.trunk.group, {}
-        agents = GivenAgents(graph, group, inputs)
+        node = inputs.get((str(group.name), "node")) if group.name else None
+
+        def read(*names: str) -> Tensor:
+            value = inputs[as_key(group.key(*names))]
+            return value.unsqueeze(0) if node is None else value
+
+        zeros = torch.zeros(1, dtype=torch.int64) if node is None else node * 0
+        features = {path: read("observation", *path) for path in group.observation}
+        masks = {p.path: read("action_mask", *p.path) for p in group.parts if p.masked}
+        seats = Seats(torch.Size(), graph.device)
+        agents = AgentRows(graph, group, zeros, node, zeros == 0, features, masks, seats)
         embedded = self.trunk.embed(graph, agents)
         is_single = agents.node is None
         if self.memory is not None:
-            state = self.memory.cell(embedded.agents, agents.read("memory"))
+            state = self.memory.cell(embedded.agents, read("memory"))
             embedded.agents = embedded.agents + state
         for head, squash in zip(self.heads, self._squashes, strict=True):
             part, value = head.part, greedy(head, embedded, squash)
-            agents.chosen[part.path] = value
+            embedded.agent_rows = embedded.agent_rows.having_chosen(part.path, value)
             own = value[0] if is_single and part.kind != "per_row" else value
             own = own.to(part.spec.dtype)
             if part.kind == "continuous" and isinstance(part.spec, Bounded):  # after rounding
@@ -122,12 +133,12 @@ class PlainPolicy(nn.Module):
     def by_key(self, *tensors: Tensor) -> dict[Key, Tensor]:
         inputs = dict(zip(self.ports, tensors, strict=True))
         outputs: dict[Key, Tensor] = {}
-        graphs: dict[frozenset[str], OneGraph] = {}  # groups that see the same share their work
+        graphs: dict[frozenset[str], Graphs] = {}  # groups that see the same share their work
         with trusted_steps(), reuse(weights_fixed=True):
             for actor in self.actors:
                 view = actor.trunk.env_schema
                 if view.hidden not in graphs:
-                    graphs[view.hidden] = OneGraph(view.graph, inputs)
+                    graphs[view.hidden] = Graphs.from_tensors(inputs, view.graph)
                 outputs |= actor(graphs[view.hidden], inputs)
         return outputs
 

@@ -80,7 +80,7 @@ class _View(gymnasium.Env):
     def _observe(self) -> dict[str, Any]:
         step = self._state[(0,) * self._state.ndim]
         graph, self._graphs = self._format.graph(step), self._env_schema.read_graphs(step)
-        agent = AgentRows(step, self._graphs, self._env_schema.groups[0])
+        agent = AgentRows.from_steps(step, self._graphs, self._env_schema.groups[0])
         (self._masks,) = self._format.actions.masks(agent)
         return graph | self._format.agent(self._masks)
 

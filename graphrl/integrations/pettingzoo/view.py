@@ -167,7 +167,10 @@ class _View(ParallelEnv):
         self._graphs, self._seats = self._env_schema.read_graphs(self._step), {}
         acting, is_over = set(), bool(self._step["done"])
         for group, format in self._formats.items():
-            own, rows = self._step[group.name], AgentRows(self._step, self._graphs, group)
+            own, rows = (
+                self._step[group.name],
+                AgentRows.from_steps(self._step, self._graphs, group),
+            )
             slots = group.is_present(self._step).nonzero()[:, 0].tolist()
             for slot, masks in zip(slots, format.actions.masks(rows), strict=True):
                 name = _name(group.name, _own_id(self._env, int(own["id"][slot])))
