@@ -1,22 +1,41 @@
-"""Every shortcut for the CPU, each beside the plain torch that other devices run.
+"""Operations on runs of rows that NumPy or a compiled loop does faster than torch on the CPU.
 
-On small int arrays, a call to NumPy costs a fraction of one to torch.
+On small int arrays, a call to NumPy costs a fraction of one to torch. Run ``i`` of some rows is
+``ptr[i]:ptr[i + 1]``. Functions that take a ``ptr`` are for CPU tensors only: ``Segments`` and
+``Store`` call them, and have the plain torch that other devices run.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any, ParamSpec, TypeVar
 
+import numba
 import numpy as np
 import torch
 from torch import Tensor
 
-from graphrl.ragged.compiled import Array, compiled
+Array = np.ndarray[Any, Any]
+"""A contiguous NumPy array. Always give a loop the same dtypes, so that it is compiled once."""
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
-if TYPE_CHECKING:
-    from graphrl.ragged.segments import Segments
+# Sums may be reordered, so that they vectorise. NaN keeps its meaning.
+_OPTIONS = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
+
+
+def compiled(loop: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Compile at the first call, and keep the result on disk. Nothing checks its indices."""
+    try:
+        return numba.njit(loop, cache=True, nogil=True, **_OPTIONS)
+    except RuntimeError:  # no folder for the cache can be written to
+        return numba.njit(loop, nogil=True, **_OPTIONS)
+
+
+def inlined(helper: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Compile a helper that allocates nothing into its callers, without reference counting."""
+    return numba.njit(helper, forceinline=True, _nrt=False, **_OPTIONS)
 
 
 def arange(end: int, device: torch.device) -> Tensor:
@@ -35,7 +54,7 @@ def offsets(lengths: Tensor) -> Tensor:
 
 
 def totals_ahead(lengths: Sequence[Tensor]) -> Sequence[int | None]:
-    """The sum of each, for which a GPU is then waited for only once. None on the CPU."""
+    """The sum of each tensor, read from a GPU in one transfer. On the CPU, None for each."""
     if lengths[0].is_cpu:
         return [None] * len(lengths)
     return torch.stack(list(lengths)).sum(1).tolist()
@@ -48,14 +67,6 @@ def lengths_at(offsets: Tensor, index: Tensor) -> Tensor:
     return offsets.take(index + 1) - offsets.take(index)
 
 
-def segment_ids(segments: Segments) -> Tensor:
-    if segments.ptr.is_cpu:
-        ids = np.zeros((1, segments.total), np.int64)
-        _add_to_runs(ids, segments.ptr.numpy(), np.arange(segments.count, dtype=np.int64))
-        return torch.from_numpy(ids[0])
-    return torch.repeat_interleave(segments.lengths, output_size=segments.total)
-
-
 def count_each(numbers: Tensor, limit: int) -> Tensor:
     """How often each number below ``limit`` occurs. On a GPU, ``bincount`` waits for the host."""
     if numbers.is_cpu and not torch.compiler.is_exporting():
@@ -65,53 +76,79 @@ def count_each(numbers: Tensor, limit: int) -> Tensor:
 
 def is_sorted_below(numbers: Tensor, limit: int) -> bool:
     """Whether the numbers never fall, and are from 0 to below ``limit``."""
-    own: Any = numbers.numpy() if numbers.is_cpu else numbers
-    return not len(own) or not ((own[1:] < own[:-1]).any() | (own[0] < 0) | (own[-1] >= limit))
+    if not len(numbers):
+        return True
+    array: Any = numbers.numpy() if numbers.is_cpu else numbers
+    return not ((array[1:] < array[:-1]).any() | (array[0] < 0) | (array[-1] >= limit))
 
 
-def spread(segments: Segments, values: Tensor) -> Tensor:
-    if values.is_cpu and values.dtype == torch.int64:  # NumPy needs no index for this
-        repeated = values.numpy()[: segments.count].repeat(segments.lengths.numpy(), 0)
-        return torch.from_numpy(repeated)
-    return values.index_select(0, segments.segment_ids)
+def stable_argsort(keys: Tensor, limit: int) -> Tensor:
+    """For keys from 0 to below ``limit``."""
+    if keys.is_cpu and limit <= 2**16:  # narrow keys sort in fewer passes
+        return torch.from_numpy(keys.numpy().astype("uint16").argsort(kind="stable"))
+    return keys.int().argsort(stable=True)
 
 
-def all_within(segments: Segments, rows: Tensor, sizes: Tensor) -> bool:
-    """Whether the ``[..., total]`` rows of each segment are from 0 to below its size."""
-    if rows.is_cpu:
-        lines = rows.contiguous().numpy().reshape(-1, segments.total)
-        return bool(_all_within(lines, segments.ptr.numpy(), sizes.contiguous().numpy()))
-    return bool(((rows >= 0) & (rows < spread(segments, sizes))).all())
+def run_of_each_row(ptr: Tensor) -> Tensor:
+    bounds = ptr.numpy()
+    runs = np.zeros((1, bounds[-1]), np.int64)
+    _add_to_runs(runs, bounds, np.arange(len(bounds) - 1, dtype=np.int64))
+    return torch.from_numpy(runs[0])
+
+
+def add_to_runs(rows: Tensor, ptr: Tensor, amounts: Tensor) -> None:
+    """Add each run's amount to its int64 ``rows``, which are contiguous and ``[..., total]``."""
+    lines = rows.numpy().reshape(-1, rows.shape[-1])
+    _add_to_runs(lines, ptr.numpy(), amounts.contiguous().numpy())
 
 
 @compiled
-def _all_within(lines: Array, ptr: Array, sizes: Array) -> bool:
+def _add_to_runs(lines: Array, ptr: Array, amounts: Array) -> None:
+    for line in lines:
+        for run in range(len(ptr) - 1):
+            rows, amount = line[ptr[run] : ptr[run + 1]], amounts[run]
+            for place in range(len(rows)):
+                rows[place] += amount
+
+
+def runs_within(rows: Tensor, ptr: Tensor, sizes: Tensor) -> bool:
+    """Whether the ``[..., total]`` rows of each run are from 0 to below its size."""
+    lines = rows.contiguous().numpy().reshape(-1, rows.shape[-1])
+    return bool(_runs_within(lines, ptr.numpy(), sizes.contiguous().numpy()))
+
+
+@compiled
+def _runs_within(lines: Array, ptr: Array, sizes: Array) -> bool:
     signs = 0  # negative once a row is below 0 or past the last
     for line in lines:
         for run in range(len(ptr) - 1):
-            own, last = line[ptr[run] : ptr[run + 1]], sizes[run] - 1
-            for place in range(len(own)):
-                signs |= own[place] | (last - own[place])
+            rows, last = line[ptr[run] : ptr[run + 1]], sizes[run] - 1
+            for place in range(len(rows)):
+                signs |= rows[place] | (last - rows[place])
     return signs >= 0
 
 
-def take_runs(
-    values: Tensor, dim: int, offsets: Tensor, index: Tensor, segments: Segments
-) -> Tensor:
-    """Along ``dim``, the rows from each of ``offsets[index]`` on, as many as its segment has."""
-    if values.is_cpu and values.dtype != torch.bfloat16 and not values.requires_grad and dim < 2:
-        array = values.numpy()
-        lines = array if dim else array[None]
-        if array.size and segments.total and len(lines) < 5 and lines[0].flags.c_contiguous:
-            out = np.empty((len(lines), segments.total, *lines.shape[2:]), array.dtype)
-            bounds = offsets.numpy().take(index.numpy()), segments.ptr.numpy()
-            for line, copy in zip(lines, out, strict=True):
-                _copy_runs(_bytes(line), copy.nbytes // len(copy), *bounds, _bytes(copy))
-            return torch.from_numpy(out if dim else out[0])
-    return values.index_select(dim, segments.rows(offsets.take(index)))
+def copy_runs(
+    values: Tensor, dim: int, offsets: Tensor, index: Tensor, ptr: Tensor
+) -> Tensor | None:
+    """Along ``dim``, run ``i`` of the result is copied from row ``offsets[index[i]]`` on.
+
+    None if the values cannot be copied as a few lines of bytes.
+    """
+    if values.dtype == torch.bfloat16 or values.requires_grad or dim > 1:
+        return None
+    array, bounds = values.numpy(), ptr.numpy()
+    lines = array if dim else array[None]
+    if not (array.size and bounds[-1] and len(lines) < 5 and lines[0].flags.c_contiguous):
+        return None
+    out = np.empty((len(lines), bounds[-1], *lines.shape[2:]), array.dtype)
+    starts = offsets.numpy().take(index.numpy())
+    for line, copy in zip(lines, out, strict=True):
+        _copy_runs(_bytes(line), copy.nbytes // len(copy), starts, bounds, _bytes(copy))
+    return torch.from_numpy(out if dim else out[0])
 
 
-def _bytes(array: np.ndarray) -> np.ndarray:
+def _bytes(array: Array) -> Array:
     return array.ravel().view(np.uint8)
 
 
@@ -126,38 +163,19 @@ def _copy_runs(data: Array, row_size: int, starts: Array, ptr: Array, out: Array
             copy[byte] = original[byte]
 
 
-def add_to_segments(segments: Segments, rows: Tensor, amounts: Tensor) -> None:
-    """Add each segment's amount to its int64 ``rows``, which are ``[total]`` or ``[2, total]``."""
-    if rows.is_cpu and rows.is_contiguous():
-        lines = rows.numpy().reshape(-1, segments.total)
-        _add_to_runs(lines, segments.ptr.numpy(), amounts.contiguous().numpy())
-    else:
-        rows += spread(segments, amounts)
+def localize_edges(edges: Tensor, source_ptr: Tensor, target_ptr: Tensor) -> Tensor | None:
+    """Count the nodes of contiguous ``edges`` from each graph's first, in place.
 
-
-@compiled
-def _add_to_runs(lines: Array, ptr: Array, amounts: Array) -> None:
-    for line in lines:
-        for run in range(len(ptr) - 1):
-            own, amount = line[ptr[run] : ptr[run + 1]], amounts[run]
-            for place in range(len(own)):
-                own[place] += amount
-
-
-def split_edges(edges: Tensor, sources: Segments, targets: Segments) -> Segments | None:
-    """Split a mega-graph's edges by graph, and count their nodes from each graph's first, in place.
-
-    None, with nothing changed, unless they are on the CPU, in order and each within one graph.
+    Returns each graph's number of edges. If the edges are not in the order of their graphs, or one
+    joins two graphs, it returns None and changes nothing.
     """
-    if not (edges.is_cpu and edges.is_contiguous()):
-        return None
-    lengths = np.zeros(sources.count, np.int64)
-    fits = _split_edges(edges.numpy(), sources.ptr.numpy(), targets.ptr.numpy(), lengths)
-    return type(sources)(torch.from_numpy(lengths)) if fits else None
+    lengths = np.zeros(len(source_ptr) - 1, np.int64)
+    fits = _localize_edges(edges.numpy(), source_ptr.numpy(), target_ptr.numpy(), lengths)
+    return torch.from_numpy(lengths) if fits else None
 
 
 @compiled
-def _split_edges(edges: Array, source_ptr: Array, target_ptr: Array, lengths: Array) -> bool:
+def _localize_edges(edges: Array, source_ptr: Array, target_ptr: Array, lengths: Array) -> bool:
     edge = 0
     for graph in range(len(lengths)):
         while (
@@ -178,56 +196,37 @@ def _split_edges(edges: Array, source_ptr: Array, target_ptr: Array, lengths: Ar
     return True
 
 
-def argmax(segments: Segments, values: Tensor) -> Tensor:
-    if values.is_cpu and values.dtype == torch.float32:
-        return torch.from_numpy(_argmax(values.contiguous().numpy(), segments.ptr.numpy()))
-    rows = segments.all_rows.where(values == spread(segments, segments.max(values)), segments.total)
-    out = torch.full_like(segments.lengths, segments.total)
-    return out.scatter_reduce_(0, segments.segment_ids, rows, "amin")
+def argmax_of_runs(values: Tensor, ptr: Tensor) -> Tensor:
+    """The first row with each run's maximum; ``len(values)`` if it is empty or has a NaN."""
+    return torch.from_numpy(_argmax_of_runs(values.contiguous().numpy(), ptr.numpy()))
 
 
 @compiled
-def _argmax(values: Array, ptr: Array) -> Array:
+def _argmax_of_runs(values: Array, ptr: Array) -> Array:
     best = np.full(len(ptr) - 1, len(values), np.int64)
     for run in range(len(best)):
-        own = values[ptr[run] : ptr[run + 1]]
-        if len(own) and not np.isnan(own[own.argmax()]):
-            best[run] = ptr[run] + own.argmax()
+        rows = values[ptr[run] : ptr[run + 1]]
+        if len(rows) and not np.isnan(rows[rows.argmax()]):
+            best[run] = ptr[run] + rows.argmax()
     return best
 
 
-def stable_argsort(keys: Tensor, limit: int) -> Tensor:
-    """For keys from 0 to below ``limit``."""
-    if keys.is_cpu and limit <= 2**16:  # narrow keys sort in fewer passes
-        return torch.from_numpy(keys.numpy().astype("uint16").argsort(kind="stable"))
-    return keys.int().argsort(stable=True)
+def first_equal_runs(row_bytes: Tensor, ptr: Tensor) -> Tensor:
+    """For each run of ``[total, bytes]`` rows, the first run with the same content."""
+    content, ends = row_bytes.numpy().tobytes(), (ptr * row_bytes.shape[1]).tolist()
+    seen: dict[bytes, int] = {}
+    first = [seen.setdefault(content[a:b], run) for run, (a, b) in enumerate(pairwise(ends))]
+    return torch.from_numpy(np.array(first, np.int64))
 
 
-def first_copies(segments: Segments, row_bytes: Tensor) -> Tensor:
-    """For each segment of ``[total, bytes]`` rows, the first segment with the same content."""
-    if row_bytes.is_cpu:
-        content, ends = row_bytes.numpy().tobytes(), (segments.ptr * row_bytes.shape[1]).tolist()
-        seen: dict[bytes, int] = {}
-        numbers = [seen.setdefault(content[a:b], i) for i, (a, b) in enumerate(pairwise(ends))]
-        return torch.from_numpy(np.array(numbers, np.int64))
-    words = row_bytes
-    if words.numel() and words.shape[1] % 4 == 0:
-        words = words.view(torch.int32)
-    place = segments.local()
-    columns = torch.arange(words.shape[1], device=words.device)
-    # Places get other numbers than columns, or a 1 in a column could stand in for a place.
-    salt = _scramble(place + words.shape[1] + 1)
-    mixed = _scramble((words * _scramble(columns + 1)).sum(1) + salt)
-    _, kind = torch.unique(segments.sum(mixed), return_inverse=True)
-    own = torch.arange(segments.count, device=kind.device)
-    first = torch.full_like(own, segments.count).scatter_reduce(0, kind, own, "amin")[kind]
-    # The hash only proposes a twin. Segments are merged after a full comparison.
-    first = torch.where(segments.lengths[first] == segments.lengths, first, own)
-    twin_rows = spread(segments, segments.ptr[first]) + place
-    differs = segments.any((words != words.index_select(0, twin_rows)).any(1))
-    return torch.where(differs, own, first)
+# FORWARD: all below. Call the methods of Segments.
+def all_within(segments: Any, rows: Tensor, sizes: Tensor) -> bool:  # FORWARD
+    return segments.all_within(rows, sizes)
 
 
-def _scramble(numbers: Tensor) -> Tensor:
-    numbers = numbers * 0x2545F4914F6CDD1D
-    return (numbers ^ (numbers >> 29)) * 0x5851F42D4C957F2D
+def add_to_segments(segments: Any, rows: Tensor, amounts: Tensor) -> None:  # FORWARD
+    segments.add_to(rows, amounts)
+
+
+def split_edges(edges: Tensor, sources: Any, targets: Any) -> Any:  # FORWARD
+    return sources.split_edges(edges, targets)

@@ -25,7 +25,8 @@ def add_rows(values: Tensor, index: Tensor, count: int) -> Tensor:
 class Segments:
     """A split of ``total`` rows into consecutive runs of the given lengths.
 
-    Give ``total`` where it is known, as a GPU must else be waited for.
+    Pass ``total`` where it is known: reading it from ``lengths`` waits for a GPU. All else is
+    computed on first use, so that an exporter traces only what is needed.
     """
 
     def __init__(self, lengths: Tensor, total: int | None = None) -> None:
@@ -54,11 +55,39 @@ class Segments:
         """The segment of each row, ``[total]``."""
         if self.count == 1:
             return self.lengths.new_zeros(self.total)
-        return kernels.segment_ids(self)
+        if self.lengths.is_cpu:
+            return kernels.run_of_each_row(self.ptr)
+        return torch.repeat_interleave(self.lengths, output_size=self.total)
 
     def spread(self, values: Tensor) -> Tensor:
         """Repeat each segment's value for each of its rows."""
-        return kernels.spread(self, values)
+        if values.is_cpu and values.dtype == torch.int64:  # NumPy needs no segment_ids for this
+            return torch.from_numpy(values.numpy()[: self.count].repeat(self.lengths.numpy(), 0))
+        return values.index_select(0, self.segment_ids)
+
+    def add_to(self, rows: Tensor, amounts: Tensor) -> None:
+        """Add each segment's amount to its int64 ``rows``, ``[total]`` or ``[2, total]``."""
+        if rows.is_cpu and rows.is_contiguous() and self.total:
+            kernels.add_to_runs(rows, self.ptr, amounts)
+        else:
+            rows += self.spread(amounts)
+
+    def all_within(self, rows: Tensor, sizes: Tensor) -> bool:
+        """Whether the ``[..., total]`` rows of each segment are from 0 to below its size."""
+        if rows.is_cpu and self.total:
+            return kernels.runs_within(rows, self.ptr, sizes)
+        return bool(((rows >= 0) & (rows < self.spread(sizes))).all())
+
+    def split_edges(self, edges: Tensor, targets: Segments) -> Segments | None:
+        """Split the edges from these rows to ``targets`` by graph, and renumber them in place.
+
+        Their nodes then count from each graph's first. This is a shortcut for edges that are on the
+        CPU, in order and each within one graph. For others it returns None and changes nothing.
+        """
+        if not (edges.is_cpu and edges.is_contiguous()):
+            return None
+        lengths = kernels.localize_edges(edges, self.ptr, targets.ptr)
+        return None if lengths is None else Segments(lengths)
 
     def rows(self, starts: Tensor) -> Tensor:
         """Number the rows of segment ``i`` from ``starts[i]``."""
@@ -72,7 +101,7 @@ class Segments:
 
     @cached_property
     def all_rows(self) -> Tensor:
-        """From 0 to below ``total``. Whoever is given this very tensor need not gather with it."""
+        """``arange(total)``. It is cached, so a caller can spot it with ``is`` and not gather."""
         return kernels.arange(self.total, self.ptr.device)
 
     def local(self) -> Tensor:
@@ -98,10 +127,42 @@ class Segments:
 
     def argmax(self, values: Tensor) -> Tensor:
         """The first row with each segment's maximum; ``total`` for an empty segment."""
-        return kernels.argmax(self, values.detach())
+        values = values.detach()
+        if values.is_cpu and values.dtype == torch.float32:
+            return kernels.argmax_of_runs(values, self.ptr)
+        rows = self.all_rows.where(values == self.spread(self.max(values)), self.total)
+        out = torch.full_like(self.lengths, self.total)
+        return out.scatter_reduce_(0, self.segment_ids, rows, "amin")
 
     def log_softmax(self, values: Tensor) -> Tensor:
         shifted = values - self.spread(self.max(values.detach()))
         # A sum is at least 1 unless its segment is empty, where log(0) would spoil gradients.
         total = self.sum(shifted.exp()) + (self.lengths == 0)
         return shifted - self.spread(total.log())
+
+    def first_copies(self, row_bytes: Tensor) -> Tensor:
+        """For each segment of ``[total, bytes]`` rows, the first segment with the same content."""
+        if row_bytes.is_cpu:
+            return kernels.first_equal_runs(row_bytes, self.ptr)
+        words = row_bytes
+        if words.numel() and words.shape[1] % 4 == 0:
+            words = words.view(torch.int32)
+        place = self.local()
+        columns = torch.arange(words.shape[1], device=words.device)
+        # Places are hashed from other numbers than columns, so that neither can cancel the other.
+        salt = _scramble(place + words.shape[1] + 1)
+        row_hashes = _scramble((words * _scramble(columns + 1)).sum(1) + salt)
+        _, bucket = torch.unique(self.sum(row_hashes), return_inverse=True)
+        itself = torch.arange(self.count, device=bucket.device)
+        first = torch.full_like(itself, self.count).scatter_reduce(0, bucket, itself, "amin")
+        first = first[bucket]
+        # Hashes can collide, so each segment is compared in full with the first of its bucket.
+        first = torch.where(self.lengths[first] == self.lengths, first, itself)
+        first_rows = self.spread(self.ptr[first]) + place
+        differs = self.any((words != words.index_select(0, first_rows)).any(1))
+        return torch.where(differs, itself, first)
+
+
+def _scramble(numbers: Tensor) -> Tensor:
+    numbers = numbers * 0x2545F4914F6CDD1D
+    return (numbers ^ (numbers >> 29)) * 0x5851F42D4C957F2D

@@ -49,10 +49,10 @@ class FlatStack:
         for td, ndim in zip(self.tds, self.ndims, strict=True):
             inner = FlatStack.of(td, ndim)
             count = inner.batch_size.numel()
-            own = torch.arange(count) if inner.position is None else inner.position.reshape(-1)
+            order = torch.arange(count) if inner.position is None else inner.position.reshape(-1)
             tds += inner.tds
             ndims += inner.ndims
-            places.append(own + steps)
+            places.append(order + steps)
             steps += count
         return FlatStack(tds, ndims, self.arrange(torch.cat(places)), self.batch_size)
 

@@ -14,7 +14,7 @@ from graphrl.ragged import kernels
 from graphrl.ragged.segments import Segments
 
 BYTES_AT_ONCE = 2**21
-"""How much to copy at a time, where a few stored elements may stand for a great many."""
+"""How much to copy at a time. Many steps can share one element, so a full copy may be huge."""
 
 
 @dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
@@ -28,6 +28,26 @@ class Store:
     @classmethod
     def from_lengths(cls, values: Tensor, lengths: Tensor, dim: int) -> Store:
         return cls(values, Segments(lengths.to(values.device)).ptr, dim)
+
+    @classmethod
+    def from_nested(cls, nested: Tensor) -> Store:
+        """A copy of a jagged nested tensor."""
+        if getattr(nested, "layout", None) is not torch.jagged:
+            raise TypeError(
+                "Expected a nested tensor with layout=torch.jagged. For any other list of tensors, "
+                "use Ragged.from_list."
+            )
+        dim = [isinstance(size, torch.SymInt) for size in nested.shape].index(True) - 1
+        offsets, lengths = nested.offsets().long(), nested.lengths()  # type: ignore[attr-defined]
+        # With lengths, as after narrow, the values have gaps.
+        elements = Segments(offsets.diff() if lengths is None else lengths.long())
+        values = nested.values().detach().index_select(dim, elements.rows(offsets[:-1]))
+        return cls(values, elements.ptr, dim)
+
+    def to_nested(self) -> Tensor:
+        return torch.nested.nested_tensor_from_jagged(
+            self.values, self.offsets, jagged_dim=self.dim + 1
+        )
 
     @classmethod
     def join(cls, stores: Sequence[Store]) -> Store:
@@ -75,7 +95,11 @@ class Store:
 
     def gather(self, index: Tensor, segments: Segments) -> Tensor:
         """Copy out the elements at the flat ``index``, whose lengths are ``segments``."""
-        return kernels.take_runs(self.values, self.dim, self.offsets, index, segments)
+        if self.values.is_cpu:
+            copy = kernels.copy_runs(self.values, self.dim, self.offsets, index, segments.ptr)
+            if copy is not None:
+                return copy
+        return self.values.index_select(self.dim, segments.rows(self.offsets.take(index)))
 
     def select(self, index: Tensor) -> Store:
         segments = Segments(self.lengths(index))
@@ -98,7 +122,7 @@ class Store:
         return self.select(used), renumbered
 
     def trim_if_larger(self, index: Tensor) -> tuple[Store, Tensor]:
-        """``trim``, unless a copy of each element at ``index`` would be no smaller than this."""
+        """``trim``, but only if the store has more rows than the elements at ``index`` in all."""
         if index.numel() == self.count or self.lengths(index).sum() >= self.rows:
             return self, index
         return self.trim(index)
@@ -117,11 +141,19 @@ class Store:
         rows = self.row_bytes()
         if not self.bytes_per_row:  # such elements still differ in length
             rows = rows.new_zeros(self.rows, 1)
-        return kernels.first_copies(Segments(self.offsets.diff()), rows)
+        return Segments(self.offsets.diff()).first_copies(rows)
 
 
 class Cell:
-    """What a ``Ragged`` shares with its views: the index memory and the current store."""
+    """What a ``Ragged`` shares with its views, so that a write through one reaches all.
+
+    A write appends the new elements to the store, and points the index at them. Once about half of
+    the store has been overwritten, the unused elements are dropped.
+
+    Attributes:
+        root: the index, of which each view's index is a view.
+        shared: whether ``share_memory_`` was called, after which writes are refused.
+    """
 
     __slots__ = ("_buffers", "_overwritten", "root", "shared", "store")
 

@@ -5,16 +5,50 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.types import Device
 
-from graphrl.ragged.nested import as_nested, copy_of_nested
-from graphrl.ragged.refusals import refuse
 from graphrl.ragged.segments import Segments
 from graphrl.ragged.store import BYTES_AT_ONCE, Cell, Store
+
+# What to use in place of an operation that a Ragged cannot do, by the names that torch reports.
+_ADVICE = {
+    ("copy_", "__setitem__"): (
+        "Its elements do not fit into a dense tensor. In place of memmap, dumps and "
+        "LazyMemmapStorage, use GraphStorage or save_rollout. To write packed steps into other "
+        "steps, pack those too."
+    ),
+    ("element_size", "data_ptr", "untyped_storage", "stride", "view(dtype)"): (
+        "It is not one block of memory, as the result of concat() is. Pass consolidate=False to "
+        "ParallelEnv."
+    ),
+    ("expand_as", "scatter", "scatter_"): (
+        "If a value estimator such as GAE asks for it, pass shifted=False."
+    ),
+    ("pad", "pad_sequence", "_nested_view_from_buffer"): (
+        "Packed steps cannot be padded into trajectories. In place of split_trajs, use "
+        "SliceSampler."
+    ),
+    ("numpy", "tolist", "item", "__array__", "__bool__", "__float__", "__int__"): (
+        "Its elements differ in length. Convert the result of concat() or to_list()."
+    ),
+    ("requires_grad_", "backward", "register_hook", "retain_grad"): (
+        "It has no gradients. Take them on the result of concat(), or of a GraphBatcher."
+    ),
+}
+_NO_ARITHMETIC = (
+    "Compute on the result of concat(), or of a GraphBatcher, and put transforms that change "
+    "features before PackGraphs."
+)
+
+
+def _refuse(operation: str) -> NoReturn:
+    advice = next((text for names, text in _ADVICE.items() if operation in names), _NO_ARITHMETIC)
+    raise NotImplementedError(f"A Ragged tensor does not support {operation}. {advice}")
 
 
 def _on_index(name: str) -> Callable[..., Any]:
@@ -22,7 +56,7 @@ def _on_index(name: str) -> Callable[..., Any]:
 
     def method(self: Ragged, *args: Any, **kwargs: Any) -> Any:
         if name == "view" and args and isinstance(args[0], torch.dtype):
-            refuse("view(dtype)")
+            _refuse("view(dtype)")
         out = getattr(self._index, name)(*args, **kwargs)
         return self._derive(out) if isinstance(out, Tensor) else tuple(map(self._derive, out))
 
@@ -63,7 +97,7 @@ class Ragged(Tensor):
             raise ValueError(f"The elements of a Ragged must have one dtype, got {dtypes}.")
         try:
             values = torch.cat(list(tensors), dim).detach()
-            shapes: list[Any] = [tensor.shape for tensor in tensors]
+            shapes: list[tuple[int, ...]] = [tensor.shape for tensor in tensors]
             lengths = torch.from_numpy(np.array([shape[dim] for shape in shapes], np.int64))
             if len(set(map(len, shapes))) > 1:
                 raise IndexError  # torch.cat lets an empty 1-d tensor pass for any shape
@@ -82,11 +116,11 @@ class Ragged(Tensor):
     @staticmethod
     def from_nested(nested: Tensor) -> Ragged:
         """A copy of a nested tensor with ``layout=torch.jagged``, of shape ``[len(nested)]``."""
-        return wrap(copy_of_nested(nested))
+        return wrap(Store.from_nested(nested))
 
     def to_nested(self) -> Tensor:
         """A jagged nested tensor with copies of the elements, in row-major order."""
-        return as_nested(self._cell.store.select(self._index.reshape(-1)))
+        return self._cell.store.select(self._index.reshape(-1)).to_nested()
 
     def lengths(self) -> Tensor:
         """The length of each element, ``[*batch]``."""
@@ -110,6 +144,7 @@ class Ragged(Tensor):
         return ["_index", "_used_values"], None
 
     def _derive(self, index: Tensor) -> Ragged:
+        """The elements at a new ``index``: a view if that is a view of ours, and else a copy."""
         cell = self._cell
         if index.untyped_storage().data_ptr() == cell.root.untyped_storage().data_ptr():
             return _make(cell, index)
@@ -166,7 +201,7 @@ class Ragged(Tensor):
     def __iter__(self) -> Iterator[Ragged]:
         return iter(self.unbind(0))
 
-    def __setitem__(self, where: Any, value: Any) -> None:
+    def __setitem__(self, where: Any, value: object) -> None:
         value = self._as_ragged(value).to(self.device)
         self._cell.write(self._index, where, *store_and_index(value))
 
@@ -177,19 +212,21 @@ class Ragged(Tensor):
     def zero_(self) -> Ragged:
         return self.copy_(self.new_zeros(()))
 
-    def masked_fill(self, mask: Tensor, value: Any) -> Ragged:
+    def masked_fill(self, mask: Tensor, value: object) -> Ragged:
         return _where(mask, value, self)
 
-    def masked_fill_(self, mask: Tensor, value: Any) -> Ragged:
+    def masked_fill_(self, mask: Tensor, value: object) -> Ragged:
         return self.copy_(self.masked_fill(mask, value))
 
-    def new_zeros(self, *size: Any, device: Any = None, dtype: Any = None, **_: Any) -> Ragged:
+    def new_zeros(
+        self, *size: Any, device: Device = None, dtype: torch.dtype | None = None, **_: object
+    ) -> Ragged:
         """Elements of length zero: the ragged counterpart of zeros."""
         return wrap(self._cell.store.blank(), self._index.new_zeros(*size)).to(device, dtype)
 
     new_empty = new_zeros
 
-    def _as_ragged(self, value: Any) -> Ragged:
+    def _as_ragged(self, value: object) -> Ragged:
         if isinstance(value, Ragged):
             return value
         if isinstance(value, int | float | Tensor) and not torch.as_tensor(value).ndim:
@@ -211,7 +248,7 @@ class Ragged(Tensor):
     def cpu(self) -> Ragged:
         return self.to("cpu")
 
-    def cuda(self, device: Any = None, non_blocking: bool = False) -> Ragged:
+    def cuda(self, device: Device = None, non_blocking: bool = False) -> Ragged:
         return self.to("cuda" if device is None else device)
 
     def pin_memory(self) -> Ragged:
@@ -234,12 +271,12 @@ class Ragged(Tensor):
         store, index = self._cell.store.trim(self._index)
         return _any_per_element(store, store.values.isnan())[index]
 
-    def eq(self, other: Any) -> Tensor:
+    def eq(self, other: object) -> Tensor:
         """Whether each pair of elements has the same length and values."""
         other = self._as_ragged(other)
         shape = torch.broadcast_shapes(self.shape, other.shape)
         left, right = self.expand(shape).reshape(-1), other.expand(shape).reshape(-1)
-        # A graph that never changes makes one pair, however many steps there are.
+        # Each distinct pair of elements is compared once, as many steps may share one graph.
         pair = left._index * right._cell.store.count + right._index
         pairs, places = torch.unique(pair, return_inverse=True)
         count = max(right._cell.store.count, 1)
@@ -247,7 +284,7 @@ class Ragged(Tensor):
         same = [_equal(left[chunk], right[chunk]) for chunk in chunks([left])]
         return torch.cat(same)[places].reshape(shape)
 
-    def ne(self, other: Any) -> Tensor:
+    def ne(self, other: object) -> Tensor:
         return ~self.eq(other)
 
     __eq__ = eq  # type: ignore[assignment]
@@ -256,13 +293,13 @@ class Ragged(Tensor):
     def __hash__(self) -> int:
         return id(self)
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         # Clones, since pickle would write all of the memory that a view rests on.
         store, index = self._cell.store.trim(self._index)
         state = store.values.clone(), store.offsets.clone(), store.dim, index.clone()
         return _unpickle, (*state, self._cell.shared)
 
-    def __deepcopy__(self, memo: Any) -> Ragged:
+    def __deepcopy__(self, memo: object) -> Ragged:
         return self.clone()
 
     def __repr__(self) -> str:
@@ -273,7 +310,13 @@ class Ragged(Tensor):
         return repr(self)
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         name, kwargs = getattr(func, "__name__", str(func)), kwargs or {}
         if name in _METADATA:
             with torch._C.DisableTorchFunctionSubclass():
@@ -287,11 +330,11 @@ class Ragged(Tensor):
         is_method = callable(vars(Ragged).get(name)) and func is getattr(torch, name, None)
         if is_method and args and isinstance(args[0], Ragged):
             return getattr(args[0], name)(*args[1:], **kwargs)
-        refuse(name)
+        _refuse(name)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        refuse(str(func))
+    def __torch_dispatch__(cls, func: object, *args: object, **kwargs: object) -> NoReturn:
+        _refuse(str(func))
 
 
 def wrap(store: Store, index: Tensor | None = None) -> Ragged:
@@ -326,6 +369,7 @@ def _make(cell: Cell, index: Tensor) -> Ragged:
 
 
 def _unpickle(values: Tensor, offsets: Tensor, dim: int, index: Tensor, shared: bool) -> Ragged:
+    """Users' pickles name this function, so its path and its arguments cannot change."""
     out = wrap(Store(values, offsets, dim), index.clone())
     out._cell.shared = shared
     return out
@@ -345,7 +389,7 @@ def _equal(left: Ragged, right: Ragged) -> Tensor:
     return same
 
 
-def _merge(items: Sequence[Any]) -> tuple[Store, list[Tensor]]:
+def _merge(items: Sequence[object]) -> tuple[Store, list[Tensor]]:
     """One store for all ``items``, and the index of each into it."""
     like = next(item for item in items if isinstance(item, Ragged))
     raggeds = [like._as_ragged(item) for item in items]
@@ -378,7 +422,7 @@ def _joining(func: Callable[..., Tensor]) -> Callable[..., Ragged]:
     return join
 
 
-def _where(condition: Tensor, input: Any, other: Any) -> Ragged:
+def _where(condition: Tensor, input: object, other: object) -> Ragged:
     store, (left, right) = _merge([input, other])
     return wrap(*store.trim(torch.where(condition, left, right)))
 
@@ -387,12 +431,12 @@ def _zeros_like(input: Ragged, **kwargs: Any) -> Ragged:
     return input.new_zeros(input.shape, **kwargs)
 
 
-def _copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor], **_: Any) -> None:
+def _copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor], **_: object) -> None:
     for target, source in zip(targets, sources, strict=True):
         target.copy_(source)
 
 
-_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+_FUNCTIONS: dict[object, Callable[..., Any]] = {
     torch.stack: _joining(torch.stack),
     torch.cat: _joining(torch.cat),
     torch.where: _where,
