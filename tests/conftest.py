@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import signal
 
 import pytest
@@ -11,6 +12,10 @@ settings.register_profile(
 settings.load_profile("quick")
 torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
+# Workers and learners start from one process that has made the imports. As with spawn, which a few
+# tests ask for, they inherit nothing from the test.
+multiprocessing.set_start_method("forkserver", force=True)
+multiprocessing.set_forkserver_preload(["graphrl.training.train", "torch._dynamo"])
 
 
 @pytest.fixture(autouse=True)

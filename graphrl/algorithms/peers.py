@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Sequence
-from typing import Any, Literal, TypeVar, get_args
+from typing import Literal, TypeVar, get_args
 
 import cloudpickle
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from graphrl.errors import LearnerLostError
 
@@ -24,7 +25,7 @@ class Peers:
         ended: whether learner 0 has told the others that the run is over.
     """
 
-    def __init__(self, group: Any = None) -> None:
+    def __init__(self, group: ProcessGroup | None = None) -> None:
         self._group, self.ended = group, False
         self.rank: int = 0 if group is None else group.rank()
         self.count: int = 1 if group is None else group.size()
@@ -34,6 +35,7 @@ class Peers:
         self._group = None
 
     def _sum(self, values: Tensor) -> Tensor:
+        assert self._group is not None
         try:
             self._group.allreduce([values]).wait()
         except RuntimeError as error:
@@ -48,10 +50,10 @@ class Peers:
         rows = torch.zeros(self.count, 2, dtype=torch.int64)
         rows[self.rank] = torch.tensor([_CALLS.index(call), size])
         calls, sizes = self._sum(rows).T.tolist()
-        for rank, own in enumerate(calls):
-            if own != calls[0]:
+        for rank, theirs in enumerate(calls):
+            if theirs != calls[0]:
                 raise RuntimeError(
-                    f"Learner 0 {_CALLS[calls[0]]} while learner {rank} {_CALLS[own]}. All must "
+                    f"Learner 0 {_CALLS[calls[0]]} while learner {rank} {_CALLS[theirs]}. All must "
                     "make the same calls in the same order, also one that has no agents."
                 )
         return list(sizes)
@@ -60,10 +62,10 @@ class Peers:
         """The value of each learner, in the order of their ranks."""
         if self.count == 1:
             return [value]
-        own = torch.frombuffer(bytearray(cloudpickle.dumps(value)), dtype=torch.uint8)
-        lengths = self._announce(call, len(own))
+        dumped = torch.frombuffer(bytearray(cloudpickle.dumps(value)), dtype=torch.uint8)
+        lengths = self._announce(call, len(dumped))
         joined = torch.zeros(sum(lengths), dtype=torch.uint8)
-        joined.split(lengths)[self.rank].copy_(own)
+        joined.split(lengths)[self.rank].copy_(dumped)
         return [pickle.loads(piece.numpy()) for piece in self._sum(joined).split(lengths)]
 
     def average_gradients(self, weights: Sequence[Tensor], loss: Tensor) -> Tensor:
@@ -74,12 +76,12 @@ class Peers:
         if self.count == 1:
             return loss
         grads = [torch.zeros_like(w) if w.grad is None else w.grad for w in weights]
-        own = torch.cat([tensor.detach().flatten() for tensor in (loss, *grads)])
-        if len(set(self._announce("calls descend", len(own)))) > 1:
+        flat = torch.cat([tensor.detach().flatten() for tensor in (loss, *grads)])
+        if len(set(self._announce("calls descend", len(flat)))) > 1:
             raise RuntimeError("The learners call descend with different optimisers.")
         has_grad = torch.tensor([weight.grad is not None for weight in weights])
-        total = self._sum(torch.cat([has_grad, own.cpu()]))
-        mean = (total[len(weights) :] / self.count).to(own.device)
+        total = self._sum(torch.cat([has_grad, flat.cpu()]))
+        mean = (total[len(weights) :] / self.count).to(flat.device)
         mean_loss, *means = mean.split([1, *(weight.numel() for weight in weights)])
         for weight, grad, used in zip(weights, means, total[: len(weights)].tolist(), strict=True):
             if used:

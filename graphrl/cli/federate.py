@@ -40,13 +40,13 @@ def run(arguments: Namespace) -> None:
         env = env_maker(clients[-1], "env_args")
         if (instances := instances_argument(clients[-1], "instances")) is not None:
             open_instances(instances, env, "instances")
-    given = train_arguments(config)
-    require_federable(given)
-    if not 1 <= arguments.rounds <= given["frames"]:
+    settings = train_arguments(config)
+    require_federable(settings)
+    if not 1 <= arguments.rounds <= settings["frames"]:
         raise InputError(f"--rounds must be from 1 to frames, got {arguments.rounds}.")
     if not 0 < arguments.timeout < math.inf:
         raise InputError(f"--timeout must be a positive number, got {arguments.timeout:g}.")
     with lock_run(out, overwrite=arguments.overwrite, resume=False):
         pass  # refuse a taken folder before any server starts
     federate(config, clients, arguments.rounds, out, arguments.overwrite, arguments.timeout)
-    summarize(load_run(out, algorithm=given["algorithm"]))
+    summarize(load_run(out, algorithm=settings["algorithm"]))

@@ -47,7 +47,7 @@ def run(arguments: Namespace) -> None:
     summarize(train(**settings, out=out, overwrite=arguments.overwrite, callback=_log_validation))
 
 
-def _log_validation(frames: int, metrics: dict[str, float]) -> None:
+def _log_validation(frames: int, metrics: dict[str, float], policy: object) -> None:
     """For a log file, which gets no progress bar."""
     if "validation/return" in metrics and not sys.stderr.isatty():
         print(f"{frames} frames: validation {metrics['validation/return']:.4g}", file=sys.stderr)

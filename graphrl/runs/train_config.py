@@ -1,13 +1,19 @@
-"""All that decides a training, as one typed value."""
+"""The settings of ``train``. Its signature and its help are made from the fields here."""
 
 from __future__ import annotations
 
+import ast
 import importlib.util
+import inspect
+import textwrap
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
-from typing import Any, Literal, get_args
+from dataclasses import KW_ONLY, dataclass, fields
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Literal, ParamSpec, TypeVar, get_args
 
 import torch
+from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import EnvBase
 
 from graphrl.algorithms.base import Algorithm
@@ -16,50 +22,79 @@ from graphrl.errors import InputError
 from graphrl.policy.heads import HeadFactory
 from graphrl.policy.pooling import ReadoutFactory
 from graphrl.settings import require_known, require_seconds
+from graphrl.storage.files import StrPath
 
+P = ParamSpec("P")
+T = TypeVar("T")
 Logger = Literal["csv", "tensorboard", "wandb"]
 Backend = Literal["process", "ray"]
+Callback = Callable[[int, dict[str, float], TensorDictModuleBase], object]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The plain arguments of ``train``, which explains them. Each is also a key of a config."""
+    """The settings that are plain values. Each is also a key of a config, and a run stores it."""
 
     frames: int | None = None
+    """env steps to train on, rounded up to whole batches. Give this, ``seconds`` or both."""
     seed: int = 0
+    """seeds the envs and torch's global generator."""
     num_envs: int = 16
+    """how many envs collect, over all workers."""
     validations: int = 10
+    """how often to validate. With 0 the last weights count as the best, which suits an env whose
+    episodes never end."""
     validation_episodes: int = 16
+    """greedy episodes per validation, on the same instances each time. A list of
+    ``validation_instances`` is always played in full."""
     validation_steps: int | None = None
+    """the ``max_steps`` of each validation, as in :func:`evaluate`."""
     device: torch.device | str = "cpu"
+    """where the networks run."""
     logger: Logger = "csv"
+    """``"tensorboard"`` or ``"wandb"`` logs there as well as to CSV."""
     workers: int = 0
+    """collect in this many other processes, on the CPU. 0 collects in this one."""
     backend: Backend = "process"
+    """``"ray"`` runs the workers, at least one, on Ray."""
     address: str | None = None
+    """the Ray cluster to join. None starts a local one."""
     seconds: float | None = None
+    """end after the batch in which this time passes. With ``frames`` too, the run ends at
+    whichever comes first."""
     best: str = "return"
+    """the validation metric that picks the best weights, such as ``"red/return"`` or an extra's
+    name. A minus before it, as in ``"-delay"``, says that less is better."""
     normalize: bool | None = None
+    """None scales float features for graphrl's layers, and the rewards of off-policy algorithms.
+    True also scales what your own encoder or field module gets, and False scales nothing. With
+    ``init`` or ``resume``, None follows the stored weights."""
     progress: bool = True
+    """show a progress bar, if there is a terminal or a notebook."""
     learners: int = 1
+    """this many processes share the envs, each batch and each minibatch, and average their
+    gradients. Under ``torchrun``, give the number of its processes."""
     checks: bool = True
+    """as in :func:`vectorize`, for the envs that collect. Validation always checks."""
 
     def __post_init__(self) -> None:
         if self.frames is None and self.seconds is None:
             raise InputError("Training needs frames (how many env steps) or seconds (how long).")
         if self.seconds is not None:
             require_seconds(self.seconds)
-        if not isinstance(self.best, str):
-            raise TypeError(f"best must be the name of a metric, got {self.best!r}.")
-        if not isinstance(self.normalize, bool | None):
-            raise TypeError(f"normalize must be True, False or None, got {self.normalize!r}.")
-        if not isinstance(self.checks, bool):
-            raise TypeError(f"checks must be True or False, got {self.checks!r}.")
         for name in ("frames", "validation_episodes", "validation_steps"):
             if getattr(self, name) is not None and getattr(self, name) < 1:
                 raise InputError(f"{name} must be positive, got {getattr(self, name)}.")
         for name in ("validations", "seed"):
             if getattr(self, name) < 0:
                 raise InputError(f"{name} must not be negative, got {getattr(self, name)}.")
+        if self.best != Settings.best and not self.validations:
+            raise InputError(f"best={self.best!r} is a metric of validation, and there is none.")
+        # A run stores these, and any text would count as true.
+        if not isinstance(self.normalize, bool | None):
+            raise TypeError(f"normalize must be True, False or None, got {self.normalize!r}.")
+        if not isinstance(self.checks, bool):
+            raise TypeError(f"checks must be True or False, got {self.checks!r}.")
         self._check_processes()
         require_known(self.logger, get_args(Logger), "logger")
         if self.logger != "csv" and importlib.util.find_spec(self.logger) is None:
@@ -86,27 +121,51 @@ class Settings:
             raise InputError("address needs backend='ray'.")
 
 
-SETTINGS = tuple(field.name for field in fields(Settings))
-INSTANCE_KEYS = ("instances", "validation_instances")
-
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class TrainConfig(Settings):
-    """The settings, and the arguments of ``train`` that may be code or data.
+    """All the arguments of ``train``: the plain settings, and those that are code, data or a place.
 
-    ``training/inputs.py`` replaces the last three with what it has read from them.
+    ``training/inputs.py`` replaces ``instances``, ``validation_instances`` and ``init`` with what
+    it has read from them.
     """
 
     env: Callable[..., EnvBase]
+    """an env class, or a function that makes a new env."""
     algorithm: Algorithm
+    """the algorithm and its hyperparameters, such as ``PPO()``."""
+    _: KW_ONLY
+    out: StrPath | None = None
+    """a folder for the config, metrics and checkpoints. None writes nothing."""
+    overwrite: bool = False
+    """replace a run that is already in ``out``."""
+    resume: bool = False
+    """go on from the last checkpoint in ``out``, if there is one. Ctrl-C and SIGTERM save one
+    before they end the run."""
+    callback: Callback | None = None
+    """called after each batch with the frames so far, the batch's metrics and the policy. It stops
+    the run by returning True."""
     validation: Callable[..., EnvBase] | None = None
+    """the env to validate on, such as one with larger graphs; by default ``env``."""
     encoder: EncoderChoice = None
+    """arguments of ``GraphEncoder``, or a function from the graph spec to a module. Under a
+    group's name, the dict may hold either of these for that group alone."""
     heads: Mapping[str, HeadFactory] | None = None
+    """your own last layers for parts of the action, as in :class:`GraphActor`."""
     readout: ReadoutFactory | None = None
-    fixed: Mapping[str, Any] | None = None
-    instances: Any = None
-    validation_instances: Any = None
+    """your own pooling, as in :class:`GraphActor`, for each network that pools a graph."""
+    fixed: Mapping[str, object] | None = None
+    """the groups that do not learn, each with its policy: ``"random"``, a run, its folder, a
+    policy, or a function that writes the group's action into a step and returns that."""
+    instances: object = None
+    """what the env's episodes start from. A list or a dataset is shuffled for each pass. A
+    function returns one instance or yields several, and gets a NumPy generator if it has a
+    parameter ``rng``. A :class:`Problem` also takes files, folders and patterns."""
+    validation_instances: object = None
+    """the same for validation. Without these or a ``validation`` env, it plays a sample of
+    ``instances``."""
     init: Any = None
+    """start from the weights of a run, its folder or a policy. The scaling comes along, and so
+    does the critic of a run of the same algorithm. ``encoder`` defaults to its own."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.algorithm, Algorithm):
@@ -117,10 +176,23 @@ class TrainConfig(Settings):
                 f"{type(self.algorithm).__name__} cannot share its updates among learners, as it "
                 "is not data_parallel like PPO. To collect in several processes, use workers."
             )
+        if self.resume and (self.out is None or self.overwrite):
+            raise InputError("resume needs the run folder as out=, and does not go with overwrite.")
+        if self.callback is not None:
+            _require_three_parameters(self.callback)
+
+    @property
+    def folder(self) -> Path | None:
+        return None if self.out is None else Path(self.out)
 
     @property
     def network_options(self) -> NetworkOptions:
         return NetworkOptions(self.encoder, self.heads, self.readout)
+
+
+SETTINGS = tuple(field.name for field in fields(Settings))
+KEYWORDS = tuple(field.name for field in fields(TrainConfig) if field.kw_only)
+INSTANCE_KEYS = ("instances", "validation_instances")
 
 
 def _available(device: torch.device | str) -> torch.device:
@@ -128,3 +200,48 @@ def _available(device: torch.device | str) -> torch.device:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError) as error:
         raise InputError(f"device={str(device)!r} cannot be used: {error}") from None
+
+
+def _require_three_parameters(callback: Callback) -> None:
+    try:
+        inspect.signature(callback).bind("frames", "metrics", "policy")
+    except ValueError:  # a built-in function, such as print, has no signature to check
+        pass
+    except TypeError:
+        raise TypeError(
+            "callback must take (frames, metrics, policy). If it takes (frames, metrics), add the "
+            "third parameter, and return True only to stop the run."
+        ) from None
+
+
+def takes_fields_of(model: Callable[P, object]) -> Callable[[Callable[..., T]], Callable[P, T]]:
+    """Show a dataclass's fields as a function's parameters, to ``help`` and to type checkers.
+
+    The function itself stays as it is, so its ``**keywords`` hold only what the caller passed.
+    """
+
+    def decorate(function: Callable[..., T]) -> Callable[P, T]:
+        returned = inspect.signature(function).return_annotation
+        signature = inspect.signature(model).replace(return_annotation=returned)
+        described = _field_docstrings(model)
+        entries = [f"{name}: {described[name]}" for name in signature.parameters]
+        lines = textwrap.indent("\n".join(entries), "    ")
+        summary, _, rest = (inspect.getdoc(function) or "").partition("\n\n")
+        function.__doc__ = f"{summary}\n\nArgs:\n{lines}\n\n{rest}"
+        vars(function)["__signature__"] = signature
+        return function
+
+    return decorate
+
+
+def _field_docstrings(model: object) -> dict[str, str]:
+    """The text below each field, bases included. Python keeps it only in the source."""
+    assert isinstance(model, type)
+    described = {}
+    for kind in model.__mro__[:-1]:
+        (definition,) = ast.parse(inspect.getsource(kind)).body
+        for field, below in pairwise(ast.iter_child_nodes(definition)):
+            match field, below:
+                case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(ast.Constant(str(text))):
+                    described[name] = text
+    return described

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import islice
-from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -24,7 +23,7 @@ from graphrl.storage.step_table import StepTable, concatenate
 
 
 def collect_episodes(
-    env: EnvBase, policy: Policy, frames: int, copies: int, instances: Iterator[Any] | None
+    env: EnvBase, policy: Policy, frames: int, copies: int, instances: Iterator[object] | None
 ) -> TensorDictBase:
     """At least ``frames`` steps as ``[episodes, time]``. Each ``copies`` rows share an instance."""
     rounds: list[TensorDictBase] = []
@@ -34,7 +33,7 @@ def collect_episodes(
     return join_episodes(rounds)
 
 
-def start_alike(env: EnvBase, copies: int, instances: Iterator[Any] | None) -> TensorDictBase:
+def start_alike(env: EnvBase, copies: int, instances: Iterator[object] | None) -> TensorDictBase:
     """Reset all envs. Without given instances, those that are to share one get the same seed."""
     count, base = env.numel() // copies, base_of(env)
     if instances is not None:

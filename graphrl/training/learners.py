@@ -1,13 +1,25 @@
-"""Data-parallel training: learner 0 decides, validates and writes, and the others follow."""
+"""Data-parallel training: learner 0 decides, validates and writes, and the others follow.
+
+The others are processes that we start, or those of ``torchrun``.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+import atexit
+import multiprocessing
+import os
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
+from torch import distributed
 
 from graphrl.agents.as_json import dump_env_schema
 from graphrl.algorithms.peers import Peers
@@ -15,16 +27,20 @@ from graphrl.envs.seeding import spawn_seeds
 from graphrl.errors import InputError, LearnerLostError
 from graphrl.inference.episode_stats import Evaluation, join_results
 from graphrl.runs.algorithm_section import dump_algorithm
+from graphrl.runs.folder import Metrics
 from graphrl.runs.loading import Run
 from graphrl.runs.state import Tensors, capture, load_weights, restore, weights_of
 from graphrl.runs.train_config import TrainConfig
-from graphrl.training.interrupts import deferred_signals
 from graphrl.training.normalizer import Moments
-from graphrl.training.trainer import Trainer
+from graphrl.training.pool import ProcessPool
+from graphrl.training.processes import deferred_signals
+from graphrl.training.trainer import Trainer, frames_in
+
+# The others wait while learner 0 validates. A dead one is noticed by its closed connection.
+_PATIENCE = timedelta(days=1)
 
 
-@dataclass
-class _Start:
+class _Start(NamedTuple):
     """Only learner 0 reads the run folder and ``init``, so the others need no shared disk.
 
     Attributes:
@@ -34,17 +50,26 @@ class _Start:
     """
 
     resolved: dict[str, Any]
-    shared: dict[str, Any]
+    shared: dict[str, object]
     state: tuple[dict[str, Any], Tensors]
     seed: int
 
 
-class _Order(NamedTuple):
-    """``argument`` is the progress of a step. At the end it is the run's record, if it has one."""
+class _Batch(NamedTuple):
+    """Collect a batch, and learn from it unless ``progress`` is None.
 
-    kind: Literal["measure", "step", "end"]
+    The weights go along for their scaling, and so that rounding cannot part the learners.
+    """
+
     weights: Tensors
-    argument: Any = None
+    progress: float | None
+
+
+class _End(NamedTuple):
+    """``run`` has the fields of the run after its policy, unless it ended with an error."""
+
+    weights: Tensors
+    run: tuple[dict[str, Any], Metrics, int, Path | None] | None
 
 
 class _Report(NamedTuple):
@@ -54,7 +79,102 @@ class _Report(NamedTuple):
     signals: list[int]
 
 
-def _shared(config: TrainConfig, trainer: Trainer) -> dict[str, Any]:
+class Followers:
+    """Learner 0's side of :func:`follow`. If it is the only learner, this does nothing.
+
+    Attributes:
+        signals: those that the other learners have received.
+    """
+
+    def __init__(self, peers: Peers, trainer: Trainer) -> None:
+        self._peers, self._trainer = peers, trainer
+        self._are_waiting = False
+        self.signals: list[int] = []
+
+    def start(self, config: TrainConfig, seed: int) -> int:
+        """Tell them what to start from. Returns the seed of learner 0's envs."""
+        if self._peers.count == 1:
+            return seed
+        self._trainer.learner._other_learners = self._peers
+        resolved = {"init": config.init, "normalize": config.normalize, "seed": config.seed}
+        if not callable(config.encoder):
+            resolved["encoder"] = config.encoder
+        values, tensors = capture(self._trainer.learner)
+        shared = _shared(config, self._trainer)
+        self._peers.gather(_Start(resolved, shared, (values, _on_cpu(tensors)), seed))
+        self._are_waiting = True
+        return spawn_seeds(seed, self._peers.count)[0]
+
+    def order_batch(self, progress: float | None) -> None:
+        """Have each collect a batch, and learn from it unless ``progress`` is None."""
+        if self._peers.count > 1:
+            self._are_waiting = False
+            self._peers.gather(_Batch(self._weights(), progress))
+
+    def add_theirs(self, frames: int, episodes: Evaluation) -> tuple[int, Evaluation]:
+        """The frames and episodes of all, after a batch. Their moments go to the normalizer."""
+        if self._peers.count == 1:
+            return frames, episodes
+        gathered: list[_Report | None] = self._peers.gather(None)
+        reports = [report for report in gathered if report is not None]
+        self._are_waiting = True
+        for report in reports:
+            self._trainer.normalizer.add(report.moments)
+            self.signals += report.signals
+            frames += report.frames
+        return frames, join_results([episodes, *(report.episodes for report in reports)])
+
+    def finish(self, run: Run | None) -> None:
+        """Hand them the result, unless they have one or are in the middle of a batch."""
+        if self._are_waiting:
+            self._are_waiting = False
+            record = None if run is None else (run.config, run.metrics, run.frames, run.path)
+            with suppress(LearnerLostError):  # the run is saved, or another error is under way
+                self._peers.gather(_End(self._weights(), record))
+                self._peers.ended = True
+
+    def _weights(self) -> Tensors:
+        return _on_cpu(weights_of(self._trainer.learner))
+
+
+def follow(config: TrainConfig, peers: Peers, cleanup: ExitStack) -> Run | None:
+    """Learn as learner 0 says. Returns its run, or None if it ended without one."""
+    start = _from_learner_0(peers)
+    assert isinstance(start, _Start)
+    config = replace(config, **start.resolved)
+    trainer = Trainer(config, cleanup, warns=False)
+    for name, value in _shared(config, trainer).items():
+        if value != start.shared[name]:
+            raise InputError(f"Learners 0 and {peers.rank} differ in their {name}.")
+    learner = trainer.learner
+    learner._other_learners = peers
+    restore(learner, *start.state)
+    seed = spawn_seeds(start.seed, peers.count)[peers.rank]
+    torch.manual_seed(seed)
+    trainer.start(seed)
+    with deferred_signals() as signals:
+        while isinstance(order := _from_learner_0(peers), _Batch):
+            load_weights(learner, order.weights)
+            batch = trainer.collect()
+            if order.progress is not None:
+                trainer.learn(batch, order.progress)
+            moments, trainer.normalizer.pending = trainer.normalizer.pending, {}
+            peers.gather(_Report(frames_in(batch), trainer.episode_stats.take(), moments, signals))
+    assert isinstance(order, _End)
+    if order.run is None:
+        return None
+    load_weights(learner, order.weights)
+    run = Run(trainer.policy.eval(), *order.run)
+    run._learner_weights.update(order.weights)
+    return run
+
+
+def _from_learner_0(peers: Peers) -> object:
+    messages: list[object] = peers.gather(None)
+    return messages[0]
+
+
+def _shared(config: TrainConfig, trainer: Trainer) -> dict[str, object]:
     return {
         "algorithm": dump_algorithm(config.algorithm),
         "num_envs": config.num_envs,
@@ -68,95 +188,113 @@ def _on_cpu(tensors: Tensors) -> Tensors:
     return {name: tensor.detach().cpu() for name, tensor in tensors.items()}
 
 
-class Leader(Trainer):
-    """Learner 0. To its owner it is one trainer, with the frames and episodes of all."""
+@contextmanager
+def local_learners(
+    config: TrainConfig, devices: torch.device | str
+) -> Iterator[Callable[[], Peers]]:
+    """Run learners 1 and up in a pool, with torch's threads shared among all.
 
-    def __init__(
-        self, config: TrainConfig, cleanup: ExitStack, connect: Callable[[], Peers]
-    ) -> None:
-        super().__init__(config, cleanup)
-        self._whole, self._connect = config, connect
-        self._their_episodes: list[Evaluation] = []
-        self._others_wait = True
+    Yields the function that connects to them. Call it late, as they take seconds to start.
+    """
+    peers = Peers()
+    with ExitStack() as cleanup:
+        meeting = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "meeting")
+        cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+        threads = max(torch.get_num_threads() // config.learners, 1)
+        torch.set_num_threads(threads)
+        theirs = replace(config, validation=None, validation_instances=None, callback=None)
+        job = partial(_start_learner, theirs, devices, threads, meeting)
+        jobs = [partial(job, rank) for rank in range(1, config.learners)]
+        # A fork of a process that has run torch can use neither its threads nor CUDA.
+        method = "spawn" if multiprocessing.get_start_method(allow_none=True) == "fork" else None
+        pool = cleanup.enter_context(ProcessPool(jobs, "learner", first=1, method=method))
 
-    def start(self, seed: int) -> None:
-        config = self._whole
-        self._peers = self.learner._other_learners = self._connect()
-        resolved = {"init": config.init, "normalize": config.normalize, "seed": config.seed}
-        if not callable(config.encoder):
-            resolved["encoder"] = config.encoder
-        values, tensors = capture(self.learner)
-        state = values, _on_cpu(tensors)
-        self._peers.gather(_Start(resolved, _shared(config, self), state, seed))
-        self._cleanup.callback(self.finish, None)
-        super().start(spawn_seeds(seed, self._peers.count)[0])
+        def connect() -> Peers:
+            nonlocal peers
+            pool.start()  # first, since meeting a learner that has died would take for ever
+            cleanup.enter_context(pool.watched())
+            pool.send()
+            peers = connect_on_loopback(meeting, 0, config.learners)
+            return peers
 
-    def _order(self, kind: Literal["measure", "step", "end"], argument: Any = None) -> None:
-        # The weights go along for their scaling, and so that rounding cannot part the learners.
-        self._others_wait = False
-        self._peers.gather(_Order(kind, _on_cpu(weights_of(self.learner)), argument))
-
-    def _hear_reports(self) -> list[_Report]:
-        reports: list[Any] = self._peers.gather(None)[1:]
-        self._others_wait = True
-        for report in reports:
-            self.normalizer.add(report.moments)
-            self.signals += report.signals
-        return reports
-
-    def measure_features(self) -> None:
-        self._order("measure")
-        super().measure_features()
-        self._hear_reports()
-
-    def step(self, progress: float) -> tuple[int, dict[str, float]]:
-        self._order("step", progress)
-        frames, metrics = super().step(progress)
-        reports = self._hear_reports()
-        self._their_episodes += [report.episodes for report in reports]
-        return frames + sum(report.frames for report in reports), metrics
-
-    def take_episodes(self) -> Evaluation:
-        theirs, self._their_episodes = self._their_episodes, []
-        return join_results([super().take_episodes(), *theirs])
-
-    def finish(self, run: Run | None) -> None:
-        if self._others_wait:
-            record = None if run is None else (run.config, run.metrics, run.frames, run.path)
-            with suppress(LearnerLostError):  # the run is saved, or another error is under way
-                self._order("end", record)
-                self._peers.ended = True
+        try:
+            yield connect
+        except LearnerLostError:
+            peers.close()
+            pool.receive()  # raises the error of the learner that was lost
+            raise
+        finally:
+            if peers.ended:
+                pool.receive()  # so that they are idle, and get the time to close their envs
+            peers.close()
 
 
-def follow(config: TrainConfig, peers: Peers, cleanup: ExitStack) -> Run | None:
-    """Learn as learner 0 says. Returns its run, or None if it ended without one."""
-    start: Any = peers.gather(None)[0]
-    config = replace(config, **start.resolved, validation=None)
-    trainer = Trainer(config, cleanup, warns=False)
-    for name, own in _shared(config, trainer).items():
-        if own != start.shared[name]:
-            raise InputError(f"Learners 0 and {peers.rank} differ in their {name}.")
-    learner = trainer.learner
-    learner._other_learners = peers
-    restore(learner, *start.state)
-    seed = spawn_seeds(start.seed, peers.count)[peers.rank]
-    torch.manual_seed(seed)
-    trainer.start(seed)
-    with deferred_signals() as signals:
-        while True:
-            order: Any = peers.gather(None)[0]
-            load_weights(learner, order.weights)
-            if order.kind == "end":
-                break
-            frames = 0
-            if order.kind == "measure":
-                trainer.measure_features()
-            else:
-                frames, _ = trainer.step(order.argument)
-            moments, trainer.normalizer.pending = trainer.normalizer.pending, {}
-            peers.gather(_Report(frames, trainer.take_episodes(), moments, signals))
-    if order.argument is None:
+def _start_learner(
+    config: TrainConfig,
+    devices: torch.device | str,
+    threads: int,
+    meeting: Path,
+    rank: int,
+    cleanup: ExitStack,
+) -> Callable[[], None]:
+    torch.set_num_threads(threads)
+    config = replace(config, device=device_of_learner(devices, rank))
+
+    def learn() -> None:
+        """After an error the connections close first, so that learner 0 comes to read it."""
+        peers = connect_on_loopback(meeting, rank, config.learners)
+        with closing(peers), suppress(LearnerLostError):  # the lost learner says why
+            follow(config, peers, cleanup)
+
+    return learn
+
+
+def connect_on_loopback(meeting: Path, rank: int, count: int) -> Peers:
+    """They meet in a file, as torch's own store would listen on every interface."""
+    gloo: Any = distributed.ProcessGroupGloo  # its stubs lack the options
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], _PATIENCE
+    return Peers(gloo(distributed.FileStore(str(meeting), count), rank, count, options))
+
+
+def join_launched(learners: int, cleanup: ExitStack) -> Peers | None:
+    """The link to the processes that were launched with this one, if they learn together."""
+    count = _launched_count()
+    if count == 1:
         return None
-    run = Run(trainer.policy.eval(), *order.argument)
-    run._learner_weights.update(order.weights)
-    return run
+    if learners == 1:
+        warnings.warn(
+            f"Each of the {count} processes trains on its own. To share one run, pass "
+            f"learners={count}.",
+            stacklevel=3,
+        )
+        return None
+    if learners != count:
+        raise InputError(f"learners={learners}, but {count} processes were launched.")
+    if not distributed.is_initialized():
+        distributed.init_process_group("gloo")
+        atexit.register(_leave_launched)
+    group = distributed.new_group(backend="gloo", timeout=_PATIENCE)
+    assert isinstance(group, distributed.ProcessGroup)
+    cleanup.callback(distributed.destroy_process_group, group)
+    return cleanup.enter_context(closing(Peers(group)))
+
+
+def device_of_learner(device: torch.device | str, local_rank: int) -> torch.device:
+    """A kind of device without a number, such as ``"cuda"``, gives each learner the next one."""
+    device = torch.device(device)
+    if device.type == "cpu" or device.index is not None:
+        return device
+    return torch.device(device.type, local_rank % torch.get_device_module(device).device_count())
+
+
+def _launched_count() -> int:
+    """How many processes ``torchrun``, or the user's own process group, has."""
+    if distributed.is_available() and distributed.is_initialized():
+        return distributed.get_world_size()
+    return int(os.environ["WORLD_SIZE"]) if distributed.is_torchelastic_launched() else 1
+
+
+def _leave_launched() -> None:
+    if distributed.is_initialized():
+        distributed.destroy_process_group()

@@ -1,51 +1,52 @@
-"""Hear of the errors of the processes that we started, end them, and know that they are gone."""
+"""End the processes that we started, and put off the signals that would end this one."""
 
 from __future__ import annotations
 
-import multiprocessing
-import os
-import pickle
 import signal
 import threading
 import time
-import traceback
-from contextlib import suppress
-from typing import Any, NoReturn
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NoReturn
 
-import cloudpickle
 import psutil
 
-SECONDS_TO_CLOSE = 60  # after which a worker that is still closing its envs is killed
 
-
-class Family:
+class ProcessTree:
     """Processes that we started, and their descendants.
 
     psutil knows a process by its id and its start time, so none that reuses an id is signalled.
     """
 
     def __init__(self) -> None:
-        self._members: set[psutil.Process] = set()
+        self._processes: set[psutil.Process] = set()
+
+    @classmethod
+    def of_children(cls) -> ProcessTree:
+        """All that this process has started."""
+        tree = cls()
+        tree._processes.update(psutil.Process().children())
+        return tree
 
     def add(self, pid: int) -> None:
         """``pid`` must not have been waited for yet, as it may then be another's."""
         with suppress(psutil.NoSuchProcess):
-            self._members.add(psutil.Process(pid))
+            self._processes.add(psutil.Process(pid))
 
     def find_descendants(self) -> None:
         """Call this while the parents live, since nothing leads to an orphan."""
-        for member in list(self._members):
+        for process in list(self._processes):
             with suppress(psutil.NoSuchProcess):
-                self._members.update(member.children(recursive=True))
+                self._processes.update(process.children(recursive=True))
 
-    def end(self) -> None:
+    def kill(self) -> None:
         """Kill them all, and wait for as long as that takes."""
         self.find_descendants()
         killed = []
-        for member in self._members:
+        for process in self._processes:
             with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
-                member.kill()
-                killed.append(member)
+                process.kill()
+                killed.append(process)
         # psutil's own wait would take the exit codes from multiprocessing and subprocess.
         while any(map(is_alive, killed)):
             time.sleep(0.01)
@@ -58,38 +59,28 @@ def is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def follow_parent() -> None:
-    """Leave it to the trainer when to stop, but do not outlive it."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-
-    parent: Any = multiprocessing.parent_process()
-
-    def watch() -> None:
-        parent.join()
-        try:
-            helpers = Family()
-            for child in psutil.Process().children():
-                helpers.add(child.pid)
-            helpers.end()
-        finally:
-            os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
+def _leave(number: int) -> NoReturn:
+    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
 
-def dump_error(error: Exception) -> bytes:
-    """The pickled ``failure`` of :func:`raise_again`, also if the error cannot be pickled."""
-    trace = "".join(traceback.format_exception(error))
+@contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Yields the signals received so far, and acts on one at the end. A second acts at once."""
+    received: list[int] = []
+
+    def note(number: int, frame: object) -> None:
+        if received:
+            _leave(number)
+        received.append(number)
+
+    main = threading.current_thread() is threading.main_thread()
+    # What the host program ignores, as nohup-like launchers do, stays ignored.
+    numbers = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) != signal.SIG_IGN]
+    before = {number: signal.signal(number, note) for number in numbers if main}
     try:
-        dumped: bytes = cloudpickle.dumps((error, trace))
-        pickle.loads(dumped)
-    except Exception:
-        plain = RuntimeError("".join(traceback.format_exception_only(error)).strip())
-        dumped = pickle.dumps((plain, trace))
-    return dumped
-
-
-def raise_again(failure: tuple[Exception, str], process: str) -> NoReturn:
-    error, trace = failure
-    raise error from ChildProcessError(f"The {process}'s traceback:\n{trace}")
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    if received:
+        _leave(received[0])

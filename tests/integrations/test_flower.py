@@ -24,7 +24,7 @@ from graphrl.integrations.flower.client import (
 from graphrl.integrations.flower.server import average
 from graphrl.runs.state import weights_of
 from graphrl.tasks import Swarm
-from graphrl.training.processes import Family, is_alive
+from graphrl.training.processes import ProcessTree, is_alive
 from tests import puzzles
 from tests.faulty import noted
 from tests.support import learner_of
@@ -145,13 +145,13 @@ def test_unlike_clients_give_the_same_weights_whatever_their_node_ids(numbered, 
 
 
 def test_clients_scale_alike_by_the_statistics_of_them_all(saved, tmp_path, monkeypatch):
-    used, step = [], client.Trainer.step
+    used, learn = [], client.Trainer.learn
 
-    def noting_step(trainer, progress):
+    def noting_step(trainer, batch, progress):
         used.append(statistics(trainer.learner.policy, "graph", "x")[:3, 0].tolist())
-        return step(trainer, progress)
+        return learn(trainer, batch, progress)
 
-    monkeypatch.setattr(client.Trainer, "step", noting_step)
+    monkeypatch.setattr(client.Trainer, "learn", noting_step)
     echo = {"env": "tests.training.test_instances:Echo", "env_args": {}, "frames": 64}
     nodes = {own: {"config": saved(own, **echo, instances=[own])} for own in (100, 300)}
     serve(Grid(nodes), saved("server", **echo), tmp_path / "run")
@@ -235,13 +235,13 @@ def test_one_command_runs_a_server_and_two_clients_that_learn(tmp_path, monkeypa
     )
     clients = [f"--client=env_args.notes={tmp_path / name}" for name in "ab"]
     before, started = set(psutil.Process().children(recursive=True)), set()
-    end = Family.end
+    end = ProcessTree.kill
 
     def note_and_end(family):
         started.update(set(psutil.Process().children(recursive=True)) - before)
         end(family)
 
-    monkeypatch.setattr(Family, "end", note_and_end)
+    monkeypatch.setattr(ProcessTree, "kill", note_and_end)
     options = ["--rounds=2", f"--out={tmp_path / 'run'}"]
     assert main(["federate", str(tmp_path / "c.yaml"), *clients, *options]) == 0
     assert len(started) >= 6  # the server and the clients have a helper each

@@ -22,7 +22,7 @@ from graphrl.algorithms.base import build_learner
 from graphrl.algorithms.networks import NetworkOptions, Networks
 from graphrl.runs.state import load_weights, weights_of
 from graphrl.storage.step_table import concatenate
-from graphrl.training.launch import connect_on_loopback
+from graphrl.training.learners import connect_on_loopback
 from tests import puzzles
 from tests.faulty import Located, forever, noted, train
 from tests.support import Churn, learner_of
@@ -170,7 +170,7 @@ def test_two_torchrun_nodes_give_the_gradient_of_one_process(tmp_path):
 
 
 def test_learners_with_their_own_envs_learn_are_interrupted_and_resume(tmp_path):
-    def interrupt(frames, metrics):
+    def interrupt(frames, metrics, policy):
         if frames == 256:
             os.kill(os.getpid(), signal.SIGINT)
 

@@ -43,7 +43,7 @@ def local_ray(folder):
     services.node_ip_address_from_perspective = refuse  # before any server starts
     multi_node, started, listening = ray_constants.ENABLE_RAY_CLUSTER, set(), set()
 
-    def inspect(frames, metrics):
+    def inspect(frames, metrics, policy):
         started.update(psutil.Process().children(recursive=True))
         for process in [psutil.Process(), *started]:
             with suppress(psutil.NoSuchProcess):
@@ -75,7 +75,7 @@ def two_nodes(folder):
         second = cluster.add_node(**small)
         options = {"out": folder / "run", "backend": "ray", "address": cluster.address}
 
-        def kill(frames, metrics):
+        def kill(frames, metrics, policy):
             if frames == 384:
                 cluster.remove_node(second, allow_graceful=False)
 

@@ -1,6 +1,8 @@
 """The progress bar, ``best``, ``seconds`` and callbacks."""
 
+import inspect
 import io
+import pydoc
 import re
 import sys
 from functools import partial
@@ -10,7 +12,8 @@ import pytest
 import torch
 
 import graphrl as gr
-from graphrl.training import keeper
+from graphrl.runs.train_config import KEYWORDS
+from graphrl.training import tracker
 from tests import puzzles
 from tests.support import PLAIN
 
@@ -40,7 +43,7 @@ def scripted_run(**options):
     scores = iter([(1, 5), (4, 6), (2, 9), (3, 2), (0, 4), (0, 4)])
     Scored.now = next(scores)
 
-    def advance(frames, metrics):
+    def advance(frames, metrics, policy):
         Scored.now = next(scores)
 
     return train(Scored, PPO, frames=40, validations=5, callback=advance, **options)
@@ -71,9 +74,9 @@ def test_a_run_that_goes_on_with_another_best_scores_its_best_weights_again(tmp_
 
 def test_seconds_end_a_run_and_set_its_schedules(tmp_path, monkeypatch):
     clock = SimpleNamespace(now=0)
-    monkeypatch.setattr(keeper, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(tracker, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
-    def tick(frames, metrics):
+    def tick(frames, metrics, policy):
         clock.now += 1
 
     algorithm = gr.DQN(frames_per_batch=8, warmup_frames=0, updates=1, eps_fraction=1, eps_end=0)
@@ -91,7 +94,7 @@ def test_seconds_end_a_run_and_set_its_schedules(tmp_path, monkeypatch):
 def test_a_callback_sees_the_policy_and_stops_the_run(tmp_path):
     seen = {}
 
-    def stop(frames, metrics, policy=None):
+    def stop(frames, metrics, policy):
         seen.update({name: own.clone() for name, own in policy.state_dict().items()})
         return frames == 16
 
@@ -105,13 +108,41 @@ def test_a_callback_sees_the_policy_and_stops_the_run(tmp_path):
     )
 
 
-def test_a_callback_of_two_arguments_is_called_so_and_never_stops():
-    calls = []
-    for callback in (lambda frames, metrics, log=calls: log.append(frames) or True, print):
-        assert train(Scored, PPO, frames=16, validations=0, callback=callback).frames == 16
-    assert calls == [8, 16]
-    with pytest.raises(TypeError, match="callback must take"):
-        train(Scored, PPO, frames=8, callback=lambda frames: None)
+def test_a_callback_that_returns_nothing_does_not_stop_the_run():
+    assert train(Scored, PPO, frames=16, validations=0, callback=print).frames == 16
+
+
+def never_made():
+    raise AssertionError("The call should have been refused before this.")
+
+
+def test_a_callback_of_two_parameters_is_refused_before_any_work():
+    with pytest.raises(TypeError, match=r"\(frames, metrics, policy\).* add the third"):
+        train(never_made, PPO, frames=8, callback=lambda frames, metrics: None)
+
+
+def test_a_misspelt_setting_is_refused_with_the_right_name():
+    with pytest.raises(ValueError, match=r"Unknown setting 'worker'\. Did you mean 'workers'"):
+        train(never_made, PPO, frames=8, worker=2)
+
+
+def test_help_shows_each_setting_with_its_type_default_and_description():
+    shown = pydoc.render_doc(gr.train, renderer=pydoc.plaintext)
+    assert "num_envs: 'int' = 16" in shown
+    assert "    num_envs: how many envs collect, over all workers.\n" in shown
+    described = re.findall(r"^    (\w+): \S", gr.train.__doc__, re.M)
+    assert described == list(inspect.signature(gr.train).parameters)
+    assert described == ["env", "algorithm", *KEYWORDS]
+
+
+@pytest.mark.parametrize(("validation", "count"), [(None, 2), (Scored, 3)])
+def test_all_checks_share_one_sample_env(validation, count, monkeypatch):
+    made, init = [], Scored.__init__
+    monkeypatch.setattr(Scored, "__init__", lambda env: made.append(env) or init(env))
+    monkeypatch.setattr(tracker, "evaluate", lambda *_, **__: gr.Evaluation([0]))
+    algorithm = gr.REINFORCE(frames_per_batch=2, samples=2)
+    train(Scored, algorithm, frames=2, best="-delay", validation=validation)
+    assert len(made) == count
 
 
 @pytest.mark.parametrize(("terminal", "wanted"), [(True, True), (True, False), (False, True)])

@@ -14,7 +14,7 @@ import graphrl as gr
 from graphrl.envs.vectorize import vectorize
 from graphrl.runs.folder import lock_run
 from graphrl.runs.train_config import TrainConfig
-from graphrl.training import collectors as collection
+from graphrl.training import pool
 from graphrl.training.collectors import worker_collector
 from tests import puzzles
 from tests.faulty import both_hang, forever, noted, survivors, train, train_stubborn, wait_until
@@ -98,7 +98,7 @@ def test_workers_close_their_envs_and_what_the_envs_started_ends(tmp_path):
 
 @pytest.mark.parametrize("fault", ["slow exit", "hang at close"])
 def test_a_worker_that_does_not_end_is_killed_and_waited_for(fault, tmp_path, monkeypatch):
-    monkeypatch.setattr(collection, "SECONDS_TO_CLOSE", 0)  # as on a machine with no time to spare
+    monkeypatch.setattr(pool, "SECONDS_TO_CLOSE", 0)  # as on a machine with no time to spare
     train_stubborn(tmp_path, fault)
     assert survivors(tmp_path) == []
 

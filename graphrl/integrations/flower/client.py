@@ -24,7 +24,7 @@ from graphrl.runs.config import env_maker, fixed_argument, instances_argument, r
 from graphrl.runs.state import capture, load_weights, restore, weights_of
 from graphrl.runs.train_config import TrainConfig
 from graphrl.training.inputs import with_instances
-from graphrl.training.trainer import Trainer
+from graphrl.training.trainer import Trainer, frames_in
 
 client = ClientApp()
 
@@ -32,11 +32,11 @@ client = ClientApp()
 @client.query()
 def introduce(message: Message, context: Context) -> Message:
     """Give the server something to order its clients by, since Flower's node ids are random."""
-    own = _own_config(context)
+    local = _client_config(context)
     keys = ["env", "env_args", "num_envs"]
-    if own.get("instances") is not None:
+    if local.get("instances") is not None:
         keys.append("instances")
-    settings = yaml.safe_dump([own.get(key) for key in keys])
+    settings = yaml.safe_dump([local.get(key) for key in keys])
     place: dict[str, Any] = {
         "partition": int(context.node_config.get("partition-id", 0)),
         "digest": hashlib.sha256(settings.encode()).hexdigest()[:8],
@@ -46,22 +46,22 @@ def introduce(message: Message, context: Context) -> Message:
 
 @client.train()
 def train(message: Message, context: Context) -> Message:
-    answer = train_round(_own_config(context), message.content, context.state)
+    answer = train_round(_client_config(context), message.content, context.state)
     return Message(answer, reply_to=message)
 
 
-def _own_config(context: Context) -> dict[str, Any]:
+def _client_config(context: Context) -> dict[str, Any]:
     if "config" not in context.node_config:
         raise ValueError("""Start the SuperNode with --node-config 'config="FILE.yaml"'.""")
     return read_config(str(context.node_config["config"]))
 
 
-def _ordered_algorithm(section: dict[str, Any], own: dict[str, Any]) -> Algorithm:
+def _ordered_algorithm(section: dict[str, Any], local: dict[str, Any]) -> Algorithm:
     """The server gives the settings, but a client opens only what its own config names."""
     if not names_code(section):
         kind = algorithm_class(section)
-    elif names_code(own.get("algorithm")):
-        kind = type(stored_algorithm(section, algorithm_class(own["algorithm"])))
+    elif names_code(local.get("algorithm")):
+        kind = type(stored_algorithm(section, algorithm_class(local["algorithm"])))
     else:
         raise ValueError(
             f"The server asks for the algorithm {section['name']!r}. To allow its code, name it "
@@ -69,11 +69,11 @@ def _ordered_algorithm(section: dict[str, Any], own: dict[str, Any]) -> Algorith
         )
     if issubclass(kind, Imitation):
         sources = [key for key in ("expert", "rollout") if section.get(key) is not None]
-        section = section | {key: (own.get("algorithm") or {}).get(key) for key in sources}
+        section = section | {key: (local.get("algorithm") or {}).get(key) for key in sources}
     return load_algorithm(section, kind)
 
 
-def train_round(own: dict[str, Any], request: Any, state: Any) -> RecordDict:
+def train_round(local: dict[str, Any], request: Any, state: Any) -> RecordDict:
     """Only weights, means and the features' moments are sent. Optimiser and replay stay here.
 
     The scaling stays the server's for the whole round, so that the weights can be averaged. An
@@ -81,15 +81,15 @@ def train_round(own: dict[str, Any], request: Any, state: Any) -> RecordDict:
     """
     order = json.loads(request["config"]["order"])
     config = TrainConfig(
-        env=env_maker(own, "env_args"),
-        algorithm=_ordered_algorithm(order["algorithm"], own),
+        env=env_maker(local, "env_args"),
+        algorithm=_ordered_algorithm(order["algorithm"], local),
         encoder=order["encoder"],
         normalize=order.get("normalize", False),
-        instances=instances_argument(own, "instances"),
-        fixed=fixed_argument(own),
+        instances=instances_argument(local, "instances"),
+        fixed=fixed_argument(local),
         frames=max(math.ceil(order["frames"]), 1),
         seed=order["seed"],
-        **{key: own[key] for key in ("num_envs", "device") if key in own},
+        **{key: local[key] for key in ("num_envs", "device") if key in local},
     )
     (start, end), frames = order["progress"], 0
     with ExitStack() as cleanup:
@@ -104,8 +104,9 @@ def train_round(own: dict[str, Any], request: Any, state: Any) -> RecordDict:
             trainer.collect()
             return RecordDict({"moments": ArrayRecord(trainer.normalizer.pending)})
         while frames < order["frames"]:
-            collected, _ = trainer.step(start + (end - start) * frames / order["frames"])
-            frames += collected
+            batch = trainer.collect()
+            trainer.learn(batch, start + (end - start) * frames / order["frames"])
+            frames += frames_in(batch)
     values, tensors = capture(learner)
     state["header"] = ConfigRecord({"json": json.dumps(values)})
     state["kept"] = ArrayRecord(tensors)

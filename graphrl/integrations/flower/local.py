@@ -13,21 +13,19 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from graphrl.storage.files import read_file
-from graphrl.training.interrupts import deferred_signals
-from graphrl.training.processes import Family
+from graphrl.training.processes import ProcessTree, deferred_signals
 
 APP = Path(__file__).with_name("app")
 _HOST = "127.0.0.1"
 
 
 def federate(
-    config: dict[str, Any],
-    clients: list[dict[str, Any]],
+    config: dict[str, object],
+    clients: list[dict[str, object]],
     rounds: int,
     out: Path,
     overwrite: bool,
@@ -43,27 +41,27 @@ def federate(
         )
         environment = _environment(home, len(clients))
         started: list[subprocess.Popen[bytes]] = []
-        family = Family()
-        cleanup.callback(_end, started, family)
+        tree = ProcessTree()
+        cleanup.callback(_end, started, tree)
 
         def start(name: str, *arguments: str) -> None:
             command = [str(_program(name)), *arguments]
             started.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
-            family.add(started[-1].pid)
+            tree.add(started[-1].pid)
 
         def wait(ready: Callable[[], bool]) -> None:
             while not (interrupts or ready() or any(p.poll() is not None for p in started)):
-                family.find_descendants()
+                tree.find_descendants()
                 time.sleep(0.5)
 
-        def saved(name: str, settings: dict[str, Any]) -> str:
+        def saved(name: str, settings: dict[str, object]) -> str:
             (home / name).write_text(yaml.safe_dump(settings), encoding="utf-8")
             return str(home / name)
 
         start("flower-superlink", "--insecure", f"--host={_HOST}", f"--port={ports[0]}")
         wait(lambda: _listens(ports[0]))
-        for number, (own, port) in enumerate(zip(clients, ports[1:], strict=True)):
-            file = saved(f"{number}.yaml", own)
+        for number, (client, port) in enumerate(zip(clients, ports[1:], strict=True)):
+            file = saved(f"{number}.yaml", client)
             node = f"--node-config=config={json.dumps(file)} partition-id={number}"
             place = f"--superlink={link}", f"--host={_HOST}", f"--port={port}"
             start("flower-supernode", "--insecure", *place, node)
@@ -118,7 +116,7 @@ def _finished(out: Path, began: float) -> bool:
 def _free_ports(count: int) -> list[int]:
     with ExitStack() as held:
         sockets = [held.enter_context(socket.create_server((_HOST, 0))) for _ in range(count)]
-        return [own.getsockname()[1] for own in sockets]
+        return [server.getsockname()[1] for server in sockets]
 
 
 def _listens(port: int) -> bool:
@@ -126,7 +124,7 @@ def _listens(port: int) -> bool:
         return probe.connect_ex((_HOST, port)) == 0
 
 
-def _end(started: list[subprocess.Popen[bytes]], family: Family) -> None:
-    family.end()
+def _end(started: list[subprocess.Popen[bytes]], tree: ProcessTree) -> None:
+    tree.kill()
     for process in started:
         process.wait()

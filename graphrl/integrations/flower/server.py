@@ -21,8 +21,8 @@ from graphrl.runs.folder import lock_run
 from graphrl.runs.state import Tensors, load_weights, require_same_weights, weights_of
 from graphrl.runs.train_config import TrainConfig
 from graphrl.training.inputs import with_instances, with_origin
-from graphrl.training.keeper import Keeper
 from graphrl.training.normalizer import Normalizer
+from graphrl.training.tracker import RunTracker
 from graphrl.training.trainer import Trainer
 
 _DEFAULT_TIMEOUT = 3600  # for a copy of the app whose config has none
@@ -32,7 +32,7 @@ _OF_CLIENTS = ("num_envs", "device", "workers", "backend", "address")
 server = ServerApp()
 
 
-def require_federable(settings: Mapping[str, Any]) -> None:
+def require_federable(settings: Mapping[str, object]) -> None:
     if settings.get("seconds") is not None:
         raise InputError(
             "Federated rounds are shared out by frames, so give frames and not seconds."
@@ -87,7 +87,7 @@ def average(answers: Sequence[Any]) -> Tensors:
     first, *others = (answer["arrays"].to_torch_state_dict() for answer in answers)
     for other in others:
         require_same_weights(first, other)
-    weights = [RecordDict({key: own[key] for key in ("arrays", "metrics")}) for own in answers]
+    weights = [RecordDict({key: sent[key] for key in ("arrays", "metrics")}) for sent in answers]
     mean = aggregate_arrayrecords(weights, "frames").to_torch_state_dict()
     for name, value in mean.items():
         if not value.isfinite().all():
@@ -102,30 +102,36 @@ def average(answers: Sequence[Any]) -> Tensors:
 def main(grid: Grid, context: Context) -> None:
     run: Any = context.run_config
     clients = Clients(grid, run["clients"], run.get("timeout", _DEFAULT_TIMEOUT))
-    given = train_arguments(read_config(run["config"]))
-    config = TrainConfig(**{key: given[key] for key in given if key not in _OF_CLIENTS})
-    require_federable(given)
+    arguments = train_arguments(read_config(run["config"]))
+    require_federable(arguments)
+    out = Path(run["out"])
+    config = TrainConfig(**{k: v for k, v in arguments.items() if k not in _OF_CLIENTS}, out=out)
     config = with_instances(with_origin(config))
     with ExitStack() as cleanup:
         trainer = Trainer(replace(config, num_envs=1), cleanup)
-    out = Path(run["out"])
-    keeper = Keeper(config, trainer, out)
+    tracker = RunTracker(config, trainer)
     for key in _OF_CLIENTS:
-        keeper.writer.record.config.pop(key, None)
+        tracker.writer.record.config.pop(key, None)
     with lock_run(out, overwrite=run["overwrite"], resume=False):
         clients.wait()  # before an earlier run is overwritten
-        with closing(keeper.start()):
+        with closing(tracker.start()) as log:
             if trainer.normalizer.is_used:
-                _add_moments(trainer.normalizer, _order_training(clients, keeper, 0))
+                _add_moments(trainer.normalizer, _order_training(clients, tracker, 0))
                 trainer.normalizer.calibrate()
             for rounds_left in range(run["rounds"], 0, -1):
-                if not keeper.finished:
-                    _play_round(clients, keeper, trainer.normalizer, rounds_left)
+                if tracker.finished:
+                    break
+                metrics = _play_round(clients, tracker, trainer.normalizer, rounds_left)
+                if tracker.validation_is_due:
+                    metrics |= tracker.validate()
+                log.write(tracker.progress.frames, metrics | {"seconds": tracker.progress.seconds})
+                if tracker.save_is_due:
+                    tracker.save()
 
 
-def _order_training(clients: Clients, keeper: Keeper, frames: float) -> list[Any]:
+def _order_training(clients: Clients, tracker: RunTracker, frames: float) -> list[Any]:
     """Have the clients train on ``frames`` in all, and return their answers."""
-    nodes, config, done = clients.wait(), keeper.writer.record.config, keeper.progress.frames
+    nodes, config, done = clients.wait(), tracker.writer.record.config, tracker.progress.frames
     requests = {}
     for number, node in enumerate(nodes):
         order = {
@@ -134,7 +140,7 @@ def _order_training(clients: Clients, keeper: Keeper, frames: float) -> list[Any
             "frames": frames / len(nodes),
             "progress": [done / config["frames"], (done + frames) / config["frames"]],
         }
-        arrays, text = ArrayRecord(weights_of(keeper.learner)), json.dumps(order)
+        arrays, text = ArrayRecord(weights_of(tracker.learner)), json.dumps(order)
         requests[node] = RecordDict({"arrays": arrays, "config": ConfigRecord({"order": text})})
     return clients.ask("train", requests)
 
@@ -142,23 +148,26 @@ def _order_training(clients: Clients, keeper: Keeper, frames: float) -> list[Any
 def _add_moments(normalizer: Normalizer, answers: list[Any]) -> None:
     for answer in answers:
         moments = answer["moments"].to_torch_state_dict() if "moments" in answer else {}
-        if not all(own.isfinite().all() for own in moments.values()):
+        if not all(field.isfinite().all() for field in moments.values()):
             raise FloatingPointError("A client sent moments of its features that are not finite.")
         normalizer.add(moments)
 
 
-def _play_round(clients: Clients, keeper: Keeper, normalizer: Normalizer, rounds_left: int) -> None:
+def _play_round(
+    clients: Clients, tracker: RunTracker, normalizer: Normalizer, rounds_left: int
+) -> dict[str, float]:
+    """Average the weights that the clients train, and return the means of their episodes."""
     normalizer.update()
     statistics = normalizer.statistics()
-    frames = (keeper.writer.record.config["frames"] - keeper.progress.frames) / rounds_left
-    answers = _order_training(clients, keeper, frames)
-    load_weights(keeper.learner, average(answers))
+    frames = (tracker.writer.record.config["frames"] - tracker.progress.frames) / rounds_left
+    answers = _order_training(clients, tracker, frames)
+    load_weights(tracker.learner, average(answers))
     normalizer.write(statistics)  # which averaging has rounded
     _add_moments(normalizer, answers)
-    metrics = [answer["metrics"] for answer in answers]
-    means = {
-        name: sum(values) / len(values)
+    reports = [answer["metrics"] for answer in answers]
+    tracker.advance(sum(report["frames"] for report in reports))
+    return {
+        f"train/{name}": sum(values) / len(values)
         for name in ("return", "length")
-        if (values := [own[name] for own in metrics if name in own])
+        if (values := [report[name] for report in reports if name in report])
     }
-    keeper.record(sum(own["frames"] for own in metrics), means)
