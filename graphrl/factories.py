@@ -5,10 +5,9 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 
-def parameters_of(factory: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+def parameters_of(factory: Callable[..., object]) -> dict[str, inspect.Parameter]:
     while isinstance(factory, functools.partial):
         factory = factory.func
     if isinstance(factory, type):  # the metaclass of TorchRL's envs hides the signature

@@ -15,21 +15,23 @@ from graphrl.errors import InputError
 from graphrl.factories import parameters_of
 
 
-def _whole(value: object) -> object:
+def _int_if_whole(value: object) -> object:
     """People write ``frames: 1e5``."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _number(value: object) -> object:
-    """pydantic would make a float of a tensor, also where the annotation allows both."""
+def _require_number(value: object) -> object:
+    """Without this, pydantic turns a tensor into a float, even if the annotation allows both."""
     if not isinstance(value, int | float):
         raise InputError("no number")
     return value
 
 
 _SCALARS: dict[object, object] = {
-    int: Annotated[StrictInt, BeforeValidator(_whole)],
-    float: Annotated[float, Field(strict=True, allow_inf_nan=False), BeforeValidator(_number)],
+    int: Annotated[StrictInt, BeforeValidator(_int_if_whole)],
+    float: Annotated[
+        float, Field(strict=True, allow_inf_nan=False), BeforeValidator(_require_number)
+    ],
     bool: InstanceOf[bool],
     str: InstanceOf[str],
     type(None): None,
@@ -43,17 +45,17 @@ def require_known(name: object, known: Collection[str], what: str) -> None:
         raise InputError(f"Unknown {what} {name!r}. {hint}")
 
 
-def checked(target: Callable[..., Any], given: object, section: str) -> dict[str, Any]:
-    """``given`` as keyword arguments of ``target``, converted to its annotated types."""
-    if not isinstance(given, Mapping):
-        raise InputError(f"{section or 'The config'} must be a mapping of keys, got {given!r}.")
+def checked(target: Callable[..., object], settings: object, section: str) -> dict[str, Any]:
+    """``settings`` as keyword arguments of ``target``, converted to its annotated types."""
+    if not isinstance(settings, Mapping):
+        raise InputError(f"{section or 'The config'} must be a mapping of keys, got {settings!r}.")
     parameters = parameters_of(target)
     try:
         hints = get_type_hints(target.__init__ if isinstance(target, type) else target)  # type: ignore[misc]
     except NameError:  # annotations that exist only for a type checker
         hints = {}
     out = {}
-    for name, value in given.items():
+    for name, value in settings.items():
         if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
             require_known(name, parameters, f"{section} key".strip())
         if name in parameters and isinstance(parameters[name].default, tuple):
@@ -72,8 +74,8 @@ def _as_tuples(value: object) -> object:
     return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 
-def _checked_type(hint: Any) -> Any:
-    """``hint`` as pydantic is to check it. What is not a plain value reaches its user unchanged."""
+def _checked_type(hint: object) -> Any:
+    """The type that pydantic checks for ``hint``: ``Any``, but for scalars, tuples and literals."""
     origin, members = get_origin(hint), get_args(hint)
     if origin in (Union, types.UnionType):
         return Union[*map(_checked_type, members)]
@@ -84,11 +86,11 @@ def _checked_type(hint: Any) -> Any:
     return _SCALARS.get(hint, Any) if isinstance(hint, type) else Any
 
 
-def as_names(given: object, what: str) -> tuple[str, ...]:
-    """Sorted, so that a run compares equal however they were listed."""
-    if not isinstance(given, list | tuple | set) or not all(isinstance(n, str) for n in given):
-        raise InputError(f"{what} must be a list of names, such as ['state']; got {given!r}.")
-    return tuple(sorted(set(given)))
+def as_names(names: object, what: str) -> tuple[str, ...]:
+    """The names, sorted, so that two runs which list them in different orders compare equal."""
+    if not isinstance(names, list | tuple | set) or not all(isinstance(n, str) for n in names):
+        raise InputError(f"{what} must be a list of names, such as ['state']; got {names!r}.")
+    return tuple(sorted(set(names)))
 
 
 def require_seconds(seconds: object) -> None:

@@ -21,10 +21,8 @@ from graphrl.ragged.segments import Segments
 from graphrl.ragged.stacks import FlatStack, graph_name
 from graphrl.specs.columns import graphs_under, read_steps
 from graphrl.specs.fields import Key, as_key
-from graphrl.specs.finding import find_graph_spec
-from graphrl.specs.graph import BaseGraphSpec, schema_of
-from graphrl.specs.ids import EMPTY, AgentId, encode_id
-from graphrl.specs.leaves import NodeIndex
+from graphrl.specs.graph import BaseGraphSpec, find_graph_spec, schema_of
+from graphrl.specs.leaves import EMPTY, AgentId, NodeIndex, encode_id
 
 
 class AgentMap(NamedTuple):
@@ -119,10 +117,10 @@ class GraphBatcher:
 
     def __call__(self, steps: TensorDictBase) -> GraphBatch:
         stack = read_steps(steps, self._schema, self._key)
-        own = graphs_under(stack, self._schema, self._key)
+        graph_stack = graphs_under(stack, self._schema, self._key)
         # Packed values were checked on their way in.
-        unchecked = not own.is_packed(self._schema.fields[0].key)
-        graphs = Graphs.from_stack(own, self._schema, values=unchecked)
+        unchecked = not graph_stack.is_packed(self._schema.fields[0].key)
+        graphs = Graphs.from_stack(graph_stack, self._schema, values=unchecked)
         agents = {name: self._agents(stack, name, graphs) for name in _groups(stack, self._key)}
         return GraphBatch(graphs.to_pyg(), graphs.batch_size, agents)
 
@@ -155,19 +153,21 @@ class GraphBatcher:
             max_edges: the same for the edge types.
         """
         limits, padded = limits_by_type(self._schema, max_nodes, max_edges), self.pack(steps)
-        for own in self._with_graphs(padded):
-            pad_steps(own, self._schema, self._key, limits)
+        for observation in self._observations(padded):
+            pad_steps(observation, self._schema, self._key, limits)
         return padded
 
     def from_padded(self, padded: TensorDictBase) -> TensorDictBase:
         """Undo :meth:`to_padded`: packed steps. What the padding holds is not read."""
         steps = padded.to_tensordict()
-        for own in self._with_graphs(steps):
-            unpad_steps(own, self._schema, self._key)
-            Graphs.from_stack(FlatStack.of(own[self._key]), self._schema, values=True)
+        for observation in self._observations(steps):
+            unpad_steps(observation, self._schema, self._key)
+            # Only for its checks: a user may have edited the padded tensors.
+            Graphs.from_stack(FlatStack.of(observation[self._key]), self._schema, values=True)
         return steps
 
-    def _with_graphs(self, steps: TensorDictBase) -> list[TensorDictBase]:
+    def _observations(self, steps: TensorDictBase) -> list[TensorDictBase]:
+        """The steps, and their ``"next"`` if that holds a graph."""
         return [steps] if steps.get(("next", *self._key), None) is None else [steps, steps["next"]]
 
     def _agents(self, stack: FlatStack, name: str, graphs: Graphs) -> AgentMap:
@@ -215,7 +215,7 @@ def _groups(stack: FlatStack, graph_key: Key) -> list[str]:
 
 
 def _check_agents(group: str, agents: AgentMap, nodes: Segments, batch_size: torch.Size) -> None:
-    def blame(entry: Tensor, fault: str) -> ValueError:
+    def error(entry: Tensor, fault: str) -> ValueError:
         graph = graph_name(int(agents.graph[entry]), batch_size)
         return ValueError(f"Agent {agents.id[entry]} of group {group!r} {fault} graph {graph}.")
 
@@ -223,8 +223,8 @@ def _check_agents(group: str, agents: AgentMap, nodes: Segments, batch_size: tor
     outside = (agents.node < 0) | (agents.node >= sizes)
     if outside.any():
         entry = outside.nonzero()[0, 0]
-        raise blame(entry, f"is at node {agents.node[entry]}, outside the {sizes[entry]} nodes of")
+        raise error(entry, f"is at node {agents.node[entry]}, outside the {sizes[entry]} nodes of")
     order = agents.id.argsort(stable=True)  # stable, so one id's graphs stay in order
     repeated = (agents.id[order].diff() == 0) & (agents.graph[order].diff() == 0)
     if repeated.any():
-        raise blame(order[1:][repeated][0], "appears twice in")
+        raise error(order[1:][repeated][0], "appears twice in")

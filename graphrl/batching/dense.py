@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any, cast
+from typing import cast
 
 import torch
 from tensordict import NonTensorStack, TensorDict, TensorDictBase, lazy_stack
@@ -17,35 +17,35 @@ from graphrl.ragged.tensor import Ragged, deduplicate, store_and_index
 from graphrl.specs.fields import Key
 
 
-def stack_densely(stack: FlatStack, given: Mapping[Key, Tensor], path: Key = ()) -> TensorDict:
-    """One dense TensorDict. ``given`` holds leaves that the caller has already packed.
+def stack_densely(stack: FlatStack, packed: Mapping[Key, Tensor], path: Key = ()) -> TensorDict:
+    """One dense TensorDict. ``packed`` holds leaves that the caller has already packed.
 
     Other leaves become ragged if their sizes differ, or if they belong to an agent group
     without slots.
     """
     names = list(dict.fromkeys(name for td in stack.tds for name in td.keys()))
-    varying = bool(path) and {"id", "node"} <= set(names) and "mask" not in names
-    out: dict[str, Any] = {}
+    slotless_agents = bool(path) and {"id", "node"} <= set(names) and "mask" not in names
+    out: dict[str, object] = {}
     for name in names:
         key = (*path, name)
-        if key in given:
-            out[name] = given[key]
+        if key in packed:
+            out[name] = packed[key]
             continue
         values = stack.entries(name)
         if is_non_tensor(values[0]):
             out[name] = _stack_objects(stack, values)
         elif isinstance(values[0], TensorDictBase):
-            out[name] = stack_densely(stack.child((name,)), given, key)
+            out[name] = stack_densely(stack.child((name,)), packed, key)
         else:
-            out[name] = _stack_tensors(stack, values, varying, key)
-    tails = {td.batch_size[own:] for td, own in zip(stack.tds, stack.ndims, strict=True)}
+            out[name] = _stack_tensors(stack, values, slotless_agents, key)
+    tails = {td.batch_size[ndim:] for td, ndim in zip(stack.tds, stack.ndims, strict=True)}
     keep_tail = len(tails) == 1 and not any(isinstance(leaf, Ragged) for leaf in out.values())
     batch_size = (*stack.batch_size, *(tails.pop() if keep_tail else ()))
     return TensorDict(out, batch_size=batch_size, device=stack.tds[0].device)
 
 
 def pack_distinct(steps: FlatStack, key: Key, dim: int) -> Ragged:
-    """Pack the leaf ``key``, with equal elements once, and without copying all the repeats."""
+    """Pack the leaf ``key`` with equal elements once. It goes in pieces, to bound its memory."""
     stack = steps.child(key[:-1])
     values = stack.entries(key[-1])
     if sum(value.nbytes for value in values if not isinstance(value, Ragged)) <= BYTES_AT_ONCE:
@@ -59,8 +59,8 @@ def pack_distinct(steps: FlatStack, key: Key, dim: int) -> Ragged:
             joined = _join_distinct(held)
             held, size = [joined], store_and_index(joined)[0].values.nbytes
             limit = 2 * size + BYTES_AT_ONCE
-    last = held[0] if len(held) == 1 and limit > BYTES_AT_ONCE else _join_distinct(held)
-    return cast(Ragged, stack.arrange(last))
+    just_joined = len(held) == 1 and limit > BYTES_AT_ONCE
+    return cast(Ragged, stack.arrange(held[0] if just_joined else _join_distinct(held)))
 
 
 def _all_pieces(values: list[Tensor], ndims: list[int], dim: int) -> Iterator[Ragged]:
@@ -89,11 +89,12 @@ def _join_distinct(pieces: list[Tensor]) -> Ragged:
     return deduplicate(cast(Ragged, torch.cat(pieces)))
 
 
-def _stack_tensors(stack: FlatStack, values: list[Tensor], varying: bool, key: Key) -> Tensor:
+def _stack_tensors(stack: FlatStack, values: list[Tensor], may_vary: bool, key: Key) -> Tensor:
+    """Plain if the shapes agree. An entry that ``may_vary`` is ragged unless it is a scalar."""
     plain = [(v, n) for v, n in zip(values, stack.ndims, strict=True) if not isinstance(v, Ragged)]
     shapes = {value.shape[ndim:] for value, ndim in plain}
     uniform = len(plain) == len(values) and len(shapes) == 1
-    if uniform and (not varying or shapes == {()}):
+    if uniform and (not may_vary or shapes == {()}):
         stacked = stack.dense(values)
         return stacked.clone() if stack.position is None else stacked
     axes = [axis for axis, sizes in enumerate(zip(*shapes, strict=False)) if len(set(sizes)) > 1]
@@ -103,7 +104,7 @@ def _stack_tensors(stack: FlatStack, values: list[Tensor], varying: bool, key: K
         raise ValueError(f"Cannot pack {'.'.join(key)!r}: {error}") from None
 
 
-def _stack_objects(stack: FlatStack, values: list[Any]) -> Any:
+def _stack_objects(stack: FlatStack, values: list[TensorDictBase]) -> TensorDictBase:
     if stack.position is None:
         return values[0].clone()
     steps = []
@@ -113,7 +114,7 @@ def _stack_objects(stack: FlatStack, values: list[Any]) -> Any:
             level = [item for entry in level for item in entry.unbind(0)]
         steps += [item.clone() for item in level]
 
-    def nest(position: Any) -> Any:
+    def nest(position: int | list) -> TensorDictBase:
         if isinstance(position, int):
             return steps[position]
         return NonTensorStack(*map(nest, position), stack_dim=0)

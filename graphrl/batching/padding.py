@@ -25,16 +25,16 @@ Limits = dict[Owner, int]
 
 def limits_by_type(schema: GraphSchema, max_nodes: Limit, max_edges: Limit) -> Limits:
     limits: Limits = {}
-    for name, given, types in (
+    for name, argument, types in (
         ("max_nodes", max_nodes, schema.nodes),
         ("max_edges", max_edges, schema.edges),
     ):
-        own = given if isinstance(given, Mapping) else dict.fromkeys(types, given)
-        if own.keys() != types.keys():
-            raise InputError(f"{name} needs the keys {list(types)}, got {list(own)}.")
-        if not all(isinstance(limit, Integral) and limit > 0 for limit in own.values()):
-            raise InputError(f"{name} must be a positive int, or a dict of them; got {given!r}.")
-        limits |= {row_type: int(own[row_type]) for row_type in types}
+        by_type = argument if isinstance(argument, Mapping) else dict.fromkeys(types, argument)
+        if by_type.keys() != types.keys():
+            raise InputError(f"{name} needs the keys {list(types)}, got {list(by_type)}.")
+        if not all(isinstance(limit, Integral) and limit > 0 for limit in by_type.values()):
+            raise InputError(f"{name} must be a positive int, or a dict of them; got {argument!r}.")
+        limits |= {row_type: int(by_type[row_type]) for row_type in types}
     return limits
 
 

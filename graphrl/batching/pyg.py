@@ -1,20 +1,24 @@
-"""To and from PyG containers, which take the role of a field from the spec and not its name."""
+"""To and from PyG containers that batch each field by its spec, where PyG would go by its name.
+
+Users' pickles name these classes, so they cannot move.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch_geometric.data import Batch, Data, HeteroData
+from torch_geometric.data.storage import BaseStorage
 
 from graphrl.errors import MissingFieldError
 from graphrl.ragged.segments import Segments
 from graphrl.specs.fields import GraphSchema, Key, Owner
 
 GRAPH = 0
-"""As the target of a field: it holds the number of its graph."""
+"""The target of a field that holds the number of its graph in a batch."""
 Targets = dict[tuple[Owner, str], Owner | int]
 """For each field that points at rows, by its type and name: the type that it points at."""
 
@@ -23,7 +27,13 @@ class NodeOffset(Tensor):
     """The increment of a field of node rows: adding or subtracting it leaves -1 alone."""
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         if func in (Tensor.add, Tensor.sub) and type(args[0]) is Tensor:
             rows, offset = args[0], args[1].as_subclass(Tensor)
             return torch.where(rows < 0, rows, func(rows, offset))
@@ -33,10 +43,16 @@ class NodeOffset(Tensor):
 class _Roles:
     """Tells PyG how to batch each field, from the ``Targets`` in ``_targets``."""
 
-    def __cat_dim__(self, key: str, value: Any, *args: Any, **kwargs: Any) -> int:
+    def __cat_dim__(self, key: str, value: object, *args: object, **kwargs: object) -> int:
         return -1 if key == "edge_index" else 0
 
-    def __inc__(self: Any, key: str, value: Any, store: Any = None, **kwargs: Any) -> Any:
+    def __inc__(
+        self: Data | HeteroData,
+        key: str,
+        value: object,
+        store: BaseStorage | None = None,
+        **kwargs: object,
+    ) -> int | Tensor:
         if key == "edge_index":
             return super().__inc__(key, value, store)  # type: ignore[misc]
         targets = self.__dict__.get("_targets", {})
@@ -50,7 +66,7 @@ class _Roles:
         count = rows.num_nodes if isinstance(target, str) else rows.edge_index.shape[1]
         return torch.tensor(count).as_subclass(NodeOffset)
 
-    def stores_as(self: Any, data: Any) -> Any:
+    def stores_as(self, data: Data | HeteroData) -> Data | HeteroData:
         # PyG calls this on each new container when it collates or separates.
         self.__dict__["_targets"] = data.__dict__.get("_targets", {})
         return super().stores_as(data)  # type: ignore[misc]
@@ -84,7 +100,7 @@ def pointer_targets(schema: GraphSchema) -> Targets:
     }
 
 
-def container(heterogeneous: bool, batched: bool, targets: Targets) -> Any:
+def container(heterogeneous: bool, batched: bool, targets: Targets) -> Data | HeteroData:
     """An empty PyG graph or batch."""
     if batched:
         # Batch's metaclass would build a class on the fly, which other processes cannot unpickle.
@@ -95,7 +111,7 @@ def container(heterogeneous: bool, batched: bool, targets: Targets) -> Any:
     return data
 
 
-def pyg_storage(data: Any, owner: Owner) -> Any:
+def pyg_storage(data: Data | HeteroData, owner: Owner) -> Data | BaseStorage:
     """Where ``data`` keeps the fields of a node type, an edge type or (None) the context."""
     return data[owner] if owner is not None and isinstance(data, HeteroData) else data
 
@@ -149,7 +165,7 @@ def write_pyg(
             if not torch.compiler.is_exporting():
                 storage._num_nodes = nodes.lengths.tolist()
     data._num_graphs = nodes.count
-    if not torch.compiler.is_exporting():  # which cannot trace them
+    if not torch.compiler.is_exporting():  # an exporter cannot trace these
         data._slice_dict, data._inc_dict = _slices_and_increments(schema, segments)
     return data
 

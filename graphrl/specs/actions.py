@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal, Self, get_args
+from typing import Literal, Self, get_args
 
 import torch
 from torch import Tensor
@@ -41,17 +41,15 @@ class _OnRows:
 class Selection(_OnRows, LeafSpec):
     """The choice of one row of the graph."""
 
-    optional = False  # for a spec that an earlier release pickled
+    optional = False  # users' older pickles lack this attribute
 
     def __init__(self, mask: str | None, row_type: RowType | None, optional: bool) -> None:
         super().__init__()
-        if not isinstance(optional, bool):
-            raise TypeError(f"optional must be True or False, got {optional!r}.")
         self.mask_field = mask
         self.row_type = row_type
         self.optional = optional
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         return {"mask": self.mask_field, "type": self.row_type, "optional": self.optional}
 
     def is_in(self, val: Tensor) -> bool:
@@ -117,7 +115,7 @@ class PerRow(_OnRows, RowsSpec):
         super().__init__(row_spec(spec, f"The spec of {type(self).__name__}"), packed=True)
         self.row_type = row_type
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         return {"spec": self.row, "type": self.row_type}
 
     def rand(self, shape: Sequence[int] | None = None) -> Tensor:
@@ -211,7 +209,7 @@ class After(LeafSpec):
         self.earlier, self.spec, self.among = str(earlier), spec.to("cpu").clone(), among
         self.edge_type = edge_type
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         return {name: getattr(self, name) for name in ("earlier", "spec", "among", "edge_type")}
 
     def _with_spec(self, spec: TensorSpec) -> Self:

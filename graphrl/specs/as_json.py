@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torchrl.data import (
@@ -15,7 +15,7 @@ from torchrl.data import (
     Unbounded,
 )
 
-from graphrl.specs.fields import EdgeType, Field
+from graphrl.specs.fields import EDGE, NODE, EdgeType, Field
 from graphrl.specs.graph import BaseGraphSpec, GraphSpec, HeteroGraphSpec, schema_of
 from graphrl.specs.leaves import NodeIndex
 
@@ -29,9 +29,9 @@ def load_dtype(name: str) -> torch.dtype:
     return dtype
 
 
-def load_edge_type(saved: Any) -> EdgeType | None:
+def load_edge_type(saved: list[str] | None) -> EdgeType | None:
     """JSON holds an edge type as a list, and one that was left out as None."""
-    return None if saved is None else tuple(saved)
+    return None if saved is None else cast(EdgeType, tuple(saved))
 
 
 def dump_leaf(spec: TensorSpec) -> dict[str, Any]:
@@ -74,11 +74,11 @@ def dump_graph_spec(spec: BaseGraphSpec) -> dict[str, Any]:
 
 
 def load_graph_spec(saved: dict[str, Any]) -> BaseGraphSpec:
-    def load(fields: dict[str, Any]) -> dict[str, Any]:
+    def load(fields: dict[str, Any]) -> dict[str, TensorSpec]:
         return {name: load_leaf(leaf) for name, leaf in fields.items()}
 
     nodes = {name: load(fields) for name, fields in saved["nodes"]}
-    edges = {tuple(name): load(fields) for name, fields in saved["edges"]}
+    edges = {cast(EdgeType, tuple(name)): load(fields) for name, fields in saved["edges"]}
     if saved["typed"]:
         return HeteroGraphSpec(nodes, edges, load(saved["context"]))
-    return GraphSpec(*nodes.values(), *edges.values(), load(saved["context"]))  # type: ignore[call-arg]
+    return GraphSpec(nodes[NODE], edges[EDGE], load(saved["context"]))

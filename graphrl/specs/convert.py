@@ -1,8 +1,10 @@
-"""Turn a graph as an author writes it into arrays that follow a schema."""
+"""Turn a graph as an env gives it (a dict, PyG data or NetworkX) into arrays of its schema."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NoReturn
 
 import networkx as nx
@@ -10,11 +12,10 @@ import numpy as np
 from torch_geometric.data import Batch, Data, HeteroData
 
 from graphrl.errors import MissingFieldError
-from graphrl.specs.fields import GraphSchema, Key
-from graphrl.specs.networkx_graphs import read_networkx
+from graphrl.specs.fields import EDGE, NODE, GraphSchema, Key, RowType
 
 
-def flatten_graph(graph: Any) -> dict[Key, Any]:
+def flatten_graph(graph: object) -> dict[Key, Any]:
     """The leaves of a dict, ``Data`` or ``HeteroData``, under the keys that a spec uses."""
     if type(graph) is dict and set(map(type, graph.values())) == {np.ndarray}:
         return {(name,): leaf for name, leaf in graph.items()}  # the common case, kept fast
@@ -39,9 +40,9 @@ def flatten_graph(graph: Any) -> dict[Key, Any]:
     return {key: leaf for key, leaf in leaves.items() if key[-1] != "num_nodes"}
 
 
-def check_names(schema: GraphSchema, leaves: Mapping[Key, Any]) -> None:
+def check_names(schema: GraphSchema, leaves: Mapping[Key, object]) -> None:
     """Refuse undeclared fields, and missing ones unless their whole type is left out."""
-    given_types = {key[0] for key in leaves}
+    present_types = {key[0] for key in leaves}
     declared = [field.key for field in schema.fields]
     for key in leaves:
         if key not in declared and ".".join(map(str, key)) not in schema.hidden:
@@ -50,13 +51,13 @@ def check_names(schema: GraphSchema, leaves: Mapping[Key, Any]) -> None:
                 f"{['.'.join(key) for key in declared]}. Declare it or leave it out."
             )
     for field in schema.fields:
-        if field.key not in leaves and (len(field.key) == 1 or field.key[0] in given_types):
+        if field.key not in leaves and (len(field.key) == 1 or field.key[0] in present_types):
             hint = " Pass [] for a graph without edges." if field.role == "edge_index" else ""
             raise MissingFieldError(f"{field.label} is missing.{hint}")
 
 
-def to_arrays(schema: GraphSchema, graph: Any) -> dict[Key, np.ndarray]:
-    """Copy an author's graph into arrays of the schema's dtypes and ranks."""
+def to_arrays(schema: GraphSchema, graph: object) -> dict[Key, np.ndarray]:
+    """Copy an env's graph into arrays of the schema's dtypes and ranks."""
     if isinstance(graph, Batch):
         if graph.num_graphs > 1:
             refuse_batch(graph.num_graphs)
@@ -77,7 +78,7 @@ def to_arrays(schema: GraphSchema, graph: Any) -> dict[Key, np.ndarray]:
 
 
 def empty_graph(schema: GraphSchema) -> dict[str, Any]:
-    """A graph without nodes, as an author would write it."""
+    """A graph without nodes, as an env would give it."""
     graph: dict[str, Any] = {field.key[0]: field.blank() for field in schema.context}
     if schema.heterogeneous:  # a type that is left out is empty
         return graph
@@ -89,3 +90,83 @@ def refuse_batch(count: int) -> NoReturn:
         f"A step holds one graph, but this is a PyG batch of {count}. Split it with "
         "to_data_list(), and stack a step for each graph with tensordict.lazy_stack."
     )
+
+
+@dataclass
+class Labels:
+    """The NetworkX label of each node row, or of each edge row.
+
+    Attributes:
+        names: each row's label: a node's own, ``(a, b)`` or, in a multigraph, ``(a, b, key)``.
+        places: each row's place in ``graph.nodes`` or ``graph.edges``. The two directions of an
+            undirected edge share one.
+    """
+
+    names: list[Hashable]
+    places: np.ndarray
+
+    @cached_property
+    def _rows(self) -> dict[Hashable, int]:
+        return {name: row for row, name in enumerate(self.names)}
+
+    def row(self, label: object, user: str) -> int:
+        if not isinstance(label, Hashable) or label not in self._rows:
+            raise ValueError(f"{user}: {label!r} is not the label of a node of the NetworkX graph.")
+        return self._rows[label]
+
+    def references(self, value: object, ndim: int, user: str) -> object:
+        """A ``NodeIndex`` value of ``ndim`` axes, from labels with None for no node."""
+        if ndim and isinstance(value, list | tuple | np.ndarray):
+            return [self.references(label, ndim - 1, user) for label in value]
+        return -1 if value is None else self.row(value, user)
+
+
+def read_networkx(
+    graph: nx.Graph, schema: GraphSchema, context: Mapping[str, object] | None = None
+) -> tuple[dict[Key, Any], dict[RowType, Labels]]:
+    """The attributes that the spec names, and the labels of the nodes and edges.
+
+    Edges come in the order of ``graph.edges``, and undirected ones then again, reversed.
+    """
+    if schema.heterogeneous:
+        raise ValueError(
+            "A NetworkX graph needs a GraphSpec. For a heterogeneous graph, return HeteroData."
+        )
+    edges, places = _directed_edges(graph)
+    nodes = Labels(list(graph), np.arange(len(graph)))
+    owners = {
+        "node": list(graph.nodes(data=True)),
+        "edge": edges,
+        "context": [("graph", {**graph.graph, **(context or {})})],
+    }
+    fields: dict[Key, Any] = {}
+    for field in schema.fields:
+        if field.role == "edge_index":
+            ends = [(nodes._rows[label[0]], nodes._rows[label[1]]) for label, _ in edges]
+            fields[field.key] = np.array(ends, np.int64).reshape(-1, 2).T
+            continue
+        name, values = field.key[0], []
+        for label, attributes in owners[field.role]:
+            if name not in attributes:
+                raise ValueError(f"The NetworkX {field.role} {label!r} has no attribute {name!r}.")
+            values.append(attributes[name])
+        if field.target is not None:
+            values = [nodes.references(value, len(field.shape), field.label) for value in values]
+        fields[field.key] = values[0] if field.role == "context" else values
+    edge_labels = Labels([label for label, _ in edges], np.array(places, np.int64))
+    return fields, {NODE: nodes, EDGE: edge_labels}
+
+
+def _directed_edges(
+    graph: nx.Graph,
+) -> tuple[list[tuple[tuple[Hashable, ...], Mapping[str, object]]], list[int]]:
+    """The label and the attributes of each row, and its place in ``graph.edges``."""
+    listed = graph.edges(data=True, keys=True) if graph.is_multigraph() else graph.edges(data=True)
+    edges = [(edge[:-1], edge[-1]) for edge in listed]
+    places = list(range(len(edges)))
+    if not graph.is_directed():
+        for place, ((a, b, *key), attributes) in enumerate(list(edges)):
+            if a != b:
+                edges.append(((b, a, *key), attributes))
+                places.append(place)
+    return edges, places

@@ -1,8 +1,8 @@
-"""The form and the role of each field of a graph."""
+"""The key, the form and the role of each field of a graph."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, TypeVar, cast
@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar, cast
 import numpy as np
 import torch
 from tensordict import NestedKey
-from torchrl.data import Bounded, Categorical, MultiCategorical, TensorSpec
+from torchrl.data import Bounded, Categorical, Composite, MultiCategorical, TensorSpec
 
 from graphrl.specs.leaves import NodeIndex
 
@@ -21,7 +21,10 @@ RowType = str | EdgeType
 Owner = RowType | None
 """The type whose rows a field has; None for context."""
 Role = Literal["node", "edge", "edge_index", "context"]
+Bounds = tuple[Any, Any]
+"""The lowest and the highest value allowed, each an int or an array."""
 Array = TypeVar("Array", np.ndarray, torch.Tensor)
+_Type = TypeVar("_Type", bound=RowType)
 
 # A homogeneous graph is a heterogeneous graph with these two types.
 NODE = "node"
@@ -30,6 +33,28 @@ EDGE: EdgeType = (NODE, "to", NODE)
 
 def as_key(key: NestedKey) -> Key:
     return (key,) if isinstance(key, str) else tuple(key)
+
+
+def leaves(tree: object, path: Key = ()) -> Iterator[tuple[Key, Any]]:
+    """The leaves of nested dicts or Composites, with their paths."""
+    if isinstance(tree, Mapping | Composite):
+        for name, child in tree.items():
+            yield from leaves(child, (*path, name))
+    else:
+        yield path, tree
+
+
+def nest(by_path: Mapping[Key, Any]) -> Any:
+    """Undo ``leaves``."""
+    if () in by_path:
+        return by_path[()]
+    tree: dict[str, Any] = {}
+    for path, value in by_path.items():
+        branch = tree
+        for name in path[:-1]:
+            branch = branch.setdefault(name, {})
+        branch[path[-1]] = value
+    return tree
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
@@ -47,7 +72,7 @@ def reshaped(array: Array, shape: tuple[int, ...], name: str) -> Array:
     return array.reshape(shape)
 
 
-def out_of_range(values: torch.Tensor, bounds: tuple[Any, Any] | None) -> torch.Tensor:
+def out_of_range(values: torch.Tensor, bounds: Bounds | None) -> torch.Tensor:
     """For each value, whether it is NaN, infinite or outside the ``bounds``."""
     outside = ~values.isfinite()
     if bounds is not None:
@@ -68,11 +93,11 @@ class RowFormat:
         return tuple(self.row.shape)
 
     @cached_property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> np.dtype:
         return as_array(torch.empty(0, dtype=self.row.dtype)).dtype
 
     @cached_property
-    def bounds(self) -> tuple[Any, Any] | None:
+    def bounds(self) -> Bounds | None:
         if isinstance(self.row, MultiCategorical):
             return 0, self.row.nvec.cpu().numpy() - 1
         if isinstance(self.row, Categorical) and self.row.dtype != torch.bool:
@@ -91,32 +116,34 @@ class RowFormat:
         return np.asarray(row if self.bounds is None else row.clip(*self.bounds), self.dtype)
 
     def blank(self, *rows: int) -> np.ndarray:
-        """Rows that stand for nothing, and still obey the spec."""
+        """Filler rows that obey the spec: zero or the nearest bound, and -1 for a node index."""
         array = np.empty((*rows, *self.shape), self.dtype)
         array[...] = self._blank_row
         return array
 
-    def convert(self, value: Any, name: str) -> np.ndarray:
-        """Copy ``value`` to the spec's dtype, unless that would change it."""
+    def convert(self, value: object, name: str) -> np.ndarray:
+        """A copy of ``value`` in the spec's dtype. Floats may round, but integers must fit."""
         if type(value) is np.ndarray and value.dtype == self.dtype:
             return value.copy()
         if isinstance(value, torch.Tensor):
             value = as_array(value)
         try:
-            given = np.asarray(value)
+            original = np.asarray(value)
         except (ValueError, TypeError, RuntimeError):
             raise ValueError(f"{name}: expected numbers in rows of one length.") from None
-        if given.dtype.kind not in "biuf":
+        if original.dtype.kind not in "biuf":
             raise ValueError(f"{name}: expected numbers, got {value!r:.60}.")
         if self.dtype.kind == "f":
-            return given.astype(self.dtype, order="C")
+            return original.astype(self.dtype, order="C")
         with np.errstate(invalid="ignore"):
-            array = given.astype(self.dtype, order="C")
-        if (array != given).any():
-            raise ValueError(f"{name}: expected {self.dtype}, got {given[array != given][0]}.")
+            array = original.astype(self.dtype, order="C")
+        if (array != original).any():
+            raise ValueError(
+                f"{name}: expected {self.dtype}, got {original[array != original][0]}."
+            )
         return array
 
-    def convert_row(self, value: Any, name: str) -> np.ndarray:
+    def convert_row(self, value: object, name: str) -> np.ndarray:
         """Convert and check a single row. Axes of size one may be missing or added."""
         if type(value) is float and self._takes_any_float and abs(value) < 6e4:  # fits a float16
             return np.array(value, self.dtype).reshape(self.shape)
@@ -183,7 +210,7 @@ class Field(RowFormat):
             return array[:, None]
         return array
 
-    def check_form(self, shape: tuple[int, ...], dtype: np.dtype[Any] | torch.dtype) -> None:
+    def check_form(self, shape: tuple[int, ...], dtype: np.dtype | torch.dtype) -> None:
         expected: tuple[int | str, ...]
         if self.role == "context":
             expected, fits = self.shape, shape == self.shape
@@ -223,8 +250,8 @@ class GraphSchema:
             if field.role == "node":
                 self.nodes.setdefault(str(field.owner), []).append(field)
         for edge_type in self.edge_index:
-            own = [f for f in fields if f.role == "edge" and f.owner == edge_type]
-            self.edges[cast(EdgeType, edge_type)] = own
+            edge_fields = [f for f in fields if f.role == "edge" and f.owner == edge_type]
+            self.edges[cast(EdgeType, edge_type)] = edge_fields
         # Nodes come first, since the other fields are checked against their counts.
         order = ["node", "edge_index", "edge", "context"]
         self.fields = sorted(fields, key=lambda field: order.index(field.role))
@@ -240,13 +267,13 @@ class GraphSchema:
         return GraphSchema(kept, self.heterogeneous, hidden)
 
     def node_type(self, name: RowType | None, user: str) -> str:
-        """Resolve a node type, which may be left out when there is only one."""
+        """Resolve a node type, which may be None if there is only one. Errors name ``user``."""
         return self._resolve(name, list(self.nodes), user, "node_type")
 
     def edge_type(self, name: RowType | None, user: str) -> EdgeType:
         return self._resolve(name, list(self.edges), user, "edge_type")
 
-    def _resolve(self, name: Any, known: list[Any], user: str, argument: str) -> Any:
+    def _resolve(self, name: object, known: list[_Type], user: str, argument: str) -> _Type:
         if name is None and len(known) == 1:
             return known[0]
         if name not in known:

@@ -1,4 +1,4 @@
-"""Specs of whole graphs."""
+"""Specs of whole graphs, and how to find one among an env's observations."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
-from tensordict import TensorDict, TensorDictBase, lazy_stack
+from tensordict import NestedKey, TensorDict, TensorDictBase, lazy_stack
 from torch import Tensor
-from torchrl.data import Composite, TensorSpec, Unbounded
+from torchrl.data import Categorical, Composite, TensorSpec, Unbounded
 
 from graphrl.ragged.stacks import FlatStack
 from graphrl.ragged.tensor import Ragged
@@ -21,22 +21,23 @@ from graphrl.specs.validation import check_each, check_graph
 Fields = Mapping[str, "int | TensorSpec"]
 
 _RESERVED = ("batch", "ptr", "num_nodes", "edge_index", "shape", "device", "dtype", "space")
+_PYG_NODES, _PYG_EDGES = ("x", "pos"), ("edge_attr", "edge_weight")
 
 
 class FieldSpec(RowsSpec):
-    """A node or edge field. The role sits on the leaf, so it survives whatever copies leaves."""
+    """A node or edge field. It holds its own role, as TorchRL copies specs leaf by leaf."""
 
     def __init__(self, row: TensorSpec, role: Role, owner: Owner) -> None:
         super().__init__(row, dim=1 if role == "edge_index" else 0)
         self.role = role
         self.owner = owner
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         return {**super()._settings(), "role": self.role, "owner": self.owner}
 
 
 def _keeping_class(name: str) -> Callable[..., Any]:
-    """Run a Composite method on a plain copy: the stock ones call the constructor."""
+    """Run a Composite method on a plain copy, as it would misread our constructor's arguments."""
 
     def method(self: BaseGraphSpec, *args: Any, **kwargs: Any) -> Any:
         if name == "__getitem__" and _is_key(args[0]):
@@ -50,7 +51,7 @@ def _keeping_class(name: str) -> Callable[..., Any]:
     return method
 
 
-def _is_key(index: Any) -> bool:
+def _is_key(index: object) -> bool:
     if isinstance(index, tuple) and index:
         return _is_key(index[0])
     return isinstance(index, str)
@@ -71,7 +72,7 @@ class BaseGraphSpec(Composite):
     def empty(self) -> Composite:
         return Composite(shape=self.shape, device=self.device)
 
-    def set(self, name: Any, spec: TensorSpec) -> Self:
+    def set(self, name: NestedKey, spec: TensorSpec) -> Self:
         # A stock transform may swap a field for a stock spec, say of another dtype.
         old = self.get(name, None) if isinstance(name, str) else None
         if isinstance(old, FieldSpec) and not isinstance(spec, FieldSpec):
@@ -80,7 +81,7 @@ class BaseGraphSpec(Composite):
             spec.packed = old.packed
         return super().set(name, spec)
 
-    def validate(self, graph: Any) -> None:
+    def validate(self, graph: object) -> None:
         """Raise a ``ValueError`` that names the field, unless ``graph`` fits this spec.
 
         Args:
@@ -94,7 +95,7 @@ class BaseGraphSpec(Composite):
         else:
             check_graph(schema, to_arrays(schema, graph))
 
-    def is_in(self, val: Any) -> bool:
+    def is_in(self, val: object) -> bool:
         """Whether :meth:`validate` passes."""
         try:
             self.validate(val)
@@ -112,7 +113,7 @@ class BaseGraphSpec(Composite):
             return TensorDict(_random_graph(schema, packed), device=self.device)
 
         packed = any(getattr(leaf, "packed", False) for leaf in self.values(True, True))
-        stack: Callable[..., Any] = torch.stack if packed else lazy_stack
+        stack: Callable[..., TensorDictBase] = torch.stack if packed else lazy_stack
         return draw((*(shape or ()), *self.shape))
 
 
@@ -138,9 +139,9 @@ class GraphSpec(BaseGraphSpec):
     def __init__(
         self, nodes: Fields, edges: Fields | None = None, context: Fields | None = None
     ) -> None:
-        types = _Types([NODE], heterogeneous=False)
+        leaves = _LeafBuilder([NODE], heterogeneous=False)
         super().__init__(
-            _unique(types.nodes(NODE, nodes), types.edges(EDGE, edges), types.rows(context))
+            _unique(leaves.nodes(NODE, nodes), leaves.edges(EDGE, edges), leaves.rows(context))
         )
 
 
@@ -171,18 +172,21 @@ class HeteroGraphSpec(BaseGraphSpec):
     ) -> None:
         if not nodes:
             raise ValueError("A HeteroGraphSpec needs at least one node type.")
-        types = _Types(list(nodes), heterogeneous=True)
+        leaves = _LeafBuilder(list(nodes), heterogeneous=True)
         super().__init__(
             _unique(
-                {_type_name(name): types.nodes(name, fields) for name, fields in nodes.items()},
-                {types.edge_name(e): types.edges(e, fields) for e, fields in (edges or {}).items()},
-                types.rows(context),
+                {_type_name(name): leaves.nodes(name, fields) for name, fields in nodes.items()},
+                {
+                    leaves.edge_name(edge): leaves.edges(edge, fields)
+                    for edge, fields in (edges or {}).items()
+                },
+                leaves.rows(context),
             )
         )
 
 
-class _Types:
-    """Builds the leaves of a spec with the given node types."""
+class _LeafBuilder:
+    """Checks and builds the leaves of a spec whose node types are ``names``."""
 
     def __init__(self, names: list[str], heterogeneous: bool) -> None:
         self.names = names
@@ -209,7 +213,8 @@ class _Types:
             raise ValueError(f"Edge type {name} must join two of the node types {self.names}.")
         return "__".join(map(_type_name, name))
 
-    def rows(self, fields: Fields | None, own_type: str | None = None) -> dict[str, TensorSpec]:
+    def rows(self, fields: Fields | None, node_type: str | None = None) -> dict[str, TensorSpec]:
+        """The spec of one row of each field. ``node_type`` is the type of node fields."""
         if not isinstance(fields, Mapping | None):
             raise ValueError(f"Fields are a dict such as {{'x': 4}}, got {fields!r}.")
         rows = {}
@@ -222,7 +227,7 @@ class _Types:
             rows[name] = row = row_spec(spec, f"Field {name!r}")
             if isinstance(row, NodeIndex):
                 only_type = self.names[0] if len(self.names) == 1 else None
-                target = row.node_type or own_type or only_type
+                target = row.node_type or node_type or only_type
                 if target not in self.names:
                     raise ValueError(
                         f"Field {name!r}: NodeIndex must name one of the node types {self.names}."
@@ -240,8 +245,8 @@ def _type_name(name: str) -> str:
     return name
 
 
-def _unique(*groups: Mapping[str, Any]) -> dict[str, Any]:
-    merged: dict[str, Any] = {}
+def _unique(*groups: Mapping[str, object]) -> dict[str, object]:
+    merged: dict[str, object] = {}
     for group in groups:
         if repeated := merged.keys() & group.keys():
             raise ValueError(f"The name {min(repeated)!r} is used twice in one graph spec.")
@@ -264,7 +269,7 @@ def schema_of(spec: BaseGraphSpec) -> GraphSchema:
     return GraphSchema(fields, heterogeneous=isinstance(spec, HeteroGraphSpec))
 
 
-def unbatched(spec: TensorSpec, ndim: int) -> Any:
+def unbatched(spec: TensorSpec, ndim: int) -> TensorSpec:
     """``spec`` without its ``ndim`` leading axes."""
     for _ in range(ndim):
         spec = spec[0]
@@ -278,6 +283,49 @@ def packed_spec(spec: BaseGraphSpec) -> BaseGraphSpec:
         if isinstance(leaf, FieldSpec):
             leaf.packed = True
     return out
+
+
+def find_graph_spec(observed: Composite, key: Key | None = None) -> tuple[Key, BaseGraphSpec]:
+    """The key and the unbatched spec of the graph in an env's ``observation_spec``."""
+    entries = {as_key(name): spec for name, spec in observed.items(True)}
+    if key is not None:
+        entries = {key: entries[key]} if key in entries else {}
+    found = {name: spec for name, spec in entries.items() if isinstance(spec, BaseGraphSpec)}
+    if not found:
+        found = {name: spec for name, spec in entries.items() if _has_pyg_fields(spec)}
+    if len(found) > 1:
+        raise ValueError(f"The env must observe one graph, and has these: {list(found)}.")
+    if not found:
+        raise ValueError(
+            f"The env's observation_spec has no GraphSpec{f' under {key}' if key else ''}. If it "
+            "observes a graph, as tensors or as a PyG object, describe that with "
+            "env.append_transform(gr.PackGraphs(gr.GraphSpec(...))). For groups of agents without "
+            "a graph, append gr.ProximityGraph. Give a Gymnasium env itself to gr.from_gymnasium. "
+            "A GraphEnv calls super().__init__(spec, ...)."
+        )
+    ((key, spec),) = found.items()
+    spec = unbatched(spec, observed.ndim).to("cpu")
+    return key, spec if isinstance(spec, BaseGraphSpec) else _from_pyg_fields(spec)
+
+
+def _has_pyg_fields(spec: TensorSpec) -> bool:
+    """Whether PyG's conventions give each field of a plain spec its role."""
+    if not isinstance(spec, Composite):
+        return False
+    return {"x", "edge_index"} <= set(spec.keys()) <= {*_PYG_NODES, "edge_index", *_PYG_EDGES}
+
+
+def _from_pyg_fields(spec: Composite) -> GraphSpec:
+    def rows(names: tuple[str, ...]) -> dict[str, TensorSpec]:
+        return {name: _row_of(spec[name]) for name in names if name in spec.keys()}
+
+    return GraphSpec(rows(_PYG_NODES), rows(_PYG_EDGES))
+
+
+def _row_of(rows: TensorSpec) -> TensorSpec:
+    if type(rows) is Categorical:
+        return Categorical(rows.space.n, rows.shape[1:], dtype=rows.dtype)
+    return Unbounded(rows.shape[1:], dtype=rows.dtype)
 
 
 def _random_graph(schema: GraphSchema, packed: bool) -> dict[Key, Tensor]:

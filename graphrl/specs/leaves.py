@@ -1,17 +1,24 @@
-"""Leaf specs whose values depend on the size of a graph."""
+"""Leaf specs whose values depend on the size of a graph, and the ids of agents."""
 
 from __future__ import annotations
 
 import copy
+import hashlib
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
+from torch.types import Device
 from torchrl.data import Composite, NonTensor, TensorSpec, Unbounded
 
 from graphrl.ragged.store import Store
 from graphrl.ragged.tensor import Ragged, store_and_index, wrap
+
+AgentId = int | str
+EMPTY = -1
+"""The id in a slot that holds no agent."""
 
 
 class LeafSpec(TensorSpec):
@@ -27,7 +34,7 @@ class LeafSpec(TensorSpec):
     def _batch_shape(self) -> torch.Size:
         return torch.Size(self.shape[: self.ndim - len(self.tail)])
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         """What, beside type, shape and device, tells two specs apart."""
         return {}
 
@@ -67,13 +74,13 @@ class LeafSpec(TensorSpec):
             index = index[: len(index) - len(self.tail)]
         return self._rebatched(lambda batch: batch[index])
 
-    def to(self, dest: Any) -> Self:
+    def to(self, dest: torch.dtype | Device) -> Self:
         out = self.clone()
         if dest is not None and not isinstance(dest, torch.dtype):
             out.device = torch.device(dest)
         return out
 
-    def __eq__(self, other: Any) -> bool:
+    def __eq__(self, other: object) -> bool:
         return bool(
             type(other) is type(self)
             and (self.shape, self.device) == (other.shape, other.device)
@@ -84,10 +91,10 @@ class LeafSpec(TensorSpec):
         settings = "".join(f"{name}={value!r}, " for name, value in self._settings().items())
         return f"{type(self).__name__}({settings}shape={list(self.shape)})"
 
-    def encode(self, val: Any, *, ignore_device: bool = False) -> Tensor:
+    def encode(self, val: object, *, ignore_device: bool = False) -> Tensor:
         return torch.as_tensor(val, dtype=self.dtype, device=None if ignore_device else self.device)
 
-    def _needs_graph(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _needs_graph(self, *args: object, **kwargs: object) -> NoReturn:
         raise NotImplementedError(f"The values of {type(self).__name__} depend on the graph.")
 
     cardinality = enumerate = index = _project = _encode_eager = _needs_graph
@@ -114,7 +121,7 @@ class NodeIndex(LeafSpec):
         super().__init__()
         self.node_type = node_type
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         return {"node_type": self.node_type}
 
     def is_in(self, val: Tensor) -> bool:
@@ -125,18 +132,28 @@ class NodeIndex(LeafSpec):
 
 
 class AgentNode(NodeIndex):
-    """The ``"node"`` entry of a group. It carries what transforms must not lose about the group.
+    """The ``"node"`` entry of a group. It holds ``team``, as transforms keep only the leaves.
 
     Attributes:
-        team: whether the agents' rewards are copies of one that the root reward counts.
+        team: whether the agents share one reward, which the root reward counts once.
     """
 
     def __init__(self, node_type: str | None, team: bool) -> None:
         super().__init__(node_type)
         self.team = team
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         return {**super()._settings(), "team": self.team}
+
+
+def encode_id(agent: AgentId) -> int:
+    """A non-negative int is itself. A string gets a number below -1, the same in every process."""
+    if isinstance(agent, str):
+        digest = hashlib.blake2b(agent.encode(), digest_size=8).digest()
+        return -2 - (int.from_bytes(digest, "little") >> 2)
+    if isinstance(agent, Integral) and not isinstance(agent, bool) and 0 <= agent < 2**63:
+        return int(agent)
+    raise ValueError(f"An agent id must be a string or a non-negative int, got {agent!r}.")
 
 
 class RowsSpec(LeafSpec):
@@ -156,7 +173,7 @@ class RowsSpec(LeafSpec):
         self.row = row.clone()
         self.space, self.dtype, self.domain = self.row.space, row.dtype, row.domain
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         return {"row": self.row, "packed": self.packed}
 
     def clone(self) -> Self:
@@ -164,7 +181,7 @@ class RowsSpec(LeafSpec):
         out._set_row(self.row)
         return out
 
-    def to(self, dest: Any) -> Self:
+    def to(self, dest: torch.dtype | Device) -> Self:
         out = super().to(dest)
         if not isinstance(dest, torch.dtype) or self.dtype.is_floating_point:
             out._set_row(self.row.to(dest))
@@ -178,7 +195,7 @@ class RowsSpec(LeafSpec):
         return wrap(store, torch.zeros(batch, dtype=torch.int64, device=self.device))
 
     def zero(self, shape: Sequence[int] | None = None) -> Tensor:
-        # TorchRL's checks broadcast a plain zero to the real size, so that one has one row.
+        # An unpacked zero has one row, as TorchRL's checks broadcast it to the real size.
         return self._repeat(self.row.zero([0 if self.packed else 1]).movedim(0, self.dim), shape)
 
     def rand(self, shape: Sequence[int] | None = None) -> Tensor:
