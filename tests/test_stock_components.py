@@ -19,7 +19,17 @@ from torchrl.objectives.value import GAE
 import graphrl as gr
 from graphrl.ragged.tensor import store_and_index
 from graphrl.tasks import Routing
-from tests.support import PLAIN, RICH, Churn, Drift, Foreign, as_lists, randomize, transitions
+from tests.support import (
+    PLAIN,
+    RICH,
+    Churn,
+    Drift,
+    Foreign,
+    as_lists,
+    randomize,
+    starting_workers_by,
+    transitions,
+)
 
 BATCHER = gr.GraphBatcher(RICH)
 
@@ -82,9 +92,10 @@ def test_parallel_env_equals_serial_env():
 
 def test_workers_equal_a_serial_run():
     makers = [functools.partial(packed_foreign, counts) for counts in [(3, 6, 2), (5, 1, 2)]]
-    collector = MultiSyncCollector(
-        makers, first_node, frames_per_batch=4, total_frames=4, use_buffers=False
-    )
+    with starting_workers_by("fork"):
+        collector = MultiSyncCollector(
+            makers, first_node, frames_per_batch=4, total_frames=4, use_buffers=False
+        )
     try:
         (batch,) = (batch.clone() for batch in collector)
     finally:
@@ -290,10 +301,13 @@ def test_all_that_reads_steps_takes_a_rollout_that_is_partly_dense_and_partly_la
     env.set_seed(0)
     actor, batcher = gr.GraphActor(env), gr.GraphBatcher(env.observation_spec)
     steps = env.rollout(5, actor, break_when_any_done=False)
-    packed, buffer = batcher.pack(steps), ReplayBuffer(storage=gr.GraphStorage(5))
+    packed, buffer = (
+        batcher.pack(steps),
+        ReplayBuffer(storage=gr.GraphStorage(5, spec=env.observation_spec)),
+    )
     buffer.extend(steps)
     gr.save_rollout(tmp_path / "f", steps, env)
-    assert as_lists(batcher.pack(buffer[:])) == as_lists(gr.load_rollout(tmp_path / "f").steps)
+    assert as_lists(buffer[:]) == as_lists(gr.load_rollout(tmp_path / "f").steps)
     assert batcher(steps).data.num_edges == batcher(packed).data.num_edges
     torch.testing.assert_close(actor.get_dist(steps).entropy(), actor.get_dist(packed).entropy())
     assert len(gr.RolloutDataset(steps, env)) == len(gr.RandomPolicy(env)(steps)) == 5

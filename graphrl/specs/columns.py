@@ -67,7 +67,12 @@ def read_column(graphs: FlatStack, field: Field) -> Tensor:
         raise MissingFieldError(f"{field.label} is missing.") from None
     try:
         if field.role == "context":
-            column = stack.dense([_as_dense(value, field) for value in values])
+            if Ragged in set(map(type, values)):
+                raise ValueError(
+                    f"{field.label} is context, so expected a plain tensor and not a Ragged. If "
+                    "these steps were loaded into a GraphStorage, pass spec= to it."
+                )
+            column = stack.dense(values)
             field.check_form(tuple(column.shape[len(graphs.batch_size) :]), column.dtype)
         else:
             column = stack.ragged(values, field.dim)
@@ -76,23 +81,13 @@ def read_column(graphs: FlatStack, field: Field) -> Tensor:
             if store.dim != field.dim:
                 raise ValueError(f"{field.label} must be ragged along axis {field.dim}.")
     except (ValueError, RuntimeError, IndexError):
-        _blame(field, values, stack.ndims)
+        _explain_fault(field, values, stack.ndims)
         raise
     return column
 
 
-def _as_dense(value: Tensor, field: Field) -> Tensor:
-    """Context is ragged in steps that were packed without their spec."""
-    if not isinstance(value, Ragged):
-        return value
-    if not field.shape or (value.lengths() != field.shape[0]).any():
-        raise ValueError(f"{field.label}: expected shape {list(field.shape)} in every graph.")
-    flat = value.concat()
-    return flat.reshape(*value.shape, field.shape[0], *flat.shape[1:])
-
-
-def _blame(field: Field, values: Sequence[object], ndims: Sequence[int]) -> None:
-    """Raise for the first entry of the wrong form."""
+def _explain_fault(field: Field, values: Sequence[object], ndims: Sequence[int]) -> None:
+    """Raise a clearer error for the first entry of the wrong form, if there is one."""
     for value, ndim in zip(values, ndims, strict=True):
         if not isinstance(value, Tensor):
             raise ValueError(f"{field.label}: expected a tensor, got {type(value).__name__}.")

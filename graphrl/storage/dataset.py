@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import cast
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -56,12 +57,12 @@ class RolloutDataset(Dataset):
         env: EnvBase | None = None,
         *,
         gamma: float = 1.0,
-        transform: Any = None,
+        transform: Callable[[Data | HeteroData], Data | HeteroData] | None = None,
     ) -> None:
         super().__init__(transform=transform)
         if not isinstance(rollout, TensorDictBase):
             loaded = rollout if isinstance(rollout, Rollout) else load_rollout(rollout)
-            steps, env_schema = loaded.steps, loaded._env_schema
+            steps, env_schema = loaded.steps, loaded.env_schema
         elif env is None:
             raise ValueError("Pass the env too: its specs say which entries point at rows.")
         else:
@@ -82,12 +83,13 @@ class RolloutDataset(Dataset):
             self._add_group(steps, group, continued)
         for name, entry in steps.items():  # a user's own variable-length agent vectors
             if name != env_schema.key[0] and _holds_agent_vectors(entry):
-                own_type = name if name in env_schema.graph.nodes else None
-                node_type = env_schema.graph.node_type(own_type, f"Group {name!r}")
+                namesake = name if name in env_schema.graph.nodes else None
+                node_type = env_schema.graph.node_type(namesake, f"Group {name!r}")
                 ids, nodes = (one_batch_axis(entry[key], steps.ndim) for key in ("id", "node"))
                 self._add_map(name, ids, nodes, node_type)
 
     def _add(self, name: str, column: Tensor, target: Owner | int = None) -> None:
+        """Add an attribute of the items. ``target`` is the type whose rows it names, if any."""
         taken = [n for owner, n in self._columns if owner is None or not self._schema.heterogeneous]
         if name in taken or (self._schema.heterogeneous and name in self._schema.nodes):
             raise ValueError(f"The graph uses the name {name!r}, which a dataset item needs.")
@@ -95,8 +97,9 @@ class RolloutDataset(Dataset):
         if target is not None:
             self._targets[None, name] = target
 
-    def _add_map(self, group: str, ids: Tensor, nodes: Any, node_type: str) -> None:
-        store, index = store_and_index(nodes)
+    def _add_map(self, group: str, ids: Tensor, nodes: Tensor, node_type: str) -> None:
+        """Add the columns that say who each agent is, and where."""
+        store, index = store_and_index(cast(Ragged, nodes))
         self._add(f"{group}_id", ids)
         self._add(f"{group}_node", nodes, node_type)
         zeros = Store(torch.zeros_like(store.values), store.offsets, 0)
@@ -174,7 +177,7 @@ def _with_defaults(steps: TensorDictBase, group: AgentGroup) -> TensorDictBase:
 
 
 def continues(steps: TensorDictBase, env_schema: EnvSchema) -> Tensor:
-    """Whether each step's outcome is where the following step starts. Appending leaves seams."""
+    """Whether each step's outcome is the start of the following step in the recording."""
     keys: set[NestedKey] = {"step_count"}
     for group in env_schema.groups:
         keys |= {*env_schema.in_keys(group), group.key("is_init")}
@@ -194,9 +197,10 @@ def continues(steps: TensorDictBase, env_schema: EnvSchema) -> Tensor:
 def _returns(
     reward: Tensor, done: Tensor, continued: Tensor, gamma: float, time: int
 ) -> tuple[Tensor, Tensor]:
+    """The discounted sum of the rewards from each step on, and whether it reached a ``done``."""
     returns, finished = reward.clone(), done.clone()
-    total, whole, going = (t.movedim(time, 0) for t in (returns, finished, continued & ~done))
+    total, complete, going = (t.movedim(time, 0) for t in (returns, finished, continued & ~done))
     for t in reversed(range(len(total) - 1)):
         total[t] += gamma * going[t] * total[t + 1]
-        whole[t] |= going[t] & whole[t + 1]
+        complete[t] |= going[t] & complete[t + 1]
     return returns, finished

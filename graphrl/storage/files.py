@@ -49,7 +49,7 @@ def writer_lock(path: Path) -> filelock.BaseFileLock:
     return filelock.FileLock(path.with_name(f".{path.name}.lock"))
 
 
-def write_file(path: Path, kind: str, header: Any, tensors: Mapping[str, Tensor]) -> None:
+def write_file(path: Path, kind: str, header: object, tensors: Mapping[str, Tensor]) -> None:
     plain: dict[str, Tensor] = {}
     seen = set()
     for name, tensor in tensors.items():
@@ -74,7 +74,9 @@ def write_file(path: Path, kind: str, header: Any, tensors: Mapping[str, Tensor]
         scratch.chmod(mode)  # safetensors ignores the umask
 
 
-def read_file(path: Path, kind: str, *, mapped: bool = False) -> tuple[Any, dict[str, Tensor]]:
+def read_file(
+    path: Path, kind: str, *, mapped: bool = False
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The header and the tensors. Writing to them leaves the file alone.
 
     With ``mapped`` they are memory-mapped, and Windows cannot replace the file while one lives.
@@ -104,7 +106,7 @@ def read_file(path: Path, kind: str, *, mapped: bool = False) -> tuple[Any, dict
 
 @contextmanager
 def malformed(source: object) -> Iterator[None]:
-    """Blame the file for what goes wrong in reading a header that has a valid checksum."""
+    """Report errors as a fault of the file: a valid checksum does not make its header sensible."""
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:

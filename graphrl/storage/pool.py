@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
@@ -19,7 +19,8 @@ from graphrl.ragged.segments import Segments
 from graphrl.ragged.store import Store
 from graphrl.ragged.tensor import Ragged, store_and_index, wrap
 
-# A buffer is this much larger than its live rows, so a row is moved about seven times.
+# New memory is 1.15 times the live rows, so a row is moved about seven times before it is replaced.
+# Memory is used again while its size stays between the other two factors.
 _SLACK, _LEAST_SLACK, _MOST_SLACK = 1.15, 1.08, 1.2
 _ELEMENTS_AT_ONCE = 2048
 
@@ -47,7 +48,7 @@ class Pool:
     """Elements are appended, and the live ones slide to the front when the room runs out.
 
     Attributes:
-        refs: ``[capacity, ...]``: the elements that each stored step uses.
+        refs: ``[capacity, leaves, ...]``: the element that each stored step has in each leaf.
     """
 
     def __init__(self, like: Ragged, capacity: int, allocate: Allocator) -> None:
@@ -56,7 +57,7 @@ class Pool:
         self._allocate, self._dim = allocate, blank.dim
         self._values, self._offsets = blank.values, blank.offsets
         self._count = self._rows = 0
-        self._lent: weakref.WeakSet[Store] = weakref.WeakSet()
+        self._lent: weakref.WeakSet[Store] = weakref.WeakSet()  # stores that share our memory
 
     @property
     def nbytes(self) -> int:
@@ -67,21 +68,21 @@ class Pool:
         return Store(values, self._offsets[: self._count + 1], self._dim)
 
     def read(self, slots: Tensor, length: int, *, copy: bool) -> list[Ragged]:
-        """These slots, for each column of ``refs``. Later writes leave the result alone."""
+        """Each leaf at ``slots``, of ``length`` stored steps. Later writes leave these alone."""
         store = whole = self._store()
         columns = self.refs.index_select(0, slots).unbind(1)
         if copy:  # in order, so that batching them needs no second gather
-            return [wrap(store.select(own.reshape(-1))).view(own.shape) for own in columns]
+            return [wrap(store.select(refs.reshape(-1))).view(refs.shape) for refs in columns]
         if len(slots) < length:  # a few steps must not keep all the rows alive
             store, index = store.trim(torch.stack(columns))
             columns = index.unbind(0)
         if store is whole:
             self._lent.add(store)
-        return [wrap(store, own.clone()) for own in columns]
+        return [wrap(store, refs.clone()) for refs in columns]
 
-    def holds(self, columns: Sequence[Ragged]) -> bool:
-        """Whether ``columns``, a read of all the steps, has not been written to since."""
-        stores, indices = zip(*map(store_and_index, columns), strict=True)
+    def holds(self, columns: Sequence[Tensor]) -> bool:
+        """Whether ``columns``, which :meth:`read` gave for all the steps, are still unedited."""
+        stores, indices = zip(*(store_and_index(cast(Ragged, c)) for c in columns), strict=True)
         refs = torch.stack(indices, 1)
         return all(s in self._lent for s in stores) and torch.equal(refs, self.refs[: len(refs)])
 
@@ -108,6 +109,7 @@ class Pool:
         return numbers[first[index]]
 
     def _compact(self, new: Store, length: int) -> None:
+        """Drop the elements that no stored step uses, and make room for ``new``."""
         old, refs = self._store(), self.refs[:length]
         used = torch.zeros(old.count, dtype=torch.bool, device=refs.device)
         used[refs] = True
@@ -138,8 +140,8 @@ class Pool:
         shape[dim] = math.ceil(_SLACK * growth * needed)
         return self._allocate(shape, buffer.dtype)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_lent": None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, _lent=weakref.WeakSet())

@@ -3,27 +3,36 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase, lazy_stack
 from torch import Tensor
-from torchrl.data import Composite, LazyStackStorage
+from torchrl.data import (
+    Composite,
+    LazyStackStorage,
+    PrioritizedSampler,
+    ReplayBuffer,
+    RoundRobinWriter,
+    TensorDictReplayBuffer,
+)
 
+from graphrl.batching.dense import stack_densely
 from graphrl.batching.packer import Packer
-from graphrl.specs.fields import Key
-from graphrl.specs.finding import find_graph_spec
-from graphrl.specs.graph import BaseGraphSpec, schema_of
+from graphrl.ragged.stacks import FlatStack
+from graphrl.ragged.tensor import Ragged
+from graphrl.specs.fields import Key, as_key
+from graphrl.specs.graph import BaseGraphSpec, find_graph_spec, schema_of
 from graphrl.storage.files import StrPath, malformed, read_file, write_file
+from graphrl.storage.migrations import upgrade_buffer
 from graphrl.storage.pool import Allocator, Pool
-from graphrl.storage.step_table import StepTable, time_axis
-from graphrl.storage.table_files import dump_table, load_table
-from graphrl.storage.without_spec import pack_by_names
-from graphrl.storage.writers import buffer_writing_to, extend_by_steps, rewind
+from graphrl.storage.step_table import StepTable, dump_table, load_table, time_axis
 
 _FILE = "steps.safetensors"
-# Equal rows are looked for in as many recent steps as the last write had, within these limits.
+# A write looks for equal elements among the latest steps: as many as the write before it had,
+# within these limits.
 _LEAST_RECENT, _MOST_RECENT = 32, 4096
 
 
@@ -36,12 +45,12 @@ class GraphStorage(LazyStackStorage):
     extended with ``[envs, time]`` stores single steps, one env's after the other's.
 
     Args:
-        max_size: the number of steps, which may be packed or not.
+        max_size: the number of steps.
         scratch_dir: keep the data in memory-mapped files in this folder, until the process ends.
         device: where the data is, and where samples come out.
         spec: the spec of the graphs under ``"graph"``, or an env's ``observation_spec``. Steps
-            are then checked and packed as by ``GraphBatcher.pack``. Without it, a graph is
-            whatever holds an ``edge_index``, and unpacked context comes back as ``Ragged``.
+            are then checked and packed as by ``GraphBatcher.pack``. Without it, they must be
+            packed already.
 
     Examples:
         >>> from torchrl.data import TensorDictReplayBuffer
@@ -65,27 +74,25 @@ class GraphStorage(LazyStackStorage):
         super().__init__(int(max_size), device=torch.device(device))
         if scratch_dir is not None and self.device.type != "cpu":
             raise ValueError("A storage with a scratch_dir must be on the CPU.")
-        if spec is None:
-            self._pack = pack_by_names
-        elif isinstance(spec, Composite) and not isinstance(spec, BaseGraphSpec):
-            key, graph_spec = find_graph_spec(spec)
-            self._pack = Packer(schema_of(graph_spec), key).as_packed
-        else:
-            self._pack = Packer(schema_of(spec)).as_packed
+        self._graph_key: Key = ("graph",)
+        if isinstance(spec, Composite) and not isinstance(spec, BaseGraphSpec):
+            self._graph_key, spec = find_graph_spec(spec)
+        self._schema = None if spec is None else schema_of(spec)
         self._allocate = Allocator(self.device, None if scratch_dir is None else Path(scratch_dir))
         self._empty()
 
     def _empty(self) -> None:
         self._length = 0
         self._forms: dict[Key, str] = {}
-        self._tails: dict[Key, tuple[int, ...]] = {}
-        self._plain: dict[Key, Any] = {}
+        self._tails: dict[Key, tuple[int, ...]] = {(): ()}
+        self._dense: dict[Key, Tensor] = {}
+        self._objects: dict[Key, list[object]] = {}
         self._pools: dict[tuple[Key, ...], Pool] = {}
         self._recent = torch.zeros(0, dtype=torch.int64, device=self.device)
         self._note_change()
 
     def _note_change(self) -> None:
-        self._whole: TensorDictBase | None = None
+        self._whole: TensorDictBase | None = None  # the latest storage[:], which may be edited
         super()._bump_mutation_revision()
 
     def _bump_mutation_revision(self) -> None:
@@ -98,7 +105,7 @@ class GraphStorage(LazyStackStorage):
         if edited is None or not len(self):
             return
         table, slots = StepTable.of(edited), torch.arange(len(self), device=self.device)
-        if all(pool.holds([table.leaves[k] for k in keys]) for keys, pool in self._pools.items()):
+        if all(pool.holds([table.tensors[k] for k in keys]) for keys, pool in self._pools.items()):
             self._write_plain(slots, table)
         else:
             self._write(slots, table)
@@ -124,20 +131,21 @@ class GraphStorage(LazyStackStorage):
     @property
     def nbytes(self) -> int:
         """The bytes allocated for tensors, spare room included."""
-        holders = [*self._plain.values(), *self._pools.values()]
-        return sum(getattr(holder, "nbytes", 0) for holder in holders)
+        dense = sum(column.nbytes for column in self._dense.values())
+        return dense + sum(pool.nbytes for pool in self._pools.values())
 
-    def contains(self, item: Any) -> Any:
+    def contains(self, item: int | Tensor) -> bool | Tensor:
         return (item >= 0) & (item < len(self))
 
-    def _slots(self, index: Any, limit: int) -> Tensor:
+    def _slots(self, index: object, limit: int) -> Tensor:
+        """Any index that TorchRL passes, as slot numbers from 0 to below ``limit``."""
         if isinstance(index, tuple) and len(index) == 1:
             (index,) = index
         elif isinstance(index, tuple) and any(isinstance(item, slice) for item in index):
             raise IndexError("A GraphStorage has one axis, so it takes one index.")
         if isinstance(index, slice):
-            index = range(*index.indices(len(self)))
-            return torch.arange(len(index), device=self.device) * index.step + index.start
+            span = range(*index.indices(len(self)))
+            return torch.arange(len(span), device=self.device) * span.step + span.start
         slots = torch.as_tensor(index, device=self.device)
         if slots.dtype == torch.bool and slots.shape == (len(self),):
             return slots.nonzero()[:, 0]
@@ -147,7 +155,7 @@ class GraphStorage(LazyStackStorage):
             raise IndexError(f"An index is outside the {len(self)} stored steps.")
         return torch.where(slots < 0, slots + len(self), slots).long()
 
-    def get(self, index: Any) -> TensorDictBase:
+    def get(self, index: object) -> TensorDictBase:
         slots = self._slots(index, len(self))
         # SliceSampler reads storage[:] for each sample, so a slice leaves the rows in place.
         table = self._read(slots.reshape(-1), copy_rows=not isinstance(index, slice))
@@ -156,25 +164,24 @@ class GraphStorage(LazyStackStorage):
         return steps
 
     def _read(self, slots: Tensor, copy_rows: bool) -> StepTable:
-        leaves = StepTable(len(self), self._plain, {}).rows(slots).leaves
-        for key, leaf in leaves.items():
-            if isinstance(leaf, list):
-                leaves[key] = copy.deepcopy(leaf)
+        table = StepTable(len(self), self._dense, self._objects, self._tails).rows(slots)
+        table.objects = copy.deepcopy(table.objects)
         for keys, pool in self._pools.items():
-            leaves.update(zip(keys, pool.read(slots, len(self), copy=copy_rows), strict=True))
-        return StepTable(len(slots), leaves, self._tails or {(): ()})
+            columns = pool.read(slots, len(self), copy=copy_rows)
+            table.tensors.update(zip(keys, columns, strict=True))
+        return table
 
-    def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
+    def set(self, cursor: object, data: object, *, set_cursor: bool = True) -> None:
         slots = self._slots(cursor, self.max_size)
         if not slots.numel():
             return
         self._whole, flat = None, slots.reshape(-1)
-        buffer = buffer_writing_to(flat, self._attached_entities) if set_cursor else None
+        buffer = _buffer_writing_to(flat, self._attached_entities) if set_cursor else None
         if buffer is not None and isinstance(data, TensorDictBase) and data.ndim > slots.ndim:
             # A collector writes [envs, time], and the writer has taken each row for one step.
-            rewind(buffer, flat)
+            _rewind(buffer, flat)
             time = time_axis(data)
-            written = extend_by_steps(buffer, self._pack(data).movedim(time, -1))
+            written = _extend_by_steps(buffer, self._pack(data).movedim(time, -1))
             if isinstance(cursor, Tensor):  # what extend() returns: where each row starts
                 cursor.copy_(written.movedim(-1, time).reshape(len(flat), -1)[:, 0])
             return
@@ -182,12 +189,12 @@ class GraphStorage(LazyStackStorage):
             self._write(flat, self._table(data, slots.shape))
         except BaseException:
             if buffer is not None:
-                rewind(buffer, flat)
+                _rewind(buffer, flat)
             raise
         if set_cursor:
             self._set_last_cursor(cursor)
 
-    def _table(self, data: Any, batch_size: torch.Size) -> StepTable:
+    def _table(self, data: object, batch_size: torch.Size) -> StepTable:
         if isinstance(data, list | tuple):
             data = lazy_stack(list(data))
         if not isinstance(data, TensorDictBase):
@@ -198,6 +205,18 @@ class GraphStorage(LazyStackStorage):
                 f"{list(data.batch_size)}. Pass steps.reshape(-1)."
             )
         return StepTable.of(self._pack(data).to(self.device))
+
+    def _pack(self, steps: TensorDictBase) -> TensorDictBase:
+        """Dense steps with ``Ragged`` graph fields. They may be ``steps`` themselves."""
+        if self._schema is not None:
+            return Packer(self._schema, self._graph_key).as_packed(steps)
+        stack = FlatStack.of(steps)
+        if not _is_packed(stack):
+            raise ValueError(
+                "These steps are not packed, so the storage needs the spec of their graphs. Pass "
+                "spec=env.observation_spec to GraphStorage."
+            )
+        return steps if stack.position is None else stack_densely(stack, {})
 
     def _write(self, slots: Tensor, table: StepTable) -> None:
         added = torch.unique(slots[slots >= len(self)])
@@ -211,10 +230,10 @@ class GraphStorage(LazyStackStorage):
         slots, order = slots.sort(stable=True)
         last = torch.cat([slots.diff() > 0, slots.new_ones(1, dtype=torch.bool)])
         slots, order = slots[last], order[last]
-        size, earlier = min(max(self.max_size // 50, 256), 4096), self._recent
-        length = len(self)
+        piece_size = min(max(self.max_size // 50, 256), 4096)
+        earlier, length = self._recent, len(self)
         try:
-            for piece, rows in zip(slots.split(size), order.split(size), strict=True):
+            for piece, rows in zip(slots.split(piece_size), order.split(piece_size), strict=True):
                 self._write_piece(piece, table.rows(rows), earlier)
                 earlier = torch.cat([self._recent, piece])
         except BaseException:
@@ -226,45 +245,51 @@ class GraphStorage(LazyStackStorage):
         self._recent = torch.cat([self._recent, slots])[-remembered:]
 
     def _set_up(self, table: StepTable) -> None:
-        self._forms, self._tails, self._plain, self._pools = table.forms(), table.tails, {}, {}
-        for keys in table.twins():
-            like: Any = torch.stack([table.leaves[key][:1] for key in keys], 1)
-            self._pools[tuple(keys)] = Pool(like, self.max_size, self._allocate)
-        pooled = {key for keys in self._pools for key in keys}
-        for key, leaf in table.leaves.items():
-            if isinstance(leaf, list):
-                self._plain[key] = [None] * self.max_size
-            elif key not in pooled:
-                self._plain[key] = self._allocate((self.max_size, *leaf.shape[1:]), leaf.dtype)
+        """Make room for steps like those in ``table``."""
+        self._forms, self._tails = table.forms(), table.tails
+        self._pools = {
+            keys: Pool(table.stack(keys, 1), self.max_size, self._allocate)
+            for keys in table.store_groups()
+        }
+        self._dense = {
+            key: self._allocate((self.max_size, *tensor.shape[1:]), tensor.dtype)
+            for key, tensor in table.tensors.items()
+            if not isinstance(tensor, Ragged)
+        }
+        self._objects = {key: [None] * self.max_size for key in table.objects}
 
     def _write_piece(self, slots: Tensor, table: StepTable, recent: Tensor) -> None:
         # All that can run out of memory comes first, so that no step is left half written.
-        refs = [
-            pool.add(torch.stack([table.leaves[key] for key in keys], 1), recent, len(self))  # type: ignore[arg-type]
-            for keys, pool in self._pools.items()
+        added = [
+            pool.add(table.stack(keys, 1), recent, len(self)) for keys, pool in self._pools.items()
         ]
-        for pool, own in zip(self._pools.values(), refs, strict=True):
-            pool.refs[slots] = own
+        for pool, refs in zip(self._pools.values(), added, strict=True):
+            pool.refs[slots] = refs
         self._write_plain(slots, table)
         self._length = max(len(self), int(slots[-1]) + 1)
 
     def _write_plain(self, slots: Tensor, table: StepTable) -> None:
-        for key, column in self._plain.items():
-            if isinstance(column, list):
-                for slot, item in zip(slots.tolist(), table.leaves[key], strict=True):
-                    column[slot] = copy.deepcopy(item)
-            else:
-                column[slots] = table.leaves[key]
+        """Write the leaves that are not ragged."""
+        for key, column in self._dense.items():
+            column[slots] = table.tensors[key]
+        for key, items in self._objects.items():
+            for slot, item in zip(slots.tolist(), table.objects[key], strict=True):
+                items[slot] = copy.deepcopy(item)
 
-    def state_dict(self) -> dict[str, Any]:
-        state = self._state()
-        return state | {"tensors": {name: t.clone() for name, t in state["tensors"].items()}}
+    def state_dict(self, *, clone: bool = True) -> dict[str, Any]:
+        """The steps as a JSON ``"header"`` and named ``"tensors"``.
 
-    def _state(self) -> dict[str, Any]:
-        """It may rest on the live rows, so it holds only until the next write."""
+        Args:
+            clone: if False, the tensors may be the storage's own, and hold until its next write.
+        """
         table = self._read(self._slots(slice(None), 0), copy_rows=False)
-        header, tensors = dump_table(table, merge=False)
-        return {"header": {"max_size": self.max_size, "columns": header}, "tensors": tensors}
+        columns, tensors = dump_table(table, merge=False)
+        if clone:
+            tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+        return {"header": {"max_size": self.max_size, "columns": columns}, "tensors": tensors}
+
+    def _state(self) -> dict[str, Any]:  # FORWARD
+        return self.state_dict(clone=False)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         header = state_dict["header"]
@@ -275,13 +300,15 @@ class GraphStorage(LazyStackStorage):
             )
         with malformed("The saved storage"):
             table = load_table(header["columns"], state_dict["tensors"])
+            if self._schema is not None:
+                upgrade_buffer(table, self._graph_key, self._schema.context)
             steps = table.steps((table.count,)).to(self.device)
         before = dict(vars(self))
         self._empty()
         try:
             if table.count:
-                slots = torch.arange(table.count, device=self.device)
-                self._write(slots, StepTable.of(self._pack(steps)))
+                checked = steps if self._schema is None else self._pack(steps)
+                self._write(torch.arange(table.count, device=self.device), StepTable.of(checked))
         except BaseException:
             self.__dict__.update(before)
             raise
@@ -289,9 +316,45 @@ class GraphStorage(LazyStackStorage):
     def dumps(self, path: StrPath) -> None:
         """Save to the folder ``path``. An interrupted save leaves the previous one whole."""
         Path(path).mkdir(parents=True, exist_ok=True)
-        write_file(Path(path, _FILE), "buffer", **self._state())
+        write_file(Path(path, _FILE), "buffer", **self.state_dict(clone=False))
 
     def loads(self, path: StrPath) -> None:
         """Replace the steps by those saved in ``path``, from a storage of the same size."""
         header, tensors = read_file(Path(path, _FILE), "buffer", mapped=True)
         self.load_state_dict({"header": header, "tensors": tensors})
+
+
+def _is_packed(stack: FlatStack) -> bool:
+    """Whether some leaf is ``Ragged``, and every ``edge_index`` is. An action alone may be too."""
+    keys = [as_key(key) for key in stack.tds[0].keys(True, True)]
+    edges = [key for key in keys if key[-1] == "edge_index"]
+    return any(map(stack.is_packed, keys)) and all(map(stack.is_packed, edges))
+
+
+def _buffer_writing_to(slots: Tensor, buffers: Iterable[object]) -> ReplayBuffer | None:
+    """The buffer whose cursor has just moved past ``slots``. It moves before the write is made."""
+    for buffer in buffers:
+        if isinstance(buffer, ReplayBuffer) and isinstance(buffer.writer, RoundRobinWriter):
+            end = (int(slots[-1]) + 1) % buffer.storage.max_size
+            if buffer.writer._cursor == end:
+                return buffer
+    return None
+
+
+def _rewind(buffer: ReplayBuffer, slots: Tensor) -> None:
+    """Take back the move past ``slots``, so that the next write leaves no gap."""
+    buffer.writer._cursor = int(slots[0])
+    buffer.writer._write_count -= len(slots)
+
+
+def _extend_by_steps(buffer: ReplayBuffer, steps: TensorDictBase) -> Tensor:
+    """Write a batch of any shape as single steps, and return their slots in that shape."""
+    if isinstance(buffer, TensorDictReplayBuffer) and buffer.priority_key in steps.keys(True):
+        if isinstance(buffer.sampler, PrioritizedSampler):
+            raise ValueError(
+                f"The buffer would read {buffer.priority_key!r} as one priority for each row of "
+                "these steps. Call extend(steps.reshape(-1))."
+            )
+    slots = buffer.writer.extend(steps.reshape(-1))
+    buffer.sampler.extend(slots)
+    return slots.view(steps.batch_size)

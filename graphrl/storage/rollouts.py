@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from tensordict import TensorDictBase
@@ -13,8 +13,8 @@ from graphrl.agents.schema import EnvSchema
 from graphrl.batching.packer import Packer
 from graphrl.specs.graph import BaseGraphSpec
 from graphrl.storage.files import StrPath, malformed, read_file, write_file, writer_lock
-from graphrl.storage.step_table import StepTable, concatenate, time_axis
-from graphrl.storage.table_files import dump_table, load_table
+from graphrl.storage.migrations import upgrade_rollout
+from graphrl.storage.step_table import StepTable, concatenate, dump_table, load_table, time_axis
 
 
 @dataclass(eq=False)
@@ -23,7 +23,7 @@ class Rollout:
 
     Attributes:
         steps: the packed steps, memory-mapped. Writing to them leaves the file alone.
-        spec: the spec of their graphs.
+        env_schema: the graph, the groups and the actions of the env that they came from.
 
     Examples:
         >>> from graphrl.tasks import Swarm
@@ -35,8 +35,16 @@ class Rollout:
     """
 
     steps: TensorDictBase
-    spec: BaseGraphSpec
-    _env_schema: EnvSchema = field(init=False, repr=False)
+    env_schema: EnvSchema
+
+    @property
+    def spec(self) -> BaseGraphSpec:
+        """The spec of the steps' graphs."""
+        return self.env_schema.spec
+
+    @property
+    def _env_schema(self) -> EnvSchema:  # FORWARD
+        return self.env_schema
 
 
 def save_rollout(
@@ -45,7 +53,7 @@ def save_rollout(
     """Write steps and the env's specs to one file. An interrupted save changes nothing.
 
     Args:
-        path: the file, by custom ``*.safetensors``.
+        path: the file, by convention ``*.safetensors``.
         steps: a rollout or a collector's batch, packed or not. Time is the axis named
             ``"time"``, or else the last.
         env: the env that the steps came from.
@@ -58,8 +66,6 @@ def save_rollout(
         >>> gr.save_rollout("cover.safetensors", env.rollout(3), env)
         >>> gr.save_rollout("cover.safetensors", env.rollout(2), env, append=True)  # now [4, 5]
     """
-    if not isinstance(steps, TensorDictBase):
-        raise TypeError("save_rollout takes the path, then a TensorDict of steps, then the env.")
     path, env_schema = Path(path), EnvSchema.of(env)
     if not steps.ndim:
         raise ValueError("A rollout needs a time axis. Stack the steps, or unsqueeze this one.")
@@ -75,7 +81,7 @@ def save_rollout(
 def _appended(path: Path, steps: TensorDictBase, env_schema: EnvSchema) -> TensorDictBase:
     """The steps in the file, followed by ``steps``."""
     old = _read(path, mapped=False)
-    if dump_env_schema(old._env_schema) != dump_env_schema(env_schema):
+    if dump_env_schema(old.env_schema) != dump_env_schema(env_schema):
         raise ValueError(f"{path} holds steps of an env with other fields or actions.")
     time = time_axis(old.steps)
     before, now = list(old.steps.batch_size), list(steps.batch_size)
@@ -125,10 +131,9 @@ def load_rollout(path: StrPath) -> Rollout:
 def _read(path: Path, *, mapped: bool) -> Rollout:
     header, tensors = read_file(path, "rollout", mapped=mapped)
     with malformed(path):
-        env_schema = load_env_schema(header["layout"], header.get("may_wait", ()))
+        upgrade_rollout(header)
+        env_schema = load_env_schema(header["layout"], header["may_wait"])
         steps = load_table(header["columns"], tensors).steps(tuple(header["batch_size"]))
         if any(header["names"]):
             steps.refine_names(*header["names"])
-    rollout = Rollout(steps, env_schema.spec)
-    rollout._env_schema = env_schema
-    return rollout
+    return Rollout(steps, env_schema)

@@ -1,10 +1,11 @@
-"""Packed steps as a flat set of columns."""
+"""Packed steps as a flat set of columns, and those columns as the content of a file."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
@@ -12,49 +13,52 @@ from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 from graphrl.ragged.stacks import as_ragged
-from graphrl.ragged.tensor import Ragged, store_and_index
+from graphrl.ragged.store import Store
+from graphrl.ragged.tensor import Ragged, deduplicate, store_and_index, wrap
 from graphrl.specs.fields import Key
 
 
 @dataclass
 class StepTable:
-    """The leaves of some steps, each with one row per step.
+    """The leaves of ``count`` steps, each with one row per step.
 
     Attributes:
-        leaves: a tensor, a ``Ragged``, or a list of Python objects.
+        tensors: the leaves that are plain tensors or ``Ragged``.
+        objects: the leaves that hold a Python object for each step, such as text.
         tails: for each nested TensorDict, the axes of its batch size beyond the steps'.
     """
 
     count: int
-    leaves: dict[Key, Any]
+    tensors: dict[Key, Tensor]
+    objects: dict[Key, list[object]]
     tails: dict[Key, tuple[int, ...]]
 
     @classmethod
     def of(cls, packed: TensorDictBase) -> StepTable:
-        out = cls(packed.batch_size.numel(), {}, {})
-        out._add(packed, (), packed.ndim)
-        return out
+        table = cls(packed.batch_size.numel(), {}, {}, {})
+        table._add(packed, (), packed.ndim)
+        return table
 
     def _add(self, td: TensorDictBase, path: Key, ndim: int) -> None:
         self.tails[path] = tuple(td.batch_size[ndim:])
         for name, value in td.items():
             key = (*path, name)
             if is_non_tensor(value):
-                self.leaves[key] = _objects(value, ndim)
+                self.objects[key] = _list_objects(value, ndim)
             elif isinstance(value, TensorDictBase):
                 self._add(value, key, ndim)
             else:
-                self.leaves[key] = value.detach().reshape(self.count, *value.shape[ndim:])
+                self.tensors[key] = value.detach().reshape(self.count, *value.shape[ndim:])
 
     def steps(self, batch_size: tuple[int, ...], device: torch.device | None = None) -> TensorDict:
         """Undo :meth:`of`."""
-        entries: dict[Key, dict[str, Any]] = {path: {} for path in self.tails}
-        for key, leaf in self.leaves.items():
-            if isinstance(leaf, list):
-                leaf = _stacked(leaf, batch_size)
-            elif len(batch_size) != 1:
-                leaf = leaf.reshape((*batch_size, *leaf.shape[1:]))
-            entries[key[:-1]][key[-1]] = leaf
+        entries: dict[Key, dict[str, object]] = {path: {} for path in self.tails}
+        for key, tensor in self.tensors.items():
+            if len(batch_size) != 1:
+                tensor = tensor.reshape((*batch_size, *tensor.shape[1:]))
+            entries[key[:-1]][key[-1]] = tensor
+        for key, items in self.objects.items():
+            entries[key[:-1]][key[-1]] = _stack_objects(items, batch_size)
         for path in sorted(self.tails, key=len, reverse=True):
             td = TensorDict(entries[path], (*batch_size, *self.tails[path]), device)
             if path:
@@ -62,40 +66,48 @@ class StepTable:
         return td
 
     def rows(self, index: Tensor) -> StepTable:
-        leaves = {
-            key: [leaf[i] for i in index.tolist()] if isinstance(leaf, list) else leaf[index]
-            for key, leaf in self.leaves.items()
-        }
-        return StepTable(len(index), leaves, self.tails)
+        tensors = {key: tensor[index] for key, tensor in self.tensors.items()}
+        objects = {key: [items[i] for i in index.tolist()] for key, items in self.objects.items()}
+        return StepTable(len(index), tensors, objects, self.tails)
 
-    def twins(self) -> list[list[Key]]:
+    def store_groups(self) -> list[tuple[Key, ...]]:
         """The ragged leaves, each with its counterpart under ``"next"``: they can share a store."""
-        sets: dict[tuple[Key, str], list[Key]] = {}
-        for key, leaf in sorted(self.leaves.items(), key=lambda item: item[0]):
-            if isinstance(leaf, Ragged):
+        groups: dict[tuple[Key, str], list[Key]] = {}
+        for key in sorted(self.tensors):
+            if isinstance(tensor := self.tensors[key], Ragged):
                 current = key[1:] if key[0] == "next" else key
-                sets.setdefault((current, form_of(leaf)), []).append(key)
-        return list(sets.values())
+                groups.setdefault((current, _form_of(tensor)), []).append(key)
+        return [tuple(keys) for keys in groups.values()]
+
+    def stack(self, keys: Sequence[Key], dim: int) -> Ragged:
+        """The leaves of one of the :meth:`store_groups`, stacked along ``dim`` into one store."""
+        return cast(Ragged, torch.stack([self.tensors[key] for key in keys], dim))
 
     def forms(self) -> dict[Key, str]:
-        return {key: form_of(leaf) for key, leaf in self.leaves.items()}
+        """What each leaf is, in words. Tables can be joined if these agree."""
+        tensors = {key: _form_of(tensor) for key, tensor in self.tensors.items()}
+        return tensors | dict.fromkeys(self.objects, "a Python object")
 
     def conform(self, expected: Mapping[Key, str]) -> None:
-        """Make the leaves dense or ragged as ``expected``, and refuse any other difference."""
+        """Make leaves ragged where that is ``expected``, and refuse any other difference.
+
+        An entry of varying length is packed as a plain tensor if its lengths happen to agree.
+        """
         found = self.forms()
-        if found == expected:
-            return
         for key in sorted(found.keys() | expected.keys()):
-            other = _other_form(self.leaves.get(key))
-            if other is not None and form_of(other) == expected.get(key):
-                self.leaves[key] = other
-            elif found.get(key) != expected.get(key):
-                raise ValueError(
-                    f"The entry {'.'.join(key)!r} is {found.get(key, 'missing')} in these steps, "
-                    f"but {expected.get(key, 'missing')} in the stored ones. All steps must have "
-                    "the same entries, so exclude() what only some have. Only graph fields and "
-                    "Ragged ones may vary in size."
-                )
+            if found.get(key) == expected.get(key):
+                continue
+            tensor = self.tensors.get(key)
+            if tensor is not None and not isinstance(tensor, Ragged) and tensor.ndim > 1:
+                if _form_of(ragged := as_ragged(tensor, 1, 0)) == expected.get(key):
+                    self.tensors[key] = ragged
+                    continue
+            raise ValueError(
+                f"The entry {'.'.join(key)!r} is {found.get(key, 'missing')} in these steps, but "
+                f"{expected.get(key, 'missing')} in the stored ones. All steps must have the same "
+                "entries, so exclude() what only some have. Only graph fields and Ragged ones may "
+                "vary in size."
+            )
 
 
 def time_axis(steps: TensorDictBase) -> int:
@@ -106,48 +118,101 @@ def time_axis(steps: TensorDictBase) -> int:
 def concatenate(pieces: Sequence[TensorDictBase], dim: int) -> TensorDict:
     """``torch.cat`` for packed steps. TensorDict's own fails on some stacks of Python objects."""
     tables, places, count = [StepTable.of(piece) for piece in pieces], [], 0
+    first, forms = tables[0], tables[0].forms()
     for table, piece in zip(tables, pieces, strict=True):
-        table.conform(tables[0].forms())
+        table.conform(forms)
         places.append(torch.arange(count, count + table.count).view(piece.batch_size))
         count += table.count
-    leaves = {
-        key: [item for table in tables for item in table.leaves[key]]
-        if isinstance(leaf, list)
-        else torch.cat([table.leaves[key] for table in tables])
-        for key, leaf in tables[0].leaves.items()
+    tensors = {key: torch.cat([table.tensors[key] for table in tables]) for key in first.tensors}
+    objects = {
+        key: [item for table in tables for item in table.objects[key]] for key in first.objects
     }
-    joined, order = StepTable(count, leaves, tables[0].tails), torch.cat(places, dim)
+    joined, order = StepTable(count, tensors, objects, first.tails), torch.cat(places, dim)
     return joined.rows(order.reshape(-1)).steps(tuple(order.shape))
 
 
-def _other_form(leaf: Any) -> Tensor | None:
-    """Context is dense if it was packed with its spec, and else ragged."""
-    if isinstance(leaf, Ragged):
-        if leaf.ndim != 1 or store_and_index(leaf)[0].dim != 0:
-            return None
-        return torch.stack(leaf.to_list()) if len(leaf.lengths().unique()) == 1 else None
-    if isinstance(leaf, Tensor) and leaf.ndim > 1:
-        return as_ragged(leaf, 1, 0)
-    return None
+def dump_table(table: StepTable, *, merge: bool) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """A JSON header and named tensors. With ``merge``, equal elements are looked for first."""
+    tensors: dict[str, Tensor] = {}
+    leaves, dims = dict(table.tensors), []
+    entries: dict[Key, dict[str, object]] = {key: {"key": list(key)} for key in leaves}
+    for number, keys in enumerate(table.store_groups()):
+        elements = table.stack(keys, 0)
+        store, index = store_and_index(deduplicate(elements) if merge else elements)
+        store, index = store.trim(index)
+        tensors[f"store.{number}.values"] = store.values
+        tensors[f"store.{number}.offsets"] = store.offsets
+        dims.append(store.dim)
+        for key, element_numbers in zip(keys, index, strict=True):
+            leaves[key], entries[key]["store"] = element_numbers, number
+    tensors |= {f"leaf.{number}": leaf for number, leaf in enumerate(leaves.values())}
+    for key, items in table.objects.items():
+        _require_json(key, items)
+        entries[key] = {"key": list(key), "objects": items}
+    tails = [[list(path), list(tail)] for path, tail in table.tails.items()]
+    header = {"count": table.count, "leaves": [*entries.values()], "tails": tails, "dims": dims}
+    return header, tensors
 
 
-def form_of(leaf: Any) -> str:
-    if isinstance(leaf, list):
-        return "a Python object"
-    if isinstance(leaf, Ragged):
-        return f"ragged {leaf.dtype} {[*leaf.shape[1:], *store_and_index(leaf)[0].element_shape]}"
-    return f"{leaf.dtype} {list(leaf.shape[1:])}"
+def load_table(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> StepTable:
+    """Undo :func:`dump_table`. The indices are checked, as compiled loops will follow them."""
+    stores = [
+        Store(tensors[f"store.{number}.values"], tensors[f"store.{number}.offsets"], dim)
+        for number, dim in enumerate(header["dims"])
+    ]
+    for store in stores:
+        if store.offsets[0] or store.offsets[-1] != store.rows or (store.offsets.diff() < 0).any():
+            raise ValueError("its offsets do not fit its values")
+    tails = {tuple(path): tuple(tail) for path, tail in header["tails"]}
+    table = StepTable(header["count"], {}, {}, tails)
+    for number, entry in enumerate(header["leaves"]):
+        key = tuple(entry["key"])
+        leaf = entry["objects"] if "objects" in entry else tensors[f"leaf.{number}"]
+        if len(leaf) != table.count:
+            raise ValueError(f"the entry {entry['key']} does not have a row for each step")
+        if "objects" in entry:
+            table.objects[key] = entry["objects"]
+        elif "store" in entry:
+            store = stores[entry["store"]]
+            if ((leaf < 0) | (leaf >= store.count)).any():
+                raise ValueError(f"the entry {entry['key']} points outside its store")
+            table.tensors[key] = wrap(store, leaf.clone())
+        else:
+            table.tensors[key] = leaf
+    return table
 
 
-def _objects(value: Any, ndim: int) -> list[Any]:
+def _require_json(key: Key, items: list[object]) -> None:
+    try:
+        survives = json.loads(json.dumps(items)) == items
+    except (TypeError, ValueError):
+        survives = False
+    if not survives:
+        raise ValueError(
+            f"The entry {'.'.join(key)!r} cannot be saved: files hold no pickles, so a Python "
+            "object must be text, a number, or lists and dicts of these. If it is a PyG graph, "
+            "pack the steps first, with GraphBatcher.pack or PackGraphs."
+        )
+
+
+def _form_of(tensor: Tensor) -> str:
+    if isinstance(tensor, Ragged):
+        element_shape = store_and_index(tensor)[0].element_shape
+        return f"ragged {tensor.dtype} {[*tensor.shape[1:], *element_shape]}"
+    return f"{tensor.dtype} {list(tensor.shape[1:])}"
+
+
+def _list_objects(entry: NonTensorData | NonTensorStack, ndim: int) -> list[object]:
     if ndim:
-        return [item for entry in value.unbind(0) for item in _objects(entry, ndim - 1)]
-    return [value.data if isinstance(value, NonTensorData) else value.tolist()]
+        return [item for row in entry.unbind(0) for item in _list_objects(row, ndim - 1)]
+    return [entry.data if isinstance(entry, NonTensorData) else entry.tolist()]
 
 
-def _stacked(items: list[Any], batch_size: tuple[int, ...]) -> Any:
+def _stack_objects(
+    items: list[object], batch_size: tuple[int, ...]
+) -> NonTensorData | NonTensorStack:
     if not batch_size or not items:
         return NonTensorData(items[0] if items else None, batch_size=batch_size)
     size = len(items) // batch_size[0]
     rows = (items[start : start + size] for start in range(0, len(items), size))
-    return NonTensorStack(*(_stacked(row, batch_size[1:]) for row in rows))
+    return NonTensorStack(*(_stack_objects(row, batch_size[1:]) for row in rows))

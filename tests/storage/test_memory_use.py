@@ -62,7 +62,7 @@ def measure(folder):
     plain = env.rollout(1)
     packed = gr.GraphBatcher(env.observation_spec).pack(plain)[[0] * STEPS]
     plain = plain.expand(STEPS)
-    buffer = ReplayBuffer(storage=gr.GraphStorage(STEPS))
+    buffer = ReplayBuffer(storage=gr.GraphStorage(STEPS, spec=env.observation_spec))
     works = {
         "control": lambda: packed[:300]["graph", "edge_index"].concat().repeat(2, 1),
         "save": lambda: gr.save_rollout(path, packed, env),

@@ -1,8 +1,6 @@
 import copy
 import errno
 import pickle
-import subprocess
-import sys
 import tempfile
 
 import pytest
@@ -10,7 +8,7 @@ import torch
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
-from tensordict import TensorDict, lazy_stack
+from tensordict import TensorDict, TensorDictBase, lazy_stack
 from torch_geometric.data import Data
 from torchrl.data import (
     Composite,
@@ -29,7 +27,6 @@ import graphrl as gr
 from graphrl.ragged.tensor import store_and_index
 from graphrl.storage import files
 from graphrl.storage.pool import Allocator
-from graphrl.storage.without_spec import pack_by_names
 from graphrl.tasks import JobShop
 from tests import puzzles
 from tests.support import PLAIN, RICH, Drift, as_lists, plain, randomize, sizes, transitions
@@ -46,10 +43,13 @@ def counts(steps, *path):
 
 
 class AgainstAList(RuleBasedStateMachine):
-    @initialize(size=st.integers(1, 7), disk=st.booleans())
-    def start(self, size, disk):
+    @initialize(size=st.integers(1, 7), disk=st.booleans(), spec=st.sampled_from([RICH, None]))
+    def start(self, size, disk, spec):
+        self.spec = spec
         self.folder = tempfile.TemporaryDirectory()
-        self.make = lambda: buffer_of(size, scratch_dir=self.folder.name if disk else None)
+        self.make = lambda: buffer_of(
+            size, spec=spec, scratch_dir=self.folder.name if disk else None
+        )
         self.size, self.buffer, self.model, self.cursor, self.held = size, self.make(), {}, 0, []
 
     def teardown(self):
@@ -58,13 +58,9 @@ class AgainstAList(RuleBasedStateMachine):
 
     @rule(nodes=sizes, packed=st.booleans(), repeats=st.integers(1, 2), singly=st.booleans())
     def write(self, nodes, packed, repeats, singly):
-        steps = transitions(nodes)
-        steps = lazy_stack(
-            [step.exclude(("graph", "clock"), ("next", "graph", "clock")) for step in steps]
-            * repeats
-        )
-        given = pack_by_names(steps) if packed else steps
-        _ = [self.buffer.add(step) for step in given] if singly else self.buffer.extend(given)
+        steps = lazy_stack(list(transitions(nodes)) * repeats)
+        written = pack(steps) if packed or self.spec is None else steps
+        _ = [self.buffer.add(step) for step in written] if singly else self.buffer.extend(written)
         for step in as_lists(steps):
             self.model[self.cursor], self.cursor = step, (self.cursor + 1) % self.size
 
@@ -110,30 +106,25 @@ TestAgainstAList.settings = settings(max_examples=30, stateful_step_count=16)
 
 
 def test_a_fourth_graph_replaces_the_oldest_exactly():
-    buffer, steps = buffer_of(3), transitions([3, 5, 1, 4])
+    buffer, steps = buffer_of(3, spec=RICH), transitions([3, 5, 1, 4])
     for step in steps:
         buffer.add(step)
     assert (counts(buffer[:]), counts(buffer[:], "next")) == ([4, 5, 1], [5, 6, 2])
-    assert as_lists(pack(buffer[:])) == as_lists(steps[[3, 1, 2]])
+    assert as_lists(buffer[:]) == as_lists(steps[[3, 1, 2]])
 
 
-def test_a_saved_buffer_goes_on_in_a_new_process(tmp_path):
+def test_a_saved_buffer_goes_on_where_it_stopped(tmp_path):
     buffer, steps = buffer_of(3), pack(transitions([3, 0, 5, 2]))
     buffer.extend(steps[:3])
     buffer.dumps(tmp_path / "saved")
-    code = (
-        "import pickle, sys, graphrl as gr; from torchrl.data import ReplayBuffer;"
-        "b = ReplayBuffer(storage=gr.GraphStorage(3)); b.loads(sys.argv[1]);"
-        "b.add(pickle.load(sys.stdin.buffer)); pickle.dump(b[:], sys.stdout.buffer)"
-    )
-    command = [sys.executable, "-c", code, tmp_path / "saved"]
-    out = subprocess.check_output(command, input=pickle.dumps(steps[3]))
-    assert as_lists(pickle.loads(out)) == as_lists(steps[[3, 1, 2]])
+    (loaded := buffer_of(3)).loads(tmp_path / "saved")
+    loaded.add(steps[3])
+    assert as_lists(pickle.loads(pickle.dumps(loaded[:]))) == as_lists(steps[[3, 1, 2]])
 
 
 @pytest.mark.parametrize("index", [slice(None), torch.tensor([0, 1]), 0])
 def test_writing_into_a_sample_or_the_input_leaves_the_buffer_alone(index):
-    buffer, steps = buffer_of(3), transitions([3, 5])
+    buffer, steps = buffer_of(3, spec=RICH), transitions([3, 5])
     buffer.extend(steps)
     expected, sample = as_lists(buffer[:]), buffer[index]
     sample["next", "reward"].zero_()
@@ -174,9 +165,9 @@ def test_stock_samplers_return_whole_steps_with_their_text(sampler, tmp_path):
 def test_unpacked_typed_graphs_are_stored():
     env = JobShop(3, 3)
     batcher, steps = gr.GraphBatcher(env.observation_spec), env.rollout(3).reshape(-1)
-    buffer = buffer_of(5)
+    buffer = buffer_of(5, spec=env.observation_spec)
     buffer.extend(batcher.unpack(steps))
-    assert as_lists(batcher.pack(buffer[:])) == as_lists(steps)
+    assert as_lists(buffer[:]) == as_lists(steps)
 
 
 @pytest.mark.parametrize("size", [1, 7, 300])
@@ -254,23 +245,48 @@ def test_a_state_dict_outlasts_later_writes():
 
 @pytest.mark.parametrize("forms", [(pack, lambda s: s), (lambda s: s, pack)])
 def test_packed_and_unpacked_steps_with_context_mix(forms):
-    buffer, steps = buffer_of(4), transitions([3, 5, 1, 4])
+    buffer, steps = buffer_of(4, spec=RICH), transitions([3, 5, 1, 4])
     buffer.extend(forms[0](steps[:2]))
     buffer.extend(forms[1](steps[2:]))
-    assert as_lists(pack(buffer[:])) == as_lists(steps)
+    assert as_lists(buffer[:]) == as_lists(steps)
+
+
+def test_an_entry_that_has_varied_in_length_stays_ragged_when_its_lengths_agree():
+    steps = lazy_stack(
+        [s.set("path", torch.rand(len(s["graph", "x"]))) for s in transitions([3, 5])]
+    )
+    buffer = buffer_of(4, spec=RICH)
+    buffer.extend(steps)
+    buffer.add(steps[0])
+    assert as_lists(buffer[:]) == as_lists(steps[[0, 1, 0]])
 
 
 def as_objects(steps):
     def one(step):
-        own = TensorDict(next=step["next"].exclude("graph"))
+        out = TensorDict(next=step["next"].exclude("graph"))
         for key in (("graph",), ("next", "graph")):
-            own.set_non_tensor(key, Data(**step[key]))
-        return own
+            out.set_non_tensor(key, Data(**step[key]))
+        return out
 
     return lazy_stack([one(step) for step in steps])
 
 
-@pytest.mark.parametrize("form", [lambda steps: steps, pack, pack_by_names, as_objects])
+def with_a_ragged_action(steps):
+    return lazy_stack([s.set("action", gr.Ragged.from_list([s["graph", "x"]])[0]) for s in steps])
+
+
+@pytest.mark.parametrize(
+    "form", [lambda steps: steps, TensorDictBase.to_tensordict, as_objects, with_a_ragged_action]
+)
+def test_without_a_spec_unpacked_steps_are_refused(form):
+    buffer, steps = buffer_of(4), transitions([3, 3])
+    with pytest.raises(ValueError, match=r"not packed.*spec=env\.observation_spec"):
+        buffer.extend(form(steps))
+    buffer.extend(list(pack(steps)))
+    assert as_lists(buffer[:]) == as_lists(steps)
+
+
+@pytest.mark.parametrize("form", [lambda steps: steps, pack, as_objects])
 def test_with_a_spec_every_form_is_stored_alike(form, tmp_path):
     buffer, steps = buffer_of(4, spec=RICH), transitions([3, 0, 1, 4])
     buffer.extend(form(steps[:3]))

@@ -38,7 +38,7 @@ def test_a_file_gives_back_what_was_saved_and_appended(make_env, tmp_path):
     gr.save_rollout(path, steps[:, 4:], env, append=True)
     loaded = gr.load_rollout(path)
     assert as_lists(loaded.steps) == as_lists(steps)
-    assert loaded.spec == env._declared.env_schema.spec
+    assert loaded.spec == make_env().observation_spec["graph"]
     assert collated(gr.RolloutDataset(path)).num_graphs == 18
 
 
@@ -440,10 +440,10 @@ def test_pyg_objects_come_back_from_a_file_and_a_saved_buffer(tmp_path):
         assert batch.x.flatten().tolist() == [0, 1, 1, 2, 2, 2]
         assert batch.edge_index.tolist() == [[0, 1, 3], [0, 2, 5]]
         assert batch.returns.tolist() == [3, 2, 1]
-    unpacked = ReplayBuffer(storage=gr.GraphStorage(3))
-    unpacked.extend(Growing().rollout(3))
+    buffer.empty()
+    buffer.extend(steps[0].set("second", Growing().rollout(3).get("graph")))
     with pytest.raises(ValueError, match="PackGraphs"):
-        unpacked.dumps(tmp_path)
+        buffer.dumps(tmp_path)
 
 
 def test_a_bfloat16_field_is_saved_and_collated(tmp_path):
