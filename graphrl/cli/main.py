@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import os
+import pkgutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,25 +22,26 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, module: str, summary: str) -> argparse.ArgumentParser:
+    def command(name: str, function: str, summary: str) -> argparse.ArgumentParser:
+        """``function`` runs the command. It is ``module:name`` in this folder."""
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        sub.set_defaults(module=module)
+        sub.set_defaults(function=function)
         sub.add_argument("--traceback", action="store_true", help="show where an error arose")
         return sub
 
-    def trusts(sub: argparse.ArgumentParser) -> None:
+    def add_trust_flag(sub: argparse.ArgumentParser) -> None:
         sub.add_argument("--trust", action="store_true", help="import the code that is named")
 
-    def uses_run(sub: argparse.ArgumentParser) -> None:
+    def add_run_to_open(sub: argparse.ArgumentParser) -> None:
         sub.add_argument("run", type=Path, metavar="DIR", help="a run folder")
         sub.add_argument("--checkpoint", choices=["best", "last"], default="best")
-        trusts(sub)
+        add_trust_flag(sub)
 
-    def plays(sub: argparse.ArgumentParser) -> None:
-        uses_run(sub)
+    def add_run_to_play(sub: argparse.ArgumentParser) -> None:
+        add_run_to_open(sub)
         sub.add_argument("--seed", type=int, default=1_000_000, help="seeds episodes and sampling")
 
-    def makes_run(sub: argparse.ArgumentParser, nargs: str) -> None:
+    def add_run_to_make(sub: argparse.ArgumentParser, nargs: str) -> None:
         sub.add_argument(
             "inputs",
             nargs=nargs,
@@ -49,14 +50,14 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         )
         sub.add_argument("--out", type=Path, metavar="DIR", help="the run folder (runs/NAME)")
         sub.add_argument("--overwrite", action="store_true", help="replace a run that is in DIR")
-        trusts(sub)
+        add_trust_flag(sub)
 
-    train = command("train", "train", "Train a policy from a config.")
-    makes_run(train, "*")
+    train = command("train", "train:run", "Train a policy from a config.")
+    add_run_to_make(train, "*")
     train.add_argument("--resume", type=Path, metavar="DIR", help="go on with the run in DIR")
 
-    federate = command("federate", "federate", "Train with a local Flower server and clients.")
-    makes_run(federate, "+")
+    federate = command("federate", "federate:run", "Train with a local Flower server and clients.")
+    add_run_to_make(federate, "+")
     federate.add_argument(
         "--client",
         action="append",
@@ -72,8 +73,8 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         help="how long to wait for the clients to connect, and for their answers in a round",
     )
 
-    evaluate = command("eval", "evaluate", "Evaluate a run, on files or on new episodes.")
-    plays(evaluate)
+    evaluate = command("eval", "evaluate:run", "Evaluate a run, on files or on new episodes.")
+    add_run_to_play(evaluate)
     evaluate.add_argument(
         "inputs",
         nargs="*",
@@ -88,6 +89,11 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         metavar="FROM,TO[,WEIGHT]",
         help="the columns of a table of edges, by title or by number from 1",
     )
+    evaluate.add_argument(
+        "--format",
+        metavar="NAME",
+        help="the format of graph files, where their suffix does not name it",
+    )
     evaluate.add_argument("--episodes", type=int, default=20, help="how many to play without files")
     evaluate.add_argument(
         "--max-steps",
@@ -96,7 +102,6 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         help="cut an episode off after N steps (the env's own limit, or else 10,000)",
     )
     evaluate.add_argument("--json", action="store_true", help="print one JSON object a line")
-
     evaluate.add_argument(
         "--render",
         type=Path,
@@ -104,8 +109,8 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         help="save a GIF of an episode, or a picture of a file's solution",
     )
 
-    collect = command("collect", "collect", "Write a run's steps to a rollout file.")
-    plays(collect)
+    collect = command("collect", "runs:collect", "Write a run's steps to a rollout file.")
+    add_run_to_play(collect)
     collect.add_argument("overrides", nargs="*", metavar="key=value", help="changes to the env")
     collect.add_argument("--out", type=Path, required=True, metavar="FILE", help="the rollout file")
     collect.add_argument("--frames", type=int, default=1000, help="how many steps, at least")
@@ -114,17 +119,17 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     existing.add_argument("--append", action="store_true", help="add to FILE")
     existing.add_argument("--overwrite", action="store_true", help="replace FILE")
 
-    export = command("export", "export", "Write a run's policy as an ONNX model.")
-    uses_run(export)
+    export = command("export", "runs:export_policy", "Write a run's policy as an ONNX model.")
+    add_run_to_open(export)
     export.add_argument("--out", type=Path, metavar="FILE", help="the model (DIR/policy.onnx)")
     export.add_argument("--overwrite", action="store_true", help="replace FILE")
 
-    plot = command("plot", "plot", "Draw learning curves, with a band over seeds.")
+    plot = command("plot", "plot:run", "Draw learning curves, with a band over seeds.")
     plot.add_argument("runs", type=Path, nargs="+", metavar="DIR", help="run folders")
     plot.add_argument("--metric", action="append", metavar="NAME", help="a panel (the returns)")
     plot.add_argument("--out", type=Path, default="curves.png", metavar="FILE", help="(curves.png)")
 
-    command("list", "listing", "List the shipped configs.")
+    command("list", "output:list_configs", "List the shipped configs.")
     return parser, dict(commands.choices)
 
 
@@ -135,7 +140,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.parse_args(argv)  # prints the help, the version or an error, and exits
     arguments = commands[argv[0]].parse_intermixed_args(argv[1:])
     try:
-        importlib.import_module(f"graphrl.cli.{arguments.module}").run(arguments)
+        pkgutil.resolve_name(f"graphrl.cli.{arguments.function}")(arguments)
     except KeyboardInterrupt:
         print("graphrl: interrupted", file=sys.stderr)
         return 130

@@ -1,4 +1,4 @@
-"""Tables for the terminal."""
+"""Tables for the terminal, and ``graphrl list``, which prints one without loading torch."""
 
 from __future__ import annotations
 
@@ -7,17 +7,28 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rich import box
+from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from graphrl.labels import printable
+from graphrl.runs.catalog import shipped
+
+
+def list_configs(arguments: object) -> None:
+    """``graphrl list``. A config's first line is a comment that says what it trains."""
+    rows = [
+        [name, path.read_text(encoding="utf-8").splitlines()[0].lstrip("# ")]
+        for name, path in shipped().items()
+    ]
+    Console().print(table(["config", "task"], rows))
 
 
 def table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> Table:
     out = Table(box=box.SIMPLE_HEAD)
     for place, name in enumerate(columns):
-        words = all(isinstance(row[place], str) for row in rows)
-        out.add_column(Text(name), justify="left" if words else "right", overflow="fold")
+        is_text = all(isinstance(row[place], str) for row in rows)
+        out.add_column(Text(name), justify="left" if is_text else "right", overflow="fold")
     for row in rows:
         out.add_row(*map(_cell, row))
     return out
@@ -37,7 +48,7 @@ def _number(value: float) -> str:
 
 
 def with_error(mean: float, error: float) -> str:
-    """A single sample has no standard error."""
+    """``mean ± error``. The error of a single sample is NaN, and is left out."""
     if math.isnan(error):
         return _number(mean)
     rounded = float(f"{error:.2g}")

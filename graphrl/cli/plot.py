@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
 from graphrl.errors import InputError
 from graphrl.plots.charts import curves, picture_path
@@ -31,13 +30,13 @@ def run(arguments: Namespace) -> None:
 
 def _seeds_together(runs: dict[str, Metrics]) -> dict[str, list[Metrics]]:
     """The runs that differ only in their seeds, under the name of the first."""
-    families: dict[str, dict[str, Any]] = {}
+    seeds_by_settings: dict[str, dict[str, int | None]] = {}
     for name in runs:
         settings, seed = _settings_and_seed(Path(name))
-        families.setdefault(settings, {})[name] = seed
+        seeds_by_settings.setdefault(settings, {})[name] = seed
     grouped = {}
-    for seeds in families.values():
-        # A seed that comes twice shows a difference that was not recorded, as between lambdas.
+    for seeds in seeds_by_settings.values():
+        # Two runs with one seed must differ in something unrecorded, such as a lambda.
         if 1 < len(seeds) == len(set(seeds.values())):
             grouped[f"{next(iter(seeds))} ({len(seeds)} seeds)"] = [runs[name] for name in seeds]
         else:
@@ -45,7 +44,8 @@ def _seeds_together(runs: dict[str, Metrics]) -> dict[str, list[Metrics]]:
     return grouped
 
 
-def _settings_and_seed(path: Path) -> tuple[str, Any]:
+def _settings_and_seed(path: Path) -> tuple[str, int | None]:
+    """A text that is equal for runs with equal settings, and the seed."""
     if not (path / "best.safetensors").exists():
         return str(path), None
     header = read_checkpoint(path / "best.safetensors", mapped=True).header

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -12,11 +11,9 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from graphrl.envs.hooks import Problem
 from graphrl.errors import InputError
 from graphrl.plots import as_text
-
-if TYPE_CHECKING:  # `graphrl plot` needs no env
-    from graphrl.envs.hooks import Problem
 
 Curve = Sequence[tuple[int, float]]
 
@@ -63,7 +60,7 @@ def _draw_run(axes: Axes, points: np.ndarray, colour: str, label: str) -> None:
 
 
 def _draw_band(axes: Axes, runs: list[np.ndarray], colour: str, label: str) -> None:
-    """Each run faintly. Over the frames that all cover, their mean and its standard error."""
+    """Draw each run faintly, and the mean with its standard error where all runs have data."""
     runs = [_smoothed(points) for points in runs]
     frames = np.unique(np.concatenate([points[0] for points in runs]))
     for points in runs:
@@ -75,7 +72,7 @@ def _draw_band(axes: Axes, runs: list[np.ndarray], colour: str, label: str) -> N
     axes.plot(frames, mean, color=colour, marker="." if len(frames) < 25 else "", label=label)
 
 
-def solution_figure(problem: Problem, instance: Any, solution: Any, name: str) -> Figure:
+def solution_figure(problem: Problem, instance: object, solution: object, name: str) -> Figure:
     """What the problem draws, with the instance's name before its title."""
     figure = Figure(dpi=120, layout="constrained")
     axes = figure.subplots()

@@ -1,15 +1,20 @@
-"""One observation, with its agents and their actions."""
+"""A step as a picture, with its agents and their actions, and an episode as a GIF."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from itertools import islice
+from pathlib import Path
 
 import networkx as nx
 import numpy as np
+import torch
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
+from PIL import Image
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
@@ -18,16 +23,27 @@ from graphrl.agents.part import ActionPart
 from graphrl.agents.rows import AgentRows
 from graphrl.agents.schema import EnvSchema
 from graphrl.batching.graphs import Graphs
-from graphrl.extras import needs
+from graphrl.envs.hooks import HasPositions
+from graphrl.envs.vectorize import bare_envs, vectorized
+from graphrl.errors import InputError
+from graphrl.inference.play import MakeEnv, Policy, in_keys_of, play, with_init
 from graphrl.plots import as_text
-from graphrl.specs.fields import NODE, EdgeType, Owner
+from graphrl.specs.fields import NODE, Owner
 
 _CHOSEN = "crimson"
 _MOST_LABELS = 30
+_MOST_FRAMES = 100
+
+_Points = dict[tuple[str, int], np.ndarray]
+"""The place of each node, by its type and row."""
 
 
 def draw(
-    step: TensorDictBase, env: EnvBase, *, positions: Any = None, ax: Axes | None = None
+    step: TensorDictBase,
+    env: EnvBase,
+    *,
+    positions: ArrayLike | Mapping[str, ArrayLike] | None = None,
+    ax: Axes | None = None,
 ) -> Figure:
     """Draw one step's graph. Agents are ringed and named, and what they chose is red.
 
@@ -49,110 +65,154 @@ def draw(
     env_schema = EnvSchema.of(env)
     if step.numel() != 1:
         raise ValueError(f"draw takes one step, got batch size {list(step.batch_size)}. Index it.")
-    schema, graphs = env_schema.graph, env_schema.read_graphs(step.cpu())
-    edges = {name: graphs.values[schema.edge_index[name].key].numpy() for name in schema.edges}
-    places = _places(graphs, edges, positions)
-    ends: dict[Owner, np.ndarray] = {
-        e: np.stack([places[e[0]][i[0]], places[e[2]][i[1]]], 1) for e, i in edges.items()
-    }
+    step = step.cpu()
+    graphs = env_schema.read_graphs(step)
     ax = Figure((6, 6), layout="constrained").subplots() if ax is None else ax
-    size = float(np.clip(5000 / max(sum(map(len, places.values())), 1), 14, 120))
-    for lines in ends.values():
-        ax.add_collection(LineCollection(list(lines), colors="0.75", linewidths=0.7, zorder=1))
-    for number, (name, own) in enumerate(places.items()):
-        colour = f"C{number}" if number < 3 else f"C{number + 1}"  # C3 is red, like a choice
-        ax.scatter(own[:, 0], own[:, 1], s=size, c=colour, label=as_text(name), zorder=3)
-    shapes: dict[Owner | None, np.ndarray] = dict([*places.items(), *ends.items()])
+    picture = _Picture(ax, graphs, _node_places(graphs, positions))
+    picture.draw_graph()
     for group in env_schema.groups:
-        agent_rows = AgentRows.from_steps(step.cpu(), graphs, group)
-        at = None
-        if agent_rows.node is not None:
-            at = places[str(group.node_type)][agent_rows.node.numpy()]
-        notes: list[list[str]] = [[] for _ in range(len(agent_rows))]
-        _draw_actions(ax, step, agent_rows, shapes, at, notes, size)
-        if at is None:
-            ax.set_xlabel(" ".join(notes[0]))
-        else:
-            _draw_agents(ax, env, agent_rows.read(step, "id").tolist(), at, notes, size)
-    if schema.heterogeneous:
+        picture.draw_group(step, env, AgentRows.from_steps(step, graphs, group))
+    if graphs.schema.heterogeneous:
         ax.legend(loc="upper right", fontsize="small")
     ax.set(xticks=[], yticks=[], aspect="equal")
     ax.margins(0.1)
     return ax.figure  # type: ignore[return-value]
 
 
-def _draw_agents(
-    ax: Axes, env: EnvBase, ids: list[int], at: np.ndarray, notes: list[list[str]], size: float
-) -> None:
-    """A ring around each agent's node and, if they are few, each one's name and notes."""
-    ax.scatter(
-        at[:, 0], at[:, 1], s=2.2 * size, c="none", edgecolors="black", linewidths=0.8, zorder=4
-    )
-    if len(at) > _MOST_LABELS:
-        return
-    for number, place, note in zip(ids, at, notes, strict=True):
-        name = str(env.agent_name(number) if number < 0 else number)[:14]
-        text = as_text(": ".join([name, *note]))
-        ax.annotate(text, place, (7, 7), textcoords="offset points", fontsize=8, zorder=6)
+def film(policy: Policy, make_env: MakeEnv, path: Path, seed: int) -> None:
+    """Save the first steps of one greedy episode."""
+    if path.suffix.lower() != ".gif":
+        raise InputError(f"An episode is saved as a GIF, so {path} must end in .gif.")
+    figures = []
+    with vectorized(make_env, 1) as vector:
+        shown = bare_envs(vector)[0]
+
+        def act_and_draw(step: TensorDictBase) -> TensorDictBase:
+            step = policy(step)
+            positions = shown.node_positions() if isinstance(shown, HasPositions) else None
+            figures.append(draw(step, vector, positions=positions))
+            return step
+
+        env = with_init(vector, in_keys_of(policy))
+        env.set_seed(seed)
+        steps = play(env, act_and_draw, torch.ones(1, dtype=torch.int64), greedy=True)
+        for _ in islice(steps, _MOST_FRAMES):
+            pass
+    # One view for all frames, so that what stands still in the env stands still in the film.
+    views = np.array([figure.axes[0].axis() for figure in figures])
+    low, high, images = views.min(0), views.max(0), []
+    for number, figure in enumerate(figures):
+        figure.axes[0].set(xlim=(low[0], high[1]), ylim=(low[2], high[3]), title=f"step {number}")
+        canvas = FigureCanvasAgg(figure)
+        canvas.draw()
+        images.append(Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB"))
+    images[0].save(path, save_all=True, append_images=images[1:], duration=200, loop=0)
 
 
-def _draw_actions(
-    ax: Axes,
-    step: TensorDictBase,
-    agents: AgentRows,
-    shapes: Mapping[Owner, np.ndarray],
-    at: np.ndarray | None,
-    notes: list[list[str]],
-    size: float,
-) -> None:
-    """A later choice is drawn from the node that was chosen before it."""
-    for part in agents.group.parts:
-        action = step.get(agents.group.key("action", *part.path), None)
-        if action is None:
-            continue
-        values, start = part.take(agents, action).detach(), at
-        shown = agents.acts & ~part.is_skipped(agents)
-        if part.kind == "selection":
-            for agent in (shown & (values == PASS)).nonzero()[:, 0].tolist():
-                notes[agent].append("pass")
-            shown = shown & (values != PASS)
-        if part.dependence is not None and shown.any():
-            earlier = shapes[part.dependence.earlier.row_type]
-            if earlier.ndim == 2:
-                start = earlier[part.dependence.chosen_rows(agents).numpy()]
-        rows = shapes.get(part.row_type)
-        _draw_action(ax, part, values.numpy(), shown.numpy(), start, rows, notes, size)
-        agents = part.seen_by_later(agents, values)
+class _Picture:
+    """Draws one graph and its agents.
 
+    Attributes:
+        nodes: ``[nodes, 2]`` places for each node type.
+        edges: ``[edges, 2, 2]`` for each edge type: the places of the source and the target.
+        size: the area of a node's dot.
+    """
 
-def _draw_action(
-    ax: Axes,
-    part: ActionPart,
-    values: np.ndarray,
-    acts: np.ndarray,
-    at: np.ndarray | None,
-    rows: Any,
-    notes: list[list[str]],
-    size: float,
-) -> None:
-    if part.kind == "per_row":
-        if len(rows) <= _MOST_LABELS:
-            for place, value in zip(rows if rows.ndim == 2 else rows.mean(1), values, strict=True):
-                ax.annotate(_short(value), place, (6, 6), textcoords="offset points", color=_CHOSEN)
-    elif part.kind == "selection" and len(rows):
-        chosen = rows[values[acts]]
+    def __init__(self, ax: Axes, graphs: Graphs, nodes: dict[str, np.ndarray]) -> None:
+        self.ax, self.nodes = ax, nodes
+        self.edges = {}
+        for name in graphs.schema.edges:
+            sources, targets = graphs.edges(name).numpy()
+            self.edges[name] = np.stack([nodes[name[0]][sources], nodes[name[2]][targets]], 1)
+        self.size = float(np.clip(5000 / max(sum(map(len, nodes.values())), 1), 14, 120))
+
+    def _places_of(self, row_type: Owner) -> np.ndarray:
+        return self.edges[row_type] if isinstance(row_type, tuple) else self.nodes[str(row_type)]
+
+    def draw_graph(self) -> None:
+        for ends in self.edges.values():
+            lines = LineCollection(list(ends), colors="0.75", linewidths=0.7, zorder=1)
+            self.ax.add_collection(lines)
+        for number, (name, places) in enumerate(self.nodes.items()):
+            colour = f"C{number}" if number < 3 else f"C{number + 1}"  # C3 is red, like a choice
+            x, y = places.T
+            self.ax.scatter(x, y, s=self.size, c=colour, label=as_text(name), zorder=3)
+
+    def draw_group(self, step: TensorDictBase, env: EnvBase, agents: AgentRows) -> None:
+        """A ring around each agent's node and, if they are few, each one's name and notes."""
+        if agents.node is None:  # a single agent, which is at no node
+            self.ax.set_xlabel(" ".join(self._draw_actions(step, agents, None)[0]))
+            return
+        places = self._places_of(agents.group.node_type)[agents.node.numpy()]
+        notes = self._draw_actions(step, agents, places)
+        (x, y), size = places.T, 2.2 * self.size
+        self.ax.scatter(x, y, s=size, c="none", edgecolors="black", linewidths=0.8, zorder=4)
+        if len(places) > _MOST_LABELS:
+            return
+        for number, place, note in zip(
+            agents.read(step, "id").tolist(), places, notes, strict=True
+        ):
+            name = str(env.agent_name(number) if number < 0 else number)[:14]
+            text = as_text(": ".join([name, *note]))
+            self.ax.annotate(text, place, (7, 7), textcoords="offset points", fontsize=8, zorder=6)
+
+    def _draw_actions(
+        self, step: TensorDictBase, agents: AgentRows, places: np.ndarray | None
+    ) -> list[list[str]]:
+        """Draw the actions of agents at ``places``, and return as notes those that are text."""
+        notes: list[list[str]] = [[] for _ in range(len(agents))]
+        for part in agents.group.parts:
+            action = step.get(agents.group.key("action", *part.path), None)
+            if action is None:
+                continue
+            taken = part.take(agents, action).detach()
+            values, shown = taken.numpy(), (agents.acts & ~part.is_skipped(agents)).numpy()
+            if part.kind == "selection":
+                for agent in np.flatnonzero(shown & (values == PASS)):
+                    notes[agent].append("pass")
+                shown = shown & (values != PASS)
+            starts = self._starts(part, agents, places) if shown.any() else places
+            if part.kind == "selection":
+                chosen = self._places_of(part.row_type)[values[shown]]
+                self._draw_choices(chosen, None if starts is None else starts[shown])
+            elif part.kind == "per_row":
+                self._label_rows(self._places_of(part.row_type), values)
+            elif part.kind == "continuous" and starts is not None and part.format.shape == (2,):
+                arrows = *starts[shown].T, *values[shown].T
+                self.ax.quiver(*arrows, color=_CHOSEN, scale=16, width=0.005, zorder=5)
+            else:
+                for agent in np.flatnonzero(shown):
+                    notes[agent].append(_short(values[agent]))
+            agents = part.seen_by_later(agents, taken)
+        return notes
+
+    def _starts(
+        self, part: ActionPart, agents: AgentRows, places: np.ndarray | None
+    ) -> np.ndarray | None:
+        """Where a part's arrows start: at the node chosen before it, or else at the agent."""
+        if part.dependence is None or part.dependence.earlier.row_type not in self.nodes:
+            return places
+        earlier = self._places_of(part.dependence.earlier.row_type)
+        return earlier[part.dependence.chosen_rows(agents).numpy()]
+
+    def _draw_choices(self, chosen: np.ndarray, starts: np.ndarray | None) -> None:
+        """A chosen edge is an arrow. A chosen node is a dot, with an arrow from its start."""
         if chosen.ndim == 2:
-            ax.scatter(chosen[:, 0], chosen[:, 1], s=1.3 * size, c=_CHOSEN, zorder=5)
-            if at is None:
+            self.ax.scatter(chosen[:, 0], chosen[:, 1], s=1.3 * self.size, c=_CHOSEN, zorder=5)
+            if starts is None:
                 return
-            chosen = np.stack([at[acts], chosen], 1)  # an arrow from each agent to its node
+            chosen = np.stack([starts, chosen], 1)
+        arrow = {"arrowstyle": "->", "color": _CHOSEN}
         for start, end in chosen:
-            ax.annotate("", end, start, arrowprops={"arrowstyle": "->", "color": _CHOSEN}, zorder=5)
-    elif part.kind == "continuous" and at is not None and part.format.shape == (2,):
-        ax.quiver(*at[acts].T, *values[acts].T, color=_CHOSEN, scale=16, width=0.005, zorder=5)
-    elif part.row_type is None:
-        for agent in acts.nonzero()[0]:
-            notes[agent].append(_short(values[agent]))
+            self.ax.annotate("", end, start, arrowprops=arrow, zorder=5)
+
+    def _label_rows(self, rows: np.ndarray, values: np.ndarray) -> None:
+        """If they are few, write each value at its node, or at the middle of its edge."""
+        if len(rows) > _MOST_LABELS:
+            return
+        for place, value in zip(rows if rows.ndim == 2 else rows.mean(1), values, strict=True):
+            text = _short(value)
+            self.ax.annotate(text, place, (6, 6), textcoords="offset points", color=_CHOSEN)
 
 
 def _short(value: np.ndarray) -> str:
@@ -160,40 +220,45 @@ def _short(value: np.ndarray) -> str:
     return f"{text} ..." if value.size > 3 else text
 
 
-def _places(
-    graphs: Graphs, edges: dict[EdgeType, np.ndarray], positions: Any
+def _node_places(
+    graphs: Graphs, positions: ArrayLike | Mapping[str, ArrayLike] | None
 ) -> dict[str, np.ndarray]:
+    """From ``positions``, or else a field named ``pos``, or else a spring layout."""
     counts = {name: graphs.segments[name].total for name in graphs.schema.nodes}
-    fields = [f for f in graphs.schema.fields if f.key[-1] == "pos" and f.role == "node"]
-    given = {str(f.owner): graphs.values[f.key][:, :2] for f in fields if f.shape in ((2,), (3,))}
+    placed: dict[str, ArrayLike] = {
+        str(field.owner): graphs.values[field.key][:, :2]
+        for field in graphs.schema.fields
+        if field.role == "node" and field.key[-1] == "pos" and field.shape in ((2,), (3,))
+    }
     if positions is not None:
-        given |= positions if isinstance(positions, Mapping) else {NODE: positions}
-    for name, own in given.items():
-        if np.size(own) != 2 * counts.get(name, -1):
+        placed |= positions if isinstance(positions, Mapping) else {NODE: positions}
+    points: _Points = {}
+    for name, places in placed.items():
+        if np.size(places) != 2 * counts.get(name, -1):
             raise ValueError(f"positions must be [nodes, 2] for node types among {counts}.")
-    known = {(n, i): p for n, own in given.items() for i, p in enumerate(np.reshape(own, (-1, 2)))}
-    if len(known) < sum(counts.values()):
+        points |= {(name, row): place for row, place in enumerate(np.reshape(places, (-1, 2)))}
+    if len(points) < sum(counts.values()):
         graph = nx.empty_graph([(name, i) for name, count in counts.items() for i in range(count)])
-        for (source, _, target), index in edges.items():
-            graph.add_edges_from(((source, u), (target, v)) for u, v in index.T.tolist())
-        known = _spring(graph, known)
+        for source, relation, target in graphs.schema.edges:
+            ends = graphs.edges((source, relation, target)).T.tolist()
+            graph.add_edges_from(((source, u), (target, v)) for u, v in ends)
+        points = _spring_layout(graph, points)
     return {
-        name: np.array([known[name, i] for i in range(count)], float).reshape(-1, 2)
+        name: np.array([points[name, row] for row in range(count)], float).reshape(-1, 2)
         for name, count in counts.items()
     }
 
 
-def _spring(graph: nx.Graph, known: dict[Any, Any]) -> Any:
-    with needs("plot"):  # NetworkX takes SciPy for a large graph
-        if not known:
-            return nx.spring_layout(graph, seed=0)
-        # The others start beside their nearest placed node, in a unit square.
-        points, rng = np.array(list(known.values()), float), np.random.default_rng(0)
-        low, span = points.min(0), np.ptp(points, axis=0).max() or 1
-        paths = nx.multi_source_dijkstra_path(graph, set(known))
-        start = {
-            node: (known[path[0]] - low) / span + rng.normal(0, 0.01 * (len(path) - 1), 2)
-            for node, path in paths.items()
-        }
-        found = nx.spring_layout(graph, 0.2 / len(graph) ** 0.5, start, list(known), seed=0)
+def _spring_layout(graph: nx.Graph, fixed: _Points) -> _Points:
+    if not fixed:
+        return nx.spring_layout(graph, seed=0)
+    # The other nodes start beside their nearest fixed one, and all is scaled to a unit square.
+    points, rng = np.array(list(fixed.values()), float), np.random.default_rng(0)
+    low, span = points.min(0), np.ptp(points, axis=0).max() or 1
+    paths = nx.multi_source_dijkstra_path(graph, set(fixed))
+    start = {
+        node: (fixed[path[0]] - low) / span + rng.normal(0, 0.01 * (len(path) - 1), 2)
+        for node, path in paths.items()
+    }
+    found = nx.spring_layout(graph, 0.2 / len(graph) ** 0.5, start, list(fixed), seed=0)
     return {node: place * span + low for node, place in found.items()}
