@@ -17,6 +17,8 @@ from graphrl.agents.per_row import PerRowPart
 from graphrl.agents.rows import AgentRows
 from graphrl.batching.graphs import Graphs
 from graphrl.integrations.spaces import (
+    Path,
+    Space,
     categories,
     dict_space,
     gymnasium,
@@ -50,10 +52,10 @@ class ActionSpaces:
                 "A Gymnasium space takes no After, as a mask cannot depend on another part."
             )
         self.by_part = {part: _space_of(part, limits, padded) for part in group.parts}
-        self.space = dict_space(nest({part.path: own for part, own in self.by_part.items()}))
+        self.space: Any = dict_space(nest({part.path: self.by_part[part] for part in group.parts}))
         found = {part: categories(space) for part, space in self.by_part.items()}
-        self.counts = {part: own[1] for part, own in found.items() if own}
-        self._lowest = {part: own[0] for part, own in found.items() if own}
+        self.counts = {part: values.counts for part, values in found.items() if values}
+        self._lowest = {part: values.lowest for part, values in found.items() if values}
 
     def masks(self, agents: AgentRows) -> list[Masks]:
         tables = {}
@@ -70,23 +72,27 @@ class ActionSpaces:
             if (rows >= (most := counts - part.optional)).any():
                 raise ValueError(f"Row {rows.max()} can be chosen, but max_options is {most}.")
             table[options.choices.segment_ids.cpu().numpy(), rows] = True
-        return [{part: own[agent] for part, own in tables.items()} for agent in range(len(agents))]
+        return [{part: tables[part][agent] for part in tables} for agent in range(len(agents))]
 
     def no_options(self) -> Masks:
-        return {part: np.zeros((*own.shape, own.max()), bool) for part, own in self.counts.items()}
+        return {
+            part: np.zeros((*counts.shape, counts.max()), bool)
+            for part, counts in self.counts.items()
+        }
 
     def flags(self, masks: Masks) -> np.ndarray:
         """A flag for each value of each discrete component, in the order of ``space``."""
-        parts, flags = {part.path: part for part in self.counts}, [np.zeros(0, bool)]
+        parts: dict[Path, ActionPart] = {part.path: part for part in self.counts}
+        flags = [np.zeros(0, bool)]
         for path, _ in leaf_spaces(self.space):
             if path in parts:
                 mask, counts = masks[parts[path]], self.counts[parts[path]]
                 flags.append(mask[np.arange(mask.shape[-1]) < counts[..., None]])
         return np.concatenate(flags)
 
-    def split(self, action: Any) -> Values:
+    def split(self, action: object) -> Values:
         return {
-            part: reshaped(np.asarray(pick(action, part.path)), space.shape, repr(part.label))
+            part: reshaped(np.asarray(pick(action, part.path)), space.shape or (), repr(part.label))
             for part, space in self.by_part.items()
         }
 
@@ -111,12 +117,12 @@ class ActionSpaces:
         if isinstance(part, PerRowPart):
             rows = tensor[: graph.segments[part.row_type].total]
             return Ragged.from_list([rows])[0]
-        if part.optional and value == self.by_part[part].n - 1:
+        if part.optional and value == self.counts[part] - 1:
             tensor.fill_(PASS)
         return tensor
 
 
-def _space_of(part: ActionPart, limits: Mapping[Owner, int], padded: bool) -> Any:
+def _space_of(part: ActionPart, limits: Mapping[Owner, int], padded: bool) -> Space:
     if part.kind == "selection":
         return spaces.Discrete(limits[part.row_type] + part.optional)
     if isinstance(part, PerRowPart):

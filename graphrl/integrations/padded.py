@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,25 +13,28 @@ from torchrl.data import TensorSpec
 
 from graphrl.agents.groups import AgentGroup, SlotGroup
 from graphrl.agents.schema import EnvSchema
+from graphrl.batching.graphs import Graphs
 from graphrl.batching.padding import MASKS, Limits, mask_name, pad_graphs, unpad_graphs
 from graphrl.integrations.action_spaces import ActionSpaces, Masks
 from graphrl.integrations.spaces import MASK, spaces, to_box
-from graphrl.specs.columns import graphs_under, read_columns, read_steps
-from graphrl.specs.fields import Field, Key, Owner, RowFormat, as_array
+from graphrl.ragged.tensor import Ragged
+from graphrl.specs.fields import Field, Owner, RowFormat, as_array
 from graphrl.specs.ids import EMPTY
-
-NODE_OF_AGENT = "agent/node"
 
 Arrays = dict[str, np.ndarray]
 
 
-def mask_key(env_schema: EnvSchema, row_type: Owner) -> str:
-    return f"{MASKS}/{mask_name(env_schema.graph, row_type)}"
-
-
-def _name(key: Key) -> str:
+def _name(*key: str) -> str:
     """Not with dots, as frameworks name their modules after these."""
     return "/".join(key)
+
+
+NODE_OF_AGENT = _name("agent", "node")
+
+
+def mask_key(env_schema: EnvSchema, row_type: Owner) -> str:
+    """The entry that marks the real rows of a node or edge type."""
+    return _name(MASKS, mask_name(env_schema.graph, row_type))
 
 
 class PaddedFormat:
@@ -47,11 +49,11 @@ class PaddedFormat:
     def __init__(self, env_schema: EnvSchema, group: AgentGroup, limits: Limits) -> None:
         self._env_schema, self._group, self._limits = env_schema, group, limits
         self.actions = ActionSpaces(group, limits, padded=True)
-        self._features = {
-            _name(("agent", "observation", *path)): path for path in group.observation
-        }
-        boxes = [(_name(field.key), self._box(field)) for field in env_schema.graph.fields]
-        boxes += [(mask_key(env_schema, own), _flags(limit)) for own, limit in limits.items()]
+        self._fields = {_name(*field.key): field for field in env_schema.graph.fields}
+        self._row_masks = {mask_key(env_schema, row_type): row_type for row_type in limits}
+        self._features = {_name("agent", "observation", *path): path for path in group.observation}
+        boxes = [(name, self._box(field)) for name, field in self._fields.items()]
+        boxes += [(name, _flags(limits[row_type])) for name, row_type in self._row_masks.items()]
         boxes += [(name, _lone(group.observation[path])) for name, path in self._features.items()]
         if isinstance(group, SlotGroup):
             boxes.append((NODE_OF_AGENT, spaces.Box(-1, limits[group.node_type], (1,), np.int64)))
@@ -63,7 +65,8 @@ class PaddedFormat:
         name, uses = Counter(name for name, _ in boxes).most_common(1)[0]
         if uses > 1:
             raise ValueError(f"A padded observation has its own entry {name!r}. Rename the field.")
-        self.space: Any = spaces.Dict(dict(boxes))
+        self._boxes = dict(boxes)
+        self.space = spaces.Dict(dict(boxes))
 
     def _box(self, field: Field) -> spaces.Box:
         if field.role == "context":
@@ -73,28 +76,30 @@ class PaddedFormat:
             return spaces.Box(0, nodes, (2, self._limits[field.owner]), np.int64)
         return to_box(field.row, self._limits[field.owner])
 
-    def graph(self, step: TensorDictBase) -> Arrays:
-        """The entries that all agents share, from a step without batch axes."""
-        schema, key = self._env_schema.graph, self._env_schema.key
-        columns = read_columns(schema, graphs_under(read_steps(step, schema, key), schema, key))
+    def graph(self, graph: Graphs) -> Arrays:
+        """The entries that all agents share, from a batch of one graph."""
+        schema, columns = graph.schema, dict(graph.values)
+        for field in schema.fields:
+            if field.role != "context":
+                columns[field.key] = Ragged.from_list([columns[field.key]], field.dim)
         fields, masks = pad_graphs(schema, columns, self._limits)
-        tensors = {_name(key): value for key, value in fields.items()}
-        tensors |= {_name((MASKS, name)): mask for name, mask in masks.items()}
+        tensors = {name: fields[field.key] for name, field in self._fields.items()}
+        tensors |= {name: masks[mask_name(schema, rows)] for name, rows in self._row_masks.items()}
         return self._as_members({name: as_array(value) for name, value in tensors.items()})
 
     def agent(self, masks: Masks, slot: TensorDictBase | None = None) -> Arrays:
-        """An agent's own entries. ``slot`` is None for a single agent, and for one that is gone."""
-        own = {} if self.mask_key is None else {self.mask_key: self.actions.flags(masks)}
+        """The entries of one agent. ``slot`` is None for a single agent, or one that is gone."""
+        entries = {} if self.mask_key is None else {self.mask_key: self.actions.flags(masks)}
         if isinstance(self._group, SlotGroup):
-            own[NODE_OF_AGENT] = np.array([-1 if slot is None else int(slot["node"])])
+            entries[NODE_OF_AGENT] = np.array([-1 if slot is None else int(slot["node"])])
         for name, path in self._features.items():
             blank = RowFormat(self._group.observation[path]).blank()
-            own[name] = blank if slot is None else as_array(slot["observation", *path])
-        return self._as_members(own)
+            entries[name] = blank if slot is None else as_array(slot["observation", *path])
+        return self._as_members(entries)
 
     def _as_members(self, arrays: Arrays) -> Arrays:
         return {
-            name: value.astype(self.space[name].dtype).reshape(self.space[name].shape)
+            name: value.astype(self._boxes[name].dtype).reshape(self._boxes[name].shape)
             for name, value in arrays.items()
         }
 
@@ -102,19 +107,18 @@ class PaddedFormat:
         """A step for each observation, with its agent alone in a group and every action allowed."""
         schema, group = self._env_schema.graph, self._group
         # Frameworks turn integers into floats.
-        fields = {f.key: observations[_name(f.key)].to(f.row.dtype) for f in schema.fields}
+        fields = {f.key: observations[name].to(f.row.dtype) for name, f in self._fields.items()}
         fields |= {f.key: fields[f.key].reshape(-1, *f.shape) for f in schema.context}
         masks = {
-            mask_name(schema, own): observations[mask_key(self._env_schema, own)]
-            for own in self._limits
+            mask_name(schema, rows): observations[name] for name, rows in self._row_masks.items()
         }
         first = next(iter(masks.values()))
         steps = TensorDict({self._env_schema.key: unpad_graphs(schema, fields, masks)}, len(first))
         shape = steps.batch_size
         if isinstance(group, SlotGroup):
             node = observations[NODE_OF_AGENT].long()
-            own = {"id": torch.where(node < 0, EMPTY, 0), "node": node, "mask": node >= 0}
-            steps[group.name], shape = TensorDict(own, node.shape), node.shape
+            slots = {"id": torch.where(node < 0, EMPTY, 0), "node": node, "mask": node >= 0}
+            steps[group.name], shape = TensorDict(slots, node.shape), node.shape
             for name, path in self._features.items():
                 spec = group.observation[path]
                 value = observations[name].to(spec.dtype).reshape(*shape, *spec.shape)

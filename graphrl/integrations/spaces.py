@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,8 +18,11 @@ with needs("gymnasium"):
     from gymnasium import spaces
 
 MASK = "action_mask"
-ARRAYS = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
-Path = tuple[Any, ...]
+Space = spaces.Space[Any]
+ArraySpace = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+Name = str | int
+"""A key of a ``Dict`` space, or a place in a ``Tuple``."""
+Path = tuple[Name, ...]
 
 OLD_GYM = (
     "That is the API of the old 'gym' package, and graphrl needs that of Gymnasium 1.2 or later. "
@@ -28,7 +31,7 @@ OLD_GYM = (
 _MOST_CATEGORIES = 10_000
 
 
-def require_gymnasium(*env_spaces: Any) -> None:
+def require_gymnasium(*env_spaces: object) -> None:
     """Refuse a Gymnasium that is too old, and spaces of its predecessor."""
     major, minor = gymnasium.__version__.split(".")[:2]
     if (int(major), int(minor)) < (1, 2):
@@ -41,13 +44,13 @@ def require_gymnasium(*env_spaces: Any) -> None:
             raise TypeError(f"The env's space {space} is from gym.spaces. {OLD_GYM}")
 
 
-def branches(space: Any) -> dict[Any, Any] | None:
+def branches(space: Space | None) -> dict[Name, Space] | None:
     if isinstance(space, spaces.Dict):
-        return dict(space.spaces)
+        return dict(space.items())
     return dict(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else None
 
 
-def leaf_spaces(space: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def leaf_spaces(space: Space, path: Path = ()) -> Iterator[tuple[Path, Space]]:
     children = branches(space)
     if children is None:
         yield path, space
@@ -62,24 +65,31 @@ def pick(value: Any, path: Path) -> Any:
     return value
 
 
-def categories(space: Any) -> tuple[np.ndarray, np.ndarray] | None:
-    """The lowest value and the number of values of each component, if these are categories."""
+class Categories(NamedTuple):
+    """The lowest value and the number of values of each component of a space."""
+
+    lowest: np.ndarray
+    counts: np.ndarray
+
+
+def categories(space: Space | None) -> Categories | None:
+    """None unless the space is an array of categories."""
     if isinstance(space, spaces.Discrete):
-        return np.asarray(space.start), np.asarray(space.n)
+        return Categories(np.asarray(space.start), np.asarray(space.n))
     if isinstance(space, spaces.MultiDiscrete):
-        return space.start.astype(np.int64), space.nvec.astype(np.int64)
+        return Categories(space.start.astype(np.int64), space.nvec.astype(np.int64))
     if isinstance(space, spaces.MultiBinary):
-        return np.zeros(space.shape, np.int64), np.full(space.shape, 2)
+        return Categories(np.zeros(space.shape, np.int64), np.full(space.shape, 2))
     if not isinstance(space, spaces.Box) or np.issubdtype(space.dtype, np.floating):
         return None
     counts = np.asarray(space.high.astype(float) - space.low.astype(float) + 1)
     if counts.max() > _MOST_CATEGORIES:
         return None
-    return space.low.astype(np.int64), counts.astype(np.int64)
+    return Categories(space.low.astype(np.int64), counts.astype(np.int64))
 
 
-def to_spec(space: Any, *, action: bool = False) -> Any:
-    """Discrete values count from 0. An observed box is unbounded, as many envs leave theirs."""
+def to_spec(space: Space, *, action: bool = False) -> TensorSpec | dict[str, object]:
+    """Discrete values count from 0. An observed box has no bounds, as envs often exceed theirs."""
     if (children := branches(space)) is not None:
         return {str(name): to_spec(child, action=action) for name, child in children.items()}
     if isinstance(space, spaces.MultiBinary):
@@ -87,7 +97,7 @@ def to_spec(space: Any, *, action: bool = False) -> Any:
     if isinstance(space, spaces.Box) and not action:
         return Unbounded(space.shape or (1,), dtype=torch.float32)
     if (found := categories(space)) is not None:
-        _, counts = found
+        counts = found.counts
         return MultiCategorical(torch.tensor(counts)) if counts.shape else Categorical(int(counts))
     if isinstance(space, spaces.Box):
         if not np.issubdtype(space.dtype, np.floating):
@@ -103,34 +113,36 @@ def to_spec(space: Any, *, action: bool = False) -> Any:
     )
 
 
-def from_env(space: Any, value: Any) -> Any:
+def from_env(space: Space, value: object) -> object:
+    """A member of ``space`` as a value of ``to_spec(space)``."""
     return np.asarray(value) - space.start if hasattr(space, "start") else value
 
 
-def to_env(space: Any, value: Any) -> Any:
+def to_env(space: Space, value: Any) -> object:
     """An action of ``to_spec(space)`` as a member of ``space``."""
     if (children := branches(space)) is not None:
         parts = {name: to_env(child, value[str(name)]) for name, child in children.items()}
         return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
     if (found := categories(space)) is None:
+        assert isinstance(space, spaces.Box)
         return np.asarray(value, space.dtype).reshape(space.shape).clip(space.low, space.high)
-    lowest, _ = found
-    array = np.asarray(np.reshape(value, space.shape) + lowest, space.dtype)
+    array = np.asarray(np.reshape(value, found.counts.shape) + found.lowest, space.dtype)
     return int(array) if isinstance(space, spaces.Discrete) else array
 
 
-def filler(space: Any) -> Any:
+def filler(space: Space | None) -> object:
     """A member that stands for nothing: the first category, or the number nearest to 0."""
     if (children := branches(space)) is not None:
         parts = {name: filler(child) for name, child in children.items()}
         return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
-    return to_env(space, np.zeros(space.shape or ())) if isinstance(space, ARRAYS) else None
+    return to_env(space, np.zeros(space.shape or ())) if isinstance(space, ArraySpace) else None
 
 
-def to_space(spec: TensorSpec) -> Any:
+def to_space(spec: TensorSpec) -> Space:
     values = RowFormat(spec)
     if isinstance(spec, Categorical) and values.shape and values.dtype == bool:
-        return spaces.MultiBinary(values.shape)
+        # Stable-Baselines3 takes a MultiBinary only if its n is an int.
+        return spaces.MultiBinary(values.shape if len(values.shape) > 1 else values.shape[0])
     if isinstance(spec, MultiCategorical):
         return spaces.MultiDiscrete(spec.nvec.numpy())
     if isinstance(spec, Categorical):
@@ -150,11 +162,12 @@ def to_box(spec: TensorSpec, *rows: int) -> spaces.Box:
     if values.dtype == bool:
         low, high, dtype = 0, 1, np.int8
     if isinstance(low, np.ndarray) or isinstance(high, np.ndarray):
-        low, high = (np.full((*rows, *values.shape), own, dtype) for own in (low, high))
+        low, high = (np.full((*rows, *values.shape), bound, dtype) for bound in (low, high))
     return spaces.Box(low, high, (*rows, *values.shape), dtype)
 
 
-def dict_space(tree: Any) -> Any:
+def dict_space(tree: Space | dict[str, Any]) -> Space:
+    """Nested dicts of spaces as one space."""
     if not isinstance(tree, dict):
         return tree
     return spaces.Dict({name: dict_space(branch) for name, branch in tree.items()})
@@ -164,23 +177,23 @@ class GraphSpace:
     """Reads the members of a ``spaces.Graph``, whose features are named as PyG's are."""
 
     def __init__(self, space: spaces.Graph) -> None:
-        self.nodes = named(leaf_spaces(space.node_space), "x")
+        self.nodes = field_names(leaf_spaces(space.node_space), "x")
         self.edges = {}
         if space.edge_space is not None:
-            self.edges = named(leaf_spaces(space.edge_space), "edge_attr")
+            self.edges = field_names(leaf_spaces(space.edge_space), "edge_attr")
 
     def spec(self, context: Mapping[str, TensorSpec] | None = None) -> GraphSpec:
         nodes = {name: to_spec(space) for name, (_, space) in self.nodes.items()}
         edges = {name: to_spec(space) for name, (_, space) in self.edges.items()}
         return GraphSpec(nodes, edges, context)
 
-    def read(self, instance: Any, hidden: Collection[str] = ()) -> dict[str, Any]:
+    def read(self, instance: object, hidden: Collection[str] = ()) -> dict[str, object]:
         if not isinstance(instance, spaces.GraphInstance):
             raise ValueError(f"Expected a GraphInstance, got {type(instance).__name__}.")
         links = np.asarray(() if instance.edge_links is None else instance.edge_links)
         if links.size and (links.ndim != 2 or links.shape[1] != 2):
             raise ValueError(f"edge_links must have shape [E, 2], got {list(links.shape)}.")
-        graph: dict[str, Any] = {"edge_index": links.reshape(-1, 2).T}
+        graph: dict[str, object] = {"edge_index": links.reshape(-1, 2).T}
         for values, fields in ((instance.nodes, self.nodes), (instance.edges, self.edges)):
             for name, (path, space) in fields.items():
                 if name not in hidden:
@@ -188,9 +201,11 @@ class GraphSpace:
         return graph
 
 
-def named(leaves: Iterable[tuple[Path, Any]], default: str) -> dict[str, tuple[Path, Any]]:
+def field_names(
+    leaves: Iterable[tuple[Path, Space]], default: str
+) -> dict[str, tuple[Path, Space]]:
     """Name fields by their keys in a ``Dict``, and by ``default`` and the place in a ``Tuple``."""
-    fields: dict[str, tuple[Path, Any]] = {}
+    fields: dict[str, tuple[Path, Space]] = {}
     for path, space in leaves:
         has_name = bool(path) and isinstance(path[0], str)
         name = "_".join(map(str, path if has_name else (default, *path)))

@@ -11,12 +11,13 @@ import graphrl as gr
 from tests.formats import adapted
 from tests.formats.test_frozen_networks import assert_plays_as_recorded
 
-V1 = Path(__file__).with_name("v1") / "adapters"
+FROZEN = {env: Path(__file__).with_name("v1") for env in adapted.RUNS}
+FROZEN |= {env: Path(__file__).with_name("v4") for env in adapted.RUNS_OF_VERSION_4}
 
 
-@pytest.mark.parametrize("env", adapted.RUNS)
-def test_a_run_acts_as_it_did_and_resumes(env, tmp_path):
-    folder = shutil.copytree(V1 / env.__name__, tmp_path / "run")
+@pytest.mark.parametrize("env", FROZEN)
+def test_a_run_acts_as_it_did_is_evaluated_and_resumes(env, tmp_path):
+    folder = shutil.copytree(FROZEN[env] / "adapters" / env.__name__, tmp_path / "run")
     assert gr.load_rollout(folder / "greedy.safetensors").spec == env().observation_spec["graph"]
     policy = gr.load_run(folder).policy
     if env is adapted.groups:  # version 1 gave it seeds above 2^31, so other episodes
@@ -27,5 +28,6 @@ def test_a_run_acts_as_it_did_and_resumes(env, tmp_path):
             torch.testing.assert_close(played[key], recorded[key], rtol=1e-3, atol=1e-4)
     else:
         assert_plays_as_recorded(policy, env, folder / "greedy.safetensors")
+    assert gr.evaluate(policy, env, episodes=2).lengths == [3, 3]
     run = gr.train(env, adapted.PPO, frames=16, out=folder, resume=True, **adapted.SETTINGS)
     assert [frames for frames, _ in run.metrics["seconds"]] == [8, 16]

@@ -105,3 +105,9 @@ def distinct(actions):
         return np.ravel(action).tolist()
 
     return {numbers[0] if len(numbers) == 1 else tuple(numbers) for numbers in map(flat, actions)}
+
+
+def on_path(kind, nodes, action_space, action):
+    seen, space, spec = path_of(kind, nodes)
+    inner = Still(seen, action_space, space)
+    return gr.from_gymnasium(inner, spec=spec, action=action), inner

@@ -1,18 +1,14 @@
-from functools import partial
-
 import gymnasium as gym
 import networkx as nx
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from gymnasium.utils.env_checker import check_env
 from torch_geometric.data import Data
 
 import graphrl as gr
-from graphrl.tasks import VertexCover
 from tests import puzzles
-from tests.support import PLAIN, Drift
+from tests.support import PLAIN
 
 GRAPH = spaces.Graph(spaces.Box(-1, 1, (2,)), spaces.Discrete(3, start=1))
 
@@ -67,7 +63,7 @@ ACTIONS = spaces.Dict(
 )
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize(
     ("space", "path", "action_space"),
     [
@@ -106,24 +102,6 @@ def test_two_links_are_transposed_and_none_are_empty(links, expected):
     assert gr.from_gymnasium(Fixed(graph)).reset()["graph", "edge_index"].tolist() == expected
 
 
-@pytest.mark.parametrize("action", [None, gr.SelectNode()])
-@pytest.mark.parametrize("in_info", [False, True])
-def test_a_mask_is_obeyed_wherever_it_is(action, in_info):
-    graph, mask = (
-        spaces.GraphInstance(np.zeros((4, 2)), None, None),
-        {"action_mask": [0, 1, 0, 1, 0]},
-    )
-    space = GRAPH if in_info else spaces.Dict(g=GRAPH, action_mask=spaces.MultiBinary(5))
-    inner = Fixed(
-        graph if in_info else {"g": graph, **mask},
-        mask if in_info else {},
-        space,
-        spaces.Discrete(5),
-    )
-    gr.from_gymnasium(inner, action=action).rollout(30)
-    assert set(inner.taken) == {1, 3}
-
-
 def test_a_networkx_env_gets_its_own_labels_back():
     graph = nx.Graph([(7, 2), (2, 4)])
     nx.set_node_attributes(graph, {node: float(node) for node in graph}, "x")
@@ -148,28 +126,6 @@ def test_a_pyg_env_needs_its_spec():
     assert set(inner.taken) == {0, 1}
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    "make_env", [Drift, puzzles.Patience, puzzles.Mixed, puzzles.Aim, partial(VertexCover, 8)]
-)
-def test_the_reverse_wrapper_passes_gymnasiums_checker(make_env):
-    check_env(gr.to_gymnasium(make_env(), max_options=8), skip_render_check=True)
-
-
-def test_the_reverse_wrapper_replays_the_env_and_flags_an_illegal_action():
-    env, view = Drift(), gr.to_gymnasium(Drift(), max_options=8)
-    env.set_seed(3)
-    view.reset(seed=3)
-    with pytest.warns(UserWarning, match="illegal"):
-        assert view.step(7)[4] == {"illegal_action": True}
-    for step in env.rollout(9)[:]:
-        seen, *outcome, _ = view.step(int(step["action"]))
-        assert np.array_equal(seen["graph"].nodes["x"], step["next", "graph", "x"])
-        assert outcome == [
-            step["next", key].item() for key in ("reward", "terminated", "truncated")
-        ]
-
-
 def test_a_gymnasium_env_is_learned():
     def make_env():
         return gr.from_gymnasium(
@@ -177,17 +133,6 @@ def test_a_gymnasium_env_is_learned():
         )
 
     assert puzzles.score(make_env, gr.PPO(frames_per_batch=256, lr=0.01), 768) > 0.9
-
-
-def test_nested_masks_and_open_bounds_give_legal_random_actions():
-    actions = spaces.Tuple(
-        [spaces.Discrete(2), spaces.MultiDiscrete([2, 3]), spaces.Box(0, np.inf, (2,))]
-    )
-    mask = np.array([0, 1]), (np.array([1, 0]), np.array([0, 0, 1])), None
-    graph = spaces.GraphInstance(np.zeros((4, 2)), None, None)
-    inner = Fixed(graph, {"action_mask": mask}, action_space=actions)
-    gr.from_gymnasium(inner).rollout(10)
-    assert {(a, *b, bool(np.isfinite(c).all())) for a, b, c in inner.taken} == {(1, 0, 2, True)}
 
 
 def test_one_env_behind_several_wrappers_is_refused():

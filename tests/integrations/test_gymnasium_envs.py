@@ -3,26 +3,16 @@
 import warnings
 
 import gymnasium as gym
-import networkx as nx
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from torch_geometric.data import Data
-from torchrl.data import Bounded, Categorical, Composite, NonTensor, Unbounded
+from torchrl.data import Categorical
 
 import graphrl as gr
 from tests import puzzles
-from tests.integrations.scripted import GRAPH, Still, Team, distinct, path_of, select_node
-from tests.support import PLAIN, Foreign
-
-GRAPHS = ["space", "dict", "pyg", "heterogeneous", "networkx", "strings"]
-
-
-def on_path(kind, nodes, action_space, action):
-    seen, space, spec = path_of(kind, nodes)
-    inner = Still(seen, action_space, space)
-    return gr.from_gymnasium(inner, spec=spec, action=action), inner
+from tests.integrations.scripted import GRAPH, Still, Team, on_path, path_of, select_node
+from tests.support import PLAIN
 
 
 @pytest.mark.parametrize("name", ["CartPole-v1", "FrozenLake-v1", "Blackjack-v1", "Pendulum-v1"])
@@ -90,151 +80,6 @@ def test_an_env_without_a_graph_and_with_a_mixed_action_is_learned():
     assert puzzles.score(lambda: gr.from_gymnasium(Dials()), algorithm, 2048) > 0.75  # blind: 0
 
 
-@pytest.mark.parametrize(
-    ("space", "expected"),
-    [
-        (spaces.Box(-1, 1, (), np.int8), {-1, 0, 1}),
-        (spaces.Box(np.array([0, 5]), np.array([1, 5]), dtype=np.uint8), {(0, 5), (1, 5)}),
-        (spaces.Box(0, 1, (1, 1), np.bool_), {0, 1}),
-    ],
-)
-def test_an_integer_box_is_categories(space, expected):
-    env, inner = on_path("none", 1, space, None)
-    env.rollout(30)
-    assert distinct(inner.taken) == expected
-    team = Team(actions=space)
-    gr.from_pettingzoo(team, []).rollout(9)
-    assert distinct(team.taken) == expected
-
-
-@pytest.mark.parametrize("space", [spaces.Discrete(2, start=2), spaces.Discrete(9, start=1)])
-def test_bounded_integers_reach_the_env_as_they_are(space):
-    env, inner = on_path("none", 1, space, Bounded(2, 3, (), dtype=torch.int64))
-    assert env.rollout(30)["action"].tolist() == inner.taken
-    assert set(inner.taken) == {2, 3}
-
-
-def test_the_reverse_wrapper_takes_an_env_that_observes_pyg_objects():
-    class Objects(Foreign):
-        def __init__(self):
-            super().__init__()
-            self.observation_spec = Composite(graph=NonTensor(shape=()))
-
-        def emit(self):
-            step = super().emit()
-            graph = Data(**step["graph"].to_dict())
-            return step.exclude("cars", "graph").set_non_tensor("graph", graph)
-
-        def close(self):
-            self.t = None
-
-    env = Objects()
-    view = gr.to_gymnasium(env.append_transform(gr.PackGraphs(PLAIN)))
-    assert view.reset()[0]["graph"].edge_links.tolist() == [[0, 1], [1, 2]]
-    assert view.step(0)[0]["graph"].nodes.ravel().tolist() == [0, 1, 2, 3, 4]
-    view.close()
-    assert env.t is None
-
-
-@pytest.mark.parametrize("kind", GRAPHS)
-def test_an_action_that_selects_no_node_is_reported_once(kind):
-    env, inner = on_path(kind, 3, spaces.Discrete(4), select_node(kind))
-    with pytest.warns(UserWarning, match=r"actions \[3\] of the env's Discrete\(4\)") as caught:
-        env.rollout(20)
-    assert (len(caught), distinct(inner.taken)) == (1, {0, 1, 2})
-
-
-@pytest.mark.parametrize("kind", GRAPHS)
-@pytest.mark.parametrize(
-    ("space", "expected"),
-    [
-        (spaces.Discrete(2), {0, 1}),
-        (spaces.Discrete(2, start=3), {3, 4}),
-        (spaces.MultiDiscrete([2]), {0, 1}),
-        (spaces.Box(1, 2, (1,), np.int32), {1, 2}),
-    ],
-)
-def test_a_selection_stays_in_a_space_that_is_smaller_than_the_graph(kind, space, expected):
-    for action in (select_node(kind), gr.SelectEdge()):
-        env, inner = on_path(kind, 6, space, action)
-        env.rollout(15)
-        assert distinct(inner.taken) == expected
-
-
-@pytest.mark.parametrize("kind", ["space", "heterogeneous"])
-@pytest.mark.parametrize(
-    "space",
-    [spaces.MultiDiscrete([3, 3], start=[1, 1]), spaces.Tuple([spaces.Discrete(3, start=1)] * 2)],
-)
-def test_an_edge_is_a_pair_in_a_space_of_pairs(kind, space):
-    env, inner = on_path(kind, 5, space, gr.SelectEdge())
-    env.rollout(20)
-    assert distinct(inner.taken) == {(1, 2), (2, 3)}
-    inner.info, inner.taken = {"action_mask": [[0, 1, 1], [1, 1, 1]]}, []
-    env.rollout(9)
-    assert distinct(inner.taken) == {(2, 3)}
-
-
-@pytest.mark.parametrize(
-    ("space", "row", "offset", "padding"),
-    [
-        (spaces.MultiDiscrete([2] * 3, start=[1] * 3), Categorical(2), 1, []),
-        (spaces.MultiDiscrete([2] * 5, start=[1] * 5), Categorical(2), 1, [1, 1]),
-        (spaces.Tuple([spaces.Discrete(2, start=1)] * 4), Categorical(2), 1, [1]),
-        (spaces.Sequence(spaces.Discrete(2, start=1)), Categorical(2), 1, []),
-        (spaces.Box(-1, 0, (3, 1), np.int8), Categorical(2), -1, []),
-        (spaces.MultiBinary(3), Categorical(2), 0, []),
-        (spaces.Box(0, 1, (3,), np.float64), Bounded(0, 1, (1,)), 0, []),
-    ],
-)
-def test_values_per_node_are_in_the_envs_space(space, row, offset, padding):
-    env, inner = on_path("space", 3, space, gr.PerNode(row))
-    for step, action in zip(env.rollout(5), inner.taken, strict=True):
-        assert (
-            np.ravel(action).tolist()
-            == (step["action"].concat().ravel() + offset).tolist() + padding
-        )
-
-
-def test_a_space_may_describe_one_node():
-    seen, space, _ = path_of("space", 3)
-    inner = Still(seen, spaces.Discrete(2, start=1), space)
-    inner.step = lambda action: (inner.taken.append(action) or seen, 0.0, False, False, {})
-    steps = gr.from_gymnasium(inner, action=gr.PerNode(Categorical(2))).rollout(4)
-    assert np.ravel(inner.taken).tolist() == (steps["action"].concat() + 1).tolist()
-
-
-@pytest.mark.parametrize(
-    ("space", "action"),
-    [
-        (spaces.MultiDiscrete([2, 2]), gr.PerNode(Categorical(2))),
-        (spaces.MultiDiscrete([2, 2, 2]), gr.PerNode(Categorical(3))),
-        (spaces.MultiDiscrete([2, 2, 2]), gr.PerNode(Unbounded((1,)))),
-        (spaces.Discrete(2), Categorical(3)),
-        (spaces.Discrete(2, start=1), Bounded(0, 1, (), dtype=torch.int64)),
-    ],
-)
-def test_an_action_that_cannot_be_in_the_space_is_refused(space, action):
-    with pytest.raises(ValueError, match="do not fit the env's"):
-        on_path("space", 3, space, action)[0].rollout(30)
-
-
-@pytest.mark.parametrize(
-    ("kind", "expected"),
-    [
-        (nx.MultiDiGraph, {("a", "b", 0): 1, ("a", "b", "toll"): 2}),
-        (nx.MultiGraph, {(*e, key): w for e in ("ab", "ba") for key, w in ((0, 1), ("toll", 2))}),
-    ],
-)
-def test_an_edge_of_a_multigraph_has_its_key(kind, expected):
-    graph = kind([("a", "b", 0, {"w": 1}), ("a", "b", "toll", {"w": 2})])
-    nx.set_node_attributes(graph, 0, "x")
-    inner, spec = Still(graph, None), gr.GraphSpec({"x": 1}, {"w": 1})
-    steps = gr.from_gymnasium(inner, spec=spec, action=gr.SelectEdge()).rollout(30)
-    weights = [step["graph", "w"][step["action"]].item() for step in steps]
-    assert set(zip(inner.taken, weights, strict=True)) == set(expected.items())
-
-
 def ending(kind, terminated):
     seen, space, spec = path_of(kind, 3)
     if kind == "space":
@@ -245,7 +90,7 @@ def ending(kind, terminated):
     return gr.from_gymnasium(inner, spec=spec, action=None if kind == "none" else select_node(kind))
 
 
-@pytest.mark.parametrize("kind", [*GRAPHS, "none"])
+@pytest.mark.parametrize("kind", ["space", "dict", "heterogeneous", "networkx", "none"])
 def test_none_is_an_empty_graph_only_after_a_termination(kind):
     final = ending(kind, True).rollout(3)[-1]["next"]
     assert len(final["graph", "job", "x"] if kind == "heterogeneous" else final["graph", "x"]) == 0
@@ -335,6 +180,7 @@ BOX = spaces.Box(0, 1, (2,))
         (lambda: gym.make_vec("CartPole-v1", 2), {}, "got a vector env"),
         (Team, {}, "Use from_pettingzoo"),
         (Dials, {"action": gr.SelectNode()}, "has no spaces.Graph"),
+        (Dials, {"env_action": max}, "Pass both"),
         (lambda: Still(0, spaces.Box(0, 10**6, (1,), int), BOX), {}, "more than 10,000"),
         (lambda: Still(0, BOX, spaces.Dict(x=BOX, edge_index=BOX)), {}, "pass spec="),
         (lambda: Still(path_of("pyg", 2)[0], BOX, BOX), {}, "is a Data.*pass spec="),

@@ -3,15 +3,15 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from pettingzoo.utils import BaseParallelWrapper, aec_to_parallel, parallel_to_aec
-from torchrl.data import Binary, Bounded, Categorical, MultiCategorical
+from pettingzoo.utils import BaseParallelWrapper
+from torchrl.data import Categorical
 
 import graphrl as gr
 from tests.integrations.scripted import Still, Team, distinct, labelled, path_of, select_node
-from tests.support import FLAG, PLAIN, Scripted
+from tests.support import FLAG, PLAIN
 
-GRAPHS = ["space", "dict", "pyg", "heterogeneous", "networkx", "strings"]
-PLACES = ["observation", "info", "method", "wrapped method"]
+UNEVEN = spaces.MultiDiscrete([2, 3], start=[5, 0])
+PARTS = spaces.Tuple([spaces.Discrete(2, start=5), spaces.Discrete(3)])
 
 
 def taken(inner, steps=30, **options):
@@ -32,21 +32,22 @@ def masked(kind, nodes, action_space, mask, place):
     return inner, spec
 
 
-@pytest.mark.parametrize("place", PLACES)
-@pytest.mark.parametrize("kind", [*GRAPHS, "none"])
-def test_a_category_obeys_a_mask_from_each_place(kind, place):
-    inner, spec = masked(kind, 3, spaces.Discrete(3), [False, True, False], place)
-    assert taken(inner, 12, spec=spec) == {1}
-
-
 @pytest.mark.filterwarnings("error:The actions")
-@pytest.mark.parametrize("place", PLACES)
-@pytest.mark.parametrize("kind", GRAPHS)
-@pytest.mark.parametrize("what", ["node", "edge"])
-def test_a_selection_obeys_a_padded_mask_from_each_place(what, kind, place):
-    inner, spec = masked(kind, 4, spaces.Discrete(6), np.int8([1, 0, 1, 0, 0, 0]), place)
-    action = select_node(kind) if what == "node" else gr.SelectEdge()
-    assert taken(inner, 16, spec=spec, action=action) == {0, 2}
+@pytest.mark.parametrize(
+    ("kind", "place"),
+    [
+        ("space", "observation"),
+        ("dict", "observation"),
+        ("networkx", "observation"),
+        ("pyg", "info"),
+        ("heterogeneous", "method"),
+        ("strings", "wrapped method"),
+    ],
+)
+def test_each_kind_of_action_obeys_a_mask_from_each_place(kind, place):
+    for action in (None, select_node(kind), gr.SelectEdge()):
+        inner, spec = masked(kind, 4, spaces.Discrete(6), np.int8([1, 0, 1, 0, 0, 0]), place)
+        assert taken(inner, 20, spec=spec, action=action) == {0, 2}
 
 
 @pytest.mark.parametrize("kind", ["dict", "pyg", "heterogeneous", "networkx"])
@@ -54,7 +55,9 @@ def test_a_mask_may_be_part_of_the_graph(kind):
     seen, _, spec = path_of(kind, 3)
     mask = torch.tensor([False, True, False])
     (seen.graph if kind == "networkx" else seen)["action_mask"] = mask
-    assert taken(Still(seen, spaces.Discrete(3)), spec=spec, action=select_node(kind)) == {1}
+    for observation in (seen, {"graph": seen}):
+        inner = Still(observation, spaces.Discrete(3))
+        assert taken(inner, 9, spec=spec, action=select_node(kind)) == {1}
 
 
 def test_info_may_use_the_methods_name():
@@ -63,17 +66,13 @@ def test_info_may_use_the_methods_name():
     assert taken(inner) == {1}
 
 
-UNEVEN = spaces.MultiDiscrete([2, 3], start=[5, 0])
-PARTS = spaces.Tuple([spaces.Discrete(2, start=5), spaces.Discrete(3)])
 FORMS = [
     (spaces.Discrete(3, start=1), torch.tensor([1.0, 0, 1]), {1, 3}),
     (spaces.Discrete(3), (True, False, True), {0, 2}),
-    (spaces.Discrete(3), np.array([[1], [0], [1]]), {0, 2}),
     (UNEVEN, [0, 1, 1, 0, 1], {(6, 0), (6, 2)}),
-    (UNEVEN, (0, 1, 1, 0, 1), {(6, 0), (6, 2)}),
     (UNEVEN, [[0, 1], [1, 0, 1]], {(6, 0), (6, 2)}),
     (UNEVEN, (np.int8([0, 1]), torch.tensor([1, 0, 1])), {(6, 0), (6, 2)}),
-    (UNEVEN, np.array([[0, 1, 0], [1, 0, 1]]), {(6, 0), (6, 2)}),
+    (spaces.MultiDiscrete([2, 2]), np.array([[0, 1], [1, 0]]), {(1, 0)}),
     (spaces.MultiDiscrete([[2], [3]]), (([0, 1],), ([0, 0, 1],)), {(1, 2)}),
     (spaces.Box(-1, 1, (2,), np.int32), [1, 0, 0, 0, 1, 1], {(-1, 0), (-1, 1)}),
     (spaces.MultiBinary(3), np.int8([0, 1, 2]), {(0, 1, 0), (0, 1, 1)}),
@@ -85,48 +84,90 @@ FORMS = [
 
 
 @pytest.mark.parametrize(("space", "mask", "expected"), FORMS)
-def test_both_adapters_read_each_form(space, mask, expected):
-    assert taken(masked("none", 1, space, mask, "method")[0], 16) == expected
+def test_both_adapters_read_each_standard_form(space, mask, expected):
+    assert taken(masked("none", 1, space, mask, "method")[0], 20) == expected
     team = Team(actions=space)
     team.info = {"action_mask": mask}
-    gr.from_pettingzoo(team, []).rollout(6)
+    gr.from_pettingzoo(team, []).rollout(7)
     assert distinct(team.taken) == expected
 
 
+def test_nested_masks_and_open_bounds_give_legal_random_actions():
+    space = spaces.Tuple([spaces.Discrete(2), UNEVEN, spaces.Box(0, np.inf, (2,))])
+    inner, _ = masked("none", 1, space, ([0, 1], ([1, 0], [0, 0, 1]), None), "info")
+    gr.from_gymnasium(inner).rollout(10)
+    assert {(a, *b, bool(np.isfinite(c).all())) for a, b, c in inner.taken} == {(1, 5, 2, True)}
+
+
 @pytest.mark.parametrize(
-    ("space", "mask", "message"),
+    ("space", "mask", "form"),
     [
-        (spaces.Discrete(3), [1, 0], "must have 3 entries"),
-        (spaces.Discrete(3), [0, 1, 2], "holds booleans"),
-        (UNEVEN, [[1, 1, 0], [1, 0]], "must have 5 entries"),
-        (spaces.MultiBinary(2), [True, False], "two flags for each bit"),
-        (PARTS, [1, 0, 1], "a mask for each of the parts"),
+        (spaces.Discrete(3), [1, 0], "one row of 3 flags"),
+        (spaces.Discrete(3), [0, 1, 2], "booleans, or 0 and 1"),
+        (spaces.Discrete(3), [0, -np.inf, 0], "booleans, or 0 and 1"),
+        (spaces.Discrete(2), {0, 1}, "one row of 2 flags"),
+        (spaces.Discrete(3), [[1], [0], [1]], "one row of 3 flags"),
+        (UNEVEN, [[1, 1, 0], [1, 0]], "a row of flags for each component"),
+        (UNEVEN, [[0, 1, 0], [1, 0, 1]], "a row of flags for each component"),
+        (spaces.MultiBinary(2), [True, False], "an int for each bit"),
+        (PARTS, [1, 0], "a tuple with a mask for each of the parts"),
+        (spaces.Dict(a=UNEVEN), {"b": None}, "a dict with a mask for each of the parts"),
         (spaces.Box(0, 1, (2,)), [1, 0], "takes no mask"),
     ],
 )
-def test_a_mask_that_does_not_fit_is_refused(space, mask, message):
-    with pytest.raises(ValueError, match=message):
-        taken(masked("none", 1, space, mask, "info")[0])
+def test_both_adapters_refuse_another_form_and_name_the_argument(space, mask, form):
+    team = Team(actions=space)
+    team.info = {"action_mask": mask}
+    inner, _ = masked("none", 1, space, mask, "info")
+    for env in (gr.from_gymnasium(inner), gr.from_pettingzoo(team, [])):
+        with pytest.raises(ValueError, match=f"{form}.*Pass mask="):
+            env.reset()
 
 
 def test_a_mask_on_values_per_node_is_refused():
     inner, _ = masked("space", 2, spaces.MultiDiscrete([2, 2]), [1, 0, 1, 1], "method")
-    with pytest.raises(ValueError, match="PerNode 'action' takes no mask"):
+    with pytest.raises(ValueError, match="PerNode 'action' must be None"):
         taken(inner, action=gr.PerNode(Categorical(2)))
 
 
-@pytest.mark.parametrize("by_agent", [False, True])
-@pytest.mark.parametrize(
-    "wrap",
-    [lambda env: env, BaseParallelWrapper, lambda env: aec_to_parallel(parallel_to_aec(env))],
-)
-def test_a_pettingzoo_env_may_have_the_method(by_agent, wrap):
+def test_the_users_function_replaces_the_envs_mask():
+    def as_flags(observation, info):
+        return np.isin(range(3), observation["action_mask"] + info.get("also", []))
+
+    inner, _ = masked("space", 3, spaces.Discrete(3), [2], "observation")
+    assert taken(inner, 9, mask=as_flags) == {2}
+    assert taken(inner, 40, mask=lambda *_: None) == {0, 1, 2}
+    env = gr.from_gymnasium(inner, action=gr.SelectNode(), mask=as_flags)
+    control = gr.Controller(gr.GraphActor(env), env)
+    assert control(inner.seen) == 2
+    assert control(inner.seen | {"action_mask": []}, {"also": [1]}) == 1
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, BaseParallelWrapper])
+def test_a_pettingzoo_envs_method_needs_the_function(wrap):
+    team, masks = Team("ab"), {"a": [0, 1, 0], "b": [0, 0, 1]}
+    team.action_masks = masks.get
+    with pytest.raises(ValueError, match="mask=lambda agent, observation, info"):
+        gr.from_pettingzoo(wrap(team), []).reset()
+    env = gr.from_pettingzoo(wrap(team), [], mask=lambda agent, *_: team.action_masks(agent))
+    assert env.rollout(9)["agents", "action"].tolist() == [[1, 2]] * 9
+
+
+def test_masks_beside_the_agents_infos_are_refused():
     team = Team("ab")
-    team.metadata, team.render_mode = {}, None
-    masks = {"a": [0, 1, 0], "b": [0, 0, 1]}
-    team.action_masks = (lambda agent: masks[agent]) if by_agent else (lambda: masks)
-    steps = gr.from_pettingzoo(wrap(team), []).rollout(9)
-    assert steps["agents", "action"].tolist() == [[1, 2]] * 9
+    env = gr.from_pettingzoo(team, [])
+    team.each = lambda info: {"action_mask": {"a": [0, 1, 0], "b": [0, 0, 1]}}
+    with pytest.raises(ValueError, match="mask=lambda agent, observation, info"):
+        env.reset()
+
+
+def test_a_pettingzoo_function_gets_each_agents_observation_and_info():
+    team = Team("ab")
+    team.info = {"shift": 1}
+    env = gr.from_pettingzoo(team, [], mask=lambda _, x, info: np.arange(3) == x + info["shift"])
+    assert env.rollout(9)["agents", "action"].tolist() == [[1, 2]] * 9
+    control = gr.Controller(gr.GraphActor(env), env)
+    assert control(team.see(), team.each({"shift": 0})) == {"a": 0, "b": 1}
 
 
 @pytest.mark.parametrize(
@@ -136,8 +177,6 @@ def test_a_pettingzoo_env_may_have_the_method(by_agent, wrap):
         ([1, 2, 3], spaces.Discrete(4), [0, 1, 0, 1], {1, 3}),
         ([2, 0, 1], spaces.Discrete(3), [1, 0, 1], {0, 2}),
         ([0, 1, 2, 3], spaces.Discrete(2), [0, 1], {1}),
-        ([0, 1, 2], spaces.Discrete(9), [1, 0, 1], {0, 2}),
-        ("cab", None, [1, 0, 1], {"c", "b"}),
     ],
 )
 def test_entry_i_is_about_the_action_start_plus_i(labels, space, mask, expected):
@@ -145,20 +184,29 @@ def test_entry_i_is_about_the_action_start_plus_i(labels, space, mask, expected)
     assert taken(inner, spec=PLAIN, action=gr.SelectNode()) == expected
 
 
-@pytest.mark.parametrize("mask", [[1, 0, 1], [0, 1, 1]])
-@pytest.mark.parametrize("space", [spaces.Discrete(3), spaces.Discrete(4), None])
-def test_a_mask_in_the_order_of_labelled_nodes_is_refused(space, mask):
-    inner = Still(labelled([1, 2, 3]), space, info={"action_mask": mask})
-    with pytest.raises(
-        ValueError, match=r"3 entries does not fit.*labelled 0 \+ i, of \[1, 2, 3\]"
-    ):
+@pytest.mark.parametrize(
+    ("labels", "space", "mask", "message"),
+    [
+        ([1, 2, 3], spaces.Discrete(3), [0, 1, 1], r"labelled 0 \+ i.*env_action= and mask="),
+        ([1, 2, 3], spaces.Discrete(2), [1, 1], r"labelled 0 \+ i.*env_action= and mask="),
+        ([1, 2, 3], spaces.Discrete(4), [1, 0, 1], "one row of 4 flags.*Pass mask="),
+        ([0, 1, 2], spaces.Discrete(9), [1, 0, 1], "one row of 9 flags.*Pass mask="),
+        ([2, 0, 1], None, [1, 0, 1], "no standard mask. Pass mask="),
+    ],
+)
+def test_a_mask_that_may_list_the_nodes_and_not_the_actions_is_refused(
+    labels, space, mask, message
+):
+    inner = Still(labelled(labels), space, info={"action_mask": mask})
+    with pytest.raises(ValueError, match=message):
         taken(inner, spec=PLAIN, action=gr.SelectNode())
 
 
-def test_a_mask_that_is_too_short_for_a_selection_is_refused():
-    inner, _ = masked("space", 4, spaces.Discrete(4), [1, 1], "info")
-    with pytest.raises(ValueError, match="2 entries does not fit"):
-        taken(inner, action=gr.SelectNode())
+def test_without_a_space_the_function_gives_a_flag_for_each_node():
+    inner, options = Still(labelled("cab"), None), {"spec": PLAIN, "action": gr.SelectNode()}
+    assert taken(inner, mask=lambda *_: [1, 0, 1], **options) == {"c", "b"}
+    with pytest.raises(ValueError, match="3 flags, one for each node in order"):
+        taken(inner, mask=lambda *_: [1, 0], **options)
 
 
 def test_the_envs_mask_narrows_a_named_field():
@@ -170,68 +218,42 @@ def test_the_envs_mask_narrows_a_named_field():
         gr.from_gymnasium(inner, spec=spec, action=gr.SelectNode())
 
 
-@pytest.mark.parametrize("kind", ["space", "heterogeneous", "networkx"])
-@pytest.mark.parametrize("space", [PARTS, UNEVEN])
-def test_a_selection_may_be_one_part_of_the_action(kind, space):
-    inner, spec = masked(kind, 4, space, ([0, 1], [1, 0, 1]), "info")
+@pytest.mark.parametrize(
+    ("kind", "space", "mask"),
+    [
+        ("space", PARTS, ([0, 1], [1, 0, 1])),
+        ("heterogeneous", UNEVEN, ([0, 1], [1, 0, 1])),
+        ("networkx", UNEVEN, [0, 1, 1, 0, 1]),
+    ],
+)
+def test_a_selection_may_be_one_part_of_the_action(kind, space, mask):
+    inner, spec = masked(kind, 4, space, mask, "info")
     parts = Categorical(2), select_node(kind)
     assert taken(inner, spec=spec, action=parts) == {(6, 0), (6, 2)}
     assert taken(inner, spec=spec, action=dict(enumerate(parts))) == {(6, 0), (6, 2)}
 
 
-def test_a_mask_that_comes_after_the_trial_reset_needs_a_field():
+def test_a_mask_may_come_late_and_the_env_is_not_reset_to_find_out():
     seen, _, spec = path_of("heterogeneous", 3)
     inner = Still(seen, spaces.Discrete(3))
     env = gr.from_gymnasium(inner, spec=spec, action=select_node("heterogeneous"))
-    inner.info = {"action_mask": [1, 0, 0]}
-    with pytest.raises(ValueError, match="needs a boolean field"):
-        env.reset()
-    assert inner.seeds[0] == 0
-    assert inner.seeds[1] not in (None, 0)
+    assert inner.seeds == []
+    assert env.reset()["graph", "job", "legal"].all()
+    inner.info = {"action_mask": [0, 1, 0]}
+    env.rollout(9)
+    assert set(inner.taken) == {1}
 
 
-class Gears(gr.GraphEnv):
-    def __init__(self):
-        action = {"gears": MultiCategorical([2, 3]), "bits": Binary(2, dtype=torch.bool)}
-        super().__init__(PLAIN, action=action, max_steps=99)
-        self.taken = []
+def test_legal_says_which_selections_get_a_field():
+    def adapted(legal, mask=None):
+        space = spaces.Dict(a=spaces.Discrete(3), b=spaces.Discrete(3))
+        inner, _ = masked("pyg", 3, space, mask, "info")
+        action = {"a": gr.SelectNode(), "b": gr.After("a", gr.SelectNode(), among="others")}
+        return gr.from_gymnasium(inner, spec=PLAIN, action=action, legal=legal)
 
-    def new_episode(self):
-        pass
-
-    def observe(self):
-        masks = {"gears": [[0, 1, 0], [1, 0, 1]], "bits": [[1, 0], [1, 1]]}
-        return gr.Observation({"x": [0], "edge_index": []}, action_mask=masks)
-
-    def act(self, action):
-        self.taken.append((action["gears"], action["bits"]))
-        return gr.Outcome(1.0)
-
-
-def test_the_reverse_wrapper_shows_and_enforces_masks_of_several_components():
-    env = Gears()
-    view = gr.to_gymnasium(env)
-    seen, _ = view.reset()
-    assert seen in view.observation_space
-    assert view.action_masks().tolist() == [1, 0, 1, 1, 0, 1, 1, 0, 1]  # bits, then gears
-    with pytest.warns(UserWarning, match="illegal"):
-        assert view.step({"gears": [0, 0], "bits": [0, 0]})[4] == {"illegal_action": True}
-    legal = {(1, gear, 0, bit) for gear in (0, 2) for bit in (0, 1)}
-    view.action_space.seed(0)
-    assert all(view.step(view.action_space.sample(seen["action_mask"]))[1] for _ in range(30))
-    assert distinct(env.taken) == legal
-    assert gr.from_gymnasium(view).rollout(20)["next", "reward"].all()
-
-
-@pytest.mark.parametrize("shape", [(), (1,)])
-def test_the_reverse_wrapper_masks_bounded_integers(shape):
-    seen = gr.Observation({"x": [0], "edge_index": []}, action_mask=[1, 0, 1])
-    env = Scripted([seen] * 32, action=Bounded(4, 6, shape, dtype=torch.int64))
-    view = gr.to_gymnasium(env)
-    mask = view.reset()[0]["action_mask"]
-    with pytest.warns(UserWarning, match="illegal"):
-        view.step(np.full(shape, 5))
-    view.action_space.seed(0)
-    for _ in range(30):
-        view.step(view.action_space.sample(mask))
-    assert (len(env.taken), distinct(env.taken)) == (30, {4, 6})
+    for legal, fields in [(True, {"legal_a", "legal_b"}), (["b"], {"legal_b"}), (False, set())]:
+        assert set(adapted(legal).reset()["graph"].keys()) == {"x", "edge_index", *fields}
+    with pytest.raises(ValueError, match=r"'action.a' needs a boolean field.*Leave out legal="):
+        adapted(["b"], {"a": [1, 0, 1]}).reset()
+    with pytest.raises(ValueError, match=r"a list from \['a', 'b'\]; got \['c'\]"):
+        adapted(["c"])

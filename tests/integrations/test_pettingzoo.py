@@ -127,10 +127,18 @@ def test_a_bad_graph_is_refused(arguments, message):
 
 
 def test_a_spread_policy_fits_more_agents():
-    steps = simple_spread(5).rollout(2, gr.GraphActor(simple_spread(3)))
+    steps = simple_spread(5, landmarks=False).rollout(
+        2, gr.GraphActor(simple_spread(3, landmarks=False))
+    )
     assert steps[0]["graph", "edge_attr"].shape == (20, 3)
 
 
 def test_networkx_edges_are_a_fixed_list():
     env = gr.from_pettingzoo(Relay(), nx.path_graph("ab").edges, undirected=True)
     assert env.reset()["graph", "edge_index"].tolist() == [[1, 2], [2, 1]]
+
+
+def test_a_spread_policy_with_landmarks_fits_more_agents():
+    actor = gr.GraphActor(simple_spread(3, landmarks=True))
+    steps = simple_spread(5, landmarks=True).rollout(2, actor)
+    assert steps[0]["graph", "agents__near__agents", "offset"].shape == (10, 3)

@@ -29,7 +29,6 @@ def read(edges, names="abc", **options):
     return places(gr.from_pettingzoo(Team(names), edges, **options).reset()["graph"])
 
 
-@pytest.mark.parametrize("as_function", [False, True])
 @pytest.mark.parametrize(
     "edges",
     [
@@ -43,8 +42,8 @@ def read(edges, names="abc", **options):
         nx.MultiDiGraph(PAIRS).edges,
     ],
 )
-def test_edges_may_be_places(edges, as_function):
-    assert read((lambda seen: edges) if as_function else edges) == PAIRS
+def test_edges_may_be_places(edges):
+    assert read(edges) == read(lambda seen: edges) == PAIRS
 
 
 @pytest.mark.parametrize("edges", [torch.empty(2, 0), np.zeros((0, 2), int), np.array([])])

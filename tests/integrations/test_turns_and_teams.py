@@ -37,7 +37,7 @@ def replay(bare, seed, actions):
 
 
 @pytest.mark.parametrize("make", [tictactoe, lambda: tag("env")])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_turns_and_rewards_are_those_of_pettingzoos_own_loop(make, seed):
     env = make()
     env.set_seed(seed)

@@ -30,8 +30,8 @@ def stepping(place, value):
     ("place", "value", "what"),
     [(1, {0: 1.0}, "a reward"), (4, {0: {"action_mask": [1, 0, 0]}}, "an action mask")],
 )
-def test_what_comes_under_an_unknown_name_causes_a_warning(place, value, what):
-    with pytest.warns(UserWarning, match=f"gave {what} for 0"):
+def test_what_comes_under_an_unknown_name_is_refused(place, value, what):
+    with pytest.raises(ValueError, match=f"gave {what} for 0"):
         stepping(place, value).rollout(1)
 
 

@@ -1,58 +1,76 @@
-"""Between the parts of our action and a Gymnasium env's ``action_space``."""
+"""Between the parts of our action and a Gymnasium env's ``action_space``.
+
+The space is None where it does not describe our action, as when the user translates that.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, cast
 
 import numpy as np
 from torchrl.data import Bounded
 
 from graphrl.agents.part import ActionPart
-from graphrl.integrations.masks import split_mask
-from graphrl.integrations.spaces import ARRAYS, branches, categories, spaces, to_env
-from graphrl.specs.fields import Key
+from graphrl.agents.selection import SelectionPart
+from graphrl.integrations.masks import as_flags, mask_table, refuse, split_mask
+from graphrl.integrations.spaces import ArraySpace, Space, branches, categories, spaces, to_env
+from graphrl.specs.fields import GraphSchema, Key
+from graphrl.specs.networkx_graphs import Labels
+
+_TRANSLATE = "Make action= and action_space agree, or pass env_action= to translate the action."
 
 
-def space_and_mask(space: Any, mask: Any, path: Key) -> tuple[Any, Any]:
+# The parts of an action
+
+
+def space_and_mask(space: Space | None, mask: object, path: Key) -> tuple[Space | None, object]:
     """The env's space and mask for one part. Each is None if the env gives none."""
     for name in path:
         if isinstance(space, spaces.MultiDiscrete) and name.isdigit():
             space = spaces.Tuple([space[place] for place in range(len(space))])
-        children = branches(space)
-        if children is None:
-            if not isinstance(mask, Mapping | None):
-                raise ValueError(
-                    f"The action has parts and action_space {space} has none, so the action mask "
-                    f"must be a dict by part; got {mask!r:.80}."
-                )
-            space, mask = None, (mask or {}).get(name)
+        if space is None or (children := branches(space)) is None:
+            space, mask = None, _mask_by_name(mask, name)
             continue
         key = next((key for key in children if str(key) == name), None)
         if key is None:
-            raise ValueError(f"action= has the part {name!r}, and {space} does not.")
+            raise ValueError(f"action= has the part {name!r}, and {space} does not. {_TRANSLATE}")
         space, mask = children[key], split_mask(space, mask).get(key)
     return space, mask
 
 
-def assemble(space: Any, parts: Any) -> Any:
+def _mask_by_name(mask: object, name: str) -> object:
+    if isinstance(mask, list | tuple) and name.isdigit() and int(name) < len(mask):
+        return mask[int(name)]
+    if not isinstance(mask, Mapping | None):
+        refuse(mask, "an action with parts", "a dict or tuple with a mask for each part")
+    return {str(key): value for key, value in (mask or {}).items()}.get(name)
+
+
+def assemble(space: Space | None, parts: object) -> object:
     """Nested dicts of finished parts, in the dicts and tuples of ``space``."""
     if not isinstance(parts, dict):
         return parts
     if isinstance(space, spaces.MultiDiscrete) and all(name.isdigit() for name in parts):
         if len(parts) != len(space):
-            raise ValueError(f"action= has {len(parts)} parts, and {space} has {len(space)}.")
+            raise ValueError(
+                f"action= has {len(parts)} parts, and {space} has {len(space)}. {_TRANSLATE}"
+            )
         return np.array([parts[str(place)] for place in range(len(space))], space.dtype)
     if (children := branches(space)) is None:
         return parts
-    missing = [name for name in children if str(name) not in parts]
-    if missing:
-        raise ValueError(f"action= lacks the parts {missing} of {space}.")
+    if missing := [name for name in children if str(name) not in parts]:
+        raise ValueError(f"action= lacks the parts {missing} of {space}. {_TRANSLATE}")
     action = {name: assemble(child, parts[str(name)]) for name, child in children.items()}
     return action if isinstance(space, spaces.Dict) else tuple(action.values())
 
 
-def to_member(space: Any, part: ActionPart, value: Any) -> Any:
+# Parts that are values
+
+
+def to_member(space: Space | None, part: ActionPart, value: Any) -> object:
     """The value of a part that is no selection, as a member of ``space``.
 
     Zeros fill up a space that was made for a larger graph.
@@ -64,33 +82,186 @@ def to_member(space: Any, part: ActionPart, value: Any) -> Any:
         if len(value) > len(space):
             raise ValueError(f"{part.label!r} has {len(value)} rows, too many for {space}.")
         rows = [*value, *[np.zeros_like(value[0])] * (len(space) - len(value))]
-        return tuple(_fitted(own, part, row) for own, row in zip(space, rows, strict=True))
-    if part.kind != "per_row" or not isinstance(space, ARRAYS):
-        return _fitted(space, part, value)
-    size = int(np.prod(space.shape or ()))
-    if space.shape == part.format.shape and (value.size != size or not space.shape):
-        # The space describes one row, as no array space fits graphs of every size.
-        return np.array([_fitted(space, part, row) for row in value]).reshape(value.shape)
-    return _fitted(space, part, np.pad(value.ravel(), (0, max(size - value.size, 0))))
+        return tuple(_fitted(child, part, row) for child, row in zip(space, rows, strict=True))
+    if part.kind == "per_row" and isinstance(space, ArraySpace):
+        missing = int(np.prod(space.shape or ())) - value.size
+        value = np.pad(value.ravel(), (0, max(missing, 0)))
+    return _fitted(space, part, value)
 
 
-def _fitted(space: Any, part: ActionPart, value: Any) -> Any:
-    if not isinstance(space, ARRAYS):
+def _fitted(space: Space | None, part: ActionPart, value: object) -> object:
+    if not isinstance(space, ArraySpace):
         return value
     array, found = np.asarray(value), categories(space)
     fits = array.size == np.prod(space.shape or ())
     if fits and found is not None:
-        lowest, counts = found
-        array = array.reshape(counts.shape)
-        if isinstance(part.format.row, Bounded):  # these are the env's own numbers
-            array = array - lowest
-        fits = not part.format.row.dtype.is_floating_point and bool(
-            ((array >= 0) & (array < counts)).all()
-        )
+        array = array.reshape(found.counts.shape)
+        if isinstance(part.format.row, Bounded):  # its values are the env's, and not from 0
+            array = array - found.lowest
+        is_inside = bool(((array >= 0) & (array < found.counts)).all())
+        fits = is_inside and not part.format.row.dtype.is_floating_point
     if not fits:
         raise ValueError(
-            f"{part.label!r} has {array.size} values, {np.ravel(value).tolist()!r:.80}, which do "
-            f"not fit the env's {space}. Make action= and action_space agree. Categories count "
-            "from 0."
+            f"{part.label!r} has {array.size} values, {array.ravel().tolist()!r:.80}, which do "
+            f"not fit the env's {space}. Categories count from 0. {_TRANSLATE}"
         )
     return to_env(space, array)
+
+
+# Parts that select a node or an edge
+
+
+@dataclass(frozen=True)
+class RowActions:
+    """What the env's actions mean for a selection on one observed graph.
+
+    Attributes:
+        actions: for each row, the env's action.
+        legal: for each row, whether that action is in the space and allowed by the mask.
+        passing: the env's action for a pass, in a list that is empty if a pass is not allowed.
+        stray: the allowed actions that neither select a row nor pass.
+    """
+
+    actions: Sequence[object] | np.ndarray
+    legal: np.ndarray
+    passing: Sequence[object] = ()
+    stray: Sequence[int] = ()
+
+
+def row_actions(
+    part: SelectionPart,
+    schema: GraphSchema,
+    graph: Mapping[Key, np.ndarray],
+    labels: Labels | None,
+    space: Space | None,
+    mask: object,
+    first: bool,
+) -> RowActions:
+    """``space`` and ``mask`` are the env's for ``part``. ``first`` is true after a reset."""
+    if isinstance(part.row_type, str):
+        count = len(graph[schema.nodes[part.row_type][0].key])
+    else:
+        ends = graph[schema.edge_index[part.row_type].key].T
+        count = len(ends)
+        if space is not None and (pair := _as_pair(space)) is not None:
+            if part.optional:
+                raise ValueError(f"The env's {space} names an edge by its ends, so it has no pass.")
+            return _by_ends(ends, labels, space, pair, mask)
+    places = np.arange(count) if labels is None else labels.places
+    found = categories(space)
+    if space is None or found is None or found.counts.size != 1:
+        return _by_name(part, places, labels, mask)
+    return _by_number(part, places, labels, space, found.lowest.item(), mask, first)
+
+
+def _by_number(
+    part: SelectionPart,
+    places: np.ndarray,
+    labels: Labels | None,
+    space: Space,
+    start: int,
+    mask: object,
+    first: bool,
+) -> RowActions:
+    """For a space of one int. A node's action is its int label, or else follows from its place.
+
+    To pass is -1 if the space starts there, and else the last allowed action that selects nothing.
+    """
+    minus_one_passes = part.optional and start == -1
+    if labels is not None and _are_ints(labels.names):
+        numbers = np.array(labels.names, np.int64)
+    else:
+        numbers = places + (0 if minus_one_passes else start)
+    allowed = mask_table(space, mask).ravel()
+    is_inside = (numbers >= start) & (numbers < start + len(allowed))
+    selects = np.zeros_like(allowed)
+    selects[numbers[is_inside] - start] = True
+    if part.optional and selects.all():
+        raise ValueError(
+            f"Each action of the env's {space} selects a {part.noun}, and optional=True needs one "
+            "more, to pass."
+        )
+    stray = np.flatnonzero(allowed & ~selects) + start
+    passing = stray[:0]
+    if part.optional:
+        passing = stray[stray == -1] if minus_one_passes else stray[-1:]
+        stray = np.setdiff1d(stray, passing)
+    # Later in an episode, the graph may shrink to the size of the space by chance.
+    may_be_places = len(stray) > 0 or (first and len(allowed) == len(numbers))
+    if mask is not None and may_be_places and not is_inside.all():
+        raise ValueError(
+            f"Entry i of an action mask is about the node labelled {start} + i, and the labels "
+            f"{numbers.tolist()!r:.60} do not fit the env's {space}. If an action is not a node's "
+            "label, pass env_action= and mask=."
+        )
+    legal = _look_up(allowed, numbers - start)
+    return RowActions(_members(space, numbers), legal, _members(space, passing), stray.tolist())
+
+
+def _by_ends(
+    ends: np.ndarray, labels: Labels | None, space: Space, pair: spaces.MultiDiscrete, mask: object
+) -> RowActions:
+    """For a space of two ints, which name the source and the target of an edge."""
+    actions: Sequence[Any] | np.ndarray
+    if labels is None:
+        actions = (ends + pair.start).astype(pair.dtype if space.dtype is None else space.dtype)
+        if isinstance(space, spaces.Tuple):
+            actions = [tuple(action) for action in actions.tolist()]
+    else:
+        actions = cast(list[tuple[object, ...]], labels.names)
+        if _are_ints([end for name in actions for end in name[:2]]):
+            ends = np.array([name[:2] for name in actions]) - pair.start
+        elif mask is None:
+            return RowActions(actions, np.ones(len(ends), bool))
+    sources, targets = mask_table(pair, mask)
+    return RowActions(actions, _look_up(sources, ends[:, 0]) & _look_up(targets, ends[:, 1]))
+
+
+def _by_name(
+    part: SelectionPart, places: np.ndarray, labels: Labels | None, mask: object
+) -> RowActions:
+    """For any other space. As for a ``GraphEnv``, an action is a label or a row, or None."""
+    count = int(places.max(initial=-1)) + 1 + part.optional
+    allowed = np.ones(count, bool) if mask is None else as_flags(mask, count)
+    if allowed is None:
+        last = ", and the last for a pass" if part.optional else ""
+        refuse(mask, repr(part.label), f"{count} flags, one for each {part.noun} in order{last}")
+    passing = [None] if part.optional and allowed[-1] else []
+    return RowActions(
+        range(len(places)) if labels is None else labels.names, allowed[places], passing
+    )
+
+
+def _members(space: Space, numbers: np.ndarray) -> Sequence[object]:
+    """Each of these numbers as an action in a space of one int."""
+    if isinstance(space, spaces.Discrete):
+        return numbers.tolist()
+    return list(numbers.astype(space.dtype).reshape(len(numbers), *space.shape or ()))
+
+
+def _look_up(allowed: np.ndarray, entries: np.ndarray) -> np.ndarray:
+    """``allowed[entries]``, and false for those that are outside."""
+    found = (entries >= 0) & (entries < len(allowed))
+    found[found] = allowed[entries[found]]
+    return found
+
+
+def _as_pair(space: Space) -> spaces.MultiDiscrete | None:
+    """A space of two ints, be it an array or a ``Tuple``."""
+    if isinstance(space, spaces.Tuple) and len(space) == 2:
+        source, target = space
+        if isinstance(source, spaces.Discrete) and isinstance(target, spaces.Discrete):
+            return spaces.MultiDiscrete([source.n, target.n], start=[source.start, target.start])
+    if (found := categories(space)) is not None and found.counts.shape == (2,):
+        return spaces.MultiDiscrete(found.counts, start=found.lowest)
+    return None
+
+
+def _are_ints(names: Sequence[object]) -> bool:
+    kinds = {isinstance(name, Integral) for name in names}
+    if len(kinds) > 1:
+        raise ValueError(
+            f"An action of ints needs node labels that are all ints or none; got {names!r:.80}. "
+            "Pass env_action= to translate the action."
+        )
+    return kinds == {True}

@@ -3,49 +3,66 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torchrl.data import Binary
+from torchrl.data import Binary, TensorSpec
 
-from graphrl.agents.part import ActionPart
-from graphrl.agents.schema import EnvSchema, make_group
+from graphrl.agents.schema import EnvSchema
 from graphrl.agents.selection import SelectionPart
 from graphrl.envs.protocol import Observation, Outcome
 from graphrl.envs.python.adapter import BareStep
 from graphrl.envs.python.env import GraphEnv
-from graphrl.envs.seeding import SEED_LIMIT
 from graphrl.envs.sequences import as_dicts
-from graphrl.integrations import spaces as bridge
-from graphrl.integrations.gymnasium.actions import assemble, space_and_mask, to_member
-from graphrl.integrations.gymnasium.choices import Choice, make_choice
-from graphrl.integrations.gymnasium.graphs import Reading, SpaceReader, SpecReader
-from graphrl.integrations.infos import InfoExtras
-from graphrl.integrations.masks import find_mask, mask_method, require_all_allowed, to_mask
-from graphrl.integrations.wrapper import Wrapper
-from graphrl.specs.actions import PerRow, Selection
+from graphrl.integrations.gymnasium.actions import (
+    RowActions,
+    assemble,
+    row_actions,
+    space_and_mask,
+    to_member,
+)
+from graphrl.integrations.gymnasium.observations import ObservedGraph, SpaceReader, SpecReader
+from graphrl.integrations.masks import find_mask, mask_method, mask_table, require_all_allowed
+from graphrl.integrations.spaces import (
+    OLD_GYM,
+    ArraySpace,
+    Space,
+    filler,
+    gymnasium,
+    pick,
+    require_gymnasium,
+    spaces,
+    to_space,
+    to_spec,
+)
+from graphrl.integrations.wrapper import Info, Wrapper
+from graphrl.specs.actions import After, PerRow, Selection, without_after
 from graphrl.specs.convert import to_arrays
-from graphrl.specs.fields import EDGE, NODE, EdgeType, Field, GraphSchema, Key
+from graphrl.specs.fields import EDGE, NODE, Field, GraphSchema, Key, RowType
 from graphrl.specs.graph import BaseGraphSpec, GraphSpec, HeteroGraphSpec, schema_of
 from graphrl.specs.trees import leaves, nest
 
 
 def from_gymnasium(
-    env: Any,
+    env: gymnasium.Env[Any, Any],
     *,
     spec: BaseGraphSpec | None = None,
-    action: Any = None,
+    action: object = None,
     extras: Sequence[str] = (),
-    graph: Callable[[Any], Any] | None = None,
+    graph: Callable[[Any], object] | None = None,
+    mask: Callable[[Any, Info], object] | None = None,
+    env_action: Callable[[Any, Any], object] | None = None,
+    legal: bool | Collection[str] = True,
 ) -> GraphEnv:
     """Wrap a Gymnasium env.
 
     A ``spaces.Graph`` gives the fields ``x`` and ``edge_attr``. Other entries of a ``Dict`` or
     ``Tuple`` around it become context, and text becomes extras. If there is no graph, one node
     holds the observation. An ``"action_mask"`` in the observation or in ``info`` is obeyed, and so
-    is a method ``action_masks()``.
+    is a method ``action_masks()``. A mask has the form that ``action_space.sample`` takes, or is
+    one row of flags.
 
     Args:
         env: the env. ``set_seed`` seeds its next reset, modulo 2**31.
@@ -59,6 +76,14 @@ def from_gymnasium(
             episode counts.
         graph: a function from the env's observation, such as an adjacency matrix, to a graph that
             fits ``spec``: a dict of arrays, a PyG graph or a NetworkX graph.
+        mask: for a mask in another place or form, a function from the observation and ``info`` to
+            the mask, or to None if all is allowed.
+        env_action: for an ``action`` that ``action_space`` writes in another way, a function from
+            the action, as the ``act`` of a ``GraphEnv`` gets it, and the observation to what the
+            env's ``step`` takes. ``mask`` is then about ``action``: for a selection, a flag for
+            each node or edge, and a last one for a pass.
+        legal: which selections get a boolean field of the graph for the env's mask: all, none,
+            or the parts of these names. One that names a field with its own ``mask=`` uses that.
 
     Returns:
         A :class:`GraphEnv` with a single agent, which steps ``env``.
@@ -73,142 +98,57 @@ def from_gymnasium(
         raise TypeError(f"Expected an instance of a Gymnasium env, got {env!r}.")
     if callable(env.action_space):
         raise TypeError("This env has an action space for each agent. Use from_pettingzoo.")
-    bridge.require_gymnasium(env.action_space)
-    if isinstance(env, bridge.gymnasium.vector.VectorEnv):
+    require_gymnasium(env.action_space)
+    if isinstance(env, gymnasium.vector.VectorEnv):
         raise TypeError("Expected one env, got a vector env. gr.train and gr.vectorize batch it.")
     if graph is not None and (spec is None or not callable(graph)):
         raise ValueError("graph= is a function of the observation, and needs spec= beside it.")
+    if env_action is not None and action is None:
+        raise ValueError("env_action= translates the action that action= declares. Pass both.")
     reader = SpaceReader(env.observation_space) if spec is None else SpecReader(spec, graph)
     if action is None:
-        action = bridge.to_spec(env.action_space, action=True)
-    action, _ = as_dicts(action)  # action_space says where the env wants tuples
-    action = nest({tuple(map(str, path)): part for path, part in leaves(action)})
-    if isinstance(reader, SpaceReader) and reader.graph is None:
-        if any(isinstance(part, Selection | PerRow) for _, part in leaves(action)):
-            raise ValueError(
-                "action= is about nodes or edges, and observation_space has no spaces.Graph. For "
-                "an env that returns PyG or NetworkX graphs, pass spec=GraphSpec(...)."
-            )
-    return _Gymnasium(env, reader, action, InfoExtras(extras))
+        action = to_spec(env.action_space, action=True)
+    return GymnasiumAdapter(env, reader, action, extras, mask, env_action, legal)
 
 
-class _Translator:
-    """Turns the env's observations into ours, and our actions on them into the env's.
+class GymnasiumAdapter(Wrapper):
+    """Keeps the env's latest observation, and what its actions mean on that."""
 
-    Attributes:
-        graph: the fields of the latest observation.
-        has_mask: whether it came with a mask.
-        masks: its masks of the categorical parts, and of passing.
-        choices: its options of the selections.
-    """
-
-    def __init__(self, env: Any, reader: SpaceReader | SpecReader, action: Any) -> None:
-        self.env, self.reader, self.schema = env, reader, schema_of(reader.spec)
-        self.parts = make_group(self.schema, None, action, []).parts
-        self.selects = any(part.kind == "selection" for part in self.parts)
-        self._mask_spaces = {
-            p.path: bridge.to_space(p.spec) for p in self.parts if p.kind == "categorical"
-        }
-
-    def read(
-        self, seen: Any, info: Any, *, first: bool, terminated: bool, hidden: Collection[str] = ()
-    ) -> None:
-        if seen is None:
-            raise ValueError(
-                "The observation is None, which only a terminated step may give. A truncated step "
-                "needs a real one, because its value stands for the rest of the episode."
-            )
-        reading, schema = self.reader(seen, hidden), self.schema.without(hidden)
-        self.graph, self.texts = reading.fields, reading.texts
-        if self.selects:
-            self.graph = to_arrays(schema, nest(self.graph))
-        self.masks: dict[Key, np.ndarray] = {}
-        self.choices: dict[Key, Choice] = {}
-        # The env may give each graph a space of its own size.
-        self.space, mask = self.env.action_space, self._mask(reading, info, terminated)
-        self.has_mask = mask is not None
-        for part in self.parts:
-            space, own = space_and_mask(self.space, mask, part.path)
-            if isinstance(part, SelectionPart):
-                labels = reading.labels.get(part.row_type)
-                choice = make_choice(schema, part, self.graph, labels, space, own, first=first)
-                self.choices[part.path] = choice
-                if part.optional:
-                    self.masks[part.path] = np.array([bool(choice.passing)])
-            elif part.kind != "categorical":
-                require_all_allowed(own, f"the {type(part.spec).__name__} {part.label!r}")
-            elif own is not None:
-                self.masks[part.path] = to_mask(self._mask_spaces[part.path], own)
-
-    def _mask(self, reading: Reading, info: Any, terminated: bool) -> Any:
-        if terminated:  # nobody acts, and many envs have no proper mask for that state
-            return None
-        mask = find_mask(info) if reading.mask is None else reading.mask
-        if mask is not None:
-            return mask
-        method = mask_method(self.env)
-        return method() if callable(method) else method
-
-    def action(self, action: Any) -> Any:
-        values = {}
-        for part in self.parts:
-            value = bridge.pick(action, part.path)
-            space, _ = space_and_mask(self.space, None, part.path)
-            if value is None and part.optional and self.choices[part.path].passing:
-                (values[part.path],) = self.choices[part.path].passing
-            elif value is None:
-                values[part.path] = bridge.filler(space)
-            elif part.kind == "selection":
-                values[part.path] = self.choices[part.path].actions[value]
-            else:
-                values[part.path] = to_member(space, part, value)
-        return assemble(self.space, nest(values))
-
-
-class _Gymnasium(Wrapper):
-    _advice_on_old_api = bridge.OLD_GYM
+    _advice_on_old_api = OLD_GYM
 
     def __init__(
-        self, env: Any, reader: SpaceReader | SpecReader, action: Any, logged: InfoExtras
+        self,
+        env: gymnasium.Env[Any, Any],
+        reader: SpaceReader | SpecReader,
+        action: object,
+        extras: Sequence[str],
+        mask: Callable[[Any, Info], object] | None,
+        env_action: Callable[[Any, Any], object] | None,
+        legal: bool | Collection[str],
     ) -> None:
-        translator = _Translator(env, reader, action)
-        spec, specs = reader.spec, dict(leaves(action))
-        # The env's mask reaches a selection as a field of the graph.
-        for part in self._parts_to_flag(translator):
-            name = "_".join(("legal", *part.path))
-            assert part.row_type is not None
-            spec = _with_flag(schema_of(spec), part.row_type, name)
-            specs[part.path] = flagged = part.spec.clone()
-            flagged.mask_field = name
-            if part.dependence is not None:
-                specs[part.path] = part.dependence.spec._with_spec(flagged)
-        if shared := logged.widths.keys() & reader.texts:
-            raise ValueError(f"{min(shared)!r} is in extras, and also a text of the observation.")
-        extras = {**dict.fromkeys(reader.texts, str), **logged.widths}
-        super().__init__(spec, action=nest(specs), extras=extras)
-        self.env, self._translator, self._logged = env, translator, logged
-        self._action_parts = EnvSchema.of(self).group(None).parts
-        self._warned = False
+        parts = {tuple(map(str, path)): part for path, part in leaves(as_dicts(action)[0])}
+        if isinstance(reader, SpaceReader) and reader.graph is None:
+            if any(isinstance(part, Selection | PerRow) for part in parts.values()):
+                raise ValueError(
+                    "action= is about nodes or edges, and observation_space has no spaces.Graph. "
+                    "For an env that returns PyG or NetworkX graphs, pass spec=GraphSpec(...)."
+                )
+        spec, parts = _with_legal_fields(reader.spec, parts, legal)
+        super().__init__(env, spec, extras, texts=reader.texts, action=nest(parts))
+        self._reader, self._observed_schema = reader, schema_of(reader.spec)
+        self._users_action, self._users_mask, self._env_action = action, mask, env_action
+        self._parts = EnvSchema.of(self).group(None).parts
+        self._selections = [part for part in self._parts if isinstance(part, SelectionPart)]
+        self._mask_spaces = {
+            p.path: to_space(p.spec) for p in self._parts if p.kind == "categorical"
+        }
+        self._has_warned_of_strays = False
 
-    def _parts_to_flag(self, translator: _Translator) -> list[ActionPart]:
-        """The selections that get a field of flags.
-
-        A field is an input of the networks. Stored runs have one for a lone selection on a
-        homogeneous graph, so others get one only if a trial reset shows that they need it.
-        """
-        parts = [
-            part
-            for part in translator.parts
-            if part.kind == "selection" and part.mask_field is None
-        ]
-        if not parts or not (translator.schema.heterogeneous or parts[0].path):
-            return parts
-        seen, info = self._reset_env(translator.env, seed=0)
-        translator.read(seen, info, first=True, terminated=False)
-        # Or else all unseeded envs would go on from the trial's seed.
-        self._next_seed = int(np.random.default_rng().integers(SEED_LIMIT))
-        choices = translator.choices
-        return [p for p in parts if choices[p.path].masked or not choices[p.path].legal.all()]
+        self._seen: object = None
+        self._info: Info = {}
+        self._first, self._terminated = True, False
+        self._space: Space | None = None
+        self._row_actions: dict[Key, RowActions] = {}
 
     def new_episode(self) -> None:
         self._seen, self._info = self._reset_inner()
@@ -216,58 +156,16 @@ class _Gymnasium(Wrapper):
         self._logged.clear()
         self._logged.read(self._info)
 
-    def read_bare(self, given: BareStep, hidden: Collection[str]) -> Observation:
-        self._seen, self._info = given.seen, given.info
-        self._first, self._terminated = given.first, False
-        observation = self._observation(hidden)
-        if given.info is None and not self._translator.has_mask:
-            self._ask_for_info()
-        return observation
-
-    def bare_action(self, action: Any) -> Any:
-        return self._translator.action(action)
-
     def observe(self) -> Observation:
-        return self._observation(hidden=())
-
-    def _observation(self, hidden: Collection[str]) -> Observation:
-        translator = self._translator
         if self._seen is None and self._terminated:
-            texts = dict.fromkeys(translator.reader.texts, "")
+            texts = dict.fromkeys(self._reader.texts, "")
             return Observation(None, extras=texts | self._logged.values())
-        translator.read(
-            self._seen, self._info, first=self._first, terminated=self._terminated, hidden=hidden
-        )
-        graph = dict(translator.graph)
-        selections = [part for part in self._action_parts if isinstance(part, SelectionPart)]
-        for part in selections:
-            choice, flags = translator.choices[part.path], part.mask_field
-            if len(choice.stray) and not (self._warned or self._terminated):
-                self._warn_of(choice.stray, part.noun)
-            shared = sum(other.mask_field is flags for other in selections) > 1
-            if flags is not None and not shared:
-                own = graph.get(flags.key, True)
-                graph[flags.key] = own & choice.legal.reshape(-1, *flags.shape)
-            elif not choice.legal.all() and not self._terminated:
-                raise ValueError(
-                    f"The env's mask or action_space rules out some {part.noun}s, so "
-                    f"{part.label!r} needs a boolean field of its own. Add one to the graph, which "
-                    f"may be all true, and name it: {type(part.spec).__name__}(mask=...)."
-                )
-        extras = {**translator.texts, **self._logged.values()}
-        return Observation(nest(graph), action_mask=nest(translator.masks), extras=extras)
+        observed = self._read_graph(hidden=())
+        # Nobody acts after a termination, and many envs have no proper mask for that state.
+        mask = None if self._terminated else self._read_mask(observed)
+        return self._observation(observed, mask, hidden=())
 
-    def _warn_of(self, stray: np.ndarray, kind: str) -> None:
-        self._warned = True
-        warnings.warn(
-            f"The actions {stray[:20].tolist()} of the env's {self.env.action_space} select no "
-            f"{kind} of its graph, so they are never taken. If they are padding, mask them. If one "
-            "means 'stop' or 'pass', give the selection optional=True. If NetworkX labels the "
-            "nodes with ints, the action for a node is its label.",
-            stacklevel=2,
-        )
-
-    def act(self, action: Any) -> Outcome:
+    def act(self, action: object) -> Outcome:
         result = self._step_inner(self.bare_action(action))
         self._seen, reward, terminated, truncated, self._info = result
         if isinstance(reward, list | tuple) and len(reward) > 1:
@@ -281,22 +179,160 @@ class _Gymnasium(Wrapper):
             self._logged.end_episode()
         return Outcome(reward, self._terminated, bool(truncated))
 
+    def read_bare(self, step: BareStep, hidden: Collection[str]) -> Observation:
+        self._seen, self._info = step.seen, step.info or {}
+        self._first, self._terminated = step.first, False
+        observed = self._read_graph(hidden)
+        mask = self._read_mask(observed)
+        if step.info is None and mask is None:
+            self._ask_for_info()
+        return self._observation(observed, mask, hidden)
 
-def _with_flag(schema: GraphSchema, row_type: str | EdgeType, name: str) -> BaseGraphSpec:
+    def bare_action(self, action: object) -> object:
+        values: dict[Key, object] = {}
+        for part in self._parts:
+            value, rows = pick(action, part.path), self._row_actions.get(part.path)
+            space, _ = space_and_mask(self._space, None, part.path)
+            if value is None:  # a pass, or a part that an earlier pass skips
+                values[part.path] = rows.passing[0] if rows and rows.passing else filler(space)
+            elif rows is not None:
+                values[part.path] = rows.actions[value]
+            else:
+                values[part.path] = to_member(space, part, value)
+        if self._env_action is not None:
+            return self._env_action(_nested_like(self._users_action, values), self._seen)
+        return assemble(self._space, nest(values))
+
+    def _read_graph(self, hidden: Collection[str]) -> ObservedGraph:
+        if self._seen is None:
+            raise ValueError(
+                "The observation is None, which only a terminated step may give. A truncated step "
+                "needs a real one, because its value stands for the rest of the episode."
+            )
+        # Read each time, as the env may give each graph a space of its own size.
+        self._space = self.env.action_space if self._env_action is None else None
+        return self._reader(self._seen, hidden)
+
+    def _read_mask(self, observed: ObservedGraph) -> object:
+        if self._users_mask is not None:
+            return self._users_mask(self._seen, self._info)
+        mask = find_mask(self._info) if observed.mask is None else observed.mask
+        if mask is None:
+            method = mask_method(self.env)
+            mask = method() if callable(method) else method
+        if mask is not None and not isinstance(
+            self._space, ArraySpace | spaces.Dict | spaces.Tuple
+        ):
+            why = f"The action_space {self._space} has no standard mask"
+            if self._env_action is not None:
+                why = "With env_action=, a mask must be about action= and not about action_space"
+            raise ValueError(
+                f"The env gives an action mask. {why}. Pass mask=, a function of the observation "
+                "and info. For a selection it returns a flag for each node or edge, in order."
+            )
+        return mask
+
+    def _observation(
+        self, observed: ObservedGraph, mask: object, hidden: Collection[str]
+    ) -> Observation:
+        schema = self._observed_schema.without(hidden)
+        graph: dict[Key, Any] = dict(observed.fields)
+        if self._selections:
+            graph = to_arrays(schema, nest(graph))
+        masks = {}
+        for part in self._parts:
+            space, part_mask = space_and_mask(self._space, mask, part.path)
+            if isinstance(part, SelectionPart):
+                labels = observed.labels.get(part.row_type)
+                rows = row_actions(part, schema, graph, labels, space, part_mask, self._first)
+                self._row_actions[part.path] = rows
+                self._warn_of_strays(part, rows.stray)
+                self._mark_legal(graph, part, rows.legal)
+                if part.optional:
+                    masks[part.path] = np.array([bool(rows.passing)])
+            elif part.kind != "categorical":
+                require_all_allowed(part_mask, f"the {type(part.spec).__name__} {part.label!r}")
+            elif part_mask is not None:
+                masks[part.path] = mask_table(self._mask_spaces[part.path], part_mask)
+        extras = {**observed.texts, **self._logged.values()}
+        return Observation(nest(graph), action_mask=nest(masks), extras=extras)
+
+    def _mark_legal(
+        self, graph: dict[Key, np.ndarray], part: SelectionPart, legal: np.ndarray
+    ) -> None:
+        """Write the env's verdict into the selection's field, where the user's may be already."""
+        field = part.mask_field
+        if field is not None and sum(p.mask_field is field for p in self._selections) == 1:
+            graph[field.key] = graph.get(field.key, True) & legal.reshape(-1, *field.shape)
+        elif not legal.all() and not self._terminated:
+            advice = "Leave out legal=." if field is None else "It shares one with another part."
+            raise ValueError(
+                f"The env's mask or action_space rules out some {part.noun}s, so {part.label!r} "
+                f"needs a boolean field of its own. {advice}"
+            )
+
+    def _warn_of_strays(self, part: SelectionPart, stray: Sequence[int]) -> None:
+        if stray and not (self._has_warned_of_strays or self._terminated):
+            self._has_warned_of_strays = True
+            warnings.warn(
+                f"The actions {stray[:20]} of the env's {self._space} select no {part.noun} of its "
+                "graph, so they are never taken. If they are padding, mask them. If one means "
+                "'stop' or 'pass', give the selection optional=True. If NetworkX labels the nodes "
+                "with ints, the action for a node is its label.",
+                stacklevel=2,
+            )
+
+
+def _nested_like(action: Any, values: Mapping[Key, object], path: Key = ()) -> object:
+    """The values of the parts, in the dicts, lists and tuples of the declared ``action``."""
+    if path in values:
+        return values[path]
+    if isinstance(action, list | tuple):
+        items = [_nested_like(part, values, (*path, str(n))) for n, part in enumerate(action)]
+        return items if isinstance(action, list) else tuple(items)
+    return {name: _nested_like(action[name], values, (*path, str(name))) for name in action.keys()}
+
+
+def _with_legal_fields(
+    spec: BaseGraphSpec, parts: Mapping[Key, TensorSpec], legal: bool | Collection[str]
+) -> tuple[BaseGraphSpec, dict[Key, TensorSpec]]:
+    """Give the selections a field each, which is how the env's mask reaches the policy."""
+    paths = {
+        ".".join(path) or "action": path
+        for path, part in parts.items()
+        if isinstance(without_after(part), Selection) and without_after(part).mask_field is None
+    }
+    if isinstance(legal, bool):
+        legal = list(paths) if legal else []
+    if isinstance(legal, str) or not set(legal) <= paths.keys():
+        raise ValueError(f"legal must be True, False or a list from {list(paths)}; got {legal!r}.")
+    parts = dict(parts)
+    for path in (path for name, path in paths.items() if name in legal):
+        part, schema = parts[path], schema_of(spec)
+        selection = without_after(part).clone()
+        selection.mask_field = "_".join(("legal", *path))
+        spec = _with_flag(schema, selection.row_type_in(schema, "The action"), selection.mask_field)
+        if isinstance(part, After):
+            selection = After(part.earlier, selection, among=part.among, edge_type=part.edge_type)
+        parts[path] = selection
+    return spec, parts
+
+
+def _with_flag(schema: GraphSchema, row_type: RowType, name: str) -> BaseGraphSpec:
     """The spec of ``schema``, with one more boolean field on a node or edge type."""
 
-    def rows(fields: list[Field]) -> dict[str, Any]:
+    def specs(fields: list[Field]) -> dict[str, TensorSpec]:
         return {field.key[-1]: field.row for field in fields}
 
-    nodes = {node_type: rows(fields) for node_type, fields in schema.nodes.items()}
-    edges = {edge_type: rows(fields) for edge_type, fields in schema.edges.items()}
-    own = nodes[row_type] if isinstance(row_type, str) else edges[row_type]
-    if name in own:
+    nodes = {node_type: specs(fields) for node_type, fields in schema.nodes.items()}
+    edges = {edge_type: specs(fields) for edge_type, fields in schema.edges.items()}
+    of_type = nodes[row_type] if isinstance(row_type, str) else edges[row_type]
+    if name in of_type:
         raise ValueError(
             f"The graph has a field {name!r} already. If it marks the legal rows, pass "
             f"mask={name!r} to the selection. If not, rename it."
         )
-    own[name] = Binary(1, dtype=torch.bool)
+    of_type[name] = Binary(1, dtype=torch.bool)
     if schema.heterogeneous:
-        return HeteroGraphSpec(nodes, edges, rows(schema.context))
-    return GraphSpec(nodes[NODE], edges[EDGE], rows(schema.context))
+        return HeteroGraphSpec(nodes, edges, specs(schema.context))
+    return GraphSpec(nodes[NODE], edges[EDGE], specs(schema.context))

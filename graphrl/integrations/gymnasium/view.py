@@ -11,13 +11,24 @@ from torchrl.envs import EnvBase
 
 from graphrl.agents.rows import AgentRows
 from graphrl.agents.schema import EnvSchema
+from graphrl.batching.graphs import Graphs
 from graphrl.batching.padding import Limit, limits_by_type
 from graphrl.envs.base import close
-from graphrl.integrations.gymnasium.graph_format import GraphFormat
+from graphrl.integrations.action_spaces import ActionSpaces, Masks
 from graphrl.integrations.padded import PaddedFormat
-from graphrl.integrations.spaces import gymnasium, require_gymnasium
+from graphrl.integrations.spaces import (
+    MASK,
+    Space,
+    dict_space,
+    gymnasium,
+    require_gymnasium,
+    spaces,
+    to_space,
+)
+from graphrl.specs.fields import EDGE, NODE, Field, Owner, as_array
+from graphrl.specs.trees import nest
 
-_PATIENCE = 100
+_MOST_ILLEGAL_ACTIONS = 100
 
 
 def to_gymnasium(
@@ -63,32 +74,36 @@ def to_gymnasium(
             "to_gymnasium takes one instance of a single-agent env. For agents, use to_pettingzoo."
         )
     if max_nodes is None and max_edges is None:
-        return _View(env, env_schema, GraphFormat(env_schema, max_options))
+        return GymnasiumView(env, env_schema, GraphFormat(env_schema, max_options))
     if max_nodes is None or max_edges is None or max_options is not None:
         raise ValueError("Give both max_nodes and max_edges, or else max_options.")
     limits = limits_by_type(env_schema.graph, max_nodes, max_edges)
-    return _View(env, env_schema, PaddedFormat(env_schema, env_schema.groups[0], limits))
+    return GymnasiumView(env, env_schema, PaddedFormat(env_schema, env_schema.groups[0], limits))
 
 
-class _View(gymnasium.Env):
+class GymnasiumView(gymnasium.Env):
     def __init__(
         self, env: EnvBase, env_schema: EnvSchema, format: GraphFormat | PaddedFormat
     ) -> None:
         self._env, self._env_schema, self._format = env, env_schema, format
         self.observation_space, self.action_space = format.space, format.actions.space
+        self._ignored = 0
 
-    def _observe(self) -> dict[str, Any]:
+    def _observe(self) -> dict[str, object]:
         step = self._state[(0,) * self._state.ndim]
-        graph, self._graphs = self._format.graph(step), self._env_schema.read_graphs(step)
+        self._graphs = self._env_schema.read_graphs(step)
+        graph = self._format.graph(self._graphs)  # first, as it refuses a graph above the limits
         agent = AgentRows.from_steps(step, self._graphs, self._env_schema.groups[0])
         (self._masks,) = self._format.actions.masks(agent)
-        return graph | self._format.agent(self._masks)
+        return {**graph, **self._format.agent(self._masks)}
 
     def action_masks(self) -> np.ndarray:
         """A flag for each value of each discrete component, in the order of ``action_space``."""
         return self._format.actions.flags(self._masks)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: object = None
+    ) -> tuple[dict[str, object], dict[str, object]]:
         super().reset(seed=seed)
         if seed is not None:
             self._env.set_seed(seed)
@@ -96,13 +111,16 @@ class _View(gymnasium.Env):
         self._state: TensorDictBase = self._env.reset()
         return self._observe(), {}
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(
+        self, action: object
+    ) -> tuple[dict[str, object], float, bool, bool, dict[str, object]]:
         actions = self._format.actions
         values = actions.split(action)
         if actions.illegal_parts(values, self._masks):
             warnings.warn("An illegal action was ignored. Obey 'action_mask'.", stacklevel=2)
             self._ignored += 1
-            return self._observe(), 0.0, False, self._ignored >= _PATIENCE, {"illegal_action": True}
+            truncated = self._ignored >= _MOST_ILLEGAL_ACTIONS
+            return self._observe(), 0.0, False, truncated, {"illegal_action": True}
         for part, value in values.items():
             tensor = actions.to_tensor(part, value, self._graphs)
             self._state["action", *part.path] = tensor.reshape(
@@ -115,3 +133,78 @@ class _View(gymnasium.Env):
 
     def close(self) -> None:
         close(self._env)
+
+
+class GraphFormat:
+    """Writes observations with a ``spaces.Graph``, as ``PaddedFormat`` writes padded ones."""
+
+    def __init__(self, env_schema: EnvSchema, max_options: int | None) -> None:
+        schema, (group,) = env_schema.graph, env_schema.groups
+        if schema.heterogeneous or any(part.kind == "per_row" for part in group.parts):
+            raise ValueError(
+                "A spaces.Graph is for a single-agent env with a GraphSpec, and no PerNode or "
+                "PerEdge action. Pass max_nodes and max_edges."
+            )
+        limits: dict[Owner, int] = dict.fromkeys((NODE, EDGE), max_options or 1)
+        self.actions = actions = ActionSpaces(group, limits, padded=False)
+        if not max_options and any(part.kind == "selection" for part in group.parts):
+            raise ValueError("A selection needs max_options: the most nodes or edges in a graph.")
+        # A Graph space can have links only if it has edge features.
+        edges = _space_of(schema.edges[EDGE]) if schema.edges[EDGE] else spaces.Discrete(1)
+        try:
+            observed: dict[str, Space] = {
+                "graph": spaces.Graph(_space_of(schema.nodes[NODE]), edges)
+            }
+        except AssertionError as error:
+            raise ValueError(
+                "A spaces.Graph of these fields needs Gymnasium 1.4 or later. Upgrade it, or pass "
+                "max_nodes and max_edges."
+            ) from error
+        observed |= {field.key[0]: to_space(field.row) for field in schema.context}
+        if actions.counts:
+            masks = {part.path: _mask_space(actions.by_part[part]) for part in actions.counts}
+            observed[MASK] = dict_space(nest(masks))
+        self.space = spaces.Dict(observed)
+        self._dtypes = {f: to_space(f.row).dtype for f in schema.fields if f.role != "edge_index"}
+
+    def graph(self, graphs: Graphs) -> dict[str, object]:
+        schema = graphs.schema
+
+        def read(fields: list[Field]) -> Any:
+            arrays = {
+                f.key[0]: as_array(graphs.values[f.key]).astype(self._dtypes[f]) for f in fields
+            }
+            return arrays if len(arrays) > 1 else arrays[fields[0].key[0]]
+
+        links = graphs.values["edge_index",].T.cpu().numpy().copy()
+        edges = read(schema.edges[EDGE]) if schema.edges[EDGE] else np.zeros(len(links), np.int64)
+        graph = spaces.GraphInstance(read(schema.nodes[NODE]), edges, links)
+        return {"graph": graph, **{field.key[0]: read([field])[0] for field in schema.context}}
+
+    def agent(self, masks: Masks) -> dict[str, object]:
+        by_path = {p.path: _for_sample(self.actions.by_part[p], masks[p]) for p in masks}
+        return {MASK: nest(by_path)} if masks else {}
+
+
+def _mask_space(space: Space) -> Space:
+    if isinstance(space, spaces.MultiBinary):
+        return spaces.Box(0, 2, space.shape, np.int8)
+    if isinstance(space, spaces.MultiDiscrete):
+        return spaces.Tuple([_mask_space(space[place]) for place in range(space.shape[0])])
+    assert isinstance(space, spaces.Discrete)
+    return spaces.MultiBinary(int(space.n))
+
+
+def _for_sample(space: Space, mask: np.ndarray) -> object:
+    """``mask`` as a member of ``_mask_space(space)``."""
+    if isinstance(space, spaces.MultiBinary):  # 0 and 1 fix a bit, and 2 leaves it free
+        return np.where(mask.all(-1), 2, mask[..., 1]).astype(np.int8)
+    if isinstance(space, spaces.MultiDiscrete):
+        return tuple(_for_sample(space[place], row) for place, row in enumerate(mask))
+    assert isinstance(space, spaces.Discrete)
+    return mask[: space.n].astype(np.int8)
+
+
+def _space_of(fields: list[Field]) -> Space:
+    by_name = {field.key[0]: to_space(field.row) for field in fields}
+    return spaces.Dict(by_name) if len(fields) > 1 else by_name[fields[0].key[0]]

@@ -1,1 +1,1 @@
-"""PettingZoo envs as graph envs."""
+"""PettingZoo envs as graph envs, and the other way."""

@@ -1,45 +1,69 @@
-"""``gr.from_pettingzoo``."""
+"""A PettingZoo env as a graph env."""
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from graphrl.envs.python.env import GraphEnv
 from graphrl.extras import needs
 
 with needs("pettingzoo"):
     from pettingzoo import AECEnv
 
-from graphrl.integrations import spaces as bridge
-from graphrl.integrations.infos import InfoExtras
-from graphrl.integrations.pettingzoo.adapter import STATE
-from graphrl.integrations.pettingzoo.edges import Edges
-from graphrl.integrations.pettingzoo.graphs import AgentGraph, BuiltGraph, GraphSource, OwnGraph
-from graphrl.integrations.pettingzoo.members import Members
-from graphrl.integrations.pettingzoo.parallel import ParallelAdapter
-from graphrl.integrations.pettingzoo.turns import TurnsAdapter
-from graphrl.specs.graph import BaseGraphSpec
+from graphrl.envs.protocol import Agents, Observation, Outcome
+from graphrl.envs.python.adapter import BareStep
+from graphrl.envs.python.env import GraphEnv
+from graphrl.integrations.masks import find_mask, mask_method, read_mask
+from graphrl.integrations.pettingzoo.observations import (
+    AgentGraph,
+    BuiltGraph,
+    Edges,
+    GraphSource,
+    Members,
+    NodeOf,
+    Observations,
+    PettingZooEnv,
+    SpaceGraph,
+)
+from graphrl.integrations.spaces import (
+    filler,
+    gymnasium,
+    require_gymnasium,
+    spaces,
+    to_env,
+    to_spec,
+)
+from graphrl.integrations.wrapper import Info, Wrapper
+from graphrl.specs.graph import BaseGraphSpec, HeteroGraphSpec
+from graphrl.specs.ids import AgentId
+
+STATE = "state"
+
+MaskOf = Callable[[Any, Any, Info], object]
+"""From an agent, its observation and its ``info`` to its mask."""
+GroupActions = dict[str, dict[AgentId, object]]
 
 
 def from_pettingzoo(
-    env: Any,
-    edges: Edges | Callable[[dict[Any, Any]], Edges] | None = None,
+    env: PettingZooEnv,
+    edges: Edges | Callable[[Observations], Edges] | None = None,
     *,
     edge_features: int = 0,
     undirected: bool = False,
-    node: Callable[[Any, Any], int] | None = None,
+    node: NodeOf | None = None,
     extras: Sequence[str] = (),
-    groups: Mapping[str, Collection[Any]] | None = None,
+    groups: Mapping[str, Collection[AgentId]] | None = None,
     state: bool = False,
     spec: BaseGraphSpec | None = None,
-    graph: Callable[[dict[Any, Any]], Any] | None = None,
+    graph: Callable[[Observations], object] | None = None,
+    mask: MaskOf | None = None,
 ) -> GraphEnv:
     """Wrap a PettingZoo env. Agents may leave and join, and keep their names as ids.
 
-    An ``"action_mask"`` in an observation or an ``info`` is obeyed, and so is a method
-    ``action_masks()`` or ``action_masks(agent)``. In a turn-based (AEC) env each turn is a step,
-    on which the other agents wait.
+    An ``"action_mask"`` in an observation or an ``info`` is obeyed. It has the form that the
+    action space's ``sample`` takes, or is one row of flags. In a turn-based (AEC) env each turn is
+    a step, on which the other agents wait.
 
     Args:
         env: the env. ``set_seed`` seeds its next reset, modulo 2**31.
@@ -62,6 +86,8 @@ def from_pettingzoo(
             node type of its name.
         graph: instead of ``edges``, a function from the observations by agent to a dict of arrays,
             a PyG graph or a NetworkX graph. ``node`` then gives each agent's row or label there.
+        mask: for a mask in another place or form, a function from an agent, its observation and its
+            ``info`` to the mask, or to None if all is allowed.
 
     Returns:
         A :class:`GraphEnv` with groups of agents, which steps ``env``.
@@ -90,16 +116,17 @@ def from_pettingzoo(
     context = {STATE: _state_width(env)} if state else {}
     source: GraphSource
     if node is None:
+        assert edges is not None
         source = AgentGraph(members, edges, edge_features, undirected, context)
     elif spec is None or graph is None:
-        source = OwnGraph(env, members, node, context)
+        source = SpaceGraph(env, members, node, context)
     else:
         source = BuiltGraph(spec, graph, node)
     adapter = TurnsAdapter if isinstance(env, AECEnv) else ParallelAdapter
-    return adapter(env, members, source, InfoExtras(extras), state)
+    return adapter(env, members, source, extras, state, mask)
 
 
-def _require_built_graph(needed: Mapping[str, Any], barred: Mapping[str, Any]) -> None:
+def _require_built_graph(needed: Mapping[str, object], barred: Mapping[str, object]) -> None:
     faults = [f"{name}= is missing" for name, value in needed.items() if value is None]
     faults += [f"{name}= was given" for name, value in barred.items() if value]
     if needed["graph"] is not None and not callable(needed["graph"]):
@@ -111,9 +138,9 @@ def _require_built_graph(needed: Mapping[str, Any], barred: Mapping[str, Any]) -
         )
 
 
-def _require_pettingzoo_env(env: Any) -> None:
-    bridge.require_gymnasium()
-    if isinstance(env, bridge.gymnasium.Env) and not hasattr(env, "possible_agents"):
+def _require_pettingzoo_env(env: PettingZooEnv) -> None:
+    require_gymnasium()
+    if isinstance(env, gymnasium.Env) and not hasattr(env, "possible_agents"):
         raise TypeError(
             "This is a Gymnasium env. Use from_gymnasium if it has one agent. If it has several, "
             "first wrap it as a PettingZoo ParallelEnv, as the manual's page on adapters shows."
@@ -127,10 +154,285 @@ def _require_pettingzoo_env(env: Any) -> None:
         )
 
 
-def _state_width(env: Any) -> int:
-    space: Any = getattr(env, "state_space", None)
-    if not getattr(space, "is_np_flattenable", False):
+def _state_width(env: PettingZooEnv) -> int:
+    space = getattr(env, "state_space", None)
+    if not isinstance(space, spaces.Space) or not space.is_np_flattenable:
         raise ValueError(
             f"state=True needs a state_space of numbers, such as a Box, and the env has {space}."
         )
-    return int(bridge.spaces.flatdim(space))
+    return int(spaces.flatdim(space))
+
+
+class PettingZooAdapter(Wrapper):
+    """What parallel and turn-based envs share.
+
+    It keeps the latest observation of each agent that is alive or was just truncated.
+    """
+
+    _advice_on_old_api = "graphrl needs the API of PettingZoo 1.25 or later."
+
+    def __init__(
+        self,
+        env: PettingZooEnv,
+        members: Members,
+        graph: GraphSource,
+        extras: Sequence[str],
+        state: bool,
+        mask: MaskOf | None,
+    ) -> None:
+        heterogeneous = isinstance(graph.spec, HeteroGraphSpec)
+        agents = {
+            name: Agents(
+                to_spec(action_space, action=True),
+                len(members.agents[name]),
+                node_type=name if heterogeneous else None,
+                observation=members.width(name) if graph.has_features else None,
+            )
+            for name, (_, action_space) in members.spaces.items()
+        }
+        super().__init__(env, graph.spec, extras, agents=agents)
+        self.members, self._graph, self._has_state, self._users_mask = members, graph, state, mask
+        self._has_mask_method = mask_method(env) is not None
+        self._warned_of_rewards = False
+
+        self._seen: Observations = {}
+        self._infos: Info = {}
+        self._alive: list[AgentId] = []
+        self._turn: list[AgentId] | None = None  # None if all act
+        self._owed: dict[AgentId, float] = {}
+
+    def observe(self) -> Observation:
+        acting = list(self._seen) if self._turn is None else self._turn
+        return self._observation(list(self._seen), self._masks(acting))
+
+    def _begin(self, seen: Observations, alive: Sequence[AgentId]) -> None:
+        self._alive, self._owed = list(alive), {}
+        self._keep(seen, alive)
+        self._logged.clear()
+        self._log_infos()
+
+    def _log_infos(self) -> None:
+        self._logged.read(self._infos)  # some envs put what is common beside the agents
+        for agent, info in self._infos.items():
+            self._logged.read(info, agent)
+
+    def _unknown_agent(self, name: object, what: str) -> ValueError:
+        return ValueError(
+            f"The env gave {what} for {name!r}, and possible_agents are "
+            f"{self.members.possible[:5]}. Use the agents' names as the keys."
+        )
+
+    def _keep(self, seen: Observations | None, present: Sequence[AgentId]) -> None:
+        self._seen = {}
+        for agent in present:
+            if agent not in self.members.group:
+                raise ValueError(f"Agent {agent!r} is not in possible_agents.")
+            if seen is None or seen.get(agent) is None:
+                raise ValueError(
+                    f"Agent {agent!r} has no observation, and only a terminated agent may lack "
+                    "one. A truncated agent needs one, because its value stands for the rest of "
+                    "the episode."
+                )
+            self._seen[agent] = seen[agent]
+
+    def _masks(self, agents: Collection[AgentId]) -> dict[AgentId, object]:
+        if self._users_mask is None:
+            masks = self._standard_masks(agents)
+        else:
+            masks = {a: self._users_mask(a, self._seen[a], self._infos.get(a, {})) for a in agents}
+        return {a: read_mask(self.members.spaces_of(a).action, masks[a]) for a in agents}
+
+    def _standard_masks(self, agents: Collection[AgentId]) -> dict[AgentId, object]:
+        """Those in each agent's observation or ``info``. One in another place is refused."""
+        for name in self._infos.keys() - self.members.group.keys():
+            if find_mask(self._infos[name]) is not None:
+                raise self._unknown_agent(name, "an action mask")
+        masks = {agent: find_mask(self._seen[agent], self._infos.get(agent)) for agent in agents}
+        lacking = [agent for agent in self._alive if agent in masks and masks[agent] is None]
+        if lacking and (self._has_mask_method or find_mask(self._infos) is not None):
+            raise ValueError(
+                f"The env has action masks, but not in the observation or info of {lacking[0]!r}. "
+                "Pass a function for them, such as "
+                "mask=lambda agent, observation, info: env.action_masks(agent)."
+            )
+        return masks
+
+    def _observation(
+        self, agents: list[AgentId], masks: Mapping[AgentId, object], hidden: Collection[str] = ()
+    ) -> Observation:
+        """The graph of all who were seen, with the entries of ``agents``."""
+        members, seen = self.members, self._seen
+        graph, rows = self._graph(seen)
+        if self._has_state and seen and STATE not in hidden:
+            graph = {**graph, STATE: spaces.flatten(self.env.state_space, self.env.state())}
+        features = {a: members.vector(a, seen[a]) for a in agents if self._graph.has_features}
+        return Observation(
+            graph,
+            members.split({agent: rows[agent] for agent in agents}),
+            features=members.split(features),
+            action_mask=members.split(masks),
+            extras=self._logged.values(),
+            acting=None if self._turn is None else self._by_group(self._turn),
+        )
+
+    def _by_group(self, agents: Collection[AgentId]) -> dict[str, set[AgentId]]:
+        return {name: set(ids) for name, ids in self.members.split(dict.fromkeys(agents)).items()}
+
+    def _bare_actions(self, action: GroupActions) -> dict[AgentId, object]:
+        return {
+            agent: to_env(self.members.spaces[name].action, value)
+            for name, by_agent in action.items()
+            for agent, value in by_agent.items()
+        }
+
+    def _outcome(
+        self, rewards: Mapping[AgentId, float], alive: list[AgentId], cut: list[AgentId]
+    ) -> Outcome:
+        """``alive`` go on after this step, and ``cut`` were truncated by it."""
+        earned = self.members.split(self._pay(rewards))
+        self._alive = alive
+        self._log_infos()
+        if alive:
+            return Outcome(earned, truncated=self._by_group(cut))
+        self._logged.end_episode()
+        if self._owed and not self._warned_of_rewards:
+            self._warned_of_rewards = True
+            warnings.warn(
+                f"{list(self._owed)[:5]} got rewards while they were not in the env, and did not "
+                "come back, so those count for nothing. Reward an agent by the step that ends it.",
+                stacklevel=2,
+            )
+        return Outcome(earned, terminated=not cut, truncated=bool(cut))
+
+    def _pay(self, rewards: Mapping[AgentId, float]) -> dict[AgentId, float]:
+        """The rewards of those who took part in a step. A newcomer gets its own a step later."""
+        paid = {agent: rewards[agent] for agent in self._alive if agent in rewards}
+        for agent in self._alive:
+            if agent in self._owed:
+                paid[agent] = paid.get(agent, 0.0) + self._owed.pop(agent)
+        for agent, reward in rewards.items():
+            if agent not in self.members.group:
+                raise self._unknown_agent(agent, "a reward")
+            if agent not in paid and reward:
+                self._owed[agent] = self._owed.get(agent, 0.0) + reward
+        return paid
+
+
+class ParallelAdapter(PettingZooAdapter):
+    """For an env whose agents act at once."""
+
+    def new_episode(self) -> None:
+        seen, self._infos = self._reset_inner()
+        self._begin(seen, self.env.agents)
+
+    def act(self, action: GroupActions) -> Outcome:
+        stepped = self._step_inner(self._bare_actions(action))
+        seen, rewards, terminated, truncated, self._infos = stepped
+        named = {"rewards": rewards, "terminations": terminated, "truncations": truncated}
+        for name, value in named.items():
+            if not isinstance(value, Mapping):
+                raise ValueError(
+                    f"step() must return its {name} as a dict by agent: {value!r:.60}."
+                )
+        cut = [a for a in self._alive if truncated.get(a) and not terminated.get(a)]
+        alive = [a for a in self.env.agents if not (terminated.get(a) or truncated.get(a))]
+        self._keep(seen, alive + cut)
+        return self._outcome(rewards, alive, cut)
+
+    def read_bare(self, step: BareStep, hidden: Collection[str]) -> Observation:
+        seen, terminated, truncated = step.seen, step.terminated or {}, step.truncated or {}
+        if not all(isinstance(value, Mapping) for value in (seen, terminated, truncated)):
+            raise TypeError(
+                "Expected the dicts by agent that the env's reset() or step() returns, each as an "
+                "argument of its own."
+            )
+        # An env that was never reset only describes the spaces, and lists no agents.
+        listed = getattr(self.env, "agents", None)
+        present = [a for a in listed if a in seen] if listed else list(seen)
+        alive = [a for a in present if not (terminated.get(a) or truncated.get(a))]
+        before = () if step.first else self._alive
+        cut = [a for a in before if truncated.get(a) and not terminated.get(a)]
+        ended = {a for a in seen if terminated.get(a) or truncated.get(a)}
+        if ignored := seen.keys() - {*present, *before, *ended}:
+            warnings.warn(
+                f"{list(ignored)[:5]} have observations, but get no action, as the wrapped env's "
+                "agents lacks them. Is that the env that you step?",
+                stacklevel=3,
+            )
+        self._keep(seen, alive + cut)
+        self._infos, self._alive = step.info or {}, alive
+        masks = self._masks(alive)
+        if step.info is None and all(mask is None for mask in masks.values()):
+            self._ask_for_info()
+        return self._observation(alive, masks, hidden)
+
+    def bare_action(self, action: GroupActions) -> dict[AgentId, object]:
+        return self._bare_actions(action)
+
+
+class TurnsAdapter(PettingZooAdapter):
+    """For an AEC env, whose agents take turns. Each turn is one step."""
+
+    def new_episode(self) -> None:
+        self.env.reset(seed=self._take_seed())
+        self._infos = dict(self.env.infos)
+        self._dismiss_ended()
+        self._seen, self._turn = {}, [self.env.agent_selection]
+        self._begin(self._look(self._living()), self._living())
+
+    def act(self, action: GroupActions) -> Outcome:
+        env = self.env
+        env.step(self.bare_action(action))
+        rewards, self._infos = dict(env.rewards), dict(env.infos)
+        cut = [a for a in self._alive if env.truncations.get(a) and not env.terminations.get(a)]
+        last_seen = self._look(cut)  # while the env still knows them
+        self._dismiss_ended()
+        alive = self._living()
+        # A truncated agent keeps its turn, as its value stands for a game that goes on from there.
+        self._turn = [env.agent_selection] if env.agent_selection in alive + cut else []
+        self._infos = {**self._infos, **env.infos}
+        self._keep(last_seen | self._look(alive), alive + cut)
+        return self._outcome(rewards, alive, cut)
+
+    def _has_ended(self, agent: AgentId) -> bool:
+        return bool(self.env.terminations.get(agent) or self.env.truncations.get(agent))
+
+    def _living(self) -> list[AgentId]:
+        return [agent for agent in self.env.agents if not self._has_ended(agent)]
+
+    def _dismiss_ended(self) -> None:
+        """An agent that has ended gets a last turn, without an action, in which it leaves."""
+        for _ in range(len(self.env.agents)):
+            if self._living() and self._has_ended(self.env.agent_selection):
+                self.env.step(None)
+
+    def _look(self, agents: Collection[AgentId]) -> Observations:
+        """An env may give a waiting agent no observation. It then keeps its last, or has zeros."""
+        seen = {}
+        for agent in agents:
+            seen[agent] = self.env.observe(agent)
+            if seen[agent] is None and agent != self.env.agent_selection:
+                seen[agent] = self._seen.get(
+                    agent, filler(self.members.spaces_of(agent).observation)
+                )
+        return seen
+
+    def read_bare(self, step: BareStep, hidden: Collection[str]) -> Observation | None:
+        env = self.env
+        if not getattr(env, "agents", None):
+            raise ValueError(
+                "A controller reads whose turn it is from the turn-based env that you wrapped, and "
+                "that has no agents. Reset and step that very env."
+            )
+        if self._has_ended(env.agent_selection):
+            return None
+        if step.first:
+            self._seen = {}
+        self._alive, self._infos = self._living(), dict(env.infos)
+        self._keep(self._look(self._alive) | {env.agent_selection: step.seen}, self._alive)
+        self._turn = [env.agent_selection]
+        return self._observation(self._alive, self._masks(self._turn), hidden)
+
+    def bare_action(self, action: GroupActions) -> object:
+        """None on the turn of a group that has no action."""
+        return self._bare_actions(action).get(self.env.agent_selection)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import warnings
 from collections.abc import Collection, Mapping
 from copy import deepcopy
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
+from graphrl.agents.groups import SlotGroup
 from graphrl.agents.rows import AgentRows
 from graphrl.agents.schema import EnvSchema
 from graphrl.batching.padding import Limit, Limits, limits_by_type
@@ -19,12 +20,14 @@ from graphrl.extras import needs
 with needs("pettingzoo"):
     from pettingzoo import ParallelEnv
 
-from graphrl.agents.groups import SlotGroup
 from graphrl.integrations.action_spaces import Masks
 from graphrl.integrations.padded import Arrays, PaddedFormat
-from graphrl.integrations.pettingzoo.adapter import PettingZooAdapter
-from graphrl.integrations.spaces import require_gymnasium
+from graphrl.integrations.pettingzoo.env import PettingZooAdapter
+from graphrl.integrations.spaces import Space, require_gymnasium
 from graphrl.specs.ids import AgentId
+
+IdsByGroup = Mapping[str, Collection[AgentId]]
+Infos = dict[str, dict[str, bool]]
 
 
 def to_pettingzoo(
@@ -32,7 +35,7 @@ def to_pettingzoo(
     *,
     max_nodes: Limit,
     max_edges: Limit,
-    possible_agents: Collection[AgentId] | Mapping[str, Collection[AgentId]] | None = None,
+    possible_agents: Collection[AgentId] | IdsByGroup | None = None,
 ) -> ParallelEnv:
     """Wrap one instance of an env with agents, as a parallel env with ``Box`` observations.
 
@@ -67,25 +70,29 @@ def to_pettingzoo(
             "to_gymnasium."
         )
     limits = limits_by_type(env_schema.graph, max_nodes, max_edges)
-    return _View(env, env_schema, limits, _ids_by_group(env, env_schema, possible_agents))
+    return PettingZooView(env, env_schema, limits, _ids_by_group(env, env_schema, possible_agents))
 
 
-def _ids_by_group(env: EnvBase, env_schema: EnvSchema, given: Any) -> Mapping[str, Any]:
+def _ids_by_group(
+    env: EnvBase, env_schema: EnvSchema, possible: Collection[AgentId] | IdsByGroup | None
+) -> IdsByGroup:
     groups, base = env_schema.slot_groups, base_of(env)
-    if given is None and isinstance(base, PettingZooAdapter):
-        return base._members.agents
-    if given is None:
+    if possible is None and isinstance(base, PettingZooAdapter):
+        return base.members.agents
+    if possible is None:
         step = env.reset()
         ids = {g.name: step[g.key("id")][g.is_present(step)].tolist() for g in groups}
-        return {name: [_own_id(env, number) for number in own] for name, own in ids.items()}
+        return {name: [_agent_id(env, number) for number in ids[name]] for name in ids}
     names = [group.name for group in groups]
-    by_group = given if isinstance(given, Mapping) else {names[0]: given}
-    if by_group.keys() != set(names) or any(isinstance(own, str) for own in by_group.values()):
-        raise ValueError(f"possible_agents must list the ids of each of {names}: {given!r:.80}.")
+    by_group = possible if isinstance(possible, Mapping) else {names[0]: possible}
+    if by_group.keys() != set(names) or any(
+        isinstance(listed, str) for listed in by_group.values()
+    ):
+        raise ValueError(f"possible_agents must list the ids of each of {names}: {possible!r:.80}.")
     return by_group
 
 
-def _own_id(env: EnvBase, number: int) -> AgentId:
+def _agent_id(env: EnvBase, number: int) -> AgentId:
     return number if number >= 0 else base_of(env).agent_name(number)
 
 
@@ -94,16 +101,18 @@ def _name(group: str, agent: AgentId) -> str:
 
 
 class _Seat(NamedTuple):
+    """Where an agent is in a step, and what it may do there."""
+
     group: SlotGroup
     slot: int
     masks: Masks
 
 
-class _View(ParallelEnv):
+class PettingZooView(ParallelEnv):
     render_mode = None
 
     def __init__(
-        self, env: EnvBase, env_schema: EnvSchema, limits: Limits, ids: Mapping[str, Any]
+        self, env: EnvBase, env_schema: EnvSchema, limits: Limits, ids: IdsByGroup
     ) -> None:
         self.metadata = {"name": type(base_of(env)).__name__, "render_modes": []}
         self._env, self._env_schema = env, env_schema
@@ -115,26 +124,34 @@ class _View(ParallelEnv):
                     raise ValueError(f"Two groups have an agent {name!r}. Rename one.")
         self.possible_agents = list(self._group_of)
         self.agents: list[str] = []
+        self._seats: dict[str, _Seat] = {}
+        self._ended: set[str] = set()
         # A space has a generator, so agents that shared one would sample alike once seeded.
-        own = {name: self._formats[group] for name, group in self._group_of.items()}
-        self.observation_spaces = {name: format.space for name, format in own.items()}
-        self.action_spaces = {name: deepcopy(format.actions.space) for name, format in own.items()}
+        formats = {name: self._formats[group] for name, group in self._group_of.items()}
+        self.observation_spaces = {name: format.space for name, format in formats.items()}
+        self.action_spaces = {
+            name: deepcopy(format.actions.space) for name, format in formats.items()
+        }
 
-    def observation_space(self, agent: str) -> Any:
+    def observation_space(self, agent: str) -> Space:
         return self.observation_spaces[agent]
 
-    def action_space(self, agent: str) -> Any:
+    def action_space(self, agent: str) -> Space:
         return self.action_spaces[agent]
 
-    def reset(self, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+    def reset(
+        self, seed: int | None = None, options: object = None
+    ) -> tuple[dict[str, Arrays], Infos]:
         if seed is not None:
             self._env.set_seed(seed)
-        self._ended: set[str] = set()
+        self._ended.clear()
         self._enter(self._env.reset())
         self._skip_empty_steps()
         return self._observe(self.agents), {name: {} for name in self.agents}
 
-    def step(self, actions: Mapping[str, Any]) -> tuple[Any, Any, Any, Any, Any]:
+    def step(
+        self, actions: Mapping[str, object]
+    ) -> tuple[dict[str, Arrays], dict[str, float], dict[str, bool], dict[str, bool], Infos]:
         if not self.agents:
             raise RuntimeError("No agent is left. Call reset().")
         seats = {name: self._seats[name] for name in self.agents}
@@ -167,19 +184,17 @@ class _View(ParallelEnv):
         self._graphs, self._seats = self._env_schema.read_graphs(self._step), {}
         acting, is_over = set(), bool(self._step["done"])
         for group, format in self._formats.items():
-            own, rows = (
-                self._step[group.name],
-                AgentRows.from_steps(self._step, self._graphs, group),
-            )
+            entries = self._step[group.name]
+            rows = AgentRows.from_steps(self._step, self._graphs, group)
             slots = group.is_present(self._step).nonzero()[:, 0].tolist()
             for slot, masks in zip(slots, format.actions.masks(rows), strict=True):
-                name = _name(group.name, _own_id(self._env, int(own["id"][slot])))
+                name = _name(group.name, _agent_id(self._env, int(entries["id"][slot])))
                 self._seats[name] = _Seat(group, slot, masks)
-                if is_over or ("truncated" in own.keys() and own["truncated"][slot]):
+                if is_over or ("truncated" in entries.keys() and entries["truncated"][slot]):
                     continue
                 if self._group_of.get(name) is not group:
                     raise ValueError(f"{name!r} has appeared. List its id in possible_agents=.")
-                if not own["mask"][slot]:
+                if not entries["mask"][slot]:
                     raise ValueError(
                         f"{name!r} waits for its turn, and to_pettingzoo has no turns."
                     )
@@ -195,7 +210,7 @@ class _View(ParallelEnv):
     def _clear_actions(self) -> None:
         self._state.update(self._env.full_action_spec.zero())
 
-    def _write(self, seat: _Seat, action: Any) -> dict[str, Any]:
+    def _write(self, seat: _Seat, action: object) -> dict[str, bool]:
         """Put one agent's action into its slot, and return its ``info``."""
         spaces = self._formats[seat.group].actions
         values = spaces.split(action)
@@ -214,15 +229,15 @@ class _View(ParallelEnv):
         return step["next"][(0,) * step.ndim]
 
     def _observe(self, names: list[str]) -> dict[str, Arrays]:
-        graph = next(iter(self._formats.values())).graph(self._step) if names else {}
+        graph = next(iter(self._formats.values())).graph(self._graphs) if names else {}
         observations = {}
         for name in names:
             format, seat = self._formats[self._group_of[name]], self._seats.get(name)
             if seat is None:
-                own = format.agent(format.actions.no_options())
+                of_agent = format.agent(format.actions.no_options())
             else:
-                own = format.agent(seat.masks, self._step[seat.group.name][seat.slot])
-            observations[name] = graph | own
+                of_agent = format.agent(seat.masks, self._step[seat.group.name][seat.slot])
+            observations[name] = graph | of_agent
         return observations
 
     def close(self) -> None:

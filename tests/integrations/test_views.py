@@ -1,3 +1,5 @@
+"""``to_gymnasium`` and ``to_pettingzoo``."""
+
 from functools import partial
 
 import numpy as np
@@ -7,13 +9,15 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
 from mpe2 import simple_adversary_v3
 from pettingzoo.test import parallel_api_test, parallel_seed_test
-from torchrl.data import Bounded, Categorical, MultiCategorical
+from torch_geometric.data import Data
+from torchrl.data import Binary, Bounded, Categorical, Composite, MultiCategorical, NonTensor
 
 import graphrl as gr
 from graphrl.tasks import FlexibleJobShop, JobShop, ParallelMaxCut, Routing, Swarm, VertexCover
 from tests import puzzles
 from tests.formats.envs import EveryPart, Fleet, HalfOpen
-from tests.support import Drift, Scripted, cast, seen
+from tests.integrations.scripted import distinct
+from tests.support import PLAIN, Drift, Foreign, Scripted, cast, seen
 
 LIMITS = {"max_nodes": 30, "max_edges": 200}
 as_gymnasium = partial(gr.to_gymnasium, **LIMITS)
@@ -164,3 +168,109 @@ def test_what_a_parallel_env_cannot_be_is_refused(later, message):
 def test_a_wrong_call_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "make_env", [Drift, puzzles.Patience, puzzles.Mixed, puzzles.Aim, partial(VertexCover, 8)]
+)
+def test_a_graph_space_passes_gymnasiums_checker(make_env):
+    check_env(gr.to_gymnasium(make_env(), max_options=8), skip_render_check=True)
+
+
+def test_a_graph_space_replays_the_env_and_flags_an_illegal_action():
+    env, view = Drift(), gr.to_gymnasium(Drift(), max_options=8)
+    env.set_seed(3)
+    view.reset(seed=3)
+    with pytest.warns(UserWarning, match="illegal"):
+        assert view.step(7)[4] == {"illegal_action": True}
+    for step in env.rollout(9)[:]:
+        seen, *outcome, _ = view.step(int(step["action"]))
+        assert np.array_equal(seen["graph"].nodes["x"], step["next", "graph", "x"])
+        assert outcome == [
+            step["next", key].item() for key in ("reward", "terminated", "truncated")
+        ]
+
+
+def test_a_graph_space_takes_an_env_that_observes_pyg_objects():
+    class Objects(Foreign):
+        def __init__(self):
+            super().__init__()
+            self.observation_spec = Composite(graph=NonTensor(shape=()))
+
+        def emit(self):
+            step = super().emit()
+            graph = Data(**step["graph"].to_dict())
+            return step.exclude("cars", "graph").set_non_tensor("graph", graph)
+
+        def close(self):
+            self.t = None
+
+    env = Objects()
+    view = gr.to_gymnasium(env.append_transform(gr.PackGraphs(PLAIN)))
+    assert view.reset()[0]["graph"].edge_links.tolist() == [[0, 1], [1, 2]]
+    assert view.step(0)[0]["graph"].nodes.ravel().tolist() == [0, 1, 2, 3, 4]
+    view.close()
+    assert env.t is None
+
+
+def test_to_gymnasium_passes_with_the_action_after_the_last_option():
+    view = gr.to_gymnasium(puzzles.PickOrPass(), max_options=6)
+    check_env(view, skip_render_check=True)
+    for seed in range(4):
+        seen, _ = view.reset(seed=seed)
+        marks = seen["graph"].nodes
+        assert seen["action_mask"].tolist() == [1] * len(marks) + [0] * (6 - len(marks)) + [1]
+        assert view.step(6)[1] == -marks.max()
+
+
+class Gears(gr.GraphEnv):
+    def __init__(self):
+        action = {"gears": MultiCategorical([2, 3]), "bits": Binary(2, dtype=torch.bool)}
+        super().__init__(PLAIN, action=action, max_steps=99)
+        self.taken = []
+
+    def new_episode(self):
+        pass
+
+    def observe(self):
+        masks = {"gears": [[0, 1, 0], [1, 0, 1]], "bits": [[1, 0], [1, 1]]}
+        return gr.Observation({"x": [0], "edge_index": []}, action_mask=masks)
+
+    def act(self, action):
+        self.taken.append((action["gears"], action["bits"]))
+        return gr.Outcome(1.0)
+
+
+def test_a_graph_space_shows_and_enforces_masks_of_several_components():
+    env = Gears()
+    view = gr.to_gymnasium(env)
+    seen, _ = view.reset()
+    assert seen in view.observation_space
+    assert view.action_masks().tolist() == [1, 0, 1, 1, 0, 1, 1, 0, 1]  # bits, then gears
+    with pytest.warns(UserWarning, match="illegal"):
+        assert view.step({"gears": [0, 0], "bits": [0, 0]})[4] == {"illegal_action": True}
+    legal = {(1, gear, 0, bit) for gear in (0, 2) for bit in (0, 1)}
+    view.action_space.seed(0)
+    assert all(view.step(view.action_space.sample(seen["action_mask"]))[1] for _ in range(30))
+    assert distinct(env.taken) == legal
+    assert gr.from_gymnasium(view).rollout(20)["next", "reward"].all()
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_a_graph_space_masks_bounded_integers(shape):
+    seen = gr.Observation({"x": [0], "edge_index": []}, action_mask=[1, 0, 1])
+    env = Scripted([seen] * 32, action=Bounded(4, 6, shape, dtype=torch.int64))
+    view = gr.to_gymnasium(env)
+    mask = view.reset()[0]["action_mask"]
+    with pytest.warns(UserWarning, match="illegal"):
+        view.step(np.full(shape, 5))
+    view.action_space.seed(0)
+    for _ in range(30):
+        view.step(view.action_space.sample(mask))
+    assert (len(env.taken), distinct(env.taken)) == (30, {4, 6})
+
+
+def test_a_row_of_bits_is_a_multibinary_of_an_int_as_stable_baselines_needs():
+    view = as_gymnasium(Scripted([], action=Binary(3, dtype=torch.bool)))
+    assert view.action_space.n == 3
