@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from itertools import permutations
-from typing import Any
 
 import numpy as np
 
@@ -15,6 +14,7 @@ with needs("pettingzoo"):
     from mpe2 import simple_spread_v4
 
 from graphrl.integrations.pettingzoo.env import from_pettingzoo
+from graphrl.specs.fields import RowType
 from graphrl.specs.graph import HeteroGraphSpec
 
 _LANDMARKS_SEEN, _AGENTS_HEARD = 3, 2
@@ -57,12 +57,12 @@ def simple_spread(agents: int = 3, edges: bool = True, *, landmarks: bool = Fals
     )
 
 
-def _all_pairs(seen: dict[str, Any]) -> list[Any]:
+def _all_pairs(seen: dict[str, np.ndarray]) -> list[tuple[str, str, list[float]]]:
     offsets = [(a, b, seen[a][2:4] - seen[b][2:4]) for a, b in permutations(seen, 2)]
     return [(a, b, [*offset, math.hypot(*offset)]) for a, b, offset in offsets]
 
 
-def _with_landmarks(observed: np.ndarray) -> dict[Any, Any]:
+def _with_landmarks(observed: np.ndarray) -> dict[RowType, dict[str, np.ndarray]]:
     """An observation starts with the velocity, the position and the offsets of the landmarks."""
     count = len(observed)
     velocity, place = observed[:, :2], observed[:, 2:4]

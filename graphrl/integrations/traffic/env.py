@@ -3,25 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDictBase
 from torchrl.data import Binary
 
 from graphrl.envs.hooks import HasBaseline, HasPositions
 from graphrl.envs.protocol import Agents, Observation, Outcome
 from graphrl.envs.python.env import GraphEnv
 from graphrl.errors import InputError
-from graphrl.integrations.traffic import reference, scenarios
-from graphrl.integrations.traffic.plans import STEP
-from graphrl.integrations.traffic.simulation import SIGHT, Junction, Reading, Simulator
+from graphrl.integrations.traffic import scenarios
+from graphrl.integrations.traffic.simulation import SIGHT, STEP, Detectors, Junction, Simulator
+from graphrl.ragged.stacks import FlatStack
 from graphrl.specs.actions import SelectEdge
 from graphrl.specs.graph import HeteroGraphSpec
 
 _SERVES, _OFFERS = ("movement", "in", "phase"), ("junction", "offers", "phase")
 _OF, _ROAD = ("phase", "of", "junction"), ("junction", "road", "junction")
 _PRESSURE_SIGHT = 75  # metres; of 30 to 200, max-pressure control does best with this
+
+
+def max_pressure(tensordict: TensorDictBase) -> TensorDictBase:
+    """Give green to the legal phase with the most vehicles coming, less those halted beyond.
+
+    A pedestrian at a crossing counts as a vehicle. The current phase wins a tie.
+    """
+    graph = FlatStack.of(tensordict).child(["graph"])
+    nodes = tensordict["agents", "node"].reshape(tensordict.batch_size.numel(), -1)
+    action, offers = torch.zeros_like(nodes), graph.child(["junction__offers__phase"])
+    columns = graph.read(["phase", "x"]), offers.read(["edge_index"], 1), offers.read(["legal"])
+    for number, (x, edges, legal) in enumerate(zip(*(c.to_list() for c in columns), strict=True)):
+        score = x[:, 0] + 1e-3 * x[:, 1]
+        offered = (edges[0] == nodes[number, :, None]) & legal[:, 0]
+        action[number] = score[edges[1]].where(offered, -torch.inf).argmax(1)
+    return tensordict.set(("agents", "action"), action.view_as(tensordict["agents", "node"]))
 
 
 class Traffic(GraphEnv, HasBaseline, HasPositions):
@@ -54,7 +70,7 @@ class Traffic(GraphEnv, HasBaseline, HasPositions):
         >>> env.close()
     """
 
-    baseline = staticmethod(reference.max_pressure)
+    baseline = staticmethod(max_pressure)
 
     def __init__(
         self,
@@ -72,7 +88,7 @@ class Traffic(GraphEnv, HasBaseline, HasPositions):
             names = [scenario] if isinstance(scenario, str) else scenario
             files = [scenarios.resco(name) for name in names]
         else:
-            files = [scenarios.own_files(str(net), str(routes))]
+            files = [scenarios.users_files(str(net), str(routes))]
         if not files:
             raise InputError("scenario must name at least one scenario.")
         self._length, self._fixed_time = seconds // STEP, fixed_time
@@ -81,7 +97,7 @@ class Traffic(GraphEnv, HasBaseline, HasPositions):
             (net, routes, start, start + self._length * STEP)
             for (net, routes, _), start in zip(files, starts, strict=True)
         ]
-        self._simulator: Any = Simulator()
+        self._simulator = Simulator()
         try:
             capacity = max(self._start(inputs, seed=0) for inputs in self._scenarios)
         except BaseException:
@@ -139,17 +155,17 @@ class Traffic(GraphEnv, HasBaseline, HasPositions):
         self._current_phase = np.searchsorted(self._phase_owner, np.arange(len(self._rows)))
         self._age = np.ones(len(self._rows))
         self._steps, self._result = 0, (0.0, 0.0)
-        self._reading: Reading = self._simulator("read")
+        self._detectors: Detectors = self._simulator("read")
 
     def _per_movement(self, weights: np.ndarray) -> np.ndarray:
-        movement = self._reading.travellers[:, 0].astype(int)
+        movement = self._detectors.travellers[:, 0].astype(int)
         return np.bincount(movement, weights, len(self._movement_owner))
 
     def _per_phase(self, values: np.ndarray, weight: np.ndarray | int = 1) -> np.ndarray:
         return np.bincount(self._phase, values[self._movement] * weight, len(self._states))
 
     def observe(self) -> Observation:
-        _, distance, speed, _, wait = self._reading.travellers.T
+        _, distance, speed, _, wait = self._detectors.travellers.T
         seen, moving = distance < SIGHT, speed >= 0.1
         arrival = distance / np.maximum(speed, 0.1)
         kinds = [seen & ~moving, seen & (arrival < 5), seen & (arrival < 12), seen & moving]
@@ -157,18 +173,18 @@ class Traffic(GraphEnv, HasBaseline, HasPositions):
         current = np.isin(np.arange(len(self._states)), self._current_phase)
         green = np.bincount(self._movement, current[self._phase], len(self._movement_owner))
         coming = self._per_movement(distance < _PRESSURE_SIGHT)
-        pressure = self._per_phase(coming - self._reading.blocked)
+        pressure = self._per_phase(coming - self._detectors.blocked)
         age = np.tanh(self._age / 6)
         phase = [self._per_phase(c, w) for w in (1, self._protected) for c in counts]
         phase = [pressure / 10, current, current * age[self._phase_owner], *np.log1p(phase)]
         queued = np.bincount(self._movement_owner, counts[0])
         phases = np.arange(len(self._states))
-        may_change = (self._age > 0) & ~self._reading.changing
+        may_change = (self._age > 0) & ~self._detectors.changing
         graph = {
             "junction": {"x": np.column_stack([age, np.log1p(queued)])},
             "phase": {"x": np.column_stack(phase)},
             "movement": {
-                "x": np.log1p(np.column_stack([*counts[:5], self._reading.blocked, green]))
+                "x": np.log1p(np.column_stack([*counts[:5], self._detectors.blocked, green]))
             },
             _SERVES: {"edge_index": np.array([self._movement, self._phase])},
             _OFFERS: {
@@ -186,16 +202,14 @@ class Traffic(GraphEnv, HasBaseline, HasPositions):
         self._age = np.where(chosen == self._current_phase, self._age + 1, 0)
         self._current_phase, self._steps = chosen, self._steps + 1
         signals = None if self._fixed_time else [self._states[phase] for phase in chosen]
-        self._reading = self._simulator("advance", signals)
+        self._detectors = self._simulator("advance", signals)
         if self._steps == self._length:
             self._result = self._simulator("finish")
-        _, _, speed, limit, _ = self._reading.travellers.T
+        _, _, speed, limit, _ = self._detectors.travellers.T
         lost = self._per_movement(STEP * (1 - speed / np.maximum(limit, 0.1)).clip(0))
         rewards = dict(zip(self._rows, -np.bincount(self._movement_owner, lost) / 100, strict=True))
         return Outcome(rewards, truncated=self._steps == self._length)
 
     def close(self, *, raise_if_closed: bool = True) -> None:
-        if self._simulator is not None:
-            self._simulator.close()
-            self._simulator = None
+        self._simulator.close()
         super().close(raise_if_closed=raise_if_closed)

@@ -15,6 +15,8 @@ from graphrl.extras import needs
 with needs("sumo"):
     import sumolib
 
+_MOST_ROADS = 6
+
 
 def resco(name: str) -> tuple[str, str, int]:
     """The net, routes and start of a scenario, whose licence keeps it out of this package."""
@@ -31,7 +33,7 @@ def resco(name: str) -> tuple[str, str, int]:
     return net, routes, int(value["begin"])
 
 
-def own_files(net: str, routes: str) -> tuple[str, str, int]:
+def users_files(net: str, routes: str) -> tuple[str, str, int]:
     """The same for a user's files, which start at second 0."""
     for file in (net, *routes.split(",")):
         if not Path(file).is_file():
@@ -65,6 +67,3 @@ def road_map(net: str) -> tuple[set[tuple[str, str]], dict[str, tuple[float, flo
             if target != source and any(entry in reached for entry, _ in ways)
         }
     return pairs, places
-
-
-_MOST_ROADS = 6

@@ -12,6 +12,7 @@ import sys
 import tempfile
 import weakref
 from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
@@ -19,14 +20,67 @@ from xml.etree import ElementTree
 import numpy as np
 
 from graphrl.extras import needs
-from graphrl.integrations.traffic.plans import STEP, Plan, read_plan
 
+STEP, YELLOW, LEAST_GREEN = 5, 3, 7  # seconds
 SIGHT = 200  # metres
 _RAIL_SIGNAL, _RAIL_CROSSING = 1, 2  # SUMO's types of plan, which libsumo has no names for
 _CROSSING = re.compile(r":.*_c\d+_0")  # how netconvert names the lane of a pedestrian crossing
 
 Link = tuple[str, str, str]  # the lanes before, after and inside a junction
-Row = tuple[float, ...]  # of Reading.travellers
+Row = tuple[float, ...]  # of Detectors.travellers
+
+
+class Plan(NamedTuple):
+    """What a light's plan says: the phases to choose from, and how to get from one to another.
+
+    A state has one of SUMO's letters per movement: G or g for green, y for yellow, r for red.
+    """
+
+    phases: list[str]
+    """The green states, without those that only let pedestrians clear a crossing."""
+    crossings: set[int]
+    """The movements that are pedestrian crossings."""
+    clearance: int
+    """For how many seconds a crossing is red before the yellow of a change begins."""
+
+    def change(self, old: str, new: str) -> list[str]:
+        """The state to show in each second, for one step or until the next change may begin."""
+        ending = _green(old) - _green(new)
+        cleared = _with_letter(old, ending & self.crossings, "r")
+        yellow = _with_letter(cleared, ending - self.crossings, "y")
+        if ending & self.crossings:
+            return [cleared] * self.clearance + [yellow] * YELLOW + [new] * LEAST_GREEN
+        return [yellow] * YELLOW + [new] * (STEP - YELLOW)
+
+
+def read_plan(states: Sequence[str], seconds: Sequence[float], crossings: set[int]) -> Plan:
+    """``states`` and ``seconds`` are the phases of a cycle, and how long each lasts."""
+    count = len(states)
+    opens = [bool(_green(states[i]) - _green(states[i - 1])) for i in range(count)]
+    clearing, longest = set(), 0.0
+    for i, state in enumerate(states):
+        before = states[i - 1]
+        if not (_green(before) - _green(state)) & crossings:
+            continue
+        if not opens[i] and "y" not in before:
+            clearing.add(state)
+        # Those on the crossing have until the plan next turns something green.
+        following, time_to_cross = i, 0.0
+        while not opens[following]:
+            time_to_cross += seconds[following]
+            following = (following + 1) % count
+        longest = max(longest, time_to_cross)
+    phases = [state for state in states if _green(state) and "y" not in state]
+    phases = [state for state in dict.fromkeys(phases) if state not in clearing]
+    return Plan(phases, crossings, max(math.ceil(longest) - YELLOW, 0))
+
+
+def _green(state: str) -> set[int]:
+    return {movement for movement, letter in enumerate(state) if letter in "Gg"}
+
+
+def _with_letter(state: str, movements: set[int], letter: str) -> str:
+    return "".join(letter if i in movements else old for i, old in enumerate(state))
 
 
 class Junction(NamedTuple):
@@ -39,7 +93,7 @@ class Junction(NamedTuple):
     """The lanes that each movement leads to."""
 
 
-class Reading(NamedTuple):
+class Detectors(NamedTuple):
     """What detectors see, with a row per movement of all junctions."""
 
     travellers: np.ndarray
@@ -57,6 +111,12 @@ class Simulation:
         self._sumo = libsumo
         self._folder = tempfile.TemporaryDirectory()
         self._trips = Path(self._folder.name, "trips.xml")
+        self._plans: dict[str, Plan] = {}
+        self._first: dict[str, int] = {}  # the number of each junction's first movement
+        self._railway: set[str] = set()
+        self._exits: list[list[str]] = []
+        self._crossings: dict[str | tuple[str, str], int] = {}
+        self._to_show: dict[str, deque[str]] = {}
 
     def start(self, net: str, routes: str, begin: int, end: int, seed: int) -> list[Junction]:
         self.stop()
@@ -76,11 +136,8 @@ class Simulation:
     def _find_junctions(self) -> list[Junction]:
         lights = self._sumo.trafficlight
         junctions: list[Junction] = []
-        self._plans: dict[str, Plan] = {}
-        self._first: dict[str, int] = {}  # the number of each junction's first movement
-        self._railway: set[str] = set()
-        self._exits: list[list[str]] = []
-        self._crossings: dict[str | tuple[str, str], int] = {}
+        self._plans, self._first, self._crossings = {}, {}, {}
+        self._railway, self._exits = set(), []
         for name in sorted(lights.getIDList()):
             program = lights.getProgram(name)
             logic = next(p for p in lights.getAllProgramLogics(name) if p.programID == program)
@@ -93,27 +150,28 @@ class Simulation:
             seconds = [phase.duration for phase in logic.phases]
             plan = read_plan(states, seconds, set(crossings.values()))
             if plan.phases:
-                first, exits = len(self._exits), [[link[1] for link in own] for own in links]
+                first = len(self._exits)
+                exits = [[target for _, target, _ in movement] for movement in links]
                 self._plans[name], self._first[name] = plan, first
-                self._crossings |= {way: first + own for way, own in crossings.items()}
+                self._crossings |= {way: first + movement for way, movement in crossings.items()}
                 self._exits += exits
                 junctions.append(Junction(name, plan.phases, exits))
-        self._to_show: dict[str, deque[str]] = {name: deque() for name in self._plans}
+        self._to_show = {name: deque() for name in self._plans}
         return junctions
 
     def _find_crossings(self, links: list[list[Link]]) -> dict[str | tuple[str, str], int]:
-        """Movements by crossing, and by (corner, crossing) where the far side has its own."""
+        """Movements by crossing, and by (corner, crossing) where each direction has a signal."""
         edge_of = self._sumo.lane.getEdgeID
         crossings: dict[str | tuple[str, str], int] = {}
-        for movement, own in enumerate(links):
-            for source, target, _ in own:
+        for movement, lanes in enumerate(links):
+            for source, target, _ in lanes:
                 if _CROSSING.fullmatch(target):
                     crossings[edge_of(target)] = movement
                 elif _CROSSING.fullmatch(source):
                     crossings[edge_of(target), edge_of(source)] = movement
         return crossings
 
-    def advance(self, signals: list[str] | None) -> Reading:
+    def advance(self, signals: list[str] | None) -> Detectors:
         """Run for one step, in which each junction changes towards its state in ``signals``."""
         sumo, lights, now = self._sumo, self._sumo.trafficlight, self._sumo.simulation.getTime()
         for (name, plan), new in zip(self._plans.items(), signals or (), strict=False):
@@ -129,12 +187,12 @@ class Simulation:
             raise ValueError(f"SUMO stopped at {now:g} s: {error}") from None
         return self.read()
 
-    def read(self) -> Reading:
+    def read(self) -> Detectors:
         travellers = np.array(self._vehicles() + self._pedestrians(), float).reshape(-1, 5)
         halted = self._sumo.lane.getLastStepHaltingNumber
         blocked = np.array([sum(map(halted, lanes)) for lanes in self._exits], float)
         changing = np.array([bool(states) for states in self._to_show.values()])
-        return Reading(travellers, blocked, changing)
+        return Detectors(travellers, blocked, changing)
 
     def _vehicles(self) -> list[Row]:
         cars = self._sumo.vehicle
@@ -205,20 +263,25 @@ class Simulator:
 
     def __init__(self) -> None:
         self._local: Simulation | None = None
+        self._is_closed = False
         if Simulator._local_owner is None or Simulator._local_owner() is None:
             self._local, Simulator._local_owner = Simulation(), weakref.ref(self)
         else:
             command = [sys.executable, "-c", f"from {__name__} import serve; serve()"]
             self._helper = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
-    def __call__(self, method: str, *arguments: Any) -> Any:
+    def __call__(self, method: str, *arguments: object) -> Any:
+        if self._is_closed:  # libsumo may be running another env's simulation by now
+            raise RuntimeError("The env is closed.")
         if self._local is not None:
             return getattr(self._local, method)(*arguments)
-        pipes: Any = self._helper
+        calls, answers = self._helper.stdin, self._helper.stdout
+        assert calls is not None
+        assert answers is not None
         try:
-            pickle.dump((method, arguments), pipes.stdin)
-            pipes.stdin.flush()
-            result = pickle.load(pipes.stdout)
+            pickle.dump((method, arguments), calls)
+            calls.flush()
+            result = pickle.load(answers)
         except (EOFError, BrokenPipeError):
             raise RuntimeError(f"SUMO's process ended with code {self._helper.wait()}.") from None
         if isinstance(result, Exception):
@@ -226,6 +289,9 @@ class Simulator:
         return result
 
     def close(self) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
         if self._local is not None:
             self._local.close()
             Simulator._local_owner = None
