@@ -29,8 +29,7 @@ from graphrl.integrations.spaces import (
     to_space,
 )
 from graphrl.ragged.tensor import Ragged
-from graphrl.specs.fields import Owner, reshaped
-from graphrl.specs.trees import nest
+from graphrl.specs.fields import Owner, nest, reshaped
 
 Masks = dict[ActionPart, np.ndarray]
 """For each discrete part of an agent, a row of flags for each component, all of one length."""

@@ -19,7 +19,7 @@ from graphrl.integrations.action_spaces import ActionSpaces, Masks
 from graphrl.integrations.spaces import MASK, spaces, to_box
 from graphrl.ragged.tensor import Ragged
 from graphrl.specs.fields import Field, Owner, RowFormat, as_array
-from graphrl.specs.ids import EMPTY
+from graphrl.specs.leaves import EMPTY
 
 Arrays = dict[str, np.ndarray]
 

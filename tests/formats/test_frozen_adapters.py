@@ -31,3 +31,9 @@ def test_a_run_acts_as_it_did_is_evaluated_and_resumes(env, tmp_path):
     assert gr.evaluate(policy, env, episodes=2).lengths == [3, 3]
     run = gr.train(env, adapted.PPO, frames=16, out=folder, resume=True, **adapted.SETTINGS)
     assert [frames for frames, _ in run.metrics["seconds"]] == [8, 16]
+
+
+def test_a_run_without_the_field_is_refused_on_an_env_that_has_it():
+    policy = gr.load_run(FROZEN[adapted.heterogeneous] / "adapters" / "heterogeneous").policy
+    with pytest.raises(ValueError, match="legal"):
+        gr.Controller(policy, adapted.masked_type())

@@ -222,3 +222,6 @@ def test_env_action_gets_the_parts_as_they_were_declared():
     )
     env.rollout(30)
     assert set(inner.taken) == {repr({"move": (node, 1), "stay": [0]}) for node in (1, None)}
+    masks["mvoe"] = masks.pop("move")
+    with pytest.raises(ValueError, match=r"each of the parts \['move', 'stay'\]"):
+        env.reset()

@@ -192,7 +192,7 @@ BOX = spaces.Box(0, 1, (2,))
         (
             lambda: Still(path_of("pyg", 2)[0], spaces.Dict(a=BOX)),
             {"spec": PLAIN, "action": {"b": Categorical(2)}},
-            "has the part 'b'",
+            r"has the parts \['b'\], unlike Dict",
         ),
     ],
 )

@@ -183,7 +183,7 @@ def test_the_old_api_is_named():
 
 
 SUMO_RL = """
-import json, pathlib
+import json, multiprocessing, pathlib
 import sumo  # sets SUMO_HOME
 import graphrl as gr
 
@@ -200,6 +200,7 @@ def make_env():
     return gr.from_pettingzoo(env, [(0, 1), (1, 2)], undirected=True)
 
 if __name__ == "__main__":
+    multiprocessing.set_start_method("fork")  # which saves the worker its imports
     # libsumo holds one simulation, so a worker trains and this process validates.
     run = gr.train(
         make_env, gr.PPO(frames_per_batch=16), frames=48, num_envs=1, workers=1,

@@ -5,7 +5,7 @@ The space is None where it does not describe our action, as when the user transl
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, cast
@@ -16,9 +16,17 @@ from torchrl.data import Bounded
 from graphrl.agents.part import ActionPart
 from graphrl.agents.selection import SelectionPart
 from graphrl.integrations.masks import as_flags, mask_table, refuse, split_mask
-from graphrl.integrations.spaces import ArraySpace, Space, branches, categories, spaces, to_env
+from graphrl.integrations.spaces import (
+    ArraySpace,
+    Name,
+    Space,
+    branches,
+    categories,
+    spaces,
+    to_env,
+)
+from graphrl.specs.convert import Labels
 from graphrl.specs.fields import GraphSchema, Key
-from graphrl.specs.networkx_graphs import Labels
 
 _TRANSLATE = "Make action= and action_space agree, or pass env_action= to translate the action."
 
@@ -26,27 +34,35 @@ _TRANSLATE = "Make action= and action_space agree, or pass env_action= to transl
 # The parts of an action
 
 
-def space_and_mask(space: Space | None, mask: object, path: Key) -> tuple[Space | None, object]:
-    """The env's space and mask for one part. Each is None if the env gives none."""
-    for name in path:
-        if isinstance(space, spaces.MultiDiscrete) and name.isdigit():
-            space = spaces.Tuple([space[place] for place in range(len(space))])
-        if space is None or (children := branches(space)) is None:
-            space, mask = None, _mask_by_name(mask, name)
-            continue
-        key = next((key for key in children if str(key) == name), None)
-        if key is None:
-            raise ValueError(f"action= has the part {name!r}, and {space} does not. {_TRANSLATE}")
-        space, mask = children[key], split_mask(space, mask).get(key)
-    return space, mask
+def split_by_part(
+    parts: ActionPart | dict[str, Any], space: Space | None, mask: object
+) -> Iterator[tuple[ActionPart, Space | None, object]]:
+    """Each part in these nested dicts, with the env's space and mask for it."""
+    if not isinstance(parts, dict):
+        yield parts, space, mask
+        return
+    if isinstance(space, spaces.MultiDiscrete) and all(name.isdigit() for name in parts):
+        space = spaces.Tuple([space[place] for place in range(len(space))])
+    if space is None or (children := branches(space)) is None:
+        children, masks = {}, _masks_by_name(mask, list(parts))
+    else:
+        if set(map(str, children)) != parts.keys():
+            raise ValueError(f"action= has the parts {list(parts)}, unlike {space}. {_TRANSLATE}")
+        masks = split_mask(space, mask)
+    space_of = {str(name): child for name, child in children.items()}
+    mask_of = {str(name): of_child for name, of_child in masks.items()}
+    for name, part in parts.items():
+        yield from split_by_part(part, space_of.get(name), mask_of.get(name))
 
 
-def _mask_by_name(mask: object, name: str) -> object:
-    if isinstance(mask, list | tuple) and name.isdigit() and int(name) < len(mask):
-        return mask[int(name)]
-    if not isinstance(mask, Mapping | None):
-        refuse(mask, "an action with parts", "a dict or tuple with a mask for each part")
-    return {str(key): value for key, value in (mask or {}).items()}.get(name)
+def _masks_by_name(mask: object, names: list[str]) -> Mapping[Name, object]:
+    """The masks of parts that no space describes."""
+    masks = dict(enumerate(mask)) if isinstance(mask, list | tuple) else mask
+    if masks is None:
+        return {}
+    if not isinstance(masks, Mapping) or not set(map(str, masks)) <= set(names):
+        refuse(mask, "action=", f"a dict or tuple with a mask for each of the parts {names}")
+    return masks
 
 
 def assemble(space: Space | None, parts: object) -> object:
@@ -54,15 +70,9 @@ def assemble(space: Space | None, parts: object) -> object:
     if not isinstance(parts, dict):
         return parts
     if isinstance(space, spaces.MultiDiscrete) and all(name.isdigit() for name in parts):
-        if len(parts) != len(space):
-            raise ValueError(
-                f"action= has {len(parts)} parts, and {space} has {len(space)}. {_TRANSLATE}"
-            )
         return np.array([parts[str(place)] for place in range(len(space))], space.dtype)
     if (children := branches(space)) is None:
         return parts
-    if missing := [name for name in children if str(name) not in parts]:
-        raise ValueError(f"action= lacks the parts {missing} of {space}. {_TRANSLATE}")
     action = {name: assemble(child, parts[str(name)]) for name, child in children.items()}
     return action if isinstance(space, spaces.Dict) else tuple(action.values())
 

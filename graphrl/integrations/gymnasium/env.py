@@ -20,7 +20,7 @@ from graphrl.integrations.gymnasium.actions import (
     RowActions,
     assemble,
     row_actions,
-    space_and_mask,
+    split_by_part,
     to_member,
 )
 from graphrl.integrations.gymnasium.observations import ObservedGraph, SpaceReader, SpecReader
@@ -40,9 +40,8 @@ from graphrl.integrations.spaces import (
 from graphrl.integrations.wrapper import Info, Wrapper
 from graphrl.specs.actions import After, PerRow, Selection, without_after
 from graphrl.specs.convert import to_arrays
-from graphrl.specs.fields import EDGE, NODE, Field, GraphSchema, Key, RowType
+from graphrl.specs.fields import EDGE, NODE, Field, GraphSchema, Key, RowType, leaves, nest
 from graphrl.specs.graph import BaseGraphSpec, GraphSpec, HeteroGraphSpec, schema_of
-from graphrl.specs.trees import leaves, nest
 
 
 def from_gymnasium(
@@ -137,10 +136,11 @@ class GymnasiumAdapter(Wrapper):
         super().__init__(env, spec, extras, texts=reader.texts, action=nest(parts))
         self._reader, self._observed_schema = reader, schema_of(reader.spec)
         self._users_action, self._users_mask, self._env_action = action, mask, env_action
-        self._parts = EnvSchema.of(self).group(None).parts
-        self._selections = [part for part in self._parts if isinstance(part, SelectionPart)]
+        (group,) = EnvSchema.of(self).groups
+        self._parts = nest({part.path: part for part in group.parts})
+        self._selections = [part for part in group.parts if isinstance(part, SelectionPart)]
         self._mask_spaces = {
-            p.path: to_space(p.spec) for p in self._parts if p.kind == "categorical"
+            p.path: to_space(p.spec) for p in group.parts if p.kind == "categorical"
         }
         self._has_warned_of_strays = False
 
@@ -190,9 +190,8 @@ class GymnasiumAdapter(Wrapper):
 
     def bare_action(self, action: object) -> object:
         values: dict[Key, object] = {}
-        for part in self._parts:
+        for part, space, _ in split_by_part(self._parts, self._space, None):
             value, rows = pick(action, part.path), self._row_actions.get(part.path)
-            space, _ = space_and_mask(self._space, None, part.path)
             if value is None:  # a pass, or a part that an earlier pass skips
                 values[part.path] = rows.passing[0] if rows and rows.passing else filler(space)
             elif rows is not None:
@@ -220,9 +219,8 @@ class GymnasiumAdapter(Wrapper):
         if mask is None:
             method = mask_method(self.env)
             mask = method() if callable(method) else method
-        if mask is not None and not isinstance(
-            self._space, ArraySpace | spaces.Dict | spaces.Tuple
-        ):
+        has_standard_mask = isinstance(self._space, ArraySpace | spaces.Dict | spaces.Tuple)
+        if mask is not None and not has_standard_mask:
             why = f"The action_space {self._space} has no standard mask"
             if self._env_action is not None:
                 why = "With env_action=, a mask must be about action= and not about action_space"
@@ -240,8 +238,7 @@ class GymnasiumAdapter(Wrapper):
         if self._selections:
             graph = to_arrays(schema, nest(graph))
         masks = {}
-        for part in self._parts:
-            space, part_mask = space_and_mask(self._space, mask, part.path)
+        for part, space, part_mask in split_by_part(self._parts, self._space, mask):
             if isinstance(part, SelectionPart):
                 labels = observed.labels.get(part.row_type)
                 rows = row_actions(part, schema, graph, labels, space, part_mask, self._first)
@@ -260,7 +257,7 @@ class GymnasiumAdapter(Wrapper):
     def _mark_legal(
         self, graph: dict[Key, np.ndarray], part: SelectionPart, legal: np.ndarray
     ) -> None:
-        """Write the env's verdict into the selection's field, where the user's may be already."""
+        """Write ``legal`` into the selection's field. If the user's graph has it, both count."""
         field = part.mask_field
         if field is not None and sum(p.mask_field is field for p in self._selections) == 1:
             graph[field.key] = graph.get(field.key, True) & legal.reshape(-1, *field.shape)
@@ -330,7 +327,7 @@ def _with_flag(schema: GraphSchema, row_type: RowType, name: str) -> BaseGraphSp
     if name in of_type:
         raise ValueError(
             f"The graph has a field {name!r} already. If it marks the legal rows, pass "
-            f"mask={name!r} to the selection. If not, rename it."
+            f"mask={name!r} to the selection. If not, rename it, or pass legal=False."
         )
     of_type[name] = Binary(1, dtype=torch.bool)
     if schema.heterogeneous:

@@ -22,10 +22,9 @@ from graphrl.integrations.spaces import (
     spaces,
     to_spec,
 )
-from graphrl.specs.convert import flatten_graph
+from graphrl.specs.convert import Labels, flatten_graph, read_networkx
 from graphrl.specs.fields import Key, RowType
 from graphrl.specs.graph import BaseGraphSpec, GraphSpec, schema_of
-from graphrl.specs.networkx_graphs import Labels, read_networkx
 
 _GRAPHS = Data | HeteroData | nx.Graph
 _PASS_SPEC = (

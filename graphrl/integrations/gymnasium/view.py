@@ -25,8 +25,7 @@ from graphrl.integrations.spaces import (
     spaces,
     to_space,
 )
-from graphrl.specs.fields import EDGE, NODE, Field, Owner, as_array
-from graphrl.specs.trees import nest
+from graphrl.specs.fields import EDGE, NODE, Field, Owner, as_array, nest
 
 _MOST_ILLEGAL_ACTIONS = 100
 

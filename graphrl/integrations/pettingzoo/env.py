@@ -36,7 +36,7 @@ from graphrl.integrations.spaces import (
 )
 from graphrl.integrations.wrapper import Info, Wrapper
 from graphrl.specs.graph import BaseGraphSpec, HeteroGraphSpec
-from graphrl.specs.ids import AgentId
+from graphrl.specs.leaves import AgentId
 
 STATE = "state"
 

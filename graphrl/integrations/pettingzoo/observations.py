@@ -30,7 +30,7 @@ from graphrl.integrations.spaces import (
 from graphrl.specs.convert import empty_graph, to_arrays
 from graphrl.specs.fields import EdgeType, RowType
 from graphrl.specs.graph import BaseGraphSpec, GraphSpec, HeteroGraphSpec, schema_of
-from graphrl.specs.ids import AgentId
+from graphrl.specs.leaves import AgentId
 from graphrl.specs.validation import check_graph
 
 PettingZooEnv: TypeAlias = AECEnv | ParallelEnv

@@ -24,7 +24,7 @@ from graphrl.integrations.action_spaces import Masks
 from graphrl.integrations.padded import Arrays, PaddedFormat
 from graphrl.integrations.pettingzoo.env import PettingZooAdapter
 from graphrl.integrations.spaces import Space, require_gymnasium
-from graphrl.specs.ids import AgentId
+from graphrl.specs.leaves import AgentId
 
 IdsByGroup = Mapping[str, Collection[AgentId]]
 Infos = dict[str, dict[str, bool]]
