@@ -1,15 +1,27 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test test-main test-devices test-rllib lint docs bench
 
 demo: .venv/core
 	$(BIN)/python examples/demo.py
 
-test: lint docs .venv/rllib/ready
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 tests/devices
-	OMP_NUM_THREADS=1 .venv/rllib/bin/python -m pytest tests/rllib graphrl/integrations/rllib.py
+# The main tests take one of the two jobs, and the short stages take the other in turn. All is
+# installed before they start, so that no two of them run pip at once.
+test: .venv/rllib/ready
+	$(MAKE) --no-print-directory -j 2 test-main lint docs test-devices test-rllib
+
+# The tests start many interpreters, so compiled modules and Numba's loops are kept between them.
+TESTING := PYTHONDONTWRITEBYTECODE= NUMBA_CACHE_DIR="$(CURDIR)/.venv/numba" OMP_NUM_THREADS=1
+
+test-main: .venv/dev
+	$(TESTING) $(BIN)/pytest -q -n 2 --dist worksteal
+
+test-devices: .venv/dev
+	$(TESTING) $(BIN)/pytest -q tests/devices
+
+test-rllib: .venv/rllib/ready
+	$(TESTING) .venv/rllib/bin/python -m pytest -q tests/rllib graphrl/integrations/rllib.py
 
 docs: .venv/dev
 	$(BIN)/mkdocs build --strict --quiet

@@ -39,7 +39,7 @@ class A2CLearner(gr.Learner):
 
     def make_optimizers(self) -> list[torch.optim.Optimizer]:
         trained = (self.policy, self.critics)
-        return [torch.optim.Adam(own.parameters(), self.algorithm.lr) for own in trained]
+        return [torch.optim.Adam(network.parameters(), self.algorithm.lr) for network in trained]
 
     def update(self, batch: TensorDictBase, progress: float) -> None:
         actor_optimizer, critic_optimizer = self.optimizers

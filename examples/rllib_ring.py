@@ -1,6 +1,6 @@
 """RLlib's own PPO trains a GNN on a graph env with agents. Needs the extra "rllib"."""
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 from ray.rllib.algorithms.ppo import PPOConfig
@@ -35,7 +35,7 @@ class Ring(gr.GraphEnv):
         return gr.Outcome(reward)
 
 
-def main(make_env: Any = Ring, nodes: int = 5, iterations: int = 6) -> float:
+def main(make_env: Callable[..., gr.GraphEnv] = Ring, nodes: int = 5, iterations: int = 6) -> float:
     """Train, and return the mean reward of a light in the last iteration."""
     limits = {"max_nodes": nodes, "max_edges": nodes}
     register_env("ring", lambda _: ParallelPettingZooEnv(gr.to_pettingzoo(make_env(), **limits)))

@@ -1,11 +1,11 @@
+import json
 import pkgutil
 import re
 import shlex
 from pathlib import Path
 
-import nbformat
+import matplotlib.pyplot as plt
 import pytest
-from nbclient import NotebookClient
 
 import graphrl as gr
 from graphrl.cli.main import _parsers
@@ -19,10 +19,30 @@ def blocks(language, text):
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.S | re.M)
 
 
-@pytest.mark.parametrize("page", sorted(name for name in PAGES if blocks("python", PAGES[name])))
-def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
+def cells(notebook):
+    cells = json.loads(notebook.read_text())["cells"]
+    return ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+
+
+CODE = {name: code for name, text in PAGES.items() if (code := blocks("python", text))}
+CODE |= {path.name: cells(path) for path in ROOT.glob("notebooks/*.ipynb")}
+MOST_FRAMES = 1024
+
+
+@pytest.mark.parametrize("name", sorted(CODE))
+def test_the_code_of_a_page_or_a_notebook_runs(name, tmp_path, monkeypatch):
+    train = gr.train
+
+    def train_briefly(*arguments, **settings):
+        if settings.get("frames", 0) > MOST_FRAMES:
+            settings["frames"] = MOST_FRAMES
+        return train(*arguments, **settings)
+
+    if name != "README.md":
+        monkeypatch.setattr(gr, "train", train_briefly)
+    monkeypatch.setattr(plt, "show", plt.close)
     monkeypatch.chdir(tmp_path)
-    exec(compile("\n".join(blocks("python", PAGES[page])), page, "exec"), {"__name__": "page"})
+    exec(compile("\n".join(CODE[name]), name, "exec"), {"__name__": "page"})
 
 
 def test_the_commands_and_configs_in_the_docs_are_valid(tmp_path):
@@ -49,9 +69,3 @@ def test_every_name_in_the_reference_has_an_example():
     paths = re.findall(r"^::: (.*)$", PAGES["api.md"], re.M)
     paths.remove("graphrl.integrations.rllib.GraphRLModule")  # it needs another environment
     assert [path for path in paths if ">>>" not in pkgutil.resolve_name(path).__doc__] == []
-
-
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_a_notebook_runs(path):
-    notebook = NotebookClient(nbformat.read(path, as_version=4), timeout=300).execute()
-    assert notebook.cells[-1].outputs

@@ -232,6 +232,7 @@ def test_one_command_runs_a_server_and_two_clients_that_learn(tmp_path, monkeypa
     (tmp_path / "c.yaml").write_text(
         "env: tests.faulty:Located\nframes: 2048\nvalidations: 1\nencoder: {hidden: 16, depth: 1}\n"
         "algorithm: {frames_per_batch: 128, minibatch_size: 64, lr: 0.01}\n"
+        "normalize: false\n"  # each message to a client starts a process, and this saves two
     )
     clients = [f"--client=env_args.notes={tmp_path / name}" for name in "ab"]
     before, started = set(psutil.Process().children(recursive=True)), set()

@@ -1,18 +1,19 @@
-"""Each test runs a real Ray on loopback, from a process of its own."""
+"""A real Ray runs on loopback, from a process of its own, which imports only what it needs."""
 
 import ipaddress
 import os
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
 import psutil
 import pytest
 
-import graphrl as gr
-from tests.faulty import alive, noted, survivors, train, train_stubborn
+from graphrl.training.pool import ProcessPool
+from tests.training.jobs import divide, wait_until
 
 ROOT = str(Path(__file__).parents[2])
 MULTI_NODE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
@@ -36,6 +37,8 @@ def is_loopback(text):
 def local_ray(folder):
     import ray
     from ray._private import ray_constants, services, worker
+
+    from tests.faulty import alive, survivors, train_stubborn
 
     def refuse(address):
         raise AssertionError("Ray would listen on the machine's network address.")
@@ -68,25 +71,27 @@ def two_nodes(folder):
     from ray._private.node import Node
     from ray.cluster_utils import Cluster
 
+    from graphrl.training.ray import ray_pool
+
     small = {"num_cpus": 1, "object_store_memory": 10**8}
     with patch.object(Node, "start_api_server"):  # which would also report that statistics are off
         cluster = Cluster(initialize_head=True, head_node_args=small)
     try:
         second = cluster.add_node(**small)
-        options = {"out": folder / "run", "backend": "ray", "address": cluster.address}
-
-        def kill(frames, metrics, policy):
-            if frames == 384:
-                cluster.remove_node(second, allow_graceful=False)
-
-        with pytest.raises(ChildProcessError, match="A worker died"):
-            train(notes=folder / "notes", workers=2, callback=kill, **options)
-        assert len({parent for _, parent, _ in noted(folder / "notes")}) == 2
-        assert len({draw for *_, draw in noted(folder / "notes")}) == 8
-        assert gr.load_run(folder / "run", checkpoint="last").frames >= 128
-        run = train(workers=1, resume=True, **options)
-        assert [frames for frames, _ in run.metrics["seconds"]] == list(range(128, 1025, 128))
-        assert run.metrics["train/return"][-1][1] > 0.9
+        jobs = [partial(divide, 6), partial(divide, 8)]
+        with pytest.raises(ValueError, match="workers=4 needs as many CPUs, and Ray has 2"):
+            ExitStack().enter_context(ray_pool(jobs * 2, cluster.address))
+        with ray_pool(jobs, cluster.address) as pool:
+            pool.start()
+            pool.send(0)
+            with pytest.raises(ZeroDivisionError, match="In worker 0"):
+                pool.receive()
+            pool.send(2)
+            quotients, nodes = zip(*pool.receive(), strict=True)
+            assert (quotients, len(set(nodes))) == ((3, 4), 2)
+            cluster.remove_node(second, allow_graceful=False)
+            with pytest.raises(ChildProcessError, match="A worker died"):
+                wait_until(lambda: pool.send(2) or not pool.receive())  # it outlives its node a bit
     finally:
         cluster.shutdown()
 
@@ -95,5 +100,19 @@ def test_a_ray_that_was_imported_before_stays_on_loopback_and_leaves_no_process(
     in_own_process(local_ray, tmp_path)
 
 
-def test_two_nodes_learn_and_losing_one_loses_no_checkpoint(tmp_path):
+def test_a_pool_spans_two_nodes_and_notices_the_loss_of_one(tmp_path):
     in_own_process(two_nodes, tmp_path, **{MULTI_NODE: "0"})
+
+
+def test_train_hands_its_address_to_the_pool(monkeypatch):
+    from tests.faulty import train
+
+    addresses = []
+
+    def local_pool(jobs, address):
+        addresses.append(address)
+        return ProcessPool(jobs, "worker", method="fork")
+
+    monkeypatch.setattr("graphrl.training.ray.ray_pool", local_pool)
+    assert train(frames=128, backend="ray", address="local").frames == 128
+    assert addresses == ["local"]

@@ -1,10 +1,6 @@
+"""Collecting in workers. test_pool.py has the faults of processes."""
+
 import multiprocessing
-import os
-import signal
-import subprocess
-import sys
-import threading
-from pathlib import Path
 
 import psutil
 import pytest
@@ -14,10 +10,9 @@ import graphrl as gr
 from graphrl.envs.vectorize import vectorize
 from graphrl.runs.folder import lock_run
 from graphrl.runs.train_config import TrainConfig
-from graphrl.training import pool
 from graphrl.training.collectors import worker_collector
 from tests import puzzles
-from tests.faulty import both_hang, forever, noted, survivors, train, train_stubborn, wait_until
+from tests.faulty import forever, noted, survivors, train, train_stubborn, wait_until
 from tests.support import RICH, Drift, starting_workers_by
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded")
@@ -30,13 +25,12 @@ def two_workers(env, actor, frames):
 
 
 @pytest.fixture(autouse=True)
-def start_method(request):
-    with starting_workers_by(getattr(request, "param", "fork")):
+def _fork():
+    with starting_workers_by("fork"):
         yield
     assert not multiprocessing.active_children()
 
 
-@pytest.mark.parametrize("start_method", ["fork", "spawn", "forkserver"], indirect=True)
 def test_workers_with_their_own_seeds_act_on_the_new_weights(tmp_path):
     run = train(notes=tmp_path / "notes", workers=2)
     returns = [value for _, value in run.metrics["train/return"]]
@@ -64,6 +58,13 @@ def test_memory_carries_over_between_a_workers_batches():
         first, second = collect()["agents"], collect()["agents"]
     assert first["next_memory"][:, -1].abs().sum() > 0
     assert torch.equal(second["memory"][:, 0], first["next_memory"][:, -1])
+
+
+def test_the_same_seed_gives_the_same_run_whether_workers_fork_or_spawn():
+    forked = train(frames=256, workers=1)
+    with starting_workers_by("spawn"):
+        spawned = train(frames=256, workers=1)
+    assert forked.metrics["train/return"] == spawned.metrics["train/return"]
 
 
 def test_the_same_seed_gives_the_same_run():
@@ -96,58 +97,20 @@ def test_workers_close_their_envs_and_what_the_envs_started_ends(tmp_path):
     assert survivors(tmp_path) == []
 
 
-@pytest.mark.parametrize("fault", ["slow exit", "hang at close"])
-def test_a_worker_that_does_not_end_is_killed_and_waited_for(fault, tmp_path, monkeypatch):
-    monkeypatch.setattr(pool, "SECONDS_TO_CLOSE", 0)  # as on a machine with no time to spare
-    train_stubborn(tmp_path, fault)
-    assert survivors(tmp_path) == []
-
-
-@pytest.mark.parametrize(
-    ("fault", "error"),
-    [("error at start", ZeroDivisionError), ("death at step", ChildProcessError)],
-)
-def test_no_process_is_left_by_a_fault_while_the_other_worker_is_busy(fault, error, tmp_path):
-    with pytest.raises(error):
-        train_stubborn(tmp_path, fault)
-    assert survivors(tmp_path) == []
-
-
-@pytest.mark.parametrize("moment", ["start", "close"])
-def test_no_process_is_left_by_ctrl_c(moment, tmp_path):
-    def interrupt():
-        wait_until(lambda: both_hang(tmp_path))
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-
-    threading.Thread(target=interrupt, daemon=True).start()
-    with pytest.raises(KeyboardInterrupt):
-        train_stubborn(tmp_path, f"hang at {moment}")
-    assert survivors(tmp_path) == []
-
-
-def test_a_process_that_the_caller_starts_meanwhile_is_left_alone():
-    own = multiprocessing.Process(target=forever, daemon=True)
-    train(frames=128, workers=2, callback=lambda *_: own.start())
-    assert own.is_alive()
-    own.kill()
-    own.join()
-
-
 def test_the_workers_of_a_killed_trainer_do_not_hold_its_folder_and_then_end(tmp_path):
-    code = """
-import multiprocessing, sys
-from tests.faulty import forever, train_stubborn
-multiprocessing.set_start_method("fork", force=True)
-train_stubborn(sys.argv[1], out=sys.argv[2], callback=lambda *_: (print(flush=True), forever()))
-"""
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
-    command = [sys.executable, "-c", code, tmp_path, tmp_path / "run"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as trainer:
-        trainer.stdout.readline()
-        workers = psutil.Process(trainer.pid).children()
-        for worker in workers:
-            worker.suspend()  # as on a machine with no time for them
-        trainer.kill()
+    def hang(frames, metrics, policy):
+        (tmp_path / "training").touch()
+        forever()
+
+    options = {"out": tmp_path / "run", "callback": hang}
+    trainer = multiprocessing.Process(target=train_stubborn, args=[tmp_path], kwargs=options)
+    trainer.start()
+    wait_until(lambda: (tmp_path / "training").exists() or not trainer.is_alive())
+    workers = psutil.Process(trainer.pid).children()
+    for worker in workers:
+        worker.suspend()  # as on a machine with no time for them
+    trainer.kill()
+    trainer.join()
     try:
         with lock_run(tmp_path / "run", overwrite=False, resume=True):
             assert len(survivors(tmp_path)) == 4
