@@ -172,11 +172,11 @@ def write_pyg(
 
 def _slices_and_increments(
     schema: GraphSchema, segments: Mapping[Owner, Segments]
-) -> tuple[dict[Any, Any], dict[Any, Any]]:
+) -> tuple[dict[Owner, Any], dict[Owner, Any]]:
     """What ``to_data_list`` reads: where each graph's rows lie, and what was added to them."""
     zeros = torch.zeros_like(next(iter(segments.values())).lengths)
-    slices: dict[Any, Any] = {}
-    increments: dict[Any, Any] = {}
+    slices: dict[Owner, Any] = {}
+    increments: dict[Owner, Any] = {}
     for field in schema.fields:
         name, is_nested = field.key[-1], len(field.key) > 1
         if field.role == "context":

@@ -25,14 +25,16 @@ def add_rows(values: Tensor, index: Tensor, count: int) -> Tensor:
 class Segments:
     """A split of ``total`` rows into consecutive runs of the given lengths.
 
-    Pass ``total`` where it is known: reading it from ``lengths`` waits for a GPU. All else is
-    computed on first use, so that an exporter traces only what is needed.
+    Pass ``total`` where it is known: reading it from ``lengths`` waits for a GPU, and cannot be
+    exported. All else is then computed on first use, so an exporter traces only what is needed.
     """
 
     def __init__(self, lengths: Tensor, total: int | None = None) -> None:
         self.lengths = lengths
         self.count = lengths.shape[0]
-        self.total = int(self.ptr[-1]) if total is None else total
+        if total is None:
+            self.ptr, total = kernels.offsets_and_total(lengths)
+        self.total = total
 
     @cached_property
     def ptr(self) -> Tensor:

@@ -80,7 +80,7 @@ class FlatStack:
             stack = FlatStack(entries, stack.ndims, stack.position, self.batch_size)._opened()
         return stack
 
-    def first(self, key: Sequence[str]) -> Any:
+    def first(self, key: Sequence[str]) -> Tensor | TensorDictBase | None:
         """The leaf of the first block. A dense TensorDict may hold lazy ones at any depth."""
         block, ndim = self.tds[0], self.ndims[0]
         head = FlatStack([block], [ndim], None, block.batch_size[:ndim])

@@ -20,7 +20,8 @@ from graphrl.specs.validation import check_each, check_graph
 
 Fields = Mapping[str, "int | TensorSpec"]
 
-_RESERVED = ("batch", "ptr", "num_nodes", "edge_index", "shape", "device", "dtype", "space")
+RESERVED_NAMES = ("batch", "ptr", "num_nodes", "edge_index", "shape", "device", "dtype", "space")
+_RESERVED = RESERVED_NAMES  # FORWARD
 _PYG_NODES, _PYG_EDGES = ("x", "pos"), ("edge_attr", "edge_weight")
 
 
@@ -219,10 +220,10 @@ class _LeafBuilder:
             raise ValueError(f"Fields are a dict such as {{'x': 4}}, got {fields!r}.")
         rows = {}
         for name, spec in (fields or {}).items():
-            if not isinstance(name, str) or name in _RESERVED or name[:1] in ("", "_"):
+            if not isinstance(name, str) or name in RESERVED_NAMES or name[:1] in ("", "_"):
                 raise ValueError(
                     f"{name!r} cannot name a field: names are strings that do not start with "
-                    f"'_', and {', '.join(_RESERVED)} are reserved."
+                    f"'_', and {', '.join(RESERVED_NAMES)} are reserved."
                 )
             rows[name] = row = row_spec(spec, f"Field {name!r}")
             if isinstance(row, NodeIndex):
@@ -237,10 +238,10 @@ class _LeafBuilder:
 
 
 def _type_name(name: str) -> str:
-    if not isinstance(name, str) or "__" in name or name in ("", *_RESERVED):
+    if not isinstance(name, str) or "__" in name or name in ("", *RESERVED_NAMES):
         raise ValueError(
             f"{name!r} cannot name a type: names are strings without '__', and "
-            f"{', '.join(_RESERVED)} are reserved."
+            f"{', '.join(RESERVED_NAMES)} are reserved."
         )
     return name
 

@@ -110,7 +110,7 @@ class GraphStorage(LazyStackStorage):
         else:
             self._write(slots, table)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return super().__getstate__() | {"_whole": None}
 
     def __len__(self) -> int:

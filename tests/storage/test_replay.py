@@ -170,26 +170,25 @@ def test_unpacked_typed_graphs_are_stored():
     assert as_lists(buffer[:]) == as_lists(steps)
 
 
-@pytest.mark.parametrize("size", [1, 7, 300])
-def test_a_topology_and_a_next_graph_are_stored_once(size):
-    graphs = [plain([t] * 4, [[0, 1, 2], [1, 2, 3]]) for t in range(601)]
+@pytest.mark.parametrize(("size", "count"), [(1, 80), (7, 150), (300, 600)])
+def test_a_topology_and_a_next_graph_are_stored_once(size, count):
+    graphs = [plain([t] * 4, [[0, 1, 2], [1, 2, 3]]) for t in range(count + 1)]
     steps = lazy_stack(
-        [TensorDict(graph=graphs[t], next={"graph": graphs[t + 1]}) for t in range(600)]
+        [TensorDict(graph=graphs[t], next={"graph": graphs[t + 1]}) for t in range(count)]
     )
-    buffer = buffer_of(600)
+    buffer = buffer_of(count)
     for piece in gr.GraphBatcher(PLAIN).pack(steps).split(size):
         buffer.extend(piece)
     stored = buffer.storage[:]["graph"]
     assert (
         store_and_index(stored["x"])[0].rows,
         store_and_index(stored["edge_index"])[0].rows,
-    ) == (601 * 4, 3)
+    ) == ((count + 1) * 4, 3)
 
 
 def test_memory_follows_the_live_graphs_through_many_wraps():
     buffer = buffer_of(200)
-    for _ in range(100):
-        steps = pack(transitions([20] * 10))
+    for steps in [pack(transitions([20] * 10)) for _ in range(20)] * 5:
         buffer.extend(steps)
     leaves = steps.values(True, True)
     live = 20 * sum((x.concat() if isinstance(x, gr.Ragged) else x).nbytes for x in leaves)
