@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal, Self, get_args
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
@@ -211,10 +211,6 @@ class After(LeafSpec):
 
     def _settings(self) -> dict[str, object]:
         return {name: getattr(self, name) for name in ("earlier", "spec", "among", "edge_type")}
-
-    def _with_spec(self, spec: TensorSpec) -> Self:
-        """The same dependence for another spec."""
-        return type(self)(self.earlier, spec, among=self.among, edge_type=self.edge_type)
 
     def is_in(self, val: Tensor) -> bool:
         if isinstance(self.spec, Selection):  # it holds -1 after a pass
