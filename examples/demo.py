@@ -46,7 +46,7 @@ def unhappy_ties(crowd: nx.Graph, team: Collection[Person]) -> list[tuple[Person
 def teams(policy: gr.GraphActor, crowd: nx.Graph) -> dict[str, set[Person]]:
     return {
         "local search": set(ParallelMaxCut().baseline_solution(crowd, TRIES, seed=0)),
-        "policy": set(ParallelMaxCut.solve(policy, crowd, samples=TRIES).solution),
+        "policy": set(gr.solve(policy, ParallelMaxCut, crowd, samples=TRIES).solution),
     }
 
 
@@ -80,7 +80,7 @@ def main(frames: int, picture: Path = Path("demo.png")) -> None:
     print(f"\nMean unhappy ties in {CROWDS} crowds of 256 people, best of {TRIES} tries:")
     for name in found[0]:
         pairs = zip(crowds, found, strict=True)
-        mean = fmean(len(unhappy_ties(crowd, own[name])) for crowd, own in pairs)
+        mean = fmean(len(unhappy_ties(crowd, team[name])) for crowd, team in pairs)
         print(f"  {name:<14}{mean:6.1f}")
     save_picture(crowds[0], found[0], picture)
     print(f"The first crowd is drawn in {picture}.")

@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+
+from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
 
 import graphrl as gr
 from benchmarks.results.experiment import SEED, Experiment, Table, Trial
@@ -16,13 +18,15 @@ from graphrl.tasks import Routing, Swarm, VertexCover
 from graphrl.tasks.swarm.reference import Repulsion
 
 Figures = dict[str, float]
+Policy = Callable[[TensorDictBase], TensorDictBase]
+MakeEnv = Callable[..., EnvBase]
 
 
-def means(policy: Any, env: Callable[..., Any], episodes: int, seed: int = SEED) -> Figures:
+def means(policy: Policy, env: MakeEnv, episodes: int, seed: int = SEED) -> Figures:
     return gr.evaluate(policy, env, episodes=episodes, seed=seed).means()
 
 
-def swarm(policy: Any) -> Figures:
+def swarm(policy: Policy) -> Figures:
     # The config's length was chosen on the episodes of SEED.
     found = means(policy, partial(Swarm, 100, egocentric=True), 20, seed=2 * SEED)
     return {
@@ -39,7 +43,7 @@ def swarm_others(data: Path) -> Table:
     }
 
 
-def routing(policy: Any, link_state: bool = True) -> Figures:
+def routing(policy: Policy, link_state: bool = True) -> Figures:
     found = means(policy, partial(Routing, 50, link_state=link_state), 100)
     return {"ticks a packet": found["delay"]}
 
@@ -52,7 +56,8 @@ def routing_others(data: Path) -> Table:
             super().new_episode()
             networks.setdefault(self, self._network)  # only each env's first episode counts
 
-    gr.evaluate(Routing.baseline, partial(Planned, 50), episodes=100, seed=SEED, num_envs=100)
+    env = partial(Planned, 50, link_state=False)
+    gr.evaluate(Routing.baseline, env, episodes=100, seed=SEED, num_envs=100)
     assert len(networks) == 100
     return {
         "the tuned rule, on the same features": routing(Routing.baseline),
@@ -61,7 +66,7 @@ def routing_others(data: Path) -> Table:
     }
 
 
-def returns(policy: Any, env: Callable[..., Any], agents: int) -> Figures:
+def returns(policy: Policy, env: MakeEnv, agents: int) -> Figures:
     """With as many agents as in training, and with twice as many."""
     return {
         f"{count} agents": means(policy, partial(env, count), 100)["agents/return"]
@@ -71,7 +76,7 @@ def returns(policy: Any, env: Callable[..., Any], agents: int) -> Figures:
 
 def with_and_without_edges(
     config: str,
-    env: Callable[..., Any],
+    env: MakeEnv,
     agents: int,
     trial: Trial,
     raw_settings: Sequence[str] = (),
@@ -84,7 +89,7 @@ def with_and_without_edges(
     }
 
 
-def traffic(policy: Any, **options: bool) -> Figures:
+def traffic(policy: Policy, **options: bool) -> Figures:
     return {
         name: means(policy, partial(Traffic, name, **options), 5)["delay"]
         for name in ("cologne8", "ingolstadt7")

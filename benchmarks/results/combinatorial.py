@@ -6,7 +6,6 @@ from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import networkx as nx
 
@@ -16,7 +15,7 @@ from benchmarks.results.experiment import Experiment, Table, Trial
 from graphrl.tasks import TSP, FlexibleJobShop, JobShop, MaxCut, ParallelMaxCut, VertexCover
 from graphrl.tasks.vertex_cover import reference as covers
 
-Method = Callable[[Any], float]
+Method = Callable[..., float]
 """From an instance to the objective of its solution."""
 
 SMALL_MAPS = [
@@ -30,22 +29,25 @@ BRANDIMARTE = [f"mk{number:02}" for number in range(1, 11)]
 ISING = [f"ising125_{number:02}" for number in range(10)]
 
 
-def with_policy(task: Any, run: gr.Run, **budget: float) -> Method:
-    return lambda instance: task.solve(run.policy, instance, **budget).objective
+def with_policy(task: type, run: gr.Run, **budget: float) -> Method:
+    env = partial(task, **run.config["env_args"])
+    return lambda instance: gr.solve(run.policy, env, instance, **budget).objective
 
 
-def with_rule(task: Any, samples: int | None = None) -> Method:
+def with_rule(task: type, samples: int | None = None) -> Method:
     env = task()
-    return lambda own: env.check_solution(own, env.baseline_solution(own, samples, 0))
+    return lambda instance: env.check_solution(
+        instance, env.baseline_solution(instance, samples, 0)
+    )
 
 
-def gap(method: Method, task: Any, folder: Path, names: list[str]) -> float:
+def gap(method: Method, task: type, folder: Path, names: list[str]) -> float:
     """The mean distance from the best known values, in percent."""
     (values,) = folder.glob("*.csv")
     best = {row[0]: row[1] for row in csv.reader(values.read_text().splitlines())}
     gaps = []
     for name in names:
-        (file,) = (own for own in folder.iterdir() if own.stem == name)
+        (file,) = (path for path in folder.iterdir() if path.stem == name)
         excess = method(task().read_instance(file)) / int(best[name]) - 1
         gaps.append(-excess if task is MaxCut else excess)
     return 100 * fmean(gaps)
@@ -64,7 +66,7 @@ def cover_graphs(data: Path) -> dict[str, list[nx.Graph]]:
 
 
 def mean_sizes(method: Method, data: Path) -> dict[str, float]:
-    return {name: fmean(map(method, own)) for name, own in cover_graphs(data).items()}
+    return {name: fmean(map(method, graphs)) for name, graphs in cover_graphs(data).items()}
 
 
 def left_out(cover_size: Method) -> Method:
@@ -96,7 +98,8 @@ def large_graph() -> nx.Graph:
 
 def large_cover_policy(trial: Trial) -> Table:
     graph = large_graph()
-    found = VertexCover.solve(trial.train("vertex_cover_large").policy, graph)
+    policy = trial.train("vertex_cover_large").policy
+    found = gr.solve(policy, partial(VertexCover, scored=True), graph)
     figures = {"independent set": len(graph) - found.objective, "seconds": found.seconds}
     return {"`vertex_cover_large`": figures}
 

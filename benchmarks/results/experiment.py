@@ -66,13 +66,15 @@ def run_experiment(name: str, experiment: Experiment, data: Path, runs: Path, se
     cells = {}
     for method, figures in trials[0]["figures"].items():
         cells[method] = {
-            column: _cell([own["figures"][method][column] for own in trials], experiment.digits)
+            column: _cell([trial["figures"][method][column] for trial in trials], experiment.digits)
             for column in figures
         }
     for method, figures in others.items():
-        cells[method] = {column: _cell([own], experiment.digits) for column, own in figures.items()}
+        cells[method] = {
+            column: _cell([value], experiment.digits) for column, value in figures.items()
+        }
     times = [
-        f"{fmean(own['minutes'][run] for own in trials):.1f} minutes for {run}"
+        f"{fmean(trial['minutes'][run] for trial in trials):.1f} minutes for {run}"
         for run in trials[0]["minutes"]
     ]
     count = "One seed" if seeds == 1 else f"{seeds} seeds"
@@ -93,5 +95,5 @@ def _cell(values: list[float], digits: int) -> str:
 def _markdown(cells: dict[str, dict[str, str]]) -> str:
     columns = list(dict.fromkeys(column for row in cells.values() for column in row))
     rows = [["method", *columns], ["---"] * (len(columns) + 1)]
-    rows += [[method, *(own.get(name, "") for name in columns)] for method, own in cells.items()]
+    rows += [[method, *(row.get(name, "") for name in columns)] for method, row in cells.items()]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)

@@ -77,9 +77,9 @@ def hunt(trial: Trial) -> Table:
 
     preys = {"trained prey": prey, "random prey": "random"}
     return {
-        "trained predators": {name: earned(prey=own) for name, own in preys.items()},
+        "trained predators": {name: earned(prey=prey) for name, prey in preys.items()},
         "random predators": {
-            name: earned(prey=own, predators="random") for name, own in preys.items()
+            name: earned(prey=prey, predators="random") for name, prey in preys.items()
         },
     }
 

@@ -41,10 +41,10 @@ class Assignment(NamedTuple):
         seen = offsets.clone()
         source, target = near["edge_index"].concat()
         between = near["offset"].concat()[:, :2] + COAST * near["closing"].concat()
-        for other, own, way in zip(source, target, between, strict=True):
-            told = (seen[own, :, 2] == UNSEEN) & (seen[other, :, 2] < UNSEEN)
+        for other, agent, way in zip(source, target, between, strict=True):
+            told = (seen[agent, :, 2] == UNSEEN) & (seen[other, :, 2] < UNSEEN)
             vectors = way + seen[other, told, :2]
-            offsets[own, told] = torch.cat([vectors, vectors.norm(dim=1, keepdim=True)], 1)
+            offsets[agent, told] = torch.cat([vectors, vectors.norm(dim=1, keepdim=True)], 1)
         agents, landmarks = linear_sum_assignment(offsets[..., 2])
         aim = offsets[agents, landmarks, :2] + self.lead * velocity
         away = _repulsion(near["offset"].concat(), self.reach) * self.repulsion

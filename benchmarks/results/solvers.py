@@ -15,8 +15,7 @@ from scipy.optimize import LinearConstraint, milp
 from graphrl.tasks.flexible_job_shop import instances, reference
 from graphrl.tasks.max_cut import reference as cuts
 from graphrl.tasks.tsp.instances import Cities
-from graphrl.tasks.tsp.labels import routing_problem, tour_of
-from graphrl.tasks.tsp.reference import farthest_insertion, two_opt
+from graphrl.tasks.tsp.reference import farthest_insertion, routing_problem, tour_of, two_opt
 from graphrl.tasks.vertex_cover import reference as covers
 
 
@@ -104,7 +103,10 @@ def cp_sat_shop(jobs: instances.Jobs, seconds: float, warm: bool = False) -> int
 
     solver = _solve(model, seconds)
     schedule = [
-        [[max(on, key=lambda own: solver.value(on[own])), solver.value(at)] for on, at in steps]
+        [
+            [max(on, key=lambda machine: solver.value(on[machine])), solver.value(at)]
+            for on, at in steps
+        ]
         for steps in variables
     ]
     return reference.check(jobs, schedule)

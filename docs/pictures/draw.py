@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import networkx as nx
 import numpy as np
@@ -11,6 +10,7 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from tensordict import TensorDict, lazy_stack
+from torchrl.envs import EnvBase
 
 import graphrl as gr
 from graphrl import tasks
@@ -31,8 +31,8 @@ def picture(name: str, size: tuple[float, float] = (6, 4)) -> Iterator[Axes]:
 
 def cells(axes: Axes, left: float, top: float, values: torch.Tensor, graphs: list[int]) -> None:
     """A tensor as a grid, whose columns have the colours of their ``graphs``."""
-    for row, own in enumerate(values.tolist()):
-        for column, (value, graph) in enumerate(zip(own, graphs, strict=True)):
+    for row, numbers in enumerate(values.tolist()):
+        for column, (value, graph) in enumerate(zip(numbers, graphs, strict=True)):
             box = {"facecolor": COLOURS[graph], "edgecolor": "0.4", "boxstyle": "square,pad=0.35"}
             text = f"{value:^3g}"
             axes.text(left + column, top - row, text, family="monospace", va="center", bbox=box)
@@ -75,24 +75,24 @@ def batch() -> None:
 
 def graph_problems() -> None:
     graph = nx.random_geometric_graph(40, 0.24, seed=3)
-    style: dict[str, Any] = {"pos": nx.get_node_attributes(graph, "pos"), "node_size": 90}
-    cover = tasks.VertexCover.solve(tasks.VertexCover.baseline, graph).solution
+    style = {"pos": nx.get_node_attributes(graph, "pos"), "node_size": 90}
+    cover = gr.solve(tasks.VertexCover.baseline, tasks.VertexCover, graph).solution
     with picture("vertex_cover") as axes:
         colours = ["crimson" if node in cover else "C0" for node in graph]
         nx.draw(graph, ax=axes, node_color=colours, edge_color="0.7", **style)
-    side = tasks.MaxCut.solve(tasks.MaxCut.baseline, graph, samples=8).solution
+    side = gr.solve(tasks.MaxCut.baseline, tasks.MaxCut, graph, samples=8).solution
     with picture("max_cut") as axes:
         colours = ["C1" if node in side else "C0" for node in graph]
         lines = ["0.8" if (u in side) == (v in side) else "crimson" for u, v in graph.edges]
         nx.draw(graph, ax=axes, node_color=colours, edge_color=lines, **style)
 
 
-def solution(name: str, task: Any, instance: Any) -> None:
+def solution(name: str, task: gr.Problem, instance: object) -> None:
     with picture(name) as axes:
         task.draw_solution(instance, task.baseline_solution(instance, None, 0), axes)
 
 
-def step(name: str, env: Any, policy: Callable[..., Any], steps: int) -> None:
+def step(name: str, env: EnvBase, policy: Callable[[TensorDict], TensorDict], steps: int) -> None:
     env.set_seed(0)
     state = env.rollout(steps, policy)[-1]["next"]
     positions = env.node_positions() if isinstance(env, gr.HasPositions) else None
@@ -109,7 +109,8 @@ if __name__ == "__main__":
     solution("tsp", tasks.TSP(), rng.random((60, 2)))
     solution("job_shop", tasks.JobShop(), shops.generate(rng, 6, 5))
     solution("flexible_job_shop", tasks.FlexibleJobShop(), flexible_shops.generate(rng, 6, 5))
-    step("swarm", tasks.Swarm(35), tasks.Swarm.baseline, 3)
+    # In its own frame, a robot's action would not be drawn in the direction that it moves.
+    step("swarm", tasks.Swarm(35, egocentric=False), tasks.Swarm.baseline, 3)
     step("routing", tasks.Routing(12), tasks.Routing.baseline, 1)
     step("traffic", Traffic(), Traffic.baseline, 10)
     spread = simple_spread(landmarks=True)

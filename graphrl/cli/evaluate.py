@@ -33,8 +33,9 @@ def run(arguments: Namespace) -> None:
     files = list_files(name for name in inputs if name not in overrides)
     if (budget := _budget_flag(arguments)) and not files:
         raise InputError(f"{budget} is for files. Use --episodes to play more episodes.")
-    if arguments.columns is not None and not files:
-        raise InputError("--columns is for files.")
+    options = _reading_options(arguments)
+    if options and not files:
+        raise InputError(f"--{next(iter(options))} is for files.")
     if arguments.render is not None and len(files) > 1:
         raise InputError("--render takes one file, or no file to film an episode.")
     if arguments.render is not None and not arguments.render.parent.is_dir():
@@ -45,7 +46,6 @@ def run(arguments: Namespace) -> None:
         return
     with vectorized(env, 1) as single:
         problem = _as_problem(bare_envs(single)[0], arguments)
-        options = {} if arguments.columns is None else {"columns": _columns(arguments.columns)}
         if has_solutions(problem):
             if any(assignment.startswith("env_args") for assignment in overrides):
                 raise InputError(
@@ -71,8 +71,9 @@ def _as_problem(env: EnvBase, arguments: Namespace) -> Problem:
         raise InputError(
             f"{name} reads no files, as it is no gr.Problem. Leave them out to play episodes."
         )
-    if arguments.columns is not None and "columns" not in parameters_of(env.read_instance):
-        raise InputError(f"{name} reads no tables, so it takes no --columns.")
+    for option in _reading_options(arguments):
+        if option not in parameters_of(env.read_instance):
+            raise InputError(f"{name}.read_instance has no {option}, so it takes no --{option}.")
     draws = has_solutions(env) and type(env).draw_solution is not Problem.draw_solution
     if arguments.render is not None and not draws:
         raise InputError(
@@ -84,9 +85,15 @@ def _as_problem(env: EnvBase, arguments: Namespace) -> Problem:
     return env
 
 
-def _columns(flag: str) -> tuple[str | int, ...]:
-    names = next(csv.reader([flag], skipinitialspace=True))
-    return tuple(int(name) if name.isdecimal() else name for name in names)
+def _reading_options(arguments: Namespace) -> dict[str, object]:
+    """The flags that become arguments of ``read_instance``."""
+    options: dict[str, object] = {}
+    if arguments.columns is not None:
+        names = next(csv.reader([arguments.columns], skipinitialspace=True))
+        options["columns"] = tuple(int(name) if name.isdecimal() else name for name in names)
+    if arguments.format is not None:
+        options["format"] = arguments.format
+    return options
 
 
 def _play_new_episodes(policy: Policy, env: MakeEnv, arguments: Namespace) -> None:
@@ -105,10 +112,10 @@ def _play_files(policy: Policy, env: MakeEnv, files: InstanceList, arguments: Na
     results = _evaluate_all(policy, env, files, arguments)
     rows = []
     for place, file in files.files.items():
-        returns = {name: own.returns[place] for name, own in results.items()}
+        returns = {name: result.returns[place] for name, result in results.items()}
         rows.append([instance_name(file), *returns.values()])
         if arguments.json:
-            extras = {name: own[place] for name, own in results["policy"].extras.items()}
+            extras = {name: values[place] for name, values in results["policy"].extras.items()}
             line = {"instance": instance_name(file), "returns": returns, "extras": extras}
             print(json.dumps(line))
     if not arguments.json:
@@ -125,7 +132,7 @@ def _evaluate_all(
         bare = bare_envs(single)[0]
         if isinstance(bare, HasBaseline) and callable(bare.baseline):
             policies["baseline"] = bare.baseline
-    opponents = [own for own in members_of(policy) if isinstance(own, FixedActor)]
+    opponents = [member for member in members_of(policy) if isinstance(member, FixedActor)]
     policies = {name: with_fixed(actor, opponents) for name, actor in policies.items()}
     options = {name: getattr(arguments, name) for name in ("episodes", "seed", "max_steps")}
     return {
@@ -142,7 +149,9 @@ def _summary(results: dict[str, Evaluation]) -> dict[str, dict[str, float]]:
             summary[f"{name}/error"] = result.standard_errors()
             if name != "policy":
                 compared = results["policy"].compare(result)
-                summary[f"{name}/paired_error"] = {key: own[1] for key, own in compared.items()}
+                summary[f"{name}/paired_error"] = {
+                    key: error for key, (_, error) in compared.items()
+                }
     return summary
 
 
@@ -153,7 +162,7 @@ def _print_means(results: dict[str, Evaluation]) -> None:
         columns[name] = {key: with_error(mean, errors[key]) for key, mean in result.means().items()}
     rival = list(results)[-1]
     compared = results["policy"].compare(results[rival])
-    columns[f"policy - {rival}"] = {key: with_error(*own) for key, own in compared.items()}
-    rows = [[key, *(own.get(key) for own in columns.values())] for key in columns["policy"]]
+    columns[f"policy - {rival}"] = {key: with_error(*pair) for key, pair in compared.items()}
+    rows = [[key, *(column.get(key) for column in columns.values())] for key in columns["policy"]]
     count = len(results["policy"].returns)
     Console().print(table([f"mean of {count} episodes", *columns], rows))

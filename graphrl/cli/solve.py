@@ -7,7 +7,6 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +18,9 @@ from graphrl.envs.instance_sources import noting_instance
 from graphrl.errors import InputError
 from graphrl.inference.episode_stats import standard_error
 from graphrl.inference.play import MakeEnv, Policy
-from graphrl.tasks.solution import extends_a_task, solve_beside_baseline
+from graphrl.inference.solving import solve
+
+_JSON_FIELDS = ("objective", "solution", "seconds", "baseline")
 
 
 def solve_files(
@@ -27,45 +28,44 @@ def solve_files(
     env: MakeEnv,
     problem: Problem,
     files: list[Path],
-    options: dict[str, Any],
+    options: dict[str, object],
     arguments: Namespace,
 ) -> None:
     """``options`` are further arguments of ``read_instance``."""
-    task = type(problem)
     if arguments.max_steps is not None:
         raise InputError("--max-steps is for episodes. A file is always solved to the end.")
     if arguments.render is not None:
         from graphrl.plots.charts import picture_path, solution_figure
 
         picture = picture_path(arguments.render)
-    rows, seconds = [], arguments.seconds
-    timed = {} if seconds is None else {"seconds": seconds}
+    budget = {name: getattr(arguments, name) for name in ("samples", "seconds", "seed")}
+    rows = []
     for file in files:
-        name, samples, seed = instance_name(file), arguments.samples, arguments.seed
+        name = instance_name(file)
         with noting_instance(file):
             instance = problem.read_instance(file, **options)
-            if extends_a_task(task) and hasattr(task, "solve"):  # which it may have overridden
-                found = task.solve(policy, file, samples=samples, seed=seed, **timed, **options)
-            else:
-                found = solve_beside_baseline(
-                    policy, env, problem, instance, samples, seed, seconds
-                )
-        ahead = None if found.baseline is None else found.objective - found.baseline
-        rows.append([name, found.objective, found.baseline, ahead, round(found.seconds, 2)])
+            found = solve(policy, env, instance, **budget)
+            baseline = found.baseline
+        ahead = None if baseline is None or found.objective is None else found.objective - baseline
+        rows.append([name, found.objective, baseline, ahead, round(found.seconds, 2)])
         if arguments.render is not None:
             solution_figure(problem, instance, found.solution, name).savefig(picture)
             print(f"Wrote {picture}.", file=sys.stderr)
         if arguments.json:
-            print(json_line({"instance": name, **vars(found)}), flush=True)
+            fields = {key: getattr(found, key) for key in _JSON_FIELDS}
+            print(json_line({"instance": name, **fields}), flush=True)
     if not arguments.json:
         if len(rows) > 1:
             _, *columns = zip(*rows, strict=True)
-            rows.append(["mean", *(None if None in own else _mean(own) for own in columns)])
+            rows.append(["mean", *map(_mean, columns)])
         titles = ["instance", "policy", "baseline", "policy - baseline", "seconds"]
         Console().print(table(titles, rows))
 
 
-def _mean(values: tuple[float, ...]) -> str:
+def _mean(values: tuple[float, ...]) -> str | None:
+    """None for the columns of a baseline that the env lacks."""
+    if None in values:
+        return None
     return with_error(fmean(values), standard_error(np.array(values, float)))
 
 
@@ -77,10 +77,10 @@ def _with_plain_keys(value: object) -> object:
     """``json`` asks its ``default`` about values only, and refuses NumPy's integers as keys."""
     if isinstance(value, dict):
         return {
-            key.item() if isinstance(key, np.generic) else key: _with_plain_keys(own)
-            for key, own in value.items()
+            key.item() if isinstance(key, np.generic) else key: _with_plain_keys(item)
+            for key, item in value.items()
         }
-    return [_with_plain_keys(own) for own in value] if isinstance(value, list | tuple) else value
+    return list(map(_with_plain_keys, value)) if isinstance(value, list | tuple) else value
 
 
 def _as_json(value: object) -> object:

@@ -34,8 +34,9 @@ class BestEpisode:
         extras: each extra on the last step: a float, a text or an array.
         solution: for a :class:`Problem`, its solution.
         objective: for a :class:`Problem`, what ``check_solution`` found.
-        instance: what the episode started from. That is the given instance, or a
+        instance: what the episode started from. That is the caller's instance, or a
             ``Problem.partial_instance``, and then the actions and the return are of the rest.
+        seconds: the time that the search took.
 
     Examples:
         >>> import networkx as nx
@@ -43,6 +44,8 @@ class BestEpisode:
         >>> found = gr.solve(VertexCover.baseline, VertexCover, nx.star_graph(4))
         >>> found.actions, found.episode_return, found.solution, found.objective
         ([0], 4.0, [0], 1)
+        >>> found.baseline
+        1
     """
 
     actions: list[Any]
@@ -50,7 +53,26 @@ class BestEpisode:
     extras: dict[str, Any]
     solution: Any = None
     objective: float | None = None
-    instance: Any = field(default=None, repr=False, compare=False)
+    instance: object = field(default=None, repr=False, compare=False)
+    seconds: float = field(default=0.0, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        # The figure, or until it is read the function that computes it.
+        self._baseline: Callable[[], float | None] | float | None = None
+
+    @property
+    def baseline(self) -> float | None:
+        """The objective of ``Problem.baseline_solution``, or None if the env has none.
+
+        It is computed when it is first read, as the baseline may take longer than the policy.
+        """
+        if callable(self._baseline):
+            self._baseline = self._baseline()
+        return self._baseline
+
+    def __getstate__(self) -> dict[str, object]:
+        # The env may be a lambda, which pickle refuses, so a copy holds the figure itself.
+        return vars(self) | {"_baseline": self.baseline}
 
 
 class Search:
@@ -68,7 +90,7 @@ class Search:
 
     def __init__(self, policy: Policy, max_steps: int | None) -> None:
         self._policy, self._max_steps = policy, max_steps
-        self._lowest: Any = None
+        self._lowest: Any = None  # whatever Problem.episode_cost returns
         self.deadline, self.accepts_ties = math.inf, False
 
     @property
@@ -78,7 +100,7 @@ class Search:
     def play(
         self,
         vector: EnvBase,
-        instance: Callable[[], Any],
+        instance: Callable[[], object],
         episodes: int,
         seed: int,
         greedy: bool,
@@ -97,7 +119,7 @@ class Search:
         played.set_seed(seed)
         stats, started_from = EpisodeStats(played), {}
 
-        def pick(place: int) -> Any:
+        def pick(place: int) -> object:
             started_from[place] = instance()
             return started_from[place]
 

@@ -1,4 +1,4 @@
-"""Run a policy on one given instance."""
+"""Run a policy on one instance."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import copy
 import os
 import time
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from numbers import Integral
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from torchrl.envs import EnvBase
@@ -34,7 +34,7 @@ _WITHOUT_END = 2**62
 def solve(
     policy: Policy,
     env: MakeEnv,
-    instance: Any,
+    instance: object,
     *,
     samples: int | None = None,
     seconds: float | None = None,
@@ -59,7 +59,7 @@ def solve(
 
     Returns:
         A :class:`BestEpisode`: the actions and the return, and a :class:`Problem`'s checked
-        solution.
+        solution, with its baseline to compare with.
 
     Examples:
         >>> import networkx as nx
@@ -78,32 +78,45 @@ def solve(
         require_takes_instances(bare)
         if seconds is not None and rebuilds(bare):
             _require_whole_cost(bare)
-        size, samples_greedily = None, False
         if isinstance(bare, Problem) and isinstance(instance, str | os.PathLike):
             instance = bare.read_instance(Path(instance))
+        size = bare.instance_size(instance) if has_solutions(bare) else None
+        if size == 0:  # there is nothing to decide
+            found = BestEpisode([], 0.0, {}, instance=instance)
+            found.solution = bare.baseline_solution(instance, samples, seed)
+        else:
+            if max_steps is None and step_limit(single) is None and not has_solutions(bare):
+                max_steps = DEFAULT_MAX_STEPS
+            at_once = _EPISODES_AT_ONCE if size is None else max(_ROWS_AT_ONCE // size, 1)
+            search, count = Search(policy, max_steps), min(samples or 1, at_once)
+            with nullcontext(single) if count == 1 else vectorized(env, count) as vector:
+                greedy = samples is None or _samples_greedily(bare)
+                search.play(vector, lambda: instance, samples or 1, seed, greedy)
+            if seconds is not None:
+                _search_on(search, env, bare, instance, at_once, seed, started, seconds)
+            found = search.best
         if has_solutions(bare):
-            size, samples_greedily = bare.instance_size(instance), bare.random_starts
-            if size == 0:
-                solution = bare.baseline_solution(instance, samples, seed)
-                objective = objective_of(bare, instance, solution)
-                return BestEpisode([], 0.0, {}, solution, objective, instance)
-        elif max_steps is None and step_limit(single) is None:
-            max_steps = DEFAULT_MAX_STEPS
-        at_once = _EPISODES_AT_ONCE if size is None else max(_ROWS_AT_ONCE // size, 1)
-        search, count = Search(policy, max_steps), min(samples or 1, at_once)
-        with nullcontext(single) if count == 1 else vectorized(env, count) as vector:
-            greedy = samples is None or samples_greedily
-            search.play(vector, lambda: instance, samples or 1, seed, greedy)
-        if seconds is not None:
-            rng = np.random.default_rng([seed, 1])
-            search.deadline = started + seconds * (_SHARE_OF_SAMPLES if rebuilds(bare) else 1)
-            _sample(search, env, instance, at_once, rng, samples_greedily)
-            if rebuilds(bare):
-                search.deadline = started + seconds
-                _rebuild(search, env, bare, instance, at_once, rng)
-        if has_solutions(bare):
-            search.best.objective = objective_of(bare, instance, search.best.solution)
-    return search.best
+            found.objective = objective_of(bare, instance, found.solution)
+            found._baseline = partial(_baseline_objective, env, instance, samples, seed)
+    found.seconds = time.monotonic() - started
+    return found
+
+
+def _samples_greedily(env: EnvBase) -> bool:
+    return has_solutions(env) and env.random_starts
+
+
+def _baseline_objective(
+    env: MakeEnv, instance: object, samples: int | None, seed: int
+) -> float | None:
+    with seeded(seed), vectorized(env, 1) as single:
+        problem = bare_envs(single)[0]
+        try:
+            solution = problem.baseline_solution(instance, samples, seed)
+            return None if solution is None else objective_of(problem, instance, solution)
+        except Exception as error:
+            error.add_note("This is about baseline_solution(instance, samples, seed).")
+            raise
 
 
 def _require_one_budget(samples: int | None, seconds: float | None) -> None:
@@ -116,11 +129,30 @@ def _require_one_budget(samples: int | None, seconds: float | None) -> None:
     require_seconds(seconds)
 
 
+def _search_on(
+    search: Search,
+    env: MakeEnv,
+    bare: EnvBase,
+    instance: object,
+    at_once: int,
+    seed: int,
+    started: float,
+    seconds: float,
+) -> None:
+    """Spend the rest of the time on samples, and then on rebuilding if the env can."""
+    rng = np.random.default_rng([seed, 1])
+    search.deadline = started + seconds * (_SHARE_OF_SAMPLES if rebuilds(bare) else 1)
+    _sample(search, env, instance, at_once, rng, _samples_greedily(bare))
+    if rebuilds(bare):
+        search.deadline = started + seconds
+        _rebuild(search, env, bare, instance, at_once, rng)
+
+
 def _rebuild(
     search: Search,
     env: MakeEnv,
     problem: Problem,
-    instance: Any,
+    instance: object,
     at_once: int,
     rng: np.random.Generator,
 ) -> None:
@@ -128,7 +160,7 @@ def _rebuild(
     if search.seconds_left <= 0:
         return
 
-    def partial_instance() -> Any:
+    def partial_instance() -> object:
         made = problem.partial_instance(instance, copy.deepcopy(search.best.solution), rng)
         if made is None:
             raise TypeError(f"{type(problem).__name__}.partial_instance returned None.")
@@ -154,7 +186,7 @@ def _require_whole_cost(problem: Problem) -> None:
 def _sample(
     search: Search,
     env: MakeEnv,
-    instance: Any,
+    instance: object,
     at_once: int,
     rng: np.random.Generator,
     greedy: bool,

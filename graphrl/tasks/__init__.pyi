@@ -1,12 +1,11 @@
 from .flexible_job_shop.env import FlexibleJobShop as FlexibleJobShop
 from .job_shop.env import JobShop as JobShop
 from .max_cut.env import MaxCut as MaxCut
-from .max_cut.parallel import ParallelMaxCut as ParallelMaxCut
+from .max_cut.env import ParallelMaxCut as ParallelMaxCut
 from .routing.env import Routing as Routing
-from .solution import Solution as Solution
 from .swarm.env import Swarm as Swarm
 from .tsp.env import TSP as TSP
-from .tsp.labels import solved_tours as solved_tours
-from .tsp.labels import tour_expert as tour_expert
-from .vertex_cover.annealing import cover_expert as cover_expert
+from .tsp.reference import solved_tours as solved_tours
+from .tsp.reference import tour_expert as tour_expert
 from .vertex_cover.env import VertexCover as VertexCover
+from .vertex_cover.reference import cover_expert as cover_expert

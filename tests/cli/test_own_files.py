@@ -67,6 +67,23 @@ def test_a_users_problem_without_solutions_reads_files(cli, tmp_path):
     assert "no --samples" in cli("eval", "runs/mine", "days", "--trust", "--samples=2", code=1)
 
 
+@pytest.mark.parametrize("bounds", ["false", "true"])
+def test_eval_solves_a_file_in_the_form_that_the_run_was_trained_on(cli, tmp_path, bounds):
+    cli("train", "job_shop", *SMALL, f"env_args.bounds={bounds}", "--out=run")
+    (tmp_path / "shop.txt").write_text("2 2\n0 3 1 2\n1 4 0 1\n")
+    found = json.loads(cli("eval", "run", "shop.txt", "--samples=16", "--json"))
+    assert list(found) == ["instance", "objective", "solution", "seconds", "baseline"]
+    assert found["objective"] == found["baseline"] == 6
+
+
+def test_eval_is_told_a_format_that_the_suffix_does_not_name(cli, tmp_path):
+    cli("train", "vertex_cover", *SMALL, "--out=run")
+    (tmp_path / "pair.dat").write_text("p edge 2 1\ne 1 2\n")
+    assert "--format" in cli("eval", "run", "pair.dat", code=1)
+    assert json.loads(cli("eval", "run", "pair.dat", "--format=dimacs", "--json"))["objective"] == 1
+    assert "--format is for files" in cli("eval", "run", "--format=dimacs", code=1)
+
+
 def test_eval_gives_paired_errors_beside_the_baseline(cli):
     cli("train", "vertex_cover", *SMALL, "env_args.nodes=12", "--out=run")
     found = json.loads(cli("eval", "run", "--episodes=6", "--seed=3", "--json"))

@@ -60,7 +60,7 @@ def test_a_faulty_file_is_refused_with_its_cause(tmp_path, text, message):
 )
 def test_a_wrong_shop_is_refused(jobs):
     with pytest.raises(ValueError, match=r"flexible shop|limit"):
-        FlexibleJobShop.solve(RANDOM, jobs)
+        gr.solve(RANDOM, FlexibleJobShop, jobs)
 
 
 def test_the_checker_and_the_rules():
@@ -93,7 +93,7 @@ def test_samples_reach_the_best_of_all_orders_and_machines(seed):
 
     orders, choices = set(permutations([0, 1, 2] * 2)), product(*(op for job in jobs for op in job))
     best = min(makespan(*own) for own in product(orders, choices))
-    assert FlexibleJobShop.solve(RANDOM, jobs, samples=500).objective == best
+    assert gr.solve(RANDOM, FlexibleJobShop, jobs, samples=500).objective == best
 
 
 def test_the_return_is_a_constant_less_the_makespan():
@@ -106,7 +106,7 @@ def test_the_return_is_a_constant_less_the_makespan():
 
 def test_empty_jobs_and_operations_and_unused_machines_are_scheduled_and_drawn():
     jobs = [[], [{4: 0}, {4: 3, 1: 0}], [{4: 2}]]
-    found, axes = FlexibleJobShop.solve(RANDOM, jobs, samples=32), Figure().subplots()
+    found, axes = gr.solve(RANDOM, FlexibleJobShop, jobs, samples=32), Figure().subplots()
     assert (found.objective, found.solution[0]) == (2, [])
     FlexibleJobShop().draw_solution(jobs, found.solution, axes)
     assert len(axes.patches) == 3

@@ -1,3 +1,4 @@
+import gzip
 import io
 import tracemalloc
 
@@ -6,11 +7,9 @@ import numpy as np
 import pytest
 import scipy.io
 
-import graphrl as gr
 from graphrl.tasks import MaxCut, VertexCover
-from graphrl.tasks.max_cut.instances import read as read_cut
-from graphrl.tasks.vertex_cover.instances import read as read_cover
 
+read_cut, read_cover = MaxCut().read_instance, VertexCover().read_instance
 MATRIX = "%%MatrixMarket matrix coordinate "
 GRAPHML = (
     '<graphml><key id="w" for="edge" attr.name="{}" attr.type="double"><default>4</default></key>'
@@ -23,9 +22,16 @@ PEOPLE = {("Ann", "Bob"): 1, ("Bob", "Cy"): 1}
 
 @pytest.fixture
 def saved(tmp_path):
-    def save(content):
-        (tmp_path / "graph").write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / "graph"
+    def save(content, name=None):
+        """By default, a Matrix Market, GraphML or GML sample gets its suffix."""
+        content = content.encode() if isinstance(content, str) else content
+        starts = {b"%%M": "mtx", b"%M": "mtx", b"<": "graphml", b"graph [": "gml"}
+        suffix = next(
+            (suffix for start, suffix in starts.items() if content.startswith(start)), "txt"
+        )
+        file = tmp_path / (name or f"graph.{suffix}")
+        file.write_bytes(content)
+        return file
 
     return save
 
@@ -47,9 +53,12 @@ def weights(graph):
         ("%%MatrixMarket matrix array real symmetric\n2 2\n0\n3\n0\n", {(1, 2): 3}, []),
         (MATRIX + "pattern general\r2 2 1\r2 1\r", {(1, 2): 1}, []),
         (",u,v\n0,10,11\n1,11,12\n", PATH, []),
-        (",0,1\n0,10,11\n1,11,12\n2,11,10\n", PATH, []),
         ("\tleft\tright\n0\t10\t11\n1\t11\t12\n", PATH, []),
-        ("edge_id,left,right\n0,10,11\n1,11,12\n", PATH, []),
+        ("left,right\n10,11\n11,12\n", PATH, []),
+        ("Roads, by number\nleft right\n10 11\n11 12\n", PATH, []),
+        ("Roads from A to B\nfrom to\n10 11\n11 12\n", PATH, []),
+        ("10 11,\n11 12,\n", PATH, []),
+        ("10|11\n11|12\n", PATH, []),
         ("#,from_id,to_id\n0,10,11\n1,11,12\n", PATH, []),
         ("Row #,from,to\n0,10,11\n1,11,12\n", PATH, []),
         ("# id source target\n0 10 11\n1 11 12\n", PATH, []),
@@ -57,10 +66,10 @@ def weights(graph):
         ("Report,\nsource,target\n10,11\n11,12\n", PATH, []),
         ("sep=;\nsource;target\n10;11\n11;12\n", PATH, []),
         ("Roads of 2024\nsource target\n10 11\n11 12\n", PATH, []),
-        ("from,to\n10,11 #ok\n#5,6\nfrom,to\n11.0,12\n4,\n", PATH, [4]),
-        ("\t10\t11\n\t11\t12\n", PATH, []),
-        ("Report,\n\nu,v\nAnn,Bob\nBob,Cy\nNew York,\n", PEOPLE, ["New York"]),
+        ("from,to\n10,11\n#5,6\nfrom,to\n11.0,12\n", PATH, []),
+        ("Report,\n\nu,v\nAnn,Bob\nBob,Cy\n", PEOPLE, []),
         (",person,friend\n0,Ann,Bob\n1,Bob,Cy\n", PEOPLE, []),
+        ("u,v\n3,1\n1,2\n", {(1, 3): 1, (1, 2): 1}, []),
         ("Ann Bob # friends\n#Ann Cy\nBob Cy\n", PEOPLE, []),
         ("person,friend,weight\nAnn,Bob,2\n", {("Ann", "Bob"): 2}, []),
         ("Source,Target,Type,Id,Weight\na,b,Directed,0,2.5\n", {("a", "b"): 2.5}, []),
@@ -70,12 +79,10 @@ def weights(graph):
             [],
         ),
         ("source,target\nsource,a\n", {("a", "source"): 1}, []),
-        ("u v\nv w\n", {("u", "v"): 1, ("v", "w"): 1}, []),
         ("007 7\n1.1 1.10\n", {("007", "7"): 1, ("1.1", "1.10"): 1}, []),
         ("1 2 {'weight': 3, 'kind': 'a,b'}\n2 3 {}\n", {(1, 2): 3, (2, 3): 1}, []),
         ("1 2 -1\n2 1 -1\n2 3 2\n", {(1, 2): -1, (2, 3): 2}, []),
         ("5 3\n1 2 1\n2 3 -1\n3 4 2\n", {(1, 2): 1, (2, 3): -1, (3, 4): 2}, [5]),
-        ('c "A title that goes\nc on"\np edge 3 1\ne 1 2 5\n', {(1, 2): 5}, [3]),
         ("graph [\nnode [ id 4 ] node [ id 5 ] edge [ source 4 target 5 ] ]", {(4, 5): 1}, []),
         (GRAPHML.format("weight", "directed", AB + BA + '<node id="1"/>'), {("a", "b"): 4}, ["1"]),
     ],
@@ -111,51 +118,42 @@ def test_what_networkx_and_scipy_write_comes_back(saved, write):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("1|2\n2|3\n", "line 1: .*one separator"),
-        ("1-2\n2-3\n", "no line holds two nodes"),
-        ("1 -> 2\n", "line 1: '->' looks like a separator"),
-        ("(1, 2)\n(2, 3)\n", "line 1: .*bracket"),
+        ("1-2\n2-3\n", "line 1: expected two nodes"),
+        ("1 -> 2\n", "line 1: '->' is neither a number nor a name"),
+        ("(1, 2)\n(2, 3)\n", "line 1: .*neither a number nor a name"),
+        ("1 2\t0.5\n", "line 1: '1 2' is neither"),
         ("1 2 1\n2 3 0,5\n", "line 2: .*decimal point"),
         ("a b 0,5\n", "line 1: .*decimal point"),
         ("a;b;0,5\n", "line 1: .*decimal point"),
-        ("3 1\n1 2 0,5\n", "line 2: .*decimal point"),
-        ("1 2\t0.5\n", "line 1: '1 2' looks like several numbers"),
-        ("a 2\nb 2.0\n", "line 2: '2.0' and '2' could be one node or two"),
-        ("Zo\u00e9 a\nZoe\u0301 a\n", "line 2: .* could be one node or two"),
-        ("1E+00,2\n1,3\n", "line 2: '1' and '1E.00' could be one node or two"),
-        ("#DIV/0!,2\n2,3\n", "line 1: '#DIV/0!' is a spreadsheet's error"),
-        (",u\n0,10\n1,11\n", "line 1: a column has no title"),
-        ("user,item\nAnn,5\nBob,6\n", "line 1: this could be a header or an edge"),
+        ("#DIV/0!,2\n2,3\n", "line 1: '#DIV/0!' stands among numbers"),
         ("from,to\n1,2\n2,NA\n", "line 3: 'NA' stands among numbers"),
         ("from,to\n1,2\nTotal,1\n", "line 3: 'Total' stands among numbers"),
-        ("frames: 100\nseed: 1\n", "line 1: .*YAML"),
-        ("edges:\n  - [1, 2]\n", "looks like YAML"),
-        ('{"edges": [[1, 2]]}', "looks like JSON"),
-        ("graph G {\n1 -- 2\n}", "looks like Graphviz"),
-        (b"19\nc one\np edge 3 2\n\x00\x80\x40", "looks like binary DIMACS"),
-        ("p sp 2 1\na 1 2 5\n", "line 1: expected 'p edge"),
-        ("1 2 3\n2 3\n3\n", "line 2: .*Adjacency lists"),
+        ("from,to\n1,2\n2,3 # new\n", "line 3: '3 # new' stands among numbers"),
+        ("id,from,to\n0,1,2\n1,2,3\nTotal,3,5\n", "line 4: this last row is a total"),
+        ("from,to\n1.23457E+15,2\n", "line 2: .*a spreadsheet has rounded"),
+        ("Zo\u00e9 a\nZoe\u0301 a\n", "line 2: .* could be one node or two"),
+        ("from,to\nA\u00a0B,c\nA B,c\n", "line 2: .* could be one node or two"),
+        ("from,to\n1,2\n,3\n", "line 3: a node is missing"),
+        ("from,to\n1,2\n3\n", "line 3: expected 2 columns or more"),
+        ("```csv\nsource,target\nAda,Bo\nBo,Cy\n```\n", "line 5: expected 2 columns or more"),
+        ("from,to,w\n1,2,0,5\n", "line 2: expected at most 3 columns"),
+        ('"u" "v"\n"1" 10 11\n"2" 11 12\n', "line 2: expected at most 2 columns.*--columns"),
+        ("1 2 3\n2 3\n3\n", "line 2: expected two nodes in each row"),
+        ("1 2 3 4\n2 3 4 5\n", "line 1: .*--columns"),
         ("year,left,right\n2020,1,2\n", "line 1: which two .*--columns"),
         ("who,whom,start,end\na,b,1,2\n", "line 1: which two"),
-        ('"u" "v"\n"1" 10 11\n"2" 11 12\n', "line 1: the rows seem to start with their numbers"),
         ("person,friend\nAnn,Bob\nBob,Cy\n", "line 1: this could be a header or an edge"),
-        ("node1 node2\nnode2 node3\n", "line 1: this could be a header or an edge"),
-        ("a,b\nsource,target\nb,c\n", "line 2: .*rows stand above it"),
-        ("Gate,Hall\n#ai,Hall\n", "line 2: this could be a comment or an edge"),
-        ("from,to\nHall,Gate # 1\n", "line 2: # could start a comment"),
-        ("Hall #ai\n", "line 1: # could start a comment"),
-        ("from,to,w\n1,2,0,5\n", "line 2: expected 3 columns"),
-        ("3 3 2\n2 1 5\n3 2 7\n", "line 1: .*no %%MatrixMarket line"),
+        ("u v\nv w\n", "line 1: this could be a header or an edge"),
+        ("s t\ns 1\n1 2\n", "line 1: this could be a header or an edge"),
+        ("b,a\nsource,target\nb,c\n", "line 1: this stands above the header"),
+        ("c a path\np edge 3 2\ne 1 2\ne 2 3\n", "--format"),
+        ("*Vertices 2\n1 a\n2 b\n*Edges\n1 2\n", "line 4: .*--format"),
+        ("\n" + MATRIX + "real general\n3 3 1\n1 3 5\n", "Pass --format mtx"),
+        ("% bip unweighted\n1 1\n1 2\n", "bipartite"),
         (MATRIX + "pattern general\n2 3 1\n1 3\n", "line 2: the matrix is not square"),
         (MATRIX + "pattern general\n3 3 2\n1 3\n", "line 2: the header says 2 entries"),
         (MATRIX + "real general\n3 3 1\n1 3 0,5\n", "line 3: .*decimal point"),
-        ("*Vertices 2\n1 a\n2 b\n*Edges\n1 2\n", "looks like Pajek"),
-        (",a,b\na,0,1\nb,1,0\n", "line 1: this looks like an adjacency matrix"),
-        ("0 1 1\n1 0 0\n1 0 0\n", "line 1: this looks like an adjacency matrix"),
-        ("0,10,11\n1,11,12\n", "line 1: the first column could hold nodes or row numbers"),
-        ("0.5,10,11\n2.5,11,12\n", "line 1: one of the first two columns holds fractions"),
-        ("1 2\n2 3\n3 1\nthe end\n", "line 4: 'the' looks like a caption or a footer"),
-        ("from,to\n1.23457E+15,2\n", "line 2: .*a spreadsheet has rounded"),
+        ("<graphml><graph>", "not valid GraphML"),
         (f"<graphml><graph>{AB}</graph><graph>{BA}</graph></graphml>", "holds one graph"),
     ],
 )
@@ -174,7 +172,6 @@ def test_a_doubtful_file_is_refused_with_the_cause(saved, read, text, message):
         (GRAPHML.format("weight", "undirected", AB + BA), "listed before"),
         (GRAPHML.format("cost", "undirected", AB), "'cost', but no 'weight'"),
         ("from,to,cost\na,b,3\n", "line 1: is 'cost' the weight"),
-        ("from,to,\na,b,0\n", "line 1: a column has no title"),
         ("from,to,weight\na,b,\n", "line 2: the weight is missing"),
         ("from;to;weight\na;b;0,5\n", "line 2: .*decimal point"),
     ],
@@ -185,32 +182,94 @@ def test_weights_in_doubt_stop_only_max_cut(saved, text, message):
         read_cut(saved(text))
 
 
-def test_counts_above_edges_without_weights_are_gset_only_to_max_cut(saved):
-    file = saved("4 2\n1 2\n2 3\n")
-    assert weights(read_cut(file)) == {(1, 2): 1, (2, 3): 1}
-    with pytest.raises(ValueError, match="line 1: this could be an edge, or the numbers"):
-        read_cover(file)
-    assert set(weights(read_cover(file, (1, 2)))) == {(2, 4), (1, 2), (2, 3)}
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.clq", "c from to\np edge 3 2\ne 1 2\ne 2 3\n"),
+        ("a.DIMACS", "P EDGE 3 2\nE 1 2\nE 2 3\n"),
+        ("a.gr", "p td 3 2\n1 2\n2 3\n"),
+        ("a.gset", "3 2\n1 2\n2 3\n"),
+        ("G1", "3 2\n1 2 1\n2 3 1\n"),
+        (
+            "a.gml",
+            'comment "mine"\ngraph [node [id 1] node [id 2] node [id 3]\n'
+            "edge [source 1 target 2] edge [source 2 target 3]]",
+        ),
+        ("a.tsv", "1\t2\n2\t3\n"),
+    ],
+)
+def test_the_suffix_names_the_format_under_any_gz(saved, name, text):
+    for file in (saved(text, name), saved(gzip.compress(text.encode()), f"{name}.gz")):
+        assert weights(read_cut(file)) == {(1, 2): 1, (2, 3): 1}
 
 
-def test_solve_takes_columns_by_title_or_number(saved):
-    file = saved("Trips,2024\nyear,cost,left,right\n1,5,a,b\n1,-2,b,c\n")
-    cut = MaxCut.solve(
-        gr.RandomPolicy(MaxCut()), file, samples=9, columns=("left", "right", "cost")
-    )
-    assert cut.objective == 5
-    policy = gr.RandomPolicy(VertexCover())
+def test_an_unknown_suffix_needs_the_format(saved):
+    file = saved("p edge 3 1\ne 1 2 5\n", "graph.dat")
+    with pytest.raises(ValueError, match=r"the suffix \.dat names no format .*--format"):
+        read_cut(file)
+    assert weights(read_cut(file, format="dimacs")) == {(1, 2): 5}
+    with pytest.raises(ValueError, match=r"must be one of dimacs, .*'pajek'"):
+        read_cut(file, format="pajek")
+    with pytest.raises(ValueError, match="only a table has columns"):
+        read_cut(file, (1, 2), "dimacs")
+
+
+@pytest.mark.parametrize("read", [read_cover, read_cut])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", "4 2\n1 2\n2 3\n"),
+        ("a.txt", "4 2\n1 2\n2 1\n2 3\n3 2\n"),
+        ("a.txt", "nodes edges\n4 2\n1 2\n2 3\n"),
+        ("a.csv", "4,2\n1,2,1\n2,3,1\n"),
+        ("a.csv", "4,2\nu,v,w\n1,2,1\n2,3,1\n"),
+    ],
+)
+def test_a_gset_file_is_never_read_as_a_table(saved, read, name, text):
+    with pytest.raises(ValueError, match="--format"):
+        read(saved(text, name))
+    graph = read(saved(text, name), format="gset")
+    assert (list(graph), list(graph.edges)) == ([1, 2, 3, 4], [(1, 2), (2, 3)])
+
+
+@pytest.mark.parametrize(
+    ("text", "columns", "edges"),
+    [
+        ("Trips,2024\nyear,cost,Left,Right\n1,5,a,b\n", ("left", "right", "cost"), {("a", "b"): 5}),
+        ("person,friend\nAnn,Bob\nBob,Cy\n", ("person", "friend"), PEOPLE),
+        ("edge_id,left,right\n0,10,11\n1,11,12\n", (2, 3), PATH),
+        (",0,1\n0,10,11\n1,11,12\n", (2, 3), PATH),
+        ("0,Ann,Bob\n1,Bob,Cy\n", (2, 3), PEOPLE),
+        ("from,to\n1,2,5\n", (1, 2, 3), {(1, 2): 5}),
+        ("4 2\n1 2\n2 3\n", (1, 2), {(2, 4): 1, (1, 2): 1, (2, 3): 1}),
+        ("a b\nc d\n", (1, 2), {("a", "b"): 1, ("c", "d"): 1}),
+    ],
+)
+def test_columns_are_chosen_by_title_or_number(saved, text, columns, edges):
+    assert weights(read_cut(saved(text), columns)) == edges
+
+
+def test_wrong_columns_are_refused(saved):
+    file = saved("Trips\nleft,right\na,b\n")
     with pytest.raises(ValueError, match=r"line 2: expected a header with .*'rihgt'"):
-        VertexCover.solve(policy, file, columns=("left", "rihgt"))
-    file = saved("0,a,b\n1,b,c\n")
-    assert VertexCover.solve(policy, file, samples=20, columns=(2, 3)).solution == ["b"]
+        read_cover(file, ("left", "rihgt"))
     for columns in ("ab", (2, 2), (0, 1), (1, "b")):
         with pytest.raises(ValueError, match="columns must be"):
             read_cover(file, columns)
-    with pytest.raises(ValueError, match="not for a graph in memory"):
-        VertexCover.solve(policy, nx.path_graph(3), columns=(1, 2))
-    with pytest.raises(ValueError, match="only a table has columns"):
-        read_cover(saved("p edge 2 1\ne 1 2\n"), (1, 2))
+
+
+@pytest.mark.parametrize("separator", [",", ";", "\t", " ", ", "])
+@pytest.mark.parametrize("title", ["", "Friends\n", "Friends of Ann, as of 2024\n\n"])
+def test_separators_case_empty_rows_and_a_title_make_no_difference(saved, separator, title):
+    rows = [
+        ("Id", "SOURCE", "Target", "Weight"),
+        ("", "", "", ""),
+        (0, "Ann", "Bob", 2),
+        (),
+        (1, "Bob", "Cy", -0.5),
+    ]
+    file = saved(title + "\n".join(separator.join(map(str, row)) for row in rows), "friends.csv")
+    assert weights(read_cut(file)) == {("Ann", "Bob"): 2, ("Bob", "Cy"): -0.5}
 
 
 def test_a_long_edge_list_takes_at_most_20_times_its_size(saved):

@@ -6,11 +6,10 @@ import pytest
 import torch
 
 import graphrl as gr
-from graphrl.envs.hooks import rebuilds
 from graphrl.envs.instances import give
 from graphrl.tasks import JobShop
 from graphrl.tasks.job_shop import instances, reference
-from graphrl.tasks.job_shop.rebuilding import Begun, keep_a_part, mirrored
+from graphrl.tasks.job_shop.instances import PartlyScheduled, keep_a_part, mirrored
 
 JOBS = [[(0, 3), (1, 2)], [(1, 4), (0, 1)]]
 UNEVEN = [[(2, 3), (2, 0), (0, 1)], [(2, 4), (1, 0), (1, 0)], [], [(0, 0)]]
@@ -24,7 +23,7 @@ def test_a_mirrored_schedule_runs_from_the_end():
     ("backwards", "starts"), [(False, [[5, 8], [0, 4]]), (True, [[0, 3], [5, 9]])]
 )
 def test_the_kept_operations_come_first_or_last(backwards, starts):
-    found = gr.solve(JobShop.baseline, JobShop, Begun(JOBS, backwards, [1, 1]))
+    found = gr.solve(JobShop.baseline, JobShop, PartlyScheduled(JOBS, backwards, [1, 1]))
     assert (found.solution, found.objective) == (starts, 10)
 
 
@@ -47,34 +46,40 @@ def test_slacks_equal_those_worked_out_by_hand():
     torch.testing.assert_close(machines, torch.tensor([[1.0, 1], [0, 0]]))
 
 
-def test_a_shop_with_bounds_passes_the_checker_and_solve_finds_that_form():
-    env = partial(JobShop, (1, 4), (1, 3), bounds=True)
+@pytest.mark.parametrize("bounds", [False, True])
+def test_a_shop_of_each_form_passes_the_checker_and_is_solved(bounds):
+    env = partial(JobShop, (1, 4), (1, 3), bounds=bounds)
     gr.check_env(env, episodes=2)
-    assert JobShop.solve(gr.GraphActor(env()), UNEVEN, samples=32).objective == 7
+    assert gr.solve(gr.GraphActor(env()), env, UNEVEN, samples=32).objective == 7
 
 
 def test_a_timed_search_rebuilds_the_best_schedule(monkeypatch):
     monkeypatch.setattr("time.monotonic", itertools.count(0, 0.01).__next__)
     jobs = instances.generate(np.random.default_rng(0), 5, 5)
     found = gr.solve(JobShop.baseline, JobShop, jobs, seconds=2)
-    assert isinstance(found.instance, Begun)
+    assert isinstance(found.instance, PartlyScheduled)
     assert found.objective <= reference.check(jobs, reference.most_work_remaining(jobs))
 
 
-def test_a_subclass_rebuilds_only_if_it_says_so():
+def test_a_subclass_rebuilds_only_if_it_says_so(monkeypatch):
     class Plain(JobShop):
         pass
 
     class Rebuilding(JobShop):
-        partial_instance = JobShop.partial_instance
+        partial_instance = JobShop().partial_instance
 
-    assert (rebuilds(Plain()), rebuilds(Rebuilding())) == (False, True)
+    monkeypatch.setattr("time.monotonic", itertools.count(0, 0.01).__next__)
+    plain, rebuilt = (
+        gr.solve(JobShop.baseline, env, JOBS, seconds=1) for env in (Plain, Rebuilding)
+    )
+    assert plain.instance is JOBS
+    assert isinstance(rebuilt.instance, PartlyScheduled)
 
 
 @pytest.mark.parametrize("container", [list, tuple, np.array])
 def test_solve_takes_jobs_in_each_container(container):
     jobs = container([[(0, 3), (1, 2)], [(1, 4), (0, 1)]])
-    assert JobShop.solve(JobShop.baseline, jobs).objective == 6
+    assert gr.solve(JobShop.baseline, JobShop, jobs).objective == 6
 
 
 @pytest.mark.parametrize(
@@ -90,4 +95,4 @@ def test_solve_takes_jobs_in_each_container(container):
 )
 def test_a_bad_operation_is_refused_with_the_cause(operation, message):
     with pytest.raises(ValueError, match=message):
-        JobShop.solve(JobShop.baseline, [[(1, 1), operation]])
+        gr.solve(JobShop.baseline, JobShop, [[(1, 1), operation]])

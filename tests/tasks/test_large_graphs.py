@@ -65,22 +65,12 @@ def test_the_expert_scores_how_often_a_minimum_cover_leaves_a_node_out():
     assert scores.tolist() == pytest.approx([1, 1, 0, 0.5, 0.5], abs=0.1)
 
 
-@pytest.mark.parametrize(
-    ("task", "form"),
-    [(VertexCover, {"scored": True}), (MaxCut, {"static": True})],
-)
-def test_a_tasks_solve_takes_the_form_that_the_policy_was_built_for(task, form):
-    env, graph = partial(task, **form), nx.gnm_random_graph(40, 90, seed=0)
-    policy = gr.GraphActor(env())
-    assert task.solve(policy, graph).solution == gr.solve(policy, env, graph).solution
+def test_a_subclass_keeps_its_baseline_in_both_forms():
+    class Mine(VertexCover):
+        baseline = staticmethod(cover_expert)
 
-
-def test_a_subclass_that_chooses_the_form_itself_still_solves():
-    class Mine(MaxCut):
-        def __init__(self, nodes=9, num_envs=1):
-            super().__init__(nodes, static=True, num_envs=num_envs)
-
-    assert Mine.solve(gr.GraphActor(Mine()), nx.path_graph(2), samples=8).objective == 1
+    assert Mine(scored=True).baseline is Mine.baseline is cover_expert
+    assert VertexCover().baseline is VertexCover.baseline is reference.greedy_step
 
 
 def test_a_static_cut_shows_the_same_nodes_and_earns_the_same():
@@ -103,5 +93,5 @@ def test_a_static_cut_is_encoded_once_for_all_steps_and_samples(monkeypatch):
         "_pass_messages",
         lambda *given: passes.append(given[1].count) or encode(*given),
     )
-    MaxCut.solve(policy, nx.petersen_graph(), samples=4)
+    gr.solve(policy, env, nx.petersen_graph(), samples=4)
     assert passes == [1]

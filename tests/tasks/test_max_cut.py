@@ -32,7 +32,7 @@ def test_enough_starts_find_the_exhaustive_optimum_in_the_graphs_labels():
     )
     sides = [side for size in range(5) for side in itertools.combinations(graph, size)]
     best = max(nx.cut_size(graph, side, weight="weight") for side in sides)
-    found = MaxCut.solve(gr.RandomPolicy(MaxCut()), graph, samples=20)
+    found = gr.solve(gr.RandomPolicy(MaxCut()), MaxCut, graph, samples=20)
     assert found.objective == found.baseline == best == 5.5
     assert set(found.solution) in ({"a", "d"}, {"b", "c"})
 
@@ -55,7 +55,7 @@ def test_local_search_ends_where_no_flip_gains(weight):
 )
 def test_a_gset_file_reads_the_same_however_it_was_saved(text, tmp_path):
     (tmp_path / "g").write_bytes(text.encode())
-    graph = instances.read(tmp_path / "g")
+    graph = MaxCut().read_instance(tmp_path / "g")
     assert (list(graph), list(graph.edges(data="weight"))) == (
         [1, 2, 3, 4],
         [(1, 2, 1), (2, 3, -0.001)],
@@ -75,4 +75,4 @@ def test_a_gset_file_reads_the_same_however_it_was_saved(text, tmp_path):
 def test_a_bad_gset_file_is_refused_with_its_line(text, message, tmp_path):
     (tmp_path / "g").write_text(text)
     with pytest.raises(ValueError, match=message):
-        instances.read(tmp_path / "g")
+        MaxCut().read_instance(tmp_path / "g")

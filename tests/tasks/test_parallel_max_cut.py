@@ -8,7 +8,7 @@ import torch
 import graphrl as gr
 from graphrl.envs.instances import give
 from graphrl.tasks import ParallelMaxCut
-from graphrl.tasks.max_cut.parallel import Reheated
+from graphrl.tasks.max_cut.instances import Reheated
 
 
 def weighted(nodes, edges, seed=0):
@@ -20,7 +20,7 @@ def weighted(nodes, edges, seed=0):
 
 
 def cut_of(env, index, graph):
-    side = [node for node, sign in zip(graph, env._side[index], strict=False) if sign > 0]
+    side = [node for node, sign in zip(graph, env._cuts.side[index], strict=False) if sign > 0]
     return nx.cut_size(graph, side, weight="weight")
 
 
@@ -50,7 +50,7 @@ def test_a_denser_graph_shows_fewer_nodes_with_the_edges_between_them(degree, sh
     give(env, lambda place: graph)
     env.set_seed(0)
     shown = env.reset()["graph"]
-    nodes = [list(graph)[place] for place in env._nodes]
+    nodes = [list(graph)[place] for place in env._shown]
     assert len(nodes) == pytest.approx(1000 * share, rel=0.15)
     edges = {(nodes[u], nodes[v]) for u, v in shown["edge_index"].concat().T.tolist()}
     assert edges == set(graph.subgraph(nodes).to_directed().edges)
@@ -67,7 +67,7 @@ def test_a_partial_episode_goes_on_from_a_cut_in_the_graphs_labels():
 
 def test_a_timed_search_cuts_every_edge_of_a_bipartite_graph():
     graph = nx.relabel_nodes(nx.complete_bipartite_graph(3, 4), str)
-    found = ParallelMaxCut.solve(ParallelMaxCut.baseline, graph, seconds=1)
+    found = gr.solve(ParallelMaxCut.baseline, ParallelMaxCut, graph, seconds=1)
     assert found.objective == found.baseline == 12
 
 
@@ -82,11 +82,3 @@ def test_ppo_learns_to_move_the_nodes_that_gain():
         for policy in (run.policy, ParallelMaxCut.baseline, gr.RandomPolicy(env()))
     )
     assert learned > (rule + random) / 2
-
-
-def test_a_subclass_whose_new_episodes_takes_no_instances_solves():
-    class Mine(ParallelMaxCut):
-        def new_episodes(self, which):
-            super().new_episodes(which)
-
-    assert Mine.solve(Mine.baseline, nx.path_graph(2), samples=8).objective == 1

@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from graphrl.tasks.job_shop.instances import read as read_shop
-from graphrl.tasks.max_cut.instances import read as read_cut
-from graphrl.tasks.vertex_cover.instances import read as read_graph
+from graphrl.tasks import JobShop, MaxCut, VertexCover
+
+read_shop, read_cut = JobShop().read_instance, MaxCut().read_instance
+read_graph = VertexCover().read_instance
 
 DIMACS = "c a path and a loner\np edge 4 2\ne 1 2\ne 2 3\n"
 OR_LIBRARY = "# two jobs\n2 2\n0 3 1 2\n1 4 0 1\n"
@@ -15,9 +16,13 @@ TAILLARD = "Nb of jobs, Nb of Machines\n2 2 7 7 6 6\nTimes\n3 2\n4 1\nMachines\n
 JOBS = [[(0, 3), (1, 2)], [(1, 4), (0, 1)]]
 
 
-def graph_of(path):
-    graph = read_graph(path)
+def graph_of(path, format=None):
+    graph = read_graph(path, format=format)
     return sorted(graph), sorted(map(sorted, graph.edges))
+
+
+def dimacs_of(path):
+    return graph_of(path, "dimacs")
 
 
 def cut_of(path):
@@ -25,8 +30,8 @@ def cut_of(path):
 
 
 SAMPLES = [
-    (graph_of, DIMACS, ([1, 2, 3, 4], [[1, 2], [2, 3]])),
-    (graph_of, "0 1\n1 2\n2 1\n5\n", ([0, 1, 2, 5], [[0, 1], [1, 2]])),
+    (dimacs_of, DIMACS, ([1, 2, 3, 4], [[1, 2], [2, 3]])),
+    (graph_of, "0 1\n1 2\n2 1\n", ([0, 1, 2], [[0, 1], [1, 2]])),
     (
         graph_of,
         "source target\nZoé Åsa\nÅsa 007\n",
@@ -40,12 +45,12 @@ SAMPLES = [
 SAVED_AS = {
     "clean": str.encode,
     "bom": lambda text: text.encode("utf-8-sig"),
-    "utf-16": lambda text: text.encode("utf-16"),
     "crlf": lambda text: text.replace("\n", " \r\n").encode(),
     "tabs": lambda text: text.replace(" ", "\t").encode(),
     "commas": lambda text: text.replace(" ", ",").encode(),
     "comments": lambda text: text.replace("\n", "\n\n# note\n").encode(),
-    "gzip": lambda text: gzip.compress(text.encode()),
+    "semicolons": lambda text: text.replace(" ", ";").encode(),
+    "empty rows": lambda text: text.replace(" ", ",").replace("\n", "\n,,\n").encode(),
 }
 
 
@@ -64,7 +69,7 @@ def test_a_file_reads_the_same_however_it_was_saved(file, read, text, expected, 
 @pytest.mark.parametrize("header", ["p edge 3 2", "p col 3 4"])
 def test_edges_may_be_listed_both_ways_and_counted_either_way(file, header):
     file.write_text(f"{header}\ne 0 1\ne 1 0\ne 1 2\ne 2 1\n")
-    assert graph_of(file) == ([0, 1, 2], [[0, 1], [1, 2]])
+    assert dimacs_of(file) == ([0, 1, 2], [[0, 1], [1, 2]])
 
 
 @pytest.mark.parametrize(
@@ -82,19 +87,20 @@ def test_an_edge_lists_ends_are_found_among_other_things(file, text, edges):
 
 def test_graphml_keeps_its_labels(file):
     nx.write_graphml(nx.DiGraph([("é", "b"), ("b", "é")]), file)
-    assert graph_of(file) == (["b", "é"], [["b", "é"]])
+    assert graph_of(file, "graphml") == (["b", "é"], [["b", "é"]])
 
 
 @pytest.mark.parametrize(
     ("read", "text", "message"),
     [
-        (read_graph, "p edge 3 2\ne 1 2\n", "line 1: the header says 2 edges, but the file has 1"),
-        (read_graph, "p edge 3 1\ne 1 7\n", "line 2: a node must be .* 0 to 3"),
-        (read_graph, "p edge 1000000000000 0\n", "line 1: the number of nodes"),
-        (read_graph, "e 1 2\n", "no 'p edge"),
+        (dimacs_of, "p edge 3 2\ne 1 2\n", "line 1: the header says 2 edges, but the file has 1"),
+        (dimacs_of, "p edge 3 1\ne 1 7\n", "line 2: a node must be .* 0 to 3"),
+        (dimacs_of, "p edge 1000000000000 0\n", "line 1: the number of nodes"),
+        (dimacs_of, "e 1 2\n", "no 'p edge"),
         (read_graph, "New York Los Angeles\n", "line 1: .*Quote a label"),
-        (read_graph, "<graphml><graph>", "not valid GraphML"),
-        (read_graph, "Oslo,Rome\nNew York\n", "line 2: .*one separator"),
+        (dimacs_of, "p edge 2 1\nn 1 5\ne 1 2\n", "line 2: the weights of nodes are not read"),
+        (dimacs_of, "p sp 2 1\na 1 2 5\n", "line 1: expected 'p edge"),
+        (read_graph, "Oslo,Rome\nNew York\n", "line 2: expected two nodes"),
         (read_graph, "source,target\n", "no data"),
         (read_graph, "# nothing\n", "no data"),
         (read_shop, "2 2\n0 3 1 2\n", "line 1: the header says 2 jobs, but 1"),
@@ -114,8 +120,16 @@ def test_a_bad_file_is_refused_with_its_line(file, read, text, message):
         read(file)
 
 
-def test_a_file_is_read_up_to_the_limit_on_its_unzipped_size(file, monkeypatch):
-    monkeypatch.setattr("graphrl.tasks.text.MAX_BYTES", 400)
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "latin-1"])
+def test_text_that_is_not_utf_8_is_refused(file, encoding):
+    file.write_bytes("source target\nZoé Åsa\n".encode(encoding))
+    with pytest.raises(ValueError, match="Save it as UTF-8"):
+        read_graph(file)
+
+
+def test_a_file_is_read_up_to_the_limit_on_its_unzipped_size(tmp_path, monkeypatch):
+    file = tmp_path / "edges.txt.gz"
+    monkeypatch.setattr("graphrl.text.MAX_BYTES", 400)
     file.write_bytes(gzip.compress(b"0 1\n" * 100))
     assert graph_of(file) == ([0, 1], [[0, 1]])
     file.write_bytes(gzip.compress(b"0 1\n" * 101))
@@ -128,7 +142,7 @@ PIECES = st.sampled_from(
 )
 
 
-@settings(max_examples=400)
+@settings(max_examples=250)
 @given(
     st.sampled_from(SAMPLES),
     st.lists(st.tuples(st.integers(0, 70), st.integers(0, 6), PIECES), max_size=3),

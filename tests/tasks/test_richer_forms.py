@@ -101,7 +101,7 @@ def test_only_the_wide_family_has_dense_graphs():
 
 def test_the_cover_baseline_is_the_better_of_its_two_rules():
     graph = nx.random_regular_graph(5, 200, seed=0)
-    found = VertexCover.solve(VertexCover.baseline, graph)  # which plays the max-degree rule
+    found = gr.solve(VertexCover.baseline, VertexCover, graph)  # which plays the max-degree rule
     assert found.baseline < found.objective
     graphs = (nx.gnp_random_graph(30, 0.3, seed) for seed in range(99))
     graph = next(own for own in graphs if len(greedy(own)) < len(lowest_degree(own)))

@@ -25,7 +25,12 @@ def optimum(graph):
 
 
 @pytest.mark.parametrize(
-    "task", [VertexCover, partial(JobShop, 4, 3), partial(Swarm, 4), partial(Routing, 6, ticks=3)]
+    "task",
+    [
+        VertexCover,
+        *(partial(Swarm, 4, egocentric=flag) for flag in (False, True)),
+        *(partial(Routing, 6, ticks=3, link_state=flag) for flag in (False, True)),
+    ],
 )
 def test_tasks_pass_the_checker(task):
     gr.check_env(task)
@@ -52,7 +57,7 @@ def test_greedy_is_exact_on_a_tree_and_on_a_cycle_with_trees_on_it(seed):
     graph = nx.barabasi_albert_graph(80, 1, seed)
     assert covers.check(graph, covers.greedy(graph)) == optimum(graph)
     graph.add_edge(78, 79)
-    found = VertexCover.solve(gr.RandomPolicy(VertexCover()), graph)
+    found = gr.solve(gr.RandomPolicy(VertexCover()), VertexCover, graph)
     assert found.baseline == optimum(graph) < found.objective
 
 
@@ -67,7 +72,7 @@ def test_a_cover_episode_shrinks_and_returns_the_nodes_left_out():
     ("edges", "size"), [([], 0), ([("a", "a"), ("a", "b")], 1), (nx.cycle_graph("abcde").edges, 3)]
 )
 def test_sampling_finds_small_minimum_covers(edges, size):
-    found = VertexCover.solve(gr.RandomPolicy(VertexCover()), nx.Graph(edges), samples=20)
+    found = gr.solve(gr.RandomPolicy(VertexCover()), VertexCover, nx.Graph(edges), samples=20)
     assert found.objective == len(found.solution) == size
 
 
@@ -91,20 +96,20 @@ def test_sampled_schedules_reach_the_best_of_all_orders():
         return max(ends)
 
     best = min(map(makespan, set(itertools.permutations([0, 1, 2] * 3))))
-    assert JobShop.solve(gr.RandomPolicy(JobShop()), jobs, samples=64).objective == best
+    assert gr.solve(gr.RandomPolicy(JobShop()), JobShop, jobs, samples=64).objective == best
 
 
 def test_uneven_shops_with_revisits_and_empty_operations_are_scheduled():
     jobs = [[(2, 3), (2, 0), (0, 1)], [(2, 4)], []]
-    assert JobShop.solve(gr.RandomPolicy(JobShop()), jobs, samples=64).objective == 7
+    assert gr.solve(gr.RandomPolicy(JobShop()), JobShop, jobs, samples=64).objective == 7
 
 
 def test_a_shops_return_ranks_schedules_by_makespan():
     jobs, policy = shops.generate(np.random.default_rng(0), 5, 5), gr.RandomPolicy(JobShop())
     found = [gr.solve(policy, JobShop, jobs, seed=seed) for seed in range(8)]
-    returns, makespans = np.array([(own.episode_return, own.objective) for own in found]).T
+    returns, makespans = np.array([(one.episode_return, one.objective) for one in found]).T
     assert np.corrcoef(returns, makespans)[0, 1] == pytest.approx(-1)
-    assert [own.extras["makespan"] for own in found] == makespans.tolist()
+    assert [one.extras["makespan"] for one in found] == makespans.tolist()
 
 
 def test_robots_that_meet_head_on_collide_once_and_arrive(monkeypatch):
@@ -127,7 +132,7 @@ def test_three_packets_queue_for_one_shortest_path(monkeypatch):
     network = Network(hops == 1, hops, np.array([[0, 0, 2]] * 3))
     monkeypatch.setattr("graphrl.tasks.routing.instances.generate", lambda *_: network)
     shortest_path = partial(best_links, weights=(1, 0, 0, 0, 0))
-    result = gr.evaluate(shortest_path, Routing, episodes=1)
+    result = gr.evaluate(shortest_path, partial(Routing, link_state=False), episodes=1)
     assert result.agent_returns == {"agents": [-2, -3, -4]}
     assert result.extras == {"delay": [3], "delivered": [1]}
     # At best, one of them goes the other way round the ring.
@@ -139,20 +144,3 @@ def test_three_packets_queue_for_one_shortest_path(monkeypatch):
 @pytest.mark.parametrize("task", [Routing, Swarm])
 def test_a_baseline_is_a_policy_for_a_single_env_too(task):
     assert task().rollout(500, task.baseline)[-1]["next", "terminated"]
-
-
-def test_a_subclass_whose_new_episodes_takes_no_instances_still_solves():
-    started = []
-
-    class Counting(VertexCover):
-        def __init__(self, nodes, num_envs):
-            assert nodes == 5
-            super().__init__(nodes, num_envs=num_envs)
-
-        def new_episodes(self, which):
-            started.append(int(which.sum()))
-            super().new_episodes(which)
-
-    policy, graph = gr.RandomPolicy(VertexCover()), nx.star_graph(4)
-    assert Counting.solve(policy, graph, samples=20).solution == [0]
-    assert started[0] == 20

@@ -11,9 +11,7 @@ import graphrl as gr
 from graphrl.cli.main import main
 from graphrl.tasks import TSP, solved_tours, tour_expert
 from graphrl.tasks.tsp import reference
-from graphrl.tasks.tsp.instances import checked, generate
-from graphrl.tasks.tsp.labels import short_tour
-from graphrl.tasks.tsp.tsplib import read
+from graphrl.tasks.tsp.instances import checked, generate, read
 
 FILE = """NAME : house
 COMMENT : a square with a roof
@@ -77,7 +75,7 @@ def test_distances_follow_tsplib(tmp_path, metric, a, b, distance):
     ],
 )
 def test_a_solution_is_a_tour_in_the_files_labels(tmp_path, text):
-    found = TSP.solve(gr.RandomPolicy(TSP()), write(tmp_path, text), samples=100)
+    found = gr.solve(gr.RandomPolicy(TSP()), TSP, write(tmp_path, text), samples=100)
     assert found.solution in ([10, 20, 30, 40, 50], [10, 50, 40, 30, 20])
     assert found.objective == found.baseline == 28
 
@@ -105,7 +103,7 @@ def test_a_faulty_file_is_refused_with_its_cause(tmp_path, old, new, message):
 @pytest.mark.parametrize("given", [[], [[0, 0]], [[0, 0, 0]] * 3, [[0, 0], [1]], [[0, np.nan]] * 2])
 def test_wrong_coordinates_are_refused(given):
     with pytest.raises(ValueError, match="TSP"):
-        TSP.solve(TSP.baseline, given)
+        gr.solve(TSP.baseline, TSP, given)
 
 
 def test_the_checker_wants_each_city_once():
@@ -124,7 +122,7 @@ def test_the_return_and_the_extra_are_the_length():
 
 
 def test_cities_in_one_place_are_toured():
-    assert TSP.solve(gr.GraphActor(TSP()), [[5, 5]] * 30).objective == 0
+    assert gr.solve(gr.GraphActor(TSP()), TSP, [[5, 5]] * 30).objective == 0
 
 
 def test_a_policy_walks_the_same_way_on_a_moved_turned_mirrored_and_scaled_map():
@@ -165,7 +163,7 @@ def test_a_label_is_never_longer_than_the_baselines_tour_and_mostly_shorter():
     rng, ratios = np.random.default_rng(0), []
     for cities in (generate(rng, int(rng.integers(30, 101))) for _ in range(16)):
         baseline = reference.two_opt(cities, reference.farthest_insertion(cities))
-        ratios.append(cities.length(short_tour(cities, 1)) / cities.length(baseline))
+        ratios.append(cities.length(reference.short_tour(cities, 1)) / cities.length(baseline))
     assert max(ratios) < 1.0001
     assert np.mean(ratios) < 0.98
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,19 +14,22 @@ from torchrl.data import Binary
 from graphrl.envs.batched.env import BatchedGraphEnv
 from graphrl.envs.hooks import HasBaseline, Problem
 from graphrl.envs.protocol import Observation, Outcome
-from graphrl.inference.play import Policy
 from graphrl.specs.actions import After, SelectNode
 from graphrl.specs.graph import HeteroGraphSpec
 from graphrl.storage.files import StrPath
-from graphrl.tasks.flexible_job_shop import reference, view
-from graphrl.tasks.flexible_job_shop.instances import Jobs, checked, generate, read, shape_of
-from graphrl.tasks.flexible_job_shop.reference import Schedule
-from graphrl.tasks.flexible_job_shop.rule import most_work_ends_first
-from graphrl.tasks.flexible_job_shop.shop import WINDOW, Shops
-from graphrl.tasks.sizes import Size, draw_size, size_range
-from graphrl.tasks.solution import Solution, solve_with_task
+from graphrl.tasks.flexible_job_shop import reference, state
+from graphrl.tasks.flexible_job_shop.instances import (
+    Jobs,
+    Schedule,
+    checked,
+    generate,
+    read,
+    shape_of,
+)
+from graphrl.tasks.instances import Size, draw_size, size_range
+from graphrl.tasks.job_shop.reference import gantt
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # Matplotlib is optional
     from matplotlib.axes import Axes
 
 
@@ -49,12 +51,13 @@ class FlexibleJobShop(BatchedGraphEnv, Problem, HasBaseline):
 
     Examples:
         >>> jobs = [[{0: 3, 1: 5}], [{0: 4}]]
-        >>> found = FlexibleJobShop.solve(FlexibleJobShop.baseline, jobs)
+        >>> found = gr.solve(FlexibleJobShop.baseline, FlexibleJobShop, jobs)
         >>> found.objective, found.solution  # the makespan, and each job's [machine, start]
         (5, [[[1, 0]], [[0, 0]]])
     """
 
-    baseline = staticmethod(most_work_ends_first)
+    independent_instances = True
+    baseline = staticmethod(reference.most_work_ends_first)
 
     def __init__(
         self,
@@ -66,15 +69,15 @@ class FlexibleJobShop(BatchedGraphEnv, Problem, HasBaseline):
     ) -> None:
         spec = HeteroGraphSpec(
             nodes={
-                "op": {"x": view.OP_WIDTH, "legal": Binary(1, dtype=torch.bool)},
-                "machine": {"x": view.MACHINE_WIDTH},
+                "op": {"x": state.OP_WIDTH, "legal": Binary(1, dtype=torch.bool)},
+                "machine": {"x": state.MACHINE_WIDTH},
             },
             edges={
-                view.ON: {"option": view.OPTION_WIDTH},
-                view.RUNS: {"option": view.OPTION_WIDTH},
-                view.AFTER: {},
+                state.ON: {"option": state.OPTION_WIDTH},
+                state.RUNS: {"option": state.OPTION_WIDTH},
+                state.AFTER: {},
             },
-            context={"outlook": view.OUTLOOK_WIDTH},
+            context={"outlook": state.OUTLOOK_WIDTH},
         )
         action = {
             "op": SelectNode(mask="legal", node_type="op"),
@@ -84,7 +87,7 @@ class FlexibleJobShop(BatchedGraphEnv, Problem, HasBaseline):
             spec, action=action, num_envs=num_envs, extras={"makespan": 1}, device=device
         )
         self._sizes = size_range(jobs, "jobs", 1), size_range(machines, "machines", 1)
-        self._shops = Shops(num_envs)
+        self._shops = state.Shops(num_envs)
 
     def new_episodes(self, which: Tensor, instances: Sequence[Jobs] | None = None) -> None:
         for place, number in enumerate(which.nonzero()[:, 0].tolist()):
@@ -96,7 +99,7 @@ class FlexibleJobShop(BatchedGraphEnv, Problem, HasBaseline):
             self._shops.load_instance(number, jobs)
 
     def observe(self) -> Observation:
-        self._view = view.look(self._shops)
+        self._view = state.look(self._shops)
         return Observation(self._view.graph, extras={"makespan": self._shops.free.max(1)})
 
     def act(self, action: dict[str, Tensor]) -> Outcome:
@@ -106,12 +109,12 @@ class FlexibleJobShop(BatchedGraphEnv, Problem, HasBaseline):
         shops.place(np.arange(self.num_envs), job, machine)
         return Outcome(reward=(before - shops.bound()) / shops.unit, terminated=shops.is_done())
 
-    def read_instance(self, path: Path) -> Jobs:
-        return read(path)
+    def read_instance(self, path: StrPath) -> Jobs:
+        return read(Path(path))
 
     def instance_size(self, instance: Jobs) -> int:
         jobs, length, machines = shape_of(checked(instance))
-        return max(2 * WINDOW * jobs * machines, jobs * length * machines // 50)
+        return max(2 * state.WINDOW * jobs * machines, jobs * length * machines // 50)
 
     def episode_cost(self, index: int, episode_return: float) -> int:
         return int(self._shops.free[index].max())  # the return has rounding errors
@@ -126,31 +129,4 @@ class FlexibleJobShop(BatchedGraphEnv, Problem, HasBaseline):
         return reference.best_of_rules(checked(instance))
 
     def draw_solution(self, instance: Jobs, solution: Schedule, axes: Axes) -> None:
-        from graphrl.tasks.job_shop.chart import gantt  # it needs Matplotlib
-
         gantt(*reference.on_machines(checked(instance), solution), axes)
-
-    @classmethod
-    def solve(
-        cls,
-        policy: Policy,
-        instance: Jobs | StrPath,
-        *,
-        samples: int | None = None,
-        seconds: float | None = None,
-        seed: int = 0,
-    ) -> Solution:
-        """Each job's ``[machine, start]`` pairs, beside the makespan of the best of 15 rules.
-
-        Args:
-            policy: a policy for this env.
-            instance: for each job, a list of ``{machine: duration}``; or a file in Brandimarte's
-                layout. The machines of a solution count from 0, whatever the file's do.
-            samples: keep the best of this many sampled schedules. None builds one, greedily.
-            seconds: in place of ``samples``, sample for this long.
-            seed: seeds the sampling.
-        """
-        jobs = (
-            read(Path(instance)) if isinstance(instance, str | os.PathLike) else checked(instance)
-        )
-        return solve_with_task(cls, shape_of(jobs)[::2], policy, jobs, samples, seed, seconds)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from graphrl.errors import InputError
-from graphrl.tasks.text import Line, read_shop_lines
+from graphrl.tasks.lines import Line, read_shop_lines
 
 Jobs = list[list[dict[int, int]]]
 """For each job and operation, the duration on each machine that can run it. These count from 0."""
+
+Schedule = list[list[list[int]]]
+"""For each job and operation, ``[machine, start]``."""
 
 MAX_CELLS = 10**7
 """The most jobs times operations of the longest times machines, as the env keeps that table."""
@@ -37,10 +39,10 @@ def generate(rng: np.random.Generator, jobs: int, machines: int) -> Jobs:
     return [[operation() for _ in range(length)] for length in lengths]
 
 
-def checked(given: Any) -> Jobs:
+def checked(shop: Iterable[Iterable[object]]) -> Jobs:
     """A user's shop, in plain ints."""
     try:
-        jobs = [[_checked_operation(operation) for operation in job] for job in given]
+        jobs = [[_checked_operation(operation) for operation in job] for job in shop]
     except (TypeError, ValueError, OverflowError) as error:
         raise InputError(
             "A flexible shop has a list of operations for each job. Each is a dict "
@@ -56,7 +58,7 @@ def checked(given: Any) -> Jobs:
     return jobs
 
 
-def _checked_operation(operation: Any) -> dict[int, int]:
+def _checked_operation(operation: object) -> dict[int, int]:
     if not isinstance(operation, Mapping) or not operation:
         raise TypeError(f"got {operation!r:.60}")
     if any(int(n) != n or not 0 <= n <= _LONGEST for pair in operation.items() for n in pair):
@@ -66,7 +68,8 @@ def _checked_operation(operation: Any) -> dict[int, int]:
 
 def shape_of(jobs: Jobs) -> tuple[int, int, int]:
     """The number of jobs, of operations in the longest, and of machines."""
-    return len(jobs), max(map(len, jobs)), 1 + max(max(own) for job in jobs for own in job)
+    last_machine = max(max(operation) for job in jobs for operation in job)
+    return len(jobs), max(map(len, jobs)), last_machine + 1
 
 
 def read(path: Path) -> Jobs:
@@ -76,7 +79,7 @@ def read(path: Path) -> Jobs:
     count = header.integer(0, "the number of jobs", 1)
     machines = header.integer(1, "the number of machines", 1)
     jobs = [_read_job(row, machines) for row in rows[:count]]
-    if len(rows) > count and not rows[count].numeric:
+    if len(rows) > count and not rows[count].all_numbers:
         raise rows[count].unlike(f"the end of the file after {count} jobs")
     if len(rows) != count:
         raise header.error(
@@ -87,7 +90,7 @@ def read(path: Path) -> Jobs:
     if {0, machines} <= used:
         raise header.error(f"the header says {machines} machines, but 0 and {machines} are used.")
     first = 0 if 0 in used else 1
-    return checked([[{m - first: time for m, time in own.items()} for own in job] for job in jobs])
+    return checked([[{m - first: time for m, time in op.items()} for op in job] for job in jobs])
 
 
 def _read_job(row: Line, machines: int) -> list[dict[int, int]]:

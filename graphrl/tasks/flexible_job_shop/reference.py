@@ -8,12 +8,16 @@ from itertools import product
 from statistics import fmean
 from typing import NamedTuple
 
-from graphrl.tasks.flexible_job_shop.instances import Jobs
+import torch
+from tensordict import TensorDictBase
+
+from graphrl.tasks.baselines import each_graph
+from graphrl.tasks.flexible_job_shop.instances import Jobs, Schedule
+from graphrl.tasks.flexible_job_shop.state import ON
 from graphrl.tasks.job_shop import reference as job_shop
 from graphrl.tasks.job_shop.instances import Jobs as FixedJobs
 
-Schedule = list[list[list[int]]]
-"""For each job and operation, ``[machine, start]``."""
+_WORK_LEFT, _LATER_END = 5, 3  # columns of op.x and of option
 
 
 def on_machines(jobs: Jobs, schedule: Schedule) -> tuple[FixedJobs, list[list[int]]]:
@@ -47,16 +51,16 @@ class _Option(NamedTuple):
 
 _Rule = Callable[[_Option], tuple[float, ...]]
 _MACHINE_RULES: list[_Rule] = [
-    lambda own: (own.end, own.end - own.start),  # the machine that ends first
-    lambda own: (own.start, own.end),  # the one that starts first
-    lambda own: (own.end - own.start, own.end),  # the fastest
+    lambda option: (option.end, option.end - option.start),  # the machine that ends first
+    lambda option: (option.start, option.end),  # the one that starts first
+    lambda option: (option.end - option.start, option.end),  # the fastest
 ]
 _JOB_RULES: list[_Rule] = [
-    lambda own: (own.start, -own.work_left),
-    lambda own: (own.start, -own.operations_left),
-    lambda own: (own.start, own.end),
-    lambda own: (-own.work_left,),
-    lambda own: (own.end,),
+    lambda option: (option.start, -option.work_left),
+    lambda option: (option.start, -option.operations_left),
+    lambda option: (option.start, option.end),
+    lambda option: (-option.work_left,),
+    lambda option: (option.end,),
 ]
 
 
@@ -85,3 +89,16 @@ def dispatch(jobs: Jobs, machine_rule: _Rule, job_rule: _Rule) -> Schedule:
         ready[chosen.job] = free[chosen.machine] = chosen.end
         schedule[chosen.job].append([chosen.machine, chosen.start])
     return schedule
+
+
+def most_work_ends_first(tensordict: TensorDictBase) -> TensorDictBase:
+    """The legal operation whose job has most work left, on the machine that ends it first."""
+    edges = "__".join(ON)
+    keys = ("op", "x"), ("op", "legal"), (edges, "edge_index"), (edges, "option")
+    picks = tensordict["done"].new_zeros(2, tensordict.numel(), dtype=torch.int64)
+    for number, (x, legal, (ops, machines), option) in enumerate(each_graph(tensordict, *keys)):
+        if len(x):  # a final graph is empty
+            picks[0, number] = op = x[:, _WORK_LEFT].where(legal[:, 0], -1).argmax()
+            picks[1, number] = machines[option[:, _LATER_END].where(ops == op, torch.inf).argmin()]
+    op, machine = picks.view(2, *tensordict.batch_size)
+    return tensordict.set(("action", "op"), op).set(("action", "machine"), machine)

@@ -1,93 +1,69 @@
-"""Graph files, told apart by their content."""
+"""Graph files. The suffix names the format, unless the caller does."""
 
 from __future__ import annotations
 
-import codecs
-import os
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 import networkx as nx
 
 from graphrl.errors import InputError
 from graphrl.storage.files import StrPath
-from graphrl.tasks.graph_files import libraries, numbered, tables
-from graphrl.tasks.graph_files.headers import Columns
-from graphrl.tasks.graph_files.objects import Graph, as_networkx
-from graphrl.tasks.text import decode, read_bytes
+from graphrl.tasks.graph_files import formats
+from graphrl.tasks.graph_files.columns import Columns
+from graphrl.tasks.graph_files.tables import read_table
+from graphrl.text import read_text
 
-__all__ = ["Columns", "Graph", "as_graph", "as_networkx", "convert_each_once", "read_graph"]
+__all__ = ["Columns", "read_graph"]
 
-T = TypeVar("T")
-
-_COMMENTS = rb"\s*+(?:[#%].*+\s*+)*+"
-_NOT_READ = {
-    "binary DIMACS": rb"\s*\d+\r?\n(?:c.*\n|\s*\n)*+p (?:edge|col) .*\n(?!\s*e\s)",
-    "a ZIP archive or a workbook": rb"PK\x03\x04",
-    "GEXF": rb"(?:<\?xml.*?>)?\s*<gexf",
-    "Graphviz DOT": rb"\s*(?:strict\s+)?(?:di)?graph\b[^\n{,]*\s*\{(?!['}])",
-    "JSON": rb'\s*(?:\{\s*"|\[\s*[\[{])',
-    "Pajek": _COMMENTS + rb"\*(?i:network|vertices)\b",
-    "YAML": _COMMENTS + rb"(?:---\s*\n|[\w-]+:[ \t]*\r?\n\s*- )",
+_READERS: dict[str, Callable[[Path, bool], nx.Graph]] = {
+    "dimacs": formats.read_dimacs,
+    "gset": formats.read_gset,
+    "mtx": formats.read_matrix_market,
+    "graphml": formats.read_graphml,
+    "gml": formats.read_gml,
 }
-_FORMATS = "DIMACS as text, Gset, Matrix Market, GraphML, GML or a table of edges"
+_FORMATS = (*_READERS, "table")
+_FORMAT_OF_SUFFIX = {
+    **{f".{name}": name for name in _READERS},
+    **dict.fromkeys((".clq", ".col", ".mis", ".gr"), "dimacs"),
+    **dict.fromkeys((".csv", ".tsv", ".edges", ".edgelist"), "table"),
+}
+_PLAIN_SUFFIXES = (".txt", "")  # both tables and Gset files are published with these
 
 
-def as_graph(
-    instance: Graph | StrPath,
-    columns: Columns | None,
-    read: Callable[[Path, Columns | None], nx.Graph],
-) -> Graph:
-    """The graph that ``solve`` was given, or the one that ``read`` finds in a file."""
-    if isinstance(instance, str | os.PathLike):
-        return read(Path(instance), columns)
-    if columns is not None:
-        raise InputError("columns is for a table in a file, not for a graph in memory.")
-    return instance
-
-
-def convert_each_once(convert: Callable[[Graph], T], graphs: Sequence[Graph]) -> list[T]:
-    """``convert`` of each graph, where the samples of one instance share the work."""
-    distinct = {id(graph): graph for graph in graphs}
-    converted = {key: convert(graph) for key, graph in distinct.items()}
-    return [converted[id(graph)] for graph in graphs]
-
-
-def read_graph(path: Path, columns: Columns | None, *, weighted: bool) -> nx.Graph:
+def read_graph(
+    file: StrPath, columns: Columns | None = None, format: str | None = None, *, weighted: bool
+) -> nx.Graph:
     """The undirected graph in a file.
 
     Args:
-        path: the file, which may be gzipped.
+        file: the file, which may be gzipped.
         columns: a table's end columns and perhaps its weight column. None reads its header.
+        format: the name of the format. None takes it from the suffix.
         weighted: give each edge a ``weight``, and refuse a file that leaves one in doubt.
     """
-    content = read_bytes(path)
-    for name, start in _NOT_READ.items():
-        if re.match(start, content.removeprefix(codecs.BOM_UTF8)):
-            raise InputError(f"{path} looks like {name}, which is not read. Save it as {_FORMATS}.")
-    # An XML file names its own encoding.
-    if re.match(rb"[\xef\xbb\xbf\xff\xfe\0\s]*<(?!\w+:/)", content):
-        _refuse_columns(path, columns, "GraphML")
-        return libraries.read_graphml(path, content, weighted)
-    text = decode(path, content).replace("\r\n", "\n").replace("\r", "\n")
-    del content
-    for name, fits, read in (
-        ("Matrix Market", libraries.is_matrix_market, libraries.read_matrix_market),
-        ("GML", libraries.is_gml, libraries.read_gml),
-        ("DIMACS", numbered.is_dimacs, numbered.read_dimacs),
-    ):
-        if fits(text):
-            _refuse_columns(path, columns, name)
-            return read(path, text, weighted)
-    if columns is None and numbered.is_gset(path, text, weighted):
-        return numbered.read_gset(path, text, weighted)
-    edges = tables.read_table(path, text, columns, weighted)
-    del text  # the graph needs the room
-    return edges.graph()
-
-
-def _refuse_columns(path: Path, columns: Columns | None, name: str) -> None:
+    path = Path(file)
+    name = _format_of(path, columns) if format is None else format.lower()
+    if name not in _FORMATS:
+        raise InputError(f"The format must be one of {', '.join(_FORMATS)}; got {format!r}.")
+    if name == "table":
+        return read_table(path, columns, weighted).graph()
     if columns is not None:
-        raise InputError(f"{path} is {name}, and only a table has columns to choose.")
+        raise InputError(f"{path} is read as {name}, and only a table has columns to choose.")
+    return _READERS[name](path, weighted)
+
+
+def _format_of(path: Path, columns: Columns | None) -> str:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in _FORMAT_OF_SUFFIX:
+        return _FORMAT_OF_SUFFIX[suffix]
+    if columns is not None:
+        return "table"
+    if suffix in _PLAIN_SUFFIXES:
+        return "gset" if formats.has_gset_shape(path, read_text(path)) else "table"
+    raise InputError(
+        f"{path}: the suffix {suffix} names no format that is read. If the file is one of "
+        f"{', '.join(_FORMATS)}, pass that as --format (format= of read_instance). For others, "
+        "load the graph with NetworkX."
+    )

@@ -10,7 +10,7 @@ import networkx as nx
 import numpy as np
 
 from graphrl.errors import InputError
-from graphrl.tasks.text import as_number
+from graphrl.tasks.lines import as_number
 
 
 class Edges:

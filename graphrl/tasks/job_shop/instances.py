@@ -1,4 +1,4 @@
-"""Random shops, and the OR-Library and Taillard layouts."""
+"""Random shops, shops with a part of their schedule, and the OR-Library and Taillard layouts."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from graphrl.errors import InputError
-from graphrl.tasks.text import Line, read_shop_lines
+from graphrl.tasks.lines import Line, read_shop_lines
 
 Jobs = list[list[tuple[int, int]]]
 """For each job, the ``(machine, duration)`` of its operations in order. Machines count from 0."""
@@ -46,6 +46,43 @@ def _whole(number: float) -> int:
     return int(number)
 
 
+class PartlyScheduled(list[list[tuple[int, int]]]):
+    """The jobs of a shop, with the first decisions.
+
+    Attributes:
+        backwards: whether the shop is scheduled from its end, with each job reversed.
+        order: the job of each operation that is dispatched before the policy's turn.
+    """
+
+    def __init__(self, jobs: Jobs, backwards: bool, order: list[int]) -> None:
+        super().__init__(jobs)
+        self.backwards, self.order = backwards, order
+
+
+def keep_a_part(jobs: Jobs, starts: list[list[int]], rng: np.random.Generator) -> PartlyScheduled:
+    """Keep the order of the first or the last operations, and leave at least one."""
+    backwards = bool(rng.integers(2))
+    if backwards:
+        starts = mirrored(jobs, starts)
+    in_order = sorted((start, job) for job, times in enumerate(starts) for start in times)
+    kept = in_order[: rng.integers(len(in_order))]
+    return PartlyScheduled(jobs, backwards, [job for _, job in kept])
+
+
+def reversed_jobs(jobs: Jobs) -> Jobs:
+    return [job[::-1] for job in jobs]
+
+
+def mirrored(jobs: Jobs, starts: list[list[int]]) -> list[list[int]]:
+    """The same schedule with time reversed, which is one for ``reversed_jobs(jobs)``."""
+    ends = [
+        [start + duration for start, (_, duration) in zip(times, job, strict=True)]
+        for times, job in zip(starts, jobs, strict=True)
+    ]
+    makespan = max(end for times in ends for end in times)
+    return [[makespan - end for end in reversed(times)] for times in ends]
+
+
 def read(path: Path) -> Jobs:
     header, *body = read_shop_lines(path)
     titles = [line.fields[0].lower().rstrip(":") for line in body]
@@ -80,7 +117,7 @@ def read(path: Path) -> Jobs:
 
 
 def _rows(header: Line, rows: list[Line], jobs: int, width: int, content: str) -> list[Line]:
-    if rows and rows[0].titles:
+    if rows and rows[0].all_words:
         titles, *rows = rows
         if re.match(r"(dur|time|proc)\S* mach", " ".join(titles.fields), re.IGNORECASE):
             raise titles.error("each machine must come before its duration.")

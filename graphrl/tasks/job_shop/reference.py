@@ -1,15 +1,20 @@
-"""The checker and the dispatching rule."""
+"""The checker, the dispatching rule, and a schedule as a Gantt chart."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
+import numpy as np
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from graphrl.tasks.best_node import pick_nodes
+from graphrl.tasks.baselines import pick_nodes
 from graphrl.tasks.job_shop.instances import Jobs
+
+if TYPE_CHECKING:  # Matplotlib is optional
+    from matplotlib.axes import Axes
 
 _START, _WORK_LEFT = 1, 4  # columns of op.x
 
@@ -61,3 +66,29 @@ def most_work_step(tensordict: TensorDictBase) -> TensorDictBase:
 def _next_operation(x: Tensor, legal: Tensor) -> Tensor:
     wait, work = x[:, _START], x[:, _WORK_LEFT]
     return work.where(legal[:, 0] & (wait == 0), -1).argmax()
+
+
+def gantt(jobs: Jobs, starts: list[list[int]], axes: Axes) -> None:
+    from matplotlib import colormaps
+    from matplotlib.ticker import MaxNLocator
+
+    bars = [
+        (number, machine, start, duration)
+        for number, (job, times) in enumerate(zip(jobs, starts, strict=True))
+        for (machine, duration), start in zip(job, times, strict=True)
+    ]
+    job, machine, start, duration = np.array(bars).T
+    end = (start + duration).max()
+    axes.figure.set(figwidth=12, figheight=min(1.5 + 0.32 * machine.max(), 30))
+    colours = colormaps["tab20"](job % 20)
+    drawn = axes.barh(
+        machine, duration, left=start, color=colours, edgecolor="white", linewidth=0.5
+    )
+    labels = [
+        str(number) if length > end / 70 else ""
+        for number, length in zip(job, duration, strict=True)
+    ]
+    axes.bar_label(drawn, labels, label_type="center", fontsize=7)
+    axes.set(title=f"makespan {end}, bars by job", xlabel="time", ylabel="machine")
+    axes.set(xlim=(0, max(end, 1)), ylim=(machine.max() + 0.6, -0.6))
+    axes.yaxis.set_major_locator(MaxNLocator(20, integer=True))

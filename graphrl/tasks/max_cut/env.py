@@ -1,32 +1,107 @@
-"""The dynamics of max cut."""
+"""Max cut in two forms: one move a step, or many."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import networkx as nx
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torchrl.data import Categorical
 
 from graphrl.envs.batched.env import BatchedGraphEnv
 from graphrl.envs.hooks import HasBaseline, Problem
 from graphrl.envs.protocol import Observation, Outcome
-from graphrl.inference.play import Policy
-from graphrl.specs.actions import SelectNode
+from graphrl.ragged.segments import Segments, add_rows
+from graphrl.specs.actions import PerNode, SelectNode
 from graphrl.specs.graph import GraphSpec
 from graphrl.storage.files import StrPath
-from graphrl.tasks.graph_files import Columns, Graph, as_graph, as_networkx, convert_each_once
+from graphrl.tasks.graph_files import Columns, read_graph
+from graphrl.tasks.instances import (
+    Graph,
+    Size,
+    as_networkx,
+    convert_each_once,
+    draw_size,
+    size_range,
+)
 from graphrl.tasks.max_cut import reference
-from graphrl.tasks.max_cut.instances import Instance, from_graph, generate, read
-from graphrl.tasks.sizes import Size, draw_size, size_range
-from graphrl.tasks.solution import Solution, solve_with_task, trained_on
+from graphrl.tasks.max_cut.instances import (
+    Instance,
+    Reheated,
+    from_graph,
+    generate,
+    on_positive_side,
+)
+from graphrl.tasks.max_cut.state import Cuts
+from graphrl.tasks.padded_edges import rows_among
 
 
-class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
+class _CutProblem(BatchedGraphEnv, Problem, HasBaseline):
+    """The instances and solutions of max cut. Each form adds what it shows and how it moves."""
+
+    def __init__(
+        self,
+        spec: GraphSpec,
+        action: SelectNode | PerNode,
+        nodes: Size,
+        num_envs: int,
+        device: torch.device | str | None,
+    ) -> None:
+        super().__init__(spec, action=action, num_envs=num_envs, extras={"cut": 1}, device=device)
+        self._sizes = size_range(nodes, "nodes", 3)
+        self._cuts = Cuts(num_envs, self._sizes[1], device)
+
+    def _start_from_random_cuts(self, which: Tensor, graphs: Sequence[Graph] | None) -> None:
+        converted = None if graphs is None else convert_each_once(from_graph, graphs)
+        starts = []
+        for place in range(int(which.sum())):
+            instance = self._draw() if converted is None else converted[place]
+            starts.append((instance, self.rng.choice([-1, 1], len(instance.labels))))
+        self._cuts.load(which, starts)
+
+    def _draw(self) -> Instance:
+        nodes = draw_size(self.rng, self._sizes)
+        return Instance(*generate(self.rng, nodes), range(nodes))
+
+    def read_instance(
+        self, path: StrPath, columns: Columns | None = None, format: str | None = None
+    ) -> nx.Graph:
+        """The graph in a file. An edge weighs 1 if the file has no weights.
+
+        Args:
+            path: the file, which may be gzipped.
+            columns: a table's two end columns and perhaps its weight, by title or by number from 1.
+            format: the name of the format, where the suffix does not give it.
+        """
+        return read_graph(path, columns, format, weighted=True)
+
+    def instance_size(self, instance: Graph) -> int:
+        weights = from_graph(instance).weights
+        return 2 * len(weights) if weights.any() else 0
+
+    def episode_cost(self, index: int, episode_return: float) -> tuple[float, list[float]]:
+        # The return is only what was gained since the start.
+        return -float(self._cuts.best[index]), (-self._cuts.best_side[index]).tolist()
+
+    def current_solution(self, index: int) -> list[Hashable]:
+        return self._cuts.best_nodes(index)
+
+    def check_solution(self, instance: Graph, solution: list[Hashable]) -> float:
+        return reference.check(as_networkx(instance, weighted=True), solution)
+
+    def baseline_solution(self, instance: Graph, samples: int | None, seed: int) -> list[Hashable]:
+        graph = as_networkx(instance, weighted=True)
+        if not self.instance_size(graph):
+            return []
+        # The same starts as the env draws with this seed.
+        starts = np.random.default_rng(seed).choice([-1, 1], (samples or 1, len(graph)))
+        sides = (reference.local_search(graph, on_positive_side(graph, start)) for start in starts)
+        return max(sides, key=lambda side: reference.check(graph, side))
+
+
+class MaxCut(_CutProblem):
     """From a random cut, move one node a step to the other side, for two steps per node.
 
     A step earns what it adds to the best cut seen, in units of a typical node's gain. An
@@ -40,11 +115,12 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
         device: where the env's tensors are.
 
     Examples:
-        >>> MaxCut.solve(MaxCut.baseline, nx.cycle_graph(6), samples=8).objective
+        >>> gr.solve(MaxCut.baseline, MaxCut, nx.cycle_graph(6), samples=8).objective
         6
     """
 
     random_starts = True
+    independent_instances = True
     baseline = staticmethod(reference.largest_gain)
 
     def __init__(
@@ -55,174 +131,153 @@ class MaxCut(BatchedGraphEnv, Problem, HasBaseline):
         num_envs: int = 1,
         device: torch.device | str | None = None,
     ) -> None:
-        spec, action = self._declare(static)
-        super().__init__(spec, action=action, num_envs=num_envs, extras={"cut": 1}, device=device)
-        self._sizes, self._static = size_range(nodes, "nodes", 3), static
-        # Node i of instance b is number b * width + i. A side is 1 or -1, and 0 past the end.
-        self._width = self._sizes[1]
-        self._side, self._best_side, self._age = torch.zeros(
-            3, num_envs, self._width, device=device
-        )
-        # The way back to the best cut is small, so float32 holds it more exactly than a whole cut.
-        self._behind, self._best = torch.zeros(2, num_envs, device=device)
-        self._left, self._scale = torch.zeros(2, num_envs, device=device)
-        self._edges = torch.zeros(2, 0, dtype=torch.int64, device=device)
-        self._weights = torch.zeros(0, device=device)
-        self._labels: dict[int, Sequence[Any]] = {}
-
-    @staticmethod
-    def _declare(static: bool) -> tuple[GraphSpec, Any]:
         edges = {"weight" if static else "pull": 1}
-        return GraphSpec(nodes={"x": 7}, edges=edges, context={"outlook": 3}), SelectNode()
-
-    def _draw(self) -> Instance:
-        nodes = draw_size(self.rng, self._sizes)
-        return Instance(*generate(self.rng, nodes), range(nodes))
-
-    def _widen(self, width: int) -> None:
-        self._edges = self._edges // self._width * width + self._edges % self._width
-        self._side, self._best_side, self._age = (
-            pad(own, (0, width - self._width)) for own in (self._side, self._best_side, self._age)
-        )
-        self._width = width
+        spec = GraphSpec(nodes={"x": 7}, edges=edges, context={"outlook": 3})
+        super().__init__(spec, SelectNode(), nodes, num_envs, device)
+        self._static = static
 
     def new_episodes(self, which: Tensor, instances: Sequence[Graph] | None = None) -> None:
-        given = None if instances is None else convert_each_once(from_graph, instances)
-        width = max((len(instance.labels) for instance in given or ()), default=0)
-        if width > self._width:
-            self._widen(width)
-        kept = ~which[self._edges[0] // self._width]
-        edges, weights = [self._edges[:, kept]], [self._weights[kept]]
-        self._side[which] = 0
-        for place, number in enumerate(which.nonzero()[:, 0].tolist()):
-            instance = self._draw() if given is None else given[place]
-            self._labels[number] = instance.labels
-            self._scale[number] = min(instance.scale, torch.finfo(torch.float32).max)
-            start = self.rng.choice([-1, 1], len(instance.labels))
-            ends, weight, side = map(torch.from_numpy, (instance.edges, instance.weights, start))
-            ends, weight, side = (own.to(kept.device) for own in (ends, weight.float(), side))
-            edges += [ends + number * self._width, ends.flip(0) + number * self._width]
-            weights += [weight] * 2
-            self._side[number, : len(side)], self._left[number] = side, 2 * len(side)
-            self._best[number] = weight[side[ends[0]] != side[ends[1]]].sum()
-        self._behind[which] = 0
-        self._best_side[which], self._age[which] = self._side[which], torch.inf
-        every = torch.cat(edges, 1)
-        order = every[1].argsort(stable=True)
-        self._edges, self._weights = every[:, order], torch.cat(weights)[order]
-
-        self._real = self._side != 0
-        self._size = self._real.sum(1)
-        self._shown = self._real.view(-1).nonzero()[:, 0]
-        self._rows = (self._real.view(-1).cumsum(0) - 1).take(self._edges)
-        squares = self._sum(self._weights**2).sum(1)
-        self._unit = (squares / self._size).sqrt().clamp(min=1e-30)
-        typical = (squares / self._sum(torch.ones_like(self._weights)).sum(1)).sqrt()
-        self._edge_unit = typical.clamp(min=1e-30)[self._edges[0] // self._width]
-
-    def _sum(self, per_edge: Tensor) -> Tensor:
-        total = per_edge.new_zeros(self._side.numel()).index_add_(0, self._edges[1], per_edge)
-        return total.view_as(self._side)
+        self._start_from_random_cuts(which, instances)
+        cuts, edges = self._cuts, self._cuts.edges
+        self._shown = cuts.is_node.view(-1).nonzero()[:, 0]
+        self._edge_rows = rows_among(cuts.is_node, edges.index)
+        squares = cuts.sum_at_nodes(cuts.weights**2).sum(1)
+        edge_count = cuts.sum_at_nodes(torch.ones_like(cuts.weights)).sum(1)
+        typical_weight = (squares / edge_count).sqrt().clamp(min=1e-30)
+        self._edge_unit = typical_weight[edges.graph_of(edges.index[0])]
 
     def observe(self) -> Observation:
+        cuts = self._cuts
         if self._static:
-            self._gain = self._side * self._sum(self._weights * self._side.take(self._edges[0]))
-            of_edges = {"weight": self._weights / self._edge_unit}
+            of_sources = cuts.side.take(cuts.edges.index[0])
+            self._gain = cuts.side * cuts.sum_at_nodes(cuts.weights * of_sources)
+            of_edges = {"weight": cuts.weights / self._edge_unit}
         else:
-            ends = self._side.take(self._edges)
-            pull = self._weights * ends[0] * ends[1]
-            self._gain, of_edges = self._sum(pull), {"pull": pull / self._edge_unit}
-        gain = self._gain / self._unit[:, None]
-        behind = self._behind / self._unit
+            ends = cuts.side.take(cuts.edges.index)
+            pull = cuts.weights * ends[0] * ends[1]
+            self._gain, of_edges = cuts.sum_at_nodes(pull), {"pull": pull / self._edge_unit}
+        gain, behind = self._gain / cuts.unit[:, None], cuts.behind / cuts.unit
         x = [
             gain.asinh(),
             gain.sign(),
             (gain - behind[:, None]).tanh(),
-            (gain - gain.masked_fill(~self._real, -torch.inf).amax(1, keepdim=True)).tanh(),
-            *((-self._age / span).exp() for span in (3, 15)),
-            (self._side != self._best_side).float(),
+            (gain - gain.masked_fill(~cuts.is_node, -torch.inf).amax(1, keepdim=True)).tanh(),
+            *((-cuts.age / span).exp() for span in (3, 15)),
+            (cuts.side != cuts.best_side).float(),
         ]
-        outlook = [(behind / 3).tanh(), (gain > 0).sum(1) / self._size, self._left / self._size / 2]
+        outlook = [(behind / 3).tanh(), (gain > 0).sum(1) / cuts.node_count, cuts.time_left()]
         graph = {
-            "x": torch.stack(x, -1)[self._real],
-            "edge_index": self._rows,
+            "x": torch.stack(x, -1)[cuts.is_node],
+            "edge_index": self._edge_rows,
             **of_edges,
             "outlook": torch.stack(outlook, 1),
-            "batch": self._shown // self._width,
+            "batch": cuts.edges.graph_of(self._shown),
         }
-        return Observation(graph, extras={"cut": (self._best * self._scale).nan_to_num()})
+        return Observation(graph, extras={"cut": cuts.best_weight()})
 
     def act(self, action: Tensor) -> Outcome:
-        node = self._shown[action]
-        return self._flip(node, self._gain.take(node))
-
-    def _flip(self, node: Tensor, change: Tensor) -> Outcome:
-        """Move some nodes, which adds ``change`` to the cut of each instance."""
-        self._behind -= change
-        self._side.view(-1)[node] *= -1
-        self._age += 1
-        self._age.view(-1)[node] = 0
-        self._left -= 1
-        gained = (-self._behind).clamp(min=0)
-        self._behind += gained
-        self._best += gained
-        self._best_side = self._side.where(gained[:, None] > 0, self._best_side)
-        return Outcome(reward=gained / self._unit, terminated=self._left <= 0)
-
-    def read_instance(self, path: Path, columns: Columns | None = None) -> nx.Graph:
-        return read(path, columns)
-
-    def instance_size(self, instance: Graph) -> int:
-        weights = from_graph(instance).weights
-        return 2 * len(weights) if weights.any() else 0
-
-    def episode_cost(self, index: int, episode_return: float) -> tuple[float, list[float]]:
-        # The return is only what was gained since the start.
-        return -float(self._best[index]), (-self._best_side[index]).tolist()
-
-    def current_solution(self, index: int) -> list[Any]:
-        return _positive(self._labels[index], self._best_side[index].tolist())
-
-    def check_solution(self, instance: Graph, solution: list[Any]) -> float:
-        return reference.check(as_networkx(instance, weighted=True), solution)
-
-    def baseline_solution(self, instance: Graph, samples: int | None, seed: int) -> list[Any]:
-        instance = as_networkx(instance, weighted=True)
-        if not self.instance_size(instance):
-            return []
-        # The same starts as the env draws with this seed.
-        starts = np.random.default_rng(seed).choice([-1, 1], (samples or 1, len(instance)))
-        sides = (reference.local_search(instance, _positive(instance, start)) for start in starts)
-        return max(sides, key=lambda side: reference.check(instance, side))
-
-    @classmethod
-    def solve(
-        cls,
-        policy: Policy,
-        instance: Graph | StrPath,
-        *,
-        samples: int | None = None,
-        seconds: float | None = None,
-        seed: int = 0,
-        columns: Columns | None = None,
-    ) -> Solution:
-        """The nodes of one side, beside the cut of greedy local search from the same starts.
-
-        Args:
-            policy: a policy for this env.
-            instance: a graph, where an edge without a weight weighs 1, or a graph file.
-            samples: keep the best of this many random starts. None is one start.
-            seconds: in place of ``samples``, search for this long. The baseline gets one start.
-            seed: seeds the starts.
-            columns: a table's two end columns and perhaps its weight column, by their titles or
-                by their numbers from 1. None takes them from the header.
-        """
-        graph = as_networkx(as_graph(instance, columns, read), weighted=True)
-        fields = [field.name for own in trained_on(policy) for field in own.graph.fields]
-        sizes, static = [max(len(graph), 3)], "weight" in fields
-        return solve_with_task(cls, sizes, policy, graph, samples, seed, seconds, static=static)
+        cuts, node = self._cuts, self._shown[action]
+        gained = cuts.move(node, self._gain.take(node))
+        return Outcome(reward=gained / cuts.unit, terminated=cuts.steps_left <= 0)
 
 
-def _positive(labels: Iterable[Any], signs: Iterable[float]) -> list[Any]:
-    """The labels whose sign is 1. ``signs`` may be padded."""
-    return [label for label, sign in zip(labels, signs, strict=False) if sign > 0]
+class ParallelMaxCut(_CutProblem):
+    """:class:`MaxCut`, where each step shows some random nodes and moves any number of them.
+
+    The graph holds those nodes and the edges between them. A node is shown with the probability
+    ``1 / sqrt(mean degree)``, and at most 1/2. If more moved at once, they would undo each other.
+
+    ``x`` has a node's gain in three forms and its age in two. ``outlook`` has the time left in two
+    forms, and how far the cut is below the best.
+
+    A step earns what it adds to the current cut, with a weight that grows elevenfold over the
+    episode. Against an entropy bonus, a policy so learns to anneal: to explore early and to settle
+    late. It explores by sampling, so solve with ``samples`` or ``seconds``. The solution is the
+    best cut seen.
+
+    Args:
+        nodes: the size of the random graphs, or an inclusive range of sizes.
+        num_envs: the number of instances.
+        device: where the env's tensors are.
+
+    Examples:
+        >>> import networkx as nx
+        >>> graph = nx.cycle_graph(6)
+        >>> gr.solve(ParallelMaxCut.baseline, ParallelMaxCut, graph, samples=8).objective
+        6
+    """
+
+    baseline = staticmethod(reference.all_that_gain)
+
+    def __init__(
+        self, nodes: Size = (30, 50), *, num_envs: int = 1, device: torch.device | str | None = None
+    ) -> None:
+        spec = GraphSpec(nodes={"x": 5}, edges={"pull": 1}, context={"outlook": 3})
+        super().__init__(spec, PerNode(Categorical(2)), nodes, num_envs, device)
+        self._offered = torch.zeros_like(self._cuts.is_node)
+
+    def new_episodes(
+        self, which: Tensor, instances: Sequence[Graph | Reheated] | None = None
+    ) -> None:
+        cuts, graphs = self._cuts, None
+        if instances is not None:
+            graphs = [start.graph if isinstance(start, Reheated) else start for start in instances]
+        self._start_from_random_cuts(which, graphs)
+        for number, start in zip(which.nonzero()[:, 0].tolist(), instances or (), strict=False):
+            if isinstance(start, Reheated):
+                cuts.go_on_from(number, start.side, start.time_left)
+        self._links = Segments.from_segment_ids(cuts.edges.index[1], cuts.side.numel())
+        degree = self._links.lengths.view_as(cuts.side).sum(1) / cuts.node_count
+        self._share = degree.clamp(min=4).rsqrt()
+        self._node_unit = cuts.sum_at_nodes(cuts.weights**2).sqrt().clamp(min=1e-30)
+        # The episodes that go on keep the nodes that they show.
+        kept = torch.zeros_like(cuts.is_node)
+        kept[:, : self._offered.shape[1]] = self._offered
+        self._offered = self._draw_nodes().where(which[:, None], kept)
+
+    def partial_instance(
+        self, instance: Graph, solution: list[Hashable], rng: np.random.Generator
+    ) -> Reheated:
+        """The later part of an episode, from this cut."""
+        return Reheated(instance, set(solution), rng.uniform(0.4, 0.7))
+
+    def _draw_nodes(self) -> Tensor:
+        is_node = self._cuts.is_node
+        luck = torch.from_numpy(self.rng.random(is_node.shape, "float32"))
+        return is_node & (luck.to(is_node.device) < self._share[:, None])
+
+    def observe(self) -> Observation:
+        cuts = self._cuts
+        node = self._shown = self._offered.view(-1).nonzero()[:, 0]
+        batch, links = cuts.edges.graph_of(node), Segments(self._links.lengths[node])
+        edge = links.rows(self._links.ptr[node])
+        other, row = cuts.edges.index[0].take(edge), links.segment_ids
+        pull = cuts.weights.take(edge) * cuts.side.take(other) * cuts.side.take(node).take(row)
+        self._gain = links.sum(pull)
+        inner = self._offered.take(other).nonzero()[:, 0]  # the edges between shown nodes
+        self._edge_rows = torch.stack([rows_among(self._offered, other[inner]), row[inner]])
+        self._pull = pull[inner]
+
+        gain, age = self._gain / cuts.unit[batch], cuts.age.take(node) * self._share[batch]
+        x = [gain.asinh(), (4 * gain).tanh(), (self._gain / self._node_unit.take(node)).asinh()]
+        x += [(-age / span).exp() for span in (2, 10)]
+        left, behind = cuts.time_left(), cuts.behind / cuts.unit / cuts.node_count
+        graph = {
+            "x": torch.stack(x, 1),
+            "edge_index": self._edge_rows,
+            "pull": self._pull / cuts.unit[batch[row[inner]]],
+            "outlook": torch.stack([left, (-10 * left).exp(), (10 * behind).tanh()], 1),
+            "batch": batch,
+        }
+        return Observation(graph, extras={"cut": cuts.best_weight()})
+
+    def act(self, action: Tensor) -> Outcome:
+        cuts, moves, (source, target) = self._cuts, action.view(-1) == 1, self._edge_rows
+        # An edge whose ends both move stays as it is, though each end counts it in its gain.
+        counted_in_vain = add_rows(self._pull * moves[source], target, len(moves))
+        batch = cuts.edges.graph_of(self._shown)
+        change = add_rows((self._gain - counted_in_vain) * moves, batch, self.num_envs)
+        weight = 1 / (cuts.time_left() + 0.1)
+        cuts.move(self._shown[moves], change)
+        self._offered = self._draw_nodes()
+        return Outcome(reward=weight * change / cuts.unit, terminated=cuts.steps_left <= 0)

@@ -1,30 +1,37 @@
-"""Random weighted graphs, and graph files."""
+"""Random weighted graphs, and a user's graph as arrays."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 import networkx as nx
 import numpy as np
 
 from graphrl.errors import InputError
-from graphrl.tasks.graph_files import Columns, Graph, as_networkx, read_graph
+from graphrl.tasks.instances import Graph, as_networkx
 
 
 class Instance(NamedTuple):
     edges: np.ndarray
     """``[2, E]`` places in ``labels``, each edge once."""
     weights: np.ndarray
-    labels: Sequence[Any]
+    labels: Sequence[Hashable]
     scale: float = 1.0
     """What the weights were divided by."""
 
 
-def from_graph(given: Graph) -> Instance:
+class Reheated(NamedTuple):
+    """A graph with the cut to start from, and the share of an episode's steps that are left."""
+
+    graph: Graph
+    side: set[Hashable]
+    time_left: float
+
+
+def from_graph(instance: Graph) -> Instance:
     """Without loops, and with weights from -1 to 1, so that float32 holds their squares."""
-    graph = as_networkx(given, weighted=True)
+    graph = as_networkx(instance, weighted=True)
     if graph.is_directed() or graph.is_multigraph():
         raise InputError("Max cut needs a plain nx.Graph. Add up parallel edges first.")
     row = {label: place for place, label in enumerate(graph)}
@@ -54,6 +61,6 @@ def generate(rng: np.random.Generator, nodes: int) -> tuple[np.ndarray, np.ndarr
     return edges, rng.choice([1.0] if rng.random() < 0.25 else [1.0, -1.0], edges.shape[1])
 
 
-def read(path: Path, columns: Columns | None = None) -> nx.Graph:
-    """A graph file of any known format, with a ``weight`` on each edge."""
-    return read_graph(path, columns, weighted=True)
+def on_positive_side(labels: Iterable[Hashable], signs: Iterable[float]) -> list[Hashable]:
+    """The labels whose sign is 1. ``signs`` may be padded."""
+    return [label for label, sign in zip(labels, signs, strict=False) if sign > 0]

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Hashable
 
 import networkx as nx
 from tensordict import TensorDictBase
 
 from graphrl.ragged.tensor import Ragged
-from graphrl.tasks.best_node import each_graph, pick_nodes
+from graphrl.tasks.baselines import each_graph, pick_nodes
 
 
-def check(graph: nx.Graph, side: Collection[Any]) -> float:
+def check(graph: nx.Graph, side: Collection[Hashable]) -> float:
     """The weight of the edges between ``side`` and the other nodes."""
     if len(set(side)) != len(side) or not set(side) <= set(graph):
         raise ValueError("A side must list nodes of the graph, each once.")
@@ -20,11 +19,11 @@ def check(graph: nx.Graph, side: Collection[Any]) -> float:
     return int(value) if value % 1 == 0 else float(value)
 
 
-def local_search(graph: nx.Graph, start: Collection[Any]) -> list[Any]:
+def local_search(graph: nx.Graph, start: Collection[Hashable]) -> list[Hashable]:
     """Move the node that gains most to the other side, until none gains."""
     side = set(start)
 
-    def pulls(node: Any) -> list[tuple[Any, float]]:
+    def pulls(node: Hashable) -> list[tuple[Hashable, float]]:
         return [
             (other, edge.get("weight", 1) * (1 if (node in side) == (other in side) else -1))
             for other, edge in graph.adj[node].items()
@@ -32,7 +31,7 @@ def local_search(graph: nx.Graph, start: Collection[Any]) -> list[Any]:
         ]
 
     gain = {node: sum(pull for _, pull in pulls(node)) for node in graph}
-    heaviest = max((abs(own) for *_, own in graph.edges(data="weight", default=1)), default=0)
+    heaviest = max((abs(weight) for *_, weight in graph.edges(data="weight", default=1)), default=0)
     while gain and gain[best := max(gain, key=gain.__getitem__)] > 1e-9 * heaviest:
         side ^= {best}
         gain[best] = -gain[best]

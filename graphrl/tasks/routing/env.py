@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 import networkx as nx
 import numpy as np
 
@@ -13,9 +11,10 @@ from graphrl.envs.python.env import GraphEnv
 from graphrl.errors import InputError
 from graphrl.specs.actions import SelectEdge
 from graphrl.specs.graph import HeteroGraphSpec
-from graphrl.tasks.graph_files import Columns, Graph, read_graph
-from graphrl.tasks.routing import instances, reference, view
-from graphrl.tasks.sizes import Size, draw_size, size_range
+from graphrl.storage.files import StrPath
+from graphrl.tasks.graph_files import Columns, read_graph
+from graphrl.tasks.instances import Graph, Size, draw_size, size_range
+from graphrl.tasks.routing import instances, reference, state
 
 _LINK, _HOP = ("router", "link", "router"), ("packet", "hop", "router")
 _USE_KEPT = 0.7  # of a link's running mean of use, each tick
@@ -67,8 +66,17 @@ class Routing(GraphEnv, Problem, HasBaseline, HasPositions):
         super().__init__(spec, agents=agents, extras=extras, max_steps=4 * ticks + 20)
         self._load, self._ticks, self._link_state = load, ticks, link_state
 
-    def read_instance(self, path: Path, columns: Columns | None = None) -> nx.Graph:
-        return read_graph(path, columns, weighted=False)
+    def read_instance(
+        self, path: StrPath, columns: Columns | None = None, format: str | None = None
+    ) -> nx.Graph:
+        """The graph in a file. Links go both ways, and have no weight.
+
+        Args:
+            path: the file, which may be gzipped.
+            columns: a table's two end columns, by title or by number from 1.
+            format: the name of the format, where the suffix does not give it.
+        """
+        return read_graph(path, columns, format, weighted=False)
 
     def new_episode(self, instance: Graph | None = None) -> None:
         if instance is None:
@@ -86,8 +94,8 @@ class Routing(GraphEnv, Problem, HasBaseline, HasPositions):
         self._packets = np.flatnonzero((self._born <= self._tick) & (self._at != self._to))
         at, to = self._at[self._packets], self._to[self._packets]
         packet, self._ahead = network.linked[at].nonzero()
-        hops = view.Hops(at, to, packet, self._ahead)
-        features, demand = view.queue_features(network, hops)
+        hops = state.Hops(at, to, packet, self._ahead)
+        features, demand = state.queue_features(network, hops)
         elders = hops.elders().sum(1)
         graph = {
             "packet": {"x": np.column_stack([network.hops[at, to] / 4, np.log1p(elders)])},
@@ -96,7 +104,7 @@ class Routing(GraphEnv, Problem, HasBaseline, HasPositions):
             _HOP: {"edge_index": np.array([packet, self._ahead]), "edge_attr": features},
         }
         if self._link_state:
-            graph[_HOP]["link_state"] = view.link_state_features(network, hops, self._use)
+            graph[_HOP]["link_state"] = state.link_state_features(network, hops, self._use)
         extras = {"delay": self._waited / len(self._at), "delivered": (self._at == self._to).mean()}
         agents = {number: row for row, number in enumerate(self._packets.tolist())}
         return Observation(graph, agents, extras=extras)

@@ -8,7 +8,7 @@ import networkx as nx
 import numpy as np
 
 from graphrl.errors import InputError
-from graphrl.tasks.graph_files import Graph, as_networkx
+from graphrl.tasks.instances import Graph, as_networkx
 
 
 class Network(NamedTuple):
@@ -26,9 +26,9 @@ def generate(rng: np.random.Generator, routers: int, load: float, ticks: int) ->
     return with_traffic(rng, graph, load, ticks)
 
 
-def checked(given: Graph, most_routers: int) -> nx.Graph:
+def checked(network: Graph, most_routers: int) -> nx.Graph:
     """A user's network. Links go both ways, and have no weight."""
-    graph = nx.Graph(as_networkx(given, weighted=False))
+    graph = nx.Graph(as_networkx(network, weighted=False))
     if len(graph) < 3 or not nx.is_connected(graph):
         raise InputError("A network needs at least 3 routers, and a path between each two.")
     if len(graph) // 3 > most_routers // 3:

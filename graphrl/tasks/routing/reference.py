@@ -35,6 +35,6 @@ def best_links(tensordict: TensorDictBase, weights: Sequence[float]) -> TensorDi
     action = torch.zeros_like(nodes)
     for number, edges in enumerate(hops.read(["edge_index"], dim=1).to_list()):
         if edges.numel():
-            own = edges[0] == nodes[number, :, None]
-            action[number] = scores[number].where(own, -torch.inf).argmax(1)
+            is_packets_hop = edges[0] == nodes[number, :, None]
+            action[number] = scores[number].where(is_packets_hop, -torch.inf).argmax(1)
     return tensordict.set(("agents", "action"), action.view_as(tensordict["agents", "node"]))

@@ -10,7 +10,7 @@ from graphrl.envs.protocol import Agents, Observation, Outcome
 from graphrl.envs.python.env import GraphEnv
 from graphrl.errors import InputError
 from graphrl.specs.graph import GraphSpec
-from graphrl.tasks.sizes import Size, draw_size, size_range
+from graphrl.tasks.instances import Size, draw_size, size_range
 from graphrl.tasks.swarm import instances, reference
 
 # Lengths are in units of the sensing radius.

@@ -1,17 +1,25 @@
-"""Cities, the distances between them, and random maps."""
+"""Cities, the distances between them, random maps, and TSPLIB files."""
 
 from __future__ import annotations
 
+import re
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from graphrl.errors import InputError
 from graphrl.specs.fields import as_array
+from graphrl.tasks.lines import Line, split_words
+from graphrl.text import read_text
+
+_COORDINATES = "NODE_COORD_SECTION"
+_KEYWORDS = ("NAME", "COMMENT", "TYPE", "DIMENSION", "EDGE_WEIGHT_TYPE", "DISPLAY_DATA_TYPE")
 
 
 def _euclidean(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -52,7 +60,7 @@ class Cities:
     """
 
     points: np.ndarray
-    labels: Sequence[Any]
+    labels: Sequence[int]
     metric: str | None = None
     kept: np.ndarray | None = None
     good_tour: np.ndarray | None = None
@@ -60,7 +68,7 @@ class Cities:
     def __len__(self) -> int:
         return len(self.points)
 
-    def distances(self, first: Any, second: Any) -> np.ndarray:
+    def distances(self, first: int | np.ndarray, second: int | np.ndarray) -> np.ndarray:
         """Between the cities at these places."""
         measure = _euclidean if self.metric is None else METRICS[self.metric]
         return measure(self.points[first], self.points[second])
@@ -80,14 +88,17 @@ class Cities:
         return points[:, 0] + 1j * points[:, 1]
 
 
-def checked(given: Any) -> Cities:
+CitiesLike = Cities | ArrayLike | Tensor
+
+
+def checked(instance: CitiesLike) -> Cities:
     """A user's coordinates as an instance, whose labels are their rows."""
-    if isinstance(given, Cities):
-        return given
+    if isinstance(instance, Cities):
+        return instance
     try:
-        points = np.array(as_array(given) if isinstance(given, Tensor) else given, float)
+        points = np.array(as_array(instance) if isinstance(instance, Tensor) else instance, float)
     except (TypeError, ValueError):
-        raise InputError(f"A TSP needs a pair of numbers for each city: {given!r:.60}.") from None
+        raise InputError(f"A TSP needs two numbers for each city: {instance!r:.60}.") from None
     if points.shape[1:] != (2,) or len(points) < 2:
         raise InputError(
             f"A TSP needs [cities, 2] coordinates of two cities or more, got {list(points.shape)}."
@@ -102,18 +113,89 @@ def generate(rng: np.random.Generator, count: int) -> Cities:
     kind, box = rng.choice(4, p=[0.4, 0.3, 0.15, 0.15]), np.array([1, rng.uniform(0.3, 1)])
     points = rng.random((count, 2)) * box
     groups = int(rng.integers(2, 10))
-    own = rng.choice(groups, count, p=rng.dirichlet(np.full(groups, 2)))
+    group = rng.choice(groups, count, p=rng.dirichlet(np.full(groups, 2)))
     centres, gathered = rng.random((groups, 2)) * box, rng.random(count) < rng.uniform(0.7, 1.1)
     if kind == 1:
         spread = np.exp(rng.uniform(np.log(0.015), np.log(0.15), (groups, 1)))
-        points[gathered] = rng.normal(centres[own], spread[own])[gathered]
+        points[gathered] = rng.normal(centres[group], spread[group])[gathered]
     elif kind == 2:
         side = int(np.ceil(np.sqrt(count * rng.uniform(1.1, 4))))
         cells = np.stack(np.divmod(rng.choice(side**2, count, replace=False), side), 1)
         points = (cells + rng.normal(0, rng.choice([0.001, 0.15]), (count, 2))) * box / side
     elif kind == 3:
         along = np.eye(2)[rng.integers(2, size=groups)] * rng.uniform(0.2, 0.8, (groups, 1))
-        points[gathered] = (centres[own] + along[own] * rng.uniform(-0.5, 0.5, (count, 1)))[
-            gathered
-        ]
+        on_lines = centres[group] + along[group] * rng.uniform(-0.5, 0.5, (count, 1))
+        points[gathered] = on_lines[gathered]
     return Cities(points, range(count))
+
+
+def read(path: Path) -> Cities:
+    header, rows = _parse(path)
+    if "TYPE" in header and _value(header["TYPE"]) != "TSP":
+        raise header["TYPE"].error(f"only TYPE: TSP is read, and this is {_value(header['TYPE'])}.")
+    if "EDGE_WEIGHT_TYPE" not in header:
+        raise InputError(
+            f"{path} has no EDGE_WEIGHT_TYPE. A TSPLIB file has a line such as "
+            f"'EDGE_WEIGHT_TYPE: EUC_2D', and 'CITY X Y' lines under '{_COORDINATES}'. For "
+            "a plain table, load the coordinates in Python and pass them to gr.solve."
+        )
+    if (metric := _value(header["EDGE_WEIGHT_TYPE"])) not in METRICS:
+        raise header["EDGE_WEIGHT_TYPE"].error(
+            f"{metric} distances are not read. The policy needs coordinates in a plane or on the "
+            f"globe: {', '.join(METRICS)}."
+        )
+    if "FIXED_EDGES_SECTION" in header:
+        raise header["FIXED_EDGES_SECTION"].error("tours with fixed edges are not solved.")
+    if _COORDINATES not in header:
+        raise InputError(f"{path} has no line {_COORDINATES}.")
+    points: dict[int, tuple[float, float]] = {}
+    for row in rows:
+        row.expect("'CITY X Y'", 3)
+        if (label := row.integer(0, "a city's number", 0, 10**15)) in points:
+            raise row.error(f"city {label} appears twice.")
+        points[label] = row.real(1, "a coordinate"), row.real(2, "a coordinate")
+        if max(map(abs, points[label])) > 1e12:
+            raise row.error("a coordinate must be at most 1e12, so that lengths are exact.")
+        if metric == "GEO" and (abs(points[label][0]) > 90 or abs(points[label][1]) > 360):
+            raise row.error("GEO needs a latitude and then a longitude, as DEGREES.MINUTES.")
+    if "DIMENSION" in header:
+        if header["DIMENSION"].integer(0, "DIMENSION") != len(points):
+            raise header["DIMENSION"].error(
+                f"DIMENSION is {_value(header['DIMENSION'])}, but {_COORDINATES} has "
+                f"{len(points)} cities."
+            )
+    if len(points) < 2:
+        raise InputError(f"{path} needs two cities or more under {_COORDINATES}.")
+    cities = Cities(np.array(list(points.values())), list(points), metric)
+    if metric != "GEO" and 0 < np.ptp(cities.points, axis=0).max() < 2 * len(cities) ** 0.5:
+        warnings.warn(
+            f"{path}: {metric} rounds each distance to a whole number, and these cities are so "
+            "close that the lengths say little. Scale the coordinates up.",
+            stacklevel=2,
+        )
+    return cities
+
+
+def _parse(path: Path) -> tuple[dict[str, Line], list[Line]]:
+    """The line of each keyword, whose fields are its value, and the lines of coordinates."""
+    header: dict[str, Line] = {}
+    rows: list[Line] = []
+    section = None
+    for line in split_words(path, read_text(path)):
+        keyword, *value = re.split(r"[\s:=]+", " ".join(line.fields).upper())
+        if "EOF" in header and keyword != "EOF":
+            raise line.error("this follows EOF. A file holds one instance.")
+        if keyword.endswith("_SECTION") or keyword == "EOF":
+            section = keyword
+        elif section is not None and keyword not in _KEYWORDS:
+            if section == _COORDINATES and not (line.all_words and not rows):
+                rows.append(line)
+            continue
+        if keyword in header and keyword in ("DIMENSION", "EDGE_WEIGHT_TYPE", _COORDINATES):
+            raise line.error(f"{keyword} appears twice. A file holds one instance.")
+        header[keyword] = Line(path, line.number, line.text, value or [""])
+    return header, rows
+
+
+def _value(line: Line) -> str:
+    return line.fields[0]

@@ -1,28 +1,29 @@
-"""Random graphs, and graph files."""
+"""Random graphs, and a user's graph as arrays."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import Literal, NamedTuple
 
 import networkx as nx
 import numpy as np
 
-from graphrl.tasks.graph_files import Columns, Graph, as_networkx, read_graph
+from graphrl.tasks.instances import Graph, as_networkx
+
+GraphFamily = Literal["ba", "er", "both", "all", "wide"]
 
 
 class Instance(NamedTuple):
     edges: np.ndarray
     """``[2, E]`` places in ``labels``, each edge once."""
-    labels: Sequence[Any]
+    labels: Sequence[Hashable]
     looped: list[int]
     """The places of nodes with a loop. Every cover has them, so ``edges`` leaves theirs out."""
 
 
-def from_graph(given: Graph) -> Instance:
-    graph = as_networkx(given, weighted=False)
+def from_graph(instance: Graph) -> Instance:
+    graph = as_networkx(instance, weighted=False)
     if graph.is_directed() or graph.is_multigraph():
         graph = nx.Graph(graph)
     row = {label: place for place, label in enumerate(graph)}
@@ -31,7 +32,7 @@ def from_graph(given: Graph) -> Instance:
     return Instance(np.array(edges, np.int64).reshape(-1, 2).T, list(graph), looped)
 
 
-def generate(rng: np.random.Generator, nodes: int, family: str = "both") -> np.ndarray:
+def generate(rng: np.random.Generator, nodes: int, family: GraphFamily = "both") -> np.ndarray:
     """The ``[2, E]`` edges of a random graph of mean degree 2 to 12, or of a dense one."""
     if family == "wide" and rng.random() < 1 / 3:
         edges = math.ceil(rng.uniform(0.08, 0.25) * nodes * (nodes - 1) / 2)
@@ -46,8 +47,3 @@ def generate(rng: np.random.Generator, nodes: int, family: str = "both") -> np.n
         edges = round(rng.uniform(1, 6) * nodes)
         graph = nx.gnm_random_graph(nodes, edges, seed=int(rng.integers(2**31)))
     return np.array(graph.edges).T
-
-
-def read(path: Path, columns: Columns | None = None) -> nx.Graph:
-    """A graph file of any known format. Directions, weights and repeats do not change a cover."""
-    return read_graph(path, columns, weighted=False)

@@ -1,4 +1,4 @@
-"""The features of the links that the packets can take.
+"""The packets on their way, and the features of the links that they can take.
 
 A hop is a packet with one of the links out of its router. Packets are numbered oldest first.
 """
@@ -60,8 +60,8 @@ def link_state_features(network: Network, hops: Hops, use: np.ndarray) -> np.nda
     """``[hops, 3]`` features from the recent ``use`` of each link, in packets a tick."""
     at, to, packet, ahead = hops
     costs = network.linked * (1 + _TICKS_PER_USER * use)
-    destinations, own = np.unique(to, return_inverse=True)
-    ticks_left = dijkstra(csr_array(costs.T), indices=destinations)[own]
+    destinations, of_packet = np.unique(to, return_inverse=True)
+    ticks_left = dijkstra(csr_array(costs.T), indices=destinations)[of_packet]
     detour = np.where(network.linked[at], ticks_left, np.inf)
     detour -= detour.min(1, keepdims=True)
 

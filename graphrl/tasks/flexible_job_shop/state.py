@@ -1,21 +1,103 @@
-"""The next operations of some flexible shops, and their machines, as a mega-graph."""
+"""Partial schedules of a batch of flexible shops, and the graph that shows them."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from graphrl.tasks.flexible_job_shop.shop import WINDOW, Shops
+from graphrl.tasks.flexible_job_shop.instances import Jobs, Schedule, shape_of
 
 ON, AFTER = ("op", "on", "machine"), ("op", "after", "op")
 RUNS = ("machine", "runs", "op")
 OP_WIDTH, MACHINE_WIDTH, OPTION_WIDTH, OUTLOOK_WIDTH = 11, 7, 7, 4
-_DELAY = 0.5
+_DELAY = 0.5  # an operation is legal if it starts within this share of the way to the first end
+WINDOW = 2
+"""How many operations of a job are looked ahead at. The tables have so many spare ones."""
+
+
+class Shops:
+    """An operation goes to the end of its machine's queue, and starts as early as it can.
+
+    Attributes:
+        duration: by shop, job, operation and machine; infinite where the machine cannot run it.
+        share: the same shape: the time that an operation is expected to take of each machine.
+        work: by shop and job, the expected time of the operations that are left.
+        load: by shop and machine, the sum of their ``share``.
+        forced: the part of ``load`` that no other machine can take.
+        unit: by shop, the expected time of a mean operation.
+    """
+
+    def __init__(self, count: int) -> None:
+        self.duration, self.share = np.zeros((2, count, 0, 0, 0))
+        self.machine, self.start = np.zeros((2, count, 0, 0), np.int64)
+        self.length, self.next = np.zeros((2, count, 0), np.int64)
+        self.ready, self.work, self.free, self.load, self.forced = np.zeros((5, count, 0))
+        self.unit, self._job_counts = np.ones(count), [0] * count
+
+    def _make_room(self, jobs: int, length: int, machines: int) -> None:
+        for names, sizes in (
+            (("duration", "share"), (jobs, length + WINDOW, machines)),
+            (("machine", "start"), (jobs, length + WINDOW)),
+            (("length", "next", "ready", "work"), (jobs,)),
+            (("free", "load", "forced"), (machines,)),
+        ):
+            for name in names:
+                old = getattr(self, name)
+                if (more := (np.array([0, *sizes]) - old.shape).clip(min=0)).any():
+                    fill = np.inf if name == "duration" else 0
+                    setattr(self, name, np.pad(old, [(0, n) for n in more], constant_values=fill))
+
+    def load_instance(self, number: int, jobs: Jobs) -> None:
+        self._make_room(*shape_of(jobs))
+        self._job_counts[number], duration = len(jobs), self.duration[number]
+        duration[:] = np.inf
+        for job, operations in enumerate(jobs):
+            for step, operation in enumerate(operations):
+                duration[job, step, list(operation)] = list(operation.values())
+        for state in (self.length, self.next, self.ready, self.free):
+            state[number] = 0
+        self.length[number, : len(jobs)] = list(map(len, jobs))
+        able = np.isfinite(duration)
+        # A machine that takes twice as long is expected to get the operation an eighth as often.
+        pull = (duration + 1e-3) ** -3
+        chance = pull / pull.sum(-1, keepdims=True).clip(min=1e-300)
+        share = self.share[number] = chance * np.where(able, duration, 0)
+        self.work[number], self.load[number] = share.sum((1, 2)), share.sum((0, 1))
+        self.forced[number] = share[able.sum(-1) == 1].sum(0)
+        self.unit[number] = share.sum() / self.length[number].sum() or 1
+
+    def place(self, shop: np.ndarray, job: np.ndarray, machine: np.ndarray) -> None:
+        """Schedule the next operation of one job in each of these shops."""
+        step = self.next[shop, job]
+        duration, share = self.duration[shop, job, step], self.share[shop, job, step]
+        start = np.maximum(self.ready[shop, job], self.free[shop, machine])
+        self.machine[shop, job, step], self.start[shop, job, step] = machine, start
+        end = start + self.duration[shop, job, step, machine]
+        self.ready[shop, job] = self.free[shop, machine] = end
+        self.next[shop, job] += 1
+        self.work[shop, job] -= share.sum(1)
+        self.load[shop] -= share
+        self.forced[shop] -= share * (np.isfinite(duration).sum(1, keepdims=True) == 1)
+
+    def bound(self) -> np.ndarray:
+        """When the last job or machine is expected to end; at last, the makespan."""
+        ends = np.maximum((self.ready + self.work).max(1), (self.free + self.load).max(1))
+        return np.where(self.is_done(), self.free.max(1), ends)
+
+    def is_done(self) -> np.ndarray:
+        return (self.next == self.length).all(1)
+
+    def schedule(self, number: int) -> Schedule:
+        lengths = self.length[number, : self._job_counts[number]].tolist()
+        table = np.stack([self.machine[number], self.start[number]], -1).tolist()
+        return [table[job][:length] for job, length in enumerate(lengths)]
 
 
 class View(NamedTuple):
-    graph: dict[Any, Any]
+    """The mega-graph, and what its rows of operations and of machines stand for."""
+
+    graph: dict[object, object]
     job_of_row: np.ndarray
     machine_of_row: np.ndarray
 
@@ -73,8 +155,8 @@ def look(shops: Shops) -> View:
     on = np.stack([op, (busy.cumsum().reshape(busy.shape) - 1)[shop[op], machine]])
     later = (place > 0).nonzero()[0]
     horizon = window.now + _DELAY * (window.first_end[:, :, 0].min(1, keepdims=True) - window.now)
-    shares = [own / bounds.bound for own in (bounds.by_jobs, bounds.by_machines, bounds.mean_end)]
-    graph = {
+    shares = [end / bounds.bound for end in (bounds.by_jobs, bounds.by_machines, bounds.mean_end)]
+    graph: dict[object, object] = {
         "op": {
             "x": _of_operations(shops, window, bounds),
             "legal": (place == 0) & (window.soonest[window.shown] <= horizon[shop, 0]),
@@ -98,7 +180,7 @@ def _of_operations(shops: Shops, window: _Window, bounds: _Bounds) -> np.ndarray
     shown = window.shown
     shop, job, place = shown.nonzero()
     unit, now, bound = shops.unit[shop], window.now[shop, 0], bounds.bound[shop, 0]
-    work, slack, left = (own[shop, job] for own in (bounds.work, bounds.job_slack, bounds.left))
+    work, slack, left = (table[shop, job] for table in (bounds.work, bounds.job_slack, bounds.left))
     columns = [
         window.fastest[shown] / unit,
         1 / np.isfinite(window.duration[shown]).sum(1),

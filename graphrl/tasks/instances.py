@@ -1,16 +1,41 @@
-"""The graph objects that a task takes as instances."""
+"""What the tasks' instances share: the sizes of random ones, and the graphs that users pass."""
 
 from __future__ import annotations
 
-from typing import TypeAlias
+from collections.abc import Callable, Sequence
+from typing import TypeAlias, TypeVar
 
 import networkx as nx
+import numpy as np
 import torch
 from torch_geometric.data import Batch, Data
 
 from graphrl.errors import InputError
 
+Size = int | tuple[int, int]
 Graph: TypeAlias = nx.Graph | Data
+T = TypeVar("T")
+
+
+def size_range(size: Size, name: str, least: int) -> tuple[int, int]:
+    """A size or an inclusive range of sizes, as a checked range."""
+    pair = tuple(size) if isinstance(size, tuple | list) else (size, size)
+    if len(pair) != 2 or not all(isinstance(end, int) for end in pair):
+        raise InputError(f"{name} must be an int or a pair of ints, got {size!r}.")
+    if not least <= pair[0] <= pair[1]:
+        raise InputError(f"{name} must be at least {least}, with the low end first; got {size!r}.")
+    return pair[0], pair[1]
+
+
+def draw_size(rng: np.random.Generator, sizes: tuple[int, int]) -> int:
+    return int(rng.integers(*sizes, endpoint=True))
+
+
+def convert_each_once(convert: Callable[[Graph], T], graphs: Sequence[Graph]) -> list[T]:
+    """``convert`` of each graph, where the samples of one instance share the work."""
+    distinct = {id(graph): graph for graph in graphs}
+    converted = {key: convert(graph) for key, graph in distinct.items()}
+    return [converted[id(graph)] for graph in graphs]
 
 
 def as_networkx(instance: object, *, weighted: bool) -> nx.Graph:

@@ -22,7 +22,7 @@ def pick_nodes(
 ) -> TensorDictBase:
     """Write the node that ``choose`` picks from these fields of each graph, as the action."""
     action = steps["done"].new_zeros(steps.batch_size, dtype=int).reshape(-1)
-    for number, own in enumerate(each_graph(steps, *fields)):
-        if len(own[0]):  # a final graph may be empty
-            action[number] = choose(*own)
+    for number, values in enumerate(each_graph(steps, *fields)):
+        if len(values[0]):  # a final graph may be empty
+            action[number] = choose(*values)
     return steps.set("action", action.reshape(steps.batch_size))
