@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from itertools import permutations
-from typing import Any
 
 import numpy as np
 import pettingzoo
 from mpe2 import simple_tag_v4
+from pettingzoo import AECEnv
 
 import graphrl as gr
 from benchmarks.results.experiment import SEED, Experiment, Table, Trial
@@ -23,7 +23,7 @@ def tictactoe() -> gr.GraphEnv:
 def self_play(trial: Trial) -> Table:
     """Both players are one group, so one network plays itself."""
     algorithm = gr.DQN(eps_end=0.4, n_steps=1, gamma=0.95, minibatch_size=128, tau=0.05)
-    options: dict[str, Any] = {"seed": trial.seed, "encoder": {"hidden": 128, "depth": 2}}
+    options = {"seed": trial.seed, "encoder": {"hidden": 128, "depth": 2}}
     run = gr.train(tictactoe, algorithm, frames=120_000, validations=0, **options)
     trial.note_time("DQN", run)
     env, rng = tictactoe(), np.random.default_rng(SEED)
@@ -37,7 +37,7 @@ def self_play(trial: Trial) -> Table:
 
 
 def play_random_player(
-    control: gr.Controller, bare: Any, side: str, rng: np.random.Generator
+    control: gr.Controller, bare: AECEnv, side: str, rng: np.random.Generator
 ) -> int:
     """The reward of ``side`` in one game, in PettingZoo's own loop."""
     bare.reset()
@@ -65,13 +65,13 @@ def tag() -> gr.GraphEnv:
 def hunt(trial: Trial) -> Table:
     """The prey first learns to flee from random predators, and is then fixed."""
     algorithm = gr.PPO(lr=2e-3, gamma=0.9)
-    options: dict[str, Any] = {"seed": trial.seed, "encoder": {"depth": 2}, "validations": 0}
+    options = {"seed": trial.seed, "encoder": {"depth": 2}, "validations": 0}
     prey = gr.train(tag, algorithm, frames=40_000, fixed={"predators": "random"}, **options)
     run = gr.train(tag, algorithm, frames=100_000, fixed={"prey": prey}, **options)
     trial.note_time("the prey", prey)
     trial.note_time("the predators", run)
 
-    def earned(**fixed: Any) -> float:
+    def earned(**fixed: object) -> float:
         result = gr.evaluate(run.policy, tag, episodes=200, seed=SEED, fixed=fixed)
         return result.means()["predators/return"]
 
