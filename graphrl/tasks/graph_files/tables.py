@@ -73,7 +73,7 @@ def read_table(path: Path, columns: Columns | None, weighted: bool) -> Edges:
         target = places.setdefault(cells[end], len(places))
         edges.add(source, target, _weight(row, layout) if weighted else 1.0, row.number)
     if not places:
-        raise InputError(f"{path} has no data.")
+        raise InputError(f"{path} has no data below its header. {_PASS_FORMAT}")
     if 0 not in layout.ends and row.fields[0].lower() in _TOTALS:
         raise row.error("this last row is a total. Put # before it.")
 
