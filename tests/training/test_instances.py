@@ -254,7 +254,8 @@ def test_a_task_plays_networkx_pyg_and_files_alike(task, tmp_path):
     if task is VertexCover:
         assert gr.evaluate(task.baseline, task, instances=data).extras["cover"] == [3, 1, 4]
     if task in (VertexCover, MaxCut):
-        assert task.solve(policy, data[2]).objective == task.solve(policy, graphs[2]).objective
+        from_pyg, from_nx = (gr.solve(policy, task, form[2]) for form in (data, graphs))
+        assert from_pyg.objective == from_nx.objective
 
 
 def test_job_shops_are_instances_too():

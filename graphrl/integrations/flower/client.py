@@ -32,36 +32,35 @@ client = ClientApp()
 @client.query()
 def introduce(message: Message, context: Context) -> Message:
     """Give the server something to order its clients by, since Flower's node ids are random."""
-    local = _client_config(context)
+    client_config = _read_client_config(context)
     keys = ["env", "env_args", "num_envs"]
-    if local.get("instances") is not None:
+    if client_config.get("instances") is not None:
         keys.append("instances")
-    settings = yaml.safe_dump([local.get(key) for key in keys])
-    place: dict[str, Any] = {
-        "partition": int(context.node_config.get("partition-id", 0)),
-        "digest": hashlib.sha256(settings.encode()).hexdigest()[:8],
-    }
-    return Message(RecordDict({"place": ConfigRecord(place)}), reply_to=message)
+    settings = yaml.safe_dump([client_config.get(key) for key in keys])
+    partition = int(context.node_config.get("partition-id", 0))
+    digest = hashlib.sha256(settings.encode()).hexdigest()[:8]
+    place = ConfigRecord({"partition": partition, "digest": digest})
+    return Message(RecordDict({"place": place}), reply_to=message)
 
 
 @client.train()
 def train(message: Message, context: Context) -> Message:
-    answer = train_round(_client_config(context), message.content, context.state)
+    answer = train_round(_read_client_config(context), message.content, context.state)
     return Message(answer, reply_to=message)
 
 
-def _client_config(context: Context) -> dict[str, Any]:
+def _read_client_config(context: Context) -> dict[str, Any]:
     if "config" not in context.node_config:
         raise ValueError("""Start the SuperNode with --node-config 'config="FILE.yaml"'.""")
     return read_config(str(context.node_config["config"]))
 
 
-def _ordered_algorithm(section: dict[str, Any], local: dict[str, Any]) -> Algorithm:
+def _ordered_algorithm(section: dict[str, Any], client_config: dict[str, Any]) -> Algorithm:
     """The server gives the settings, but a client opens only what its own config names."""
     if not names_code(section):
         kind = algorithm_class(section)
-    elif names_code(local.get("algorithm")):
-        kind = type(stored_algorithm(section, algorithm_class(local["algorithm"])))
+    elif names_code(client_config.get("algorithm")):
+        kind = type(stored_algorithm(section, algorithm_class(client_config["algorithm"])))
     else:
         raise ValueError(
             f"The server asks for the algorithm {section['name']!r}. To allow its code, name it "
@@ -69,36 +68,40 @@ def _ordered_algorithm(section: dict[str, Any], local: dict[str, Any]) -> Algori
         )
     if issubclass(kind, Imitation):
         sources = [key for key in ("expert", "rollout") if section.get(key) is not None]
-        section = section | {key: (local.get("algorithm") or {}).get(key) for key in sources}
+        section = section | {
+            key: (client_config.get("algorithm") or {}).get(key) for key in sources
+        }
     return load_algorithm(section, kind)
 
 
-def train_round(local: dict[str, Any], request: Any, state: Any) -> RecordDict:
+def train_round(
+    client_config: dict[str, Any], request: RecordDict, state: RecordDict
+) -> RecordDict:
     """Only weights, means and the features' moments are sent. Optimiser and replay stay here.
 
     The scaling stays the server's for the whole round, so that the weights can be averaged. An
     order of no frames asks only for moments.
     """
-    order = json.loads(request["config"]["order"])
+    order = json.loads(str(request.config_records["config"]["order"]))
     config = TrainConfig(
-        env=env_maker(local, "env_args"),
-        algorithm=_ordered_algorithm(order["algorithm"], local),
+        env=env_maker(client_config, "env_args"),
+        algorithm=_ordered_algorithm(order["algorithm"], client_config),
         encoder=order["encoder"],
         normalize=order.get("normalize", False),
-        instances=instances_argument(local, "instances"),
-        fixed=fixed_argument(local),
+        instances=instances_argument(client_config, "instances"),
+        fixed=fixed_argument(client_config),
         frames=max(math.ceil(order["frames"]), 1),
         seed=order["seed"],
-        **{key: local[key] for key in ("num_envs", "device") if key in local},
+        **{key: client_config[key] for key in ("num_envs", "device") if key in client_config},
     )
     (start, end), frames = order["progress"], 0
     with ExitStack() as cleanup:
         trainer = Trainer(with_instances(config), cleanup)
         learner = trainer.learner
-        load_weights(learner, request["arrays"].to_torch_state_dict())
+        load_weights(learner, request.array_records["arrays"].to_torch_state_dict())
         if "kept" in state:
-            values = json.loads(state["header"]["json"])
-            restore(learner, values, state["kept"].to_torch_state_dict())
+            values = json.loads(str(state.config_records["header"]["json"]))
+            restore(learner, values, state.array_records["kept"].to_torch_state_dict())
         trainer.start(config.seed)
         if not order["frames"]:
             trainer.collect()
@@ -111,8 +114,8 @@ def train_round(local: dict[str, Any], request: Any, state: Any) -> RecordDict:
     state["header"] = ConfigRecord({"json": json.dumps(values)})
     state["kept"] = ArrayRecord(tensors)
     ended = trainer.episode_stats.take().means()
-    means: dict[str, Any] = {name: ended[name] for name in ("return", "length") if name in ended}
-    metrics = MetricRecord({"frames": frames, **means})
+    metrics = MetricRecord({"frames": frames})
+    metrics.update({name: ended[name] for name in ("return", "length") if name in ended})
     answer = RecordDict({"arrays": ArrayRecord(weights_of(learner)), "metrics": metrics})
     if trainer.normalizer.pending:
         answer["moments"] = ArrayRecord(trainer.normalizer.pending)

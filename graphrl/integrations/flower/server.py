@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from flwr.serverapp import Grid, ServerApp
@@ -59,11 +59,12 @@ class Clients:
             time.sleep(0.5)
         if new := {node: RecordDict() for node in nodes if node not in self._places}:
             for node, answer in zip(new, self.ask("query", new), strict=True):
-                self._places[node] = answer["place"]["partition"], answer["place"]["digest"]
+                place = answer.config_records["place"]
+                self._places[node] = cast(int, place["partition"]), cast(str, place["digest"])
         # Clients that tie have the same settings, so either may take either seed.
         return sorted(nodes, key=lambda node: (self._places[node], node))
 
-    def ask(self, kind: str, requests: dict[int, RecordDict]) -> list[Any]:
+    def ask(self, kind: str, requests: dict[int, RecordDict]) -> list[RecordDict]:
         """The answers in the order of ``requests``, whichever came first."""
         messages = [Message(content, node, kind) for node, content in requests.items()]
         answers = {}
@@ -82,9 +83,9 @@ class Clients:
         )
 
 
-def average(answers: Sequence[Any]) -> Tensors:
+def average(answers: Sequence[RecordDict]) -> Tensors:
     """FedAvg, weighted by frames. Flower's own turns integers into floats."""
-    first, *others = (answer["arrays"].to_torch_state_dict() for answer in answers)
+    first, *others = (answer.array_records["arrays"].to_torch_state_dict() for answer in answers)
     for other in others:
         require_same_weights(first, other)
     weights = [RecordDict({key: sent[key] for key in ("arrays", "metrics")}) for sent in answers]
@@ -100,7 +101,7 @@ def average(answers: Sequence[Any]) -> Tensors:
 
 @server.main()
 def main(grid: Grid, context: Context) -> None:
-    run: Any = context.run_config
+    run: Mapping[str, Any] = context.run_config  # the app's pyproject.toml gives the types
     clients = Clients(grid, run["clients"], run.get("timeout", _DEFAULT_TIMEOUT))
     arguments = train_arguments(read_config(run["config"]))
     require_federable(arguments)
@@ -129,7 +130,7 @@ def main(grid: Grid, context: Context) -> None:
                     tracker.save()
 
 
-def _order_training(clients: Clients, tracker: RunTracker, frames: float) -> list[Any]:
+def _order_training(clients: Clients, tracker: RunTracker, frames: float) -> list[RecordDict]:
     """Have the clients train on ``frames`` in all, and return their answers."""
     nodes, config, done = clients.wait(), tracker.writer.record.config, tracker.progress.frames
     requests = {}
@@ -145,9 +146,9 @@ def _order_training(clients: Clients, tracker: RunTracker, frames: float) -> lis
     return clients.ask("train", requests)
 
 
-def _add_moments(normalizer: Normalizer, answers: list[Any]) -> None:
+def _add_moments(normalizer: Normalizer, answers: list[RecordDict]) -> None:
     for answer in answers:
-        moments = answer["moments"].to_torch_state_dict() if "moments" in answer else {}
+        moments = answer.array_records.get("moments", ArrayRecord()).to_torch_state_dict()
         if not all(field.isfinite().all() for field in moments.values()):
             raise FloatingPointError("A client sent moments of its features that are not finite.")
         normalizer.add(moments)
@@ -164,8 +165,8 @@ def _play_round(
     load_weights(tracker.learner, average(answers))
     normalizer.write(statistics)  # which averaging has rounded
     _add_moments(normalizer, answers)
-    reports = [answer["metrics"] for answer in answers]
-    tracker.advance(sum(report["frames"] for report in reports))
+    reports = [cast(Mapping[str, float], answer["metrics"]) for answer in answers]
+    tracker.advance(sum(int(report["frames"]) for report in reports))
     return {
         f"train/{name}": sum(values) / len(values)
         for name in ("return", "length")
