@@ -6,12 +6,12 @@ import json
 from collections.abc import Collection
 from typing import Any
 
-from graphrl.agents.groups import AgentGroup
+from graphrl.agents.core import AgentGroup
 from graphrl.agents.kinds import dump_action_spec, load_action_spec
 from graphrl.agents.schema import EnvSchema, make_group
 from graphrl.specs.as_json import dump_graph_spec, dump_leaf, load_graph_spec, load_leaf
+from graphrl.specs.fields import nest
 from graphrl.specs.graph import schema_of
-from graphrl.specs.trees import nest
 
 
 def dump_action(group: AgentGroup) -> list[dict[str, Any]]:

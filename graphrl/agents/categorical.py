@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 from torchrl.data import Bounded, Categorical, TensorSpec
 
+from graphrl.agents.core import AgentRows, DiscretePart, PartContext
 from graphrl.agents.legal import LegalActions
-from graphrl.agents.part import DiscretePart, Scene, Setting
-from graphrl.agents.rows import AgentRows
-from graphrl.ragged.segments import Segments
 from graphrl.specs.fields import Key
 
 _MOST_INTEGERS = 100_000
@@ -29,20 +27,21 @@ class CategoricalPart(DiscretePart):
 
     kind = "categorical"
 
-    def __init__(self, path: Key, spec: TensorSpec, setting: Setting) -> None:
-        super().__init__(path, spec, setting)
+    def __init__(self, path: Key, spec: TensorSpec, context: PartContext) -> None:
+        super().__init__(path, spec, context)
         low, high = self.format.bounds or (0, 1)
         spans = np.broadcast_to(np.float64(high) - np.float64(low), self.format.shape)
         if isinstance(spec, Bounded) and spans.max() >= _MOST_INTEGERS:
             raise ValueError(
-                f"{setting.who}: each integer in the bounds is an option, and there are more than "
+                f"{context.who}: each integer in the bounds is an option, and there are more than "
                 f"{_MOST_INTEGERS:,}. Use a Bounded spec of floats, and round the action."
             )
         self.width = int(spans.max()) + 1
         self.lowest = np.broadcast_to(low, self.format.shape).astype(np.int64)
         self.offered = np.arange(self.width) <= spans[..., None]
-        self.masked, self.mask_shape = setting.has_mask, self.offered.shape
+        self.masked, self.mask_shape = context.has_mask, self.offered.shape
         self.is_one_choice = spec.shape.numel() == 1
+        self._is_uneven, self._is_shifted = not self.offered.all(), bool(self.lowest.any())
 
     @staticmethod
     def fits(spec: object) -> bool:
@@ -50,30 +49,39 @@ class CategoricalPart(DiscretePart):
         return integers or isinstance(spec, Categorical)
 
     def options(self, agents: AgentRows) -> LegalActions:
-        if not self.masked:
-            return self.legal_rows(len(agents), agents.graphs.device)
-        mask = agents.mask(self.path)
-        return self._allowed_by(mask.reshape(len(agents), *self.mask_shape))
+        if self.path not in agents.options:
+            if self.masked:
+                options = self._allowed_by(agents.mask(self.path), len(agents))
+            else:
+                options = self.legal_rows(len(agents), agents.graphs.device)
+            agents.options[self.path] = options
+        return agents.options[self.path]
 
     def legal_rows(self, count: int, device: torch.device) -> LegalActions:
         """The options of ``count`` values without a mask."""
-        return self._allowed_by(
-            torch.ones(count, *self.mask_shape, dtype=torch.bool, device=device)
-        )
+        mask = torch.ones(count, *self.mask_shape, dtype=torch.bool, device=device)
+        return self._allowed_by(mask, count)
 
     def draw_rows(self, count: int, device: torch.device) -> Tensor:
         return self.legal_rows(count, device).at_random()
 
-    def _allowed_by(self, mask: Tensor) -> LegalActions:
-        if not self.offered.all():
-            mask = mask & torch.from_numpy(self.offered).to(mask.device)
-        source = mask.reshape(-1).nonzero().squeeze(1)
-        choices = Segments.from_segment_ids(source // self.width, mask.numel() // self.width)
-        action = source % self.width
-        if self.lowest.any():
-            lowest = torch.from_numpy(self.lowest.reshape(-1)).to(mask.device)
-            action = action + lowest[choices.segment_ids % len(lowest)]
-        return LegalActions(choices, action, source)
+    def _allowed_by(self, mask: Tensor, count: int) -> LegalActions:
+        if self._is_uneven:
+            offered = torch.from_numpy(self.offered).to(mask.device)
+            mask = mask.reshape(count, *self.mask_shape) & offered
+        legal = LegalActions.from_table(mask, count * self.lowest.size, self.width)
+        if not self._is_shifted:
+            return legal
+        lowest = torch.from_numpy(self.lowest.reshape(-1)).to(mask.device)
+        return replace(legal, action=legal.action + lowest[legal.choices.segment_ids % len(lowest)])
+
+    def why_illegal(self, agents: AgentRows, flat: Tensor, agent: int) -> str:
+        value = np.asarray(self.to_python(agents, flat)[agent])
+        masked = (
+            f"took an illegal {self.label!r}: {value} is masked. For legal random actions, use "
+            "RandomPolicy(env)."
+        )
+        return self._fault_of(value) or masked
 
     def table_width(self, agents: AgentRows) -> int:
         if self.lowest.item() < 0:
@@ -82,37 +90,3 @@ class CategoricalPart(DiscretePart):
                 "Use a Categorical spec, or train with gr.train."
             )
         return self.lowest.item() + self.width
-
-    def has_option_in(self, scene: Scene) -> np.ndarray | bool:
-        if not self.masked:
-            return True
-        mask = scene.masks[self.path]
-        return (mask & self.offered).any(-1).reshape(len(mask), -1).all(1)
-
-    def decode(self, scene: Scene, value: np.ndarray, slot: int) -> Any:
-        if not self.masked:
-            return super().decode(scene, value, slot)
-        mask = scene.masks[self.path][slot]
-        if not value.shape:  # the common case, kept fast
-            option = int(value) - int(self.lowest)
-            if 0 <= option < self.width and mask[option]:
-                return value.item()
-        decoded = super().decode(scene, value, slot)
-        options = value.astype(np.int64) - self.lowest
-        if not np.take_along_axis(mask, options[..., None], -1).all():
-            raise ValueError(
-                f"took an illegal {self.label!r}: {value} is masked. For legal random actions, "
-                "use RandomPolicy(env)."
-            )
-        return decoded
-
-    def decode_all(self, scene: Scene, values: np.ndarray, slots: list[int]) -> list[Any]:
-        if self.masked and not self.format.shape:  # the common case, kept fast
-            taken, lowest = values.take(slots).tolist(), int(self.lowest)
-            masks = scene.masks[self.path].take(slots, 0).tolist()
-            pairs = zip(taken, masks, strict=True)
-            if all(
-                0 <= value - lowest < self.width and mask[value - lowest] for value, mask in pairs
-            ):
-                return taken
-        return super().decode_all(scene, values, slots)

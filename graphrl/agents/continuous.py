@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-import numpy as np
 import torch
 from torch import Tensor
 from torchrl.data import Bounded, Unbounded
 
-from graphrl.agents.part import ActionPart, Scene
-from graphrl.agents.rows import AgentRows
+from graphrl.agents.core import ActionPart, AgentRows
 
 
 class ContinuousPart(ActionPart):
@@ -29,8 +25,3 @@ class ContinuousPart(ActionPart):
             normal = torch.randn_like(flat).clamp(self.spec.low.to(flat), self.spec.high.to(flat))
             flat = flat.where(flat.isfinite(), normal)
         return flat
-
-    def decode_all(self, scene: Scene, values: np.ndarray, slots: list[int]) -> list[Any]:
-        taken = values.take(slots, 0)
-        self.format.check(taken, self.label)
-        return list(taken) if self.format.shape else taken.tolist()

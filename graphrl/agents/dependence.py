@@ -1,26 +1,45 @@
 """How the options of a later part follow from an earlier selection.
 
-Each question is answered for a batch of tensors, and for one instance in NumPy. None lists the
-pairs of an earlier and a later option, unless they are edges of the graph.
+No method lists the pairs of an earlier and a later option, unless they are edges of the graph.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from graphrl.agents.legal import PASS, LegalActions
-from graphrl.agents.rows import AgentRows
+from graphrl.batching.graphs import Graphs
 from graphrl.ragged.segments import Segments
 from graphrl.specs.actions import After
-from graphrl.specs.fields import EdgeType, GraphSchema, RowType
+from graphrl.specs.fields import EdgeType, GraphSchema, Key, RowType
 
-if TYPE_CHECKING:
-    from graphrl.agents.part import Scene
-    from graphrl.agents.selection import SelectionPart
+
+class EarlierPart(Protocol):
+    """What a dependence reads of the ``SelectionPart`` that it follows."""
+
+    path: Key
+    row_type: RowType
+    dependence: Dependence | None
+
+    @property
+    def label(self) -> str: ...
+
+
+class Choosers(Protocol):
+    """What a dependence reads of ``AgentRows``."""
+
+    @property
+    def graphs(self) -> Graphs: ...
+
+    @property
+    def graph(self) -> Tensor: ...
+
+    @property
+    def chosen(self) -> Mapping[Key, Tensor]: ...
 
 
 class Dependence:
@@ -36,7 +55,7 @@ class Dependence:
     """
 
     def __init__(
-        self, spec: After, earlier: SelectionPart, row_type: RowType | None, graph: GraphSchema
+        self, spec: After, earlier: EarlierPart, row_type: RowType | None, graph: GraphSchema
     ) -> None:
         self.spec, self.among, self.earlier, self.row_type = spec, spec.among, earlier, row_type
         same_type = row_type == earlier.row_type
@@ -49,7 +68,6 @@ class Dependence:
         self.edge_type: EdgeType | None = None
         if self.among in ("neighbors", "non_neighbors"):
             self.edge_type = self._find_edge_type(graph)
-            self._edge_index = graph.edge_index[self.edge_type].key
 
     @property
     def reads_links(self) -> bool:
@@ -72,16 +90,14 @@ class Dependence:
             raise ValueError(f"the edge_type of After must be one of {fitting}; got {wanted!r}.")
         return wanted
 
-    # Batches
-
-    def chosen_rows(self, agents: AgentRows) -> Tensor:
+    def chosen_rows(self, agents: Choosers) -> Tensor:
         """Each agent's earlier choice as a row of the batch, or ``PASS`` if it chose none."""
         local = agents.chosen[self.earlier.path]
         rows = agents.graphs.segments[self.earlier.row_type]
         inside = (local >= 0) & (local < rows.lengths[agents.graph])
         return torch.where(inside, local + rows.ptr[agents.graph], PASS)
 
-    def narrow(self, agents: AgentRows, later: LegalActions) -> LegalActions:
+    def narrow(self, agents: Choosers, later: LegalActions) -> LegalActions:
         """Those of the ``later`` options that go with each agent's earlier choice."""
         chosen = self.chosen_rows(agents)
         kept = later.choices.spread(chosen != PASS)
@@ -93,16 +109,14 @@ class Dependence:
             kept = kept & (linked if self.among == "neighbors" else ~linked)
         return later.select(kept)
 
-    def links_from_chosen(self, agents: AgentRows, later: LegalActions) -> tuple[Tensor, Tensor]:
+    def links_from_chosen(self, agents: Choosers, later: LegalActions) -> tuple[Tensor, Tensor]:
         """The edges from each agent's earlier choice to a ``later`` option, and those options."""
         chosen = self.chosen_rows(agents)
         choosers = (chosen != PASS).nonzero().squeeze(1)
         _, edges, options = self._follow(agents, choosers, chosen[choosers], later, distinct=False)
         return edges, options
 
-    def leaves_option(
-        self, agents: AgentRows, earlier: LegalActions, later: LegalActions
-    ) -> Tensor:
+    def leaves_option(self, agents: Choosers, earlier: LegalActions, later: LegalActions) -> Tensor:
         """For each ``earlier`` option, whether one of the ``later`` ones goes with it."""
         agent, rows = earlier.choices.segment_ids, earlier.source
         left = later.choices.lengths[agent]
@@ -117,7 +131,7 @@ class Dependence:
         return left > 0
 
     def _follow(
-        self, agents: AgentRows, agent: Tensor, rows: Tensor, later: LegalActions, distinct: bool
+        self, agents: Choosers, agent: Tensor, rows: Tensor, later: LegalActions, distinct: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The links from each of ``rows`` to a ``later`` option of its ``agent``.
 
@@ -140,7 +154,7 @@ class Dependence:
         found = options >= 0
         return start[found], edges[found], options[found]
 
-    def _find(self, agents: AgentRows, later: LegalActions, agent: Tensor, rows: Tensor) -> Tensor:
+    def _find(self, agents: Choosers, later: LegalActions, agent: Tensor, rows: Tensor) -> Tensor:
         """The place of each row among the ``later`` options of its ``agent``, or -1."""
         if not later.choices.total:
             return torch.full_like(rows, -1)
@@ -150,33 +164,3 @@ class Dependence:
         wanted = agent * (total + 1) + rows
         place = torch.searchsorted(keys, wanted).clamp(max=len(keys) - 1)
         return torch.where(keys[place] == wanted, place, -1)
-
-    # One instance
-
-    def goes_with(self, scene: Scene, chosen: int, row: int) -> bool:
-        """Whether the later part may select ``row`` after ``chosen``."""
-        if self.excludes_chosen and row == chosen:
-            return False
-        if self.edge_type is None:
-            return True
-        sources, targets = self._links_in(scene)
-        return bool(((sources == chosen) & (targets == row)).any()) == (self.among == "neighbors")
-
-    def leaves_option_in(self, scene: Scene, later: np.ndarray) -> np.ndarray:
-        """For each earlier row, whether one of the ``later`` rows that are true goes with it."""
-        left = np.full(scene.counts[self.earlier.row_type], later.sum())
-        if self.excludes_chosen:
-            left -= later
-        if self.edge_type is not None:
-            sources, targets = self._links_in(scene)
-            counted = later[targets]
-            if self.excludes_chosen:
-                counted &= sources != targets
-            pairs = np.unique(sources[counted] * len(later) + targets[counted])
-            linked = np.bincount(pairs // max(len(later), 1), minlength=len(left))
-            left = linked if self.among == "neighbors" else left - linked
-        return left > 0
-
-    def _links_in(self, scene: Scene) -> tuple[np.ndarray, np.ndarray]:
-        sources, targets = scene.graph[self._edge_index]
-        return sources, np.arange(len(sources)) if self.row_type == self.edge_type else targets

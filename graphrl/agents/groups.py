@@ -1,108 +1,17 @@
-"""Who acts: a group of agents in slots, or a single agent that sees the whole graph."""
+"""The two kinds of group: agents in slots, and a single agent that sees the whole graph."""
 
 from __future__ import annotations
 
-import abc
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
-from torchrl.data import TensorSpec
 
-from graphrl.specs.fields import Key
-from graphrl.specs.ids import EMPTY
-
-if TYPE_CHECKING:
-    from graphrl.agents.part import ActionPart
+from graphrl.agents.core import AgentGroup as AgentGroup  # FORWARD
+from graphrl.specs.leaves import EMPTY
 
 SIGNALS = ("reward", "done", "terminated")
-
-
-@dataclass(frozen=True, eq=False)
-class AgentGroup(abc.ABC):
-    """Agents that share a policy. Code that uses these methods also fits a single agent.
-
-    Each method that says who does something gives booleans of the group's shape. That is
-    ``[*batch, capacity]``, or ``[*batch]`` for the single agent.
-
-    Attributes:
-        parts: the leaves of each agent's action.
-        name: None for the single agent.
-        node_type: the type of node that the agents sit on.
-        observation: the specs of each agent's own features, by their path under ``"observation"``.
-        team: whether the root reward counts what these agents earn.
-        may_wait: whether the env can say whose turn it is. In any other, an agent that is present
-            and does not act has ended.
-
-    Examples:
-        A loss over those who count, for the ``update`` of a :class:`Learner`:
-
-        >>> def mean_log_prob(group, actor, batch):
-        ...     log_prob = actor.get_dist(batch).log_prob(batch[group.key("action")])
-        ...     return log_prob[group.counts_in_loss(batch)].mean()
-    """
-
-    parts: tuple[ActionPart, ...]
-    name: str | None = None
-    node_type: str | None = None
-    observation: dict[Key, TensorSpec] = field(default_factory=dict)
-    team: bool = False
-    may_wait: bool = False
-
-    @abc.abstractmethod
-    def key(self, *names: str) -> NestedKey:
-        """Where a step holds one of the group's entries, such as ``"action"``."""
-
-    @abc.abstractmethod
-    def is_present(self, steps: TensorDictBase) -> Tensor:
-        """Who has a value. A truncated agent has one for a last time, and does not act."""
-
-    @abc.abstractmethod
-    def acts(self, steps: TensorDictBase) -> Tensor:
-        """Whose action the env takes."""
-
-    @abc.abstractmethod
-    def waits(self, steps: TensorDictBase) -> Tensor:
-        """Who does not act on a step, but has a trajectory that goes through it. Needs "next"."""
-
-    def takes_part(self, steps: TensorDictBase) -> Tensor:
-        """Whose reward and done flags a step holds: those who act or wait."""
-        return self.acts(steps) | self.waits(steps)
-
-    def counts_in_loss(self, steps: TensorDictBase) -> Tensor:
-        """Whose step a policy learns from."""
-        return self.acts(steps)
-
-    @property
-    @abc.abstractmethod
-    def loss_mask_key(self) -> NestedKey | None:
-        """The entry with which a TorchRL loss leaves out those who do not count."""
-
-    @abc.abstractmethod
-    def signals(self, following: TensorDictBase) -> dict[str, Tensor]:
-        """Each agent's ``reward``, ``done`` and ``terminated``, from a ``"next"`` entry."""
-
-    def fill_signals(self, steps: TensorDictBase) -> None:
-        """Write :meth:`signals` under ``"next"``, where TorchRL's losses read them."""
-        following = steps["next"]
-        for name, value in self.signals(following).items():
-            following.set(self.key(name), value)
-
-    def prefixed(self, name: str, separator: str = "/") -> str:
-        """The name of a metric or a column for this group."""
-        return name if self.name is None else f"{self.name}{separator}{name}"
-
-    @property
-    def label(self) -> str:
-        """How a message names the group."""
-        return "The agent" if self.name is None else f"Group {self.name!r}"
-
-    @property
-    def in_keys(self) -> list[NestedKey]:
-        """The entries beside the graph that a policy reads."""
-        return [self.key("action_mask", *part.path) for part in self.parts if part.masked]
 
 
 @dataclass(frozen=True, eq=False)

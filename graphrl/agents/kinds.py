@@ -1,16 +1,18 @@
-"""The list of all kinds of action."""
+"""The list of all kinds of action.
+
+To add one, subclass ``ActionPart`` or ``DiscretePart`` in a file beside this one, and list it here.
+"""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 from torchrl.data import OneHot, TensorSpec
 
 from graphrl.agents.categorical import CategoricalPart
 from graphrl.agents.continuous import ContinuousPart
+from graphrl.agents.core import ActionPart, PartContext, SavedSpec
 from graphrl.agents.dependence import Dependence
-from graphrl.agents.part import ActionPart, Setting
 from graphrl.agents.per_row import PerRowPart
 from graphrl.agents.selection import SelectionPart
 from graphrl.specs.actions import After
@@ -21,33 +23,33 @@ from graphrl.specs.fields import Key
 KINDS: list[type[ActionPart]] = [SelectionPart, PerRowPart, CategoricalPart, ContinuousPart]
 
 
-def make_part(path: Key, spec: TensorSpec, setting: Setting) -> ActionPart:
+def make_part(path: Key, spec: TensorSpec, context: PartContext) -> ActionPart:
     if isinstance(spec, After):
-        return _make_later_part(path, spec, setting)
+        return _make_later_part(path, spec, context)
     for kind in KINDS:
         if kind.fits(spec):
-            return kind(path, spec.to("cpu"), setting)
+            return kind(path, spec.to("cpu"), context)
     if isinstance(spec, OneHot):
         raise ValueError(
-            f"{setting.who}: declare a Categorical in place of {type(spec).__name__}. Many TorchRL "
+            f"{context.who}: declare a Categorical in place of {type(spec).__name__}. Many TorchRL "
             "wrappers have an option for that, such as categorical_actions=True."
         )
     if isinstance(spec, type):
         raise ValueError(
-            f"{setting.who}: pass an instance, as in {spec.__name__}(...), not the class."
+            f"{context.who}: pass an instance, as in {spec.__name__}(...), not the class."
         )
     raise ValueError(
-        f"{setting.who}: an action is TorchRL's Categorical, MultiCategorical or Binary spec, a "
+        f"{context.who}: an action is TorchRL's Categorical, MultiCategorical or Binary spec, a "
         "Bounded one, an Unbounded one of floats, SelectNode, SelectEdge, PerNode, PerEdge, "
         "After, or a dict, list or tuple of these; got "
         f"{type(getattr(spec, 'row', spec)).__name__}."
     )
 
 
-def _make_later_part(path: Key, after: After, setting: Setting) -> ActionPart:
-    part = make_part(path, after.spec, replace(setting, after=after))
-    who = f"{setting.who}, in {part.label!r}"
-    selections = {own.name: own for own in setting.earlier if isinstance(own, SelectionPart)}
+def _make_later_part(path: Key, after: After, context: PartContext) -> ActionPart:
+    part = make_part(path, after.spec, replace(context, after=after))
+    who = f"{context.who}, in {part.label!r}"
+    selections = {p.name: p for p in context.earlier if isinstance(p, SelectionPart)}
     # A name is that of a part beside this one, or else a dotted path from the top.
     earlier = selections.get(".".join((*path[:-1], after.earlier)), selections.get(after.earlier))
     if earlier is None:
@@ -56,14 +58,14 @@ def _make_later_part(path: Key, after: After, setting: Setting) -> ActionPart:
             f"action. Those are {list(selections)}; got {after.earlier!r}."
         )
     try:
-        part.dependence = Dependence(after.to("cpu"), earlier, part.points_at, setting.graph)
+        part.dependence = Dependence(after.to("cpu"), earlier, part.points_at, context.graph)
     except ValueError as error:
         raise ValueError(f"{who}: {error}") from None
     earlier.later.append(part)
     return part
 
 
-def dump_action_spec(part: ActionPart) -> dict[str, Any]:
+def dump_action_spec(part: ActionPart) -> SavedSpec:
     if part.dependence is None:
         return part.dump_spec()
     after = part.dependence.spec
@@ -71,7 +73,7 @@ def dump_action_spec(part: ActionPart) -> dict[str, Any]:
     return {"kind": "After", "spec": part.dump_spec(), **settings}
 
 
-def load_action_spec(saved: dict[str, Any]) -> TensorSpec:
+def load_action_spec(saved: SavedSpec) -> TensorSpec:
     if saved["kind"] == "After":
         spec, edge_type = load_action_spec(saved["spec"]), load_edge_type(saved["type"])
         return After(saved["earlier"], spec, among=saved["among"], edge_type=edge_type)

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from itertools import pairwise
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from graphrl.agents.categorical import CategoricalPart
 from graphrl.agents.continuous import ContinuousPart
-from graphrl.agents.part import ActionPart, Scene, Setting
-from graphrl.agents.rows import AgentRows
+from graphrl.agents.core import ActionPart, AgentRows, PartContext, SavedSpec, first_true
 from graphrl.ragged.store import Store
 from graphrl.ragged.tensor import Ragged, store_and_index, wrap
 from graphrl.specs.actions import PerEdge, PerNode, PerRow, is_placeholder
 from graphrl.specs.as_json import load_edge_type, load_leaf
-from graphrl.specs.fields import Key, RowType
+from graphrl.specs.fields import Key, RowType, as_array, reshaped
+from graphrl.specs.validation import GraphError
 
 
 class PerRowPart(ActionPart):
@@ -30,17 +30,17 @@ class PerRowPart(ActionPart):
     kind = "per_row"
     row_type: RowType
 
-    def __init__(self, path: Key, spec: PerRow, setting: Setting) -> None:
-        super().__init__(path, spec, setting)
-        self.row_type = spec.row_type_in(setting.graph, setting.who)
-        if setting.node_type is not None:
+    def __init__(self, path: Key, spec: PerRow, context: PartContext) -> None:
+        super().__init__(path, spec, context)
+        self.row_type = spec.row_type_in(context.graph, context.who)
+        if context.node_type is not None:
             raise ValueError(
-                f"{setting.who}: {type(spec).__name__} is for one agent that sees the whole graph. "
+                f"{context.who}: {type(spec).__name__} is for one agent that sees the whole graph. "
                 "Pass it as the env's action=, or give each agent a plain spec."
             )
         kind = CategoricalPart if CategoricalPart.fits(spec.row) else ContinuousPart
         self.each: CategoricalPart | ContinuousPart = kind(
-            path, spec.row, replace(setting, has_mask=False)
+            path, spec.row, replace(context, has_mask=False)
         )
         self.format = self.each.format
 
@@ -50,12 +50,12 @@ class PerRowPart(ActionPart):
             return False
         return CategoricalPart.fits(spec.row) or ContinuousPart.fits(spec.row)
 
-    def dump_spec(self) -> dict[str, Any]:
+    def dump_spec(self) -> SavedSpec:
         name = "PerEdge" if isinstance(self.spec, PerEdge) else "PerNode"
         return {"kind": name, "row": self.each.dump_spec(), "type": self.spec.row_type}
 
     @staticmethod
-    def load_spec(saved: dict[str, Any]) -> PerRow | None:
+    def load_spec(saved: SavedSpec) -> PerRow | None:
         if saved["kind"] == "PerNode":
             return PerNode(load_leaf(saved["row"]), node_type=saved["type"])
         if saved["kind"] == "PerEdge":
@@ -71,9 +71,20 @@ class PerRowPart(ActionPart):
     def take(self, agents: AgentRows, action: Tensor) -> Tensor:
         action = self.conform(action.to(agents.graphs.device), tuple(agents.shape))
         rows = agents.graphs.segments[self.row_type]
-        if agents.check and not torch.equal(action.lengths().reshape(-1), rows.lengths):
-            raise ValueError(f"{self.label!r} must have one row for each row of its graph.")
-        return action.concat()
+        flat = action.concat()
+        if not agents.check:
+            return flat
+        lengths = action.lengths().reshape(-1)
+        if not torch.equal(lengths, rows.lengths):
+            graph = first_true(lengths != rows.lengths)
+            raise GraphError(
+                f"{self.label!r} must have one row for each row of its graph: expected "
+                f"{rows.lengths[graph]}, got {lengths[graph]}. For random actions, use "
+                "RandomPolicy(env).",
+                graph,
+                agents.shape,
+            )
+        return reshaped(flat, (rows.total, *self.format.shape), f"The rows of {self.label!r}")
 
     def place(self, agents: AgentRows, flat: Tensor) -> Tensor:
         origin, rows = agents.seats.device, agents.graphs.segments[self.row_type]
@@ -93,15 +104,11 @@ class PerRowPart(ActionPart):
         graphs = action.reshape(torch.Size(shape).numel(), *action.shape[len(shape) :])
         return Ragged.from_list(list(graphs)).reshape(shape)
 
+    def to_python(self, agents: AgentRows, flat: Tensor) -> Sequence[object]:
+        values = as_array(flat).reshape(len(flat), *self.format.shape).copy()
+        bounds = agents.graphs.segments[self.row_type].ptr.tolist()
+        return [values[start:end] for start, end in pairwise(bounds)]
+
     def for_mega_graph(self, agents: AgentRows, flat: Tensor, order: Tensor | None) -> Tensor:
         flat = flat.reshape(len(flat), *self.format.shape).to(self.spec.dtype)
         return flat if order is None else torch.empty_like(flat).index_copy_(0, order, flat)
-
-    def decode(self, scene: Scene, value: np.ndarray, slot: int) -> Any:
-        expected = (scene.counts[self.row_type], *self.format.shape)
-        if value.shape != expected:
-            raise ValueError(
-                f"took an illegal {self.label!r}: expected shape {list(expected)}, got "
-                f"{list(value.shape)}. For random actions, use RandomPolicy(env)."
-            )
-        return super().decode(scene, value, slot)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from tensordict import NestedKey, TensorDictBase
 from torchrl.data import (
@@ -16,15 +15,13 @@ from torchrl.data import (
 )
 from torchrl.envs import EnvBase
 
-from graphrl.agents.groups import AgentGroup, SingleAgent, SlotGroup
+from graphrl.agents.core import ActionPart, AgentGroup, PartContext
+from graphrl.agents.groups import SingleAgent, SlotGroup
 from graphrl.agents.kinds import make_part
-from graphrl.agents.part import ActionPart, Setting
 from graphrl.batching.graphs import Graphs
-from graphrl.specs.fields import GraphSchema, Key
-from graphrl.specs.finding import find_graph_spec
-from graphrl.specs.graph import BaseGraphSpec, schema_of, unbatched
+from graphrl.specs.fields import GraphSchema, Key, leaves
+from graphrl.specs.graph import BaseGraphSpec, find_graph_spec, schema_of, unbatched
 from graphrl.specs.leaves import AgentNode
-from graphrl.specs.trees import leaves
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,8 +85,8 @@ def _group_of(env: EnvBase, graph: GraphSchema, name: str) -> AgentGroup:
     """The group behind one entry of the env's action spec."""
     observed, action = env.full_observation_spec, env.full_action_spec[name]
     if name == "action":
-        own = _shared_action(name, action, env.full_action_spec.ndim)
-        return make_group(graph, None, own, _mask_paths(observed))
+        shared = _shared_action(name, action, env.full_action_spec.ndim)
+        return make_group(graph, None, shared, _mask_paths(observed))
     slots = observed.get(name, None)
     if not (
         isinstance(action, Composite)
@@ -114,7 +111,7 @@ def _group_of(env: EnvBase, graph: GraphSchema, name: str) -> AgentGroup:
     )
 
 
-def _shared_action(name: str, action: TensorSpec, ndim: int) -> Any:
+def _shared_action(name: str, action: TensorSpec, ndim: int) -> TensorSpec:
     """The action of one agent of one env, which must stand for all."""
     for _, spec in leaves(action):
         limits = [spec.low, spec.high] if isinstance(spec, Bounded) else []
@@ -135,10 +132,10 @@ def _mask_paths(observed: Composite) -> list[Key]:
 def make_group(
     graph: GraphSchema,
     name: str | None,
-    action: Any,
+    action: object,
     masked: Collection[Key],
     node_type: str | None = None,
-    observation: Any = None,
+    observation: object = None,
     team: bool = False,
     may_wait: bool = False,
 ) -> AgentGroup:
@@ -151,7 +148,7 @@ def make_group(
     node_type = None if name is None else graph.node_type(node_type, who)
     parts: tuple[ActionPart, ...] = ()
     for path, spec in leaves(action):
-        parts += (make_part(path, spec, Setting(graph, who, node_type, path in masked, parts)),)
+        parts += (make_part(path, spec, PartContext(graph, who, node_type, path in masked, parts)),)
     if not parts:
         raise ValueError(f"{who}: a dict action needs at least one part.")
     if name is None or node_type is None:

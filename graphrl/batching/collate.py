@@ -1,42 +1,49 @@
-"""Concatenate the graphs of some steps: a gather per field, plus an offset."""
+"""Lay graphs end to end: a gather per field, and an offset for the fields that name nodes."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import NoReturn
+from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from graphrl.ragged.kernels import add_to_segments, totals_ahead
 from graphrl.ragged.segments import Segments
 from graphrl.ragged.stacks import FlatStack
 from graphrl.ragged.tensor import Ragged, store_and_index
 from graphrl.specs.columns import read_columns
-from graphrl.specs.fields import Field, GraphSchema, Key, Owner, as_array
-from graphrl.specs.validation import check_each, count_rows, references_fit
+from graphrl.specs.fields import Field, GraphSchema, Key, Owner
+from graphrl.specs.validation import GraphError, count_rows, split_rows
 
 Collated = tuple[dict[Key, Tensor], dict[Owner, Segments]]
-"""The ``values`` and ``segments`` of a ``Graphs``."""
+"""New tensors with each field's rows, and how they split. Nodes count from each graph's first."""
 
 
-def collate(schema: GraphSchema, stack: FlatStack, check: bool, check_values: bool) -> Collated:
-    """Each check waits for a GPU, so the caller says which are needed."""
-    values, segments = _copy_lone_graph(schema, stack) or _gather(schema, stack, check)
-    if check:
-        for field in schema.fields:
-            # A reference past its own graph would silently reach into a neighbour.
-            if not references_fit(field, values[field.key], segments):
-                _blame(schema, stack)
-            if check_values:
-                try:
-                    field.check(as_array(values[field.key]), field.label)
-                except ValueError:
-                    _blame(schema, stack)
-    if stack.batch_size.numel() > 1:
-        for field in schema.fields:
-            shift_references(field, values[field.key], segments)
+def collate_arrays(
+    schema: GraphSchema, graphs: Sequence[Mapping[Key, np.ndarray]], batch_size: torch.Size
+) -> Collated:
+    counts = []
+    for number, graph in enumerate(graphs):
+        try:
+            counts.append(count_rows(schema, graph))
+        except ValueError as error:
+            raise GraphError(str(error), number, batch_size) from None
+    values, segments = {}, {}
+    for field in schema.fields:
+        arrays = [graph[field.key] for graph in graphs]
+        rows = np.array(arrays) if field.role == "context" else np.concatenate(arrays, field.dim)
+        values[field.key] = torch.from_numpy(np.ascontiguousarray(rows))
+        if field.row.dtype == torch.bfloat16:  # NumPy carried it as float32
+            values[field.key] = values[field.key].bfloat16()
+    for owner in counts[0]:
+        lengths = [count[owner] for count in counts]
+        segments[owner] = Segments(torch.from_numpy(np.array(lengths)), sum(lengths))
     return values, segments
+
+
+def collate_steps(schema: GraphSchema, stack: FlatStack, check: bool) -> Collated:
+    """``check`` makes sure that the fields of a type have the same lengths."""
+    return _copy_lone_graph(schema, stack) or _gather(schema, stack, check)
 
 
 def _copy_lone_graph(schema: GraphSchema, stack: FlatStack) -> Collated | None:
@@ -62,17 +69,7 @@ def _copy_lone_graph(schema: GraphSchema, stack: FlatStack) -> Collated | None:
 
 def _gather(schema: GraphSchema, stack: FlatStack, check: bool) -> Collated:
     columns = read_columns(schema, stack)
-    lengths: dict[Owner, Tensor] = {}
-    for field in schema.fields:
-        column = columns[field.key]
-        if isinstance(column, Ragged) and field.owner not in lengths:
-            lengths[field.owner] = column.lengths().flatten()
-        elif isinstance(column, Ragged) and check:
-            if not torch.equal(column.lengths().flatten(), lengths[field.owner]):
-                _blame(schema, stack)
-    totals = totals_ahead(list(lengths.values()))
-    segments = dict(zip(lengths, map(Segments, lengths.values(), totals), strict=True))
-
+    segments = split_rows(schema, columns, stack.batch_size, check)
     values, count, is_fresh = {}, stack.batch_size.numel(), _holds_plain_steps(stack)
     for field in schema.fields:
         column = columns[field.key]
@@ -99,11 +96,6 @@ def _rows_of(column: Ragged, segments: Segments, is_fresh: bool) -> Tensor:
     return store.gather(index, segments)
 
 
-def _blame(schema: GraphSchema, stack: FlatStack) -> NoReturn:
-    check_each(schema, read_columns(schema, stack), stack.batch_size)
-    raise RuntimeError("The batch failed a check that each of its graphs passes.")
-
-
 def shift_references(
     field: Field, rows: Tensor, segments: Mapping[Owner, Segments], back: bool = False
 ) -> None:
@@ -117,10 +109,10 @@ def shift_references(
     if field.role == "edge_index":
         edges, (source, target) = segments[field.owner], field.ends
         if source == target:
-            add_to_segments(edges, rows, starts(source))
+            edges.add_to(rows, starts(source))
         else:
-            add_to_segments(edges, rows[0], starts(source))
-            add_to_segments(edges, rows[1], starts(target))
+            edges.add_to(rows[0], starts(source))
+            edges.add_to(rows[1], starts(target))
     elif field.target is not None:
         start = starts(field.target)[:-1]
         if field.role != "context":

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 from torch_geometric.data import Batch, Data, HeteroData
 
-from graphrl.batching.collate import collate
+from graphrl.batching.collate import Collated, collate_arrays, collate_steps, shift_references
 from graphrl.batching.pyg import read_pyg, write_pyg
 from graphrl.ragged.segments import Segments
 from graphrl.ragged.stacks import FlatStack
+from graphrl.ragged.store import Store
+from graphrl.ragged.tensor import Ragged, store_and_index, wrap
 from graphrl.specs.columns import graphs_under, read_steps
 from graphrl.specs.fields import EdgeType, GraphSchema, Key, Owner
+from graphrl.specs.validation import check_references, check_values, names_nodes
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,8 +51,48 @@ class Graphs:
     def from_stack(
         cls, stack: FlatStack, schema: GraphSchema, *, check: bool = True, values: bool = False
     ) -> Graphs:
-        """``check`` covers lengths and node numbers. ``values`` adds NaN and the specs' ranges."""
-        return cls(schema, *collate(schema, stack, check, values), stack.batch_size)
+        """``check`` covers lengths and node numbers. ``values`` adds NaN and the specs' ranges.
+
+        Each check waits for a GPU, so the caller says which are needed.
+        """
+        collated = collate_steps(schema, stack, check)
+        return cls._join(schema, collated, stack.batch_size, check, check and values)
+
+    @classmethod
+    def from_arrays(
+        cls,
+        graphs: Sequence[Mapping[Key, np.ndarray]],
+        schema: GraphSchema,
+        batch_size: torch.Size | None = None,
+        *,
+        check: bool = True,
+    ) -> Graphs:
+        """A copy of graphs as ``to_arrays`` gives them. ``check=False`` checks only their shapes.
+
+        ``batch_size`` is ``[len(graphs)]`` by default.
+        """
+        batch_size = torch.Size([len(graphs)]) if batch_size is None else batch_size
+        collated = collate_arrays(schema, graphs, batch_size)
+        return cls._join(schema, collated, batch_size, check, check)
+
+    @classmethod
+    def _join(
+        cls,
+        schema: GraphSchema,
+        collated: Collated,
+        batch_size: torch.Size,
+        checks_nodes: bool,
+        checks_values: bool,
+    ) -> Graphs:
+        values, segments = collated
+        if checks_values:
+            check_values(schema, values, segments, batch_size)
+        if checks_nodes:  # a node past its own graph would silently be one of the next
+            check_references(schema, values, segments, batch_size)
+        if batch_size.numel() > 1:
+            for field in filter(names_nodes, schema.fields):
+                shift_references(field, values[field.key], segments)
+        return cls(schema, values, segments, batch_size)
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[Key, Tensor], schema: GraphSchema) -> Graphs:
@@ -93,6 +137,37 @@ class Graphs:
         }
         return replace(self, values=values, segments=segments)
 
+    def to_ragged(self, previous: Mapping[Key, Tensor] | None = None) -> dict[Key, Tensor]:
+        """Each field as steps hold it: ``Ragged``, or dense for context. It may share the tensors.
+
+        Nodes count from each graph's first again. A field that equals the one in ``previous``
+        shares its store, so that a rollout holds an unchanging field once.
+        """
+        fields: dict[Key, Tensor] = {}
+        for field in self.schema.fields:
+            rows = self.values[field.key]
+            if names_nodes(field) and self.count > 1:
+                rows = rows.clone()
+                shift_references(field, rows, self.segments, back=True)
+            if field.role == "context":
+                fields[field.key] = rows.reshape((*self.batch_size, *field.shape))
+                continue
+            store = Store(rows, self.segments[field.owner].ptr, field.dim)
+            column = wrap(reuse_store(store, previous.get(field.key) if previous else None))
+            fields[field.key] = (
+                column if len(self.batch_size) == 1 else column.view(self.batch_size)
+            )
+        return fields
+
     def to_pyg(self) -> Batch:
         """A new PyG batch that shares these tensors."""
         return write_pyg(self.schema, self.values, self.segments)
+
+
+def reuse_store(store: Store, previous: Tensor | None) -> Store:
+    """The store of ``previous`` if that has the same content, and else ``store``."""
+    if isinstance(previous, Ragged):
+        known = store_and_index(previous)[0]
+        if known.offsets.equal(store.offsets) and known.values.equal(store.values):
+            return known
+    return store

@@ -2,41 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-
-import numpy as np
-import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from graphrl.batching.dense import named_like, pack_distinct, stack_densely
 from graphrl.batching.graphs import Graphs
 from graphrl.ragged.stacks import FlatStack
-from graphrl.ragged.store import Store
-from graphrl.ragged.tensor import Ragged, chunks, store_and_index, wrap
+from graphrl.ragged.tensor import Ragged, chunks
 from graphrl.specs.columns import graphs_under, read_column, read_columns, read_steps
-from graphrl.specs.fields import GraphSchema, Key, Owner
+from graphrl.specs.fields import GraphSchema, Key
 from graphrl.specs.validation import check_each
 
 
 class Packer:
-    """Packs recorded steps, or an env's graphs one step at a time.
-
-    For an env, a field that did not change shares its store with the step before.
-    """
+    """Packs recorded steps whose graphs are under ``key``."""
 
     def __init__(self, schema: GraphSchema, key: Key = ("graph",)) -> None:
         self.schema, self.key = schema, key
-        self._last: dict[Key, Store] = {}
 
     def pack_steps(self, steps: TensorDictBase) -> TensorDictBase:
         """A checked, dense copy, in which equal elements are stored once."""
         stack = read_steps(steps, self.schema, self.key)
-        given = {}
+        packed = {}
         for path, graphs in self._graphs(stack).items():
             for key, column in self._distinct_columns(graphs).items():
-                given[*path, *key] = column
-        return named_like(stack_densely(stack, given), steps)
+                packed[*path, *key] = column
+        return named_like(stack_densely(stack, packed), steps)
 
     def as_packed(self, steps: TensorDictBase) -> TensorDictBase:
         """``steps`` themselves if they are packed as the spec says, or else a packed copy."""
@@ -73,49 +64,3 @@ class Packer:
             check_each(schema, read_columns(schema, graphs), graphs.batch_size)
             raise
         return columns
-
-    def pack_output(self, output: TensorDictBase, others: Mapping[Key, int]) -> TensorDictBase:
-        """Check and pack what an env emitted. ``others`` has the ragged axis of further entries."""
-        stack = read_steps(output, self.schema, self.key)
-        columns = read_columns(self.schema, graphs_under(stack, self.schema, self.key))
-        check_each(self.schema, columns, stack.batch_size)
-        given: dict[Key, Tensor] = {key: stack.read(key, dim) for key, dim in others.items()}
-        for key, column in columns.items():
-            if isinstance(column, Ragged):
-                store, index = store_and_index(column)
-                column = wrap(self._shared(key, store), index.clone())
-            given[*self.key, *key] = column
-        return stack_densely(stack, given)
-
-    def pack_arrays(self, graphs: Sequence[Mapping[Key, np.ndarray]]) -> dict[Key, Tensor]:
-        """The fields of checked graphs, one from each env."""
-        rows, offsets = {}, {}
-        for field in self.schema.fields:
-            arrays = [graph[field.key] for graph in graphs]
-            if field.role == "context":
-                rows[field.key] = torch.from_numpy(np.array(arrays))
-                continue
-            rows[field.key] = torch.from_numpy(np.concatenate(arrays, field.dim))
-            if field.owner not in offsets:
-                lengths = [0, *(array.shape[field.dim] for array in arrays)]
-                offsets[field.owner] = torch.from_numpy(np.cumsum(lengths))
-        return self.pack_rows(rows, offsets)
-
-    def pack_rows(
-        self, rows: Mapping[Key, Tensor], offsets: Mapping[Owner, Tensor]
-    ) -> dict[Key, Tensor]:
-        """The same from all envs' rows end to end, split at ``offsets``. It keeps the tensors."""
-        fields = dict(rows)
-        for field in self.schema.fields:
-            if field.role != "context":
-                store = Store(rows[field.key], offsets[field.owner], field.dim)
-                fields[field.key] = wrap(self._shared(field.key, store))
-        return fields
-
-    def _shared(self, key: Key, store: Store) -> Store:
-        last = self._last.get(key)
-        if last is not None and last.offsets.equal(store.offsets):
-            if last.values.equal(store.values):
-                return last
-        self._last[key] = store
-        return store

@@ -6,30 +6,25 @@ import abc
 import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
 import torch
-from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
-from torch import Tensor
-from torchrl.data import Composite
+from tensordict import TensorDict, TensorDictBase
 from torchrl.envs import EnvBase, TransformedEnv
 
-from graphrl.agents.groups import SlotGroup
 from graphrl.agents.schema import EnvSchema
-from graphrl.envs.declaration import FLAGS, Declaration
+from graphrl.envs.declaration import FLAGS
 from graphrl.envs.random_policy import RandomPolicy
 from graphrl.envs.seeding import OwnGenerators, seed_host
-from graphrl.ragged.tensor import Ragged
-from graphrl.specs.fields import Key, as_array, as_key
-from graphrl.specs.graph import packed_spec
-from graphrl.specs.trees import nest
-
-_PLAIN = frozenset([bool, int, float, list, set, dict, tuple, np.ndarray, Tensor])
+from graphrl.specs.fields import as_array
 
 
 class SchemaEnv(EnvBase):
     """An env that knows its layout, and so draws legal actions and keeps its slots' flags right."""
+
+    independent_instances: ClassVar[bool] = True
+    """Whether its own seed decides an episode, wherever it sits in a batch of whatever size."""
 
     def __init__(
         self, env_schema: EnvSchema, num_envs: int | None, device: torch.device | str | None = None
@@ -54,14 +49,7 @@ class SchemaEnv(EnvBase):
         action = self._random_policy(self._current()).select(*self.action_keys)
         return action if tensordict is None else tensordict.update(action)
 
-    def _seed_next_episodes(self, seeds: Sequence[int], only_start: bool = False) -> None:
-        """Give the next episode of each instance a seed of its own.
-
-        With ``only_start``, its later draws from global generators are not kept apart, which is
-        much faster.
-        """
-        self._episode_seeds = dict(enumerate(seeds))
-        self._generators = {} if only_start else {n: OwnGenerators() for n in range(len(seeds))}
+    _seed_next_episodes = lambda *a, **k: seed_next_episodes(*a, **k)  # noqa: E731 # FORWARD
 
     def _own_generators(self, number: int) -> AbstractContextManager[None]:
         """Keeps what a seeded instance draws globally apart from the others and the policy."""
@@ -74,12 +62,12 @@ class SchemaEnv(EnvBase):
             seed_host(seed)
             env.set_seed(seed)
 
-    def _chosen(self, tensordict: TensorDictBase | None, key: str) -> Tensor:
-        """Which envs a partial ``"_reset"`` or ``"_step"`` is for."""
-        chosen = None if tensordict is None else tensordict.get(key, None)
-        if chosen is None:
-            return torch.ones(self.batch_size, dtype=torch.bool, device=self.device)
-        return chosen.reshape(self.batch_size)
+    def _chosen(self, tensordict: TensorDictBase | None, key: str) -> np.ndarray:
+        """A flag for each env: whether a partial ``"_reset"`` or ``"_step"`` is for it."""
+        is_partial = tensordict is not None and self.batch_size and key in tensordict.keys()
+        if tensordict is None or not is_partial:
+            return np.ones(self.batch_size.numel(), bool)
+        return as_array(tensordict.get(key)).reshape(-1)
 
     def _post_step_mdp_hooks(
         self, step: TensorDictBase, following: TensorDictBase
@@ -105,81 +93,14 @@ class SchemaEnv(EnvBase):
         return tensordict.copy().update(self._without_ends(fresh))
 
 
-class DeclaredEnv(SchemaEnv):
-    """An ``EnvBase`` whose specs come from a declaration. With a batch size, it emits packed."""
+def seed_next_episodes(env: SchemaEnv, seeds: Sequence[int], only_start: bool = False) -> None:
+    """Give the next episode of each of a batched env's instances a seed of its own.
 
-    def __init__(
-        self, declared: Declaration, num_envs: int | None, device: torch.device | str | None = None
-    ) -> None:
-        super().__init__(declared.env_schema, num_envs, device)
-        self._declared, batch_size = declared, self.batch_size
-        observed = declared.observed.clone()
-        if batch_size:
-            observed["graph"] = packed_spec(observed["graph"])
-
-        def batched(spec: Composite) -> Composite:
-            return spec.expand(batch_size).to(device) if batch_size else spec.clone()
-
-        self.full_observation_spec = batched(observed)
-        self.full_action_spec = batched(declared.actions)
-        self.full_reward_spec = batched(declared.rewards)
-        self.full_done_spec = batched(declared.flags)
-        self.rng = np.random.default_rng()
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if type(value) in _PLAIN and name in self.__dict__:  # nn.Module's way is ten times as slow
-            object.__setattr__(self, name, value)
-        else:
-            super().__setattr__(name, value)
-
-    def _set_seed(self, seed: int | None) -> None:
-        self.rng = np.random.default_rng(seed)
-
-    def _read_actions(self, tensordict: TensorDictBase) -> dict[Key, Tensor]:
-        """The leaves of the action, of the right shape and type, with placeholders filled in."""
-        actions, drawn = {}, None
-        for group in self._declared.env_schema.groups:
-            shape = tuple(self.batch_size)
-            if isinstance(group, SlotGroup):
-                shape += (self._declared.agents[group.name].capacity,)
-            for part in group.parts:
-                key = group.key("action", *part.path)
-                if (value := tensordict.get(key, None)) is None:
-                    raise KeyError(f"The action {key!r} is missing.")
-                if part.is_placeholder(value):
-                    if drawn is None:  # once, as one part may depend on another
-                        drawn = self.rand_action()
-                    # In place, so that the rollout records the action that was really taken.
-                    value.copy_(drawn.get(key))
-                if value.is_floating_point() and not part.spec.dtype.is_floating_point:
-                    raise ValueError(
-                        f"The action {key!r} must have dtype {part.spec.dtype}, got {value.dtype}."
-                    )
-                try:
-                    actions[as_key(key)] = part.conform(value, shape)
-                except ValueError as error:
-                    raise ValueError(f"The action {key!r} {error}") from None
-        return actions
-
-    def _assemble(self, graph: dict[Key, Tensor], entries: dict[Key, Any]) -> TensorDict:
-        batch_size, device = self.batch_size, self.device
-        flat = {("graph", *key): value for key, value in graph.items()} | entries
-        for key in self._declared.bfloat16_keys:  # NumPy carried them as float32
-            flat[key] = flat[key].to(torch.bfloat16)
-        tree = nest(flat)
-        for name, members in self._declared.agents.items():
-            tree[name] = TensorDict(tree[name], (*batch_size, members.capacity), device)
-        for name, values in self._declared.extras.items():
-            if values is None:
-                text = tree[name]
-                wrapped = [NonTensorData(item) for item in (text if batch_size else [text])]
-                tree[name] = NonTensorStack(*wrapped) if batch_size else wrapped[0]
-        return TensorDict(tree, batch_size, device)
-
-
-def element_array(value: Tensor) -> np.ndarray:
-    """One env's value in NumPy, whether it is packed or not."""
-    return as_array(value.concat() if isinstance(value, Ragged) else value)
+    With ``only_start``, its later draws from global generators are not kept apart, which is much
+    faster.
+    """
+    env._episode_seeds = dict(enumerate(seeds))
+    env._generators = {} if only_start else {n: OwnGenerators() for n in range(len(seeds))}
 
 
 def base_of(env: EnvBase) -> EnvBase:
@@ -214,5 +135,9 @@ def noting_env(number: int, when: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        error.add_note(f"In env {number}, {when}.")
+        note_env(error, number, when)
         raise
+
+
+def note_env(error: Exception, number: int, when: str) -> None:
+    error.add_note(f"In env {number}, {when}.")

@@ -5,21 +5,24 @@ from __future__ import annotations
 import random
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
+from torch import Tensor
 from torchrl.envs import EnvBase
 
 from graphrl.agents.schema import EnvSchema
 from graphrl.batching.batcher import GraphBatcher
-from graphrl.envs.base import following_state
+from graphrl.envs.base import base_of, following_state, seed_next_episodes
+from graphrl.envs.batched.env import BatchedGraphEnv
+from graphrl.envs.batched.episodes import differ
 from graphrl.envs.random_policy import RandomPolicy
 from graphrl.envs.seeding import seeded
 from graphrl.envs.stacked import require_observed_masks
-from graphrl.envs.vectorize import require_usable, step_limit
-from graphrl.specs.trees import leaves
+from graphrl.envs.vectorize import batches_itself, require_usable, step_limit, vectorized
+from graphrl.ragged.tensor import Ragged
+from graphrl.specs.fields import as_array, leaves
 
 _LONG_EPISODE, _MAX_STEPS = 2500, 10_000
 
@@ -30,7 +33,9 @@ def check_env(
     """Play random legal actions, and raise a ``ValueError`` that says how to fix any fault.
 
     Every observation, the first included, must fit its spec and leave each agent a legal
-    action. Episodes must end, and the same seed must give the same episode. This reseeds the env.
+    action. Episodes must end, and the same seed must give the same episode. Of a
+    ``BatchedGraphEnv``, ``observe`` must not draw the state, and ``independent_instances`` must be
+    true to its name. This reseeds the env.
 
     Args:
         env: an env with a graph spec among its observations, or a function that makes one.
@@ -41,12 +46,70 @@ def check_env(
         >>> from graphrl.tasks import Swarm
         >>> gr.check_env(Swarm(robots=2), episodes=1)  # silent if all is well
     """
-    made: Any = env() if callable(env) and not isinstance(env, EnvBase) else env
+    made: EnvBase = env() if callable(env) and not isinstance(env, EnvBase) else env
     for seed in range(episodes):
         first = _episode(made, seed, max_steps)
         if seed == 0:
             _require_same(first, _episode(made, seed, max_steps))
         _warn_if_reset_remembers(made, seed)
+    if not isinstance(bare := base_of(made), BatchedGraphEnv):
+        return
+    _warn_if_observe_draws_state(bare)
+    if bare.independent_instances:
+        if made is env or not batches_itself(env):
+            _require_independent(made, made)
+        else:
+            with vectorized(env, 1) as single, vectorized(env, 3) as several:
+                _require_independent(single, several)
+
+
+def _warn_if_observe_draws_state(env: BatchedGraphEnv) -> None:
+    """A partial reset calls ``observe`` again, and the other instances do not see the result."""
+    with seeded(0, env.device):
+        env.reset()
+        before = _state_of(vars(env))
+        env.observe()
+    if before != _state_of(vars(env)):
+        warnings.warn(
+            f"{type(env).__name__}.observe() changes the env's state. After a partial reset the "
+            "other instances keep their last observation, so act() must not read what it changes. "
+            "Draw the state in new_episodes() or in act().",
+            stacklevel=3,
+        )
+
+
+def _state_of(value: object) -> object:
+    """A copy of the arrays and floats in ``value``, however lists and dicts nest them."""
+    if isinstance(value, Tensor) and not isinstance(value, Ragged):
+        value = as_array(value)
+    if isinstance(value, np.ndarray):
+        return value.tobytes()
+    if isinstance(value, dict | list | tuple):
+        return list(map(_state_of, value.values() if isinstance(value, dict) else value))
+    return value if isinstance(value, float) else None
+
+
+def _require_independent(first: EnvBase, second: EnvBase) -> None:
+    """One seed must give one graph at each place of both envs, and a step must draw nothing."""
+    graphs, key = [], EnvSchema.of(first).key
+    claim = f"{type(base_of(first)).__name__} sets independent_instances, but"
+    for env in (first, second):
+        bare = base_of(env)
+        with seeded(0, env.device):
+            seed_next_episodes(bare, [0] * env.numel(), only_start=True)
+            state = env.reset()
+            graphs += [state[key][place : place + 1] for place in range(env.numel())]
+            generator = bare.rng.bit_generator.state
+            env.step(RandomPolicy(env)(state))
+        if generator != bare.rng.bit_generator.state:
+            raise ValueError(f"{claim} act() or observe() draws from self.rng. Set it to False.")
+    row = torch.zeros(1, dtype=torch.int64, device=first.device)
+    for name, field in graphs[0].items(True, True):
+        if any(differ(field, graph[name], row) for graph in graphs[1:]):
+            raise ValueError(
+                f"{claim} with one seed, {name!r} differs between the places or sizes of a batch. "
+                "Draw only for the episodes that start, or set it to False."
+            )
 
 
 def _warn_if_reset_remembers(env: EnvBase, seed: int) -> None:

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torchrl.data import Categorical, Composite, NonTensor, TensorSpec, Unbounded
 
 from graphrl.agents.categorical import CategoricalPart
-from graphrl.agents.groups import AgentGroup, SlotGroup
+from graphrl.agents.core import AgentGroup
+from graphrl.agents.groups import SlotGroup
 from graphrl.agents.schema import EnvSchema, make_group
 from graphrl.envs.protocol import Agents
-from graphrl.envs.sequences import as_dicts, as_tuples, masks_by_path, with_sequences
 from graphrl.specs.actions import Selection, without_after
-from graphrl.specs.fields import GraphSchema, Key, RowFormat
+from graphrl.specs.fields import GraphSchema, Key, RowFormat, leaves, nest
 from graphrl.specs.graph import BaseGraphSpec, schema_of
 from graphrl.specs.leaves import AgentNode, row_spec
-from graphrl.specs.trees import leaves, nest
 
 FLAGS = ("done", "terminated", "truncated")
 _TAKEN = ("graph", "action", "action_mask", "reward", "next", "collector", *FLAGS)
+
+Sequences = dict[Key, type]
+"""Where an action has a list or a tuple. A TensorDict holds the items under "0", "1" and so on."""
 
 
 class Declaration:
@@ -28,14 +29,18 @@ class Declaration:
 
     Attributes:
         checks: whether each step checks the values of the observation and the action.
+        nested: whether all that is by agent id is nested by group.
+        team: the names of the groups whose agents share one reward.
+        extras: the format of each extra, or None for a Python object.
+        bfloat16_keys: the entries beside the graph that NumPy has to carry as float32.
     """
 
     def __init__(
         self,
         spec: BaseGraphSpec,
-        action: Any,
+        action: object,
         agents: Agents | Mapping[str, Agents] | None,
-        extras: Mapping[str, Any] | None,
+        extras: Mapping[str, object] | None,
         max_steps: int | None,
     ) -> None:
         if (action is None) == (agents is None):
@@ -61,7 +66,7 @@ class Declaration:
         self.observed = Composite(graph=spec.clone())
         self.actions, self.rewards, self.flags = Composite(), Composite(), _flags()
         groups = []
-        self.sequences: dict[str | None, dict[Key, type]] = {}
+        self.sequences: dict[str | None, Sequences] = {}
         if action is not None:
             action, self.sequences[None] = as_dicts(action)
             groups.append(make_group(schema, None, action, _masked(action)))
@@ -74,7 +79,6 @@ class Declaration:
             self.rewards["reward"] = Unbounded((1,))
         self.env_schema = EnvSchema(spec.clone(), ("graph",), tuple(groups))
 
-        # An extra without a format is a Python object.
         self.extras: dict[str, RowFormat | None] = {}
         for name, extra in (extras or {}).items():
             if extra is str or isinstance(extra, NonTensor):
@@ -84,7 +88,9 @@ class Declaration:
                 self.extras[name] = RowFormat(self.observed[name])
 
         self.bfloat16_keys = [
-            key for key, spec in leaves(self.observed) if spec.dtype == torch.bfloat16
+            key
+            for key, spec in leaves(self.observed)
+            if spec.dtype == torch.bfloat16 and key[0] != "graph"
         ]
 
     @classmethod
@@ -92,32 +98,32 @@ class Declaration:
         """What an env with this schema declared, but for capacities, extras and rewards."""
         action, agents = None, {}
         for group in env_schema.groups:
-            own = as_tuples(nest({part.path: part.declared for part in group.parts}))
+            parts = _as_tuples(nest({part.path: part.declared for part in group.parts}))
             if isinstance(group, SlotGroup):
                 node_type = group.node_type if env_schema.graph.heterogeneous else None
                 features = nest(group.observation) if group.observation else None
-                agents[group.name] = Agents(own, 1, node_type=node_type, observation=features)
+                agents[group.name] = Agents(parts, 1, node_type=node_type, observation=features)
             else:
-                action = own
+                action = parts
         lone = agents["agents"] if agents.keys() == {"agents"} else None
         return cls(env_schema.spec, action, lone or agents or None, None, None)
 
-    def require_extras(self, given: Mapping[str, Any]) -> None:
-        if given.keys() != self.extras.keys():
+    def require_extras(self, extras: Mapping[str, object]) -> None:
+        if extras.keys() != self.extras.keys():
             raise ValueError(
-                f"Observation.extras has {list(given)}, but the env's extras= declares "
+                f"Observation.extras has {list(extras)}, but the env's extras= declares "
                 f"{list(self.extras)}. Declare each as a width, a spec or str."
             )
 
-    def as_declared(self, group: AgentGroup, by_path: dict[Key, Any]) -> Any:
+    def as_declared(self, group: AgentGroup, by_path: Mapping[Key, object]) -> object:
         """The parts of an action in the dicts, lists and tuples that the author declared."""
         if () in by_path:
             return by_path[()]
-        return with_sequences(nest(by_path), self.sequences[group.name])
+        return _with_sequences(nest(by_path), self.sequences[group.name])
 
-    def masks_by_path(self, group: AgentGroup, given: Any) -> dict[Key, Any]:
+    def masks_by_path(self, group: AgentGroup, masks: object) -> dict[Key, object]:
         """The author's action mask for each part that has one."""
-        return masks_by_path(given, self.sequences[group.name])
+        return _masks_by_path(masks, self.sequences[group.name])
 
     def _make_slot_group(self, schema: GraphSchema, name: str, members: Agents) -> AgentGroup:
         features = _feature_specs(members.observation, f"The observation of group {name!r}")
@@ -151,7 +157,7 @@ class Declaration:
         self.flags[group.name] = _flags().expand(capacity)
 
 
-def _feature_specs(declared: Any, name: str) -> Any:
+def _feature_specs(declared: object, name: str) -> object:
     """``Agents.observation``, with a spec for each width."""
     if declared is None:
         return None
@@ -169,7 +175,7 @@ def _flags() -> Composite:
     return Composite({name: _boolean(1) for name in FLAGS})
 
 
-def _masked(action: Any) -> list[Key]:
+def _masked(action: object) -> list[Key]:
     """The parts that get a mask: the categorical ones, and the selections that may pass."""
     specs = {path: without_after(spec) for path, spec in leaves(action)}
     return [
@@ -177,3 +183,53 @@ def _masked(action: Any) -> list[Key]:
         for path, spec in specs.items()
         if CategoricalPart.fits(spec) or (isinstance(spec, Selection) and spec.optional)
     ]
+
+
+def as_dicts(action: object, path: Key = ()) -> tuple[object, Sequences]:
+    """A declared action with dicts alone, and where it had sequences."""
+    sequences: Sequences = {}
+    if isinstance(action, list | tuple):
+        sequences[path] = list if isinstance(action, list) else tuple
+        action = _numbered(action)
+    if not isinstance(action, Mapping):
+        return action, sequences
+    branches = {}
+    for name, branch in action.items():
+        branches[name], inner = as_dicts(branch, (*path, name))
+        sequences |= inner
+    return branches, sequences
+
+
+def _as_tuples(action: object) -> object:
+    """A stored action, with a tuple for each dict whose keys are "0", "1" and so on."""
+    if not isinstance(action, dict):
+        return action
+    branches = {name: _as_tuples(branch) for name, branch in action.items()}
+    numbered = list(branches) == [str(place) for place in range(len(branches))]
+    return tuple(branches.values()) if numbered else branches
+
+
+def _with_sequences(action: object, sequences: Sequences, path: Key = ()) -> object:
+    """Undo :func:`as_dicts`, for an action that was taken."""
+    if not sequences or not isinstance(action, dict):
+        return action
+    branches = {
+        name: _with_sequences(branch, sequences, (*path, name)) for name, branch in action.items()
+    }
+    return sequences[path](branches.values()) if path in sequences else branches
+
+
+def _masks_by_path(masks: object, sequences: Sequences, path: Key = ()) -> dict[Key, object]:
+    """The leaves of a mask that is nested like its action. None masks nothing."""
+    if path in sequences and isinstance(masks, list | tuple):
+        masks = _numbered(masks)
+    if not isinstance(masks, Mapping):
+        return {} if masks is None else {path: masks}
+    by_path: dict[Key, object] = {}
+    for name, branch in masks.items():
+        by_path |= _masks_by_path(branch, sequences, (*path, str(name)))
+    return by_path
+
+
+def _numbered(items: list[object] | tuple[object, ...]) -> dict[str, object]:
+    return {str(place): item for place, item in enumerate(items)}

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice, repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from torch import Tensor
@@ -128,7 +128,7 @@ class InstanceFunction(InstanceSource):
                 return
 
 
-def is_function(given: object) -> bool:
+def is_function(given: object) -> TypeGuard[Callable[..., object]]:
     """A PyG graph can be called too."""
     return callable(given) and not isinstance(given, BaseData)
 

@@ -1,12 +1,18 @@
-"""What an env's author declares and returns."""
+"""What an env's author declares and returns, and how its plain values are read."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
+from numbers import Real
 from typing import Any, Literal
 
+import numpy as np
+from torch import Tensor
 from torchrl.data import TensorSpec
+
+from graphrl.specs.fields import Key, as_array
 
 
 @dataclass(frozen=True)
@@ -115,3 +121,54 @@ def require_single_agent(seen: Observation) -> None:
 def require_outcome(outcome: object) -> None:
     if not isinstance(outcome, Outcome):
         raise TypeError(f"act() must return an Outcome, got {type(outcome).__name__}.")
+
+
+def as_reward(reward: Any) -> float:
+    """One reward as a float. The caller starts an error's text with the receiver's name."""
+    try:
+        number = float(reward.item() if hasattr(reward, "item") else reward)
+    except (TypeError, ValueError, RuntimeError):
+        number = math.nan
+    if not abs(number) < 3e38:  # beyond float32
+        raise ValueError(f"a reward must be one finite number, got {reward!r}.")
+    return number
+
+
+def read_reward(reward: object, receiver: str = "Outcome.reward") -> float:
+    """As :func:`as_reward`, where None stands for 0."""
+    try:
+        return 0.0 if reward is None else as_reward(reward)
+    except ValueError as error:
+        raise ValueError(f"{receiver}: {error}") from None
+
+
+def read_end(flag: object, name: str, expected: str = "a bool") -> bool:
+    """One episode's ``terminated`` or ``truncated``."""
+    if type(flag) in (bool, np.bool_):
+        return bool(flag)
+    if isinstance(flag, Tensor | np.ndarray) and flag.shape in ((), (1,)):
+        if isinstance(flag.item(), bool):
+            return bool(flag)
+    if isinstance(flag, Real) and flag in (0, 1):
+        return bool(flag)
+    raise ValueError(f"Outcome.{name} must be {expected}, got {flag!r:.100}.")
+
+
+def read_mask(mask: object, path: Key, shape: tuple[int, ...] | None, who: str) -> np.ndarray:
+    """An author's mask as booleans. ``shape`` is None if that part of the action takes none."""
+    if shape is None:
+        raise ValueError(
+            f"{who}: action_mask is for categorical actions and optional selections, and "
+            f"{'.'.join(('action', *path))!r} is not one. A selection names a field of "
+            "the graph instead, as in SelectNode(mask='free'). For an action with parts, give a "
+            "dict with a mask by part."
+        )
+    array = as_array(mask) if isinstance(mask, Tensor) else np.asarray(mask)
+    flags = array.dtype == bool or np.isin(array, (0, 1)).all()
+    if not flags or array.squeeze().shape != tuple(size for size in shape if size != 1):
+        hint = " That of a selection says only whether it may pass." if shape[-1] == 1 else ""
+        raise ValueError(
+            f"{who}: expected an action_mask of booleans with shape {list(shape)}, "
+            f"got {mask!r:.80}.{hint}"
+        )
+    return array.reshape(shape).astype(bool)

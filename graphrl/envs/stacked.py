@@ -1,9 +1,8 @@
-"""Any unbatched TorchRL envs as one batched env with packed output."""
+"""Unbatched envs as one batched env with packed output."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,10 +12,14 @@ from torchrl.envs import EnvBase
 
 from graphrl.agents.schema import EnvSchema
 from graphrl.envs.base import SchemaEnv, base_of, close, following_state, noting_env
+from graphrl.envs.observed import Observed
 from graphrl.envs.python.env import GraphEnv, name_of
+from graphrl.envs.python.episode import Snapshot, StepResult
+from graphrl.envs.python.gather import gather, gather_rewards, scatter_actions
 from graphrl.envs.seeding import SEED_LIMIT
+from graphrl.envs.stepper import Actions, DeclaredEnv, Rewards
 from graphrl.envs.transforms.pack import PackGraphs
-from graphrl.specs.ids import AgentId
+from graphrl.specs.leaves import AgentId
 
 
 def require_observed_masks(env: EnvBase, env_schema: EnvSchema) -> None:
@@ -39,12 +42,54 @@ class EnvList(SchemaEnv):
     def agent_name(self, id: int | torch.Tensor) -> AgentId:
         """The id that the env used for the number found under ``"id"``."""
         bases = map(base_of, self.envs)
-        return name_of(int(id), (env._episode for env in bases if isinstance(env, GraphEnv)))
+        return name_of(int(id), (env for env in bases if isinstance(env, GraphEnv)))
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         for env in self.envs:
             close(env)
         super().close(raise_if_closed=raise_if_closed)
+
+
+class VectorEnv(DeclaredEnv, EnvList):
+    """Plays ``GraphEnv`` instances in turn, and checks and packs what they show all at once."""
+
+    envs: list[GraphEnv]
+
+    def __init__(self, envs: Sequence[GraphEnv]) -> None:
+        super().__init__(envs[0]._declared, len(envs), envs[0].device)
+        self.envs = list(envs)
+        self._reader = envs[0]._episode_reader
+
+    def _set_seed(self, seed: int | None) -> None:
+        seeds = np.random.SeedSequence(seed).generate_state(len(self.envs))
+        for env, env_seed in zip(self.envs, seeds.tolist(), strict=True):
+            # An env with its own _set_seed may hand the number to a simulator.
+            is_ours = type(env)._set_seed is GraphEnv._set_seed
+            env.set_seed(env_seed if is_ours else env_seed % SEED_LIMIT)
+
+    def _restart_and_observe(self, which: np.ndarray) -> Observed:
+        for number in np.flatnonzero(which).tolist():
+            with noting_env(number, "on reset"), self._own_generators(number):
+                self._seed_episode(number, self.envs[number])
+                self.envs[number]._start_own_episode()
+        return gather(self._reader, self._snapshots(), self.batch_size, self._last_observed)
+
+    def _act_and_observe(
+        self, observed: Observed, actions: Actions, stepping: np.ndarray
+    ) -> tuple[Observed, Rewards]:
+        of_envs = scatter_actions(self._reader, self._snapshots(), observed, actions)
+        steps, results = self._steps_in_episodes.tolist(), []
+        for number, env in enumerate(self.envs):
+            if not stepping[number]:
+                results.append(StepResult())
+                continue
+            with noting_env(number, f"at step {steps[number]}"), self._own_generators(number):
+                results.append(env._play_own_step(of_envs[number], steps[number]))
+        rewards = gather_rewards(self._reader, results, self.batch_size)
+        return gather(self._reader, self._snapshots(), self.batch_size, observed), rewards
+
+    def _snapshots(self) -> list[Snapshot]:
+        return [env._last_snapshots[0] for env in self.envs]
 
 
 class StackedEnv(EnvList):
@@ -70,10 +115,10 @@ class StackedEnv(EnvList):
 
     def _set_seed(self, seed: int | None) -> None:
         seeds = np.random.SeedSequence(seed).generate_state(len(self.envs)) % SEED_LIMIT
-        for env, own in zip(self.envs, seeds.tolist(), strict=True):
-            env.set_seed(own)
+        for env, env_seed in zip(self.envs, seeds.tolist(), strict=True):
+            env.set_seed(env_seed)
 
-    def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+    def _reset(self, tensordict: TensorDictBase | None, **kwargs: object) -> TensorDictBase:
         for number, chosen in enumerate(self._chosen(tensordict, "_reset").tolist()):
             if chosen or number not in self._states:
                 with noting_env(number, "on reset"), self._own_generators(number):

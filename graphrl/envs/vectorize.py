@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from torchrl.envs import ActionMask, EnvBase, StepCounter
 
 from graphrl.agents.schema import EnvSchema
-from graphrl.envs.base import DeclaredEnv, base_of, close
+from graphrl.envs.base import base_of, close
 from graphrl.envs.hooks import HasInnerEnv
 from graphrl.envs.python.env import GraphEnv
-from graphrl.envs.python.vector import VectorEnv
-from graphrl.envs.stacked import EnvList, StackedEnv
+from graphrl.envs.stacked import EnvList, StackedEnv, VectorEnv
+from graphrl.envs.stepper import DeclaredEnv
 from graphrl.envs.transforms.pack import PackGraphs
 from graphrl.factories import parameters_of
 from graphrl.specs.fields import Key, as_key

@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import networkx as nx
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from torch import Tensor, nn
-from torch_geometric.data.data import BaseData
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
-from graphrl.agents.groups import AgentGroup, SlotGroup
+from graphrl.agents.core import AgentGroup
+from graphrl.agents.fit import require_fit
 from graphrl.agents.hiding import field_keys, hide
 from graphrl.agents.schema import EnvSchema
-from graphrl.envs.base import DeclaredEnv, element_array
-from graphrl.envs.declaration import Declaration
-from graphrl.envs.protocol import Observation
-from graphrl.envs.python.adapter import Adapter, BareStep
-from graphrl.envs.python.episode import Episode, Frame
-from graphrl.inference.fixed import describe_misfit, groups_of, without_fixed
+from graphrl.envs.observed import Observed
+from graphrl.envs.python.adapter import BareStep, Situation, SituationReader, schema_of_bare_env
+from graphrl.inference.fixed import groups_of, without_fixed
 from graphrl.inference.play import Policy, in_keys_of, require_playable
 from graphrl.policy.actor import GraphActor
 from graphrl.policy.field_modules import FieldModules
@@ -32,8 +26,7 @@ from graphrl.policy.probing import is_watched
 from graphrl.policy.scaling import field_name
 from graphrl.policy.trunk import trunks_of
 from graphrl.specs.fields import as_key
-from graphrl.specs.ids import EMPTY, AgentId
-from graphrl.specs.trees import nest
+from graphrl.specs.leaves import EMPTY, AgentId
 
 Memories = dict[AgentId | None, Tensor]
 """The state of each agent of a group; that of the single agent is under None."""
@@ -66,21 +59,19 @@ class Controller:
         require_playable(policy)
         self._policy = policy = without_fixed(policy)
         self._in_keys = set(map(as_key, in_keys_of(policy)))
-        self._declared, trunks = copy.copy(_declaration(policy, env)), trunks_of(policy)
-        whole = trunks[0].env_schema.whole if trunks else self._declared.env_schema
+        whole, trunks = _schema_for(policy, env), trunks_of(policy)
         hidden = [
             name
             for name, keys in field_keys(whole).items()
-            if any(name in own.env_schema.hidden for own in trunks)
+            if any(name in trunk.env_schema.hidden for trunk in trunks)
             and self._in_keys.isdisjoint(keys)
         ]
         self._env_schema = hide(whole, hidden)
-        self._declared.env_schema = hide(self._declared.env_schema, hidden)
+        self._reader = SituationReader(whole if env is None else env, hidden)
         driven = groups_of(policy, whole)
         self._groups = [group for group in self._env_schema.groups if group.name in driven]
         if not self._groups:
             raise ValueError("The policy writes no action of this env.")
-        self._adapter = env if isinstance(env, Adapter) else None
         self._mode = ExplorationType.DETERMINISTIC if greedy else ExplorationType.RANDOM
         self._checked_units = False
         self.reset()
@@ -103,51 +94,30 @@ class Controller:
                 in :class:`Outcome`, or as PettingZoo's ``step`` gave them. They get no action.
             truncated: the same for those that it truncated.
         """
-        if self._adapter is not None:
-            given = BareStep(observation, info, terminated, truncated, self._first)
-            seen = self._adapter.read_bare(given, self._env_schema.hidden)
-            if seen is None:
-                return None
-            return self._adapter.bare_action(self._act(seen, self._declared.nested))
-        if info is not None:
-            raise TypeError("info is for an adapted env. Pass that to Controller as env.")
-        seen = observation
-        if not isinstance(seen, Observation):
-            if self._env_schema.slot_groups or not isinstance(seen, Mapping | BaseData | nx.Graph):
-                raise TypeError(
-                    f"Expected a gr.Observation, got a {type(seen).__name__}. Agents need "
-                    "gr.Observation(graph, {id: node}). For a bare Gymnasium or PettingZoo env's "
-                    "observations, pass the adapted env to Controller."
-                )
-            seen = Observation(seen)
-        nested = self._declared.nested or _is_nested(seen.agents)
-        for ended in (terminated, truncated):
-            seen = _without(seen, ended, nested)
-        return self._act(seen, nested)
+        situation = self._reader.read(
+            BareStep(observation, info, terminated, truncated, self._first)
+        )
+        return None if situation is None else self._act(situation)
 
-    def _act(self, seen: Observation, nested: bool) -> Any:
-        episode = Episode(self._declared)
-        frame = episode.show(seen, nested)
-        step = self._as_step(frame, episode)
+    def _act(self, situation: Situation) -> Any:
+        observed = situation.observed
+        self._require_masks_obeyed(observed)
+        step = observed.as_step(self._env_schema.key, None, {})
         if not self._checked_units:
             self._checked_units = True
             self._warn_of_other_units(step)
         groups = [group for group in self._groups if self._has_memory(group)]
         for group in groups:
-            self._recall(step, group, _seats(episode, group))
+            self._recall(step, group, situation.slots(group.name))
         with eval_mode(self._policy), torch.no_grad(), set_exploration_type(self._mode):
             step = self._run_policy(step)
-        actions = {}
-        for group in self._groups:
-            for part in group.parts:
-                key = as_key(group.key("action", *part.path))
-                actions[key] = element_array(step[key])
-        action = episode.decode(actions, [group.name for group in self._groups])
+        actions = {group.name: observed.take_action(group.name, step) for group in self._groups}
+        action = situation.answer(actions)
         # Last, so that a call that fails changes nothing.
         for group in groups:
             states = step[group.key("next_memory")]
             states = states.reshape(-1, states.shape[-1])
-            seats = _seats(episode, group)
+            seats = situation.slots(group.name)
             self._memories[group.name] = {agent: states[slot] for agent, slot in seats.items()}
         self._first = False
         return action
@@ -158,24 +128,11 @@ class Controller:
             return policy._act(step, with_log_prob=False)
         return policy(step)
 
-    def _as_step(self, frame: Frame, episode: Episode) -> TensorDict:
-        arrays = {(*self._env_schema.key, *key): own for key, own in frame.graph.items()}
-        tree = nest(
-            {key: torch.from_numpy(own.copy()) for key, own in (arrays | frame.entries).items()}
-        )
-        for name, slots in episode.slots.items():
-            tree[name] = TensorDict(tree[name], (slots.capacity,))
-        step = TensorDict(tree, ())
-        for field in self._env_schema.graph.fields:
-            if field.row.dtype == torch.bfloat16:  # NumPy carried it as float32
-                key = (*self._env_schema.key, *field.key)
-                step[key] = step[key].bfloat16()
-        undriven = episode.slots.keys() - {group.name for group in self._groups}
-        for key, mask in frame.entries.items():
-            if "action_mask" in key and self._in_keys and key not in self._in_keys:
-                if not mask.all() and key[0] not in undriven:
+    def _require_masks_obeyed(self, observed: Observed) -> None:
+        for group in self._groups if self._in_keys else ():
+            for path, mask in observed.agents[group.name].masks.items():
+                if as_key(group.key("action_mask", *path)) not in self._in_keys and not mask.all():
                     raise ValueError("The policy's env had no action_mask, so it cannot obey one.")
-        return step
 
     def _warn_of_other_units(self, step: TensorDictBase) -> None:
         modules = self._policy.modules() if isinstance(self._policy, nn.Module) else ()
@@ -209,53 +166,13 @@ class Controller:
         step[group.key("is_init")] = is_init.reshape(*shape, 1)
 
 
-def _declaration(policy: Policy, env: EnvBase | None) -> Declaration:
+def _schema_for(policy: Policy, env: EnvBase | None) -> EnvSchema:
     trunks = trunks_of(policy)
-    if env is None:
-        if not trunks:
+    env_schema = None if env is None else schema_of_bare_env(env)
+    if not trunks:
+        if env_schema is None:
             raise TypeError("This policy has no graphrl network to say what it reads. Pass env.")
-        return Declaration.from_schema(trunks[0].env_schema.whole)
-    if not isinstance(env, DeclaredEnv):
-        raise TypeError(
-            "env must be an instance of a GraphEnv, or what from_gymnasium or from_pettingzoo "
-            f"returns; got {env!r:.60}. It must be without transforms, which a controller would "
-            "not apply. For any other env, leave it out and pass gr.Observation objects."
-        )
-    if trunks and (misfit := describe_misfit(trunks[0], EnvSchema.of(env))):
-        raise ValueError(f"The policy is for another env: {misfit}.")
-    return env._declared
-
-
-def _seats(episode: Episode, group: AgentGroup) -> Mapping[Any, int]:
-    return episode.slots[group.name].alive if isinstance(group, SlotGroup) else {None: 0}
-
-
-def _is_nested(agents: Any) -> bool:
-    """A lone group named ``"agents"`` may have been declared either way."""
-    return isinstance(agents, Mapping) and isinstance(agents.get("agents"), Mapping)
-
-
-def _without(seen: Observation, ended: Any, nested: bool) -> Observation:
-    """``seen`` without the agents in an ``Outcome``'s set of ids. Their nodes stay."""
-    if not isinstance(ended, Collection) or getattr(ended, "ndim", None) == 0:
-        return seen  # a flag for the whole episode
-    ids_of: Any = ended if nested else {None: ended}
-    if not (
-        isinstance(ids_of, Mapping) and all(isinstance(i, set | frozenset) for i in ids_of.values())
-    ):
-        raise ValueError(
-            f"terminated and truncated take a set of ids, by group if there are several; got "
-            f"{ended!r:.80}."
-        )
-
-    def kept(by_id: Any, group: str | None) -> Any:
-        if isinstance(by_id, set | frozenset | list | tuple):  # the ids that act
-            return [agent for agent in by_id if agent not in ids_of.get(group, ())]
-        if not isinstance(by_id, Mapping):
-            return by_id
-        if nested and group is None:
-            return {name: kept(own, name) for name, own in by_id.items()}
-        return {agent: own for agent, own in by_id.items() if agent not in ids_of.get(group, ())}
-
-    names = ("agents", "features", "action_mask", "acting")
-    return dataclasses.replace(seen, **{name: kept(getattr(seen, name), None) for name in names})
+        return env_schema
+    if env_schema is not None:
+        require_fit(trunks[0].env_schema, env_schema, "The policy")
+    return trunks[0].env_schema.whole

@@ -3,30 +3,27 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from functools import partial
-from itertools import repeat
 from typing import Any
 
-import numpy as np
 import torch
 from torchrl.envs import EnvBase
 
 from graphrl.agents.as_json import dump_action
 from graphrl.agents.schema import EnvSchema
-from graphrl.envs.base import SchemaEnv, base_of
-from graphrl.envs.batched.env import BatchedGraphEnv
+from graphrl.envs.base import SchemaEnv, base_of, seed_next_episodes
 from graphrl.envs.instance_sources import (
     InstanceFunction,
     InstanceList,
     is_function,
     open_instances,
 )
-from graphrl.envs.instances import give, give_in_turn
-from graphrl.envs.random_policy import RandomPolicy
-from graphrl.envs.seeding import evaluation_seed, seed_host, seeded
-from graphrl.envs.vectorize import batches_itself, step_limit, vectorized
+from graphrl.envs.instances import give
+from graphrl.envs.seeding import evaluation_seed, seeded
+from graphrl.envs.stepper import Instance
+from graphrl.envs.vectorize import step_limit, vectorized
 from graphrl.inference.episode_stats import EpisodeStats, Evaluation, join_results
 from graphrl.inference.fixed import make_fixed_actors, with_fixed
 from graphrl.inference.play import (
@@ -53,7 +50,7 @@ def evaluate(
     greedy: bool = True,
     num_envs: int = 32,
     max_steps: int | None = None,
-    instances: Any = None,
+    instances: object = None,
     fixed: Mapping[str, Any] | None = None,
 ) -> Evaluation:
     """Play whole episodes, with the policy in eval mode.
@@ -67,8 +64,8 @@ def evaluate(
         episodes: how many episodes to play, unless ``instances`` lists them.
         seed: seeds the envs and the policy's draws. The global generators are left as they were.
         greedy: take the most likely action instead of sampling.
-        num_envs: the most episodes to play at once. A batched env whose instances share their
-            random draws always plays 16, since its instances would else depend on this number.
+        num_envs: the most episodes to play at once. A batched env without ``independent_instances``
+            always plays 16, since its instances could else depend on this number.
         max_steps: cut an episode off after this many steps, with a warning. By default that is
             the env's ``max_steps`` or ``StepCounter``, or else 10,000.
         instances: play one episode on each of these, in order: a list, a dataset or files, as in
@@ -90,34 +87,48 @@ def evaluate(
         with seeded(seed), vectorized(env, 1) as single:
             actors = make_fixed_actors(fixed, EnvSchema.of(single))
         policy = with_fixed(policy, [actor.to(device_of(policy)) for actor in actors])
-    results, given = [], None
+    results, listed = [], None
     if instances is not None:
         if is_function(instances):
             instances = InstanceFunction(instances).sample(episodes, seed)
         source = open_instances(instances, env, "instances")
         assert isinstance(source, InstanceList)
-        given, episodes = source.items, len(source.items)
-    with seeded(seed, device_of(policy)):
-        separate = _seeds_each_instance(env, given)
-        block = _BLOCK if given is None else min(episodes, _BLOCK)
-        with vectorized(env, min(episodes, num_envs) if separate else block) as vector:
-            vector = with_init(vector, in_keys_of(policy))
-            _warn_if_built_for_other_actions(policy, EnvSchema.of(vector))
-            count = vector.numel()
-            limit = max_steps or step_limit(vector) or DEFAULT_MAX_STEPS
-            for first in range(0, episodes, count):
-                seeds = [evaluation_seed(seed, first + number) for number in range(count)]
-                if given is not None:
-                    give(vector, partial(_instance_at, given, first))
-                with seeded(seeds[0], vector.device):
-                    vector.set_seed(seeds[0])
-                    if separate:
-                        base_of(vector)._seed_next_episodes(seeds)
-                    results.append(_play_once(vector, policy, episodes - first, greedy, limit))
+        listed, episodes = source.items, len(source.items)
+    block = _BLOCK if listed is None else min(episodes, _BLOCK)
+    with seeded(seed, device_of(policy)), _envs(env, min(episodes, num_envs), block) as vector:
+        vector = with_init(vector, in_keys_of(policy))
+        _warn_if_built_for_other_actions(policy, EnvSchema.of(vector))
+        count = vector.numel()
+        limit = max_steps or step_limit(vector) or DEFAULT_MAX_STEPS
+        for first in range(0, episodes, count):
+            seeds = [evaluation_seed(seed, first + number) for number in range(count)]
+            if listed is not None:
+                give(vector, partial(_instance_at, listed, first))
+            with seeded(seeds[0], vector.device):
+                vector.set_seed(seeds[0])
+                if _is_independent(vector):
+                    seed_next_episodes(base_of(vector), seeds)
+                results.append(_play_once(vector, policy, episodes - first, greedy, limit))
     return join_results(results)
 
 
-def _instance_at(instances: Sequence[Any], first: int, place: int) -> Any:
+@contextmanager
+def _envs(env: MakeEnv, wanted: int, block: int) -> Iterator[EnvBase]:
+    """``wanted`` envs, or a fixed ``block`` if their number could change their episodes."""
+    with vectorized(env, wanted) as vector:
+        if wanted == block or _is_independent(vector):
+            yield vector
+            return
+    with vectorized(env, block) as vector:
+        yield vector
+
+
+def _is_independent(vector: EnvBase) -> bool:
+    base = base_of(vector)
+    return isinstance(base, SchemaEnv) and base.independent_instances
+
+
+def _instance_at(instances: Sequence[Instance], first: int, place: int) -> Instance:
     """The spare places of the last batch repeat its last instance, and do not count."""
     return instances[min(first + place, len(instances) - 1)]
 
@@ -127,11 +138,11 @@ def _warn_if_built_for_other_actions(policy: Policy, env_schema: EnvSchema) -> N
     offered = {group.name: dump_action(group) for group in env_schema.groups}
     for trunk in trunks_of(policy):
         if trunk.group.name in offered:
-            own, envs = dump_action(trunk.group), offered[trunk.group.name]
-            if own != envs:
+            built_for, found = dump_action(trunk.group), offered[trunk.group.name]
+            if built_for != found:
                 warnings.warn(
                     "The policy was built for another action than this env's, and keeps to its "
-                    f"own bounds and masks. It has {own}, and the env has {envs}.",
+                    f"own bounds and masks. It has {built_for}, and the env has {found}.",
                     stacklevel=3,
                 )
 
@@ -154,35 +165,3 @@ def _play_once(env: EnvBase, policy: Policy, wanted: int, greedy: bool, limit: i
                 break
             episode_stats.add(step, counted)
     return episode_stats.take()
-
-
-def _seeds_each_instance(env: MakeEnv, given: Sequence[Any] | None) -> bool:
-    """Whether an instance is decided by its own seed, wherever it sits in a batch."""
-    if isinstance(env, EnvBase) or not callable(env) or not batches_itself(env):
-        return True
-    with vectorized(env, 2) as pair:
-        if not isinstance(base_of(pair), BatchedGraphEnv):
-            return isinstance(base_of(pair), SchemaEnv)
-        with vectorized(env, 1) as single:
-            return single.numel() == 1 and _draws_per_instance(single, pair, given)
-
-
-def _draws_per_instance(single: EnvBase, pair: EnvBase, given: Sequence[Any] | None) -> bool:
-    """Whether all chance is in ``new_episodes``, which draws only for the instances it starts."""
-    graphs, generators = [], []
-    for env in (single, pair):
-        base = base_of(env)
-        if given is not None:
-            give_in_turn(env, repeat(given[0]))
-        seed_host(0)
-        env.set_seed(0)
-        base._seed_next_episodes([0] * env.numel())
-        state = env.reset()
-        graphs.append(state[EnvSchema.of(env).key][-1])
-        generators.append(base.rng.bit_generator.state)
-        env.step(RandomPolicy(env)(state))
-        generators.append(base.rng.bit_generator.state)
-    # An env that makes up instances without its rng has a generator that we cannot watch.
-    watched = given is not None or generators[0] != np.random.default_rng(0).bit_generator.state
-    same_draws = watched and all(state == generators[0] for state in generators)
-    return same_draws and all(torch.equal(x, graphs[1][k]) for k, x in graphs[0].items(True, True))

@@ -1,19 +1,64 @@
-"""Whether graphs obey their spec. ``check_graph`` has the rules, and words every error."""
+"""Whether graphs obey their spec. Values and node numbers are checked for a whole batch at once.
+
+A batch is given as ``values``, each field's rows end to end, and the ``segments`` that split them.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from graphrl.ragged.kernels import all_within
+from graphrl.ragged.kernels import Array, compiled, totals_ahead
 from graphrl.ragged.segments import Segments
-from graphrl.ragged.stacks import graph_name, one_batch_axis
+from graphrl.ragged.stacks import graph_name
 from graphrl.ragged.tensor import Ragged
 from graphrl.specs.fields import Field, GraphSchema, Key, Owner, as_array
+
+
+class GraphError(ValueError):
+    """A fault in one graph of a batch. The message names the graph if ``batch_size`` has an axis.
+
+    Attributes:
+        graph: its number, in row-major order.
+    """
+
+    def __init__(self, message: str, graph: int = 0, batch_size: Sequence[int] = ()) -> None:
+        where = f" (In graph {graph_name(graph, batch_size)}.)" if batch_size else ""
+        super().__init__(message + where)
+        self.graph = graph
+
+
+def check_graph(schema: GraphSchema, graph: Mapping[Key, np.ndarray]) -> dict[Owner, int]:
+    """Check all of one graph, and return the number of rows of each type."""
+    counts = count_rows(schema, graph)
+    segments = {
+        owner: Segments(torch.from_numpy(np.array([count])), count)
+        for owner, count in counts.items()
+    }
+    values = {}
+    for field in schema.fields:
+        field.check(graph[field.key], field.label)
+        if names_nodes(field):
+            rows = graph[field.key]
+            values[field.key] = torch.from_numpy(rows[None] if field.role == "context" else rows)
+    check_references(schema, values, segments, ())
+    return counts
+
+
+def check_each(schema: GraphSchema, columns: Mapping[Key, Tensor], batch_size: torch.Size) -> None:
+    """Check all of the graphs in some columns, as ``read_columns`` gives them."""
+    segments, values = split_rows(schema, columns, batch_size), {}
+    for field in schema.fields:
+        column = columns[field.key]
+        if isinstance(column, Ragged):
+            values[field.key] = column.concat()
+        else:
+            values[field.key] = column.reshape(batch_size.numel(), *field.shape)
+    check_values(schema, values, segments, batch_size)
+    check_references(schema, values, segments, batch_size)
 
 
 def count_rows(
@@ -32,99 +77,143 @@ def count_rows(
             field.check_form(array.shape, array.dtype)
             rows = array.shape[field.dim]
             if counts.setdefault(field.owner, rows) != rows:
-                first = next(other for other in schema.fields if other.owner == field.owner)
-                raise ValueError(
-                    f"{field.label}: expected {counts[field.owner]} rows, as in "
-                    f"{'.'.join(first.key)!r}, got {rows}."
-                )
+                raise ValueError(_other_length(schema, field, counts[field.owner], rows))
     return counts
 
 
-def check_graph(
-    schema: GraphSchema, graph: Mapping[Key, np.ndarray], *, joined: bool = False
-) -> dict[Owner, int]:
-    """As :func:`count_rows`, and check the values too."""
-    counts = count_rows(schema, graph, joined=joined)
+def split_rows(
+    schema: GraphSchema, columns: Mapping[Key, Tensor], batch_size: torch.Size, check: bool = True
+) -> dict[Owner, Segments]:
+    """How each type's rows split into graphs. ``check`` makes sure that all its fields agree."""
+    lengths: dict[Owner, Tensor] = {}
     for field in schema.fields:
-        array = graph[field.key]
-        field.check(array, field.label)
-        if field.target is not None:
-            _check_nodes(field, array, -1, counts[field.target])
-        elif field.role == "edge_index":
-            source, target = field.ends
-            if source == target:
-                _check_nodes(field, array, 0, counts[source])
-            else:
-                _check_nodes(field, array[0], 0, counts[source], f"source {source!r} nodes")
-                _check_nodes(field, array[1], 0, counts[target], f"target {target!r} nodes")
-    return counts
+        column = columns[field.key]
+        if not isinstance(column, Ragged) or (field.owner in lengths and not check):
+            continue
+        found = column.lengths().flatten()
+        expected = lengths.setdefault(field.owner, found)
+        if expected is not found and not torch.equal(expected, found):
+            graph = int((expected != found).nonzero()[0, 0])
+            message = _other_length(schema, field, int(expected[graph]), int(found[graph]))
+            raise GraphError(message, graph, batch_size)
+    totals = totals_ahead(list(lengths.values()))
+    return dict(zip(lengths, map(Segments, lengths.values(), totals), strict=True))
 
 
-def check_joined(schema: GraphSchema, graph: Mapping[Key, Tensor]) -> dict[Owner, int]:
-    """As :func:`check_graph` on a mega-graph. From a device, only one with a fault is copied."""
-    if not graph[schema.fields[0].key].is_cpu:
-        with suppress(ValueError):
-            counts = count_rows(schema, graph, joined=True)
-            faults = [_has_fault(field, graph[field.key], counts) for field in schema.fields]
-            if not torch.stack(faults).any():
-                return counts
-    return check_graph(schema, {key: as_array(own) for key, own in graph.items()}, joined=True)
+def _other_length(schema: GraphSchema, field: Field, expected: int, found: int) -> str:
+    first = next(other for other in schema.fields if other.owner == field.owner)
+    return f"{field.label}: expected {expected} rows, as in {first.name!r}, got {found}."
 
 
-def _has_fault(field: Field, rows: Tensor, counts: Mapping[Owner, int]) -> Tensor:
-    if field.target is not None:
-        return ((rows < -1) | (rows >= counts[field.target])).any()
-    if field.role == "edge_index":
-        source, target = field.ends
-        return ((rows < 0) | (rows[0] >= counts[source]) | (rows[1] >= counts[target])).any()
-    return field.has_fault(rows)
-
-
-def _check_nodes(field: Field, rows: np.ndarray, low: int, count: int, kind: str = "nodes") -> None:
-    unsigned = (rows - low if low else rows).view(np.uint64)  # so a negative number is huge
-    if np.count_nonzero(unsigned >= count - low):
-        found = rows[(rows < low) | (rows >= count)][0]
-        or_none = ", or -1" if low else ""
-        raise ValueError(
-            f"{field.label}: this graph has {count} {kind}, so expected 0 to {count - 1}{or_none}, "
-            f"got {found}."
-        )
-
-
-def check_each(schema: GraphSchema, columns: Mapping[Key, Tensor], batch_size: torch.Size) -> None:
-    """Check graph by graph, and say which one is at fault."""
-    elements = {
-        key: column.cpu().to_list()
-        if isinstance(column, Ragged)
-        else one_batch_axis(column.detach().cpu(), len(batch_size))
-        for key, column in columns.items()
-    }
-    for number in range(batch_size.numel()):
+def check_values(
+    schema: GraphSchema,
+    values: Mapping[Key, Tensor],
+    segments: Mapping[Owner, Segments],
+    batch_size: Sequence[int],
+) -> None:
+    """Refuse NaN, infinity and values outside their spec's bounds."""
+    fields = [field for field in schema.fields if field.dtype.kind == "f" or field.bounds]
+    if fields and not values[fields[0].key].is_cpu:  # copy to the host only to word a fault
+        if not torch.stack([field.has_fault(values[field.key]) for field in fields]).any():
+            return
+    for field in fields:
+        rows = as_array(values[field.key])
         try:
-            check_graph(schema, {key: as_array(own[number]) for key, own in elements.items()})
-        except ValueError as error:
-            if not batch_size:
-                raise
-            raise ValueError(f"{error} (In graph {graph_name(number, batch_size)}.)") from None
+            field.check(rows, field.label)
+        except ValueError:
+            ends = _owners(field, segments).ptr[1:-1].tolist()
+            for graph, rows_of_graph in enumerate(np.split(rows, ends)):
+                try:
+                    field.check(rows_of_graph, field.label)
+                except ValueError as error:
+                    raise GraphError(str(error), graph, batch_size) from None
 
 
-def references_fit(field: Field, rows: Tensor, segments: Mapping[Owner, Segments]) -> bool:
-    """For many graphs at once: whether a field points only at nodes of its own graph.
+def names_nodes(field: Field) -> bool:
+    return field.role == "edge_index" or field.target is not None
 
-    ``rows`` are the field's in all the graphs, end to end, and ``segments`` split them by type.
+
+def check_references(
+    schema: GraphSchema,
+    values: Mapping[Key, Tensor],
+    segments: Mapping[Owner, Segments],
+    batch_size: Sequence[int],
+    *,
+    joined: bool = False,
+) -> None:
+    """Refuse an edge or a ``NodeIndex`` that names a node outside its own graph.
+
+    Nodes count from each graph's first, or if ``joined`` from the first of the whole batch.
     """
-    if not rows.numel():
-        return True
-    if field.role == "edge_index":
-        edges, (source, target) = segments[field.owner], field.ends
-        if source == target:
-            return all_within(edges, rows, segments[source].lengths)
-        sources_fit = all_within(edges, rows[0], segments[source].lengths)
-        return sources_fit and all_within(edges, rows[1], segments[target].lengths)
-    if field.target is None:
-        return True
-    sizes = segments[field.target].lengths
+    for field in filter(names_nodes, schema.fields):
+        owners, may_be_none = _owners(field, segments), field.target is not None
+        for nodes, node_type, noun in _node_numbers(field, values[field.key]):
+            targets = segments[node_type]
+            if in_own_graph(nodes, owners, targets, joined, may_be_none):
+                continue
+            place = tuple(_outside(nodes, owners, targets, joined, may_be_none).nonzero()[0])
+            graph = int(owners.segment_ids[place[-1]])
+            count, first = int(targets.lengths[graph]), int(targets.ptr[graph]) if joined else 0
+            raise GraphError(
+                f"{field.label}: this graph has {count} {noun}, so expected {first} to "
+                f"{first + count - 1}{', or -1' if may_be_none else ''}, got {int(nodes[place])}.",
+                graph,
+                batch_size,
+            )
+
+
+def _owners(field: Field, segments: Mapping[Owner, Segments]) -> Segments:
+    """How a field's rows split into graphs. Context has one row for each."""
     if field.role != "context":
-        sizes = segments[field.owner].spread(sizes)
-    rows = rows.movedim(0, -1)
-    return not ((rows < -1) | (rows >= sizes)).any()
+        return segments[field.owner]
+    any_type = next(iter(segments.values()))
+    return Segments(torch.ones_like(any_type.lengths), any_type.count)
+
+
+def _node_numbers(field: Field, rows: Tensor) -> Iterator[tuple[Tensor, str, str]]:
+    """A field's nodes as ``[..., rows]``, with their type and what a message calls them."""
+    if field.target is not None:
+        yield rows.movedim(0, -1), field.target, "nodes"
+        return
+    source, target = field.ends
+    if source == target:
+        yield rows, source, "nodes"
+    else:
+        yield rows[0], source, f"source {source!r} nodes"
+        yield rows[1], target, f"target {target!r} nodes"
+
+
+def in_own_graph(
+    nodes: Tensor, owners: Segments, targets: Segments, joined: bool, may_be_none: bool = False
+) -> bool:
+    """Whether the ``[..., rows]`` nodes of each of the ``owners`` are among its ``targets``."""
+    if not owners.total:
+        return True
+    if not nodes.is_cpu:
+        return not _outside(nodes, owners, targets, joined, may_be_none).any()
+    lines = np.ascontiguousarray(nodes.numpy()).reshape(-1, owners.total)
+    return _none_outside(lines, owners.ptr.numpy(), targets.ptr.numpy(), joined, may_be_none)
+
+
+def _outside(
+    nodes: Tensor, owners: Segments, targets: Segments, joined: bool, may_be_none: bool
+) -> Tensor:
+    local = nodes - owners.spread(targets.ptr) if joined else nodes
+    outside = (local < 0) | (local >= owners.spread(targets.lengths))
+    return outside & (nodes != -1) if may_be_none else outside
+
+
+@compiled
+def _none_outside(
+    lines: Array, ptr: Array, target_ptr: Array, joined: bool, may_be_none: bool
+) -> bool:
+    signs = 0  # negative once a node is below the first or past the last
+    for line in lines:
+        for graph in range(len(ptr) - 1):
+            first = target_ptr[graph] if joined else 0
+            last = first + target_ptr[graph + 1] - target_ptr[graph] - 1
+            nodes = line[ptr[graph] : ptr[graph + 1]]
+            for place in range(len(nodes)):
+                node = nodes[place]
+                signs |= 0 if may_be_none and node == -1 else (node - first) | (last - node)
+    return signs >= 0

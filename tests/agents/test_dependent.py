@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
+from tensordict import TensorDict
 from torch_geometric.data import Batch
 from torchrl.data import Bounded, Categorical
 from torchrl.objectives import ClipPPOLoss, DQNLoss
@@ -18,6 +19,7 @@ from torchrl.objectives.value import GAE
 import graphrl as gr
 from graphrl.agents.as_json import dump_env_schema, load_env_schema
 from graphrl.agents.schema import EnvSchema
+from graphrl.envs.observed import decode_parts, python_values
 from tests import puzzles
 from tests.support import FLAG, Scripted, allocations, as_lists, randomize, seeds, zero
 
@@ -139,13 +141,17 @@ def test_the_policy_the_random_policy_and_the_env_allow_just_the_joint_actions(i
     assert max(abs(drawn[joint] / 2000 - p) for joint, p in chances.items()) < 0.05
     assert set(as_tuples(gr.RandomPolicy(env)(copies(env, 1).expand(2000).clone()))) == legal
 
-    accepted = set()
-    for row in np.array(list(itertools.product(range(-1, nodes), repeat=len(action)))):
+    env.reset()
+    accepted, shape, group = set(), (1,) if in_group else (), key[0] if in_group else None
+    observed = env._last_observed
+    for row in torch.tensor(list(itertools.product(range(-1, nodes), repeat=len(action)))):
+        step = TensorDict({(*key, str(at)): value.reshape(shape) for at, value in enumerate(row)})
         try:
-            decoded = env._episode._rules[key[0] if in_group else None].decode(list(row))
+            taken = observed.take_action(group, step)
         except ValueError:
             continue
-        accepted.add(tuple(decoded.values()))
+        decoded = decode_parts(observed.agents[group], taken, python_values)
+        accepted.add(tuple(value for (value,) in decoded.values()))
     assert accepted == legal
 
 

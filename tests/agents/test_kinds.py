@@ -37,7 +37,7 @@ OTHERS = [
 ]
 
 
-def scene(action, in_group, rng):
+def random_env(action, in_group, rng):
     """An env with one agent, on a random graph with random masks that leave it an option."""
     edges = np.hstack([[[0], [1]], rng.integers(3, size=(2, 3))])
     flags = {name: np.r_[True, rng.random(n) < 0.5] for name, n in (("ok", 2), ("open", 3))}
@@ -57,7 +57,7 @@ def scene(action, in_group, rng):
 @pytest.mark.parametrize("action", DISCRETE, ids=repr)
 @given(seeds)
 def test_the_list_the_check_and_the_env_agree_on_each_value(action, in_group, seed):
-    env = scene(action, in_group, np.random.default_rng(seed))
+    env = random_env(action, in_group, np.random.default_rng(seed))
     env_schema, state = EnvSchema.of(env), env.reset()
     (group,) = env_schema.groups
     (part,), agents = group.parts, AgentRows.from_steps(state, env_schema.read_graphs(state), group)
@@ -69,7 +69,8 @@ def test_the_list_the_check_and_the_env_agree_on_each_value(action, in_group, se
         if part.is_legal(agents, torch.tensor([value])):
             checked.add(value)
         try:
-            env._episode._rules[group.name].decode([np.reshape(value, action.shape)])
+            entry = torch.tensor(value).reshape(action.shape).expand(agents.shape + action.shape)
+            env._last_observed.take_action(group.name, state.set(group.key("action"), entry))
         except ValueError:
             continue
         decoded.add(value)

@@ -1,3 +1,6 @@
+import warnings
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -60,10 +63,12 @@ def test_finished_instances_wait_for_the_others():
 
 
 def test_an_edge_between_instances_and_an_illegal_action_are_refused():
-    with pytest.raises(ValueError, match=r"'edge_index'.*node 2 is not in the same instance"):
+    with pytest.raises(ValueError, match=r"'edge_index'.*expected 0 to 1, got 2.*In graph 0"):
         Pairs(edges=((3, 0), (4, 2))).reset()
+    with pytest.raises(ValueError, match=r"'edge_index'.*expected 2 to 4, got 1.*In graph 1"):
+        Pairs(edges=((0, 3), (1, 1))).reset()
     env = Pairs()
-    with pytest.raises(ValueError, match="Env 1 got 1"):
+    with pytest.raises(ValueError, match=r"chose edge 1 .* has 1 edges\.\nIn env 1, at step 0"):
         env.step(env.reset().set("action", torch.tensor([0, 1])))
 
 
@@ -94,7 +99,7 @@ def test_a_partial_reset_leaves_the_noise_of_the_others_so_that_returns_add_up(t
     assert [graph.returns.item() for graph in dataset] == [*range(10, 0, -1), *[2, 1] * 5]
 
 
-def test_an_env_that_draws_its_state_in_observe_shows_what_act_reads():
+def test_check_env_finds_an_observe_that_draws_the_state_and_lets_noise_pass():
     class Drawing(Noisy):
         def observe(self):
             seen = super().observe()
@@ -105,5 +110,38 @@ def test_an_env_that_draws_its_state_in_observe_shows_what_act_reads():
             return gr.Outcome(self.x, terminated=super().act(action).terminated)
 
     with pytest.warns(UserWarning, match="changes the env's state"):
-        steps = Drawing().rollout(6, break_when_any_done=False)
-    torch.testing.assert_close(steps["graph", "x"].concat(), steps["next", "reward"].flatten(0, 1))
+        gr.check_env(Drawing)
+    with warnings.catch_warnings(action="error"):
+        gr.check_env(Noisy)
+
+
+class Tickets(gr.BatchedGraphEnv):
+    independent_instances = True
+
+    def __init__(self, num_envs=1, fault=None):
+        super().__init__(gr.GraphSpec({"x": 1}), action=gr.SelectNode(), num_envs=num_envs)
+        self.x, self.fault = np.zeros(num_envs), fault
+
+    def new_episodes(self, which):
+        if self.fault == "draws for all":
+            self.x = np.where(which, self.rng.random(self.num_envs), self.x)
+        else:
+            self.x[which.numpy()] = self.rng.random(int(which.sum()))
+
+    def observe(self):
+        return gr.Observation({"x": self.x, "edge_index": [], "batch": np.arange(self.num_envs)})
+
+    def act(self, action):
+        return gr.Outcome(self.rng.random() if self.fault == "luck" else 1, terminated=True)
+
+
+@pytest.mark.parametrize("sized", [False, True])
+def test_check_env_tests_the_claim_of_independent_instances(sized):
+    def check(fault):
+        gr.check_env(Tickets(2, fault) if sized else partial(Tickets, fault=fault))
+
+    check(None)
+    with pytest.raises(ValueError, match="'x' differs between the places or sizes"):
+        check("draws for all")
+    with pytest.raises(ValueError, match=r"independent_instances, but act\(\) or observe"):
+        check("luck")

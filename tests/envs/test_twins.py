@@ -1,7 +1,6 @@
 """Law 11: a `GraphEnv` and a `BatchedGraphEnv` of one task give the same rollout and errors."""
 
 import itertools
-import re
 
 import numpy as np
 import pytest
@@ -140,13 +139,13 @@ def test_a_type_may_be_left_out_of_a_batched_env():
 
 
 def errors(action, value=None, **faults):
-    """The messages of both, without the words that say which instance is at fault."""
+    """The message of each."""
     policy = None if value is None else lambda step: step.set("action", torch.tensor([value]))
     found = []
     for env in twins(action, 1, **faults):
         with pytest.raises((ValueError, TypeError)) as caught:
             play(env, policy)
-        found.append(re.sub(r"^(Env 0|The agent) got| \(In graph 0\.\)", "", str(caught.value)))
+        found.append(str(caught.value).removesuffix(" (In graph 0.)"))
     return found
 
 

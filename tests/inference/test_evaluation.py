@@ -63,6 +63,10 @@ class Lotteries(gr.BatchedGraphEnv):
         return gr.Outcome(1, terminated=action.bool())
 
 
+class IndependentLotteries(Lotteries):
+    independent_instances = True
+
+
 def transformed(**options):
     return Lottery(**options).append_transform(StepCounter())
 
@@ -71,7 +75,7 @@ def always(action):
     return lambda step: step.set("action", torch.full(step.batch_size, action))
 
 
-LOTTERIES = [Lottery, transformed, Lotteries, partial(Lotteries, noisy=True)]
+LOTTERIES = [Lottery, transformed, Lotteries, IndependentLotteries, partial(Lotteries, noisy=True)]
 
 
 @pytest.mark.parametrize("env", LOTTERIES)

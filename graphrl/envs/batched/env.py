@@ -3,18 +3,36 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from graphrl.envs.base import DeclaredEnv
-from graphrl.envs.batched.episodes import BatchedEpisodes
+from graphrl.agents.core import ActionPart, AgentRows
+from graphrl.envs.batched.episodes import (
+    keep_others,
+    read_ends,
+    read_entries,
+    read_rewards,
+    with_agent,
+)
+from graphrl.envs.batched.mega_graph import read_mega_graph
 from graphrl.envs.declaration import Declaration
-from graphrl.envs.protocol import Observation, Outcome
+from graphrl.envs.observed import Observed, decode_parts, python_values
+from graphrl.envs.protocol import (
+    Observation,
+    Outcome,
+    require_observation,
+    require_outcome,
+    require_single_agent,
+)
+from graphrl.envs.stepper import Actions, DeclaredEnv, Rewards
+from graphrl.factories import parameters_of
+from graphrl.specs.fields import Owner
 from graphrl.specs.graph import BaseGraphSpec
 
 
@@ -38,6 +56,9 @@ class BatchedGraphEnv(DeclaredEnv):
 
     Attributes:
         rng: a NumPy generator, seeded by ``set_seed``. Draw all randomness from it.
+        independent_instances: set this class attribute to True if all chance is in
+            ``new_episodes``, which draws only for the episodes that it starts. :func:`evaluate`
+            then plays ``num_envs`` episodes at once, and else 16. :func:`check_env` tests it.
 
     Examples:
         >>> import torch
@@ -57,19 +78,24 @@ class BatchedGraphEnv(DeclaredEnv):
         torch.Size([3, 1, 1])
     """
 
+    independent_instances: ClassVar[bool] = False
+
     def __init__(
         self,
         spec: BaseGraphSpec,
         *,
-        action: Any,
+        action: object,
         num_envs: int,
-        extras: Mapping[str, Any] | None = None,
+        extras: Mapping[str, object] | None = None,
         max_steps: int | None = None,
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__(Declaration(spec, action, None, extras, max_steps), num_envs, device)
         self.num_envs = num_envs
-        self._batched_episodes = BatchedEpisodes(self._declared, num_envs, self.device)
+        self._home_device = self.device
+        self._tensor_device = torch.empty(0, device=device).device
+        self._edge_order: dict[Owner, Tensor] = {}
+        self._takes_instances = "instances" in parameters_of(self.new_episodes)
 
     @abc.abstractmethod
     def new_episodes(self, which: Tensor) -> None:
@@ -86,13 +112,14 @@ class BatchedGraphEnv(DeclaredEnv):
 
         It is called again after each ``new_episodes``, and the other instances then keep their
         last observation. So it may add noise, but must not draw the state that ``act`` reads.
+        :func:`check_env` tests that.
         """
 
     @abc.abstractmethod
     def act(self, action: Any) -> Outcome:
         """Apply a legal action to every instance."""
 
-    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # Moving only the buffers would part them from the subclass's plain tensors.
         return self
 
@@ -100,33 +127,85 @@ class BatchedGraphEnv(DeclaredEnv):
     def _at_home(self) -> Iterator[None]:
         """After ``to``, the subclass still computes on the device that it was made for."""
         outer = self.device
-        self.__dict__["_device"] = self._batched_episodes.home
+        self.__dict__["_device"] = self._home_device
         try:
             yield
         finally:
             self.__dict__["_device"] = outer
 
-    def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDict:
-        episodes = self._batched_episodes
-        which = self._chosen(tensordict if episodes.graph else None, "_reset").to(episodes.device)
+    def _restart_and_observe(self, which: np.ndarray) -> Observed:
+        before, restarted = self._last_observed, self._flags_at_home(which)
         with self._at_home():
-            episodes.begin(self, which.clone())
+            self._start_own_episodes(which)
             for number in list(self._episode_seeds):
                 self._seed_episode(number, self)
-                episodes.begin(self, torch.arange(self.num_envs, device=episodes.device) == number)
-            episodes.restart(self, which)
-        return self._current()
+                self._start_own_episodes(np.arange(self.num_envs) == number)
+            never = torch.zeros_like(restarted)
+            observed = self._observe_all(never, never)
+        if before is None or which.all():
+            return observed
+        return keep_others(before, observed, ~restarted)
+
+    def _start_own_episodes(self, which: np.ndarray) -> None:
+        if (feed := self._instance_feed) is None:
+            self.new_episodes(self._flags_at_home(which))
+        else:
+            instances = [feed.pick(place) for place in np.flatnonzero(which).tolist()]
+            self.new_episodes(self._flags_at_home(which), instances=instances)  # type: ignore[call-arg]
+
+    def _act_and_observe(
+        self, observed: Observed, actions: Actions, stepping: np.ndarray
+    ) -> tuple[Observed, Rewards]:
+        agents, count, device = observed.agents[None], self.num_envs, self._tensor_device
+        if (feed := self._instance_feed) is not None and feed.keeps_actions:
+            feed.actions.append(decode_parts(agents, actions[None], python_values))
+            del feed.actions[: -int(self._steps_in_episodes.max()) - 1]  # of episodes that are over
+        by_path = decode_parts(agents, actions[None], self._in_mega_graph)
+        with self._at_home():
+            outcome = self.act(self._declared.as_declared(agents.group, by_path))
+            require_outcome(outcome)
+            rewards = read_rewards(outcome.reward, count, device)
+            terminated = read_ends(outcome.terminated, "terminated", count, device)
+            truncated = read_ends(outcome.truncated, "truncated", count, device)
+            at_limit = self._steps_in_episodes + 1 >= (self._declared.max_steps or np.inf)
+            if at_limit.any():
+                truncated = truncated | (self._flags_at_home(at_limit) & ~terminated)
+            return self._observe_all(terminated, truncated), {("reward",): rewards.unsqueeze(-1)}
+
+    def _in_mega_graph(self, part: ActionPart, agents: AgentRows, flat: Tensor) -> Tensor:
+        return part.for_mega_graph(agents, flat, self._edge_order.get(part.row_type))
+
+    def _observe_all(self, terminated: Tensor, truncated: Tensor) -> Observed:
+        seen, declared, before = self.observe(), self._declared, self._last_observed
+        require_observation(seen)
+        require_single_agent(seen)
+        graphs, self._edge_order = read_mega_graph(
+            seen.graph,
+            declared.env_schema.graph,
+            self.num_envs,
+            self._tensor_device,
+            declared.checks,
+        )
+        fields = graphs.to_ragged(None if before is None else before.fields)
+        entries = read_entries(declared, seen, terminated, truncated)
+        return with_agent(declared.env_schema.groups[0], graphs, fields, entries)
+
+    def _flags_at_home(self, flags: np.ndarray) -> Tensor:
+        return torch.from_numpy(flags.copy()).to(self._tensor_device)
+
+    def _actions_taken(self, index: int) -> list[Any]:
+        (group,) = self._declared.env_schema.groups
+        steps = [] if self._instance_feed is None else self._instance_feed.actions
+        return [
+            self._declared.as_declared(group, {path: step[path][index] for path in step})
+            for step in steps[-int(self._steps_in_episodes[index]) :]
+        ]
 
     def _step(self, tensordict: TensorDictBase) -> TensorDict:
-        if self._batched_episodes.graph is None:
-            raise RuntimeError("Call reset() before step().")
-        paused = ~self._chosen(tensordict, "_step")
-        if paused.any():
-            return self._step_around(tensordict, paused)
-        actions = self._read_actions(tensordict)
-        with self._at_home():
-            reward = self._batched_episodes.step(self, actions)
-        return self._current().set("reward", reward.unsqueeze(-1))
+        stepping = self._chosen(tensordict, "_step")
+        if stepping.all() or self._last_observed is None:
+            return super()._step(tensordict)
+        return self._step_around(tensordict, ~tensordict["_step"].reshape(self.batch_size))
 
     def _step_around(self, tensordict: TensorDictBase, paused: Tensor) -> TensorDict:
         """Finished instances cannot pause, so they play a spare episode that nobody sees."""
@@ -136,14 +215,3 @@ class BatchedGraphEnv(DeclaredEnv):
         actions = tensordict.select(*self.action_keys).where(~paused, self.rand_action())
         stepped = self._step(actions)
         return stepped.where(~paused, tensordict.select(*stepped.keys(), strict=False), pad=0)
-
-    def _current(self) -> TensorDict:
-        episodes = self._batched_episodes
-        if episodes.graph is None:
-            raise RuntimeError("Call reset() first: legal actions depend on the graph.")
-        graph = {key: value.clone() for key, value in episodes.graph.fields.items()}
-        entries = {
-            key: value.clone() if isinstance(value, Tensor) else value
-            for key, value in episodes.entries.items()
-        }
-        return self._assemble(graph, entries)

@@ -1,14 +1,28 @@
-"""What a controller needs from an env that wraps another library's."""
+"""Observations and actions of an env that someone else steps, as a controller gets them."""
 
 from __future__ import annotations
 
 import abc
-from collections.abc import Collection
+import copy
+import dataclasses
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+import networkx as nx
+import torch
+from torch_geometric.data.data import BaseData
+from torchrl.envs import EnvBase
+
+from graphrl.agents.hiding import hide
+from graphrl.agents.schema import EnvSchema
+from graphrl.envs.declaration import Declaration
 from graphrl.envs.hooks import HasInnerEnv
+from graphrl.envs.observed import Observed
 from graphrl.envs.protocol import Observation
 from graphrl.envs.python.env import GraphEnv
+from graphrl.envs.python.episode import EpisodeReader, Snapshot
+from graphrl.envs.python.gather import gather, scatter_actions
+from graphrl.envs.stepper import Actions, DeclaredEnv
 
 
 class BareStep(NamedTuple):
@@ -24,8 +38,12 @@ class BareStep(NamedTuple):
 class Adapter(GraphEnv, HasInnerEnv):
     """Translates for the wrapped env, also while someone else steps that."""
 
+    @property
+    def env_schema(self) -> EnvSchema:
+        return self._declared.env_schema
+
     @abc.abstractmethod
-    def read_bare(self, given: BareStep, hidden: Collection[str]) -> Observation | None:
+    def read_bare(self, step: BareStep, hidden: Collection[str]) -> Observation | None:
         """Without the agents that have ended, or None if it is the turn of such a one.
 
         The ``hidden`` fields are not needed, and may be missing.
@@ -34,3 +52,116 @@ class Adapter(GraphEnv, HasInnerEnv):
     @abc.abstractmethod
     def bare_action(self, action: Any) -> Any:
         """What ``act`` would get for the latest observation, as the wrapped env takes it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Situation:
+    """One checked observation, which knows how to answer it.
+
+    Attributes:
+        observed: its ``graphs``, the ``agents`` of each group, and ``as_step`` for a TensorDict.
+    """
+
+    observed: Observed
+    _reader: EpisodeReader
+    _snapshot: Snapshot
+    _adapter: Adapter | None
+
+    def slots(self, group: str | None) -> Mapping[Any, int]:
+        """The slot of each agent by its id. The single agent's id is None."""
+        return {None: 0} if group is None else self._snapshot.groups[group].slots
+
+    def answer(self, actions: Actions) -> Any:
+        """Legal actions of some or all groups, as ``act`` or the wrapped env would get them."""
+        (action,) = scatter_actions(self._reader, [self._snapshot], self.observed, actions)
+        return action if self._adapter is None else self._adapter.bare_action(action)
+
+
+class SituationReader:
+    """Reads observations with any number of agents, with the checks of a ``GraphEnv``.
+
+    Args:
+        source: the env that makes them, or else its schema.
+        hidden: the fields that they may lack.
+    """
+
+    def __init__(self, source: EnvBase | EnvSchema, hidden: Collection[str]) -> None:
+        if isinstance(source, EnvSchema):
+            self._declared = Declaration.from_schema(source)
+        else:
+            self._declared = copy.copy(source._declared)
+        self._declared.env_schema = hide(self._declared.env_schema, hidden)
+        self._adapter = source if isinstance(source, Adapter) else None
+
+    def read(self, step: BareStep) -> Situation | None:
+        """None if an adapted env asks an agent that has ended for its action."""
+        nested = self._declared.nested
+        if self._adapter is not None:
+            seen = self._adapter.read_bare(step, self._declared.env_schema.hidden)
+            if seen is None:
+                return None
+        else:
+            seen = self._as_observation(step)
+            nested = nested or _is_nested(seen.agents)
+            seen = _without(_without(seen, step.terminated, nested), step.truncated, nested)
+        reader = EpisodeReader(self._declared, nested)
+        snapshot = reader.read_alone(seen)
+        observed = gather(reader, [snapshot], torch.Size())
+        if self._declared.checks:
+            observed.require_options()
+        return Situation(observed, reader, snapshot, self._adapter)
+
+    def _as_observation(self, step: BareStep) -> Observation:
+        if step.info is not None:
+            raise TypeError("info is for an adapted env. Pass that to Controller as env.")
+        if isinstance(step.seen, Observation):
+            return step.seen
+        if self._declared.agents or not isinstance(step.seen, Mapping | BaseData | nx.Graph):
+            raise TypeError(
+                f"Expected a gr.Observation, got a {type(step.seen).__name__}. Agents need "
+                "gr.Observation(graph, {id: node}). For a bare Gymnasium or PettingZoo env's "
+                "observations, pass the adapted env to Controller."
+            )
+        return Observation(step.seen)
+
+
+def schema_of_bare_env(env: object) -> EnvSchema:
+    """The schema of an env that a :class:`SituationReader` can take."""
+    if not isinstance(env, DeclaredEnv):
+        raise TypeError(
+            "env must be an instance of a GraphEnv, or what from_gymnasium or from_pettingzoo "
+            f"returns; got {env!r:.60}. It must be without transforms, which a controller would "
+            "not apply. For any other env, leave it out and pass gr.Observation objects."
+        )
+    return env._declared.env_schema
+
+
+def _is_nested(agents: object) -> bool:
+    """A lone group named ``"agents"`` may have been declared either way."""
+    return isinstance(agents, Mapping) and isinstance(agents.get("agents"), Mapping)
+
+
+def _without(seen: Observation, ended: object, nested: bool) -> Observation:
+    """``seen`` without the agents in an ``Outcome``'s set of ids. Their nodes stay."""
+    if not isinstance(ended, Collection) or getattr(ended, "ndim", None) == 0:
+        return seen  # a flag for the whole episode
+    ids_of: Any = ended if nested else {None: ended}
+    if not (
+        isinstance(ids_of, Mapping) and all(isinstance(i, set | frozenset) for i in ids_of.values())
+    ):
+        raise ValueError(
+            f"terminated and truncated take a set of ids, by group if there are several; got "
+            f"{ended!r:.80}."
+        )
+
+    def kept(by_id: object, group: str | None) -> Any:
+        if isinstance(by_id, set | frozenset | list | tuple):  # the ids that act
+            return [agent for agent in by_id if agent not in ids_of.get(group, ())]
+        if not isinstance(by_id, Mapping):
+            return by_id
+        if nested and group is None:
+            return {name: kept(members, name) for name, members in by_id.items()}
+        return {agent: item for agent, item in by_id.items() if agent not in ids_of.get(group, ())}
+
+    names = ("agents", "features", "action_mask", "acting")
+    return dataclasses.replace(seen, **{name: kept(getattr(seen, name), None) for name in names})

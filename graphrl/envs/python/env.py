@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import abc
+import copy
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
 
-from graphrl.envs.base import DeclaredEnv, element_array
 from graphrl.envs.declaration import Declaration
+from graphrl.envs.observed import Observed
 from graphrl.envs.protocol import Agents, Observation, Outcome
-from graphrl.envs.python.episode import Episode, Frame
-from graphrl.specs.fields import Key
+from graphrl.envs.python.episode import EpisodeReader, Snapshot, StepResult
+from graphrl.envs.python.gather import gather, gather_rewards, scatter_actions
+from graphrl.envs.stepper import Actions, DeclaredEnv, Rewards
+from graphrl.factories import parameters_of
 from graphrl.specs.graph import BaseGraphSpec
-from graphrl.specs.ids import AgentId
+from graphrl.specs.leaves import AgentId
 
 _METHODS = frozenset(["step", "reset", "rollout", "close", "act", "observe"])
 
@@ -52,15 +54,17 @@ class GraphEnv(DeclaredEnv):
         self,
         spec: BaseGraphSpec,
         *,
-        action: Any = None,
+        action: object = None,
         agents: Agents | Mapping[str, Agents] | None = None,
-        extras: Mapping[str, Any] | None = None,
+        extras: Mapping[str, object] | None = None,
         max_steps: int | None = None,
     ) -> None:
         super().__init__(Declaration(spec, action, agents, extras, max_steps), None)
-        self._episode = Episode(self._declared)
+        self._episode_reader = EpisodeReader(self._declared, self._declared.nested)
+        self._last_snapshots: list[Snapshot] = []  # one, once the env has been reset
+        self._takes_instances = "instance" in parameters_of(self.new_episode)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name in _METHODS and not callable(value):
             raise AttributeError(f"self.{name} is a method of the env. Choose another name.")
         super().__setattr__(name, value)
@@ -87,35 +91,50 @@ class GraphEnv(DeclaredEnv):
 
     def agent_name(self, id: int | torch.Tensor) -> AgentId:
         """The id that the env used for the number found under ``"id"``."""
-        return name_of(int(id), [self._episode])
+        return name_of(int(id), [self])
 
-    def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDict:
-        return self._emit(self._episode.reset(self), {})
+    def _restart_and_observe(self, which: np.ndarray) -> Observed:
+        self._start_own_episode()
+        return gather(self._episode_reader, self._last_snapshots, self.batch_size)
 
-    def _step(self, tensordict: TensorDictBase) -> TensorDict:
-        actions = {key: element_array(own) for key, own in self._read_actions(tensordict).items()}
-        return self._emit(*self._episode.step(self, actions))
+    def _act_and_observe(
+        self, observed: Observed, actions: Actions, stepping: np.ndarray
+    ) -> tuple[Observed, Rewards]:
+        reader, batch_size = self._episode_reader, self.batch_size
+        (action,) = scatter_actions(reader, self._last_snapshots, observed, actions)
+        result = self._play_own_step(action, int(self._steps_in_episodes[0]))
+        rewards = gather_rewards(reader, [result], batch_size)
+        return gather(reader, self._last_snapshots, batch_size), rewards
 
-    def _current(self) -> TensorDict:
-        if self._episode.frame is None:
-            raise RuntimeError("Call reset() first: legal actions depend on the graph.")
-        return self._emit(self._episode.frame, {})
+    # A vector env calls these two for each of its envs, and gathers them all at once.
 
-    def _emit(self, frame: Frame, rewards: dict[Key, np.ndarray]) -> TensorDict:
-        texts = {(name,) for name, values in self._declared.extras.items() if values is None}
-        graph = {key: torch.from_numpy(value.copy()) for key, value in frame.graph.items()}
-        entries = {
-            key: value if key in texts else torch.from_numpy(value.copy())
-            for key, value in (frame.entries | rewards).items()
-        }
-        return self._assemble(graph, entries)
+    def _start_own_episode(self) -> None:
+        if (feed := self._instance_feed) is None:
+            self.new_episode()
+        else:
+            feed.actions = []
+            # A copy, as an env in plain Python often keeps its state in the instance.
+            self.new_episode(instance=copy.deepcopy(feed.pick(0)))  # type: ignore[call-arg]
+        self._last_snapshots = [self._episode_reader.read_start(self.observe())]
+
+    def _play_own_step(self, action: object, step: int) -> StepResult:
+        """``step`` counts the earlier steps of the episode."""
+        reader, feed = self._episode_reader, self._instance_feed
+        if feed is not None and feed.keeps_actions:
+            feed.actions.append(copy.deepcopy(action))
+        result = reader.read_outcome(self.act(action), step + 1 == self._declared.max_steps)
+        self._last_snapshots = [reader.read_observation(self.observe(), result)]
+        return result
+
+    def _actions_taken(self, index: int) -> list[Any]:
+        return [] if self._instance_feed is None else list(self._instance_feed.actions)
 
 
-def name_of(number: int, episodes: Iterable[Episode]) -> AgentId:
+def name_of(number: int, envs: Iterable[GraphEnv]) -> AgentId:
     if number >= 0:
         return number
-    for episode in episodes:
-        for slots in episode.slots.values():
+    for env in envs:
+        for slots in env._episode_reader.slots.values():
             if number in slots.names:
                 return slots.names[number]
     raise KeyError(f"No agent of this env has had the id {number}; -1 marks an empty slot.")

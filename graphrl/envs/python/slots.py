@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Mapping, Set
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from graphrl.specs.ids import EMPTY, AgentId, encode_id
+from graphrl.envs.observed import agent_label
+from graphrl.envs.protocol import as_reward
+from graphrl.specs.fields import Key
+from graphrl.specs.leaves import AgentId, encode_id
 
 
 class Ending(NamedTuple):
@@ -22,106 +25,118 @@ class Ending(NamedTuple):
         return self.terminated or self.truncated
 
 
+@dataclass(slots=True)
+class Seating:
+    """One group in one observation, in plain lists that join cheaply with those of other envs.
+
+    Attributes:
+        slots: the slot of each present agent. What is by agent has this order.
+        ids: by agent, its id as a number.
+        nodes: by agent, its node, which has not been checked yet.
+        acts: by agent, whether it acts next.
+        new: the slots of the agents that have just joined.
+        terminated: the slots whose agents the step has terminated. A newcomer may sit there now.
+        truncated: the same for those that it has truncated.
+        features: by path and then by agent.
+        masks: by path and then by agent.
+    """
+
+    slots: dict[AgentId, int]
+    ids: list[int]
+    nodes: list[int]
+    acts: list[bool]
+    new: list[int]
+    terminated: list[int]
+    truncated: list[int]
+    features: dict[Key, np.ndarray] = field(default_factory=dict)
+    masks: dict[Key, np.ndarray] = field(default_factory=dict)
+
+
 class Slots:
-    """The slots of one group.
+    """The slots of one group in one env.
 
     Attributes:
         alive: the slot of each agent whose trajectory goes on.
-        acting: the same for those of them that act next.
+        names: the string id behind each negative number.
     """
 
     def __init__(self, group: str, capacity: int) -> None:
         self.group = group
         self.capacity = capacity
         self.alive: dict[AgentId, int] = {}
-        self.acting: dict[AgentId, int] = {}
         self.names: dict[int, str] = {}
-        self._empty = np.full((2, capacity), EMPTY)
-        self._ids = self._empty[0]
+        self._ids: dict[int, int] = {}  # by slot
 
-    def label(self, agent: AgentId | None) -> str:
-        name = repr(agent) if isinstance(agent, str) else agent  # NumPy's ints have a long repr
-        return f"Agent {name} of group {self.group!r}"
+    def label(self, agent: AgentId) -> str:
+        return agent_label(agent, self.group)
 
-    def require_alive(self, agents: Collection[AgentId], use: str) -> None:
-        for agent in agents:
-            if agent not in self.alive:
-                raise ValueError(
-                    f"{self.label(agent)} is in Outcome.{use}, but did not act on this step, "
-                    f"nor wait. Those that did: {list(self.alive)[:20]}."
-                )
-
-    def rewards(self, by_id: Mapping[AgentId, float]) -> np.ndarray:
+    def rewards(self, by_id: Mapping[AgentId, object]) -> dict[int, float]:
         """Rewards by slot, for the agents that just acted or waited."""
-        self.require_alive(by_id, "reward")
-        by_slot = [0.0] * self.capacity
+        self._require_alive(by_id, "reward")
+        by_slot = {}
         for agent, reward in by_id.items():
-            by_slot[self.alive[agent]] = as_reward(reward, self.label, agent)
-        return np.array(by_slot, np.float32)[:, None]
+            try:
+                by_slot[self.alive[agent]] = as_reward(reward)
+            except ValueError as error:
+                raise ValueError(f"{self.label(agent)}: {error}") from None
+        return by_slot
 
     def advance(
         self,
         nodes: Mapping[AgentId, int],
-        node_count: int,
         terminated: Collection[AgentId],
         truncated: Collection[AgentId],
-        episode: Ending,
-        turn: Set[AgentId] | None = None,
-    ) -> tuple[dict[AgentId, int], dict[str, np.ndarray]]:
-        """Move on to the observed ``nodes``. Returns each seen agent's slot, and the entries."""
-        self.require_alive(terminated, "terminated")
-        self.require_alive(truncated, "truncated")
-        if turn and not episode.done and (strangers := turn - nodes.keys()):
+        ending: Ending,
+        turn: Set[AgentId] | None,
+    ) -> Seating:
+        """Move on to the agents in ``nodes``. ``turn`` has those that act, or None for all."""
+        self._require_alive(terminated, "terminated")
+        self._require_alive(truncated, "truncated")
+        if turn and not ending.done and (strangers := turn - nodes.keys()):
             raise ValueError(
                 f"{self.label(next(iter(strangers)))} is in Observation.acting, but has no node in "
                 "Observation.agents."
             )
-        ended, cut, mask, is_init = np.zeros((4, self.capacity, 1), bool)
-        ids, where = self._empty.copy()
-        seated, alive, over = {}, {}, episode.done
-        for agent, slot in self.alive.items():
-            if agent in truncated and agent not in terminated and agent not in nodes:
+        for agent in truncated:
+            if agent not in terminated and agent not in nodes:
                 raise ValueError(
                     f"{self.label(agent)} was truncated, so it must be in the next observation, "
                     "where its value is read. Terminate it instead if it has no future."
                 )
-            if agent in terminated or agent not in nodes:
-                ended[slot] = True
-                continue
-            seated[agent], ids[slot] = slot, self._ids[slot]
-            if agent in truncated:
-                cut[slot] = True
-            else:
-                alive[agent] = slot
-            if over:
-                ended[slot] = episode.terminated
-                cut[slot] |= episode.truncated
-        newcomers = {agent: self._encode(agent) for agent in nodes if agent not in self.alive}
-        if newcomers:
-            free = np.flatnonzero(ids == EMPTY).tolist()
-            order = sorted(newcomers, key=lambda agent: (isinstance(agent, str), agent))
-            if len(order) > len(free):
-                raise ValueError(
-                    f"{self.label(order[len(free)])} has no free slot: "
-                    f"{len(seated) + len(order)} agents are present, and the capacity is "
-                    f"{self.capacity}. Raise Agents(capacity=...)."
-                )
-            for agent, slot in zip(order, free, strict=False):
-                seated[agent] = alive[agent] = slot
-                ids[slot], is_init[slot] = newcomers[agent], True
-        for agent, slot in seated.items():
-            node = nodes[agent]
-            if not hasattr(node, "__index__") or not 0 <= node < node_count:
-                raise ValueError(
-                    f"{self.label(agent)} is at node {node}: expected the int row of one of the "
-                    f"graph's {node_count} nodes."
-                )
-            where[slot] = node
-        self.alive, self._ids = alive, ids.copy()
-        self.acting = alive if turn is None else {a: s for a, s in alive.items() if a in turn}
-        mask[list(self.acting.values())] = True
-        flags = {"done": ended | cut, "terminated": ended, "truncated": cut}
-        return seated, {"id": ids, "node": where, "mask": mask[:, 0], "is_init": is_init, **flags}
+        before = self.alive
+        seated = {a: slot for a, slot in before.items() if a in nodes and a not in terminated}
+        ended = [slot for a, slot in before.items() if ending.terminated or a not in seated]
+        cut = [slot for a, slot in seated.items() if ending.truncated or a in truncated]
+        newcomers = self._seat([agent for agent in nodes if agent not in before], seated)
+        seated |= newcomers
+        self.alive = alive = {a: slot for a, slot in seated.items() if a not in truncated}
+        return Seating(
+            slots=seated,
+            ids=[self._ids[slot] for slot in seated.values()],
+            nodes=[nodes[agent] for agent in seated],
+            acts=[agent in alive and (turn is None or agent in turn) for agent in seated],
+            new=list(newcomers.values()),
+            terminated=ended,
+            truncated=cut,
+        )
+
+    def _seat(self, newcomers: list[AgentId], seated: Mapping[AgentId, int]) -> dict[AgentId, int]:
+        """In the order of their ids, they take the lowest free slots."""
+        if not newcomers:
+            return {}
+        numbers = {agent: self._encode(agent) for agent in newcomers}
+        order = sorted(newcomers, key=lambda agent: (isinstance(agent, str), agent))
+        present, taken = len(seated) + len(order), set(seated.values())
+        if present > self.capacity:
+            raise ValueError(
+                f"{self.label(order[self.capacity - len(seated)])} has no free slot: {present} "
+                f"agents are present, and the capacity is {self.capacity}. Raise "
+                "Agents(capacity=...)."
+            )
+        free = [slot for slot in range(present) if slot not in taken]
+        slots = dict(zip(order, free, strict=False))
+        self._ids |= {slot: numbers[agent] for agent, slot in slots.items()}
+        return slots
 
     def _encode(self, agent: AgentId) -> int:
         number = encode_id(agent)
@@ -129,13 +144,10 @@ class Slots:
             raise ValueError(f"The ids {agent!r} and {self.names[number]!r} collide. Rename one.")
         return number
 
-
-def as_reward(reward: Any, label: Any, agent: Any) -> float:
-    """``reward`` as a float. ``label(agent)`` names its receiver, only if it is refused."""
-    try:
-        number = float(reward.item() if hasattr(reward, "item") else reward)
-    except (TypeError, ValueError, RuntimeError):
-        number = math.nan
-    if not abs(number) < 3e38:  # beyond float32
-        raise ValueError(f"{label(agent)}: a reward must be one finite number, got {reward!r}.")
-    return number
+    def _require_alive(self, agents: Collection[AgentId], use: str) -> None:
+        for agent in agents:
+            if agent not in self.alive:
+                raise ValueError(
+                    f"{self.label(agent)} is in Outcome.{use}, but did not act on this step, "
+                    f"nor wait. Those that did: {list(self.alive)[:20]}."
+                )

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import networkx as nx
 import torch
 from tensordict import NestedKey, NonTensorData, TensorDictBase
+from torch import Tensor
 from torch_geometric.data import Data, HeteroData
-from torchrl.data import Composite, NonTensor, Unbounded
+from torchrl.data import Composite, NonTensor, TensorSpec, Unbounded
 from torchrl.envs import Transform
 
-from graphrl.batching.dense import unpack
+from graphrl.batching.dense import stack_densely, unpack
+from graphrl.batching.graphs import reuse_store
 from graphrl.batching.packer import Packer
 from graphrl.batching.pyg import pyg_storage
-from graphrl.ragged.tensor import Ragged
-from graphrl.specs.fields import Key, as_key
+from graphrl.ragged.tensor import Ragged, store_and_index, wrap
+from graphrl.specs.columns import graphs_under, read_columns, read_steps
+from graphrl.specs.fields import Key, as_key, leaves
 from graphrl.specs.graph import BaseGraphSpec, packed_spec, schema_of, unbatched
 from graphrl.specs.leaves import RowsSpec
-from graphrl.specs.trees import leaves
+from graphrl.specs.validation import check_each
 
 
 class PackGraphs(Transform):
@@ -45,29 +46,35 @@ class PackGraphs(Transform):
 
     def __init__(self, spec: BaseGraphSpec, key: NestedKey = "graph") -> None:
         super().__init__()
-        self._packer = Packer(schema_of(spec), as_key(key))
+        self._schema = schema_of(spec)
         self._spec = unbatched(spec, spec.ndim).clone()
         self._key = as_key(key)
+        # The ragged axis of each other entry of varying size; None until the specs are known.
         self._others: dict[Key, int] | None = None
-        self._object: object = None
+        self._object: object = None  # the latest graph, if the env gave it as a Python object
+        self._previous: dict[Key, Tensor] = {}
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
-        own = observation_spec.get(self._key, None)
-        if not isinstance(own, Composite | NonTensor):
+        graph_spec = observation_spec.get(self._key, None)
+        if not isinstance(graph_spec, Composite | NonTensor):
             raise ValueError(f"PackGraphs found no graph under {self._key} in observation_spec.")
-        declared = [field.key for field in self._packer.schema.fields]
-        if isinstance(own, Composite):
-            for key, _ in leaves(own):
+        declared = [field.key for field in self._schema.fields]
+        if isinstance(graph_spec, Composite):
+            for key, _ in leaves(graph_spec):
                 if key not in declared:
                     raise ValueError(f"The env's graph has the field {key}, which the spec lacks.")
         batch = observation_spec.shape
-        if not isinstance(own, BaseGraphSpec):  # else keep what earlier transforms did to it
-            own = (self._spec.expand(batch) if batch else self._spec).to(observation_spec.device)
-        self._packer.schema = schema_of(own)
+        if not isinstance(graph_spec, BaseGraphSpec):  # else keep what earlier transforms did to it
+            graph_spec = (self._spec.expand(batch) if batch else self._spec).to(
+                observation_spec.device
+            )
+        self._schema = schema_of(graph_spec)
         self._others = {}
-        return self._pack_spec((), observation_spec, batch, packed_spec(own))
+        return self._pack_spec((), observation_spec, batch, packed_spec(graph_spec))
 
-    def _pack_spec(self, key: Key, spec: Any, batch: torch.Size, graph: BaseGraphSpec) -> Any:
+    def _pack_spec(
+        self, key: Key, spec: TensorSpec, batch: torch.Size, graph: BaseGraphSpec
+    ) -> TensorSpec:
         if key == self._key:
             return graph
         if isinstance(spec, Composite):
@@ -89,7 +96,21 @@ class PackGraphs(Transform):
             self.transform_observation_spec(self.parent.full_observation_spec.clone())
         graph = next_tensordict.get(self._key, None)
         self._object = graph.data if isinstance(graph, NonTensorData) else None
-        return self._packer.pack_output(next_tensordict, self._others or {})
+        return self._pack(next_tensordict, self._others or {})
+
+    def _pack(self, output: TensorDictBase, others: dict[Key, int]) -> TensorDictBase:
+        """A field that did not change shares its store with the step before."""
+        stack = read_steps(output, self._schema, self._key)
+        columns = read_columns(self._schema, graphs_under(stack, self._schema, self._key))
+        check_each(self._schema, columns, stack.batch_size)
+        packed: dict[Key, Tensor] = {key: stack.read(key, dim) for key, dim in others.items()}
+        for key, column in columns.items():
+            if isinstance(column, Ragged):
+                store, index = store_and_index(column)
+                column = wrap(reuse_store(store, self._previous.get(key)), index.clone())
+                self._previous[key] = column
+            packed[*self._key, *key] = column
+        return stack_densely(stack, packed)
 
     def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
         """An env may read its state from the step, so give it back the form that it emitted."""
@@ -103,13 +124,15 @@ class PackGraphs(Transform):
             return tensordict.set(self._key, graph)
         if isinstance(self._object, nx.Graph):  # whose labels and other attributes were not packed
             return tensordict.exclude(self._key).set_non_tensor(self._key, self._object)
-        data = HeteroData() if self._packer.schema.heterogeneous else Data()
-        for field in self._packer.schema.fields:
+        data = HeteroData() if self._schema.heterogeneous else Data()
+        for field in self._schema.fields:
             pyg_storage(data, field.owner)[field.key[-1]] = graph[field.key]
-        own = data.to_dict() if type(self._object) is dict else data
-        return tensordict.exclude(self._key).set_non_tensor(self._key, own)
+        emitted = data.to_dict() if type(self._object) is dict else data
+        return tensordict.exclude(self._key).set_non_tensor(self._key, emitted)
 
-    def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> Any:
+    def _reset(
+        self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
+    ) -> TensorDictBase:
         return self._call(tensordict_reset)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
