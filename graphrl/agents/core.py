@@ -416,6 +416,8 @@ class ActionPart(abc.ABC):
     def conform(self, action: Tensor, shape: tuple[int, ...]) -> Tensor:
         """A step's entry in the form that an env reads, for a group of this shape."""
         shape = (*shape, *self.format.shape)
+        if action.shape == shape and not action.requires_grad:
+            return action
         if action.shape not in (shape, (*shape, 1)):
             raise ValueError(f"must have shape {list(shape)}, got {list(action.shape)}.")
         return action.detach().reshape(shape)
@@ -424,8 +426,9 @@ class ActionPart(abc.ABC):
 
     def to_python(self, agents: AgentRows, flat: Tensor) -> Sequence[object]:
         """For a ``GraphEnv``: each agent's value, as a number or an array."""
-        values = as_array(flat).reshape(len(agents), *self.format.shape)
-        return list(values.copy()) if self.format.shape else values.tolist()
+        if not self.format.shape:
+            return flat.flatten().tolist()
+        return list(as_array(flat).reshape(len(agents), *self.format.shape).copy())
 
     def for_mega_graph(self, agents: AgentRows, flat: Tensor, order: Tensor | None) -> Tensor:
         """For a ``BatchedGraphEnv``: one tensor.

@@ -8,11 +8,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from graphrl.agents.legal import PASS, LegalActions
 from graphrl.batching.graphs import Graphs
+from graphrl.ragged.kernels import Array, compiled
 from graphrl.ragged.segments import Segments
 from graphrl.specs.actions import After
 from graphrl.specs.fields import EdgeType, GraphSchema, Key, RowType
@@ -142,14 +144,23 @@ class Dependence:
         graphs = agents.graphs
         sources, targets = graphs.edges(self.edge_type)
         if self.row_type == self.edge_type:
-            targets = torch.arange(len(sources), device=graphs.device)
+            targets = graphs.segments[self.edge_type].all_rows
+        nodes = graphs.segments[self.edge_type[0]].total
+        if rows.is_cpu:  # one loop in place of the thirty operations below
+            tensors = sources, targets, agent, rows, later.choices.ptr, later.source
+            arrays = (np.ascontiguousarray(tensor.numpy()) for tensor in tensors)
+            links = _links_to_options(*arrays, nodes, distinct)  # type: ignore[call-arg]
+            return (
+                torch.from_numpy(links[0]),
+                torch.from_numpy(links[1]),
+                torch.from_numpy(links[2]),
+            )
         pairs, edges = (sources * graphs.segments[self.row_type].total + targets).sort()
         if distinct:
             edges = edges[pairs.diff(prepend=pairs[:1] - 1) > 0]
-        nodes = graphs.segments[self.edge_type[0]].total
         leaving = Segments.from_segment_ids(sources[edges], nodes)
-        links = Segments(leaving.lengths[rows])
-        start, edges = links.segment_ids, edges[links.rows(leaving.ptr[rows])]
+        by_row = Segments(leaving.lengths[rows])
+        start, edges = by_row.segment_ids, edges[by_row.rows(leaving.ptr[rows])]
         options = self._find(agents, later, agent[start], targets[edges])
         found = options >= 0
         return start[found], edges[found], options[found]
@@ -164,3 +175,48 @@ class Dependence:
         wanted = agent * (total + 1) + rows
         place = torch.searchsorted(keys, wanted).clamp(max=len(keys) - 1)
         return torch.where(keys[place] == wanted, place, -1)
+
+
+@compiled
+def _links_to_options(
+    sources: Array,
+    targets: Array,
+    agent: Array,
+    rows: Array,
+    option_ptr: Array,
+    option_rows: Array,
+    nodes: int,
+    distinct: bool,
+) -> Array:
+    """What ``Dependence._follow`` returns, as ``[3, links]``."""
+    # The edges that leave each node, as linked lists.
+    first, following = np.full(nodes, -1), np.empty(len(sources), np.int64)
+    degree = np.zeros(nodes, np.int64)
+    for edge in range(len(sources) - 1, -1, -1):
+        node = sources[edge]
+        if not 0 <= node < nodes:
+            raise IndexError("An edge leaves a node outside the graph.")
+        following[edge], first[node] = first[node], edge
+        degree[node] += 1
+    most = 0
+    for node in rows:
+        most += degree[node]
+    links, found = np.empty((3, most), np.int64), 0
+    reached_from = np.full(len(option_rows), -1)
+    for start in range(len(rows)):
+        edge = first[rows[start]]
+        while edge >= 0:
+            # An agent's options ascend, with passing last, so bisect them.
+            low, high, row = option_ptr[agent[start]], option_ptr[agent[start] + 1], -1
+            while low < high:
+                middle = (low + high) // 2
+                if option_rows[middle] != PASS and option_rows[middle] < targets[edge]:
+                    low = middle + 1
+                else:
+                    high, row = middle, option_rows[middle]
+            if row == targets[edge] != PASS and not (distinct and reached_from[low] == start):
+                links[0, found], links[1, found], links[2, found] = start, edge, low
+                reached_from[low] = start
+                found += 1
+            edge = following[edge]
+    return links[:, :found]

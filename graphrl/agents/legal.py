@@ -1,7 +1,7 @@
 """The legal options of many choices, as flat lists.
 
-Every step of every env lists options and looks an action up in them. On the CPU, NumPy does that in
-a fraction of the time of the torch operations beside it, which other devices run.
+Every step of every env lists options and looks an action up in them. So each method has a shortcut
+for the CPU, beside the plain torch that other devices run.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphrl.ragged.kernels import Array, compiled
 from graphrl.ragged.segments import Segments
 
 PASS = -1
@@ -39,7 +40,7 @@ class LegalActions:
         An option's action is its place in the segment.
         """
         if flags.is_cpu:
-            return cls._from_flag_array(_flat(flags), rows.ptr.numpy())
+            return cls._from_arrays(*_true_rows(_flat(flags), rows.lengths.numpy()))
         source = flags.reshape(-1).nonzero().squeeze(1)
         choices = Segments.from_segment_ids(rows.segment_ids[source], rows.count)
         return cls(choices, source - choices.spread(rows.ptr), source)
@@ -47,24 +48,13 @@ class LegalActions:
     @classmethod
     def from_table(cls, flags: Tensor, count: int, width: int) -> LegalActions:
         """As :meth:`from_flags`, for ``count`` segments of one ``width``."""
-        if flags.numel() != count * width:
-            raise ValueError(f"Expected a mask of {count} by {width}, got {list(flags.shape)}.")
         if flags.is_cpu:
-            return cls._from_flag_array(_flat(flags), np.arange(0, count * width + 1, width))
+            return cls._from_arrays(*_true_rows(_flat(flags), np.full(count, width)))
         source = flags.reshape(-1).nonzero().squeeze(1)
         return cls(Segments.from_segment_ids(source // width, count), source % width, source)
 
     @classmethod
-    def _from_flag_array(cls, flags: np.ndarray, ptr: np.ndarray) -> LegalActions:
-        (source,) = flags.nonzero()
-        starts = source.searchsorted(ptr)
-        lengths = starts[1:] - starts[:-1]
-        return cls._from_arrays(lengths, source - ptr[:-1].repeat(lengths), source)
-
-    @classmethod
-    def _from_arrays(
-        cls, lengths: np.ndarray, action: np.ndarray, source: np.ndarray
-    ) -> LegalActions:
+    def _from_arrays(cls, lengths: Array, action: Array, source: Array) -> LegalActions:
         choices = Segments(torch.from_numpy(lengths), len(action))
         return cls(choices, torch.from_numpy(action), torch.from_numpy(source))
 
@@ -76,10 +66,8 @@ class LegalActions:
         """Whether each choice has the option that ``action``, with a value per choice, takes."""
         if not action.is_cpu:
             return self.choices.any(self.taken(action))
-        lengths, found = self.choices.lengths.numpy(), np.zeros(self.choices.count, bool)
-        (taken,) = (self.action.numpy() == _flat(action.long()).repeat(lengths)).nonzero()
-        found[lengths.cumsum().searchsorted(taken, "right")] = True
-        return torch.from_numpy(found)
+        lengths, wanted = self.choices.lengths.numpy(), _flat(action.long())
+        return torch.from_numpy(_includes(lengths, self.action.numpy(), wanted))
 
     def best(self, scores: Tensor) -> Tensor:
         """The action of each choice's best option; 0 if it has none."""
@@ -93,21 +81,18 @@ class LegalActions:
         places = LegalActions.from_flags(kept, self.choices)
         return self._at(places.source, places.choices)
 
-    def of_choices(self, index: Tensor) -> LegalActions:
-        """The choices at ``index``, which may repeat."""
-        if index.is_cpu:
-            lengths, picked = self.choices.lengths.numpy(), index.numpy()
-            kept = lengths[picked]
-            shift = (lengths.cumsum()[picked] - kept.cumsum()).repeat(kept)
-            places = shift + np.arange(len(shift))
-            return self._from_arrays(kept, self.action.numpy()[places], self.source.numpy()[places])
-        choices = Segments(self.choices.lengths[index])
-        return self._at(choices.rows(self.choices.ptr[index]), choices)
+    def matching(self, keys: Tensor, key_count: int, wanted: Tensor) -> LegalActions:
+        """A choice for each of the ``wanted`` keys, among the options that have that key.
 
-    def regroup(self, choice: Tensor, count: int) -> LegalActions:
-        """The same options in ``count`` other choices. ``choice`` has the new one of each."""
-        choice, order = choice.sort(stable=True)
-        return self._at(order, Segments.from_segment_ids(choice, count))
+        ``keys`` has one for each option, from 0 to below ``key_count``.
+        """
+        if keys.is_cpu:
+            lists = self.action.numpy(), self.source.numpy()
+            return self._from_arrays(*_matching(*lists, _flat(keys), key_count, _flat(wanted)))
+        keys, order = keys.sort(stable=True)
+        by_key = Segments.from_segment_ids(keys, key_count)
+        choices = Segments(by_key.lengths[wanted])
+        return self._at(order[choices.rows(by_key.ptr[wanted])], choices)
 
     def _at(self, places: Tensor, choices: Segments) -> LegalActions:
         return LegalActions(choices, self.action.take(places), self.source.take(places))
@@ -127,5 +112,60 @@ class LegalActions:
         return LegalActions(choices, action, passes.index_copy(0, places, self.source))
 
 
-def _flat(values: Tensor) -> np.ndarray:
+def _flat(values: Tensor) -> Array:
     return values.numpy().ravel()
+
+
+@compiled
+def _true_rows(flags: Array, sizes: Array) -> tuple[Array, Array, Array]:
+    if len(flags) != sizes.sum():
+        raise ValueError("Expected one flag for each option.")
+    lengths, row, found = np.zeros(len(sizes), np.int64), 0, 0
+    action, source = np.empty(len(flags), np.int64), np.empty(len(flags), np.int64)
+    for choice in range(len(sizes)):
+        for place in range(sizes[choice]):
+            if flags[row]:
+                action[found], source[found] = place, row
+                lengths[choice] += 1
+                found += 1
+            row += 1
+    return lengths, action[:found], source[:found]
+
+
+@compiled
+def _matching(
+    action: Array, source: Array, keys: Array, key_count: int, wanted: Array
+) -> tuple[Array, Array, Array]:
+    # The options of each key, as linked lists.
+    first, following = np.full(key_count, -1), np.empty(len(keys), np.int64)
+    counts, lengths = np.zeros(key_count, np.int64), np.empty(len(wanted), np.int64)
+    for option in range(len(keys) - 1, -1, -1):
+        key = keys[option]
+        if not 0 <= key < key_count:
+            raise IndexError("An edge leaves a node outside the graph.")
+        following[option], first[key] = first[key], option
+        counts[key] += 1
+    for choice in range(len(wanted)):
+        if not 0 <= wanted[choice] < key_count:
+            raise IndexError("An agent is outside its graph.")
+        lengths[choice] = counts[wanted[choice]]
+    found, filled = np.empty((2, lengths.sum()), np.int64), 0
+    for key in wanted:
+        option = first[key]
+        while option >= 0:
+            found[0, filled], found[1, filled] = action[option], source[option]
+            option, filled = following[option], filled + 1
+    return lengths, found[0], found[1]
+
+
+@compiled
+def _includes(lengths: Array, action: Array, wanted: Array) -> Array:
+    if len(wanted) != len(lengths):
+        raise ValueError("Expected one action for each choice.")
+    found, start = np.zeros(len(lengths), np.bool_), 0
+    for choice in range(len(lengths)):
+        for option in range(start, start + lengths[choice]):
+            if action[option] == wanted[choice]:
+                found[choice] = True
+        start += lengths[choice]
+    return found

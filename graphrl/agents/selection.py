@@ -114,16 +114,19 @@ class SelectionPart(DiscretePart):
     def _unmasked(self, agents: AgentRows) -> LegalActions:
         graphs, rows = agents.graphs, agents.graphs.segments[self.row_type]
         if self.mask_field is None:
-            by_graph = LegalActions(rows, rows.local(), rows.all_rows)
+            by_graph = LegalActions(
+                rows, rows.local() if rows.count > 1 else rows.all_rows, rows.all_rows
+            )
         else:
             by_graph = LegalActions.from_flags(graphs.values[self.mask_field.key], rows)
         if agents.node is None:  # the single agent: one for each graph
             return by_graph
         if self.own_edges is None:
-            return by_graph.of_choices(agents.graph)
-        sources = graphs.values[self.own_edges][0].take(by_graph.source)
-        by_node = by_graph.regroup(sources, graphs.segments[self.row_type[0]].total)
-        return by_node.of_choices(agents.node)
+            return by_graph.matching(by_graph.choices.segment_ids, rows.count, agents.graph)
+        sources = graphs.values[self.own_edges][0]
+        if self.mask_field is not None:
+            sources = sources[by_graph.source]
+        return by_graph.matching(sources, graphs.segments[self.row_type[0]].total, agents.node)
 
     def why_illegal(self, agents: AgentRows, flat: Tensor, agent: int) -> str:
         row = int(flat.reshape(-1)[agent])
@@ -173,10 +176,13 @@ class SelectionPart(DiscretePart):
         return most_rows + 1 if self.optional else most_rows
 
     def is_placeholder(self, action: Tensor) -> bool:
+        if action.is_cpu and action.dtype == torch.int64 and action.numel():
+            if action.numpy().item(0) >= PASS:  # one real value settles it
+                return False
         return is_placeholder(action)
 
     def to_python(self, agents: AgentRows, flat: Tensor) -> Sequence[object]:
-        return [None if row == PASS else row for row in flat.reshape(-1).tolist()]
+        return [None if row == PASS else row for row in flat.flatten().tolist()]
 
     def for_mega_graph(self, agents: AgentRows, flat: Tensor, order: Tensor | None) -> Tensor:
         chosen = flat + agents.graphs.segments[self.row_type].ptr[:-1]

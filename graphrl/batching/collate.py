@@ -20,8 +20,12 @@ Collated = tuple[dict[Key, Tensor], dict[Owner, Segments]]
 
 
 def collate_arrays(
-    schema: GraphSchema, graphs: Sequence[Mapping[Key, np.ndarray]], batch_size: torch.Size
+    schema: GraphSchema,
+    graphs: Sequence[Mapping[Key, np.ndarray]],
+    batch_size: torch.Size,
+    known: Mapping[Owner, Segments],
 ) -> Collated:
+    """It takes over those of the ``known`` segments that fit, with what they have computed."""
     counts = []
     for number, graph in enumerate(graphs):
         try:
@@ -37,7 +41,10 @@ def collate_arrays(
             values[field.key] = values[field.key].bfloat16()
     for owner in counts[0]:
         lengths = [count[owner] for count in counts]
-        segments[owner] = Segments(torch.from_numpy(np.array(lengths)), sum(lengths))
+        if owner in known and known[owner].lengths.tolist() == lengths:
+            segments[owner] = known[owner]
+        else:
+            segments[owner] = Segments(torch.from_numpy(np.array(lengths)), sum(lengths))
     return values, segments
 
 

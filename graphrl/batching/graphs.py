@@ -66,13 +66,15 @@ class Graphs:
         batch_size: torch.Size | None = None,
         *,
         check: bool = True,
+        previous: Graphs | None = None,
     ) -> Graphs:
         """A copy of graphs as ``to_arrays`` gives them. ``check=False`` checks only their shapes.
 
-        ``batch_size`` is ``[len(graphs)]`` by default.
+        ``batch_size`` is ``[len(graphs)]`` by default. Where the sizes are those of the
+        ``previous`` graphs, their segments are used again.
         """
         batch_size = torch.Size([len(graphs)]) if batch_size is None else batch_size
-        collated = collate_arrays(schema, graphs, batch_size)
+        collated = collate_arrays(schema, graphs, batch_size, previous.segments if previous else {})
         return cls._join(schema, collated, batch_size, check, check)
 
     @classmethod

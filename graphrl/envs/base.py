@@ -35,6 +35,7 @@ class SchemaEnv(EnvBase):
         self._random_policy = RandomPolicy(env_schema)
         self._key_of_graph = env_schema.key
         self._names_of_groups = [group.name for group in env_schema.slot_groups]
+        self._all_envs = np.ones(self.batch_size.numel(), bool)
         self._episode_seeds: dict[int, int] = {}
         self._generators: dict[int, OwnGenerators] = {}
 
@@ -64,9 +65,8 @@ class SchemaEnv(EnvBase):
 
     def _chosen(self, tensordict: TensorDictBase | None, key: str) -> np.ndarray:
         """A flag for each env: whether a partial ``"_reset"`` or ``"_step"`` is for it."""
-        is_partial = tensordict is not None and self.batch_size and key in tensordict.keys()
-        if tensordict is None or not is_partial:
-            return np.ones(self.batch_size.numel(), bool)
+        if tensordict is None or not self.batch_size or key not in tensordict.keys():
+            return self._all_envs
         return as_array(tensordict.get(key)).reshape(-1)
 
     def _post_step_mdp_hooks(
@@ -79,15 +79,16 @@ class SchemaEnv(EnvBase):
         for name in self._names_of_groups:
             group = state.get(name)
             for flag in FLAGS:
-                if flag in group.keys():
-                    group.set(flag, torch.zeros_like(group.get(flag)))
+                if (ends := group.get(flag, None)) is not None:
+                    group.set(flag, torch.zeros_like(ends))
         return state
 
     def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
+        done = tensordict.get("done", None)
+        if done is None or not any(done.flatten().tolist()):  # quicker than torch's any
+            return tensordict
         if not self.batch_size:
             return super().maybe_reset(tensordict)
-        if not (done := tensordict.get("done")).any():
-            return tensordict
         # A partial reset reports every env, so TorchRL's row-by-row merge would be wasted.
         fresh = self._reset(TensorDict({"_reset": done}, self.batch_size))
         return tensordict.copy().update(self._without_ends(fresh))

@@ -14,6 +14,7 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 from torch import Tensor
 
+from graphrl.agents.categorical import CategoricalPart
 from graphrl.agents.core import (
     ActionPart,
     AgentGroup,
@@ -26,7 +27,6 @@ from graphrl.agents.core import (
 )
 from graphrl.agents.selection import SelectionPart
 from graphrl.batching.graphs import Graphs
-from graphrl.ragged.kernels import arange
 from graphrl.specs.fields import Key, nest
 from graphrl.specs.leaves import AgentId
 from graphrl.specs.validation import GraphError
@@ -38,7 +38,7 @@ Action = Mapping[Key, Tensor]
 Decoded = TypeVar("Decoded")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Observed:
     """The observations of all envs, and the done flags of the step that led to them.
 
@@ -72,13 +72,17 @@ class Observed:
             else:
                 leaves[key] = value.clone()
         tree = nest({**leaves, **rewards})
+        # The shapes are right by construction, and checking them is a tenth of a small env's step.
+        build = TensorDict._new_unsafe if device is None else TensorDict
         for name in self.agent_ids:
-            tree[name] = TensorDict(tree[name], self.agents[name].shape, device)
-        return TensorDict(tree, batch_size, device)
+            tree[name] = build(tree[name], self.agents[name].shape, device)
+        return build(tree, batch_size, device)
 
-    def require_options(self) -> None:
+    def require_options(self, previous: Observed | None = None) -> None:
         """Raise if an agent that has to act has no legal option."""
-        for agents in self.agents.values():
+        for name, agents in self.agents.items():
+            if previous is not None:
+                _reuse_options(previous.agents[name], agents)
             for part in agents.group.parts:
                 if isinstance(part, DiscretePart) and part.dependence is None:
                     agent = part.first_without_option(agents, part.options(agents))
@@ -130,6 +134,15 @@ def agent_label(agent: AgentId, group: str) -> str:
     return f"Agent {name} of group {group!r}"
 
 
+def _reuse_options(before: AgentRows, agents: AgentRows) -> None:
+    """A categorical part's options follow from its mask alone, which seldom changes."""
+    for part in agents.group.parts:
+        if isinstance(part, CategoricalPart) and part.path in before.options:
+            mask = agents.masks[part.path]
+            if mask.is_cpu and mask.equal(before.masks[part.path]):
+                agents.options[part.path] = before.options[part.path]
+
+
 def _no_option(part: ActionPart) -> str:
     later = [other.name for other in part.later] if isinstance(part, SelectionPart) else []
     condition = f" from which {later} can be completed" if later else ""
@@ -178,11 +191,18 @@ def python_values(part: ActionPart, agents: AgentRows, flat: Tensor) -> Sequence
 
 
 def single_agent_rows(
-    graphs: Graphs, group: AgentGroup, masks: Mapping[Key, Tensor], done: Tensor
+    graphs: Graphs,
+    group: AgentGroup,
+    masks: Mapping[Key, Tensor],
+    done: Tensor,
+    previous: Observed | None,
 ) -> AgentRows:
     """The one agent of each graph. ``masks`` have a row for each."""
     device = graphs.device
-    graph = arange(graphs.count, device)
-    acts = torch.ones_like(graph, dtype=torch.bool)
+    if previous is None:
+        graph = torch.arange(graphs.count, device=device)
+        acts = torch.ones_like(graph, dtype=torch.bool)
+    else:
+        graph, acts = previous.agents[None].graph, previous.agents[None].acts
     seats = Seats(graphs.batch_size, device, done=done)
     return AgentRows(graphs, group, graph, None, acts, {}, masks, seats, check=True)

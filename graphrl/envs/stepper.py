@@ -110,10 +110,13 @@ class DeclaredEnv(SchemaEnv):
         return self._current()
 
     def _step(self, tensordict: TensorDictBase) -> TensorDict:
+        return self._step_flagged(tensordict, self._chosen(tensordict, "_step"))
+
+    def _step_flagged(self, tensordict: TensorDictBase, stepping: np.ndarray) -> TensorDict:
         if (observed := self._last_observed) is None:
             raise RuntimeError("Call reset() before step().")
         self._fill_placeholders(tensordict)
-        stepping, checks = self._chosen(tensordict, "_step"), self._declared.checks
+        checks = self._declared.checks
         try:
             actions = {
                 group: observed.take_action(group, tensordict, checks, stepping)
@@ -128,9 +131,15 @@ class DeclaredEnv(SchemaEnv):
         self._steps_in_episodes += stepping
         return observed.as_step(self._key_of_graph, self.device, rewards)
 
+    def _step_proc_data(self, stepped: TensorDictBase) -> TensorDictBase:
+        # TorchRL mends the shapes of rewards and flags here. Ours need none of that, and looking
+        # takes a tenth of a small env's step.
+        is_ours = type(self)._step is DeclaredEnv._step and not self.run_type_checks
+        return stepped if is_ours else super()._step_proc_data(stepped)
+
     def _accept_observed(self, observed: Observed) -> None:
         if self._declared.checks:
-            observed.require_options()
+            observed.require_options(self._last_observed)
         self._last_observed = observed
 
     def _current(self) -> TensorDict:
@@ -143,7 +152,7 @@ class DeclaredEnv(SchemaEnv):
         drawn = None
         for group in self._declared.env_schema.groups:
             for part in group.parts:
-                if part.row_type is None:
+                if part.row_type is None:  # a plain spec draws for itself
                     continue
                 key = group.key("action", *part.path)
                 value = tensordict.get(key, None)

@@ -149,7 +149,7 @@ def check_references(
         owners, may_be_none = _owners(field, segments), field.target is not None
         for nodes, node_type, noun in _node_numbers(field, values[field.key]):
             targets = segments[node_type]
-            if in_own_graph(nodes, owners, targets, joined, may_be_none):
+            if _in_own_graph(nodes, owners, targets, joined, may_be_none):
                 continue
             place = tuple(_outside(nodes, owners, targets, joined, may_be_none).nonzero()[0])
             graph = int(owners.segment_ids[place[-1]])
@@ -183,8 +183,8 @@ def _node_numbers(field: Field, rows: Tensor) -> Iterator[tuple[Tensor, str, str
         yield rows[1], target, f"target {target!r} nodes"
 
 
-def in_own_graph(
-    nodes: Tensor, owners: Segments, targets: Segments, joined: bool, may_be_none: bool = False
+def _in_own_graph(
+    nodes: Tensor, owners: Segments, targets: Segments, joined: bool, may_be_none: bool
 ) -> bool:
     """Whether the ``[..., rows]`` nodes of each of the ``owners`` are among its ``targets``."""
     if not owners.total:
@@ -192,7 +192,9 @@ def in_own_graph(
     if not nodes.is_cpu:
         return not _outside(nodes, owners, targets, joined, may_be_none).any()
     lines = np.ascontiguousarray(nodes.numpy()).reshape(-1, owners.total)
-    return _none_outside(lines, owners.ptr.numpy(), targets.ptr.numpy(), joined, may_be_none)
+    return _none_outside(
+        lines, owners.lengths.numpy(), targets.lengths.numpy(), joined, may_be_none
+    )
 
 
 def _outside(
@@ -205,15 +207,16 @@ def _outside(
 
 @compiled
 def _none_outside(
-    lines: Array, ptr: Array, target_ptr: Array, joined: bool, may_be_none: bool
+    lines: Array, lengths: Array, node_counts: Array, joined: bool, may_be_none: bool
 ) -> bool:
     signs = 0  # negative once a node is below the first or past the last
     for line in lines:
-        for graph in range(len(ptr) - 1):
-            first = target_ptr[graph] if joined else 0
-            last = first + target_ptr[graph + 1] - target_ptr[graph] - 1
-            nodes = line[ptr[graph] : ptr[graph + 1]]
+        start, first = 0, 0
+        for graph in range(len(lengths)):
+            nodes, last = line[start : start + lengths[graph]], first + node_counts[graph] - 1
             for place in range(len(nodes)):
                 node = nodes[place]
                 signs |= 0 if may_be_none and node == -1 else (node - first) | (last - node)
+            start += lengths[graph]
+            first += node_counts[graph] if joined else 0
     return signs >= 0

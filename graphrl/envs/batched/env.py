@@ -188,7 +188,7 @@ class BatchedGraphEnv(DeclaredEnv):
         )
         fields = graphs.to_ragged(None if before is None else before.fields)
         entries = read_entries(declared, seen, terminated, truncated)
-        return with_agent(declared.env_schema.groups[0], graphs, fields, entries)
+        return with_agent(declared.env_schema.groups[0], graphs, fields, entries, before)
 
     def _flags_at_home(self, flags: np.ndarray) -> Tensor:
         return torch.from_numpy(flags.copy()).to(self._tensor_device)
@@ -201,17 +201,14 @@ class BatchedGraphEnv(DeclaredEnv):
             for step in steps[-int(self._steps_in_episodes[index]) :]
         ]
 
-    def _step(self, tensordict: TensorDictBase) -> TensorDict:
-        stepping = self._chosen(tensordict, "_step")
-        if stepping.all() or self._last_observed is None:
-            return super()._step(tensordict)
-        return self._step_around(tensordict, ~tensordict["_step"].reshape(self.batch_size))
-
-    def _step_around(self, tensordict: TensorDictBase, paused: Tensor) -> TensorDict:
+    def _step_flagged(self, tensordict: TensorDictBase, stepping: np.ndarray) -> TensorDict:
         """Finished instances cannot pause, so they play a spare episode that nobody sees."""
+        if self._last_observed is None or stepping.all():
+            return super()._step_flagged(tensordict, stepping)
+        paused = ~tensordict["_step"].reshape(self.batch_size)
         if not tensordict["done"][paused].all():
             raise NotImplementedError("A BatchedGraphEnv can skip only instances that are done.")
         self._reset(TensorDict({"_reset": paused}, self.batch_size))
         actions = tensordict.select(*self.action_keys).where(~paused, self.rand_action())
-        stepped = self._step(actions)
+        stepped = super()._step_flagged(actions, self._all_envs)
         return stepped.where(~paused, tensordict.select(*stepped.keys(), strict=False), pad=0)

@@ -5,6 +5,7 @@ They stay on the env's device. A fault is put into words by the readers of a ``G
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import cast
 
@@ -12,7 +13,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from graphrl.agents.core import AgentGroup, all_true
+from graphrl.agents.core import AgentGroup
 from graphrl.batching.graphs import Graphs
 from graphrl.envs.base import noting_env
 from graphrl.envs.batched.mega_graph import per_instance
@@ -27,7 +28,7 @@ def read_rewards(reward: object, count: int, device: torch.device) -> Tensor:
     expected = ": a reward must be one finite number"
     rewards = _for_each(0 if reward is None else reward, "reward", expected, count)
     converted = rewards.to(torch.float32, copy=True).to(device)
-    if not all_true(converted.isfinite()):
+    if not math.isfinite(converted.sum()):
         for number, value in enumerate(rewards.tolist()):
             with noting_env(number, "on a step"):
                 read_reward(value)
@@ -100,11 +101,15 @@ def _masks(
 
 
 def with_agent(
-    group: AgentGroup, graphs: Graphs, fields: dict[Key, Tensor], entries: dict[Key, Entry]
+    group: AgentGroup,
+    graphs: Graphs,
+    fields: dict[Key, Tensor],
+    entries: dict[Key, Entry],
+    previous: Observed | None,
 ) -> Observed:
     tensors = cast(dict[Key, Tensor], entries)  # only an extra can be anything else
     masks = {key[1:]: mask for key, mask in tensors.items() if key[0] == "action_mask"}
-    agents = single_agent_rows(graphs, group, masks, tensors["done",])
+    agents = single_agent_rows(graphs, group, masks, tensors["done",], previous)
     return Observed(graphs, fields, entries, {None: agents})
 
 
@@ -125,7 +130,7 @@ def keep_others(old: Observed, new: Observed, kept: Tensor) -> Observed:
             entries[key] = [before if keep else now for keep, before, now in pairs]
         else:
             entries[key] = _where(kept, cast(Tensor, old.entries[key]), cast(Tensor, value))
-    return with_agent(group, graphs, fields, entries)
+    return with_agent(group, graphs, fields, entries, old)
 
 
 def _require_same_choices(

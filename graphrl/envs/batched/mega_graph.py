@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 import networkx as nx
+import numpy as np
 import torch
 from torch import Tensor
 
 from graphrl.batching.graphs import Graphs
-from graphrl.ragged.kernels import is_sorted_below
+from graphrl.ragged.kernels import Array, compiled, is_sorted_below
 from graphrl.ragged.segments import Segments
 from graphrl.specs.convert import check_names, flatten_graph, read_networkx
 from graphrl.specs.fields import Field, GraphSchema, Key, Owner, RowFormat, as_array, reshaped
-from graphrl.specs.validation import check_references, check_values, count_rows, in_own_graph
+from graphrl.specs.validation import check_references, check_values, count_rows
 
 
 def read_mega_graph(
@@ -79,19 +80,28 @@ def _split_edges(
     field: Field, edges: Tensor, segments: Mapping[Owner, Segments]
 ) -> tuple[Segments, Tensor | None]:
     """An edge belongs to the instance of its source. The order is None if they are sorted so."""
-    sources, nodes = edges[0], segments[field.ends[0]]
-    if sources.is_cpu:  # most envs list them in order, so bisect, and see whether that was right
-        starts = sources.numpy().searchsorted(nodes.ptr.numpy())
-        lengths = starts[1:] - starts[:-1]
-        if lengths.sum() == len(sources) and lengths.min() >= 0:
-            guess = Segments(torch.from_numpy(lengths), len(sources))
-            if in_own_graph(sources, guess, nodes, joined=True):
-                return guess, None
-    instance = torch.searchsorted(nodes.ptr[1:-1], sources, right=True)
+    nodes = segments[field.ends[0]]
+    if edges.is_cpu:
+        lengths, counted = _count_sorted_edges(edges.numpy(), nodes.lengths.numpy())
+        if counted == edges.shape[1]:
+            return Segments(torch.from_numpy(lengths), counted), None
+    instance = torch.searchsorted(nodes.ptr[1:-1], edges[0], right=True)
     order = None
     if (instance.diff() < 0).any():
         instance, order = instance.sort(stable=True)
     return Segments.from_segment_ids(instance, nodes.count), order
+
+
+@compiled
+def _count_sorted_edges(edges: Array, node_counts: Array) -> tuple[Array, int]:
+    """The edges of each instance, and of all, up to the first one that is out of order."""
+    lengths, sources, edge, first = np.zeros(len(node_counts), np.int64), edges[0], 0, 0
+    for instance in range(len(node_counts)):
+        start, end = edge, first + node_counts[instance]
+        while edge < len(sources) and first <= sources[edge] < end:
+            edge += 1
+        lengths[instance], first = edge - start, end
+    return lengths, edge
 
 
 def to_tensor(value: object, row_format: RowFormat, name: str, device: torch.device) -> Tensor:

@@ -104,7 +104,7 @@ class GraphEnv(DeclaredEnv):
         (action,) = scatter_actions(reader, self._last_snapshots, observed, actions)
         result = self._play_own_step(action, int(self._steps_in_episodes[0]))
         rewards = gather_rewards(reader, [result], batch_size)
-        return gather(reader, self._last_snapshots, batch_size), rewards
+        return gather(reader, self._last_snapshots, batch_size, observed), rewards
 
     # A vector env calls these two for each of its envs, and gathers them all at once.
 

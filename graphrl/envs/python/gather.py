@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,7 +41,10 @@ def gather(
     """Join and check the observations of all envs. ``reader`` is that of any of them."""
     declared, env_schema = reader.declared, reader.declared.env_schema
     arrays = [snapshot.graph for snapshot in snapshots]
-    graphs = Graphs.from_arrays(arrays, env_schema.graph, batch_size, check=declared.checks)
+    before = None if previous is None else previous.graphs
+    graphs = Graphs.from_arrays(
+        arrays, env_schema.graph, batch_size, check=declared.checks, previous=before
+    )
     entries = _root_entries(snapshots, batch_size, declared.extras)
     done = torch.from_numpy(entries["done",])
     agents, agent_ids = {}, {}
@@ -54,7 +56,7 @@ def gather(
             rows, of_group = _gather_slots(graphs, group, seatings, shape, formats, done)
             agent_ids[rows.group.name] = [agent for seating in seatings for agent in seating.slots]
         else:
-            rows, of_group = _gather_single_agent(graphs, group, snapshots, done)
+            rows, of_group = _gather_single_agent(graphs, group, snapshots, done, previous)
         agents[group.name] = rows
         entries |= of_group
     for key in entries.keys() & declared.bfloat16_keys:
@@ -86,14 +88,18 @@ def _root_entries(
 
 
 def _gather_single_agent(
-    graphs: Graphs, group: AgentGroup, snapshots: Sequence[Snapshot], done: Tensor
+    graphs: Graphs,
+    group: AgentGroup,
+    snapshots: Sequence[Snapshot],
+    done: Tensor,
+    previous: Observed | None,
 ) -> tuple[AgentRows, dict[Key, Entry]]:
     masks = _concatenate([snapshot.masks for snapshot in snapshots])
     entries: dict[Key, Entry] = {
         ("action_mask", *path): rows.reshape((*graphs.batch_size, *rows.shape[1:]))
         for path, rows in masks.items()
     }
-    return single_agent_rows(graphs, group, _as_tensors(masks), done), entries
+    return single_agent_rows(graphs, group, _as_tensors(masks), done, previous), entries
 
 
 def _gather_slots(
@@ -105,69 +111,79 @@ def _gather_slots(
     done: Tensor,
 ) -> tuple[AgentRows, dict[Key, Entry]]:
     """A row for each present agent, and the group's entries with a row for each slot."""
-    segments, capacity, size = graphs.segments[group.node_type], shape[-1], shape.numel()
-    _require_nodes(group, seatings, segments.lengths.tolist())
-
-    def places(slots_of_envs: Iterable[Iterable[int]]) -> list[int]:
-        return [env * capacity + slot for env, slots in enumerate(slots_of_envs) for slot in slots]
-
-    slots = np.array(places(seating.slots.values() for seating in seatings), np.int64)
-    ids = np.fromiter(chain.from_iterable(seating.ids for seating in seatings), np.int64)
-    nodes = np.fromiter(chain.from_iterable(seating.nodes for seating in seatings), np.int64)
-    acts = np.fromiter(chain.from_iterable(seating.acts for seating in seatings), bool)
-    features = _concatenate([seating.features for seating in seatings])
-    masks = _concatenate([seating.masks for seating in seatings])
+    segments, capacity = graphs.segments[group.node_type], shape[-1]
+    places, nodes, rows_in_batch, first_row = [], [], [], 0
+    for env, (seating, count) in enumerate(zip(seatings, segments.lengths.tolist(), strict=True)):
+        checked = _checked_nodes(group, seating, count, env)
+        places += [env * capacity + slot for slot in seating.slots.values()]
+        nodes += checked
+        rows_in_batch += [first_row + node for node in checked]
+        first_row += count
+    ids = [number for seating in seatings for number in seating.ids]
+    table = np.array([places, ids, nodes, rows_in_batch], np.int64)
+    slots = table[0]
+    dense_ids, dense_nodes = numbers = np.full((2, *shape), EMPTY)
+    numbers.reshape(2, -1)[:, slots] = table[1:3]
+    acts, is_init, terminated, truncated = _slot_flags(seatings, shape)
+    dense: dict[Key, np.ndarray] = {
+        ("id",): dense_ids,
+        ("node",): dense_nodes,
+        ("mask",): acts.reshape(shape),
+        ("is_init",): is_init,
+        ("done",): terminated | truncated,
+        ("terminated",): terminated,
+        ("truncated",): truncated,
+    }
 
     def in_slots(rows: np.ndarray, empty: np.ndarray) -> np.ndarray:
         empty[slots] = rows
         return empty.reshape(shape + rows.shape[1:])
 
-    def flags(true_places: list[int]) -> np.ndarray:
-        dense = np.zeros((*shape, 1), bool)
-        if true_places:
-            dense.put(true_places, True)
-        return dense
-
-    terminated = flags(places(seating.terminated for seating in seatings))
-    truncated = flags(places(seating.truncated for seating in seatings))
-    dense: dict[Key, np.ndarray] = {
-        ("id",): in_slots(ids, np.full(size, EMPTY)),
-        ("node",): in_slots(nodes, np.full(size, EMPTY)),
-        ("mask",): in_slots(acts, np.zeros(size, bool)),
-        ("is_init",): flags(places(seating.new for seating in seatings)),
-        ("done",): terminated | truncated,
-        ("terminated",): terminated,
-        ("truncated",): truncated,
-    }
+    features = _concatenate([seating.features for seating in seatings])
     for path, rows in features.items():
-        dense["observation", *path] = in_slots(rows, formats[path].blank(size))
+        dense["observation", *path] = in_slots(rows, formats[path].blank(shape.numel()))
+    masks = _concatenate([seating.masks for seating in seatings])
     for path, rows in masks.items():
-        dense["action_mask", *path] = in_slots(rows, np.ones((size, *rows.shape[1:]), bool))
-
-    graph = slots // capacity
+        dense["action_mask", *path] = in_slots(
+            rows, np.ones((shape.numel(), *rows.shape[1:]), bool)
+        )
     agents = AgentRows(
         graphs,
         group,
-        graph=torch.from_numpy(graph),
-        node=torch.from_numpy(nodes + segments.ptr.numpy()[graph]),
-        acts=torch.from_numpy(acts),
+        graph=torch.from_numpy(slots // capacity),
+        node=torch.from_numpy(table[3]),
+        acts=torch.from_numpy(acts.take(slots)),
         features=_as_tensors(features),
         masks=_as_tensors(masks),
-        seats=Seats(shape, _CPU, torch.from_numpy(slots), torch.from_numpy(dense["id",]), done),
+        seats=Seats(shape, _CPU, torch.from_numpy(slots), torch.from_numpy(dense_ids), done),
         check=True,
     )
     return agents, {(group.name, *key): value for key, value in dense.items()}
 
 
-def _require_nodes(group: SlotGroup, seatings: Sequence[Seating], counts: Sequence[int]) -> None:
-    for env, (seating, count) in enumerate(zip(seatings, counts, strict=True)):
-        for agent, node in zip(seating.slots, seating.nodes, strict=True):
-            if not hasattr(node, "__index__") or not 0 <= node < count:
-                raise GraphError(
-                    f"{agent_label(agent, group.name)} is at node {node}: expected the int row of "
-                    f"one of the graph's {count} nodes.",
-                    env,
-                )
+def _slot_flags(seatings: Sequence[Seating], shape: torch.Size) -> np.ndarray:
+    """``[4, *shape, 1]``: who acts, who is new, who has terminated and who is truncated."""
+    capacity, size, true = shape[-1], shape.numel(), []
+    for env, seating in enumerate(seatings):
+        lists = seating.acting.values(), seating.new, seating.terminated, seating.truncated
+        for flag, slots in enumerate(lists):
+            if slots:
+                start = flag * size + env * capacity
+                true += [start + slot for slot in slots]
+    flags = np.zeros((4, *shape, 1), bool)
+    flags.put(true, True)
+    return flags
+
+
+def _checked_nodes(group: SlotGroup, seating: Seating, count: int, env: int) -> list[int]:
+    for agent, node in zip(seating.slots, seating.nodes, strict=True):
+        if not hasattr(node, "__index__") or not 0 <= node < count:
+            raise GraphError(
+                f"{agent_label(agent, group.name)} is at node {node}: expected the int row of one "
+                f"of the graph's {count} nodes.",
+                env,
+            )
+    return list(map(int, seating.nodes))
 
 
 def _concatenate(of_envs: Sequence[dict[Key, np.ndarray]]) -> dict[Key, np.ndarray]:
@@ -211,8 +227,10 @@ def scatter_actions(
         by_group[name], rows = [], iter(values)
         for snapshot in snapshots:
             seating = snapshot.groups[name]
-            present = zip(seating.slots, seating.acts, rows, strict=False)
-            by_group[name].append({agent: value for agent, acts, value in present if acts})
+            present = dict(zip(seating.slots, rows, strict=False))
+            if len(seating.acting) < len(present):
+                present = {agent: present[agent] for agent in seating.acting}
+            by_group[name].append(present)
     if not reader.nested:
         return by_group["agents"]
     return [{name: by_group[name][env] for name in by_group} for env in range(len(snapshots))]

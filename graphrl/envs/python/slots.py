@@ -33,7 +33,7 @@ class Seating:
         slots: the slot of each present agent. What is by agent has this order.
         ids: by agent, its id as a number.
         nodes: by agent, its node, which has not been checked yet.
-        acts: by agent, whether it acts next.
+        acting: the slot of each agent that acts next.
         new: the slots of the agents that have just joined.
         terminated: the slots whose agents the step has terminated. A newcomer may sit there now.
         truncated: the same for those that it has truncated.
@@ -44,7 +44,7 @@ class Seating:
     slots: dict[AgentId, int]
     ids: list[int]
     nodes: list[int]
-    acts: list[bool]
+    acting: dict[AgentId, int]
     new: list[int]
     terminated: list[int]
     truncated: list[int]
@@ -114,7 +114,7 @@ class Slots:
             slots=seated,
             ids=[self._ids[slot] for slot in seated.values()],
             nodes=[nodes[agent] for agent in seated],
-            acts=[agent in alive and (turn is None or agent in turn) for agent in seated],
+            acting=alive if turn is None else {a: slot for a, slot in alive.items() if a in turn},
             new=list(newcomers.values()),
             terminated=ended,
             truncated=cut,
