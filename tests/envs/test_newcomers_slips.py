@@ -4,7 +4,6 @@ import pytest
 
 import graphrl as gr
 from graphrl.runs.config import read_config
-from graphrl.tasks.solution import solve_beside_baseline
 from tests.support import PLAIN
 
 
@@ -65,7 +64,7 @@ def test_a_check_that_gives_no_objective_is_refused(answer, monkeypatch):
 def test_a_fault_of_the_baseline_is_not_taken_for_the_policys(monkeypatch):
     monkeypatch.setattr(OneStep, "baseline_solution", lambda self, instance: [])
     with pytest.raises(TypeError, match=r"baseline_solution\(instance, samples, seed\)"):
-        solve_beside_baseline(gr.RandomPolicy(OneStep()), OneStep, OneStep(), [], None, 0, None)
+        _ = gr.solve(gr.RandomPolicy(OneStep()), OneStep, []).baseline
 
 
 def test_a_class_in_the_wrong_place_is_named():
@@ -80,7 +79,7 @@ def test_a_class_in_the_wrong_place_is_named():
 def test_a_tie_up_to_rounding_goes_to_the_later_weights(monkeypatch):
     returns = iter([0.9375000018, 0.9375000009])
     monkeypatch.setattr(
-        "graphrl.training.keeper.Keeper._validate", lambda _: {"return": next(returns)}
+        "graphrl.training.tracker.RunTracker._validate", lambda _: {"return": next(returns)}
     )
     run = gr.train(OneStep, gr.PPO(frames_per_batch=2), frames=4, num_envs=2, validations=2)
     assert run.frames == 4
