@@ -149,7 +149,7 @@ class Dependence:
         if rows.is_cpu:  # one loop in place of the thirty operations below
             tensors = sources, targets, agent, rows, later.choices.ptr, later.source
             arrays = (np.ascontiguousarray(tensor.numpy()) for tensor in tensors)
-            links = _links_to_options(*arrays, nodes, distinct)  # type: ignore[call-arg]
+            links = _links_to_options(nodes, distinct, *arrays)
             return (
                 torch.from_numpy(links[0]),
                 torch.from_numpy(links[1]),
@@ -179,14 +179,14 @@ class Dependence:
 
 @compiled
 def _links_to_options(
+    nodes: int,
+    distinct: bool,
     sources: Array,
     targets: Array,
     agent: Array,
     rows: Array,
     option_ptr: Array,
     option_rows: Array,
-    nodes: int,
-    distinct: bool,
 ) -> Array:
     """What ``Dependence._follow`` returns, as ``[3, links]``."""
     # The edges that leave each node, as linked lists.
