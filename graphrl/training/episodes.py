@@ -12,7 +12,7 @@ from torchrl.envs import EnvBase
 
 from graphrl.agents.schema import EnvSchema
 from graphrl.algorithms.likelihood import REAL
-from graphrl.envs.base import SchemaEnv, base_of
+from graphrl.envs.base import SchemaEnv, base_of, seed_next_episodes
 from graphrl.envs.batched.episodes import differ
 from graphrl.envs.instances import give
 from graphrl.envs.seeding import SEED_LIMIT, OwnGenerators
@@ -45,7 +45,7 @@ def start_alike(env: EnvBase, copies: int, instances: Iterator[object] | None) -
     if not isinstance(base, SchemaEnv):
         raise InputError(f"{need}the episodes of a {type(base).__name__} cannot be seeded singly.")
     seeds = torch.randint(SEED_LIMIT, (count,)).repeat_interleave(copies)
-    base._seed_next_episodes(seeds.tolist(), only_start=True)
+    seed_next_episodes(base, seeds.tolist(), only_start=True)
     with OwnGenerators().active():  # the policy's draws go on from where they were
         state = env.reset()
     places = torch.arange(env.numel(), device=state["done"].device)
