@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from graphrl.agents.categorical import CategoricalPart
+from graphrl.agents.core import ActionPart, AgentRows, DiscretePart
 from graphrl.agents.groups import AgentGroup
 from graphrl.agents.legal import PASS
-from graphrl.agents.part import ActionPart, DiscretePart
 from graphrl.agents.per_row import PerRowPart
-from graphrl.agents.rows import AgentRows
 from graphrl.batching.graphs import Graphs
 from graphrl.integrations.spaces import (
     Path,

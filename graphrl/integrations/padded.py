@@ -17,7 +17,6 @@ from graphrl.batching.graphs import Graphs
 from graphrl.batching.padding import MASKS, Limits, mask_name, pad_graphs, unpad_graphs
 from graphrl.integrations.action_spaces import ActionSpaces, Masks
 from graphrl.integrations.spaces import MASK, spaces, to_box
-from graphrl.ragged.tensor import Ragged
 from graphrl.specs.fields import Field, Owner, RowFormat, as_array
 from graphrl.specs.leaves import EMPTY
 
@@ -78,11 +77,8 @@ class PaddedFormat:
 
     def graph(self, graph: Graphs) -> Arrays:
         """The entries that all agents share, from a batch of one graph."""
-        schema, columns = graph.schema, dict(graph.values)
-        for field in schema.fields:
-            if field.role != "context":
-                columns[field.key] = Ragged.from_list([columns[field.key]], field.dim)
-        fields, masks = pad_graphs(schema, columns, self._limits)
+        schema = graph.schema
+        fields, masks = pad_graphs(schema, graph.to_ragged(), self._limits)
         tensors = {name: fields[field.key] for name, field in self._fields.items()}
         tensors |= {name: masks[mask_name(schema, rows)] for name, rows in self._row_masks.items()}
         return self._as_members({name: as_array(value) for name, value in tensors.items()})

@@ -11,7 +11,7 @@ from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, TensorS
 
 from graphrl.extras import needs
 from graphrl.specs.fields import RowFormat
-from graphrl.specs.graph import _RESERVED, GraphSpec
+from graphrl.specs.graph import RESERVED_NAMES, GraphSpec
 
 with needs("gymnasium"):
     import gymnasium
@@ -209,7 +209,7 @@ def field_names(
     for path, space in leaves:
         has_name = bool(path) and isinstance(path[0], str)
         name = "_".join(map(str, path if has_name else (default, *path)))
-        if name in _RESERVED or name.startswith("_"):
+        if name in RESERVED_NAMES or name.startswith("_"):
             name = f"{default}_{name}"
         if name in fields:
             raise ValueError(

@@ -10,8 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from graphrl.agents.part import DiscretePart
-from graphrl.agents.schema import EnvSchema
+from graphrl.agents.core import DiscretePart
 from graphrl.envs.protocol import Agents
 from graphrl.envs.python.adapter import Adapter
 from graphrl.envs.seeding import SEED_LIMIT
@@ -133,7 +132,7 @@ class Wrapper(Adapter):
         if self._asked_for_info:
             return
         self._asked_for_info = True
-        parts = [part for group in EnvSchema.of(self).groups for part in group.parts]
+        parts = [part for group in self.env_schema.groups for part in group.parts]
         if any(isinstance(part, DiscretePart) for part in parts):
             warnings.warn(
                 "The controller got no info, so it cannot obey an action mask in there. Call it "

@@ -13,7 +13,7 @@ from typing import Any, cast
 import numpy as np
 from torchrl.data import Bounded
 
-from graphrl.agents.part import ActionPart
+from graphrl.agents.core import ActionPart
 from graphrl.agents.selection import SelectionPart
 from graphrl.integrations.masks import as_flags, mask_table, refuse, split_mask
 from graphrl.integrations.spaces import (

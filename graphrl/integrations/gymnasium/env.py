@@ -10,12 +10,11 @@ import numpy as np
 import torch
 from torchrl.data import Binary, TensorSpec
 
-from graphrl.agents.schema import EnvSchema
 from graphrl.agents.selection import SelectionPart
+from graphrl.envs.declaration import as_dicts
 from graphrl.envs.protocol import Observation, Outcome
 from graphrl.envs.python.adapter import BareStep
 from graphrl.envs.python.env import GraphEnv
-from graphrl.envs.sequences import as_dicts
 from graphrl.integrations.gymnasium.actions import (
     RowActions,
     assemble,
@@ -136,7 +135,7 @@ class GymnasiumAdapter(Wrapper):
         super().__init__(env, spec, extras, texts=reader.texts, action=nest(parts))
         self._reader, self._observed_schema = reader, schema_of(reader.spec)
         self._users_action, self._users_mask, self._env_action = action, mask, env_action
-        (group,) = EnvSchema.of(self).groups
+        (group,) = self.env_schema.groups
         self._parts = nest({part.path: part for part in group.parts})
         self._selections = [part for part in group.parts if isinstance(part, SelectionPart)]
         self._mask_spaces = {

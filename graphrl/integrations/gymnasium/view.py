@@ -9,7 +9,7 @@ import numpy as np
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from graphrl.agents.rows import AgentRows
+from graphrl.agents.core import AgentRows
 from graphrl.agents.schema import EnvSchema
 from graphrl.batching.graphs import Graphs
 from graphrl.batching.padding import Limit, limits_by_type

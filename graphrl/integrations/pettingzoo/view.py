@@ -10,8 +10,8 @@ from typing import NamedTuple
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
+from graphrl.agents.core import AgentRows
 from graphrl.agents.groups import SlotGroup
-from graphrl.agents.rows import AgentRows
 from graphrl.agents.schema import EnvSchema
 from graphrl.batching.padding import Limit, Limits, limits_by_type
 from graphrl.envs.base import base_of, close
