@@ -27,7 +27,7 @@ class InfoExtras:
     """
 
     def __init__(self, names: Iterable[str]) -> None:
-        if isinstance(names, str) or not isinstance(names, Iterable):
+        if isinstance(names, str):
             raise TypeError(f"extras must be a list of keys of info, such as ['cost']: {names!r}.")
         self.widths = dict.fromkeys(names, 1)
         self._latest: dict[str, dict[object, float]] = {name: {} for name in self.widths}

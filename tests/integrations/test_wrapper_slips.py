@@ -47,7 +47,6 @@ def test_a_list_in_place_of_a_dict_is_named(place, name):
         ({"edges": "full"}, "permutations"),
         ({"spec": PLAIN, "graph": dict}, "Here node= is missing."),
         ({"spec": PLAIN, "graph": dict, "node": max, "state": True}, "Here state= was given."),
-        ({"spec": PLAIN, "graph": dict, "node": {"a": 0}}, "node= must be a function"),
     ],
 )
 def test_the_wrong_argument_is_named(options, message):

@@ -99,7 +99,7 @@ def from_gymnasium(
     require_gymnasium(env.action_space)
     if isinstance(env, gymnasium.vector.VectorEnv):
         raise TypeError("Expected one env, got a vector env. gr.train and gr.vectorize batch it.")
-    if graph is not None and (spec is None or not callable(graph)):
+    if graph is not None and spec is None:
         raise ValueError("graph= is a function of the observation, and needs spec= beside it.")
     if env_action is not None and action is None:
         raise ValueError("env_action= translates the action that action= declares. Pass both.")

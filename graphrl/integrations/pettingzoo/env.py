@@ -110,8 +110,6 @@ def from_pettingzoo(
             "has a Graph space, node= (a function from an agent and its observation to its row). "
             "For any other graph, pass spec=, graph= and node=."
         )
-    if node is not None and not callable(node):
-        raise TypeError(f"node= must be a function of an agent and its observation: {node!r:.60}.")
     members = Members(env, groups)
     context = {STATE: _state_width(env)} if state else {}
     source: GraphSource
@@ -129,8 +127,6 @@ def from_pettingzoo(
 def _require_built_graph(needed: Mapping[str, object], barred: Mapping[str, object]) -> None:
     faults = [f"{name}= is missing" for name, value in needed.items() if value is None]
     faults += [f"{name}= was given" for name, value in barred.items() if value]
-    if needed["graph"] is not None and not callable(needed["graph"]):
-        faults.append("graph= is no function")
     if faults:
         raise ValueError(
             "graph= is a function of the observations, and goes with spec= and node= in place of "
