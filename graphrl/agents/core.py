@@ -381,9 +381,10 @@ class ActionPart(abc.ABC):
 
     def is_legal(self, agents: AgentRows, flat: Tensor) -> Tensor:
         """Whether each agent's value is legal."""
-        flat = flat.reshape(self.units(agents), *self.format.shape)
-        if flat.is_cpu and self._fault_of(as_array(flat)) is None:  # NumPy is much quicker
-            return torch.ones_like(agents.acts)
+        shape = (self.units(agents), *self.format.shape)
+        if flat.is_cpu and self._fault_of(as_array(flat).reshape(shape)) is None:
+            return torch.from_numpy(np.ones(len(agents), bool))  # NumPy sees that much sooner
+        flat = flat.reshape(shape)
         bounds = (0, 1) if self.spec.dtype == torch.bool else self.format.bounds
         outside = out_of_range(flat, bounds)
         per_unit = outside.reshape(len(flat), self.format.row.shape.numel()).sum(1)

@@ -96,6 +96,10 @@ class Dependence:
         """Each agent's earlier choice as a row of the batch, or ``PASS`` if it chose none."""
         local = agents.chosen[self.earlier.path]
         rows = agents.graphs.segments[self.earlier.row_type]
+        if local.is_cpu and not torch.compiler.is_exporting():  # each step asks several times
+            places, graph, ptr = local.numpy(), agents.graph.numpy(), rows.ptr.numpy()
+            row = places + ptr[graph]
+            return torch.from_numpy(np.where((places >= 0) & (row < ptr[graph + 1]), row, PASS))
         inside = (local >= 0) & (local < rows.lengths[agents.graph])
         return torch.where(inside, local + rows.ptr[agents.graph], PASS)
 
@@ -107,13 +111,17 @@ class Dependence:
             kept = kept & (later.source != later.choices.spread(chosen))
         if self.edge_type is not None:
             linked = torch.zeros_like(kept)
-            linked[self.links_from_chosen(agents, later)[1]] = True
+            linked[self._links_from(agents, chosen, later)[1]] = True
             kept = kept & (linked if self.among == "neighbors" else ~linked)
         return later.select(kept)
 
     def links_from_chosen(self, agents: Choosers, later: LegalActions) -> tuple[Tensor, Tensor]:
         """The edges from each agent's earlier choice to a ``later`` option, and those options."""
-        chosen = self.chosen_rows(agents)
+        return self._links_from(agents, self.chosen_rows(agents), later)
+
+    def _links_from(
+        self, agents: Choosers, chosen: Tensor, later: LegalActions
+    ) -> tuple[Tensor, Tensor]:
         choosers = (chosen != PASS).nonzero().squeeze(1)
         _, edges, options = self._follow(agents, choosers, chosen[choosers], later, distinct=False)
         return edges, options
@@ -121,7 +129,7 @@ class Dependence:
     def leaves_option(self, agents: Choosers, earlier: LegalActions, later: LegalActions) -> Tensor:
         """For each ``earlier`` option, whether one of the ``later`` ones goes with it."""
         agent, rows = earlier.choices.segment_ids, earlier.source
-        left = later.choices.lengths[agent]
+        left = later.choices.lengths.take(agent)
         if self.excludes_chosen:
             left = left - (self._find(agents, later, agent, rows) >= 0).long()
         if self.edge_type is not None:

@@ -100,11 +100,8 @@ class LegalActions:
     def with_pass(self, may_pass: Tensor) -> LegalActions:
         """``PASS`` as the last option of each choice for which ``may_pass`` is true."""
         if may_pass.is_cpu:
-            lengths, extra = self.choices.lengths.numpy(), may_pass.numpy()
-            moved = np.arange(self.choices.total) + (extra.cumsum() - extra).repeat(lengths)
-            lists = np.full((2, self.choices.total + np.count_nonzero(extra)), PASS)
-            lists[0, moved], lists[1, moved] = self.action.numpy(), self.source.numpy()
-            return self._from_arrays(lengths + extra, lists[0], lists[1])
+            lists = self.choices.lengths.numpy(), self.action.numpy(), self.source.numpy()
+            return self._from_arrays(*_with_pass(_flat(may_pass), *lists))
         choices = Segments(self.choices.lengths + may_pass.long())
         places = self.choices.rows(choices.ptr[:-1])
         passes = self.action.new_full((choices.total,), PASS)
@@ -156,6 +153,24 @@ def _matching(
             found[0, filled], found[1, filled] = action[option], source[option]
             option, filled = following[option], filled + 1
     return lengths, found[0], found[1]
+
+
+@compiled
+def _with_pass(
+    may_pass: Array, lengths: Array, action: Array, source: Array
+) -> tuple[Array, Array, Array]:
+    if len(may_pass) != len(lengths):
+        raise ValueError("Expected one flag for each agent: whether it may pass.")
+    longer, lists = lengths.copy(), np.full((2, len(action) + len(lengths)), PASS)
+    option, place = 0, 0
+    for choice in range(len(lengths)):
+        for _ in range(lengths[choice]):
+            lists[0, place], lists[1, place] = action[option], source[option]
+            option, place = option + 1, place + 1
+        if may_pass[choice]:
+            longer[choice] += 1
+            place += 1
+    return longer, lists[0, :place], lists[1, :place]
 
 
 @compiled

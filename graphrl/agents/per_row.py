@@ -69,12 +69,15 @@ class PerRowPart(ActionPart):
         return agents.graphs.segments[self.row_type].sum(per_unit)
 
     def take(self, agents: AgentRows, action: Tensor) -> Tensor:
-        action = self.conform(action.to(agents.graphs.device), tuple(agents.shape))
-        rows = agents.graphs.segments[self.row_type]
-        flat = action.concat()
+        graphs = agents.graphs
+        if action.device != graphs.device:
+            action = action.to(graphs.device)
+        ragged, rows = self.conform(action, tuple(agents.shape)), graphs.segments[self.row_type]
         if not agents.check:
-            return flat
-        lengths = action.lengths().reshape(-1)
+            return ragged.concat()
+        store, index = store_and_index(ragged)
+        index = index.flatten()
+        lengths = store.lengths(index)
         if not torch.equal(lengths, rows.lengths):
             graph = first_true(lengths != rows.lengths)
             raise GraphError(
@@ -84,6 +87,7 @@ class PerRowPart(ActionPart):
                 graph,
                 agents.shape,
             )
+        flat = store.gather(index, rows)
         return reshaped(flat, (rows.total, *self.format.shape), f"The rows of {self.label!r}")
 
     def place(self, agents: AgentRows, flat: Tensor) -> Tensor:

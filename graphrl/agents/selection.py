@@ -83,11 +83,20 @@ class SelectionPart(DiscretePart):
         return SelectEdge(edge_type=load_edge_type(saved["type"]), **common)
 
     def options(self, agents: AgentRows) -> LegalActions:
-        options = self._completable(agents)
-        if self.dependence is not None:
-            options = self.dependence.narrow(agents, options)
-            return options.with_pass(self.may_pass(agents) | self.is_skipped(agents))
-        return options.with_pass(self.may_pass(agents)) if self.optional else options
+        options = self._listed(agents)
+        if self.dependence is None:
+            return options
+        options = self.dependence.narrow(agents, options)
+        return options.with_pass(self.may_pass(agents) | self.is_skipped(agents))
+
+    def _listed(self, agents: AgentRows) -> LegalActions:
+        """As much of :meth:`options` as holds whatever is chosen before, and so can be kept."""
+        if self.path not in agents.options:
+            options = self._completable(agents)
+            if self.optional and self.dependence is None:
+                options = options.with_pass(self.may_pass(agents))
+            agents.options[self.path] = options
+        return agents.options[self.path]
 
     def may_pass(self, agents: AgentRows) -> Tensor:
         if self.masked:
@@ -98,18 +107,17 @@ class SelectionPart(DiscretePart):
 
     def _completable(self, agents: AgentRows) -> LegalActions:
         """The unmasked rows from which each later part has a legal value."""
-        if self.path not in agents.options:
-            options = self._unmasked(agents)
-            for part in self.later:
-                assert part.dependence is not None
-                if isinstance(part, SelectionPart):
-                    kept = part.dependence.leaves_option(agents, options, part._completable(agents))
+        options = self._unmasked(agents)
+        for part in self.later:
+            assert part.dependence is not None
+            if isinstance(part, SelectionPart):
+                kept = part.dependence.leaves_option(agents, options, part._listed(agents))
+                if part.optional:
                     kept = kept | options.choices.spread(part.may_pass(agents))
-                else:
-                    kept = options.choices.spread(part.has_option(agents))
-                options = options.select(kept)
-            agents.options[self.path] = options
-        return agents.options[self.path]
+            else:
+                kept = options.choices.spread(part.has_option(agents))
+            options = options.select(kept)
+        return options
 
     def _unmasked(self, agents: AgentRows) -> LegalActions:
         graphs, rows = agents.graphs, agents.graphs.segments[self.row_type]
@@ -152,7 +160,7 @@ class SelectionPart(DiscretePart):
             source, node = graphs.values[self.own_edges][0, in_batch], agents.node[agent]
             if source != node:
                 return f"that edge leaves node {source - first}, and the agent is at {node - first}"
-        completable = self._completable(agents).includes(torch.full_like(agents.graph, row))
+        completable = self._listed(agents).includes(torch.full_like(agents.graph, row))
         if self.dependence is None or not completable[agent]:
             return f"{[part.name for part in self.later]} cannot be completed from it"
         earlier = self.dependence.earlier

@@ -35,7 +35,10 @@ def collate_arrays(
     values, segments = {}, {}
     for field in schema.fields:
         arrays = [graph[field.key] for graph in graphs]
-        rows = np.array(arrays) if field.role == "context" else np.concatenate(arrays, field.dim)
+        if field.role == "context":
+            rows = np.array(arrays)
+        else:
+            rows = np.concatenate(arrays, field.dim) if len(arrays) > 1 else arrays[0].copy()
         values[field.key] = torch.from_numpy(np.ascontiguousarray(rows))
         if field.row.dtype == torch.bfloat16:  # NumPy carried it as float32
             values[field.key] = values[field.key].bfloat16()

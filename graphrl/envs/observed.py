@@ -5,9 +5,8 @@ Both kinds of env and the controller come here, so each check runs once for a wh
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -35,7 +34,6 @@ Entry = np.ndarray | Tensor | list[object]
 """A leaf of a step. A list holds a Python object for each env."""
 Action = Mapping[Key, Tensor]
 """One group's action: by the path of each part, a row for each of its units."""
-Decoded = TypeVar("Decoded")
 
 
 @dataclass(eq=False, slots=True)
@@ -167,27 +165,16 @@ def _read_part(step: TensorDictBase, part: ActionPart, agents: AgentRows) -> Ten
         raise ValueError(f"The action {key!r} {error}") from None
 
 
-def decode_parts(
-    agents: AgentRows, action: Action, decode: Callable[[ActionPart, AgentRows, Tensor], Decoded]
-) -> dict[Key, Decoded]:
-    """What ``decode`` makes of each part, by path. It sees the agents' earlier choices."""
-    decoded = {}
-
-    def replay(part: ActionPart, agents: AgentRows) -> Tensor:
-        decoded[part.path] = decode(part, agents, action[part.path])
-        return action[part.path]
-
-    choose_parts(agents, replay)
-    return decoded
-
-
-def python_values(part: ActionPart, agents: AgentRows, flat: Tensor) -> Sequence[object]:
-    """Each agent's value as a ``GraphEnv`` gets it: None if it passed on the earlier part."""
-    values = part.to_python(agents, flat)
-    if part.dependence is None:
-        return values
-    skipped = part.is_skipped(agents).tolist()
-    return [None if skip else value for skip, value in zip(skipped, values, strict=True)]
+def python_values(agents: AgentRows, action: Action) -> dict[Key, Sequence[object]]:
+    """By path, each agent's value as a ``GraphEnv`` gets it. What follows a pass is None."""
+    columns: dict[Key, Sequence[object]] = {}
+    for part in agents.group.parts:
+        values = part.to_python(agents, action[part.path])
+        if part.dependence is not None:
+            pairs = zip(columns[part.dependence.earlier.path], values, strict=True)
+            values = [None if earlier is None else value for earlier, value in pairs]
+        columns[part.path] = values
+    return columns
 
 
 def single_agent_rows(

@@ -19,7 +19,7 @@ from torchrl.objectives.value import GAE
 import graphrl as gr
 from graphrl.agents.as_json import dump_env_schema, load_env_schema
 from graphrl.agents.schema import EnvSchema
-from graphrl.envs.observed import decode_parts, python_values
+from graphrl.envs.observed import python_values
 from tests import puzzles
 from tests.support import FLAG, Scripted, allocations, as_lists, randomize, seeds, zero
 
@@ -150,7 +150,7 @@ def test_the_policy_the_random_policy_and_the_env_allow_just_the_joint_actions(i
             taken = observed.take_action(group, step)
         except ValueError:
             continue
-        decoded = decode_parts(observed.agents[group], taken, python_values)
+        decoded = python_values(observed.agents[group], taken)
         accepted.add(tuple(value for (value,) in decoded.values()))
     assert accepted == legal
 

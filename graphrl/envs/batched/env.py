@@ -12,7 +12,6 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from graphrl.agents.core import ActionPart, AgentRows
 from graphrl.envs.batched.episodes import (
     keep_others,
     read_ends,
@@ -20,9 +19,9 @@ from graphrl.envs.batched.episodes import (
     read_rewards,
     with_agent,
 )
-from graphrl.envs.batched.mega_graph import read_mega_graph
+from graphrl.envs.batched.mega_graph import in_mega_graph, read_mega_graph
 from graphrl.envs.declaration import Declaration
-from graphrl.envs.observed import Observed, decode_parts, python_values
+from graphrl.envs.observed import Observed, python_values
 from graphrl.envs.protocol import (
     Observation,
     Outcome,
@@ -158,9 +157,9 @@ class BatchedGraphEnv(DeclaredEnv):
     ) -> tuple[Observed, Rewards]:
         agents, count, device = observed.agents[None], self.num_envs, self._tensor_device
         if (feed := self._instance_feed) is not None and feed.keeps_actions:
-            feed.actions.append(decode_parts(agents, actions[None], python_values))
+            feed.actions.append(python_values(agents, actions[None]))
             del feed.actions[: -int(self._steps_in_episodes.max()) - 1]  # of episodes that are over
-        by_path = decode_parts(agents, actions[None], self._in_mega_graph)
+        by_path = in_mega_graph(agents, actions[None], self._edge_order)
         with self._at_home():
             outcome = self.act(self._declared.as_declared(agents.group, by_path))
             require_outcome(outcome)
@@ -171,9 +170,6 @@ class BatchedGraphEnv(DeclaredEnv):
             if at_limit.any():
                 truncated = truncated | (self._flags_at_home(at_limit) & ~terminated)
             return self._observe_all(terminated, truncated), {("reward",): rewards.unsqueeze(-1)}
-
-    def _in_mega_graph(self, part: ActionPart, agents: AgentRows, flat: Tensor) -> Tensor:
-        return part.for_mega_graph(agents, flat, self._edge_order.get(part.row_type))
 
     def _observe_all(self, terminated: Tensor, truncated: Tensor) -> Observed:
         seen, declared, before = self.observe(), self._declared, self._last_observed

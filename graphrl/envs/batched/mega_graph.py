@@ -1,4 +1,4 @@
-"""Read the mega-graph that a ``BatchedGraphEnv`` observes."""
+"""Read the mega-graph that a ``BatchedGraphEnv`` observes, and refer its actions to that graph."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphrl.agents.core import ActionPart, AgentRows, choose_parts
 from graphrl.batching.graphs import Graphs
 from graphrl.ragged.kernels import Array, compiled, is_sorted_below
 from graphrl.ragged.segments import Segments
@@ -53,6 +54,21 @@ def read_mega_graph(
         check_values(schema, values, segments, batch_size)
         check_references(schema, values, segments, batch_size, joined=True)
     return Graphs(schema, values, segments, batch_size), edge_order
+
+
+def in_mega_graph(
+    agents: AgentRows, action: Mapping[Key, Tensor], edge_order: Mapping[Owner, Tensor]
+) -> dict[Key, Tensor]:
+    """A legal action as ``act`` gets it, in the rows of the mega-graph that the env observed."""
+    by_path = {}
+
+    def refer(part: ActionPart, agents: AgentRows) -> Tensor:
+        flat = action[part.path]
+        by_path[part.path] = part.for_mega_graph(agents, flat, edge_order.get(part.row_type))
+        return flat
+
+    choose_parts(agents, refer)
+    return by_path
 
 
 def _copy(field: Field, value: object, count: int, device: torch.device) -> Tensor:

@@ -112,6 +112,8 @@ class EpisodeReader:
         return StepResult(reward, agent_rewards, ending, terminated, truncated)
 
     def _rewards(self, reward: object) -> tuple[float, dict[str, dict[int, float]]]:
+        if not self.slots:
+            return read_reward(reward), {}
         teams = self.declared.team
         by_group: Mapping[str, object] = {}
         if len(teams) == len(self.slots) and not isinstance(reward, Mapping):  # one for all
@@ -174,7 +176,8 @@ class EpisodeReader:
             require_single_agent(seen)
             (group,) = self.declared.env_schema.groups
             masks = _allow_all(group, 1)
-            self._fill_masks(masks, 0, group, seen.action_mask, "The agent")
+            if seen.action_mask is not None:
+                self._fill_masks(masks, 0, group, seen.action_mask, "The agent")
         return Snapshot(arrays, labels, result.ending, extras, masks, groups)
 
     def _seat_groups(

@@ -18,7 +18,6 @@ from graphrl.envs.observed import (
     Entry,
     Observed,
     agent_label,
-    decode_parts,
     python_values,
     single_agent_rows,
 )
@@ -240,7 +239,7 @@ def _agents_values(
     reader: EpisodeReader, snapshots: Sequence[Snapshot], agents: AgentRows, action: Action
 ) -> Sequence[object]:
     """For each row of ``agents``, its parts in the dicts, lists and tuples that were declared."""
-    group, columns = agents.group, decode_parts(agents, action, python_values)
+    group, columns = agents.group, python_values(agents, action)
     if any(snapshot.labels for snapshot in snapshots):
         labels = [snapshots[env].labels for env in agents.graph.tolist()]
         for part in group.parts:
