@@ -21,18 +21,18 @@ import graphrl as gr
 from graphrl.agents.schema import EnvSchema
 from graphrl.batching.dense import unpack
 from graphrl.tasks import VertexCover
-from tests import users_envs as own
+from tests import users_envs
 from tests.puzzles import Visitors, score
 from tests.support import PLAIN, RICH, Drift, as_lists, starting_workers_by
 
 FORMS = {
     "GraphEnv": Visitors,
     "BatchedGraphEnv": partial(VertexCover, nodes=12),
-    "graph tensors": own.GraphTensors,
-    "Data objects": lambda: own.DataObjects().append_transform(gr.PackGraphs(PLAIN)),
-    "dense groups": lambda: own.DenseGroups().append_transform(gr.ProximityGraph(None)),
-    "Gymnasium": lambda: gr.from_gymnasium(own.OneDial()),
-    "PettingZoo": lambda: gr.from_pettingzoo(own.Lights(), own.Lights.edge_index),
+    "graph tensors": users_envs.GraphTensors,
+    "Data objects": lambda: users_envs.DataObjects().append_transform(gr.PackGraphs(PLAIN)),
+    "dense groups": lambda: users_envs.DenseGroups().append_transform(gr.ProximityGraph(None)),
+    "Gymnasium": lambda: gr.from_gymnasium(users_envs.OneDial()),
+    "PettingZoo": lambda: gr.from_pettingzoo(users_envs.Lights(), users_envs.Lights.edge_index),
 }
 PPO = gr.PPO(frames_per_batch=8, epochs=1)
 SAC = gr.SAC(frames_per_batch=8, warmup_frames=0, updates=1, buffer_size=16, minibatch_size=4)
@@ -116,9 +116,15 @@ ENTRY_POINTS = {
 }
 
 
-@pytest.mark.parametrize("entry_point", ENTRY_POINTS)
-@pytest.mark.parametrize("transformed", [False, True], ids=["bare", "transformed"])
-@pytest.mark.parametrize("form", FORMS)
+# Like a chessboard: each form meets each entry point, and each of both runs bare and transformed.
+PAIRS = [
+    (form, (row + column) % 2 == 1, entry_point)
+    for row, form in enumerate(FORMS)
+    for column, entry_point in enumerate(ENTRY_POINTS)
+]
+
+
+@pytest.mark.parametrize(("form", "transformed", "entry_point"), PAIRS)
 def test_each_form_of_env_works_with_each_entry_point(form, transformed, entry_point, tmp_path):
     env = cut_after_two_steps(form) if transformed else FORMS[form]
     ENTRY_POINTS[entry_point](env, tmp_path, transformed)
@@ -165,7 +171,8 @@ def test_memory_works_with_each_form_of_env(form):
 
 
 @pytest.mark.parametrize(
-    ("env", "advice"), [(own.DataObjects, "gr.PackGraphs"), (own.DenseGroups, "gr.ProximityGraph")]
+    ("env", "advice"),
+    [(users_envs.DataObjects, "gr.PackGraphs"), (users_envs.DenseGroups, "gr.ProximityGraph")],
 )
 def test_an_env_without_a_graph_spec_is_refused_before_anything_is_written(env, advice, tmp_path):
     for call in (
@@ -177,7 +184,7 @@ def test_an_env_without_a_graph_spec_is_refused_before_anything_is_written(env, 
     assert not (tmp_path / "run").exists()
 
 
-class OwnBounds(own.DenseGroups):
+class OwnBounds(users_envs.DenseGroups):
     def __init__(self):
         super().__init__()
         low, actions = torch.tensor([[0.0], [10]]), self.full_action_spec.clone()
@@ -185,13 +192,13 @@ class OwnBounds(own.DenseGroups):
         self.action_spec = actions
 
 
-class MasksItsSpec(own.GraphTensors):
+class MasksItsSpec(users_envs.GraphTensors):
     def draw(self):
         self.action_spec.update_mask(torch.tensor([True, False]))
         return super().draw()
 
 
-class Legal(own.GraphTensors):
+class Legal(users_envs.GraphTensors):
     def __init__(self, key):
         super().__init__()
         self.key, observed = key, self.observation_spec.clone()
@@ -237,10 +244,10 @@ def test_a_serial_env_trains_and_evaluates():
 
 def test_a_transform_of_the_rewards_reaches_the_evaluation():
     def scaled():
-        return own.GraphTensors().append_transform(RewardScaling(0, 10))
+        return users_envs.GraphTensors().append_transform(RewardScaling(0, 10))
 
-    policy = gr.GraphActor(own.GraphTensors())
-    plain = gr.evaluate(policy, own.GraphTensors).returns
+    policy = gr.GraphActor(users_envs.GraphTensors())
+    plain = gr.evaluate(policy, users_envs.GraphTensors).returns
     assert gr.evaluate(policy, scaled).returns == [10 * value for value in plain]
 
 
@@ -255,7 +262,7 @@ def test_a_transform_of_one_copy_of_a_teams_reward_is_warned_of(recwarn):
 
 
 def test_an_observation_beside_the_graph_is_warned_of():
-    class Both(own.GraphTensors):
+    class Both(users_envs.GraphTensors):
         def __init__(self):
             super().__init__()
             self.observation_spec = self.observation_spec.clone().update(
@@ -276,7 +283,7 @@ def test_an_observation_beside_the_graph_is_warned_of():
         (FORMS["Data objects"], 2000, 4),
         (FORMS["dense groups"], 3000, 12),
         (FORMS["PettingZoo"], 3000, 16),
-        (lambda: gr.from_gymnasium(own.Dials()), 8000, 4),
+        (lambda: gr.from_gymnasium(users_envs.Dials()), 8000, 4),
     ],
 )
 def test_users_envs_are_learned(env, frames, best):

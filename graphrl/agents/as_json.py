@@ -6,7 +6,7 @@ import json
 from collections.abc import Collection
 from typing import Any
 
-from graphrl.agents.core import AgentGroup
+from graphrl.agents.core import AgentGroup, SavedSpec
 from graphrl.agents.kinds import dump_action_spec, load_action_spec
 from graphrl.agents.schema import EnvSchema, make_group
 from graphrl.specs.as_json import dump_graph_spec, dump_leaf, load_graph_spec, load_leaf
@@ -14,14 +14,14 @@ from graphrl.specs.fields import nest
 from graphrl.specs.graph import schema_of
 
 
-def dump_action(group: AgentGroup) -> list[dict[str, Any]]:
+def dump_action(group: AgentGroup) -> list[SavedSpec]:
     return [
         {"path": list(part.path), "spec": dump_action_spec(part), "masked": part.masked}
         for part in group.parts
     ]
 
 
-def _dump_observation(group: AgentGroup) -> Any:
+def _dump_observation(group: AgentGroup) -> object:
     """None, one spec, or a list of fields for a dict."""
     if () in group.observation:
         return dump_leaf(group.observation[()])
@@ -29,7 +29,7 @@ def _dump_observation(group: AgentGroup) -> Any:
     return [{"path": list(path), "spec": dump_leaf(spec)} for path, spec in fields] or None
 
 
-def _load_observation(saved: Any) -> Any:
+def _load_observation(saved: SavedSpec | list[SavedSpec] | None) -> object:
     if isinstance(saved, list):
         return nest({tuple(field["path"]): load_leaf(field["spec"]) for field in saved})
     return None if saved is None else load_leaf(saved)
@@ -66,6 +66,7 @@ def load_env_schema(saved: dict[str, Any], may_wait: Collection[str] = ()) -> En
     return EnvSchema(spec, tuple(saved["key"]), groups)
 
 
+# FORWARD: all below, with the import of json. Use require_fit.
 def schema_difference(first: dict[str, Any], second: dict[str, Any]) -> tuple[str, Any, Any] | None:
     """The first thing in which weights for one dumped schema do not fit the other.
 

@@ -1,9 +1,9 @@
-"""Who acts in an env, and how, as read from its specs."""
+"""Who acts in an env and how, as read from its specs, and an actor's narrower view of that."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tensordict import NestedKey, TensorDictBase
@@ -19,6 +19,8 @@ from graphrl.agents.core import ActionPart, AgentGroup, PartContext
 from graphrl.agents.groups import SingleAgent, SlotGroup
 from graphrl.agents.kinds import make_part
 from graphrl.batching.graphs import Graphs
+from graphrl.errors import InputError
+from graphrl.settings import require_known
 from graphrl.specs.fields import GraphSchema, Key, leaves
 from graphrl.specs.graph import BaseGraphSpec, find_graph_spec, schema_of, unbatched
 from graphrl.specs.leaves import AgentNode
@@ -155,3 +157,54 @@ def make_group(
         return SingleAgent(parts)
     fields = {} if observation is None else dict(leaves(observation))
     return SlotGroup(parts, name, node_type, fields, team, may_wait)
+
+
+def feature_name(path: Key) -> str:
+    """What a user calls one of an agent's own features."""
+    return ".".join(("observation", *path))
+
+
+def field_keys(env_schema: EnvSchema) -> dict[str, list[Key]]:
+    """By each name that can be hidden, the entries of a step that it stands for."""
+    fields = [field for field in env_schema.graph.fields if field.role != "edge_index"]
+    keys = {field.name: [(*env_schema.key, *field.key)] for field in fields}
+    for group in env_schema.slot_groups:
+        for path in group.observation:
+            keys.setdefault(feature_name(path), []).append((group.name, "observation", *path))
+    return keys
+
+
+def hide(env_schema: EnvSchema, names: Collection[str]) -> EnvSchema:
+    """The view without the named fields and features, which only a critic may read."""
+    if not names:
+        return env_schema
+    for name in names:
+        require_known(name, field_keys(env_schema), "field in critic_only:")
+    _require_actor_can_do_without(env_schema, names)
+    spec = env_schema.spec.clone()
+    for field in env_schema.graph.fields:
+        if field.name in names:
+            del spec[field.key]
+    groups = tuple(_without_features(group, names) for group in env_schema.groups)
+    return EnvSchema(spec, env_schema.key, groups, frozenset(names), env_schema)
+
+
+def _without_features(group: AgentGroup, names: Collection[str]) -> AgentGroup:
+    kept = {path: row for path, row in group.observation.items() if feature_name(path) not in names}
+    return replace(group, observation=kept)
+
+
+def _require_actor_can_do_without(env_schema: EnvSchema, names: Collection[str]) -> None:
+    for node_type, fields in env_schema.graph.nodes.items():
+        if all(field.name in names for field in fields):
+            raise InputError(
+                f"critic_only hides every field of the {node_type!r} nodes, and the actor needs "
+                "one to count them. A constant will do."
+            )
+    for group in env_schema.groups:
+        for part in group.parts:
+            if part.mask_field is not None and part.mask_field.name in names:
+                raise InputError(
+                    f"critic_only hides {part.mask_field.name!r}, which the actor needs as the "
+                    f"mask of its {part.label}."
+                )

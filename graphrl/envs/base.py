@@ -50,8 +50,6 @@ class SchemaEnv(EnvBase):
         action = self._random_policy(self._current()).select(*self.action_keys)
         return action if tensordict is None else tensordict.update(action)
 
-    _seed_next_episodes = lambda *a, **k: seed_next_episodes(*a, **k)  # noqa: E731 # FORWARD
-
     def _own_generators(self, number: int) -> AbstractContextManager[None]:
         """Keeps what a seeded instance draws globally apart from the others and the policy."""
         return self._generators[number].active() if self._generators else nullcontext()

@@ -16,7 +16,7 @@ from graphrl.agents.schema import EnvSchema
 from graphrl.batching.batcher import GraphBatcher
 from graphrl.envs.base import base_of, following_state, seed_next_episodes
 from graphrl.envs.batched.env import BatchedGraphEnv
-from graphrl.envs.batched.episodes import differ
+from graphrl.envs.batched.outputs import differ
 from graphrl.envs.random_policy import RandomPolicy
 from graphrl.envs.seeding import seeded
 from graphrl.envs.stacked import require_observed_masks

@@ -12,8 +12,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeGuard
 import numpy as np
 from tensordict import TensorDictBase
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # Matplotlib is optional
     from matplotlib.axes import Axes
+
+Instance = Any
+"""The problem that an episode starts from, in whatever form its env's author likes."""
+Solution = Any
+"""An answer to an instance, in values that JSON holds."""
 
 
 class Problem(abc.ABC):
@@ -51,22 +56,22 @@ class Problem(abc.ABC):
     random_starts: ClassVar[bool] = False
 
     @abc.abstractmethod
-    def read_instance(self, path: Path) -> Any:
-        """The instance in a file. A further parameter ``columns`` gets ``--columns``."""
+    def read_instance(self, path: Path) -> Instance:
+        """The instance in a file. Parameters ``columns`` and ``format`` get those flags' values."""
 
-    def current_solution(self, index: int) -> Any:
+    def current_solution(self, index: int) -> Solution:
         """A copy of the solution of an episode that has just ended, in values that JSON holds."""
         raise NotImplementedError(f"{type(self).__name__} has no current_solution.")
 
-    def check_solution(self, instance: Any, solution: Any) -> float:
+    def check_solution(self, instance: Instance, solution: Solution) -> float:
         """The objective of a solution. Raise a ``ValueError`` if it is not feasible."""
         raise NotImplementedError(f"{type(self).__name__} has no check_solution.")
 
-    def baseline_solution(self, instance: Any, samples: int | None, seed: int) -> Any:
+    def baseline_solution(self, instance: Instance, samples: int | None, seed: int) -> Solution:
         """The solution of a method that does not learn, or None if there is none."""
         return None
 
-    def draw_solution(self, instance: Any, solution: Any, axes: Axes) -> None:
+    def draw_solution(self, instance: Instance, solution: Solution, axes: Axes) -> None:
         """Draw a solution on Matplotlib axes, for ``--render``."""
         raise NotImplementedError(f"{type(self).__name__} has no draw_solution.")
 
@@ -74,7 +79,9 @@ class Problem(abc.ABC):
         """The sort key of an episode that has just ended. The sample with the lowest is kept."""
         return -episode_return
 
-    def partial_instance(self, instance: Any, solution: Any, rng: np.random.Generator) -> Any:
+    def partial_instance(
+        self, instance: Instance, solution: Solution, rng: np.random.Generator
+    ) -> Instance:
         """An instance whose episodes keep a random part of ``solution``, and decide the rest.
 
         With this, a search for some ``seconds`` goes on from its best solution and does not start
@@ -82,7 +89,7 @@ class Problem(abc.ABC):
         """
         raise NotImplementedError(f"{type(self).__name__} has no partial_instance.")
 
-    def instance_size(self, instance: Any) -> int | None:
+    def instance_size(self, instance: Instance) -> int | None:
         """About how many nodes or edges an episode holds, which limits how many run at once.
 
         0 says that there is nothing to decide: no episode is played, and the solution is the
@@ -98,7 +105,7 @@ def has_solutions(env: object) -> TypeGuard[Problem]:
     )
 
 
-def objective_of(problem: Problem, instance: Any, solution: Any) -> float:
+def objective_of(problem: Problem, instance: Instance, solution: Solution) -> float:
     """What ``check_solution`` gives, whose name could suggest that it only says yes or no."""
     objective = problem.check_solution(instance, solution)
     if objective is None or isinstance(objective, bool | np.bool_):

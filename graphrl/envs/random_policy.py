@@ -6,8 +6,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import EnvBase
 
-from graphrl.agents.part import choose_parts
-from graphrl.agents.rows import AgentRows
+from graphrl.agents.core import AgentRows, choose_parts
 from graphrl.agents.schema import EnvSchema
 
 
@@ -23,7 +22,7 @@ class RandomPolicy(TensorDictModuleBase):
         torch.Size([4, 3])
     """
 
-    def __init__(self, env: EnvBase) -> None:
+    def __init__(self, env: EnvBase | EnvSchema) -> None:
         super().__init__()
         self._env_schema = env_schema = EnvSchema.of(env)
         self.in_keys = list(

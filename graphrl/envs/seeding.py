@@ -12,6 +12,8 @@ import torch
 
 SEED_LIMIT = 2**31
 """Simulators such as SUMO take a seed as a signed 32-bit number."""
+HostStates = tuple[tuple[Any, ...], Any, torch.Tensor]
+"""Those of Python's, NumPy's and torch's global generators."""
 
 
 def evaluation_seed(seed: int, episode: int) -> int:
@@ -32,11 +34,11 @@ def seed_host(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
-def _host_states() -> tuple[Any, Any, Any]:
+def _host_states() -> HostStates:
     return random.getstate(), np.random.get_state(), torch.get_rng_state()
 
 
-def _set_host_states(states: tuple[Any, Any, Any]) -> None:
+def _set_host_states(states: HostStates) -> None:
     random.setstate(states[0])
     np.random.set_state(states[1])
     torch.set_rng_state(states[2])

@@ -14,7 +14,7 @@ from graphrl.agents.schema import EnvSchema
 from graphrl.envs.base import SchemaEnv, base_of, close, following_state, noting_env
 from graphrl.envs.observed import Observed
 from graphrl.envs.python.env import GraphEnv, name_of
-from graphrl.envs.python.episode import Snapshot, StepResult
+from graphrl.envs.python.episode import StepResult
 from graphrl.envs.python.gather import gather, gather_rewards, scatter_actions
 from graphrl.envs.seeding import SEED_LIMIT
 from graphrl.envs.stepper import Actions, DeclaredEnv, Rewards
@@ -58,7 +58,7 @@ class VectorEnv(DeclaredEnv, EnvList):
     def __init__(self, envs: Sequence[GraphEnv]) -> None:
         super().__init__(envs[0]._declared, len(envs), envs[0].device)
         self.envs = list(envs)
-        self._reader = envs[0]._episode_reader
+        self._readers = [env._episode_reader for env in envs]
 
     def _set_seed(self, seed: int | None) -> None:
         seeds = np.random.SeedSequence(seed).generate_state(len(self.envs))
@@ -72,12 +72,12 @@ class VectorEnv(DeclaredEnv, EnvList):
             with noting_env(number, "on reset"), self._own_generators(number):
                 self._seed_episode(number, self.envs[number])
                 self.envs[number]._start_own_episode()
-        return gather(self._reader, self._snapshots(), self.batch_size, self._last_observed)
+        return gather(self._readers, self.batch_size, self._last_observed)
 
     def _act_and_observe(
         self, observed: Observed, actions: Actions, stepping: np.ndarray
     ) -> tuple[Observed, Rewards]:
-        of_envs = scatter_actions(self._reader, self._snapshots(), observed, actions)
+        of_envs = scatter_actions(self._readers, observed, actions)
         steps, results = self._steps_in_episodes.tolist(), []
         for number, env in enumerate(self.envs):
             if not stepping[number]:
@@ -85,11 +85,8 @@ class VectorEnv(DeclaredEnv, EnvList):
                 continue
             with noting_env(number, f"at step {steps[number]}"), self._own_generators(number):
                 results.append(env._play_own_step(of_envs[number], steps[number]))
-        rewards = gather_rewards(self._reader, results, self.batch_size)
-        return gather(self._reader, self._snapshots(), self.batch_size, observed), rewards
-
-    def _snapshots(self) -> list[Snapshot]:
-        return [env._last_snapshots[0] for env in self.envs]
+        rewards = gather_rewards(self._readers[0], results, self.batch_size)
+        return gather(self._readers, self.batch_size, observed), rewards
 
 
 class StackedEnv(EnvList):

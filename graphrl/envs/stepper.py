@@ -19,13 +19,12 @@ from torchrl.data import Composite
 
 from graphrl.envs.base import SchemaEnv, note_env
 from graphrl.envs.declaration import Declaration
+from graphrl.envs.hooks import Instance
 from graphrl.envs.observed import Action, Observed
 from graphrl.specs.fields import Key
 from graphrl.specs.graph import packed_spec
 from graphrl.specs.validation import GraphError
 
-Instance = Any
-"""The problem that an episode starts from, in whatever form its env's author likes."""
 Actions = Mapping[str | None, Action]
 """The legal action of each group, by its name."""
 Rewards = dict[Key, Tensor]

@@ -13,8 +13,7 @@ from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 
 from graphrl.agents.core import AgentGroup
 from graphrl.agents.fit import require_fit
-from graphrl.agents.hiding import field_keys, hide
-from graphrl.agents.schema import EnvSchema
+from graphrl.agents.schema import EnvSchema, field_keys, hide
 from graphrl.envs.observed import Observed
 from graphrl.envs.python.adapter import BareStep, Situation, SituationReader, schema_of_bare_env
 from graphrl.inference.fixed import groups_of, without_fixed

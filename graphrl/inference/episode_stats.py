@@ -15,7 +15,8 @@ from torch import Tensor
 from torchrl.data import Composite, NonTensor, TensorSpec
 from torchrl.envs import EnvBase
 
-from graphrl.agents.groups import SIGNALS, AgentGroup
+from graphrl.agents.core import AgentGroup
+from graphrl.agents.groups import SIGNALS
 from graphrl.agents.schema import EnvSchema
 from graphrl.specs.leaves import AgentNode
 
@@ -60,7 +61,7 @@ class Evaluation:
 
         The agents of one episode share their luck, so they count as one sample.
         """
-        return {name: standard_error(own) for name, own in self._deviations().items()}
+        return {name: standard_error(pulls) for name, pulls in self._deviations().items()}
 
     def compare(self, other: Evaluation) -> dict[str, tuple[float, float]]:
         """For each metric of both: this mean less the other's, and the standard error of that.
@@ -81,7 +82,9 @@ class Evaluation:
 
     def _deviations(self) -> dict[str, np.ndarray]:
         """For each metric, how far each episode pulls it from its mean."""
-        deviations = {name: np.subtract(own, fmean(own)) for name, own in _lists(self).items()}
+        deviations = {
+            name: np.subtract(values, fmean(values)) for name, values in _lists(self).items()
+        }
         for group, counts in self._agent_counts.items():
             name = f"{group}/return"
             if name in deviations and sum(counts) == len(deviations[name]):
@@ -202,8 +205,8 @@ class EpisodeStats:
             for name, values in extras.items():
                 result.extras.setdefault(name, []).append(float(values[env]))
 
-    def _warn_if_copies_differ(self, group: AgentGroup, own: Tensor, root: Tensor) -> None:
-        if not torch.allclose(own, root.double()):
+    def _warn_if_copies_differ(self, group: AgentGroup, by_agent: Tensor, root: Tensor) -> None:
+        if not torch.allclose(by_agent, root.double()):
             self._copies_root_reward = None
             warnings.warn(
                 f"The team's reward differs between 'reward' and {group.key('reward')}. "

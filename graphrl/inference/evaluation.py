@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torchrl.envs import EnvBase
@@ -14,15 +13,15 @@ from torchrl.envs import EnvBase
 from graphrl.agents.as_json import dump_action
 from graphrl.agents.schema import EnvSchema
 from graphrl.envs.base import SchemaEnv, base_of, seed_next_episodes
-from graphrl.envs.instance_sources import (
+from graphrl.envs.hooks import Instance
+from graphrl.envs.instances import (
     InstanceFunction,
     InstanceList,
+    give,
     is_function,
     open_instances,
 )
-from graphrl.envs.instances import give
 from graphrl.envs.seeding import evaluation_seed, seeded
-from graphrl.envs.stepper import Instance
 from graphrl.envs.vectorize import step_limit, vectorized
 from graphrl.inference.episode_stats import EpisodeStats, Evaluation, join_results
 from graphrl.inference.fixed import make_fixed_actors, with_fixed
@@ -51,7 +50,7 @@ def evaluate(
     num_envs: int = 32,
     max_steps: int | None = None,
     instances: object = None,
-    fixed: Mapping[str, Any] | None = None,
+    fixed: Mapping[str, object] | None = None,
 ) -> Evaluation:
     """Play whole episodes, with the policy in eval mode.
 

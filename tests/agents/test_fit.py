@@ -5,8 +5,7 @@ from torchrl.data import Bounded, Categorical, Unbounded
 
 import graphrl as gr
 from graphrl.agents.fit import require_fit
-from graphrl.agents.hiding import hide
-from graphrl.agents.schema import EnvSchema, make_group
+from graphrl.agents.schema import EnvSchema, hide, make_group
 from graphrl.errors import InputError
 from graphrl.specs.graph import schema_of
 

@@ -11,8 +11,8 @@ from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, Unbound
 
 import graphrl as gr
 from graphrl.agents.as_json import dump_env_schema, load_env_schema
+from graphrl.agents.core import AgentRows
 from graphrl.agents.kinds import KINDS
-from graphrl.agents.rows import AgentRows
 from graphrl.agents.schema import EnvSchema
 from tests.support import FLAG, Scripted, seeds
 

@@ -81,6 +81,17 @@ def test_select_edge_offers_an_agent_only_its_own_edges():
         env.step(env.reset().set(("agents", "action"), torch.zeros(3, dtype=torch.int64)))
 
 
+def test_a_fault_in_a_vector_names_the_env_and_the_agent_and_counts_nodes_in_that_env():
+    state = seen({"a": 0, "b": 0}, [("b", "a"), ("a", "b")])
+    env = gr.vectorize(lambda: cast([state] * 3, action=gr.SelectEdge()), 3)
+    step = env.rand_action(env.reset())
+    step["agents", "action"][2, 1] = 1
+    message = r"Agent 'b' .* leaves node 0, and the agent is at 1\.\nIn env 2, at step 0"
+    with pytest.raises(ValueError, match=message):
+        env.step(step)
+    assert [inner.taken for inner in env.envs] == [[], [], []]
+
+
 GRAPH = {"x": [0, 0], "edge_index": [[0], [1]]}
 
 

@@ -247,5 +247,7 @@ def test_a_pass_and_a_dependent_choice_are_the_same_in_both():
         rewards.append(env.rollout(3, gr.RandomPolicy(env))["next", "reward"].flatten().tolist())
         with pytest.raises(ValueError, match="not among the neighbors of node 0"):
             env.step(env.reset().update({"action": {"u": [0] * 8, "v": [2] * 8}}))
+        with pytest.raises(ValueError, match=r"node 2 .* \['v'\] cannot be completed"):
+            env.step(env.reset().update({"action": {"u": [2] * 8, "v": [1] * 8}}))
     assert rewards[0] == rewards[1]
     assert set(rewards[0]) == {-1, 3, 10, 32}

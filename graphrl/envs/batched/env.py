@@ -12,14 +12,14 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from graphrl.envs.batched.episodes import (
+from graphrl.envs.batched.mega_graph import in_mega_graph, read_mega_graph
+from graphrl.envs.batched.outputs import (
     keep_others,
     read_ends,
     read_entries,
     read_rewards,
     with_agent,
 )
-from graphrl.envs.batched.mega_graph import in_mega_graph, read_mega_graph
 from graphrl.envs.declaration import Declaration
 from graphrl.envs.observed import Observed, python_values
 from graphrl.envs.protocol import (
@@ -189,7 +189,7 @@ class BatchedGraphEnv(DeclaredEnv):
     def _flags_at_home(self, flags: np.ndarray) -> Tensor:
         return torch.from_numpy(flags.copy()).to(self._tensor_device)
 
-    def _actions_taken(self, index: int) -> list[Any]:
+    def _actions_taken(self, index: int) -> list[object]:
         (group,) = self._declared.env_schema.groups
         steps = [] if self._instance_feed is None else self._instance_feed.actions
         return [

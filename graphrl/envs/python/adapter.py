@@ -13,14 +13,13 @@ import torch
 from torch_geometric.data.data import BaseData
 from torchrl.envs import EnvBase
 
-from graphrl.agents.hiding import hide
-from graphrl.agents.schema import EnvSchema
+from graphrl.agents.schema import EnvSchema, hide
 from graphrl.envs.declaration import Declaration
 from graphrl.envs.hooks import HasInnerEnv
 from graphrl.envs.observed import Observed
 from graphrl.envs.protocol import Observation
 from graphrl.envs.python.env import GraphEnv
-from graphrl.envs.python.episode import EpisodeReader, Snapshot
+from graphrl.envs.python.episode import EpisodeReader
 from graphrl.envs.python.gather import gather, scatter_actions
 from graphrl.envs.stepper import Actions, DeclaredEnv
 
@@ -64,16 +63,15 @@ class Situation:
 
     observed: Observed
     _reader: EpisodeReader
-    _snapshot: Snapshot
     _adapter: Adapter | None
 
     def slots(self, group: str | None) -> Mapping[Any, int]:
         """The slot of each agent by its id. The single agent's id is None."""
-        return {None: 0} if group is None else self._snapshot.groups[group].slots
+        return {None: 0} if group is None else self._reader.latest.groups[group].slots
 
     def answer(self, actions: Actions) -> Any:
         """Legal actions of some or all groups, as ``act`` or the wrapped env would get them."""
-        (action,) = scatter_actions(self._reader, [self._snapshot], self.observed, actions)
+        (action,) = scatter_actions([self._reader], self.observed, actions)
         return action if self._adapter is None else self._adapter.bare_action(action)
 
 
@@ -105,11 +103,11 @@ class SituationReader:
             nested = nested or _is_nested(seen.agents)
             seen = _without(_without(seen, step.terminated, nested), step.truncated, nested)
         reader = EpisodeReader(self._declared, nested)
-        snapshot = reader.read_alone(seen)
-        observed = gather(reader, [snapshot], torch.Size())
+        reader.read_alone(seen)
+        observed = gather([reader], torch.Size())
         if self._declared.checks:
             observed.require_options()
-        return Situation(observed, reader, snapshot, self._adapter)
+        return Situation(observed, reader, self._adapter)
 
     def _as_observation(self, step: BareStep) -> Observation:
         if step.info is not None:

@@ -13,7 +13,7 @@ import torch
 from graphrl.envs.declaration import Declaration
 from graphrl.envs.observed import Observed
 from graphrl.envs.protocol import Agents, Observation, Outcome
-from graphrl.envs.python.episode import EpisodeReader, Snapshot, StepResult
+from graphrl.envs.python.episode import EpisodeReader, StepResult
 from graphrl.envs.python.gather import gather, gather_rewards, scatter_actions
 from graphrl.envs.stepper import Actions, DeclaredEnv, Rewards
 from graphrl.factories import parameters_of
@@ -61,7 +61,6 @@ class GraphEnv(DeclaredEnv):
     ) -> None:
         super().__init__(Declaration(spec, action, agents, extras, max_steps), None)
         self._episode_reader = EpisodeReader(self._declared, self._declared.nested)
-        self._last_snapshots: list[Snapshot] = []  # one, once the env has been reset
         self._takes_instances = "instance" in parameters_of(self.new_episode)
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -95,16 +94,16 @@ class GraphEnv(DeclaredEnv):
 
     def _restart_and_observe(self, which: np.ndarray) -> Observed:
         self._start_own_episode()
-        return gather(self._episode_reader, self._last_snapshots, self.batch_size)
+        return gather([self._episode_reader], self.batch_size)
 
     def _act_and_observe(
         self, observed: Observed, actions: Actions, stepping: np.ndarray
     ) -> tuple[Observed, Rewards]:
         reader, batch_size = self._episode_reader, self.batch_size
-        (action,) = scatter_actions(reader, self._last_snapshots, observed, actions)
+        (action,) = scatter_actions([reader], observed, actions)
         result = self._play_own_step(action, int(self._steps_in_episodes[0]))
         rewards = gather_rewards(reader, [result], batch_size)
-        return gather(reader, self._last_snapshots, batch_size, observed), rewards
+        return gather([reader], batch_size, observed), rewards
 
     # A vector env calls these two for each of its envs, and gathers them all at once.
 
@@ -115,7 +114,7 @@ class GraphEnv(DeclaredEnv):
             feed.actions = []
             # A copy, as an env in plain Python often keeps its state in the instance.
             self.new_episode(instance=copy.deepcopy(feed.pick(0)))  # type: ignore[call-arg]
-        self._last_snapshots = [self._episode_reader.read_start(self.observe())]
+        self._episode_reader.read_start(self.observe())
 
     def _play_own_step(self, action: object, step: int) -> StepResult:
         """``step`` counts the earlier steps of the episode."""
@@ -123,10 +122,10 @@ class GraphEnv(DeclaredEnv):
         if feed is not None and feed.keeps_actions:
             feed.actions.append(copy.deepcopy(action))
         result = reader.read_outcome(self.act(action), step + 1 == self._declared.max_steps)
-        self._last_snapshots = [reader.read_observation(self.observe(), result)]
+        reader.read_observation(self.observe(), result)
         return result
 
-    def _actions_taken(self, index: int) -> list[Any]:
+    def _actions_taken(self, index: int) -> list[object]:
         return [] if self._instance_feed is None else list(self._instance_feed.actions)
 
 

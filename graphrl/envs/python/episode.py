@@ -17,7 +17,7 @@ import torch
 
 from graphrl.agents.core import AgentGroup
 from graphrl.agents.groups import SlotGroup
-from graphrl.agents.hiding import feature_name
+from graphrl.agents.schema import feature_name
 from graphrl.envs.declaration import Declaration
 from graphrl.envs.protocol import (
     Observation,
@@ -78,8 +78,11 @@ class EpisodeReader:
 
     Attributes:
         nested: whether all that is by agent id is nested by group.
+        latest: the last observation that was read.
         feature_formats: those of each group's own features, by path.
     """
+
+    latest: Snapshot
 
     def __init__(self, declared: Declaration, nested: bool) -> None:
         self.declared, self.nested = declared, nested
@@ -90,16 +93,16 @@ class EpisodeReader:
             for group in self._slot_groups
         }
 
-    def read_start(self, seen: Observation) -> Snapshot:
+    def read_start(self, seen: Observation) -> None:
         for slots in self.slots.values():
             slots.alive = {}
-        return self.read_observation(seen, StepResult())
+        self.read_observation(seen, StepResult())
 
-    def read_alone(self, seen: Observation) -> Snapshot:
+    def read_alone(self, seen: Observation) -> None:
         """An observation that no env made, with any number of agents. Its extras are left out."""
         for name, nodes in self._by_id(seen.agents, "Observation.agents").items():
             self.slots[name] = Slots(name, max(len(nodes), 1))
-        return self._copy(seen, {}, StepResult())
+        self._copy(seen, {}, StepResult())
 
     # Outcomes
 
@@ -144,7 +147,7 @@ class EpisodeReader:
 
     # Observations
 
-    def read_observation(self, seen: Observation, result: StepResult) -> Snapshot:
+    def read_observation(self, seen: Observation, result: StepResult) -> None:
         if seen is None and result.ending.terminated:
             seen = Observation(None)
         require_observation(seen)
@@ -152,7 +155,7 @@ class EpisodeReader:
             agents = (seen.agents or {}) if self.slots else seen.agents
             empty = empty_graph(self.declared.env_schema.graph)
             seen = dataclasses.replace(seen, graph=empty, agents=agents)
-        return self._copy(seen, self._extras(seen.extras or {}), result)
+        self._copy(seen, self._extras(seen.extras or {}), result)
 
     def _extras(self, extras: Mapping[str, object]) -> dict[str, object]:
         self.declared.require_extras(extras)
@@ -163,7 +166,7 @@ class EpisodeReader:
             for name, form in self.declared.extras.items()
         }
 
-    def _copy(self, seen: Observation, extras: dict[str, object], result: StepResult) -> Snapshot:
+    def _copy(self, seen: Observation, extras: dict[str, object], result: StepResult) -> None:
         schema, graph = self.declared.env_schema.graph, seen.graph
         labels: dict[RowType, Labels] = {}
         if isinstance(graph, nx.Graph):
@@ -178,7 +181,7 @@ class EpisodeReader:
             masks = _allow_all(group, 1)
             if seen.action_mask is not None:
                 self._fill_masks(masks, 0, group, seen.action_mask, "The agent")
-        return Snapshot(arrays, labels, result.ending, extras, masks, groups)
+        self.latest = Snapshot(arrays, labels, result.ending, extras, masks, groups)
 
     def _seat_groups(
         self, seen: Observation, labels: Labels | None, result: StepResult

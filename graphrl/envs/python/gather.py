@@ -32,12 +32,10 @@ _CPU = torch.device("cpu")
 
 
 def gather(
-    reader: EpisodeReader,
-    snapshots: Sequence[Snapshot],
-    batch_size: torch.Size,
-    previous: Observed | None = None,
+    readers: Sequence[EpisodeReader], batch_size: torch.Size, previous: Observed | None = None
 ) -> Observed:
-    """Join and check the observations of all envs. ``reader`` is that of any of them."""
+    """Join and check the latest observations of all envs, which have one declaration."""
+    reader, snapshots = readers[0], [reader.latest for reader in readers]
     declared, env_schema = reader.declared, reader.declared.env_schema
     arrays = [snapshot.graph for snapshot in snapshots]
     before = None if previous is None else previous.graphs
@@ -212,12 +210,12 @@ def gather_rewards(
 
 
 def scatter_actions(
-    reader: EpisodeReader,
-    snapshots: Sequence[Snapshot],
+    readers: Sequence[EpisodeReader],
     observed: Observed,
     actions: Mapping[str | None, Action],
-) -> list[Any]:
+) -> list[object]:
     """For each env, the ``actions`` of its groups as its ``act`` gets them."""
+    reader, snapshots = readers[0], [reader.latest for reader in readers]
     by_group: dict[str | None, list[object]] = {}
     for name, action in actions.items():
         values = _agents_values(reader, snapshots, observed.agents[name], action)

@@ -135,13 +135,13 @@ class ProximityGraph(Transform):
         offset = place.unsqueeze(1) - place.unsqueeze(2)
         table = torch.cat([offset, offset.norm(dim=-1, keepdim=True)], -1)
         near = self._near(table[..., -1])
-        for (source, columns), (target, rows_) in product(spans.items(), repeat=2):
-            own, name = near[:, rows_, columns], f"{source}__near__{target}"
-            env, end, begin = own.nonzero(as_tuple=True)
-            counts = own.sum((1, 2))
+        for (source, columns), (target, lines) in product(spans.items(), repeat=2):
+            linked, name = near[:, lines, columns], f"{source}__near__{target}"
+            env, end, begin = linked.nonzero(as_tuple=True)
+            counts = linked.sum((1, 2))
             put((name, "edge_index"), torch.stack([begin, end]), counts, 1)
             if self._position:
-                put((name, "edge_attr"), table[:, rows_, columns][env, end, begin], counts)
+                put((name, "edge_attr"), table[:, lines, columns][env, end, begin], counts)
         return td
 
     def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
