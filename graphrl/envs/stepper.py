@@ -50,7 +50,7 @@ class InstanceFeed:
 class DeclaredEnv(SchemaEnv):
     """An ``EnvBase`` whose specs come from a declaration. With a batch size, it emits packed.
 
-    Authors subclass its subclasses, so its names are long enough not to meet theirs.
+    Its private names are long, so that they do not clash with those of an author's env.
     """
 
     def __init__(
@@ -102,8 +102,7 @@ class DeclaredEnv(SchemaEnv):
         try:
             self._accept_observed(self._restart_and_observe(which))
         except GraphError as error:
-            if self.batch_size:
-                note_env(error, error.graph, "on reset")
+            self._note_env_of(error, on_reset=True)
             raise
         self._steps_in_episodes[which] = 0
         return self._current()
@@ -124,11 +123,16 @@ class DeclaredEnv(SchemaEnv):
             observed, rewards = self._act_and_observe(observed, actions, stepping)
             self._accept_observed(observed)
         except GraphError as error:
-            if self.batch_size:
-                note_env(error, error.graph, f"at step {self._steps_in_episodes[error.graph]}")
+            self._note_env_of(error, on_reset=False)
             raise
         self._steps_in_episodes += stepping
         return observed.as_step(self._key_of_graph, self.device, rewards)
+
+    def _note_env_of(self, error: GraphError, on_reset: bool) -> None:
+        """An error that has a note already came from an env inside the author's code."""
+        if self.batch_size and not hasattr(error, "__notes__"):
+            when = "on reset" if on_reset else f"at step {self._steps_in_episodes[error.graph]}"
+            note_env(error, error.graph, when)
 
     def _step_proc_data(self, stepped: TensorDictBase) -> TensorDictBase:
         # TorchRL mends the shapes of rewards and flags here. Ours need none of that, and looking
