@@ -76,6 +76,8 @@ class SchemaEnv(EnvBase):
     def _without_ends(self, state: TensorDictBase) -> TensorDictBase:
         for name in self._names_of_groups:
             group = state.get(name)
+            if (done := group.get("done", None)) is not None and done.is_cpu and not done.any():
+                continue
             for flag in FLAGS:
                 if (ends := group.get(flag, None)) is not None:
                     group.set(flag, torch.zeros_like(ends))

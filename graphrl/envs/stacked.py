@@ -107,6 +107,8 @@ class StackedEnv(EnvList):
         self.full_action_spec = first.full_action_spec.expand(batch_size)
         self.full_reward_spec = first.full_reward_spec.expand(batch_size)
         self.full_done_spec = first.full_done_spec.expand(batch_size)
+        self._no_rewards = dict(self.full_reward_spec.zero().items(True, True))
+        self._shown_keys = [*self.observation_keys, *self.done_keys]
         self._states: dict[int, TensorDictBase] = {}
         self._shown: dict[int, TensorDictBase] = {}
 
@@ -129,13 +131,13 @@ class StackedEnv(EnvList):
         if not self._states:
             raise RuntimeError("Call reset() before step().")
         actions = tensordict.select(*self.action_keys).unbind(0)
-        rewards = self.full_reward_spec.zero()
+        rewards = {key: zeros.clone() for key, zeros in self._no_rewards.items()}
         for number, chosen in enumerate(self._chosen(tensordict, "_step").tolist()):
             if chosen:
                 with noting_env(number, "on a step"), self._own_generators(number):
-                    step = self._step_one(number, actions[number])
-                for key in self.reward_keys:
-                    rewards[key][number] = step["next"][key]
+                    outcome = self._step_one(number, actions[number])
+                for key, column in rewards.items():
+                    column[number] = outcome.get(key)
         return self._current().update(rewards)
 
     def _step_one(self, number: int, action: TensorDictBase) -> TensorDictBase:
@@ -143,12 +145,13 @@ class StackedEnv(EnvList):
         if env.device is not None:
             action = action.to(env.device)
         step = env.step(self._states[number].update(action))
-        self._show(number, step["next"])
+        outcome = step.get("next")
+        self._show(number, outcome)
         self._states[number] = following_state(env, step)
-        return step
+        return outcome
 
     def _show(self, number: int, output: TensorDictBase) -> None:
-        self._shown[number] = output.select(*self.observation_keys, *self.done_keys)
+        self._shown[number] = output.select(*self._shown_keys)
 
     def _current(self) -> TensorDict:
         if not self._shown:
