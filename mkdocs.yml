@@ -56,3 +56,4 @@ plugins:
             show_bases: false
             heading_level: 3
             filters: ["!^_"]
+            extensions: [docs/train_settings.py]

@@ -45,8 +45,10 @@ class _InPyG(nn.Module):
         """``edges`` may be a sparse form of the ``edge_index``."""
         ours, (source, target) = self.ours, data.edge_index
         edges = data.edge_index if edges is None else edges
-        x = ours.inputs[0](torch.cat([data.x, degree(target, len(data.x)).log1p()[:, None]], 1))
-        for layer in ours.edge_inputs.values():
+        x = ours.embedding.inputs[0](
+            torch.cat([data.x, degree(target, len(data.x)).log1p()[:, None]], 1)
+        )
+        for layer in ours.embedding.edge_inputs.values():
             inputs = torch.cat([data.edge_attr, x.index_select(0, source)], 1)
             x = x + scatter(nn.functional.gelu(layer(inputs)), target, 0, len(x), "mean")
         for depth, sage in enumerate(self.edge_sages):
@@ -118,7 +120,9 @@ def static(device: str) -> None:
 
     @torch.no_grad()
     def play(network: nn.Module) -> None:
-        network.inputs[0].bias.add_(1e-3)  # as after an update, so that the first step is encoded
+        network.embedding.inputs[0].bias.add_(
+            1e-3
+        )  # as after an update, so that the first step is encoded
         for data in steps:
             network(data)
 

@@ -20,9 +20,8 @@ import graphrl as gr
 from graphrl.agents.schema import EnvSchema
 from graphrl.cli.main import main
 from graphrl.envs.vectorize import vectorized
-from graphrl.runs.catalog import shipped
-from graphrl.runs.config import env_maker
-from graphrl.specs.trees import leaves, nest
+from graphrl.runs.config import env_maker, shipped
+from graphrl.specs.fields import leaves, nest
 
 STEPS = 40
 SHORT = ["frames=64", "algorithm.frames_per_batch=64", "num_envs=1", "validations=0"]

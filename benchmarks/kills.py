@@ -18,9 +18,9 @@ _PATIENCE = 900  # seconds; a limit only so that a failure does not hang
 _TRAINER = """
 import multiprocessing, sys
 from graphrl.cli.main import main
-from graphrl.training import keeper
+from graphrl.training import tracker
 multiprocessing.set_start_method("fork", force=True)
-keeper.Keeper._next_save = property(lambda self: 0, lambda self, value: None)
+tracker.RunTracker._next_save = property(lambda self: 0, lambda self, value: None)
 sys.exit(main(sys.argv[1:]))
 """
 

@@ -18,6 +18,7 @@ from torchrl.objectives.value.functional import generalized_advantage_estimate
 import graphrl as gr
 from benchmarks import covers
 from benchmarks.timing import accounts, race
+from graphrl.algorithms.ppo import PPOLearner
 from graphrl.batching import graphs as batching
 from graphrl.tasks import VertexCover
 
@@ -176,9 +177,9 @@ def share(device: str) -> None:
     task = covers.Tensorised
     with accounts(
         network=[
-            (gr.GraphActor, "forward"),
-            (gr.GraphActor, "get_dist"),
-            (gr.GraphCritic, "forward"),
+            (gr.GraphActor, "write"),
+            (gr.GraphCritic, "write"),
+            (PPOLearner, "loss"),
             (gr.Learner, "descend"),
         ],
         task=[(task, "new_episodes"), (task, "observe"), (task, "act")],

@@ -17,7 +17,7 @@ if __name__ == "__main__":
     config = override(read_config(name), ["frames=1e12", *changes])
     started, peaks = time.monotonic(), {}
 
-    def note(frames: int, metrics: dict[str, float]) -> None:
+    def note(frames: int, metrics: dict[str, float], policy: object) -> None:
         minute = int(time.monotonic() - started) // 60
         if minute >= int(minutes):
             print(f"{frames} frames. The most resident MB in each minute: {[*peaks.values()]}")

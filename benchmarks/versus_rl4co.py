@@ -21,8 +21,7 @@ from rl4co.models import AttentionModel
 from rl4co.utils.trainer import RL4COTrainer
 from tensordict import TensorDict
 
-from graphrl.tasks.tsp.instances import Cities
-from graphrl.tasks.tsp.tsplib import read
+from graphrl.tasks.tsp.instances import Cities, read
 
 
 def train(seconds: float) -> Any:

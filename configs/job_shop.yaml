@@ -1,6 +1,6 @@
 # Job shop scheduling: settle each conflict on a machine.
 env: graphrl.tasks:JobShop
-env_args: {jobs: [8, 14], machines: [8, 14], bounds: true}
+env_args: {jobs: [8, 14], machines: [8, 14]}
 validation_args: {jobs: 15, machines: 15}
 algorithm:
   name: ppo

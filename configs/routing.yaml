@@ -1,6 +1,6 @@
 # Packets pick their next link on a congested network.
 env: graphrl.tasks:Routing
-env_args: {routers: [30, 50], link_state: true}
+env_args: {routers: [30, 50]}
 validation_args: {routers: 50}
 algorithm:
   name: ppo

@@ -1,6 +1,6 @@
 # MPE agents cover landmarks (needs the pettingzoo extra).
 env: graphrl.integrations.mpe:simple_spread
-env_args: {agents: 3, landmarks: true}
+env_args: {agents: 3}
 algorithm:
   name: ppo
   frames_per_batch: 800

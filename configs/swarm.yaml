@@ -1,6 +1,6 @@
 # Robots steer to their goals without touching, on a radius graph.
 env: graphrl.tasks:Swarm
-env_args: {robots: 30, egocentric: true}
+env_args: {robots: 30}
 algorithm:
   name: ppo
   frames_per_batch: 512

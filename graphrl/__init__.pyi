@@ -1,12 +1,11 @@
 # The public names. lazy_loader reads this file, and so do type checkers.
-from .agents.groups import AgentGroup as AgentGroup
+from .agents.core import AgentGroup as AgentGroup
 from .algorithms.base import Algorithm as Algorithm
 from .algorithms.base import Learner as Learner
 from .algorithms.dqn import DQN as DQN
 from .algorithms.dqn import QMIX as QMIX
 from .algorithms.dqn import VDN as VDN
 from .algorithms.imitation import Imitation as Imitation
-from .algorithms.networks import Networks as Networks
 from .algorithms.ppo import PPO as PPO
 from .algorithms.reinforce import REINFORCE as REINFORCE
 from .algorithms.sac import SAC as SAC
@@ -31,7 +30,7 @@ from .envs.vectorize import vectorize as vectorize
 from .inference.controller import Controller as Controller
 from .inference.episode_stats import Evaluation as Evaluation
 from .inference.evaluation import evaluate as evaluate
-from .inference.onnx.export import export as export
+from .inference.export import export as export
 from .inference.search import BestEpisode as BestEpisode
 from .inference.solving import solve as solve
 from .integrations.gymnasium.env import from_gymnasium as from_gymnasium
@@ -43,10 +42,13 @@ from .policy.actor import GraphActor as GraphActor
 from .policy.critic import GraphCritic as GraphCritic
 from .policy.encoding import Embeddings as Embeddings
 from .policy.gnn.encoder import GraphEncoder as GraphEncoder
+from .policy.networks import Networks as Networks
 from .policy.q import GraphQ as GraphQ
+from .policy.steps import FlatSteps as FlatSteps
 from .ragged.tensor import Ragged as Ragged
 from .runs.loading import Run as Run
 from .runs.loading import load_run as load_run
+from .runs.migrations import upgrade_state_dict as upgrade_state_dict
 from .runs.saving import save_run as save_run
 from .specs.actions import After as After
 from .specs.actions import PerEdge as PerEdge

@@ -1,4 +1,7 @@
-"""The errors that our own code tells apart. Any other fault raises a built-in class."""
+"""The errors that our own code tells apart, and their wording. Others are built-in classes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
@@ -15,3 +18,21 @@ class MissingExtraError(ModuleNotFoundError):
 
 class LearnerLostError(ChildProcessError):
     """The connection to another learner of a data-parallel run has broken."""
+
+
+@contextmanager
+def needs(extra: str) -> Iterator[None]:
+    """Around the import of an optional package, to say how to install it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"This needs the package {error.name!r}. In the graphrl checkout, run: "
+            f"pip install '.[{extra}]'",
+            name=error.name,
+        ) from None
+
+
+def printable(label: object) -> str:
+    """A name from a user's file, with its control characters spelled out."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(label))

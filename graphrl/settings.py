@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import difflib
+import functools
+import inspect
 import math
 import types
 from collections.abc import Callable, Collection, Mapping
@@ -12,7 +14,6 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_typ
 from pydantic import BeforeValidator, Field, InstanceOf, StrictInt, TypeAdapter, ValidationError
 
 from graphrl.errors import InputError
-from graphrl.factories import parameters_of
 
 
 def _int_if_whole(value: object) -> object:
@@ -36,6 +37,14 @@ _SCALARS: dict[object, object] = {
     str: InstanceOf[str],
     type(None): None,
 }
+
+
+def parameters_of(factory: Callable[..., object]) -> dict[str, inspect.Parameter]:
+    while isinstance(factory, functools.partial):
+        factory = factory.func
+    if isinstance(factory, type):  # the metaclass of TorchRL's envs hides the signature
+        return dict(list(inspect.signature(factory.__init__).parameters.items())[1:])  # type: ignore[misc]
+    return dict(inspect.signature(factory).parameters)
 
 
 def require_known(name: object, known: Collection[str], what: str) -> None:

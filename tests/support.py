@@ -15,7 +15,7 @@ from torchrl.envs import EnvBase
 import graphrl as gr
 from graphrl.agents.schema import EnvSchema
 from graphrl.algorithms.base import build_learner
-from graphrl.algorithms.networks import NetworkOptions, Networks
+from graphrl.policy.networks import NetworkOptions, Networks
 
 FLAG = Binary(1, dtype=torch.bool)
 PLAIN = gr.GraphSpec(nodes={"x": 1})

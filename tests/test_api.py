@@ -1,4 +1,8 @@
-"""What is promised for good. A line of api.txt may be added or extended, never taken back."""
+"""api.txt is a snapshot of the public names, so that no change to them goes unnoticed.
+
+A program that follows a release's docs keeps working. A line may change only where users gain
+from that, and then CHANGELOG.md gives the upgrade step.
+"""
 
 import ast
 import importlib
@@ -8,21 +12,21 @@ import sys
 from pathlib import Path
 
 import pytest
-from torchrl.objectives import ClipPPOLoss
+import torch
 
 import graphrl as gr
 from graphrl import tasks
 from graphrl.cli.main import _parsers
 from graphrl.integrations.sb3 import GraphExtractor
 from graphrl.runs import config
-from graphrl.runs.catalog import shipped
+from graphrl.runs.config import shipped
 from graphrl.runs.names import import_named
 
 ROOT = Path(__file__).parents[1]
 # Classes that users are handed and never construct. Only these members are promised.
 HANDED = {
     "AgentGroup": {"key", "is_present", "acts", "waits", "counts_in_loss", "fill_signals"},
-    "Networks": {"actor", "critic", "encoder", "q"},
+    "Networks": {"actor", "critic", "encoder", "q", "continuous_q", "mixer"},
     "Ragged": {"from_list", "to_list", "lengths", "concat", "from_nested", "to_nested"},
 }
 
@@ -77,6 +81,7 @@ def test_names_of_missing_extras_fail_only_when_called():
 
 PRIVATE = {
     "tensordict:TensorDictBase": ["_get_str"],
+    "tensordict:TensorDict": ["_new_unsafe"],
     "torchrl.data:Storage": [
         "_attached_entities",
         "_bump_mutation_revision",
@@ -86,14 +91,14 @@ PRIVATE = {
     "torchrl.data:RoundRobinWriter": ["_cursor", "_write_count"],
     "torchrl.data:TensorStorage": ["_len_along_dim0"],
     "torchrl.data:TensorSpec": ["_reshape", "_unflatten", "_project", "_encode_eager"],
-    "torchrl.envs:EnvBase": ["_post_step_mdp_hooks"],
-    "torchrl.objectives:DiscreteSACLoss": ["_alpha", "_reduce_loss", "_maybe_get_priority_weight"],
+    "torchrl.envs:EnvBase": ["_post_step_mdp_hooks", "_step_proc_data"],
     "ray._private.worker:": ["_global_node"],
     "ray._private.node:Node": ["start_api_server", "live_processes"],
     "ray._private.ray_constants:": ["ENABLE_RAY_CLUSTER", "ENABLE_RAY_CLUSTERS_ENV_VAR"],
     "torch:Tensor": ["_make_wrapper_subclass"],
     "torch:_C": ["_functorch", "_are_functorch_transforms_active", "DisableTorchFunctionSubclass"],
     "torch:": ["_foreach_copy_", "_C"],
+    "torch.distributions:Distribution": ["_validate_args"],
     "torch.autograd:forward_ad": ["_current_level"],
     "torch.distributed:ProcessGroupGloo": ["_Options"],
 }
@@ -115,9 +120,9 @@ def test_a_module_has_the_private_names_that_we_read():
     assert [name for name in [*OF_MODULES, "_explain"] if not hasattr(SAGEConv(1, 1), name)] == []
 
 
-def test_the_ppo_loss_has_the_private_switch_that_we_turn_off():
-    env = tasks.VertexCover()
-    assert ClipPPOLoss(gr.GraphActor(env), gr.GraphCritic(env))._has_critic
+def test_gloos_options_have_the_private_names_that_we_set():
+    options = torch.distributed.ProcessGroupGloo._Options()
+    assert [name for name in ("_devices", "_timeout") if not hasattr(options, name)] == []
 
 
 def test_pygs_own_batch_has_the_private_names_that_ours_sets():

@@ -135,7 +135,13 @@ def test_ppo_starts_at_ratio_one_and_has_gradients():
     assert out["kl_approx"].abs() < 1e-5
     (out["loss_objective"] + out["loss_critic"]).backward()
     for module in (actor, critic):
-        assert module.trunk.encoder.inputs[0].weight.grad.abs().sum() > 0
+        assert (
+            next(m for m in module.modules() if isinstance(m, gr.GraphEncoder))
+            .embedding.inputs[0]
+            .weight.grad.abs()
+            .sum()
+            > 0
+        )
 
 
 def test_mappo_loss_runs_on_slots():

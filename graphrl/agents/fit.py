@@ -9,13 +9,13 @@ from graphrl.agents.schema import EnvSchema
 from graphrl.errors import InputError
 
 
-def require_fit(built_for: EnvSchema, env: EnvSchema, who: str) -> None:
+def require_fit(built_for: EnvSchema, env: EnvSchema, who: str, *, exact: bool = False) -> None:
     """Raise an ``InputError`` that names ``who`` and the first difference between the schemas.
 
-    The order of the fields counts, since weights follow it. The bounds of a float do not. Fields
-    that are hidden from an actor are compared too.
+    The order of the fields counts, since weights follow it. So do the fields that are hidden from
+    an actor. The bounds of floats, and which parts have masks, count only if ``exact``.
     """
-    theirs, ours = _describe(built_for.whole), _describe(env.whole)
+    theirs, ours = _describe(built_for.whole, exact), _describe(env.whole, exact)
     for name in [*theirs, *ours]:
         there, here = theirs.get(name, "missing"), ours.get(name, "missing")
         if there != here:
@@ -29,7 +29,7 @@ def _misfit(who: str, what: str, there: str, here: str) -> InputError:
     return InputError(f"{who} is for another env: {what} is {there} there, and {here} in this env.")
 
 
-def _describe(env_schema: EnvSchema) -> dict[str, str]:
+def _describe(env_schema: EnvSchema, exact: bool) -> dict[str, str]:
     """The form of each field, group and action, under the name that a message gives it."""
     saved = json.loads(json.dumps(dump_env_schema(env_schema)))  # tuples and lists become alike
     graph = saved["graph"]
@@ -38,10 +38,10 @@ def _describe(env_schema: EnvSchema) -> dict[str, str]:
         for owner, fields in graph[f"{role}s"]:
             of_type = f" of {owner!r}" if graph["typed"] else ""
             for name, leaf in fields.items():
-                forms[f"the {role} field {name!r}{of_type}"] = _form(leaf)
+                forms[f"the {role} field {name!r}{of_type}"] = _form(leaf, exact)
             forms[f"the {role} type {owner!r}"] = "present"
     for name, leaf in graph["context"].items():
-        forms[f"the context {name!r}"] = _form(leaf)
+        forms[f"the context {name!r}"] = _form(leaf, exact)
     for group in saved["groups"]:
         agents = "the agent" if group["name"] is None else f"group {group['name']!r}"
         forms[agents] = "present" if group["node_type"] is None else f"on {group['node_type']!r}"
@@ -50,12 +50,14 @@ def _describe(env_schema: EnvSchema) -> dict[str, str]:
             features = [{"path": [], "spec": features}]
         for entry, leaves in (("observation", features), ("action", group["action"])):
             for leaf in leaves:
-                forms[f"the {'.'.join([entry, *leaf['path']])} of {agents}"] = _form(leaf["spec"])
+                mask = " with a mask" if exact and leaf.get("masked") else ""
+                name = ".".join([entry, *leaf["path"]])
+                forms[f"the {name} of {agents}"] = _form(leaf["spec"], exact) + mask
     return forms
 
 
-def _form(leaf: dict[str, object]) -> str:
-    if leaf["kind"] in ("Bounded", "Unbounded") and "float" in str(leaf["dtype"]):
+def _form(leaf: dict[str, object], exact: bool) -> str:
+    if not exact and leaf["kind"] in ("Bounded", "Unbounded") and "float" in str(leaf["dtype"]):
         return f"float{leaf['shape']}"
     details = ", ".join(f"{key}={value}" for key, value in leaf.items() if key != "kind")
     return f"{leaf['kind']}({details})"

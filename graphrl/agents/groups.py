@@ -8,7 +8,7 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
-from graphrl.agents.core import AgentGroup as AgentGroup  # FORWARD
+from graphrl.agents.core import AgentGroup
 from graphrl.specs.leaves import EMPTY
 
 SIGNALS = ("reward", "done", "terminated")

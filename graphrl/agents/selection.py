@@ -45,7 +45,6 @@ class SelectionPart(DiscretePart):
                     "edge leaves."
                 )
             self.own_edges = context.graph.edge_index[self.row_type].key
-        self._own_edges = self.own_edges  # FORWARD
         self.mask_field = None if spec.mask_field is None else self._find_mask(context)
 
     def _find_mask(self, context: PartContext) -> Field:
@@ -102,8 +101,6 @@ class SelectionPart(DiscretePart):
         if self.masked:
             return agents.mask(self.path).reshape(-1)
         return torch.full_like(agents.acts, self.optional)
-
-    _may_pass = may_pass  # FORWARD
 
     def _completable(self, agents: AgentRows) -> LegalActions:
         """The unmasked rows from which each later part has a legal value."""

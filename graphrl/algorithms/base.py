@@ -9,7 +9,7 @@ import math
 import warnings
 from collections import ChainMap
 from collections.abc import Collection, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from tensordict import TensorDictBase
@@ -17,11 +17,13 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from graphrl.agents.groups import AgentGroup
+from graphrl.agents.core import AgentGroup
 from graphrl.agents.kinds import KINDS
-from graphrl.algorithms.networks import Networks, join_actors
 from graphrl.algorithms.peers import Peers
 from graphrl.errors import InputError
+from graphrl.policy.actor import join_actors
+from graphrl.policy.networks import Networks
+from graphrl.policy.trunk import Pooling
 from graphrl.settings import checked, require_known, require_range
 
 ACTION_KINDS = (*(part.kind for part in KINDS), "dependent")
@@ -65,6 +67,9 @@ class Algorithm(abc.ABC):
         0.0003
     """
 
+    __slots__ = ("__dict__", "__weakref__", "_passed")
+    _passed: ClassVar[frozenset[str]]
+
     action_kinds: ClassVar[Collection[str]] = ()
     takes_turns: ClassVar[bool] = False
     data_parallel: ClassVar[bool] = False
@@ -76,6 +81,15 @@ class Algorithm(abc.ABC):
     gamma: float = 0.99
     max_grad_norm: float = 1.0
     shared_groups: bool = True
+
+    def __new__(cls, *args: object, **settings: object) -> Self:
+        algorithm = super().__new__(cls)
+        # A resumed run fills in the other settings, and so must know which these were.
+        object.__setattr__(algorithm, "_passed", frozenset(settings))
+        return algorithm
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self)
 
     def __post_init__(self) -> None:
         for kind in type(self).__mro__:
@@ -118,7 +132,7 @@ class Algorithm(abc.ABC):
                     )
 
     def make_actor(self, networks: Networks, group: AgentGroup) -> TensorDictModuleBase:
-        """The module that acts for one group, which is all that ``load_run`` builds."""
+        """The module that acts for one group. If it is your own, ``load_run`` needs this class."""
         return networks.actor(group)
 
     @abc.abstractmethod
@@ -159,7 +173,7 @@ class Learner(nn.Module, abc.ABC):
         self.optimizers: list[Optimizer] = []
         self.metric_names: set[str] = set()
         self._reported: dict[str, list[Tensor]] = {}
-        self._other_learners, self._has_descended = Peers(), False
+        self.peers, self._has_descended = Peers(), False
 
     def make_optimizers(self) -> list[Optimizer]:
         """Called once the weights are on their device. By default, one Adam for them all."""
@@ -183,7 +197,7 @@ class Learner(nn.Module, abc.ABC):
         optimizer.zero_grad()  # to None, so that Adam leaves the networks of absent groups alone
         loss.backward()
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-        loss = self._other_learners.average_gradients(weights, loss)
+        loss = self.peers.average_gradients(weights, loss)
         grads = [weight.grad for weight in weights if weight.grad is not None]
         norm = nn.utils.get_total_norm(grads, foreach=True).to(loss.device)
         value, size = torch.stack([loss.detach().reshape(()), norm]).tolist()
@@ -203,7 +217,7 @@ class Learner(nn.Module, abc.ABC):
 
     def from_each_learner(self, value: T) -> list[T]:
         """The ``value`` of each of the run's ``learners``, all of which must call this now."""
-        return self._other_learners.gather(value, "calls from_each_learner")
+        return self.peers.gather(value, "calls from_each_learner")
 
     def report(self, group: AgentGroup | None = None, /, **values: Tensor | float) -> None:
         """Log each value as ``train/{name}``, or under ``group``, as its mean over this update."""
@@ -233,25 +247,38 @@ class Learner(nn.Module, abc.ABC):
         self._reported, self._has_descended = {}, False
         if self.update(batch, progress) is not None:
             raise TypeError("update must return nothing. Log metrics with self.report(name=value).")
-        means = {name: float(torch.stack(own).mean()) for name, own in self._reported.items()}
-        if self._other_learners.count > 1 and not self._has_descended:
+        means = {name: float(torch.stack(values).mean()) for name, values in self._reported.items()}
+        if self.peers.count > 1 and not self._has_descended:
             self._require_same_weights()
-        each = self._other_learners.gather(means, "ends its update")
-        by_name = {name: [own[name] for own in each if name in own] for name in ChainMap(*each)}
+        each = self.peers.gather(means, "ends its update")
+        by_name = {
+            name: [means[name] for means in each if name in means] for name in ChainMap(*each)
+        }
         return {name: sum(values) / len(values) for name, values in by_name.items()}
 
     def _require_same_weights(self) -> None:
         digest = hashlib.sha256()
         for weight in self.parameters():
             digest.update(weight.detach().cpu().double().numpy().tobytes())
-        if len(set(self._other_learners.gather(digest.digest(), "ends its update"))) > 1:
+        if len(set(self.peers.gather(digest.digest(), "ends its update"))) > 1:
             raise RuntimeError(
                 "The learners' weights have parted. Take each step with self.descend(loss), which "
                 "alone shares the gradients."
             )
 
 
-def build_actors(algorithm: Algorithm, networks: Networks) -> list[TensorDictModuleBase]:
+def settings_left_out(algorithm: Algorithm) -> list[str]:
+    """Those that its constructor did not get. A copy has forgotten that, so values count too."""
+    return [
+        field.name
+        for field in dataclasses.fields(algorithm)
+        if field.init
+        and field.name not in algorithm._passed
+        and getattr(algorithm, field.name) == field.default
+    ]
+
+
+def make_actors(algorithm: Algorithm, networks: Networks) -> list[TensorDictModuleBase]:
     algorithm.check_groups(networks.groups)
     return [algorithm.make_actor(networks, group) for group in networks.groups]
 
@@ -260,13 +287,13 @@ def build_learner(
     algorithm: Algorithm, networks: Networks, actors: list[TensorDictModuleBase] | None = None
 ) -> Learner:
     """A learner on its device, with its optimisers. Without ``actors`` it gets new ones."""
-    learner = algorithm.make_learner(networks, actors or build_actors(algorithm, networks))
+    learner = algorithm.make_learner(networks, actors or make_actors(algorithm, networks))
     if not isinstance(learner, Learner):
         raise TypeError(f"make_learner must return a gr.Learner, got {learner!r:.80}.")
     learner.to(networks.device)
     learner.optimizers = list(learner.make_optimizers())
     _require_checkpoint_holds_all(learner)
-    if networks.readout is not None and not networks._readouts_made:
+    if networks.readout is not None and not any(isinstance(m, Pooling) for m in learner.modules()):
         warnings.warn(
             f"readout has no effect, as no network of this {type(algorithm).__name__} sums up the "
             "graph. The policy of a group sees only each agent's own node.",

@@ -3,29 +3,28 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from torchrl.envs import ExplorationType, set_exploration_type
 
-from graphrl.agents.as_json import dump_env_schema, schema_difference
-from graphrl.agents.groups import AgentGroup
-from graphrl.agents.rows import AgentRows, first_true
-from graphrl.agents.schema import EnvSchema
+from graphrl.agents.core import ActionPart, AgentGroup, AgentRows, choose_parts, first_true
+from graphrl.agents.fit import require_fit
 from graphrl.algorithms.likelihood import REAL
-from graphrl.algorithms.networks import Networks
 from graphrl.errors import InputError
 from graphrl.inference.fixed import without_fixed
-from graphrl.inference.play import Policy, device_of, in_keys_of
-from graphrl.policy.modes import eval_mode
+from graphrl.inference.play import device_of, in_keys_of
+from graphrl.policy.networks import Networks
 from graphrl.policy.normals import OPEN_SPAN
-from graphrl.policy.trunk import trunks_of
+from graphrl.policy.policy import policies_in
+from graphrl.policy.probing import eval_mode
+from graphrl.policy.steps import FlatSteps, PolicyLike, call
 from graphrl.ragged.tensor import Ragged
 from graphrl.specs.fields import as_key
 from graphrl.storage.dataset import continues
@@ -38,12 +37,12 @@ _MARGIN = 0.01
 class Expert(TensorDictModuleBase):
     """Writes a policy's greedy actions for the groups that learn, and nothing else."""
 
-    def __init__(self, policy: Policy, networks: Networks) -> None:
+    def __init__(self, policy: PolicyLike, networks: Networks) -> None:
         super().__init__()
         groups, schema = self._groups, self._schema = networks.groups, networks.env_schema
         policy = without_fixed(policy)
-        for trunk in trunks_of(policy):
-            _require_same_env("The expert", trunk.env_schema.whole, schema)
+        for network in policies_in(policy):
+            require_fit(network.env_schema, schema, "The expert")
         if any(as_key(key)[-1] == "next_memory" for key in in_keys_of(policy)):
             raise InputError(
                 "An expert cannot have memory. Save its steps with save_rollout or graphrl "
@@ -51,10 +50,12 @@ class Expert(TensorDictModuleBase):
             )
         # No submodule, so that it is neither trained nor saved.
         self.__dict__["policy"] = copy.deepcopy(policy) if isinstance(policy, nn.Module) else policy
-        self.in_keys = list(dict.fromkeys(key for own in groups for key in schema.in_keys(own)))
-        self.out_keys = [own.key("action", *part.path) for own in groups for part in own.parts]
+        self.in_keys = list(dict.fromkeys(key for group in groups for key in schema.in_keys(group)))
+        self.out_keys = [
+            group.key("action", *part.path) for group in groups for part in group.parts
+        ]
 
-    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if isinstance(self.policy, nn.Module):
             self.policy._apply(fn)
         return self
@@ -62,8 +63,9 @@ class Expert(TensorDictModuleBase):
     @torch.no_grad()
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         steps = tensordict.exclude(*(group.key("action") for group in self._groups))
-        with eval_mode(self.policy), set_exploration_type(ExplorationType.DETERMINISTIC):
-            written = self.policy(steps.to(device_of(self.policy) or "cpu").copy())
+        flat = FlatSteps(steps.to(device_of(self.policy) or "cpu").copy(), wants_log_prob=False)
+        with eval_mode(self.policy):
+            written = call(self.policy, flat, explore=False).steps
         for group in self._groups:
             for part in group.parts:
                 key = group.key("action", *part.path)
@@ -77,31 +79,25 @@ class Expert(TensorDictModuleBase):
         steps = self(batch.exclude("next").reshape(-1))
         graphs = self._schema.read_graphs(steps)
         for group in self._groups:
-            agents = AgentRows.from_steps(steps, graphs, group)
-            for part in group.parts:
-                key = group.key("action", *part.path)
-                if steps[key].is_floating_point() and not part.spec.dtype.is_floating_point:
-                    raise InputError(f"The expert's {key!r} must have dtype {part.spec.dtype}.")
-                try:
-                    steps[key] = part.conform(steps[key], tuple(agents.shape))
-                    action = part.take(agents, steps[key])
-                except ValueError as error:
-                    raise InputError(f"The expert's {key!r} does not fit: {error}") from None
-                illegal = agents.acts & ~(part.is_legal(agents, action) | part.is_skipped(agents))
-                if illegal.any():
-                    who = agents.name(first_true(illegal))
-                    raise InputError(f"{who} got an illegal {part.label!r} from the expert.")
-                agents = part.seen_by_later(agents, action)
+            choose_parts(AgentRows.from_steps(steps, graphs, group), partial(_checked_part, steps))
         return steps.reshape(batch.shape)
 
 
-def _require_same_env(source: object, theirs: EnvSchema, ours: EnvSchema) -> None:
-    if difference := schema_difference(dump_env_schema(theirs), dump_env_schema(ours)):
-        what, there, here = difference
-        raise InputError(
-            f"{source} is from another env: {what} is {there or 'missing'} there, and "
-            f"{here or 'missing'} in this env."
-        )
+def _checked_part(steps: TensorDictBase, part: ActionPart, agents: AgentRows) -> Tensor:
+    """The expert's value for one part, which is also written back in the env's form."""
+    key = agents.group.key("action", *part.path)
+    if steps[key].is_floating_point() and not part.spec.dtype.is_floating_point:
+        raise InputError(f"The expert's {key!r} must have dtype {part.spec.dtype}.")
+    try:
+        steps[key] = part.conform(steps[key], tuple(agents.shape))
+        value = part.take(agents, steps[key])
+    except ValueError as error:
+        raise InputError(f"The expert's {key!r} does not fit: {error}") from None
+    illegal = agents.acts & ~(part.is_legal(agents, value) | part.is_skipped(agents))
+    if illegal.any():
+        who = agents.name(first_true(illegal))
+        raise InputError(f"{who} got an illegal {part.label!r} from the expert.")
+    return value
 
 
 def within_bounds(steps: TensorDictBase, groups: Sequence[AgentGroup]) -> TensorDictBase:
@@ -132,7 +128,7 @@ class Recording:
 
     def __init__(self, path: Path, networks: Networks, episodes: bool) -> None:
         rollout, schema = load_rollout(path), networks.env_schema
-        _require_same_env(path, rollout._env_schema, schema)
+        require_fit(rollout.env_schema, schema, str(path))
         steps, keys = rollout.steps, []
         for group in networks.groups:
             keys += schema.in_keys(group) + [group.key("action", *p.path) for p in group.parts]

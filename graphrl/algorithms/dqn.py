@@ -1,28 +1,67 @@
-"""Double DQN, VDN and QMIX, on TorchRL's ``DQNLoss`` and ``QMixerLoss``."""
+"""Double DQN, VDN and QMIX, with a value for each legal option.
+
+TorchRL's losses read a table of all agents by all actions. For agents that each choose among a
+few of a large graph's edges, that table would be nearly all padding.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
+import torch
 from tensordict import NestedKey, TensorDictBase
-from tensordict.nn import TensorDictModule, TensorDictModuleBase
-from torch import Tensor
-from torchrl.objectives import LossModule, ValueEstimators
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+from torch.nn.functional import smooth_l1_loss
 
-from graphrl.agents.groups import AgentGroup, SlotGroup
+from graphrl.agents.core import AgentGroup, AgentRows
+from graphrl.agents.groups import SlotGroup
+from graphrl.agents.legal import PASS, LegalActions
 from graphrl.algorithms.base import Learner, metric_names
-from graphrl.algorithms.networks import Networks, join_actors
-from graphrl.algorithms.off_policy import OffPolicy, OffPolicyLearner, bind
-from graphrl.algorithms.option_losses import OptionDQNLoss, OptionQMixerLoss
-from graphrl.policy.mixers import SumMixer
-from graphrl.policy.q import one_choice
+from graphrl.algorithms.off_policy import (
+    OffPolicy,
+    OffPolicyLearner,
+    largest_by_step,
+    weighted_mean,
+)
+from graphrl.algorithms.returns import STEPS
+from graphrl.policy.actor import join_actors
+from graphrl.policy.networks import Networks
+from graphrl.policy.policy import require_one_choice
+from graphrl.policy.q import GraphQ
+from graphrl.policy.steps import FlatSteps
+from graphrl.ragged.segments import add_rows
 from graphrl.settings import require_range
 
 
 @dataclass(frozen=True, kw_only=True)
-class DQN(OffPolicy):
+class QLearning(OffPolicy):
+    """What the three share. :class:`DQN` explains the settings."""
+
+    action_kinds = ("categorical", "selection")
+
+    eps_init: float = 1.0
+    eps_end: float = 0.05
+    eps_fraction: float = 0.3
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, 0, 1, "eps_init", "eps_end")
+        require_range(self, 1e-9, 1, "eps_fraction")
+
+    def check_groups(self, groups: Sequence[AgentGroup]) -> None:
+        for group in groups:
+            require_one_choice(group, type(self).__name__)
+        super().check_groups(groups)
+
+    def make_actor(self, networks: Networks, group: AgentGroup) -> TensorDictModuleBase:
+        return networks.q(group, share="policy").policy()
+
+
+@dataclass(frozen=True, kw_only=True)
+class DQN(QLearning):
     """Double DQN with n-step returns, for one discrete choice per agent.
 
     The agents of a group share their weights and learn from their own rewards.
@@ -53,32 +92,26 @@ class DQN(OffPolicy):
     """
 
     name = "dqn"
-    action_kinds = ("categorical", "selection")
-    takes_turns: ClassVar[bool] = True
-
-    eps_init: float = 1.0
-    eps_end: float = 0.05
-    eps_fraction: float = 0.3
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range(self, 0, 1, "eps_init", "eps_end")
-        require_range(self, 1e-9, 1, "eps_fraction")
-
-    def check_groups(self, groups: Sequence[AgentGroup]) -> None:
-        for group in groups:
-            one_choice(group, type(self).__name__)
-        super().check_groups(groups)
-
-    def make_actor(self, networks: Networks, group: AgentGroup) -> TensorDictModuleBase:
-        return networks.q(group, share="policy").policy()
+    takes_turns = True
 
     def make_learner(self, networks: Networks, actors: list[TensorDictModuleBase]) -> Learner:
         return DQNLearner(self, networks, actors)
 
 
 @dataclass(frozen=True, kw_only=True)
-class VDN(DQN):
+class TeamQLearning(QLearning):
+    def check_groups(self, groups: Sequence[AgentGroup]) -> None:
+        names = [group.name for group in groups if isinstance(group, SlotGroup)]
+        if len(names) != 1 or len(groups) != 1:
+            raise ValueError(
+                f"{type(self).__name__} mixes one group of agents, and this env has "
+                f"{names or 'a single agent'}. Use DQN, or make all groups but one fixed."
+            )
+        super().check_groups(groups)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VDN(TeamQLearning):
     """Team Q-learning for one group: the team's value is the sum of its agents'.
 
     The team earns the root reward, or else the sum of its agents' rewards. An agent that
@@ -92,23 +125,13 @@ class VDN(DQN):
     """
 
     name = "vdn"
-    takes_turns = False
-
-    def check_groups(self, groups: Sequence[AgentGroup]) -> None:
-        names = [group.name for group in groups if isinstance(group, SlotGroup)]
-        if len(names) != 1 or len(groups) != 1:
-            raise ValueError(
-                f"{type(self).__name__} mixes one group of agents, and this env has "
-                f"{names or 'a single agent'}. Use DQN, or make all groups but one fixed."
-            )
-        super().check_groups(groups)
 
     def make_learner(self, networks: Networks, actors: list[TensorDictModuleBase]) -> Learner:
-        return VDNLearner(self, networks, actors)
+        return TeamLearner(self, networks, actors, SumMixer())
 
 
 @dataclass(frozen=True, kw_only=True)
-class QMIX(VDN):
+class QMIX(TeamQLearning):
     """As :class:`VDN`, with a learned monotonic mixer that takes any number of agents.
 
     Examples:
@@ -120,45 +143,23 @@ class QMIX(VDN):
     name = "qmix"
 
     def make_learner(self, networks: Networks, actors: list[TensorDictModuleBase]) -> Learner:
-        return QMIXLearner(self, networks, actors)
+        return TeamLearner(self, networks, actors, networks.mixer(networks.groups[0]))
 
 
-class DQNLearner(OffPolicyLearner):
-    algorithm: DQN
+class QLearner(OffPolicyLearner):
+    """Explores epsilon-greedily, and keeps a target of each group's action values."""
+
+    algorithm: QLearning
 
     def __init__(
-        self, algorithm: DQN, networks: Networks, actors: list[TensorDictModuleBase]
+        self, algorithm: QLearning, networks: Networks, actors: list[TensorDictModuleBase]
     ) -> None:
         super().__init__(algorithm, networks, actors)
-        self._exploring = [actor.q.policy(algorithm.eps_init) for actor in actors]
+        self.qs: list[GraphQ] = [actor.q for actor in actors]
+        self.targets: Any = self.target_of(nn.ModuleList(self.qs))
+        self._exploring = [q.policy(algorithm.eps_init) for q in self.qs]
         self.explorer = join_actors(self._exploring)
-        self.metric_names = metric_names(networks.groups, "loss")
-        # The groups that were seen to wait. In the others, an agent that does not act is truncated,
-        # and is worth its best action.
-        self._taking_turns: set[str | None] = set()
-
-    def make_loss(
-        self, networks: Networks, group: AgentGroup, actor: TensorDictModuleBase
-    ) -> LossModule:
-        loss = OptionDQNLoss(
-            actor.q, loss_function="smooth_l1", double_dqn=True, action_space="categorical"
-        )
-        loss.set_keys(value=group.key("chosen_action_value"))
-        return bind(loss, group, self.algorithm.gamma, "action_value")
-
-    def counted(self, group: AgentGroup, steps: TensorDictBase) -> Tensor:
-        if group.name in self._taking_turns:
-            return group.is_present(steps)
-        return super().counted(group, steps)
-
-    def compute_loss(self, loss: LossModule, group: AgentGroup, sample: TensorDictBase) -> Tensor:
-        if group.name in self._taking_turns:
-            loss.turns, loss.loss_mask_key = True, group.key("counted")
-            sample[loss.loss_mask_key] = self.counted(group, sample)
-        value: Tensor = loss(sample)["loss"]
-        sample["td_error"] = sample["td_error"].sqrt()  # these losses give its square
-        self.report(group, loss=value)
-        return value
+        self.metric_names = metric_names(self.groups, "loss")
 
     def update(self, batch: TensorDictBase, progress: float) -> None:
         algorithm = self.algorithm
@@ -166,9 +167,45 @@ class DQNLearner(OffPolicyLearner):
         epsilon = algorithm.eps_end + (algorithm.eps_init - algorithm.eps_end) * left
         for actor in self._exploring:
             actor.epsilon.fill_(epsilon)
-        self._taking_turns |= {group.name for group in self.learning if group.waits(batch).any()}
         super().update(batch, progress)
         self.report(epsilon=epsilon)
+
+
+class DQNLearner(QLearner):
+    def __init__(
+        self, algorithm: DQN, networks: Networks, actors: list[TensorDictModuleBase]
+    ) -> None:
+        super().__init__(algorithm, networks, actors)
+        # In a group that was seen to wait, waiting is an action with a value of its own. In the
+        # others, an agent that does not act is truncated, and is worth its best action.
+        self._taking_turns: set[str | None] = set()
+
+    def loss(self, number: int, flat: FlatSteps, following: FlatSteps) -> tuple[Tensor, Tensor]:
+        group, q, target_q = self.groups[number], self.qs[number], self.targets[number]
+        turns = group.name in self._taking_turns
+        agents, options, values = q.values(flat, turns=turns)
+        value = taken_value(agents, options, values, flat.steps)
+        with torch.no_grad():
+            next_agents, next_options, next_values = q.values(following, turns=turns)
+            best = next_options.taken(next_options.best(next_values))
+            _, _, target_values = target_q.values(following, turns=turns)
+            next_value = next_options.choices.sum(target_values * best)
+            target = self.td_target(agents, flat.steps, next_agents.in_slots(next_value))
+
+        counted = agents.acts | turns
+        distance = smooth_l1_loss(value, target, reduction="none")
+        loss = weighted_mean(distance, counted, agents.graph, flat.steps)
+        self.report(group, loss=loss)
+        return loss, largest_by_step(value - target, counted, agents)
+
+    def counted(self, group: AgentGroup, steps: TensorDictBase) -> Tensor:
+        if group.name in self._taking_turns:
+            return group.is_present(steps)
+        return super().counted(group, steps)
+
+    def update(self, batch: TensorDictBase, progress: float) -> None:
+        self._taking_turns |= {group.name for group in self.groups if group.waits(batch).any()}
+        super().update(batch, progress)
 
     def extra_state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         values, tensors = super().extra_state()
@@ -176,43 +213,65 @@ class DQNLearner(OffPolicyLearner):
 
     def load_extra_state(self, values: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         super().load_extra_state(values, tensors)
-        self._taking_turns = set(values.get("turns", ()))
+        self._taking_turns = set(values["turns"])
 
 
-class VDNLearner(DQNLearner):
-    def make_mixer(self, networks: Networks, group: AgentGroup) -> TensorDictModule:
-        return SumMixer(group)
+class TeamLearner(QLearner):
+    """Learns from the team's reward. ``mixer`` makes the team's value of those of its agents."""
 
-    def make_loss(
-        self, networks: Networks, group: AgentGroup, actor: TensorDictModuleBase
-    ) -> LossModule:
-        mixer = self.make_mixer(networks, group)
-        loss = OptionQMixerLoss(
-            actor.q, mixer, loss_function="smooth_l1", action_space="categorical"
-        )
-        loss.set_keys(
-            local_value=group.key("chosen_action_value"),
-            action_value=group.key("action_value"),
-            action=group.key("action"),
-        )
-        loss.make_value_estimator(ValueEstimators.TD0, gamma=self.algorithm.gamma)
-        return loss
+    def __init__(
+        self,
+        algorithm: TeamQLearning,
+        networks: Networks,
+        actors: list[TensorDictModuleBase],
+        mixer: nn.Module,
+    ) -> None:
+        super().__init__(algorithm, networks, actors)
+        self.mixer, self.target_mixer = mixer, self.target_of(mixer)
+
+    def loss(self, number: int, flat: FlatSteps, following: FlatSteps) -> tuple[Tensor, Tensor]:
+        steps = flat.steps
+        agents, options, values = self.qs[0].values(flat)
+        value = self.mixer(flat, agents, taken_value(agents, options, values, steps))
+        with torch.no_grad():
+            next_agents, next_options, next_values = self.targets[0].values(following)
+            next_value = self.target_mixer(
+                following, next_agents, next_options.choices.max(next_values)
+            )
+            discount = self.algorithm.gamma ** steps[STEPS] * ~steps["next", "terminated"]
+            target = steps["next", "reward"].reshape(-1) + discount.reshape(-1) * next_value
+
+        distance = smooth_l1_loss(value, target.to(value.dtype), reduction="none")
+        weights = steps.get("priority_weight", torch.ones_like(distance)).to(distance)
+        loss = (distance * weights).sum() / weights.sum()
+        self.report(self.groups[0], loss=loss)
+        return loss, (value - target).detach().abs().float()
 
     def reward_key(self, group: AgentGroup) -> NestedKey:
         return "reward"
 
     def transitions(self, batch: TensorDictBase) -> TensorDictBase:
-        (group,), following = self.learning, batch["next"]
-        own = following.get(group.key("reward"), None)
+        (group,), following = self.groups, batch["next"]
+        rewards = following.get(group.key("reward"), None)
         # Beside a fixed group, the root's reward may count that group's too.
-        if own is not None and ("reward" not in following or len(self.env_schema.groups) > 1):
-            reward = own.sum(-2)
+        if rewards is not None and ("reward" not in following or len(self.env_schema.groups) > 1):
+            reward = rewards.sum(-2)
             if group.team:
                 reward = reward / group.acts(batch).sum(-1, keepdim=True).clamp(min=1)
             batch = batch.copy().set(("next", "reward"), reward)
         return super().transitions(batch)
 
 
-class QMIXLearner(VDNLearner):
-    def make_mixer(self, networks: Networks, group: AgentGroup) -> TensorDictModule:
-        return networks._mixer(group)
+class SumMixer(nn.Module):
+    """VDN's value of a team: the sum over the agents that act."""
+
+    def forward(self, flat: FlatSteps, agents: AgentRows, values: Tensor) -> Tensor:
+        return add_rows(values.where(agents.acts, 0), agents.graph, agents.graphs.count)
+
+
+def taken_value(
+    agents: AgentRows, options: LegalActions, values: Tensor, steps: TensorDictBase
+) -> Tensor:
+    """From a value for each option to that of each agent's action. One that waits has passed."""
+    action = agents.read(steps, "action").reshape(-1).masked_fill(~agents.acts, PASS)
+    return options.choices.sum(values * options.taken(action))

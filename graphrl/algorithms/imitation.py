@@ -12,14 +12,13 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
-from graphrl.agents.groups import AgentGroup
+from graphrl.agents.core import AgentGroup
 from graphrl.algorithms.base import ACTION_KINDS, Algorithm, Learner
 from graphrl.algorithms.demonstrations import Expert, Recording, within_bounds
 from graphrl.algorithms.likelihood import LikelihoodLearner
-from graphrl.algorithms.networks import Networks
 from graphrl.errors import InputError
-from graphrl.inference.play import Policy
-from graphrl.policy.distributions import Action, ActionDistribution
+from graphrl.policy.networks import Networks
+from graphrl.policy.steps import PolicyLike
 from graphrl.settings import require_range
 from graphrl.storage.files import StrPath
 
@@ -61,7 +60,7 @@ class Imitation(Algorithm):
     frames_per_batch: int = 1024
     gamma: float = 1.0
     rollout: StrPath | None = None
-    expert: Policy | None = None
+    expert: PolicyLike | None = None
     dagger: bool = False
     samples: int | None = None
     minibatch_size: int = 128
@@ -71,10 +70,10 @@ class Imitation(Algorithm):
     def __post_init__(self) -> None:
         super().__post_init__()
         sources = ("rollout", "expert", "samples")
-        if len(given := [name for name in sources if getattr(self, name) is not None]) != 1:
+        if len(chosen := [name for name in sources if getattr(self, name) is not None]) != 1:
             raise InputError(
                 "Imitation needs one of rollout (a file), expert (a policy) and samples (to label "
-                f"itself); got {' and '.join(given) or 'none'}."
+                f"itself); got {' and '.join(chosen) or 'none'}."
             )
         if self.rollout is not None:
             if not isinstance(self.rollout, str | os.PathLike):
@@ -113,7 +112,9 @@ class ImitationLearner(LikelihoodLearner):
         self, algorithm: Imitation, networks: Networks, actors: list[TensorDictModuleBase]
     ) -> None:
         size, memory = algorithm.minibatch_size, algorithm.memory
-        super().__init__(algorithm, networks, actors, minibatch_size=size, memory=memory)
+        super().__init__(
+            algorithm, networks, actors, minibatch_size=size, memory=memory, least_squares=True
+        )
         self._recording = None
         if algorithm.rollout is not None:
             self._recording = Recording(Path(algorithm.rollout).expanduser(), networks, memory)
@@ -129,14 +130,11 @@ class ImitationLearner(LikelihoodLearner):
         if self.algorithm.dagger:
             batch = self.expert.label(batch)
         if self.algorithm.samples is None:
-            batch = within_bounds(batch, self._groups)
-            weights = [torch.ones(len(batch))] * len(self._groups)
+            batch = within_bounds(batch, self.groups)
+            weights = [torch.ones(len(batch))] * len(self.groups)
         else:
-            weights = [self.best_episodes(self.returns(batch, group)) for group in self._groups]
+            weights = [self.best_episodes(self.returns(batch, group)) for group in self.groups]
         self.fit(batch, weights, self.algorithm.epochs)
-
-    def likelihood(self, dist: ActionDistribution, action: Action) -> Tensor:
-        return dist.fit(action)
 
     def best_episodes(self, returns: Tensor) -> Tensor:
         """1 for the best of each instance and NaN for the rest. Equal episodes teach nothing."""

@@ -11,18 +11,23 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
-from graphrl.agents.groups import AgentGroup, SlotGroup
+from graphrl.agents.core import AgentGroup
+from graphrl.agents.groups import SlotGroup
 from graphrl.algorithms.base import Algorithm, Learner, metric_names
-from graphrl.algorithms.networks import Networks
-from graphrl.policy.distributions import Action, ActionDistribution
-from graphrl.policy.reuse import reuse
+from graphrl.policy.actor import distribution_of
+from graphrl.policy.networks import Networks
+from graphrl.policy.policy import policies_in
+from graphrl.policy.steps import FlatSteps
 
 REAL = ("collector", "mask")
 """In a batch of whole episodes: the steps that are not padding."""
 
 
 class LikelihoodLearner(Learner):
-    """Learns from ``[rows, time]`` batches. With ``memory``, each row is one episode."""
+    """Learns from ``[rows, time]`` batches. With ``memory``, each row is one episode.
+
+    With ``least_squares``, the mean of a continuous action learns as by least squares.
+    """
 
     def __init__(
         self,
@@ -33,13 +38,14 @@ class LikelihoodLearner(Learner):
         minibatch_size: int,
         memory: bool,
         entropy_coeff: float = 0,
+        least_squares: bool = False,
     ) -> None:
         super().__init__(algorithm, actors)
-        self._groups, self._actors = networks.groups, actors
+        self.groups, self._actors = networks.groups, actors
         self._minibatch_size, self._memory = minibatch_size, memory
-        self._entropy_coeff = entropy_coeff
+        self._entropy_coeff, self._least_squares = entropy_coeff, least_squares
         self._is_only_group = len(networks.env_schema.groups) == 1
-        self.metric_names = metric_names(self._groups, "loss", "entropy")
+        self.metric_names = metric_names(self.groups, "loss", "entropy")
 
     def returns(self, batch: TensorDictBase, group: AgentGroup) -> Tensor:
         """What a group earned in each whole episode, on the CPU. A team's reward counts once."""
@@ -72,18 +78,15 @@ class LikelihoodLearner(Learner):
             minibatches = torch.randperm(len(items)).tensor_split(count)
             counts = np.array([agents[index.numpy()].sum(0) for index in minibatches])
             means = np.mean(self.from_each_learner(counts), 0)
-            for index, own_counts, mean_counts in zip(minibatches, counts, means, strict=True):
-                self._step(items[index.to(used.device)], own_counts, mean_counts)
-
-    def likelihood(self, dist: ActionDistribution, action: Action) -> Tensor:
-        return dist.log_prob(action)
+            for index, local_counts, mean_counts in zip(minibatches, counts, means, strict=True):
+                self._step(items[index.to(used.device)], local_counts, mean_counts)
 
     def _with_new_memory(self, episodes: TensorDictBase) -> TensorDictBase:
         """Equal stored states make an actor run its memory along each row, from its start."""
-        for group, actor in zip(self._groups, self._actors, strict=True):
-            present = group.is_present(episodes)
+        for group, actor in zip(self.groups, self._actors, strict=True):
+            present, width = group.is_present(episodes), policies_in(actor)[0].trunk.width
             for name in ("memory", "next_memory"):
-                zeros = torch.zeros(*present.shape, actor.trunk.width, device=present.device)
+                zeros = torch.zeros(*present.shape, width, device=present.device)
                 episodes.set(group.key(name), zeros)
             if not isinstance(group, SlotGroup):
                 episodes.set("is_init", torch.zeros_like(episodes["done"]))
@@ -91,38 +94,38 @@ class LikelihoodLearner(Learner):
 
     def _weights(self, items: TensorDictBase, number: int) -> Tensor:
         """The weight of each agent of a group, with NaN for those who do not count."""
-        counted, weight = self._groups[number].counts_in_loss(items), items["weight"][..., number]
+        counted, weight = self.groups[number].counts_in_loss(items), items["weight"][..., number]
         if counted.ndim > weight.ndim:
             weight = weight.unsqueeze(-1)
         return weight.where(counted, torch.nan)
 
     def _count_agents(self, items: TensorDictBase) -> np.ndarray:
         """``[items, groups]``."""
-        counted = [~self._weights(items, number).isnan() for number in range(len(self._groups))]
-        sums = [own.unsqueeze(-1).flatten(1).sum(1) for own in counted]
+        counted = [~self._weights(items, number).isnan() for number in range(len(self.groups))]
+        sums = [flags.unsqueeze(-1).flatten(1).sum(1) for flags in counted]
         return torch.stack(sums, 1).cpu().numpy()
 
     def _step(self, minibatch: TensorDictBase, counts: np.ndarray, means: np.ndarray) -> None:
         """``counts`` has the agents of each group here, and ``means`` those of a mean learner."""
         total = torch.zeros((), device=minibatch["done"].device, requires_grad=True)
-        with reuse(weights_fixed=True):
-            for number in counts.nonzero()[0].tolist():
-                share = float(counts[number] / means[number])
-                total = total + share * self._loss(minibatch, number)
+        flat = FlatSteps(minibatch)
+        for number in counts.nonzero()[0].tolist():
+            total = total + float(counts[number] / means[number]) * self._loss(flat, number)
         if means.any():
             self.descend(total)
 
-    def _loss(self, minibatch: TensorDictBase, number: int) -> Tensor:
-        group, weights = self._groups[number], self._weights(minibatch, number)
+    def _loss(self, flat: FlatSteps, number: int) -> Tensor:
+        group = self.groups[number]
+        weights = self._weights(flat.steps, number)[group.is_present(flat.steps)]
         counted = ~weights.isnan()
         shares = counted / counted.sum()
-        dist = self._actors[number].get_dist(minibatch)
-        log_prob = self.likelihood(dist, minibatch[group.key("action")])
-        loss = -(shares * weights.nan_to_num() * log_prob).sum()
+        distribution = distribution_of(self._actors[number], flat, group)
+        likelihood = distribution.fit if self._least_squares else distribution.log_prob
+        loss = -(shares * weights.nan_to_num() * likelihood(flat.steps[group.key("action")])).sum()
         self.report(group, loss=loss)
         if not self._entropy_coeff:
             return loss
-        entropy = (shares * dist.entropy()).sum()
+        entropy = (shares * distribution.entropy()).sum()
         self.report(group, entropy=entropy)
         return loss - self._entropy_coeff * entropy
 

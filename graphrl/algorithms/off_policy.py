@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import abc
+import copy
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import chain
+from typing import Any, TypeVar
 
 import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.data import Composite, PrioritizedSampler, RandomSampler, TensorDictReplayBuffer
-from torchrl.objectives import LossModule, SoftUpdate, ValueEstimators
 
-from graphrl.agents.groups import SIGNALS, AgentGroup, SlotGroup
+from graphrl.agents.core import AgentGroup, AgentRows
+from graphrl.agents.groups import SIGNALS, SlotGroup
 from graphrl.algorithms.base import Algorithm, Learner
-from graphrl.algorithms.n_step import STEPS, n_step
-from graphrl.algorithms.networks import Networks
-from graphrl.algorithms.reward_scale import RewardScale
-from graphrl.policy.reuse import reuse
+from graphrl.algorithms.returns import STEPS, RewardScale, n_step
+from graphrl.policy.networks import Networks
+from graphrl.policy.steps import FlatSteps
 from graphrl.settings import require_range
-from graphrl.specs.ids import EMPTY
+from graphrl.specs.leaves import EMPTY
 from graphrl.storage.replay import GraphStorage
+
+Network = TypeVar("Network", bound=nn.Module)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,23 +47,18 @@ class OffPolicy(Algorithm):
 
 
 class OffPolicyLearner(Learner):
-    """Stores each batch, and then descends on one TorchRL loss per group."""
+    """Stores each batch, and then descends on samples of the buffer, with one loss per group."""
 
     algorithm: OffPolicy
-    losses: Sequence[LossModule]
-    reward_scales: Sequence[RewardScale]
 
     def __init__(
         self, algorithm: OffPolicy, networks: Networks, actors: list[TensorDictModuleBase]
     ) -> None:
         super().__init__(algorithm, actors)
-        self.env_schema, self.learning = networks.env_schema, networks.groups
-        pairs = zip(networks.groups, actors, strict=True)
-        self.add_module("losses", nn.ModuleList(self.make_loss(networks, *pair) for pair in pairs))
-        scaled = () if networks.normalize is False else networks.groups
-        self.add_module("reward_scales", nn.ModuleList(RewardScale() for _ in scaled))
-        self.to(networks.device)  # before the updaters take hold of the weights
-        self._updaters = [SoftUpdate(loss, tau=algorithm.tau) for loss in self.losses]
+        self.env_schema, self.groups = networks.env_schema, networks.groups
+        scaled = () if networks.normalize is False else self.groups
+        self.reward_scales: Any = nn.ModuleList(RewardScale() for _ in scaled)
+        self._followed: list[tuple[nn.Module, nn.Module]] = []
         size, prioritized = algorithm.buffer_size, algorithm.prioritized
         self._priorities = torch.ones(size if prioritized else 0)
         spec = Composite({self.env_schema.key: self.env_schema.spec})
@@ -74,14 +71,20 @@ class OffPolicyLearner(Learner):
         )
 
     @abc.abstractmethod
-    def make_loss(
-        self, networks: Networks, group: AgentGroup, actor: TensorDictModuleBase
-    ) -> LossModule:
-        pass
+    def loss(self, number: int, flat: FlatSteps, following: FlatSteps) -> tuple[Tensor, Tensor]:
+        """The loss of a group on some transitions, and the size of the TD error of each."""
 
-    @abc.abstractmethod
-    def compute_loss(self, loss: LossModule, group: AgentGroup, sample: TensorDictBase) -> Tensor:
-        """The group's loss. It leaves the size of the TD error in ``sample["td_error"]``."""
+    def target_of(self, network: Network) -> Network:
+        """A copy that gets no gradient, and moves towards ``network`` after each step."""
+        target = copy.deepcopy(network).requires_grad_(False)
+        self._followed.append((target, network))
+        return target
+
+    def td_target(self, agents: AgentRows, steps: TensorDictBase, next_values: Tensor) -> Tensor:
+        """``reward + gamma ** n * next value`` for each agent. ``next_values`` is in slots."""
+        reward, terminated = (agents.read(steps["next"], name) for name in ("reward", "terminated"))
+        discount = self.algorithm.gamma ** agents.read(steps, STEPS) * ~terminated
+        return reward.reshape(-1) + discount.reshape(-1) * agents.take(next_values)
 
     def reward_key(self, group: AgentGroup) -> NestedKey:
         """The reward that the group's loss reads."""
@@ -93,7 +96,7 @@ class OffPolicyLearner(Learner):
 
     def transitions(self, batch: TensorDictBase) -> TensorDictBase:
         """Flat n-step transitions, with only the entries that the losses read."""
-        groups, batch = self.learning, batch.copy()
+        groups, batch = self.groups, batch.copy()
         seen = ["done", *(key for group in groups for key in self.env_schema.in_keys(group))]
         actions = [group.key("action") for group in groups]
         signals = ["reward", "terminated"]
@@ -104,7 +107,7 @@ class OffPolicyLearner(Learner):
                 batch[group.key("id")] = ids.where(group.takes_part(batch), EMPTY)
             signals += [group.key(name) for name in SIGNALS]
             for part in group.parts:
-                if part.is_one_choice:  # the losses gather with it
+                if part.is_one_choice:  # one dtype in every buffer
                     key = group.key("action", *part.path)
                     batch[key] = batch[key].long()
         following = batch["next"].select(*dict.fromkeys(seen + signals), strict=False)
@@ -113,7 +116,7 @@ class OffPolicyLearner(Learner):
 
     def update(self, batch: TensorDictBase, progress: float) -> None:
         transitions = self.transitions(batch)
-        for group, scale in self._scales():
+        for group, scale in zip(self.groups, self.reward_scales, strict=False):
             rewards = transitions["next"][self.reward_key(group)].squeeze(-1)
             counted = self.counted(group, transitions)
             scale.add(rewards[counted] if rewards.shape == counted.shape else rewards)
@@ -125,32 +128,22 @@ class OffPolicyLearner(Learner):
             for _ in range(self.algorithm.updates):
                 self._step(self.buffer.sample())
 
-    def _scales(self) -> list[tuple[AgentGroup, RewardScale]]:
-        if not self.reward_scales:
-            return []
-        return list(zip(self.learning, self.reward_scales, strict=True))
-
     def _step(self, sample: TensorDictBase) -> None:
-        for group, scale in self._scales():  # the buffer keeps the env's own rewards
+        for group, scale in zip(self.groups, self.reward_scales, strict=False):
             key = self.reward_key(group)
-            sample["next"][key] = scale(sample["next"][key])
-        losses, errors = [], []
-        with reuse(weights_fixed=False):
-            for loss, group in zip(self.losses, self.learning, strict=True):
-                counted = self.counted(group, sample)
-                if not counted.any():
-                    continue  # even a zero gradient would move Adam
-                own = sample.copy()
-                losses.append(self.compute_loss(loss, group, own))
-                error = own["td_error"].reshape(len(sample), -1)
-                if error.shape == counted.shape:  # an error for each slot, and not the team's
-                    error = error * counted
-                errors.append(error.amax(1))
-        if not losses:
+            sample["next"][key] = scale(sample["next"][key])  # the buffer keeps the env's own
+        flat, following = FlatSteps(sample, check=False), FlatSteps(sample["next"], check=False)
+        results = [
+            self.loss(number, flat, following)
+            for number, group in enumerate(self.groups)
+            if self.counted(group, sample).any()  # even a zero gradient would move Adam
+        ]
+        if not results:
             return
+        losses, errors = zip(*results, strict=True)
         self.descend(torch.stack(losses).sum())
-        for updater in self._updaters:
-            updater.step()
+        for target, network in self._followed:
+            _move_towards(target, network, self.algorithm.tau)
         if self.algorithm.prioritized:
             self._prioritize(sample["index"], torch.stack(errors).amax(0) + 1e-3)
 
@@ -161,7 +154,7 @@ class OffPolicyLearner(Learner):
         self.buffer.update_priority(index, self._priorities[index])
 
     def extra_state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        state = self.buffer.storage._state()
+        state = self.buffer.storage.state_dict(clone=False)
         values = {"storage": state["header"], "writer": self.buffer.writer.state_dict()}
         return values, state["tensors"] | {"priorities": self._priorities[: len(self.buffer)]}
 
@@ -172,14 +165,28 @@ class OffPolicyLearner(Learner):
             self._prioritize(torch.arange(len(self.buffer)), tensors["priorities"])
 
 
-def bind(loss: LossModule, group: AgentGroup, gamma: float, *names: str) -> LossModule:
-    """Point a loss at a group's entries, and at its n-step discount."""
-    names = (*names, "action", *SIGNALS)
-    loss.set_keys(**{name: group.key(name) for name in names})
-    loss.make_value_estimator(ValueEstimators.TD0, gamma=gamma)
-    loss.value_estimator.set_keys(**{STEPS: group.key(STEPS)})
-    loss.loss_mask_key = group.loss_mask_key
-    return loss
+def weighted_mean(losses: Tensor, counted: Tensor, graph: Tensor, steps: TensorDictBase) -> Tensor:
+    """The mean of the rows that count, each weighted as prioritized replay asks for its step."""
+    weights = counted.to(losses.dtype)
+    if (by_step := steps.get("priority_weight", None)) is not None:
+        weights = weights * by_step.to(weights)[graph]
+    return (losses.where(counted, 0) * weights).sum() / weights.sum()
+
+
+def largest_by_step(errors: Tensor, counted: Tensor, agents: AgentRows) -> Tensor:
+    """From the TD errors of the agents to the size of the largest in each step."""
+    in_slots = agents.in_slots(errors.detach().abs().where(counted, 0))
+    return in_slots.reshape(agents.graphs.count, -1).amax(1)
+
+
+@torch.no_grad()
+def _move_towards(target: nn.Module, network: nn.Module, share: float) -> None:
+    old, new = (chain(side.parameters(), side.buffers()) for side in (target, network))
+    for tensor, goal in zip(old, new, strict=True):
+        if tensor.is_floating_point():
+            tensor.lerp_(goal, share)
+        else:
+            tensor.copy_(goal)
 
 
 def _prioritized_sampler(size: int) -> PrioritizedSampler:

@@ -10,10 +10,10 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
-from graphrl.agents.groups import AgentGroup
+from graphrl.agents.core import AgentGroup
 from graphrl.algorithms.base import ACTION_KINDS, Algorithm, Learner
 from graphrl.algorithms.likelihood import LikelihoodLearner
-from graphrl.algorithms.networks import Networks
+from graphrl.policy.networks import Networks
 from graphrl.settings import require_range
 
 
@@ -82,7 +82,7 @@ class REINFORCELearner(LikelihoodLearner):
     algorithm: REINFORCE
 
     def update(self, batch: TensorDictBase, progress: float) -> None:
-        self.fit(batch, [self.advantages(self.returns(batch, group)) for group in self._groups])
+        self.fit(batch, [self.advantages(self.returns(batch, group)) for group in self.groups])
 
     def advantages(self, returns: Tensor) -> Tensor:
         by_instance = returns.view(-1, self.algorithm.samples)

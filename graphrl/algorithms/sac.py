@@ -1,22 +1,34 @@
-"""Soft actor-critic, on TorchRL's ``SACLoss`` and ``DiscreteSACLoss``."""
+"""Soft actor-critic, for continuous actions and for one discrete choice."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from tensordict import TensorDictBase
+import torch
 from tensordict.nn import TensorDictModuleBase
-from torch import Tensor
-from torchrl.objectives import LossModule, SACLoss
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.nn.functional import smooth_l1_loss
 
-from graphrl.agents.groups import AgentGroup
+from graphrl.agents.core import AgentGroup, AgentRows
 from graphrl.algorithms.base import Learner, metric_names
-from graphrl.algorithms.networks import Networks
-from graphrl.algorithms.off_policy import OffPolicy, OffPolicyLearner, bind
-from graphrl.algorithms.option_losses import OptionSACLoss
-from graphrl.policy.q import one_choice
+from graphrl.algorithms.dqn import taken_value
+from graphrl.algorithms.off_policy import (
+    OffPolicy,
+    OffPolicyLearner,
+    largest_by_step,
+    weighted_mean,
+)
+from graphrl.policy.actor import distribution_of
+from graphrl.policy.choosing import AgentDistribution
+from graphrl.policy.distributions import Choices
+from graphrl.policy.networks import Networks
+from graphrl.policy.policy import require_one_choice
+from graphrl.policy.q import ContinuousQ, GraphQ
+from graphrl.policy.steps import FlatSteps
 from graphrl.settings import as_names, require_range
 
 
@@ -56,7 +68,7 @@ class SAC(OffPolicy):
     def check_groups(self, groups: Sequence[AgentGroup]) -> None:
         for group in groups:
             if not _is_continuous(group):
-                one_choice(group, "SAC takes continuous tensors, or else")
+                require_one_choice(group, "SAC takes continuous tensors, or else")
         super().check_groups(groups)
 
     def make_actor(self, networks: Networks, group: AgentGroup) -> TensorDictModuleBase:
@@ -64,39 +76,112 @@ class SAC(OffPolicy):
         return networks.actor(group, critic_only=self.critic_only)
 
     def make_learner(self, networks: Networks, actors: list[TensorDictModuleBase]) -> Learner:
-        learner = SACLearner(self, networks, actors)
-        reported = ("loss_actor", "loss_qvalue", "alpha", "entropy")
-        learner.metric_names = metric_names(networks.groups, *reported)
-        return learner
+        return SACLearner(self, networks, actors)
 
 
 def _is_continuous(group: AgentGroup) -> bool:
     return all(part.kind == "continuous" for part in group.parts)
 
 
+class Estimates(NamedTuple):
+    """What the losses need of some steps, with a row for each agent.
+
+    Attributes:
+        soft_value: the lower of the twins' values of the policy's action, plus ``alpha * entropy``.
+        wanted_entropy: the entropy that ``alpha`` is tuned towards.
+        taken: ``[twins, agents]``, the values of the stored action; None if there is none.
+    """
+
+    agents: AgentRows
+    soft_value: Tensor
+    entropy: Tensor
+    wanted_entropy: Tensor | float
+    taken: Tensor | None
+
+
 class SACLearner(OffPolicyLearner):
     algorithm: SAC
 
-    def make_loss(
-        self, networks: Networks, group: AgentGroup, actor: TensorDictModuleBase
-    ) -> LossModule:
-        algorithm = self.algorithm
-        options = {"alpha_init": algorithm.alpha_init, "deactivate_vmap": True}
-        if _is_continuous(group):
-            critics = [networks._continuous_q(group) for _ in range(2)]
-            values = sum(part.spec.shape.numel() for part in group.parts)
-            loss = SACLoss(actor, critics, target_entropy=-values, **options)
-            _ = loss.target_entropy  # its buffer appears on first use, and a checkpoint has it
-            return bind(loss, group, algorithm.gamma, "state_action_value")
-        qs = [networks.q(group) for _ in range(2)]
-        loss = OptionSACLoss(actor, qs, action_space="categorical", target_entropy=0.0, **options)
-        loss.entropy_share = algorithm.target_entropy_weight
-        return bind(loss, group, algorithm.gamma, "action_value")
+    def __init__(
+        self, algorithm: SAC, networks: Networks, actors: list[TensorDictModuleBase]
+    ) -> None:
+        super().__init__(algorithm, networks, actors)
+        self.actors = actors
+        self.critics: Any = nn.ModuleList()
+        for group in self.groups:
+            make = networks.continuous_q if _is_continuous(group) else networks.q
+            self.critics.append(nn.ModuleList([make(group), make(group)]))
+        self.targets: Any = self.target_of(self.critics)
+        log_alpha = math.log(algorithm.alpha_init)
+        self.log_alphas = nn.ParameterList(torch.tensor(log_alpha) for _ in self.groups)
+        reported = ("loss_actor", "loss_qvalue", "alpha", "entropy")
+        self.metric_names = metric_names(self.groups, *reported)
 
-    def compute_loss(self, loss: LossModule, group: AgentGroup, sample: TensorDictBase) -> Tensor:
-        out = loss(sample)
-        # TorchRL's mean counts the empty slots, as zeros.
-        share = group.counts_in_loss(sample).float().mean()
-        terms = {name: out[name] for name in ("loss_actor", "loss_qvalue")}
-        self.report(group, **terms, alpha=out["alpha"], entropy=out["entropy"] / share)
-        return out["loss_actor"] + out["loss_qvalue"] + out["loss_alpha"]
+    def loss(self, number: int, flat: FlatSteps, following: FlatSteps) -> tuple[Tensor, Tensor]:
+        group, log_alpha = self.groups[number], self.log_alphas[number]
+        alpha, is_continuous = log_alpha.detach().exp(), _is_continuous(group)
+        estimate = self._estimate_continuous if is_continuous else self._estimate_discrete
+        with torch.no_grad():
+            later = estimate(number, self.targets[number], following, alpha)
+        now = estimate(number, self.critics[number], flat, alpha)
+        agents, taken = now.agents, now.taken
+        assert taken is not None
+        target = self.td_target(agents, flat.steps, later.agents.in_slots(later.soft_value))
+
+        def mean(losses: Tensor) -> Tensor:
+            return weighted_mean(losses, agents.acts, agents.graph, flat.steps)
+
+        value_loss = mean(smooth_l1_loss(taken, target.expand_as(taken), reduction="none").sum(0))
+        actor_loss = mean(-now.soft_value)
+        alpha_loss = mean(log_alpha * (now.entropy - now.wanted_entropy))
+
+        entropy = now.entropy.sum() / agents.acts.sum()
+        self.report(
+            group, loss_actor=actor_loss, loss_qvalue=value_loss, alpha=alpha, entropy=entropy
+        )
+        errors = largest_by_step((taken - target).abs().amax(0), agents.acts, agents)
+        return actor_loss + value_loss + alpha_loss, errors
+
+    def _estimate_continuous(
+        self, number: int, twins: Sequence[ContinuousQ], flat: FlatSteps, alpha: Tensor
+    ) -> Estimates:
+        group, agents = self.groups[number], flat.agents(twins[0].trunk)
+        drawn, log_prob = distribution_of(self.actors[number], flat, group).rsample_and_log_prob()
+        size = sum(part.spec.shape.numel() for part in group.parts)
+        hidden = [(twin, twin.embed(flat)) for twin in twins]
+
+        def side_by_side(values: Sequence[Tensor]) -> Tensor:
+            return torch.cat([value.unsqueeze(-1).flatten(1) for value in values], 1)
+
+        action, values = side_by_side(list(drawn.values())), []
+        for twin, embedding in hidden:  # the actor's gradient must not train the critic
+            frozen = {name: weight.detach() for name, weight in twin.named_parameters()}
+            values.append(functional_call(twin, frozen, (embedding.detach(), action)))
+        soft_value = torch.stack(values).amin(0) - alpha * log_prob
+
+        taken = None
+        if agents.group.key("action") in flat.steps:
+            stored = side_by_side([agents.read(flat.steps, "action", *p.path) for p in group.parts])
+            taken = torch.stack([twin(embedding, stored) for twin, embedding in hidden])
+        return Estimates(agents, soft_value, -log_prob.detach(), -size, taken)
+
+    def _estimate_discrete(
+        self, number: int, twins: Sequence[GraphQ], flat: FlatSteps, alpha: Tensor
+    ) -> Estimates:
+        """The entropy to aim at is one that each state's legal options can reach."""
+        distribution = distribution_of(self.actors[number], flat, self.groups[number])
+        assert isinstance(distribution, AgentDistribution)
+        agents, (choice,) = distribution.agents, distribution.independent.values()
+        assert isinstance(choice.distribution, Choices)
+        options, entropy = choice.distribution.options, choice.distribution.entropy()
+        values = torch.stack([twin.values(flat)[2] for twin in twins])
+        expected = options.choices.sum(
+            choice.distribution.log_probs.exp() * values.detach().amin(0)
+        )
+        uniform = options.choices.lengths.clamp(min=1).log()
+
+        taken = None
+        if agents.group.key("action") in flat.steps:
+            taken = torch.stack([taken_value(agents, options, row, flat.steps) for row in values])
+        wanted = self.algorithm.target_entropy_weight * uniform
+        return Estimates(agents, expected + alpha * entropy, entropy.detach(), wanted, taken)

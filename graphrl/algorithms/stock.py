@@ -13,7 +13,7 @@ from torchrl.envs import EnvBase
 from torchrl.objectives import DiscreteSACLoss, DQNLoss, LossModule, QMixerLoss
 from torchrl.objectives.value import ValueEstimatorBase
 
-from graphrl.agents.groups import AgentGroup
+from graphrl.agents.core import AgentGroup
 from graphrl.agents.schema import EnvSchema
 
 Stock: TypeAlias = LossModule | ValueEstimatorBase
@@ -47,30 +47,30 @@ def set_keys(env: EnvBase | EnvSchema, *modules: Stock, group: str | None = None
         >>> gae(env.rollout(3))["agents", "advantage"].shape
         torch.Size([2, 3, 10, 1])
     """
-    own = EnvSchema.of(env).group(group)
+    agents = EnvSchema.of(env).group(group)
     for module in modules:
         if isinstance(module, QMixerLoss):
             raise TypeError("TorchRL's mixers count the empty slots. Use gr.VDN or gr.QMIX.")
         if not isinstance(module, Stock):
             raise TypeError(f"Expected a TorchRL loss or value estimator, got {module!r:.80}.")
-        if isinstance(module, DQNLoss | DiscreteSACLoss) and any(p.optional for p in own.parts):
+        if isinstance(module, DQNLoss | DiscreteSACLoss) and any(p.optional for p in agents.parts):
             raise TypeError(
                 f"{type(module).__name__} cannot look up the value of a pass, which is stored as "
                 "-1. For an optional selection, use gr.DQN or gr.SAC."
             )
-    if own.loss_mask_key is None:
+    if agents.loss_mask_key is None:
         return
     for module in modules:
-        _move_keys(module, own)
-        module.register_forward_pre_hook(partial(_with_signals, own), with_kwargs=True)
+        _move_keys(module, agents)
+        module.register_forward_pre_hook(partial(_with_signals, agents), with_kwargs=True)
         if isinstance(module, LossModule):
-            module.loss_mask_key = own.loss_mask_key
+            module.loss_mask_key = agents.loss_mask_key
         if getattr(module, "normalize_advantage", False):
             module.normalize_advantage = False
-            module.register_forward_pre_hook(partial(_normalize_input, own), with_kwargs=True)
+            module.register_forward_pre_hook(partial(_normalize_input, agents), with_kwargs=True)
         if getattr(module, "average_gae", False):
             module.average_gae = False
-            module.register_forward_hook(partial(_normalize_output, own))
+            module.register_forward_hook(partial(_normalize_output, agents))
 
 
 def standardize(values: Tensor, present: Tensor) -> Tensor:
@@ -118,5 +118,7 @@ def _normalize_input(
     return (_normalized(group, module, _steps(args, kwargs).copy()),), {}
 
 
-def _normalize_output(group: AgentGroup, module: Stock, args: Any, steps: TensorDictBase) -> None:
+def _normalize_output(
+    group: AgentGroup, module: Stock, args: object, steps: TensorDictBase
+) -> None:
     _normalized(group, module, steps)

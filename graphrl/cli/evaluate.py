@@ -15,16 +15,17 @@ from graphrl.cli.output import instance_name, table, with_error
 from graphrl.cli.runs import open_run
 from graphrl.cli.solve import solve_files
 from graphrl.envs.hooks import HasBaseline, Problem, has_solutions
-from graphrl.envs.instance_sources import InstanceList, list_files, read_file_instance, try_out
+from graphrl.envs.instances import InstanceList, list_files, read_file_instance, try_out
 from graphrl.envs.random_policy import RandomPolicy
 from graphrl.envs.vectorize import bare_envs, vectorized
 from graphrl.errors import InputError
-from graphrl.factories import parameters_of
 from graphrl.inference.episode_stats import Evaluation
 from graphrl.inference.evaluation import evaluate
 from graphrl.inference.fixed import FixedActor, with_fixed
-from graphrl.inference.play import MakeEnv, Policy
-from graphrl.policy.reuse import members_of
+from graphrl.inference.play import MakeEnv
+from graphrl.policy.actor import members_of
+from graphrl.policy.steps import PolicyLike
+from graphrl.settings import parameters_of
 
 
 def run(arguments: Namespace) -> None:
@@ -96,9 +97,9 @@ def _reading_options(arguments: Namespace) -> dict[str, object]:
     return options
 
 
-def _play_new_episodes(policy: Policy, env: MakeEnv, arguments: Namespace) -> None:
+def _play_new_episodes(policy: PolicyLike, env: MakeEnv, arguments: Namespace) -> None:
     if arguments.render is not None:
-        from graphrl.plots.episodes import film
+        from graphrl.plots.graphs import film
 
         film(policy, env, arguments.render, arguments.seed)
     results = _evaluate_all(policy, env, None, arguments)
@@ -108,7 +109,9 @@ def _play_new_episodes(policy: Policy, env: MakeEnv, arguments: Namespace) -> No
         _print_means(results)
 
 
-def _play_files(policy: Policy, env: MakeEnv, files: InstanceList, arguments: Namespace) -> None:
+def _play_files(
+    policy: PolicyLike, env: MakeEnv, files: InstanceList, arguments: Namespace
+) -> None:
     results = _evaluate_all(policy, env, files, arguments)
     rows = []
     for place, file in files.files.items():
@@ -124,11 +127,11 @@ def _play_files(policy: Policy, env: MakeEnv, files: InstanceList, arguments: Na
 
 
 def _evaluate_all(
-    policy: Policy, env: MakeEnv, instances: InstanceList | None, arguments: Namespace
+    policy: PolicyLike, env: MakeEnv, instances: InstanceList | None, arguments: Namespace
 ) -> dict[str, Evaluation]:
     """The policy, a random one and the env's baseline, on the same episodes and fixed groups."""
     with vectorized(env, 1) as single:
-        policies: dict[str, Policy] = {"policy": policy, "random": RandomPolicy(single)}
+        policies: dict[str, PolicyLike] = {"policy": policy, "random": RandomPolicy(single)}
         bare = bare_envs(single)[0]
         if isinstance(bare, HasBaseline) and callable(bare.baseline):
             policies["baseline"] = bare.baseline

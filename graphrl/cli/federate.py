@@ -8,7 +8,7 @@ from argparse import Namespace
 
 from graphrl.cli.runs import require_trusted_algorithm
 from graphrl.cli.train import default_folder, summarize
-from graphrl.envs.instance_sources import open_instances
+from graphrl.envs.instances import open_instances
 from graphrl.errors import InputError
 from graphrl.integrations.flower.local import federate
 from graphrl.integrations.flower.server import require_federable

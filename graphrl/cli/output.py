@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from graphrl.labels import printable
-from graphrl.runs.catalog import shipped
+from graphrl.errors import printable
+from graphrl.runs.config import shipped
 
 
 def list_configs(arguments: object) -> None:

@@ -12,13 +12,13 @@ import torch
 
 from graphrl.envs.vectorize import vectorized
 from graphrl.errors import InputError
-from graphrl.inference.onnx.export import export
+from graphrl.inference.export import export
 from graphrl.inference.play import MakeEnv, play, with_init
 from graphrl.runs.algorithm_section import algorithm_class, names_code
-from graphrl.runs.catalog import shipped
-from graphrl.runs.config import env_maker, fixed_argument, override, read_config
-from graphrl.runs.folder import CONFIG, require_run
+from graphrl.runs.config import env_maker, fixed_argument, override, read_config, shipped
+from graphrl.runs.folder import require_run
 from graphrl.runs.loading import Run, load_run
+from graphrl.runs.migrations import read_checkpoint
 from graphrl.runs.names import is_import_path
 from graphrl.runs.train_config import INSTANCE_KEYS
 from graphrl.storage.rollouts import load_rollout, save_rollout
@@ -96,8 +96,11 @@ def require_trusted_algorithm(section: Any, trust: bool) -> None:
 def run_loader(arguments: Namespace) -> Callable[..., Run]:
     """``load_run`` for the run that the arguments name. It does not import the env."""
     require_run(arguments.run)
-    section, algorithm = read_config(str(arguments.run / CONFIG)).get("algorithm", {}), None
-    if names_code(section) and "extends" not in section:
+    header = read_checkpoint(
+        arguments.run / f"{arguments.checkpoint}.safetensors", mapped=True
+    ).header
+    section, algorithm = header["config"]["algorithm"], None
+    if names_code(section) and not all(entry["config"] for entry in header["actors"]):
         require_trusted_algorithm(section, arguments.trust)
         algorithm = algorithm_class(section)
     return partial(load_run, arguments.run, checkpoint=arguments.checkpoint, algorithm=algorithm)

@@ -14,17 +14,18 @@ from rich.console import Console
 
 from graphrl.cli.output import instance_name, table, with_error
 from graphrl.envs.hooks import Problem
-from graphrl.envs.instance_sources import noting_instance
+from graphrl.envs.instances import noting_instance
 from graphrl.errors import InputError
 from graphrl.inference.episode_stats import standard_error
-from graphrl.inference.play import MakeEnv, Policy
+from graphrl.inference.play import MakeEnv
 from graphrl.inference.solving import solve
+from graphrl.policy.steps import PolicyLike
 
 _JSON_FIELDS = ("objective", "solution", "seconds", "baseline")
 
 
 def solve_files(
-    policy: Policy,
+    policy: PolicyLike,
     env: MakeEnv,
     problem: Problem,
     files: list[Path],

@@ -28,7 +28,7 @@ from graphrl.envs.python.env import GraphEnv
 from graphrl.envs.seeding import OwnGenerators, evaluation_seed, seed_host, seeded
 from graphrl.envs.vectorize import bare_envs, vectorized
 from graphrl.errors import InputError
-from graphrl.factories import parameters_of
+from graphrl.settings import parameters_of
 
 _MOST_TRIED = 2000
 _MOST_COMPARED = 100
@@ -42,7 +42,6 @@ class InstanceSource(abc.ABC):
     """
 
     argument: object
-    given = property(lambda self: self.argument)  # FORWARD
 
     @abc.abstractmethod
     def stream(self, seed: int) -> Iterator[Instance]:

@@ -14,7 +14,7 @@ from graphrl.envs.python.env import GraphEnv
 from graphrl.envs.stacked import EnvList, StackedEnv, VectorEnv
 from graphrl.envs.stepper import DeclaredEnv
 from graphrl.envs.transforms.pack import PackGraphs
-from graphrl.factories import parameters_of
+from graphrl.settings import parameters_of
 from graphrl.specs.fields import Key, as_key
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
-from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
+from torchrl.envs import EnvBase
 
 from graphrl.agents.core import AgentGroup
 from graphrl.agents.fit import require_fit
@@ -17,13 +17,11 @@ from graphrl.agents.schema import EnvSchema, field_keys, hide
 from graphrl.envs.observed import Observed
 from graphrl.envs.python.adapter import BareStep, Situation, SituationReader, schema_of_bare_env
 from graphrl.inference.fixed import groups_of, without_fixed
-from graphrl.inference.play import Policy, in_keys_of, require_playable
-from graphrl.policy.actor import GraphActor
-from graphrl.policy.field_modules import FieldModules
-from graphrl.policy.modes import eval_mode
-from graphrl.policy.probing import is_watched
-from graphrl.policy.scaling import field_name
-from graphrl.policy.trunk import trunks_of
+from graphrl.inference.play import act, in_keys_of, require_playable
+from graphrl.policy.policy import policies_in
+from graphrl.policy.probing import eval_mode
+from graphrl.policy.scaling import FeatureScaler, field_name
+from graphrl.policy.steps import PolicyLike
 from graphrl.specs.fields import as_key
 from graphrl.specs.leaves import EMPTY, AgentId
 
@@ -54,15 +52,17 @@ class Controller:
         True
     """
 
-    def __init__(self, policy: Policy, env: EnvBase | None = None, *, greedy: bool = True) -> None:
+    def __init__(
+        self, policy: PolicyLike, env: EnvBase | None = None, *, greedy: bool = True
+    ) -> None:
         require_playable(policy)
         self._policy = policy = without_fixed(policy)
         self._in_keys = set(map(as_key, in_keys_of(policy)))
-        whole, trunks = _schema_for(policy, env), trunks_of(policy)
+        whole, networks = _schema_for(policy, env), policies_in(policy)
         hidden = [
             name
             for name, keys in field_keys(whole).items()
-            if any(name in trunk.env_schema.hidden for trunk in trunks)
+            if any(name in network.env_schema.hidden for network in networks)
             and self._in_keys.isdisjoint(keys)
         ]
         self._env_schema = hide(whole, hidden)
@@ -71,7 +71,7 @@ class Controller:
         self._groups = [group for group in self._env_schema.groups if group.name in driven]
         if not self._groups:
             raise ValueError("The policy writes no action of this env.")
-        self._mode = ExplorationType.DETERMINISTIC if greedy else ExplorationType.RANDOM
+        self._greedy = greedy
         self._checked_units = False
         self.reset()
 
@@ -108,8 +108,8 @@ class Controller:
         groups = [group for group in self._groups if self._has_memory(group)]
         for group in groups:
             self._recall(step, group, situation.slots(group.name))
-        with eval_mode(self._policy), torch.no_grad(), set_exploration_type(self._mode):
-            step = self._run_policy(step)
+        with eval_mode(self._policy):
+            step = act(self._policy, step, greedy=self._greedy, wants_log_prob=False)
         actions = {group.name: observed.take_action(group.name, step) for group in self._groups}
         action = situation.answer(actions)
         # Last, so that a call that fails changes nothing.
@@ -121,12 +121,6 @@ class Controller:
         self._first = False
         return action
 
-    def _run_policy(self, step: TensorDictBase) -> TensorDictBase:
-        policy = self._policy
-        if type(policy) is GraphActor and not is_watched(policy):
-            return policy._act(step, with_log_prob=False)
-        return policy(step)
-
     def _require_masks_obeyed(self, observed: Observed) -> None:
         for group in self._groups if self._in_keys else ():
             for path, mask in observed.agents[group.name].masks.items():
@@ -136,14 +130,14 @@ class Controller:
     def _warn_of_other_units(self, step: TensorDictBase) -> None:
         modules = self._policy.modules() if isinstance(self._policy, nn.Module) else ()
         unlike = set()
-        for reader in (module for module in modules if isinstance(module, FieldModules)):
-            for key, row in reader.rows.items():
-                if reader.place == "graph":
+        for scaler in (module for module in modules if isinstance(module, FeatureScaler)):
+            for key, row in scaler.rows.items():
+                if scaler.place == "graph":
                     rows = step[*self._env_schema.key, *key].reshape(-1, *row.shape)
                 else:
-                    rows = step[reader.place, *key][step[reader.place, "id"] != EMPTY]
-                if reader.is_unlike_training(key, rows):
-                    unlike.add(field_name((reader.place, *key)))
+                    rows = step[scaler.place, *key][step[scaler.place, "id"] != EMPTY]
+                if scaler.is_unlike_training(key, rows):
+                    unlike.add(field_name((scaler.place, *key)))
         if unlike:
             warnings.warn(
                 f"{sorted(unlike)} have values far from those of training. Are the units the same?",
@@ -165,13 +159,13 @@ class Controller:
         step[group.key("is_init")] = is_init.reshape(*shape, 1)
 
 
-def _schema_for(policy: Policy, env: EnvBase | None) -> EnvSchema:
-    trunks = trunks_of(policy)
+def _schema_for(policy: PolicyLike, env: EnvBase | None) -> EnvSchema:
+    networks = policies_in(policy)
     env_schema = None if env is None else schema_of_bare_env(env)
-    if not trunks:
+    if not networks:
         if env_schema is None:
             raise TypeError("This policy has no graphrl network to say what it reads. Pass env.")
         return env_schema
     if env_schema is not None:
-        require_fit(trunks[0].env_schema, env_schema, "The policy")
-    return trunks[0].env_schema.whole
+        require_fit(networks[0].env_schema, env_schema, "The policy")
+    return networks[0].env_schema.whole

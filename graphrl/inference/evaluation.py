@@ -10,7 +10,6 @@ from functools import partial
 import torch
 from torchrl.envs import EnvBase
 
-from graphrl.agents.as_json import dump_action
 from graphrl.agents.schema import EnvSchema
 from graphrl.envs.base import SchemaEnv, base_of, seed_next_episodes
 from graphrl.envs.hooks import Instance
@@ -28,20 +27,20 @@ from graphrl.inference.fixed import make_fixed_actors, with_fixed
 from graphrl.inference.play import (
     DEFAULT_MAX_STEPS,
     MakeEnv,
-    Policy,
     device_of,
     in_keys_of,
     play,
     require_playable,
+    require_policy_fits,
     with_init,
 )
-from graphrl.policy.trunk import trunks_of
+from graphrl.policy.steps import PolicyLike
 
 _BLOCK = 16
 
 
 def evaluate(
-    policy: Policy,
+    policy: PolicyLike,
     env: MakeEnv,
     *,
     episodes: int = 20,
@@ -96,7 +95,7 @@ def evaluate(
     block = _BLOCK if listed is None else min(episodes, _BLOCK)
     with seeded(seed, device_of(policy)), _envs(env, min(episodes, num_envs), block) as vector:
         vector = with_init(vector, in_keys_of(policy))
-        _warn_if_built_for_other_actions(policy, EnvSchema.of(vector))
+        require_policy_fits(policy, EnvSchema.of(vector))
         count = vector.numel()
         limit = max_steps or step_limit(vector) or DEFAULT_MAX_STEPS
         for first in range(0, episodes, count):
@@ -132,21 +131,9 @@ def _instance_at(instances: Sequence[Instance], first: int, place: int) -> Insta
     return instances[min(first + place, len(instances) - 1)]
 
 
-def _warn_if_built_for_other_actions(policy: Policy, env_schema: EnvSchema) -> None:
-    """An env that is not ours would take any action without complaint."""
-    offered = {group.name: dump_action(group) for group in env_schema.groups}
-    for trunk in trunks_of(policy):
-        if trunk.group.name in offered:
-            built_for, found = dump_action(trunk.group), offered[trunk.group.name]
-            if built_for != found:
-                warnings.warn(
-                    "The policy was built for another action than this env's, and keeps to its "
-                    f"own bounds and masks. It has {built_for}, and the env has {found}.",
-                    stacklevel=3,
-                )
-
-
-def _play_once(env: EnvBase, policy: Policy, wanted: int, greedy: bool, limit: int) -> Evaluation:
+def _play_once(
+    env: EnvBase, policy: PolicyLike, wanted: int, greedy: bool, limit: int
+) -> Evaluation:
     """One episode in each of the first ``wanted`` instances."""
     episode_stats = EpisodeStats(env)
     shares = (torch.arange(env.numel()) < wanted).long()

@@ -5,35 +5,36 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
-from graphrl.agents.as_json import dump_env_schema, schema_difference
-from graphrl.agents.groups import AgentGroup
+from graphrl.agents.core import AgentGroup
+from graphrl.agents.fit import require_fit
 from graphrl.agents.schema import EnvSchema
 from graphrl.envs.random_policy import RandomPolicy
 from graphrl.errors import InputError
-from graphrl.inference.play import Policy, in_keys_of
-from graphrl.policy.reuse import Together, members_of
-from graphrl.policy.trunk import Trunk, trunks_of
+from graphrl.inference.play import in_keys_of
+from graphrl.policy.actor import Actors, members_of
+from graphrl.policy.policy import policies_in
+from graphrl.policy.steps import FlatSteps, GraphModule, PolicyLike, call
 from graphrl.settings import require_known
 from graphrl.specs.fields import as_key
 
 RANDOM = "random"
 
 
-class FixedActor(TensorDictModuleBase):
+class FixedActor(GraphModule):
     """Takes one group's action from a policy, which stays in eval mode and gets no gradient.
 
     Attributes:
         policy: None in a loaded run, if it was code.
     """
 
-    def __init__(self, env_schema: EnvSchema, group: AgentGroup, policy: Policy | None) -> None:
+    def __init__(self, env_schema: EnvSchema, group: AgentGroup, policy: PolicyLike | None) -> None:
         super().__init__()
         self.group, self.policy = group, policy
         self.in_keys = [] if policy is None else list(in_keys_of(policy))
@@ -48,21 +49,22 @@ class FixedActor(TensorDictModuleBase):
         return super().train(False)
 
     @torch.no_grad()
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+    def write(self, flat: FlatSteps, explore: bool) -> FlatSteps:
         name = self.group.name
         if self.policy is None:
             raise InputError(
                 f"The fixed policy of group {name!r} was code, which a run does not hold. Pass "
                 f"fixed={{{name!r}: ...}} to load_run or evaluate."
             )
-        written = self.policy(tensordict.exclude(self.group.key("action")).copy())
+        shown = FlatSteps(flat.steps.exclude(self.group.key("action")).copy(), wants_log_prob=False)
+        written = call(self.policy, shown, explore).steps
         for key in self.out_keys:
             if not isinstance(written, TensorDictBase) or written.get(key, None) is None:
                 raise InputError(
                     f"The fixed policy of group {name!r} must set step[{key}] and return the step."
                 )
-            tensordict.set(key, written.get(key))
-        return tensordict
+            flat.steps.set(key, written.get(key))
+        return flat
 
 
 def require_fixed_groups(fixed: object, env_schema: EnvSchema) -> None:
@@ -76,7 +78,7 @@ def require_fixed_groups(fixed: object, env_schema: EnvSchema) -> None:
         require_known(name, [group.name for group in env_schema.slot_groups], "group in fixed:")
 
 
-def make_fixed_actors(fixed: Mapping[str, Any], env_schema: EnvSchema) -> list[FixedActor]:
+def make_fixed_actors(fixed: Mapping[str, object], env_schema: EnvSchema) -> list[FixedActor]:
     """In the order of the env's groups. A network is copied, so that nothing can change it."""
     require_fixed_groups(fixed, env_schema)
     return [
@@ -86,25 +88,24 @@ def make_fixed_actors(fixed: Mapping[str, Any], env_schema: EnvSchema) -> list[F
     ]
 
 
-def _policy_for(group: AgentGroup, given: Any, env_schema: EnvSchema) -> Policy | None:
-    if isinstance(given, RandomPolicy) or (isinstance(given, str) and given == RANDOM):
+def _policy_for(group: AgentGroup, player: object, env_schema: EnvSchema) -> PolicyLike | None:
+    if isinstance(player, RandomPolicy) or (isinstance(player, str) and player == RANDOM):
         return RandomPolicy(replace(env_schema, groups=(group,)))
-    if not callable(given):
-        given = getattr(given, "policy", given)  # that of a run
-    if not callable(given) or isinstance(given, type):
+    if not callable(player):
+        player = getattr(player, "policy", player)  # that of a run
+    if not callable(player) or isinstance(player, type):
         raise TypeError(
             f"fixed[{group.name!r}] must be 'random', a run, a policy, or a function that writes "
-            f"the group's action into a step; got {given!r:.60}. Open a folder with load_run."
+            f"the group's action into a step; got {player!r:.60}. Open a folder with load_run."
         )
-    if not isinstance(given, nn.Module):
-        return given
-    for trunk in trunks_of(given):
-        if misfit := describe_misfit(trunk, env_schema):
-            raise InputError(f"fixed[{group.name!r}] is for another env: {misfit}.")
-    acting = [own for own in members_of(given) if group.name in groups_of(own, env_schema)]
+    if not isinstance(player, nn.Module):
+        return player
+    for network in policies_in(player):
+        require_fit(network.env_schema, env_schema, f"fixed[{group.name!r}]")
+    acting = [actor for actor in members_of(player) if group.name in groups_of(actor, env_schema)]
     if not acting:
         raise InputError(
-            f"fixed[{group.name!r}] acts for {groups_of(given, env_schema)}, and not for "
+            f"fixed[{group.name!r}] acts for {groups_of(player, env_schema)}, and not for "
             f"{group.name!r}."
         )
     actor = acting[-1]
@@ -115,16 +116,6 @@ def _policy_for(group: AgentGroup, given: Any, env_schema: EnvSchema) -> Policy 
             )
         return _policy_for(group, actor.policy, env_schema)
     return copy.deepcopy(actor)
-
-
-def describe_misfit(trunk: Trunk, env_schema: EnvSchema) -> str | None:
-    """The first thing in which a policy's network does not fit an env, if there is one."""
-    built_for = dump_env_schema(trunk.env_schema.whole)
-    difference = schema_difference(built_for, dump_env_schema(env_schema))
-    if difference is None:
-        return None
-    what, theirs, ours = difference
-    return f"{what} is {theirs or 'missing'} for the policy, and {ours or 'missing'} in the env"
 
 
 def groups_of(policy: object, env_schema: EnvSchema) -> list[str | None]:
@@ -139,7 +130,7 @@ def groups_of(policy: object, env_schema: EnvSchema) -> list[str | None]:
     ]
 
 
-def with_fixed(policy: Any, fixed: Sequence[FixedActor]) -> Any:
+def with_fixed(policy: PolicyLike, fixed: Sequence[FixedActor]) -> TensorDictModuleBase:
     """``policy``, with the ``fixed`` actors beside its own or in their place."""
     if not fixed:
         return policy
@@ -149,12 +140,12 @@ def with_fixed(policy: Any, fixed: Sequence[FixedActor]) -> Any:
         written = {as_key(key)[0] for key in getattr(member, "out_keys", ())}
         return bool(written) and written <= taken
 
-    return Together(*(own for own in members_of(policy) if not is_replaced(own)), *fixed)
+    return Actors([*(actor for actor in members_of(policy) if not is_replaced(actor)), *fixed])
 
 
-def without_fixed(policy: Any) -> Any:
+def without_fixed(policy: PolicyLike) -> PolicyLike:
     """Undo :func:`with_fixed`."""
-    learned = [own for own in members_of(policy) if not isinstance(own, FixedActor)]
+    learned = [actor for actor in members_of(policy) if not isinstance(actor, FixedActor)]
     if len(learned) == len(members_of(policy)):
         return policy
-    return learned[0] if len(learned) == 1 else Together(*learned)
+    return learned[0] if len(learned) == 1 else Actors(learned)

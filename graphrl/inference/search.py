@@ -17,7 +17,8 @@ from graphrl.envs.hooks import Problem, has_solutions
 from graphrl.envs.instances import actions_taken, give
 from graphrl.envs.vectorize import bare_envs
 from graphrl.inference.episode_stats import EpisodeStats, extras_of
-from graphrl.inference.play import Policy, in_keys_of, play, with_init
+from graphrl.inference.play import in_keys_of, play, with_init
+from graphrl.policy.steps import PolicyLike
 from graphrl.specs.fields import as_array
 
 _TRIAL_STEPS = 10
@@ -88,7 +89,7 @@ class Search:
     best: BestEpisode
     seconds_a_step: float
 
-    def __init__(self, policy: Policy, max_steps: int | None) -> None:
+    def __init__(self, policy: PolicyLike, max_steps: int | None) -> None:
         self._policy, self._max_steps = policy, max_steps
         self._lowest: Any = None  # whatever Problem.episode_cost returns
         self.deadline, self.accepts_ties = math.inf, False

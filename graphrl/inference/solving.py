@@ -13,13 +13,21 @@ from pathlib import Path
 import numpy as np
 from torchrl.envs import EnvBase
 
+from graphrl.agents.schema import EnvSchema
 from graphrl.envs.hooks import Problem, has_solutions, objective_of, rebuilds
 from graphrl.envs.instances import require_takes_instances
 from graphrl.envs.seeding import SEED_LIMIT, seeded
 from graphrl.envs.vectorize import bare_envs, step_limit, vectorized
 from graphrl.errors import InputError
-from graphrl.inference.play import DEFAULT_MAX_STEPS, MakeEnv, Policy, device_of, require_playable
+from graphrl.inference.play import (
+    DEFAULT_MAX_STEPS,
+    MakeEnv,
+    device_of,
+    require_playable,
+    require_policy_fits,
+)
 from graphrl.inference.search import BestEpisode, Search
+from graphrl.policy.steps import PolicyLike
 from graphrl.settings import require_seconds
 
 _EPISODES_AT_ONCE = 32
@@ -32,7 +40,7 @@ _WITHOUT_END = 2**62
 
 
 def solve(
-    policy: Policy,
+    policy: PolicyLike,
     env: MakeEnv,
     instance: object,
     *,
@@ -74,6 +82,7 @@ def solve(
     if instance is None:
         raise ValueError("solve needs an instance, got None. gr.evaluate plays generated ones.")
     with seeded(seed, device_of(policy)), vectorized(env, 1) as single:
+        require_policy_fits(policy, EnvSchema.of(single))
         bare = bare_envs(single)[0]
         require_takes_instances(bare)
         if seconds is not None and rebuilds(bare):

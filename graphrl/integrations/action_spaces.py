@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from graphrl.agents.categorical import CategoricalPart
-from graphrl.agents.core import ActionPart, AgentRows, DiscretePart
-from graphrl.agents.groups import AgentGroup
+from graphrl.agents.core import ActionPart, AgentGroup, AgentRows, DiscretePart
 from graphrl.agents.legal import PASS
 from graphrl.agents.per_row import PerRowPart
 from graphrl.batching.graphs import Graphs

@@ -8,7 +8,7 @@ from itertools import permutations
 import numpy as np
 
 from graphrl.envs.python.env import GraphEnv
-from graphrl.extras import needs
+from graphrl.errors import needs
 
 with needs("pettingzoo"):
     from mpe2 import simple_spread_v4
@@ -23,7 +23,7 @@ _SEEN_BY, _SEES = ("landmark", "seen_by", "agents"), ("agents", "sees", "landmar
 _NEAR = ("agents", "near", "agents")
 
 
-def simple_spread(agents: int = 3, edges: bool = True, *, landmarks: bool = False) -> GraphEnv:
+def simple_spread(agents: int = 3, edges: bool = True, *, landmarks: bool = True) -> GraphEnv:
     """The agents cover the landmarks, of which there is one for each agent.
 
     An agent observes its three nearest landmarks and its nearest neighbour, so that the

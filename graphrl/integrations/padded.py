@@ -11,7 +11,8 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.data import TensorSpec
 
-from graphrl.agents.groups import AgentGroup, SlotGroup
+from graphrl.agents.core import AgentGroup
+from graphrl.agents.groups import SlotGroup
 from graphrl.agents.schema import EnvSchema
 from graphrl.batching.graphs import Graphs
 from graphrl.batching.padding import MASKS, Limits, mask_name, pad_graphs, unpad_graphs

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from graphrl.extras import needs
+from graphrl.errors import needs
 
 with needs("rllib"):
     from ray.rllib.core.columns import Columns
@@ -17,8 +17,8 @@ with needs("rllib"):
 
 from graphrl.integrations.padded_network import PaddedNetwork
 from graphrl.integrations.spaces import MASK, spaces
-from graphrl.policy.distributions import ILLEGAL
-from graphrl.policy.features import output_layer
+from graphrl.policy.actor import ILLEGAL
+from graphrl.policy.columns import output_layer
 from graphrl.settings import require_known
 
 _KEYS = ("env", "group", "encoder")
@@ -53,35 +53,26 @@ class GraphRLModule(TorchRLModule, ValueFunctionAPI):
             self.observation_space, config["env"], config.get("group"), config.get("encoder")
         )
         is_vector = isinstance(space, spaces.Box) and len(space.shape) == 1
-        part, width = self.network.trunk.group.parts[0], self.network.width
-        if isinstance(space, spaces.Discrete):
-            outputs = int(space.n)
-        elif is_vector and part.kind == "continuous":
-            outputs = 2 * space.shape[0]  # the means, and the logarithms of the deviations
-        else:
+        part, width = self.network.policy.group.parts[0], self.network.width
+        # RLlib reads a vector's outputs as the means and the logarithms of the deviations.
+        if not (isinstance(space, spaces.Discrete) or (is_vector and part.kind == "continuous")):
             raise ValueError(
                 "GraphRLModule takes one selection, one categorical value or one vector of "
                 f"floats, and the action is {space}."
             )
-        self.policy = None if self.network.options else _head(width, outputs)
-        self.value = _head(width, 1)
+        self.value = nn.Sequential(nn.Linear(width, width), nn.ReLU(), output_layer(width, 1))
 
-    def _forward(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Tensor]:
+    def _forward(self, batch: dict[str, Any], **kwargs: object) -> dict[str, Tensor]:
         return {Columns.ACTION_DIST_INPUTS: self._forward_train(batch)[Columns.ACTION_DIST_INPUTS]}
 
-    def _forward_train(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Tensor]:
+    def _forward_train(self, batch: dict[str, Any], **kwargs: object) -> dict[str, Tensor]:
         observations = batch[Columns.OBS]
-        embeddings, scores = self.network(observations)
-        outputs = scores if self.policy is None else self.policy(embeddings)
+        embeddings, outputs = self.network(observations)
         if MASK in observations:
             outputs = outputs.masked_fill(observations[MASK] == 0, ILLEGAL)
         return {Columns.ACTION_DIST_INPUTS: outputs, Columns.EMBEDDINGS: embeddings}
 
-    def compute_values(self, batch: dict[str, Any], embeddings: Any = None) -> Tensor:
+    def compute_values(self, batch: dict[str, Any], embeddings: Tensor | None = None) -> Tensor:
         if embeddings is None:
             embeddings, _ = self.network(batch[Columns.OBS])
         return self.value(embeddings).squeeze(-1)
-
-
-def _head(width: int, outputs: int) -> nn.Module:
-    return nn.Sequential(nn.Linear(width, width), nn.ReLU(), output_layer(width, outputs))

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from graphrl.extras import needs
+from graphrl.errors import needs
 
 with needs("sb3"):
+    from gymnasium import Space
     from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
-from graphrl.integrations.padded_network import PaddedNetwork
+from graphrl.integrations.padded_network import EnvSource, PaddedNetwork
+from graphrl.policy.networks import EncoderChoice
 
 
 class GraphExtractor(BaseFeaturesExtractor):
@@ -38,8 +38,12 @@ class GraphExtractor(BaseFeaturesExtractor):
         >>> model = PPO("MultiInputPolicy", env, policy_kwargs=policy)
     """
 
-    def __init__(self, observation_space: Any, env: Any, encoder: Any = None) -> None:
+    def __init__(
+        self, observation_space: Space, env: EnvSource, encoder: EncoderChoice = None
+    ) -> None:
         network = PaddedNetwork(observation_space, env, None, encoder)
+        if not network.options:  # Stable-Baselines3's own layers turn the summary into the action
+            network.policy.heads.clear()
         super().__init__(observation_space, network.options + network.width)
         self.network = network
 

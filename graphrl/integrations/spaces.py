@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, TensorSpec, Unbounded
 
-from graphrl.extras import needs
+from graphrl.errors import needs
 from graphrl.specs.fields import RowFormat
 from graphrl.specs.graph import RESERVED_NAMES, GraphSpec
 

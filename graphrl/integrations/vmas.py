@@ -8,7 +8,7 @@ import io
 from torchrl.envs import Compose, EnvBase, StepCounter, TransformedEnv, VmasEnv
 
 from graphrl.envs.transforms.proximity import ProximityGraph
-from graphrl.extras import needs
+from graphrl.errors import needs
 
 # VMAS imports the old gym, which prints a notice.
 with needs("vmas"), contextlib.redirect_stderr(io.StringIO()):

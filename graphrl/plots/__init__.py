@@ -1,7 +1,6 @@
 """Pictures, with Matplotlib."""
 
-from graphrl.extras import needs
-from graphrl.labels import printable
+from graphrl.errors import needs, printable
 
 with needs("plot"):
     import matplotlib  # noqa: F401

@@ -18,16 +18,16 @@ from PIL import Image
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
+from graphrl.agents.core import ActionPart, AgentRows
 from graphrl.agents.legal import PASS
-from graphrl.agents.part import ActionPart
-from graphrl.agents.rows import AgentRows
 from graphrl.agents.schema import EnvSchema
 from graphrl.batching.graphs import Graphs
 from graphrl.envs.hooks import HasPositions
 from graphrl.envs.vectorize import bare_envs, vectorized
 from graphrl.errors import InputError
-from graphrl.inference.play import MakeEnv, Policy, in_keys_of, play, with_init
+from graphrl.inference.play import MakeEnv, in_keys_of, play, with_init
 from graphrl.plots import as_text
+from graphrl.policy.steps import PolicyLike
 from graphrl.specs.fields import NODE, Owner
 
 _CHOSEN = "crimson"
@@ -79,7 +79,7 @@ def draw(
     return ax.figure  # type: ignore[return-value]
 
 
-def film(policy: Policy, make_env: MakeEnv, path: Path, seed: int) -> None:
+def film(policy: PolicyLike, make_env: MakeEnv, path: Path, seed: int) -> None:
     """Save the first steps of one greedy episode."""
     if path.suffix.lower() != ".gif":
         raise InputError(f"An episode is saved as a GIF, so {path} must end in .gif.")

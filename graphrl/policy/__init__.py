@@ -1,1 +1,1 @@
-"""GNN encoders, and the TensorDict modules that act and evaluate with them."""
+"""The networks: a ``Policy`` on tensors, and the TensorDict modules around it."""

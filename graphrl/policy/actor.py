@@ -1,33 +1,43 @@
-"""The stochastic policy."""
+"""The stochastic policy as a TensorDict module, and several groups' actors as one."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
-from tensordict import TensorDictBase
-from tensordict.nn import InteractionType, TensorDictModuleBase
-from tensordict.nn.probabilistic import interaction_type
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModuleBase, WrapModule
 from torch import Tensor, nn
+from torch.distributions import Distribution, register_kl
 from torchrl.envs import EnvBase
 
-from graphrl.agents.rows import AgentRows
+from graphrl.agents.core import ActionPart, AgentGroup, AgentRows, DiscretePart
+from graphrl.agents.legal import LegalActions
 from graphrl.agents.schema import EnvSchema
-from graphrl.policy.distributions import ActionDistribution, PartDistribution
-from graphrl.policy.heads import Head, HeadFactory, make_heads
-from graphrl.policy.memory import Memory
-from graphrl.policy.pooling import ReadoutFactory
-from graphrl.policy.trunk import Embedded, Trunk
+from graphrl.policy.choosing import (
+    AgentDistribution,
+    StoredAction,
+    greedy,
+    part_of,
+    sample,
+)
+from graphrl.policy.distributions import Choices
+from graphrl.policy.heads import HeadFactory
+from graphrl.policy.memory import MemoryState
+from graphrl.policy.normals import SquashedNormal
+from graphrl.policy.policy import Policy
+from graphrl.policy.scaling import attribute_name
+from graphrl.policy.steps import FlatSteps, GraphModule, PolicyLike, call
+from graphrl.policy.trunk import ReadoutFactory
+from graphrl.specs.fields import as_key
+
+ILLEGAL = -1e9
+"""What an illegal option gets in a padded table. Unlike -inf, it stays finite in a product."""
 
 
-def exploring() -> bool:
-    """Whether to sample. We do, unless TorchRL's exploration type asks for the best action."""
-    return interaction_type() in (None, InteractionType.RANDOM)
-
-
-class GraphActor(TensorDictModuleBase):
+class GraphActor(GraphModule):
     """A GNN policy whose heads follow the env's action spec.
 
     It writes ``"action"`` and ``"action_log_prob"``, under the group if there is one. It
@@ -48,6 +58,7 @@ class GraphActor(TensorDictModuleBase):
         readout: replaces the mean in the summary of a graph. It is a function from the width of
             the embeddings to a PyG aggregation, such as ``lambda width: MaxAggregation()``.
             Only a single agent's policy sees that summary.
+        normal: the class of the distribution of a continuous value.
 
     Examples:
         >>> from graphrl.tasks import VertexCover
@@ -58,67 +69,216 @@ class GraphActor(TensorDictModuleBase):
 
     def __init__(
         self,
-        env: EnvBase,
+        env: EnvBase | EnvSchema,
         *,
         group: str | None = None,
         encoder: nn.Module | None = None,
         memory: bool = False,
         heads: Mapping[str, HeadFactory] | None = None,
         readout: ReadoutFactory | None = None,
+        normal: type[SquashedNormal] = SquashedNormal,
     ) -> None:
         super().__init__()
         env_schema = EnvSchema.of(env)
-        self._group = own = env_schema.group(group)
-        self.trunk = Trunk(env_schema, own, encoder, readout=readout)
-        self.trunk.warn_of_unseen_types()
-        self.memory = Memory(self.trunk.width) if memory else None
-        self.heads: Any = nn.ModuleList(make_heads(self.trunk, heads))
+        self.group = env_schema.group(group)
+        self.network = Policy(
+            env_schema,
+            self.group,
+            "actor",
+            encoder=encoder,
+            memory=memory,
+            heads=heads,
+            readout=readout,
+            normal=normal,
+        )
+        key = self.group.key
         # TorchRL's losses take their keys from these two.
-        self.dist_sample_keys = [own.key("action")]
-        self.log_prob_keys = [own.key("action_log_prob")]
-        self.in_keys = env_schema.in_keys(own)
-        self.out_keys = [own.key("action", *part.path) for part in own.parts] + self.log_prob_keys
+        self.dist_sample_keys = [key("action")]
+        self.log_prob_keys = [key("action_log_prob")]
+        self.in_keys = env_schema.in_keys(self.group)
+        self.out_keys = [key("action", *part.path) for part in self.group.parts]
+        self.out_keys += self.log_prob_keys
         if memory:
-            self.in_keys += [own.key("is_init"), own.key("next_memory")]
-            self.out_keys += [own.key("memory"), own.key("next_memory")]
+            self.in_keys += [key("is_init"), key("next_memory")]
+            self.out_keys += [key("memory"), key("next_memory")]
 
     def get_dist(self, tensordict: TensorDictBase) -> ActionDistribution:
         """The distribution of the action, with one log-probability and entropy per agent."""
-        return self._dist(tensordict, replayed=True)[0]
+        return ActionDistribution(self.distribution(FlatSteps(tensordict)))
 
-    def _dist(
-        self, td: TensorDictBase, replayed: bool
-    ) -> tuple[ActionDistribution, dict[str, Tensor]]:
-        embedded = self.trunk(td)
-        agent_rows, states = embedded.agent_rows, {}
-        if self.memory is not None:
-            states["memory"], states["next_memory"] = self.memory(
-                td, agent_rows, embedded.agents, replayed
-            )
-            embedded.agents = embedded.agents + states["next_memory"]
-        parts = {}
-        later: dict[Any, Any] = {}
-        for head in self.heads:
-            if head.part.dependence is None:
-                parts[head.part] = head(embedded)
-            else:
-                later[head.part] = partial(_given_choices, head, embedded)
-        return ActionDistribution(agent_rows, parts, later), states
+    def distribution(self, flat: FlatSteps) -> AgentDistribution:
+        """As :meth:`get_dist`, with a row for each present agent and none for the empty slots."""
+        agents, encoded = flat.agents(self.network.trunk), flat.encoded(self.network.trunk)
+        return self.network.distribution(agents, encoded, self._memory(flat, agents, True))
 
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        return self._act(tensordict, with_log_prob=True)
-
-    def _act(self, tensordict: TensorDictBase, with_log_prob: bool) -> TensorDictBase:
-        dist, states = self._dist(tensordict, replayed="next" in tensordict.keys())
-        action = dist.sample() if exploring() else dist.mode.detach()
-        outputs = {name: dist.agent_rows.place(state.detach()) for name, state in states.items()}
-        outputs["action"] = action
-        if with_log_prob:  # and without a gradient, as PPO refuses a stored one that has one
-            outputs["action_log_prob"] = dist.log_prob(action).detach()
+    def write(self, flat: FlatSteps, explore: bool) -> FlatSteps:
+        steps, key = flat.steps, self.group.key
+        agents, encoded = flat.agents(self.network.trunk), flat.encoded(self.network.trunk)
+        memory = self._memory(flat, agents, replayed="next" in steps.keys())
+        decision = self.network.act(agents, encoded, sample if explore else greedy, memory)
+        outputs = {"action": in_slots(agents, decision.values)}
+        if flat.wants_log_prob:
+            outputs["action_log_prob"] = agents.place(decision.log_prob())
+        if memory is not None and decision.memory is not None:
+            outputs["memory"] = agents.place(memory.before)
+            outputs["next_memory"] = agents.place(decision.memory)
         for name, value in outputs.items():
-            tensordict.set(self._group.key(name), value)
-        return tensordict
+            steps.set(key(name), value.detach())  # PPO refuses a stored one with a gradient
+        return flat
+
+    def _memory(self, flat: FlatSteps, agents: AgentRows, replayed: bool) -> MemoryState | None:
+        memory = self.network.memory
+        return None if memory is None else memory.read(flat.steps, agents, replayed)
 
 
-def _given_choices(head: Head, embedded: Embedded, agents: AgentRows) -> PartDistribution:
-    return head(replace(embedded, agent_rows=agents))
+def in_slots(agents: AgentRows, values: Mapping[ActionPart, Tensor]) -> StoredAction:
+    """The action as a step holds it."""
+    placed = {part.path: part.place(agents, value) for part, value in values.items()}
+    return placed[()] if () in placed else TensorDict(placed, agents.shape)
+
+
+class ActionDistribution(Distribution):
+    """An :class:`AgentDistribution` in the slots of its steps, as TorchRL's losses expect.
+
+    The batch shape is ``[*batch]``, or ``[*batch, capacity]`` with zeros for those who do not act.
+    """
+
+    arg_constraints: dict[str, Any] = {}  # noqa: RUF012
+
+    def __init__(self, flat: AgentDistribution) -> None:
+        super().__init__(flat.agents.shape, validate_args=False)
+        self.flat, self._agents = flat, flat.agents
+        # The heads run now, as a loss may have swapped other weights in for just this call.
+        self._parts = {part: choice.distribution for part, choice in flat.independent.items()}
+        self.has_rsample = all(
+            distribution.has_rsample and part.row_type is None
+            for part, distribution in self._parts.items()
+        )
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> StoredAction:
+        if len(sample_shape):
+            return torch.stack([self.rsample(sample_shape[1:]) for _ in range(sample_shape[0])])
+        return in_slots(self._agents, self.flat.decide(sample).values)
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> StoredAction:
+        with torch.no_grad():
+            return self.rsample(sample_shape)
+
+    def rsample_and_log_prob(self, sample_shape: Sequence[int] = ()) -> tuple[StoredAction, Tensor]:
+        if len(sample_shape) or not self.has_rsample:
+            raise NotImplementedError("Only one continuous action can be drawn with gradients.")
+        values, log_prob = self.flat.rsample_and_log_prob()
+        return in_slots(self._agents, values), self._agents.place(log_prob)
+
+    @property
+    def mode(self) -> StoredAction:
+        """The best value of each part in turn."""
+        return in_slots(self._agents, self.flat.decide(greedy).values)
+
+    deterministic_sample = mode
+
+    def log_prob(self, value: StoredAction) -> Tensor:
+        return self._agents.place(self.flat.log_prob(value))
+
+    def entropy(self) -> Tensor:
+        return self._agents.place(self.flat.entropy())
+
+    @cached_property
+    def logits(self) -> Tensor:
+        """For an action that is one discrete choice: log-probabilities, padded to the widest."""
+        part, *others = self._agents.group.parts
+        distribution = self._parts[part]
+        if others or not (part.is_one_choice and isinstance(distribution, Choices)):
+            raise AttributeError("Only an action that is one discrete choice has logits.")
+        return padded(self._agents, part, distribution.options, distribution.log_probs)
+
+    @property
+    def probs(self) -> Tensor:
+        return self.logits.exp()
+
+
+class _PresentRows:
+    """A user's distribution over all slots, with a row for each present agent."""
+
+    def __init__(self, distribution: Distribution, group: AgentGroup, present: Tensor) -> None:
+        self._distribution, self._parts, self._present = distribution, group.parts, present
+
+    def log_prob(self, action: StoredAction) -> Tensor:
+        return self._distribution.log_prob(action)[self._present]
+
+    fit = log_prob
+
+    def entropy(self) -> Tensor:
+        return self._distribution.entropy()[self._present]
+
+    def rsample_and_log_prob(self) -> tuple[dict[ActionPart, Tensor], Tensor]:
+        action = self._distribution.rsample()
+        values = {part: part_of(action, part) for part in self._parts}
+        return {part: value[self._present] for part, value in values.items()}, self.log_prob(action)
+
+
+def distribution_of(
+    actor: TensorDictModuleBase, flat: FlatSteps, group: AgentGroup
+) -> AgentDistribution | _PresentRows:
+    """``actor.distribution(flat)``, also for an actor with a ``get_dist`` of the user's."""
+    if getattr(type(actor), "get_dist", None) is GraphActor.get_dist:
+        return actor.distribution(flat)
+    distribution = actor.get_dist(flat.steps)
+    if isinstance(distribution, ActionDistribution):
+        return distribution.flat
+    return _PresentRows(distribution, group, group.is_present(flat.steps))
+
+
+@register_kl(ActionDistribution, ActionDistribution)
+def _kl(p: ActionDistribution, q: ActionDistribution) -> Tensor:
+    return p.flat.agents.place(p.flat.kl(q.flat))
+
+
+def padded(agents: AgentRows, part: ActionPart, options: LegalActions, values: Tensor) -> Tensor:
+    """A value per option as ``[*shape, actions]``. An agent with no option gets zeros."""
+    assert isinstance(part, DiscretePart)
+    fills = ILLEGAL * (options.choices.lengths > 0).to(values.dtype)
+    table = fills.unsqueeze(1).repeat(1, part.table_width(agents))
+    return agents.place(table.index_put((options.choices.segment_ids, options.action), values))
+
+
+class Actors(GraphModule):
+    """The actors of several groups. They act in turn, with one pass of each encoder for them all.
+
+    Attributes:
+        members: by the entry that each writes, such as ``for/red``.
+    """
+
+    def __init__(self, actors: Iterable[PolicyLike]) -> None:
+        super().__init__()
+        self.members = nn.ModuleDict()
+        self.in_keys: list[NestedKey] = []
+        self.out_keys: list[NestedKey] = []
+        for number, actor in enumerate(actors):
+            module = actor if isinstance(actor, TensorDictModuleBase) else _as_module(actor)
+            name = attribute_name("for", *as_key(module.out_keys[0])[:1]) if module.out_keys else ""
+            self.members[name if name and name not in self.members else f"for/{number}/"] = module
+            self.in_keys += [key for key in module.in_keys if key not in self.in_keys]
+            self.out_keys += [key for key in module.out_keys if key not in self.out_keys]
+
+    def write(self, flat: FlatSteps, explore: bool) -> FlatSteps:
+        for actor in self.members.values():
+            flat = call(actor, flat, explore)
+        return flat
+
+
+def _as_module(actor: PolicyLike) -> TensorDictModuleBase:
+    keys = {name: list(getattr(actor, name, ())) for name in ("in_keys", "out_keys")}
+    return WrapModule(actor, **keys)
+
+
+def join_actors(actors: Sequence[TensorDictModuleBase]) -> TensorDictModuleBase:
+    """One module from the actor of each group."""
+    return actors[0] if len(actors) == 1 else Actors(actors)
+
+
+def members_of(policy: PolicyLike) -> list[PolicyLike]:
+    """Undo :func:`join_actors`."""
+    if not isinstance(policy, Actors):
+        return [policy]
+    return [actor for member in policy.members.values() for actor in members_of(member)]

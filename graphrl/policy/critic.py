@@ -5,18 +5,16 @@ from __future__ import annotations
 from typing import Literal
 
 import torch
-from tensordict import TensorDictBase
-from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
 from graphrl.agents.schema import EnvSchema
-from graphrl.policy.features import output_layer
-from graphrl.policy.pooling import ReadoutFactory
-from graphrl.policy.trunk import Trunk
+from graphrl.policy.columns import output_layer
+from graphrl.policy.steps import FlatSteps, GraphModule
+from graphrl.policy.trunk import ReadoutFactory, Trunk
 
 
-class GraphCritic(TensorDictModuleBase):
+class GraphCritic(GraphModule):
     """A GNN value function. It writes ``"state_value"``, which is zero in empty slots.
 
     Args:
@@ -28,8 +26,6 @@ class GraphCritic(TensorDictModuleBase):
         pooling: ``"sum"`` adds a term for each node. That suits returns that grow with the
             graph, as in combinatorial search.
         readout: as in :class:`GraphActor`.
-        turns: for a group that takes turns. The agents that wait get a learned mark, and count in
-            the pooled team.
 
     Examples:
         >>> from graphrl.tasks import Swarm
@@ -42,21 +38,20 @@ class GraphCritic(TensorDictModuleBase):
 
     def __init__(
         self,
-        env: EnvBase,
+        env: EnvBase | EnvSchema,
         *,
         group: str | None = None,
         encoder: nn.Module | None = None,
         centralized: bool = True,
         pooling: Literal["mean", "sum"] = "mean",
         readout: ReadoutFactory | None = None,
-        turns: bool = False,
     ) -> None:
         super().__init__()
         if pooling not in ("mean", "sum"):
             raise ValueError(f"pooling must be 'mean' or 'sum', got {pooling!r}.")
         env_schema = EnvSchema.of(env)
-        own = env_schema.group(group)
-        self.trunk = trunk = Trunk(env_schema, own, encoder, centralized, readout)
+        self.group = env_schema.group(group)
+        self.trunk = trunk = Trunk(env_schema, self.group, encoder, centralized, readout)
         self._summed = list(env_schema.graph.nodes) if pooling == "sum" else []
         widths = [trunk.width, *(trunk.widths[name] for name in self._summed)]
         self.terms = nn.ModuleList(
@@ -65,26 +60,33 @@ class GraphCritic(TensorDictModuleBase):
         )
         self.register_buffer("shift", torch.zeros(()))
         self.register_buffer("scale", torch.ones(()))
-        self.waiting = nn.Parameter(torch.zeros(trunk.width)) if turns else None
-        trunk.pools_waiting = turns and own.may_wait
-        self.in_keys = env_schema.in_keys(own)
-        self.out_keys = [own.key("state_value")]
+        # An agent that waits gets a learned mark, and counts in the mean of its team.
+        self.waiting = None if self.group.name is None else nn.Parameter(torch.zeros(trunk.width))
+        self.register_buffer("idle_weight", torch.tensor(float(self.group.may_wait)))
+        self.in_keys = env_schema.in_keys(self.group)
+        self.out_keys = [self.group.key("state_value")]
 
     shift: Tensor
     scale: Tensor
+    idle_weight: Tensor
 
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        embedded = self.trunk(tensordict)
-        agent_rows = embedded.agent_rows
-        agents = embedded.agents
+    def values(self, flat: FlatSteps) -> Tensor:
+        """``[agents]``: the value of each present agent."""
+        agents, encoded = flat.agents(self.trunk), flat.encoded(self.trunk)
+        hidden = self.trunk(agents, encoded, self.idle_weight).hidden
         if self.waiting is not None:
-            agents = agents + self.waiting * ~agent_rows.acts.unsqueeze(-1)
-        value = self.terms[0](agents)
-        for term, name in zip(self.terms[1:], self._summed, strict=True):
-            nodes = embedded.rows[name]
+            hidden = hidden + self.waiting * ~agents.acts.unsqueeze(-1)
+        of_agents, *of_nodes = self.terms
+        value = of_agents(hidden)
+        for term, name in zip(of_nodes, self._summed, strict=True):
             # Divided so that a graph of ordinary size starts with ordinary gradients.
-            value = value + agent_rows.graphs.segments[name].sum(term(nodes))[agent_rows.graph] / 16
-        return tensordict.set(self.out_keys[0], agent_rows.place(value * self.scale + self.shift))
+            value = value + agents.graphs.segments[name].sum(term(encoded[name]))[agents.graph] / 16
+        return value.squeeze(-1) * self.scale + self.shift
+
+    def write(self, flat: FlatSteps, explore: bool) -> FlatSteps:
+        values = self.values(flat).unsqueeze(-1)
+        flat.steps.set(self.out_keys[0], flat.agents(self.trunk).place(values))
+        return flat
 
     @torch.no_grad()
     def rescale(self, shift: Tensor, scale: Tensor) -> None:

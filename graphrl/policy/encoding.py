@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
+from torch_geometric.data import Batch
 from torch_geometric.nn import Sequential
 from torch_geometric.nn.models.basic_gnn import BasicGNN
 
 from graphrl.agents.schema import EnvSchema
 from graphrl.batching.graphs import Graphs
 from graphrl.policy.gnn.encoder import GraphEncoder
-from graphrl.policy.gnn.inputs import Inputs
-from graphrl.policy.probing import evaluating, is_watched, warn_if_batch_dependent
+from graphrl.policy.probing import evaluating, has_hooks, warn_if_batch_dependent
 from graphrl.specs.fields import EDGE, NODE, EdgeType, GraphSchema, RowType
 
 
@@ -52,7 +52,7 @@ Encoded = dict[RowType | None, Tensor]
 """Embeddings by node type and edge type, and those of the graphs under None."""
 
 
-class Encoding:
+class EncoderCall:
     """How to run one encoder, and how wide its embeddings are.
 
     ``read_later`` names the fields that reach the output without the encoder.
@@ -75,14 +75,13 @@ class Encoding:
                 return self.run(encoder, graphs.to(weight.device), weight.dtype)
         except Exception as error:
             shapes = {".".join(key): list(value.shape) for key, value in graphs.values.items()}
-            given = "the PyG batch" if self._names is None else ", ".join(self._names)
-            error.add_note(f"The encoder was called with {given}. The shapes were {shapes}.")
+            inputs = "the PyG batch" if self._names is None else ", ".join(self._names)
+            error.add_note(f"The encoder was called with {inputs}. The shapes were {shapes}.")
             raise
 
     def run(self, encoder: nn.Module, graphs: Graphs, dtype: torch.dtype) -> Encoded:
-        if type(encoder) is GraphEncoder and not is_watched(encoder):
-            inputs = Inputs.of_rows(encoder._schema, graphs.values, graphs.segments)
-            return dict(encoder._encode(inputs).items())
+        if type(encoder) is GraphEncoder and not has_hooks(encoder):
+            return dict(encoder.encode(graphs).items())
         out = _call(encoder, self._names, graphs, dtype)
         nodes, edges, graph = out if isinstance(out, Embeddings) else (out, None, None)
         by_type = nodes if isinstance(nodes, dict) else {NODE: nodes}
@@ -113,8 +112,10 @@ def _require_rows(graphs: Graphs, name: RowType | None, found: object) -> None:
 
 
 def _warn_if_graphs_mix(alone: Encoded, batched: Encoded) -> None:
-    for name, own in alone.items():
-        if not torch.allclose(own, batched[name][: len(own)], rtol=0.02, atol=0.02, equal_nan=True):
+    for name, rows in alone.items():
+        if not torch.allclose(
+            rows, batched[name][: len(rows)], rtol=0.02, atol=0.02, equal_nan=True
+        ):
             warnings.warn(
                 "The encoder's output for a graph depends on the other graphs of its batch, so "
                 "it will differ between collection and training. Pass `batch` to its "
@@ -175,23 +176,25 @@ def _field_name(parameter: str, schema: GraphSchema) -> str:
     return parameter.removesuffix("_dict") if schema.heterogeneous else parameter
 
 
-def _call(encoder: nn.Module, names: list[str] | None, graphs: Graphs, dtype: torch.dtype) -> Any:
+def _call(
+    encoder: nn.Module, names: list[str] | None, graphs: Graphs, dtype: torch.dtype
+) -> object:
     """Other modules read the same ``graphs``, so an encoder that may change them gets a copy."""
 
-    def own(value: Tensor) -> Tensor:
+    def copied(value: Tensor) -> Tensor:
         # An encoder of the whole batch may want a float64 field in its full precision.
         kept = names is None and value.dtype == torch.float64 and dtype == torch.float32
         return (
             value.to(dtype, copy=True) if value.is_floating_point() and not kept else value.clone()
         )
 
-    data = graphs.to_pyg().apply(own)
+    data = graphs.to_pyg().apply(copied)
     if names is None:
         return encoder(data)
     return encoder(**{name: _argument(data, name, graphs.schema) for name in names})
 
 
-def _argument(data: Any, parameter: str, schema: GraphSchema) -> Any:
+def _argument(data: Batch, parameter: str, schema: GraphSchema) -> object:
     name = _field_name(parameter, schema)
     if name == "batch_size":
         return data.num_graphs

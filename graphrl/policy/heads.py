@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,18 +13,24 @@ from torchrl.data import TensorSpec
 
 from graphrl.agents.categorical import CategoricalPart
 from graphrl.agents.continuous import ContinuousPart
+from graphrl.agents.core import ActionPart, DiscretePart
+from graphrl.agents.dependence import Dependence
 from graphrl.agents.legal import PASS, LegalActions
-from graphrl.agents.part import ActionPart, DiscretePart
 from graphrl.agents.per_row import PerRowPart
 from graphrl.agents.selection import SelectionPart
-from graphrl.policy.added import fill_added_weights
-from graphrl.policy.distributions import Choices, PartDistribution, UsersDistribution
-from graphrl.policy.earlier_choices import EarlierChoices
-from graphrl.policy.features import join, output_layer
-from graphrl.policy.normals import Clamped, Squashed, open_side
+from graphrl.policy.columns import Columns, join, output_layer, pointed_at, project
+from graphrl.policy.distributions import (
+    Choices,
+    PartDistribution,
+    UsersDistribution,
+    greedy_value,
+)
+from graphrl.policy.normals import SquashedNormal
 from graphrl.policy.probing import build, evaluating, warn_if_batch_dependent
-from graphrl.policy.row_inputs import RowInputs, RowLayer
 from graphrl.policy.trunk import Embedded, Trunk
+from graphrl.ragged.kernels import count_each
+from graphrl.ragged.segments import add_rows
+from graphrl.specs.fields import RowType
 
 HeadFactory = Callable[[TensorSpec, int], nn.Module]
 
@@ -33,8 +40,8 @@ class Head(nn.Module, abc.ABC):
 
     Attributes:
         value: the part that describes the value of one unit.
-        logits: how many a discrete part needs from each run: one for a row that can be selected,
-            or one for each option of a categorical value.
+        logits: the outputs that a discrete part needs: one for a row that can be selected, or one
+            for each option of a categorical value.
         earlier: for a part in an ``After``, reads the choices before it.
         passing: for an optional selection, the score of taking none.
     """
@@ -51,19 +58,23 @@ class Head(nn.Module, abc.ABC):
         self.logits = self.value.offered.size if isinstance(self.value, CategoricalPart) else 1
 
     @abc.abstractmethod
-    def _run(self, embedded: Embedded, rows: Tensor | None, agent: Tensor | None) -> Any:
+    def outputs(self, embedded: Embedded, rows: Tensor | None, agent: Tensor | None) -> Any:
         """The outputs for each agent, or for each of some ``rows`` as its ``agent`` sees it."""
 
     @abc.abstractmethod
     def _continuous(self, out: Any, units: int) -> PartDistribution:
         """The distribution that the outputs of a continuous part stand for."""
 
+    @abc.abstractmethod
+    def greedy_value(self, out: Any) -> Tensor:
+        """The best value of that distribution, without the checks that an exporter cannot trace."""
+
     def forward(self, embedded: Embedded) -> PartDistribution:
-        agents = embedded.agent_rows
+        agents = embedded.agents
         if self.earlier is not None:
             embedded = self.earlier(embedded)
         if not isinstance(self.value, DiscretePart):
-            return self._continuous(self._for_each_unit(embedded), self.part.units(agents))
+            return self._continuous(self.unit_outputs(embedded), self.part.units(agents))
         legal, scores = self.scores(embedded)
         if isinstance(self.part, DiscretePart):
             self.part.require_options(agents, legal)
@@ -71,7 +82,7 @@ class Head(nn.Module, abc.ABC):
 
     def scores(self, embedded: Embedded) -> tuple[LegalActions, Tensor]:
         """The legal options of a discrete part, and a score for each."""
-        agents = embedded.agent_rows
+        agents = embedded.agents
         if isinstance(self.part, DiscretePart):
             legal = self.part.options(agents)
         else:
@@ -80,16 +91,16 @@ class Head(nn.Module, abc.ABC):
         if self.part.points_at is not None:
             scores = self._score_selection(embedded, legal)
         else:
-            scores = self._for_each_unit(embedded).reshape(-1).index_select(0, legal.source)
+            scores = self.unit_outputs(embedded).reshape(-1).index_select(0, legal.source)
         return legal, _at_least_float32(scores)
 
     def _score_selection(self, embedded: Embedded, legal: LegalActions) -> Tensor:
         if self.passing is None and self.earlier is None:
             return self._score_rows(embedded, legal)
         passes = legal.action == PASS
-        scores = embedded.agents.new_zeros(len(passes))  # after a pass, there is no other option
+        scores = embedded.hidden.new_zeros(len(passes))  # after a pass, there is no other option
         if self.passing is not None:
-            scores = legal.choices.spread(self.passing(embedded.agents).squeeze(1))
+            scores = legal.choices.spread(self.passing(embedded.hidden).squeeze(1))
         of_rows = self._score_rows(embedded, legal.select(~passes))
         return scores.index_copy(0, (~passes).nonzero().squeeze(1), of_rows.to(scores.dtype))
 
@@ -97,21 +108,19 @@ class Head(nn.Module, abc.ABC):
         agent = legal.choices.segment_ids
         if self.earlier is not None:
             embedded, agent = self.earlier.by_option(embedded, legal)
-        return self._run(embedded, legal.source, agent).reshape(-1)
+        return self.outputs(embedded, legal.source, agent).reshape(-1)
 
-    def _for_each_unit(self, embedded: Embedded) -> Any:
+    def unit_outputs(self, embedded: Embedded) -> Any:
         if self.part.row_type is None:
-            return self._run(embedded, None, None)
-        rows = embedded.agent_rows.graphs.segments[self.part.row_type]
-        return self._run(embedded, rows.all_rows, rows.segment_ids)
+            return self.outputs(embedded, None, None)
+        rows = embedded.agents.graphs.segments[self.part.row_type]
+        return self.outputs(embedded, rows.all_rows, rows.segment_ids)
 
 
 class DefaultHead(Head):
     """Two layers. A continuous value is a squashed normal."""
 
-    smooth_bounds: Tensor | None
-
-    def __init__(self, trunk: Trunk, part: ActionPart) -> None:
+    def __init__(self, trunk: Trunk, part: ActionPart, normal: type[SquashedNormal]) -> None:
         super().__init__(trunk, part)
         width, row_type = trunk.width, part.row_type
         self.hidden = nn.Linear(width, width) if row_type is None else RowLayer(trunk, row_type)
@@ -121,21 +130,20 @@ class DefaultHead(Head):
         self.out = output_layer(
             width, self.logits if discrete else 2 * self.value.spec.shape.numel()
         )
-        # Zero in a policy from the first release, which clamps an action at a single bound.
-        half_open = not discrete and bool(open_side(part).any())
-        self.register_buffer("smooth_bounds", torch.ones(()) if half_open else None)
-        self.register_load_state_dict_pre_hook(fill_added_weights)
+        self.normal = normal
 
-    def _run(self, embedded: Embedded, rows: Tensor | None, agent: Tensor | None) -> Tensor:
+    def outputs(self, embedded: Embedded, rows: Tensor | None, agent: Tensor | None) -> Tensor:
         hidden = (
-            self.hidden(embedded.agents) if rows is None else self.hidden(embedded, rows, agent)
+            self.hidden(embedded.hidden) if rows is None else self.hidden(embedded, rows, agent)
         )
         return self.out(hidden.relu())
 
     def _continuous(self, out: Tensor, units: int) -> PartDistribution:
         loc, raw = _at_least_float32(out).chunk(2, -1)
-        clamps = self.smooth_bounds is not None and not self.smooth_bounds
-        return (Clamped if clamps else Squashed)(self.part, loc, nn.functional.softplus(raw) + 1e-3)
+        return self.normal(self.part, loc, nn.functional.softplus(raw) + 1e-3)
+
+    def greedy_value(self, out: Tensor) -> Tensor:
+        return self._continuous(out, out.shape[0]).mode()
 
 
 class UsersHead(Head):
@@ -162,33 +170,146 @@ class UsersHead(Head):
                 f"it gave {found}."
             )
 
-    def _run(self, embedded: Embedded, rows: Tensor | None, agent: Tensor | None) -> Any:
+    def outputs(self, embedded: Embedded, rows: Tensor | None, agent: Tensor | None) -> Any:
         if self.inputs is None or rows is None or agent is None:
-            return self.module(embedded.agents)
+            return self.module(embedded.hidden)
         columns = self.inputs.read(embedded, rows, lookups=False)
         columns += self.inputs.pointed_at(embedded, rows)
-        return self.module(join([embedded.agents.index_select(0, agent), *columns]))
+        return self.module(join([embedded.hidden.index_select(0, agent), *columns]))
 
     def _continuous(self, out: Any, units: int) -> PartDistribution:
         return UsersDistribution(self.part, out, units)
 
+    def greedy_value(self, out: Any) -> Tensor:
+        return greedy_value(out)
 
-def make_heads(trunk: Trunk, factories: Mapping[str, HeadFactory] | None) -> list[Head]:
+
+def make_heads(
+    trunk: Trunk, factories: Mapping[str, HeadFactory], normal: type[SquashedNormal]
+) -> list[Head]:
     """A head for each part of the trunk's group. A name may start with ``"group/"``."""
-    factories = factories or {}
-    groups = trunk.env_schema.groups
-    known = {name for g in groups for p in g.parts for name in (p.name, g.prefixed(p.name))}
+    known = {
+        name
+        for group in trunk.env_schema.groups
+        for part in group.parts
+        for name in (part.name, group.prefixed(part.name))
+    }
     if unknown := factories.keys() - known:
         raise ValueError(f"heads names {min(unknown)!r}, which is not one of {sorted(known)}.")
     heads: list[Head] = []
     for part in trunk.group.parts:
         factory = factories.get(trunk.group.prefixed(part.name), factories.get(part.name))
-        heads.append(
-            DefaultHead(trunk, part) if factory is None else UsersHead(trunk, part, factory)
-        )
+        if factory is None:
+            heads.append(DefaultHead(trunk, part, normal))
+        else:
+            heads.append(UsersHead(trunk, part, factory))
     return heads
 
 
 def _at_least_float32(out: Tensor) -> Tensor:
     """Sampling in bfloat16 is biased."""
     return out.to(torch.promote_types(out.dtype, torch.float32))
+
+
+class RowInputs:
+    """A node is its embedding. An edge is those of its ends, its fields, and its own if any."""
+
+    def __init__(self, trunk: Trunk, row_type: RowType) -> None:
+        self.row_type, graph = row_type, trunk.env_schema.graph
+        self.fields = [] if isinstance(row_type, str) else graph.edges[row_type]
+        self._readers = {field.key: trunk.reader_of(field.key) for field in self.fields}
+        self.width = trunk.widths.get(row_type, 0)
+        self.width += sum(reader.widths[key] for key, reader in self._readers.items())
+        if isinstance(row_type, tuple):
+            self.width += trunk.widths[row_type[0]] + trunk.widths[row_type[2]]
+        pointers = [field for field in self.fields if field.target]
+        self.pointed_width = sum(trunk.widths[f.target] * f.row.shape.numel() for f in pointers)
+
+    def read(self, embedded: Embedded, rows: Tensor, lookups: bool = True) -> list[Columns]:
+        graphs, dtype = embedded.agents.graphs, embedded.hidden.dtype
+        columns: list[Columns] = []
+        if isinstance(self.row_type, tuple):
+            ends = graphs.edges(self.row_type)[:, rows]
+            for node_type, nodes in zip(self.row_type[::2], ends, strict=True):
+                columns.append(embedded.encoded[node_type].index_select(0, nodes))
+        if (embeddings := embedded.encoded.get(self.row_type)) is not None:
+            takes_all = rows is graphs.segments[self.row_type].all_rows
+            columns.append(embeddings if takes_all else embeddings.index_select(0, rows))
+        for key, reader in self._readers.items():
+            columns.append(reader.columns(key, graphs.values[key][rows], dtype, lookups))
+        return columns
+
+    def pointed_at(self, embedded: Embedded, rows: Tensor) -> list[Tensor]:
+        """The nodes in the ``NodeIndex`` fields of these edges."""
+        values = embedded.agents.graphs.values
+        return [
+            pointed_at(embedded.encoded[f.target], values[f.key][rows])
+            for f in self.fields
+            if f.target
+        ]
+
+
+class RowLayer(nn.Module):
+    """A linear layer on a row and the agent that sees it, which runs once for each agent."""
+
+    def __init__(self, trunk: Trunk, row_type: RowType) -> None:
+        super().__init__()
+        self.inputs = RowInputs(trunk, row_type)
+        self.rows = nn.Linear(self.inputs.width, trunk.width)
+        self.agents = nn.Linear(trunk.width, trunk.width, bias=False)
+        pointed = self.inputs.pointed_width
+        self.references = nn.Linear(pointed, trunk.width, bias=False) if pointed else None
+
+    def forward(self, embedded: Embedded, rows: Tensor, agent: Tensor) -> Tensor:
+        hidden = project(self.rows, join(self.inputs.read(embedded, rows)))
+        if self.references is not None:
+            hidden = hidden + self.references(torch.cat(self.inputs.pointed_at(embedded, rows), 1))
+        return hidden + self.agents(embedded.hidden).index_select(0, agent)
+
+
+class EarlierChoices(nn.Module):
+    """Adds to an agent's embedding what it chose, and the edges that lead on from there.
+
+    A part sees the whole chain that it depends on: its earlier part, that of this one, and so on.
+    """
+
+    def __init__(self, trunk: Trunk, dependence: Dependence) -> None:
+        super().__init__()
+        self._chain = [dependence]
+        while (before := self._chain[-1].earlier.dependence) is not None:
+            self._chain.append(before)
+        self._inputs = [RowInputs(trunk, link.earlier.row_type) for link in self._chain]
+        self.chosen = nn.ModuleList(nn.Linear(rows.width, trunk.width) for rows in self._inputs)
+        self.links: nn.Linear | None = None
+        if dependence.reads_links:
+            assert dependence.edge_type is not None
+            self._link_inputs = RowInputs(trunk, dependence.edge_type)
+            self.links = nn.Linear(self._link_inputs.width, trunk.width)
+
+    def forward(self, embedded: Embedded) -> Embedded:
+        hidden = embedded.hidden
+        for dependence, inputs, layer in zip(self._chain, self._inputs, self.chosen, strict=True):
+            rows = dependence.chosen_rows(embedded.agents)
+            choosers = (rows != PASS).nonzero().squeeze(1)
+            seen = project(layer, join(inputs.read(embedded, rows[choosers])))
+            hidden = hidden + add_rows(seen, choosers, hidden.shape[0])
+        return replace(embedded, hidden=hidden)
+
+    def by_option(self, embedded: Embedded, options: LegalActions) -> tuple[Embedded, Tensor]:
+        """Embeddings of the agents, and for each option the row that belongs to it."""
+        agent = options.choices.segment_ids
+        if self.links is None:
+            return embedded, agent
+        edges, targets = self._chain[0].links_from_chosen(embedded.agents, options)
+        return self.with_links(embedded, agent, edges, targets)
+
+    def with_links(
+        self, embedded: Embedded, agent: Tensor, edges: Tensor, targets: Tensor
+    ) -> tuple[Embedded, Tensor]:
+        """As :meth:`by_option`. Each option has an ``agent``, and each edge a target option."""
+        assert self.links is not None
+        links = project(self.links, join(self._link_inputs.read(embedded, edges)))
+        options = agent.shape[0]
+        count = count_each(targets, options).clamp(min=1).unsqueeze(1)
+        hidden = embedded.hidden.index_select(0, agent) + add_rows(links, targets, options) / count
+        return replace(embedded, hidden=hidden), torch.arange(options, device=agent.device)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributions import Normal, kl_divergence
 from torch.nn.functional import logsigmoid, softplus
 
-from graphrl.agents.part import ActionPart
+from graphrl.agents.core import ActionPart
 
 _POINTS, _WEIGHTS = np.polynomial.hermite_e.hermegauss(15)
 OPEN_SPAN = 1e30
@@ -33,9 +33,7 @@ def open_side(part: ActionPart) -> np.ndarray:
 class Squash:
     """From any number into the bounds: between two by tanh, and past one by softplus."""
 
-    def __init__(
-        self, part: ActionPart, dtype: torch.dtype, device: torch.device, softens: bool
-    ) -> None:
+    def __init__(self, part: ActionPart, dtype: torch.dtype, device: torch.device) -> None:
         side, weights = open_side(part), _WEIGHTS / _WEIGHTS.sum()
         self.low, self.high, self.side, self.points, self.weights = (
             torch.from_numpy(array).to(dtype).to(device)
@@ -45,7 +43,7 @@ class Squash:
         self.centre = torch.where(self.bounded, (self.high + self.low) / 2, 0.0)
         self.radius = torch.where(self.bounded, (self.high - self.low) / 2, 1.0).clamp(min=1e-30)
         self.bound = torch.where(self.side > 0, self.low, self.high.where(self.side < 0, 0))
-        self._all_bounded, self._softens = bool(self.bounded.all()), softens and bool(side.any())
+        self._all_bounded, self._has_softplus = bool(self.bounded.all()), bool(side.any())
         self._log_four_radii = self.radius.log() + math.log(4)
 
     def _where_bounded(self, bounded: Tensor, otherwise: Tensor | float) -> Tensor:
@@ -53,7 +51,7 @@ class Squash:
 
     def __call__(self, raw: Tensor) -> Tensor:
         action = self._where_bounded(self.centre + self.radius * raw.tanh(), raw)
-        if self._softens:
+        if self._has_softplus:
             softened = self.bound + self.side * softplus(self.side * raw)
             action = action.where(self.side == 0, softened)
         return action.clamp(self.low, self.high)
@@ -61,35 +59,37 @@ class Squash:
     def inverse(self, action: Tensor) -> Tensor:
         unit = ((action - self.centre) / self.radius).clamp(-1 + 1e-6, 1 - 1e-6)
         raw = self._where_bounded(unit.atanh(), action)
-        if self._softens:
+        if self._has_softplus:
             gap = (self.side * (action - self.bound)).clamp(min=1e-12)
             raw = raw.where(self.side == 0, self.side * (gap + (-(-gap).expm1()).log()))
         return raw
 
     def log_slope(self, raw: Tensor) -> Tensor:
         slope = self._where_bounded(self._log_four_radii - 2 * (raw + softplus(-2 * raw)), 0.0)
-        if self._softens:
+        if self._has_softplus:
             slope = slope + self.side.abs() * logsigmoid(self.side * raw)
         return slope
 
 
 @functools.lru_cache(maxsize=256)
-def _squash(part: ActionPart, dtype: torch.dtype, device: torch.device, softens: bool) -> Squash:
+def _squash(
+    kind: type[Squash], part: ActionPart, dtype: torch.dtype, device: torch.device
+) -> Squash:
     with torch.inference_mode(False):  # a later call may need gradients
-        return Squash(part, dtype, device, softens)
+        return kind(part, dtype, device)
 
 
-class Squashed:
+class SquashedNormal:
     """Independent normals, squashed into the bounds.
 
     TorchRL's ``TanhNormal`` has no entropy, and cannot leave some values unbounded.
     """
 
-    has_rsample = softens = True
+    name, squash_type, has_rsample = "squashed", Squash, True
 
     def __init__(self, part: ActionPart, loc: Tensor, scale: Tensor) -> None:
         self.normal = Normal(loc, scale, validate_args=False)
-        self.squash = _squash(part, loc.dtype, loc.device, self.softens)
+        self.squash = _squash(self.squash_type, part, loc.dtype, loc.device)
 
     def _log_prob(self, raw: Tensor) -> Tensor:
         return self.normal.log_prob(raw) - self.squash.log_slope(raw)
@@ -123,20 +123,5 @@ class Squashed:
         slopes = squash.log_slope(self.normal.loc + self.normal.scale * squash.points)
         return self.normal.entropy() + (squash.weights * slopes).sum(0)
 
-    def kl(self, other: Squashed) -> Tensor:
+    def kl(self, other: SquashedNormal) -> Tensor:
         return kl_divergence(self.normal, other.normal)
-
-
-class Clamped(Squashed):
-    """For policies from the first release, which clamp at a single bound.
-
-    An action at that bound has the probability of all that lies beyond it.
-    """
-
-    softens = False
-
-    def _log_prob(self, raw: Tensor) -> Tensor:
-        side, bound = self.squash.side, self.squash.bound
-        at_bound = (side != 0) & (side * (raw - bound) <= 0)
-        beyond = side * (bound - self.normal.loc) / self.normal.scale
-        return torch.special.log_ndtr(beyond).where(at_bound, super()._log_prob(raw))

@@ -1,17 +1,14 @@
-"""Build a user's network, and try it out without changing it."""
+"""Build a user's network, and run it without changing it."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import nn
 from torch_geometric import nn as pyg
-
-from graphrl.policy.modes import eval_mode
 
 
 def build(factory: Callable[..., nn.Module], name: str, **arguments: object) -> nn.Module:
@@ -27,24 +24,42 @@ def build(factory: Callable[..., nn.Module], name: str, **arguments: object) -> 
 
 
 @contextmanager
+def eval_mode(network: object) -> Iterator[None]:
+    """Each submodule gets its own mode back afterwards. A plain function has none."""
+    if not isinstance(network, nn.Module):
+        yield
+        return
+    modes = {module: module.training for module in network.modules()}
+    if not any(modes.values()):
+        yield
+        return
+    network.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+@contextmanager
 def evaluating(network: nn.Module) -> Iterator[None]:
     """Within this block the network is in eval mode, and keeps no gradient and no graph."""
-    caching: list[Any] = [module for module in network.modules() if _caches(module)]
+    caching = [module for module in network.modules() if _caches(module)]
     for module in caching:
-        module.cached = False
+        vars(module)["cached"] = False
     try:
         with eval_mode(network), torch.no_grad():
             yield
     finally:
         for module in caching:
-            module.cached = True
+            vars(module)["cached"] = True
 
 
 def _caches(module: nn.Module) -> bool:
     return vars(module).get("cached") is True
 
 
-def is_watched(module: nn.Module) -> bool:
+def has_hooks(module: nn.Module) -> bool:
     """Whether a call does more than its class's ``forward``, so that no shortcut may be taken."""
     hooks = module._forward_pre_hooks or module._forward_hooks or module._backward_hooks
     return bool(hooks or module._compiled_call_impl or "forward" in vars(module))
@@ -69,7 +84,7 @@ def batch_dependence(module: nn.Module) -> str | None:
 
 
 def warn_if_batch_dependent(network: nn.Module) -> None:
-    """That skews PPO's ratio."""
+    """Such a network skews PPO's ratio."""
     for module in network.modules():
         if cause := batch_dependence(module):
             warnings.warn(

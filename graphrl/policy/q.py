@@ -1,42 +1,28 @@
-"""Action values, and the policy that explores with them."""
+"""Action values: of discrete options, of a continuous action, and of a team."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
 import torch
-from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
-from graphrl.agents.groups import AgentGroup
+from graphrl.agents.core import AgentGroup, AgentRows
+from graphrl.agents.groups import SingleAgent
 from graphrl.agents.legal import LegalActions
-from graphrl.agents.part import DiscretePart
-from graphrl.agents.rows import AgentRows
 from graphrl.agents.schema import EnvSchema
-from graphrl.policy.actor import exploring
-from graphrl.policy.distributions import ILLEGAL, padded
-from graphrl.policy.features import Columns, as_columns, join, output_layer, width_of
-from graphrl.policy.heads import HeadFactory, make_heads
-from graphrl.policy.pooling import ReadoutFactory
-from graphrl.policy.trunk import Trunk
+from graphrl.policy.actor import in_slots, padded
+from graphrl.policy.choosing import epsilon_greedy, greedy
+from graphrl.policy.columns import join, output_layer, project
+from graphrl.policy.heads import HeadFactory
+from graphrl.policy.policy import Policy
+from graphrl.policy.steps import FlatSteps, GraphModule
+from graphrl.policy.trunk import ReadoutFactory, Trunk, feature_reader, read_features
 
 
-def one_choice(group: AgentGroup, user: str) -> DiscretePart:
-    """The group's action, if action values can be listed for it."""
-    first = group.parts[0]
-    if first.path or not (isinstance(first, DiscretePart) and first.is_one_choice):
-        kinds = ", ".join(type(part.declared).__name__ for part in group.parts)
-        raise ValueError(
-            f"{user} needs an action that is one discrete choice: SelectNode, SelectEdge or a "
-            f"scalar Categorical. {group.label} has {'a dict of ' if first.path else ''}{kinds}. "
-            "PPO takes every kind of action."
-        )
-    return first
-
-
-class GraphQ(TensorDictModuleBase):
+class GraphQ(GraphModule):
     """A GNN action-value function, for TorchRL's ``DQNLoss`` and ``QMixerLoss``.
 
     It writes the greedy ``"action"``, its ``"chosen_action_value"``, and ``"action_value"``,
@@ -63,7 +49,7 @@ class GraphQ(TensorDictModuleBase):
 
     def __init__(
         self,
-        env: EnvBase,
+        env: EnvBase | EnvSchema,
         *,
         group: str | None = None,
         encoder: nn.Module | None = None,
@@ -72,42 +58,34 @@ class GraphQ(TensorDictModuleBase):
     ) -> None:
         super().__init__()
         env_schema = EnvSchema.of(env)
-        own = env_schema.group(group)
-        self._part = one_choice(own, "GraphQ")
-        self.trunk = Trunk(env_schema, own, encoder, readout=readout)
-        self.trunk.warn_of_unseen_types()
-        (self.head,) = make_heads(self.trunk, heads)
-        # What all options share goes here, which leaves the head to rank them.
-        self.base = output_layer(self.trunk.width, 1)
-        self.in_keys = env_schema.in_keys(own)
-        self.out_keys = [own.key(n) for n in ("action", "action_value", "chosen_action_value")]
+        self.group = env_schema.group(group)
+        self.network = Policy(
+            env_schema, self.group, "q", encoder=encoder, heads=heads, readout=readout
+        )
+        self.in_keys = env_schema.in_keys(self.group)
+        names = ("action", "action_value", "chosen_action_value")
+        self.out_keys = [self.group.key(name) for name in names]
 
-    def _values(
-        self, td: TensorDictBase, turns: bool = False
+    def values(
+        self, flat: FlatSteps, *, turns: bool = False
     ) -> tuple[AgentRows, LegalActions, Tensor]:
-        """With ``turns``, an agent that waits has the one option ``PASS``, worth the base alone."""
-        embedded = self.trunk(td)
-        options, scores = self.head.scores(embedded)
-        if turns:
-            acts = embedded.agent_rows.acts
-            kept = options.choices.spread(acts)
-            options = options.select(kept).with_pass(~acts)
-            zeros = scores.new_zeros(options.choices.total)
-            scores = zeros.masked_scatter(options.choices.spread(acts), scores[kept])
-        base = options.choices.spread(self.base(embedded.agents).squeeze(-1))
-        return embedded.agent_rows, options, scores + base
+        """The present agents, their legal options as one list, and the value of each option.
 
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        agent_rows, options, values = self._values(tensordict)
-        part = self._part
+        With ``turns``, an agent that waits has one option, which is to pass.
+        """
+        agents, encoded = flat.agents(self.network.trunk), flat.encoded(self.network.trunk)
+        return agents, *self.network.action_values(agents, encoded, turns)
+
+    def write(self, flat: FlatSteps, explore: bool) -> FlatSteps:
+        agents, options, values = self.values(flat)
         outputs = (
-            agent_rows.place(options.best(values.detach())),
-            padded(agent_rows, part, options, values, ILLEGAL),
-            agent_rows.place(options.choices.max(values).unsqueeze(-1)),
+            agents.place(options.best(values.detach())),
+            padded(agents, self.group.parts[0], options, values),
+            agents.place(options.choices.max(values).unsqueeze(-1)),
         )
         for key, value in zip(self.out_keys, outputs, strict=True):
-            tensordict.set(key, value)
-        return tensordict
+            flat.steps.set(key, value)
+        return flat
 
     def policy(self, epsilon: float = 0.0) -> TensorDictModuleBase:
         """A policy that shares these weights and writes only ``"action"``.
@@ -117,31 +95,32 @@ class GraphQ(TensorDictModuleBase):
         """
         if not 0 <= epsilon <= 1:
             raise ValueError(f"epsilon must be from 0 to 1, got {epsilon}.")
-        return EpsilonGreedy(self, epsilon)
+        return QActor(self, epsilon)
 
 
-class EpsilonGreedy(TensorDictModuleBase):
+class QActor(GraphModule):
+    """Acts on the values of a :class:`GraphQ`."""
+
     epsilon: Tensor
 
     def __init__(self, q: GraphQ, epsilon: float) -> None:
         super().__init__()
         self.q = q
-        self.register_buffer("epsilon", torch.tensor(float(epsilon), device=q.base.bias.device))
+        device = q.network.trunk.mix.weight.device
+        self.register_buffer("epsilon", torch.tensor(float(epsilon), device=device))
         self.in_keys, self.out_keys = q.in_keys, q.out_keys[:1]
 
     @torch.no_grad()
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        agent_rows, options, values = self.q._values(tensordict)
-        part = self.q._part
-        part.require_options(agent_rows, options)
-        if exploring():
-            wandering = torch.rand(len(agent_rows), device=values.device) < self.epsilon
-            values = torch.where(options.choices.spread(wandering), torch.rand_like(values), values)
-        return tensordict.set(self.out_keys[0], part.place(agent_rows, options.best(values)))
+    def write(self, flat: FlatSteps, explore: bool) -> FlatSteps:
+        network, choose = self.q.network, epsilon_greedy(self.epsilon) if explore else greedy
+        agents = flat.agents(network.trunk)
+        decision = network.act(agents, flat.encoded(network.trunk), choose)
+        flat.steps.set(self.out_keys[0], in_slots(agents, decision.values))
+        return flat
 
 
-class ContinuousQ(TensorDictModuleBase):
-    """The value of each agent's continuous action, as ``"state_action_value"``."""
+class ContinuousQ(nn.Module):
+    """The value of each agent's continuous action."""
 
     def __init__(
         self,
@@ -152,20 +131,52 @@ class ContinuousQ(TensorDictModuleBase):
     ) -> None:
         super().__init__()
         self.trunk = Trunk(env_schema, group, encoder, pooled=True, readout=readout)
-        width, actions = self.trunk.width, width_of([part.spec for part in group.parts])
+        width, actions = self.trunk.width, sum(part.spec.shape.numel() for part in group.parts)
         layers: list[nn.Module] = [nn.Linear(width + actions, 2 * width), nn.ReLU()]
         self.head = nn.Sequential(*layers, nn.Linear(2 * width, width), nn.ReLU())
         self.out = output_layer(width, 1)
-        action_keys = [group.key("action", *part.path) for part in group.parts]
-        self.in_keys = env_schema.in_keys(group) + action_keys
-        self.out_keys = [group.key("state_action_value")]
 
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        embedded = self.trunk(tensordict)
-        agent_rows = embedded.agent_rows
-        inputs: list[Columns] = [embedded.agents]
-        for part in agent_rows.group.parts:
-            action = agent_rows.read(tensordict, "action", *part.path)
-            inputs.append(as_columns(part.spec, action, embedded.agents.dtype))
-        value = self.out(self.head(join(inputs)))
-        return tensordict.set(self.out_keys[0], agent_rows.place(value))
+    def embed(self, flat: FlatSteps) -> Tensor:
+        """``[agents, width]``, which serves for any number of actions."""
+        return self.trunk(flat.agents(self.trunk), flat.encoded(self.trunk)).hidden
+
+    def forward(self, hidden: Tensor, action: Tensor) -> Tensor:
+        """``[agents]`` values of an ``[agents, values]`` action, whose parts are side by side."""
+        return self.out(self.head(torch.cat([hidden, action.to(hidden.dtype)], 1))).squeeze(-1)
+
+
+class MonotonicMixer(nn.Module):
+    """QMIX's value of a team. An agent's weights come from its node, so their number is free."""
+
+    def __init__(
+        self,
+        env_schema: EnvSchema,
+        group: AgentGroup,
+        encoder: nn.Module,
+        readout: ReadoutFactory | None = None,
+    ) -> None:
+        super().__init__()
+        self.trunk = Trunk(env_schema, SingleAgent(()), encoder, readout=readout)
+        self.group, width = group, self.trunk.width
+        self.own_features = feature_reader(env_schema, group, encoder)
+        personal = self.trunk.widths[group.node_type] + sum(self.own_features.widths.values())
+        self.agent_weights = nn.Linear(personal + width, width)
+        self.team_weights = nn.Linear(width, 2 * width)
+        self.base = nn.Sequential(nn.Linear(width, width), nn.ReLU(), output_layer(width, 1))
+
+    def normalize(self, users_code: bool) -> None:
+        self.trunk.normalize(users_code)
+        self.own_features.normalize(users_code)
+
+    def forward(self, flat: FlatSteps, agents: AgentRows, values: Tensor) -> Tensor:
+        """From ``[agents]`` values to ``[steps]`` ones. Only the agents that act count."""
+        encoded = flat.encoded(self.trunk)
+        state = self.trunk(flat.agents(self.trunk), encoded).hidden
+        inputs = [encoded[self.group.node_type][agents.node], state[agents.graph]]
+        features = read_features(self.own_features, agents, state.dtype)
+        shares = project(self.agent_weights, join([*inputs, *features])).abs()
+        bias, weights = self.team_weights(state).chunk(2, -1)
+        hidden = bias.index_add(
+            0, agents.graph, shares * values.where(agents.acts, 0).unsqueeze(-1)
+        )
+        return (nn.functional.elu(hidden) * weights.abs()).mean(-1) + self.base(state).squeeze(-1)

@@ -119,23 +119,6 @@ def _add_to_runs(lines: Array, ptr: Array, amounts: Array) -> None:
                 rows[place] += amount
 
 
-def runs_within(rows: Tensor, ptr: Tensor, sizes: Tensor) -> bool:
-    """Whether the ``[..., total]`` rows of each run are from 0 to below its size."""
-    lines = rows.contiguous().numpy().reshape(-1, rows.shape[-1])
-    return bool(_runs_within(lines, ptr.numpy(), sizes.contiguous().numpy()))
-
-
-@compiled
-def _runs_within(lines: Array, ptr: Array, sizes: Array) -> bool:
-    signs = 0  # negative once a row is below 0 or past the last
-    for line in lines:
-        for run in range(len(ptr) - 1):
-            rows, last = line[ptr[run] : ptr[run + 1]], sizes[run] - 1
-            for place in range(len(rows)):
-                signs |= rows[place] | (last - rows[place])
-    return signs >= 0
-
-
 def copy_runs(
     values: Tensor, dim: int, offsets: Tensor, index: Tensor, ptr: Tensor
 ) -> Tensor | None:
@@ -171,39 +154,6 @@ def _copy_runs(data: Array, row_size: int, starts: Array, ptr: Array, out: Array
             copy[byte] = original[byte]
 
 
-def localize_edges(edges: Tensor, source_ptr: Tensor, target_ptr: Tensor) -> Tensor | None:
-    """Count the nodes of contiguous ``edges`` from each graph's first, in place.
-
-    Returns each graph's number of edges. If the edges are not in the order of their graphs, or one
-    joins two graphs, it returns None and changes nothing.
-    """
-    lengths = np.zeros(len(source_ptr) - 1, np.int64)
-    fits = _localize_edges(edges.numpy(), source_ptr.numpy(), target_ptr.numpy(), lengths)
-    return torch.from_numpy(lengths) if fits else None
-
-
-@compiled
-def _localize_edges(edges: Array, source_ptr: Array, target_ptr: Array, lengths: Array) -> bool:
-    edge = 0
-    for graph in range(len(lengths)):
-        while (
-            edge < edges.shape[1]
-            and source_ptr[graph] <= edges[0, edge] < source_ptr[graph + 1]
-            and target_ptr[graph] <= edges[1, edge] < target_ptr[graph + 1]
-        ):
-            edge += 1
-            lengths[graph] += 1
-    if edge < edges.shape[1]:
-        return False
-    edge = 0
-    for graph in range(len(lengths)):
-        for _ in range(lengths[graph]):
-            edges[0, edge] -= source_ptr[graph]
-            edges[1, edge] -= target_ptr[graph]
-            edge += 1
-    return True
-
-
 def argmax_of_runs(values: Tensor, ptr: Tensor) -> Tensor:
     """The first row with each run's maximum; ``len(values)`` if it is empty or has a NaN."""
     return torch.from_numpy(_argmax_of_runs(values.contiguous().numpy(), ptr.numpy()))
@@ -225,16 +175,3 @@ def first_equal_runs(row_bytes: Tensor, ptr: Tensor) -> Tensor:
     seen: dict[bytes, int] = {}
     first = [seen.setdefault(content[a:b], run) for run, (a, b) in enumerate(pairwise(ends))]
     return torch.from_numpy(np.array(first, np.int64))
-
-
-# FORWARD: all below. Call the methods of Segments.
-def all_within(segments: Any, rows: Tensor, sizes: Tensor) -> bool:  # FORWARD
-    return segments.all_within(rows, sizes)
-
-
-def add_to_segments(segments: Any, rows: Tensor, amounts: Tensor) -> None:  # FORWARD
-    segments.add_to(rows, amounts)
-
-
-def split_edges(edges: Tensor, sources: Any, targets: Any) -> Any:  # FORWARD
-    return sources.split_edges(edges, targets)

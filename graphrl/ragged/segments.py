@@ -74,23 +74,6 @@ class Segments:
         else:
             rows += self.spread(amounts)
 
-    def all_within(self, rows: Tensor, sizes: Tensor) -> bool:
-        """Whether the ``[..., total]`` rows of each segment are from 0 to below its size."""
-        if rows.is_cpu and self.total:
-            return kernels.runs_within(rows, self.ptr, sizes)
-        return bool(((rows >= 0) & (rows < self.spread(sizes))).all())
-
-    def split_edges(self, edges: Tensor, targets: Segments) -> Segments | None:
-        """Split the edges from these rows to ``targets`` by graph, and renumber them in place.
-
-        Their nodes then count from each graph's first. This is a shortcut for edges that are on the
-        CPU, in order and each within one graph. For others it returns None and changes nothing.
-        """
-        if not (edges.is_cpu and edges.is_contiguous()):
-            return None
-        lengths = kernels.localize_edges(edges, self.ptr, targets.ptr)
-        return None if lengths is None else Segments(lengths)
-
     def rows(self, starts: Tensor) -> Tensor:
         """Number the rows of segment ``i`` from ``starts[i]``."""
         return self.spread(starts - self.ptr[:-1]).add_(self.all_rows)

@@ -22,17 +22,21 @@ BUILT_IN: dict[str, type[Algorithm]] = {
 OWN_LOOP = "own_loop"  # the name in a run that save_run wrote
 
 
+def settings_of(algorithm: Algorithm) -> dict[str, object]:
+    return {field.name: getattr(algorithm, field.name) for field in dataclasses.fields(algorithm)}
+
+
 def dump_algorithm(algorithm: Algorithm) -> dict[str, Any]:
     section: dict[str, Any] = _naming(type(algorithm))
-    for field in dataclasses.fields(algorithm):
-        section.setdefault(field.name, as_setting(getattr(algorithm, field.name)))
+    for name, value in settings_of(algorithm).items():
+        section.setdefault(name, as_setting(value))
     if isinstance(algorithm, Imitation):
         section["expert"] = import_path(algorithm.expert) or section["expert"]
     return section
 
 
 def _naming(kind: type[Algorithm]) -> dict[str, str]:
-    """``extends`` is a built-in algorithm that makes the same actors, and so can load the run."""
+    """``extends`` is the built-in algorithm whose actors and settings a subclass has."""
     names = {built_in: name for name, built_in in BUILT_IN.items()}
     if kind in names:
         return {"name": names[kind]}
@@ -43,6 +47,12 @@ def _naming(kind: type[Algorithm]) -> dict[str, str]:
     if name == names[base]:  # a subclass that gave itself a name keeps it
         name = import_path(kind) or name
     return {"name": name, "extends": names[base]}
+
+
+def makes_built_in_actors(algorithm: Algorithm) -> bool:
+    return identity(_naming(type(algorithm))) in BUILT_IN and (
+        type(algorithm).make_actor in [kind.make_actor for kind in BUILT_IN.values()]
+    )
 
 
 def names_code(section: object) -> bool:
@@ -103,31 +113,8 @@ def load_algorithm(section: Any, kind: type[Algorithm] | None = None) -> Algorit
     return kind(**checked(kind, settings, "algorithm"))
 
 
-def stored_algorithm(
-    section: Mapping[str, Any], given: type[Algorithm] | Algorithm | None
-) -> Algorithm:
-    """The algorithm that makes the actors of a stored run. This imports nothing."""
-    if given is None:
-        name = section.get("extends", section["name"])
-        if name not in BUILT_IN:
-            raise InputError(
-                f"This run was trained with {name}, whose code it does not hold. Pass that class "
-                "to load_run as algorithm=."
-            )
-        known = {field.name for field in dataclasses.fields(BUILT_IN[name])}
-        return _load_for_actors(
-            {key: section[key] for key in known & section.keys()}, BUILT_IN[name]
-        )
-    kind = given if isinstance(given, type) else type(given)
+def require_same_class(section: Mapping[str, Any], kind: type) -> None:
     if not issubclass(kind, Algorithm):
-        raise TypeError(f"algorithm must be a subclass of gr.Algorithm, or an instance: {given!r}.")
+        raise TypeError(f"algorithm must be a subclass of gr.Algorithm, or an instance: {kind!r}.")
     if identity(_naming(kind)) != identity(section):
         raise InputError(f"This run was trained with {section['name']}, not {kind.__name__}.")
-    return given if isinstance(given, Algorithm) else _load_for_actors(section, kind)
-
-
-def _load_for_actors(section: Mapping[str, Any], kind: type[Algorithm]) -> Algorithm:
-    """An expert is code, which the actors do not need."""
-    if issubclass(kind, Imitation) and isinstance(section.get("expert"), str):
-        section = {**section, "expert": lambda steps: steps}
-    return load_algorithm(section, kind)

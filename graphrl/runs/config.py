@@ -11,13 +11,12 @@ from typing import Any
 import yaml
 
 from graphrl.errors import InputError
-from graphrl.factories import parameters_of
 from graphrl.runs.algorithm_section import load_algorithm
-from graphrl.runs.catalog import shipped
+from graphrl.runs.migrations import upgrade_config_file
 from graphrl.runs.names import CUSTOM, import_named, is_import_path
 from graphrl.runs.train_config import INSTANCE_KEYS, SETTINGS, Settings
-from graphrl.settings import checked, require_known
-from graphrl.tasks.text import decode, read_bytes
+from graphrl.settings import checked, parameters_of, require_known
+from graphrl.text import read_text
 
 _SECTIONS = ("env_args", "validation_args", "algorithm", "encoder")
 KEYS = ("env", *_SECTIONS, *SETTINGS, *INSTANCE_KEYS, "init", "fixed")
@@ -79,6 +78,13 @@ def _parse(text: str, source: str) -> Any:
         raise InputError(f"{source} is not valid YAML: {error}") from None
 
 
+def shipped() -> dict[str, Path]:
+    package = Path(__file__).parents[1]
+    # A wheel holds them inside the package, a checkout beside it.
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
 def read_config(name: str) -> dict[str, Any]:
     """A shipped config by name, or a file."""
     path = Path(name)
@@ -89,10 +95,11 @@ def read_config(name: str) -> dict[str, Any]:
     if not path.suffix and len(path.parts) == 1 and (name in shipped() or not path.is_file()):
         require_known(name, shipped(), "config")
         path = shipped()[name]
-    config = _parse(decode(path, read_bytes(path)), str(path))
+    text = read_text(path)
+    config = _parse(text, str(path))
     if not isinstance(config, dict):
         raise InputError(f"{path} must hold keys and values, such as 'env: my_module:MyEnv'.")
-    return config
+    return upgrade_config_file(config, text)
 
 
 def override(config: Mapping[str, Any], assignments: Iterable[str]) -> dict[str, Any]:
@@ -162,14 +169,14 @@ def fixed_argument(config: Mapping[str, Any]) -> dict[str, Any] | None:
     fixed = config.get("fixed")
     if fixed is None:
         return None
-    if not isinstance(fixed, dict) or not all(isinstance(own, str) for own in fixed.values()):
+    if not isinstance(fixed, dict) or not all(isinstance(player, str) for player in fixed.values()):
         raise InputError(
             "fixed must give each fixed group random, a run folder or module:function, as in "
             f"fixed.prey=random; got {fixed!r}. Quote a path that YAML reads as something else."
         )
     return {
-        group: import_named(own, f"fixed.{group}") if is_import_path(own) else own
-        for group, own in fixed.items()
+        group: import_named(player, f"fixed.{group}") if is_import_path(player) else player
+        for group, player in fixed.items()
     }
 
 

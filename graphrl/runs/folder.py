@@ -18,13 +18,15 @@ from graphrl.storage.files import replacing
 Metrics = dict[str, list[tuple[int, float]]]
 
 CONFIG = "config.yaml"
-_FIRST_LINE = "# A graphrl run, format version 1.\n"
+CONFIG_VERSION = 2
+MARK = "# A graphrl run, format version "
+"""How the config of a run begins."""
 _LOCK = ".lock"
 _RESULTS = ("last.safetensors", "best.safetensors", "metrics")
 
 
 def _is_run(path: Path) -> bool:
-    return (path / CONFIG).is_file() and (path / CONFIG).read_bytes().startswith(b"# A graphrl run")
+    return (path / CONFIG).is_file() and (path / CONFIG).read_bytes().startswith(MARK.encode())
 
 
 @contextmanager
@@ -71,7 +73,8 @@ def begin(path: Path, config: dict[str, Any], frames: int) -> Metrics:
 
 def write_config(path: Path, config: dict[str, Any]) -> None:
     with replacing(path / CONFIG) as scratch:
-        scratch.write_text(_FIRST_LINE + yaml.safe_dump(config, sort_keys=False), encoding="utf-8")
+        text = yaml.safe_dump(config, sort_keys=False)
+        scratch.write_text(f"{MARK}{CONFIG_VERSION}.\n{text}", encoding="utf-8")
 
 
 def remove(*entries: Path) -> None:

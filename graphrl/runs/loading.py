@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Collection, Mapping
-from functools import cached_property
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,8 +13,8 @@ from tensordict.nn import TensorDictModuleBase
 
 from graphrl.agents.as_json import load_env_schema
 from graphrl.agents.schema import EnvSchema
-from graphrl.algorithms.base import Algorithm, build_actors
-from graphrl.algorithms.networks import EncoderChoice, NetworkOptions, Networks, join_actors
+from graphrl.algorithms.base import Algorithm, make_actors
+from graphrl.algorithms.imitation import Imitation
 from graphrl.errors import InputError
 from graphrl.inference.fixed import (
     RANDOM,
@@ -24,17 +23,18 @@ from graphrl.inference.fixed import (
     require_fixed_groups,
     with_fixed,
 )
+from graphrl.policy.actor import join_actors
 from graphrl.policy.heads import HeadFactory
-from graphrl.policy.pooling import ReadoutFactory
-from graphrl.runs.actors import build_actor
-from graphrl.runs.agreement import warn_of_other_networks
-from graphrl.runs.algorithm_section import OWN_LOOP, stored_algorithm
-from graphrl.runs.fixed_groups import load_fixed
+from graphrl.policy.networks import EncoderChoice, NetworkOptions, Networks
+from graphrl.policy.trunk import ReadoutFactory
+from graphrl.runs.algorithm_section import load_algorithm, require_same_class
+from graphrl.runs.checkpoint import Tensors
+from graphrl.runs.fingerprints import warn_of_other_networks
 from graphrl.runs.folder import Metrics, read_metrics, require_run
-from graphrl.runs.migrations import read_checkpoint
+from graphrl.runs.migrations import NORMALS, read_checkpoint
 from graphrl.runs.names import CUSTOM
-from graphrl.runs.record import network_fingerprints, stored_network_options
-from graphrl.runs.state import Tensors, strip_prefix
+from graphrl.runs.policies import build_actors, load_actor, load_fixed
+from graphrl.runs.record import network_fingerprints, require_same_code
 from graphrl.settings import require_known
 from graphrl.storage.files import StrPath, malformed
 
@@ -50,6 +50,8 @@ class Run:
         metrics: for each name, a list of ``(frames, value)``.
         frames: how many frames this policy had trained on.
         path: the run folder, if there is one.
+        learner_weights: those of all networks at the end of ``train``, from which ``init`` takes
+            the critics. A loaded run has them in its folder.
 
     Examples:
         >>> from graphrl.tasks import VertexCover
@@ -63,11 +65,7 @@ class Run:
     metrics: Metrics = dataclasses.field(repr=False)
     frames: int
     path: Path | None
-
-    @cached_property
-    def _learner_weights(self) -> Tensors:
-        """``train`` fills this in, for ``init``. A loaded run has them in its folder."""
-        return {}
+    learner_weights: Tensors = dataclasses.field(default_factory=dict, repr=False, compare=False)
 
 
 def load_run(
@@ -79,7 +77,7 @@ def load_run(
     algorithm: type[Algorithm] | Algorithm | None = None,
     heads: Mapping[str, HeadFactory] | None = None,
     readout: ReadoutFactory | None = None,
-    fixed: Mapping[str, Any] | None = None,
+    fixed: Mapping[str, object] | None = None,
 ) -> Run:
     """Open a run folder. This unpickles nothing and imports nothing that the run names.
 
@@ -88,8 +86,8 @@ def load_run(
         checkpoint: the weights that validated best, or the latest.
         encoder: what was given to ``train``, if that included code (a function or a layer class).
         device: where to put the policy.
-        algorithm: the class of your own algorithm, which gets the run's settings. Pass an instance
-            if one of those was code.
+        algorithm: the class of your own algorithm, if its ``make_actor`` makes a module of your
+            own. It gets the run's settings, so pass an instance if one of those was code.
         heads: what was given to ``train``.
         readout: what was given to ``train``.
         fixed: as for ``train``, for the groups whose fixed policy was code. The run holds the rest.
@@ -111,40 +109,61 @@ def load_run(
     stored = read_checkpoint(path / f"{checkpoint}.safetensors", mapped=True)
     header = stored.header
     with malformed(path):
-        config, env_schema = header["config"], load_env_schema(header["layout"])
-        fixed_actors = load_fixed(stored, env_schema)
-    given = NetworkOptions(encoder, heads, readout)
-    options = stored_network_options(config, given, path)
-    warn_of_other_networks(header.get("fingerprints"), network_fingerprints(given))
-    policy = make_policy(config["algorithm"], algorithm, env_schema, options, header["fixed"])
-    try:
-        policy.load_state_dict(
-            stored.complete(strip_prefix("policy", stored.tensors), policy.state_dict())
-        )
-    except RuntimeError as error:
-        raise InputError(
-            f"The weights in {path} do not fit this encoder or these heads. Pass all that "
-            f"train was given for them. {error}"
-        ) from None
-    policy = with_fixed(policy, fixed_actors)
+        config, env_schema = header["config"], load_env_schema(header["schema"])
+        entries, fixed_actors = header["actors"], load_fixed(stored, env_schema)
+        options = NetworkOptions(encoder, heads, readout, NORMALS[header["normal"]])
+    require_same_code(config, options, path, "load_run")
+    warn_of_other_networks(header["fingerprints"], network_fingerprints(options))
+    if all(entry["config"] for entry in entries):
+        actors = build_actors(entries, options)
+    else:
+        actors = _users_actors(algorithm, header, env_schema, options)
+    for actor, entry in zip(actors, entries, strict=True):
+        load_actor(actor, stored, entry, path)
+    policy = with_fixed(join_actors(actors), fixed_actors)
     if fixed is not None:
         policy = with_fixed(policy, open_fixed(fixed, env_schema))
     return Run(policy.to(device).eval(), config, read_metrics(path), header["frames"], path)
 
 
-def open_fixed(fixed: Mapping[str, Any], env_schema: EnvSchema) -> list[FixedActor]:
+def _users_actors(
+    algorithm: type[Algorithm] | Algorithm | None,
+    header: Mapping[str, Any],
+    env_schema: EnvSchema,
+    options: NetworkOptions,
+) -> list[TensorDictModuleBase]:
+    """The untrained actors that only the ``make_actor`` of a user's algorithm can build."""
+    section = header["config"]["algorithm"]
+    if algorithm is None:
+        raise InputError(
+            f"This run was trained with {section['name']}, whose code it does not hold. Pass that "
+            "class to load_run as algorithm=."
+        )
+    require_same_class(section, algorithm if isinstance(algorithm, type) else type(algorithm))
+    if isinstance(algorithm, type):
+        if issubclass(algorithm, Imitation) and section["expert"] is not None:
+            section = section | {"expert": lambda steps: steps}  # so that nothing is imported
+        algorithm = load_algorithm(section, algorithm)
+    if options.encoder is None:
+        options = dataclasses.replace(options, encoder=header["config"]["encoder"])
+    networks = Networks(env_schema, options, algorithm.shared_groups, fixed=header["fixed"])
+    with torch.random.fork_rng(devices=[]):
+        return make_actors(algorithm, networks)
+
+
+def open_fixed(fixed: Mapping[str, object], env_schema: EnvSchema) -> list[FixedActor]:
     """The actors for an argument ``fixed``, which may name run folders."""
     require_fixed_groups(fixed, env_schema)
     opened = dict(fixed)
-    for name, given in fixed.items():
-        if not isinstance(given, str | os.PathLike) or given == RANDOM:
+    for name, player in fixed.items():
+        if not isinstance(player, str | os.PathLike) or player == RANDOM:
             continue
-        if given == CUSTOM and not Path(CUSTOM).exists():
+        if player == CUSTOM and not Path(CUSTOM).exists():
             raise InputError(
                 f"fixed.{name} was an object that a config cannot hold. Pass it again."
             )
         try:
-            opened[name] = load_run(Path(given).expanduser())
+            opened[name] = load_run(Path(player).expanduser())
         except (OSError, InputError) as error:
             error.add_note(
                 f"That is fixed[{name!r}], which may also be 'random', a run or a policy. Open a "
@@ -152,21 +171,3 @@ def open_fixed(fixed: Mapping[str, Any], env_schema: EnvSchema) -> list[FixedAct
             )
             raise
     return make_fixed_actors(opened, env_schema)
-
-
-def make_policy(
-    section: Mapping[str, Any],
-    given: type[Algorithm] | Algorithm | None,
-    env_schema: EnvSchema,
-    options: NetworkOptions,
-    fixed: Collection[str] = (),
-) -> TensorDictModuleBase:
-    """An untrained policy of the form that a config's algorithm section describes."""
-    with torch.random.fork_rng(devices=[]):
-        if section["name"] != OWN_LOOP or given is not None:
-            algorithm = stored_algorithm(section, given)
-            networks = Networks(env_schema, options, algorithm.shared_groups, fixed=fixed)
-            return join_actors(build_actors(algorithm, networks))
-        networks = Networks(env_schema, options, section["shared_groups"])
-        pairs = zip(env_schema.groups, section["actors"], strict=True)
-        return join_actors([build_actor(actor, networks, group) for group, actor in pairs])

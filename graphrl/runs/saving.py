@@ -4,36 +4,42 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import TensorDictModuleBase, TensorDictSequential
+from tensordict.nn import TensorDictModuleBase
 from torch import nn
 from torchrl.envs import EnvBase
 
-from graphrl.agents.as_json import dump_env_schema
+from graphrl.agents.fit import require_fit
 from graphrl.agents.schema import EnvSchema
-from graphrl.algorithms.networks import EncoderChoice, NetworkOptions, join_actors
 from graphrl.envs.seeding import seeded
 from graphrl.envs.vectorize import vectorized
 from graphrl.errors import InputError
 from graphrl.inference.fixed import FixedActor
-from graphrl.policy.actor import GraphActor
+from graphrl.policy.actor import GraphActor, join_actors
 from graphrl.policy.heads import HeadFactory
-from graphrl.policy.pooling import ReadoutFactory
+from graphrl.policy.networks import EncoderChoice, NetworkOptions, normalization_of
+from graphrl.policy.policy import policies_in
 from graphrl.policy.probing import evaluating
-from graphrl.policy.q import EpsilonGreedy, GraphQ
-from graphrl.policy.trunk import normalization_of, trunks_of
-from graphrl.runs.actors import describe_actor, describe_encoders, form_of
+from graphrl.policy.q import GraphQ, QActor
+from graphrl.policy.steps import FlatSteps
+from graphrl.policy.trunk import ReadoutFactory
 from graphrl.runs.algorithm_section import OWN_LOOP
+from graphrl.runs.checkpoint import add_prefix
 from graphrl.runs.folder import lock_run, remove, write_config
-from graphrl.runs.loading import make_policy
+from graphrl.runs.policies import (
+    actors_in,
+    describe_actors,
+    encoder_settings,
+    form_difference,
+    normal_of,
+    rebuild,
+)
 from graphrl.runs.record import Record, describe_env, describe_networks
-from graphrl.runs.state import add_prefix
 from graphrl.storage.files import StrPath
-
-Network = GraphActor | GraphQ
 
 
 def save_run(
@@ -71,30 +77,23 @@ def save_run(
         raise InputError(f"frames must be a whole number from 0 up, got {frames!r}.")
     with seeded(0), vectorized(env, 1) as sample:
         env_schema, state = EnvSchema.of(sample), sample.reset()
-    networks = _by_group(_networks_in(policy), env_schema)
-    encoders = [network.trunk.encoder for network in networks]
-    if encoder is None:
-        encoder = describe_encoders([network.trunk for network in networks])
-    if encoder is None:
+    actors = _by_group(policy, env_schema)
+    greedy, options = join_actors(list(actors.values())), NetworkOptions(encoder, heads, readout)
+    entries = describe_actors(greedy, actors)
+    if (rebuilt := rebuild(entries, options)) is None:
         raise InputError(
             "The policy's encoder has code of yours. Pass encoder= as train takes it, here and to "
             "load_run."
         )
-    options = NetworkOptions(encoder, heads, readout)
-    section = {
-        "name": OWN_LOOP,
-        "shared_groups": len(set(encoders)) == 1,
-        "actors": [describe_actor(network) for network in networks],
-    }
-    greedy = join_actors([own.policy() if isinstance(own, GraphQ) else own for own in networks])
-    rebuilt = make_policy(section, None, env_schema, options)
-    _require_same_form(greedy, rebuilt)
-    _require_same_embeddings(greedy, rebuilt, state)
+    _require_same_policy(greedy, join_actors(rebuilt), state)
+
     name, arguments = describe_env(env)
-    described, fingerprints = describe_networks(options)
-    config = {"env": name, "env_args": arguments, "algorithm": section, **described}
+    networks, fingerprints = describe_networks(
+        replace(options, encoder=encoder or encoder_settings(entries))
+    )
+    config = {"env": name, "env_args": arguments, "algorithm": {"name": OWN_LOOP}, **networks}
     config |= {"normalize": normalization_of(greedy), "frames": frames}
-    record = Record(config, dump_env_schema(env_schema), fingerprints)
+    record = Record(config, env_schema, fingerprints, entries, normal_of(greedy))
     folder, tensors = Path(path), add_prefix("policy", greedy.state_dict())
     with lock_run(folder, overwrite=overwrite, resume=False):
         # Each file is replaced in one step, so a loop that saves often always has a whole policy.
@@ -104,57 +103,41 @@ def save_run(
         remove(folder / "metrics")
 
 
-def _networks_in(policy: object) -> list[Network]:
-    if isinstance(policy, TensorDictSequential):
-        policy = list(policy.module)
-    if isinstance(policy, list | tuple):
-        return [network for member in policy for network in _networks_in(member)]
-    if isinstance(policy, FixedActor):
-        raise InputError("save_run takes no fixed groups. To store them, pass out= to train.")
-    if isinstance(policy, EpsilonGreedy):
-        policy = policy.q
-    if not isinstance(policy, Network) or type(policy) not in (GraphActor, GraphQ):
-        raise TypeError(
-            "save_run takes a GraphActor or a GraphQ, or a list with one for each group; got a "
-            f"{type(policy).__name__}. For another module, write a gr.Algorithm that makes it."
-        )
-    return [policy]
-
-
-def _by_group(networks: list[Network], env_schema: EnvSchema) -> list[Network]:
-    """The networks in the order of the env's groups."""
-    for network in networks:
-        if dump_env_schema(network.trunk.env_schema.whole) != dump_env_schema(env_schema):
-            raise InputError("The policy was built for an env with other fields or actions.")
-    ordered = []
-    for group in env_schema.groups:
-        own = [network for network in networks if network.trunk.group.name == group.name]
-        if len(own) != 1:
-            raise InputError(f"{group.label} needs one network in the policy, and has {len(own)}.")
-        ordered += own
-    return ordered
-
-
-def _require_same_form(policy: nn.Module, rebuilt: nn.Module) -> None:
-    """Find out now if ``load_run`` would build something else, while the weights still exist."""
-    own, other = form_of(policy), form_of(rebuilt)
-    for name in [*own, *other]:
-        if own.get(name) != other.get(name):
-            raise InputError(
-                f"load_run would not build this policy again: {name} is {own.get(name)}, and "
-                f"would be {other.get(name)}. Pass the encoder=, heads= and readout= that it was "
-                "made with."
+def _by_group(policy: object, env_schema: EnvSchema) -> dict[str | None, TensorDictModuleBase]:
+    """The actors in the order of the env's groups."""
+    found: dict[str | None, list[TensorDictModuleBase]] = {g.name: [] for g in env_schema.groups}
+    for actor in actors_in(policy):
+        if isinstance(actor, FixedActor):
+            raise InputError("save_run takes no fixed groups. To store them, pass out= to train.")
+        module = actor.q if isinstance(actor, QActor) else actor
+        if type(module) not in (GraphActor, GraphQ):
+            raise TypeError(
+                "save_run takes a GraphActor or a GraphQ, or a list with one for each group; got a "
+                f"{type(module).__name__}. For another module, write a gr.Algorithm that makes it."
             )
+        require_fit(module.network.env_schema, env_schema, "The policy")
+        found[module.group.name].append(module.policy() if type(module) is GraphQ else module)
+    for group in env_schema.groups:
+        if (count := len(found[group.name])) != 1:
+            raise InputError(f"{group.label} needs one network in the policy, and has {count}.")
+    return {name: actor for name, (actor,) in found.items()}
 
 
-def _require_same_embeddings(policy: nn.Module, rebuilt: nn.Module, state: TensorDictBase) -> None:
-    """Modules of one form may still differ in a setting that is no weight."""
+def _require_same_policy(policy: nn.Module, rebuilt: nn.Module, state: TensorDictBase) -> None:
+    """Find out now if ``load_run`` would build something else, while the weights still exist."""
+    if difference := form_difference(policy, rebuilt):
+        raise InputError(
+            f"load_run would not build this policy again: {difference}. Pass the encoder=, heads= "
+            "and readout= that it was made with."
+        )
+    # Modules of one form may still differ in a setting that is no weight.
     rebuilt.load_state_dict(policy.state_dict())
     embeddings = []
-    for own in (copy.deepcopy(policy).cpu().float(), rebuilt):
-        with evaluating(own):
-            trunks = trunks_of(own)
-            embeddings.append(torch.cat([trunk(state).agents.flatten() for trunk in trunks]))
+    for module in (copy.deepcopy(policy).cpu().float(), rebuilt):
+        flat, trunks = FlatSteps(state), [network.trunk for network in policies_in(module)]
+        with evaluating(module):
+            hidden = [trunk(flat.agents(trunk), flat.encoded(trunk)).hidden for trunk in trunks]
+        embeddings.append(torch.cat([rows.flatten() for rows in hidden]))
     if not torch.allclose(embeddings[0], embeddings[1], atol=1e-5):
         raise InputError(
             "load_run would build a policy that gives other outputs. Pass the encoder= and "

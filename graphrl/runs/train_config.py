@@ -17,10 +17,10 @@ from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import EnvBase
 
 from graphrl.algorithms.base import Algorithm
-from graphrl.algorithms.networks import EncoderChoice, NetworkOptions
 from graphrl.errors import InputError
 from graphrl.policy.heads import HeadFactory
-from graphrl.policy.pooling import ReadoutFactory
+from graphrl.policy.networks import EncoderChoice, NetworkOptions
+from graphrl.policy.trunk import ReadoutFactory
 from graphrl.settings import require_known, require_seconds
 from graphrl.storage.files import StrPath
 
@@ -139,8 +139,8 @@ class TrainConfig(Settings):
     overwrite: bool = False
     """replace a run that is already in ``out``."""
     resume: bool = False
-    """go on from the last checkpoint in ``out``, if there is one. Ctrl-C and SIGTERM save one
-    before they end the run."""
+    """go on from the last checkpoint in ``out``, if there is one. A setting that is left out then
+    comes from the run. Ctrl-C and SIGTERM save a checkpoint before they end the run."""
     callback: Callback | None = None
     """called after each batch with the frames so far, the batch's metrics and the policy. It stops
     the run by returning True."""

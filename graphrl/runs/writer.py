@@ -9,14 +9,8 @@ from typing import Any
 
 from graphrl.algorithms.base import Learner
 from graphrl.errors import InputError
-from graphrl.runs.agreement import require_same_fingerprints, require_same_settings
-from graphrl.runs.algorithm_section import refuse_own_loop
-from graphrl.runs.folder import begin
-from graphrl.runs.logs import Log
-from graphrl.runs.migrations import read_checkpoint
-from graphrl.runs.names import as_setting
-from graphrl.runs.record import Record, default_settings
-from graphrl.runs.state import (
+from graphrl.runs.checkpoint import (
+    Checkpoint,
     Tensors,
     add_prefix,
     capture,
@@ -25,7 +19,11 @@ from graphrl.runs.state import (
     strip_prefix,
     weights_of,
 )
-from graphrl.runs.train_config import Settings, TrainConfig
+from graphrl.runs.folder import begin
+from graphrl.runs.logs import Log
+from graphrl.runs.record import Record
+from graphrl.runs.resuming import require_same_training
+from graphrl.runs.train_config import TrainConfig
 from graphrl.storage.files import malformed
 
 
@@ -57,41 +55,26 @@ class RunWriter:
         self.record, self.folder = record, folder
         self._config = config
 
-    def resume(self, learner: Learner, progress: Progress) -> bool:
-        """Load the last checkpoint into both, if the run got that far.
+    def resume(self, stored: Checkpoint, learner: Learner, progress: Progress) -> bool:
+        """Load the last checkpoint into both.
 
         Returns whether its best score comes from another metric or other episodes than this run's.
         """
-        assert self.folder is not None
-        path = self.folder / "last.safetensors"
-        if not path.exists():
-            if (self.folder / "best.safetensors").exists():
-                raise FileNotFoundError(f"{path} is missing, and resuming needs it.")
-            return False
-        stored = read_checkpoint(path)
-        header, tensors = stored.header, stored.tensors
-        with malformed(path):
-            earlier = Record(header["config"], header["layout"], header["fingerprints"])
-        refuse_own_loop(earlier.config["algorithm"])
-        require_same_settings(earlier.config, self.record.config, default_settings(self._config))
-        require_same_fingerprints(earlier.fingerprints, self.record.fingerprints or {})
-        if earlier.env_schema != as_setting(self.record.env_schema):
-            raise InputError("The run was trained on an env with other fields or actions.")
-        weights = stored.complete(strip_prefix("learner", tensors), weights_of(learner))
-        load_weights(learner, weights)
-        with malformed(path):
-            restore(learner, header["replay"], tensors)
-            best = stored.complete(strip_prefix("best", tensors), progress.best_weights)
-            progress.best_weights = copy.deepcopy(best)
-            progress.best_score = header["best_return"]
-            progress.best_frames = header["best_frames"]
+        require_same_training(stored, self.record, self._config)
+        header, state = stored.header, stored.learner_state(learner)
+        load_weights(learner, strip_prefix("learner", state))
+        with malformed(self.folder):
+            restore(learner, header["extra_state"], state)
+            progress.best_weights = copy.deepcopy(stored.weights("best", learner.policy))
+            progress.best_score, progress.best_frames = header["best_score"], header["best_frames"]
             progress.frames, progress.seconds = header["frames"], header["seconds"]
-        self.record.config["init"] = earlier.config.get("init")
-        if earlier.config.get("best", Settings.best) != self._config.best:
-            return True
-        if earlier.fingerprints is None:  # version 1, which validated on other episodes
-            return True
-        return bool(earlier.config["validation_steps"] != self._config.validation_steps)
+        for key in ("init", "fixed"):  # a config names where they first came from
+            self.record.config[key] = header["config"][key]
+        return bool(header["best_judged_by"] != self._best_judged_by)
+
+    @property
+    def _best_judged_by(self) -> list[object]:
+        return [self._config.best, self._config.validation_steps]
 
     def start(self, progress: Progress) -> Log:
         """Drop the results that came after ``progress``, and open the log."""
@@ -111,9 +94,10 @@ class RunWriter:
         tensors |= add_prefix("best", progress.best_weights)
         header: dict[str, Any] = {
             "frames": progress.frames,
-            "replay": extra_state,
+            "extra_state": extra_state,
             "seconds": progress.seconds,
-            "best_return": progress.best_score,
+            "best_score": progress.best_score,
+            "best_judged_by": self._best_judged_by,
             "best_frames": progress.best_frames,
         }
         self.record.write(self.folder / "last.safetensors", tensors, header)

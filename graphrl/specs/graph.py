@@ -21,7 +21,6 @@ from graphrl.specs.validation import check_each, check_graph
 Fields = Mapping[str, "int | TensorSpec"]
 
 RESERVED_NAMES = ("batch", "ptr", "num_nodes", "edge_index", "shape", "device", "dtype", "space")
-_RESERVED = RESERVED_NAMES  # FORWARD
 _PYG_NODES, _PYG_EDGES = ("x", "pos"), ("edge_attr", "edge_weight")
 
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch_geometric.data import Data, Dataset, HeteroData
 from torchrl.envs import EnvBase
 
-from graphrl.agents.groups import AgentGroup, SlotGroup
+from graphrl.agents.core import AgentGroup
+from graphrl.agents.groups import SlotGroup
 from graphrl.agents.schema import EnvSchema
 from graphrl.batching.packer import Packer
 from graphrl.batching.pyg import GRAPH, container, pointer_targets, pyg_storage

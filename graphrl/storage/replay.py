@@ -288,9 +288,6 @@ class GraphStorage(LazyStackStorage):
             tensors = {name: tensor.clone() for name, tensor in tensors.items()}
         return {"header": {"max_size": self.max_size, "columns": columns}, "tensors": tensors}
 
-    def _state(self) -> dict[str, Any]:  # FORWARD
-        return self.state_dict(clone=False)
-
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         header = state_dict["header"]
         if header["max_size"] != self.max_size:

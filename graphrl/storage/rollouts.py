@@ -42,10 +42,6 @@ class Rollout:
         """The spec of the steps' graphs."""
         return self.env_schema.spec
 
-    @property
-    def _env_schema(self) -> EnvSchema:  # FORWARD
-        return self.env_schema
-
 
 def save_rollout(
     path: StrPath, steps: TensorDictBase, env: EnvBase, *, append: bool = False

@@ -17,12 +17,11 @@ from torchrl.collectors import Collector
 from torchrl.envs import EnvBase
 
 from graphrl.envs.base import close
-from graphrl.envs.instance_sources import InstanceSource
-from graphrl.envs.instances import give_in_turn
+from graphrl.envs.instances import InstanceSource, give_in_turn
 from graphrl.envs.seeding import spawn_seeds
 from graphrl.envs.vectorize import vectorize
 from graphrl.inference.play import with_init
-from graphrl.runs.state import Tensors
+from graphrl.runs.checkpoint import Tensors
 from graphrl.runs.train_config import TrainConfig
 from graphrl.storage.step_table import concatenate
 from graphrl.training.episodes import collect_episodes, join_episodes

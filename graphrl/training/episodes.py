@@ -13,17 +13,18 @@ from torchrl.envs import EnvBase
 from graphrl.agents.schema import EnvSchema
 from graphrl.algorithms.likelihood import REAL
 from graphrl.envs.base import SchemaEnv, base_of, seed_next_episodes
-from graphrl.envs.batched.episodes import differ
+from graphrl.envs.batched.outputs import differ
 from graphrl.envs.instances import give
 from graphrl.envs.seeding import SEED_LIMIT, OwnGenerators
 from graphrl.envs.vectorize import step_limit
 from graphrl.errors import InputError
-from graphrl.inference.play import DEFAULT_MAX_STEPS, Policy, play
+from graphrl.inference.play import DEFAULT_MAX_STEPS, play
+from graphrl.policy.steps import PolicyLike
 from graphrl.storage.step_table import StepTable, concatenate
 
 
 def collect_episodes(
-    env: EnvBase, policy: Policy, frames: int, copies: int, instances: Iterator[object] | None
+    env: EnvBase, policy: PolicyLike, frames: int, copies: int, instances: Iterator[object] | None
 ) -> TensorDictBase:
     """At least ``frames`` steps as ``[episodes, time]``. Each ``copies`` rows share an instance."""
     rounds: list[TensorDictBase] = []
@@ -58,7 +59,7 @@ def start_alike(env: EnvBase, copies: int, instances: Iterator[object] | None) -
     return state
 
 
-def _play_once(env: EnvBase, policy: Policy, state: TensorDictBase) -> TensorDictBase:
+def _play_once(env: EnvBase, policy: PolicyLike, state: TensorDictBase) -> TensorDictBase:
     """An env that has ended plays on, and those steps are the padding."""
     steps, limit = [], step_limit(env) or DEFAULT_MAX_STEPS
     once = torch.ones(env.numel(), dtype=torch.int64)

@@ -10,20 +10,18 @@ from pathlib import Path
 import torch
 from torchrl.envs import EnvBase, VecNorm, VecNormV2
 
-from graphrl.agents.as_json import dump_env_schema
+from graphrl.agents.fit import require_fit
 from graphrl.agents.schema import EnvSchema
 from graphrl.envs.base import base_of
-from graphrl.envs.instance_sources import InstanceList, InstanceSource, open_instances
+from graphrl.envs.instances import InstanceList, InstanceSource, open_instances
 from graphrl.envs.seeding import seeded
 from graphrl.envs.stacked import StackedEnv
 from graphrl.envs.vectorize import vectorized
 from graphrl.errors import InputError
 from graphrl.inference.episode_stats import EpisodeStats
-from graphrl.runs.migrations import read_checkpoint
 from graphrl.runs.names import CUSTOM
 from graphrl.runs.train_config import TrainConfig
 from graphrl.runs.warm_start import open_init
-from graphrl.storage.files import malformed
 
 _CALLER_OF_TRAIN = 5
 
@@ -59,29 +57,19 @@ def validation_instances(config: TrainConfig) -> InstanceList | None:
     return None if source is None else source.sample(config.validation_episodes, config.seed + 1)
 
 
-def with_origin(config: TrainConfig) -> TrainConfig:
-    """``config`` with a ``WarmStart`` as its ``init``, unless the run goes on from a checkpoint.
+def with_warm_start(config: TrainConfig) -> TrainConfig:
+    """``config`` with a ``WarmStart`` as its ``init``.
 
     Weights suit only the scaling that they were trained with, so that is the default from then on.
     """
-    resumed = config.folder if config.resume else None
-    if resumed is not None and (last := resumed / "last.safetensors").exists():
-        header = read_checkpoint(last, mapped=True).header
-        with malformed(last):
-            encoder, normalize = header["config"]["encoder"], header["config"]["normalize"]
-        if config.init is not None and not callable(config.encoder) and encoder != CUSTOM:
-            config = replace(config, encoder={**encoder, **(config.encoder or {})})
-        config = replace(config, init=None)
-    elif config.init is None:
+    if config.init is None:
         return config
-    elif isinstance(config.init, str) and config.init == CUSTOM and not Path(CUSTOM).exists():
+    if isinstance(config.init, str) and config.init == CUSTOM and not Path(CUSTOM).exists():
         raise InputError("init was a policy in memory, which a config cannot hold. Pass it again.")
-    else:
-        start = replace(open_init(config.init), chose_normalize=config.normalize is None)
-        normalize = start.config["normalize"]
-        encoder = start.network_options(config.network_options).encoder
-        config = replace(config, init=start, encoder=encoder)
-    return replace(config, normalize=normalize) if config.normalize is None else config
+    start = replace(open_init(config.init), chose_normalize=config.normalize is None)
+    normalize = start.config["normalize"] if start.chose_normalize else config.normalize
+    encoder = start.network_options(config.network_options).encoder
+    return replace(config, init=start, encoder=encoder, normalize=normalize)
 
 
 def check_validation_env(
@@ -89,8 +77,12 @@ def check_validation_env(
 ) -> EpisodeStats:
     """Make all checks on one sample of it. Returns the statistics that its episodes will have."""
     with seeded(0), vectorized(validation, 1) as sample:
-        if dump_env_schema(EnvSchema.of(sample)) != dump_env_schema(env_schema):
-            raise InputError("The validation env must have the same fields and actions as the env.")
+        try:
+            require_fit(env_schema, EnvSchema.of(sample), "The policy", exact=True)
+        except InputError as error:
+            raise InputError(
+                f"The validation env must have the same fields and actions as the env. {error}"
+            ) from None
         lacks_instances = config.instances is not None and config.validation_instances is None
         if lacks_instances and config.validations:
             try:

@@ -27,9 +27,9 @@ from graphrl.envs.seeding import spawn_seeds
 from graphrl.errors import InputError, LearnerLostError
 from graphrl.inference.episode_stats import Evaluation, join_results
 from graphrl.runs.algorithm_section import dump_algorithm
+from graphrl.runs.checkpoint import Tensors, capture, load_weights, restore, weights_of
 from graphrl.runs.folder import Metrics
 from graphrl.runs.loading import Run
-from graphrl.runs.state import Tensors, capture, load_weights, restore, weights_of
 from graphrl.runs.train_config import TrainConfig
 from graphrl.training.normalizer import Moments
 from graphrl.training.pool import ProcessPool
@@ -53,6 +53,7 @@ class _Start(NamedTuple):
     shared: dict[str, object]
     state: tuple[dict[str, Any], Tensors]
     seed: int
+    normal: str
 
 
 class _Batch(NamedTuple):
@@ -95,13 +96,15 @@ class Followers:
         """Tell them what to start from. Returns the seed of learner 0's envs."""
         if self._peers.count == 1:
             return seed
-        self._trainer.learner._other_learners = self._peers
+        self._trainer.learner.peers = self._peers
         resolved = {"init": config.init, "normalize": config.normalize, "seed": config.seed}
         if not callable(config.encoder):
             resolved["encoder"] = config.encoder
         values, tensors = capture(self._trainer.learner)
         shared = _shared(config, self._trainer)
-        self._peers.gather(_Start(resolved, shared, (values, _on_cpu(tensors)), seed))
+        self._peers.gather(
+            _Start(resolved, shared, (values, _on_cpu(tensors)), seed, self._trainer.normal)
+        )
         self._are_waiting = True
         return spawn_seeds(seed, self._peers.count)[0]
 
@@ -142,12 +145,12 @@ def follow(config: TrainConfig, peers: Peers, cleanup: ExitStack) -> Run | None:
     start = _from_learner_0(peers)
     assert isinstance(start, _Start)
     config = replace(config, **start.resolved)
-    trainer = Trainer(config, cleanup, warns=False)
+    trainer = Trainer(config, cleanup, warns=False, normal=start.normal)
     for name, value in _shared(config, trainer).items():
         if value != start.shared[name]:
             raise InputError(f"Learners 0 and {peers.rank} differ in their {name}.")
     learner = trainer.learner
-    learner._other_learners = peers
+    learner.peers = peers
     restore(learner, *start.state)
     seed = spawn_seeds(start.seed, peers.count)[peers.rank]
     torch.manual_seed(seed)
@@ -164,9 +167,7 @@ def follow(config: TrainConfig, peers: Peers, cleanup: ExitStack) -> Run | None:
     if order.run is None:
         return None
     load_weights(learner, order.weights)
-    run = Run(trainer.policy.eval(), *order.run)
-    run._learner_weights.update(order.weights)
-    return run
+    return Run(trainer.policy.eval(), *order.run, order.weights)
 
 
 def _from_learner_0(peers: Peers) -> object:

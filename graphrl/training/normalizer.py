@@ -12,16 +12,18 @@ from torch import Tensor, nn
 from graphrl.agents.schema import EnvSchema
 from graphrl.algorithms.base import Learner
 from graphrl.policy.gnn.encoder import GraphEncoder
+from graphrl.policy.policy import policies_in
 from graphrl.policy.scaling import (
-    buffer_name,
+    IS_SCALED,
+    attribute_name,
     field_name,
     is_amount,
     is_far,
+    is_statistics,
     moments_of,
     pooled,
     updated,
 )
-from graphrl.policy.trunk import trunks_of
 from graphrl.ragged.tensor import Ragged
 from graphrl.specs.columns import graphs_under, read_column, read_steps
 from graphrl.specs.fields import Key
@@ -35,8 +37,8 @@ _LARGE, _SMALL = 50, 1e-3
 class Normalizer:
     """Measures batches, and later writes the statistics into every network.
 
-    Each network has buffers of its own, and TorchRL's losses copy them for targets and twin
-    critics. All the buffers of one field have one name, and are found by it. One that is filled
+    Each network has buffers of its own, and so have its targets and twins.
+    All the buffers of one field have one name, and are found by it. One that is filled
     already belongs to a trained network of the user's, and is left alone.
 
     Attributes:
@@ -47,14 +49,23 @@ class Normalizer:
         self._learner, self._env_schema = learner, env_schema
         self._specs = {("graph", *field.key): field.row for field in env_schema.graph.fields}
         for group in env_schema.slot_groups:
-            for path, row in group.observation.items():
-                self._specs[group.name, "observation", *path] = row
-        keys = {buffer_name(key): key for key in self._specs}
-        buffers = dict(learner.named_buffers(remove_duplicate=False))
-        paths = [path for path in buffers if _last_name(path) in keys and not buffers[path].any()]
+            for feature, row in group.observation.items():
+                self._specs[group.name, "observation", *feature] = row
+        keys = {attribute_name(*key): key for key in self._specs}
+        paths = []
+        for path, buffer in learner.named_buffers(remove_duplicate=False):
+            if is_statistics(path) and _last_name(path) in keys:
+                statistics = self._first_of_stack(buffer, keys[_last_name(path)])
+                if statistics[IS_SCALED].any() and not statistics[:IS_SCALED].any():
+                    paths.append(path)
         self._paths = sorted(paths, key=lambda path: not path.startswith("policy."))
         self._keys = {_last_name(path): keys[_last_name(path)] for path in paths}
         self.pending: Moments = {}
+
+    def _first_of_stack(self, buffer: Tensor, key: Key) -> Tensor:
+        """TorchRL's losses stack the buffers of twin critics."""
+        shape = self._specs[key].shape
+        return buffer.flatten(0, buffer.ndim - len(shape) - 1)[: IS_SCALED + 1]
 
     def _copies(self) -> list[tuple[str, Tensor]]:
         """With their names, and the policy's first."""
@@ -66,8 +77,7 @@ class Normalizer:
         found: dict[str, Tensor] = {}
         for name, buffer in self._copies():
             if name not in found:
-                twins = buffer.reshape(-1, 4, *self._specs[self._keys[name]].shape)
-                found[name] = twins[0].clone()
+                found[name] = self._first_of_stack(buffer, self._keys[name]).clone()
         return found
 
     @property
@@ -78,8 +88,8 @@ class Normalizer:
         self.add({name: moments_of(self._rows(batch, key)) for name, key in self._keys.items()})
 
     def add(self, moments: Mapping[str, Tensor]) -> None:
-        for name, own in moments.items():
-            self.pending[name] = pooled(self.pending[name], own) if name in self.pending else own
+        for name, new in moments.items():
+            self.pending[name] = pooled(self.pending[name], new) if name in self.pending else new
 
     def calibrate(self) -> None:
         """At the start of a run, fit the columns that have no statistics to what was measured.
@@ -96,7 +106,8 @@ class Normalizer:
                     "init was trained on, so those columns are scaled anew.",
                     stacklevel=2,
                 )
-            fresh = updated(torch.zeros_like(old), moments)
+            blank = torch.cat([torch.zeros_like(old[:IS_SCALED]), old[IS_SCALED:]])
+            fresh = updated(blank, moments)
             statistics[name] = fresh.where(far | (old[0].cpu() == 0), old.cpu())
         self.pending = {}
         self.write(statistics)
@@ -146,17 +157,19 @@ def _last_name(path: str) -> str:
 def _unscaled(policy: nn.Module) -> dict[Key, str]:
     """The fields of numbers that a policy reads as they are, with what to do about each."""
     found = {}
-    for trunk in trunks_of(policy):
-        encoder = trunk.encoder
-        graph = encoder.fields if type(encoder) is GraphEncoder else trunk.encoder_inputs
-        for reader in (graph, trunk.own_features):
+    for network in policies_in(policy):
+        trunk, readers = network.trunk, [network.trunk.own_features]
+        if type(trunk.encoder) is GraphEncoder:
+            readers.append(trunk.encoder.fields)
+        for scaler in (trunk.encoder_scaler, *(reader.scaler for reader in readers)):
+            for key in scaler.rows:
+                if not scaler.is_scaled(key):
+                    advice = "Your own encoder, layer or module gets it raw: pass normalize=True."
+                    found[scaler.place, *key] = advice
+        for reader in readers:
             for key, row in reader.rows.items():
-                if reader.is_scaled(key) or not is_amount(row):
-                    continue
-                if row.dtype.is_floating_point:
-                    found[reader.place, *key] = (
-                        "Your own encoder, layer or module gets it raw: pass normalize=True."
+                if is_amount(row) and not (row.dtype.is_floating_point or reader.has_module(key)):
+                    found[reader.scaler.place, *key] = (
+                        "Only floats are scaled, so declare it as one."
                     )
-                elif reader is not trunk.encoder_inputs and not reader.has_module(key):
-                    found[reader.place, *key] = "Only floats are scaled, so declare it as one."
     return found

@@ -9,8 +9,7 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import Any, TypeVar
 from unittest.mock import patch
 
-from graphrl.errors import InputError
-from graphrl.extras import needs
+from graphrl.errors import InputError, needs
 from graphrl.training.pool import SECONDS_TO_CLOSE, Job, Member, Pool, dump_job
 from graphrl.training.processes import ProcessTree
 

@@ -11,11 +11,11 @@ from rich.console import Console
 from tqdm import tqdm
 
 from graphrl.inference.evaluation import evaluate
+from graphrl.runs.checkpoint import Checkpoint, weights_of
 from graphrl.runs.folder import Metrics
 from graphrl.runs.loading import Run
 from graphrl.runs.logs import Log
 from graphrl.runs.record import Record
-from graphrl.runs.state import weights_of
 from graphrl.runs.train_config import TrainConfig
 from graphrl.runs.writer import Progress, RunWriter
 from graphrl.settings import require_known
@@ -42,17 +42,19 @@ class RunTracker:
         require_known(self._metric, stats.metric_names(), "metric for best:")
         self._instances = validation_instances(config) if config.validations else None
 
-        record = Record.of(config, trainer.env_schema, trainer.fixed)
+        record = Record.of(
+            config, trainer.env_schema, self.learner.policy, trainer.actors, trainer.fixed
+        )
         self.writer = RunWriter(config, record, config.folder)
         self.progress = Progress(copy.deepcopy(self.learner.policy.state_dict()))
         self.validation_is_due = False
         self._logged: Metrics = {}
         self._started, self._next_save = time.monotonic(), -math.inf
 
-    def resume(self) -> None:
+    def resume(self, stored: Checkpoint) -> None:
         """Load the last checkpoint. Score its best weights again if validation has changed."""
         progress, policy = self.progress, self.learner.policy
-        outdated = self.writer.resume(self.learner, progress)
+        outdated = self.writer.resume(stored, self.learner, progress)
         if outdated and progress.best_score is not None and self._config.validations:
             latest = copy.deepcopy(policy.state_dict())
             policy.load_state_dict(progress.best_weights)
@@ -146,11 +148,10 @@ class RunTracker:
         self.learner.policy.load_state_dict(self.progress.best_weights)
         policy, writer = self._trainer.policy, self.writer
         frames = self.progress.best_frames
-        run = Run(policy.eval(), writer.record.config, self._logged, frames, writer.folder)
-        run._learner_weights.update(
-            {name: weight.detach() for name, weight in weights_of(self.learner).items()}
+        weights = {name: weight.detach() for name, weight in weights_of(self.learner).items()}
+        return Run(
+            policy.eval(), writer.record.config, self._logged, frames, writer.folder, weights
         )
-        return run
 
 
 def _is_no_worse(score: float, best: float | None) -> bool:

@@ -19,9 +19,10 @@ from graphrl.inference.episode_stats import Evaluation, means_of
 from graphrl.runs.folder import lock_run
 from graphrl.runs.loading import Run
 from graphrl.runs.logs import Log
+from graphrl.runs.resuming import last_checkpoint, stored_settings, with_stored_settings
 from graphrl.runs.train_config import KEYWORDS, TrainConfig, takes_fields_of
 from graphrl.settings import require_known
-from graphrl.training.inputs import with_instances, with_origin
+from graphrl.training.inputs import with_instances, with_warm_start
 from graphrl.training.learners import (
     Followers,
     device_of_learner,
@@ -50,31 +51,37 @@ def train(env: Callable[..., EnvBase], algorithm: Algorithm, **passed: Any) -> R
     """
     for name in passed:
         require_known(name, KEYWORDS, "setting")
-    config = TrainConfig(env, algorithm, **passed)
-    if config.frames is not None and config.frames < algorithm.warmup_frames:
-        warnings.warn(
-            f"Nothing will be learned: {config.frames} frames end within warmup_frames.",
-            stacklevel=2,
-        )
-    devices = passed.get("device", config.device)  # config.device has made "cuda:0" of "cuda"
+    arguments = {"env": env, "algorithm": algorithm, **passed}
     with ExitStack() as cleanup:
-        launched = join_launched(config.learners, cleanup)
+        stored = stored_settings(arguments)
+        learners = passed.get("learners", stored.header["config"]["learners"] if stored else 1)
+        if (launched := join_launched(learners, cleanup)) is not None:
+            stored = launched.gather(stored)[0]  # the others need not see the run folder
+        if stored is not None:
+            arguments = with_stored_settings(arguments, stored)
+        config = TrainConfig(**arguments)
+        if config.frames is not None and config.frames < config.algorithm.warmup_frames:
+            warnings.warn(
+                f"Nothing will be learned: {config.frames} frames end within warmup_frames.",
+                stacklevel=2,
+            )
+        devices = arguments.get("device", config.device)  # config has made "cuda:0" of "cuda"
         if launched is not None:
             local_rank = int(os.environ.get("LOCAL_RANK", launched.rank))
             config = replace(config, device=device_of_learner(devices, local_rank))
             if launched.rank:
                 return _follow_launched(config, launched, cleanup)
-        config = with_instances(with_origin(config))
+        config = with_instances(with_warm_start(config))
         connect = None
         if launched is None and config.learners > 1:
             connect = cleanup.enter_context(local_learners(config, devices))
-        trainer = Trainer(config, cleanup)
+        trainer = Trainer(config, cleanup, normal=stored.header["normal"] if stored else None)
         tracker = RunTracker(config, trainer)
         if config.folder is not None:
             lock = lock_run(config.folder, overwrite=config.overwrite, resume=config.resume)
             cleanup.enter_context(lock)
-        if config.resume:
-            tracker.resume()
+        if config.resume and (last := last_checkpoint(config.out)) is not None:
+            tracker.resume(last)
         followers = Followers(connect() if connect else launched or Peers(), trainer)
         # An env's state cannot be saved, so a resumed run starts new episodes from a new seed.
         seed = followers.start(config, _env_seed(config.seed, tracker.progress.frames))

@@ -11,16 +11,18 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 
 from graphrl.agents.schema import EnvSchema
-from graphrl.algorithms.base import Learner, build_actors, build_learner, require_no_waiting
+from graphrl.algorithms.base import build_learner, make_actors, require_no_waiting
 from graphrl.algorithms.likelihood import REAL
-from graphrl.algorithms.networks import Networks, join_actors
 from graphrl.envs.base import SchemaEnv, base_of, close
 from graphrl.envs.seeding import seeded
 from graphrl.envs.vectorize import vectorize
 from graphrl.errors import InputError
 from graphrl.inference.episode_stats import EpisodeStats
 from graphrl.inference.fixed import with_fixed
+from graphrl.policy.networks import Networks
+from graphrl.policy.normals import SquashedNormal
 from graphrl.runs.loading import open_fixed
+from graphrl.runs.migrations import NORMALS
 from graphrl.runs.train_config import TrainConfig
 from graphrl.training.collectors import BatchPlan, Collect, local_collector, worker_collector
 from graphrl.training.episodes import start_alike
@@ -33,12 +35,16 @@ class Trainer:
 
     Attributes:
         learning: the groups that learn.
+        actors: theirs, by name.
+        normal: the name of their distribution of continuous values, which stored weights decide.
         fixed: the actors of the groups that do not learn.
         episode_stats: the episodes that have ended in the batches so far.
         normalizer: measures each batch. Its statistics change only when its owner updates them.
     """
 
-    def __init__(self, config: TrainConfig, cleanup: ExitStack, warns: bool = True) -> None:
+    def __init__(
+        self, config: TrainConfig, cleanup: ExitStack, warns: bool = True, normal: str | None = None
+    ) -> None:
         self._frames_per_batch = math.ceil(config.algorithm.frames_per_batch / config.learners)
         self._workers = max(config.workers, 1) if config.backend == "ray" else config.workers
         config = replace(config, num_envs=self._envs_of_one_learner(config), learners=1)
@@ -59,13 +65,18 @@ class Trainer:
 
         fixed = [] if config.fixed is None else open_fixed(config.fixed, self.env_schema)
         self.fixed = [actor.to(config.device) for actor in fixed]
-        networks = _networks_for(config, self.env_schema)
+        self.normal = config.init.normal if config.init else normal or SquashedNormal.name
+        networks = _networks_for(config, self.env_schema, self.normal)
+        actors = make_actors(config.algorithm, networks)
+        if config.init is not None:
+            config.init.load_actors(actors, networks)
         self.learning = networks.groups
-        self.learner = _new_learner(config, networks)
+        self.actors = dict(zip([group.name for group in self.learning], actors, strict=True))
+        self.learner = build_learner(config.algorithm, networks, actors)
         self.normalizer = Normalizer(self.learner, self.env_schema)
         self._may_warn = warns and config.normalize is not False
         if config.init is not None:
-            config.init.load_learner(self.learner)
+            config.init.load_learner(self.learner, self.actors)
             self.normalizer.update()  # gives the other networks the policy's statistics
             self._may_warn |= warns and config.init.chose_normalize
 
@@ -126,18 +137,10 @@ def _without_padding(batch: TensorDictBase) -> TensorDictBase:
     return batch[batch[REAL]] if REAL in batch.keys(True) else batch
 
 
-def _networks_for(config: TrainConfig, env_schema: EnvSchema) -> Networks:
-    options, shared = config.network_options, config.algorithm.shared_groups
-    fixed = config.fixed or ()
+def _networks_for(config: TrainConfig, env_schema: EnvSchema, normal: str) -> Networks:
+    options = replace(config.network_options, normal=NORMALS[normal])
+    shared, fixed = config.algorithm.shared_groups, config.fixed or ()
     networks = Networks(env_schema, options, shared, config.device, config.normalize, fixed)
     if not networks.groups:
         raise InputError("Every group is fixed, so there is nothing to train.")
     return networks
-
-
-def _new_learner(config: TrainConfig, networks: Networks) -> Learner:
-    algorithm, init = config.algorithm, config.init
-    actors = build_actors(algorithm, networks)
-    if init is not None:
-        init.load_actors(join_actors(actors), networks)
-    return build_learner(algorithm, networks, actors)

@@ -256,7 +256,7 @@ def test_the_cost_is_linear_in_the_nodes():
 def test_the_encoder_runs_once():
     env, calls = shop(edge_type=("op", "fits", "machine")), []
     actor = gr.GraphActor(env)
-    actor.trunk.encoder.register_forward_hook(lambda *_: calls.append(1))
+    actor.network.trunk.encoder.register_forward_hook(lambda *_: calls.append(1))
     actor(env.reset())
     assert len(calls) == 1
 

@@ -44,9 +44,8 @@ def test_a_hidden_field_changes_the_value_and_never_the_action(algorithm, change
         if algorithm is gr.PPO:
             values.append(step["agents", "state_value"])
         else:
-            (loss,), step["agents", "action"] = learner.losses, torch.zeros(1, 1)
-            with loss.qvalue_network_params[0].to_module(loss.qvalue_network):
-                values.append(loss.qvalue_network(step)["agents", "state_action_value"])
+            critic = learner.critics[0][0]
+            values.append(critic(critic.embed(gr.FlatSteps(step)), torch.zeros(1, 1)))
     assert torch.equal(*actions) == (changed != "x")
     assert not torch.equal(*values)
 

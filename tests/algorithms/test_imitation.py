@@ -175,7 +175,7 @@ def test_a_network_is_an_expert_that_is_neither_trained_nor_saved(tmp_path):
             puzzles.PickNode, Imitation(expert=teacher), frames=400, workers=1, out=tmp_path, **TINY
         )
     torch.testing.assert_close(teacher.state_dict(), before)
-    assert not any("expert" in name for name in run._learner_weights)
+    assert not any("expert" in name for name in run.learner_weights)
     assert gr.evaluate(gr.load_run(tmp_path).policy, puzzles.PickNode).mean_return == 1
 
 
@@ -199,7 +199,7 @@ def test_the_padding_of_a_rollout_is_not_imitated(tmp_path):
         ({"expert": "runs/mine"}, "expert must be a policy"),
         ({"rollout": [1]}, "rollout must be the path"),
         ({"expert": lambda s: s.set("action", torch.zeros(s.shape)), "dagger": True}, "dtype"),
-        ({"expert": gr.GraphActor(puzzles.Paint())}, "The expert is from another env"),
+        ({"expert": gr.GraphActor(puzzles.Paint())}, "The expert is for another env"),
         ({"expert": lambda steps: None}, r"must set steps\['action'\]"),
         (
             {"expert": lambda s: s.set("action", torch.full(s.shape, 99)), "dagger": True},

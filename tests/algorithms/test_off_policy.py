@@ -12,9 +12,10 @@ from torchrl.objectives import DQNLoss, SoftUpdate
 
 import graphrl as gr
 from graphrl.agents.schema import EnvSchema
-from graphrl.algorithms.n_step import n_step
-from graphrl.policy.mixers import MonotonicMixer, SumMixer
-from graphrl.runs.state import weights_of
+from graphrl.algorithms.dqn import SumMixer
+from graphrl.algorithms.returns import n_step
+from graphrl.policy.q import MonotonicMixer
+from graphrl.runs.checkpoint import weights_of
 from tests import puzzles
 from tests.support import FLAG, Churn, Scripted, cast, learner_of, randomize, seeds, seen, zero
 
@@ -30,11 +31,16 @@ class Echo(nn.Module):
         return data.x
 
 
+def loss_of(learner, steps):
+    return learner.loss(0, gr.FlatSteps(steps), gr.FlatSteps(steps["next"]))[0]
+
+
 def echo_q(env):
     """The value of a node is its feature."""
     q = zero(gr.GraphQ(env, encoder=Echo()))
     with torch.no_grad():
-        q.head.hidden.rows.weight[0, 0] = q.head.out.weight[0, 0] = 1
+        head = q.network.heads["action"]
+        head.hidden.rows.weight[0, 0] = head.out.weight[0, 0] = 1
     return q
 
 
@@ -98,27 +104,30 @@ def test_a_groups_loss_discounts_by_its_steps_and_skips_empty_slots():
     outcomes = [gr.Outcome({"a": 1}), gr.Outcome({"a": 2}, truncated=True)]
     env = gr.vectorize(lambda: cast([seen({"a": 0})] * 3, outcomes), 1)
     learner = learner_of(gr.DQN(gamma=0.5, n_steps=2), env)
-    zero(learner.policy).q.base.bias.data.fill_(8)
-    learner._updaters[0].init_()
+    for q in (learner.policy.q, learner.targets[0]):
+        zero(q).network.base.bias.data.fill_(8)
     steps = learner.transitions(env.rollout(2))
     # Targets 1 + 1 + 2 and 2 + 4, against values of 8, under the Huber loss.
-    assert learner.losses[0](steps)["loss"].item() == pytest.approx((3.5 + 1.5) / 2)
+    assert loss_of(learner, steps).item() == pytest.approx((3.5 + 1.5) / 2)
 
 
 @pytest.mark.parametrize("kind", ["sum", "monotonic"])
 def test_a_mixer_is_monotonic_and_blind_to_capacity_and_empty_slots(kind):
     small, large = (cast([seen({"a": 1, "b": 2})] * 2, capacity=size) for size in (2, 5))
     env_schema = EnvSchema.of(small)
-    mixer = SumMixer(env_schema.groups[0])
+    mixer = SumMixer()
     if kind == "monotonic":
         mixer = randomize(
             MonotonicMixer(env_schema, env_schema.groups[0], gr.GraphEncoder(env_schema.spec))
         )
-    values = torch.tensor([[1.0], [3], [7], [math.nan], [9]], requires_grad=True)
-    first, second = (
-        mixer(env.reset().set(("agents", "chosen_action_value"), own))["chosen_action_value"]
-        for env, own in ((small, values[:2]), (large, values))
-    )
+    values = torch.tensor([1.0, 3, 7, math.nan, 9], requires_grad=True)
+
+    def team_value(env, in_slots):
+        flat = gr.FlatSteps(env.reset())
+        agents, _, _ = gr.GraphQ(env).values(flat)
+        return mixer(flat, agents, agents.take(in_slots))
+
+    first, second = team_value(small, values[:2]), team_value(large, values)
     assert first.item() == pytest.approx(4 if kind == "sum" else second.item()) == second.item()
     assert torch.autograd.grad(second, values)[0].sign().flatten().tolist() == [1, 1, 0, 0, 0]
 
@@ -129,9 +138,10 @@ def test_the_entropy_target_follows_each_agents_legal_options():
     env = gr.vectorize(lambda: cast([observation] * 2, action=Categorical(4)), 1)
     learner = learner_of(gr.SAC(alpha_init=math.e, target_entropy_weight=0.25), env)
     zero(learner.policy)
-    out = learner.losses[0](learner.transitions(env.rollout(1)))
-    assert out["loss_alpha"].item() == pytest.approx(0.75 * (math.log(2) + math.log(4)) / 2)
-    assert out["loss_actor"].isfinite()
+    loss = loss_of(learner, learner.transitions(env.rollout(1)))
+    (slope,) = torch.autograd.grad(loss, learner.log_alphas[0])
+    assert slope.item() == pytest.approx(0.75 * (math.log(2) + math.log(4)) / 2)
+    assert loss.isfinite()
 
 
 @pytest.mark.parametrize("algorithm", [gr.DQN, gr.VDN, gr.QMIX, gr.SAC])

@@ -7,11 +7,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from torchrl.data import Unbounded
+from tensordict.nn import TensorDictModule
+from torchrl.data import Bounded, Unbounded
+from torchrl.modules import ProbabilisticActor, TanhNormal
 
 import graphrl as gr
 from examples.a2c import A2C, A2CLearner
 from graphrl.cli.main import main
+from graphrl.tasks import VertexCover
 from tests import puzzles
 from tests.puzzles import Doors, PickNode, Visitors
 
@@ -38,15 +41,12 @@ def test_a2c_learns(env):
     assert puzzles.score(env, A2C(lr=0.01), 6144) > 0.9
 
 
-def test_a_run_loads_with_its_class_and_no_other(tmp_path):
+def test_a_run_loads_without_its_class_and_resumes_with_no_other(tmp_path):
     run = train(A2C(frames_per_batch=16, shared_groups=False), Doors, out=tmp_path, validations=1)
     assert run.config["algorithm"]["name"] == "examples.a2c:A2C"
     assert {"validation/return", "train/pilots/entropy"} <= run.metrics.keys()
-    assert_same_policy(gr.load_run(tmp_path, algorithm=A2C), run)
-    with pytest.raises(ValueError, match=r"examples\.a2c:A2C.* as algorithm="):
-        gr.load_run(tmp_path)
-    with pytest.raises(ValueError, match="A2C, not PPO"):
-        gr.load_run(tmp_path, algorithm=gr.PPO)
+    for algorithm in (None, A2C):
+        assert_same_policy(gr.load_run(tmp_path, algorithm=algorithm), run)
     with pytest.raises(ValueError, match=r"algorithm\.name=examples\.a2c:A2C"):
         train(gr.PPO(), Doors, out=tmp_path, resume=True)
 
@@ -98,11 +98,12 @@ def test_the_commands_import_it_only_with_trust(tmp_path, monkeypatch, capsys):
     for command in (
         ["train", "swarm", algorithm, "frames=16", "num_envs=2", "validations=0"],
         ["train", "--resume", "runs/swarm", "frames=32"],
-        ["eval", "runs/swarm", "--episodes=1", "--json"],
     ):
         assert main(command) == 1
         assert "Pass --trust" in capsys.readouterr().err
         assert main([*command, "--trust"]) == 0
+    capsys.readouterr()
+    assert main(["eval", "runs/swarm", "--episodes=1", "--json"]) == 0  # it needs no algorithm
     assert json.loads(capsys.readouterr().out)["policy"]["length"] > 0
     run = gr.load_run("runs/swarm", algorithm=A2C)
     assert (run.frames, run.config["algorithm"]["lmbda"]) == (32, 0.5)
@@ -173,12 +174,67 @@ def test_an_extra_does_not_hide_a_metric_of_the_same_name():
     assert metrics["train/entropy"][0][1] < math.log(7)
 
 
+class Subclassed(gr.GraphActor):
+    pass
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Hooked(gr.PPO):
+    def make_actor(self, networks, group):
+        actor = networks.actor(group)
+        actor.network.heads["action"].out.register_forward_hook(lambda *call: -call[2])
+        return actor
+
+
+def test_an_actor_that_was_changed_needs_its_algorithm_and_trust(tmp_path, capsys):
+    run = train(Hooked(frames_per_batch=32), VertexCover, out=tmp_path)
+    with pytest.raises(ValueError, match=r"Hooked.* as algorithm="):
+        gr.load_run(tmp_path)
+    with pytest.raises(ValueError, match="Hooked, not PPO"):
+        gr.load_run(tmp_path, algorithm=gr.PPO)
+    assert_same_policy(gr.load_run(tmp_path, algorithm=Hooked), run)
+    assert main(["eval", str(tmp_path), "--episodes=1"]) == 1
+    assert "Pass --trust" in capsys.readouterr().err
+    assert main(["eval", str(tmp_path), "--episodes=1", "--trust"]) == 0
+
+
+class Blind(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mean = torch.nn.Parameter(torch.zeros(1))
+
+    def forward(self, done):
+        return self.mean.expand(done.shape), torch.full(done.shape, 0.3)
+
+
+class Aim(PickNode):
+    action = Bounded(-1, 1, (1,))
+
+    def score(self, action):
+        return -abs(action[0] - 0.5)
+
+
+@pytest.mark.parametrize(
+    ("base", "settings"), [(gr.PPO, {}), (gr.SAC, {"warmup_frames": 0, "alpha_init": 1e-3})]
+)
+def test_a_built_in_algorithm_trains_one_of_torchrls_actors(base, settings):
+    def make_actor(self, networks, group):
+        parameters = TensorDictModule(Blind(), ["done"], ["loc", "scale"])
+        return ProbabilisticActor(
+            parameters, ["loc", "scale"], distribution_class=TanhNormal, return_log_prob=True
+        )
+
+    algorithm = type("Stock", (base,), {"make_actor": make_actor})
+    run = train(algorithm(frames_per_batch=64, lr=0.03, **settings), Aim, frames=640, num_envs=16)
+    assert gr.evaluate(run.policy, Aim).mean_return > -0.25
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Picky(gr.PPO):
     remembers: object = bool
 
     def make_actor(self, networks, group):
-        return networks.actor(group, memory=self.remembers(group))
+        return Subclassed(networks.env_schema, memory=self.remembers(group))
 
 
 def test_a_subclass_with_its_own_actor_and_a_setting_that_is_code_needs_an_instance(tmp_path):

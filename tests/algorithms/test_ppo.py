@@ -6,7 +6,7 @@ from hypothesis import given
 
 import graphrl as gr
 from graphrl.agents.schema import EnvSchema
-from graphrl.specs.ids import encode_id
+from graphrl.specs.leaves import encode_id
 from tests import support
 from tests.support import PLAIN, Churn, Scripted, cast, randomize, seeds, seen
 
@@ -38,10 +38,10 @@ def learner_of(env, **settings):
 def estimated(make_env, steps, seed=0, **settings):
     env = gr.vectorize(make_env, 1)
     env.set_seed(seed)
-    (group,) = learner_of(env, **settings).groups
-    group.critic = Feature(env)
-    batch = group.critic(env.rollout(steps, break_when_any_done=False))
-    group.estimate(batch)
+    learner = learner_of(env, **settings)
+    learner.critics[0] = Feature(env)
+    batch = learner.critics[0](env.rollout(steps, break_when_any_done=False))
+    learner.add_advantages(batch, 0)
     return batch[0]
 
 
@@ -119,13 +119,13 @@ def collected(env, learner, steps, seed=0):
 
 def test_an_empty_slot_is_left_out_of_the_mean_loss():
     env = gr.vectorize(lambda: cast([seen({"a": 0, "b": 0})] * 2), 1)
-    learner = learner_of(env)
+    learner = learner_of(env, entropy_coeff=0, critic_coeff=0)
     batch = collected(env, learner, 1)
     batch["agents", "advantage"] = batch["agents", "value_target"] = -torch.tensor(
         [[[[1.0], [3], [50]]]]
     )
-    _, statistics = learner.groups[0].loss(batch)
-    assert statistics["loss_objective"].item() == pytest.approx(2)
+    loss = learner.loss(gr.FlatSteps(batch), 0, acting=2, present=2)
+    assert loss.item() == pytest.approx(2)
 
 
 @given(seeds)

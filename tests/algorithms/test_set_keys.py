@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from tensordict.nn import TensorDictModule
+from torchrl.modules import VDNMixer
 from torchrl.objectives import (
     A2CLoss,
     ClipPPOLoss,
@@ -13,8 +15,6 @@ from torchrl.objectives import (
 from torchrl.objectives.value import GAE, TD0Estimator, TDLambdaEstimator
 
 import graphrl as gr
-from graphrl.agents.schema import EnvSchema
-from graphrl.policy.mixers import SumMixer
 from tests import users_envs
 from tests.puzzles import Doors, PickNode
 from tests.support import Churn, cast, randomize, seen, zero
@@ -95,8 +95,8 @@ def test_a_single_agent_keeps_the_defaults_and_what_cannot_work_is_refused():
     with pytest.raises(ValueError, match="group must be one of"):
         gr.set_keys(Doors(), estimator)
     env = Churn()
-    mixed = QMixerLoss(
-        gr.GraphQ(env), SumMixer(EnvSchema.of(env).groups[0]), action_space="categorical"
-    )
+    values = [("agents", "chosen_action_value")], ["chosen_action_value"]
+    mixer = TensorDictModule(VDNMixer(4, "cpu"), *values)
+    mixed = QMixerLoss(gr.GraphQ(env), mixer, action_space="categorical")
     with pytest.raises(TypeError, match=r"gr\.VDN"):
         gr.set_keys(env, mixed)

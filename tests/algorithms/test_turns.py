@@ -56,7 +56,7 @@ def estimated(make_env, algorithm, steps, prepare):
     env.set_seed(int(torch.randint(1000, ())))
     with torch.no_grad():
         batch = env.rollout(steps, learner.explorer, break_when_any_done=False)
-    learner.groups[0].estimate(batch)
+    learner.add_advantages(batch, 0)
     return batch, learner
 
 
@@ -98,7 +98,7 @@ def test_advantages_match_a_reference_that_jumps_from_action_to_action(seed):
     torch.manual_seed(seed)
     gamma, lmbda = 0.8, 0.6
     batch, learner = estimated(Queue, gr.PPO(gamma=gamma, lmbda=lmbda), 25, randomize)
-    steps, critic = batch[0], learner.groups[0].critic
+    steps, critic = batch[0], learner.critics[0]
     now, after = steps["agents"], steps["next", "agents"]
     following = critic(steps["next"].copy())["agents", "state_value"]
     checked = 0
@@ -134,20 +134,25 @@ def test_the_returns_of_agents_count_the_steps_on_which_they_wait(seed):
 
 def test_a_waiting_step_adds_nothing_to_the_policy_loss_or_its_statistics():
     batch, learner = estimated(Queue, gr.PPO(), 25, randomize)
-    own, results = learner.groups[0], []
-    randomize(own.clip.actor_network.heads)
-    idle = ~batch["agents", "mask"]
+    randomize(learner.policy.network.heads)
+    idle, results = ~batch["agents", "mask"], []
+
+    def statistics(steps):
+        """Of one step that changes no weight."""
+        learner.optimizers[0].param_groups[0]["lr"] = 0
+        reported = learner.learn(steps, 1)
+        return {
+            key: reported[f"agents/{key}"] for key in ("loss_objective", "kl_approx", "entropy")
+        }
+
     for noise in (0, 1):
         changed = batch.clone()
-        for name in ("advantage", "action_log_prob"):
-            changed["agents", name][idle] += 50 * noise
+        changed["agents", "action_log_prob"][idle] += 50 * noise
         changed["agents", "action"][idle] = noise
-        own.normalize(changed)
-        statistics = own.loss(changed.exclude("next"))[1]
-        results.append({k: v.item() for k, v in statistics.items() if k != "loss_critic"})
-    assert results[0] == pytest.approx(results[1])
-    zero(own.clip.actor_network)
-    assert own.loss(changed.exclude("next"))[1]["entropy"].item() == pytest.approx(0.693, abs=1e-3)
+        results.append(statistics(changed))
+    assert results[0] == pytest.approx(results[1], abs=1e-4)
+    zero(learner.policy)
+    assert statistics(batch)["entropy"] == pytest.approx(0.693, abs=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -229,7 +234,7 @@ def test_a_central_critic_reads_the_features_of_an_agent_that_waits():
     def values(hand):
         env = cast([seen(BOTH, acting={"a"}, features={"a": 0, "b": hand})], observation=1)
         torch.manual_seed(0)
-        return randomize(gr.GraphCritic(env, turns=True))(env.reset())["agents", "state_value"]
+        return randomize(gr.GraphCritic(env))(env.reset())["agents", "state_value"]
 
     assert values(0)[0] != values(5)[0]
 

@@ -119,7 +119,7 @@ def test_the_advantages_and_the_loss_are_those_worked_out_on_paper(monkeypatch):
     batch = batch[batch["collector", "mask"].sum(1).argsort(stable=True)]
     rewards = torch.tensor([[1.0, 9, 9], [7, 9, 9], [4, 4, 4], [8, 0, 4]])  # 9 is padding
     batch["next", "reward"] = rewards.unsqueeze(-1)
-    returns = learner.returns(batch, learner._groups[0])
+    returns = learner.returns(batch, learner.groups[0])
     assert returns.tolist() == [1, 7, 7, 9]
     advantages = learner.advantages(returns)
     assert advantages.tolist() == pytest.approx(np.array([-3, 3, -1, 1]) / 5**0.5)
@@ -131,7 +131,9 @@ def test_the_advantages_and_the_loss_are_those_worked_out_on_paper(monkeypatch):
     learner.fit(batch, [advantages])
     # The gradient of ln p(a) in the logit of 1 is a - 1/2, and the mean is over 8 steps.
     expected = -(3 / 2 + 3 / 2 + 1 / 2 + 3 / 2) / 5**0.5 / 8
-    assert learner.policy.heads[0].out.bias.grad.tolist() == pytest.approx([-expected, expected])
+    assert learner.policy.network.heads["action"].out.bias.grad.tolist() == pytest.approx(
+        [-expected, expected]
+    )
 
 
 REINFORCE = partial(gr.REINFORCE, frames_per_batch=128, samples=4, lr=0.01)

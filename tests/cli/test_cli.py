@@ -8,8 +8,7 @@ import pytest
 from PIL import Image
 
 import graphrl as gr
-from graphrl.runs.catalog import shipped
-from graphrl.runs.config import env_maker, override, read_config, train_arguments
+from graphrl.runs.config import env_maker, override, read_config, shipped, train_arguments
 
 QUICK = ["frames=32", "num_envs=2", "algorithm.frames_per_batch=32", "validations=0"]
 

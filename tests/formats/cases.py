@@ -13,6 +13,7 @@ from graphrl.integrations.traffic import Traffic
 from graphrl.integrations.vmas import navigation
 from tests.formats.envs import Duel, EveryPart, Everything, Fleet, HalfOpen
 
+OLD_SPREAD = partial(simple_spread, landmarks=False)
 SMALL = {"hidden": 4, "depth": 1}
 REPLAY = {"frames_per_batch": 8, "warmup_frames": 0, "updates": 2, "buffer_size": 16, "lr": 0.05}
 PPO = partial(gr.PPO, frames_per_batch=8, lr=0.05)
@@ -47,11 +48,15 @@ RUNS = {
     "fleet_qmix": (Fleet, gr.QMIX(**REPLAY), SMALL),
     "vertex_cover": (partial(tasks.VertexCover, nodes=12), PPO(pooling="sum"), SMALL),
     "max_cut": (partial(tasks.MaxCut, nodes=8), gr.DQN(**REPLAY), SMALL),
-    "job_shop": (partial(tasks.JobShop, jobs=5, machines=4), PPO(), SMALL),
-    "swarm": (partial(tasks.Swarm, robots=3), PPO(), SMALL),
-    "routing": (partial(tasks.Routing, routers=6, ticks=3), PPO(), SMALL | {"reverse": True}),
+    "job_shop": (partial(tasks.JobShop, jobs=5, machines=4, bounds=False), PPO(), SMALL),
+    "swarm": (partial(tasks.Swarm, robots=3, egocentric=False), PPO(), SMALL),
+    "routing": (
+        partial(tasks.Routing, routers=6, ticks=3, link_state=False),
+        PPO(),
+        SMALL | {"reverse": True},
+    ),
     "traffic": (partial(Traffic, "cologne1", seconds=60), PPO(), SMALL),
-    "simple_spread": (simple_spread, PPO(), SMALL),
+    "simple_spread": (OLD_SPREAD, PPO(), SMALL),
     "navigation": (navigation, PPO(), SMALL),
 }
 # These have the weights that version 2 added.
@@ -71,7 +76,7 @@ def small_encoder(env, **options):
 
 
 def module_of(kind, **options):
-    return lambda env: kind(env, encoder=small_encoder(env), **options)
+    return lambda env, **more: kind(env, encoder=small_encoder(env), **options, **more)
 
 
 ENCODERS = {

@@ -179,10 +179,10 @@ RUNS = {
     "imitation_samples": (partial(Teams, continuous=True), gr.Imitation(**BATCH, samples=2), {}),
     "stock_loss": (Everything, StockDQN(**BATCH), {}),
     "own_actors": (Teams, OwnActors(**BATCH), {}),
-    "job_shop": (partial(tasks.JobShop, jobs=5, machines=4), PPO(), {}),
-    "swarm": (partial(tasks.Swarm, robots=3), PPO(), {}),
-    "routing": (partial(tasks.Routing, routers=6, ticks=3), PPO(), {}),
-    "simple_spread": (simple_spread, PPO(), {}),
+    "job_shop": (partial(tasks.JobShop, jobs=5, machines=4, bounds=False), PPO(), {}),
+    "swarm": (partial(tasks.Swarm, robots=3, egocentric=False), PPO(), {}),
+    "routing": (partial(tasks.Routing, routers=6, ticks=3, link_state=False), PPO(), {}),
+    "simple_spread": (partial(simple_spread, landmarks=False), PPO(), {}),
 }
 COMMON = {"encoder": SMALL, "num_envs": 2, "validations": 0}
 

@@ -9,6 +9,7 @@ import torch
 from torchrl.envs import ExplorationType, set_exploration_type
 
 import graphrl as gr
+from graphrl.runs.migrations import ClampedNormal
 from tests.formats import cases
 from tests.formats.envs import Duel, Everything
 from tests.support import as_lists
@@ -23,7 +24,7 @@ def flat(leaf):
 def assert_plays_as_recorded(module, make_env, path, drawn=()):
     recorded = gr.load_rollout(path).steps
     keys = [key for key in recorded.keys(True, True) if key not in drawn]
-    if make_env is cases.simple_spread:  # version 1 gave it seeds above 2^31, so other episodes
+    if make_env is cases.OLD_SPREAD:  # version 1 gave it seeds above 2^31, so other episodes
         with set_exploration_type(ExplorationType.DETERMINISTIC):
             played = module(recorded.exclude(*module.out_keys))
     else:
@@ -88,8 +89,13 @@ def test_a_rollout_of_version_2_knows_its_turns_and_dependent_parts():
 @pytest.mark.parametrize("name", cases.MODULES)
 def test_a_state_dict_gives_the_same_outputs_also_when_saved_again(name):
     env, make = cases.MODULES[name]
-    first, second = make(env()), make(env())
-    first.load_state_dict(torch.load(V1 / "modules" / f"{name}.pt"))
+    state, options = torch.load(V1 / "modules" / f"{name}.pt"), {}
+    if name in ("actor", "actor_half_open"):
+        with pytest.raises(ValueError, match=r"normal=graphrl\.runs\.migrations\.ClampedNormal"):
+            gr.upgrade_state_dict(make(env()), state)
+        options = {"normal": ClampedNormal}
+    first, second = make(env(), **options), make(env(), **options)
+    gr.upgrade_state_dict(first, state)
     second.load_state_dict(first.state_dict())
     for module in (first, second):
         assert_plays_as_recorded(module, env, V1 / "modules" / f"{name}.safetensors")
@@ -99,7 +105,7 @@ def test_a_state_dict_gives_the_same_outputs_also_when_saved_again(name):
 def test_an_encoders_state_dict_gives_the_same_embeddings(conv):
     env, saved = Everything(), torch.load(V1 / "modules" / "encoders.pt")[conv]
     encoder = cases.ENCODERS[conv](env)
-    encoder.load_state_dict(saved["state_dict"])
+    gr.upgrade_state_dict(encoder, saved["state_dict"])
     steps = gr.load_rollout(V1 / "modules" / "q.safetensors").steps
     found = encoder(gr.GraphBatcher(env.observation_spec)(steps).data)
     torch.testing.assert_close(found, saved["output"], rtol=1e-3, atol=1e-4)

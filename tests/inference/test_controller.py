@@ -15,7 +15,7 @@ from torchrl.data import Bounded, Categorical
 from torchrl.envs import StepCounter
 
 import graphrl as gr
-from graphrl.algorithms.networks import join_actors
+from graphrl.policy.actor import join_actors
 from graphrl.tasks import JobShop, Routing, Swarm, VertexCover
 from tests import puzzles
 from tests.formats.envs import EveryPart, Fleet

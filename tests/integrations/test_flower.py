@@ -22,7 +22,7 @@ from graphrl.integrations.flower.client import (
     train_round,
 )
 from graphrl.integrations.flower.server import average
-from graphrl.runs.state import weights_of
+from graphrl.runs.checkpoint import weights_of
 from graphrl.tasks import Swarm
 from graphrl.training.processes import ProcessTree, is_alive
 from tests import puzzles

@@ -41,7 +41,7 @@ def test_its_ppo_learns_to_pick_a_node_and_the_model_loads(tmp_path):
 )
 def test_maskable_ppo_trains_our_encoder_or_the_users(env, encoder):
     model = model_for(env, MaskablePPO, encoder, n_steps=16, batch_size=16, n_epochs=2)
-    weight = next(model.policy.features_extractor.network.trunk.encoder.parameters())
+    weight = next(model.policy.features_extractor.network.policy.trunk.encoder.parameters())
     before = weight.detach().clone()
     model.learn(16)
     assert not torch.equal(weight, before)
@@ -57,7 +57,7 @@ def test_the_features_are_graphrls_own_whatever_the_padding_holds():
         batch[name][batch["masks/node"] == 0] = batch[f"edge_{name}"][batch["masks/edge"] == 0] = 77
     batch["edge_index"].transpose(1, 2)[batch["masks/edge"] == 0] = 1
     actor = gr.GraphActor(env)
-    actor.trunk, actor.heads[0] = extractor.network.trunk, extractor.network.head
+    actor.network = extractor.network.policy
     for seed, features in enumerate(extractor(batch)):
         env.set_seed(seed)
         logits = actor.get_dist(env.reset()).logits

@@ -16,6 +16,7 @@ from torchrl.modules import TanhNormal
 from torchrl.objectives import ClipPPOLoss
 
 import graphrl as gr
+from graphrl.runs.migrations import ClampedNormal
 from graphrl.tasks import VertexCover
 from tests.support import FLAG, PLAIN, Scripted, cast, plain, randomize, seen, steps, zero
 
@@ -64,7 +65,7 @@ def test_samples_follow_the_probabilities():
     actor = randomize(
         gr.GraphActor(single(gr.SelectNode()), encoder=gr.GraphEncoder(PLAIN, hidden=8))
     )
-    actor.heads[0].out.weight.data *= 30
+    actor.network.heads["action"].out.weight.data *= 30
     batch = gr.GraphBatcher(PLAIN).pack(steps([plain([-3, 0, 3])])).expand(4000)
     dist = actor.get_dist(batch)
     assert dist.probs[0].std() > 0.05
@@ -83,7 +84,7 @@ def test_a_bounded_action_equals_tanh_normal():
         gr.GraphActor(single(Bounded(-1, 3, (2,))), encoder=gr.GraphEncoder(PLAIN, hidden=8))
     )
     dist = actor.get_dist(steps([plain([1, 2])]))
-    (normal,) = (part.normal for part in dist.parts.values())
+    (normal,) = (choice.distribution.normal for choice in dist.flat.independent.values())
     reference = TanhNormal(normal.loc, normal.scale, low=-1, high=3)
     action = torch.tensor([[0.3, 2.5]])
     torch.testing.assert_close(
@@ -171,7 +172,7 @@ def counts_by_name(steps):
 
 def test_memory_follows_each_trajectory_here_in_workers_and_in_replay():
     actor = gr.GraphActor(relay(), memory=True)
-    actor.memory.cell = Count()
+    actor.network.memory.cell.forward = Count().forward
     expected = [[1, 1], [2, 1], [2, 3]]
     rollout = gr.vectorize(relay, 1).rollout(6, actor, break_when_any_done=False)
     assert counts_by_name(rollout) == [expected * 2]
@@ -195,7 +196,7 @@ def test_memory_passes_gradients_back_through_one_trajectory_only():
     actor = randomize(gr.GraphActor(env, memory=True, encoder=gr.GraphEncoder(PLAIN, hidden=8)))
     rollout = lazy_stack(list(env.rollout(3, actor)))
     inputs = []
-    actor.memory.register_forward_pre_hook(lambda _, args: inputs.append(args[2]))
+    actor.network.memory.register_forward_pre_hook(lambda _, args: inputs.append(args[1]))
     last = actor.get_dist(rollout).entropy()[2]
     reached = [
         torch.autograd.grad(last[slot], inputs, retain_graph=True)[0].any(1) for slot in (0, 1)
@@ -207,10 +208,10 @@ def test_memory_passes_gradients_back_through_one_trajectory_only():
 def test_the_density_past_one_bound_is_that_of_torchs_softplus_transform(low, high):
     env = single(Bounded(low, high, (1,)))
     dist = randomize(gr.GraphActor(env)).get_dist(env.reset().expand(4000))
-    (own,) = dist.parts.values()
+    (choice,) = dist.flat.independent.values()
     sign, bound = (1, low) if low > -math.inf else (-1, high)
     transforms = [AffineTransform(0, sign), SoftplusTransform(), AffineTransform(bound, sign)]
-    reference = TransformedDistribution(own.normal, transforms)
+    reference = TransformedDistribution(choice.distribution.normal, transforms)
     action, log_prob = dist.rsample_and_log_prob()
     assert ((low < action) & (action < high)).all()
     for found in (log_prob, dist.log_prob(action)):
@@ -220,8 +221,7 @@ def test_the_density_past_one_bound_is_that_of_torchs_softplus_transform(low, hi
 
 def test_a_policy_that_clamps_gives_its_bound_the_chance_of_all_beyond_it():
     env = single(Bounded(0, math.inf, (1,)))
-    actor = zero(gr.GraphActor(env))
-    actor.load_state_dict({k: v for k, v in actor.state_dict().items() if "smooth" not in k})
+    actor = zero(gr.GraphActor(env, normal=ClampedNormal))
     dist = actor.get_dist(env.reset())
     assert dist.mode.item() == 0
     assert dist.log_prob(dist.mode).exp().item() == pytest.approx(0.5)

@@ -8,9 +8,9 @@ from torch_geometric.explain import Explainer, GNNExplainer
 from torch_geometric.explain.algorithm.utils import clear_masks, set_hetero_masks, set_masks
 
 import graphrl as gr
+from graphrl.policy.actor import Actors
 from graphrl.policy.gnn.adjacency import Adjacency
 from graphrl.policy.gnn.convs import make_conv
-from graphrl.policy.reuse import Together, reuse
 from tests.support import RICH, Drift, randomize, rich, steps
 
 FUSED = ["sage", "gin", "gcn"]
@@ -57,17 +57,16 @@ def test_sharing_an_encoders_pass_changes_no_value_or_gradient():
     critics = [randomize(gr.GraphCritic(env, encoder=encoder)) for _ in range(2)]
     batch = gr.GraphBatcher(RICH).pack(steps([rich(3), rich(5)]))
 
-    def value_and_gradient():
+    def value_and_gradient(read):
         with torch.no_grad():
-            critics[0](batch)
-        total = sum(critic(batch)["state_value"].square().sum() for critic in critics)
+            critics[0].values(read())
+        total = sum(critic.values(read()).square().sum() for critic in critics)
         return total, torch.autograd.grad(total, list(encoder.parameters()))
 
-    expected = value_and_gradient()
-    with reuse(weights_fixed=True):
-        torch.testing.assert_close(value_and_gradient(), expected)
+    expected, shared = value_and_gradient(lambda: gr.FlatSteps(batch)), gr.FlatSteps(batch)
+    torch.testing.assert_close(value_and_gradient(lambda: shared), expected)
     alone = critics[1](batch)["state_value"]
-    torch.testing.assert_close(Together(*critics)(batch)["state_value"], alone)
+    torch.testing.assert_close(Actors(critics)(batch)["state_value"], alone)
 
 
 @pytest.mark.parametrize("name", FUSED)

@@ -8,7 +8,7 @@ from torch_geometric import nn as pyg
 import graphrl as gr
 from graphrl.policy.gnn.adjacency import Adjacency
 from graphrl.policy.gnn.convs import make_conv
-from graphrl.policy.gnn.edge_terms import EdgeColumns
+from graphrl.policy.gnn.messages import EdgeColumns
 from tests.support import RICH, Drift, randomize, rich, sizes, steps
 
 BATCHER = gr.GraphBatcher(RICH)

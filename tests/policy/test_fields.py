@@ -10,7 +10,7 @@ from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, Unbound
 from torchrl.envs import InitTracker
 
 import graphrl as gr
-from graphrl.policy import features
+from graphrl.policy import columns
 from tests.formats.cases import OwnEncoder
 from tests.formats.envs import EveryPart, Everything, Fleet
 from tests.support import PLAIN, Scripted, allocations, randomize, steps
@@ -112,7 +112,7 @@ def test_a_lookup_gives_the_values_and_gradients_of_one_hot_codes(make_env, conv
         return value, torch.autograd.grad(value.sum(), list(critic.parameters()))
 
     looked_up = value_and_gradient()
-    monkeypatch.setattr(features, "_MOST_ONE_HOT", 1000)
+    monkeypatch.setattr(columns, "_MOST_ONE_HOT", 1000)
     torch.testing.assert_close(looked_up, value_and_gradient(), atol=1e-4, rtol=1e-4)
 
 
@@ -142,7 +142,7 @@ def test_a_policy_in_another_dtype_acts_and_agrees_with_float32(dtype, tolerance
     torch.testing.assert_close(*log_probs, atol=tolerance, rtol=0, check_dtype=False)
     log_probs[1].sum().backward()
     torch.testing.assert_close(
-        *(own.trunk(played).rows for own in (actor, moved)),
+        *(gr.FlatSteps(played).encoded(own.network.trunk) for own in (actor, moved)),
         atol=tolerance,
         rtol=0,
         check_dtype=False,
@@ -153,6 +153,10 @@ def test_a_mean_over_many_nodes_is_right_in_bfloat16():
     critic = randomize(gr.GraphCritic(Scripted([], spec=PLAIN, action=Categorical(2))))
     edges = torch.zeros(2, 0, dtype=torch.int64)
     state = steps([TensorDict(x=torch.ones(3000, 1), edge_index=edges)])
-    expected = critic.trunk(state).agents
-    found = critic.bfloat16().trunk(state).agents.float()
+
+    def hidden(trunk):
+        flat = gr.FlatSteps(state)
+        return trunk(flat.agents(trunk), flat.encoded(trunk)).hidden.float()
+
+    expected, found = hidden(critic.trunk), hidden(critic.bfloat16().trunk)
     assert (found - expected).norm() < 0.05 * expected.norm()

@@ -15,8 +15,7 @@ import graphrl as gr
 from graphrl.policy.gnn import fused
 from graphrl.policy.gnn.adjacency import Adjacency
 from graphrl.policy.gnn.convs import make_conv
-from graphrl.policy.gnn.edge_terms import EdgeColumns, EdgeTerms
-from graphrl.policy.gnn.messages import sum_messages
+from graphrl.policy.gnn.messages import EdgeColumns, EdgeTerms, sum_messages
 from tests.support import allocations, randomize
 
 CONVS = ["sage", "gin", "gcn", "gatv2"]

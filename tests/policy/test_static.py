@@ -44,7 +44,9 @@ def unshared(encoder, data):
 
 def nodes_encoded(encoder):
     counts, encode = [], encoder._pass_messages
-    encoder._pass_messages = lambda graphs: counts.extend(graphs.sizes.values()) or encode(graphs)
+    encoder._pass_messages = lambda graphs: (
+        counts.append(graphs.segments["node"].total) or encode(graphs)
+    )
     return counts
 
 
@@ -84,29 +86,21 @@ def test_a_rollout_encodes_each_episode_once():
     actor = gr.GraphActor(
         env, encoder=gr.GraphEncoder(env.observation_spec["graph"], static=["edge_index"])
     )
-    counts = nodes_encoded(actor.trunk.encoder)
+    counts = nodes_encoded(actor.network.trunk.encoder)
     with torch.no_grad():
         env.rollout(24, actor, break_when_any_done=False)  # two episodes of 12 steps
     assert len(counts) == 2
 
 
-def pygs_layer(inputs, outputs):
-    return pyg.GINConv(pyg.MLP([inputs, outputs, outputs], act="leaky_relu", norm=None))
-
-
-def mlp_of(encoder):
-    return encoder.convs[1][0].conv.nn
-
-
 @pytest.mark.parametrize(
     "change",
     [
-        lambda encoder, data: encoder.inputs[0].weight.data.numpy().fill(0.5),
-        lambda encoder, data: encoder.load_state_dict(encoder_of(conv=pygs_layer).state_dict()),
+        lambda encoder, data: encoder.embedding.inputs[0].weight.data.numpy().fill(0.5),
+        lambda encoder, data: encoder.load_state_dict(encoder_of().state_dict()),
         lambda encoder, data: encoder.bfloat16(),
         lambda encoder, data: encoder.fields.normalize(True),
-        lambda encoder, data: setattr(mlp_of(encoder).act, "negative_slope", np.float32(3)),
-        lambda encoder, data: setattr(mlp_of(encoder), "act", torch.nn.Tanh()),
+        lambda encoder, data: setattr(encoder.norms[0][0], "eps", np.float32(3)),
+        lambda encoder, data: encoder.updates[0].__setitem__(0, torch.nn.Tanh()),
         lambda encoder, data: encoder.updates[0][0].register_forward_hook(lambda *a: -a[2]),
         lambda encoder, data: set_masks(encoder, torch.zeros(8), data.edge_index),
         lambda encoder, data: data.x.numpy().fill(1),
@@ -115,7 +109,7 @@ def mlp_of(encoder):
     ],
 )
 def test_nothing_is_stale(change):
-    encoder, data = encoder_of(conv=pygs_layer), batch([rich(4)])
+    encoder, data = encoder_of(), batch([rich(4)])
     with torch.no_grad():
         before = encoder(data)
         change(encoder, data)

@@ -127,7 +127,7 @@ def test_heads_replace_only_their_own_parts_and_their_densities_add_up():
     }
     env = single(action)
     actor = gr.GraphActor(env, heads=heads)
-    actor.heads[2].out.weight.data.zero_()
+    [*actor.network.heads.values()][2].out.weight.data.zero_()
     step = env.rollout(1, actor)[0]
     dose, ones = step["action", "dose"].item(), int(step["action", "paint"].concat().sum())
     expected = 2 * dose * 0.75**ones * 0.25 ** (3 - ones) / 4

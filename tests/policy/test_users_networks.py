@@ -9,7 +9,7 @@ import torch
 from torch_geometric import nn as pyg
 
 import graphrl as gr
-from graphrl.policy.reuse import Together
+from graphrl.policy.actor import Actors
 from tests.support import Drift, Scripted, plain, randomize, steps
 
 SPEC = gr.GraphSpec({"x": 2}, {"edge_attr": 3})
@@ -98,7 +98,9 @@ def test_a_pyg_model_gets_the_fields_that_it_names(model):
     dropped = [w for w in seen if "does not take the fields ['edge_attr']" in str(w.message)]
     assert len(dropped) == (not gnn.supports_edge_attr)
     alone = [gnn(g["x"], g["edge_index"], edge_attr=g["edge_attr"]) for g in batch["graph"]]
-    torch.testing.assert_close(actor.trunk(batch).rows["node"], torch.cat(alone))
+    torch.testing.assert_close(
+        gr.FlatSteps(batch).encoded(actor.network.trunk)["node"], torch.cat(alone)
+    )
 
 
 @pytest.mark.filterwarnings("ignore:.*does not take the fields")
@@ -106,8 +108,8 @@ def test_pygs_sequential_and_mlp_are_encoders():
     layer, mlp, one = pyg.GraphConv(2, 8), pyg.MLP([2, 8], norm=None), graph(4)
     chain = pyg.Sequential("x, edge_index", [(layer, "x, edge_index -> x")])
     for encoder, expected in [(chain, layer(one["x"], one["edge_index"])), (mlp, mlp(one["x"]))]:
-        trunk = gr.GraphActor(env_of(SPEC), encoder=encoder).trunk
-        torch.testing.assert_close(trunk(steps([one])).rows["node"], expected)
+        trunk = gr.GraphActor(env_of(SPEC), encoder=encoder).network.trunk
+        torch.testing.assert_close(gr.FlatSteps(steps([one])).encoded(trunk)["node"], expected)
 
 
 def test_a_heterogeneous_model_gets_dicts_by_type():
@@ -117,7 +119,9 @@ def test_a_heterogeneous_model_gets_dicts_by_type():
     actor = gr.GraphActor(env_of(spec, action=gr.SelectNode(node_type="b")), encoder=gnn)
     batch = steps([spec.rand(), spec.rand()])
     data = gr.GraphBatcher(spec)(batch).data
-    torch.testing.assert_close(actor.trunk(batch).rows, gnn(data.x_dict, data.edge_index_dict))
+    torch.testing.assert_close(
+        gr.FlatSteps(batch).encoded(actor.network.trunk), gnn(data.x_dict, data.edge_index_dict)
+    )
 
 
 def test_an_argument_that_is_no_field_is_named():
@@ -159,7 +163,7 @@ def test_each_call_sees_the_envs_values_whatever_an_encoder_does_to_them(algorit
     env = partial(Scripted, observations, action=gr.SelectNode())
     options = {"encoder": lambda spec: Vandal(seen), "num_envs": 2, "validations": 0}
 
-    def forget_the_trials_on_random_graphs(frames, metrics):
+    def forget_the_trials_on_random_graphs(frames, metrics, policy):
         if frames == 4:
             seen.clear()
 
@@ -175,7 +179,7 @@ def test_a_hook_on_our_encoder_changes_only_its_own_input():
     )
     state = env.reset()
     expected = critics[1](state.clone())["state_value"]
-    torch.testing.assert_close(Together(*critics)(state)["state_value"], expected)
+    torch.testing.assert_close(Actors(critics)(state)["state_value"], expected)
 
 
 def test_an_encoder_that_mixes_graphs_or_drops_edge_features_is_warned_of():

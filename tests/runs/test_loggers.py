@@ -35,7 +35,7 @@ def test_wandb_gets_the_metrics(wandb, tmp_path):
 def test_wandb_keeps_the_config_and_goes_on_with_its_run_until_it_is_replaced(wandb, tmp_path):
     ids, configs = [], []
 
-    def note(frames, metrics):
+    def note(frames, metrics, policy):
         ids.append(wandb.run.id)
         configs.append(json.loads(json.dumps(wandb.run.config.as_dict())))
 
@@ -55,9 +55,9 @@ def test_tensorboard_gets_the_metrics(tmp_path):
 
 
 def test_tensorboard_has_each_row_once_after_a_crash_and_a_new_name(tmp_path, monkeypatch):
-    monkeypatch.setattr("graphrl.training.keeper.SECONDS_BETWEEN_SAVES", float("inf"))
+    monkeypatch.setattr("graphrl.training.tracker.SECONDS_BETWEEN_SAVES", float("inf"))
 
-    def crash(frames, metrics):
+    def crash(frames, metrics, policy):
         (file,) = tmp_path.rglob("events.out.*")
         written = event_accumulator.EventAccumulator(str(file)).Reload().Scalars("seconds")
         assert written[-1].step == frames  # so a kill would lose none

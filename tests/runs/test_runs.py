@@ -38,7 +38,7 @@ def test_a_loaded_run_equals_the_trained_one(env, tmp_path):
 def test_the_best_checkpoint_is_the_one_that_validated_best(monkeypatch, tmp_path):
     scores = iter([1, 3, 2])
     monkeypatch.setattr(
-        "graphrl.training.keeper.evaluate", lambda *_, **__: gr.Evaluation([next(scores)])
+        "graphrl.training.tracker.evaluate", lambda *_, **__: gr.Evaluation([next(scores)])
     )
     run = train(out=tmp_path, frames=96, validations=3)
     assert run.frames == 64
@@ -51,7 +51,7 @@ def test_a_score_from_other_episodes_is_not_the_one_to_beat(
 ):
     scores = iter([9, 1, 2])  # with other steps: the old weights score 1, and the new ones 2
     monkeypatch.setattr(
-        "graphrl.training.keeper.evaluate", lambda *_, **__: gr.Evaluation([next(scores)])
+        "graphrl.training.tracker.evaluate", lambda *_, **__: gr.Evaluation([next(scores)])
     )
     train(out=tmp_path, frames=32)
     assert train(out=tmp_path, resume=True, validation_steps=validation_steps).frames == best

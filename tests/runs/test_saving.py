@@ -83,17 +83,17 @@ def test_each_group_has_its_own_kind_of_network_in_any_order(shared, tmp_path):
         gr.save_run(tmp_path, given, Doors, overwrite=True)
         loaded = gr.load_run(tmp_path).policy
         assert_acts_alike(loaded, policy, Doors)
-        assert loaded[0].epsilon == 0
+        assert loaded.members["for/scouts"].epsilon == 0
 
 
 def test_code_is_passed_to_both_calls(tmp_path):
     env, parts = PickNode(), {"heads": {"action": head}, "readout": largest}
     encoder = {"hidden": 8, "depth": 1, "conv": lambda inputs, outputs: GraphConv(inputs, outputs)}
     actor = randomize(gr.GraphActor(env, encoder=encoder_for(env, **encoder), **parts))
-    pickle.dumps(actor.trunk.encoder)  # it does not hold on to the lambda
+    pickle.dumps(actor.network.trunk.encoder)  # it does not hold on to the lambda
     with pytest.raises(ValueError, match="Pass encoder="):
         gr.save_run(tmp_path, actor, PickNode, **parts)
-    with pytest.raises(ValueError, match=r"is MaxAggregation.*would be SumAggregation"):
+    with pytest.raises(ValueError, match=r"is MaxAggregation.*and SumAggregation"):
         gr.save_run(tmp_path, actor, PickNode, encoder=encoder, **parts | {"readout": total})
     gr.save_run(tmp_path, actor, PickNode, encoder=encoder, **parts)
     assert_acts_alike(gr.load_run(tmp_path, encoder=encoder, **parts).policy, actor, PickNode)
@@ -104,7 +104,7 @@ def test_what_would_not_load_is_refused_and_nothing_is_written(tmp_path):
     scouts = gr.GraphActor(env, group="scouts", encoder=encoder_for(env, reverse=True))
     for policy, make_env, message in [
         (scouts, Doors, "'pilots' needs one network"),
-        (scouts, PickNode, "other fields or actions"),
+        (scouts, PickNode, "The policy is for another env"),
         (gr.GraphCritic(PickNode()), PickNode, "got a GraphCritic"),
         (gr.GraphActor(PickNode(), readout=largest), PickNode, "readout="),
         (gr.GraphActor(PickNode()), PickNode(), "class"),

@@ -8,7 +8,7 @@ import torch
 
 import graphrl as gr
 from graphrl.algorithms.ppo import PPOLearner
-from graphrl.runs.state import weights_of
+from graphrl.runs.checkpoint import weights_of
 from tests.support import Churn
 
 SETTINGS = {"frames_per_batch": 64, "minibatch_size": 64, "epochs": 1, "max_grad_norm": 0}

@@ -10,6 +10,7 @@ from torch_geometric.nn import GCN
 
 import graphrl as gr
 from graphrl.cli.main import main
+from graphrl.policy.actor import members_of
 from tests import puzzles
 from tests.puzzles import Duel, blue_calls_the_coin
 from tests.support import randomize, starting_workers_by
@@ -55,7 +56,7 @@ def test_blue_learns_to_beat_a_run_which_stays_as_it_was_and_is_stored(red, tmp_
     shutil.rmtree(opponent)
     for policy in (run.policy, gr.load_run(run.path).policy):
         assert red_return(policy) == -1
-        assert same_weights(policy.module[1].policy, red.policy.module[0])
+        assert same_weights(members_of(policy)[1].policy, members_of(red.policy)[0])
 
 
 def test_a_loaded_run_asks_for_its_script_but_a_controller_needs_none(red):
@@ -71,7 +72,9 @@ def test_a_loaded_run_asks_for_its_script_but_a_controller_needs_none(red):
 def test_the_best_weights_are_those_of_the_learning_side():
     def forget(frames, metrics, policy):
         if frames == 512:  # from here on, red calls 0
-            policy.module[0].heads[0].out.bias.data.copy_(torch.tensor([1e3, 0]))
+            members_of(policy)[0].network.heads["action"].out.bias.data.copy_(
+                torch.tensor([1e3, 0])
+            )
 
     options = SMALL | {"validations": 5, "callback": forget}
     run = gr.train(Duel, PPO, frames=640, fixed=SCRIPT, **options)
@@ -85,7 +88,7 @@ def test_a_fixed_network_with_memory_goes_to_a_worker_and_is_not_changed():
     with starting_workers_by("fork"):
         run = gr.train(Duel, QUICK, frames=16, workers=1, fixed={"blue": blue}, **TINY)
     assert same_weights(blue, before)
-    assert same_weights(run.policy.module[1].policy, before)
+    assert same_weights(members_of(run.policy)[1].policy, before)
     assert blue.training
     assert all(weight.requires_grad for weight in blue.parameters())
 
@@ -94,7 +97,7 @@ def test_resuming_needs_the_same_opponent(tmp_path):
     blue, other = (gr.GraphActor(Duel(), group="blue") for _ in range(2))
     options = TINY | {"out": tmp_path, "resume": True}
     gr.train(Duel, QUICK, frames=8, fixed={"blue": blue}, **options)
-    for fixed, message in [({"blue": other}, "another fixed.blue"), (None, "had the fixed groups")]:
+    for fixed, message in [({"blue": other}, "another fixed.blue"), ({}, "had the fixed groups")]:
         with pytest.raises(ValueError, match=message):
             gr.train(Duel, QUICK, frames=16, fixed=fixed, **options)
     assert gr.train(Duel, QUICK, frames=16, fixed={"blue": blue}, **options).frames == 16
@@ -106,7 +109,9 @@ def test_one_side_of_a_run_goes_on_against_its_other_side(as_folder, tmp_path):
     start = tmp_path if as_folder else both
     frozen = gr.PPO(frames_per_batch=8, lr=0)
     run = gr.train(Duel, frozen, frames=8, init=start, fixed={"red": start}, **TINY)
-    pairs = zip(run.policy.module[0].parameters(), both.policy.module[1].parameters(), strict=True)
+    pairs = zip(
+        members_of(run.policy)[0].parameters(), members_of(both.policy)[1].parameters(), strict=True
+    )
     assert all(torch.equal(*pair) for pair in pairs)
     with pytest.raises(ValueError, match=r"learned nothing for \['red'\]"):
         gr.train(Duel, frozen, frames=8, init=run, **TINY)
@@ -148,7 +153,7 @@ def test_the_commands_take_fixed_groups(red, tmp_path, capsys):
 
 
 def encoders(policy):
-    return [actor.trunk.encoder for actor in policy.module]
+    return [actor.network.trunk.encoder for actor in members_of(policy)]
 
 
 def test_a_groups_encoder_settings_go_on_top_of_the_common_ones(tmp_path):
@@ -157,7 +162,7 @@ def test_a_groups_encoder_settings_go_on_top_of_the_common_ones(tmp_path):
     gr.save_run(tmp_path / "b", run.policy, Duel)
     again = gr.train(Duel, QUICK, frames=8, init=run.policy, num_envs=2, validations=0)
     for policy in (again.policy, *(gr.load_run(tmp_path / name).policy for name in "ab")):
-        sizes = [(own.inputs[0].out_features, len(own.convs)) for own in encoders(policy)]
+        sizes = [(own.embedding.inputs[0].out_features, len(own.convs)) for own in encoders(policy)]
         assert sizes == [(4, 1), (4, 2)]
 
 

@@ -9,6 +9,7 @@ from torch_geometric.nn import MaxAggregation
 from torchrl.data import Bounded, Categorical
 
 import graphrl as gr
+from graphrl.policy.scaling import is_statistics
 from graphrl.tasks import Swarm
 from tests import puzzles
 from tests.formats import cases
@@ -27,9 +28,9 @@ def train(env, algorithm, **options):
     return gr.train(env, algorithm, **{"frames": 16, "num_envs": 2, "validations": 0} | options)
 
 
-def weights(run, leaving_out=("moments", "shift", "scale", "terms.0.2", "target_", "reward_s")):
+def weights(run, leaving_out=("moments", "shift", "scale", "terms.0.2", "target", "reward_s")):
     """Without what moves even at a learning rate of 0."""
-    own = run._learner_weights.items()
+    own = run.learner_weights.items()
     return {name: value for name, value in own if not any(part in name for part in leaving_out)}
 
 
@@ -52,7 +53,7 @@ def test_a_run_brings_its_policy_scaling_and_critic_and_a_policy_no_critic(algor
         theirs = weights(first)
         differ = [name for name, own in weights(run).items() if not own.equal(theirs[name])]
         assert differ
-        assert not any("statistics" in name for name in differ)  # the new critic scales alike
+        assert not any(map(is_statistics, differ))  # the new critic scales alike
 
 
 def test_fine_tuning_starts_well_and_leaves_the_source_alone():
@@ -91,10 +92,10 @@ def test_a_target_network_starts_as_the_given_one_and_exploration_starts_anew():
     run = train(puzzles.PickNode, gr.DQN(**REPLAY, lr=0), init=q)
     (target,) = [
         own
-        for name, own in run._learner_weights.items()
+        for name, own in run.learner_weights.items()
         if "target" in name and name.endswith("base.weight")
     ]
-    torch.testing.assert_close(target, q.base.weight)
+    torch.testing.assert_close(target, q.network.base.weight)
     assert run.config["normalize"] is False
 
 
@@ -131,8 +132,8 @@ def scripted(spec=PLAIN, action=None):
 @pytest.mark.parametrize(
     ("theirs", "ours", "message"),
     [
-        ({"x": 1}, {"x": 2}, r"the node field 'x' is float\[1\] there, and float\[2\] here"),
-        ({"x": 1}, {"y": 1}, "the node field 'x' is .* and missing here"),
+        ({"x": 1}, {"x": 2}, r"the node field 'x' is float\[1\] there, and float\[2\] in this env"),
+        ({"x": 1}, {"y": 1}, "the node field 'x' is .* and missing in this env"),
         ({"x": 1}, {"x": 1, "y": 1}, "the node field 'y' is missing there"),
         ({"x": 1, "y": 1}, {"y": 1, "x": 1}, "the order is the node field 'x' first there"),
     ],
@@ -185,24 +186,12 @@ def test_groups_with_an_encoder_each_do_not_fit_a_shared_one():
         train(puzzles.Doors, PPO(), init=first.policy)
 
 
-@pytest.mark.parametrize(
-    ("kind", "settings"),
-    [
-        (PPO, {"lmbda": 0.3, "entropy_coeff": 0.5, "clip_epsilon": 0.05}),
-        (partial(gr.DQN, **REPLAY), {"eps_init": 0.5}),
-        (partial(gr.SAC, **REPLAY), {}),
-    ],
-)
-def test_the_hyperparameters_and_the_scale_of_rewards_are_the_new_runs(kind, settings):
-    first = train(partial(Paid, 1e6, False), kind(), encoder=ENCODER)
-    env, algorithm = partial(Paid, 1.0, False), kind(gamma=0.5, **settings)
-    cold, warm = (
-        train(env, algorithm, encoder=ENCODER, init=init)._learner_weights for init in (None, first)
-    )
-    names = [name for name in cold if name.endswith(("gamma", "lmbda", "coeff", "epsilon"))]
-    assert names
-    assert [warm[name] for name in names] == [cold[name] for name in names]
-    assert kind is PPO or warm["reward_scales.0.largest"] < 10
+def test_the_exploration_and_the_scale_of_rewards_are_the_new_runs():
+    first = train(partial(Paid, 1e6, False), gr.DQN(**REPLAY), encoder=ENCODER)
+    algorithm = gr.DQN(**REPLAY, eps_init=0.7)
+    warm = train(partial(Paid, 1.0, False), algorithm, frames=8, init=first).learner_weights
+    assert warm["explorer.epsilon"] == pytest.approx(0.7)
+    assert warm["reward_scales.0.largest"] < 10
 
 
 def test_raw_weights_keep_large_features_raw_with_a_warning():

@@ -19,8 +19,8 @@ import torch
 import graphrl as gr
 from graphrl.agents.schema import EnvSchema
 from graphrl.algorithms.base import build_learner
-from graphrl.algorithms.networks import NetworkOptions, Networks
-from graphrl.runs.state import load_weights, weights_of
+from graphrl.policy.networks import NetworkOptions, Networks
+from graphrl.runs.checkpoint import load_weights, weights_of
 from graphrl.storage.step_table import concatenate
 from graphrl.training.learners import connect_on_loopback
 from tests import puzzles
@@ -67,7 +67,7 @@ def test_two_learners_update_as_one_does_on_the_joined_batch(make_env, settings,
 
     def learn(rank):
         load_weights(both[rank], weights)
-        both[rank]._other_learners = connect_on_loopback(tmp_path / "meeting", rank, 2)
+        both[rank].peers = connect_on_loopback(tmp_path / "meeting", rank, 2)
         return both[rank].learn(halves[rank], 0)
 
     with ThreadPoolExecutor(2) as pool:
@@ -106,7 +106,7 @@ def test_learners_that_do_not_work_together_are_told_so(update, message, tmp_pat
     both = [first, copy.deepcopy(first)]
 
     def learn(rank):
-        both[rank]._other_learners = connect_on_loopback(tmp_path / "meeting", rank, 2)
+        both[rank].peers = connect_on_loopback(tmp_path / "meeting", rank, 2)
         both[rank].update = lambda batch, progress: update(both[rank], rank)
         with pytest.raises(RuntimeError, match=message):
             both[rank].learn(None, 0)

@@ -12,8 +12,15 @@ from torch_geometric.nn import GCNConv, GraphConv
 from torchrl.data import Categorical, Unbounded
 
 import graphrl as gr
-from graphrl.algorithms.reward_scale import RewardScale
-from graphrl.policy.scaling import buffer_name, is_statistics, moments_of, scale, updated
+from graphrl.algorithms.returns import RewardScale
+from graphrl.policy.scaling import (
+    IS_SCALED,
+    attribute_name,
+    is_statistics,
+    moments_of,
+    scale,
+    updated,
+)
 from tests import puzzles
 from tests.support import Churn, starting_workers_by
 
@@ -75,19 +82,21 @@ class Everywhere(gr.GraphEnv):
 
 
 def statistics(policy, *key):
-    found = [own for name, own in policy.state_dict().items() if name.endswith(buffer_name(key))]
+    found = [
+        own for name, own in policy.state_dict().items() if name.endswith(attribute_name(*key))
+    ]
     assert all(torch.equal(own, found[0]) for own in found)
-    return found[0]
+    return found[0][:IS_SCALED]
 
 
 def test_statistics_and_scaled_values_as_worked_out_on_paper():
-    first = updated(torch.zeros(4, 2), moments_of(torch.tensor([[1.0, 7], [3, 7]])))
-    assert first.tolist() == [[2, 2], [2, 7], [1, 0], [1, 0]]
+    first = updated(torch.zeros(5, 2), moments_of(torch.tensor([[1.0, 7], [3, 7]])))
+    assert first.tolist() == [[2, 2], [2, 7], [1, 0], [1, 0], [0, 0]]
     found = scale(torch.tensor([[0.0, 7], [2 + 4 + math.e, 9e9]]), first)
     torch.testing.assert_close(found, torch.tensor([[-2.0, 0], [6, 0]]))
     # 1, 3, 9 and 11 have the mean 6 and the variance 17. 7, 7, 9 and 9 have 8 and 1.
     second = updated(first, moments_of(torch.tensor([[9.0, 9], [11, 9]])))
-    expected = torch.tensor([[4, 4], [6, 8], [17**0.5, 1], [17**-0.5, 0.1]])
+    expected = torch.tensor([[4, 4], [6, 8], [17**0.5, 1], [17**-0.5, 0.1], [0, 0]])
     torch.testing.assert_close(second, expected)
     assert torch.equal(updated(second, moments_of(torch.zeros(0, 2)))[:3], second[:3])
 
@@ -201,12 +210,12 @@ def test_a_users_encoder_gets_raw_values_and_a_warning_unless_they_ask(tmp_path)
     with pytest.warns(UserWarning, match=r"has values of about 2.\de\+02.*normalize=True") as found:
         raw = gr.train(env, PPO(), **settings).policy
     assert "'x'" in str(found[0].message)
-    assert raw.trunk.encoder.largest > 230
+    assert raw.network.trunk.encoder.largest > 230
     assert statistics(raw, "agents", "observation")[1] > 230  # our own layers still scale
     gr.train(env, PPO(), normalize=True, out=tmp_path, **settings)
     loaded = gr.load_run(tmp_path, encoder=Own).policy
     loaded(env().reset())
-    assert loaded.trunk.encoder.largest < 3
+    assert loaded.network.trunk.encoder.largest < 3
 
 
 @pytest.mark.filterwarnings("error:The field")
@@ -214,14 +223,15 @@ def test_normalize_false_and_values_near_one_cause_no_warning():
     settings = TINY | {"encoder": Own, "frames": 16}
     gr.train(Everywhere, PPO(), **settings)
     run = gr.train(partial(Everywhere, 1e3), PPO(), normalize=False, **settings)
-    assert not any(map(is_statistics, run.policy.state_dict()))
+    state = run.policy.state_dict()
+    assert not any(state[name].any() for name in filter(is_statistics, state))
 
 
 def test_twin_critics_scale_a_field_that_the_policy_leaves_to_a_users_encoder():
     env, settings = partial(Everywhere, continuous=True), TINY | {"encoder": Own}
-    learned = gr.train(env, gr.SAC(**QUICK_REPLAY), frames=32, **settings)._learner_weights
-    counts = [own[:, 0] for name, own in learned.items() if buffer_name(("graph", "clock")) in name]
-    assert [own.flatten().tolist() for own in counts] == [[32, 32]] * 2  # and their targets
+    learned = gr.train(env, gr.SAC(**QUICK_REPLAY), frames=32, **settings).learner_weights
+    names = [name for name in learned if name.endswith("trunk.fields.scaler.graph/clock")]
+    assert [learned[name][0].item() for name in names] == [32] * 4  # with their targets
 
 
 class WeightedSum(GCNConv):
@@ -243,7 +253,7 @@ class Taught(Watcher):
 def test_a_users_layer_and_trained_networks_keep_their_inputs():
     run = gr.train(Everywhere, PPO(), frames=16, **TINY | {"encoder": {"conv": WeightedSum}})
     assert statistics(run.policy, "graph", "x").any()
-    assert not run.policy.trunk.encoder.fields.is_scaled(("w",))
+    assert not run.policy.network.trunk.encoder.fields.scaler.is_scaled(("w",))
 
     Taught.teacher = gr.train(Everywhere, PPO(), frames=16, **TINY).policy
     raw = gr.GraphEncoder(Everywhere().observation_spec["graph"])
@@ -288,7 +298,8 @@ def test_the_scaling_goes_wherever_the_weights_go(tmp_path):
     for policy in (bare, *(gr.load_run(tmp_path / name).policy for name in ("run", "saved"))):
         torch.testing.assert_close(mode(policy), expected)
     data = gr.GraphBatcher(env().observation_spec)(step).data
-    torch.testing.assert_close(bare.trunk.encoder(data), run.policy.trunk(step).rows["node"])
+    encoded = gr.FlatSteps(step).encoded(run.policy.network.trunk)
+    torch.testing.assert_close(bare.network.trunk.encoder(data), encoded["node"])
     torch.testing.assert_close(mode(bare.bfloat16()), expected, atol=0.03, rtol=0.03)
     run.policy.load_state_dict(unscaled.state_dict())
     torch.testing.assert_close(mode(run.policy), mode(unscaled))

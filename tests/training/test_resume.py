@@ -14,9 +14,9 @@ from torchrl.data import Bounded
 import graphrl as gr
 from benchmarks.kills import survives_kills
 from graphrl.runs.algorithm_section import load_algorithm
-from graphrl.runs.state import capture, weights_of
+from graphrl.runs.checkpoint import capture, weights_of
 from graphrl.storage import files
-from graphrl.training import keeper
+from graphrl.training import tracker
 from tests import puzzles
 from tests.faulty import train
 from tests.puzzles import Aim, OneShot, PickNode
@@ -24,7 +24,7 @@ from tests.support import Churn, as_lists
 
 
 def signal_at(frames, number):
-    return lambda done, metrics: os.kill(os.getpid(), number) if done == frames else None
+    return lambda done, metrics, policy: os.kill(os.getpid(), number) if done == frames else None
 
 
 @pytest.mark.parametrize(
@@ -41,12 +41,14 @@ def test_a_resumed_learner_takes_the_very_same_next_step(algorithm, tmp_path, mo
     env, outcomes = gr.vectorize(Churn, 2), []
     batch, start = (
         env.rollout(8, gr.GraphActor(env), break_when_any_done=False),
-        keeper.Keeper.start,
+        tracker.RunTracker.start,
     )
     batch["agents", "state_value"] = torch.zeros(2, 8, 4, 1)
     learners = []
-    monkeypatch.setattr(keeper.Keeper, "start", lambda k: learners.append(k.learner) or start(k))
-    monkeypatch.setattr(keeper.Keeper, "result", lambda k: None)
+    monkeypatch.setattr(
+        tracker.RunTracker, "start", lambda k: learners.append(k.learner) or start(k)
+    )
+    monkeypatch.setattr(tracker.RunTracker, "result", lambda k: None)
     for resume in (False, True):
         gr.train(
             Churn,
@@ -60,7 +62,7 @@ def test_a_resumed_learner_takes_the_very_same_next_step(algorithm, tmp_path, mo
         learner = learners[-1]
         learner.learn(batch.clone(), 0.5)
         stored = as_lists(learner.buffer[:]) if hasattr(learner, "buffer") else None
-        state = {k: v for k, v in capture(learner)[1].items() if not k.startswith("replay")}
+        state = {k: v for k, v in capture(learner)[1].items() if not k.startswith("extra")}
         outcomes.append((weights_of(learner) | state, stored))
     torch.testing.assert_close(outcomes[0][0], outcomes[1][0], rtol=1e-5, atol=1e-7)
     assert outcomes[0][1] == outcomes[1][1]
@@ -189,7 +191,7 @@ def test_resuming_warns_of_what_it_cannot_compare(env, tmp_path):
 def test_resuming_with_other_bounds_is_refused(tmp_path, monkeypatch):
     briefly(Aim, tmp_path)
     monkeypatch.setattr(Aim, "action", Bounded(-2, 2, (1,)))
-    with pytest.raises(ValueError, match="other fields or actions"):
+    with pytest.raises(ValueError, match=r"The run is for another env: .*high=\[1.0\]"):
         briefly(Aim, tmp_path)
 
 

@@ -30,7 +30,7 @@ from graphrl.envs.protocol import (
     require_single_agent,
 )
 from graphrl.envs.stepper import Actions, DeclaredEnv, Rewards
-from graphrl.factories import parameters_of
+from graphrl.settings import parameters_of
 from graphrl.specs.fields import Owner
 from graphrl.specs.graph import BaseGraphSpec
 

@@ -16,7 +16,7 @@ from graphrl.envs.protocol import Agents, Observation, Outcome
 from graphrl.envs.python.episode import EpisodeReader, StepResult
 from graphrl.envs.python.gather import gather, gather_rewards, scatter_actions
 from graphrl.envs.stepper import Actions, DeclaredEnv, Rewards
-from graphrl.factories import parameters_of
+from graphrl.settings import parameters_of
 from graphrl.specs.graph import BaseGraphSpec
 from graphrl.specs.leaves import AgentId
 

@@ -2,7 +2,7 @@
 
 import os
 
-from graphrl.extras import needs
+from graphrl.errors import needs
 
 # Flower reads these on import, and the processes that we start inherit them.
 os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")

@@ -18,10 +18,10 @@ from graphrl.runs.algorithm_section import (
     algorithm_class,
     load_algorithm,
     names_code,
-    stored_algorithm,
+    require_same_class,
 )
+from graphrl.runs.checkpoint import capture, load_weights, restore, weights_of
 from graphrl.runs.config import env_maker, fixed_argument, instances_argument, read_config
-from graphrl.runs.state import capture, load_weights, restore, weights_of
 from graphrl.runs.train_config import TrainConfig
 from graphrl.training.inputs import with_instances
 from graphrl.training.trainer import Trainer, frames_in
@@ -60,7 +60,8 @@ def _ordered_algorithm(section: dict[str, Any], client_config: dict[str, Any]) -
     if not names_code(section):
         kind = algorithm_class(section)
     elif names_code(client_config.get("algorithm")):
-        kind = type(stored_algorithm(section, algorithm_class(client_config["algorithm"])))
+        kind = algorithm_class(client_config["algorithm"])
+        require_same_class(section, kind)
     else:
         raise ValueError(
             f"The server asks for the algorithm {section['name']!r}. To allow its code, name it "
@@ -96,7 +97,7 @@ def train_round(
     )
     (start, end), frames = order["progress"], 0
     with ExitStack() as cleanup:
-        trainer = Trainer(with_instances(config), cleanup)
+        trainer = Trainer(with_instances(config), cleanup, normal=order.get("normal"))
         learner = trainer.learner
         load_weights(learner, request.array_records["arrays"].to_torch_state_dict())
         if "kept" in state:

@@ -16,11 +16,11 @@ from flwr.serverapp.strategy.strategy_utils import aggregate_arrayrecords
 
 from graphrl.envs.seeding import SEED_LIMIT
 from graphrl.errors import InputError
+from graphrl.runs.checkpoint import Tensors, load_weights, require_same_weights, weights_of
 from graphrl.runs.config import read_config, train_arguments
 from graphrl.runs.folder import lock_run
-from graphrl.runs.state import Tensors, load_weights, require_same_weights, weights_of
 from graphrl.runs.train_config import TrainConfig
-from graphrl.training.inputs import with_instances, with_origin
+from graphrl.training.inputs import with_instances, with_warm_start
 from graphrl.training.normalizer import Normalizer
 from graphrl.training.tracker import RunTracker
 from graphrl.training.trainer import Trainer
@@ -107,7 +107,7 @@ def main(grid: Grid, context: Context) -> None:
     require_federable(arguments)
     out = Path(run["out"])
     config = TrainConfig(**{k: v for k, v in arguments.items() if k not in _OF_CLIENTS}, out=out)
-    config = with_instances(with_origin(config))
+    config = with_instances(with_warm_start(config))
     with ExitStack() as cleanup:
         trainer = Trainer(replace(config, num_envs=1), cleanup)
     tracker = RunTracker(config, trainer)
@@ -139,6 +139,7 @@ def _order_training(clients: Clients, tracker: RunTracker, frames: float) -> lis
             **{key: config[key] for key in ("algorithm", "encoder", "normalize")},
             "seed": (config["seed"] * 1009 + 7919 * done + number) % SEED_LIMIT,
             "frames": frames / len(nodes),
+            "normal": tracker.writer.record.normal,
             "progress": [done / config["frames"], (done + frames) / config["frames"]],
         }
         arrays, text = ArrayRecord(weights_of(tracker.learner)), json.dumps(order)

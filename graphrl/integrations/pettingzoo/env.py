@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from graphrl.extras import needs
+from graphrl.errors import needs
 
 with needs("pettingzoo"):
     from pettingzoo import AECEnv

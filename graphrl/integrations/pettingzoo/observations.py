@@ -12,7 +12,7 @@ import networkx as nx
 import numpy as np
 import torch
 
-from graphrl.extras import needs
+from graphrl.errors import needs
 
 with needs("pettingzoo"):
     from pettingzoo import AECEnv, ParallelEnv

@@ -15,7 +15,7 @@ from graphrl.agents.groups import SlotGroup
 from graphrl.agents.schema import EnvSchema
 from graphrl.batching.padding import Limit, Limits, limits_by_type
 from graphrl.envs.base import base_of, close
-from graphrl.extras import needs
+from graphrl.errors import needs
 
 with needs("pettingzoo"):
     from pettingzoo import ParallelEnv

@@ -9,8 +9,7 @@ from xml.etree import ElementTree
 
 import networkx as nx
 
-from graphrl.errors import InputError
-from graphrl.extras import needs
+from graphrl.errors import InputError, needs
 
 with needs("sumo"):
     import sumolib

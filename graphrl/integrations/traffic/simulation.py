@@ -19,7 +19,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from graphrl.extras import needs
+from graphrl.errors import needs
 
 STEP, YELLOW, LEAST_GREEN = 5, 3, 7  # seconds
 SIGHT = 200  # metres

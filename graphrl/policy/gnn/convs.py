@@ -1,16 +1,22 @@
-"""The named layers, behind one signature: ``(source, target, adjacency, edge features)``."""
+"""The named layers of the default GNN. To add one, write its class and list it in ``_NAMED``.
+
+A layer is built from ``(width, edge_width, bipartite)``, and called with ``(source, target,
+adjacency, edges)``. It has its PyG layer as ``conv``, and three flags:
+
+- ``takes_edges``: it gets the edge fields;
+- ``sends_edges``: they reach the target in full, so the encoder need not embed them as well;
+- ``takes_batch``: it gets the graph of each target as a fifth argument.
+"""
 
 from __future__ import annotations
 
 from torch import Tensor, nn
 from torch_geometric import nn as pyg
 
+from graphrl.policy.columns import weight_of
 from graphrl.policy.gnn.adjacency import Adjacency
 from graphrl.policy.gnn.custom_convs import ConvFactory, CustomConv
-from graphrl.policy.gnn.edge_terms import EdgeColumns
-from graphrl.policy.gnn.linear import add_product, layer_plus, weight_of
-from graphrl.policy.gnn.messages import attend, sum_messages
-from graphrl.policy.probing import is_watched
+from graphrl.policy.gnn.messages import EdgeColumns, attend, sum_messages
 from graphrl.ragged.segments import add_rows
 
 
@@ -28,7 +34,7 @@ class _Summing(nn.Module):
     PyG's layer ignores edge features. Here they enter each message, as they do in GINE.
     """
 
-    takes_edges = sends_edges = ends_in_a_sum = True
+    takes_edges = sends_edges = True
     takes_batch = False
 
     def __init__(self, conv: pyg.MessagePassing, width: int, edge_width: int) -> None:
@@ -55,14 +61,10 @@ class _Sage(_Summing):
         self, source: Tensor, target: Tensor, adjacency: Adjacency, edges: EdgeColumns
     ) -> Tensor:
         mean = adjacency.to_mean(self._sum(source, adjacency, edges))
-        if is_watched(self.conv.lin_l):
-            return layer_plus(self.conv.lin_r, target, self.conv.lin_l(mean))
-        return add_product(self.conv.lin_l(mean), self.conv.lin_r, target)
+        return self.conv.lin_l(mean) + self.conv.lin_r(target)
 
 
 class _Gin(_Summing):
-    ends_in_a_sum = False
-
     def __init__(self, width: int, edge_width: int, bipartite: bool) -> None:
         # The norm keeps a sum over many neighbours in the range that training saw.
         update = nn.Sequential(nn.Linear(width, width), nn.LayerNorm(width))
@@ -97,7 +99,7 @@ class _Gcn(_Summing):
 
 
 class _Gatv2(nn.Module):
-    takes_edges, takes_batch, ends_in_a_sum = True, False, True
+    takes_edges, takes_batch = True, False
     sends_edges = False  # they only shift its attention, which does nothing for a lone edge
 
     def __init__(self, width: int, edge_width: int, bipartite: bool) -> None:
@@ -120,7 +122,7 @@ class _Gatv2(nn.Module):
         weight = x.new_zeros(x.shape[1], 0) if conv.lin_edge is None else weight_of(conv.lin_edge)
         mask = explanation_mask(conv, adjacency, x)
         mean = attend(adjacency, x, queries, edges.terms(weight), conv.att[0], mask)
-        return add_product(mean + conv.bias, conv.res, target)
+        return mean + conv.bias + conv.res(target)
 
 
 _NAMED: dict[str, ConvFactory] = {"sage": _Sage, "gin": _Gin, "gatv2": _Gatv2, "gcn": _Gcn}

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +20,7 @@ _OWN_ENCODER = "A layer that needs other inputs belongs in an encoder of your ow
 class CustomConv(nn.Module):
     """The layer that ``factory`` makes. If its output has another width, that is projected."""
 
-    sends_edges = ends_in_a_sum = False
+    sends_edges = False
 
     def __init__(self, factory: ConvFactory, width: int, edge_width: int, bipartite: bool) -> None:
         super().__init__()
@@ -48,8 +47,11 @@ class CustomConv(nn.Module):
     ) -> Tensor:
         if not torch.compiler.is_exporting() and not len(target):  # many layers fail on this
             return target
-        inputs: list[Any] = [(source, target) if self.bipartite else source, adjacency.edge_index]
-        named: dict[str, Any] = {}
+        inputs: list[object] = [
+            (source, target) if self.bipartite else source,
+            adjacency.edge_index,
+        ]
+        named: dict[str, Tensor | None] = {}
         if self.takes_edges and self._edges_by_name:
             named["edge_attr"] = edges
         elif self.takes_edges:

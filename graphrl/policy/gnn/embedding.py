@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from graphrl.policy.features import Columns, join, pointed_at, project
-from graphrl.policy.field_modules import FieldModules
+from graphrl.batching.graphs import Graphs
+from graphrl.policy.columns import Columns, join, pointed_at, project, weight_of
+from graphrl.policy.fields import FieldReader
 from graphrl.policy.gnn.adjacency import Adjacency
-from graphrl.policy.gnn.edge_terms import EdgeColumns
-from graphrl.policy.gnn.inputs import Inputs, Route
-from graphrl.policy.gnn.linear import layer_plus, weight_of
-from graphrl.policy.gnn.messages import sum_messages
+from graphrl.policy.gnn.messages import EdgeColumns, sum_messages
 from graphrl.ragged.segments import add_rows
-from graphrl.specs.fields import Field, GraphSchema, Key
+from graphrl.specs.fields import EdgeType, Field, GraphSchema, Key
 
 States = dict[str, Tensor]
 """``[nodes, hidden]``, by node type."""
 
 
-class Reading:
-    """One pass over some graphs: their fields as columns, and the edges of each route.
+class Route(NamedTuple):
+    """One direction in which messages travel over an edge type."""
+
+    edge_type: EdgeType
+    source: str
+    target: str
+    reversed: bool
+
+
+class GraphInputs:
+    """What the layers of one pass share: the fields as columns, and the edges of each route.
 
     Attributes:
         like: has the dtype and the device of the weights.
@@ -31,12 +38,12 @@ class Reading:
     """
 
     def __init__(
-        self, graphs: Inputs, reader: FieldModules, routes: Sequence[Route], like: Tensor
+        self, graphs: Graphs, reader: FieldReader, routes: Sequence[Route], like: Tensor
     ) -> None:
         self.graphs, self.reader, self.like = graphs, reader, like
-        self.adjacencies: list[Adjacency] = [graphs.adjacency(route) for route in routes]
+        self.adjacencies = [_adjacency(graphs, route) for route in routes]
         self.masks: list[Tensor | None] = [None] * len(routes)
-        self._edges: dict[Any, EdgeColumns] = {}
+        self._edges: dict[EdgeType, EdgeColumns] = {}
 
     def columns(self, fields: Sequence[Field], lookups: bool = True) -> list[Columns]:
         values, dtype = self.graphs.values, self.like.dtype
@@ -44,12 +51,24 @@ class Reading:
 
     def edge_columns(self, route: Route, fields: Sequence[Field]) -> EdgeColumns:
         if route.edge_type not in self._edges:
-            count = self.graphs.edge_index(route.edge_type).shape[1]
+            count = self.graphs.edges(route.edge_type).shape[1]
             for field in fields:
                 if (rows := self.graphs.values[field.key].shape[0]) != count:
                     raise ValueError(f"{field.label} has {rows} rows, for {count} edges.")
             self._edges[route.edge_type] = EdgeColumns(self.columns(fields), count, self.like)
         return self._edges[route.edge_type]
+
+    def at_nodes(self, per_graph: Tensor, node_type: str) -> Tensor:
+        """Each graph's row, in a form that can be added to its nodes."""
+        if self.graphs.count == 1:
+            return per_graph
+        return per_graph.index_select(0, self.graphs.segments[node_type].segment_ids)
+
+
+def _adjacency(graphs: Graphs, route: Route) -> Adjacency:
+    edges = graphs.edges(route.edge_type)
+    sources, targets = graphs.segments[route.source], graphs.segments[route.target]
+    return Adjacency(edges.flip(0) if route.reversed else edges, sources.total, targets.total)
 
 
 class _ContextReference(nn.Module):
@@ -57,7 +76,7 @@ class _ContextReference(nn.Module):
 
     def __init__(self, field: Field, hidden: int) -> None:
         super().__init__()
-        self.field, count = field, field.row.shape.numel()
+        count = field.row.shape.numel()
         self.marks = nn.Parameter(torch.randn(count, hidden))
         self.describe = nn.Linear(hidden * count, hidden, bias=False)
 
@@ -68,114 +87,112 @@ class _ContextReference(nn.Module):
         return marked, self.describe(pointed_at(nodes, rows))
 
 
-class FieldEmbedding(nn.Module):
-    """A base for networks that start from some of the fields, and from each node's in-degree.
+class NodeEmbedding(nn.Module):
+    """Embeds some of the fields, and each node's in-degree.
 
-    Its layers are added in two steps, since stored optimisers know the weights by their order.
+    Args:
+        widths: the fields to read, with the number of columns of each.
+        embedded_routes: the numbers of the routes whose fields go into the state of their targets.
     """
 
-    def _add_inputs(
+    def __init__(
         self,
         schema: GraphSchema,
-        keys: Collection[Key],
         widths: Mapping[Key, int],
-        routes: list[Route],
+        routes: Sequence[Route],
+        embedded_routes: Collection[int],
         hidden: int,
     ) -> None:
-        def chosen(fields: list[Field]) -> list[Field]:
-            return [field for field in fields if field.key in keys]
+        super().__init__()
 
-        self._routes, self._widths, self._hidden = routes, widths, hidden
+        def chosen(fields: list[Field]) -> list[Field]:
+            return [field for field in fields if field.key in widths]
+
+        def width(fields: list[Field]) -> int:
+            return sum(widths[field.key] for field in fields)
+
+        self.routes, self._hidden = routes, hidden
         self._node_fields = {name: chosen(fields) for name, fields in schema.nodes.items()}
         self._edge_fields = [chosen(schema.edges[route.edge_type]) for route in routes]
         self._context_fields = chosen(schema.context)
-        self._pointers = [f for f in chosen(schema.fields) if f.role == "node" and f.target]
-        self.inputs = nn.ModuleList(
-            nn.Linear(max(self._width(own) + sum(r.target == name for r in routes), 1), hidden)
-            for name, own in self._node_fields.items()
-        )
+        self._node_pointers = [f for f in chosen(schema.fields) if f.role == "node" and f.target]
+        self._context_pointers = [field for field in self._context_fields if field.target]
+
+        self.inputs = nn.ModuleList()
+        for name, fields in self._node_fields.items():
+            degrees = sum(route.target == name for route in routes)
+            self.inputs.append(nn.Linear(max(width(fields) + degrees, 1), hidden))
         self.pointers = nn.ModuleList(
-            nn.Linear(hidden * field.row.shape.numel(), hidden) for field in self._pointers
+            nn.Linear(hidden * field.row.shape.numel(), hidden) for field in self._node_pointers
         )
         context = self._context_fields
-        self.context: Any = nn.Linear(self._width(context), hidden) if context else None
-
-    def _add_references_and_edges(self, embedded_routes: Collection[int]) -> None:
-        """The fields of the ``embedded_routes`` go straight into the state of their targets."""
-        self.references: Any = nn.ModuleList(
-            _ContextReference(field, self._hidden) for field in self._context_fields if field.target
+        self.context = nn.Linear(width(context), hidden) if context else None
+        self.references = nn.ModuleList(
+            _ContextReference(field, hidden) for field in self._context_pointers
         )
         self.edge_inputs = nn.ModuleDict()
         for number in embedded_routes:
-            own = self._edge_fields[number]
-            pointers = sum(field.row.shape.numel() for field in own if field.target)
-            inputs = self._width(own) + self._hidden * (1 + pointers)
-            self.edge_inputs[str(number)] = nn.Linear(inputs, self._hidden)
+            fields = self._edge_fields[number]
+            nodes = 1 + sum(field.row.shape.numel() for field in fields if field.target)
+            self.edge_inputs[str(number)] = nn.Linear(width(fields) + hidden * nodes, hidden)
 
-    def _width(self, fields: list[Field]) -> int:
-        return sum(self._widths[field.key] for field in fields)
-
-    def _embed(self, reading: Reading, base: States | None = None) -> States:
+    def forward(self, inputs: GraphInputs, base: States | None = None) -> States:
         """``base`` is what is known of each node already."""
-        own = self._embed_nodes(reading)
+        alone = self._embed_nodes(inputs)
         if base is not None:
-            own = {name: own[name] + base[name] for name in own}
-        state, values = dict(own), reading.graphs.values
-        for field, layer in zip(self._pointers, self.pointers, strict=True):
-            name, pointed = str(field.owner), pointed_at(own[str(field.target)], values[field.key])
-            state[name] = state[name] + layer(pointed)
+            alone = {name: alone[name] + base[name] for name in alone}
+        state, values = dict(alone), inputs.graphs.values
+        for field, layer in zip(self._node_pointers, self.pointers, strict=True):
+            pointed = pointed_at(alone[str(field.target)], values[field.key])
+            state[str(field.owner)] = state[str(field.owner)] + layer(pointed)
         for number, layer in self.edge_inputs.items():
-            name = self._routes[int(number)].target
-            state[name] = state[name] + self._embed_edges(reading, int(number), layer, own)
+            name = self.routes[int(number)].target
+            assert isinstance(layer, nn.Linear)
+            state[name] = state[name] + self._embed_edges(inputs, int(number), layer, alone)
         if self.context is None:
             return state
-        context = project(self.context, join(reading.columns(self._context_fields)))
-        for reference in self.references:
-            name = reference.field.target
-            marks, description = reference(values[reference.field.key], own[name])
+        context = project(self.context, join(inputs.columns(self._context_fields)))
+        for field, reference in zip(self._context_pointers, self.references, strict=True):
+            name = str(field.target)
+            marks, description = reference(values[field.key], alone[name])
             state[name], context = state[name] + marks, context + description
-        return {name: state[name] + reading.graphs.at_nodes(context, name) for name in state}
+        return {name: state[name] + inputs.at_nodes(context, name) for name in state}
 
-    def _embed_nodes(self, reading: Reading) -> States:
-        columns = {name: reading.columns(fields) for name, fields in self._node_fields.items()}
-        edges = zip(self._routes, reading.adjacencies, reading.masks, strict=True)
+    def _embed_nodes(self, inputs: GraphInputs) -> States:
+        columns = {name: inputs.columns(fields) for name, fields in self._node_fields.items()}
+        edges = zip(self.routes, inputs.adjacencies, inputs.masks, strict=True)
         for route, adjacency, mask in edges:
             degree = adjacency.in_degree.unsqueeze(1) if mask is None else adjacency.collect(mask)
-            columns[route.target].append(degree.to(reading.like.dtype).log1p())
-        return {
-            name: project(
-                layer, join(own or [reading.like.new_ones(reading.graphs.sizes[name], 1)])
-            )
-            for layer, (name, own) in zip(self.inputs, columns.items(), strict=True)
-        }
+            columns[route.target].append(degree.to(inputs.like.dtype).log1p())
+        for name in columns:
+            if not columns[name]:
+                columns[name].append(inputs.like.new_ones(inputs.graphs.segments[name].total, 1))
+        layers = zip(columns, self.inputs, strict=True)
+        return {name: project(layer, join(columns[name])) for name, layer in layers}
 
-    def _embed_edges(self, reading: Reading, number: int, layer: Any, own: States) -> Tensor:
+    def _embed_edges(
+        self, inputs: GraphInputs, number: int, layer: nn.Linear, nodes: States
+    ) -> Tensor:
         """The mean of a layer on each edge's fields, its source and the nodes that it points at."""
-        route, fields = self._routes[number], self._edge_fields[number]
-        edges, adjacency = reading.edge_columns(route, fields), reading.adjacencies[number]
+        route, fields = self.routes[number], self._edge_fields[number]
+        edges, adjacency = inputs.edge_columns(route, fields), inputs.adjacencies[number]
         whole = weight_of(layer)
         terms = edges.terms(whole[:, : edges.width])
         for_source, *for_pointers = whole[:, edges.width :].split(self._hidden, 1)
         pointers = [
-            (own[field.target], rows)
+            (nodes[field.target], rows)
             for field in fields
             if field.target
-            for rows in reading.graphs.values[field.key].unsqueeze(-1).flatten(1).unbind(1)
+            for rows in inputs.graphs.values[field.key].unsqueeze(-1).flatten(1).unbind(1)
         ]
-        for (nodes, rows), weight in zip(pointers, for_pointers, strict=True):
-            terms = terms.plus_rows(nodes @ weight.T, rows)
-        sent = nn.functional.linear(own[route.source], for_source, layer.bias)
+        for (targets, rows), weight in zip(pointers, for_pointers, strict=True):
+            terms = terms.plus_rows(targets @ weight.T, rows)
+        sent = nn.functional.linear(nodes[route.source], for_source, layer.bias)
         # GELU, because weights of zero would get no gradient through a ReLU.
-        total = sum_messages(adjacency, sent, terms, reading.masks[number], gelu=True)
+        total = sum_messages(adjacency, sent, terms, inputs.masks[number], gelu=True)
         return adjacency.to_mean(total)
 
 
-def each(layers: Any, states: States) -> States:
+def by_type(layers: Iterable[nn.Module], states: States) -> States:
     """Apply one layer to each node type."""
     return {name: layer(x) for layer, (name, x) in zip(layers, states.items(), strict=True)}
-
-
-def updated(states: States, layers: Any, inputs: States) -> States:
-    """Add one layer's output to the state of each node type."""
-    pairs = zip(layers, states, strict=True)
-    return {name: layer_plus(layer, inputs[name], states[name]) for layer, name in pairs}

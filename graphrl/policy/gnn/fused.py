@@ -36,19 +36,26 @@ def fits_loops(*tensors: Tensor) -> bool:
 
 
 def array(tensor: Tensor) -> np.ndarray:
-    """For use while no gradients are recorded."""
+    """A view for the loops. Call it only while no gradients are recorded."""
     return np.ascontiguousarray(tensor.numpy())
 
 
 def run_loop(
-    loop: Callable[..., None], nodes: int, work: int, *arguments: Any, sums: Sequence[Tensor] = ()
+    loop: Callable[..., None],
+    nodes: int,
+    work: int,
+    *arguments: object,
+    sums: Sequence[Tensor] = (),
 ) -> None:
     """Call ``loop(first, last, *arguments, *sums)`` on shares of the nodes, in torch's threads."""
     threads = min(torch.get_num_threads(), work // _WORK_PER_THREAD)
     if threads < 2:
         loop(0, nodes, *arguments, *map(array, sums))
         return
-    partial_sums = [sums, *([torch.zeros_like(own) for own in sums] for _ in range(threads - 1))]
+    partial_sums = [
+        sums,
+        *([torch.zeros_like(total) for total in sums] for _ in range(threads - 1)),
+    ]
 
     def run(share: int) -> None:
         first, last = nodes * share // threads, nodes * (share + 1) // threads
@@ -60,8 +67,8 @@ def run_loop(
         run(0)
         list(others)
     for total, *more in zip(*partial_sums, strict=True):
-        for own in more:
-            total += own
+        for partial_sum in more:
+            total += partial_sum
 
 
 class Fused(abc.ABC):
@@ -101,8 +108,8 @@ class _Differentiable(torch.autograd.Function):
             return None, *ctx.operation.backward(grad, *ctx.saved_tensors)
         with torch.enable_grad():
             # Through views, or the gradient of one input would count its part in another.
-            inputs = [own.view_as(own) for own in ctx.saved_tensors]
+            inputs = [saved.view_as(saved) for saved in ctx.saved_tensors]
             out = ctx.operation.plain(*inputs)
-        wanted = [own for own in inputs if own.requires_grad]
+        wanted = [tensor for tensor in inputs if tensor.requires_grad]
         grads = iter(torch.autograd.grad(out, wanted, grad, create_graph=goes_higher))
-        return None, *(next(grads) if own.requires_grad else None for own in inputs)
+        return None, *(next(grads) if tensor.requires_grad else None for tensor in inputs)

@@ -9,11 +9,10 @@ threads with other nodes never write to one row. They get their own copy of any 
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
-from graphrl.ragged.compiled import Array, compiled, inlined
+from graphrl.ragged.kernels import Array, compiled, inlined
 
 LEAK = 0.2
 """The slope of attention's leaky ReLU below zero, as in PyG."""
@@ -25,7 +24,7 @@ _DP = tuple(np.float32(8 * (n + 1) * a) for n, a in enumerate(_P))
 
 
 @inlined
-def _sum_of(row: Array, start: int, size: int) -> Any:
+def _sum_of(row: Array, start: int, size: int) -> np.float32:
     total = _ZERO
     for j in range(size):
         total += row[np.uint64(start + j)]  # a signed index might count from the end, which is slow
@@ -33,13 +32,13 @@ def _sum_of(row: Array, start: int, size: int) -> Any:
 
 
 @inlined
-def _fill(row: Array, start: int, size: int, value: Any) -> None:
+def _fill(row: Array, start: int, size: int, value: np.float32) -> None:
     for j in range(size):
         row[np.uint64(start + j)] = value
 
 
 @inlined
-def _gelu(x: Any) -> Any:
+def _gelu(x: np.float32) -> tuple[np.float32, np.float32]:
     """Its value and its slope, without a call that would keep the loop from vectorising."""
     u = min(abs(x), np.float32(10))
     p = _ONE + u * (_P[0] + u * (_P[1] + u * (_P[2] + u * (_P[3] + u * (_P[4] + u * _P[5])))))
@@ -84,7 +83,7 @@ def _add_term_gradients(
     d_values: Array,
     d_table: Array,
 ) -> None:
-    """``d_values`` has no rows if nobody needs it."""
+    """``d_values`` has no rows if that gradient is not needed."""
     for k in range(values.shape[1]):
         value = values[edge, k]
         if value != 0:
@@ -180,9 +179,9 @@ def attend(
     values, codes, table = terms
     width, heads = x.shape[1], shares.shape[1]
     size, message = width // heads, np.empty(width, np.float32)
-    own = np.flatnonzero((edges[1] >= first) & (edges[1] < last))
+    in_share = np.flatnonzero((edges[1] >= first) & (edges[1] < last))
     highest = np.full((last - first, heads), -np.inf, np.float32)
-    for edge in own:
+    for edge in in_share:
         source, target = edges[0, edge], edges[1, edge]
         _write_message(message, x, source, edge, values, codes, table)
         for j in range(width):
@@ -192,12 +191,12 @@ def attend(
             shares[edge, head] = score = _sum_of(message, head * size, size)
             highest[target - first, head] = max(highest[target - first, head], score)
     totals = np.zeros((last - first, heads), np.float32)
-    for edge in own:
+    for edge in in_share:
         place = edges[1, edge] - first
         for head in range(heads):
             shares[edge, head] = math.exp(shares[edge, head] - highest[place, head])
             totals[place, head] += shares[edge, head]
-    for edge in own:
+    for edge in in_share:
         source, target = edges[0, edge], edges[1, edge]
         for head in range(heads):
             shares[edge, head] /= totals[target - first, head]
@@ -238,9 +237,9 @@ def attend_backward(
             message[j] += queries[target, j]
             d_score[j] = grad[target, j] * (x[source, j] - out[target, j])
         for head in range(heads):
-            start, own = head * size, shares[edge, head]
-            _fill(share, start, size, own)
-            _fill(d_score, start, size, own * _sum_of(d_score, start, size))
+            start, weight = head * size, shares[edge, head]
+            _fill(share, start, size, weight)
+            _fill(d_score, start, size, weight * _sum_of(d_score, start, size))
         for j in range(width):
             d_leaky = d_score[j] * (_ONE if message[j] > 0 else _LEAK)
             d_scorer[j] += d_leaky * message[j]

@@ -1,16 +1,78 @@
-"""Sums of messages with edge features, and attention."""
+"""Messages with edge features, and attention, without an ``[edges, width]`` tensor."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn import functional
 from torch_geometric.utils import softmax
 
+from graphrl.policy.columns import Columns, Lookup
 from graphrl.policy.gnn import loops
 from graphrl.policy.gnn.adjacency import Adjacency
-from graphrl.policy.gnn.edge_terms import EdgeTerms
 from graphrl.policy.gnn.fused import Fused, array, run_loop
+
+
+class EdgeTerms(NamedTuple):
+    """For each edge, a weighted sum of the rows of a table.
+
+    Attributes:
+        values: ``[edges, k]`` weights of the first ``k`` rows.
+        codes: ``[edges, any]`` numbers of further rows to add.
+        table: ``[rows, width]``.
+    """
+
+    values: Tensor
+    codes: Tensor
+    table: Tensor
+
+    def per_edge(self) -> Tensor:
+        """The ``[edges, width]`` sums."""
+        total = self.values @ self.table[: self.values.shape[1]]
+        for codes in self.codes.unbind(1):
+            total = total + self.table.index_select(0, codes)
+        return total
+
+    def plus_rows(self, table: Tensor, rows: Tensor) -> EdgeTerms:
+        """Also add one row of ``table`` for each edge, or nothing for -1."""
+        joined = torch.cat([self.table, table.new_zeros(1, table.shape[1]), table])
+        codes = torch.cat([self.codes, rows.unsqueeze(1) + self.table.shape[0] + 1], 1)
+        return EdgeTerms(self.values, codes, joined)
+
+
+class EdgeColumns:
+    """The fields of one edge type side by side, as the inputs of linear layers."""
+
+    def __init__(self, parts: Sequence[Columns], count: int, like: Tensor) -> None:
+        values, codes = [like.new_zeros(count, 0)], [like.new_zeros(count, 0, dtype=torch.int64)]
+        self._spans: list[slice] = []  # the columns of the values
+        self.width = 0
+        for part in parts:
+            if isinstance(part, Lookup):
+                assert part.codes is not None
+                codes.append(part.codes + self.width)
+                self.width += part.width
+            else:
+                values.append(part)
+                self._spans.append(slice(self.width, self.width + part.shape[1]))
+                self.width += part.shape[1]
+        self.values = values[-1] if len(values) <= 2 else torch.cat(values, 1)
+        self.codes = codes[0] if len(codes) == 1 else torch.cat(codes, 1) + self.values.shape[1]
+
+    def terms(self, weight: Tensor) -> EdgeTerms:
+        """Their product with a ``[width, columns]`` weight."""
+        if weight.shape[1] != self.width:
+            raise ValueError(
+                f"Expected {weight.shape[1]} columns of edge fields, got {self.width}."
+            )
+        table = weight.T
+        if self.codes.shape[1]:
+            table = torch.cat([*(table[span] for span in self._spans), table])
+        return EdgeTerms(self.values, self.codes, table)
 
 
 def sum_messages(
@@ -78,7 +140,9 @@ class _MessageSum(_OverEdges):
         )
         return out
 
-    def backward(self, grad: Tensor, x: Tensor, values: Tensor, table: Tensor) -> list:
+    def backward(
+        self, grad: Tensor, x: Tensor, values: Tensor, table: Tensor
+    ) -> list[Tensor | None]:
         d_x, d_values, d_table = _room_for_gradients(x, values, table)
         inputs = self.adjacency.checked, array(x), self._terms(values, table), self.gelu
         arrays = *inputs, array(grad), array(d_x), array(d_values)
@@ -100,7 +164,7 @@ class _Attention(_OverEdges):
 
     def _arrays(
         self, x: Tensor, values: Tensor, table: Tensor, queries: Tensor, scorer: Tensor
-    ) -> tuple:
+    ) -> tuple[object, ...]:
         terms, edges = self._terms(values, table), self.adjacency.checked
         return edges, array(x), array(queries), terms, array(scorer).ravel(), *self._results
 
@@ -111,7 +175,7 @@ class _Attention(_OverEdges):
         run_loop(loops.attend, out.shape[0], values.shape[0] * x.shape[1], *self._arrays(*inputs))
         return out
 
-    def backward(self, grad: Tensor, *inputs: Tensor) -> list:
+    def backward(self, grad: Tensor, *inputs: Tensor) -> list[Tensor | None]:
         x, values, table, queries, scorer = inputs
         d_x, d_values, d_table = _room_for_gradients(x, values, table)
         d_queries, d_scorer = x.new_zeros(queries.shape), x.new_zeros(scorer.numel())

@@ -67,7 +67,7 @@ class JobShop(BatchedGraphEnv, Problem, HasBaseline):
         jobs: Size = 10,
         machines: Size = 10,
         *,
-        bounds: bool = False,
+        bounds: bool = True,
         num_envs: int = 1,
         device: torch.device | str | None = None,
     ) -> None:

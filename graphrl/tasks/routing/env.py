@@ -51,7 +51,7 @@ class Routing(GraphEnv, Problem, HasBaseline, HasPositions):
         load: float = 0.9,
         ticks: int = 20,
         *,
-        link_state: bool = False,
+        link_state: bool = True,
     ) -> None:
         self._sizes = size_range(routers, "routers", 5)
         if not 0 <= load <= 1 or ticks < 1:

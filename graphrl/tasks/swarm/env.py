@@ -41,9 +41,7 @@ class Swarm(GraphEnv, HasBaseline, HasPositions):
 
     baseline = staticmethod(reference.steer_with_repulsion)
 
-    def __init__(
-        self, robots: Size = 10, density: float = 1.0, *, egocentric: bool = False
-    ) -> None:
+    def __init__(self, robots: Size = 10, density: float = 1.0, *, egocentric: bool = True) -> None:
         self._sizes = size_range(robots, "robots", 1)
         if not density > 0:
             raise InputError(f"density must be positive, got {density}.")

@@ -12,8 +12,7 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from graphrl.errors import InputError
-from graphrl.extras import needs
+from graphrl.errors import InputError, needs
 from graphrl.tasks.tsp.instances import Cities, CitiesLike, checked, generate
 
 if TYPE_CHECKING:  # PyVRP is optional

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from graphrl.ragged.compiled import Array, compiled
+from graphrl.ragged.kernels import Array, compiled
 from graphrl.tasks.tsp.instances import Cities
 
 CHOICES = 20

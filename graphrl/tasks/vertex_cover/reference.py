@@ -13,7 +13,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from graphrl.batching.batcher import GraphBatcher
-from graphrl.ragged.compiled import Array, compiled
+from graphrl.ragged.kernels import Array, compiled
 from graphrl.ragged.tensor import Ragged
 from graphrl.specs.graph import GraphSpec
 from graphrl.tasks.baselines import pick_nodes

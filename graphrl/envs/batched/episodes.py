@@ -1,2 +1,0 @@
-# FORWARD
-from graphrl.envs.batched.outputs import differ as differ

@@ -1,1 +1,0 @@
-"""Export a policy to ONNX."""

@@ -1,2 +1,0 @@
-# FORWARD
-from graphrl.plots.graphs import film as film

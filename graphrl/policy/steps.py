@@ -1,0 +1,108 @@
+"""The border between TensorDicts and the networks, which work on a row for each agent."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import InteractionType, TensorDictModuleBase, set_interaction_type
+from tensordict.nn.probabilistic import interaction_type
+from torch import nn
+
+from graphrl.agents.core import AgentGroup, AgentRows
+from graphrl.batching.graphs import Graphs
+from graphrl.errors import MissingFieldError
+from graphrl.policy.encoding import Encoded
+from graphrl.policy.probing import has_hooks
+from graphrl.policy.trunk import Trunk
+
+PolicyLike = Callable[[TensorDictBase], TensorDictBase]
+"""Any function or module that writes actions into steps."""
+
+
+class FlatSteps:
+    """Steps as several networks read them: batched once, and encoded once by each encoder.
+
+    Give it to ``GraphActor.distribution``, ``GraphCritic.values`` or ``GraphQ.values``. They return
+    a row for each present agent, without the empty slots. Make a new one after the weights change.
+
+    Args:
+        steps: a TensorDict of any batch size.
+        check: False skips the checks of node numbers and options, each of which waits for a GPU.
+            That is for steps which a network has read before, such as collected ones.
+        wants_log_prob: whether an actor that acts on them writes ``"action_log_prob"``.
+
+    Examples:
+        >>> from graphrl.tasks import Swarm
+        >>> env = gr.vectorize(Swarm, num_envs=2)
+        >>> flat = gr.FlatSteps(env.rollout(3))
+        >>> distribution = gr.GraphActor(env).distribution(flat)
+        >>> distribution.log_prob(flat.steps["agents", "action"]).shape  # 2 x 3 steps of 10
+        torch.Size([60])
+    """
+
+    def __init__(
+        self, steps: TensorDictBase, *, check: bool = True, wants_log_prob: bool = True
+    ) -> None:
+        self.steps, self._check, self.wants_log_prob = steps, check, wants_log_prob
+        self._graphs: dict[object, tuple[Graphs, torch.device]] = {}
+        self._agents: dict[tuple[Graphs, AgentGroup], AgentRows] = {}
+        self._encoded: dict[tuple[Graphs, nn.Module, bool], Encoded] = {}
+
+    def agents(self, trunk: Trunk) -> AgentRows:
+        """The agents of the trunk's group, in the graphs as the trunk sees them."""
+        graphs, home = self._read_graphs(trunk)
+        key = graphs, trunk.group
+        if key not in self._agents:
+            self._agents[key] = AgentRows.from_steps(self.steps, *key, check=self._check, home=home)
+        return self._agents[key]
+
+    def encoded(self, trunk: Trunk) -> Encoded:
+        graphs, _ = self._read_graphs(trunk)
+        key = graphs, trunk.encoder, torch.is_grad_enabled()
+        if key not in self._encoded:
+            self._encoded[key] = trunk.encode(graphs)
+        return self._encoded[key]
+
+    def _read_graphs(self, trunk: Trunk) -> tuple[Graphs, torch.device]:
+        """The graphs on the trunk's device, and the device that they came from."""
+        env_schema, device = trunk.env_schema, trunk.mix.weight.device
+        key = frozenset(env_schema.graph.keys), env_schema.key, device
+        if key not in self._graphs:
+            try:
+                graphs = env_schema.read_graphs(self.steps, check=self._check)
+            except MissingFieldError as error:
+                error.add_note("The module was built for an env with another graph spec.")
+                raise
+            self._graphs[key] = graphs.to(device), graphs.device
+        return self._graphs[key]
+
+
+class GraphModule(TensorDictModuleBase, abc.ABC):
+    """The base of our TensorDict modules, and the one reader of TorchRL's exploration mode."""
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        explore = interaction_type() in (None, InteractionType.RANDOM)
+        return self.write(FlatSteps(tensordict), explore).steps
+
+    @abc.abstractmethod
+    def write(self, flat: FlatSteps, explore: bool) -> FlatSteps:
+        """Set the ``out_keys``. Returns the steps that the next module should read."""
+
+
+def call(module: PolicyLike, flat: FlatSteps, explore: bool) -> FlatSteps:
+    """Run any module or function. Ours share the work in ``flat``, and are told how to choose."""
+    if is_plain(module):
+        assert isinstance(module, GraphModule)
+        return module.write(flat, explore)
+    with set_interaction_type(InteractionType.RANDOM if explore else InteractionType.DETERMINISTIC):
+        return FlatSteps(module(flat.steps))
+
+
+def is_plain(module: object) -> bool:
+    """Whether it is one of our modules, without a hook or a ``forward`` of the user's."""
+    if not isinstance(module, GraphModule):
+        return False
+    return type(module).forward is GraphModule.forward and not has_hooks(module)

@@ -1,0 +1,112 @@
+"""A checkpoint, and a learner's state as the named tensors and plain values that it holds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from graphrl.algorithms.base import Learner
+from graphrl.errors import InputError
+
+Tensors = dict[str, Tensor]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A header and tensors, as ``docs/formats.md`` describes them."""
+
+    header: dict[str, Any]
+    tensors: Tensors
+
+    def weights(self, prefix: str, module: nn.Module) -> Tensors:
+        """The ``state_dict`` under ``prefix``, with the names that ``module`` has for it."""
+        return strip_prefix(prefix, self.tensors)
+
+    def learner_state(self, learner: Learner) -> Tensors:
+        """The tensors of its weights, its optimisers, its random state and its extra state."""
+        return self.tensors
+
+
+def add_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
+    return {f"{prefix}.{name}": value for name, value in tensors.items()}
+
+
+def strip_prefix(prefix: str, tensors: Mapping[str, T]) -> dict[str, T]:
+    """Undo :func:`add_prefix`."""
+    start = f"{prefix}."
+    return {n.removeprefix(start): value for n, value in tensors.items() if n.startswith(start)}
+
+
+def weights_of(learner: Learner) -> Tensors:
+    """All networks, their targets and their normalisers. Nothing in them comes from one graph."""
+    return dict(learner.named_parameters()) | dict(learner.named_buffers())
+
+
+def weight_difference(stored: Mapping[str, Tensor], built: Mapping[str, Tensor]) -> str | None:
+    """The first weight that has another shape on each side, or is missing on one."""
+    for name in sorted(stored.keys() | built.keys()):
+        there, here = (
+            list(side[name].shape) if name in side else "missing" for side in (stored, built)
+        )
+        if there != here:
+            return f"the weight {name!r} is {there} there, and {here} here"
+    return None
+
+
+def require_same_weights(built: Mapping[str, Tensor], stored: Mapping[str, Tensor]) -> None:
+    if difference := weight_difference(stored, built):
+        raise InputError(
+            f"The stored weights do not fit: {difference}. The env's fields and actions, the "
+            "algorithm and the encoder must agree."
+        )
+
+
+@torch.no_grad()
+def load_weights(learner: Learner, weights: Mapping[str, Tensor]) -> None:
+    built = weights_of(learner)
+    require_same_weights(built, weights)
+    for name, value in built.items():
+        value.copy_(weights[name])
+
+
+def optimized(learner: Learner) -> Iterator[tuple[str, Optimizer, Tensor]]:
+    """Each weight of each optimiser, with the prefix of its state in a checkpoint."""
+    names = {weight: name for name, weight in learner.named_parameters()}
+    for number, optimizer in enumerate(learner.optimizers):
+        prefix = f"optimizer{number}" if number else "optimizer"
+        for group in optimizer.param_groups:
+            for weight in group["params"]:
+                yield f"{prefix}.{names[weight]}", optimizer, weight
+
+
+def capture(learner: Learner) -> tuple[dict[str, Any], Tensors]:
+    """All that training needs beside the weights: optimisers, random state and extra state."""
+    values, extra = learner.extra_state()
+    tensors = add_prefix("extra", extra) | {"random.cpu": torch.get_rng_state()}
+    for prefix, optimizer, weight in optimized(learner):
+        state = optimizer.state.get(weight, {})
+        if not all(isinstance(value, Tensor) for value in state.values()):
+            raise TypeError(f"{type(optimizer).__name__} has state other than tensors to save.")
+        tensors |= add_prefix(prefix, state)
+    device = next(learner.parameters()).device
+    if device.type != "cpu":
+        tensors[f"random.{device.type}"] = torch.get_device_module(device).get_rng_state(device)
+    return values, tensors
+
+
+def restore(learner: Learner, values: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    for prefix, optimizer, weight in optimized(learner):
+        if state := strip_prefix(prefix, tensors):
+            moved = {key: value.to(weight.device, copy=True) for key, value in state.items()}
+            optimizer.state[weight] = moved
+    learner.load_extra_state(values, strip_prefix("extra", tensors))
+    torch.set_rng_state(tensors["random.cpu"].clone())
+    device = next(learner.parameters()).device
+    if device.type != "cpu" and (key := f"random.{device.type}") in tensors:
+        torch.get_device_module(device).set_rng_state(tensors[key].clone(), device)

@@ -1,0 +1,39 @@
+"""All that graphrl knows of its earlier formats. Other code sees today's format only.
+
+A change to what a run stores raises the version in ``storage/files.py`` or ``runs/folder.py``, adds
+a step here, and adds frozen files to ``tests/formats``.
+
+- ``configs.py``: a setting that is added, or whose default changes, gets its old value written out.
+- ``headers.py``: one step for each version of a checkpoint's header.
+- ``weights.py``: the old name of each weight, and the value of those that did not exist.
+- ``clamping.py``: the one old network that differs by more than its weights.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from graphrl.runs.checkpoint import Checkpoint
+from graphrl.runs.migrations.clamping import NORMALS, ClampedNormal
+from graphrl.runs.migrations.configs import upgrade_config_file
+from graphrl.runs.migrations.headers import upgrade_header
+from graphrl.runs.migrations.weights import OldCheckpoint, upgrade_state_dict
+from graphrl.storage.files import VERSIONS, malformed, read_file, version_of
+
+__all__ = [
+    "NORMALS",
+    "ClampedNormal",
+    "read_checkpoint",
+    "upgrade_config_file",
+    "upgrade_state_dict",
+]
+
+
+def read_checkpoint(path: Path, *, mapped: bool = False) -> Checkpoint:
+    header, tensors = read_file(path, "checkpoint", mapped=mapped)
+    version = version_of(path)
+    if version == VERSIONS["checkpoint"]:
+        return Checkpoint(header, tensors)
+    with malformed(path):
+        upgrade_header(header, tensors, version)
+    return OldCheckpoint(header, tensors)

@@ -1,0 +1,130 @@
+"""Bring the header of an old checkpoint up to today's, one version at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from graphrl.agents.as_json import load_env_schema
+from graphrl.runs.migrations.clamping import has_single_bound
+from graphrl.runs.migrations.configs import upgrade_config
+from graphrl.runs.names import CUSTOM, is_import_path
+
+Header = dict[str, Any]
+
+_ENCODER = {"hidden": 64, "depth": 3, "conv": "sage", "reverse": False, "static": None}
+_KINDS = {"ppo": "actor", "sac": "actor", "reinforce": "actor", "imitation": "actor"}
+_KINDS |= {"dqn": "q", "vdn": "q", "qmix": "q"}
+
+
+def upgrade_header(header: Header, tensors: Mapping[str, Tensor], version: int) -> None:
+    if version < 2:
+        header["fingerprints"] = None
+    if version < 4:
+        header["fixed"] = {}
+    if version < 5:
+        _from_version_4(header, tensors)
+    if version < 2 and "best_judged_by" in header:  # it validated on other episodes
+        header["best_judged_by"] = None
+
+
+def _from_version_4(header: Header, tensors: Mapping[str, Tensor]) -> None:
+    header["schema"] = header.pop("layout")
+    header["actors"] = _actors(header, tensors)
+    clamps = any(_clamps(header, entry, tensors) for entry in header["actors"])
+    header["normal"] = "clamped" if clamps else "squashed"
+    for name, player in header["fixed"].items():
+        if isinstance(player, dict):
+            entry = {"group": name, "weights": f"fixed.{name}", "encoder": 0}
+            header["fixed"][name] = _with_config(entry, header, player, player["encoder"], tensors)
+        # A network's digest covered the names of its weights. One that is stored needs none.
+        if player is not None:
+            header["fingerprints"].pop(f"fixed.{name}", None)
+        elif not is_import_path(header["config"]["fixed"][name]):
+            header["fingerprints"][f"fixed.{name}"] = None
+
+    config = header["config"] = upgrade_config(header["config"])
+    if "replay" in header:  # only the last checkpoint of a training has these
+        header["extra_state"], header["best_score"] = (
+            header.pop("replay"),
+            header.pop("best_return"),
+        )
+        header["best_judged_by"] = [config["best"], config["validation_steps"]]
+        if config["algorithm"].get("extends", config["algorithm"]["name"]) == "dqn":
+            header["extra_state"].setdefault("turns", [])
+
+
+def _actors(header: Header, tensors: Mapping[str, Tensor]) -> list[dict[str, Any]]:
+    """What each built-in algorithm made of the run's settings."""
+    section, encoder = header["config"]["algorithm"], header["config"]["encoder"]
+    names = [group["name"] for group in header["schema"]["groups"]]
+    names = [name for name in names if name not in header["fixed"]]
+    kind = _KINDS.get(section.get("extends", section["name"]))
+    entries = []
+    encoders: dict[object, int] = {}
+    for number, name in enumerate(names):
+        weights = "policy" if len(names) == 1 else f"policy.module.{number}"
+        entry = {"group": name, "weights": weights, "config": None}
+        if section["name"] == "own_loop":
+            actor = section["actors"][number]
+        elif kind is None:  # a user's algorithm, which may have made any module
+            entries.append(entry)
+            continue
+        else:
+            actor = {"network": kind}
+            if kind == "actor":
+                actor |= {key: section[key] for key in ("memory", "critic_only") if key in section}
+        has_own = not section["shared_groups"] or (encoder != CUSTOM and name in encoder)
+        # Where the choice was code, equal weights show which groups shared it.
+        sharer = (name if has_own else None, tuple(actor.get("critic_only", ())))
+        if encoder == CUSTOM and not _has_first_encoder(weights, tensors):
+            sharer = (name, sharer[1])
+        entry["encoder"] = encoders.setdefault(sharer, len(encoders))
+        entries.append(_with_config(entry, header, actor, encoder, tensors))
+    return entries
+
+
+def _has_first_encoder(prefix: str, tensors: Mapping[str, Tensor]) -> bool:
+    def encoder_under(prefix: str) -> list[Tensor]:
+        names = [name for name in sorted(tensors) if name.startswith(f"{prefix}.")]
+        return [tensors[name] for name in names if ".trunk.encoder." in name]
+
+    first, this = encoder_under("policy.module.0"), encoder_under(prefix)
+    return len(first) == len(this) > 0 and all(map(Tensor.equal, first, this))
+
+
+def _with_config(
+    entry: dict[str, Any],
+    header: Header,
+    actor: Mapping[str, Any],
+    encoder: Mapping[str, Any] | str,
+    tensors: Mapping[str, Tensor],
+) -> dict[str, Any]:
+    settings = None
+    if not isinstance(encoder, str):
+        common = {key: value for key, value in encoder.items() if key in _ENCODER}
+        of_group = {} if entry["group"] in _ENCODER else encoder.get(entry["group"], {})
+        settings = _ENCODER | common | of_group
+    config = {
+        "schema": header["schema"],
+        "group": entry["group"],
+        "kind": actor["network"],
+        "encoder": settings,
+        "memory": actor.get("memory", False),
+        "critic_only": list(actor.get("critic_only", ())),
+        "normal": "clamped" if _clamps(header, entry, tensors) else "squashed",
+    }
+    return entry | {"config": config}
+
+
+def _clamps(header: Header, entry: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> bool:
+    """Version 1 had no flag. A later one set it to 0 when it resumed such a run."""
+    if header["fingerprints"] is None:
+        groups = load_env_schema(header["schema"]).groups
+        return any(
+            has_single_bound(group.parts) for group in groups if group.name == entry["group"]
+        )
+    names = [name for name in tensors if name.startswith(f"{entry['weights']}.")]
+    return any(not tensors[name] for name in names if name.endswith(".smooth_bounds"))

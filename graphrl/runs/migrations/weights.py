@@ -1,0 +1,230 @@
+"""Find the weights of today's modules among those of versions 1 to 4.
+
+A user's module or learner may hold ours at any path, and TorchRL's losses copy ours under further
+paths. So the search starts from the names that the module has today. Each rule offers an old
+spelling for a part of a name, and the spelling that is stored counts.
+"""
+
+from __future__ import annotations
+
+import re
+import zlib
+from collections.abc import Iterable, Mapping
+from itertools import chain
+from urllib.parse import unquote
+
+import torch
+from torch import Tensor, nn
+
+from graphrl.algorithms.base import Learner
+from graphrl.errors import InputError
+from graphrl.policy.actor import GraphActor
+from graphrl.policy.heads import DefaultHead
+from graphrl.policy.scaling import is_statistics
+from graphrl.runs.checkpoint import (
+    Checkpoint,
+    Tensors,
+    add_prefix,
+    optimized,
+    strip_prefix,
+    weight_difference,
+    weights_of,
+)
+from graphrl.runs.migrations.clamping import ClampedNormal, has_single_bound
+
+# Each is today's pattern and an old spelling. Names get a leading dot before these apply.
+_OF_NETWORKS = [
+    (r"\.embedding\.(inputs|pointers|context|references|edge_inputs)\.", r".\1."),
+    (r"\.trunk\.mix\.", ".trunk.readout.0."),
+    (r"\.(fields|own_features)\.networks\.", r".\1."),
+    (r"\.network\.heads\.0\.", ".head."),  # of a GraphQ
+    (r"\.network\.(trunk|memory|heads|base)\.(?!.*\.network\.\1\.)", r".\1."),
+    # RLlib's module and Stable-Baselines3's extractor
+    (r"\.network\.policy\.trunk\.", ".network.trunk."),
+    (r"\.network\.policy\.heads\.0\.", ".network.head."),
+    (r"\.network\.policy\.heads\.0\.hidden\.", ".policy.0."),
+    (r"\.network\.policy\.heads\.0\.out\.", ".policy.2."),
+]
+# The built-in learners kept their networks in TorchRL's losses. "twin" marks a row of a stack.
+_OF_LEARNERS = [
+    (r"^\.critics\.(\d+)\.(?!\d)", r".groups.\1.critic."),
+    (r"^\.value_scales\.(\d+)\.", r".groups.\1."),
+    (r"^\.policy\.module\.(\d+)\.", r".groups.\1.clip.actor_network."),
+    (r"^\.policy\.", ".groups.0.clip.actor_network."),
+    (r"^\.targets\.(\d+)\.(?!\d)", r".losses.\1.target_value_network_params."),
+    (r"^\.targets\.0\.(?!\d)", ".losses.0.target_local_value_network_params."),
+    (r"^\.(target_|)mixer\.trunk\.", r".losses.0.\1mixer_network_params.module."),
+    (r"^\.(target_|)mixer\.", r".losses.0.\1mixer_network_params."),
+    (r"^\.critics\.(\d+)\.(\d)\.(.*)", r".losses.\1.qvalue_network_params.\3 twin \2"),
+    (r"^\.targets\.(\d+)\.(\d)\.(.*)", r".losses.\1.target_qvalue_network_params.\3 twin \2"),
+    (r"^\.log_alphas\.(\d+)", r".losses.\1.log_alpha"),
+]
+# Version 2 added the first two, and version 4 the last. With zeros, they change no output.
+_ADDED = re.compile(r"\.(references|edge_inputs)\.|\.waiting$")
+# A flag, and the settings and copies that TorchRL's losses held for the built-in learners.
+_DROPPED = re.compile(r"\.smooth_bounds$|^\.losses\.\d+\.|^\.groups\.\d+\.(gae|clip)\.")
+
+
+class _OldWeights:
+    """The tensors of an old ``state_dict``, looked up by their names in ``module``."""
+
+    def __init__(self, module: nn.Module, needed: Mapping[str, Tensor], stored: Tensors) -> None:
+        self.names, self._needed, self._stored = needed.keys(), needed, stored
+        self._rules = _OF_NETWORKS + (_OF_LEARNERS if isinstance(module, Learner) else [])
+        paths = [f"{name}." for name, _ in module.named_modules(remove_duplicate=False)]
+        self._positions = _positions([*paths, *needed])
+        # A shared weight may be stored under any of its paths.
+        self._aliases: dict[int, list[str]] = {}
+        for name, tensor in needed.items():
+            self._aliases.setdefault(id(tensor), []).append(name)
+
+    def spellings(self, name: str) -> list[str]:
+        """The most changed first, and ``name`` itself last."""
+        numbered = ".".join(
+            self._positions.get(name[: part.end()], part[0]) for part in re.finditer(r"[^.]+", name)
+        )
+        names = [_with_checksum(f".{numbered}")]
+        for pattern, old in self._rules:
+            names = list(dict.fromkeys([*(re.sub(pattern, old, new) for new in names), *names]))
+        return [*(old[1:] for old in names), name]
+
+    def places(self, name: str) -> list[tuple[str, int | None]]:
+        """The stored names of a weight, each with its row if twin critics were stacked there."""
+        places = []
+        for alias in self._aliases[id(self._needed[name])]:
+            for spelling in self.spellings(alias):
+                old, _, twin = spelling.partition(" twin ")
+                if old in self._stored:
+                    places.append((old, int(twin) if twin else None))
+                    break
+        return places
+
+    def upgraded(self) -> Tensors:
+        """What has no place in the module keeps its old name, so that loading refuses it."""
+        weights, unused = Tensors(), dict(self._stored)
+        for name, blank in self._needed.items():
+            if places := self.places(name):
+                old, twin = places[0]
+                weights[name] = self._stored[old] if twin is None else self._stored[old][twin]
+                if is_statistics(name):
+                    weights[name] = _with_flag(weights[name], blank)
+            elif is_statistics(name) or _ADDED.search(f".{name}"):
+                weights[name] = torch.zeros_like(blank)
+            elif name.rpartition(".")[2] == "idle_weight":  # a critic without turns had 0
+                waiting = name.removesuffix("idle_weight") + "waiting"
+                had_turns = waiting in self._needed and bool(self.places(waiting))
+                weights[name] = blank.detach() * had_turns
+            for old, _ in places:
+                unused.pop(old, None)
+        return weights | {old: unused[old] for old in unused if not _DROPPED.search(f".{old}")}
+
+
+def _positions(names: Iterable[str]) -> dict[str, str]:
+    """Heads and groups were numbered. By its path, the number of each."""
+    siblings: dict[str, list[str]] = {}
+    for name in names:
+        for found in re.finditer(r"(?:^|\.)(?:heads(?=\.action)|members(?=\.for/))\.[^.]+", name):
+            path = name[: found.end()]
+            known = siblings.setdefault(path.rpartition(".")[0], [])
+            if path not in known:
+                known.append(path)
+    positions = {path: str(at) for paths in siblings.values() for at, path in enumerate(paths)}
+    return positions | {parent: "module" for parent in siblings if parent.endswith("members")}
+
+
+def _with_checksum(name: str) -> str:
+    """Statistics were named after a checksum of their field's key, and had no scaler."""
+    if not is_statistics(name):
+        return name
+    parent, scaler, field = name.rsplit(".", 2)
+    key = tuple(map(unquote, field.split("/")))
+    holder = f"{parent}.encoder_inputs" if scaler == "encoder_scaler" else parent
+    return f"{holder}.statistics_{zlib.crc32(repr(key).encode()):08x}"
+
+
+def _with_flag(statistics: Tensor, blank: Tensor) -> Tensor:
+    """Only a scaled field had statistics, so they get a last row that says so."""
+    for axis, (old, new) in enumerate(zip(statistics.shape, blank.shape, strict=False)):
+        if (old, new) == (4, 5):
+            return torch.cat([statistics, torch.ones_like(statistics.narrow(axis, 0, 1))], axis)
+    return statistics
+
+
+class OldCheckpoint(Checkpoint):
+    """Its header is today's already. Its tensors get their names when a module asks for them."""
+
+    def weights(self, prefix: str, module: nn.Module) -> Tensors:
+        stored = strip_prefix(prefix, self.tensors)
+        return _OldWeights(module, module.state_dict(keep_vars=True), stored).upgraded()
+
+    def learner_state(self, learner: Learner) -> Tensors:
+        every_path = chain(
+            learner.named_parameters(remove_duplicate=False),
+            learner.named_buffers(remove_duplicate=False),
+        )
+        old = _OldWeights(learner, dict(every_path), strip_prefix("learner", self.tensors))
+        weights, kept = old.upgraded(), weights_of(learner)
+        aliases = old.names - kept.keys()
+        state = add_prefix(
+            "learner", {n: value for n, value in weights.items() if n not in aliases}
+        )
+        state |= add_prefix("extra", strip_prefix("replay", self.tensors))
+        state |= add_prefix("random", strip_prefix("random", self.tensors))
+        for prefix, _, _ in optimized(learner):
+            optimizer, _, name = prefix.partition(".")
+            for old_name, twin in old.places(name)[:1]:
+                for key, value in strip_prefix(f"{optimizer}.{old_name}", self.tensors).items():
+                    is_stacked = twin is not None and value.ndim  # the count of steps is shared
+                    state[f"{prefix}.{key}"] = value[twin] if is_stacked else value
+        return state
+
+
+def upgrade_state_dict(module: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Load a ``state_dict`` that any release saved, so that the module gives the same outputs.
+
+    Args:
+        module: one of graphrl's networks, or a module that holds some, built as it was then.
+        state: what its ``state_dict()`` gave.
+
+    Returns:
+        The same weights under today's names, which ``load_state_dict`` takes from now on.
+
+    Examples:
+        >>> from graphrl.tasks import VertexCover
+        >>> actor, saved = gr.GraphActor(VertexCover()), gr.GraphActor(VertexCover()).state_dict()
+        >>> gr.upgrade_state_dict(actor, saved).keys() == actor.state_dict().keys()
+        True
+    """
+    needed = module.state_dict(keep_vars=True)
+    others = {name: value for name, value in needed.items() if not isinstance(value, Tensor)}
+    tensors = {name: value for name, value in needed.items() if name not in others}
+    stored = {name: value for name, value in state.items() if isinstance(value, Tensor)}
+    old = _OldWeights(module, tensors, stored)
+    weights = old.upgraded()
+    if difference := weight_difference(weights, tensors):
+        raise InputError(
+            f"The state_dict does not fit: {difference}. Build the module for the same env, and "
+            "with the same encoder, memory, heads and readout. A task may need its old form, such "
+            "as JobShop(bounds=False), Swarm(egocentric=False), Routing(link_state=False) or "
+            "simple_spread(landmarks=False)."
+        )
+    _require_same_bounds(module, old, stored)
+    upgraded = weights | {name: state.get(name, value) for name, value in others.items()}
+    module.load_state_dict(upgraded)
+    return upgraded
+
+
+def _require_same_bounds(module: nn.Module, old: _OldWeights, stored: Tensors) -> None:
+    for path, actor in module.named_modules():
+        if not isinstance(actor, GraphActor):
+            continue
+        for name, head in actor.named_modules(prefix=path):
+            if not (isinstance(head, DefaultHead) and has_single_bound([head.part])):
+                continue
+            old_name, _ = old.places(f"{name}.out.bias")[0]
+            flag = stored.get(old_name.removesuffix("out.bias") + "smooth_bounds", 0)
+            if old_name != f"{name}.out.bias" and not flag and head.normal is not ClampedNormal:
+                raise InputError(
+                    f"These weights clamp {head.part.label!r} at its one bound. Build the actor "
+                    "with normal=graphrl.runs.migrations.ClampedNormal."
+                )

@@ -1,0 +1,221 @@
+"""Go on with a stored run: take the settings that were left out from it, and refuse other ones."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torchrl.envs import EnvBase
+
+from graphrl.agents.as_json import load_env_schema
+from graphrl.agents.fit import require_fit
+from graphrl.algorithms.base import Algorithm, settings_left_out
+from graphrl.errors import InputError
+from graphrl.inference.fixed import RANDOM
+from graphrl.runs.algorithm_section import (
+    dump_algorithm,
+    is_same_algorithm,
+    refuse_own_loop,
+)
+from graphrl.runs.checkpoint import Checkpoint, Tensors, add_prefix, strip_prefix
+from graphrl.runs.fingerprints import require_same_fingerprints
+from graphrl.runs.migrations import read_checkpoint
+from graphrl.runs.names import CUSTOM, as_setting, import_path, is_import_path
+from graphrl.runs.policies import load_fixed
+from graphrl.runs.record import Record, split_partial, with_defaults
+from graphrl.runs.train_config import INSTANCE_KEYS, SETTINGS, TrainConfig
+from graphrl.settings import checked, parameters_of
+from graphrl.specs.fields import leaves
+from graphrl.storage.files import StrPath
+
+_MUST_AGREE = (
+    "env",
+    "env_args",
+    "validation_args",
+    "algorithm",
+    "encoder",
+    "heads",
+    "readout",
+    "seed",
+    "validation_episodes",
+    "normalize",
+)
+_BUDGET = {"frames", "seconds"}
+
+
+def last_checkpoint(out: StrPath | None, *, mapped: bool = False) -> Checkpoint | None:
+    """None if there is no run, or if it did not get that far."""
+    if out is None:
+        return None
+    path = Path(out, "last.safetensors")
+    if path.exists():
+        return read_checkpoint(path, mapped=mapped)
+    if path.with_name("best.safetensors").exists():
+        raise FileNotFoundError(f"{path} is missing, and resuming needs it.")
+    return None
+
+
+def stored_settings(passed: Mapping[str, Any]) -> Checkpoint | None:
+    """If the arguments of ``train`` resume a run: its checkpoint, with only the fixed weights."""
+    last = last_checkpoint(passed.get("out"), mapped=True) if passed.get("resume") else None
+    if last is None:
+        return None
+    refuse_own_loop(last.header["config"]["algorithm"])
+    fixed = {name: value.clone() for name, value in strip_prefix("fixed", last.tensors).items()}
+    return dataclasses.replace(last, tensors=add_prefix("fixed", fixed))
+
+
+def with_stored_settings(passed: Mapping[str, Any], stored: Checkpoint) -> dict[str, Any]:
+    """The arguments of ``train``, with the run's value for each that is left out or None.
+
+    That includes those of the env, the algorithm and the encoder. Code never comes from the run.
+    """
+    config = stored.header["config"]
+    passed = {key: value for key, value in passed.items() if value is not None}
+    # A new limit replaces both old ones, as the other may be used up.
+    replaced = _BUDGET if _BUDGET & passed.keys() else set()
+    settings = {key: config[key] for key in SETTINGS if key in config and key not in replaced}
+    for key in INSTANCE_KEYS:
+        if config[key] != CUSTOM and not is_import_path(config[key]):
+            settings[key] = config[key]
+    if config["fixed"] and "fixed" not in passed:
+        settings["fixed"] = _stored_players(stored)
+    settings |= passed
+
+    settings["env"] = _with_arguments(passed["env"], config["env"], config["env_args"])
+    if config["validation_args"] and config["validation_args"] != CUSTOM:
+        arguments = config["env_args"] | config["validation_args"]
+        validation = passed.get("validation", split_partial(passed["env"])[0])
+        settings["validation"] = _with_arguments(validation, config["env"], arguments)
+    elif "validation" in passed:
+        settings["validation"] = _with_arguments(
+            passed["validation"], config["env"], config["env_args"]
+        )
+    if isinstance(passed.get("algorithm"), Algorithm):
+        settings["algorithm"] = _with_hyperparameters(passed["algorithm"], config["algorithm"])
+    if config["encoder"] != CUSTOM and isinstance(passed.get("encoder", {}), Mapping):
+        settings["encoder"] = _merged(config["encoder"], passed.get("encoder", {}))
+    return settings | {"init": None}
+
+
+def _with_arguments(
+    make_env: Callable[..., EnvBase], name: str | None, stored: Mapping[str, Any]
+) -> Callable[..., EnvBase]:
+    kind, passed = split_partial(make_env)
+    if name is None or import_path(kind) != name:
+        return make_env
+    parameters = parameters_of(kind)
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    left_out = {key: stored[key] for key in stored if takes_any or key in parameters}
+    return partial(kind, **checked(kind, left_out, "env_args") | passed)
+
+
+def _with_hyperparameters(algorithm: Algorithm, section: Mapping[str, Any]) -> Algorithm:
+    if not is_same_algorithm(section, dump_algorithm(algorithm)):
+        return algorithm
+    names = settings_left_out(algorithm)
+    stored = {name: section[name] for name in names if section.get(name, CUSTOM) != CUSTOM}
+    stored.pop("expert", None)  # it names code
+    return dataclasses.replace(algorithm, **checked(type(algorithm), stored, "algorithm"))
+
+
+def _merged(stored: Mapping[str, Any], passed: Mapping[str, Any]) -> dict[str, Any]:
+    """An encoder's settings, which may hold further ones under the name of a group."""
+    merged = {**stored, **passed}
+    for key in stored.keys() & passed.keys():
+        if isinstance(stored[key], Mapping) and isinstance(passed[key], Mapping):
+            merged[key] = _merged(stored[key], passed[key])
+    return merged
+
+
+def _stored_players(stored: Checkpoint) -> dict[str, object]:
+    players: dict[str, object] = {}
+    for actor in load_fixed(stored, load_env_schema(stored.header["schema"])):
+        name = str(actor.group.name)
+        if actor.policy is None:
+            raise InputError(
+                f"The run had the fixed groups {sorted(stored.header['fixed'])}, and {name!r} was "
+                "played by code, which it does not hold. Pass the same fixed= again."
+            )
+        players[name] = RANDOM if stored.header["fixed"][name] == RANDOM else actor.policy
+    return players
+
+
+def require_same_training(stored: Checkpoint, record: Record, settings: TrainConfig) -> None:
+    header = stored.header
+    _require_same_inputs(header["config"], record.config)
+    _require_same_settings(header["config"], record.config, _defaults(settings))
+    _require_same_opponents(stored, record)
+    require_same_fingerprints(header["fingerprints"], record.fingerprints)
+    require_fit(load_env_schema(header["schema"]), record.env_schema, "The run", exact=True)
+
+
+def _require_same_inputs(stored: Mapping[str, Any], current: Mapping[str, Any]) -> None:
+    advice = "To change that, start a new run with this one as init."
+    for name in INSTANCE_KEYS:
+        if (stored[name] is None) != (current[name] is None):
+            had = "without" if stored[name] is None else "with"
+            raise InputError(
+                f"The run was trained {had} {name}, so it must go on {had} them. {advice}"
+            )
+    were_fixed, are_fixed = sorted(stored["fixed"] or ()), sorted(current["fixed"] or ())
+    if were_fixed != are_fixed:
+        raise InputError(
+            f"The run had the fixed groups {were_fixed}, so it cannot go on with {are_fixed}. "
+            + advice
+        )
+
+
+def _require_same_settings(
+    stored: Mapping[str, Any], current: Mapping[str, Any], defaults: Mapping[str, Any]
+) -> None:
+    before, now, assumed = (
+        dict(leaves({key: config[key] for key in _MUST_AGREE if key in config}))
+        for config in (stored, current, defaults)
+    )
+    if is_same_algorithm(stored["algorithm"], current["algorithm"]):
+        before["algorithm", "name"] = now["algorithm", "name"]
+    # The name comes first, as another algorithm also has other settings.
+    for key in [("algorithm", "name"), *sorted(before.keys() | now.keys())]:
+        old = before.get(key, assumed.get(key))
+        if old != now.get(key):
+            raise InputError(
+                f"The run has {'.'.join(key)}={old}, so it cannot go on with {now.get(key)}."
+            )
+
+
+def _defaults(settings: TrainConfig) -> dict[str, Any]:
+    """A user's env or algorithm may have gained a setting, which must then keep its default.
+
+    Migrations write out those that our own classes gain.
+    """
+    algorithm = {
+        field.name: as_setting(field.default)
+        for field in dataclasses.fields(settings.algorithm)
+        if field.default is not dataclasses.MISSING
+    }
+    env_args = with_defaults(split_partial(settings.env)[0], {})
+    return {"env_args": env_args, "algorithm": dump_algorithm(settings.algorithm) | algorithm}
+
+
+def _require_same_opponents(stored: Checkpoint, record: Record) -> None:
+    """A network that the run holds is compared by its weights, and code by its fingerprint."""
+    for actor in load_fixed(stored, record.env_schema):
+        name = str(actor.group.name)
+        before, now = stored.header["fixed"][name], record.fixed[name]
+        same = before == now
+        if isinstance(before, dict) and isinstance(now, dict):
+            weights = strip_prefix(now["weights"], record.fixed_weights)
+            same = _are_equal(strip_prefix("policy", actor.state_dict()), weights)
+        if not same:
+            raise InputError(f"The run was trained with another fixed.{name}, so it cannot go on.")
+
+
+def _are_equal(first: Tensors, second: Tensors) -> bool:
+    if first.keys() != second.keys():
+        return False
+    return all(torch.equal(value, second[name].to(value)) for name, value in first.items())

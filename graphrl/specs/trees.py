@@ -1,3 +1,0 @@
-# FORWARD
-from graphrl.specs.fields import leaves as leaves
-from graphrl.specs.fields import nest as nest

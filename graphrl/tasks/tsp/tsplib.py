@@ -1,2 +1,0 @@
-# FORWARD
-from graphrl.tasks.tsp.instances import read as read

@@ -1,2 +1,0 @@
-# FORWARD
-from graphrl.training.tracker import RunTracker as Keeper  # noqa: F401
