@@ -55,4 +55,4 @@ def _settings_and_seed(path: Path) -> tuple[str, int | None]:
     seed = config.pop("seed", None)
     for key in ("progress", *INSTANCE_KEYS):  # the fingerprints stand for the instances
         config.pop(key, None)
-    return json.dumps([config, header["layout"], header["fingerprints"]], sort_keys=True), seed
+    return json.dumps([config, header["schema"], header["fingerprints"]], sort_keys=True), seed

@@ -209,7 +209,10 @@ class _PresentRows:
     fit = log_prob
 
     def entropy(self) -> Tensor:
-        return self._distribution.entropy()[self._present]
+        try:
+            return self._distribution.entropy()[self._present]
+        except NotImplementedError:  # as for TanhNormal. One draw is right on average.
+            return -self.log_prob(self._distribution.rsample())
 
     def rsample_and_log_prob(self) -> tuple[dict[ActionPart, Tensor], Tensor]:
         action = self._distribution.rsample()

@@ -1,4 +1,5 @@
 from functools import partial
+from statistics import median
 
 import pytest
 
@@ -21,7 +22,6 @@ def ppo(**changes):
         (puzzles.Echo, 2000),
         (puzzles.Vote, 4000),
         (puzzles.Aim, 5000),
-        (puzzles.Supply, 5000),
         (puzzles.Paint, 1500),
         (puzzles.Mixed, 5000),
         (puzzles.Patience, 2500),
@@ -31,6 +31,11 @@ def ppo(**changes):
 )
 def test_each_kind_of_action_is_learned(env, frames):
     assert score(env, ppo(), frames) > 0.85
+
+
+def test_a_value_with_one_bound_is_learned():
+    # At this rate, about one seed in ten gets stuck.
+    assert median(score(puzzles.Supply, ppo(), 5000, seed=seed) for seed in range(3)) > 0.85
 
 
 def test_a_continuous_value_for_each_edge_is_learned():

@@ -105,7 +105,8 @@ def test_a_greedy_policys_results_do_not_depend_on_num_envs(env):
     policy = randomize(gr.GraphActor(gr.vectorize(env, 1)))
     few, many = (gr.evaluate(policy, env, episodes=5, num_envs=count) for count in (2, 5))
     assert few.returns == pytest.approx(many.returns)
-    assert len(set(few.returns)) > 1
+    assert few.lengths == many.lengths
+    assert len(set(zip(few.returns, few.lengths, strict=True))) > 1
 
 
 def test_evaluating_leaves_the_global_generator_as_it_was():
@@ -205,13 +206,13 @@ def test_a_dense_agent_whose_done_flag_stays_set_has_left():
     assert result.agent_returns["clients"] == [2, 4]
 
 
-def test_a_policy_for_other_actions_is_warned_of():
+def test_a_policy_for_other_actions_is_refused():
     class Wider(users_envs.GraphTensors):
         def __init__(self):
             super().__init__()
             self.action_spec = Categorical(3)
 
-    with pytest.warns(UserWarning, match="built for another action"):
+    with pytest.raises(ValueError, match=r"the action of the agent is .*n=3.* there, and .*n=2"):
         gr.evaluate(gr.GraphActor(Wider()), users_envs.GraphTensors, episodes=1)
 
 

@@ -39,9 +39,9 @@ def answer(frames, **weights):
 def test_weights_are_averaged_by_frames_and_keep_their_form():
     mean = average([answer(100, w=[1.0], n=3), answer(300, w=[3.0], n=7)])
     torch.testing.assert_close(mean, {"w": torch.tensor([2.5]), "n": torch.tensor(6)})
-    with pytest.raises(ValueError, match="'v' is missing"):
+    with pytest.raises(ValueError, match=r"'v' is \[1\] there, and missing here"):
         average([answer(1, w=[1.0]), answer(1, v=[1.0])])
-    with pytest.raises(ValueError, match=r"'w' is \[1\] on one side and \[2\]"):
+    with pytest.raises(ValueError, match=r"'w' is \[2\] there, and \[1\] here"):
         average([answer(1, w=[1.0]), answer(1, w=[1.0, 2.0])])
 
 

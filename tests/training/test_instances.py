@@ -209,7 +209,8 @@ def test_a_run_goes_on_only_with_the_same_instances(folder, tmp_path):
     assert train(instances=folder).config["instances"] == str(folder)
     moved = folder.rename(tmp_path / "moved")
     assert train(instances=moved, frames=24).metrics["seconds"][-1][0] == 24
-    with pytest.raises(ValueError, match="with instances, so it must go on with them"):
+    assert train(frames=32).config["instances"] == str(moved)
+    with pytest.raises(ValueError, match="without validation_instances, so it must go on without"):
         train(validation_instances=moved)
     (moved / "a.txt").write_text("9")
     with pytest.raises(ValueError, match="other instances"):
@@ -225,8 +226,9 @@ def test_a_run_goes_on_only_with_the_same_kind_of_validation(tmp_path):
         gr.train, env, PPO, **TINY, instances=[nx.path_graph(4)], out=tmp_path, resume=True
     )
     assert train(validation=env).config["validation_args"]["nodes"] == 8
+    assert train(frames=32).config["validation_args"]["nodes"] == 8
     with pytest.raises(ValueError, match="validation_args"):
-        train()
+        train(validation=partial(VertexCover, nodes=9))
 
 
 @pytest.mark.filterwarnings("error:.*cannot be compared")
