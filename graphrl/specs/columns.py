@@ -70,7 +70,8 @@ def read_column(graphs: FlatStack, field: Field) -> Tensor:
             if Ragged in set(map(type, values)):
                 raise ValueError(
                     f"{field.label} is context, so expected a plain tensor and not a Ragged. If "
-                    "these steps were loaded into a GraphStorage, pass spec= to it."
+                    "these steps were loaded into a GraphStorage, pass spec= to it. If it was "
+                    "unpickled, move them to one with spec= by state_dict and load_state_dict."
                 )
             column = stack.dense(values)
             field.check_form(tuple(column.shape[len(graphs.batch_size) :]), column.dtype)

@@ -26,7 +26,7 @@ from graphrl.ragged.tensor import Ragged
 from graphrl.specs.fields import Key, as_key
 from graphrl.specs.graph import BaseGraphSpec, find_graph_spec, schema_of
 from graphrl.storage.files import StrPath, malformed, read_file, write_file
-from graphrl.storage.migrations import upgrade_buffer
+from graphrl.storage.migrations import upgrade_buffer, upgrade_pickled_storage
 from graphrl.storage.pool import Allocator, Pool
 from graphrl.storage.step_table import StepTable, dump_table, load_table, time_axis
 
@@ -74,10 +74,10 @@ class GraphStorage(LazyStackStorage):
         super().__init__(int(max_size), device=torch.device(device))
         if scratch_dir is not None and self.device.type != "cpu":
             raise ValueError("A storage with a scratch_dir must be on the CPU.")
-        self._graph_key: Key = ("graph",)
+        key: Key = ("graph",)
         if isinstance(spec, Composite) and not isinstance(spec, BaseGraphSpec):
-            self._graph_key, spec = find_graph_spec(spec)
-        self._schema = None if spec is None else schema_of(spec)
+            key, spec = find_graph_spec(spec)
+        self._packer = None if spec is None else Packer(schema_of(spec), key)
         self._allocate = Allocator(self.device, None if scratch_dir is None else Path(scratch_dir))
         self._empty()
 
@@ -112,6 +112,10 @@ class GraphStorage(LazyStackStorage):
 
     def __getstate__(self) -> dict[str, object]:
         return super().__getstate__() | {"_whole": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        upgrade_pickled_storage(state)
+        super().__setstate__(state)
 
     def __len__(self) -> int:
         return self._length
@@ -208,8 +212,8 @@ class GraphStorage(LazyStackStorage):
 
     def _pack(self, steps: TensorDictBase) -> TensorDictBase:
         """Dense steps with ``Ragged`` graph fields. They may be ``steps`` themselves."""
-        if self._schema is not None:
-            return Packer(self._schema, self._graph_key).as_packed(steps)
+        if self._packer is not None:
+            return self._packer.as_packed(steps)
         stack = FlatStack.of(steps)
         if not _is_packed(stack):
             raise ValueError(
@@ -297,14 +301,14 @@ class GraphStorage(LazyStackStorage):
             )
         with malformed("The saved storage"):
             table = load_table(header["columns"], state_dict["tensors"])
-            if self._schema is not None:
-                upgrade_buffer(table, self._graph_key, self._schema.context)
+            if self._packer is not None:
+                upgrade_buffer(table, self._packer)
             steps = table.steps((table.count,)).to(self.device)
         before = dict(vars(self))
         self._empty()
         try:
             if table.count:
-                checked = steps if self._schema is None else self._pack(steps)
+                checked = steps if self._packer is None else self._pack(steps)
                 self._write(torch.arange(table.count, device=self.device), StepTable.of(checked))
         except BaseException:
             self.__dict__.update(before)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
@@ -13,7 +14,7 @@ from graphrl.agents.schema import EnvSchema
 from graphrl.batching.packer import Packer
 from graphrl.specs.graph import BaseGraphSpec
 from graphrl.storage.files import StrPath, malformed, read_file, write_file, writer_lock
-from graphrl.storage.migrations import upgrade_rollout
+from graphrl.storage.migrations import upgrade_pickled_rollout, upgrade_rollout
 from graphrl.storage.step_table import StepTable, concatenate, dump_table, load_table, time_axis
 
 
@@ -41,6 +42,10 @@ class Rollout:
     def spec(self) -> BaseGraphSpec:
         """The spec of the steps' graphs."""
         return self.env_schema.spec
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        upgrade_pickled_rollout(state)
+        vars(self).update(state)
 
 
 def save_rollout(
