@@ -6,13 +6,14 @@ sb3-contrib takes. The two have different shapes, or else the same meaning.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NoReturn
 
 import numpy as np
+from gymnasium import spaces
 from torch import Tensor
 
-from graphrl.integrations.spaces import MASK, Name, Space, branches, categories, leaf_spaces, spaces
+from graphrl.integrations.spaces import MASK, Space, branches, categories, leaf_spaces
 from graphrl.specs.fields import as_array
 
 MASKS_METHOD = "action_masks"
@@ -40,59 +41,70 @@ def read_mask(space: Space, mask: object) -> object:
     if mask is None:
         return None
     if (children := branches(space)) is not None:
-        masks = split_mask(space, mask)
-        return {str(name): read_mask(children[name], masks[name]) for name in masks}
+        by_name = {str(name): child for name, child in children.items()}
+        masks = split_mask(space, mask, by_name)
+        return {name: read_mask(by_name[name], masks[name]) for name in masks}
     if categories(space) is None:
         require_all_allowed(mask, str(space))
         return None
     return mask_table(space, mask)
 
 
-def split_mask(space: Space, mask: object) -> dict[Name, object]:
-    """The masks of the parts of a ``Dict`` or ``Tuple`` space, by key or place."""
-    children = branches(space) or {}
+def split_mask(space: Space | None, mask: object, names: Collection[str]) -> dict[str, object]:
+    """The masks of the parts ``names`` of an action. One row needs a ``space`` with those parts."""
     if mask is None:
         return {}
-    if isinstance(space, spaces.Dict) and isinstance(mask, Mapping):
-        if mask.keys() <= children.keys():
-            return dict(mask)
-    ends = np.cumsum([_option_count(child) for child in children.values()])
-    numbers = _as_numbers(mask)
-    if numbers is not None and numbers.ndim == 1:
+    numbers, children = _as_numbers(mask), branches(space)
+    places = [str(place) for place in range(len(names))]
+    if isinstance(mask, Mapping) and not isinstance(space, spaces.Tuple):
+        if set(map(str, mask)) <= set(names):
+            return {str(name): of_part for name, of_part in mask.items()}
+    elif children is not None and numbers is not None and numbers.ndim == 1:
+        ends = np.cumsum([_option_count(child) for child in children.values()])
         if len(numbers) == ends[-1]:
-            return dict(zip(children, np.split(numbers, ends[:-1]), strict=True))
-    elif isinstance(space, spaces.Tuple) and (items := _items(mask, len(children))):
-        return dict(zip(children, items, strict=True))
+            return dict(zip(map(str, children), np.split(numbers, ends[:-1]), strict=True))
+    elif set(names) == set(places) and (items := _items(mask, len(places))):
+        return dict(zip(places, items, strict=True))
     container = "dict" if isinstance(space, spaces.Dict) else "tuple"
-    refuse(mask, space, f"a {container} with a mask for each of the parts {list(children)}")
+    if children is None:
+        container = "dict or tuple"
+    form = f"a {container} with a mask for each of the parts {list(names)}"
+    refuse(mask, "action=" if children is None else space, form)
 
 
 def mask_table(space: Space, mask: object) -> np.ndarray:
     """``[*space.shape, most values]``: whether each component may take each of its values."""
     found = categories(space)
     assert found is not None
-    exists = np.arange(found.counts.max()) < found.counts[..., None]
+    table = found.exists
     if mask is None:
-        return exists
-    if isinstance(space, spaces.MultiBinary) and (bits := _as_bits(mask, space)) is not None:
-        return np.stack([bits != 1, bits != 0], -1)
-    flags = as_flags(mask, int(found.counts.sum()))
-    if flags is None:
-        flags = _joined_rows(mask, found.counts)
-    if flags is None:
-        refuse(mask, space, _standard_form(space, found.counts))
-    table = np.zeros_like(exists)
-    table[exists] = flags
+        return table
+    form = f"one row of {found.counts.sum()} flags (booleans, or 0 and 1)"
+    if isinstance(space, spaces.MultiBinary):
+        form = f"an int for each bit (0 or 1 fixes it, and 2 leaves it free), or {form}"
+        bits = _as_numbers(mask)
+        # Booleans do not count: True may as well mean that a bit is free as that it is 1.
+        if bits is not None and bits.shape == space.shape and bits.dtype != bool:
+            if np.isin(bits, (0, 1, 2)).all():
+                return np.stack([bits != 1, bits != 0], -1)
+    elif found.counts.ndim:
+        form = f"a row of flags for each component, or {form}"
+    if (flags := as_flags(mask, found.counts)) is None:
+        refuse(mask, space, form)
+    table[table.copy()] = flags
     return table
 
 
-def as_flags(mask: object, count: int) -> np.ndarray | None:
-    """``mask`` as booleans, if it is one row of ``count`` flags."""
+def as_flags(mask: object, counts: np.ndarray) -> np.ndarray | None:
+    """``mask`` as one row of booleans, if it is one row or has a row for each of the ``counts``."""
     numbers = _as_numbers(mask)
-    if numbers is None or numbers.shape != (count,):
+    if numbers is not None and numbers.shape == (counts.sum(),):
+        flags = numbers.astype(bool)
+        return flags if (flags == numbers).all() else None
+    if not counts.ndim or not (items := _items(mask, len(counts))):
         return None
-    flags = numbers.astype(bool)
-    return flags if (flags == numbers).all() else None
+    rows = [row for row in map(as_flags, items, counts) if row is not None]
+    return np.concatenate(rows) if len(rows) == len(counts) else None
 
 
 def require_all_allowed(mask: object, action: str) -> None:
@@ -107,33 +119,6 @@ def refuse(mask: object, action: object, form: str) -> NoReturn:
         f"The action mask for {action} must be {form}; got {mask!r:.80}. Pass mask=, a function "
         "that returns the mask in that form."
     )
-
-
-def _standard_form(space: Space, counts: np.ndarray) -> str:
-    one_row = f"one row of {counts.sum()} flags (booleans, or 0 and 1)"
-    if isinstance(space, spaces.MultiBinary):
-        return f"an int for each bit (0 or 1 fixes it, and 2 leaves it free), or {one_row}"
-    return f"a row of flags for each component, or {one_row}" if counts.ndim else one_row
-
-
-def _as_bits(mask: object, space: spaces.MultiBinary) -> np.ndarray | None:
-    """Booleans do not count: True may as well mean that a bit is free as that it is 1."""
-    bits = _as_numbers(mask)
-    if bits is None or bits.shape != space.shape or bits.dtype == bool:
-        return None
-    return bits if np.isin(bits, (0, 1, 2)).all() else None
-
-
-def _joined_rows(mask: object, counts: np.ndarray) -> np.ndarray | None:
-    """The flags of a mask that is nested like ``counts``, with a row for each component."""
-    if not counts.ndim:
-        return as_flags(mask, int(counts))
-    rows = []
-    for item, count in zip(_items(mask, len(counts)), counts, strict=False):
-        if (row := _joined_rows(item, count)) is None:
-            return None
-        rows.append(row)
-    return np.concatenate(rows) if rows else None
 
 
 def _items(mask: object, count: int) -> list[object]:

@@ -1,40 +1,145 @@
-"""What one agent observes in a fixed-size env: a flat dict of arrays."""
+"""A graph env as other frameworks take it: action spaces, padded observations and their GNN."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
 
 import numpy as np
 import torch
+from gymnasium import spaces
+from gymnasium.vector.utils import batch_space
 from tensordict import TensorDict, TensorDictBase
-from torch import Tensor
+from torch import Tensor, nn
 from torchrl.data import TensorSpec
+from torchrl.envs import EnvBase
 
-from graphrl.agents.core import AgentGroup
+from graphrl.agents.categorical import CategoricalPart
+from graphrl.agents.core import ActionPart, AgentGroup, AgentRows, DiscretePart
 from graphrl.agents.groups import SlotGroup
+from graphrl.agents.legal import PASS
+from graphrl.agents.per_row import PerRowPart
 from graphrl.agents.schema import EnvSchema
 from graphrl.batching.graphs import Graphs
 from graphrl.batching.padding import MASKS, Limits, mask_name, pad_graphs, unpad_graphs
-from graphrl.integrations.action_spaces import ActionSpaces, Masks
-from graphrl.integrations.spaces import MASK, spaces, to_box
-from graphrl.specs.fields import Field, Owner, RowFormat, as_array
+from graphrl.envs.base import close
+from graphrl.integrations.spaces import (
+    MASK,
+    Path,
+    Space,
+    categories,
+    dict_space,
+    leaf_spaces,
+    pick,
+    to_box,
+    to_space,
+)
+from graphrl.policy.networks import EncoderChoice, NetworkOptions, Networks
+from graphrl.policy.steps import FlatSteps
+from graphrl.ragged.tensor import Ragged
+from graphrl.specs.fields import Field, Key, Owner, RowFormat, as_array, nest, reshaped
 from graphrl.specs.leaves import EMPTY
 
 Arrays = dict[str, np.ndarray]
+Masks = dict[ActionPart, np.ndarray]
+"""For each discrete part of an agent, a row of flags for each component, all of one length."""
+EnvSource: TypeAlias = EnvBase | Callable[[], EnvBase]
+
+# Entries are not named with dots, as frameworks name their modules after them.
+_NODE_OF_AGENT = "agent/node"
 
 
-def _name(*key: str) -> str:
-    """Not with dots, as frameworks name their modules after these."""
-    return "/".join(key)
+class ActionSpaces:
+    """``limits`` has the most rows of each type that an action is about.
+
+    Attributes:
+        space: that of the whole action.
+        by_part: that of each part.
+        discrete: the values of each discrete part, in the order of ``space``.
+    """
+
+    def __init__(self, group: AgentGroup, limits: Mapping[Owner, int], padded: bool) -> None:
+        if any(part.dependence is not None for part in group.parts):
+            raise ValueError(
+                "A Gymnasium space takes no After, as a mask cannot depend on another part."
+            )
+        self.by_part = {part: _space_of(part, limits, padded) for part in group.parts}
+        self.space = dict_space(nest({part.path: self.by_part[part] for part in group.parts}))
+        part_at: dict[Path, ActionPart] = {part.path: part for part in group.parts}
+        self.discrete = {
+            part_at[path]: found
+            for path, space in leaf_spaces(self.space)
+            if (found := categories(space)) is not None
+        }
+
+    def masks(self, agents: AgentRows) -> list[Masks]:
+        tables = {}
+        for part, found in self.discrete.items():
+            table = tables[part] = np.zeros((len(agents), *found.exists.shape), bool)
+            if not isinstance(part, DiscretePart):  # a value for each row, which has no mask
+                table[:] = found.exists
+                continue
+            options = part.options(agents)
+            if part.kind != "selection":
+                table.flat[options.source.cpu().numpy()] = True
+                continue
+            rows = options.action.cpu().numpy()
+            if (rows >= (most := found.counts - part.optional)).any():
+                raise ValueError(f"Row {rows.max()} can be chosen, but max_options is {most}.")
+            table[options.choices.segment_ids.cpu().numpy(), rows] = True
+        return [{part: tables[part][agent] for part in tables} for agent in range(len(agents))]
+
+    def flags(self, masks: Masks | None) -> np.ndarray:
+        """A flag for each value of each discrete component. Without ``masks``, none is set."""
+        if not masks:
+            return np.zeros(sum(found.counts.sum() for found in self.discrete.values()), bool)
+        return np.concatenate([masks[part][found.exists] for part, found in self.discrete.items()])
+
+    def read(self, action: object, masks: Masks, graph: Graphs) -> tuple[dict[Key, Tensor], bool]:
+        """One agent's action as a step holds it, and whether it was legal.
+
+        An illegal part becomes the first legal one.
+        """
+        tensors: dict[Key, Tensor] = {}
+        is_legal = True
+        for part, space in self.by_part.items():
+            value = np.asarray(pick(action, part.path))
+            value = reshaped(value, space.shape or (), repr(part.label))
+            if part in self.discrete:
+                value = value - self.discrete[part].lowest
+            if isinstance(part, DiscretePart):
+                chosen = np.arange(masks[part].shape[-1]) == np.expand_dims(value, -1)
+                if not (chosen & masks[part]).any(-1).all():
+                    value, is_legal = masks[part].argmax(-1), False
+            if part.optional and value == self.discrete[part].counts - 1:
+                value = np.array(PASS)
+            each = part.each if isinstance(part, PerRowPart) else part
+            if isinstance(each, CategoricalPart):
+                value = value + each.lowest
+            tensor = torch.tensor(value).to(graph.device, part.spec.dtype)
+            if isinstance(part, PerRowPart):
+                tensor = Ragged.from_list([tensor[: graph.segments[part.row_type].total]])[0]
+            tensors["action", *part.path] = tensor
+        return tensors, is_legal
 
 
-NODE_OF_AGENT = _name("agent", "node")
-
-
-def mask_key(env_schema: EnvSchema, row_type: Owner) -> str:
-    """The entry that marks the real rows of a node or edge type."""
-    return _name(MASKS, mask_name(env_schema.graph, row_type))
+def _space_of(part: ActionPart, limits: Mapping[Owner, int], padded: bool) -> Space:
+    if part.kind == "selection":
+        return spaces.Discrete(limits[part.row_type] + part.optional)
+    if isinstance(part, PerRowPart):
+        each = _space_of(part.each, limits, padded)
+        return batch_space(each, limits[part.row_type])
+    if not isinstance(part, CategoricalPart):
+        return to_box(part.spec) if padded else to_space(part.spec)
+    if not isinstance(space := to_space(part.spec), spaces.Box):
+        return space
+    # An integer Box samples without a mask.
+    counts = part.offered.sum(-1)
+    start = np.zeros_like(part.lowest) if padded else part.lowest  # frameworks ignore a start
+    if counts.shape:
+        return spaces.MultiDiscrete(counts, start=start)
+    return spaces.Discrete(int(counts), start=int(start))
 
 
 class PaddedFormat:
@@ -49,16 +154,16 @@ class PaddedFormat:
     def __init__(self, env_schema: EnvSchema, group: AgentGroup, limits: Limits) -> None:
         self._env_schema, self._group, self._limits = env_schema, group, limits
         self.actions = ActionSpaces(group, limits, padded=True)
-        self._fields = {_name(*field.key): field for field in env_schema.graph.fields}
-        self._row_masks = {mask_key(env_schema, row_type): row_type for row_type in limits}
-        self._features = {_name("agent", "observation", *path): path for path in group.observation}
+        self._fields = {"/".join(field.key): field for field in env_schema.graph.fields}
+        self._row_masks = {_row_mask_key(env_schema, row_type): row_type for row_type in limits}
+        self._features = {"/".join(("agent/observation", *key)): key for key in group.observation}
         boxes = [(name, self._box(field)) for name, field in self._fields.items()]
         boxes += [(name, _flags(limits[row_type])) for name, row_type in self._row_masks.items()]
         boxes += [(name, _lone(group.observation[path])) for name, path in self._features.items()]
         if isinstance(group, SlotGroup):
-            boxes.append((NODE_OF_AGENT, spaces.Box(-1, limits[group.node_type], (1,), np.int64)))
+            boxes.append((_NODE_OF_AGENT, spaces.Box(-1, limits[group.node_type], (1,), np.int64)))
         self.mask_key = None
-        if count := len(self.actions.flags(self.actions.no_options())):
+        if count := len(self.actions.flags(None)):
             is_one = isinstance(self.actions.space, spaces.Discrete)
             self.mask_key = MASK if is_one else f"{MASK}s"
             boxes.append((self.mask_key, _flags(count)))
@@ -84,11 +189,11 @@ class PaddedFormat:
         tensors |= {name: masks[mask_name(schema, rows)] for name, rows in self._row_masks.items()}
         return self._as_members({name: as_array(value) for name, value in tensors.items()})
 
-    def agent(self, masks: Masks, slot: TensorDictBase | None = None) -> Arrays:
-        """The entries of one agent. ``slot`` is None for a single agent, or one that is gone."""
+    def agent(self, masks: Masks | None, slot: TensorDictBase | None = None) -> Arrays:
+        """The entries of one agent. One that is gone has no ``masks``, and a single no ``slot``."""
         entries = {} if self.mask_key is None else {self.mask_key: self.actions.flags(masks)}
         if isinstance(self._group, SlotGroup):
-            entries[NODE_OF_AGENT] = np.array([-1 if slot is None else int(slot["node"])])
+            entries[_NODE_OF_AGENT] = np.array([-1 if slot is None else int(slot["node"])])
         for name, path in self._features.items():
             blank = RowFormat(self._group.observation[path]).blank()
             entries[name] = blank if slot is None else as_array(slot["observation", *path])
@@ -113,7 +218,7 @@ class PaddedFormat:
         steps = TensorDict({self._env_schema.key: unpad_graphs(schema, fields, masks)}, len(first))
         shape = steps.batch_size
         if isinstance(group, SlotGroup):
-            node = observations[NODE_OF_AGENT].long()
+            node = observations[_NODE_OF_AGENT].long()
             slots = {"id": torch.where(node < 0, EMPTY, 0), "node": node, "mask": node >= 0}
             steps[group.name], shape = TensorDict(slots, node.shape), node.shape
             for name, path in self._features.items():
@@ -127,6 +232,10 @@ class PaddedFormat:
         return steps
 
 
+def _row_mask_key(env_schema: EnvSchema, row_type: Owner) -> str:
+    return f"{MASKS}/{mask_name(env_schema.graph, row_type)}"
+
+
 def _lone(spec: TensorSpec) -> spaces.Box:
     """One value gets an axis, as frameworks fail on a ``Box`` without any."""
     return to_box(spec) if spec.shape else to_box(spec, 1)
@@ -134,3 +243,63 @@ def _lone(spec: TensorSpec) -> spaces.Box:
 
 def _flags(count: int) -> spaces.Box:
     return spaces.Box(0, 1, (count,), np.int8)
+
+
+class PaddedNetwork(nn.Module):
+    """Runs a :class:`Policy` on padded observations. The framework chooses from its outputs.
+
+    Attributes:
+        width: that of an agent's embedding.
+        options: the size of the action space if the action is one selection, and else 0.
+    """
+
+    def __init__(
+        self, space: Space, env: EnvSource, group: str | None, encoder: EncoderChoice
+    ) -> None:
+        super().__init__()
+        if isinstance(env, EnvBase) or not callable(env):
+            env_schema = EnvSchema.of(env)
+        else:
+            env_schema = EnvSchema.of(made := env())
+            close(made)
+        networks = Networks(env_schema, NetworkOptions(encoder), shared_groups=False)
+        self.policy = networks.actor(env_schema.group(group), share=None).network
+        self.format = _format_of(space, env_schema, self.policy.group)
+        self.width, part = self.policy.trunk.width, self.policy.group.parts[0]
+        is_selection = part.kind == "selection" and not part.path
+        self.options = int(self.format.actions.discrete[part].counts) if is_selection else 0
+
+    def forward(self, observations: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """Each agent's ``[width]`` embedding, and the outputs of the head if there is one.
+
+        A selection has a score for each action. What is gone or illegal has zeros.
+        """
+        flat, trunk = FlatSteps(self.format.steps(observations)), self.policy.trunk
+        agents = flat.agents(trunk)
+        distribution = self.policy.distribution(agents, flat.encoded(trunk))
+        embedded = distribution.embedded
+        outputs = embedded.hidden.new_zeros(len(agents), self.options)
+        for choice in distribution.independent.values():
+            if self.options:
+                legal, scores = choice.head.scores(embedded)
+                outputs = outputs.index_put(
+                    (legal.choices.segment_ids, legal.action), scores.to(outputs)
+                )
+                outputs = outputs * agents.take(observations[MASK].view(*agents.shape, -1))
+            else:
+                outputs = choice.head.unit_outputs(embedded)
+        return agents.in_slots(embedded.hidden).flatten(1), agents.in_slots(outputs).flatten(1)
+
+
+def _format_of(space: Space, env_schema: EnvSchema, group: AgentGroup) -> PaddedFormat:
+    shapes = {name: box.shape for name, box in getattr(space, "spaces", {}).items()}
+    keys = {rows: _row_mask_key(env_schema, rows) for rows in env_schema.graph.row_types}
+    if set(keys.values()) <= shapes.keys():
+        limits: Limits = {rows: shapes[key][0] for rows, key in keys.items()}
+        format = PaddedFormat(env_schema, group, limits)
+        if shapes == {name: box.shape for name, box in format.space.items()}:
+            return format
+    raise ValueError(
+        "The observations must be those that to_gymnasium or to_pettingzoo, with max_nodes and "
+        f"max_edges, gives for this env and group. They are {shapes or space}."
+    )

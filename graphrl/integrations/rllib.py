@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from graphrl.errors import needs
 
 with needs("rllib"):
+    from gymnasium import spaces
     from ray.rllib.core.columns import Columns
     from ray.rllib.core.rl_module.apis import ValueFunctionAPI
     from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
     from ray.rllib.core.rl_module.torch import TorchRLModule
 
-from graphrl.integrations.padded_network import PaddedNetwork
-from graphrl.integrations.spaces import MASK, spaces
+from graphrl.integrations.padded import PaddedNetwork
+from graphrl.integrations.spaces import MASK
 from graphrl.policy.actor import ILLEGAL
 from graphrl.policy.columns import output_layer
 from graphrl.settings import require_known

@@ -11,7 +11,7 @@ with needs("sb3"):
     from gymnasium import Space
     from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
-from graphrl.integrations.padded_network import EnvSource, PaddedNetwork
+from graphrl.integrations.padded import EnvSource, PaddedNetwork
 from graphrl.policy.networks import EncoderChoice
 
 

@@ -5,17 +5,20 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import gymnasium
 import numpy as np
 import torch
+from gymnasium import spaces
 from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, TensorSpec, Unbounded
 
-from graphrl.errors import needs
 from graphrl.specs.fields import RowFormat
 from graphrl.specs.graph import RESERVED_NAMES, GraphSpec
 
-with needs("gymnasium"):
-    import gymnasium
-    from gymnasium import spaces
+if tuple(map(int, gymnasium.__version__.split(".")[:2])) < (1, 2):
+    raise ImportError(
+        f"graphrl needs Gymnasium 1.2 or later, and {gymnasium.__version__} is installed. "
+        "Run: pip install 'gymnasium>=1.2'"
+    )
 
 MASK = "action_mask"
 Space = spaces.Space[Any]
@@ -23,6 +26,7 @@ ArraySpace = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiB
 Name = str | int
 """A key of a ``Dict`` space, or a place in a ``Tuple``."""
 Path = tuple[Name, ...]
+Leaf = tuple[Path, Space]
 
 OLD_GYM = (
     "That is the API of the old 'gym' package, and graphrl needs that of Gymnasium 1.2 or later. "
@@ -31,17 +35,9 @@ OLD_GYM = (
 _MOST_CATEGORIES = 10_000
 
 
-def require_gymnasium(*env_spaces: object) -> None:
-    """Refuse a Gymnasium that is too old, and spaces of its predecessor."""
-    major, minor = gymnasium.__version__.split(".")[:2]
-    if (int(major), int(minor)) < (1, 2):
-        raise ImportError(
-            f"graphrl needs Gymnasium 1.2 or later, and {gymnasium.__version__} is installed. "
-            "Run: pip install 'gymnasium>=1.2'"
-        )
-    for space in env_spaces:
-        if type(space).__module__.startswith("gym."):
-            raise TypeError(f"The env's space {space} is from gym.spaces. {OLD_GYM}")
+def refuse_old_gym(space: object) -> None:
+    if type(space).__module__.startswith("gym."):
+        raise TypeError(f"The env's space {space} is from gym.spaces. {OLD_GYM}")
 
 
 def branches(space: Space | None) -> dict[Name, Space] | None:
@@ -50,13 +46,12 @@ def branches(space: Space | None) -> dict[Name, Space] | None:
     return dict(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else None
 
 
-def leaf_spaces(space: Space, path: Path = ()) -> Iterator[tuple[Path, Space]]:
-    children = branches(space)
-    if children is None:
+def leaf_spaces(space: Space, path: Path = ()) -> Iterator[Leaf]:
+    if (children := branches(space)) is None:
         yield path, space
-        return
-    for name, child in children.items():
-        yield from leaf_spaces(child, (*path, name))
+    else:
+        for name, child in children.items():
+            yield from leaf_spaces(child, (*path, name))
 
 
 def pick(value: Any, path: Path) -> Any:
@@ -70,6 +65,11 @@ class Categories(NamedTuple):
 
     lowest: np.ndarray
     counts: np.ndarray
+
+    @property
+    def exists(self) -> np.ndarray:
+        """``[*counts.shape, most values]``: whether each component has each value."""
+        return np.arange(self.counts.max()) < self.counts[..., None]
 
 
 def categories(space: Space | None) -> Categories | None:
@@ -99,18 +99,17 @@ def to_spec(space: Space, *, action: bool = False) -> TensorSpec | dict[str, obj
     if (found := categories(space)) is not None:
         counts = found.counts
         return MultiCategorical(torch.tensor(counts)) if counts.shape else Categorical(int(counts))
-    if isinstance(space, spaces.Box):
-        if not np.issubdtype(space.dtype, np.floating):
-            raise ValueError(
-                f"Each value of the integer action {space} is a category, and there are more than "
-                f"{_MOST_CATEGORIES:,}. Narrow its bounds, or take floats and round them."
-            )
-        low, high = (torch.as_tensor(bound).float() for bound in (space.low, space.high))
-        return Bounded(low, high, space.shape)
-    raise ValueError(
-        f"The space {space} is not supported. Use Discrete, MultiDiscrete, MultiBinary, Box, or a "
-        "Dict or Tuple of these."
-    )
+    if not isinstance(space, spaces.Box):
+        raise ValueError(
+            f"The space {space} is not supported. Use Discrete, MultiDiscrete, MultiBinary, Box, "
+            "or a Dict or Tuple of these."
+        )
+    if not np.issubdtype(space.dtype, np.floating):
+        raise ValueError(
+            f"Each value of the integer action {space} is a category, and there are more than "
+            f"{_MOST_CATEGORIES:,}. Narrow its bounds, or take floats and round them."
+        )
+    return Bounded(torch.tensor(space.low).float(), torch.tensor(space.high).float(), space.shape)
 
 
 def from_env(space: Space, value: object) -> object:
@@ -177,10 +176,9 @@ class GraphSpace:
     """Reads the members of a ``spaces.Graph``, whose features are named as PyG's are."""
 
     def __init__(self, space: spaces.Graph) -> None:
+        edges = () if space.edge_space is None else leaf_spaces(space.edge_space)
         self.nodes = field_names(leaf_spaces(space.node_space), "x")
-        self.edges = {}
-        if space.edge_space is not None:
-            self.edges = field_names(leaf_spaces(space.edge_space), "edge_attr")
+        self.edges = field_names(edges, "edge_attr")
 
     def spec(self, context: Mapping[str, TensorSpec] | None = None) -> GraphSpec:
         nodes = {name: to_spec(space) for name, (_, space) in self.nodes.items()}
@@ -201,11 +199,9 @@ class GraphSpace:
         return graph
 
 
-def field_names(
-    leaves: Iterable[tuple[Path, Space]], default: str
-) -> dict[str, tuple[Path, Space]]:
+def field_names(leaves: Iterable[Leaf], default: str) -> dict[str, Leaf]:
     """Name fields by their keys in a ``Dict``, and by ``default`` and the place in a ``Tuple``."""
-    fields: dict[str, tuple[Path, Space]] = {}
+    fields: dict[str, Leaf] = {}
     for path, space in leaves:
         has_name = bool(path) and isinstance(path[0], str)
         name = "_".join(map(str, path if has_name else (default, *path)))

@@ -1,6 +1,8 @@
 """Gymnasium envs that were written without graphrl in mind."""
 
+import runpy
 import warnings
+from importlib.util import find_spec
 
 import gymnasium as gym
 import numpy as np
@@ -157,18 +159,10 @@ def test_an_env_of_the_old_gym_package_is_named():
         gr.from_gymnasium(env)
 
 
-@pytest.mark.parametrize(
-    "adapt",
-    [
-        lambda: gr.from_gymnasium(Dials()),
-        lambda: gr.from_pettingzoo(Team(), []),
-        lambda: gr.to_gymnasium(puzzles.Vote()),
-    ],
-)
-def test_an_old_gymnasium_is_named(adapt, monkeypatch):
+def test_an_old_gymnasium_is_named(monkeypatch):
     monkeypatch.setattr(gym, "__version__", "0.29.1")
     with pytest.raises(ImportError, match=r"Gymnasium 1.2 or later, and 0.29.1 is installed"):
-        adapt()
+        runpy.run_path(find_spec("graphrl.integrations.spaces").origin)  # each adapter imports it
 
 
 BOX = spaces.Box(0, 1, (2,))

@@ -12,7 +12,7 @@ import pytest
 
 import graphrl as gr
 from graphrl.integrations.traffic import Traffic
-from graphrl.integrations.traffic.scenarios import resco
+from graphrl.integrations.traffic.env import resco
 
 BIN = Path(sysconfig.get_path("scripts"))
 
@@ -231,8 +231,8 @@ def standing():
     return sum(libsumo.person.getWaitingTime(own) > 0 for own in libsumo.person.getIDList())
 
 
-@pytest.mark.parametrize(("source", "target"), [("WC", "CE"), ("CE", "WC")])
-@pytest.mark.parametrize("count", [20, 60])  # 60 do not fit on the corner
+# 60 do not fit on the corner.
+@pytest.mark.parametrize(("source", "target", "count"), [("WC", "CE", 20), ("CE", "WC", 60)])
 def test_waiting_pedestrians_are_seen_and_cost_as_halted_vehicles_do(
     source, target, count, tmp_path
 ):

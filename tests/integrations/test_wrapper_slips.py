@@ -45,8 +45,8 @@ def test_a_list_in_place_of_a_dict_is_named(place, name):
     ("options", "message"),
     [
         ({"edges": "full"}, "permutations"),
-        ({"spec": PLAIN, "graph": dict}, "Here node= is missing."),
-        ({"spec": PLAIN, "graph": dict, "node": max, "state": True}, "Here state= was given."),
+        ({"spec": PLAIN, "graph": dict}, "needs spec= and node="),
+        ({"spec": PLAIN, "graph": dict, "node": max, "state": True}, "does not go with .* state="),
     ],
 )
 def test_the_wrong_argument_is_named(options, message):

@@ -5,28 +5,23 @@ The space is None where it does not describe our action, as when the user transl
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from numbers import Integral
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
-from torchrl.data import Bounded
+import torch
+from gymnasium import spaces
+from torchrl.data import Binary, Bounded, TensorSpec
 
 from graphrl.agents.core import ActionPart
 from graphrl.agents.selection import SelectionPart
 from graphrl.integrations.masks import as_flags, mask_table, refuse, split_mask
-from graphrl.integrations.spaces import (
-    ArraySpace,
-    Name,
-    Space,
-    branches,
-    categories,
-    spaces,
-    to_env,
-)
+from graphrl.integrations.spaces import ArraySpace, Space, branches, categories, to_env
+from graphrl.specs.actions import After, Selection, without_after
 from graphrl.specs.convert import Labels
-from graphrl.specs.fields import GraphSchema, Key
+from graphrl.specs.fields import Field, GraphSchema, Key, RowType
+from graphrl.specs.graph import BaseGraphSpec, FieldSpec, schema_of
 
 _TRANSLATE = "Make action= and action_space agree, or pass env_action= to translate the action."
 
@@ -43,26 +38,12 @@ def split_by_part(
         return
     if isinstance(space, spaces.MultiDiscrete) and all(name.isdigit() for name in parts):
         space = spaces.Tuple([space[place] for place in range(len(space))])
-    if space is None or (children := branches(space)) is None:
-        children, masks = {}, _masks_by_name(mask, list(parts))
-    else:
-        if set(map(str, children)) != parts.keys():
-            raise ValueError(f"action= has the parts {list(parts)}, unlike {space}. {_TRANSLATE}")
-        masks = split_mask(space, mask)
-    space_of = {str(name): child for name, child in children.items()}
-    mask_of = {str(name): of_child for name, of_child in masks.items()}
+    children = {str(name): child for name, child in (branches(space) or {}).items()}
+    if children and children.keys() != parts.keys():
+        raise ValueError(f"action= has the parts {list(parts)}, unlike {space}. {_TRANSLATE}")
+    masks = split_mask(space, mask, parts)
     for name, part in parts.items():
-        yield from split_by_part(part, space_of.get(name), mask_of.get(name))
-
-
-def _masks_by_name(mask: object, names: list[str]) -> Mapping[Name, object]:
-    """The masks of parts that no space describes."""
-    masks = dict(enumerate(mask)) if isinstance(mask, list | tuple) else mask
-    if masks is None:
-        return {}
-    if not isinstance(masks, Mapping) or not set(map(str, masks)) <= set(names):
-        refuse(mask, "action=", f"a dict or tuple with a mask for each of the parts {names}")
-    return masks
+        yield from split_by_part(part, children.get(name), masks.get(name))
 
 
 def assemble(space: Space | None, parts: object) -> object:
@@ -75,6 +56,16 @@ def assemble(space: Space | None, parts: object) -> object:
         return parts
     action = {name: assemble(child, parts[str(name)]) for name, child in children.items()}
     return action if isinstance(space, spaces.Dict) else tuple(action.values())
+
+
+def nested_like(action: Any, values: Mapping[Key, object], path: Key = ()) -> object:
+    """The values of the parts, in the dicts, lists and tuples of the declared ``action``."""
+    if path in values:
+        return values[path]
+    if isinstance(action, list | tuple):
+        items = [nested_like(part, values, (*path, str(n))) for n, part in enumerate(action)]
+        return items if isinstance(action, list) else tuple(items)
+    return {name: nested_like(action[name], values, (*path, str(name))) for name in action.keys()}
 
 
 # Parts that are values
@@ -121,8 +112,44 @@ def _fitted(space: Space | None, part: ActionPart, value: object) -> object:
 # Parts that select a node or an edge
 
 
-@dataclass(frozen=True)
-class RowActions:
+def with_legal_fields(
+    spec: BaseGraphSpec, parts: Mapping[Key, TensorSpec], legal: bool | Collection[str]
+) -> tuple[BaseGraphSpec, dict[Key, TensorSpec]]:
+    """Give the selections a field each, which is how the env's mask reaches the policy."""
+    paths = {
+        ".".join(path) or "action": path
+        for path, part in parts.items()
+        if isinstance(without_after(part), Selection) and without_after(part).mask_field is None
+    }
+    if isinstance(legal, bool):
+        legal = list(paths) if legal else []
+    if isinstance(legal, str) or not set(legal) <= paths.keys():
+        raise ValueError(f"legal must be True, False or a list from {list(paths)}; got {legal!r}.")
+    schema, spec, parts = schema_of(spec), spec.clone(), dict(parts)
+    for path in (path for name, path in paths.items() if name in legal):
+        part, selection = parts[path], without_after(parts[path]).clone()
+        selection.mask_field = name = "_".join(("legal", *path))
+        row_type = selection.row_type_in(schema, "The action")
+        key = (*_rows_field(schema, row_type).key[:-1], name)
+        if spec.get(key, None) is not None:
+            raise ValueError(
+                f"The graph has a field {name!r} already. If it marks the legal rows, pass "
+                f"mask={name!r} to the selection. If not, rename it, or pass legal=False."
+            )
+        flag = Binary(1, dtype=torch.bool)
+        spec[key] = FieldSpec(flag, "node" if isinstance(row_type, str) else "edge", row_type)
+        if isinstance(part, After):
+            selection = After(part.earlier, selection, among=part.among, edge_type=part.edge_type)
+        parts[path] = selection
+    return spec, parts
+
+
+def _rows_field(schema: GraphSchema, row_type: RowType) -> Field:
+    """A field of the node type, or the edge type's ``edge_index``."""
+    return next(field for field in schema.fields if field.owner == row_type)
+
+
+class RowActions(NamedTuple):
     """What the env's actions mean for a selection on one observed graph.
 
     Attributes:
@@ -148,16 +175,13 @@ def row_actions(
     first: bool,
 ) -> RowActions:
     """``space`` and ``mask`` are the env's for ``part``. ``first`` is true after a reset."""
-    if isinstance(part.row_type, str):
-        count = len(graph[schema.nodes[part.row_type][0].key])
-    else:
-        ends = graph[schema.edge_index[part.row_type].key].T
-        count = len(ends)
-        if space is not None and (pair := _as_pair(space)) is not None:
-            if part.optional:
-                raise ValueError(f"The env's {space} names an edge by its ends, so it has no pass.")
-            return _by_ends(ends, labels, space, pair, mask)
-    places = np.arange(count) if labels is None else labels.places
+    field = _rows_field(schema, part.row_type)
+    rows = graph[field.key]
+    if field.role == "edge_index" and space is not None and (pair := _as_pair(space)) is not None:
+        if part.optional:
+            raise ValueError(f"The env's {space} names an edge by its ends, so it has no pass.")
+        return _by_ends(rows.T, labels, space, pair, mask)
+    places = np.arange(rows.shape[field.dim]) if labels is None else labels.places
     found = categories(space)
     if space is None or found is None or found.counts.size != 1:
         return _by_name(part, places, labels, mask)
@@ -232,14 +256,13 @@ def _by_name(
 ) -> RowActions:
     """For any other space. As for a ``GraphEnv``, an action is a label or a row, or None."""
     count = int(places.max(initial=-1)) + 1 + part.optional
-    allowed = np.ones(count, bool) if mask is None else as_flags(mask, count)
+    allowed = np.ones(count, bool) if mask is None else as_flags(mask, np.array(count))
     if allowed is None:
         last = ", and the last for a pass" if part.optional else ""
         refuse(mask, repr(part.label), f"{count} flags, one for each {part.noun} in order{last}")
     passing = [None] if part.optional and allowed[-1] else []
-    return RowActions(
-        range(len(places)) if labels is None else labels.names, allowed[places], passing
-    )
+    actions = range(len(places)) if labels is None else labels.names
+    return RowActions(actions, allowed[places], passing)
 
 
 def _members(space: Space, numbers: np.ndarray) -> Sequence[object]:

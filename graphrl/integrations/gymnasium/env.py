@@ -2,45 +2,54 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import gymnasium
+import networkx as nx
 import numpy as np
-import torch
-from torchrl.data import Binary, TensorSpec
+from gymnasium import spaces
+from torch_geometric.data import Data, HeteroData
 
 from graphrl.agents.selection import SelectionPart
 from graphrl.envs.declaration import as_dicts
 from graphrl.envs.protocol import Observation, Outcome
 from graphrl.envs.python.adapter import BareStep
 from graphrl.envs.python.env import GraphEnv
-from graphrl.integrations.gymnasium.actions import (
-    RowActions,
-    assemble,
-    row_actions,
-    split_by_part,
-    to_member,
+from graphrl.integrations.gymnasium import actions
+from graphrl.integrations.masks import (
+    MASK_NAMES,
+    find_mask,
+    mask_method,
+    mask_table,
+    require_all_allowed,
 )
-from graphrl.integrations.gymnasium.observations import ObservedGraph, SpaceReader, SpecReader
-from graphrl.integrations.masks import find_mask, mask_method, mask_table, require_all_allowed
 from graphrl.integrations.spaces import (
+    MASK,
     OLD_GYM,
     ArraySpace,
+    GraphSpace,
     Space,
+    field_names,
     filler,
-    gymnasium,
+    from_env,
+    leaf_spaces,
     pick,
-    require_gymnasium,
-    spaces,
+    refuse_old_gym,
     to_space,
     to_spec,
 )
 from graphrl.integrations.wrapper import Info, Wrapper
-from graphrl.specs.actions import After, PerRow, Selection, without_after
-from graphrl.specs.convert import to_arrays
-from graphrl.specs.fields import EDGE, NODE, Field, GraphSchema, Key, RowType, leaves, nest
-from graphrl.specs.graph import BaseGraphSpec, GraphSpec, HeteroGraphSpec, schema_of
+from graphrl.specs.actions import PerRow, Selection
+from graphrl.specs.convert import Labels, flatten_graph, read_networkx, to_arrays
+from graphrl.specs.fields import Key, RowType, leaves, nest
+from graphrl.specs.graph import BaseGraphSpec, GraphSpec, schema_of
+
+_GRAPHS = Data | HeteroData | nx.Graph
+_PASS_SPEC = (
+    "For an env that returns PyG or NetworkX graphs, or a dict with an 'edge_index', pass "
+    "spec=GraphSpec(...). To build the graph from the observation, also pass graph=."
+)
 
 
 def from_gymnasium(
@@ -96,7 +105,7 @@ def from_gymnasium(
         raise TypeError(f"Expected an instance of a Gymnasium env, got {env!r}.")
     if callable(env.action_space):
         raise TypeError("This env has an action space for each agent. Use from_pettingzoo.")
-    require_gymnasium(env.action_space)
+    refuse_old_gym(env.action_space)
     if isinstance(env, gymnasium.vector.VectorEnv):
         raise TypeError("Expected one env, got a vector env. gr.train and gr.vectorize batch it.")
     if graph is not None and spec is None:
@@ -107,6 +116,99 @@ def from_gymnasium(
     if action is None:
         action = to_spec(env.action_space, action=True)
     return GymnasiumAdapter(env, reader, action, extras, mask, env_action, legal)
+
+
+class ObservedGraph(NamedTuple):
+    """The fields of one observation's graph by key, and what came with them."""
+
+    fields: dict[Key, Any]
+    mask: object  # as the env gave it
+    texts: Mapping[str, object]
+    labels: Mapping[RowType, Labels]  # how the env knows the rows of a NetworkX graph
+
+
+class SpaceReader:
+    """Follows ``observation_space``. Without a ``Graph`` in it, one node holds all the numbers.
+
+    Attributes:
+        graph: the path and the reader of the ``Graph`` space, if there is one.
+        texts: the names of the ``Text`` entries.
+    """
+
+    def __init__(self, space: Space) -> None:
+        found = {path: leaf for path, leaf in leaf_spaces(space) if path[:1] != (MASK,)}
+        graphs = [(path, GraphSpace(s)) for path, s in found.items() if isinstance(s, spaces.Graph)]
+        if len(graphs) > 1:
+            raise ValueError(f"observation_space may hold one spaces.Graph, and has {len(graphs)}.")
+        self.graph = graphs[0] if graphs else None
+        if self.graph is not None:
+            del found[self.graph[0]]
+        elif any(path[-1:] == ("edge_index",) for path in found):
+            raise ValueError(f"observation_space has an 'edge_index'. {_PASS_SPEC}")
+        self._entries = field_names(found.items(), "x" if self.graph is None else "context")
+        by_name = {name: leaf for name, (_, leaf) in self._entries.items()}
+        self.texts = [name for name, leaf in by_name.items() if isinstance(leaf, spaces.Text)]
+        try:
+            fields = {name: to_spec(s) for name, s in by_name.items() if name not in self.texts}
+        except ValueError as error:
+            raise ValueError(f"In observation_space: {error} {_PASS_SPEC}") from None
+        self.spec = GraphSpec(fields) if self.graph is None else self.graph[1].spec(fields)
+
+    def __call__(self, observation: object, hidden: Collection[str]) -> ObservedGraph:
+        if isinstance(observation, _GRAPHS):
+            raise ValueError(f"The observation is a {type(observation).__name__}. {_PASS_SPEC}")
+        values = {
+            name: from_env(space, pick(observation, path))
+            for name, (path, space) in self._entries.items()
+            if name not in hidden
+        }
+        texts = {name: values.pop(name) for name in self.texts}
+        if self.graph is None:
+            values = {name: np.asarray(value)[None] for name, value in values.items()}
+            values["edge_index"] = np.zeros((2, 0), np.int64)
+        else:
+            path, space = self.graph
+            values = space.read(pick(observation, path), hidden) | values
+        fields: dict[Key, object] = {(name,): value for name, value in values.items()}
+        return ObservedGraph(fields, find_mask(observation), texts, {})
+
+
+class SpecReader:
+    """Reads a dict of arrays, a PyG graph or a NetworkX graph by the user's spec."""
+
+    def __init__(self, spec: BaseGraphSpec, to_graph: Callable[[Any], object] | None) -> None:
+        self.spec, self._schema, self._to_graph = spec, schema_of(spec), to_graph
+        self.texts: list[str] = []
+        self._declared = {key[0] for key in self._schema.keys}
+
+    def __call__(self, observation: object, hidden: Collection[str]) -> ObservedGraph:
+        built = observation if self._to_graph is None else self._to_graph(observation)
+        if built is None:
+            raise TypeError("The function in graph= returned None.")
+        graph, beside = self._unpack(built)
+        if isinstance(graph, nx.Graph):
+            fields, labels = read_networkx(graph, self._schema.without(hidden), beside)
+            attributes = graph.graph
+        else:
+            fields, labels = flatten_graph(graph), {}
+            attributes = graph
+            if not isinstance(graph, Mapping):
+                attributes = {name: getattr(graph, name, None) for name in MASK_NAMES}
+        fields = {
+            key: value
+            for key, value in (flatten_graph(beside) | fields).items()
+            if key[0] in self._declared or key[0] not in MASK_NAMES
+        }
+        return ObservedGraph(fields, find_mask(built, attributes, observation), {}, labels)
+
+    def _unpack(self, built: object) -> tuple[Any, dict[str, object]]:
+        """The graph and what is beside it, as in ``{"graph": ..., "action_mask": ...}``."""
+        if isinstance(built, Mapping):
+            for name, value in built.items():
+                if isinstance(name, str) and name not in (*self._declared, *MASK_NAMES):
+                    if isinstance(value, _GRAPHS | Mapping):
+                        return value, {key: entry for key, entry in built.items() if key != name}
+        return built, {}
 
 
 class GymnasiumAdapter(Wrapper):
@@ -131,7 +233,7 @@ class GymnasiumAdapter(Wrapper):
                     "action= is about nodes or edges, and observation_space has no spaces.Graph. "
                     "For an env that returns PyG or NetworkX graphs, pass spec=GraphSpec(...)."
                 )
-        spec, parts = _with_legal_fields(reader.spec, parts, legal)
+        spec, parts = actions.with_legal_fields(reader.spec, parts, legal)
         super().__init__(env, spec, extras, texts=reader.texts, action=nest(parts))
         self._reader, self._observed_schema = reader, schema_of(reader.spec)
         self._users_action, self._users_mask, self._env_action = action, mask, env_action
@@ -141,80 +243,89 @@ class GymnasiumAdapter(Wrapper):
         self._mask_spaces = {
             p.path: to_space(p.spec) for p in group.parts if p.kind == "categorical"
         }
-        self._has_warned_of_strays = False
-
-        self._seen: object = None
-        self._info: Info = {}
-        self._first, self._terminated = True, False
+        self._latest = BareStep(None, {}, False, False, first=True)
+        self._row_actions: dict[Key, actions.RowActions] = {}
         self._space: Space | None = None
-        self._row_actions: dict[Key, RowActions] = {}
 
     def new_episode(self) -> None:
-        self._seen, self._info = self._reset_inner()
-        self._first, self._terminated = True, False
-        self._logged.clear()
-        self._logged.read(self._info)
+        self._latest = BareStep(*self._first_observation(), False, False, first=True)
+        self._note_extras(self._latest.info)
 
     def observe(self) -> Observation:
-        if self._seen is None and self._terminated:
+        if self._latest.seen is None and self._latest.terminated:
             texts = dict.fromkeys(self._reader.texts, "")
-            return Observation(None, extras=texts | self._logged.values())
-        observed = self._read_graph(hidden=())
-        # Nobody acts after a termination, and many envs have no proper mask for that state.
-        mask = None if self._terminated else self._read_mask(observed)
-        return self._observation(observed, mask, hidden=())
+            return Observation(None, extras=texts | self._latest_extras())
+        return self._observation(hidden=())
 
     def act(self, action: object) -> Outcome:
-        result = self._step_inner(self.bare_action(action))
-        self._seen, reward, terminated, truncated, self._info = result
+        seen, reward, terminated, truncated, info = self._step_inner(self.bare_action(action))
         if isinstance(reward, list | tuple) and len(reward) > 1:
             raise ValueError(
                 f"The env gave {len(reward)} rewards, and from_gymnasium takes one agent. Wrap an "
                 "env with several as a PettingZoo ParallelEnv, and use from_pettingzoo."
             )
-        self._first, self._terminated = False, bool(terminated)
-        self._logged.read(self._info)
+        self._latest = BareStep(seen, info, terminated, truncated, first=False)
+        self._note_extras(info)
         if terminated or truncated:
-            self._logged.end_episode()
-        return Outcome(reward, self._terminated, bool(truncated))
+            self._warn_of_missing_extras()
+        return Outcome(reward, bool(terminated), bool(truncated))
 
     def read_bare(self, step: BareStep, hidden: Collection[str]) -> Observation:
-        self._seen, self._info = step.seen, step.info or {}
-        self._first, self._terminated = step.first, False
-        observed = self._read_graph(hidden)
-        mask = self._read_mask(observed)
-        if step.info is None and mask is None:
-            self._ask_for_info()
-        return self._observation(observed, mask, hidden)
+        self._latest = step._replace(terminated=False)
+        return self._observation(hidden)
 
     def bare_action(self, action: object) -> object:
         values: dict[Key, object] = {}
-        for part, space, _ in split_by_part(self._parts, self._space, None):
+        for part, space, _ in actions.split_by_part(self._parts, self._space, None):
             value, rows = pick(action, part.path), self._row_actions.get(part.path)
             if value is None:  # a pass, or a part that an earlier pass skips
                 values[part.path] = rows.passing[0] if rows and rows.passing else filler(space)
             elif rows is not None:
                 values[part.path] = rows.actions[value]
             else:
-                values[part.path] = to_member(space, part, value)
+                values[part.path] = actions.to_member(space, part, value)
         if self._env_action is not None:
-            return self._env_action(_nested_like(self._users_action, values), self._seen)
-        return assemble(self._space, nest(values))
+            declared = actions.nested_like(self._users_action, values)
+            return self._env_action(declared, self._latest.seen)
+        return actions.assemble(self._space, nest(values))
 
-    def _read_graph(self, hidden: Collection[str]) -> ObservedGraph:
-        if self._seen is None:
+    def _observation(self, hidden: Collection[str]) -> Observation:
+        seen, _, terminated, _, first = self._latest
+        if seen is None:
             raise ValueError(
                 "The observation is None, which only a terminated step may give. A truncated step "
                 "needs a real one, because its value stands for the rest of the episode."
             )
         # Read each time, as the env may give each graph a space of its own size.
         self._space = self.env.action_space if self._env_action is None else None
-        return self._reader(self._seen, hidden)
+        graph, mask, texts, labels = self._reader(seen, hidden)
+        # Nobody acts after a termination, and many envs have no proper mask for that state.
+        mask = None if terminated else self._read_mask(mask)
+        if self._latest.info is None and mask is None:
+            self._ask_for_info()
+        schema = self._observed_schema.without(hidden)
+        if self._selections:
+            graph = to_arrays(schema, nest(graph))
+        tables = {}
+        for part, space, part_mask in actions.split_by_part(self._parts, self._space, mask):
+            if isinstance(part, SelectionPart):
+                of_rows = labels.get(part.row_type)
+                rows = actions.row_actions(part, schema, graph, of_rows, space, part_mask, first)
+                self._row_actions[part.path] = rows
+                self._mark_legal(graph, part, rows)
+                if part.optional:
+                    tables[part.path] = np.array([bool(rows.passing)])
+            elif part.kind != "categorical":
+                require_all_allowed(part_mask, f"the {type(part.spec).__name__} {part.label!r}")
+            elif part_mask is not None:
+                tables[part.path] = mask_table(self._mask_spaces[part.path], part_mask)
+        extras = {**texts, **self._latest_extras()}
+        return Observation(nest(graph), action_mask=nest(tables), extras=extras)
 
-    def _read_mask(self, observed: ObservedGraph) -> object:
+    def _read_mask(self, in_observation: object) -> object:
         if self._users_mask is not None:
-            return self._users_mask(self._seen, self._info)
-        mask = find_mask(self._info) if observed.mask is None else observed.mask
+            return self._users_mask(self._latest.seen, self._latest.info or {})
+        mask = find_mask(self._latest.info) if in_observation is None else in_observation
         if mask is None:
             method = mask_method(self.env)
             mask = method() if callable(method) else method
@@ -229,106 +340,24 @@ class GymnasiumAdapter(Wrapper):
             )
         return mask
 
-    def _observation(
-        self, observed: ObservedGraph, mask: object, hidden: Collection[str]
-    ) -> Observation:
-        schema = self._observed_schema.without(hidden)
-        graph: dict[Key, Any] = dict(observed.fields)
-        if self._selections:
-            graph = to_arrays(schema, nest(graph))
-        masks = {}
-        for part, space, part_mask in split_by_part(self._parts, self._space, mask):
-            if isinstance(part, SelectionPart):
-                labels = observed.labels.get(part.row_type)
-                rows = row_actions(part, schema, graph, labels, space, part_mask, self._first)
-                self._row_actions[part.path] = rows
-                self._warn_of_strays(part, rows.stray)
-                self._mark_legal(graph, part, rows.legal)
-                if part.optional:
-                    masks[part.path] = np.array([bool(rows.passing)])
-            elif part.kind != "categorical":
-                require_all_allowed(part_mask, f"the {type(part.spec).__name__} {part.label!r}")
-            elif part_mask is not None:
-                masks[part.path] = mask_table(self._mask_spaces[part.path], part_mask)
-        extras = {**observed.texts, **self._logged.values()}
-        return Observation(nest(graph), action_mask=nest(masks), extras=extras)
-
     def _mark_legal(
-        self, graph: dict[Key, np.ndarray], part: SelectionPart, legal: np.ndarray
+        self, graph: dict[Key, np.ndarray], part: SelectionPart, rows: actions.RowActions
     ) -> None:
-        """Write ``legal`` into the selection's field. If the user's graph has it, both count."""
+        """Write the legal rows to the selection's field. If the user's graph has it, both count."""
         field = part.mask_field
+        if rows.stray and not self._latest.terminated:
+            self._warn_once(
+                "strays",
+                f"The actions {rows.stray[:20]} of the env's {self._space} select no {part.noun} "
+                "of its graph, so they are never taken. If they are padding, mask them. If one "
+                "means 'stop' or 'pass', give the selection optional=True. If NetworkX labels the "
+                "nodes with ints, the action for a node is its label.",
+            )
         if field is not None and sum(p.mask_field is field for p in self._selections) == 1:
-            graph[field.key] = graph.get(field.key, True) & legal.reshape(-1, *field.shape)
-        elif not legal.all() and not self._terminated:
+            graph[field.key] = graph.get(field.key, True) & rows.legal.reshape(-1, *field.shape)
+        elif not rows.legal.all() and not self._latest.terminated:
             advice = "Leave out legal=." if field is None else "It shares one with another part."
             raise ValueError(
                 f"The env's mask or action_space rules out some {part.noun}s, so {part.label!r} "
                 f"needs a boolean field of its own. {advice}"
             )
-
-    def _warn_of_strays(self, part: SelectionPart, stray: Sequence[int]) -> None:
-        if stray and not (self._has_warned_of_strays or self._terminated):
-            self._has_warned_of_strays = True
-            warnings.warn(
-                f"The actions {stray[:20]} of the env's {self._space} select no {part.noun} of its "
-                "graph, so they are never taken. If they are padding, mask them. If one means "
-                "'stop' or 'pass', give the selection optional=True. If NetworkX labels the nodes "
-                "with ints, the action for a node is its label.",
-                stacklevel=2,
-            )
-
-
-def _nested_like(action: Any, values: Mapping[Key, object], path: Key = ()) -> object:
-    """The values of the parts, in the dicts, lists and tuples of the declared ``action``."""
-    if path in values:
-        return values[path]
-    if isinstance(action, list | tuple):
-        items = [_nested_like(part, values, (*path, str(n))) for n, part in enumerate(action)]
-        return items if isinstance(action, list) else tuple(items)
-    return {name: _nested_like(action[name], values, (*path, str(name))) for name in action.keys()}
-
-
-def _with_legal_fields(
-    spec: BaseGraphSpec, parts: Mapping[Key, TensorSpec], legal: bool | Collection[str]
-) -> tuple[BaseGraphSpec, dict[Key, TensorSpec]]:
-    """Give the selections a field each, which is how the env's mask reaches the policy."""
-    paths = {
-        ".".join(path) or "action": path
-        for path, part in parts.items()
-        if isinstance(without_after(part), Selection) and without_after(part).mask_field is None
-    }
-    if isinstance(legal, bool):
-        legal = list(paths) if legal else []
-    if isinstance(legal, str) or not set(legal) <= paths.keys():
-        raise ValueError(f"legal must be True, False or a list from {list(paths)}; got {legal!r}.")
-    parts = dict(parts)
-    for path in (path for name, path in paths.items() if name in legal):
-        part, schema = parts[path], schema_of(spec)
-        selection = without_after(part).clone()
-        selection.mask_field = "_".join(("legal", *path))
-        spec = _with_flag(schema, selection.row_type_in(schema, "The action"), selection.mask_field)
-        if isinstance(part, After):
-            selection = After(part.earlier, selection, among=part.among, edge_type=part.edge_type)
-        parts[path] = selection
-    return spec, parts
-
-
-def _with_flag(schema: GraphSchema, row_type: RowType, name: str) -> BaseGraphSpec:
-    """The spec of ``schema``, with one more boolean field on a node or edge type."""
-
-    def specs(fields: list[Field]) -> dict[str, TensorSpec]:
-        return {field.key[-1]: field.row for field in fields}
-
-    nodes = {node_type: specs(fields) for node_type, fields in schema.nodes.items()}
-    edges = {edge_type: specs(fields) for edge_type, fields in schema.edges.items()}
-    of_type = nodes[row_type] if isinstance(row_type, str) else edges[row_type]
-    if name in of_type:
-        raise ValueError(
-            f"The graph has a field {name!r} already. If it marks the legal rows, pass "
-            f"mask={name!r} to the selection. If not, rename it, or pass legal=False."
-        )
-    of_type[name] = Binary(1, dtype=torch.bool)
-    if schema.heterogeneous:
-        return HeteroGraphSpec(nodes, edges, specs(schema.context))
-    return GraphSpec(nodes[NODE], edges[EDGE], specs(schema.context))

@@ -5,7 +5,9 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
+import gymnasium
 import numpy as np
+from gymnasium import spaces
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
@@ -14,19 +16,11 @@ from graphrl.agents.schema import EnvSchema
 from graphrl.batching.graphs import Graphs
 from graphrl.batching.padding import Limit, limits_by_type
 from graphrl.envs.base import close
-from graphrl.integrations.action_spaces import ActionSpaces, Masks
-from graphrl.integrations.padded import PaddedFormat
-from graphrl.integrations.spaces import (
-    MASK,
-    Space,
-    dict_space,
-    gymnasium,
-    require_gymnasium,
-    spaces,
-    to_space,
-)
+from graphrl.integrations.padded import ActionSpaces, Masks, PaddedFormat
+from graphrl.integrations.spaces import MASK, Space, dict_space, to_space
 from graphrl.specs.fields import EDGE, NODE, Field, Owner, as_array, nest
 
+Entries = dict[str, object]
 _MOST_ILLEGAL_ACTIONS = 100
 
 
@@ -66,7 +60,6 @@ def to_gymnasium(
         >>> observation["x"].shape, observation["edge_index"].shape
         ((12, 1), (2, 100))
     """
-    require_gymnasium()
     env_schema = EnvSchema.of(env)
     if env_schema.slot_groups or env.numel() != 1:
         raise ValueError(
@@ -88,7 +81,7 @@ class GymnasiumView(gymnasium.Env):
         self.observation_space, self.action_space = format.space, format.actions.space
         self._ignored = 0
 
-    def _observe(self) -> dict[str, object]:
+    def _observe(self) -> Entries:
         step = self._state[(0,) * self._state.ndim]
         self._graphs = self._env_schema.read_graphs(step)
         graph = self._format.graph(self._graphs)  # first, as it refuses a graph above the limits
@@ -100,9 +93,7 @@ class GymnasiumView(gymnasium.Env):
         """A flag for each value of each discrete component, in the order of ``action_space``."""
         return self._format.actions.flags(self._masks)
 
-    def reset(
-        self, *, seed: int | None = None, options: object = None
-    ) -> tuple[dict[str, object], dict[str, object]]:
+    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[Entries, Entries]:
         super().reset(seed=seed)
         if seed is not None:
             self._env.set_seed(seed)
@@ -110,21 +101,15 @@ class GymnasiumView(gymnasium.Env):
         self._state: TensorDictBase = self._env.reset()
         return self._observe(), {}
 
-    def step(
-        self, action: object
-    ) -> tuple[dict[str, object], float, bool, bool, dict[str, object]]:
-        actions = self._format.actions
-        values = actions.split(action)
-        if actions.illegal_parts(values, self._masks):
+    def step(self, action: object) -> tuple[Entries, float, bool, bool, Entries]:
+        tensors, is_legal = self._format.actions.read(action, self._masks, self._graphs)
+        if not is_legal:
             warnings.warn("An illegal action was ignored. Obey 'action_mask'.", stacklevel=2)
             self._ignored += 1
             truncated = self._ignored >= _MOST_ILLEGAL_ACTIONS
             return self._observe(), 0.0, False, truncated, {"illegal_action": True}
-        for part, value in values.items():
-            tensor = actions.to_tensor(part, value, self._graphs)
-            self._state["action", *part.path] = tensor.reshape(
-                (*self._env.batch_size, *tensor.shape)
-            )
+        for key, tensor in tensors.items():
+            self._state[key] = tensor.reshape((*self._env.batch_size, *tensor.shape))
         step = self._env.step(self._state)
         self._state, following = self._env.step_mdp(step), step["next"]
         terminated, done = bool(following["terminated"]), bool(following["done"])
@@ -151,22 +136,20 @@ class GraphFormat:
         # A Graph space can have links only if it has edge features.
         edges = _space_of(schema.edges[EDGE]) if schema.edges[EDGE] else spaces.Discrete(1)
         try:
-            observed: dict[str, Space] = {
-                "graph": spaces.Graph(_space_of(schema.nodes[NODE]), edges)
-            }
+            graph = spaces.Graph(_space_of(schema.nodes[NODE]), edges)
         except AssertionError as error:
             raise ValueError(
                 "A spaces.Graph of these fields needs Gymnasium 1.4 or later. Upgrade it, or pass "
                 "max_nodes and max_edges."
             ) from error
-        observed |= {field.key[0]: to_space(field.row) for field in schema.context}
-        if actions.counts:
-            masks = {part.path: _mask_space(actions.by_part[part]) for part in actions.counts}
+        observed = {field.key[0]: to_space(field.row) for field in schema.context}
+        if actions.discrete:
+            masks = {part.path: _mask_space(actions.by_part[part]) for part in actions.discrete}
             observed[MASK] = dict_space(nest(masks))
-        self.space = spaces.Dict(observed)
+        self.space = spaces.Dict({"graph": graph, **observed})
         self._dtypes = {f: to_space(f.row).dtype for f in schema.fields if f.role != "edge_index"}
 
-    def graph(self, graphs: Graphs) -> dict[str, object]:
+    def graph(self, graphs: Graphs) -> Entries:
         schema = graphs.schema
 
         def read(fields: list[Field]) -> Any:
@@ -180,7 +163,7 @@ class GraphFormat:
         graph = spaces.GraphInstance(read(schema.nodes[NODE]), edges, links)
         return {"graph": graph, **{field.key[0]: read([field])[0] for field in schema.context}}
 
-    def agent(self, masks: Masks) -> dict[str, object]:
+    def agent(self, masks: Masks) -> Entries:
         by_path = {p.path: _for_sample(self.actions.by_part[p], masks[p]) for p in masks}
         return {MASK: nest(by_path)} if masks else {}
 

@@ -6,10 +6,9 @@ import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from graphrl.errors import needs
-
-with needs("pettingzoo"):
-    from pettingzoo import AECEnv
+import gymnasium
+from gymnasium import spaces
+from pettingzoo import AECEnv
 
 from graphrl.envs.protocol import Agents, Observation, Outcome
 from graphrl.envs.python.adapter import BareStep
@@ -26,14 +25,7 @@ from graphrl.integrations.pettingzoo.observations import (
     PettingZooEnv,
     SpaceGraph,
 )
-from graphrl.integrations.spaces import (
-    filler,
-    gymnasium,
-    require_gymnasium,
-    spaces,
-    to_env,
-    to_spec,
-)
+from graphrl.integrations.spaces import filler, to_env, to_spec
 from graphrl.integrations.wrapper import Info, Wrapper
 from graphrl.specs.graph import BaseGraphSpec, HeteroGraphSpec
 from graphrl.specs.leaves import AgentId
@@ -100,42 +92,32 @@ def from_pettingzoo(
         torch.Size([2, 4])
     """
     _require_pettingzoo_env(env)
+    members = Members(env, groups)
+    context = {STATE: _state_width(env)} if state and graph is None else {}
+    source: GraphSource
     if graph is not None or spec is not None:
-        needed = {"graph": graph, "spec": spec, "node": node}
-        barred = {"edge_features": edge_features, "undirected": undirected, "state": state}
-        _require_built_graph(needed, {"edges": edges is not None, **barred})
-    elif (edges is None) == (node is None):
+        has_other_graph = edges is not None or edge_features or undirected or state
+        if graph is None or spec is None or node is None or has_other_graph:
+            raise ValueError(
+                "graph= is a function of the observations, and needs spec= and node=. It does not "
+                "go with edges=, edge_features=, undirected= or state=."
+            )
+        source = BuiltGraph(spec, graph, node)
+    elif edges is not None and node is None:
+        source = AgentGraph(members, edges, edge_features, undirected, context)
+    elif node is not None and edges is None:
+        source = SpaceGraph(env, members, node, context)
+    else:
         raise ValueError(
             "Pass either edges= (pairs of names, or a function of the observations) or, if the env "
             "has a Graph space, node= (a function from an agent and its observation to its row). "
             "For any other graph, pass spec=, graph= and node=."
         )
-    members = Members(env, groups)
-    context = {STATE: _state_width(env)} if state else {}
-    source: GraphSource
-    if node is None:
-        assert edges is not None
-        source = AgentGraph(members, edges, edge_features, undirected, context)
-    elif spec is None or graph is None:
-        source = SpaceGraph(env, members, node, context)
-    else:
-        source = BuiltGraph(spec, graph, node)
     adapter = TurnsAdapter if isinstance(env, AECEnv) else ParallelAdapter
     return adapter(env, members, source, extras, state, mask)
 
 
-def _require_built_graph(needed: Mapping[str, object], barred: Mapping[str, object]) -> None:
-    faults = [f"{name}= is missing" for name, value in needed.items() if value is None]
-    faults += [f"{name}= was given" for name, value in barred.items() if value]
-    if faults:
-        raise ValueError(
-            "graph= is a function of the observations, and goes with spec= and node= in place of "
-            f"the other ways to give a graph. Here {' and '.join(faults)}."
-        )
-
-
 def _require_pettingzoo_env(env: PettingZooEnv) -> None:
-    require_gymnasium()
     if isinstance(env, gymnasium.Env) and not hasattr(env, "possible_agents"):
         raise TypeError(
             "This is a Gymnasium env. Use from_gymnasium if it has one agent. If it has several, "
@@ -179,17 +161,16 @@ class PettingZooAdapter(Wrapper):
         heterogeneous = isinstance(graph.spec, HeteroGraphSpec)
         agents = {
             name: Agents(
-                to_spec(action_space, action=True),
-                len(members.agents[name]),
+                to_spec(members.spaces[ids[0]].action, action=True),
+                len(ids),
                 node_type=name if heterogeneous else None,
                 observation=members.width(name) if graph.has_features else None,
             )
-            for name, (_, action_space) in members.spaces.items()
+            for name, ids in members.agents.items()
         }
         super().__init__(env, graph.spec, extras, agents=agents)
         self.members, self._graph, self._has_state, self._users_mask = members, graph, state, mask
         self._has_mask_method = mask_method(env) is not None
-        self._warned_of_rewards = False
 
         self._seen: Observations = {}
         self._infos: Info = {}
@@ -204,18 +185,17 @@ class PettingZooAdapter(Wrapper):
     def _begin(self, seen: Observations, alive: Sequence[AgentId]) -> None:
         self._alive, self._owed = list(alive), {}
         self._keep(seen, alive)
-        self._logged.clear()
-        self._log_infos()
+        self._note_infos()
 
-    def _log_infos(self) -> None:
-        self._logged.read(self._infos)  # some envs put what is common beside the agents
+    def _note_infos(self) -> None:
+        self._note_extras(self._infos)  # some envs put what is common beside the agents
         for agent, info in self._infos.items():
-            self._logged.read(info, agent)
+            self._note_extras(info, agent)
 
     def _unknown_agent(self, name: object, what: str) -> ValueError:
         return ValueError(
             f"The env gave {what} for {name!r}, and possible_agents are "
-            f"{self.members.possible[:5]}. Use the agents' names as the keys."
+            f"{list(self.members.spaces)[:5]}. Use the agents' names as the keys."
         )
 
     def _keep(self, seen: Observations | None, present: Sequence[AgentId]) -> None:
@@ -236,7 +216,7 @@ class PettingZooAdapter(Wrapper):
             masks = self._standard_masks(agents)
         else:
             masks = {a: self._users_mask(a, self._seen[a], self._infos.get(a, {})) for a in agents}
-        return {a: read_mask(self.members.spaces_of(a).action, masks[a]) for a in agents}
+        return {a: read_mask(self.members.spaces[a].action, masks[a]) for a in agents}
 
     def _standard_masks(self, agents: Collection[AgentId]) -> dict[AgentId, object]:
         """Those in each agent's observation or ``info``. One in another place is refused."""
@@ -267,17 +247,17 @@ class PettingZooAdapter(Wrapper):
             members.split({agent: rows[agent] for agent in agents}),
             features=members.split(features),
             action_mask=members.split(masks),
-            extras=self._logged.values(),
+            extras=self._latest_extras(),
             acting=None if self._turn is None else self._by_group(self._turn),
         )
 
     def _by_group(self, agents: Collection[AgentId]) -> dict[str, set[AgentId]]:
         return {name: set(ids) for name, ids in self.members.split(dict.fromkeys(agents)).items()}
 
-    def _bare_actions(self, action: GroupActions) -> dict[AgentId, object]:
+    def bare_action(self, action: GroupActions) -> Any:
         return {
-            agent: to_env(self.members.spaces[name].action, value)
-            for name, by_agent in action.items()
+            agent: to_env(self.members.spaces[agent].action, value)
+            for by_agent in action.values()
             for agent, value in by_agent.items()
         }
 
@@ -285,44 +265,36 @@ class PettingZooAdapter(Wrapper):
         self, rewards: Mapping[AgentId, float], alive: list[AgentId], cut: list[AgentId]
     ) -> Outcome:
         """``alive`` go on after this step, and ``cut`` were truncated by it."""
-        earned = self.members.split(self._pay(rewards))
-        self._alive = alive
-        self._log_infos()
-        if alive:
-            return Outcome(earned, truncated=self._by_group(cut))
-        self._logged.end_episode()
-        if self._owed and not self._warned_of_rewards:
-            self._warned_of_rewards = True
-            warnings.warn(
-                f"{list(self._owed)[:5]} got rewards while they were not in the env, and did not "
-                "come back, so those count for nothing. Reward an agent by the step that ends it.",
-                stacklevel=2,
-            )
-        return Outcome(earned, terminated=not cut, truncated=bool(cut))
-
-    def _pay(self, rewards: Mapping[AgentId, float]) -> dict[AgentId, float]:
-        """The rewards of those who took part in a step. A newcomer gets its own a step later."""
-        paid = {agent: rewards[agent] for agent in self._alive if agent in rewards}
-        for agent in self._alive:
-            if agent in self._owed:
-                paid[agent] = paid.get(agent, 0.0) + self._owed.pop(agent)
+        owed = self._owed
         for agent, reward in rewards.items():
             if agent not in self.members.group:
                 raise self._unknown_agent(agent, "a reward")
-            if agent not in paid and reward:
-                self._owed[agent] = self._owed.get(agent, 0.0) + reward
-        return paid
+            owed[agent] = owed[agent] + reward if owed.get(agent) else reward
+        # Only those who took part in the step are paid, so a newcomer gets its own a step later.
+        earned = self.members.split({a: owed.pop(a) for a in self._alive if a in owed})
+        self._alive = alive
+        self._note_infos()
+        if alive:
+            return Outcome(earned, truncated=self._by_group(cut))
+        self._warn_of_missing_extras()
+        if unpaid := [agent for agent in owed if owed[agent]]:
+            self._warn_once(
+                "rewards",
+                f"{unpaid[:5]} got rewards while they were not in the env, and did not come back, "
+                "so those count for nothing. Reward an agent by the step that ends it.",
+            )
+        return Outcome(earned, terminated=not cut, truncated=bool(cut))
 
 
 class ParallelAdapter(PettingZooAdapter):
     """For an env whose agents act at once."""
 
     def new_episode(self) -> None:
-        seen, self._infos = self._reset_inner()
+        seen, self._infos = self._first_observation()
         self._begin(seen, self.env.agents)
 
     def act(self, action: GroupActions) -> Outcome:
-        stepped = self._step_inner(self._bare_actions(action))
+        stepped = self._step_inner(self.bare_action(action))
         seen, rewards, terminated, truncated, self._infos = stepped
         named = {"rewards": rewards, "terminations": terminated, "truncations": truncated}
         for name, value in named.items():
@@ -362,15 +334,12 @@ class ParallelAdapter(PettingZooAdapter):
             self._ask_for_info()
         return self._observation(alive, masks, hidden)
 
-    def bare_action(self, action: GroupActions) -> dict[AgentId, object]:
-        return self._bare_actions(action)
-
 
 class TurnsAdapter(PettingZooAdapter):
     """For an AEC env, whose agents take turns. Each turn is one step."""
 
     def new_episode(self) -> None:
-        self.env.reset(seed=self._take_seed())
+        self._reset_inner()
         self._infos = dict(self.env.infos)
         self._dismiss_ended()
         self._seen, self._turn = {}, [self.env.agent_selection]
@@ -408,9 +377,7 @@ class TurnsAdapter(PettingZooAdapter):
         for agent in agents:
             seen[agent] = self.env.observe(agent)
             if seen[agent] is None and agent != self.env.agent_selection:
-                seen[agent] = self._seen.get(
-                    agent, filler(self.members.spaces_of(agent).observation)
-                )
+                seen[agent] = self._seen.get(agent, filler(self.members.spaces[agent].observation))
         return seen
 
     def read_bare(self, step: BareStep, hidden: Collection[str]) -> Observation | None:
@@ -431,4 +398,4 @@ class TurnsAdapter(PettingZooAdapter):
 
     def bare_action(self, action: GroupActions) -> object:
         """None on the turn of a group that has no action."""
-        return self._bare_actions(action).get(self.env.agent_selection)
+        return super().bare_action(action).get(self.env.agent_selection)

@@ -11,22 +11,10 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import networkx as nx
 import numpy as np
 import torch
+from gymnasium import spaces
+from pettingzoo import AECEnv, ParallelEnv
 
-from graphrl.errors import needs
-
-with needs("pettingzoo"):
-    from pettingzoo import AECEnv, ParallelEnv
-
-from graphrl.integrations.spaces import (
-    MASK,
-    GraphSpace,
-    Path,
-    Space,
-    leaf_spaces,
-    pick,
-    require_gymnasium,
-    spaces,
-)
+from graphrl.integrations.spaces import MASK, GraphSpace, Space, leaf_spaces, pick, refuse_old_gym
 from graphrl.specs.convert import empty_graph, to_arrays
 from graphrl.specs.fields import EdgeType, RowType
 from graphrl.specs.graph import BaseGraphSpec, GraphSpec, HeteroGraphSpec, schema_of
@@ -53,34 +41,23 @@ class AgentSpaces(NamedTuple):
 
 
 class Members:
-    """The groups of an env.
-
-    Attributes:
-        agents: the agents of each group.
-        spaces: those of each group's agents.
-        group: the group of each agent.
-    """
+    """The ``agents`` of each group of an env, and the ``group`` and ``spaces`` of each agent."""
 
     def __init__(
         self, env: PettingZooEnv, groups: Mapping[str, Collection[AgentId]] | None
     ) -> None:
-        self.possible: list[AgentId] = list(env.possible_agents)
-        spaces_of = {agent: _spaces_of(env, agent) for agent in self.possible}
-        self.agents = _by_spaces(spaces_of) if groups is None else _as_named(groups, spaces_of)
-        self.spaces = {name: spaces_of[agents[0]] for name, agents in self.agents.items()}
+        self.spaces = {agent: _spaces_of(env, agent) for agent in env.possible_agents}
+        self.agents = _by_spaces(self.spaces) if groups is None else _as_named(groups, self.spaces)
         self.group = {agent: name for name, agents in self.agents.items() for agent in agents}
 
     def width(self, group: str) -> int:
-        space = self.spaces[group].observation
+        space = self.spaces[self.agents[group][0]].observation
         if not space.is_np_flattenable:
             raise ValueError(f"{space} is no vector. For a Graph space, pass node=.")
         return int(spaces.flatdim(space))
 
-    def spaces_of(self, agent: AgentId) -> AgentSpaces:
-        return self.spaces[self.group[agent]]
-
     def vector(self, agent: AgentId, observation: object) -> object:
-        return spaces.flatten(self.spaces_of(agent).observation, observation)
+        return spaces.flatten(self.spaces[agent].observation, observation)
 
     def split(self, by_agent: Mapping[AgentId, Value]) -> dict[str, dict[AgentId, Value]]:
         by_group: dict[str, dict[AgentId, Value]] = {name: {} for name in self.agents}
@@ -91,7 +68,8 @@ class Members:
 
 def _spaces_of(env: PettingZooEnv, agent: AgentId) -> AgentSpaces:
     seen, action = env.observation_space(agent), env.action_space(agent)
-    require_gymnasium(seen, action)
+    refuse_old_gym(seen)
+    refuse_old_gym(action)
     if isinstance(seen, spaces.Dict):
         seen = spaces.Dict({key: space for key, space in seen.items() if key != MASK})
     return AgentSpaces(seen, action)
@@ -152,8 +130,8 @@ class EdgeReader:
     an int: then pairs hold names.
     """
 
-    def __init__(self, agents: Sequence[AgentId], width: int, undirected: bool) -> None:
-        self.agents, self.width, self.undirected = list(agents), width, undirected
+    def __init__(self, agents: list[AgentId], width: int, undirected: bool) -> None:
+        self.agents, self.width, self.undirected = agents, width, undirected
         self.known = set(agents)
         self.int_names = any(isinstance(agent, Integral) for agent in agents)
         self.by_column: bool | None = None
@@ -237,7 +215,7 @@ class AgentGraph:
         undirected: bool,
         context: Mapping[str, int],
     ) -> None:
-        self.members, self.read = members, EdgeReader(members.possible, width, undirected)
+        self.members, self.read = members, EdgeReader(list(members.spaces), width, undirected)
         # NetworkX's edge views can be called too, but not with observations.
         self.edges = self.read(edges) if isinstance(edges, Iterable) else edges
         nodes = {name: {"x": members.width(name)} for name in members.agents}
@@ -272,19 +250,13 @@ class SpaceGraph:
     """The ``Graph`` space of the env's state, or those of its agents' observations side by side."""
 
     def __init__(
-        self,
-        env: PettingZooEnv,
-        members: Members,
-        node: NodeOf,
-        context: Mapping[str, int],
+        self, env: PettingZooEnv, members: Members, node: NodeOf, context: Mapping[str, int]
     ) -> None:
         self.env, self.node = env, node
         self.has_features = isinstance(getattr(env, "state_space", None), spaces.Graph)
-        found: list[list[tuple[Path, Space]]]  # the leaves of each space that may hold the graph
-        if self.has_features:
-            found = [[((), env.state_space)]]
-        else:
-            found = [list(leaf_spaces(seen)) for seen, _ in members.spaces.values()]
+        observed = [members.spaces[agents[0]].observation for agents in members.agents.values()]
+        holders = [env.state_space] if self.has_features else observed
+        found = [list(leaf_spaces(holder)) for holder in holders]
         (self.path, space), *others = found[0]
         if others or not isinstance(space, spaces.Graph) or any(f != found[0] for f in found):
             raise ValueError(

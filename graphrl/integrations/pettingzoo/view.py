@@ -5,8 +5,8 @@ from __future__ import annotations
 import warnings
 from collections.abc import Collection, Mapping
 from copy import deepcopy
-from typing import NamedTuple
 
+from pettingzoo import ParallelEnv
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
@@ -15,15 +15,9 @@ from graphrl.agents.groups import SlotGroup
 from graphrl.agents.schema import EnvSchema
 from graphrl.batching.padding import Limit, Limits, limits_by_type
 from graphrl.envs.base import base_of, close
-from graphrl.errors import needs
-
-with needs("pettingzoo"):
-    from pettingzoo import ParallelEnv
-
-from graphrl.integrations.action_spaces import Masks
-from graphrl.integrations.padded import Arrays, PaddedFormat
+from graphrl.integrations.padded import Arrays, Masks, PaddedFormat
 from graphrl.integrations.pettingzoo.env import PettingZooAdapter
-from graphrl.integrations.spaces import Space, require_gymnasium
+from graphrl.integrations.spaces import Space
 from graphrl.specs.leaves import AgentId
 
 IdsByGroup = Mapping[str, Collection[AgentId]]
@@ -62,7 +56,6 @@ def to_pettingzoo(
         >>> observations["agents_0"]["x"].shape
         (6, 4)
     """
-    require_gymnasium()
     env_schema = EnvSchema.of(env)
     if not env_schema.slot_groups or env.numel() != 1:
         raise ValueError(
@@ -85,9 +78,7 @@ def _ids_by_group(
         return {name: [_agent_id(env, number) for number in ids[name]] for name in ids}
     names = [group.name for group in groups]
     by_group = possible if isinstance(possible, Mapping) else {names[0]: possible}
-    if by_group.keys() != set(names) or any(
-        isinstance(listed, str) for listed in by_group.values()
-    ):
+    if by_group.keys() != set(names) or str in map(type, by_group.values()):
         raise ValueError(f"possible_agents must list the ids of each of {names}: {possible!r:.80}.")
     return by_group
 
@@ -98,14 +89,6 @@ def _agent_id(env: EnvBase, number: int) -> AgentId:
 
 def _name(group: str, agent: AgentId) -> str:
     return agent if isinstance(agent, str) else f"{group}_{agent}"
-
-
-class _Seat(NamedTuple):
-    """Where an agent is in a step, and what it may do there."""
-
-    group: SlotGroup
-    slot: int
-    masks: Masks
 
 
 class PettingZooView(ParallelEnv):
@@ -124,14 +107,12 @@ class PettingZooView(ParallelEnv):
                     raise ValueError(f"Two groups have an agent {name!r}. Rename one.")
         self.possible_agents = list(self._group_of)
         self.agents: list[str] = []
-        self._seats: dict[str, _Seat] = {}
+        self._seats: dict[str, tuple[SlotGroup, int, Masks]] = {}  # group, slot and options
         self._ended: set[str] = set()
-        # A space has a generator, so agents that shared one would sample alike once seeded.
         formats = {name: self._formats[group] for name, group in self._group_of.items()}
         self.observation_spaces = {name: format.space for name, format in formats.items()}
-        self.action_spaces = {
-            name: deepcopy(format.actions.space) for name, format in formats.items()
-        }
+        # A space has a generator, so agents that shared one would sample alike once seeded.
+        self.action_spaces = {name: deepcopy(formats[name].actions.space) for name in formats}
 
     def observation_space(self, agent: str) -> Space:
         return self.observation_spaces[agent]
@@ -157,9 +138,7 @@ class PettingZooView(ParallelEnv):
         seats = {name: self._seats[name] for name in self.agents}
         if missing := [name for name in seats if name not in actions]:
             raise ValueError(f"{missing[:5]} have no action.")
-        self._clear_actions()
-        infos = {name: self._write(seat, actions[name]) for name, seat in seats.items()}
-        following = self._advance()
+        following, infos = self._advance({name: actions[name] for name in seats})
         signals = {group: group.signals(following) for group in self._formats}
         rewards, terminated, truncated = {}, {}, {}
         for name, (group, slot, _) in seats.items():
@@ -189,7 +168,7 @@ class PettingZooView(ParallelEnv):
             slots = group.is_present(self._step).nonzero()[:, 0].tolist()
             for slot, masks in zip(slots, format.actions.masks(rows), strict=True):
                 name = _name(group.name, _agent_id(self._env, int(entries["id"][slot])))
-                self._seats[name] = _Seat(group, slot, masks)
+                self._seats[name] = group, slot, masks
                 if is_over or ("truncated" in entries.keys() and entries["truncated"][slot]):
                     continue
                 if self._group_of.get(name) is not group:
@@ -204,40 +183,31 @@ class PettingZooView(ParallelEnv):
     def _skip_empty_steps(self) -> None:
         """A PettingZoo episode is over when nobody is there, and ours may wait for newcomers."""
         while not (self.agents or self._step["done"]):
-            self._clear_actions()
-            self._advance()
+            self._advance({})
 
-    def _clear_actions(self) -> None:
+    def _advance(self, actions: Mapping[str, object]) -> tuple[TensorDictBase, Infos]:
+        """Step the env, and return its ``"next"`` and each acting agent's ``info``."""
         self._state.update(self._env.full_action_spec.zero())
-
-    def _write(self, seat: _Seat, action: object) -> dict[str, bool]:
-        """Put one agent's action into its slot, and return its ``info``."""
-        spaces = self._formats[seat.group].actions
-        values = spaces.split(action)
-        if illegal := spaces.illegal_parts(values, seat.masks):
-            warnings.warn("An illegal action was replaced. Obey 'action_mask'.", stacklevel=3)
-            values |= {part: spaces.first_legal(part, seat.masks) for part in illegal}
-        for part, value in values.items():
-            tensor = spaces.to_tensor(part, value, self._graphs)
-            entry = self._state[seat.group.key("action", *part.path)]
-            entry[*(0,) * self._state.ndim, seat.slot] = tensor
-        return {"illegal_action": True} if illegal else {}
-
-    def _advance(self) -> TensorDictBase:
+        infos, first = {}, (0,) * self._state.ndim
+        for name, action in actions.items():
+            group, slot, masks = self._seats[name]
+            tensors, is_legal = self._formats[group].actions.read(action, masks, self._graphs)
+            if not is_legal:
+                warnings.warn("An illegal action was replaced. Obey 'action_mask'.", stacklevel=3)
+            infos[name] = {} if is_legal else {"illegal_action": True}
+            for key, tensor in tensors.items():
+                self._state[group.key(*key)][*first, slot] = tensor
         step = self._env.step(self._state)
         self._enter(self._env.step_mdp(step))
-        return step["next"][(0,) * step.ndim]
+        return step["next"][first], infos
 
     def _observe(self, names: list[str]) -> dict[str, Arrays]:
         graph = next(iter(self._formats.values())).graph(self._graphs) if names else {}
         observations = {}
         for name in names:
-            format, seat = self._formats[self._group_of[name]], self._seats.get(name)
-            if seat is None:
-                of_agent = format.agent(format.actions.no_options())
-            else:
-                of_agent = format.agent(seat.masks, self._step[seat.group.name][seat.slot])
-            observations[name] = graph | of_agent
+            group, slot, masks = self._seats.get(name, (self._group_of[name], None, None))
+            entries = None if slot is None else self._step[group.name][slot]
+            observations[name] = graph | self._formats[group].agent(masks, entries)
         return observations
 
     def close(self) -> None:

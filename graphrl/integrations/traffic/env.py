@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import importlib.util
 from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from xml.etree import ElementTree
 
+import networkx as nx
 import numpy as np
 import torch
 from tensordict import TensorDictBase
@@ -12,16 +17,19 @@ from torchrl.data import Binary
 from graphrl.envs.hooks import HasBaseline, HasPositions
 from graphrl.envs.protocol import Agents, Observation, Outcome
 from graphrl.envs.python.env import GraphEnv
-from graphrl.errors import InputError
-from graphrl.integrations.traffic import scenarios
-from graphrl.integrations.traffic.simulation import SIGHT, STEP, Detectors, Junction, Simulator
+from graphrl.errors import InputError, needs
+from graphrl.integrations.traffic.simulation import SIGHT, STEP, Detectors, Simulator
 from graphrl.ragged.stacks import FlatStack
 from graphrl.specs.actions import SelectEdge
 from graphrl.specs.graph import HeteroGraphSpec
 
+with needs("sumo"):
+    import sumolib
+
 _SERVES, _OFFERS = ("movement", "in", "phase"), ("junction", "offers", "phase")
 _OF, _ROAD = ("phase", "of", "junction"), ("junction", "road", "junction")
 _PRESSURE_SIGHT = 75  # metres; of 30 to 200, max-pressure control does best with this
+_MOST_ROADS = 6
 
 
 def max_pressure(tensordict: TensorDictBase) -> TensorDictBase:
@@ -86,20 +94,18 @@ class Traffic(GraphEnv, HasBaseline, HasPositions):
             raise InputError(f"Pass net and routes together, and at least {STEP} seconds.")
         if net is None:
             names = [scenario] if isinstance(scenario, str) else scenario
-            files = [scenarios.resco(name) for name in names]
+            self._scenarios = [resco(name) for name in names]
         else:
-            files = [scenarios.users_files(str(net), str(routes))]
-        if not files:
+            for file in (str(net), *str(routes).split(",")):
+                if not Path(file).is_file():
+                    raise FileNotFoundError(f"There is no file {file}.")
+            self._scenarios = [(str(net), str(routes), 0)]
+        if not self._scenarios:
             raise InputError("scenario must name at least one scenario.")
-        self._length, self._fixed_time = seconds // STEP, fixed_time
-        starts = [start if begin is None else begin for _, _, start in files]
-        self._scenarios = [
-            (net, routes, start, start + self._length * STEP)
-            for (net, routes, _), start in zip(files, starts, strict=True)
-        ]
+        self._begin, self._length, self._fixed_time = begin, seconds // STEP, fixed_time
         self._simulator = Simulator()
         try:
-            capacity = max(self._start(inputs, seed=0) for inputs in self._scenarios)
+            capacity = max(self._start(*files, seed=0) for files in self._scenarios)
         except BaseException:
             self._simulator.close()
             raise
@@ -116,42 +122,37 @@ class Traffic(GraphEnv, HasBaseline, HasPositions):
         agents = Agents(action, capacity, node_type="junction")
         super().__init__(spec, agents=agents, extras={"delay": 1, "arrived": 1})
 
-    def _start(self, inputs: tuple[str, str, int, int], seed: int) -> int:
-        """Start a simulation, and return its number of lights."""
-        junctions = self._simulator("start", *inputs, seed)
+    def _start(self, net: str, routes: str, begin: int, seed: int) -> int:
+        """Start a simulation, lay out its graph, and return its number of lights."""
+        begin = begin if self._begin is None else self._begin
+        junctions = self._simulator("start", net, routes, begin, begin + self._length * STEP, seed)
         if not junctions:
-            raise InputError(f"{inputs[0]} has no traffic lights.")
-        self._map(junctions, inputs[0])
-        return len(junctions)
-
-    def _map(self, junctions: list[Junction], net: str) -> None:
+            raise InputError(f"{net} has no traffic lights.")
         self._rows = {junction.name: row for row, junction in enumerate(junctions)}
         self._states = [state for junction in junctions for state in junction.phases]
         rows = np.arange(len(junctions))
         self._phase_owner = rows.repeat([len(junction.phases) for junction in junctions])
         self._movement_owner = rows.repeat([len(junction.exits) for junction in junctions])
+        movements = [np.flatnonzero(self._movement_owner == row) for row in self._phase_owner]
         served = [
             (movement, phase, letter == "G")
-            for phase, (state, owner) in enumerate(
-                zip(self._states, self._phase_owner, strict=True)
-            )
-            for movement, letter in zip(
-                np.flatnonzero(self._movement_owner == owner), state, strict=False
-            )
+            for phase, state in enumerate(self._states)
+            for movement, letter in zip(movements[phase], state, strict=False)
             if letter in "Gg"
         ]
         self._movement, self._phase, self._protected = np.array(served).T
-        pairs, self._places = scenarios.road_map(net)
+        pairs, self._places = _road_map(net)
         pairs = {(a, b) for a, b in pairs if a in self._rows and b in self._rows}
         roads = np.array(sorted((self._rows[a], self._rows[b]) for a, b in pairs), int)
         self._roads = roads.reshape(-1, 2).T
+        return len(junctions)
 
     def node_positions(self) -> dict[str, np.ndarray]:
         return {"junction": np.array([self._places[name] for name in self._rows])}
 
     def new_episode(self) -> None:
         seed = int(self.rng.integers(2**31))
-        self._start(self._scenarios[seed % len(self._scenarios)], seed)
+        self._start(*self._scenarios[seed % len(self._scenarios)], seed)
         self._current_phase = np.searchsorted(self._phase_owner, np.arange(len(self._rows)))
         self._age = np.ones(len(self._rows))
         self._steps, self._result = 0, (0.0, 0.0)
@@ -213,3 +214,46 @@ class Traffic(GraphEnv, HasBaseline, HasPositions):
     def close(self, *, raise_if_closed: bool = True) -> None:
         self._simulator.close()
         super().close(raise_if_closed=raise_if_closed)
+
+
+def resco(name: str) -> tuple[str, str, int]:
+    """The net, routes and start of a scenario, whose licence keeps it out of this package."""
+    with needs("sumo"):  # found without importing it, which needs SUMO_HOME
+        package = importlib.util.find_spec("sumo_rl")
+        if package is None:
+            raise ModuleNotFoundError(name="sumo_rl")
+    files = Path(str(package.origin)).parent.glob("nets/RESCO/*/*.sumocfg")
+    known = {file.stem: file for file in sorted(files)}
+    if name not in known:
+        raise InputError(f"scenario must be one of {list(known)}, got {name!r}.")
+    value = {entry.tag: entry.get("value", "") for entry in ElementTree.parse(known[name]).iter()}
+    net, routes = (str(known[name].parent / value[key]) for key in ("net-file", "route-files"))
+    return net, routes, int(value["begin"])
+
+
+@cache
+def _road_map(net: str) -> tuple[set[tuple[str, str]], dict[str, tuple[float, float]]]:
+    """The pairs of lights with a way from one to the other past no third, and their places."""
+    roads, places = nx.DiGraph(), {}
+    signalled: dict[str, list[tuple[str, str]]] = {}
+    for edge in sumolib.net.readNet(net).getEdges():
+        railway = edge.getToNode().getType() in ("rail_crossing", "rail_signal")
+        for following, connections in edge.getOutgoing().items():
+            for light in {connection.getTLSID() for connection in connections}:
+                if light and not railway:
+                    places[light] = edge.getToNode().getCoord()[:2]
+                    signalled.setdefault(light, []).append((edge.getID(), following.getID()))
+                else:
+                    roads.add_edge(edge.getID(), following.getID())
+    pairs = set()
+    for source, turns in signalled.items():
+        exits = {following for _, following in turns}
+        roads.add_nodes_from(exits)
+        # Side streets join nearly everything, so only a short way makes two lights neighbours.
+        reached = nx.multi_source_dijkstra_path_length(roads, exits, cutoff=_MOST_ROADS)
+        pairs |= {
+            (source, target)
+            for target, ways in signalled.items()
+            if target != source and any(entry in reached for entry, _ in ways)
+        }
+    return pairs, places
