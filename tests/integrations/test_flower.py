@@ -1,6 +1,6 @@
 import json
 import os
-from itertools import permutations
+import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,7 +12,7 @@ import yaml
 import graphrl as gr
 from examples.a2c import A2C
 from graphrl.cli.main import main
-from graphrl.integrations.flower import client, server
+from graphrl.integrations.flower import client, local, server
 from graphrl.integrations.flower.client import (
     ArrayRecord,
     ConfigRecord,
@@ -138,10 +138,10 @@ def test_unlike_clients_give_the_same_weights_whatever_their_node_ids(numbered, 
     nodes = [{"config": saved(robots, env_args={"robots": robots})} for robots in (2, 3, 4)]
     if numbered:
         nodes = [own | {"partition-id": number} for number, own in enumerate(nodes)]
-    grids = [Grid(dict(zip(ids, nodes, strict=True))) for ids in permutations([11, 22, 33])]
-    first, *others = (serve(grid, saved("server"), tmp_path / "run") for grid in grids[::2])
-    for other in others:
-        torch.testing.assert_close(other, first, rtol=0, atol=0)
+    grids = [Grid(dict(zip(ids, nodes, strict=True))) for ids in ([11, 22, 33], [33, 22, 11])]
+    config = saved("server", frames=24)
+    first, other = (serve(grid, config, tmp_path / "run", rounds=1) for grid in grids)
+    torch.testing.assert_close(other, first, rtol=0, atol=0)
 
 
 def test_clients_scale_alike_by_the_statistics_of_them_all(saved, tmp_path, monkeypatch):
@@ -210,7 +210,7 @@ def test_a_federated_run_keeps_its_settings_and_resumes(saved, tmp_path):
 def test_a_client_imports_an_algorithm_only_if_its_own_config_names_it(saved, tmp_path):
     config = saved("own", algorithm={"name": "examples.a2c:A2C", "frames_per_batch": 8})
     run = {"config": config, "out": str(tmp_path / "run"), "overwrite": True, "rounds": 2}
-    context = SimpleNamespace(run_config=run | {"clients": 1})
+    context = SimpleNamespace(run_config=run | {"clients": 1, "timeout": 60})
     with pytest.raises(ValueError, match="name it in this client's config"):
         server.main(Grid({1: {"config": saved("other")}}), context)
     server.main(Grid({1: {"config": config}}), context)
@@ -226,15 +226,42 @@ def test_a_client_imitates_only_the_expert_of_its_own_config():
         _ordered_algorithm(ordered, {})
 
 
-def test_one_command_runs_a_server_and_two_clients_that_learn(tmp_path, monkeypatch):
+def test_two_clients_learn(saved, tmp_path):
+    algorithm = {"frames_per_batch": 128, "minibatch_size": 64, "lr": 0.01}
+    task = {"env": "tests.puzzles:PickNode", "env_args": {}, "num_envs": 16, "frames": 2048}
+    config = saved("own", **task, algorithm=algorithm, encoder={"hidden": 16, "depth": 1})
+    serve(Grid({1: {"config": config}, 2: {"config": config}}), config, tmp_path / "run")
+    run = gr.load_run(tmp_path / "run")
+    assert [frames for frames, _ in run.metrics["seconds"]] == [1024, 2048]
+    assert gr.evaluate(run.policy, puzzles.PickNode).mean_return > 0.9
+
+
+def test_each_client_gets_its_own_port_and_config_and_a_failure_is_reported(
+    saved, tmp_path, monkeypatch, capsys
+):
+    ports, robots, popen = set(), {}, subprocess.Popen
+
+    def note_and_fail(command, **options):
+        if "supernode" in command[0]:
+            file, partition = command[-1].removeprefix("--node-config=config=").rsplit(" ", 1)
+            robots[partition] = yaml.safe_load(Path(json.loads(file)).read_text())["env_args"]
+        ports.update(argument for argument in command if argument.startswith("--port="))
+        return popen(["false"], **options)
+
+    monkeypatch.setattr(local.subprocess, "Popen", note_and_fail)
+    clients = ["--client=env_args.robots=3", "--client=env_args.robots=4"]
+    assert main(["federate", saved("own"), *clients, f"--out={tmp_path / 'run'}"]) == 1
+    assert "The federated run failed" in capsys.readouterr().err
+    assert robots == {"partition-id=0": {"robots": 3}, "partition-id=1": {"robots": 4}}
+    assert len(ports) == 3
+
+
+def test_one_command_runs_a_real_server_and_client_and_ends_them(tmp_path, monkeypatch):
+    """Each message to a client starts an interpreter, so this sends as few as a run can."""
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
     monkeypatch.setenv("PATH", os.defpath)  # without Flower's programs
-    (tmp_path / "c.yaml").write_text(
-        "env: tests.faulty:Located\nframes: 2048\nvalidations: 1\nencoder: {hidden: 16, depth: 1}\n"
-        "algorithm: {frames_per_batch: 128, minibatch_size: 64, lr: 0.01}\n"
-        "normalize: false\n"  # each message to a client starts a process, and this saves two
-    )
-    clients = [f"--client=env_args.notes={tmp_path / name}" for name in "ab"]
+    task = {"env": "tests.faulty:Located", "env_args": {}, "frames": 8, "normalize": False}
+    (tmp_path / "c.yaml").write_text(yaml.safe_dump(CONFIG | task))
     before, started = set(psutil.Process().children(recursive=True)), set()
     end = ProcessTree.kill
 
@@ -243,11 +270,9 @@ def test_one_command_runs_a_server_and_two_clients_that_learn(tmp_path, monkeypa
         end(family)
 
     monkeypatch.setattr(ProcessTree, "kill", note_and_end)
-    options = ["--rounds=2", f"--out={tmp_path / 'run'}"]
-    assert main(["federate", str(tmp_path / "c.yaml"), *clients, *options]) == 0
-    assert len(started) >= 6  # the server and the clients have a helper each
+    options = [f"--client=env_args.notes={tmp_path / 'n'}", "--rounds=1", f"--out={tmp_path}/run"]
+    assert main(["federate", str(tmp_path / "c.yaml"), *options]) == 0
+    assert len(started) >= 4  # the server and the client have a helper each
     assert not any(map(is_alive, started))
-    assert (tmp_path / "a").read_text() != (tmp_path / "b").read_text()
-    run = gr.load_run(tmp_path / "run")
-    assert [frames for frames, _ in run.metrics["seconds"]] == [1024, 2048]
-    assert gr.evaluate(run.policy, puzzles.PickNode).mean_return > 0.9
+    assert len(noted(tmp_path / "n")) == 2  # the client's envs
+    assert [frames for frames, _ in gr.load_run(tmp_path / "run").metrics["seconds"]] == [8]

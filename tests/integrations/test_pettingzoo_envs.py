@@ -1,9 +1,9 @@
 """PettingZoo envs and edges that were written without graphrl in mind."""
 
-import json
+import multiprocessing
 import os
-import subprocess
-import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import gymnasium as gym
 import networkx as nx
@@ -182,41 +182,38 @@ def test_the_old_api_is_named():
         env.reset()
 
 
-SUMO_RL = """
-import json, multiprocessing, pathlib
-import sumo  # sets SUMO_HOME
-import graphrl as gr
-
-def make_env():
-    import pettingzoo.utils, sumo_rl
+def cologne():
+    import pettingzoo.utils
+    import sumo  # noqa: F401 (it sets SUMO_HOME)
+    import sumo_rl
 
     # sumo-rl 1.4.5 uses this class by a name that PettingZoo has given to a module since.
     sumo_rl.environment.env.agent_selector = pettingzoo.utils.AgentSelector
-    files = pathlib.Path(sumo_rl.__file__).parent / "nets/RESCO/cologne3"
+    files = Path(sumo_rl.__file__).parent / "nets/RESCO/cologne3"
     env = sumo_rl.parallel_env(
-        net_file=str(files / "cologne3.net.xml"), route_file=str(files / "cologne3.rou.xml"),
-        begin_time=25200, num_seconds=60, sumo_warnings=False,
+        net_file=str(files / "cologne3.net.xml"),
+        route_file=str(files / "cologne3.rou.xml"),
+        begin_time=25200,
+        num_seconds=60,
+        sumo_warnings=False,
     )
     return gr.from_pettingzoo(env, [(0, 1), (1, 2)], undirected=True)
 
-if __name__ == "__main__":
-    multiprocessing.set_start_method("fork")  # which saves the worker its imports
+
+def train_on_cologne():
+    os.environ["LIBSUMO_AS_TRACI"] = "quiet"
+    multiprocessing.set_start_method("fork", force=True)  # which saves the worker its imports
     # libsumo holds one simulation, so a worker trains and this process validates.
-    run = gr.train(
-        make_env, gr.PPO(frames_per_batch=16), frames=48, num_envs=1, workers=1,
-        validations=2, validation_episodes=1, encoder={"hidden": 8, "depth": 1},
-    )
-    pathlib.Path("metrics.json").write_text(json.dumps(run.metrics))
-"""
+    options = {"num_envs": 1, "workers": 1, "validations": 2, "validation_episodes": 1}
+    encoder = {"hidden": 8, "depth": 1}
+    run = gr.train(cologne, gr.PPO(frames_per_batch=16), frames=48, encoder=encoder, **options)
+    return dict(run.metrics)
 
 
-def test_sumo_rl_trains_on_cologne(tmp_path):
-    # In a process of its own, as traci chooses libsumo once, on import.
-    (tmp_path / "main.py").write_text(SUMO_RL)
-    environment = os.environ | {"LIBSUMO_AS_TRACI": "quiet"}
-    subprocess.run([sys.executable, "main.py"], cwd=tmp_path, env=environment, check=True)
-    metrics = json.loads((tmp_path / "metrics.json").read_text())
+def test_sumo_rl_trains_on_cologne():
+    with ProcessPoolExecutor(1) as other_process:  # traci chooses libsumo once, on import
+        metrics = other_process.submit(train_on_cologne).result()
     assert [frames for frames, _ in metrics["train/grad_norm"]] == [16, 32, 48]
     assert all(norm > 0 for _, norm in metrics["train/grad_norm"])
-    assert metrics["validation/length"] == [[32, 12], [48, 12]]  # 60 s in steps of 5 s
+    assert metrics["validation/length"] == [(32, 12), (48, 12)]  # 60 s in steps of 5 s
     assert {"validation/group_0/return", "validation/group_1/return"} <= metrics.keys()

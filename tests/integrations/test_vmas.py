@@ -1,4 +1,4 @@
-import subprocess
+import importlib
 import sys
 from itertools import permutations
 
@@ -62,24 +62,23 @@ def test_a_policy_fits_more_agents():
     assert steps["agents", "action"].shape == (2, 2, 7, 2)
 
 
-def test_a_missing_extra_gives_the_command_that_installs_it():
-    code = """
-import importlib, sys, graphrl as gr
-for package, module in [
-    ("gymnasium", "integrations.gymnasium.env"), ("pettingzoo", "integrations.pettingzoo.env"),
-    ("vmas", "integrations.vmas"), ("sumolib", "integrations.traffic.env"),
-    ("flwr", "integrations.flower"), ("matplotlib", "plots"),
-]:
-    sys.modules[package] = sys.modules["mpe2"] = None
-    try:
-        importlib.import_module("graphrl." + module)
-    except ModuleNotFoundError as error:
-        print(str(error).split("pip install ")[1])
-"""
-    out = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert out == [
-        f"'.[{e}]'" for e in ("gymnasium", "pettingzoo", "vmas", "sumo", "flower", "plot")
-    ]
+@pytest.mark.parametrize(
+    ("package", "module", "extra"),
+    [
+        ("gymnasium", "integrations.gymnasium", "gymnasium"),
+        ("pettingzoo", "integrations.pettingzoo", "pettingzoo"),
+        ("mpe2", "integrations.mpe", "pettingzoo"),
+        ("vmas", "integrations.vmas", "vmas"),
+        ("sumolib", "integrations.traffic.env", "sumo"),
+        ("flwr", "integrations.flower", "flower"),
+        ("matplotlib", "plots", "plot"),
+    ],
+)
+def test_a_missing_extra_gives_the_command_that_installs_it(package, module, extra, monkeypatch):
+    monkeypatch.setitem(sys.modules, package, None)
+    monkeypatch.delitem(sys.modules, f"graphrl.{module}", raising=False)
+    with pytest.raises(ModuleNotFoundError, match=rf"pip install '\.\[{extra}\]'"):
+        importlib.import_module(f"graphrl.{module}")
 
 
 def test_an_envs_own_slots_are_not_replaced():

@@ -42,12 +42,13 @@ def federate(
         environment = _environment(home, len(clients))
         started: list[subprocess.Popen[bytes]] = []
         tree = ProcessTree()
-        cleanup.callback(_end, started, tree)
 
         def start(name: str, *arguments: str) -> None:
             command = [str(_program(name)), *arguments]
-            started.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
-            tree.add(started[-1].pid)
+            process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+            started.append(cleanup.enter_context(process))
+            tree.add(process.pid)
+            cleanup.callback(tree.kill)  # before the process is waited for
 
         def wait(ready: Callable[[], bool]) -> None:
             while not (interrupts or ready() or any(p.poll() is not None for p in started)):
@@ -122,9 +123,3 @@ def _free_ports(count: int) -> list[int]:
 def _listens(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex((_HOST, port)) == 0
-
-
-def _end(started: list[subprocess.Popen[bytes]], tree: ProcessTree) -> None:
-    tree.kill()
-    for process in started:
-        process.wait()

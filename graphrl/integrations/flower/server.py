@@ -25,7 +25,6 @@ from graphrl.training.normalizer import Normalizer
 from graphrl.training.tracker import RunTracker
 from graphrl.training.trainer import Trainer
 
-_DEFAULT_TIMEOUT = 3600  # for a copy of the app whose config has none
 # The server collects nothing, so it neither uses nor records these.
 _OF_CLIENTS = ("num_envs", "device", "workers", "backend", "address")
 
@@ -102,7 +101,7 @@ def average(answers: Sequence[RecordDict]) -> Tensors:
 @server.main()
 def main(grid: Grid, context: Context) -> None:
     run: Mapping[str, Any] = context.run_config  # the app's pyproject.toml gives the types
-    clients = Clients(grid, run["clients"], run.get("timeout", _DEFAULT_TIMEOUT))
+    clients = Clients(grid, run["clients"], run["timeout"])
     arguments = train_arguments(read_config(run["config"]))
     require_federable(arguments)
     out = Path(run["out"])
