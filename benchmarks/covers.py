@@ -11,6 +11,7 @@ from torchrl.envs import EnvBase, SerialEnv
 
 import graphrl as gr
 from graphrl.tasks import VertexCover
+from graphrl.tasks.vertex_cover.instances import Instance
 
 
 @cache
@@ -29,9 +30,14 @@ class Tensorised(VertexCover):
         super().__init__(50, num_envs=num_envs)
         self.episodes = [0] * num_envs
 
-    def _draw(self, number: int) -> np.ndarray:
+    def new_episodes(self, which: torch.Tensor, instances: None = None) -> None:
+        self.starting = iter(which.nonzero()[:, 0].tolist())
+        super().new_episodes(which)
+
+    def _draw(self) -> Instance:
+        number = next(self.starting)
         self.episodes[number] += 1
-        return instance(number, self.episodes[number])
+        return Instance(instance(number, self.episodes[number]), range(50), [])
 
 
 class Cover:

@@ -1,12 +1,14 @@
-"""This checkout against the first release. Each side runs in a process of its own."""
+"""This checkout against the last release, on the other benchmarks' work.
 
-import inspect
+Each side runs this file in a process of its own, so it may use only names that both have.
+"""
+
+import functools
 import pkgutil
 import subprocess
 import sys
 import tarfile
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -17,66 +19,93 @@ from typing import Any
 
 import torch
 import yaml
+from tensordict import lazy_stack
+from torchrl.collectors import Collector
+from torchrl.data import ReplayBuffer
 
 import graphrl as gr
+from benchmarks import covers
+from benchmarks.encoder import _tour_steps, both_ways
+from benchmarks.graphs import BATCHER, SPEC, random_steps
+from benchmarks.replay import _add, _episodes
+from benchmarks.timing import seconds, times
 
-COMMIT = "659da2d"
+COMMIT = "cf937a8"
 HERE = Path(__file__).parents[1]
+Work = Callable[[], Any]
 
 
-def _one_call() -> Callable[[], float]:
-    """On 50 nodes and 200 edges. The first release has no controller, and gets a ready step."""
-
-    class Fifty(gr.GraphEnv):
-        def __init__(self) -> None:
-            spec = gr.GraphSpec(nodes={"x": 8}, edges={"edge_attr": 2})
-            super().__init__(spec, action=gr.SelectNode())
-
-        def new_episode(self) -> None:
-            x, features = (self.rng.random(shape, "float32") for shape in [(50, 8), (200, 2)])
-            edges = self.rng.integers(50, size=(2, 200))
-            self.graph = {"x": x, "edge_index": edges, "edge_attr": features}
-
-        def observe(self) -> Any:
-            return gr.Observation(self.graph)
-
-        def act(self, action: int) -> Any:
-            return gr.Outcome()
-
-    from torchrl.envs import ExplorationType, set_exploration_type
-
-    env = Fifty()
-    policy, step = gr.GraphActor(env).eval(), env.reset()
-    call = partial(policy, step)
-    if hasattr(gr, "Controller"):
-        call = partial(gr.Controller(policy), env.graph)
-
-    def measure() -> float:
-        started = time.perf_counter()
-        with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
-            for _ in range(200):
-                call()
-        return (time.perf_counter() - started) / 200
-
-    return measure
+def _batch(count: int, repeats: int, packed: bool) -> Work:
+    steps = random_steps(count)
+    return times(repeats, partial(BATCHER, BATCHER.pack(steps) if packed else steps))
 
 
-def _one_batch(name: str) -> Callable[[], float]:
-    """With the first release's config, after DQN's warm-up."""
+def _encode(spec: gr.GraphSpec, degree: int, **settings: Any) -> Work:
+    data = gr.GraphBatcher(spec)(random_steps(256, degree=degree)).data
+    return times(2, partial(both_ways, gr.GraphEncoder(spec, **settings), data))
+
+
+def _static(acting: bool) -> Work:
+    spec = gr.GraphSpec(nodes={"place": 2, "seen": 1}, edges={"length": 1})
+    batcher, by_step = gr.GraphBatcher(spec), _tour_steps(16, 50, "cpu")
+    network = gr.GraphEncoder(spec, static=["place", "length"])
+    if not acting:
+        minibatch = lazy_stack([step for steps in by_step[:16] for step in steps])
+        return times(2, partial(both_ways, network, batcher(minibatch).data))
+    batches = [batcher(lazy_stack(steps)).data for steps in by_step]
+    return torch.no_grad()(lambda: [network(data) for data in batches])
+
+
+def _collect(make_env: Callable[[], Any]) -> Work:
+    env = gr.vectorize(make_env, 64)
+    return iter(Collector(env, gr.GraphActor(env), frames_per_batch=1024)).__next__
+
+
+def _replay(adding: bool) -> Work:
+    episodes = _episodes(4, 250, "cpu")
+    buffer = ReplayBuffer(storage=gr.GraphStorage(10_000), batch_size=256)
+    _add(buffer, episodes, 10_000)
+    if adding:
+        return partial(_add, buffer, episodes, 10_000)
+    return times(50, lambda: BATCHER(buffer.sample()))
+
+
+def _control() -> Work:
+    env = covers.Python(0)
+    env.reset()
+    return times(100, partial(gr.Controller(gr.GraphActor(env)), env.observe().graph))
+
+
+def _train(name: str, batches: int = 2, **changes: Any) -> Work:
+    """The start of a shipped config's run, as the release has the config."""
     show = ["git", "show", f"{COMMIT}:configs/{name}.yaml"]
     config = yaml.safe_load(subprocess.check_output(show, cwd=HERE))
-    algorithm = getattr(gr, config["algorithm"].pop("name").upper())(**config["algorithm"])
-    env = partial(pkgutil.resolve_name(config["env"]), **config["env_args"])
-    options = {key: config[key] for key in ("encoder", "num_envs")}
-    if name == "max_cut" and "normalize" in inspect.signature(gr.train).parameters:
-        options["normalize"] = False  # as its config has it today
+    kind = getattr(gr, config["algorithm"].pop("name").upper())
+    algorithm = kind(**config["algorithm"] | changes)
+    env = partial(pkgutil.resolve_name(config["env"]), **config.get("env_args", {}))
+    options = {key: config[key] for key in ("encoder", "num_envs", "normalize") if key in config}
+    frames = batches * algorithm.frames_per_batch
+    return partial(gr.train, env, algorithm, frames=frames, validations=0, **options)
 
-    def measure() -> float:
-        run = gr.train(env, algorithm, frames=8 * 1024, validations=0, **options)
-        ends = [seconds for _, seconds in run.metrics["seconds"]]
-        return (ends[-1] - ends[1]) / (len(ends) - 2)
 
-    return measure
+WORKS: dict[str, Callable[[], Work]] = {
+    "a lazy stack of 4,096 to a batch": partial(_batch, 4096, 2, packed=False),
+    "100 packed minibatches of 256": partial(_batch, 256, 100, packed=True),
+    "300 single steps": partial(_batch, 1, 300, packed=False),
+    "encoder with edge features": partial(_encode, SPEC, 4),
+    "encoder without them": partial(_encode, gr.GraphSpec(nodes={"x": 8}), 16),
+    "encoder with attention": partial(_encode, SPEC, 4, conv="gatv2"),
+    "static fields, a minibatch": partial(_static, acting=False),
+    "static fields, acting": partial(_static, acting=True),
+    "collecting, tensorised": partial(_collect, covers.Tensorised),
+    "collecting, a Python GraphEnv": partial(_collect, partial(covers.Python, 0)),
+    "adding to a replay buffer": partial(_replay, adding=True),
+    "sampling from it": partial(_replay, adding=False),
+    "100 Controller calls": _control,
+    "PPO on vertex_cover": partial(_train, "vertex_cover"),
+    "PPO on swarm": partial(_train, "swarm"),
+    "DQN on max_cut": partial(_train, "max_cut", warmup_frames=0),
+}
 
 
 @contextmanager
@@ -100,15 +129,22 @@ def release(device: str) -> None:
         with tarfile.open(fileobj=BytesIO(archive.stdout)) as files:
             files.extractall(old, filter="data")
         ours, theirs = (cleanup.enter_context(_side(root)) for root in (HERE, old))
-        for name, repeats in (("call", 15), ("swarm", 5), ("max_cut", 5)):
-            pairs = [(ours(name), theirs(name)) for _ in range(repeats)]
-            a, b = (1000 * median(own) for own in zip(*pairs, strict=True))
+        for name in WORKS:
+            pairs = [(ours(name), theirs(name)) for _ in range(5 if " on " in name else 15)]
+            a, b = (1000 * median(side) for side in zip(*pairs, strict=True))
             ratio, label = median(y / x for x, y in pairs), f"{name}, against {COMMIT}"
             print(f"{label:<64}{ratio:7.2f}x  ({a:,.2f} ms, {b:,.2f} ms)", flush=True)
 
 
+@functools.lru_cache(maxsize=1)
+def _warmed_up(name: str) -> Work:
+    torch.manual_seed(0)
+    work = WORKS[name]()
+    work()
+    return work
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    measures = {"call": _one_call(), **{name: _one_batch(name) for name in ("swarm", "max_cut")}}
     for line in sys.stdin:
-        print(measures[line.strip()](), flush=True)
+        print(seconds(_warmed_up(line.strip())), flush=True)

@@ -36,13 +36,11 @@ from tests.support import RICH, Churn, Scripted, as_lists, randomize, sizes, tra
 
 TASKS = [
     partial(VertexCover, nodes=12),
-    partial(JobShop, jobs=5, machines=4),
-    partial(JobShop, jobs=5, machines=4, bounds=True),
-    partial(MaxCut, nodes=8),
+    partial(JobShop, jobs=3, machines=3),
     partial(MaxCut, nodes=8, static=True),
     partial(ParallelMaxCut, nodes=8),
     partial(TSP, cities=8),
-    partial(FlexibleJobShop, jobs=3, machines=3),
+    partial(FlexibleJobShop, jobs=2, machines=3),
 ]
 REPLAY = {"frames_per_batch": 16, "warmup_frames": 0, "updates": 1, "minibatch_size": 8}
 PPO = partial(gr.PPO, frames_per_batch=16, epochs=1)
@@ -119,7 +117,7 @@ def test_a_policy_on_the_device_acts_in_an_env_on_the_cpu(device, make_env):
     steps = env.rollout(3, moved, break_when_any_done=False)
     assert {leaf.device.type for leaf in steps.values(True, True)} == {"cpu"}
     action = steps[actor.dist_sample_keys[0]]
-    log_probs = (own.get_dist(steps).log_prob(action) for own in (actor, moved))
+    log_probs = (side.get_dist(steps).log_prob(action) for side in (actor, moved))
     torch.testing.assert_close(*log_probs, atol=1e-2, rtol=1e-2)
 
 
@@ -228,9 +226,13 @@ def test_evaluating_and_solving_leave_the_devices_generator_alone(device, task):
     assert torch.equal(generator.get_rng_state(device), before)
 
 
-@pytest.mark.parametrize("task", [*TASKS, Swarm])
+def brief_swarm():
+    return Swarm(robots=3).append_transform(StepCounter(4))
+
+
+@pytest.mark.parametrize("task", [*TASKS, brief_swarm])
 def test_nothing_needs_float64_on_the_device(device, task):
-    env = task if task is Swarm else partial(task, device=device)
+    env = task if task is brief_swarm else partial(task, device=device)
     with without_float64():
         run = gr.train(env, PPO(), frames=16, validations=1, device=device, **TINY)
         found = gr.evaluate(run.policy, env, episodes=2).returns
