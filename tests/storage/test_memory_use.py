@@ -1,12 +1,9 @@
-"""Steps that share one large graph must cost about one graph. Run as a script, it measures that."""
+"""Steps that share one large graph must cost about one graph."""
 
 import copy
-import json
 import pickle
-import subprocess
-import sys
 import threading
-from pathlib import Path
+from concurrent.futures import ProcessPoolExecutor
 
 import psutil
 import pytest
@@ -83,7 +80,8 @@ def measure(folder):
 
 
 def test_a_thousand_steps_of_one_graph_are_never_copied_out(tmp_path):
-    peaks = json.loads(subprocess.check_output([sys.executable, __file__, tmp_path]))
+    with ProcessPoolExecutor(1) as process:  # this one could reuse memory that other tests freed
+        peaks = process.submit(measure, tmp_path).result()
     assert peaks.pop("control") > 100
     assert {name: peak for name, peak in peaks.items() if peak > 100} == {}
 
@@ -93,7 +91,3 @@ def test_a_cloned_step_does_not_keep_its_batch_alive(keep):
     values = gr.Ragged.from_list(torch.rand(100, 50, 4).unbind())
     batch = TensorDict(x=values, batch_size=[100])
     assert store_and_index(keep(batch[7])["x"])[0].values.untyped_storage().nbytes() == 50 * 4 * 4
-
-
-if __name__ == "__main__":
-    print(json.dumps(measure(Path(sys.argv[1]))))
