@@ -13,13 +13,12 @@ from torch import Tensor
 from torch_geometric.data import Batch
 from torchrl.data import Composite
 
-from graphrl.batching.dense import named_like, unpack
 from graphrl.batching.graphs import Graphs
-from graphrl.batching.packer import Packer
+from graphrl.batching.packer import Packer, named_like, unpack
 from graphrl.batching.padding import Limit, limits_by_type, pad_steps, unpad_steps
 from graphrl.ragged.segments import Segments
 from graphrl.ragged.stacks import FlatStack, graph_name
-from graphrl.specs.columns import graphs_under, read_steps
+from graphrl.specs.convert import graphs_under, read_steps
 from graphrl.specs.fields import Key, as_key
 from graphrl.specs.graph import BaseGraphSpec, find_graph_spec, schema_of
 from graphrl.specs.leaves import EMPTY, AgentId, NodeIndex, encode_id

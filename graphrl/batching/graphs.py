@@ -11,15 +11,21 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torch_geometric.data import Batch, Data, HeteroData
 
-from graphrl.batching.collate import Collated, collate_arrays, collate_steps, shift_references
 from graphrl.batching.pyg import read_pyg, write_pyg
 from graphrl.ragged.segments import Segments
 from graphrl.ragged.stacks import FlatStack
 from graphrl.ragged.store import Store
 from graphrl.ragged.tensor import Ragged, store_and_index, wrap
-from graphrl.specs.columns import graphs_under, read_steps
-from graphrl.specs.fields import EdgeType, GraphSchema, Key, Owner
-from graphrl.specs.validation import check_references, check_values, names_nodes
+from graphrl.specs.convert import graphs_under, read_columns, read_steps
+from graphrl.specs.fields import EdgeType, Field, GraphSchema, Key, Owner
+from graphrl.specs.validation import (
+    GraphError,
+    check_references,
+    check_values,
+    count_rows,
+    names_nodes,
+    split_rows,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,8 +61,8 @@ class Graphs:
 
         Each check waits for a GPU, so the caller says which are needed.
         """
-        collated = collate_steps(schema, stack, check)
-        return cls._join(schema, collated, stack.batch_size, check, check and values)
+        graphs = _copy_lone_graph(schema, stack) or _gather(schema, stack, check)
+        return graphs._join(checks_nodes=check, checks_values=check and values)
 
     @classmethod
     def from_arrays(
@@ -74,27 +80,41 @@ class Graphs:
         ``previous`` graphs, their segments are used again.
         """
         batch_size = torch.Size([len(graphs)]) if batch_size is None else batch_size
-        collated = collate_arrays(schema, graphs, batch_size, previous.segments if previous else {})
-        return cls._join(schema, collated, batch_size, check, check)
+        known = previous.segments if previous else {}
+        counts, values, segments = [], {}, {}
+        for number, graph in enumerate(graphs):
+            try:
+                counts.append(count_rows(schema, graph))
+            except ValueError as error:
+                raise GraphError(str(error), number, batch_size) from None
+        for field in schema.fields:
+            arrays = [graph[field.key] for graph in graphs]
+            if field.role == "context":
+                rows = np.array(arrays)
+            else:
+                rows = np.concatenate(arrays, field.dim) if len(arrays) > 1 else arrays[0].copy()
+            values[field.key] = torch.from_numpy(np.ascontiguousarray(rows))
+            if field.row.dtype == torch.bfloat16:  # NumPy carried it as float32
+                values[field.key] = values[field.key].bfloat16()
+        for owner in counts[0]:
+            lengths = [count[owner] for count in counts]
+            if owner in known and known[owner].lengths.tolist() == lengths:
+                segments[owner] = known[owner]
+            else:
+                segments[owner] = Segments(torch.from_numpy(np.array(lengths)), sum(lengths))
+        unjoined = cls(schema, values, segments, batch_size)
+        return unjoined._join(checks_nodes=check, checks_values=check)
 
-    @classmethod
-    def _join(
-        cls,
-        schema: GraphSchema,
-        collated: Collated,
-        batch_size: torch.Size,
-        checks_nodes: bool,
-        checks_values: bool,
-    ) -> Graphs:
-        values, segments = collated
+    def _join(self, *, checks_nodes: bool, checks_values: bool) -> Graphs:
+        """Finish new copies in place: so far, their nodes count from each graph's first."""
         if checks_values:
-            check_values(schema, values, segments, batch_size)
+            check_values(self.schema, self.values, self.segments, self.batch_size)
         if checks_nodes:  # a node past its own graph would silently be one of the next
-            check_references(schema, values, segments, batch_size)
-        if batch_size.numel() > 1:
-            for field in filter(names_nodes, schema.fields):
-                shift_references(field, values[field.key], segments)
-        return cls(schema, values, segments, batch_size)
+            check_references(self.schema, self.values, self.segments, self.batch_size)
+        if self.count > 1:
+            for field in filter(names_nodes, self.schema.fields):
+                shift_references(field, self.values[field.key], self.segments)
+        return self
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[Key, Tensor], schema: GraphSchema) -> Graphs:
@@ -164,6 +184,68 @@ class Graphs:
     def to_pyg(self) -> Batch:
         """A new PyG batch that shares these tensors."""
         return write_pyg(self.schema, self.values, self.segments)
+
+
+def _copy_lone_graph(schema: GraphSchema, stack: FlatStack) -> Graphs | None:
+    """A plain graph needs no packing. None for any other, and for one with a fault."""
+    if stack.batch_size:
+        return None
+    tensors = {field.key: stack.tds[0].get(field.key, None) for field in schema.fields}
+    if any(type(tensor) is not Tensor for tensor in tensors.values()):
+        return None
+    try:
+        count_rows(schema, tensors)
+    except ValueError:
+        return None
+    for field in schema.fields:
+        tensor = tensors[field.key] if field.role == "context" else tensors[field.key].detach()
+        tensors[field.key] = tensor.clone(memory_format=torch.contiguous_format)
+    return Graphs.from_tensors(tensors, schema)
+
+
+def _gather(schema: GraphSchema, stack: FlatStack, check: bool) -> Graphs:
+    """Copy each field's rows. ``check`` makes sure that the fields of a type agree in length."""
+    columns = read_columns(schema, stack)
+    values, segments = {}, split_rows(schema, columns, stack.batch_size, check)
+    for field in schema.fields:
+        column = columns[field.key]
+        if not isinstance(column, Ragged):
+            values[field.key] = column.reshape(stack.batch_size.numel(), *field.shape).clone()
+            continue
+        store, index = store_and_index(column)
+        index = index.flatten()
+        # Plain steps were concatenated just now, so if they are in order, that copy will do.
+        is_copy = stack.position is not None and not stack.is_packed(field.key)
+        if is_copy and index.equal(torch.arange(store.count, device=index.device)):
+            values[field.key] = store.values
+        else:
+            values[field.key] = store.gather(index, segments[field.owner])
+    return Graphs(schema, values, segments, stack.batch_size)
+
+
+def shift_references(
+    field: Field, rows: Tensor, segments: Mapping[Owner, Segments], back: bool = False
+) -> None:
+    """Make a field that names nodes of its own graph name rows of the batch, or undo that."""
+
+    def starts(node_type: str) -> Tensor:
+        return -segments[node_type].ptr if back else segments[node_type].ptr
+
+    if not rows.numel():
+        return
+    if field.role == "edge_index":
+        edges, (source, target) = segments[field.owner], field.ends
+        if source == target:
+            edges.add_to(rows, starts(source))
+        else:
+            edges.add_to(rows[0], starts(source))
+            edges.add_to(rows[1], starts(target))
+    elif field.target is not None:
+        start = starts(field.target)[:-1]
+        if field.role != "context":
+            start = segments[field.owner].spread(start)
+        rows = rows.movedim(0, -1)
+        rows += start * (rows >= 0)
 
 
 def reuse_store(store: Store, previous: Tensor | None) -> Store:

@@ -1,21 +1,27 @@
-"""Packs graphs by their spec: node and edge fields become ``Ragged``, and context stays dense."""
+"""Between lazy stacks and dense TensorDicts. Node and edge fields become ``Ragged``."""
 
 from __future__ import annotations
 
-from tensordict import TensorDict, TensorDictBase
+from collections.abc import Iterator, Mapping
+from typing import cast
+
+import torch
+from tensordict import TensorDict, TensorDictBase, lazy_stack
+from tensordict.utils import is_non_tensor
 from torch import Tensor
 
-from graphrl.batching.dense import named_like, pack_distinct, stack_densely
 from graphrl.batching.graphs import Graphs
-from graphrl.ragged.stacks import FlatStack
-from graphrl.ragged.tensor import Ragged, chunks
-from graphrl.specs.columns import graphs_under, read_column, read_columns, read_steps
+from graphrl.ragged.segments import Segments
+from graphrl.ragged.stacks import FlatStack, as_ragged
+from graphrl.ragged.store import BYTES_AT_ONCE
+from graphrl.ragged.tensor import Ragged, chunks, deduplicate, store_and_index
+from graphrl.specs.convert import graphs_under, read_column, read_columns, read_steps
 from graphrl.specs.fields import GraphSchema, Key
 from graphrl.specs.validation import check_each
 
 
 class Packer:
-    """Packs recorded steps whose graphs are under ``key``."""
+    """Packs recorded steps whose graphs are under ``key``. Users' pickles name this class."""
 
     def __init__(self, schema: GraphSchema, key: Key = ("graph",)) -> None:
         self.schema, self.key = schema, key
@@ -64,3 +70,107 @@ class Packer:
             check_each(schema, read_columns(schema, graphs), graphs.batch_size)
             raise
         return columns
+
+
+def stack_densely(stack: FlatStack, packed: Mapping[Key, Tensor], path: Key = ()) -> TensorDict:
+    """One dense TensorDict. ``packed`` holds leaves that the caller has already packed.
+
+    Other leaves become ragged if their sizes differ, or if they belong to an agent group
+    without slots.
+    """
+    names = list(dict.fromkeys(name for td in stack.tds for name in td.keys()))
+    slotless_agents = bool(path) and {"id", "node"} <= set(names) and "mask" not in names
+    out: dict[str, object] = {}
+    for name in names:
+        key = (*path, name)
+        if key in packed:
+            out[name] = packed[key]
+            continue
+        values = stack.entries(name)
+        if is_non_tensor(values[0]):
+            out[name] = stack.objects(values)
+        elif isinstance(values[0], TensorDictBase):
+            out[name] = stack_densely(stack.child((name,)), packed, key)
+        else:
+            out[name] = _stack_tensors(stack, values, slotless_agents, key)
+    tails = {td.batch_size[ndim:] for td, ndim in zip(stack.tds, stack.ndims, strict=True)}
+    keep_tail = len(tails) == 1 and not any(isinstance(leaf, Ragged) for leaf in out.values())
+    batch_size = (*stack.batch_size, *(tails.pop() if keep_tail else ()))
+    return TensorDict(out, batch_size=batch_size, device=stack.tds[0].device)
+
+
+def pack_distinct(steps: FlatStack, key: Key, dim: int) -> Ragged:
+    """Pack the leaf ``key`` with equal elements once. It goes in pieces, to bound its memory."""
+    stack = steps.child(key[:-1])
+    values = stack.entries(key[-1])
+    if sum(value.nbytes for value in values if not isinstance(value, Ragged)) <= BYTES_AT_ONCE:
+        return deduplicate(stack.ragged(values, dim))
+    held: list[Tensor] = []
+    size, limit = 0, BYTES_AT_ONCE
+    for piece in _all_pieces(values, stack.ndims, dim):
+        held.append(piece)
+        size += store_and_index(piece)[0].values.nbytes
+        if size > limit:  # the limit doubles, so the work stays linear if nothing repeats
+            joined = _join_distinct(held)
+            held, size = [joined], store_and_index(joined)[0].values.nbytes
+            limit = 2 * size + BYTES_AT_ONCE
+    just_joined = len(held) == 1 and limit > BYTES_AT_ONCE
+    return cast(Ragged, stack.arrange(held[0] if just_joined else _join_distinct(held)))
+
+
+def _all_pieces(values: list[Tensor], ndims: list[int], dim: int) -> Iterator[Ragged]:
+    if any(ndims) or any(isinstance(value, Ragged) for value in values):
+        for value, ndim in zip(values, ndims, strict=True):
+            yield from _pieces(value, ndim, dim)
+    else:  # single steps, of which many go into one piece
+        for chunk in Segments(torch.tensor([v.nbytes for v in values])).chunks(BYTES_AT_ONCE):
+            yield Ragged.from_list(values[chunk], dim)
+
+
+def _pieces(value: Tensor, ndim: int, dim: int) -> Iterator[Ragged]:
+    """The elements of an entry with ``ndim`` batch axes, in row-major order, a few at a time."""
+    if isinstance(value, Ragged):
+        yield value.reshape(-1).clone()
+    elif not ndim or value.nbytes <= BYTES_AT_ONCE:
+        yield as_ragged(value, ndim, dim)
+    elif len(value) == 1:
+        yield from _pieces(value[0], ndim - 1, dim)
+    else:
+        for half in value.chunk(2):
+            yield from _pieces(half, ndim, dim)
+
+
+def _join_distinct(pieces: list[Tensor]) -> Ragged:
+    return deduplicate(cast(Ragged, torch.cat(pieces)))
+
+
+def _stack_tensors(stack: FlatStack, values: list[Tensor], may_vary: bool, key: Key) -> Tensor:
+    """Plain if the shapes agree. An entry that ``may_vary`` is ragged unless it is a scalar."""
+    plain = [(v, n) for v, n in zip(values, stack.ndims, strict=True) if not isinstance(v, Ragged)]
+    shapes = {value.shape[ndim:] for value, ndim in plain}
+    uniform = len(plain) == len(values) and len(shapes) == 1
+    if uniform and (not may_vary or shapes == {()}):
+        stacked = stack.dense(values)
+        return stacked.clone() if stack.position is None else stacked
+    axes = [axis for axis, sizes in enumerate(zip(*shapes, strict=False)) if len(set(sizes)) > 1]
+    try:
+        return pack_distinct(stack, key[-1:], axes[0] if axes else 0)
+    except (ValueError, IndexError) as error:
+        raise ValueError(f"Cannot pack {'.'.join(key)!r}: {error}") from None
+
+
+def unpack(packed: TensorDictBase) -> TensorDictBase:
+    """A lazy stack, one level per batch axis, of steps with plain tensors."""
+    if packed.ndim:
+        return lazy_stack([unpack(item) for item in packed.unbind(0)])
+    step = packed.clone()
+    for key, leaf in list(step.items(True, True)):
+        if isinstance(leaf, Ragged):
+            if leaf.ndim:
+                raise ValueError(f"Cannot unpack {key!r}: it holds several elements per step.")
+            step.set(key, leaf.concat())
+    return step
+
+
+def named_like(td: TensorDictBase, source: TensorDictBase) -> TensorDictBase:
+    return td.refine_names(*source.names) if any(source.names) else td

@@ -1,14 +1,13 @@
 """Operations on runs of rows that NumPy or a compiled loop does faster than torch on the CPU.
 
 On small int arrays, a call to NumPy costs a fraction of one to torch. Run ``i`` of some rows is
-``ptr[i]:ptr[i + 1]``. Functions that take a ``ptr`` are for CPU tensors only: ``Segments`` and
+``ptr[i]:ptr[i + 1]``. Functions that take a ``ptr`` are for the CPU only: ``Segments`` and
 ``Store`` call them, and have the plain torch that other devices run.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from itertools import pairwise
+from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import numba
@@ -61,20 +60,6 @@ def offsets_and_total(lengths: Tensor) -> tuple[Tensor, int]:
     return torch.from_numpy(ends), int(ends[-1])
 
 
-def totals_ahead(lengths: Sequence[Tensor]) -> Sequence[int | None]:
-    """The sum of each tensor, read from a GPU in one transfer. On the CPU, None for each."""
-    if lengths[0].is_cpu:
-        return [None] * len(lengths)
-    return torch.stack(list(lengths)).sum(1).tolist()
-
-
-def lengths_at(offsets: Tensor, index: Tensor) -> Tensor:
-    if index.is_cpu and index.ndim:
-        bounds, places = offsets.numpy(), index.numpy()
-        return torch.from_numpy(bounds[1:][places] - bounds[places])
-    return offsets.take(index + 1) - offsets.take(index)
-
-
 def count_each(numbers: Tensor, limit: int) -> Tensor:
     """How often each number below ``limit`` occurs. On a GPU, ``bincount`` waits for the host."""
     if numbers.is_cpu and not torch.compiler.is_exporting():
@@ -97,21 +82,9 @@ def stable_argsort(keys: Tensor, limit: int) -> Tensor:
     return keys.int().argsort(stable=True)
 
 
-def run_of_each_row(ptr: Tensor) -> Tensor:
-    bounds = ptr.numpy()
-    runs = np.zeros((1, bounds[-1]), np.int64)
-    _add_to_runs(runs, bounds, np.arange(len(bounds) - 1, dtype=np.int64))
-    return torch.from_numpy(runs[0])
-
-
-def add_to_runs(rows: Tensor, ptr: Tensor, amounts: Tensor) -> None:
-    """Add each run's amount to its int64 ``rows``, which are contiguous and ``[..., total]``."""
-    lines = rows.numpy().reshape(-1, rows.shape[-1])
-    _add_to_runs(lines, ptr.numpy(), amounts.contiguous().numpy())
-
-
 @compiled
-def _add_to_runs(lines: Array, ptr: Array, amounts: Array) -> None:
+def add_to_runs(lines: Array, ptr: Array, amounts: Array) -> None:
+    """Add each run's amount to its rows, in each of the int64 ``[lines, total]``."""
     for line in lines:
         for run in range(len(ptr) - 1):
             rows, amount = line[ptr[run] : ptr[run + 1]], amounts[run]
@@ -154,24 +127,12 @@ def _copy_runs(data: Array, row_size: int, starts: Array, ptr: Array, out: Array
             copy[byte] = original[byte]
 
 
-def argmax_of_runs(values: Tensor, ptr: Tensor) -> Tensor:
-    """The first row with each run's maximum; ``len(values)`` if it is empty or has a NaN."""
-    return torch.from_numpy(_argmax_of_runs(values.contiguous().numpy(), ptr.numpy()))
-
-
 @compiled
-def _argmax_of_runs(values: Array, ptr: Array) -> Array:
+def argmax_of_runs(values: Array, ptr: Array) -> Array:
+    """The first row with each run's maximum; ``len(values)`` if it is empty or has a NaN."""
     best = np.full(len(ptr) - 1, len(values), np.int64)
     for run in range(len(best)):
         rows = values[ptr[run] : ptr[run + 1]]
         if len(rows) and not np.isnan(rows[rows.argmax()]):
             best[run] = ptr[run] + rows.argmax()
     return best
-
-
-def first_equal_runs(row_bytes: Tensor, ptr: Tensor) -> Tensor:
-    """For each run of ``[total, bytes]`` rows, the first run with the same content."""
-    content, ends = row_bytes.numpy().tobytes(), (ptr * row_bytes.shape[1]).tolist()
-    seen: dict[bytes, int] = {}
-    first = [seen.setdefault(content[a:b], run) for run, (a, b) in enumerate(pairwise(ends))]
-    return torch.from_numpy(np.array(first, np.int64))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -58,7 +59,9 @@ class Segments:
         if self.count == 1:
             return self.lengths.new_zeros(self.total)
         if self.lengths.is_cpu:
-            return kernels.run_of_each_row(self.ptr)
+            ids = np.zeros((1, self.total), np.int64)
+            kernels.add_to_runs(ids, self.ptr.numpy(), np.arange(self.count, dtype=np.int64))
+            return torch.from_numpy(ids[0])
         return torch.repeat_interleave(self.lengths, output_size=self.total)
 
     def spread(self, values: Tensor) -> Tensor:
@@ -70,7 +73,8 @@ class Segments:
     def add_to(self, rows: Tensor, amounts: Tensor) -> None:
         """Add each segment's amount to its int64 ``rows``, ``[total]`` or ``[2, total]``."""
         if rows.is_cpu and rows.is_contiguous() and self.total:
-            kernels.add_to_runs(rows, self.ptr, amounts)
+            lines = rows.numpy().reshape(-1, rows.shape[-1])
+            kernels.add_to_runs(lines, self.ptr.numpy(), amounts.contiguous().numpy())
         else:
             rows += self.spread(amounts)
 
@@ -114,7 +118,8 @@ class Segments:
         """The first row with each segment's maximum; ``total`` for an empty segment."""
         values = values.detach()
         if values.is_cpu and values.dtype == torch.float32:
-            return kernels.argmax_of_runs(values, self.ptr)
+            best = kernels.argmax_of_runs(values.contiguous().numpy(), self.ptr.numpy())
+            return torch.from_numpy(best)
         rows = self.all_rows.where(values == self.spread(self.max(values)), self.total)
         out = torch.full_like(self.lengths, self.total)
         return out.scatter_reduce_(0, self.segment_ids, rows, "amin")
@@ -128,7 +133,10 @@ class Segments:
     def first_copies(self, row_bytes: Tensor) -> Tensor:
         """For each segment of ``[total, bytes]`` rows, the first segment with the same content."""
         if row_bytes.is_cpu:
-            return kernels.first_equal_runs(row_bytes, self.ptr)
+            content, ends = row_bytes.numpy().tobytes(), (self.ptr * row_bytes.shape[1]).tolist()
+            seen: dict[bytes, int] = {}
+            firsts = [seen.setdefault(content[a:b], i) for i, (a, b) in enumerate(pairwise(ends))]
+            return torch.from_numpy(np.array(firsts, np.int64))
         words = row_bytes
         if words.numel() and words.shape[1] % 4 == 0:
             words = words.view(torch.int32)

@@ -8,7 +8,7 @@ from types import NoneType
 from typing import Any, cast
 
 import torch
-from tensordict import LazyStackedTensorDict, TensorDictBase
+from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, TensorDictBase
 from torch import Tensor
 
 from graphrl.errors import MissingFieldError
@@ -110,6 +110,14 @@ class FlatStack:
             )
         return cast(Ragged, self.arrange(flat))
 
+    def objects(self, values: Sequence[TensorDictBase]) -> TensorDictBase:
+        """Stack copies of one entry of Python objects per block into ``[*batch]``."""
+        if self.position is None:
+            return values[0].clone()
+        blocks = map(unbind_steps, values, self.ndims)
+        steps = [step.clone() for block in blocks for step in block]
+        return stack_objects([steps[i] for i in self.position.flatten().tolist()], self.batch_size)
+
     def read(self, key: Sequence[str], dim: int = 0) -> Ragged:
         """The leaf ``key`` of all the steps, ragged along ``dim``."""
         parent = self.child(key[:-1])
@@ -128,6 +136,24 @@ def as_ragged(value: Tensor, ndim: int, dim: int) -> Ragged:
     values = steps.movedim(0, dim).clone(memory_format=torch.contiguous_format)
     lengths = torch.full((steps.shape[0],), steps.shape[dim + 1])
     return wrap(Store.from_lengths(values.flatten(dim, dim + 1), lengths, dim))
+
+
+def unbind_steps(entry: TensorDictBase, ndim: int) -> list[TensorDictBase]:
+    """An entry with ``ndim`` batch axes, as one for each step in row-major order."""
+    if not ndim:
+        return [entry]
+    return [step for row in entry.unbind(0) for step in unbind_steps(row, ndim - 1)]
+
+
+def stack_objects(steps: Sequence[TensorDictBase], batch_size: Sequence[int]) -> TensorDictBase:
+    """Undo :func:`unbind_steps` for an entry of Python objects."""
+    if not steps:
+        return NonTensorData(None, batch_size=batch_size)
+    if not batch_size:
+        return steps[0]
+    size = len(steps) // batch_size[0]
+    rows = (steps[start : start + size] for start in range(0, len(steps), size))
+    return NonTensorStack(*(stack_objects(row, batch_size[1:]) for row in rows))
 
 
 def graph_name(number: int, batch_size: Sequence[int]) -> str:

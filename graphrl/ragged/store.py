@@ -30,26 +30,6 @@ class Store:
         return cls(values, Segments(lengths.to(values.device)).ptr, dim)
 
     @classmethod
-    def from_nested(cls, nested: Tensor) -> Store:
-        """A copy of a jagged nested tensor."""
-        if getattr(nested, "layout", None) is not torch.jagged:
-            raise TypeError(
-                "Expected a nested tensor with layout=torch.jagged. For any other list of tensors, "
-                "use Ragged.from_list."
-            )
-        dim = [isinstance(size, torch.SymInt) for size in nested.shape].index(True) - 1
-        offsets, lengths = nested.offsets().long(), nested.lengths()  # type: ignore[attr-defined]
-        # With lengths, as after narrow, the values have gaps.
-        elements = Segments(offsets.diff() if lengths is None else lengths.long())
-        values = nested.values().detach().index_select(dim, elements.rows(offsets[:-1]))
-        return cls(values, elements.ptr, dim)
-
-    def to_nested(self) -> Tensor:
-        return torch.nested.nested_tensor_from_jagged(
-            self.values, self.offsets, jagged_dim=self.dim + 1
-        )
-
-    @classmethod
     def join(cls, stores: Sequence[Store]) -> Store:
         first = stores[0]
         for store in stores[1:]:
@@ -85,13 +65,11 @@ class Store:
                 f"got {mine} and {theirs}."
             )
 
-    def blank(self) -> Store:
-        """A store of the same kind with one element, of length zero."""
-        shape = [max(size, 0) for size in self.element_shape]
-        return Store(self.values.new_zeros(shape), self.offsets.new_zeros(2), self.dim)
-
     def lengths(self, index: Tensor) -> Tensor:
-        return kernels.lengths_at(self.offsets, index)
+        if index.is_cpu and index.ndim:  # NumPy is faster on small arrays
+            bounds, places = self.offsets.numpy(), index.numpy()
+            return torch.from_numpy(bounds[1:][places] - bounds[places])
+        return self.offsets.take(index + 1) - self.offsets.take(index)
 
     def gather(self, index: Tensor, segments: Segments) -> Tensor:
         """Copy out the elements at the flat ``index``, whose lengths are ``segments``."""
@@ -121,27 +99,16 @@ class Store:
             return self, index
         return self.select(used), renumbered
 
-    def trim_if_larger(self, index: Tensor) -> tuple[Store, Tensor]:
-        """``trim``, but only if the store has more rows than the elements at ``index`` in all."""
-        if index.numel() == self.count or self.lengths(index).sum() >= self.rows:
-            return self, index
-        return self.trim(index)
-
-    def row_bytes(self) -> Tensor:
-        """The values as ``[rows, bytes]``: comparing these is exact, even for NaN and -0.0."""
-        if not self.values.numel():
-            return self.values.new_zeros((self.rows, self.bytes_per_row), dtype=torch.uint8)
-        rows = self.values.movedim(self.dim, 0)
-        if self.dim == 1 and rows.ndim == 2 and rows.shape[1] < 5:
-            rows = torch.stack(self.values.unbind(0), 1)  # far faster than a transposing copy
-        return rows.reshape(-1).contiguous().view(torch.uint8).view(self.rows, -1)
-
     def first_copies(self) -> Tensor:
         """For each element, the number of the first element with the same content."""
-        rows = self.row_bytes()
-        if not self.bytes_per_row:  # such elements still differ in length
-            rows = rows.new_zeros(self.rows, 1)
-        return Segments(self.offsets.diff()).first_copies(rows)
+        elements, rows = Segments(self.offsets.diff()), self.values.movedim(self.dim, 0)
+        if not rows.numel():  # elements without content still differ in length
+            return elements.first_copies(rows.new_zeros((self.rows, 1), dtype=torch.uint8))
+        if self.dim == 1 and rows.ndim == 2 and rows.shape[1] < 5:
+            rows = torch.stack(self.values.unbind(0), 1)  # far faster than a transposing copy
+        # Comparing bytes is exact, even for NaN and -0.0.
+        row_bytes = rows.reshape(-1).contiguous().view(torch.uint8).view(self.rows, -1)
+        return elements.first_copies(row_bytes)
 
 
 class Cell:

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nested import nested_tensor_from_jagged
 from torch.types import Device
 
 from graphrl.ragged.segments import Segments
@@ -116,11 +117,22 @@ class Ragged(Tensor):
     @staticmethod
     def from_nested(nested: Tensor) -> Ragged:
         """A copy of a nested tensor with ``layout=torch.jagged``, of shape ``[len(nested)]``."""
-        return wrap(Store.from_nested(nested))
+        if getattr(nested, "layout", None) is not torch.jagged:
+            raise TypeError(
+                "Expected a nested tensor with layout=torch.jagged. For any other list of tensors, "
+                "use Ragged.from_list."
+            )
+        dim = [isinstance(size, torch.SymInt) for size in nested.shape].index(True) - 1
+        offsets, lengths = nested.offsets().long(), nested.lengths()  # type: ignore[attr-defined]
+        # With lengths, as after narrow, the values have gaps.
+        elements = Segments(offsets.diff() if lengths is None else lengths.long())
+        values = nested.values().detach().index_select(dim, elements.rows(offsets[:-1]))
+        return wrap(Store(values, elements.ptr, dim))
 
     def to_nested(self) -> Tensor:
         """A jagged nested tensor with copies of the elements, in row-major order."""
-        return self._cell.store.select(self._index.reshape(-1)).to_nested()
+        store = self._cell.store.select(self._index.reshape(-1))
+        return nested_tensor_from_jagged(store.values, store.offsets, jagged_dim=store.dim + 1)
 
     def lengths(self) -> Tensor:
         """The length of each element, ``[*batch]``."""
@@ -184,8 +196,11 @@ class Ragged(Tensor):
     half = _cast(torch.float16)
 
     def clone(self, **kwargs: Any) -> Ragged:
-        # A store never changes, so a clone may share it.
-        return wrap(*self._cell.store.trim_if_larger(self._index.clone(**kwargs)))
+        # A store never changes, so a clone shares it, unless it has more rows than the clone.
+        store, index = self._cell.store, self._index.clone(**kwargs)
+        if index.numel() == store.count or store.lengths(index).sum() >= store.rows:
+            return wrap(store, index)
+        return wrap(*store.trim(index))
 
     def expand_as(self, other: Tensor) -> Ragged:
         return self.expand(other.shape)
@@ -222,7 +237,10 @@ class Ragged(Tensor):
         self, *size: Any, device: Device = None, dtype: torch.dtype | None = None, **_: object
     ) -> Ragged:
         """Elements of length zero: the ragged counterpart of zeros."""
-        return wrap(self._cell.store.blank(), self._index.new_zeros(*size)).to(device, dtype)
+        store = self._cell.store
+        no_rows = store.values.new_zeros([max(length, 0) for length in store.element_shape])
+        blank = Store(no_rows, store.offsets.new_zeros(2), store.dim)
+        return wrap(blank, self._index.new_zeros(*size)).to(device, dtype)
 
     new_empty = new_zeros
 

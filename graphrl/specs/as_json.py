@@ -22,13 +22,6 @@ from graphrl.specs.leaves import NodeIndex
 _PLAIN = (Binary, MultiCategorical, Categorical, OneHot, Bounded, Unbounded)  # subclasses first
 
 
-def load_dtype(name: str) -> torch.dtype:
-    dtype = vars(torch).get(name)
-    if not isinstance(dtype, torch.dtype):
-        raise ValueError(f"Unknown dtype {name!r}.")
-    return dtype
-
-
 def load_edge_type(saved: list[str] | None) -> EdgeType | None:
     """JSON holds an edge type as a list, and one that was left out as None."""
     return None if saved is None else cast(EdgeType, tuple(saved))
@@ -57,7 +50,10 @@ def load_leaf(saved: dict[str, Any]) -> TensorSpec:
         return NodeIndex(saved["type"]).expand(saved["shape"])
     arguments = {key: saved[key] for key in ("n", "nvec", "low", "high") if key in saved}
     kind = {kind.__name__: kind for kind in _PLAIN}[name]
-    return kind(**arguments, shape=torch.Size(saved["shape"]), dtype=load_dtype(saved["dtype"]))
+    dtype = vars(torch).get(saved["dtype"])
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"Unknown dtype {saved['dtype']!r}.")
+    return kind(**arguments, shape=torch.Size(saved["shape"]), dtype=dtype)
 
 
 def dump_graph_spec(spec: BaseGraphSpec) -> dict[str, Any]:

@@ -1,18 +1,24 @@
-"""Turn a graph as an env gives it (a dict, PyG data or NetworkX) into arrays of its schema."""
+"""Read graphs by their schema: a dict, PyG data or NetworkX as arrays, and steps as columns."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NoReturn
 
 import networkx as nx
 import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase, lazy_stack
+from tensordict.utils import is_non_tensor
+from torch import Tensor
 from torch_geometric.data import Batch, Data, HeteroData
 
 from graphrl.errors import MissingFieldError
-from graphrl.specs.fields import EDGE, NODE, GraphSchema, Key, RowType
+from graphrl.ragged.stacks import FlatStack
+from graphrl.ragged.tensor import Ragged, store_and_index
+from graphrl.specs.fields import EDGE, NODE, Field, GraphSchema, Key, RowType
 
 
 def flatten_graph(graph: object) -> dict[Key, Any]:
@@ -60,7 +66,7 @@ def to_arrays(schema: GraphSchema, graph: object) -> dict[Key, np.ndarray]:
     """Copy an env's graph into arrays of the schema's dtypes and ranks."""
     if isinstance(graph, Batch):
         if graph.num_graphs > 1:
-            refuse_batch(graph.num_graphs)
+            _refuse_batch(graph.num_graphs)
         graph = graph.get_example(0)
     leaves = (
         read_networkx(graph, schema)[0] if isinstance(graph, nx.Graph) else flatten_graph(graph)
@@ -85,7 +91,7 @@ def empty_graph(schema: GraphSchema) -> dict[str, Any]:
     return {field.key[0]: () for field in schema.fields} | graph
 
 
-def refuse_batch(count: int) -> NoReturn:
+def _refuse_batch(count: int) -> NoReturn:
     raise ValueError(
         f"A step holds one graph, but this is a PyG batch of {count}. Split it with "
         "to_data_list(), and stack a step for each graph with tensordict.lazy_stack."
@@ -132,7 +138,14 @@ def read_networkx(
         raise ValueError(
             "A NetworkX graph needs a GraphSpec. For a heterogeneous graph, return HeteroData."
         )
-    edges, places = _directed_edges(graph)
+    listed = graph.edges(data=True, keys=True) if graph.is_multigraph() else graph.edges(data=True)
+    edges = [(edge[:-1], edge[-1]) for edge in listed]  # each row's label and attributes
+    places = list(range(len(edges)))
+    if not graph.is_directed():
+        for place, ((a, b, *key), attributes) in enumerate(list(edges)):
+            if a != b:
+                edges.append(((b, a, *key), attributes))
+                places.append(place)
     nodes = Labels(list(graph), np.arange(len(graph)))
     owners = {
         "node": list(graph.nodes(data=True)),
@@ -157,16 +170,86 @@ def read_networkx(
     return fields, {NODE: nodes, EDGE: edge_labels}
 
 
-def _directed_edges(
-    graph: nx.Graph,
-) -> tuple[list[tuple[tuple[Hashable, ...], Mapping[str, object]]], list[int]]:
-    """The label and the attributes of each row, and its place in ``graph.edges``."""
-    listed = graph.edges(data=True, keys=True) if graph.is_multigraph() else graph.edges(data=True)
-    edges = [(edge[:-1], edge[-1]) for edge in listed]
-    places = list(range(len(edges)))
-    if not graph.is_directed():
-        for place, ((a, b, *key), attributes) in enumerate(list(edges)):
-            if a != b:
-                edges.append(((b, a, *key), attributes))
-                places.append(place)
-    return edges, places
+def read_steps(steps: TensorDictBase, schema: GraphSchema, key: Key) -> FlatStack:
+    """The steps, with TensorDicts where they hold graphs as objects, such as a PyG ``Data``."""
+    if not isinstance(steps, TensorDictBase):
+        raise TypeError(
+            f"Expected a TensorDict, got {type(steps).__name__}. Join a list of steps with "
+            "tensordict.lazy_stack."
+        )
+    stack = FlatStack.of(steps)
+    if is_non_tensor(stack.first(key)):
+        return FlatStack.of(_without_objects(steps, schema, key))
+    return stack
+
+
+def _without_objects(steps: TensorDictBase, schema: GraphSchema, key: Key) -> TensorDictBase:
+    if steps.ndim:
+        return lazy_stack([_without_objects(step, schema, key) for step in steps.unbind(0)])
+    step = steps.copy()
+    for path in (key, ("next", *key)):
+        if is_non_tensor(step.get(path, None)):
+            arrays = to_arrays(schema, step[path])
+            graph = {f.key: torch.from_numpy(arrays[f.key]).to(f.row.dtype) for f in schema.fields}
+            del step[path]
+            step[path] = TensorDict(graph)
+    return step
+
+
+def graphs_under(steps: FlatStack, schema: GraphSchema, key: Key) -> FlatStack:
+    """The graphs under ``key``. Each step must hold one, and not a PyG batch of several."""
+    graphs = steps.child(key)
+    for fields in schema.nodes.values():
+        path = (*fields[0].key[:-1], "batch")
+        if graphs.tds[0].get(path, None) is not None:
+            batch = graphs.read(path).concat()
+            if batch.any():
+                _refuse_batch(int(batch.max()) + 1)
+    return graphs
+
+
+def read_columns(schema: GraphSchema, graphs: FlatStack) -> dict[Key, Tensor]:
+    """Each field, of the spec's shape and dtype: ``Ragged``, or dense for context."""
+    return {field.key: read_column(graphs, field) for field in schema.fields}
+
+
+def read_column(graphs: FlatStack, field: Field) -> Tensor:
+    stack = graphs.child(field.key[:-1])
+    try:
+        values = stack.entries(field.key[-1])
+    except ValueError:
+        raise MissingFieldError(f"{field.label} is missing.") from None
+    try:
+        if field.role == "context":
+            if Ragged in set(map(type, values)):
+                raise ValueError(
+                    f"{field.label} is context, so expected a plain tensor and not a Ragged. If "
+                    "these steps were loaded into a GraphStorage, pass spec= to it. If it was "
+                    "unpickled, move them to one with spec= by state_dict and load_state_dict."
+                )
+            column = stack.dense(values)
+            field.check_form(tuple(column.shape[len(graphs.batch_size) :]), column.dtype)
+        else:
+            column = stack.ragged(values, field.dim)
+            store = store_and_index(column)[0]
+            field.check_form(tuple(store.values.shape), store.values.dtype)
+            if store.dim != field.dim:
+                raise ValueError(f"{field.label} must be ragged along axis {field.dim}.")
+    except (ValueError, RuntimeError, IndexError):
+        _explain_fault(field, values, stack.ndims)
+        raise
+    return column
+
+
+def _explain_fault(field: Field, values: Sequence[object], ndims: Sequence[int]) -> None:
+    """Raise a clearer error for the first entry of the wrong form, if there is one."""
+    for value, ndim in zip(values, ndims, strict=True):
+        if not isinstance(value, Tensor):
+            raise ValueError(f"{field.label}: expected a tensor, got {type(value).__name__}.")
+        if torch._C._functorch.is_batchedtensor(value):
+            raise ValueError(
+                "Graphs cannot be read under vmap. Pass deactivate_vmap=True to the value "
+                "estimator or the SAC loss. Call the estimator before a PPO or A2C loss."
+            )
+        if not isinstance(value, Ragged):
+            field.check_form(tuple(value.shape[ndim:]), value.dtype)

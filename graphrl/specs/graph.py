@@ -12,8 +12,7 @@ from torchrl.data import Categorical, Composite, TensorSpec, Unbounded
 
 from graphrl.ragged.stacks import FlatStack
 from graphrl.ragged.tensor import Ragged
-from graphrl.specs.columns import graphs_under, read_columns
-from graphrl.specs.convert import to_arrays
+from graphrl.specs.convert import graphs_under, read_columns, to_arrays
 from graphrl.specs.fields import EDGE, NODE, EdgeType, Field, GraphSchema, Key, Owner, Role, as_key
 from graphrl.specs.leaves import NodeIndex, RowsSpec, row_spec
 from graphrl.specs.validation import check_each, check_graph

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphrl.ragged.kernels import Array, compiled, totals_ahead
+from graphrl.ragged.kernels import Array, compiled
 from graphrl.ragged.segments import Segments
 from graphrl.ragged.stacks import graph_name
 from graphrl.ragged.tensor import Ragged
@@ -96,7 +96,9 @@ def split_rows(
             graph = int((expected != found).nonzero()[0, 0])
             message = _other_length(schema, field, int(expected[graph]), int(found[graph]))
             raise GraphError(message, graph, batch_size)
-    totals = totals_ahead(list(lengths.values()))
+    if next(iter(lengths.values())).is_cpu:
+        return {owner: Segments(rows) for owner, rows in lengths.items()}
+    totals = torch.stack(list(lengths.values())).sum(1).tolist()  # one wait for the GPU
     return dict(zip(lengths, map(Segments, lengths.values(), totals), strict=True))
 
 

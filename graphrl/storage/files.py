@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import filelock
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -41,12 +40,6 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
-
-
-def writer_lock(path: Path) -> filelock.BaseFileLock:
-    """Makes writers of ``path`` take turns. The file itself is replaced, so it cannot be locked."""
-    path = path.resolve()
-    return filelock.FileLock(path.with_name(f".{path.name}.lock"))
 
 
 def write_file(path: Path, kind: str, header: object, tensors: Mapping[str, Tensor]) -> None:

@@ -119,12 +119,7 @@ class Pool:
         values = self._sized(self._values, self._dim, kept.total + new.rows, growth)
         offsets = self._sized(self._offsets, 0, kept.count + new.count + 1, growth)
         for start in range(0, len(live), _ELEMENTS_AT_ONCE):
-            piece = live[start : start + _ELEMENTS_AT_ONCE]
-            if piece[-1] - piece[0] == len(piece) - 1:
-                first, end = old.offsets[piece[0]], old.offsets[piece[-1] + 1]
-                rows = old.values.narrow(self._dim, int(first), int(end - first)).clone()
-            else:
-                rows = old.select(piece).values
+            rows = old.select(live[start : start + _ELEMENTS_AT_ONCE]).values
             values.narrow(self._dim, int(kept.ptr[start]), rows.shape[self._dim]).copy_(rows)
         offsets[: kept.count + 1] = kept.ptr
         refs.copy_((used.cumsum(0) - 1)[refs])

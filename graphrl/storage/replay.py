@@ -19,8 +19,7 @@ from torchrl.data import (
     TensorDictReplayBuffer,
 )
 
-from graphrl.batching.dense import stack_densely
-from graphrl.batching.packer import Packer
+from graphrl.batching.packer import Packer, stack_densely
 from graphrl.ragged.stacks import FlatStack
 from graphrl.ragged.tensor import Ragged
 from graphrl.specs.fields import Key, as_key

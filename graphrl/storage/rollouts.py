@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
@@ -13,7 +14,7 @@ from graphrl.agents.as_json import dump_env_schema, load_env_schema
 from graphrl.agents.schema import EnvSchema
 from graphrl.batching.packer import Packer
 from graphrl.specs.graph import BaseGraphSpec
-from graphrl.storage.files import StrPath, malformed, read_file, write_file, writer_lock
+from graphrl.storage.files import StrPath, malformed, read_file, write_file
 from graphrl.storage.migrations import upgrade_pickled_rollout, upgrade_rollout
 from graphrl.storage.step_table import StepTable, concatenate, dump_table, load_table, time_axis
 
@@ -71,11 +72,12 @@ def save_rollout(
     if not steps.ndim:
         raise ValueError("A rollout needs a time axis. Stack the steps, or unsqueeze this one.")
     packed = Packer(env_schema.graph, env_schema.key).pack_steps(steps).cpu()
-    path.resolve().parent.mkdir(parents=True, exist_ok=True)
+    target = path.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
     if not append:
         _write(path, packed, env_schema)
         return
-    with writer_lock(path):
+    with FileLock(target.with_name(f".{target.name}.lock")):  # the file itself is replaced
         _write(path, _appended(path, packed, env_schema) if path.exists() else packed, env_schema)
 
 

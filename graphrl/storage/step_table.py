@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
-from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
+from tensordict import NonTensorData, TensorDict, TensorDictBase
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
-from graphrl.ragged.stacks import as_ragged
+from graphrl.ragged.stacks import as_ragged, stack_objects, unbind_steps
 from graphrl.ragged.store import Store
 from graphrl.ragged.tensor import Ragged, deduplicate, store_and_index, wrap
 from graphrl.specs.fields import Key
@@ -44,7 +44,10 @@ class StepTable:
         for name, value in td.items():
             key = (*path, name)
             if is_non_tensor(value):
-                self.objects[key] = _list_objects(value, ndim)
+                self.objects[key] = [
+                    step.data if isinstance(step, NonTensorData) else step.tolist()
+                    for step in unbind_steps(value, ndim)
+                ]
             elif isinstance(value, TensorDictBase):
                 self._add(value, key, ndim)
             else:
@@ -58,7 +61,7 @@ class StepTable:
                 tensor = tensor.reshape((*batch_size, *tensor.shape[1:]))
             entries[key[:-1]][key[-1]] = tensor
         for key, items in self.objects.items():
-            entries[key[:-1]][key[-1]] = _stack_objects(items, batch_size)
+            entries[key[:-1]][key[-1]] = stack_objects([*map(NonTensorData, items)], batch_size)
         for path in sorted(self.tails, key=len, reverse=True):
             td = TensorDict(entries[path], (*batch_size, *self.tails[path]), device)
             if path:
@@ -200,19 +203,3 @@ def _form_of(tensor: Tensor) -> str:
         element_shape = store_and_index(tensor)[0].element_shape
         return f"ragged {tensor.dtype} {[*tensor.shape[1:], *element_shape]}"
     return f"{tensor.dtype} {list(tensor.shape[1:])}"
-
-
-def _list_objects(entry: NonTensorData | NonTensorStack, ndim: int) -> list[object]:
-    if ndim:
-        return [item for row in entry.unbind(0) for item in _list_objects(row, ndim - 1)]
-    return [entry.data if isinstance(entry, NonTensorData) else entry.tolist()]
-
-
-def _stack_objects(
-    items: list[object], batch_size: tuple[int, ...]
-) -> NonTensorData | NonTensorStack:
-    if not batch_size or not items:
-        return NonTensorData(items[0] if items else None, batch_size=batch_size)
-    size = len(items) // batch_size[0]
-    rows = (items[start : start + size] for start in range(0, len(items), size))
-    return NonTensorStack(*(_stack_objects(row, batch_size[1:]) for row in rows))
