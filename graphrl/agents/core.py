@@ -1,14 +1,14 @@
 """A group of agents, its agents in a batch, and the parts of their action.
 
-These three types refer to each other. The kinds of group are in ``groups.py``, and the kinds of
-action are listed in ``kinds.py``.
+These three types refer to each other. The kinds of group are in ``schema.py``, and the kinds of
+action in ``kinds.py``.
 """
 
 from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -85,9 +85,9 @@ class AgentGroup(abc.ABC):
         return self.acts(steps)
 
     @property
-    @abc.abstractmethod
     def loss_mask_key(self) -> NestedKey | None:
         """The entry with which a TorchRL loss leaves out those who do not count."""
+        return None if self.name is None else self.key("mask")
 
     @abc.abstractmethod
     def signals(self, following: TensorDictBase) -> dict[str, Tensor]:
@@ -148,7 +148,7 @@ class AgentRows:
         features: by their path under ``"observation"``, ``[agents, *shape]``.
         masks: by the path of their part of the action, ``[agents, *mask_shape]``.
         check: whether the data is new, so that what is read beside it must be checked too.
-        chosen: by path, the values of the selections that later parts depend on.
+        chosen: by path, the selections that later parts depend on, as rows of the batch or PASS.
         options: by path, the options that have been listed, whatever is chosen before them.
     """
 
@@ -185,7 +185,8 @@ class AgentRows:
             slots = present.to(device).reshape(-1).nonzero().squeeze(1)
             seats = Seats(present.shape, home or device, slots, ids, done)
             graph, acts, local = slots // present.shape[-1], read("mask").reshape(-1), read("node")
-            node = local + graphs.segments[group.node_type].ptr.take(graph)
+            nodes = graphs.segments[group.node_type]
+            node = local + nodes.ptr.take(graph)
         else:
             seats = Seats(graphs.batch_size, home or device, done=done)
             graph, node = torch.arange(graphs.count, device=device), None
@@ -198,15 +199,11 @@ class AgentRows:
         }
         agents = cls(graphs, group, graph, node, acts, features, masks, seats, check)
         if check and node is not None:
-            agents._require_inside(local)
+            outside = (local < 0) | (local >= nodes.lengths.take(graph))
+            if outside.any():
+                row = first_true(outside)
+                raise ValueError(f"{agents.name(row)} is at node {local[row]}, outside its graph.")
         return agents
-
-    def _require_inside(self, local: Tensor) -> None:
-        sizes = self.graphs.segments[self.group.node_type].lengths.take(self.graph)
-        outside = (local < 0) | (local >= sizes)
-        if outside.any():
-            agent = first_true(outside)
-            raise ValueError(f"{self.name(agent)} is at node {local[agent]}, outside its graph.")
 
     def __len__(self) -> int:
         return self.graph.shape[0]
@@ -219,9 +216,6 @@ class AgentRows:
         if path not in self.masks:
             raise KeyError(f"The entry {self.group.key('action_mask', *path)!r} is missing.")
         return self.masks[path]
-
-    def having_chosen(self, path: Key, values: Tensor) -> AgentRows:
-        return replace(self, chosen={**self.chosen, path: values})
 
     def name(self, agent: int) -> str:
         """How a message names one of them."""
@@ -392,8 +386,11 @@ class ActionPart(abc.ABC):
 
     def why_illegal(self, agents: AgentRows, flat: Tensor, agent: int) -> str:
         """For an agent that :meth:`is_legal` refuses: the words that follow its name."""
-        fault = self._fault_of(np.asarray(self.to_python(agents, flat)[agent]))
-        return fault or f"took an illegal {self.label!r}."
+        value = np.asarray(self.to_python(agents, flat)[agent])
+        return self._fault_of(value) or (
+            f"took an illegal {self.label!r}: {value} is masked. For legal random actions, use "
+            "RandomPolicy(env)."
+        )
 
     def _fault_of(self, values: np.ndarray) -> str | None:
         """How the values break the spec, if they do."""

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from graphrl.agents.legal import PASS, LegalActions
 from graphrl.batching.graphs import Graphs
-from graphrl.ragged.kernels import Array, compiled
+from graphrl.ragged.kernels import Array, arange, compiled
 from graphrl.ragged.segments import Segments
 from graphrl.specs.actions import After
 from graphrl.specs.fields import EdgeType, GraphSchema, Key, RowType
@@ -36,9 +36,6 @@ class Choosers(Protocol):
 
     @property
     def graphs(self) -> Graphs: ...
-
-    @property
-    def graph(self) -> Tensor: ...
 
     @property
     def chosen(self) -> Mapping[Key, Tensor]: ...
@@ -94,50 +91,39 @@ class Dependence:
 
     def chosen_rows(self, agents: Choosers) -> Tensor:
         """Each agent's earlier choice as a row of the batch, or ``PASS`` if it chose none."""
-        local = agents.chosen[self.earlier.path]
-        rows = agents.graphs.segments[self.earlier.row_type]
-        if local.is_cpu and not torch.compiler.is_exporting():  # each step asks several times
-            places, graph, ptr = local.numpy(), agents.graph.numpy(), rows.ptr.numpy()
-            row = places + ptr[graph]
-            return torch.from_numpy(np.where((places >= 0) & (row < ptr[graph + 1]), row, PASS))
-        inside = (local >= 0) & (local < rows.lengths[agents.graph])
-        return torch.where(inside, local + rows.ptr[agents.graph], PASS)
+        return agents.chosen[self.earlier.path]
 
     def narrow(self, agents: Choosers, later: LegalActions) -> LegalActions:
         """Those of the ``later`` options that go with each agent's earlier choice."""
-        chosen = self.chosen_rows(agents)
-        kept = later.choices.spread(chosen != PASS)
-        if self.excludes_chosen:
-            kept = kept & (later.source != later.choices.spread(chosen))
+        linked = torch.zeros_like(later.source, dtype=torch.bool)
         if self.edge_type is not None:
-            linked = torch.zeros_like(kept)
-            linked[self._links_from(agents, chosen, later)[1]] = True
-            kept = kept & (linked if self.among == "neighbors" else ~linked)
-        return later.select(kept)
+            linked.index_fill_(0, self.links_from_chosen(agents, later)[1], True)
+        if self.among == "neighbors":
+            return later.select(linked)
+        chosen = later.choices.spread(self.chosen_rows(agents))
+        kept = ~linked & (chosen != PASS)
+        return later.select(kept & (later.source != chosen) if self.excludes_chosen else kept)
 
     def links_from_chosen(self, agents: Choosers, later: LegalActions) -> tuple[Tensor, Tensor]:
         """The edges from each agent's earlier choice to a ``later`` option, and those options."""
-        return self._links_from(agents, self.chosen_rows(agents), later)
-
-    def _links_from(
-        self, agents: Choosers, chosen: Tensor, later: LegalActions
-    ) -> tuple[Tensor, Tensor]:
-        choosers = (chosen != PASS).nonzero().squeeze(1)
-        _, edges, options = self._follow(agents, choosers, chosen[choosers], later, distinct=False)
-        return edges, options
+        chosen = self.chosen_rows(agents)
+        everyone = arange(later.choices.count, chosen.device)
+        return self._follow(agents, everyone, chosen, later, distinct=False)[1:]
 
     def leaves_option(self, agents: Choosers, earlier: LegalActions, later: LegalActions) -> Tensor:
         """For each ``earlier`` option, whether one of the ``later`` ones goes with it."""
         agent, rows = earlier.choices.segment_ids, earlier.source
-        left = later.choices.lengths.take(agent)
-        if self.excludes_chosen:
-            left = left - (self._find(agents, later, agent, rows) >= 0).long()
+        links = torch.zeros_like(rows)
         if self.edge_type is not None:
             start, _, options = self._follow(agents, agent, rows, later, distinct=True)
             if self.excludes_chosen:  # a self loop would rule the node out twice
                 start = start[later.source[options] != rows[start]]
-            linked = torch.bincount(start, minlength=len(rows))
-            left = linked if self.among == "neighbors" else left - linked
+            links = torch.bincount(start, minlength=len(rows))
+        if self.among == "neighbors":
+            return links.bool()
+        left = later.choices.lengths.take(agent) - links
+        if self.excludes_chosen:
+            left -= (self._find(agents, later, agent, rows) >= 0).long()
         return left > 0
 
     def _follow(
@@ -146,23 +132,19 @@ class Dependence:
         """The links from each of ``rows`` to a ``later`` option of its ``agent``.
 
         For each link that is its place in ``rows``, its edge and the option. With ``distinct``,
-        parallel edges count once.
+        parallel edges count once. No link leaves ``PASS``.
         """
         assert self.edge_type is not None
         graphs = agents.graphs
         sources, targets = graphs.edges(self.edge_type)
         if self.row_type == self.edge_type:
             targets = graphs.segments[self.edge_type].all_rows
-        nodes = graphs.segments[self.edge_type[0]].total
+        nodes = graphs.segments[self.edge_type[0]].total + 1  # PASS indexes the one more
         if rows.is_cpu:  # one loop in place of the thirty operations below
             tensors = sources, targets, agent, rows, later.choices.ptr, later.source
             arrays = (np.ascontiguousarray(tensor.numpy()) for tensor in tensors)
-            links = _links_to_options(nodes, distinct, *arrays)
-            return (
-                torch.from_numpy(links[0]),
-                torch.from_numpy(links[1]),
-                torch.from_numpy(links[2]),
-            )
+            start, edges, options = map(torch.from_numpy, _links(nodes, distinct, *arrays))
+            return start, edges, options
         pairs, edges = (sources * graphs.segments[self.row_type].total + targets).sort()
         if distinct:
             edges = edges[pairs.diff(prepend=pairs[:1] - 1) > 0]
@@ -186,7 +168,7 @@ class Dependence:
 
 
 @compiled
-def _links_to_options(
+def _links(
     nodes: int,
     distinct: bool,
     sources: Array,
@@ -195,14 +177,14 @@ def _links_to_options(
     rows: Array,
     option_ptr: Array,
     option_rows: Array,
-) -> Array:
-    """What ``Dependence._follow`` returns, as ``[3, links]``."""
+) -> tuple[Array, Array, Array]:
+    """``Dependence._follow`` on the CPU."""
     # The edges that leave each node, as linked lists.
     first, following = np.full(nodes, -1), np.empty(len(sources), np.int64)
     degree = np.zeros(nodes, np.int64)
     for edge in range(len(sources) - 1, -1, -1):
         node = sources[edge]
-        if not 0 <= node < nodes:
+        if not 0 <= node < nodes - 1:
             raise IndexError("An edge leaves a node outside the graph.")
         following[edge], first[node] = first[node], edge
         degree[node] += 1
@@ -227,4 +209,4 @@ def _links_to_options(
                 reached_from[low] = start
                 found += 1
             edge = following[edge]
-    return links[:, :found]
+    return links[0, :found], links[1, :found], links[2, :found]

@@ -6,24 +6,101 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import torch
 from tensordict import NestedKey, TensorDictBase
-from torchrl.data import (
-    Bounded,
-    Composite,
-    MultiCategorical,
-    TensorSpec,
-)
+from torch import Tensor
+from torchrl.data import Bounded, Composite, MultiCategorical, TensorSpec
 from torchrl.envs import EnvBase
 
 from graphrl.agents.core import ActionPart, AgentGroup, PartContext
-from graphrl.agents.groups import SingleAgent, SlotGroup
 from graphrl.agents.kinds import make_part
 from graphrl.batching.graphs import Graphs
 from graphrl.errors import InputError
 from graphrl.settings import require_known
 from graphrl.specs.fields import GraphSchema, Key, leaves
 from graphrl.specs.graph import BaseGraphSpec, find_graph_spec, schema_of, unbatched
-from graphrl.specs.leaves import AgentNode
+from graphrl.specs.leaves import EMPTY, AgentNode
+
+SIGNALS = ("reward", "done", "terminated")
+
+
+@dataclass(frozen=True, eq=False)
+class SingleAgent(AgentGroup):
+    """One agent that sees the whole graph. It always acts, and its entries are at the root."""
+
+    def key(self, *names: str) -> NestedKey:
+        return names[0] if len(names) == 1 else names
+
+    def is_present(self, steps: TensorDictBase) -> Tensor:
+        return torch.ones(steps.batch_size, dtype=torch.bool, device=steps["done"].device)
+
+    acts = is_present
+
+    def waits(self, steps: TensorDictBase) -> Tensor:
+        return ~self.acts(steps)
+
+    def signals(self, following: TensorDictBase) -> dict[str, Tensor]:
+        signals = {name: following[name] for name in SIGNALS}
+        return signals | {"reward": signals["reward"].float()}
+
+
+@dataclass(frozen=True, eq=False)
+class SlotGroup(AgentGroup):
+    """Agents on nodes. Their entries are under the group's name, with a row for each slot."""
+
+    name: str
+    node_type: str
+
+    def key(self, *names: str) -> NestedKey:
+        return (self.name, *names) if names else self.name
+
+    def is_present(self, steps: TensorDictBase) -> Tensor:
+        return steps[self.name, "id"] != EMPTY
+
+    def acts(self, steps: TensorDictBase) -> Tensor:
+        return steps[self.name, "mask"]
+
+    def waits(self, steps: TensorDictBase) -> Tensor:
+        before, after = steps[self.name], steps["next", self.name]
+        if not self.may_wait:
+            return torch.zeros_like(before["mask"])
+        idle = self.is_present(steps) & ~before["mask"]
+        # A truncated agent is idle too, but then leaves its slot without being terminated.
+        stays = after["id"] == before["id"]
+        if "is_init" in after.keys():
+            stays &= ~after["is_init"].reshape(idle.shape)
+        if "terminated" in after.keys():
+            stays |= after["terminated"].reshape(idle.shape)
+        return idle & stays
+
+    @property
+    def in_keys(self) -> list[NestedKey]:
+        keys = [self.key(name) for name in ("id", "node", "mask")]
+        keys += [self.key("observation", *path) for path in self.observation]
+        return keys + super().in_keys
+
+    def signals(self, following: TensorDictBase) -> dict[str, Tensor]:
+        """A group without a reward of its own gets the root's.
+
+        The end of an episode ends every trajectory in it, also where a transform ended it at the
+        root alone.
+        """
+        slots = following[self.name]
+        going = (self.is_present if self.may_wait else self.acts)(following).unsqueeze(-1)
+        if "is_init" in slots.keys():  # a newcomer did not act on this step
+            going = going & ~slots["is_init"]
+
+        def from_root(name: str) -> Tensor:
+            return following[name].reshape(*following.batch_size, 1, 1).expand(going.shape)
+
+        reward = slots["reward"] if "reward" in slots.keys() else from_root("reward")
+        signals = {"reward": reward.float()}
+        if "done" not in slots.keys():  # then a reward counts for whoever was in the slot
+            return signals | {name: from_root(name) for name in ("done", "terminated")}
+        going = going & ~slots["done"]
+        return signals | {
+            name: slots[name] | (going & from_root(name)) for name in ("done", "terminated")
+        }
 
 
 @dataclass(frozen=True, eq=False)

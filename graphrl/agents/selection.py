@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -162,18 +163,19 @@ class SelectionPart(DiscretePart):
             return f"{[part.name for part in self.later]} cannot be completed from it"
         earlier = self.dependence.earlier
         noun = "node" if isinstance(earlier.row_type, str) else "edge"
-        return (
-            f"it is not among the {self.dependence.among} of {noun} "
-            f"{agents.chosen[earlier.path][agent]}, its {earlier.label!r}"
-        )
+        chosen = agents.chosen[earlier.path][agent] - graphs.segments[earlier.row_type].ptr[graph]
+        among = self.dependence.among
+        return f"it is not among the {among} of {noun} {chosen}, its {earlier.label!r}"
 
     def seen_by_later(self, agents: AgentRows, flat: Tensor) -> AgentRows:
         if not self.later:
             return agents
-        chosen = flat.reshape(-1).long()
+        local, rows = flat.reshape(-1).long(), agents.graphs.segments[self.row_type]
+        is_row = (local >= 0) & (local < rows.lengths[agents.graph])
         if self.dependence is not None:
-            chosen = chosen.masked_fill(self.is_skipped(agents), PASS)
-        return agents.having_chosen(self.path, chosen)
+            is_row &= ~self.is_skipped(agents)
+        chosen = torch.where(is_row, local + rows.ptr[agents.graph], PASS)
+        return replace(agents, chosen={**agents.chosen, self.path: chosen})
 
     def table_width(self, agents: AgentRows) -> int:
         """Passing is the last column, which -1 indexes."""

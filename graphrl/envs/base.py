@@ -1,23 +1,53 @@
-"""What all our envs share on the TorchRL side."""
+"""What all our envs share on the TorchRL side, and legal random actions."""
 
 from __future__ import annotations
 
 import abc
 import inspect
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import EnvBase, TransformedEnv
 
+from graphrl.agents.core import AgentRows, choose_parts
 from graphrl.agents.schema import EnvSchema
 from graphrl.envs.declaration import FLAGS
-from graphrl.envs.random_policy import RandomPolicy
 from graphrl.envs.seeding import OwnGenerators, seed_host
 from graphrl.specs.fields import as_array
+
+
+class RandomPolicy(TensorDictModuleBase):
+    """Writes a uniformly random legal action for every agent of ``env``.
+
+    Unlike TorchRL's, it reads the graph and the masks.
+
+    Examples:
+        >>> from graphrl.tasks import VertexCover
+        >>> env = VertexCover(num_envs=4)
+        >>> env.rollout(3, gr.RandomPolicy(env))["action"].shape
+        torch.Size([4, 3])
+    """
+
+    def __init__(self, env: EnvBase | EnvSchema) -> None:
+        super().__init__()
+        self._env_schema = env_schema = EnvSchema.of(env)
+        self.in_keys = list(
+            dict.fromkeys(k for g in env_schema.groups for k in env_schema.in_keys(g))
+        )
+        self.out_keys = [g.key("action", *p.path) for g in env_schema.groups for p in g.parts]
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        env_schema = self._env_schema
+        graphs = env_schema.read_graphs(tensordict)
+        for group in env_schema.groups:
+            agents = AgentRows.from_steps(tensordict, graphs, group)
+            for part, drawn in choose_parts(agents, lambda part, agents: part.draw(agents)).items():
+                tensordict.set(group.key("action", *part.path), part.place(agents, drawn))
+        return tensordict
 
 
 class SchemaEnv(EnvBase):
@@ -49,10 +79,6 @@ class SchemaEnv(EnvBase):
             return self._random_policy(tensordict)
         action = self._random_policy(self._current()).select(*self.action_keys)
         return action if tensordict is None else tensordict.update(action)
-
-    def _own_generators(self, number: int) -> AbstractContextManager[None]:
-        """Keeps what a seeded instance draws globally apart from the others and the policy."""
-        return self._generators[number].active() if self._generators else nullcontext()
 
     def _seed_episode(self, number: int, env: EnvBase) -> None:
         """Call this right before instance ``number`` is reset, as it may use a global generator."""
@@ -128,17 +154,3 @@ def close(env: EnvBase) -> None:
         env.close(raise_if_closed=False)
     else:
         env.close()
-
-
-@contextmanager
-def noting_env(number: int, when: str) -> Iterator[None]:
-    """Say which of several envs an error came from."""
-    try:
-        yield
-    except Exception as error:
-        note_env(error, number, when)
-        raise
-
-
-def note_env(error: Exception, number: int, when: str) -> None:
-    error.add_note(f"In env {number}, {when}.")

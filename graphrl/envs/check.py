@@ -14,13 +14,16 @@ from torchrl.envs import EnvBase
 
 from graphrl.agents.schema import EnvSchema
 from graphrl.batching.batcher import GraphBatcher
-from graphrl.envs.base import base_of, following_state, seed_next_episodes
-from graphrl.envs.batched.env import BatchedGraphEnv
-from graphrl.envs.batched.outputs import differ
-from graphrl.envs.random_policy import RandomPolicy
+from graphrl.envs.base import RandomPolicy, base_of, following_state, seed_next_episodes
+from graphrl.envs.batched_env import BatchedGraphEnv, differ
 from graphrl.envs.seeding import seeded
-from graphrl.envs.stacked import require_observed_masks
-from graphrl.envs.vectorize import batches_itself, require_usable, step_limit, vectorized
+from graphrl.envs.vectorize import (
+    batches_itself,
+    require_observed_masks,
+    require_usable,
+    step_limit,
+    vectorized,
+)
 from graphrl.ragged.tensor import Ragged
 from graphrl.specs.fields import as_array, leaves
 

@@ -1,21 +1,24 @@
-"""From an author's declaration to TorchRL's specs."""
+"""From an author's declaration to TorchRL's specs, and how both kinds of env read plain values."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 from torchrl.data import Categorical, Composite, NonTensor, TensorSpec, Unbounded
 
-from graphrl.agents.categorical import CategoricalPart
 from graphrl.agents.core import AgentGroup
-from graphrl.agents.groups import SlotGroup
-from graphrl.agents.schema import EnvSchema, make_group
-from graphrl.envs.protocol import Agents
+from graphrl.agents.kinds import CategoricalPart
+from graphrl.agents.schema import EnvSchema, SlotGroup, make_group
+from graphrl.envs.protocol import Agents, Observation, Outcome
 from graphrl.specs.actions import Selection, without_after
-from graphrl.specs.fields import GraphSchema, Key, RowFormat, leaves, nest
+from graphrl.specs.fields import GraphSchema, Key, RowFormat, as_array, leaves, nest
 from graphrl.specs.graph import BaseGraphSpec, schema_of
-from graphrl.specs.leaves import AgentNode, row_spec
+from graphrl.specs.leaves import AgentId, AgentNode, row_spec
 
 FLAGS = ("done", "terminated", "truncated")
 _TAKEN = ("graph", "action", "action_mask", "reward", "next", "collector", *FLAGS)
@@ -70,10 +73,9 @@ class Declaration:
         if action is not None:
             action, self.sequences[None] = as_dicts(action)
             groups.append(make_group(schema, None, action, _masked(action)))
-            self._add(groups[0], self.observed, self.actions)
+            _add_parts(groups[0], self.observed, self.actions)
         for name, members in self.agents.items():
-            groups.append(self._make_slot_group(schema, name, members))
-            self._add_slots(groups[-1], members.capacity, schema.heterogeneous)
+            groups.append(self._add_slots(schema, name, members))
         self.team = [name for name, members in self.agents.items() if members.reward == "team"]
         if action is not None or self.team:
             self.rewards["reward"] = Unbounded((1,))
@@ -108,6 +110,18 @@ class Declaration:
         lone = agents["agents"] if agents.keys() == {"agents"} else None
         return cls(env_schema.spec, action, lone or agents or None, None, None)
 
+    def require_observation(self, seen: object) -> None:
+        if not isinstance(seen, Observation):
+            raise TypeError(
+                f"observe() must return an Observation, got {type(seen).__name__}. "
+                "Wrap the graph: Observation(graph)."
+            )
+        for name in () if self.agents else ("agents", "features", "acting"):
+            if getattr(seen, name) is not None:
+                raise ValueError(
+                    f"Observation.{name} is for envs with agents=; this one has a single agent."
+                )
+
     def require_extras(self, extras: Mapping[str, object]) -> None:
         if extras.keys() != self.extras.keys():
             raise ValueError(
@@ -117,44 +131,41 @@ class Declaration:
 
     def as_declared(self, group: AgentGroup, by_path: Mapping[Key, object]) -> object:
         """The parts of an action in the dicts, lists and tuples that the author declared."""
-        if () in by_path:
-            return by_path[()]
         return _with_sequences(nest(by_path), self.sequences[group.name])
 
     def masks_by_path(self, group: AgentGroup, masks: object) -> dict[Key, object]:
         """The author's action mask for each part that has one."""
         return _masks_by_path(masks, self.sequences[group.name])
 
-    def _make_slot_group(self, schema: GraphSchema, name: str, members: Agents) -> AgentGroup:
+    def _add_slots(self, schema: GraphSchema, name: str, members: Agents) -> AgentGroup:
         features = _feature_specs(members.observation, f"The observation of group {name!r}")
         action, self.sequences[name] = as_dicts(members.action)
-        team = members.reward == "team"
-        return make_group(
+        team, capacity = members.reward == "team", members.capacity
+        group = make_group(
             schema, name, action, _masked(action), members.node_type, features, team, may_wait=True
         )
-
-    @staticmethod
-    def _add(group: AgentGroup, observed: Composite, actions: Composite) -> None:
-        for part in group.parts:
-            actions["action", *part.path] = part.declared.clone()
-            if part.masked:
-                observed["action_mask", *part.path] = _boolean(*part.mask_shape)
-
-    def _add_slots(self, group: AgentGroup, capacity: int, heterogeneous: bool) -> None:
         observed = Composite(
             id=Unbounded((), dtype=torch.int64),
-            node=AgentNode(group.node_type if heterogeneous else None, group.team),
+            node=AgentNode(group.node_type if schema.heterogeneous else None, team),
             mask=_boolean(),
             is_init=_boolean(1),
         )
         for path, spec in group.observation.items():
             observed["observation", *path] = spec
         actions = Composite()
-        self._add(group, observed, actions)
-        self.observed[group.name] = observed.expand(capacity)
-        self.actions[group.name] = actions.expand(capacity)
-        self.rewards[group.name] = Composite(reward=Unbounded((1,))).expand(capacity)
-        self.flags[group.name] = _flags().expand(capacity)
+        _add_parts(group, observed, actions)
+        self.observed[name] = observed.expand(capacity)
+        self.actions[name] = actions.expand(capacity)
+        self.rewards[name] = Composite(reward=Unbounded((1,))).expand(capacity)
+        self.flags[name] = _flags().expand(capacity)
+        return group
+
+
+def _add_parts(group: AgentGroup, observed: Composite, actions: Composite) -> None:
+    for part in group.parts:
+        actions["action", *part.path] = part.declared.clone()
+        if part.masked:
+            observed["action_mask", *part.path] = _boolean(*part.mask_shape)
 
 
 def _feature_specs(declared: object, name: str) -> object:
@@ -233,3 +244,62 @@ def _masks_by_path(masks: object, sequences: Sequences, path: Key = ()) -> dict[
 
 def _numbered(items: list[object] | tuple[object, ...]) -> dict[str, object]:
     return {str(place): item for place, item in enumerate(items)}
+
+
+def agent_label(agent: AgentId | None, group: str | None) -> str:
+    """How a message names an agent."""
+    name = repr(agent) if isinstance(agent, str) else agent  # NumPy's ints have a long repr
+    return "The agent" if group is None else f"Agent {name} of group {group!r}"
+
+
+def require_outcome(outcome: object) -> None:
+    if not isinstance(outcome, Outcome):
+        raise TypeError(f"act() must return an Outcome, got {type(outcome).__name__}.")
+
+
+def as_reward(reward: Any) -> float:
+    """One reward as a float. The caller starts an error's text with the receiver's name."""
+    try:
+        number = float(reward.item() if hasattr(reward, "item") else reward)
+    except (TypeError, ValueError, RuntimeError):
+        number = math.nan
+    if not abs(number) < 3e38:  # beyond float32
+        raise ValueError(f"a reward must be one finite number, got {reward!r}.")
+    return number
+
+
+def read_reward(reward: object, receiver: str = "Outcome.reward") -> float:
+    """As :func:`as_reward`, where None stands for 0."""
+    try:
+        return 0.0 if reward is None else as_reward(reward)
+    except ValueError as error:
+        raise ValueError(f"{receiver}: {error}") from None
+
+
+def read_end(flag: object, name: str, advice: str = "") -> bool:
+    """One episode's ``terminated`` or ``truncated``."""
+    if isinstance(flag, Tensor | np.ndarray | np.generic) and flag.shape in ((), (1,)):
+        flag = flag.item()
+    if isinstance(flag, int | float) and flag in (0, 1):
+        return bool(flag)
+    raise ValueError(f"Outcome.{name} must be a bool, got {flag!r:.100}.{advice}")
+
+
+def read_mask(mask: object, path: Key, shape: tuple[int, ...] | None, who: str) -> np.ndarray:
+    """An author's mask as booleans. ``shape`` is None if that part of the action takes none."""
+    if shape is None:
+        raise ValueError(
+            f"{who}: action_mask is for categorical actions and optional selections, and "
+            f"{'.'.join(('action', *path))!r} is not one. A selection names a field of "
+            "the graph instead, as in SelectNode(mask='free'). For an action with parts, give a "
+            "dict with a mask by part."
+        )
+    array = as_array(mask) if isinstance(mask, Tensor) else np.asarray(mask)
+    flags = array.dtype == bool or np.isin(array, (0, 1)).all()
+    if not flags or array.squeeze().shape != tuple(size for size in shape if size != 1):
+        hint = " That of a selection says only whether it may pass." if shape[-1] == 1 else ""
+        raise ValueError(
+            f"{who}: expected an action_mask of booleans with shape {list(shape)}, "
+            f"got {mask!r:.80}.{hint}"
+        )
+    return array.reshape(shape).astype(bool)

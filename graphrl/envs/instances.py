@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import abc
 import glob
 import hashlib
 import inspect
@@ -10,7 +9,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice, repeat
 from pathlib import Path
 from typing import Any, TypeGuard
@@ -21,11 +19,12 @@ from torch.utils.data import Dataset, IterableDataset
 from torch_geometric.data.data import BaseData
 from torchrl.envs import EnvBase
 
-from graphrl.envs.batched.env import BatchedGraphEnv
-from graphrl.envs.hooks import Instance, Problem
-from graphrl.envs.python.adapter import Adapter
-from graphrl.envs.python.env import GraphEnv
+from graphrl.envs.adapter import Adapter
+from graphrl.envs.batched_env import BatchedGraphEnv
+from graphrl.envs.graph_env import GraphEnv
+from graphrl.envs.protocol import Instance, Problem
 from graphrl.envs.seeding import OwnGenerators, evaluation_seed, seed_host, seeded
+from graphrl.envs.stepper import InstanceFeed
 from graphrl.envs.vectorize import bare_envs, vectorized
 from graphrl.errors import InputError
 from graphrl.settings import parameters_of
@@ -34,47 +33,28 @@ _MOST_TRIED = 2000
 _MOST_COMPARED = 100
 
 
-class InstanceSource(abc.ABC):
-    """Instances that are ready for an env.
-
-    Attributes:
-        argument: what the caller passed.
-    """
-
-    argument: object
-
-    @abc.abstractmethod
-    def stream(self, seed: int) -> Iterator[Instance]:
-        """Instances to train on, without end."""
-
-    @abc.abstractmethod
-    def sample(self, count: int, seed: int) -> InstanceList:
-        """At most ``count`` instances, the same for the same seed."""
-
-    @abc.abstractmethod
-    def identity(self) -> object:
-        """What a run takes a digest of, to know the instances again."""
-
-
 @dataclass
-class InstanceList(InstanceSource):
-    """``files`` has the file of each item that was read from one, by its place."""
+class InstanceList:
+    """``argument`` is what the caller passed. ``files`` has the files of ``items``, by place."""
 
     argument: object
     items: Sequence[Instance]
     files: Mapping[int, Path]
 
     def stream(self, seed: int) -> Iterator[Instance]:
+        """Instances to train on, without end."""
         rng = np.random.default_rng(seed)
         while True:
             for place in rng.permutation(len(self.items)).tolist():
                 yield self.items[place]
 
     def sample(self, count: int, seed: int) -> InstanceList:
+        """At most ``count`` instances, the same for the same seed."""
         places = np.sort(np.random.default_rng(seed).permutation(len(self.items))[:count])
         return InstanceList(self.argument, [self.items[place] for place in places.tolist()], {})
 
     def identity(self) -> object:
+        """What a run takes a digest of, to know the instances again."""
         files = [hashlib.sha256(file.read_bytes()).hexdigest() for file in self.files.values()]
         others = (place for place in range(len(self.items)) if place not in self.files)
         compared = [self.items[place] for place in islice(others, _MOST_COMPARED)]
@@ -82,7 +62,7 @@ class InstanceList(InstanceSource):
 
 
 @dataclass
-class InstanceFunction(InstanceSource):
+class InstanceFunction:
     """A function that returns an instance, or yields some. It may have a parameter ``rng``."""
 
     argument: Callable[..., object]
@@ -131,6 +111,10 @@ class InstanceFunction(InstanceSource):
                 return
 
 
+InstanceSource = InstanceList | InstanceFunction
+"""Instances that are ready for an env."""
+
+
 def require_takes_instances(env: EnvBase) -> None:
     """Refuse a bare env that does not have the parameter for instances."""
     name = type(env).__name__
@@ -139,31 +123,25 @@ def require_takes_instances(env: EnvBase) -> None:
             "An adapted env takes no instances. Let the wrapped env choose among them in its "
             "reset(), or write it as a GraphEnv."
         )
-    if isinstance(env, GraphEnv):
-        if not env._takes_instances:
-            raise TypeError(
-                f"{name} takes no instances. Define new_episode(self, instance=None), and start "
-                "from the instance when there is one."
-            )
-    elif isinstance(env, BatchedGraphEnv):
-        if not env._takes_instances:
-            raise TypeError(
-                f"{name} takes no instances. Define new_episodes(self, which, instances=None), "
-                "which then gets one for each true entry of which."
-            )
-    else:
+    if not isinstance(env, GraphEnv | BatchedGraphEnv):
         raise TypeError(f"Only a GraphEnv or a BatchedGraphEnv takes instances, not a {name}.")
+    if isinstance(env, GraphEnv) and not env._takes_instances:
+        raise TypeError(
+            f"{name} takes no instances. Define new_episode(self, instance=None), and start "
+            "from the instance when there is one."
+        )
+    if not env._takes_instances:
+        raise TypeError(
+            f"{name} takes no instances. Define new_episodes(self, which, instances=None), "
+            "which then gets one for each true entry of which."
+        )
 
 
 def give(vector: EnvBase, pick: Callable[[int], Instance], *, keep_actions: bool = False) -> None:
     """From now on, a new episode at place ``i`` of a vectorized env starts from ``pick(i)``."""
     for number, env in enumerate(bare_envs(vector)):
         require_takes_instances(env)
-        env._start_from(partial(_pick_from, pick, number * env.numel()), keep_actions)
-
-
-def _pick_from(pick: Callable[[int], Instance], first: int, place: int) -> Instance:
-    return pick(first + place)
+        env._instance_feed = InstanceFeed(pick, number, keep_actions)
 
 
 def give_in_turn(vector: EnvBase, stream: Iterator[Instance]) -> None:

@@ -1,18 +1,174 @@
-"""What an env's author declares and returns, and how its plain values are read."""
+"""What an env's author declares and returns, and the base classes that an env may add.
+
+Nothing is looked up by name alone, so an env without those classes may use their names freely.
+"""
 
 from __future__ import annotations
 
-import math
+import abc
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from numbers import Real
-from typing import Any, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeGuard
 
 import numpy as np
-from torch import Tensor
+from tensordict import TensorDictBase
 from torchrl.data import TensorSpec
 
-from graphrl.specs.fields import Key, as_array
+if TYPE_CHECKING:  # Matplotlib is optional
+    from matplotlib.axes import Axes
+
+Instance = Any
+"""The problem that an episode starts from, in whatever form its env's author likes."""
+Solution = Any
+"""An answer to an instance, in values that JSON holds."""
+
+
+class Problem(abc.ABC):
+    """For an env that takes instances, and reads them from files.
+
+    With ``read_instance`` alone, it takes files wherever instances go. With ``current_solution``
+    and ``check_solution`` too, :func:`solve` and ``graphrl eval DIR FILE...`` give checked
+    solutions. ``index`` is an episode's place in a ``BatchedGraphEnv``, and 0 in a ``GraphEnv``.
+
+    Attributes:
+        random_starts: samples differ by where the env starts them, so the policy stays greedy.
+
+    Examples:
+        >>> class Largest(gr.GraphEnv, gr.Problem):
+        ...     def __init__(self):
+        ...         super().__init__(gr.GraphSpec(nodes={"x": 1}), action=gr.SelectNode())
+        ...     def read_instance(self, path):
+        ...         return [float(word) for word in path.read_text().split()]
+        ...     def new_episode(self, instance=None):
+        ...         self.x = self.rng.random(5) if instance is None else instance
+        ...     def observe(self):
+        ...         return gr.Observation({"x": self.x, "edge_index": []})
+        ...     def act(self, action):
+        ...         self.chosen = action
+        ...         return gr.Outcome(self.x[action], terminated=True)
+        ...     def current_solution(self, index):
+        ...         return self.chosen
+        ...     def check_solution(self, instance, solution):
+        ...         return instance[solution]
+        >>> found = gr.solve(gr.RandomPolicy(Largest()), Largest, [3, 9, 1], samples=32)
+        >>> found.solution, found.objective
+        (1, 9)
+    """
+
+    random_starts: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def read_instance(self, path: Path) -> Instance:
+        """The instance in a file. Parameters ``columns`` and ``format`` get those flags' values."""
+
+    def current_solution(self, index: int) -> Solution:
+        """A copy of the solution of an episode that has just ended, in values that JSON holds."""
+        raise NotImplementedError(f"{type(self).__name__} has no current_solution.")
+
+    def check_solution(self, instance: Instance, solution: Solution) -> float:
+        """The objective of a solution. Raise a ``ValueError`` if it is not feasible."""
+        raise NotImplementedError(f"{type(self).__name__} has no check_solution.")
+
+    def baseline_solution(self, instance: Instance, samples: int | None, seed: int) -> Solution:
+        """The solution of a method that does not learn, or None if there is none."""
+        return None
+
+    def draw_solution(self, instance: Instance, solution: Solution, axes: Axes) -> None:
+        """Draw a solution on Matplotlib axes, for ``--render``."""
+        raise NotImplementedError(f"{type(self).__name__} has no draw_solution.")
+
+    def episode_cost(self, index: int, episode_return: float) -> Any:
+        """The sort key of an episode that has just ended. The sample with the lowest is kept."""
+        return -episode_return
+
+    def partial_instance(
+        self, instance: Instance, solution: Solution, rng: np.random.Generator
+    ) -> Instance:
+        """An instance whose episodes keep a random part of ``solution``, and decide the rest.
+
+        With this, a search for some ``seconds`` goes on from its best solution and does not start
+        anew. The solution and the ``episode_cost`` of such an episode must be those of the whole.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no partial_instance.")
+
+    def instance_size(self, instance: Instance) -> int | None:
+        """About how many nodes or edges an episode holds, which limits how many run at once.
+
+        0 says that there is nothing to decide: no episode is played, and the solution is the
+        baseline's.
+        """
+        return None
+
+
+def has_solutions(env: object) -> TypeGuard[Problem]:
+    names = ("current_solution", "check_solution")
+    return isinstance(env, Problem) and any(
+        getattr(type(env), name) is not getattr(Problem, name) for name in names
+    )
+
+
+def objective_of(problem: Problem, instance: Instance, solution: Solution) -> float:
+    """What ``check_solution`` gives, whose name could suggest that it only says yes or no."""
+    objective = problem.check_solution(instance, solution)
+    if objective is None or isinstance(objective, bool | np.bool_):
+        raise TypeError(
+            f"{type(problem).__name__}.check_solution must return the solution's objective, and "
+            f"raise a ValueError if it is not feasible. It returned {objective}."
+        )
+    return objective
+
+
+def rebuilds(env: object) -> TypeGuard[Problem]:
+    return has_solutions(env) and type(env).partial_instance is not Problem.partial_instance
+
+
+class HasBaseline(abc.ABC):
+    """For an env with a hand-written policy, which ``graphrl eval`` shows beside the run's.
+
+    Examples:
+        >>> import torch
+        >>> from graphrl.tasks import VertexCover
+        >>> class FirstNode(VertexCover, gr.HasBaseline):
+        ...     @staticmethod
+        ...     def baseline(tensordict):
+        ...         return tensordict.set("action", torch.zeros(tensordict.shape).long())
+        >>> FirstNode().rollout(2, FirstNode.baseline)["action"]
+        tensor([[0, 0]])
+    """
+
+    @staticmethod
+    @abc.abstractmethod
+    def baseline(tensordict: TensorDictBase) -> TensorDictBase:
+        """Write the actions into a batch of steps, and return it."""
+
+
+class HasPositions(abc.ABC):
+    """For an env whose nodes have places, which ``graphrl eval --render`` films them in.
+
+    Examples:
+        >>> class Robots(gr.GraphEnv, gr.HasPositions):
+        ...     def node_positions(self):
+        ...         return self.places  # [nodes, 2]
+    """
+
+    @abc.abstractmethod
+    def node_positions(self) -> np.ndarray | dict[str, np.ndarray]:
+        """The ``positions`` of :func:`draw` for the latest graph, or for the first of a batch."""
+
+
+class HasInnerEnv(abc.ABC):
+    """For an env that wraps another. :func:`vectorize` then refuses copies that share it.
+
+    Examples:
+        >>> class Wrapper(gr.GraphEnv, gr.HasInnerEnv):
+        ...     def inner_env(self):
+        ...         return self.simulator
+    """
+
+    @abc.abstractmethod
+    def inner_env(self) -> object:
+        """The wrapped env."""
 
 
 @dataclass(frozen=True)
@@ -98,77 +254,3 @@ class Outcome:
     reward: Any = None
     terminated: Any = False
     truncated: Any = False
-
-
-def require_observation(seen: object) -> None:
-    if not isinstance(seen, Observation):
-        raise TypeError(
-            f"observe() must return an Observation, got {type(seen).__name__}. "
-            "Wrap the graph: Observation(graph)."
-        )
-
-
-def needs_agents(name: str) -> ValueError:
-    return ValueError(f"{name} is for envs with agents=; this one has a single agent.")
-
-
-def require_single_agent(seen: Observation) -> None:
-    for name in ("agents", "features", "acting"):
-        if getattr(seen, name) is not None:
-            raise needs_agents(f"Observation.{name}")
-
-
-def require_outcome(outcome: object) -> None:
-    if not isinstance(outcome, Outcome):
-        raise TypeError(f"act() must return an Outcome, got {type(outcome).__name__}.")
-
-
-def as_reward(reward: Any) -> float:
-    """One reward as a float. The caller starts an error's text with the receiver's name."""
-    try:
-        number = float(reward.item() if hasattr(reward, "item") else reward)
-    except (TypeError, ValueError, RuntimeError):
-        number = math.nan
-    if not abs(number) < 3e38:  # beyond float32
-        raise ValueError(f"a reward must be one finite number, got {reward!r}.")
-    return number
-
-
-def read_reward(reward: object, receiver: str = "Outcome.reward") -> float:
-    """As :func:`as_reward`, where None stands for 0."""
-    try:
-        return 0.0 if reward is None else as_reward(reward)
-    except ValueError as error:
-        raise ValueError(f"{receiver}: {error}") from None
-
-
-def read_end(flag: object, name: str, expected: str = "a bool") -> bool:
-    """One episode's ``terminated`` or ``truncated``."""
-    if type(flag) in (bool, np.bool_):
-        return bool(flag)
-    if isinstance(flag, Tensor | np.ndarray) and flag.shape in ((), (1,)):
-        if isinstance(flag.item(), bool):
-            return bool(flag)
-    if isinstance(flag, Real) and flag in (0, 1):
-        return bool(flag)
-    raise ValueError(f"Outcome.{name} must be {expected}, got {flag!r:.100}.")
-
-
-def read_mask(mask: object, path: Key, shape: tuple[int, ...] | None, who: str) -> np.ndarray:
-    """An author's mask as booleans. ``shape`` is None if that part of the action takes none."""
-    if shape is None:
-        raise ValueError(
-            f"{who}: action_mask is for categorical actions and optional selections, and "
-            f"{'.'.join(('action', *path))!r} is not one. A selection names a field of "
-            "the graph instead, as in SelectNode(mask='free'). For an action with parts, give a "
-            "dict with a mask by part."
-        )
-    array = as_array(mask) if isinstance(mask, Tensor) else np.asarray(mask)
-    flags = array.dtype == bool or np.isin(array, (0, 1)).all()
-    if not flags or array.squeeze().shape != tuple(size for size in shape if size != 1):
-        hint = " That of a selection says only whether it may pass." if shape[-1] == 1 else ""
-        raise ValueError(
-            f"{who}: expected an action_mask of booleans with shape {list(shape)}, "
-            f"got {mask!r:.80}.{hint}"
-        )
-    return array.reshape(shape).astype(bool)

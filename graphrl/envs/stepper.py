@@ -1,33 +1,201 @@
 """The one stepper of ``GraphEnv``, ``BatchedGraphEnv`` and a vector of ``GraphEnv`` instances.
 
 A step reads the actions of all envs, checks them, lets the subclass call the author's ``act`` and
-``observe``, checks what they showed, and builds one TensorDict.
+``observe``, checks what they showed, and builds one TensorDict. So each check runs once for a
+whole batch. A controller uses the same checks.
 """
 
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.data import Composite
 
-from graphrl.envs.base import SchemaEnv, note_env
-from graphrl.envs.declaration import Declaration
-from graphrl.envs.hooks import Instance
-from graphrl.envs.observed import Action, Observed
-from graphrl.specs.fields import Key
+from graphrl.agents.core import (
+    ActionPart,
+    AgentGroup,
+    AgentRows,
+    DiscretePart,
+    Seats,
+    all_true,
+    choose_parts,
+    first_true,
+)
+from graphrl.agents.kinds import CategoricalPart
+from graphrl.agents.selection import SelectionPart
+from graphrl.batching.graphs import Graphs
+from graphrl.envs.base import SchemaEnv
+from graphrl.envs.declaration import Declaration, agent_label
+from graphrl.envs.protocol import Instance
+from graphrl.specs.fields import Key, nest
 from graphrl.specs.graph import packed_spec
+from graphrl.specs.leaves import AgentId
 from graphrl.specs.validation import GraphError
 
+Entry = np.ndarray | Tensor | list[object]
+"""A leaf of a step. A list holds a Python object for each env."""
+Action = Mapping[Key, Tensor]
+"""One group's action: by the path of each part, a row for each of its units."""
 Actions = Mapping[str | None, Action]
 """The legal action of each group, by its name."""
 Rewards = dict[Key, Tensor]
+
+
+@dataclass(eq=False, slots=True)
+class Observed:
+    """The observations of all envs, and the done flags of the step that led to them.
+
+    Attributes:
+        fields: the fields of ``graphs`` as a step holds them.
+        entries: the other leaves of a step: flags, extras, masks and slots.
+        agents: the rows of each group, by its name.
+        agent_ids: for each group of slots, the env's own id for each of its rows.
+    """
+
+    graphs: Graphs
+    fields: dict[Key, Tensor]
+    entries: dict[Key, Entry]
+    agents: dict[str | None, AgentRows]
+    agent_ids: dict[str | None, list[AgentId]] = field(default_factory=dict)
+
+    @classmethod
+    def by_single_agent(
+        cls,
+        group: AgentGroup,
+        graphs: Graphs,
+        fields: dict[Key, Tensor],
+        entries: dict[Key, Entry],
+        masks: Mapping[Key, Tensor],
+        previous: Observed | None,
+    ) -> Observed:
+        """``masks`` have a row for each graph."""
+        device, done = graphs.device, entries["done",]
+        if previous is None:
+            graph = torch.arange(graphs.count, device=device)
+            acts = torch.ones_like(graph, dtype=torch.bool)
+        else:
+            graph, acts = previous.agents[None].graph, previous.agents[None].acts
+        done = done if isinstance(done, Tensor) else torch.from_numpy(done)
+        seats = Seats(graphs.batch_size, device, done=done)
+        agents = AgentRows(graphs, group, graph, None, acts, {}, masks, seats, check=True)
+        return cls(graphs, fields, entries, {None: agents})
+
+    def as_step(
+        self, graph_key: Key, device: torch.device | None, rewards: Mapping[Key, Tensor]
+    ) -> TensorDict:
+        """A copy, which the caller may write to."""
+        batch_size = self.graphs.batch_size
+        leaves: dict[Key, object] = {
+            (*graph_key, *key): value.clone() for key, value in self.fields.items()
+        }
+        for key, value in self.entries.items():
+            if isinstance(value, np.ndarray):
+                leaves[key] = torch.from_numpy(value.copy())
+            elif isinstance(value, list):
+                objects = [NonTensorData(item) for item in value]
+                leaves[key] = NonTensorStack(*objects) if batch_size else objects[0]
+            else:
+                leaves[key] = value.clone()
+        tree = nest({**leaves, **rewards})
+        # The shapes are right by construction, and checking them is a tenth of a small env's step.
+        build = TensorDict._new_unsafe if device is None else TensorDict
+        for name in self.agent_ids:
+            tree[name] = build(tree[name], self.agents[name].shape, device)
+        return build(tree, batch_size, device)
+
+    def require_options(self, previous: Observed | None = None) -> None:
+        """Raise if an agent that has to act has no legal option."""
+        for name, agents in self.agents.items():
+            if previous is not None:
+                _reuse_options(previous.agents[name], agents)
+            for part in agents.group.parts:
+                if isinstance(part, DiscretePart) and part.dependence is None:
+                    agent = part.first_without_option(agents, part.options(agents))
+                    if agent is not None:
+                        raise self._error(agents, agent, _no_option(part))
+
+    def take_action(
+        self,
+        group: str | None,
+        step: TensorDictBase,
+        checks: bool = True,
+        stepping: np.ndarray | None = None,
+    ) -> Action:
+        """Read a group's action from a step, and check that it is legal.
+
+        ``stepping`` has a flag for each env, and the action of the others may be anything.
+        """
+
+        def take(part: ActionPart, agents: AgentRows) -> Tensor:
+            flat = part.take(agents, _read_part(step, part, agents))
+            if checks and not all_true(legal := part.is_legal(agents, flat)):
+                illegal = agents.acts & ~(legal | part.is_skipped(agents))
+                if stepping is not None:
+                    illegal &= torch.from_numpy(stepping).to(illegal.device)[agents.graph]
+                if illegal.any():
+                    agent = first_true(illegal)
+                    raise self._error(agents, agent, part.why_illegal(agents, flat, agent))
+            return flat
+
+        return {part.path: flat for part, flat in choose_parts(self.agents[group], take).items()}
+
+    def _error(self, agents: AgentRows, agent: int, fault: str) -> GraphError:
+        name = agents.group.name
+        who = agent_label(None if name is None else self.agent_ids[name][agent], name)
+        return GraphError(f"{who} {fault}", int(agents.graph[agent]))
+
+
+def _reuse_options(before: AgentRows, agents: AgentRows) -> None:
+    """A categorical part's options follow from its mask alone, which seldom changes."""
+    for part in agents.group.parts:
+        if isinstance(part, CategoricalPart) and part.path in before.options:
+            mask = agents.masks[part.path]
+            if mask.is_cpu and mask.equal(before.masks[part.path]):
+                agents.options[part.path] = before.options[part.path]
+
+
+def _no_option(part: ActionPart) -> str:
+    later = [other.name for other in part.later] if isinstance(part, SelectionPart) else []
+    condition = f" from which {later} can be completed" if later else ""
+    return (
+        f"has no legal option for {part.label!r} in this graph{condition}. Give it one (a "
+        "selection with optional=True may pass), or terminate it."
+    )
+
+
+def _read_part(step: TensorDictBase, part: ActionPart, agents: AgentRows) -> Tensor:
+    """A part's entry, in the group's shape."""
+    key = agents.group.key("action", *part.path)
+    if (value := step.get(key, None)) is None:
+        raise KeyError(f"The action {key!r} is missing.")
+    if value.is_floating_point() and not part.spec.dtype.is_floating_point:
+        raise ValueError(
+            f"The action {key!r} must have dtype {part.spec.dtype}, got {value.dtype}."
+        )
+    try:
+        return part.conform(value, tuple(agents.shape))
+    except ValueError as error:
+        raise ValueError(f"The action {key!r} {error}") from None
+
+
+def python_values(agents: AgentRows, action: Action) -> dict[Key, Sequence[object]]:
+    """By path, each agent's value as a ``GraphEnv`` gets it. What follows a pass is None."""
+    columns: dict[Key, Sequence[object]] = {}
+    for part in agents.group.parts:
+        values = part.to_python(agents, action[part.path])
+        if part.dependence is not None:
+            pairs = zip(columns[part.dependence.earlier.path], values, strict=True)
+            values = [None if earlier is None else value for earlier, value in pairs]
+        columns[part.path] = values
+    return columns
+
 
 _PLAIN = frozenset([bool, int, float, list, set, dict, tuple, np.ndarray, Tensor, Observed])
 
@@ -37,12 +205,14 @@ class InstanceFeed:
     """What an env takes its episodes from while a caller gives it instances.
 
     Attributes:
-        pick: gives the instance of a new episode, from its place in the env's batch.
+        pick: gives the instance of a new episode, from its place in the vectorized env.
+        place: that of a ``GraphEnv``. A ``BatchedGraphEnv`` has all the places.
         keeps_actions: whether to fill ``actions``.
         actions: one item for each step so far, from which the env's ``_actions_taken`` answers.
     """
 
     pick: Callable[[int], Instance]
+    place: int
     keeps_actions: bool
     actions: list[Any] = field(default_factory=list)
 
@@ -90,10 +260,6 @@ class DeclaredEnv(SchemaEnv):
     ) -> tuple[Observed, Rewards]:
         """Step the envs whose flag is true, and truncate the episodes that reach ``max_steps``."""
 
-    def _start_from(self, pick: Callable[[int], Instance], keep_actions: bool) -> None:
-        """From now on, a new episode at place ``i`` of this env starts from ``pick(i)``."""
-        self._instance_feed = InstanceFeed(pick, keep_actions)
-
     def _set_seed(self, seed: int | None) -> None:
         self.rng = np.random.default_rng(seed)
 
@@ -132,7 +298,7 @@ class DeclaredEnv(SchemaEnv):
         """An error that has a note already came from an env inside the author's code."""
         if self.batch_size and not hasattr(error, "__notes__"):
             when = "on reset" if on_reset else f"at step {self._steps_in_episodes[error.graph]}"
-            note_env(error, error.graph, when)
+            error.add_note(f"In env {error.graph}, {when}.")
 
     def _step_proc_data(self, stepped: TensorDictBase) -> TensorDictBase:
         # TorchRL mends the shapes of rewards and flags here. Ours need none of that, and looking

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
+from hypothesis import strategies as st
 from tensordict import TensorDict
 from torch_geometric.data import Batch
 from torchrl.data import Bounded, Categorical
@@ -19,7 +20,7 @@ from torchrl.objectives.value import GAE
 import graphrl as gr
 from graphrl.agents.as_json import dump_env_schema, load_env_schema
 from graphrl.agents.schema import EnvSchema
-from graphrl.envs.observed import python_values
+from graphrl.envs.stepper import python_values
 from tests import puzzles
 from tests.support import FLAG, Scripted, allocations, as_lists, randomize, seeds, zero
 
@@ -103,9 +104,8 @@ def joint_actions(amongs, optional, graph, chosen=None):
 AMONGS = ["all", "others", "neighbors", "non_neighbors"]
 
 
-@pytest.mark.parametrize("in_group", [False, True])
-@settings(max_examples=40)
-@given(seeds)
+@settings(max_examples=50)
+@given(st.booleans(), seeds)
 def test_the_policy_the_random_policy_and_the_env_allow_just_the_joint_actions(in_group, seed):
     rng = np.random.default_rng(seed)
     nodes, amongs = int(rng.integers(1, 5)), rng.choice(AMONGS, rng.integers(1, 3)).tolist()

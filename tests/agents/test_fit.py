@@ -4,7 +4,7 @@ import pytest
 from torchrl.data import Bounded, Categorical, Unbounded
 
 import graphrl as gr
-from graphrl.agents.fit import require_fit
+from graphrl.agents.as_json import require_fit
 from graphrl.agents.schema import EnvSchema, hide, make_group
 from graphrl.errors import InputError
 from graphrl.specs.graph import schema_of

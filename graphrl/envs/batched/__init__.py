@@ -1,1 +1,1 @@
-"""Envs that step all their instances with tensor operations."""
+# FORWARD

@@ -1,1 +1,1 @@
-"""Envs that step one instance on plain values."""
+# FORWARD

@@ -14,7 +14,7 @@ from graphrl.batching.graphs import Graphs
 from graphrl.ragged.kernels import Array, compiled, is_sorted_below
 from graphrl.ragged.segments import Segments
 from graphrl.specs.convert import check_names, flatten_graph, read_networkx
-from graphrl.specs.fields import Field, GraphSchema, Key, Owner, RowFormat, as_array, reshaped
+from graphrl.specs.fields import Field, GraphSchema, Key, Owner, RowFormat, reshaped
 from graphrl.specs.validation import check_references, check_values, count_rows
 
 
@@ -126,16 +126,6 @@ def to_tensor(value: object, row_format: RowFormat, name: str, device: torch.dev
     if not (isinstance(value, Tensor) and (value.dtype == dtype or dtype.is_floating_point)):
         return torch.from_numpy(row_format.convert(value, name)).to(device, dtype)
     return value.detach().to(device, dtype, copy=True, memory_format=torch.contiguous_format)
-
-
-def per_instance(
-    value: object, row_format: RowFormat, name: str, count: int, device: torch.device, checks: bool
-) -> Tensor:
-    """An entry that has a row for each instance."""
-    tensor = reshaped(to_tensor(value, row_format, name, device), (count, *row_format.shape), name)
-    if checks and (tensor.is_cpu or row_format.has_fault(tensor)):
-        row_format.check(as_array(tensor), name)
-    return tensor
 
 
 def _from_networkx(graph: nx.Graph, schema: GraphSchema) -> dict[Key, object]:
