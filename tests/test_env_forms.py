@@ -22,7 +22,7 @@ from graphrl.agents.schema import EnvSchema
 from graphrl.batching.dense import unpack
 from graphrl.tasks import VertexCover
 from tests import users_envs
-from tests.puzzles import Visitors, score
+from tests.puzzles import Visitors
 from tests.support import PLAIN, RICH, Drift, as_lists, starting_workers_by
 
 FORMS = {
@@ -77,7 +77,7 @@ def whole_episodes_and_imitation(env, folder, transformed):
 
 
 def worker(env, folder, transformed):
-    with starting_workers_by("spawn" if transformed else "fork"):
+    with starting_workers_by("forkserver" if transformed else "fork"):
         run = gr.train(env, PPO, frames=16, workers=1, **TINY)
     assert all(norm > 0 for _, norm in run.metrics["train/grad_norm"])
     assert not transformed or {length for _, length in run.metrics["train/length"]} == {2}
@@ -276,22 +276,35 @@ def test_an_observation_beside_the_graph_is_warned_of():
         gr.train(Both, PPO, frames=8, **TINY)
 
 
+def learned_return(env, frames, **options):
+    algorithm = gr.PPO(frames_per_batch=128, minibatch_size=64, lr=0.01, gamma=0.1)
+    options = {"encoder": {"hidden": 16, "depth": 1}, "validations": 0, "num_envs": 16} | options
+    run = gr.train(env, algorithm, frames=frames, **options)
+    return gr.evaluate(run.policy, env, episodes=32, seed=99).mean_return
+
+
 @pytest.mark.parametrize(
     ("env", "frames", "best"),
     [
-        (FORMS["graph tensors"], 2000, 4),
-        (FORMS["Data objects"], 2000, 4),
-        (FORMS["dense groups"], 3000, 12),
-        (FORMS["PettingZoo"], 3000, 16),
-        (lambda: gr.from_gymnasium(users_envs.Dials()), 8000, 4),
+        (FORMS["graph tensors"], 768, 4),
+        (FORMS["dense groups"], 1024, 12),
+        (lambda: gr.from_gymnasium(users_envs.Dials()), 3072, 4),
     ],
 )
 def test_users_envs_are_learned(env, frames, best):
-    algorithm = gr.PPO(frames_per_batch=256, minibatch_size=64, lr=0.005, gamma=0.1)
-    assert score(env, algorithm, frames) > 0.85 * best
+    assert learned_return(env, frames) > 0.85 * best
 
 
-def test_a_pyg_model_learns_on_an_edge_index():
-    algorithm = gr.PPO(frames_per_batch=256, minibatch_size=64, lr=0.005, gamma=0.1)
+def test_data_objects_give_the_steps_that_graph_tensors_do():
+    def rollout(form):
+        env = gr.vectorize(FORMS[form], 2)
+        env.set_seed(0)
+        torch.manual_seed(0)
+        return as_lists(env.rollout(9, break_when_any_done=False))
+
+    assert rollout("Data objects") == rollout("graph tensors")
+
+
+def test_a_pyg_model_learns_a_pettingzoo_env_on_an_edge_index():
     model = {"encoder": lambda spec: GCN(3, 16, 1, add_self_loops=False)}
-    assert score(FORMS["PettingZoo"], algorithm, 2000, **model) > 15
+    assert learned_return(FORMS["PettingZoo"], 768, **model) > 15

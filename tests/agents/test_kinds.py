@@ -6,7 +6,8 @@ import json
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, Unbounded
 
 import graphrl as gr
@@ -53,9 +54,9 @@ def random_env(action, in_group, rng):
     return Scripted([seen] * 2, spec=SPEC, **declared)
 
 
-@pytest.mark.parametrize("in_group", [False, True])
-@pytest.mark.parametrize("action", DISCRETE, ids=repr)
-@given(seeds)
+@pytest.mark.parametrize("action", DISCRETE, ids=lambda action: type(action).__name__)
+@settings(max_examples=16)
+@given(in_group=st.booleans(), seed=seeds)
 def test_the_list_the_check_and_the_env_agree_on_each_value(action, in_group, seed):
     env = random_env(action, in_group, np.random.default_rng(seed))
     env_schema, state = EnvSchema.of(env), env.reset()

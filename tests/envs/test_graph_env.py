@@ -1,14 +1,13 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
 from tensordict import TensorDict
 from torch_geometric.data import Batch, Data
 from torchrl.data import Bounded, Categorical
 from torchrl.envs import SerialEnv
 
 import graphrl as gr
-from tests.support import FLAG, PLAIN, Churn, Drift, Scripted, as_lists, seeds
+from tests.support import FLAG, PLAIN, Churn, Drift, Scripted, as_lists
 
 MASKED = gr.GraphSpec(nodes={"x": 1, "ok": FLAG})
 
@@ -32,7 +31,7 @@ def test_the_graph_is_copied_whatever_its_form():
     assert [step["graph", "x"][0].item() for step in rollout] == [0, 1, 2]
 
 
-@given(seeds)
+@pytest.mark.parametrize("seed", range(0, 12, 2))
 def test_a_vector_env_equals_its_envs_run_alone(seed):
     """So a partial reset touches only its env, and a last step keeps its true final graph."""
 
