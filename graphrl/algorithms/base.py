@@ -9,6 +9,7 @@ import math
 import warnings
 from collections import ChainMap
 from collections.abc import Collection, Sequence
+from statistics import mean
 from typing import Any, ClassVar, Self, TypeVar
 
 import torch
@@ -23,6 +24,7 @@ from graphrl.algorithms.peers import Peers
 from graphrl.errors import InputError
 from graphrl.policy.actor import join_actors
 from graphrl.policy.networks import Networks
+from graphrl.policy.probing import modules_in
 from graphrl.policy.trunk import Pooling
 from graphrl.settings import checked, require_known, require_range
 
@@ -207,10 +209,8 @@ class Learner(nn.Module, abc.ABC):
                 "training stopped before the weights changed. Scale the rewards and any raw "
                 "features, or lower lr."
             )
-        if size > self.algorithm.max_grad_norm > 0:
-            nn.utils.clip_grads_with_norm_(
-                weights, self.algorithm.max_grad_norm, norm, foreach=True
-            )
+        if size > (limit := self.algorithm.max_grad_norm) > 0:
+            nn.utils.clip_grads_with_norm_(weights, limit, norm, foreach=True)
         optimizer.step()
         self._has_descended = True
         self.report(grad_norm=norm)
@@ -251,10 +251,7 @@ class Learner(nn.Module, abc.ABC):
         if self.peers.count > 1 and not self._has_descended:
             self._require_same_weights()
         each = self.peers.gather(means, "ends its update")
-        by_name = {
-            name: [means[name] for means in each if name in means] for name in ChainMap(*each)
-        }
-        return {name: sum(values) / len(values) for name, values in by_name.items()}
+        return {name: mean(one[name] for one in each if name in one) for name in ChainMap(*each)}
 
     def _require_same_weights(self) -> None:
         digest = hashlib.sha256()
@@ -293,7 +290,7 @@ def build_learner(
     learner.to(networks.device)
     learner.optimizers = list(learner.make_optimizers())
     _require_checkpoint_holds_all(learner)
-    if networks.readout is not None and not any(isinstance(m, Pooling) for m in learner.modules()):
+    if networks.readout is not None and not modules_in(learner, Pooling):
         warnings.warn(
             f"readout has no effect, as no network of this {type(algorithm).__name__} sums up the "
             "graph. The policy of a group sees only each agent's own node.",

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -18,20 +18,20 @@ from torch.nn.functional import smooth_l1_loss
 
 from graphrl.agents.core import AgentGroup, AgentRows
 from graphrl.agents.groups import SlotGroup
-from graphrl.agents.legal import PASS, LegalActions
 from graphrl.algorithms.base import Learner, metric_names
 from graphrl.algorithms.off_policy import (
+    STEPS,
     OffPolicy,
     OffPolicyLearner,
     largest_by_step,
+    taken_value,
     weighted_mean,
 )
-from graphrl.algorithms.returns import STEPS
 from graphrl.policy.actor import join_actors
 from graphrl.policy.networks import Networks
 from graphrl.policy.policy import require_one_choice
-from graphrl.policy.q import GraphQ
 from graphrl.policy.steps import FlatSteps
+from graphrl.policy.values import GraphQ
 from graphrl.ragged.segments import add_rows
 from graphrl.settings import require_range
 
@@ -156,7 +156,7 @@ class QLearner(OffPolicyLearner):
     ) -> None:
         super().__init__(algorithm, networks, actors)
         self.qs: list[GraphQ] = [actor.q for actor in actors]
-        self.targets: Any = self.target_of(nn.ModuleList(self.qs))
+        self.targets = cast(list[GraphQ], self.target_of(nn.ModuleList(self.qs)))
         self._exploring = [q.policy(algorithm.eps_init) for q in self.qs]
         self.explorer = join_actors(self._exploring)
         self.metric_names = metric_names(self.groups, "loss")
@@ -235,9 +235,8 @@ class TeamLearner(QLearner):
         value = self.mixer(flat, agents, taken_value(agents, options, values, steps))
         with torch.no_grad():
             next_agents, next_options, next_values = self.targets[0].values(following)
-            next_value = self.target_mixer(
-                following, next_agents, next_options.choices.max(next_values)
-            )
+            best = next_options.choices.max(next_values)
+            next_value = self.target_mixer(following, next_agents, best)
             discount = self.algorithm.gamma ** steps[STEPS] * ~steps["next", "terminated"]
             target = steps["next", "reward"].reshape(-1) + discount.reshape(-1) * next_value
 
@@ -267,11 +266,3 @@ class SumMixer(nn.Module):
 
     def forward(self, flat: FlatSteps, agents: AgentRows, values: Tensor) -> Tensor:
         return add_rows(values.where(agents.acts, 0), agents.graph, agents.graphs.count)
-
-
-def taken_value(
-    agents: AgentRows, options: LegalActions, values: Tensor, steps: TensorDictBase
-) -> Tensor:
-    """From a value for each option to that of each agent's action. One that waits has passed."""
-    action = agents.read(steps, "action").reshape(-1).masked_fill(~agents.acts, PASS)
-    return options.choices.sum(values * options.taken(action))

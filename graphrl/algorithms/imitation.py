@@ -2,29 +2,45 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Self
 
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
-from graphrl.agents.core import AgentGroup
-from graphrl.algorithms.base import ACTION_KINDS, Algorithm, Learner
-from graphrl.algorithms.demonstrations import Expert, Recording, within_bounds
-from graphrl.algorithms.likelihood import LikelihoodLearner
+from graphrl.agents.core import ActionPart, AgentGroup, AgentRows, choose_parts, first_true
+from graphrl.agents.fit import require_fit
+from graphrl.algorithms.base import Learner
+from graphrl.algorithms.reinforce import REAL, LikelihoodAlgorithm, LikelihoodLearner
 from graphrl.errors import InputError
+from graphrl.inference.fixed import without_fixed
+from graphrl.policy.distributions import OPEN_SPAN
 from graphrl.policy.networks import Networks
-from graphrl.policy.steps import PolicyLike
+from graphrl.policy.policy import policies_in
+from graphrl.policy.probing import eval_mode
+from graphrl.policy.steps import FlatSteps, PolicyLike, call, device_of, in_keys_of
+from graphrl.ragged.tensor import Ragged
 from graphrl.settings import require_range
+from graphrl.specs.fields import as_key
+from graphrl.storage.dataset import continues
 from graphrl.storage.files import StrPath
+from graphrl.storage.rollouts import load_rollout
+from graphrl.storage.step_table import StepTable, time_axis
+
+_MARGIN = 0.01
 
 
 @dataclass(frozen=True, kw_only=True)
-class Imitation(Algorithm):
+class Imitation(LikelihoodAlgorithm):
     """Maximise the likelihood of good actions, of every kind.
 
     Give one of ``rollout``, ``expert`` and ``samples``.
@@ -54,8 +70,6 @@ class Imitation(Algorithm):
     """
 
     name = "imitation"
-    action_kinds = ACTION_KINDS
-    takes_turns = data_parallel = True
 
     frames_per_batch: int = 1024
     gamma: float = 1.0
@@ -98,9 +112,6 @@ class Imitation(Algorithm):
             return 1
         return self.samples or 0
 
-    def make_actor(self, networks: Networks, group: AgentGroup) -> TensorDictModuleBase:
-        return networks.actor(group, memory=self.memory)
-
     def make_learner(self, networks: Networks, actors: list[TensorDictModuleBase]) -> Learner:
         return ImitationLearner(self, networks, actors)
 
@@ -111,13 +122,11 @@ class ImitationLearner(LikelihoodLearner):
     def __init__(
         self, algorithm: Imitation, networks: Networks, actors: list[TensorDictModuleBase]
     ) -> None:
-        size, memory = algorithm.minibatch_size, algorithm.memory
-        super().__init__(
-            algorithm, networks, actors, minibatch_size=size, memory=memory, least_squares=True
-        )
+        super().__init__(algorithm, networks, actors, least_squares=True)
         self._recording = None
         if algorithm.rollout is not None:
-            self._recording = Recording(Path(algorithm.rollout).expanduser(), networks, memory)
+            path = Path(algorithm.rollout).expanduser()
+            self._recording = Recording(path, networks, algorithm.memory)
         if algorithm.expert is not None:
             self.expert = Expert(algorithm.expert, networks)
             if not algorithm.dagger:
@@ -130,7 +139,7 @@ class ImitationLearner(LikelihoodLearner):
         if self.algorithm.dagger:
             batch = self.expert.label(batch)
         if self.algorithm.samples is None:
-            batch = within_bounds(batch, self.groups)
+            batch = _within_bounds(batch, self.groups)
             weights = [torch.ones(len(batch))] * len(self.groups)
         else:
             weights = [self.best_episodes(self.returns(batch, group)) for group in self.groups]
@@ -143,3 +152,136 @@ class ImitationLearner(LikelihoodLearner):
         is_best = torch.arange(by_instance.shape[1]) == best
         some_are_worse = (by_instance < most).any(1, keepdim=True)
         return torch.where(is_best & some_are_worse, 1.0, torch.nan).view(-1)
+
+
+class Expert(TensorDictModuleBase):
+    """Writes a policy's greedy actions for the groups that learn, and nothing else."""
+
+    def __init__(self, policy: PolicyLike, networks: Networks) -> None:
+        super().__init__()
+        groups, schema = self._groups, self._schema = networks.groups, networks.env_schema
+        policy = without_fixed(policy)
+        for network in policies_in(policy):
+            require_fit(network.env_schema, schema, "The expert")
+        if any(as_key(key)[-1] == "next_memory" for key in in_keys_of(policy)):
+            raise InputError(
+                "An expert cannot have memory. Save its steps with save_rollout or graphrl "
+                "collect, and imitate that file."
+            )
+        # No submodule, so that it is neither trained nor saved.
+        self.__dict__["policy"] = copy.deepcopy(policy) if isinstance(policy, nn.Module) else policy
+        self.in_keys = list(dict.fromkeys(key for group in groups for key in schema.in_keys(group)))
+        self.out_keys = [g.key("action", *part.path) for g in groups for part in g.parts]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        if isinstance(self.policy, nn.Module):
+            self.policy._apply(fn)
+        return self
+
+    @torch.no_grad()
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        steps = tensordict.exclude(*(group.key("action") for group in self._groups))
+        flat = FlatSteps(steps.to(device_of(self.policy) or "cpu").copy(), wants_log_prob=False)
+        with eval_mode(self.policy):
+            written = call(self.policy, flat, explore=False).steps
+        for key in self.out_keys:
+            if not isinstance(written, TensorDictBase) or written.get(key, None) is None:
+                raise InputError(f"The expert must set steps[{key!r}] and return the steps.")
+            tensordict.set(key, written.get(key).to(tensordict["done"].device))
+        return tensordict
+
+    def label(self, batch: TensorDictBase) -> TensorDictBase:
+        """``batch`` with the expert's actions, which get the checks that an env would make."""
+        steps = self(batch.exclude("next").reshape(-1))
+        graphs = self._schema.read_graphs(steps)
+        for group in self._groups:
+            choose_parts(AgentRows.from_steps(steps, graphs, group), partial(_checked_part, steps))
+        return steps.reshape(batch.shape)
+
+
+def _checked_part(steps: TensorDictBase, part: ActionPart, agents: AgentRows) -> Tensor:
+    """The expert's value for one part, which is also written back in the env's form."""
+    key = agents.group.key("action", *part.path)
+    if steps[key].is_floating_point() and not part.spec.dtype.is_floating_point:
+        raise InputError(f"The expert's {key!r} must have dtype {part.spec.dtype}.")
+    try:
+        steps[key] = part.conform(steps[key], tuple(agents.shape))
+        value = part.take(agents, steps[key])
+    except ValueError as error:
+        raise InputError(f"The expert's {key!r} does not fit: {error}") from None
+    illegal = agents.acts & ~(part.is_legal(agents, value) | part.is_skipped(agents))
+    if illegal.any():
+        who = agents.name(first_true(illegal))
+        raise InputError(f"{who} got an illegal {part.label!r} from the expert.")
+    return value
+
+
+def _within_bounds(steps: TensorDictBase, groups: Sequence[AgentGroup]) -> TensorDictBase:
+    """Move continuous actions off their bounds, where a squashed normal could never fit them."""
+    steps = steps.copy()
+    for group in groups:
+        for part in group.parts:
+            key, bounds = group.key("action", *part.path), part.format.bounds
+            if bounds is None or not part.spec.dtype.is_floating_point:
+                continue
+            action = steps[key]
+            values = action.concat() if isinstance(action, Ragged) else action
+            if not values.numel():
+                continue
+            rows = values.reshape(-1, *part.format.shape)
+            low, high = (torch.as_tensor(bound).to(rows) for bound in bounds)
+            span, span_seen = high - low, rows.amax(0) - rows.amin(0)
+            margin = _MARGIN * torch.where(span < OPEN_SPAN, span, span_seen)
+            values = rows.clamp(low + margin, high - margin).view(values.shape)
+            if isinstance(action, Ragged):
+                values = Ragged.from_list(values.split(action.lengths().reshape(-1).tolist()))
+            steps[key] = values.reshape(action.shape)
+    return steps
+
+
+class Recording:
+    """Draws the steps of a rollout file at random, alone or as whole episodes."""
+
+    def __init__(self, path: Path, networks: Networks, episodes: bool) -> None:
+        rollout, schema = load_rollout(path), networks.env_schema
+        require_fit(rollout.env_schema, schema, str(path))
+        steps, keys = rollout.steps, []
+        for group in networks.groups:
+            keys += schema.in_keys(group) + [group.key("action", *p.path) for p in group.parts]
+            if episodes and group.name is not None:
+                keys.append(group.key("is_init"))
+        if episodes:
+            keys.append(("next", "done"))
+        if missing := [key for key in keys if steps.get(key, None) is None]:
+            raise InputError(f"The steps in {path} lack {missing[0]!r}.")
+        index = _real_steps(steps)
+        if not len(index):
+            raise InputError(f"{path} holds no steps.")
+        self._rows, self._length = index.unsqueeze(1), 1.0
+        if episodes:
+            goes_on = continues(steps, schema).reshape(-1)[index]
+            rows = index.tensor_split((~goes_on[:-1]).nonzero()[:, 0] + 1)
+            self._rows = pad_sequence(list(rows), batch_first=True, padding_value=-1)
+            self._length = len(index) / len(rows)
+        kept = steps.select(*keys).set("done", torch.zeros(*steps.shape, 1, dtype=torch.bool))
+        self._table = StepTable.of(kept)
+
+    def draw(self, frames: int) -> TensorDictBase:
+        """``[rows, time]`` steps, of which about ``frames`` are real."""
+        count = max(round(frames / self._length), 1)
+        index = self._rows[torch.randint(len(self._rows), (count,))]
+        longest = int((index >= 0).sum(1).max())
+        index = index[:, :longest]
+        filled = index.where(index >= 0, index[:, :1])
+        return self._table.rows(filled.reshape(-1)).steps(tuple(index.shape)).set(REAL, index >= 0)
+
+
+def _real_steps(steps: TensorDictBase) -> Tensor:
+    """Their flat places, in order of time. TorchRL may pad an episode after its end."""
+    real = torch.ones(steps.shape, dtype=torch.bool)
+    if "done" in steps.keys():
+        real &= ~steps["done"].reshape(steps.shape)
+    if (mask := steps.get(REAL, None)) is not None:
+        real &= mask.reshape(steps.shape)
+    places = torch.arange(steps.numel()).view(steps.shape)
+    return places.movedim(time_axis(steps), -1)[real.movedim(time_axis(steps), -1)]

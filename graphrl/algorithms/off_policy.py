@@ -5,25 +5,29 @@ from __future__ import annotations
 import abc
 import copy
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
+from tensordict.utils import expand_as_right
 from torch import Tensor, nn
 from torchrl.data import Composite, PrioritizedSampler, RandomSampler, TensorDictReplayBuffer
 
 from graphrl.agents.core import AgentGroup, AgentRows
 from graphrl.agents.groups import SIGNALS, SlotGroup
+from graphrl.agents.legal import PASS, LegalActions
 from graphrl.algorithms.base import Algorithm, Learner
-from graphrl.algorithms.returns import STEPS, RewardScale, n_step
 from graphrl.policy.networks import Networks
 from graphrl.policy.steps import FlatSteps
 from graphrl.settings import require_range
 from graphrl.specs.leaves import EMPTY
 from graphrl.storage.replay import GraphStorage
+
+STEPS = "steps_to_next_obs"
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -57,7 +61,7 @@ class OffPolicyLearner(Learner):
         super().__init__(algorithm, actors)
         self.env_schema, self.groups = networks.env_schema, networks.groups
         scaled = () if networks.normalize is False else self.groups
-        self.reward_scales: Any = nn.ModuleList(RewardScale() for _ in scaled)
+        self.reward_scales = cast(list[RewardScale], nn.ModuleList(RewardScale() for _ in scaled))
         self._followed: list[tuple[nn.Module, nn.Module]] = []
         size, prioritized = algorithm.buffer_size, algorithm.prioritized
         self._priorities = torch.ones(size if prioritized else 0)
@@ -165,6 +169,14 @@ class OffPolicyLearner(Learner):
             self._prioritize(torch.arange(len(self.buffer)), tensors["priorities"])
 
 
+def taken_value(
+    agents: AgentRows, options: LegalActions, values: Tensor, steps: TensorDictBase
+) -> Tensor:
+    """From a value for each option to that of each agent's action. One that waits has passed."""
+    action = agents.read(steps, "action").reshape(-1).masked_fill(~agents.acts, PASS)
+    return options.choices.sum(values * options.taken(action))
+
+
 def weighted_mean(losses: Tensor, counted: Tensor, graph: Tensor, steps: TensorDictBase) -> Tensor:
     """The mean of the rows that count, each weighted as prioritized replay asks for its step."""
     weights = counted.to(losses.dtype)
@@ -197,3 +209,70 @@ def _prioritized_sampler(size: int) -> PrioritizedSampler:
             f"Prioritized replay needs TorchRL's compiled part, which does not load with torch "
             f"{torch.__version__}. Install the pair in constraints.txt, or set prioritized=False."
         ) from error
+
+
+def n_step(
+    batch: TensorDictBase, groups: Sequence[AgentGroup], n: int, gamma: float
+) -> TensorDictBase:
+    """Move ``"next"`` up to ``n`` steps ahead in an ``[envs, time]`` batch, and sum the rewards.
+
+    A transition stops early at the end of the episode or the batch, and where any agent is
+    truncated, since only that graph holds its value.
+    """
+    following = batch["next"]
+    stop = following["done"].squeeze(-1).clone()
+    stop[:, -1] = True
+    for group in groups:
+        truncated = following[group.key("done")] & ~following[group.key("terminated")]
+        stop |= truncated.flatten(2).any(-1)
+    env = torch.arange(batch.shape[0], device=stop.device).unsqueeze(1)
+    last = torch.arange(batch.shape[1], device=stop.device).expand_as(stop)
+    signals = [tuple(map(group.key, SIGNALS)) for group in groups]
+    if "reward" in following and SIGNALS not in signals:  # a team's, beside its agents'
+        signals.append(SIGNALS)
+    sums = {key: following[key].clone() for keys in signals for key in keys}
+    steps = torch.ones_like(last)
+    for ahead in range(1, n):
+        moving = ~stop[env, last]
+        last, steps = last + moving, steps + moving
+        for reward, done, terminated in signals:
+            going = expand_as_right(moving, sums[done]) & ~sums[done]
+            sums[reward] += gamma**ahead * following[reward][env, last].where(going, 0)
+            for flag in (done, terminated):
+                sums[flag] |= going & following[flag][env, last]
+    out = batch.copy().set("next", following[env, last].update(sums))
+    out.set(STEPS, steps.unsqueeze(-1))
+    for group in groups:
+        out.set(group.key(STEPS), expand_as_right(steps, sums[group.key("reward")]))
+    return out
+
+
+class RewardScale(nn.Module):
+    """Divides rewards by ``min(largest reward so far, 3 * their root mean square)``.
+
+    So most rewards end up from -1 to 1, which SAC's first entropy weight suits, and an outlier
+    does not shrink the rest to nothing. Zeros do not count, so that a rare reward and a dense one
+    come out alike. Nothing is subtracted, as that would change whether it pays to end an episode.
+    """
+
+    count: Tensor
+    root_mean_square: Tensor
+    largest: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        for name in ("count", "root_mean_square", "largest"):
+            self.register_buffer(name, torch.zeros(()))
+
+    def add(self, rewards: Tensor) -> None:
+        paid = rewards[rewards != 0].cpu().double()
+        if len(paid):
+            count = float(self.count)
+            squares = count * float(self.root_mean_square) ** 2 + float(paid.square().sum())
+            self.count.add_(len(paid))
+            self.root_mean_square.fill_((squares / (count + len(paid))) ** 0.5)
+            self.largest.clamp_(min=float(paid.abs().max()))
+
+    def forward(self, rewards: Tensor) -> Tensor:
+        size = self.largest.minimum(3 * self.root_mean_square)
+        return rewards / size.where(size > 0, 1)

@@ -6,23 +6,23 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
+from torchrl.objectives.value.functional import generalized_advantage_estimate
 
 from graphrl.agents.core import AgentGroup
-from graphrl.agents.groups import SlotGroup
+from graphrl.agents.groups import SIGNALS, SlotGroup
 from graphrl.algorithms.base import ACTION_KINDS, Algorithm, Learner, metric_names
-from graphrl.algorithms.returns import estimate_advantages
 from graphrl.policy.actor import Actors, distribution_of
-from graphrl.policy.critic import GraphCritic
 from graphrl.policy.networks import Networks
 from graphrl.policy.scaling import moments_of, pooled
 from graphrl.policy.steps import FlatSteps
+from graphrl.policy.values import GraphCritic
 from graphrl.settings import as_names, require_range
 from graphrl.specs.leaves import EMPTY
 
@@ -108,7 +108,7 @@ class PPOLearner(Learner):
             )
             for group in self.groups
         ]
-        self.critics: Sequence[GraphCritic] = nn.ModuleList(critics)  # type: ignore[assignment]
+        self.critics = cast(list[GraphCritic], nn.ModuleList(critics))
         self.value_scales = nn.ModuleList(ValueScale() for _ in critics)
         # Values are nearly free while collecting, as the encoder has just run for the actor.
         self.explorer = Actors([*actors, *critics])
@@ -176,17 +176,28 @@ class PPOLearner(Learner):
 
     @torch.no_grad()
     def add_advantages(self, batch: TensorDictBase, number: int) -> None:
-        """Write a group's advantages and value targets, from the values that the explorer wrote."""
+        """Write a group's GAE and value targets, from the values that the explorer wrote.
+
+        The trace decays once for each action, so an action gets all rewards up to the agent's next
+        one, discounted by env steps. The values of the steps on which it waits cancel out, unless
+        the batch or a truncation ends on one.
+        """
         ppo, group, critic = self.algorithm, self.groups[number], self.critics[number]
         group.fill_signals(batch)
-        key = group.key("state_value")
+        following, key = batch["next"], group.key("state_value")
         # A next graph is the following step's graph, so only the others need their own pass.
-        next_values, cut = batch[key].roll(-1, 1), batch["next", "done"].squeeze(-1).clone()
+        next_values, cut = batch[key].roll(-1, 1), following["done"].squeeze(-1).clone()
         cut[:, -1] = True
-        chunks = batch["next"][cut].select(*critic.in_keys).split(ppo.minibatch_size)
+        chunks = following[cut].select(*critic.in_keys).split(ppo.minibatch_size)
         next_values[cut] = torch.cat([critic(chunk)[key] for chunk in chunks])
-        batch["next"].set(key, next_values)
-        advantage, target = estimate_advantages(batch, group, ppo.gamma, ppo.lmbda)
+        following.set(key, next_values)
+
+        reward, done, terminated = (following[group.key(name)] for name in SIGNALS)
+        gamma = reward.new_full((), ppo.gamma)
+        decay = torch.where(group.acts(following).unsqueeze(-1), ppo.lmbda, 1.0)
+        advantage, target = generalized_advantage_estimate(
+            gamma, decay, batch[key], next_values, reward, done, terminated, time_dim=1
+        )
         batch.set(group.key("advantage"), advantage).set(group.key("value_target"), target)
 
     @torch.no_grad()

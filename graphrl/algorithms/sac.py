@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from tensordict.nn import TensorDictModuleBase
@@ -15,11 +15,11 @@ from torch.nn.functional import smooth_l1_loss
 
 from graphrl.agents.core import AgentGroup, AgentRows
 from graphrl.algorithms.base import Learner, metric_names
-from graphrl.algorithms.dqn import taken_value
 from graphrl.algorithms.off_policy import (
     OffPolicy,
     OffPolicyLearner,
     largest_by_step,
+    taken_value,
     weighted_mean,
 )
 from graphrl.policy.actor import distribution_of
@@ -27,8 +27,8 @@ from graphrl.policy.choosing import AgentDistribution
 from graphrl.policy.distributions import Choices
 from graphrl.policy.networks import Networks
 from graphrl.policy.policy import require_one_choice
-from graphrl.policy.q import ContinuousQ, GraphQ
 from graphrl.policy.steps import FlatSteps
+from graphrl.policy.values import ContinuousQ, GraphQ
 from graphrl.settings import as_names, require_range
 
 
@@ -172,12 +172,10 @@ class SACLearner(OffPolicyLearner):
         distribution = distribution_of(self.actors[number], flat, self.groups[number])
         assert isinstance(distribution, AgentDistribution)
         agents, (choice,) = distribution.agents, distribution.independent.values()
-        assert isinstance(choice.distribution, Choices)
-        options, entropy = choice.distribution.options, choice.distribution.entropy()
+        choices = cast(Choices, choice.distribution)
+        options, entropy = choices.options, choices.entropy()
         values = torch.stack([twin.values(flat)[2] for twin in twins])
-        expected = options.choices.sum(
-            choice.distribution.log_probs.exp() * values.detach().amin(0)
-        )
+        expected = options.choices.sum(choices.log_probs.exp() * values.detach().amin(0))
         uniform = options.choices.lengths.clamp(min=1).log()
 
         taken = None

@@ -5,10 +5,9 @@ from __future__ import annotations
 import dataclasses
 import warnings
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from tensordict import TensorDictBase
-from torch import Tensor
 from torchrl.envs import EnvBase
 from torchrl.objectives import DiscreteSACLoss, DQNLoss, LossModule, QMixerLoss
 from torchrl.objectives.value import ValueEstimatorBase
@@ -18,11 +17,9 @@ from graphrl.agents.schema import EnvSchema
 
 Stock: TypeAlias = LossModule | ValueEstimatorBase
 
-_PER_AGENT = frozenset(
-    [
-        *("action", "reward", "done", "terminated", "advantage", "value_target", "value"),
-        *("action_value", "state_action_value", "log_prob", "sample_log_prob"),
-    ]
+_PER_AGENT = (
+    *("action", "reward", "done", "terminated", "advantage", "value_target", "value"),
+    *("action_value", "state_action_value", "log_prob", "sample_log_prob"),
 )
 
 
@@ -61,40 +58,23 @@ def set_keys(env: EnvBase | EnvSchema, *modules: Stock, group: str | None = None
     if agents.loss_mask_key is None:
         return
     for module in modules:
-        _move_keys(module, agents)
-        module.register_forward_pre_hook(partial(_with_signals, agents), with_kwargs=True)
+        keys = dataclasses.asdict(module.tensor_keys)
+        at_root = [name for name in _PER_AGENT if isinstance(keys.get(name), str)]
+        module.set_keys(**{name: agents.key(keys[name]) for name in at_root})
         if isinstance(module, LossModule):
             module.loss_mask_key = agents.loss_mask_key
-        if getattr(module, "normalize_advantage", False):
+        if normalizes := getattr(module, "normalize_advantage", False):
             module.normalize_advantage = False
-            module.register_forward_pre_hook(partial(_normalize_input, agents), with_kwargs=True)
+        module.register_forward_pre_hook(partial(_prepare, agents, normalizes), with_kwargs=True)
         if getattr(module, "average_gae", False):
             module.average_gae = False
-            module.register_forward_hook(partial(_normalize_output, agents))
+            module.register_forward_hook(partial(_normalized, agents))
 
 
-def standardize(values: Tensor, present: Tensor) -> Tensor:
-    """``values`` with mean 0 and deviation 1 where ``present``, and with zeros elsewhere."""
-    if present.any():
-        counted = values[present]
-        values = (values - counted.mean()) / (counted.std(correction=0) + 1e-6)
-    return values.where(present, 0)
-
-
-def _move_keys(module: Stock, group: AgentGroup) -> None:
-    keys = dataclasses.asdict(module.tensor_keys)
-    at_root = {name: key for name, key in keys.items() if isinstance(key, str)}
-    module.set_keys(**{name: group.key(at_root[name]) for name in _PER_AGENT & at_root.keys()})
-
-
-def _steps(args: tuple[Any, ...], kwargs: dict[str, Any]) -> TensorDictBase:
-    return args[0] if args else kwargs["tensordict"]
-
-
-def _with_signals(
-    group: AgentGroup, module: Stock, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> None:
-    steps = _steps(args, kwargs)
+def _prepare(
+    group: AgentGroup, normalizes: bool, module: Stock, args: tuple, kwargs: dict
+) -> tuple[tuple, dict] | None:
+    steps = args[0] if args else kwargs["tensordict"]
     if ("next", *group.key("id")) in steps.keys(True):
         group.fill_signals(steps)
         if isinstance(module, ValueEstimatorBase) and group.waits(steps).any():
@@ -103,22 +83,16 @@ def _with_signals(
                 "their values, on which this estimate relies. Use gr.PPO or gr.DQN.",
                 stacklevel=2,
             )
+    return ((_normalized(group, module, args, steps.copy()),), {}) if normalizes else None
 
 
-def _normalized(group: AgentGroup, module: Stock, steps: TensorDictBase) -> TensorDictBase:
-    key = module.tensor_keys.advantage
-    if steps.get(key, None) is None:
-        raise KeyError(f"{key} is missing. To normalise it, call the value estimator first.")
-    return steps.set(key, standardize(steps[key], group.counts_in_loss(steps).unsqueeze(-1)))
-
-
-def _normalize_input(
-    group: AgentGroup, module: Stock, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    return (_normalized(group, module, _steps(args, kwargs).copy()),), {}
-
-
-def _normalize_output(
+def _normalized(
     group: AgentGroup, module: Stock, args: object, steps: TensorDictBase
-) -> None:
-    _normalized(group, module, steps)
+) -> TensorDictBase:
+    """Give the advantages mean 0 and deviation 1 over those who count, and zeros elsewhere."""
+    key, counted = module.tensor_keys.advantage, group.counts_in_loss(steps).unsqueeze(-1)
+    if (values := steps.get(key, None)) is None:
+        raise KeyError(f"{key} is missing. To normalise it, call the value estimator first.")
+    if counted.any():
+        values = (values - values[counted].mean()) / (values[counted].std(correction=0) + 1e-6)
+    return steps.set(key, values.where(counted, 0))

@@ -8,20 +8,20 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor, nn
+from torch import Tensor
 from torchrl.envs import EnvBase
 
 from graphrl.agents.core import AgentGroup
 from graphrl.agents.fit import require_fit
 from graphrl.agents.schema import EnvSchema, field_keys, hide
 from graphrl.envs.observed import Observed
-from graphrl.envs.python.adapter import BareStep, Situation, SituationReader, schema_of_bare_env
+from graphrl.envs.python.adapter import BareStep, SituationReader, schema_of_bare_env
+from graphrl.inference.evaluation import act, require_playable
 from graphrl.inference.fixed import groups_of, without_fixed
-from graphrl.inference.play import act, in_keys_of, require_playable
 from graphrl.policy.policy import policies_in
-from graphrl.policy.probing import eval_mode
+from graphrl.policy.probing import eval_mode, modules_in
 from graphrl.policy.scaling import FeatureScaler, field_name
-from graphrl.policy.steps import PolicyLike
+from graphrl.policy.steps import PolicyLike, in_keys_of
 from graphrl.specs.fields import as_key
 from graphrl.specs.leaves import EMPTY, AgentId
 
@@ -71,8 +71,10 @@ class Controller:
         self._groups = [group for group in self._env_schema.groups if group.name in driven]
         if not self._groups:
             raise ValueError("The policy writes no action of this env.")
-        self._greedy = greedy
-        self._checked_units = False
+        self._remembering = [
+            group for group in self._groups if as_key(group.key("next_memory")) in self._in_keys
+        ]
+        self._greedy, self._checked_units = greedy, False
         self.reset()
 
     def reset(self) -> None:
@@ -93,27 +95,23 @@ class Controller:
                 in :class:`Outcome`, or as PettingZoo's ``step`` gave them. They get no action.
             truncated: the same for those that it truncated.
         """
-        situation = self._reader.read(
-            BareStep(observation, info, terminated, truncated, self._first)
-        )
-        return None if situation is None else self._act(situation)
-
-    def _act(self, situation: Situation) -> Any:
+        bare = BareStep(observation, info, terminated, truncated, self._first)
+        if (situation := self._reader.read(bare)) is None:
+            return None
         observed = situation.observed
         self._require_masks_obeyed(observed)
         step = observed.as_step(self._env_schema.key, None, {})
         if not self._checked_units:
             self._checked_units = True
             self._warn_of_other_units(step)
-        groups = [group for group in self._groups if self._has_memory(group)]
-        for group in groups:
+        for group in self._remembering:
             self._recall(step, group, situation.slots(group.name))
         with eval_mode(self._policy):
             step = act(self._policy, step, greedy=self._greedy, wants_log_prob=False)
         actions = {group.name: observed.take_action(group.name, step) for group in self._groups}
         action = situation.answer(actions)
         # Last, so that a call that fails changes nothing.
-        for group in groups:
+        for group in self._remembering:
             states = step[group.key("next_memory")]
             states = states.reshape(-1, states.shape[-1])
             seats = situation.slots(group.name)
@@ -128,9 +126,8 @@ class Controller:
                     raise ValueError("The policy's env had no action_mask, so it cannot obey one.")
 
     def _warn_of_other_units(self, step: TensorDictBase) -> None:
-        modules = self._policy.modules() if isinstance(self._policy, nn.Module) else ()
         unlike = set()
-        for scaler in (module for module in modules if isinstance(module, FeatureScaler)):
+        for scaler in modules_in(self._policy, FeatureScaler):
             for key, row in scaler.rows.items():
                 if scaler.place == "graph":
                     rows = step[*self._env_schema.key, *key].reshape(-1, *row.shape)
@@ -143,9 +140,6 @@ class Controller:
                 f"{sorted(unlike)} have values far from those of training. Are the units the same?",
                 stacklevel=4,
             )
-
-    def _has_memory(self, group: AgentGroup) -> bool:
-        return as_key(group.key("next_memory")) in self._in_keys
 
     def _recall(self, step: TensorDictBase, group: AgentGroup, seats: Mapping[Any, int]) -> None:
         """Write each agent's memory into its slot, and ``is_init`` for those that have none."""

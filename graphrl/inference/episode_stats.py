@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -154,7 +155,7 @@ class EpisodeStats:
         teams = [group for group in self._groups if group.team]
         ours = len(teams) == 1 and isinstance(env.observation_spec[teams[0].key("node")], AgentNode)
         self._copies_root_reward = teams[0] if ours else None
-        self._finished: dict[int, Evaluation] = {}
+        self._finished: dict[int, Evaluation] = defaultdict(Evaluation)
 
     def metric_names(self) -> list[str]:
         """The keys of :meth:`Evaluation.means` for this env."""
@@ -179,7 +180,7 @@ class EpisodeStats:
             totals = self._agent_returns[group] + reward
             reported = ended & counted.unsqueeze(-1)
             for env, total in zip(_rows(reported), totals[reported].tolist(), strict=True):
-                self._of(env).agent_returns.setdefault(group.name, []).append(total)
+                self._finished[env].agent_returns.setdefault(group.name, []).append(total)
             self._agent_returns[group] = totals.masked_fill(ended, 0)
             if group is self._copies_root_reward:
                 self._warn_if_copies_differ(group, reward, following["reward"].where(alive, 0))
@@ -187,16 +188,15 @@ class EpisodeStats:
                 earned += reward.sum(-1)
         returns, lengths = self._returns + earned, self.lengths + torch.ones_like(earned)
         self._returns, self.lengths = returns.masked_fill(done, 0), lengths.masked_fill(done, 0)
-        over = done & counted
-        if over.any():
-            self._report_episodes(over, returns, lengths, following)
+        if ended_envs := _rows(done & counted):
+            self._report_episodes(ended_envs, returns, lengths, following)
 
     def _report_episodes(
-        self, over: Tensor, returns: Tensor, lengths: Tensor, following: TensorDictBase
+        self, envs: list[int], returns: Tensor, lengths: Tensor, following: TensorDictBase
     ) -> None:
         extras = {name: following[name].reshape(-1).tolist() for name in self._extras}
-        for env in _rows(over):
-            result = self._of(env)
+        for env in envs:
+            result = self._finished[env]
             result.returns.append(float(returns[env]))
             result.lengths.append(int(lengths[env]))
             for group in self._groups:
@@ -225,12 +225,9 @@ class EpisodeStats:
 
     def take(self) -> Evaluation:
         """What has finished since the last call, env by env."""
-        finished, self._finished = self._finished, {}
+        finished, self._finished = self._finished, defaultdict(Evaluation)
         nobody = Evaluation(agent_returns={group.name: [] for group in self._groups})
         return join_results([nobody, *(finished[env] for env in sorted(finished))])
-
-    def _of(self, env: int) -> Evaluation:
-        return self._finished.setdefault(env, Evaluation())
 
     def _on_cpu(self, step: TensorDictBase) -> TensorDictBase:
         """Only the entries that are added up."""

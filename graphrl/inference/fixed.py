@@ -17,10 +17,9 @@ from graphrl.agents.fit import require_fit
 from graphrl.agents.schema import EnvSchema
 from graphrl.envs.random_policy import RandomPolicy
 from graphrl.errors import InputError
-from graphrl.inference.play import in_keys_of
-from graphrl.policy.actor import Actors, members_of
+from graphrl.policy.actor import Actors, join_actors, members_of
 from graphrl.policy.policy import policies_in
-from graphrl.policy.steps import FlatSteps, GraphModule, PolicyLike, call
+from graphrl.policy.steps import FlatSteps, GraphModule, PolicyLike, call, in_keys_of
 from graphrl.settings import require_known
 from graphrl.specs.fields import as_key
 
@@ -146,6 +145,4 @@ def with_fixed(policy: PolicyLike, fixed: Sequence[FixedActor]) -> TensorDictMod
 def without_fixed(policy: PolicyLike) -> PolicyLike:
     """Undo :func:`with_fixed`."""
     learned = [actor for actor in members_of(policy) if not isinstance(actor, FixedActor)]
-    if len(learned) == len(members_of(policy)):
-        return policy
-    return learned[0] if len(learned) == 1 else Actors(learned)
+    return policy if len(learned) == len(members_of(policy)) else join_actors(learned)

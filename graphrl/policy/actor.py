@@ -4,33 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase, WrapModule
 from torch import Tensor, nn
 from torch.distributions import Distribution, register_kl
+from torch.distributions.constraints import Constraint
 from torchrl.envs import EnvBase
 
 from graphrl.agents.core import ActionPart, AgentGroup, AgentRows, DiscretePart
 from graphrl.agents.legal import LegalActions
 from graphrl.agents.schema import EnvSchema
-from graphrl.policy.choosing import (
-    AgentDistribution,
-    StoredAction,
-    greedy,
-    part_of,
-    sample,
-)
-from graphrl.policy.distributions import Choices
+from graphrl.policy.choosing import AgentDistribution, StoredAction, greedy, part_of, sample
+from graphrl.policy.distributions import Choices, SquashedNormal
 from graphrl.policy.heads import HeadFactory
-from graphrl.policy.memory import MemoryState
-from graphrl.policy.normals import SquashedNormal
-from graphrl.policy.policy import Policy
+from graphrl.policy.policy import MemoryState, Policy
 from graphrl.policy.scaling import attribute_name
 from graphrl.policy.steps import FlatSteps, GraphModule, PolicyLike, call
-from graphrl.policy.trunk import ReadoutFactory
+from graphrl.policy.trunk import ReadoutFactory, Trunk
 from graphrl.specs.fields import as_key
 
 ILLEGAL = -1e9
@@ -81,16 +73,8 @@ class GraphActor(GraphModule):
         super().__init__()
         env_schema = EnvSchema.of(env)
         self.group = env_schema.group(group)
-        self.network = Policy(
-            env_schema,
-            self.group,
-            "actor",
-            encoder=encoder,
-            memory=memory,
-            heads=heads,
-            readout=readout,
-            normal=normal,
-        )
+        trunk = Trunk(env_schema, self.group, encoder, readout=readout)
+        self.network = Policy(trunk, "actor", heads, memory, normal)
         key = self.group.key
         # TorchRL's losses take their keys from these two.
         self.dist_sample_keys = [key("action")]
@@ -115,13 +99,14 @@ class GraphActor(GraphModule):
         steps, key = flat.steps, self.group.key
         agents, encoded = flat.agents(self.network.trunk), flat.encoded(self.network.trunk)
         memory = self._memory(flat, agents, replayed="next" in steps.keys())
-        decision = self.network.act(agents, encoded, sample if explore else greedy, memory)
+        distribution = self.network.distribution(agents, encoded, memory)
+        decision = distribution.decide(sample if explore else greedy)
         outputs = {"action": in_slots(agents, decision.values)}
         if flat.wants_log_prob:
             outputs["action_log_prob"] = agents.place(decision.log_prob())
-        if memory is not None and decision.memory is not None:
+        if memory is not None and distribution.memory is not None:
             outputs["memory"] = agents.place(memory.before)
-            outputs["next_memory"] = agents.place(decision.memory)
+            outputs["next_memory"] = agents.place(distribution.memory)
         for name, value in outputs.items():
             steps.set(key(name), value.detach())  # PPO refuses a stored one with a gradient
         return flat
@@ -143,7 +128,7 @@ class ActionDistribution(Distribution):
     The batch shape is ``[*batch]``, or ``[*batch, capacity]`` with zeros for those who do not act.
     """
 
-    arg_constraints: dict[str, Any] = {}  # noqa: RUF012
+    arg_constraints: dict[str, Constraint] = {}  # noqa: RUF012
 
     def __init__(self, flat: AgentDistribution) -> None:
         super().__init__(flat.agents.shape, validate_args=False)
@@ -257,8 +242,7 @@ class Actors(GraphModule):
         self.members = nn.ModuleDict()
         self.in_keys: list[NestedKey] = []
         self.out_keys: list[NestedKey] = []
-        for number, actor in enumerate(actors):
-            module = actor if isinstance(actor, TensorDictModuleBase) else _as_module(actor)
+        for number, module in enumerate(map(_as_module, actors)):
             name = attribute_name("for", *as_key(module.out_keys[0])[:1]) if module.out_keys else ""
             self.members[name if name and name not in self.members else f"for/{number}/"] = module
             self.in_keys += [key for key in module.in_keys if key not in self.in_keys]
@@ -272,7 +256,7 @@ class Actors(GraphModule):
 
 def _as_module(actor: PolicyLike) -> TensorDictModuleBase:
     keys = {name: list(getattr(actor, name, ())) for name in ("in_keys", "out_keys")}
-    return WrapModule(actor, **keys)
+    return actor if isinstance(actor, TensorDictModuleBase) else WrapModule(actor, **keys)
 
 
 def join_actors(actors: Sequence[TensorDictModuleBase]) -> TensorDictModuleBase:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import TypeAlias
+from functools import cached_property, partial
+from typing import Any, TypeAlias, cast
 
 import torch
 from tensordict import TensorDictBase
@@ -13,9 +13,13 @@ from torch import Tensor
 
 from graphrl.agents.core import ActionPart, AgentRows, choose_parts, first_true
 from graphrl.agents.selection import SelectionPart
-from graphrl.policy.distributions import Choices, PartDistribution, UsersDistribution
+from graphrl.policy.distributions import (
+    Choices,
+    PartDistribution,
+    SquashedNormal,
+    UsersDistribution,
+)
 from graphrl.policy.heads import Head
-from graphrl.policy.normals import SquashedNormal
 from graphrl.policy.trunk import Embedded
 
 StoredAction: TypeAlias = Tensor | TensorDictBase
@@ -55,29 +59,13 @@ def greedy(choice: PartChoice) -> Tensor:
     return choice.distribution.mode()
 
 
-def epsilon_greedy(epsilon: Tensor) -> Choose:
-    """Each agent takes a random legal option with probability ``epsilon``."""
-
-    def choose(choice: PartChoice) -> Tensor:
-        assert isinstance(choice.distribution, Choices)
-        options, scores = choice.distribution.options, choice.distribution.scores
-        wanders = torch.rand(len(choice.agents), device=scores.device) < epsilon
-        return options.best(torch.rand_like(scores).where(options.choices.spread(wanders), scores))
-
-    return choose
-
-
-def replay(action: StoredAction) -> Choose:
+def replay(action: StoredAction, choice: PartChoice) -> Tensor:
     """Take an action that was chosen before."""
-
-    def choose(choice: PartChoice) -> Tensor:
-        part = choice.part
-        value = part.take(choice.agents, part_of(action, part))
-        if choice.agents.check and isinstance(choice.distribution, Choices):
-            _require_legal(choice.agents, part, value)  # else it would get the probability 1
-        return value
-
-    return choose
+    part, agents = choice.part, choice.agents
+    value = part.take(agents, part_of(action, part))
+    if agents.check and isinstance(choice.distribution, Choices):
+        _require_legal(agents, part, value)  # else it would get the probability 1
+    return value
 
 
 def part_of(action: StoredAction, part: ActionPart) -> Tensor:
@@ -100,16 +88,10 @@ def _require_legal(agents: AgentRows, part: ActionPart, action: Tensor) -> None:
 
 @dataclass(frozen=True)
 class Decision:
-    """An action of each agent.
-
-    Attributes:
-        values: by part, a row for each of its units.
-        memory: ``[agents, width]``, the state after this step, if the policy has one.
-    """
+    """An action of each agent. ``values`` has, by part, a row for each of its units."""
 
     values: dict[ActionPart, Tensor]
     choices: Sequence[PartChoice]
-    memory: Tensor | None
 
     def log_prob(self) -> Tensor:
         terms = []
@@ -135,10 +117,11 @@ class AgentDistribution:
 
     Attributes:
         independent: the parts that depend on no other. Each head then runs only once.
+        memory: ``[agents, width]``, the state after this step, if the policy has one.
     """
 
     def __init__(self, heads: Iterable[Head], embedded: Embedded, memory: Tensor | None) -> None:
-        self.embedded, self.agents, self._memory = embedded, embedded.agents, memory
+        self.embedded, self.agents, self.memory = embedded, embedded.agents, memory
         self._heads = {head.part: head for head in heads}
         self.independent = {
             part: PartChoice(head, embedded)
@@ -158,15 +141,15 @@ class AgentDistribution:
             choices.append(self.choice(part, agents))
             return choose(choices[-1])
 
-        return Decision(choose_parts(self.agents, value_of), choices, self._memory)
+        return Decision(choose_parts(self.agents, value_of), choices)
 
     def log_prob(self, action: StoredAction) -> Tensor:
         """``[agents]``, for an action as a step holds it."""
-        return self.decide(replay(action)).log_prob()
+        return self.decide(partial(replay, action)).log_prob()
 
     def fit(self, action: StoredAction) -> Tensor:
         """What imitation maximises: ``log_prob``, but for :meth:`SquashedNormal.fit`."""
-        decision, terms = self.decide(replay(action)), []
+        decision, terms = self.decide(partial(replay, action)), []
         for choice in decision.choices:
             part, value = choice.distribution, decision.values[choice.part]
             measure = part.fit if isinstance(part, SquashedNormal) else part.log_prob
@@ -180,7 +163,7 @@ class AgentDistribution:
     def kl(self, other: AgentDistribution) -> Tensor:
         drawn = self.decide(_sample_for_later_parts)
         return drawn.total(
-            choice.distribution.kl(other.choice(part, choice.agents).distribution)
+            choice.distribution.kl(cast(Any, other.choice(part, choice.agents).distribution))
             for choice, part in zip(drawn.choices, other.agents.group.parts, strict=True)
         )
 

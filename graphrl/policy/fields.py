@@ -1,19 +1,107 @@
-"""How a network reads single fields: scaled, and perhaps through a module such as a CNN."""
+"""Fields of any spec as the input columns of a linear layer."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor, nn
-from torchrl.data import TensorSpec
+from torchrl.data import Categorical, MultiCategorical, TensorSpec
 
-from graphrl.policy.columns import Columns, as_columns, width_of
 from graphrl.policy.probing import build, evaluating
 from graphrl.policy.scaling import FeatureScaler
 from graphrl.specs.fields import Key
+from graphrl.specs.leaves import NodeIndex
 
 FieldFactory = Callable[[TensorSpec], nn.Module]
+
+_MOST_ONE_HOT = 64
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """Columns with one-hot codes that are too wide to build.
+
+    Attributes:
+        times: their ``[rows, outputs]`` product with an ``[outputs, width]`` weight.
+        codes: for those of a single field, the columns that hold a one in each row.
+    """
+
+    width: int
+    times: Callable[[Tensor], Tensor]
+    codes: Tensor | None = None
+
+
+Columns = Tensor | Lookup
+
+
+def as_tensor(columns: Columns, like: Tensor) -> Tensor:
+    """The columns of one field in full, for a user's layer."""
+    if isinstance(columns, Tensor):
+        return columns
+    assert columns.codes is not None
+    zeros = like.new_zeros(columns.codes.shape[0], columns.width)
+    return zeros.scatter(1, columns.codes, like.new_ones(columns.codes.shape))
+
+
+def join(parts: Sequence[Columns]) -> Columns:
+    if len(parts) == 1:
+        return parts[0]
+    tensors = [part for part in parts if isinstance(part, Tensor)]
+    if len(tensors) == len(parts):
+        return torch.cat(tensors, -1)
+    parts = tuple(parts)
+    widths = [part.width if isinstance(part, Lookup) else part.shape[1] for part in parts]
+
+    def product(weight: Tensor) -> Tensor:
+        first, *others = map(_times, parts, weight.split(widths, 1))
+        return sum(others, first)
+
+    return Lookup(sum(widths), product)
+
+
+def _times(columns: Columns, weight: Tensor) -> Tensor:
+    return columns.times(weight) if isinstance(columns, Lookup) else columns @ weight.T
+
+
+def mix_rows(mix: Callable[[Tensor], Tensor], columns: Columns) -> Columns:
+    """``mix(columns)``, for a function that only picks or averages rows."""
+    if isinstance(columns, Tensor):
+        return mix(columns)
+    return Lookup(columns.width, lambda weight: mix(columns.times(weight)))
+
+
+def project(layer: nn.Module, columns: Columns) -> Tensor:
+    """Apply a linear layer."""
+    if isinstance(columns, Tensor):
+        return layer(columns)
+    assert isinstance(layer, nn.Linear)
+    product = columns.times(layer.weight)
+    return product if layer.bias is None else product + layer.bias
+
+
+def weight_of(layer: nn.Module) -> Tensor:
+    """A linear layer's weight. It is called first, as pruning computes that in a hook."""
+    linear = cast(nn.Linear, layer)
+    linear(linear.weight[:0])
+    return linear.weight
+
+
+def pointed_at(embeddings: Tensor, rows: Tensor) -> Tensor:
+    """The embeddings of the nodes in a ``NodeIndex`` field side by side, with zeros for -1."""
+    padded = torch.cat([embeddings, embeddings.new_zeros(1, embeddings.shape[1])])
+    return padded[rows].flatten(1)
+
+
+def output_layer(inputs: int, outputs: int) -> nn.Linear:
+    """Starts near zero, so that a new policy is near uniform and a new value near nothing."""
+    layer = nn.Linear(inputs, outputs)
+    with torch.no_grad():
+        layer.weight.mul_(0.01)
+        layer.bias.zero_()
+    return layer
 
 
 class FieldReader(nn.Module):
@@ -36,7 +124,8 @@ class FieldReader(nn.Module):
         place: str = "graph",
     ) -> None:
         super().__init__()
-        self.rows, self.widths = dict(rows), {key: width_of([row]) for key, row in rows.items()}
+        self.rows, self._classes = dict(rows), {key: _classes(row) for key, row in rows.items()}
+        self.widths = {key: rows[key].shape.numel() * (self._classes[key] or 1) for key in rows}
         self.scaler = FeatureScaler(rows, place)
         self.networks = nn.ModuleList()
         self._network_of: dict[Key, int] = {}
@@ -54,17 +143,23 @@ class FieldReader(nn.Module):
         """Scale the float fields: those for a user's code only if ``users_code``."""
         self.scaler.turn_on(skipped=() if users_code else self.for_users_code)
 
-    def columns(
-        self, key: Key, values: Tensor, dtype: torch.dtype, lookups: bool = True
-    ) -> Columns:
+    def columns(self, key: Key, values: Tensor, dtype: torch.dtype) -> Columns:
+        """``[rows, *shape]`` values as ``[rows, width]`` floats."""
         if values.is_floating_point():
             values = self.scaler(key, values)
-        if key not in self._network_of:
-            return as_columns(self.rows[key], values, dtype, lookups)
-        if not torch.compiler.is_exporting() and not len(values):  # many layers fail on this
-            return values.new_zeros(0, self.widths[key], dtype=dtype)
-        copy = values.to(dtype if values.is_floating_point() else values.dtype, copy=True)
-        return self.networks[self._network_of[key]](copy)
+        if key in self._network_of:
+            if not torch.compiler.is_exporting() and not len(values):  # many layers fail on this
+                return values.new_zeros(0, self.widths[key], dtype=dtype)
+            copy = values.to(dtype if values.is_floating_point() else values.dtype, copy=True)
+            return self.networks[self._network_of[key]](copy)
+        row, classes = self.rows[key], self._classes[key]
+        if classes > _MOST_ONE_HOT:
+            return _lookup(values.long().reshape(values.shape[0], row.shape.numel()), classes)
+        if isinstance(row, NodeIndex):  # the number is arbitrary; only its presence has meaning
+            values = values >= 0
+        elif classes:
+            values = nn.functional.one_hot(values.long(), classes)
+        return values.reshape(values.shape[0], self.widths[key]).to(dtype)
 
     def _try_out(self, key: Key) -> int:
         """The width of the output of a field's module."""
@@ -85,3 +180,17 @@ class FieldReader(nn.Module):
                 f"A field's module must return [rows, width]. That of {call}, and gave {found}."
             )
         return out.shape[1]
+
+
+def _classes(row: TensorSpec) -> int:
+    """The width of a one-hot code, or 0 for values that are used as they are."""
+    if isinstance(row, MultiCategorical):
+        return int(row.nvec.max())
+    return int(row.space.n) if isinstance(row, Categorical) and row.space.n > 2 else 0
+
+
+def _lookup(codes: Tensor, classes: int) -> Lookup:
+    if not torch.compiler.is_exporting() and ((codes < 0) | (codes >= classes)).any():
+        raise ValueError(f"A categorical value is outside its range of 0 to {classes - 1}.")
+    columns = codes + classes * torch.arange(codes.shape[1], device=codes.device)
+    return Lookup(classes * codes.shape[1], lambda weight: weight.T[columns].sum(1), columns)

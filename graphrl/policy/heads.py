@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 from torchrl.data import TensorSpec
 
 from graphrl.agents.categorical import CategoricalPart
@@ -18,14 +19,13 @@ from graphrl.agents.dependence import Dependence
 from graphrl.agents.legal import PASS, LegalActions
 from graphrl.agents.per_row import PerRowPart
 from graphrl.agents.selection import SelectionPart
-from graphrl.policy.columns import Columns, join, output_layer, pointed_at, project
 from graphrl.policy.distributions import (
     Choices,
     PartDistribution,
+    SquashedNormal,
     UsersDistribution,
-    greedy_value,
 )
-from graphrl.policy.normals import SquashedNormal
+from graphrl.policy.fields import Columns, as_tensor, join, output_layer, pointed_at, project
 from graphrl.policy.probing import build, evaluating, warn_if_batch_dependent
 from graphrl.policy.trunk import Embedded, Trunk
 from graphrl.ragged.kernels import count_each
@@ -59,22 +59,21 @@ class Head(nn.Module, abc.ABC):
 
     @abc.abstractmethod
     def outputs(self, embedded: Embedded, rows: Tensor | None, agent: Tensor | None) -> Any:
-        """The outputs for each agent, or for each of some ``rows`` as its ``agent`` sees it."""
+        """The outputs for each agent, or for each of some ``rows`` as its ``agent`` sees it.
+
+        They are a tensor, but for the distribution that a user's head gives for a continuous part.
+        """
 
     @abc.abstractmethod
-    def _continuous(self, out: Any, units: int) -> PartDistribution:
-        """The distribution that the outputs of a continuous part stand for."""
-
-    @abc.abstractmethod
-    def greedy_value(self, out: Any) -> Tensor:
-        """The best value of that distribution, without the checks that an exporter cannot trace."""
+    def continuous(self, embedded: Embedded) -> PartDistribution:
+        """The distribution of a continuous part."""
 
     def forward(self, embedded: Embedded) -> PartDistribution:
         agents = embedded.agents
         if self.earlier is not None:
             embedded = self.earlier(embedded)
         if not isinstance(self.value, DiscretePart):
-            return self._continuous(self.unit_outputs(embedded), self.part.units(agents))
+            return self.continuous(embedded)
         legal, scores = self.scores(embedded)
         if isinstance(self.part, DiscretePart):
             self.part.require_options(agents, legal)
@@ -106,8 +105,9 @@ class Head(nn.Module, abc.ABC):
 
     def _score_rows(self, embedded: Embedded, legal: LegalActions) -> Tensor:
         agent = legal.choices.segment_ids
-        if self.earlier is not None:
-            embedded, agent = self.earlier.by_option(embedded, legal)
+        if self.earlier is not None and self.earlier.links is not None:
+            edges, targets = self.earlier.dependence.links_from_chosen(embedded.agents, legal)
+            embedded, agent = self.earlier.with_links(embedded, agent, edges, targets)
         return self.outputs(embedded, legal.source, agent).reshape(-1)
 
     def unit_outputs(self, embedded: Embedded) -> Any:
@@ -127,23 +127,16 @@ class DefaultHead(Head):
         discrete = isinstance(self.value, DiscretePart)
         if not (discrete or isinstance(self.value, ContinuousPart)):
             raise NotImplementedError(f"There is no head for an action of the kind {part.kind!r}.")
-        self.out = output_layer(
-            width, self.logits if discrete else 2 * self.value.spec.shape.numel()
-        )
-        self.normal = normal
+        outputs = self.logits if discrete else 2 * self.value.spec.shape.numel()
+        self.out, self.normal = output_layer(width, outputs), normal
 
     def outputs(self, embedded: Embedded, rows: Tensor | None, agent: Tensor | None) -> Tensor:
-        hidden = (
-            self.hidden(embedded.hidden) if rows is None else self.hidden(embedded, rows, agent)
-        )
-        return self.out(hidden.relu())
+        inputs = (embedded.hidden,) if rows is None else (embedded, rows, agent)
+        return self.out(self.hidden(*inputs).relu())
 
-    def _continuous(self, out: Tensor, units: int) -> PartDistribution:
-        loc, raw = _at_least_float32(out).chunk(2, -1)
+    def continuous(self, embedded: Embedded) -> PartDistribution:
+        loc, raw = _at_least_float32(self.unit_outputs(embedded)).chunk(2, -1)
         return self.normal(self.part, loc, nn.functional.softplus(raw) + 1e-3)
-
-    def greedy_value(self, out: Tensor) -> Tensor:
-        return self._continuous(out, out.shape[0]).mode()
 
 
 class UsersHead(Head):
@@ -155,45 +148,47 @@ class UsersHead(Head):
         width = trunk.width
         if self.inputs is not None:
             width += self.inputs.width + self.inputs.pointed_width
-        self.module = build(
-            factory, f"heads[{part.name!r}]", spec=self.value.spec.clone(), width=width
-        )
+        spec = self.value.spec.clone()
+        self.module = build(factory, f"heads[{part.name!r}]", spec=spec, width=width)
         warn_if_batch_dependent(self.module)
         with evaluating(self.module):
-            out = self.module(torch.zeros(2, width))
-        if not isinstance(self.value, DiscretePart):
-            self._continuous(out, 2)
-        elif not isinstance(out, Tensor) or out.numel() != 2 * self.logits or len(out) != 2:
-            found = list(out.shape) if isinstance(out, Tensor) else type(out).__name__
+            self._require_fit(self.module(torch.zeros(2, width)))
+
+    def _require_fit(self, out: object) -> None:
+        """Check the outputs for two rows."""
+        found: object = type(out).__name__
+        if isinstance(self.value, DiscretePart):
+            wanted = f"[rows, {self.logits}] logits"
+            fits = isinstance(out, Tensor) and out.numel() == 2 * self.logits and len(out) == 2
+            found = list(out.shape) if isinstance(out, Tensor) else found
+        else:
+            shape = [2, *self.part.format.shape]
+            if isinstance(out, Distribution):
+                found = [*out.batch_shape, *out.event_shape]
+            wanted, fits = f"a torch distribution of shape {shape}", found == shape
+        if not fits:
             raise ValueError(
-                f"The head of {part.name!r} must return [rows, {self.logits}] logits. For 2 rows "
-                f"it gave {found}."
+                f"The head of {self.part.name!r} must return {wanted}. For 2 rows it gave {found}."
             )
 
     def outputs(self, embedded: Embedded, rows: Tensor | None, agent: Tensor | None) -> Any:
         if self.inputs is None or rows is None or agent is None:
             return self.module(embedded.hidden)
-        columns = self.inputs.read(embedded, rows, lookups=False)
+        hidden = embedded.hidden.index_select(0, agent)
+        columns = [as_tensor(part, hidden) for part in self.inputs.read(embedded, rows)]
         columns += self.inputs.pointed_at(embedded, rows)
-        return self.module(join([embedded.hidden.index_select(0, agent), *columns]))
+        return self.module(torch.cat([hidden, *columns], 1))
 
-    def _continuous(self, out: Any, units: int) -> PartDistribution:
-        return UsersDistribution(self.part, out, units)
-
-    def greedy_value(self, out: Any) -> Tensor:
-        return greedy_value(out)
+    def continuous(self, embedded: Embedded) -> PartDistribution:
+        return UsersDistribution(self.part, self.unit_outputs(embedded))
 
 
 def make_heads(
     trunk: Trunk, factories: Mapping[str, HeadFactory], normal: type[SquashedNormal]
 ) -> list[Head]:
     """A head for each part of the trunk's group. A name may start with ``"group/"``."""
-    known = {
-        name
-        for group in trunk.env_schema.groups
-        for part in group.parts
-        for name in (part.name, group.prefixed(part.name))
-    }
+    parts = [(group, part.name) for group in trunk.env_schema.groups for part in group.parts]
+    known = {key for group, name in parts for key in (name, group.prefixed(name))}
     if unknown := factories.keys() - known:
         raise ValueError(f"heads names {min(unknown)!r}, which is not one of {sorted(known)}.")
     heads: list[Head] = []
@@ -216,16 +211,16 @@ class RowInputs:
 
     def __init__(self, trunk: Trunk, row_type: RowType) -> None:
         self.row_type, graph = row_type, trunk.env_schema.graph
-        self.fields = [] if isinstance(row_type, str) else graph.edges[row_type]
-        self._readers = {field.key: trunk.reader_of(field.key) for field in self.fields}
+        fields = [] if isinstance(row_type, str) else graph.edges[row_type]
+        self._readers = {field.key: trunk.reader_of(field.key) for field in fields}
         self.width = trunk.widths.get(row_type, 0)
         self.width += sum(reader.widths[key] for key, reader in self._readers.items())
         if isinstance(row_type, tuple):
             self.width += trunk.widths[row_type[0]] + trunk.widths[row_type[2]]
-        pointers = [field for field in self.fields if field.target]
+        self._pointers = pointers = [field for field in fields if field.target]
         self.pointed_width = sum(trunk.widths[f.target] * f.row.shape.numel() for f in pointers)
 
-    def read(self, embedded: Embedded, rows: Tensor, lookups: bool = True) -> list[Columns]:
+    def read(self, embedded: Embedded, rows: Tensor) -> list[Columns]:
         graphs, dtype = embedded.agents.graphs, embedded.hidden.dtype
         columns: list[Columns] = []
         if isinstance(self.row_type, tuple):
@@ -236,17 +231,13 @@ class RowInputs:
             takes_all = rows is graphs.segments[self.row_type].all_rows
             columns.append(embeddings if takes_all else embeddings.index_select(0, rows))
         for key, reader in self._readers.items():
-            columns.append(reader.columns(key, graphs.values[key][rows], dtype, lookups))
+            columns.append(reader.columns(key, graphs.values[key][rows], dtype))
         return columns
 
     def pointed_at(self, embedded: Embedded, rows: Tensor) -> list[Tensor]:
         """The nodes in the ``NodeIndex`` fields of these edges."""
-        values = embedded.agents.graphs.values
-        return [
-            pointed_at(embedded.encoded[f.target], values[f.key][rows])
-            for f in self.fields
-            if f.target
-        ]
+        values, encoded = embedded.agents.graphs.values, embedded.encoded
+        return [pointed_at(encoded[f.target], values[f.key][rows]) for f in self._pointers]
 
 
 class RowLayer(nn.Module):
@@ -275,7 +266,7 @@ class EarlierChoices(nn.Module):
 
     def __init__(self, trunk: Trunk, dependence: Dependence) -> None:
         super().__init__()
-        self._chain = [dependence]
+        self.dependence, self._chain = dependence, [dependence]
         while (before := self._chain[-1].earlier.dependence) is not None:
             self._chain.append(before)
         self._inputs = [RowInputs(trunk, link.earlier.row_type) for link in self._chain]
@@ -295,18 +286,10 @@ class EarlierChoices(nn.Module):
             hidden = hidden + add_rows(seen, choosers, hidden.shape[0])
         return replace(embedded, hidden=hidden)
 
-    def by_option(self, embedded: Embedded, options: LegalActions) -> tuple[Embedded, Tensor]:
-        """Embeddings of the agents, and for each option the row that belongs to it."""
-        agent = options.choices.segment_ids
-        if self.links is None:
-            return embedded, agent
-        edges, targets = self._chain[0].links_from_chosen(embedded.agents, options)
-        return self.with_links(embedded, agent, edges, targets)
-
     def with_links(
         self, embedded: Embedded, agent: Tensor, edges: Tensor, targets: Tensor
     ) -> tuple[Embedded, Tensor]:
-        """As :meth:`by_option`. Each option has an ``agent``, and each edge a target option."""
+        """A row for each option, and their numbers. ``targets`` has the option of each edge."""
         assert self.links is not None
         links = project(self.links, join(self._link_inputs.read(embedded, edges)))
         options = agent.shape[0]

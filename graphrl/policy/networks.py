@@ -11,17 +11,18 @@ from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
 from graphrl.agents.core import AgentGroup
+from graphrl.agents.groups import SingleAgent
 from graphrl.agents.schema import EnvSchema, hide
 from graphrl.policy.actor import GraphActor
-from graphrl.policy.critic import GraphCritic
+from graphrl.policy.distributions import SquashedNormal
 from graphrl.policy.fields import FieldReader
 from graphrl.policy.gnn.encoder import GraphEncoder
 from graphrl.policy.heads import HeadFactory
-from graphrl.policy.normals import SquashedNormal
 from graphrl.policy.policy import PolicyConfig, policies_in
-from graphrl.policy.q import ContinuousQ, GraphQ, MonotonicMixer
+from graphrl.policy.probing import modules_in
 from graphrl.policy.scaling import FeatureScaler
 from graphrl.policy.trunk import ReadoutFactory, Trunk
+from graphrl.policy.values import ContinuousQ, GraphCritic, GraphQ, MonotonicMixer
 from graphrl.settings import as_names, checked, parameters_of, require_known
 from graphrl.specs.graph import BaseGraphSpec
 
@@ -184,13 +185,14 @@ class Networks:
 
         ``q(q.embed(flat), action)`` gives ``[agents]`` values for an ``[agents, values]`` action.
         """
-        q = ContinuousQ(self.env_schema, group, self.encoder(group), self.readout)
-        self._scale_inputs(q.trunk)
-        return q
+        trunk = Trunk(self.env_schema, group, self.encoder(group), True, self.readout)
+        self._scale_inputs(trunk)
+        return ContinuousQ(trunk)
 
     def mixer(self, group: AgentGroup) -> MonotonicMixer:
         """QMIX's mixer. ``mixer(flat, agents, values)`` gives the team's value in each step."""
-        mixer = MonotonicMixer(self.env_schema, group, self.encoder(group), self.readout)
+        trunk = Trunk(self.env_schema, SingleAgent(()), self.encoder(group), readout=self.readout)
+        mixer = MonotonicMixer(trunk, group)
         self._scale_inputs(mixer)
         return mixer
 
@@ -198,7 +200,7 @@ class Networks:
 def _split_by_group(
     choice: EncoderChoice, env_schema: EnvSchema
 ) -> tuple[EncoderChoice, dict[str | None, EncoderChoice]]:
-    """The encoder that groups have in common, and that of each group with an entry of its own."""
+    """The encoder that groups have in common, and that of each group that has an entry."""
     if not isinstance(choice, Mapping):
         return choice, {}
     settings, groups = parameters_of(GraphEncoder), [g.name for g in env_schema.slot_groups]
@@ -237,10 +239,9 @@ def build_actor(
     Pass the ``encoder`` of another group to share it.
     """
     view = hide(config.schema, config.critic_only)
-    if encoder is None and options.encoder is None:
-        encoder = _make_encoder(config.encoder, view)
-    elif encoder is None:
-        common, by_group = _split_by_group(options.encoder, config.schema)
+    if encoder is None:
+        choice = config.encoder if options.encoder is None else options.encoder
+        common, by_group = _split_by_group(choice, config.schema)
         encoder = _make_encoder(by_group.get(config.group, common), view)
     parts: dict[str, Any] = {"encoder": encoder, "heads": options.heads, "readout": options.readout}
     if config.kind == "q":
@@ -252,13 +253,11 @@ def build_actor(
 
 def normalization_of(module: nn.Module) -> bool | None:
     """The ``normalize`` with which ``train`` makes a policy that scales what this one does."""
-    readers = [member for member in module.modules() if isinstance(member, FieldReader)]
-    for_users_code = [(reader.scaler, reader.for_users_code) for reader in readers]
-    for policy in policies_in(module):
-        for_users_code.append((policy.trunk.encoder_scaler, set(policy.trunk.encoder_scaler.rows)))
-    if any(scaler.is_scaled(key) for scaler, keys in for_users_code for key in keys):
+    readers = modules_in(module, FieldReader)
+    raw_by_default = [(reader.scaler, key) for reader in readers for key in reader.for_users_code]
+    for scaler in (policy.trunk.encoder_scaler for policy in policies_in(module)):
+        raw_by_default += [(scaler, key) for key in scaler.rows]
+    if any(scaler.is_scaled(key) for scaler, key in raw_by_default):
         return True
-    scalers = [member for member in module.modules() if isinstance(member, FeatureScaler)]
-    return (
-        None if any(scaler.is_scaled(key) for scaler in scalers for key in scaler.rows) else False
-    )
+    scalers = modules_in(module, FeatureScaler)
+    return None if any(any(map(scaler.is_scaled, scaler.rows)) for scaler in scalers) else False

@@ -1,4 +1,4 @@
-"""The policy: tensors in, a decision out. Every way to act goes through it."""
+"""The policy: tensors in, a distribution out. Every way to act goes through it."""
 
 from __future__ import annotations
 
@@ -6,22 +6,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, cast
 
+import torch
+from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from graphrl.agents.as_json import dump_env_schema, load_env_schema
 from graphrl.agents.core import AgentGroup, AgentRows, DiscretePart
 from graphrl.agents.legal import LegalActions
 from graphrl.agents.schema import EnvSchema
-from graphrl.batching.graphs import Graphs
-from graphrl.policy.choosing import AgentDistribution, Choose, Decision
-from graphrl.policy.columns import output_layer
+from graphrl.policy.choosing import AgentDistribution
+from graphrl.policy.distributions import SquashedNormal
 from graphrl.policy.encoding import Encoded
+from graphrl.policy.fields import output_layer
 from graphrl.policy.gnn.encoder import GraphEncoder
 from graphrl.policy.heads import Head, HeadFactory, make_heads
-from graphrl.policy.memory import Memory, MemoryState
-from graphrl.policy.normals import SquashedNormal
+from graphrl.policy.probing import modules_in
 from graphrl.policy.scaling import attribute_name
-from graphrl.policy.trunk import ReadoutFactory, Trunk
+from graphrl.policy.trunk import Trunk
 
 Kind = Literal["actor", "q"]
 
@@ -68,21 +69,15 @@ class Policy(nn.Module):
 
     def __init__(
         self,
-        env_schema: EnvSchema,
-        group: AgentGroup,
+        trunk: Trunk,
         kind: Kind,
-        *,
-        encoder: nn.Module | None = None,
+        heads: Mapping[str, HeadFactory] | None,
         memory: bool = False,
-        heads: Mapping[str, HeadFactory] | None = None,
-        readout: ReadoutFactory | None = None,
         normal: type[SquashedNormal] = SquashedNormal,
     ) -> None:
         super().__init__()
-        if kind == "q":
-            require_one_choice(group, "GraphQ")
-        self.env_schema, self.group = env_schema, group
-        self.trunk = trunk = Trunk(env_schema, group, encoder, readout=readout)
+        env_schema, group = self.env_schema, self.group = trunk.env_schema, trunk.group
+        self.trunk = trunk
         trunk.warn_of_unseen_types()
         self.memory = Memory(trunk.width) if memory else None
         self.heads = nn.ModuleDict()
@@ -95,10 +90,6 @@ class Policy(nn.Module):
             env_schema.whole, group.name, kind, settings, memory, hidden, normal.name
         )
 
-    def encode(self, graphs: Graphs) -> Encoded:
-        """The embeddings, which serve every network that has the same encoder."""
-        return self.trunk.encode(graphs)
-
     def distribution(
         self, agents: AgentRows, encoded: Encoded, memory: MemoryState | None = None
     ) -> AgentDistribution:
@@ -107,12 +98,6 @@ class Policy(nn.Module):
             remembered = self.memory(agents, embedded.hidden, memory)
             embedded = replace(embedded, hidden=embedded.hidden + remembered)
         return AgentDistribution(cast(list[Head], self.heads.values()), embedded, remembered)
-
-    def act(
-        self, agents: AgentRows, encoded: Encoded, choose: Choose, memory: MemoryState | None = None
-    ) -> Decision:
-        """``choose`` is one of the functions in ``choosing.py``, such as ``sample``."""
-        return self.distribution(agents, encoded, memory).decide(choose)
 
     def action_values(
         self, agents: AgentRows, encoded: Encoded, turns: bool = False
@@ -133,9 +118,7 @@ class Policy(nn.Module):
 
 
 def policies_in(module: object) -> list[Policy]:
-    """A plain function has none."""
-    modules = module.modules() if isinstance(module, nn.Module) else ()
-    return [member for member in modules if isinstance(member, Policy)]
+    return modules_in(module, Policy)
 
 
 def require_one_choice(group: AgentGroup, user: str) -> None:
@@ -148,3 +131,68 @@ def require_one_choice(group: AgentGroup, user: str) -> None:
             f"scalar Categorical. {group.label} has {'a dict of ' if first.path else ''}{kinds}. "
             "PPO takes every kind of action."
         )
+
+
+@dataclass(frozen=True)
+class MemoryState:
+    """What the agents remember as a step begins.
+
+    Attributes:
+        before: ``[agents, width]``.
+        follows: for sequences, ``[time - 1, ..., 1]``: whether each slot of a step goes on from
+            the step before. Gradients then flow through time.
+    """
+
+    before: Tensor
+    follows: Tensor | None = None
+
+
+class Memory(nn.Module):
+    """A GRU state per agent that lasts for its trajectory.
+
+    Each step stores the state that it began with as ``"memory"``, and the one that it ended with as
+    ``"next_memory"``. ``step_mdp`` carries the second over to the following step, where ``is_init``
+    clears it. Training needs no flag to tell sequences from shuffled steps: a step continues the
+    one before it on the last batch axis exactly when their stored states match.
+    """
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.cell = nn.GRUCell(width, width)
+
+    def forward(self, agents: AgentRows, inputs: Tensor, state: MemoryState) -> Tensor:
+        """The state of each agent after the step."""
+        before, follows = state.before.to(inputs.dtype), state.follows
+        if follows is None:
+            return self.cell(inputs, before)
+        axis, width = len(agents.graphs.batch_size) - 1, before.shape[-1]
+        stored = agents.in_slots(before).movedim(axis, 0)
+        states: list[Tensor] = []
+        for time, step in enumerate(agents.in_slots(inputs).movedim(axis, 0)):
+            start = torch.where(follows[time - 1], states[-1], stored[time]) if time else stored[0]
+            after = self.cell(step.reshape(-1, width), start.reshape(-1, width))
+            states.append(after.view(start.shape))
+        return agents.take(torch.stack(states, axis))
+
+    def read(self, steps: TensorDictBase, agents: AgentRows, replayed: bool) -> MemoryState:
+        """The state in ``steps`` that are being taken, or that are ``replayed`` for a loss."""
+        key = agents.group.key
+        if steps.get(key("is_init"), None) is None:
+            raise KeyError("Memory needs 'is_init'. Append TorchRL's InitTracker to the env.")
+        going = ~agents.read(steps, "is_init").reshape(-1, 1)
+        is_stored = replayed and steps.get(key("memory"), None) is not None
+        name = "memory" if is_stored else "next_memory"
+        before = self.cell.weight_hh.new_zeros(len(agents), self.cell.hidden_size)
+        if steps.get(key(name), None) is not None:
+            before = torch.where(going, agents.read(steps, name).detach().to(before.dtype), before)
+        elif going.any():
+            raise KeyError(f"A trajectory is under way, but its state {key(name)!r} is missing.")
+        if not (is_stored and steps.ndim and steps.shape[-1] > 1):
+            return MemoryState(before)
+
+        axis = steps.ndim - 1
+        started = agents.in_slots(before).movedim(axis, 0)
+        ended = steps.get(key("next_memory")).to(started).movedim(axis, 0)
+        follows = (started[1:] == ended[:-1]).all(-1, keepdim=True)
+        follows &= agents.in_slots(going).movedim(axis, 0)[1:]
+        return MemoryState(before, follows if follows.any() else None)

@@ -1,14 +1,18 @@
-"""Build a user's network, and run it without changing it."""
+"""Build a user's network, look into it, and run it without changing it."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch_geometric import nn as pyg
+
+M = TypeVar("M", bound=nn.Module)
 
 
 def build(factory: Callable[..., nn.Module], name: str, **arguments: object) -> nn.Module:
@@ -23,22 +27,23 @@ def build(factory: Callable[..., nn.Module], name: str, **arguments: object) -> 
     return module
 
 
+def modules_in(network: object, kind: type[M]) -> list[M]:
+    """A plain function has none."""
+    modules = network.modules() if isinstance(network, nn.Module) else ()
+    return [module for module in modules if isinstance(module, kind)]
+
+
 @contextmanager
 def eval_mode(network: object) -> Iterator[None]:
-    """Each submodule gets its own mode back afterwards. A plain function has none."""
-    if not isinstance(network, nn.Module):
-        yield
-        return
-    modes = {module: module.training for module in network.modules()}
-    if not any(modes.values()):
-        yield
-        return
-    network.eval()
+    """Each submodule gets its mode back afterwards."""
+    training = [module for module in modules_in(network, nn.Module) if module.training]
+    if training and isinstance(network, nn.Module):
+        network.eval()
     try:
         yield
     finally:
-        for module, training in modes.items():
-            module.training = training
+        for module in training:
+            module.training = True
 
 
 @contextmanager
@@ -63,6 +68,16 @@ def has_hooks(module: nn.Module) -> bool:
     """Whether a call does more than its class's ``forward``, so that no shortcut may be taken."""
     hooks = module._forward_pre_hooks or module._forward_hooks or module._backward_hooks
     return bool(hooks or module._compiled_call_impl or "forward" in vars(module))
+
+
+def is_transformed() -> bool:
+    """Whether a tracer, a compiler, ``torch.func`` or forward mode runs. They need plain torch."""
+    return (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
 
 
 def is_batch_norm(module: nn.Module) -> bool:

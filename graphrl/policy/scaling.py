@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torchrl.data import Categorical, OneHot, TensorSpec
 
-from graphrl.policy.gnn.fused import is_transformed
+from graphrl.policy.probing import is_transformed
 from graphrl.specs.fields import Key
 from graphrl.specs.leaves import NodeIndex
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import InteractionType, TensorDictModuleBase, set_interaction_type
 from tensordict.nn.probabilistic import interaction_type
 from torch import nn
@@ -94,15 +94,19 @@ class GraphModule(TensorDictModuleBase, abc.ABC):
 
 def call(module: PolicyLike, flat: FlatSteps, explore: bool) -> FlatSteps:
     """Run any module or function. Ours share the work in ``flat``, and are told how to choose."""
-    if is_plain(module):
-        assert isinstance(module, GraphModule)
+    is_unchanged = getattr(type(module), "forward", None) is GraphModule.forward
+    if is_unchanged and isinstance(module, GraphModule) and not has_hooks(module):
         return module.write(flat, explore)
     with set_interaction_type(InteractionType.RANDOM if explore else InteractionType.DETERMINISTIC):
         return FlatSteps(module(flat.steps))
 
 
-def is_plain(module: object) -> bool:
-    """Whether it is one of our modules, without a hook or a ``forward`` of the user's."""
-    if not isinstance(module, GraphModule):
-        return False
-    return type(module).forward is GraphModule.forward and not has_hooks(module)
+def in_keys_of(policy: PolicyLike) -> Collection[NestedKey]:
+    """What a TensorDict module reads. A plain function does not say."""
+    return getattr(policy, "in_keys", ())
+
+
+def device_of(policy: PolicyLike) -> torch.device | None:
+    """Where a policy's weights are, if it has any."""
+    parameter = next(policy.parameters(), None) if isinstance(policy, nn.Module) else None
+    return None if parameter is None else parameter.device

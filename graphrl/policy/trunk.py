@@ -13,9 +13,8 @@ from torch import Tensor, nn
 from graphrl.agents.core import AgentGroup, AgentRows
 from graphrl.agents.schema import EnvSchema, feature_name
 from graphrl.batching.graphs import Graphs
-from graphrl.policy.columns import Columns, join, mix_rows, pointed_at, project, width_of
 from graphrl.policy.encoding import Encoded, EncoderCall
-from graphrl.policy.fields import FieldReader
+from graphrl.policy.fields import Columns, FieldReader, join, mix_rows, pointed_at, project
 from graphrl.policy.gnn.encoder import GraphEncoder, types_behind
 from graphrl.policy.probing import build, evaluating, warn_if_batch_dependent
 from graphrl.policy.scaling import FeatureScaler
@@ -71,7 +70,8 @@ class Trunk(nn.Module):
         self.env_schema, self.group = env_schema, group
         self.encoder = GraphEncoder(env_schema.spec) if encoder is None else encoder
         pooled = pooled or group.node_type is None
-        read_later = [*(graph.context if pooled else []), *_fields_for_heads(env_schema, group)]
+        in_view = graph.context if pooled else []
+        read_later = in_view + _fields_for_heads(env_schema, group)
         self._call = EncoderCall(self.encoder, env_schema, {field.key[-1] for field in read_later})
         self.widths = self._call.widths
         self.width = max(*(self.widths[name] for name in graph.nodes), 16)
@@ -80,14 +80,15 @@ class Trunk(nn.Module):
         self.encoder_scaler = FeatureScaler({field.key: field.row for field in for_encoder})
         self.own_features = feature_reader(env_schema, group, self.encoder)
         self.pooling = Pooling(self.widths, readout) if pooled else None
-        self._context = [f for f in graph.context if pooled and not self._has_module(f.key)]
+        self._context = [f for f in in_view if self.reader_of(f.key) is self.fields]
 
         personal = 0
         if group.node_type is not None:
             personal = self.widths[group.node_type] + sum(self.own_features.widths.values())
         shared = self.widths.get(None, 0)
         if self.pooling is not None:
-            shared += personal + self.pooling.width + width_of([f.row for f in self._context])
+            context = sum(self.fields.widths[field.key] for field in self._context)
+            shared += personal + self.pooling.width + context
         self.mix = nn.Linear(personal + shared, self.width)
 
         self._observed_types = {
@@ -102,50 +103,34 @@ class Trunk(nn.Module):
 
     def encode(self, graphs: Graphs) -> Encoded:
         scaler = self.encoder_scaler
-        if scaler.rows:
-            graphs = graphs.with_values(
-                {key: scaler(key, graphs.values[key]) for key in scaler.rows}
-            )
+        if scaled := {key: scaler(key, graphs.values[key]) for key in scaler.rows}:
+            graphs = graphs.with_values(scaled)
         return self._call.run(self.encoder, graphs, self.mix.weight.dtype)
 
     def forward(
         self, agents: AgentRows, encoded: Encoded, idle_weight: Tensor | float = 0.0
     ) -> Embedded:
         """In the mean of a team, an agent that does not act counts with ``idle_weight``."""
-        inputs = self._personal_inputs(agents, encoded)
-        if shared := self._shared_inputs(agents, encoded, inputs, idle_weight):
-            inputs.append(mix_rows(lambda x: x.index_select(0, agents.graph), join(shared)))
-        hidden = project(self.mix, join(inputs))
-        if self.references is not None:
-            hidden = hidden + self.references(self._pointed_at(agents, encoded))
-        return Embedded(agents, encoded, hidden.relu())
-
-    def _personal_inputs(self, agents: AgentRows, encoded: Encoded) -> list[Columns]:
-        """A row for each agent: its node and its features."""
-        if agents.node is None:
-            return []
-        node = encoded[self.group.node_type].index_select(0, agents.node)
-        return [node, *read_features(self.own_features, agents, self.mix.weight.dtype)]
-
-    def _shared_inputs(
-        self,
-        agents: AgentRows,
-        encoded: Encoded,
-        personal: list[Columns],
-        idle_weight: Tensor | float,
-    ) -> list[Columns]:
-        """A row for each graph: its team, its summary, its context and its own embedding."""
         graphs, dtype = agents.graphs, self.mix.weight.dtype
-        shared: list[Columns] = []
+        inputs: list[Columns] = []  # with a row for each agent
+        if agents.node is not None:
+            inputs.append(encoded[self.group.node_type].index_select(0, agents.node))
+            inputs += read_features(self.own_features, agents, dtype)
+        shared: list[Columns] = []  # with a row for each graph
         if self.pooling is not None:
-            if personal:
-                shared.append(mix_rows(partial(_team_mean, agents, idle_weight), join(personal)))
+            if inputs:
+                shared.append(mix_rows(partial(_team_mean, agents, idle_weight), join(inputs)))
             shared += self.pooling(graphs, encoded)
             for field in self._context:
                 shared.append(self.fields.columns(field.key, graphs.values[field.key], dtype))
         if None in encoded:
             shared.append(encoded[None])
-        return shared
+        if shared:
+            inputs.append(mix_rows(lambda x: x.index_select(0, agents.graph), join(shared)))
+        hidden = project(self.mix, join(inputs))
+        if self.references is not None:
+            hidden = hidden + self.references(self._pointed_at(agents, encoded))
+        return Embedded(agents, encoded, hidden.relu())
 
     def _pointed_at(self, agents: AgentRows, encoded: Encoded) -> Tensor:
         """For each agent, the nodes that the context and its own observation point at."""
@@ -167,14 +152,10 @@ class Trunk(nn.Module):
             self.encoder_scaler.turn_on()
 
     def reader_of(self, key: Key) -> FieldReader:
-        """What turns a field of the graph into columns after the encoder."""
-        if isinstance(self.encoder, GraphEncoder) and self._has_module(key):
+        """A field with a module, say an image, reaches the agents only through the encoder's."""
+        if isinstance(self.encoder, GraphEncoder) and self.encoder.fields.has_module(key):
             return self.encoder.fields
         return self.fields
-
-    def _has_module(self, key: Key) -> bool:
-        """Such a field, say an image, reaches the agents only through the encoder."""
-        return isinstance(self.encoder, GraphEncoder) and self.encoder.fields.has_module(key)
 
     def _type_pointed_at(self, row: NodeIndex) -> str:
         graph = self.env_schema.graph

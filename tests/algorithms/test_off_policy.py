@@ -13,8 +13,8 @@ from torchrl.objectives import DQNLoss, SoftUpdate
 import graphrl as gr
 from graphrl.agents.schema import EnvSchema
 from graphrl.algorithms.dqn import SumMixer
-from graphrl.algorithms.returns import n_step
-from graphrl.policy.q import MonotonicMixer
+from graphrl.algorithms.off_policy import n_step
+from graphrl.policy.networks import NetworkOptions, Networks
 from graphrl.runs.checkpoint import weights_of
 from tests import puzzles
 from tests.support import FLAG, Churn, Scripted, cast, learner_of, randomize, seeds, seen, zero
@@ -117,9 +117,7 @@ def test_a_mixer_is_monotonic_and_blind_to_capacity_and_empty_slots(kind):
     env_schema = EnvSchema.of(small)
     mixer = SumMixer()
     if kind == "monotonic":
-        mixer = randomize(
-            MonotonicMixer(env_schema, env_schema.groups[0], gr.GraphEncoder(env_schema.spec))
-        )
+        mixer = randomize(Networks(env_schema, NetworkOptions(), True).mixer(env_schema.groups[0]))
     values = torch.tensor([1.0, 3, 7, math.nan, 9], requires_grad=True)
 
     def team_value(env, in_slots):

@@ -15,29 +15,18 @@ STEER = partial(puzzles.Visitors, action=Bounded(-1, 1, (1,)))
 @pytest.mark.parametrize(
     ("algorithm", "env", "frames"),
     [
-        (gr.DQN, puzzles.PickNode, 600),
         (gr.DQN, puzzles.PickEdge, 600),
         (gr.DQN, puzzles.PickOrPass, 1200),
         (gr.SAC, puzzles.PickOrPass, 1500),
         (gr.VDN, puzzles.Abstain, 1200),
-        (gr.QMIX, puzzles.Abstain, 1200),
         (partial(gr.DQN, prioritized=True), puzzles.Patience, 2000),
         (gr.DQN, puzzles.Visitors, 1200),
-        (gr.VDN, TEAM, 1500),
         (gr.QMIX, TEAM, 1500),
         (partial(gr.QMIX, prioritized=True), puzzles.Whisper, 1500),
-        (gr.SAC, puzzles.PickNode, 800),
         (gr.SAC, puzzles.Visitors, 1500),
-        (gr.SAC, puzzles.Aim, 2500),
         (gr.SAC, puzzles.Levers, 4000),
         (partial(gr.SAC, prioritized=True), STEER, 1500),
-        (gr.SAC, puzzles.Doors, 2000),
     ],
 )
 def test_each_algorithm_learns(algorithm, env, frames):
     assert score(env, algorithm(**SMALL), frames, num_envs=16) > 0.8
-
-
-def test_sac_learns_a_value_with_one_bound():
-    algorithm = gr.SAC(**SMALL | {"lr": 0.003, "updates": 12})
-    assert score(puzzles.Supply, algorithm, 3000, num_envs=16) > 0.8

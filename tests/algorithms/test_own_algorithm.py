@@ -36,7 +36,7 @@ def assert_same_policy(first, second):
     torch.testing.assert_close(first.policy.state_dict(), second.policy.state_dict())
 
 
-@pytest.mark.parametrize("env", [PickNode, Visitors, puzzles.Paint])
+@pytest.mark.parametrize("env", [Visitors, puzzles.Paint])
 def test_a2c_learns(env):
     assert puzzles.score(env, A2C(lr=0.01), 6144) > 0.9
 

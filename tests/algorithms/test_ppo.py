@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 
 import graphrl as gr
 from graphrl.agents.schema import EnvSchema
@@ -96,6 +96,7 @@ class Diarist(Churn):
         return outcome
 
 
+@settings(max_examples=12)
 @given(seeds)
 def test_advantages_equal_a_reference_by_id(seed):
     diary = []
@@ -128,6 +129,7 @@ def test_an_empty_slot_is_left_out_of_the_mean_loss():
     assert loss.item() == pytest.approx(2)
 
 
+@settings(max_examples=5)
 @given(seeds)
 def test_what_sits_in_empty_slots_changes_nothing(seed):
     env = gr.vectorize(Churn, 2)

@@ -1,5 +1,5 @@
 from functools import partial
-from statistics import median
+from itertools import accumulate
 
 import pytest
 
@@ -15,17 +15,14 @@ def ppo(**changes):
 @pytest.mark.parametrize(
     ("env", "frames"),
     [
-        (puzzles.PickNode, 1000),
         (puzzles.PickEdge, 1000),
         (puzzles.PickOrPass, 3000),
         (puzzles.Pair, 2000),
         (puzzles.Echo, 2000),
         (puzzles.Vote, 4000),
-        (puzzles.Aim, 5000),
         (puzzles.Paint, 1500),
         (puzzles.Mixed, 5000),
         (puzzles.Patience, 2500),
-        (puzzles.Doors, 3000),
         (partial(puzzles.Visitors, "team"), 2000),
     ],
 )
@@ -34,8 +31,9 @@ def test_each_kind_of_action_is_learned(env, frames):
 
 
 def test_a_value_with_one_bound_is_learned():
-    # At this rate, about one seed in ten gets stuck.
-    assert median(score(puzzles.Supply, ppo(), 5000, seed=seed) for seed in range(3)) > 0.85
+    # At this rate, about one seed in ten gets stuck. So two of three must do.
+    learned = (score(puzzles.Supply, ppo(), 5000, seed=seed) > 0.85 for seed in range(3))
+    assert 2 in accumulate(learned)
 
 
 def test_a_continuous_value_for_each_edge_is_learned():

@@ -11,7 +11,7 @@ from torchrl.data import Bounded
 from torchrl.objectives import ClipPPOLoss, DiscreteSACLoss, DQNLoss, QMixerLoss, SACLoss
 
 import graphrl as gr
-from graphrl.algorithms.returns import STEPS
+from graphrl.algorithms.off_policy import STEPS
 from tests.puzzles import Mixed, Patience, PickNode, Visitors
 from tests.support import Churn, Scripted, allocations, learner_of, randomize
 

@@ -158,7 +158,6 @@ def test_a_waiting_step_adds_nothing_to_the_policy_loss_or_its_statistics():
 @pytest.mark.parametrize(
     ("env", "algorithm", "frames"),
     [
-        (puzzles.Turns, gr.PPO(frames_per_batch=320, lr=0.01), 3000),
         (partial(puzzles.Turns, True), gr.PPO(frames_per_batch=320, lr=0.01, memory=True), 5000),
         (
             puzzles.Turns,

@@ -110,7 +110,7 @@ def test_an_episode_without_end_is_refused(monkeypatch):
 def test_the_advantages_and_the_loss_are_those_worked_out_on_paper(monkeypatch):
     fits = []
     monkeypatch.setattr(
-        "graphrl.algorithms.likelihood.LikelihoodLearner.fit", lambda *given: fits.append(given)
+        "graphrl.algorithms.reinforce.LikelihoodLearner.fit", lambda *given: fits.append(given)
     )
     algorithm = gr.REINFORCE(samples=2, frames_per_batch=1, gamma=0.5)
     gr.train(Countdown, algorithm, frames=1, num_envs=4, instances=[1, 3], **TINY)

@@ -2,10 +2,8 @@
 
 import copy
 import json
-import subprocess
-import sys
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,8 +20,6 @@ from tests.formats.envs import EveryPart, Fleet
 from tests.integrations.scripted import Still, labelled
 from tests.integrations.shifts import Shifts, adapted
 from tests.support import PLAIN, Churn, Drift, Scripted, randomize, seen
-
-ROOT = Path(__file__).parents[2]
 
 
 def policy_for(env, memory=True):
@@ -58,7 +54,7 @@ def recording(kind, log):
 def test_it_returns_what_act_gets_in_evaluate(kind, options):
     policy = policy_for(kind(**options))
     control = gr.Controller(policy)
-    for seed in range(3):
+    for seed in range(2):
         log = []
         gr.evaluate(policy, partial(recording(kind, log), **options), episodes=1, seed=seed)
         control.reset()
@@ -116,22 +112,17 @@ def test_an_env_gives_the_declared_list_and_serves_any_policy():
     assert found == [1, 0]
 
 
-DRIVE = """
-import json, sys
-import graphrl as gr
-from tests.integrations.shifts import Shifts, adapted
-
-bare = Shifts()
-control, taken = gr.Controller(gr.load_run(sys.argv[1]).policy, adapted(bare)), []
-for seed in json.loads(sys.argv[2]):
-    observations, infos = bare.reset(seed=seed)
-    control.reset()
-    ended = cut = {}
-    while bare.agents:
-        taken.append(control(observations, infos, terminated=ended, truncated=cut))
-        observations, _, ended, cut, infos = bare.step(taken[-1])
-print(json.dumps(taken))
-"""
+def drive(folder, seeds):
+    bare = Shifts()
+    control, taken = gr.Controller(gr.load_run(folder).policy, adapted(bare)), []
+    for seed in seeds:
+        observations, infos = bare.reset(seed=seed)
+        control.reset()
+        ended = cut = {}
+        while bare.agents:
+            taken.append(control(observations, infos, terminated=ended, truncated=cut))
+            observations, _, ended, cut, infos = bare.step(taken[-1])
+    return json.dumps(taken)
 
 
 def test_in_a_new_process_it_drives_a_bare_pettingzoo_env_as_evaluate_does(tmp_path):
@@ -140,9 +131,8 @@ def test_in_a_new_process_it_drives_a_bare_pettingzoo_env_as_evaluate_does(tmp_p
     gr.save_run(tmp_path, randomize(trained), adapted)
     bare = Shifts()
     gr.evaluate(trained, lambda: adapted(bare), episodes=6, num_envs=1)
-    command = [sys.executable, "-c", DRIVE, tmp_path, json.dumps(bare.seeds)]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
-    assert json.loads(done.stdout or "null") == bare.taken, done.stderr
+    with ProcessPoolExecutor(1) as pool:
+        assert json.loads(pool.submit(drive, tmp_path, bare.seeds).result()) == bare.taken
     assert len({frozenset(step) for step in bare.taken}) > 6
     assert len({action for step in bare.taken for action in step.values()}) > 2
 

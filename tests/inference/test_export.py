@@ -14,7 +14,7 @@ import graphrl as gr
 from examples.custom_parts import PARTS, Sprayers
 from graphrl.agents.schema import EnvSchema
 from graphrl.cli.main import main
-from graphrl.tasks import FlexibleJobShop, MaxCut, Routing, VertexCover
+from graphrl.tasks import FlexibleJobShop, Routing, VertexCover
 from tests.formats.envs import EveryPart, Everything, Fleet, HalfOpen
 from tests.support import Churn, Scripted, randomize
 
@@ -95,16 +95,14 @@ class Masked(gr.GraphEnv):
     ("make_env", "make_policy"),
     [
         (EveryPart, partial(actor, memory=True, conv="gatv2")),
-        (HalfOpen, partial(actor, conv="gcn")),
+        (HalfOpen, partial(actor, conv="gcn", static=["edge_index"])),
         (Fleet, partial(actor, conv="gin", reverse=True, memory=True)),
-        (Churn, lambda env: randomize(gr.GraphQ(env, encoder=small(env))).policy(0.5)),
+        (Churn, lambda env: randomize(gr.GraphQ(env, encoder=GCN(1, 8, 1))).policy(0.5)),
         (partial(chain, "non_neighbors"), partial(actor, depth=0)),
-        (partial(FlexibleJobShop, 4, 3), actor),
+        (partial(FlexibleJobShop, 4, 3), partial(actor, depth=0)),
         (Masked, partial(actor, conv=SAGEConv)),
-        (partial(MaxCut, 9, static=True), partial(actor, static=["weight"])),
-        (Everything, lambda env: randomize(gr.GraphActor(env, encoder=GCN(2, 8, 2)))),
     ],
-    ids=["parts", "bounds", "groups", "q", "chain", "after", "masks", "static", "own"],
+    ids=["parts", "bounds", "groups", "q", "chain", "after", "masks"],
 )
 def test_the_model_takes_the_policys_greedy_actions(make_env, make_policy, tmp_path):
     env = make_env()

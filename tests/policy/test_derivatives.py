@@ -9,8 +9,8 @@ from torch_geometric.explain.algorithm.utils import clear_masks, set_hetero_mask
 
 import graphrl as gr
 from graphrl.policy.actor import Actors
-from graphrl.policy.gnn.adjacency import Adjacency
 from graphrl.policy.gnn.convs import make_conv
+from graphrl.policy.gnn.messages import Adjacency
 from tests.support import RICH, Drift, randomize, rich, steps
 
 FUSED = ["sage", "gin", "gcn"]

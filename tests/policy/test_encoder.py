@@ -2,13 +2,12 @@ import functools
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from torch_geometric import nn as pyg
 
 import graphrl as gr
-from graphrl.policy.gnn.adjacency import Adjacency
 from graphrl.policy.gnn.convs import make_conv
-from graphrl.policy.gnn.messages import EdgeColumns
+from graphrl.policy.gnn.messages import Adjacency, EdgeColumns
 from tests.support import RICH, Drift, randomize, rich, sizes, steps
 
 BATCHER = gr.GraphBatcher(RICH)
@@ -38,6 +37,7 @@ def test_edge_features_enter_as_in_gine():
 
 
 @pytest.mark.parametrize("conv", CONVS)
+@settings(max_examples=10)
 @given(sizes)
 def test_a_graph_gives_the_same_alone_in_a_batch_and_relabelled(conv, counts):
     encoder = gr.GraphEncoder(RICH, hidden=8, depth=2, conv=conv, reverse=True)

@@ -1,6 +1,7 @@
 """Law 10: every declared field can change the policy's output. And fields of any dtype or size."""
 
 import copy
+from itertools import product
 
 import pytest
 import torch
@@ -10,7 +11,6 @@ from torchrl.data import Binary, Bounded, Categorical, MultiCategorical, Unbound
 from torchrl.envs import InitTracker
 
 import graphrl as gr
-from graphrl.policy import columns
 from tests.formats.cases import OwnEncoder
 from tests.formats.envs import EveryPart, Everything, Fleet
 from tests.support import PLAIN, Scripted, allocations, randomize, steps
@@ -48,12 +48,17 @@ def with_field(place, row, value, action, alone):
     return Scripted([gr.Observation(graph, {"a": 0}, features=own)], spec=spec, agents=agents)
 
 
-@pytest.mark.parametrize("kind", ROWS)
-@pytest.mark.parametrize("conv", ["sage", "gatv2", pyg.GraphConv])
-@pytest.mark.parametrize(
-    ("place", "alone"),
-    [("agents", False), *((p, a) for p in ("nodes", "edges", "context") for a in (True, False))],
-)
+PLACES = [("agents", False), *product(("nodes", "edges", "context"), (True, False))]
+CONVS = ["sage", "gatv2", pyg.GraphConv]
+# Only edge fields pass through a layer's own code, so elsewhere the layers take turns.
+CASES = [
+    (kind, conv, *place)
+    for turn, (kind, place) in enumerate(product(ROWS, PLACES))
+    for conv in (CONVS if place == ("edges", False) else [CONVS[turn % 3]])
+]
+
+
+@pytest.mark.parametrize(("kind", "conv", "place", "alone"), CASES)
 def test_every_kind_of_field_in_every_place_changes_the_policy(kind, conv, place, alone):
     row, *values = ROWS[kind]
     first, second = (with_field(place, row, value, Categorical(3), alone) for value in values)
@@ -112,7 +117,7 @@ def test_a_lookup_gives_the_values_and_gradients_of_one_hot_codes(make_env, conv
         return value, torch.autograd.grad(value.sum(), list(critic.parameters()))
 
     looked_up = value_and_gradient()
-    monkeypatch.setattr(columns, "_MOST_ONE_HOT", 1000)
+    monkeypatch.setattr("graphrl.policy.fields._MOST_ONE_HOT", 1000)
     torch.testing.assert_close(looked_up, value_and_gradient(), atol=1e-4, rtol=1e-4)
 
 

@@ -12,10 +12,8 @@ from torch_geometric.data import Data
 from torchrl.data import Categorical
 
 import graphrl as gr
-from graphrl.policy.gnn import fused
-from graphrl.policy.gnn.adjacency import Adjacency
 from graphrl.policy.gnn.convs import make_conv
-from graphrl.policy.gnn.messages import EdgeColumns, EdgeTerms, sum_messages
+from graphrl.policy.gnn.messages import Adjacency, EdgeColumns, EdgeTerms, MessageSum
 from tests.support import allocations, randomize
 
 CONVS = ["sage", "gin", "gcn", "gatv2"]
@@ -50,7 +48,7 @@ def derivatives(encoder, data, order=1):
 
 @pytest.fixture(params=[1, 3])
 def threads(request, monkeypatch):
-    monkeypatch.setattr(fused, "_WORK_PER_THREAD", 1)
+    monkeypatch.setattr("graphrl.policy.gnn.messages._WORK_PER_THREAD", 1)
     torch.set_num_threads(request.param)
     yield
     torch.set_num_threads(1)
@@ -102,7 +100,7 @@ def test_the_compiled_gelu_is_torchs():
     x = torch.cat([torch.linspace(-12, 12, 10_001), torch.tensor([-1e4, 1e4])])[None]
     x.requires_grad_()
     nothing = EdgeColumns([], 1, x).terms(torch.zeros(x.shape[1], 0))
-    ours = sum_messages(Adjacency(torch.zeros(2, 1).long(), 1, 1), x, nothing, None, gelu=True)
+    ours = MessageSum(Adjacency(torch.zeros(2, 1).long(), 1, 1), nothing, None, gelu=True)(x)
     results = ([out, *grad(out.sum(), x)] for out in (ours, torch.nn.functional.gelu(x)))
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-6)
 

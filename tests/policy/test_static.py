@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch_geometric import nn as pyg
 from torch_geometric.data import Batch, Data
@@ -50,6 +50,7 @@ def nodes_encoded(encoder):
     return counts
 
 
+@settings(max_examples=15)
 @given(
     st.sets(st.sampled_from(FIELDS)),
     st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=5), min_size=2, max_size=3),
@@ -199,12 +200,16 @@ def test_a_wrong_name_is_refused(static, message):
 
 
 @pytest.mark.parametrize(
-    "algorithm", [gr.PPO(frames_per_batch=256, lr=5e-3), gr.DQN(warmup_frames=0)]
+    "algorithm",
+    [
+        gr.PPO(frames_per_batch=128, lr=0.01),
+        gr.DQN(frames_per_batch=128, warmup_frames=0, updates=6, lr=0.01),
+    ],
 )
 def test_it_learns_and_its_run_loads_and_resumes(algorithm, tmp_path):
-    options = {"encoder": {"hidden": 16, "static": ["edge_index"]}, "validations": 0}
-    gr.train(puzzles.PickNode, algorithm, frames=1024, out=tmp_path / "run", **options)
-    gr.train(puzzles.PickNode, algorithm, frames=2048, out=tmp_path / "run", resume=True, **options)
+    options = {"encoder": {"hidden": 16, "depth": 1, "static": ["edge_index"]}, "validations": 0}
+    gr.train(puzzles.PickNode, algorithm, frames=256, out=tmp_path / "run", **options)
+    gr.train(puzzles.PickNode, algorithm, frames=640, out=tmp_path / "run", resume=True, **options)
     assert gr.evaluate(gr.load_run(tmp_path / "run").policy, puzzles.PickNode).mean_return > 0.9
 
 

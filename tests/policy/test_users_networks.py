@@ -44,20 +44,20 @@ def test_each_of_pygs_layers_obeys_law_2_or_is_refused_with_what_to_write(name):
         refusal = str(error)
     else:
         return assert_keeps_graphs_apart_and_reads_edges(encoder)
-    assert re.search(rf"conv=lambda .*{name}\(|{name} failed when called with", refusal)
+    assert re.search(rf"conv: {name} .*Pass a function that makes the layer", refusal, re.DOTALL)
 
 
-@pytest.mark.parametrize("name", ["GatedGraphConv", "GINEConv", "GENConv", "GPSConv", "EdgeConv"])
-def test_the_factory_in_a_refusal_works(name):
-    with pytest.raises(ValueError, match="Write a factory") as refusal:
-        gr.GraphEncoder(SPEC, conv=getattr(pyg, name))
-    code = re.search(r"conv=(lambda .*\))\. ", str(refusal.value))[1]
-    code = code.replace("num_layers=...", "num_layers=2").replace("conv=...", "conv=local")
-    local = pyg.GraphConv(8, 8)
-    factory = eval(code, vars(pyg) | {"torch": torch, "local": local})
-    assert_keeps_graphs_apart_and_reads_edges(
-        gr.GraphEncoder(SPEC, hidden=8, depth=1, conv=factory)
-    )
+@pytest.mark.parametrize(
+    ("conv", "cause"),
+    [
+        (pyg.GatedGraphConv, r"does not start with the arguments \(in_channels"),
+        (pyg.ChebConv, "needs other arguments: .*'K'"),
+        (pyg.GENConv, "unless it gets norm=None"),
+    ],
+)
+def test_a_refusal_gives_its_cause(conv, cause):
+    with pytest.raises(ValueError, match=cause):
+        gr.GraphEncoder(SPEC, conv=conv)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,9 @@ def test_the_factory_in_a_refusal_works(name):
         partial(pyg.GATConv, heads=4),
         partial(pyg.ChebConv, K=2),
         partial(pyg.GraphSAGE, num_layers=2),
+        partial(pyg.GENConv, norm=None),
         lambda inputs, outputs: pyg.SAGEConv(-1, 3),
+        lambda inputs, outputs: pyg.GatedGraphConv(outputs, num_layers=2),
         lambda inputs, outputs, edge_dim: pyg.GPSConv(
             inputs, pyg.GATConv(inputs, outputs, edge_dim=edge_dim), norm=None
         ),

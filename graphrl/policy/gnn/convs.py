@@ -1,26 +1,34 @@
-"""The named layers of the default GNN. To add one, write its class and list it in ``_NAMED``.
+"""The layers of the default GNN. To add a named one, write its class and list it in ``_NAMED``.
 
 A layer is built from ``(width, edge_width, bipartite)``, and called with ``(source, target,
-adjacency, edges)``. It has its PyG layer as ``conv``, and three flags:
-
-- ``takes_edges``: it gets the edge fields;
-- ``sends_edges``: they reach the target in full, so the encoder need not embed them as well;
-- ``takes_batch``: it gets the graph of each target as a fifth argument.
+adjacency, edges)``. It has its PyG layer as ``conv``. ``sends_edges`` says whether the edge fields
+reach the target in full, so that the encoder need not embed them as well.
 """
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable
+
+import torch
 from torch import Tensor, nn
 from torch_geometric import nn as pyg
 
-from graphrl.policy.columns import weight_of
-from graphrl.policy.gnn.adjacency import Adjacency
-from graphrl.policy.gnn.custom_convs import ConvFactory, CustomConv
-from graphrl.policy.gnn.messages import EdgeColumns, attend, sum_messages
-from graphrl.ragged.segments import add_rows
+from graphrl.policy.fields import weight_of
+from graphrl.policy.gnn.messages import Adjacency, Attention, EdgeColumns, MessageSum
+from graphrl.policy.probing import evaluating, is_batch_norm
+from graphrl.ragged.segments import Segments, add_rows
+
+ConvFactory = Callable[..., nn.Module]
+
+_HOW_TO_FIT = (
+    "Pass a function that makes the layer, such as conv=lambda inputs, outputs: "
+    "GatedGraphConv(outputs, num_layers=2). With a parameter edge_dim, it also gets the width of "
+    "the edge features. A layer that needs other inputs belongs in an encoder of your own."
+)
 
 
-def explanation_mask(conv: nn.Module, adjacency: Adjacency, like: Tensor) -> Tensor | None:
+def explanation_mask(conv: object, adjacency: Adjacency, like: Tensor) -> Tensor | None:
     """The ``[edges, 1]`` weights that PyG's ``set_masks`` has put on a layer, if any."""
     if not (isinstance(conv, pyg.MessagePassing) and conv.explain):
         return None
@@ -34,8 +42,7 @@ class _Summing(nn.Module):
     PyG's layer ignores edge features. Here they enter each message, as they do in GINE.
     """
 
-    takes_edges = sends_edges = True
-    takes_batch = False
+    sends_edges = True
 
     def __init__(self, conv: pyg.MessagePassing, width: int, edge_width: int) -> None:
         super().__init__()
@@ -49,7 +56,7 @@ class _Summing(nn.Module):
         mask = self._mask(x, adjacency)
         if self.embed is not None:
             terms = edges.terms(weight_of(self.embed))
-            return sum_messages(adjacency, x + self.embed.bias, terms, mask)
+            return MessageSum(adjacency, terms, mask)(x + self.embed.bias)
         return adjacency.sum(x) if mask is None else adjacency.collect(adjacency.send(x) * mask)
 
 
@@ -99,7 +106,6 @@ class _Gcn(_Summing):
 
 
 class _Gatv2(nn.Module):
-    takes_edges, takes_batch = True, False
     sends_edges = False  # they only shift its attention, which does nothing for a lone edge
 
     def __init__(self, width: int, edge_width: int, bipartite: bool) -> None:
@@ -120,9 +126,8 @@ class _Gatv2(nn.Module):
         conv = self.conv
         x, queries = conv.lin_l(source), conv.lin_r(target)
         weight = x.new_zeros(x.shape[1], 0) if conv.lin_edge is None else weight_of(conv.lin_edge)
-        mask = explanation_mask(conv, adjacency, x)
-        mean = attend(adjacency, x, queries, edges.terms(weight), conv.att[0], mask)
-        return mean + conv.bias + conv.res(target)
+        attend = Attention(adjacency, edges.terms(weight), explanation_mask(conv, adjacency, x))
+        return attend(x, queries, conv.att[0]) + conv.bias + conv.res(target)
 
 
 _NAMED: dict[str, ConvFactory] = {"sage": _Sage, "gin": _Gin, "gatv2": _Gatv2, "gcn": _Gcn}
@@ -137,3 +142,101 @@ def make_conv(conv: str | ConvFactory, width: int, edge_width: int, bipartite: b
             f"from (in_channels, out_channels); got {conv!r}."
         )
     return CustomConv(conv, width, edge_width, bipartite)
+
+
+class CustomConv(nn.Module):
+    """The layer that ``factory`` makes. If its output has another width, that is projected."""
+
+    sends_edges = False
+
+    def __init__(self, factory: ConvFactory, width: int, edge_width: int, bipartite: bool) -> None:
+        super().__init__()
+        self._bipartite = bipartite
+        self.takes_edges = bool(edge_width) and "edge_dim" in inspect.signature(factory).parameters
+        self.conv = _build(factory, width, {"edge_dim": edge_width} if self.takes_edges else {})
+        if bipartite and getattr(self.conv, "add_self_loops", False):
+            raise ValueError("A layer that joins two node types needs add_self_loops=False.")
+        inputs = list(inspect.signature(self.conv.forward).parameters)
+        self._takes_batch = "batch" in inputs
+        self._edges_by_name = "edge_attr" in inputs or inputs[2:3] == ["batch"]
+        self.narrow: nn.Module = nn.Identity()
+        if (found := self._try_out(width, edge_width)) != width:
+            self.narrow = nn.Linear(found, width)
+
+    def forward(
+        self, source: Tensor, target: Tensor, adjacency: Adjacency, edges: EdgeColumns
+    ) -> Tensor:
+        is_exporting = torch.compiler.is_exporting()
+        if not is_exporting and not len(target):  # many layers fail on this
+            return target
+        inputs, named = [adjacency.edge_index], {}
+        if self.takes_edges and self._edges_by_name:
+            named["edge_attr"] = edges.in_full
+        elif self.takes_edges:
+            inputs.append(edges.in_full)
+        if self._takes_batch and adjacency.by_graph is not None:
+            named["batch"] = batch = adjacency.by_graph.segment_ids
+            if not is_exporting:  # attention over a graph without nodes would give NaN
+                named["batch"] = batch.unique_consecutive(return_inverse=True)[1]
+        x = (source, target) if self._bipartite else source
+        return self.narrow(self.conv(x, *inputs, **named))
+
+    def _try_out(self, width: int, edge_width: int) -> int:
+        """Check that a graph's output is the same alone and in a batch, and return its width."""
+        name = type(self.conv).__name__
+        try:
+            with evaluating(self):
+                alone, batched = (self._run(count, width, edge_width) for count in (1, 2))
+                same = torch.allclose(alone, batched[: len(alone)], rtol=1e-3, atol=1e-3)
+                _, found = alone.shape
+        except Exception as error:
+            inputs = "(source, target), edge_index" if self._bipartite else "x, edge_index"
+            inputs += ", edge_attr" if self.takes_edges else ""
+            raise ValueError(
+                f"conv: {name} failed when called with ({inputs}): {error!r}. {_HOW_TO_FIT}"
+            ) from error
+        if not same:
+            raise ValueError(
+                f"conv: the output of {name} for a graph depends on the other graphs of its "
+                "batch, or on chance. Give its forward a `batch` parameter, and keep the graphs "
+                "apart with that."
+            )
+        return found
+
+    def _run(self, count: int, width: int, edge_width: int) -> Tensor:
+        """The output for the first ``count`` of two small graphs, the second with larger values."""
+        weight = next(self.conv.parameters(), torch.empty(0))
+        generator = torch.Generator().manual_seed(0)
+
+        def draw(rows: int, columns: int) -> Tensor:
+            both = torch.rand(2, rows, columns, generator=generator)
+            both[1] += 2
+            return both[:count].flatten(0, 1).to(weight.device, weight.dtype)
+
+        edge_index = torch.tensor([[0, 1, 2, 2, 3, 4, 5, 6, 7, 7], [1, 2, 0, 3, 1, 5, 5, 5, 5, 4]])
+        graphs = Segments(torch.full((count,), 4, device=weight.device), 4 * count)
+        edge_index = edge_index[:, : 5 * count].to(weight.device)
+        adjacency = Adjacency(edge_index, graphs.total, graphs.total, graphs)
+        source, target, edges = draw(4, width), draw(4, width), draw(5, edge_width)
+        return self(source, target, adjacency, EdgeColumns([edges], len(edges), edges))
+
+
+def _build(factory: ConvFactory, width: int, options: dict[str, int]) -> nn.Module:
+    kind = getattr(factory, "func", factory)  # of a partial
+    if not (inspect.isclass(kind) and kind.__init__.__module__.startswith("torch_geometric")):
+        return factory(width, width, **options)
+
+    def refusal(cause: str) -> ValueError:
+        return ValueError(f"conv: {kind.__name__} {cause}. {_HOW_TO_FIT}")
+
+    # PyG's classes take widths and counts in the same places, and would accept one for the other.
+    first_two = list(inspect.signature(factory).parameters)[:2]
+    if first_two not in (["in_channels", "out_channels"], ["in_channels", "hidden_channels"]):
+        raise refusal("does not start with the arguments (in_channels, out_channels)")
+    try:
+        layer = factory(width, width, **options)
+    except TypeError as error:
+        raise refusal(f"needs other arguments: {error}") from error
+    if "norm" not in getattr(factory, "keywords", ()) and any(map(is_batch_norm, layer.modules())):
+        raise refusal("normalises over the batch unless it gets norm=None")
+    return layer

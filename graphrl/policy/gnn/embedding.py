@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from graphrl.batching.graphs import Graphs
-from graphrl.policy.columns import Columns, join, pointed_at, project, weight_of
-from graphrl.policy.fields import FieldReader
-from graphrl.policy.gnn.adjacency import Adjacency
-from graphrl.policy.gnn.messages import EdgeColumns, sum_messages
+from graphrl.policy.fields import Columns, FieldReader, join, pointed_at, project, weight_of
+from graphrl.policy.gnn.messages import Adjacency, EdgeColumns, MessageSum
 from graphrl.ragged.segments import add_rows
 from graphrl.specs.fields import EdgeType, Field, GraphSchema, Key
 
@@ -45,9 +43,9 @@ class GraphInputs:
         self.masks: list[Tensor | None] = [None] * len(routes)
         self._edges: dict[EdgeType, EdgeColumns] = {}
 
-    def columns(self, fields: Sequence[Field], lookups: bool = True) -> list[Columns]:
+    def columns(self, fields: Sequence[Field]) -> list[Columns]:
         values, dtype = self.graphs.values, self.like.dtype
-        return [self.reader.columns(f.key, values[f.key], dtype, lookups) for f in fields]
+        return [self.reader.columns(f.key, values[f.key], dtype) for f in fields]
 
     def edge_columns(self, route: Route, fields: Sequence[Field]) -> EdgeColumns:
         if route.edge_type not in self._edges:
@@ -68,7 +66,8 @@ class GraphInputs:
 def _adjacency(graphs: Graphs, route: Route) -> Adjacency:
     edges = graphs.edges(route.edge_type)
     sources, targets = graphs.segments[route.source], graphs.segments[route.target]
-    return Adjacency(edges.flip(0) if route.reversed else edges, sources.total, targets.total)
+    edges = edges.flip(0) if route.reversed else edges
+    return Adjacency(edges, sources.total, targets.total, targets)
 
 
 class _ContextReference(nn.Module):
@@ -145,10 +144,9 @@ class NodeEmbedding(nn.Module):
         for field, layer in zip(self._node_pointers, self.pointers, strict=True):
             pointed = pointed_at(alone[str(field.target)], values[field.key])
             state[str(field.owner)] = state[str(field.owner)] + layer(pointed)
-        for number, layer in self.edge_inputs.items():
-            name = self.routes[int(number)].target
-            assert isinstance(layer, nn.Linear)
-            state[name] = state[name] + self._embed_edges(inputs, int(number), layer, alone)
+        for number in map(int, self.edge_inputs):
+            name = self.routes[number].target
+            state[name] = state[name] + self._embed_edges(inputs, number, alone)
         if self.context is None:
             return state
         context = project(self.context, join(inputs.columns(self._context_fields)))
@@ -170,12 +168,11 @@ class NodeEmbedding(nn.Module):
         layers = zip(columns, self.inputs, strict=True)
         return {name: project(layer, join(columns[name])) for name, layer in layers}
 
-    def _embed_edges(
-        self, inputs: GraphInputs, number: int, layer: nn.Linear, nodes: States
-    ) -> Tensor:
+    def _embed_edges(self, inputs: GraphInputs, number: int, nodes: States) -> Tensor:
         """The mean of a layer on each edge's fields, its source and the nodes that it points at."""
         route, fields = self.routes[number], self._edge_fields[number]
         edges, adjacency = inputs.edge_columns(route, fields), inputs.adjacencies[number]
+        layer = cast(nn.Linear, self.edge_inputs[str(number)])
         whole = weight_of(layer)
         terms = edges.terms(whole[:, : edges.width])
         for_source, *for_pointers = whole[:, edges.width :].split(self._hidden, 1)
@@ -189,7 +186,7 @@ class NodeEmbedding(nn.Module):
             terms = terms.plus_rows(targets @ weight.T, rows)
         sent = nn.functional.linear(nodes[route.source], for_source, layer.bias)
         # GELU, because weights of zero would get no gradient through a ReLU.
-        total = sum_messages(adjacency, sent, terms, inputs.masks[number], gelu=True)
+        total = MessageSum(adjacency, terms, inputs.masks[number], gelu=True)(sent)
         return adjacency.to_mean(total)
 
 

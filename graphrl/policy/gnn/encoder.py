@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch_geometric.data import Data, HeteroData
 
 from graphrl.batching.graphs import Graphs
-from graphrl.policy.columns import Columns, join
 from graphrl.policy.fields import FieldFactory, FieldReader
-from graphrl.policy.gnn.convs import explanation_mask, make_conv
-from graphrl.policy.gnn.custom_convs import ConvFactory, CustomConv
+from graphrl.policy.gnn.convs import ConvFactory, CustomConv, explanation_mask, make_conv
 from graphrl.policy.gnn.embedding import GraphInputs, NodeEmbedding, Route, States, by_type
-from graphrl.policy.gnn.messages import EdgeColumns
 from graphrl.policy.gnn.static import DynamicNetwork, EncodeOnce, Snapshot
 from graphrl.policy.probing import batch_dependence
 from graphrl.settings import as_names, require_known
@@ -58,7 +55,7 @@ class GraphEncoder(nn.Module):
         depth: the number of message-passing layers.
         conv: ``"sage"``, ``"gin"``, ``"gatv2"``, ``"gcn"``, or a PyG layer class or function,
             called with ``(hidden, hidden)`` and with ``edge_dim`` if it has that parameter.
-            A layer that does not fit is refused, with the function to write.
+            A layer that does not fit is refused, with the reason.
         reverse: also pass messages against the edges, with weights of their own.
         fields: gives a field its own module, such as a CNN or an embedding. Each entry is a
             function from the spec of one row to a module from ``[rows, *shape]`` to
@@ -110,17 +107,20 @@ class GraphEncoder(nn.Module):
             [field for field in schema.edges[route.edge_type] if field.key in passed]
             for route in self._routes
         ]
-        self.convs: Any = nn.ModuleList(self._make_layer(conv, hidden) for _ in range(depth))
-        self.updates: Any = nn.ModuleList(
-            nn.ModuleList(nn.Linear(hidden, hidden) for _ in schema.nodes) for _ in range(depth)
-        )
-        self.norms: Any = nn.ModuleList(
-            nn.ModuleList(nn.LayerNorm(hidden) for _ in schema.nodes) for _ in range(depth + 1)
-        )
-        self.fields.for_users_code |= self._edge_keys_for_users_layers()
+        layers = nn.ModuleList(self._make_layer(conv, hidden) for _ in range(depth))
+        self.convs = cast(list[_Layer], layers)
+        self.updates = _for_each_type(schema, depth, lambda: nn.Linear(hidden, hidden))
+        self.norms = _for_each_type(schema, depth + 1, lambda: nn.LayerNorm(hidden))
 
+        unsent = []  # the routes whose layers may not pass on all that their edges hold
+        for number, layer in enumerate(self.convs[0].values() if depth else ()):
+            on_edges = self._edge_fields[number]
+            if any(field.target or not layer.sends_edges for field in on_edges):
+                unsent.append(number)
+            if isinstance(layer, CustomConv) and layer.takes_edges:  # perhaps for weights
+                self.fields.for_users_code |= {field.key for field in on_edges}
         widths = {key: width for key, width in self.fields.widths.items() if key in passed}
-        self.embedding = NodeEmbedding(schema, widths, self._routes, self._unsent_routes(), hidden)
+        self.embedding = NodeEmbedding(schema, widths, self._routes, unsent, hidden)
         changing = {key: width for key, width in self.fields.widths.items() if key not in passed}
         self.dynamic = DynamicNetwork(schema, changing, self._routes, hidden) if static else None
         self._encode_once = EncodeOnce(passed)
@@ -131,25 +131,6 @@ class GraphEncoder(nn.Module):
             edge_width = sum(self.fields.widths[field.key] for field in fields)
             convs.append(make_conv(conv, hidden, edge_width, route.source != route.target))
         return _Layer(self._routes, convs)
-
-    def _edge_keys_for_users_layers(self) -> set[Key]:
-        """The edge fields that a layer of the user's gets, and perhaps takes for weights."""
-        keys: set[Key] = set()
-        if self.convs:
-            for conv, fields in zip(self.convs[0].values(), self._edge_fields, strict=True):
-                if isinstance(conv, CustomConv) and conv.takes_edges:
-                    keys |= {field.key for field in fields}
-        return keys
-
-    def _unsent_routes(self) -> list[int]:
-        """The numbers of the routes whose layers may not pass on all that their edges hold."""
-        if not self.convs:
-            return []
-        return [
-            number
-            for number, fields in enumerate(self._edge_fields)
-            if any(field.target or not self.convs[0][number].sends_edges for field in fields)
-        ]
 
     def forward(self, data: Data | HeteroData) -> Tensor | dict[str, Tensor]:
         """``[nodes, hidden]`` embeddings; for a heterogeneous graph, a dict of them by type."""
@@ -176,7 +157,7 @@ class GraphEncoder(nn.Module):
         return bool(is_noisy or vars(module).get("_explain"))
 
     def _inputs(self, graphs: Graphs, routes: Sequence[Route]) -> GraphInputs:
-        like = self.norms[0][0].weight
+        like = cast(Tensor, self.norms[0][0].weight)
         inputs = GraphInputs(graphs, self.fields, routes, like)
         if self.convs:
             convs = dict(zip(self._routes, self.convs[0].values(), strict=True))
@@ -190,18 +171,14 @@ class GraphEncoder(nn.Module):
         """Each layer adds ``update(relu(sum of conv(norm(state))))`` to the state."""
         inputs = self._inputs(graphs, self._routes)
         state = self.embedding(inputs)
-        edges = [self._edge_features(inputs, number) for number in range(len(self._routes))]
+        routes = list(zip(self._routes, inputs.adjacencies, self._edge_fields, strict=True))
         *norms, last_norms = self.norms
         for layer, norm, update in zip(self.convs, norms, self.updates, strict=True):
             normed = by_type(norm, state)
             received: States = {}
-            for conv, route, adjacency, features in zip(
-                layer.values(), self._routes, inputs.adjacencies, edges, strict=True
-            ):
-                batch = [graphs.segments[route.target].segment_ids] if conv.takes_batch else []
-                message = conv(
-                    normed[route.source], normed[route.target], adjacency, features, *batch
-                )
+            for conv, (route, adjacency, fields) in zip(layer.values(), routes, strict=True):
+                edges = inputs.edge_columns(route, fields)
+                message = conv(normed[route.source], normed[route.target], adjacency, edges)
                 if route.target in received:
                     message = message + received[route.target]
                 received[route.target] = message
@@ -209,13 +186,12 @@ class GraphEncoder(nn.Module):
             state = {name: state[name] + changes[name] for name in state}
         return by_type(last_norms, state)
 
-    def _edge_features(self, inputs: GraphInputs, number: int) -> EdgeColumns | Columns | None:
-        """What the layers of one route get."""
-        if not (self.convs and (first := self.convs[0][number]).takes_edges):
-            return None
-        if isinstance(first, CustomConv):
-            return join(inputs.columns(self._edge_fields[number], lookups=False))
-        return inputs.edge_columns(self._routes[number], self._edge_fields[number])
+
+def _for_each_type(
+    schema: GraphSchema, depth: int, make: Callable[[], nn.Module]
+) -> list[nn.ModuleList]:
+    layers = (nn.ModuleList(make() for _ in schema.nodes) for _ in range(depth))
+    return cast(list[nn.ModuleList], nn.ModuleList(layers))
 
 
 def types_behind(encoder: GraphEncoder, types: set[str]) -> set[str]:

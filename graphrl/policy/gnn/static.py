@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from graphrl.batching.collate import shift_references
 from graphrl.batching.graphs import Graphs
 from graphrl.policy.gnn.embedding import GraphInputs, NodeEmbedding, Route, States, by_type
-from graphrl.policy.gnn.fused import is_transformed
-from graphrl.policy.probing import has_hooks
+from graphrl.policy.probing import has_hooks, is_transformed
 from graphrl.ragged.segments import Segments
 from graphrl.ragged.store import Store
 from graphrl.specs.fields import Field, GraphSchema, Key, as_array
@@ -88,8 +87,8 @@ class EncodeOnce:
         Without a ``snapshot`` of its layers, nothing is taken from the last call or kept.
         """
         fields = [f for f in graphs.schema.fields if f.key in self._keys or f.role == "edge_index"]
-        needs_own_gradients = any(graphs.values[field.key].requires_grad for field in fields)
-        if is_transformed() or needs_own_gradients or not _are_apart(graphs, fields):
+        needs_gradients = any(graphs.values[field.key].requires_grad for field in fields)
+        if is_transformed() or needs_gradients or not _are_apart(graphs, fields):
             return encode(graphs)
         stores = {field.key: _by_graph(graphs, field) for field in fields}
         contents = _contents(graphs, stores.values())

@@ -1,0 +1,264 @@
+"""Value networks: of a state, of discrete options, of a continuous action, and of a team."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Literal
+
+import torch
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+from torchrl.envs import EnvBase
+
+from graphrl.agents.core import AgentGroup, AgentRows
+from graphrl.agents.legal import LegalActions
+from graphrl.agents.schema import EnvSchema
+from graphrl.policy.actor import in_slots, padded
+from graphrl.policy.choosing import PartChoice, greedy
+from graphrl.policy.distributions import Choices
+from graphrl.policy.fields import join, output_layer, project
+from graphrl.policy.heads import HeadFactory
+from graphrl.policy.policy import Policy, require_one_choice
+from graphrl.policy.steps import FlatSteps, GraphModule
+from graphrl.policy.trunk import ReadoutFactory, Trunk, feature_reader, read_features
+
+
+class GraphCritic(GraphModule):
+    """A GNN value function. It writes ``"state_value"``, which is zero in empty slots.
+
+    Args:
+        env: an env with a graph spec among its observations.
+        group: the group to evaluate, if the env has several.
+        encoder: a module from a PyG batch to node embeddings; by default a ``GraphEncoder``.
+        centralized: let each agent's value also see the pooled graph and team (MAPPO), and not
+            only its own node (IPPO).
+        pooling: ``"sum"`` adds a term for each node. That suits returns that grow with the
+            graph, as in combinatorial search.
+        readout: as in :class:`GraphActor`.
+
+    Examples:
+        >>> from graphrl.tasks import Swarm
+        >>> env = gr.vectorize(Swarm, num_envs=2)
+        >>> gr.GraphCritic(env)(env.rollout(3))["agents", "state_value"].shape
+        torch.Size([2, 3, 10, 1])
+
+        That is ``[envs, time, capacity, 1]``. For a single agent it is ``[envs, time, 1]``.
+    """
+
+    def __init__(
+        self,
+        env: EnvBase | EnvSchema,
+        *,
+        group: str | None = None,
+        encoder: nn.Module | None = None,
+        centralized: bool = True,
+        pooling: Literal["mean", "sum"] = "mean",
+        readout: ReadoutFactory | None = None,
+    ) -> None:
+        super().__init__()
+        if pooling not in ("mean", "sum"):
+            raise ValueError(f"pooling must be 'mean' or 'sum', got {pooling!r}.")
+        env_schema = EnvSchema.of(env)
+        self.group = env_schema.group(group)
+        self.trunk = trunk = Trunk(env_schema, self.group, encoder, centralized, readout)
+        self._summed = list(env_schema.graph.nodes) if pooling == "sum" else []
+        widths = [trunk.width, *(trunk.widths[name] for name in self._summed)]
+        self.terms = nn.ModuleList(
+            nn.Sequential(nn.Linear(width, trunk.width), nn.ReLU(), output_layer(trunk.width, 1))
+            for width in widths
+        )
+        self.register_buffer("shift", torch.zeros(()))
+        self.register_buffer("scale", torch.ones(()))
+        # An agent that waits gets a learned mark, and counts in the mean of its team.
+        self.waiting = None if self.group.name is None else nn.Parameter(torch.zeros(trunk.width))
+        self.register_buffer("idle_weight", torch.tensor(float(self.group.may_wait)))
+        self.in_keys = env_schema.in_keys(self.group)
+        self.out_keys = [self.group.key("state_value")]
+
+    shift: Tensor
+    scale: Tensor
+    idle_weight: Tensor
+
+    def values(self, flat: FlatSteps) -> Tensor:
+        """``[agents]``: the value of each present agent."""
+        agents, encoded = flat.agents(self.trunk), flat.encoded(self.trunk)
+        hidden = self.trunk(agents, encoded, self.idle_weight).hidden
+        if self.waiting is not None:
+            hidden = hidden + self.waiting * ~agents.acts.unsqueeze(-1)
+        of_agents, *of_nodes = self.terms
+        value = of_agents(hidden)
+        for term, name in zip(of_nodes, self._summed, strict=True):
+            # Divided so that a graph of ordinary size starts with ordinary gradients.
+            value = value + agents.graphs.segments[name].sum(term(encoded[name]))[agents.graph] / 16
+        return value.squeeze(-1) * self.scale + self.shift
+
+    def write(self, flat: FlatSteps, explore: bool) -> FlatSteps:
+        values = self.values(flat).unsqueeze(-1)
+        flat.steps.set(self.out_keys[0], flat.agents(self.trunk).place(values))
+        return flat
+
+    @torch.no_grad()
+    def rescale(self, shift: Tensor, scale: Tensor) -> None:
+        """Change the units in which the network works, and keep its outputs (PopArt)."""
+        outputs = [term[-1] for term in self.terms]  # type: ignore[index]
+        for layer in outputs:
+            layer.weight *= self.scale / scale
+            layer.bias *= self.scale / scale
+        outputs[0].bias += (self.shift - shift) / scale
+        self.shift.copy_(shift)
+        self.scale.copy_(scale)
+
+
+class GraphQ(GraphModule):
+    """A GNN action-value function, for TorchRL's ``DQNLoss`` and ``QMixerLoss``.
+
+    It writes the greedy ``"action"``, its ``"chosen_action_value"``, and ``"action_value"``,
+    padded to the largest graph of the call with -1e9 for what is illegal. An agent without
+    options, as in a final graph, gets zeros. Passing is the last column. To collect, use
+    :meth:`policy`.
+
+    Args:
+        env: an env whose action is ``SelectNode``, ``SelectEdge`` or one ``Categorical``.
+        group: the group to act for, if the env has several.
+        encoder: a module from a PyG batch to node embeddings; by default a ``GraphEncoder``.
+        heads: as in :class:`GraphActor`, with action values for logits.
+        readout: as in :class:`GraphActor`.
+
+    Examples:
+        >>> from graphrl.tasks import VertexCover
+        >>> env = VertexCover(nodes=12, num_envs=4)
+        >>> q = GraphQ(env)
+        >>> q(env.rollout(2, q.policy(epsilon=0.1)))["chosen_action_value"].shape
+        torch.Size([4, 2, 1])
+    """
+
+    action_space = "categorical"
+
+    def __init__(
+        self,
+        env: EnvBase | EnvSchema,
+        *,
+        group: str | None = None,
+        encoder: nn.Module | None = None,
+        heads: Mapping[str, HeadFactory] | None = None,
+        readout: ReadoutFactory | None = None,
+    ) -> None:
+        super().__init__()
+        env_schema = EnvSchema.of(env)
+        self.group = env_schema.group(group)
+        require_one_choice(self.group, "GraphQ")
+        self.network = Policy(Trunk(env_schema, self.group, encoder, readout=readout), "q", heads)
+        self.in_keys = env_schema.in_keys(self.group)
+        names = ("action", "action_value", "chosen_action_value")
+        self.out_keys = [self.group.key(name) for name in names]
+
+    def values(
+        self, flat: FlatSteps, *, turns: bool = False
+    ) -> tuple[AgentRows, LegalActions, Tensor]:
+        """The present agents, their legal options as one list, and the value of each option.
+
+        With ``turns``, an agent that waits has one option, which is to pass.
+        """
+        agents, encoded = flat.agents(self.network.trunk), flat.encoded(self.network.trunk)
+        return agents, *self.network.action_values(agents, encoded, turns)
+
+    def write(self, flat: FlatSteps, explore: bool) -> FlatSteps:
+        agents, options, values = self.values(flat)
+        outputs = (
+            agents.place(options.best(values.detach())),
+            padded(agents, self.group.parts[0], options, values),
+            agents.place(options.choices.max(values).unsqueeze(-1)),
+        )
+        for key, value in zip(self.out_keys, outputs, strict=True):
+            flat.steps.set(key, value)
+        return flat
+
+    def policy(self, epsilon: float = 0.0) -> TensorDictModuleBase:
+        """A policy that shares these weights and writes only ``"action"``.
+
+        Each agent takes a random legal action with probability ``epsilon``, except under
+        ``ExplorationType.DETERMINISTIC``. To anneal, call ``policy.epsilon.fill_(value)``.
+        """
+        if not 0 <= epsilon <= 1:
+            raise ValueError(f"epsilon must be from 0 to 1, got {epsilon}.")
+        return QActor(self, epsilon)
+
+
+class QActor(GraphModule):
+    """Acts on the values of a :class:`GraphQ`."""
+
+    epsilon: Tensor
+
+    def __init__(self, q: GraphQ, epsilon: float) -> None:
+        super().__init__()
+        self.q = q
+        device = q.network.trunk.mix.weight.device
+        self.register_buffer("epsilon", torch.tensor(float(epsilon), device=device))
+        self.in_keys, self.out_keys = q.in_keys, q.out_keys[:1]
+
+    @torch.no_grad()
+    def write(self, flat: FlatSteps, explore: bool) -> FlatSteps:
+        network = self.q.network
+        agents, encoded = flat.agents(network.trunk), flat.encoded(network.trunk)
+        choose = self._epsilon_greedy if explore else greedy
+        values = network.distribution(agents, encoded).decide(choose).values
+        flat.steps.set(self.out_keys[0], in_slots(agents, values))
+        return flat
+
+    def _epsilon_greedy(self, choice: PartChoice) -> Tensor:
+        assert isinstance(choice.distribution, Choices)
+        options, scores = choice.distribution.options, choice.distribution.scores
+        wanders = torch.rand(len(choice.agents), device=scores.device) < self.epsilon
+        return options.best(torch.rand_like(scores).where(options.choices.spread(wanders), scores))
+
+
+class ContinuousQ(nn.Module):
+    """The value of each agent's continuous action."""
+
+    def __init__(self, trunk: Trunk) -> None:
+        super().__init__()
+        self.trunk = trunk
+        width, actions = trunk.width, sum(part.spec.shape.numel() for part in trunk.group.parts)
+        layers: list[nn.Module] = [nn.Linear(width + actions, 2 * width), nn.ReLU()]
+        self.head = nn.Sequential(*layers, nn.Linear(2 * width, width), nn.ReLU())
+        self.out = output_layer(width, 1)
+
+    def embed(self, flat: FlatSteps) -> Tensor:
+        """``[agents, width]``, which serves for any number of actions."""
+        return self.trunk(flat.agents(self.trunk), flat.encoded(self.trunk)).hidden
+
+    def forward(self, hidden: Tensor, action: Tensor) -> Tensor:
+        """``[agents]`` values of an ``[agents, values]`` action, whose parts are side by side."""
+        return self.out(self.head(torch.cat([hidden, action.to(hidden.dtype)], 1))).squeeze(-1)
+
+
+class MonotonicMixer(nn.Module):
+    """QMIX's value of a team. An agent's weights come from its node, so their number is free.
+
+    ``trunk`` is that of a single agent, which sees the whole graph.
+    """
+
+    def __init__(self, trunk: Trunk, group: AgentGroup) -> None:
+        super().__init__()
+        self.trunk, self.group, width = trunk, group, trunk.width
+        self.own_features = feature_reader(trunk.env_schema, group, trunk.encoder)
+        personal = trunk.widths[group.node_type] + sum(self.own_features.widths.values())
+        self.agent_weights = nn.Linear(personal + width, width)
+        self.team_weights = nn.Linear(width, 2 * width)
+        self.base = nn.Sequential(nn.Linear(width, width), nn.ReLU(), output_layer(width, 1))
+
+    def normalize(self, users_code: bool) -> None:
+        self.trunk.normalize(users_code)
+        self.own_features.normalize(users_code)
+
+    def forward(self, flat: FlatSteps, agents: AgentRows, values: Tensor) -> Tensor:
+        """From ``[agents]`` values to ``[steps]`` ones. Only the agents that act count."""
+        encoded = flat.encoded(self.trunk)
+        state = self.trunk(flat.agents(self.trunk), encoded).hidden
+        inputs = [encoded[self.group.node_type][agents.node], state[agents.graph]]
+        features = read_features(self.own_features, agents, state.dtype)
+        shares = project(self.agent_weights, join([*inputs, *features])).abs()
+        bias, weights = self.team_weights(state).chunk(2, -1)
+        terms = shares * values.where(agents.acts, 0).unsqueeze(-1)
+        hidden = bias.index_add(0, agents.graph, terms)
+        return (nn.functional.elu(hidden) * weights.abs()).mean(-1) + self.base(state).squeeze(-1)
