@@ -1,42 +1,53 @@
-"""``graphrl eval``."""
+"""``graphrl eval``, on new episodes or on files."""
 
 from __future__ import annotations
 
-import csv
 import json
 import re
+import sys
 from argparse import Namespace
 from pathlib import Path
+from statistics import fmean
+from typing import Any
 
-from rich.console import Console
+import numpy as np
+import torch
 from torchrl.envs import EnvBase
 
-from graphrl.cli.output import instance_name, table, with_error
+from graphrl.cli.output import print_table, with_error
 from graphrl.cli.runs import open_run
-from graphrl.cli.solve import solve_files
 from graphrl.envs.hooks import HasBaseline, Problem, has_solutions
-from graphrl.envs.instances import InstanceList, list_files, read_file_instance, try_out
+from graphrl.envs.instances import (
+    InstanceList,
+    list_files,
+    noting_instance,
+    read_file_instance,
+    try_out,
+)
 from graphrl.envs.random_policy import RandomPolicy
 from graphrl.envs.vectorize import bare_envs, vectorized
 from graphrl.errors import InputError
-from graphrl.inference.episode_stats import Evaluation
+from graphrl.inference.episode_stats import Evaluation, standard_error
 from graphrl.inference.evaluation import evaluate
 from graphrl.inference.fixed import FixedActor, with_fixed
 from graphrl.inference.play import MakeEnv
+from graphrl.inference.solving import solve
 from graphrl.policy.actor import members_of
 from graphrl.policy.steps import PolicyLike
 from graphrl.settings import parameters_of
+
+_BUDGETS = ("samples", "seconds")
+_READING = ("columns", "format")  # these flags go to read_instance
+_JSON_FIELDS = ("objective", "solution", "seconds", "baseline")
 
 
 def run(arguments: Namespace) -> None:
     inputs = arguments.inputs
     overrides = [i for i in inputs if re.match(r"[\w.]+=", i) and not Path(i).exists()]
     files = list_files(name for name in inputs if name not in overrides)
-    if (budget := _budget_flag(arguments)) and not files:
-        raise InputError(f"{budget} is for files. Use --episodes to play more episodes.")
-    options = _reading_options(arguments)
-    if options and not files:
-        raise InputError(f"--{next(iter(options))} is for files.")
+    for flag in () if files else _flags_set(arguments, *_BUDGETS, *_READING):
+        advice = " Use --episodes to play more episodes." if flag in _BUDGETS else ""
+        raise InputError(f"--{flag} is for files.{advice}")
     if arguments.render is not None and len(files) > 1:
         raise InputError("--render takes one file, or no file to film an episode.")
     if arguments.render is not None and not arguments.render.parent.is_dir():
@@ -49,21 +60,19 @@ def run(arguments: Namespace) -> None:
         problem = _as_problem(bare_envs(single)[0], arguments)
         if has_solutions(problem):
             if any(assignment.startswith("env_args") for assignment in overrides):
-                raise InputError(
-                    "env_args shape generated instances, so they do not go with files."
-                )
-            solve_files(result.policy, env, problem, files, options, arguments)
+                raise InputError("env_args shape random instances, so they do not go with files.")
+            _solve_files(result.policy, env, problem, files, arguments)
             return
-        read = [read_file_instance(problem, file, **options) for file in files]
+        read = [
+            read_file_instance(problem, file, **_flags_set(arguments, *_READING)) for file in files
+        ]
         instances = InstanceList(files, read, dict(enumerate(files)))
         try_out(instances, single, "files")
     _play_files(result.policy, env, instances, arguments)
 
 
-def _budget_flag(arguments: Namespace) -> str | None:
-    if arguments.samples is not None:
-        return "--samples"
-    return None if arguments.seconds is None else "--seconds"
+def _flags_set(arguments: Namespace, *names: str) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
 
 
 def _as_problem(env: EnvBase, arguments: Namespace) -> Problem:
@@ -72,7 +81,7 @@ def _as_problem(env: EnvBase, arguments: Namespace) -> Problem:
         raise InputError(
             f"{name} reads no files, as it is no gr.Problem. Leave them out to play episodes."
         )
-    for option in _reading_options(arguments):
+    for option in _flags_set(arguments, *_READING):
         if option not in parameters_of(env.read_instance):
             raise InputError(f"{name}.read_instance has no {option}, so it takes no --{option}.")
     draws = has_solutions(env) and type(env).draw_solution is not Problem.draw_solution
@@ -81,20 +90,9 @@ def _as_problem(env: EnvBase, arguments: Namespace) -> Problem:
             f"{name} draws no solutions, as it has no draw_solution. To film an episode, leave out "
             "the file."
         )
-    if (budget := _budget_flag(arguments)) and not has_solutions(env):
-        raise InputError(f"{name} has no solutions to keep the best of, so it takes no {budget}.")
+    for flag in () if has_solutions(env) else _flags_set(arguments, *_BUDGETS):
+        raise InputError(f"{name} has no solutions to keep the best of, so it takes no --{flag}.")
     return env
-
-
-def _reading_options(arguments: Namespace) -> dict[str, object]:
-    """The flags that become arguments of ``read_instance``."""
-    options: dict[str, object] = {}
-    if arguments.columns is not None:
-        names = next(csv.reader([arguments.columns], skipinitialspace=True))
-        options["columns"] = tuple(int(name) if name.isdecimal() else name for name in names)
-    if arguments.format is not None:
-        options["format"] = arguments.format
-    return options
 
 
 def _play_new_episodes(policy: PolicyLike, env: MakeEnv, arguments: Namespace) -> None:
@@ -116,13 +114,13 @@ def _play_files(
     rows = []
     for place, file in files.files.items():
         returns = {name: result.returns[place] for name, result in results.items()}
-        rows.append([instance_name(file), *returns.values()])
+        rows.append([_instance_name(file), *returns.values()])
         if arguments.json:
             extras = {name: values[place] for name, values in results["policy"].extras.items()}
-            line = {"instance": instance_name(file), "returns": returns, "extras": extras}
+            line = {"instance": _instance_name(file), "returns": returns, "extras": extras}
             print(json.dumps(line))
     if not arguments.json:
-        Console().print(table(["return on", *results], rows))
+        print_table(["return on", *results], rows)
         _print_means(results)
 
 
@@ -137,7 +135,7 @@ def _evaluate_all(
             policies["baseline"] = bare.baseline
     opponents = [member for member in members_of(policy) if isinstance(member, FixedActor)]
     policies = {name: with_fixed(actor, opponents) for name, actor in policies.items()}
-    options = {name: getattr(arguments, name) for name in ("episodes", "seed", "max_steps")}
+    options = _flags_set(arguments, "episodes", "seed", "max_steps")
     return {
         name: evaluate(actor, env, instances=instances, **options)
         for name, actor in policies.items()
@@ -151,10 +149,8 @@ def _summary(results: dict[str, Evaluation]) -> dict[str, dict[str, float]]:
         for name, result in results.items():
             summary[f"{name}/error"] = result.standard_errors()
             if name != "policy":
-                compared = results["policy"].compare(result)
-                summary[f"{name}/paired_error"] = {
-                    key: error for key, (_, error) in compared.items()
-                }
+                compared = results["policy"].compare(result).items()
+                summary[f"{name}/paired_error"] = {key: error for key, (_, error) in compared}
     return summary
 
 
@@ -168,4 +164,55 @@ def _print_means(results: dict[str, Evaluation]) -> None:
     columns[f"policy - {rival}"] = {key: with_error(*pair) for key, pair in compared.items()}
     rows = [[key, *(column.get(key) for column in columns.values())] for key in columns["policy"]]
     count = len(results["policy"].returns)
-    Console().print(table([f"mean of {count} episodes", *columns], rows))
+    print_table([f"mean of {count} episodes", *columns], rows)
+
+
+def _solve_files(
+    policy: PolicyLike, env: MakeEnv, problem: Problem, files: list[Path], arguments: Namespace
+) -> None:
+    if arguments.max_steps is not None:
+        raise InputError("--max-steps is for episodes. A file is always solved to the end.")
+    if arguments.render is not None:
+        from graphrl.plots.charts import picture_path, solution_figure
+
+        picture = picture_path(arguments.render)
+    rows = []
+    for file in files:
+        name = _instance_name(file)
+        with noting_instance(file):
+            instance = problem.read_instance(file, **_flags_set(arguments, *_READING))
+            found = solve(policy, env, instance, **_flags_set(arguments, *_BUDGETS, "seed"))
+            baseline = found.baseline
+        ahead = None if baseline is None or found.objective is None else found.objective - baseline
+        rows.append([name, found.objective, baseline, ahead, round(found.seconds, 2)])
+        if arguments.render is not None:
+            solution_figure(problem, instance, found.solution, name).savefig(picture)
+            print(f"Wrote {picture}.", file=sys.stderr)
+        if arguments.json:
+            fields = {key: plain(getattr(found, key)) for key in _JSON_FIELDS}
+            print(json.dumps({"instance": name, **fields}), flush=True)
+    if not arguments.json:
+        if len(rows) > 1:
+            _, *columns = zip(*rows, strict=True)
+            rows.append(["mean", *map(_mean, columns)])
+        print_table(["instance", "policy", "baseline", "policy - baseline", "seconds"], rows)
+
+
+def _mean(values: tuple[float, ...]) -> str | None:
+    """None for the columns of a baseline that the env lacks."""
+    if None in values:
+        return None
+    return with_error(fmean(values), standard_error(np.array(values, float)))
+
+
+def plain(value: object) -> object:
+    """Without NumPy and torch values. ``json`` would not ask its ``default`` about a key."""
+    if isinstance(value, dict):
+        return {plain(key): plain(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray | np.generic | torch.Tensor):
+        return value.tolist()
+    return list(map(plain, value)) if isinstance(value, list | tuple) else value
+
+
+def _instance_name(file: Path) -> str:
+    return Path(file.name.removesuffix(".gz")).stem

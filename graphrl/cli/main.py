@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import csv
 import os
 import pkgutil
 import sys
@@ -29,13 +30,10 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         sub.add_argument("--traceback", action="store_true", help="show where an error arose")
         return sub
 
-    def add_trust_flag(sub: argparse.ArgumentParser) -> None:
-        sub.add_argument("--trust", action="store_true", help="import the code that is named")
-
     def add_run_to_open(sub: argparse.ArgumentParser) -> None:
         sub.add_argument("run", type=Path, metavar="DIR", help="a run folder")
         sub.add_argument("--checkpoint", choices=["best", "last"], default="best")
-        add_trust_flag(sub)
+        sub.add_argument("--trust", action="store_true", help="import the code that is named")
 
     def add_run_to_play(sub: argparse.ArgumentParser) -> None:
         add_run_to_open(sub)
@@ -50,13 +48,15 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         )
         sub.add_argument("--out", type=Path, metavar="DIR", help="the run folder (runs/NAME)")
         sub.add_argument("--overwrite", action="store_true", help="replace a run that is in DIR")
-        add_trust_flag(sub)
+        sub.add_argument("--trust", action="store_true", help="import the code that is named")
 
     train = command("train", "train:run", "Train a policy from a config.")
     add_run_to_make(train, "*")
     train.add_argument("--resume", type=Path, metavar="DIR", help="go on with the run in DIR")
 
-    federate = command("federate", "federate:run", "Train with a local Flower server and clients.")
+    federate = command(
+        "federate", "train:federated", "Train with a local Flower server and clients."
+    )
     add_run_to_make(federate, "+")
     federate.add_argument(
         "--client",
@@ -86,6 +86,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     budget.add_argument("--seconds", type=float, metavar="S", help="search each file for this long")
     evaluate.add_argument(
         "--columns",
+        type=_columns,
         metavar="FROM,TO[,WEIGHT]",
         help="the columns of a table of edges, by title or by number from 1",
     )
@@ -124,13 +125,18 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     export.add_argument("--out", type=Path, metavar="FILE", help="the model (DIR/policy.onnx)")
     export.add_argument("--overwrite", action="store_true", help="replace FILE")
 
-    plot = command("plot", "plot:run", "Draw learning curves, with a band over seeds.")
+    plot = command("plot", "runs:plot", "Draw learning curves, with a band over seeds.")
     plot.add_argument("runs", type=Path, nargs="+", metavar="DIR", help="run folders")
     plot.add_argument("--metric", action="append", metavar="NAME", help="a panel (the returns)")
     plot.add_argument("--out", type=Path, default="curves.png", metavar="FILE", help="(curves.png)")
 
     command("list", "output:list_configs", "List the shipped configs.")
     return parser, dict(commands.choices)
+
+
+def _columns(text: str) -> tuple[int | str, ...]:
+    names = next(csv.reader([text], skipinitialspace=True))
+    return tuple(int(name) if name.isdecimal() else name for name in names)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

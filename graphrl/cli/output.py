@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -21,17 +20,17 @@ def list_configs(arguments: object) -> None:
         [name, path.read_text(encoding="utf-8").splitlines()[0].lstrip("# ")]
         for name, path in shipped().items()
     ]
-    Console().print(table(["config", "task"], rows))
+    print_table(["config", "task"], rows)
 
 
-def table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> Table:
+def print_table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     out = Table(box=box.SIMPLE_HEAD)
     for place, name in enumerate(columns):
         is_text = all(isinstance(row[place], str) for row in rows)
         out.add_column(Text(name), justify="left" if is_text else "right", overflow="fold")
     for row in rows:
         out.add_row(*map(_cell, row))
-    return out
+    Console().print(out)
 
 
 def _cell(value: object) -> Text:
@@ -53,7 +52,3 @@ def with_error(mean: float, error: float) -> str:
         return _number(mean)
     rounded = float(f"{error:.2g}")
     return f"{_number(mean)} ± {_number(rounded)}"
-
-
-def instance_name(file: Path) -> str:
-    return Path(file.name.removesuffix(".gz")).stem

@@ -1,11 +1,14 @@
-"""Open a run and the env that it names, if they are trusted; ``collect`` and ``export``."""
+"""Open a run and its env, if they are trusted; ``collect``, ``export`` and ``plot``."""
 
 from __future__ import annotations
 
+import json
 import math
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import product
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,11 +19,12 @@ from graphrl.inference.export import export
 from graphrl.inference.play import MakeEnv, play, with_init
 from graphrl.runs.algorithm_section import algorithm_class, names_code
 from graphrl.runs.config import env_maker, fixed_argument, override, read_config, shipped
-from graphrl.runs.folder import require_run
+from graphrl.runs.folder import Metrics, read_metrics, require_run
 from graphrl.runs.loading import Run, load_run
 from graphrl.runs.migrations import read_checkpoint
-from graphrl.runs.names import is_import_path
+from graphrl.runs.names import CUSTOM, is_import_path
 from graphrl.runs.train_config import INSTANCE_KEYS
+from graphrl.settings import require_known
 from graphrl.storage.rollouts import load_rollout, save_rollout
 
 _COLLECTING_ENVS = 8
@@ -28,61 +32,36 @@ _COLLECTING_ENVS = 8
 
 def require_trust(config: dict[str, Any], trust: bool) -> None:
     """Without ``trust``, refuse a config that names code which no shipped config names."""
-    name = config.get("env")
-    if name is None:
+    if config.get("env") is None:
         raise InputError(
             "This run does not name its env: it was a lambda, a class in a script, or had "
             "arguments that YAML cannot hold. Add env=module:Class, or use the Python API."
         )
     if trust:
         return
-    trusted = list(map(read_config, shipped()))
-    if name not in [known["env"] for known in trusted]:
-        raise InputError(
-            f"This run names the env {name!r}, and importing it runs its code. Pass --trust if "
-            "you trust the run."
-        )
-    for key in INSTANCE_KEYS:
-        sources = [known.get(key) for known in trusted]
-        if is_import_path(config.get(key)) and config[key] not in sources:
+    trusted = [code for name in shipped() for code in _code_named(read_config(name))]
+    for role, name in _code_named(config):
+        if (role, name) not in trusted:
             raise InputError(
-                f"This run takes its {key} from {config[key]!r}, and importing that runs its code. "
-                "Pass --trust if you trust the run."
+                f"This run names the {role} {name!r}, and importing it runs its code. Pass --trust "
+                "if you trust the run."
             )
-    expert = _expert_of(config)
-    if is_import_path(expert) and expert not in map(_expert_of, trusted):
-        raise InputError(
-            f"This run has the expert {expert!r}, and importing that runs its code. Pass --trust "
-            "if you trust the run."
-        )
-    _refuse_fixed_code(config.get("fixed"))
-    for section in ("env_args", "validation_args"):
-        _refuse_simulator_files(config.get(section))
-
-
-def _refuse_fixed_code(fixed: object) -> None:
-    if not isinstance(fixed, dict):
-        return
-    for policy in fixed.values():
-        if is_import_path(policy):
-            raise InputError(
-                f"This run has the fixed policy {policy!r}, and importing that runs its code. "
-                "Pass --trust if you trust the run."
-            )
-
-
-def _refuse_simulator_files(arguments: object) -> None:
-    """A simulator's input files can tell it to write others."""
-    if not isinstance(arguments, dict):
-        return
-    for file in (arguments.get("net"), arguments.get("routes")):
-        if file is not None:
+    # A simulator's input files can tell it to write others.
+    for section, key in product(("env_args", "validation_args"), ("net", "routes")):
+        if (file := _section(config, section).get(key)) is not None:
             raise InputError(f"This run loads {file!r}. Pass --trust if you trust that file.")
 
 
-def _expert_of(config: dict[str, Any]) -> object:
-    section = config.get("algorithm")
-    return section.get("expert") if isinstance(section, dict) else None
+def _code_named(config: dict[str, Any]) -> list[tuple[str, object]]:
+    """The role and the import path of each piece of code, except for the algorithm."""
+    named = [(key, config.get(key)) for key in INSTANCE_KEYS]
+    named.append(("expert", _section(config, "algorithm").get("expert")))
+    named += [("fixed policy", policy) for policy in _section(config, "fixed").values()]
+    return [("env", config["env"]), *((role, name) for role, name in named if is_import_path(name))]
+
+
+def _section(config: dict[str, Any], key: str) -> dict[str, object]:
+    return config[key] if isinstance(config.get(key), dict) else {}
 
 
 def require_trusted_algorithm(section: Any, trust: bool) -> None:
@@ -93,12 +72,11 @@ def require_trusted_algorithm(section: Any, trust: bool) -> None:
         )
 
 
-def run_loader(arguments: Namespace) -> Callable[..., Run]:
+def _run_loader(arguments: Namespace) -> Callable[..., Run]:
     """``load_run`` for the run that the arguments name. It does not import the env."""
     require_run(arguments.run)
-    header = read_checkpoint(
-        arguments.run / f"{arguments.checkpoint}.safetensors", mapped=True
-    ).header
+    file = arguments.run / f"{arguments.checkpoint}.safetensors"
+    header = read_checkpoint(file, mapped=True).header
     section, algorithm = header["config"]["algorithm"], None
     if names_code(section) and not all(entry["config"] for entry in header["actors"]):
         require_trusted_algorithm(section, arguments.trust)
@@ -114,7 +92,7 @@ def open_run(arguments: Namespace, overrides: Sequence[str]) -> tuple[Run, MakeE
             key = assignment.partition("=")[0]
             meant = f"--{key}" if key in ("samples", "seconds") else f"env_args.{key}"
             raise InputError(f"Only env, env_args and fixed can change. Did you mean {meant}?")
-    load = run_loader(arguments)
+    load = _run_loader(arguments)
     run = load()
     config = {key: run.config[key] for key in ("env", "env_args")}
     # Only fixed policies that are code need importing. The checkpoint holds the others.
@@ -128,7 +106,6 @@ def open_run(arguments: Namespace, overrides: Sequence[str]) -> tuple[Run, MakeE
 
 
 def collect(arguments: Namespace) -> None:
-    """``graphrl collect``."""
     out, seed = arguments.out, arguments.seed
     if arguments.frames < 1:
         raise InputError(f"--frames must be positive, got {arguments.frames}.")
@@ -150,9 +127,53 @@ def collect(arguments: Namespace) -> None:
 
 
 def export_policy(arguments: Namespace) -> None:
-    """``graphrl export``."""
     out = arguments.out or arguments.run / "policy.onnx"
     if out.exists() and not arguments.overwrite:
         raise FileExistsError(f"{out} exists. Pass --overwrite.")
-    export(run_loader(arguments)().policy, out)
+    export(_run_loader(arguments)().policy, out)
     print(f"Wrote {out}.")
+
+
+def plot(arguments: Namespace) -> None:
+    from graphrl.plots.charts import curves, picture_path  # Matplotlib is optional
+
+    out = picture_path(arguments.out)
+    runs = {str(path): read_metrics(path) for path in arguments.runs}
+    known = sorted({name for metrics in runs.values() for name in metrics})
+    names = arguments.metric or [n for n in ("train/return", "validation/return") if n in known]
+    if not names:
+        raise InputError(f"No episode has ended yet. Choose a --metric from {known}.")
+    for name in names:
+        require_known(name, known, "metric")
+    curves(_seeds_together(runs), names).savefig(out)
+    print(f"Wrote {out}.")
+
+
+def _seeds_together(runs: dict[str, Metrics]) -> dict[str, list[Metrics]]:
+    """The runs that differ only in their seeds, under the name of the first."""
+    seeds_by_settings: dict[str, dict[str, int | None]] = {}
+    for name in runs:
+        settings, seed = _settings_and_seed(Path(name))
+        seeds_by_settings.setdefault(settings, {})[name] = seed
+    grouped = {}
+    for seeds in seeds_by_settings.values():
+        # Two runs with one seed must differ in something unrecorded, such as a lambda.
+        if 1 < len(seeds) == len(set(seeds.values())):
+            grouped[f"{next(iter(seeds))} ({len(seeds)} seeds)"] = [runs[name] for name in seeds]
+        else:
+            grouped |= {name: [runs[name]] for name in seeds}
+    return grouped
+
+
+def _settings_and_seed(path: Path) -> tuple[str, int | None]:
+    """A text that is equal for runs with equal settings, and the seed."""
+    if not (path / "best.safetensors").exists():
+        return str(path), None
+    header = read_checkpoint(path / "best.safetensors", mapped=True).header
+    config = dict(header["config"])
+    if config.get("init") == CUSTOM:  # nothing says which weights those were
+        return str(path), None
+    seed = config.pop("seed", None)
+    for key in ("progress", *INSTANCE_KEYS):  # the fingerprints stand for the instances
+        config.pop(key, None)
+    return json.dumps([config, header["schema"], header["fingerprints"]], sort_keys=True), seed

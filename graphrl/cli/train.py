@@ -1,25 +1,34 @@
-"""``graphrl train``."""
+"""``graphrl train`` and ``graphrl federate``."""
 
 from __future__ import annotations
 
+import math
+import shlex
 import sys
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
-from rich.console import Console
-
-from graphrl.cli.output import table
+from graphrl.cli.output import print_table
 from graphrl.cli.runs import require_trust, require_trusted_algorithm
+from graphrl.envs.instances import open_instances
 from graphrl.errors import InputError
-from graphrl.runs.config import override, read_config, train_arguments
-from graphrl.runs.folder import CONFIG, require_run
-from graphrl.runs.loading import Run
+from graphrl.runs.config import (
+    env_maker,
+    instances_argument,
+    override,
+    read_config,
+    train_arguments,
+)
+from graphrl.runs.folder import CONFIG, lock_run, require_run
+from graphrl.runs.loading import Run, load_run
 from graphrl.runs.names import CUSTOM
 from graphrl.training.train import train
 
 
 def run(arguments: Namespace) -> None:
-    if (out := arguments.resume) is not None:
+    inputs, out = arguments.inputs, arguments.resume
+    if out is not None:
         if arguments.out is not None:
             raise InputError("--resume names the run folder, so it does not go with --out.")
         require_run(out)
@@ -30,13 +39,10 @@ def run(arguments: Namespace) -> None:
                 "This run has a custom encoder, head, readout or validation env. Resume it in "
                 "Python, with train(resume=True)."
             )
-        config = override(saved, arguments.inputs)
+        config = override(saved, inputs)
         require_trust(config, arguments.trust)
-    elif arguments.inputs and (
-        "=" not in arguments.inputs[0] or Path(arguments.inputs[0]).exists()
-    ):
-        name, *overrides = arguments.inputs
-        config, out = override(read_config(name), overrides), arguments.out or default_folder(name)
+    elif inputs and ("=" not in inputs[0] or Path(inputs[0]).exists()):
+        config, out = _config_and_folder(arguments)
     else:
         raise InputError(
             "Name a config (see `graphrl list`) or a YAML file first, or a run with --resume DIR."
@@ -44,7 +50,7 @@ def run(arguments: Namespace) -> None:
     require_trusted_algorithm(config.get("algorithm"), arguments.trust)
     settings = train_arguments(config)
     settings["resume"] = arguments.resume is not None
-    summarize(train(**settings, out=out, overwrite=arguments.overwrite, callback=_log_validation))
+    _summarize(train(**settings, out=out, overwrite=arguments.overwrite, callback=_log_validation))
 
 
 def _log_validation(frames: int, metrics: dict[str, float], policy: object) -> None:
@@ -53,18 +59,47 @@ def _log_validation(frames: int, metrics: dict[str, float], policy: object) -> N
         print(f"{frames} frames: validation {metrics['validation/return']:.4g}", file=sys.stderr)
 
 
-def default_folder(config: str) -> Path:
-    return Path("runs", Path(config).stem)
+def _config_and_folder(arguments: Namespace) -> tuple[dict[str, Any], Path]:
+    name, *overrides = arguments.inputs
+    return override(read_config(name), overrides), arguments.out or Path("runs", Path(name).stem)
 
 
-def summarize(result: Run) -> None:
+def _summarize(result: Run) -> None:
     names = sorted(name for name in result.metrics if name.startswith("validation/"))
     names.sort(key=lambda name: name != "validation/return")
     values = [dict(result.metrics[name]) for name in (*names, "seconds")]
     rows = [[frames, *(column.get(frames, "") for column in values)] for frames in values[0]]
     titles = ["frames", *(name.removeprefix("validation/") for name in names), "seconds"]
-    console = Console(markup=False, highlight=False)
     if names:
-        console.print("Validation:")
-    console.print(table(titles, rows if names else rows[-1:]))
-    console.print(f"Saved in {result.path}. The best weights are from frame {result.frames}.")
+        print("Validation:")
+    print_table(titles, rows if names else rows[-1:])
+    print(f"Saved in {result.path}. The best weights are from frame {result.frames}.")
+
+
+def federated(arguments: Namespace) -> None:
+    from graphrl.integrations.flower.local import federate  # Flower is optional
+    from graphrl.integrations.flower.server import require_federable
+
+    config, out = _config_and_folder(arguments)
+    require_trusted_algorithm(config.get("algorithm"), arguments.trust)
+    clients = []
+    for changes in map(shlex.split, arguments.client or ["", ""]):
+        allowed = ("env=", "env_args.", "instances=", "num_envs=")
+        if not all(change.startswith(allowed) for change in changes):
+            raise InputError(
+                f"A client can change only env, env_args, instances and num_envs: {changes}."
+            )
+        clients.append(override(config, changes))
+        env = env_maker(clients[-1], "env_args")
+        if (instances := instances_argument(clients[-1], "instances")) is not None:
+            open_instances(instances, env, "instances")
+    settings = train_arguments(config)
+    require_federable(settings)
+    if not 1 <= arguments.rounds <= settings["frames"]:
+        raise InputError(f"--rounds must be from 1 to frames, got {arguments.rounds}.")
+    if not 0 < arguments.timeout < math.inf:
+        raise InputError(f"--timeout must be a positive number, got {arguments.timeout:g}.")
+    with lock_run(out, overwrite=arguments.overwrite, resume=False):
+        pass  # refuse a taken folder before any server starts
+    federate(config, clients, arguments.rounds, out, arguments.overwrite, arguments.timeout)
+    _summarize(load_run(out, algorithm=settings["algorithm"]))

@@ -10,8 +10,7 @@ import torch
 from scipy import stats
 
 import graphrl as gr
-from graphrl.cli import plot
-from graphrl.cli.solve import json_line
+from graphrl.cli.evaluate import plain
 from graphrl.plots.charts import curves
 from graphrl.tasks import VertexCover
 from tests.cli.test_cli import QUICK
@@ -100,7 +99,9 @@ def test_eval_gives_paired_errors_beside_the_baseline(cli):
 
 def test_plot_joins_the_runs_that_differ_only_in_seed(cli, monkeypatch):
     drawn = []
-    monkeypatch.setattr(plot, "curves", lambda *given: drawn.append(given[0]) or curves(*given))
+    monkeypatch.setattr(
+        "graphrl.plots.charts.curves", lambda runs, names: drawn.append(runs) or curves(runs, names)
+    )
     changes = {"a": "seed=0", "b": "seed=1", "c": "algorithm.lr=0.5", "d": "seed=1"}
     for name, change in changes.items():
         cli("train", "vertex_cover", *SMALL, change, f"--out={name}")
@@ -112,4 +113,4 @@ def test_plot_joins_the_runs_that_differ_only_in_seed(cli, monkeypatch):
 
 def test_a_solution_with_numpy_keys_and_values_is_written_as_json():
     solution = [{np.int64(3): np.arange(2)}, (np.float32(0.5), "a")]
-    assert json_line({"solution": solution}) == '{"solution": [{"3": [0, 1]}, [0.5, "a"]]}'
+    assert json.dumps(plain({"solution": solution})) == '{"solution": [{"3": [0, 1]}, [0.5, "a"]]}'
