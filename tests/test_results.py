@@ -15,7 +15,7 @@ from benchmarks.results.experiment import Experiment, run_experiment
 from benchmarks.results.rules import Assignment, Steering, planned_delay
 from graphrl.integrations.mpe import simple_spread
 from graphrl.integrations.vmas import navigation
-from graphrl.tasks.routing.instances import Network
+from graphrl.tasks.routing.env import Network
 from graphrl.tasks.tsp.instances import checked
 
 

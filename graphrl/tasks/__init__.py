@@ -1,9 +1,8 @@
-"""Built-in problems. The folder of each has the same files.
+"""Built-in problems, with a folder for each.
 
-- ``env.py``: the env, with its actions and rewards.
-- ``instances.py``: random instances, and the checks and file formats for a user's.
-- ``reference.py``: what is independent of the env: the checker, the baselines and any expert.
-- ``state.py``, where the env would be long: the state of a batch, and the features that show it.
+- ``env.py``: the env, with its state, features and rewards.
+- ``reference.py``: what is independent of the env: the checker, the baselines and any expert. A run
+  that imitates a baseline stores its import path, so the baselines must stay in this file.
 """
 
 import lazy_loader

@@ -7,17 +7,15 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import dropwhile
 from pathlib import Path
 
 from graphrl.errors import InputError
-from graphrl.text import read_text
 
 MAX_COUNT = 10**7
 """This stops the header of a small file from asking for all memory."""
 
 COMMENT_MARKS = ("#", "%", "//")
-DECIMAL_COMMA = "Write numbers with a decimal point, and without commas."
+_DECIMAL_COMMA = "Write numbers with a decimal point, and without commas."
 
 _WORD = re.compile(r'[^\s,;"]+')
 _TRAILING_COMMENT = re.compile(r"\s#.*")
@@ -36,18 +34,19 @@ class Line:
         return InputError(f"{self.path}, line {self.number}: {fault}")
 
     def unlike(self, form: str, advice: str = "") -> InputError:
+        if re.search(r"\d[\s;]+-?\d+,\d|[\s;]-?\d+,\d+$", self.text):
+            advice = f"{_DECIMAL_COMMA} {advice}"
         return self.error(f"expected {form}, got {self.text!r:.80}. {advice}".strip())
 
     def expect(self, form: str, *sizes: int) -> None:
         if len(self.fields) not in sizes:
-            comma_in_number = re.search(r"\d[\s;]+-?\d+,\d", self.text)
-            raise self.unlike(form, DECIMAL_COMMA if comma_in_number else "")
+            raise self.unlike(form)
 
     def real(self, column: int, name: str) -> float:
         field = self.fields[column]
         value = as_number(field)
         if value is None:
-            advice = f" {DECIMAL_COMMA}" if "," in field else ""
+            advice = f" {_DECIMAL_COMMA}" if "," in field else ""
             raise self.error(f"{name} must be a finite number, got {field!r:.40}.{advice}")
         return value
 
@@ -94,11 +93,3 @@ def split_words(path: Path, text: str) -> Iterator[Line]:
         fields = _WORD.findall(without_comment(line))
         if fields and not fields[0].startswith(COMMENT_MARKS):
             yield Line(path, number, line, fields)
-
-
-def read_shop_lines(path: Path) -> list[Line]:
-    """The lines of a shop from its header on. What comes before that is a caption."""
-    lines = split_words(path, read_text(path))
-    if from_header := list(dropwhile(lambda line: not line.all_numbers, lines)):
-        return from_header
-    raise InputError(f"{path} has no line with the numbers of jobs and machines.")

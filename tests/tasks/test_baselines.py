@@ -9,7 +9,7 @@ import pytest
 import graphrl as gr
 from graphrl import tasks
 from graphrl.tasks import JobShop, MaxCut, VertexCover
-from graphrl.tasks.job_shop.instances import generate
+from graphrl.tasks.shops import generate
 
 
 @pytest.mark.parametrize("name", [n for n in tasks.__all__ if n[0].isupper()])

@@ -7,7 +7,8 @@ from matplotlib.figure import Figure
 
 import graphrl as gr
 from graphrl.tasks import FlexibleJobShop
-from graphrl.tasks.flexible_job_shop import instances, reference
+from graphrl.tasks.flexible_job_shop import reference
+from graphrl.tasks.shops import generate_flexible, read_flexible
 
 FILE = "2 3 1.5\n2 2 1 3 2 5 1 2 2\n2 1 1 4 2 2 1 1 9\n"
 JOBS = [[{0: 3, 1: 5}, {1: 2}], [{0: 4}, {1: 1, 0: 9}]]
@@ -16,7 +17,7 @@ RANDOM = gr.RandomPolicy(FlexibleJobShop())
 
 def read(folder, text):
     (folder / "shop.fjs").write_text(text)
-    return instances.read(folder / "shop.fjs")
+    return read_flexible(folder / "shop.fjs")
 
 
 @pytest.mark.parametrize("sizes", [(1, 1), ((2, 4), (2, 5))])
@@ -79,7 +80,7 @@ def test_the_checker_and_the_rules():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_samples_reach_the_best_of_all_orders_and_machines(seed):
-    jobs = [job[:2] for job in instances.generate(np.random.default_rng(seed), 3, 2)]
+    jobs = [job[:2] for job in generate_flexible(np.random.default_rng(seed), 3, 2)]
 
     def makespan(order, machines):
         ends, free, done = [0] * 3, [0] * 2, [0] * 3
@@ -97,7 +98,7 @@ def test_samples_reach_the_best_of_all_orders_and_machines(seed):
 
 
 def test_the_return_is_a_constant_less_the_makespan():
-    jobs = instances.generate(np.random.default_rng(0), 4, 3)
+    jobs = generate_flexible(np.random.default_rng(0), 4, 3)
     found = [gr.solve(RANDOM, FlexibleJobShop, jobs, seed=seed) for seed in range(5)]
     returns, makespans = np.array([(own.episode_return, own.objective) for own in found]).T
     assert np.corrcoef(returns, makespans)[0, 1] == pytest.approx(-1)
@@ -114,7 +115,7 @@ def test_empty_jobs_and_operations_and_unused_machines_are_scheduled_and_drawn()
 
 def test_an_instance_is_played_alike_beside_others():
     shops = [
-        instances.generate(np.random.default_rng(0), *size) for size in [(2, 2), (5, 4), (3, 6)]
+        generate_flexible(np.random.default_rng(0), *size) for size in [(2, 2), (5, 4), (3, 6)]
     ]
     policy = gr.GraphActor(FlexibleJobShop())
     alone = [gr.solve(policy, FlexibleJobShop, jobs).objective for jobs in shops]

@@ -165,11 +165,11 @@ def test_a_doubtful_file_is_refused_with_the_cause(saved, read, text, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("a b 1\na b 1\n", "line 2: the edge a b was listed before"),
-        ("1 2 1\n1 2.0 1\n", "line 2: the edge 1 2 was listed before"),
-        ("a b 1\nb a 2\n", "line 2: the edge b a was listed before"),
-        (MATRIX + "real skew-symmetric\n2 2 1\n2 1 3\n", "listed before"),
-        (GRAPHML.format("weight", "undirected", AB + BA), "listed before"),
+        ("a b 1\na b 1\n", "line 2: the edge a b is listed twice"),
+        ("1 2 1\n1 2.0 1\n", "line 2: the edge 1 2 is listed twice"),
+        ("a b 1\nb a 2\n", "line 2: the edge b a is listed twice"),
+        (MATRIX + "real skew-symmetric\n2 2 1\n2 1 3\n", "listed twice"),
+        (GRAPHML.format("weight", "undirected", AB + BA), "listed twice"),
         (GRAPHML.format("cost", "undirected", AB), "'cost', but no 'weight'"),
         ("from,to,cost\na,b,3\n", "line 1: is 'cost' the weight"),
         ("from,to,weight\na,b,\n", "line 2: the weight is missing"),

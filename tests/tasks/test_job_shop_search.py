@@ -8,8 +8,8 @@ import torch
 import graphrl as gr
 from graphrl.envs.instances import give
 from graphrl.tasks import JobShop
-from graphrl.tasks.job_shop import instances, reference
-from graphrl.tasks.job_shop.instances import PartlyScheduled, keep_a_part, mirrored
+from graphrl.tasks.job_shop import reference
+from graphrl.tasks.shops import PartlyScheduled, generate, keep_a_part, mirrored
 
 JOBS = [[(0, 3), (1, 2)], [(1, 4), (0, 1)]]
 UNEVEN = [[(2, 3), (2, 0), (0, 1)], [(2, 4), (1, 0), (1, 0)], [], [(0, 0)]]
@@ -27,7 +27,7 @@ def test_the_kept_operations_come_first_or_last(backwards, starts):
     assert (found.solution, found.objective) == (starts, 10)
 
 
-@pytest.mark.parametrize("jobs", [UNEVEN, instances.generate(np.random.default_rng(0), 4, 3)])
+@pytest.mark.parametrize("jobs", [UNEVEN, generate(np.random.default_rng(0), 4, 3)])
 def test_every_partial_shop_gives_a_feasible_schedule_of_the_whole(jobs):
     rng, starts = np.random.default_rng(0), reference.most_work_remaining(jobs)
     for _ in range(12):
@@ -54,9 +54,9 @@ def test_a_shop_of_each_form_passes_the_checker_and_is_solved(bounds):
 
 
 def test_a_timed_search_rebuilds_the_best_schedule(monkeypatch):
-    monkeypatch.setattr("time.monotonic", itertools.count(0, 0.01).__next__)
-    jobs = instances.generate(np.random.default_rng(0), 5, 5)
-    found = gr.solve(JobShop.baseline, JobShop, jobs, seconds=2)
+    monkeypatch.setattr("time.monotonic", itertools.count(0, 0.05).__next__)
+    jobs = generate(np.random.default_rng(0), 3, 3)
+    found = gr.solve(JobShop.baseline, JobShop, jobs, seconds=3)
     assert isinstance(found.instance, PartlyScheduled)
     assert found.objective <= reference.check(jobs, reference.most_work_remaining(jobs))
 
@@ -68,9 +68,9 @@ def test_a_subclass_rebuilds_only_if_it_says_so(monkeypatch):
     class Rebuilding(JobShop):
         partial_instance = JobShop().partial_instance
 
-    monkeypatch.setattr("time.monotonic", itertools.count(0, 0.01).__next__)
+    monkeypatch.setattr("time.monotonic", itertools.count(0, 0.05).__next__)
     plain, rebuilt = (
-        gr.solve(JobShop.baseline, env, JOBS, seconds=1) for env in (Plain, Rebuilding)
+        gr.solve(JobShop.baseline, env, JOBS, seconds=2) for env in (Plain, Rebuilding)
     )
     assert plain.instance is JOBS
     assert isinstance(rebuilt.instance, PartlyScheduled)

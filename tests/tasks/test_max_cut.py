@@ -7,11 +7,12 @@ import pytest
 
 import graphrl as gr
 from graphrl.tasks import MaxCut
-from graphrl.tasks.max_cut import instances, reference
+from graphrl.tasks.max_cut import reference
+from graphrl.tasks.max_cut.env import generate
 
 
 def test_the_best_cut_seen_equals_a_replay_of_the_flips_in_networkx():
-    edges, weights = instances.generate(np.random.default_rng(0), 12)
+    edges, weights, *_ = generate(np.random.default_rng(0), 12)
     graph = nx.empty_graph(12)
     graph.add_weighted_edges_from(zip(*edges.tolist(), weights * 2.5, strict=True))
     found = gr.solve(gr.RandomPolicy(MaxCut()), partial(MaxCut, 5), graph, seed=3)
@@ -67,7 +68,7 @@ def test_a_gset_file_reads_the_same_however_it_was_saved(text, tmp_path):
     [
         ("4 3\n1 2 1\n", "says 3 edges"),
         ("4 2\n1 2 1\n2 3", "line 3: expected 'U V WEIGHT'"),
-        ("4 2\n1 2 1\n2 1 5\n", "line 3: .* listed before"),
+        ("4 2\n1 2 1\n2 1 5\n", "line 3: .* listed twice"),
         ("4 1\n1 9 1\n", "line 2: a node"),
         ("1000000000000 1\n1 2 1\n", "number of nodes"),
     ],

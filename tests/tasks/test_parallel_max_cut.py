@@ -8,7 +8,7 @@ import torch
 import graphrl as gr
 from graphrl.envs.instances import give
 from graphrl.tasks import ParallelMaxCut
-from graphrl.tasks.max_cut.instances import Reheated
+from graphrl.tasks.max_cut.env import Reheated
 
 
 def weighted(nodes, edges, seed=0):

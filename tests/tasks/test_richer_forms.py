@@ -10,8 +10,8 @@ import graphrl as gr
 from graphrl.integrations.mpe import simple_spread
 from graphrl.integrations.traffic import Traffic
 from graphrl.tasks import Routing, Swarm, VertexCover
-from graphrl.tasks.routing.instances import Network
-from graphrl.tasks.vertex_cover.instances import generate
+from graphrl.tasks.routing.env import Network
+from graphrl.tasks.vertex_cover.env import generate
 from graphrl.tasks.vertex_cover.reference import greedy, lowest_degree
 
 HOP = ("packet", "hop", "router")
@@ -21,7 +21,7 @@ def test_link_state_counts_elders_and_charges_for_recent_use(monkeypatch):
     hops = nx.floyd_warshall_numpy(nx.cycle_graph(5)).astype(int)
     packets = np.array([[0, 1, 2]] * 2 + [[1, 0, 2]] * 2)  # tick, source, destination
     network = Network(hops == 1, hops, packets)
-    monkeypatch.setattr("graphrl.tasks.routing.instances.generate", lambda *_: network)
+    monkeypatch.setattr("graphrl.tasks.routing.env.generate", lambda *_: network)
     env = Routing(link_state=True)
     env.reset()
     env.act({0: 1, 1: 3})  # both ask for the link from 1 to 2, and the elder gets it
@@ -37,7 +37,7 @@ def test_link_state_counts_elders_and_charges_for_recent_use(monkeypatch):
 def test_an_egocentric_robot_sees_and_moves_in_its_own_frame(monkeypatch):
     starts = np.array([[0.0, 0], [0.6, 0], [9, 9], [7, 7]])
     goals = np.array([[0.0, 5], [-5, 0], [1, 9], [8, 9]])  # robot 0 goes north, and 1 west
-    monkeypatch.setattr("graphrl.tasks.swarm.instances.generate", lambda *_: (starts.copy(), goals))
+    monkeypatch.setattr("graphrl.tasks.swarm.env.generate", lambda *_: (starts.copy(), goals))
     env = Swarm(2, egocentric=True)
     env.reset()
     graph = env.observe().graph

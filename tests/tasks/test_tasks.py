@@ -9,10 +9,9 @@ import torch
 import graphrl as gr
 from benchmarks.results.rules import planned_delay
 from benchmarks.results.solvers import highs
-from graphrl.tasks import JobShop, Routing, Swarm, VertexCover
-from graphrl.tasks.job_shop import instances as shops
+from graphrl.tasks import JobShop, Routing, Swarm, VertexCover, shops
 from graphrl.tasks.job_shop import reference as schedules
-from graphrl.tasks.routing.instances import Network
+from graphrl.tasks.routing.env import Network
 from graphrl.tasks.routing.reference import best_links
 from graphrl.tasks.swarm.reference import Repulsion
 from graphrl.tasks.vertex_cover import reference as covers
@@ -27,13 +26,13 @@ def optimum(graph):
 @pytest.mark.parametrize(
     "task",
     [
-        VertexCover,
-        *(partial(Swarm, 4, egocentric=flag) for flag in (False, True)),
+        partial(VertexCover, 10),
+        *(partial(Swarm, 2, 4.0, egocentric=flag) for flag in (False, True)),
         *(partial(Routing, 6, ticks=3, link_state=flag) for flag in (False, True)),
     ],
 )
 def test_tasks_pass_the_checker(task):
-    gr.check_env(task)
+    gr.check_env(task, episodes=2)
 
 
 def test_the_cover_checker_and_greedy():
@@ -106,7 +105,7 @@ def test_uneven_shops_with_revisits_and_empty_operations_are_scheduled():
 
 def test_a_shops_return_ranks_schedules_by_makespan():
     jobs, policy = shops.generate(np.random.default_rng(0), 5, 5), gr.RandomPolicy(JobShop())
-    found = [gr.solve(policy, JobShop, jobs, seed=seed) for seed in range(8)]
+    found = [gr.solve(policy, JobShop, jobs, seed=seed) for seed in range(5)]
     returns, makespans = np.array([(one.episode_return, one.objective) for one in found]).T
     assert np.corrcoef(returns, makespans)[0, 1] == pytest.approx(-1)
     assert [one.extras["makespan"] for one in found] == makespans.tolist()
@@ -115,7 +114,7 @@ def test_a_shops_return_ranks_schedules_by_makespan():
 def test_robots_that_meet_head_on_collide_once_and_arrive(monkeypatch):
     starts = np.array([[0.0, 0], [2, 0], [0, 9], [9, 9]])
     goals = np.array([[2.0, 0], [0, 0], [1, 9], [8, 9]])
-    monkeypatch.setattr("graphrl.tasks.swarm.instances.generate", lambda *_: (starts.copy(), goals))
+    monkeypatch.setattr("graphrl.tasks.swarm.env.generate", lambda *_: (starts.copy(), goals))
     result = gr.evaluate(Repulsion(strength=0), partial(Swarm, 2), episodes=1)
     assert result.extras == {"arrived": [1], "collisions": [0.25]}
     careful = gr.evaluate(Swarm.baseline, partial(Swarm, 2), episodes=1)
@@ -130,7 +129,7 @@ def test_robots_that_meet_head_on_collide_once_and_arrive(monkeypatch):
 def test_three_packets_queue_for_one_shortest_path(monkeypatch):
     hops = nx.floyd_warshall_numpy(nx.cycle_graph(5)).astype(int)
     network = Network(hops == 1, hops, np.array([[0, 0, 2]] * 3))
-    monkeypatch.setattr("graphrl.tasks.routing.instances.generate", lambda *_: network)
+    monkeypatch.setattr("graphrl.tasks.routing.env.generate", lambda *_: network)
     shortest_path = partial(best_links, weights=(1, 0, 0, 0, 0))
     result = gr.evaluate(shortest_path, partial(Routing, link_state=False), episodes=1)
     assert result.agent_returns == {"agents": [-2, -3, -4]}

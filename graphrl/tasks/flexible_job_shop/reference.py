@@ -11,20 +11,18 @@ from typing import NamedTuple
 import torch
 from tensordict import TensorDictBase
 
-from graphrl.tasks.baselines import each_graph
-from graphrl.tasks.flexible_job_shop.instances import Jobs, Schedule
-from graphrl.tasks.flexible_job_shop.state import ON
+from graphrl.tasks.graphs import each_graph
 from graphrl.tasks.job_shop import reference as job_shop
-from graphrl.tasks.job_shop.instances import Jobs as FixedJobs
+from graphrl.tasks.shops import ON, FlexibleJobs, Jobs, Schedule
 
 _WORK_LEFT, _LATER_END = 5, 3  # columns of op.x and of option
 
 
-def on_machines(jobs: Jobs, schedule: Schedule) -> tuple[FixedJobs, list[list[int]]]:
+def on_machines(jobs: FlexibleJobs, schedule: Schedule) -> tuple[Jobs, list[list[int]]]:
     """The plain job shop that a schedule's machines leave, and its start times."""
     if list(map(len, jobs)) != list(map(len, schedule)):
         raise ValueError("A schedule needs a machine and a start time for each operation.")
-    fixed: FixedJobs = [[] for _ in jobs]
+    fixed: Jobs = [[] for _ in jobs]
     for number, (job, plan) in enumerate(zip(jobs, schedule, strict=True)):
         for operation, (machine, _) in zip(job, plan, strict=True):
             if machine not in operation:
@@ -33,7 +31,7 @@ def on_machines(jobs: Jobs, schedule: Schedule) -> tuple[FixedJobs, list[list[in
     return fixed, [[start for _, start in plan] for plan in schedule]
 
 
-def check(jobs: Jobs, schedule: Schedule) -> int:
+def check(jobs: FlexibleJobs, schedule: Schedule) -> int:
     """The makespan of a schedule. Raises unless it is feasible."""
     return job_shop.check(*on_machines(jobs, schedule))
 
@@ -64,13 +62,13 @@ _JOB_RULES: list[_Rule] = [
 ]
 
 
-def best_of_rules(jobs: Jobs) -> Schedule:
+def best_of_rules(jobs: FlexibleJobs) -> Schedule:
     """The shortest of the schedules from each pair of a machine rule and a job rule."""
     schedules = (dispatch(jobs, *rules) for rules in product(_MACHINE_RULES, _JOB_RULES))
     return min(schedules, key=lambda schedule: check(jobs, schedule))
 
 
-def dispatch(jobs: Jobs, machine_rule: _Rule, job_rule: _Rule) -> Schedule:
+def dispatch(jobs: FlexibleJobs, machine_rule: _Rule, job_rule: _Rule) -> Schedule:
     """Each job's next operation picks a machine, and one of these operations is then placed."""
     schedule: Schedule = [[] for _ in jobs]
     ready, free = [0] * len(jobs), defaultdict[int, int](int)

@@ -10,8 +10,8 @@ import numpy as np
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from graphrl.tasks.baselines import pick_nodes
-from graphrl.tasks.job_shop.instances import Jobs
+from graphrl.tasks.graphs import pick_nodes
+from graphrl.tasks.shops import Jobs
 
 if TYPE_CHECKING:  # Matplotlib is optional
     from matplotlib.axes import Axes

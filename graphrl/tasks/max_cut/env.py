@@ -1,45 +1,36 @@
-"""Max cut in two forms: one move a step, or many."""
+"""Max cut in two forms, with one move a step or many, and the cuts of a batch of graphs."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 import networkx as nx
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torchrl.data import Categorical
 
 from graphrl.envs.batched.env import BatchedGraphEnv
-from graphrl.envs.hooks import HasBaseline, Problem
+from graphrl.envs.hooks import HasBaseline
 from graphrl.envs.protocol import Observation, Outcome
+from graphrl.errors import InputError
 from graphrl.ragged.segments import Segments, add_rows
 from graphrl.specs.actions import PerNode, SelectNode
 from graphrl.specs.graph import GraphSpec
-from graphrl.storage.files import StrPath
-from graphrl.tasks.graph_files import Columns, read_graph
-from graphrl.tasks.instances import (
-    Graph,
-    Size,
-    as_networkx,
-    convert_each_once,
-    draw_size,
-    size_range,
-)
+from graphrl.tasks.graph_files import GraphProblem
+from graphrl.tasks.graphs import Graph, PaddedEdges, Size, Sizes, as_networkx, rows_among
 from graphrl.tasks.max_cut import reference
-from graphrl.tasks.max_cut.instances import (
-    Instance,
-    Reheated,
-    from_graph,
-    generate,
-    on_positive_side,
-)
-from graphrl.tasks.max_cut.state import Cuts
-from graphrl.tasks.padded_edges import rows_among
+
+STEPS_PER_NODE = 2
 
 
-class _CutProblem(BatchedGraphEnv, Problem, HasBaseline):
+class _CutProblem(BatchedGraphEnv, GraphProblem, HasBaseline):
     """The instances and solutions of max cut. Each form adds what it shows and how it moves."""
+
+    _weighted = True
 
     def __init__(
         self,
@@ -50,32 +41,22 @@ class _CutProblem(BatchedGraphEnv, Problem, HasBaseline):
         device: torch.device | str | None,
     ) -> None:
         super().__init__(spec, action=action, num_envs=num_envs, extras={"cut": 1}, device=device)
-        self._sizes = size_range(nodes, "nodes", 3)
-        self._cuts = Cuts(num_envs, self._sizes[1], device)
+        self._sizes = Sizes(nodes, "nodes", 3)
+        self._cuts = Cuts(num_envs, self._sizes.high, device)
 
-    def _start_from_random_cuts(self, which: Tensor, graphs: Sequence[Graph] | None) -> None:
-        converted = None if graphs is None else convert_each_once(from_graph, graphs)
+    def new_episodes(self, which: Tensor, instances: Sequence[Graph] | None = None) -> None:
         starts = []
-        for place in range(int(which.sum())):
-            instance = self._draw() if converted is None else converted[place]
-            starts.append((instance, self.rng.choice([-1, 1], len(instance.labels))))
+        for start in [None] * int(which.sum()) if instances is None else instances:
+            if instances is None:
+                instance = generate(self.rng, self._sizes.draw(self.rng))
+            else:
+                instance = from_graph(start.graph if isinstance(start, Reheated) else start)
+            side, time_left = self.rng.choice([-1, 1], len(instance.labels)), 1.0
+            if isinstance(start, Reheated):
+                side = np.array([1 if label in start.side else -1 for label in instance.labels])
+                time_left = start.time_left
+            starts.append((instance, side, time_left))
         self._cuts.load(which, starts)
-
-    def _draw(self) -> Instance:
-        nodes = draw_size(self.rng, self._sizes)
-        return Instance(*generate(self.rng, nodes), range(nodes))
-
-    def read_instance(
-        self, path: StrPath, columns: Columns | None = None, format: str | None = None
-    ) -> nx.Graph:
-        """The graph in a file. An edge weighs 1 if the file has no weights.
-
-        Args:
-            path: the file, which may be gzipped.
-            columns: a table's two end columns and perhaps its weight, by title or by number from 1.
-            format: the name of the format, where the suffix does not give it.
-        """
-        return read_graph(path, columns, format, weighted=True)
 
     def instance_size(self, instance: Graph) -> int:
         weights = from_graph(instance).weights
@@ -86,7 +67,7 @@ class _CutProblem(BatchedGraphEnv, Problem, HasBaseline):
         return -float(self._cuts.best[index]), (-self._cuts.best_side[index]).tolist()
 
     def current_solution(self, index: int) -> list[Hashable]:
-        return self._cuts.best_nodes(index)
+        return on_positive_side(self._cuts.labels[index], self._cuts.best_side[index].tolist())
 
     def check_solution(self, instance: Graph, solution: list[Hashable]) -> float:
         return reference.check(as_networkx(instance, weighted=True), solution)
@@ -137,7 +118,7 @@ class MaxCut(_CutProblem):
         self._static = static
 
     def new_episodes(self, which: Tensor, instances: Sequence[Graph] | None = None) -> None:
-        self._start_from_random_cuts(which, instances)
+        super().new_episodes(which, instances)
         cuts, edges = self._cuts, self._cuts.edges
         self._shown = cuts.is_node.view(-1).nonzero()[:, 0]
         self._edge_rows = rows_among(cuts.is_node, edges.index)
@@ -216,16 +197,9 @@ class ParallelMaxCut(_CutProblem):
         super().__init__(spec, PerNode(Categorical(2)), nodes, num_envs, device)
         self._offered = torch.zeros_like(self._cuts.is_node)
 
-    def new_episodes(
-        self, which: Tensor, instances: Sequence[Graph | Reheated] | None = None
-    ) -> None:
-        cuts, graphs = self._cuts, None
-        if instances is not None:
-            graphs = [start.graph if isinstance(start, Reheated) else start for start in instances]
-        self._start_from_random_cuts(which, graphs)
-        for number, start in zip(which.nonzero()[:, 0].tolist(), instances or (), strict=False):
-            if isinstance(start, Reheated):
-                cuts.go_on_from(number, start.side, start.time_left)
+    def new_episodes(self, which: Tensor, instances: Sequence[Graph] | None = None) -> None:
+        super().new_episodes(which, instances)
+        cuts = self._cuts
         self._links = Segments.from_segment_ids(cuts.edges.index[1], cuts.side.numel())
         degree = self._links.lengths.view_as(cuts.side).sum(1) / cuts.node_count
         self._share = degree.clamp(min=4).rsqrt()
@@ -281,3 +255,124 @@ class ParallelMaxCut(_CutProblem):
         cuts.move(self._shown[moves], change)
         self._offered = self._draw_nodes()
         return Outcome(reward=weight * change / cuts.unit, terminated=cuts.steps_left <= 0)
+
+
+class Cuts:
+    """Weights and cuts are in units of each graph's heaviest edge.
+
+    Attributes:
+        side: ``[graphs, width]``: 1 or -1 for a node, and 0 for padding. So is ``best_side``.
+        age: the same shape: the steps since a node moved.
+        behind: how far a cut is below the best. This is small, so float32 holds it more exactly
+            than it would hold the cut.
+        unit: the size of a typical node's gain in each graph.
+    """
+
+    def __init__(self, count: int, width: int, device: torch.device | str | None) -> None:
+        self.edges, self.weights = PaddedEdges(width, device), torch.zeros(0, device=device)
+        self.side, self.best_side, self.age = torch.zeros(3, count, width, device=device)
+        self.behind, self.best, self.steps_left = torch.zeros(3, count, device=device)
+        self.node_count, self.unit, self._scale = torch.zeros(3, count, device=device)
+        self.is_node = self.side != 0
+        self.labels: dict[int, Sequence[Hashable]] = {}
+
+    def load(self, which: Tensor, starts: Sequence[tuple[Instance, np.ndarray, float]]) -> None:
+        """For each true entry of ``which``: a graph, its nodes' sides, and the time left."""
+        if more := self.edges.make_room(max((len(side) for _, side, _ in starts), default=0)):
+            self.side, self.best_side, self.age = (
+                pad(table, (0, more)) for table in (self.side, self.best_side, self.age)
+            )
+        self.side[which] = 0
+        weights = [self.weights]
+        numbers = which.nonzero()[:, 0].tolist()
+        for number, (instance, start, time_left) in zip(numbers, starts, strict=True):
+            arrays = instance.weights.astype(np.float32), start, start[instance.edges].prod(0) < 0
+            weight, side, is_cut = (torch.from_numpy(a).to(self.side.device) for a in arrays)
+            self.labels[number] = instance.labels
+            self._scale[number] = min(instance.scale, torch.finfo(torch.float32).max)
+            self.side[number, : len(side)], self.best[number] = side, weight[is_cut].sum()
+            self.steps_left[number] = math.ceil(time_left * STEPS_PER_NODE * len(side))
+            weights += [weight, weight]
+        places = self.edges.replace(which, [instance.edges for instance, *_ in starts])
+        self.weights = torch.cat(weights)[places]
+        self.behind[which] = 0
+        self.best_side[which], self.age[which] = self.side[which], torch.inf
+        self.is_node = self.side != 0
+        self.node_count = self.is_node.sum(1)
+        squares = self.sum_at_nodes(self.weights**2).sum(1)
+        self.unit = (squares / self.node_count).sqrt().clamp(min=1e-30)
+
+    def move(self, nodes: Tensor, change: Tensor) -> Tensor:
+        """Move nodes, which adds ``change`` to each cut. Returns what each best cut gains."""
+        self.behind -= change
+        self.side.view(-1)[nodes] *= -1
+        self.age += 1
+        self.age.view(-1)[nodes] = 0
+        self.steps_left -= 1
+        gained = (-self.behind).clamp(min=0)
+        self.behind += gained
+        self.best += gained
+        self.best_side = self.side.where(gained[:, None] > 0, self.best_side)
+        return gained
+
+    def sum_at_nodes(self, per_edge: Tensor) -> Tensor:
+        total = per_edge.new_zeros(self.side.numel()).index_add_(0, self.edges.index[1], per_edge)
+        return total.view_as(self.side)
+
+    def time_left(self) -> Tensor:
+        """The share of each episode's steps that is left."""
+        return self.steps_left / self.node_count / STEPS_PER_NODE
+
+    def best_weight(self) -> Tensor:
+        """The best cuts in the instances' own units."""
+        return (self.best * self._scale).nan_to_num()
+
+
+class Instance(NamedTuple):
+    edges: np.ndarray  # [2, E] places in labels, each edge once
+    weights: np.ndarray
+    labels: Sequence[Hashable]
+    scale: float = 1.0  # what the weights were divided by
+
+
+class Reheated(NamedTuple):
+    """A graph with the cut to start from, and the share of an episode's steps that are left."""
+
+    graph: Graph
+    side: set[Hashable]
+    time_left: float
+
+
+def from_graph(instance: Graph) -> Instance:
+    """Without loops, and with weights from -1 to 1, so that float32 holds their squares."""
+    graph = as_networkx(instance, weighted=True)
+    if graph.is_directed() or graph.is_multigraph():
+        raise InputError("Max cut needs a plain nx.Graph. Add up parallel edges first.")
+    row = {label: place for place, label in enumerate(graph)}
+    edges = [(row[u], row[v], w) for u, v, w in graph.edges(data="weight", default=1) if u != v]
+    table = np.array(edges, float).reshape(-1, 3)
+    weights = table[:, 2]
+    if not np.isfinite(weights).all():
+        raise InputError("Edge weights must be finite numbers.")
+    scale = float(abs(weights).max()) if weights.any() else 1.0
+    return Instance(table[:, :2].T.astype(np.int64), weights / scale, list(graph), scale)
+
+
+def generate(rng: np.random.Generator, nodes: int) -> Instance:
+    """A regular, Barabasi-Albert or Erdos-Renyi graph. In three of four, weights may be -1."""
+    links, seed = min(int(rng.integers(2, 6)), (nodes - 1) // 2), int(rng.integers(2**31))
+    kind = rng.integers(3)
+    if kind == 0:
+        graph = nx.random_regular_graph(2 * links, nodes, seed)
+    elif kind == 1:
+        graph = nx.barabasi_albert_graph(nodes, links, seed)
+    else:
+        graph = nx.gnm_random_graph(nodes, links * nodes, seed)
+    edges = np.array(graph.edges).T
+    weights = rng.choice([1.0] if rng.random() < 0.25 else [1.0, -1.0], edges.shape[1])
+    return Instance(edges, weights, range(nodes))
+
+
+def on_positive_side(labels: Iterable[Hashable], signs: Iterable[float]) -> list[Hashable]:
+    """The labels whose sign is 1. ``signs`` may be padded."""
+    return [label for label, sign in zip(labels, signs, strict=False) if sign > 0]

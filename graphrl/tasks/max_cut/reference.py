@@ -8,7 +8,7 @@ import networkx as nx
 from tensordict import TensorDictBase
 
 from graphrl.ragged.tensor import Ragged
-from graphrl.tasks.baselines import each_graph, pick_nodes
+from graphrl.tasks.graphs import each_graph, pick_nodes
 
 
 def check(graph: nx.Graph, side: Collection[Hashable]) -> float:

@@ -1,26 +1,31 @@
-"""The dynamics of routing."""
+"""Routing: its dynamics, its random networks, and the features of a packet's links."""
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import networkx as nx
 import numpy as np
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import dijkstra
 
-from graphrl.envs.hooks import HasBaseline, HasPositions, Problem
+from graphrl.envs.hooks import HasBaseline, HasPositions
 from graphrl.envs.protocol import Agents, Observation, Outcome
 from graphrl.envs.python.env import GraphEnv
 from graphrl.errors import InputError
 from graphrl.specs.actions import SelectEdge
 from graphrl.specs.graph import HeteroGraphSpec
-from graphrl.storage.files import StrPath
-from graphrl.tasks.graph_files import Columns, read_graph
-from graphrl.tasks.instances import Graph, Size, draw_size, size_range
-from graphrl.tasks.routing import instances, reference, state
+from graphrl.tasks.graph_files import GraphProblem
+from graphrl.tasks.graphs import Graph, Size, Sizes, as_networkx
+from graphrl.tasks.routing import reference
 
 _LINK, _HOP = ("router", "link", "router"), ("packet", "hop", "router")
 _USE_KEPT = 0.7  # of a link's running mean of use, each tick
+_TICKS_PER_USER = 0.5  # what a link costs more for each packet a tick that has been asking for it
+_TICKS_PER_ELDER = 1.5  # more than one, as further elders arrive while a packet waits
 
 
-class Routing(GraphEnv, Problem, HasBaseline, HasPositions):
+class Routing(GraphEnv, GraphProblem, HasBaseline, HasPositions):
     """Each packet picks a link out of its router. A link carries one packet a tick, the oldest.
 
     The others stay, and pick again. A packet pays 1 for each tick until it is delivered. It is
@@ -53,7 +58,7 @@ class Routing(GraphEnv, Problem, HasBaseline, HasPositions):
         *,
         link_state: bool = True,
     ) -> None:
-        self._sizes = size_range(routers, "routers", 5)
+        self._sizes = Sizes(routers, "routers", 5)
         if not 0 <= load <= 1 or ticks < 1:
             raise InputError(f"load must be from 0 to 1 and ticks positive: {load}, {ticks}.")
         hop = {"edge_attr": 5, "link_state": 3} if link_state else {"edge_attr": 5}
@@ -61,42 +66,42 @@ class Routing(GraphEnv, Problem, HasBaseline, HasPositions):
             nodes={"packet": {"x": 2}, "router": {"x": 2}},
             edges={_LINK: {}, _HOP: hop},
         )
-        agents = Agents(SelectEdge(edge_type=_HOP), self._sizes[1] // 3 * ticks, node_type="packet")
+        agents = Agents(
+            SelectEdge(edge_type=_HOP), self._sizes.high // 3 * ticks, node_type="packet"
+        )
         extras = {"delay": 1, "delivered": 1}
         super().__init__(spec, agents=agents, extras=extras, max_steps=4 * ticks + 20)
         self._load, self._ticks, self._link_state = load, ticks, link_state
 
-    def read_instance(
-        self, path: StrPath, columns: Columns | None = None, format: str | None = None
-    ) -> nx.Graph:
-        """The graph in a file. Links go both ways, and have no weight.
-
-        Args:
-            path: the file, which may be gzipped.
-            columns: a table's two end columns, by title or by number from 1.
-            format: the name of the format, where the suffix does not give it.
-        """
-        return read_graph(path, columns, format, weighted=False)
-
     def new_episode(self, instance: Graph | None = None) -> None:
         if instance is None:
-            routers = draw_size(self.rng, self._sizes)
-            self._network = instances.generate(self.rng, routers, self._load, self._ticks)
+            routers = self._sizes.draw(self.rng)
+            self._network = generate(self.rng, routers, self._load, self._ticks)
         else:
-            graph = instances.checked(instance, self._sizes[1])
-            self._network = instances.with_traffic(self.rng, graph, self._load, self._ticks)
+            self._network = with_traffic(self.rng, self._checked(instance), self._load, self._ticks)
         self._born, self._at, self._to = self._network.packets.T.copy()
         self._tick = self._waited = 0
         self._use = np.zeros(self._network.linked.shape)
+
+    def _checked(self, network: Graph) -> nx.Graph:
+        graph, most = nx.Graph(as_networkx(network, weighted=False)), self._sizes.high
+        if len(graph) < 3 or not nx.is_connected(graph):
+            raise InputError("A network needs at least 3 routers, and a path between each two.")
+        if len(graph) // 3 > most // 3:
+            raise InputError(
+                f"This network has {len(graph)} routers, and the env has slots for the packets of "
+                f"{most}. Make it with routers={len(graph)} (env_args.routers in a config)."
+            )
+        return graph
 
     def observe(self) -> Observation:
         network = self._network
         self._packets = np.flatnonzero((self._born <= self._tick) & (self._at != self._to))
         at, to = self._at[self._packets], self._to[self._packets]
         packet, self._ahead = network.linked[at].nonzero()
-        hops = state.Hops(at, to, packet, self._ahead)
-        features, demand = state.queue_features(network, hops)
-        elders = hops.elders().sum(1)
+        hops = _Hops(at, to, packet, self._ahead, np.tril(at[:, None] == at, -1))
+        features, demand = _queue_features(network, hops)
+        elders = hops.elders.sum(1)
         graph = {
             "packet": {"x": np.column_stack([network.hops[at, to] / 4, np.log1p(elders)])},
             "router": {"x": np.log1p(np.column_stack([demand.sum(1), demand.max(1)]))},
@@ -104,7 +109,7 @@ class Routing(GraphEnv, Problem, HasBaseline, HasPositions):
             _HOP: {"edge_index": np.array([packet, self._ahead]), "edge_attr": features},
         }
         if self._link_state:
-            graph[_HOP]["link_state"] = state.link_state_features(network, hops, self._use)
+            graph[_HOP]["link_state"] = _link_state_features(network, hops, self._use)
         extras = {"delay": self._waited / len(self._at), "delivered": (self._at == self._to).mean()}
         agents = {number: row for row, number in enumerate(self._packets.tolist())}
         return Observation(graph, agents, extras=extras)
@@ -124,3 +129,80 @@ class Routing(GraphEnv, Problem, HasBaseline, HasPositions):
         self._tick += 1
         self._waited += len(packets)
         return Outcome(dict.fromkeys(action, -1.0), terminated=(self._at == self._to).all())
+
+
+class Network(NamedTuple):
+    linked: np.ndarray  # [routers, routers] booleans
+    hops: np.ndarray  # the length of the shortest path between each two routers
+    packets: np.ndarray  # the tick, source and destination of each packet, oldest first
+
+
+def generate(rng: np.random.Generator, routers: int, load: float, ticks: int) -> Network:
+    """A small-world network of mean degree 4, and its traffic."""
+    graph = nx.connected_watts_strogatz_graph(routers, 4, 0.3, seed=int(rng.integers(2**31)))
+    return with_traffic(rng, graph, load, ticks)
+
+
+def with_traffic(rng: np.random.Generator, graph: nx.Graph, load: float, ticks: int) -> Network:
+    """A steady flow for every three routers."""
+    routers = len(graph)
+    flows = np.array([rng.choice(routers, 2, replace=False) for _ in range(routers // 3)])
+    sent = rng.random((ticks, len(flows))) < load
+    sent[0] = True
+    tick, flow = sent.nonzero()
+    hops = nx.floyd_warshall_numpy(graph, weight=None).astype(int)
+    return Network(hops == 1, hops, np.column_stack([tick, flows[flow]]))
+
+
+class _Hops(NamedTuple):
+    """Each packet on its way, oldest first, with each of the links out of its router."""
+
+    at: np.ndarray  # the router of each packet
+    to: np.ndarray  # the destination of each packet
+    packet: np.ndarray  # the packet of each hop, in rising order
+    ahead: np.ndarray  # the router that each hop leads to
+    elders: np.ndarray  # [packets, packets]: whether the second is older, and at the same router
+
+
+def _queue_features(network: Network, hops: _Hops) -> tuple[np.ndarray, np.ndarray]:
+    """``[hops, 5]`` features, and the ``[routers, routers]`` demand for each link.
+
+    Both suppose that each packet spreads one vote over the links on its shortest paths.
+    """
+    at, to, packet, ahead, elders = hops
+    left = network.hops[ahead, to[packet]]
+    progress = network.hops[at, to][packet] - left
+    votes = np.zeros((len(at), len(network.linked)))
+    votes[packet, ahead] = progress > 0
+    votes /= np.maximum(votes.sum(1, keepdims=True), 1)
+    demand = np.zeros(network.linked.shape)
+    np.add.at(demand, at, votes)
+    onward = network.linked[ahead] & (network.hops[to[packet]] < left[:, None])
+    next_wait = np.where(onward, demand[ahead], np.inf).min(1)
+    counts = [
+        (elders @ votes)[packet, ahead],
+        demand[at[packet], ahead],
+        np.nan_to_num(next_wait, posinf=0),
+        onward.sum(1),
+    ]
+    return np.column_stack([progress, *np.log1p(counts)]), demand
+
+
+def _link_state_features(network: Network, hops: _Hops, use: np.ndarray) -> np.ndarray:
+    """``[hops, 3]`` features from the recent ``use`` of each link, in packets a tick."""
+    at, to, packet, ahead, elders = hops
+    costs = network.linked * (1 + _TICKS_PER_USER * use)
+    destinations, of_packet = np.unique(to, return_inverse=True)
+    ticks_left = dijkstra(csr_array(costs.T), indices=destinations)[of_packet]
+    detour = np.where(network.linked[at], ticks_left, np.inf)
+    detour -= detour.min(1, keepdims=True)
+
+    # The packets of a router choose one after another, and each sees what its elders took.
+    taken, queued = np.zeros(use.shape), np.zeros(detour.shape)
+    place = elders.sum(1)
+    for turn in np.unique(place):
+        choosing = np.flatnonzero(place == turn)
+        queued[choosing] = taken[at[choosing]]
+        choice = (detour[choosing] + _TICKS_PER_ELDER * queued[choosing]).argmin(1)
+        taken[at[choosing], choice] += 1
+    return np.column_stack([detour[packet, ahead], queued[packet, ahead], use[at[packet], ahead]])

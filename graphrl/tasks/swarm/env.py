@@ -10,8 +10,8 @@ from graphrl.envs.protocol import Agents, Observation, Outcome
 from graphrl.envs.python.env import GraphEnv
 from graphrl.errors import InputError
 from graphrl.specs.graph import GraphSpec
-from graphrl.tasks.instances import Size, draw_size, size_range
-from graphrl.tasks.swarm import instances, reference
+from graphrl.tasks.graphs import Size, Sizes
+from graphrl.tasks.swarm import reference
 
 # Lengths are in units of the sensing radius.
 _SPEED = 0.12
@@ -42,21 +42,21 @@ class Swarm(GraphEnv, HasBaseline, HasPositions):
     baseline = staticmethod(reference.steer_with_repulsion)
 
     def __init__(self, robots: Size = 10, density: float = 1.0, *, egocentric: bool = True) -> None:
-        self._sizes = size_range(robots, "robots", 1)
+        self._sizes = Sizes(robots, "robots", 1)
         if not density > 0:
             raise InputError(f"density must be positive, got {density}.")
         edges = {"edge_attr": 5, "heading": 2} if egocentric else {"edge_attr": 5}
         super().__init__(
             GraphSpec(nodes={"x": 4}, edges=edges),
-            agents=Agents(Bounded(-1, 1, (2,)), self._sizes[1], observation=2),
+            agents=Agents(Bounded(-1, 1, (2,)), self._sizes.high, observation=2),
             extras={"arrived": 1, "collisions": 1},
         )
         self._density, self._egocentric = density, egocentric
 
     def new_episode(self) -> None:
-        self._room = draw_size(self.rng, self._sizes)
+        self._room = self._sizes.draw(self.rng)
         side = (self._room / self._density) ** 0.5
-        self._place, self._goal = instances.generate(self.rng, 2 * self._room, side)
+        self._place, self._goal = generate(self.rng, 2 * self._room, side)
         self._velocity = np.zeros_like(self._place)
         self._patience = 2 * _norm(self._goal - self._place) / _SPEED + 20
         self._waiting = list(range(2 * self._room))
@@ -80,13 +80,15 @@ class Swarm(GraphEnv, HasBaseline, HasPositions):
         place, velocity = self._place.take(rows, 0), self._velocity.take(rows, 0)
         goal = self._goal.take(rows, 0) - place
         goal /= np.maximum(_norm(goal), 1)[:, None]  # far goals look alike in any arena
-        edges, offset, distance = _pairs(place, 1.0)
-        closing = velocity.take(edges[0], 0) - velocity.take(edges[1], 0)
+        offset, distance = _distances(place)
+        target, source = near = np.nonzero(distance < 1)
+        edges, offset, distance = np.array([source, target]), offset[near], distance[near]
+        closing = velocity.take(source, 0) - velocity.take(target, 0)
         graph = {"edge_index": edges}
         if self._egocentric:
             back = -_angle(goal)
-            graph["heading"] = _turned(goal[edges[0]], back[edges[1]])
-            offset, closing = _turned(offset, back[edges[1]]), _turned(closing, back[edges[1]])
+            graph["heading"] = _turned(goal[source], back[target])
+            offset, closing = _turned(offset, back[target]), _turned(closing, back[target])
             goal, velocity = _turned(goal, back), _turned(velocity, back)
         graph["x"] = np.concatenate([goal, velocity], 1)
         graph["edge_attr"] = np.concatenate([2 * offset, closing, 2 - 2 * distance[:, None]], 1)
@@ -133,6 +135,11 @@ class Swarm(GraphEnv, HasBaseline, HasPositions):
         )
 
 
+def generate(rng: np.random.Generator, trips: int, side: float) -> np.ndarray:
+    """The starts and the goals of trips across a square, as ``[2, trips, 2]``."""
+    return rng.uniform(0, side, (2, trips, 2))
+
+
 def _norm(vectors: np.ndarray) -> np.ndarray:
     return np.hypot(vectors[..., 0], vectors[..., 1])
 
@@ -152,10 +159,3 @@ def _distances(place: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     distance = _norm(offset)
     distance.flat[:: len(place) + 1] = np.inf
     return offset, distance
-
-
-def _pairs(place: np.ndarray, radius: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The edges between near robots, with the offset and distance of each source."""
-    offset, distance = _distances(place)
-    target, source = near = np.nonzero(distance < radius)
-    return np.array([source, target]), offset[near], distance[near]

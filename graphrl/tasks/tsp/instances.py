@@ -131,15 +131,15 @@ def generate(rng: np.random.Generator, count: int) -> Cities:
 
 def read(path: Path) -> Cities:
     header, rows = _parse(path)
-    if "TYPE" in header and _value(header["TYPE"]) != "TSP":
-        raise header["TYPE"].error(f"only TYPE: TSP is read, and this is {_value(header['TYPE'])}.")
+    if "TYPE" in header and (kind := header["TYPE"].fields[0]) != "TSP":
+        raise header["TYPE"].error(f"only TYPE: TSP is read, and this is {kind}.")
     if "EDGE_WEIGHT_TYPE" not in header:
         raise InputError(
             f"{path} has no EDGE_WEIGHT_TYPE. A TSPLIB file has a line such as "
             f"'EDGE_WEIGHT_TYPE: EUC_2D', and 'CITY X Y' lines under '{_COORDINATES}'. For "
             "a plain table, load the coordinates in Python and pass them to gr.solve."
         )
-    if (metric := _value(header["EDGE_WEIGHT_TYPE"])) not in METRICS:
+    if (metric := header["EDGE_WEIGHT_TYPE"].fields[0]) not in METRICS:
         raise header["EDGE_WEIGHT_TYPE"].error(
             f"{metric} distances are not read. The policy needs coordinates in a plane or on the "
             f"globe: {', '.join(METRICS)}."
@@ -158,12 +158,8 @@ def read(path: Path) -> Cities:
             raise row.error("a coordinate must be at most 1e12, so that lengths are exact.")
         if metric == "GEO" and (abs(points[label][0]) > 90 or abs(points[label][1]) > 360):
             raise row.error("GEO needs a latitude and then a longitude, as DEGREES.MINUTES.")
-    if "DIMENSION" in header:
-        if header["DIMENSION"].integer(0, "DIMENSION") != len(points):
-            raise header["DIMENSION"].error(
-                f"DIMENSION is {_value(header['DIMENSION'])}, but {_COORDINATES} has "
-                f"{len(points)} cities."
-            )
+    if (line := header.get("DIMENSION")) and (claimed := line.integer(0, "DIMENSION")) != len(rows):
+        raise line.error(f"DIMENSION is {claimed}, but {_COORDINATES} has {len(rows)} cities.")
     if len(points) < 2:
         raise InputError(f"{path} needs two cities or more under {_COORDINATES}.")
     cities = Cities(np.array(list(points.values())), list(points), metric)
@@ -195,7 +191,3 @@ def _parse(path: Path) -> tuple[dict[str, Line], list[Line]]:
             raise line.error(f"{keyword} appears twice. A file holds one instance.")
         header[keyword] = Line(path, line.number, line.text, value or [""])
     return header, rows
-
-
-def _value(line: Line) -> str:
-    return line.fields[0]

@@ -1,52 +1,33 @@
-"""The dynamics of vertex cover."""
+"""Vertex cover: its dynamics, and its graphs as arrays."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import get_args
+import math
+from collections.abc import Hashable, Sequence
+from typing import Literal, NamedTuple, get_args
 
 import networkx as nx
 import numpy as np
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 from torch.nn.functional import pad
 from torchrl.data import Unbounded
 
 from graphrl.envs.batched.env import BatchedGraphEnv
-from graphrl.envs.hooks import HasBaseline, HasPositions, Problem
+from graphrl.envs.hooks import HasBaseline, HasPositions
 from graphrl.envs.protocol import Observation, Outcome
 from graphrl.errors import InputError
 from graphrl.specs.actions import PerNode, SelectNode
 from graphrl.specs.graph import GraphSpec
-from graphrl.storage.files import StrPath
-from graphrl.tasks.graph_files import Columns, read_graph
-from graphrl.tasks.instances import (
-    Graph,
-    Size,
-    as_networkx,
-    convert_each_once,
-    draw_size,
-    size_range,
-)
-from graphrl.tasks.padded_edges import PaddedEdges, rows_among
+from graphrl.tasks.graph_files import GraphProblem
+from graphrl.tasks.graphs import Graph, PaddedEdges, Size, Sizes, as_networkx, rows_among
 from graphrl.tasks.vertex_cover import reference
-from graphrl.tasks.vertex_cover.instances import GraphFamily, Instance, from_graph, generate
 
 _SHARE_AT_ONCE = 0.01
+GraphFamily = Literal["ba", "er", "both", "all", "wide"]
 
 
-class _BaselineForAction:
-    """Gives the rule that writes an env's kind of action. On the class, it picks nodes."""
-
-    def __get__(
-        self, env: VertexCover | None, kind: type
-    ) -> Callable[[TensorDictBase], TensorDictBase]:
-        scored = env is not None and env._scored
-        return reference.lowest_degree_step if scored else reference.greedy_step
-
-
-class VertexCover(BatchedGraphEnv, Problem, HasBaseline, HasPositions):
+class VertexCover(BatchedGraphEnv, GraphProblem, HasBaseline, HasPositions):
     """Pick nodes until they touch every edge. The graph shows only what is still uncovered.
 
     A step earns the number of nodes that it frees from ever being picked, so an episode's
@@ -69,7 +50,7 @@ class VertexCover(BatchedGraphEnv, Problem, HasBaseline, HasPositions):
     """
 
     independent_instances = True
-    baseline = _BaselineForAction()  # type: ignore[assignment]
+    baseline = staticmethod(reference.greedy_step)
 
     def __init__(
         self,
@@ -84,17 +65,19 @@ class VertexCover(BatchedGraphEnv, Problem, HasBaseline, HasPositions):
         action = PerNode(Unbounded(1)) if scored else SelectNode()
         super().__init__(spec, action=action, num_envs=num_envs, extras={"cover": 1}, device=device)
         self._scored = scored
-        self._sizes = size_range(nodes, "nodes", 2)
+        if scored and self.baseline is reference.greedy_step:  # a subclass keeps its baseline
+            self.baseline = reference.lowest_degree_step
+        self._sizes = Sizes(nodes, "nodes", 2)
         if family not in get_args(GraphFamily):
             raise InputError(f"family must be one of {get_args(GraphFamily)}, got {family!r}.")
         self._family = family
-        self._edges = PaddedEdges(self._sizes[1], device)  # those that are not covered yet
-        self._cover = torch.zeros(num_envs, self._sizes[1], dtype=torch.bool, device=device)
+        self._edges = PaddedEdges(self._sizes.high, device)  # those that are not covered yet
+        self._cover = torch.zeros(num_envs, self._sizes.high, dtype=torch.bool, device=device)
         self._instances_in_play: dict[int, Instance] = {}
         self._filmed: Instance | None = None
 
     def _draw(self) -> Instance:
-        edges = generate(self.rng, draw_size(self.rng, self._sizes), self._family)
+        edges = generate(self.rng, self._sizes.draw(self.rng), self._family)
         return Instance(edges, range(self._edges.width), [])
 
     def new_episodes(self, which: Tensor, instances: Sequence[Graph] | None = None) -> None:
@@ -102,7 +85,7 @@ class VertexCover(BatchedGraphEnv, Problem, HasBaseline, HasPositions):
         if instances is None:
             new = [self._draw() for _ in numbers]
         else:
-            new = convert_each_once(from_graph, instances)
+            new = list(map(from_graph, instances))
         if more := self._edges.make_room(max((len(graph.labels) for graph in new), default=0)):
             self._cover = pad(self._cover, (0, more))
         self._cover[which] = False
@@ -155,18 +138,6 @@ class VertexCover(BatchedGraphEnv, Problem, HasBaseline, HasPositions):
         stays_out[target[rank.take(source) < rank.take(target)]] = False
         return target[stays_out[source]]
 
-    def read_instance(
-        self, path: StrPath, columns: Columns | None = None, format: str | None = None
-    ) -> nx.Graph:
-        """The graph in a file. Directions, weights and repeats do not change a cover.
-
-        Args:
-            path: the file, which may be gzipped.
-            columns: a table's two end columns, by title or by number from 1.
-            format: the name of the format, where the suffix does not give it.
-        """
-        return read_graph(path, columns, format, weighted=False)
-
     def instance_size(self, instance: Graph) -> int:
         return from_graph(instance).edges.shape[1]
 
@@ -183,3 +154,36 @@ class VertexCover(BatchedGraphEnv, Problem, HasBaseline, HasPositions):
     def baseline_solution(self, instance: Graph, samples: int | None, seed: int) -> list[Hashable]:
         graph = nx.Graph(as_networkx(instance, weighted=False))
         return min(reference.greedy(graph), reference.lowest_degree(graph), key=len)
+
+
+class Instance(NamedTuple):
+    edges: np.ndarray  # [2, E] places in labels, each edge once
+    labels: Sequence[Hashable]
+    looped: list[int]  # Every cover has the nodes with a loop, so edges leaves theirs out.
+
+
+def from_graph(instance: Graph) -> Instance:
+    graph = as_networkx(instance, weighted=False)
+    if graph.is_directed() or graph.is_multigraph():
+        graph = nx.Graph(graph)
+    row = {label: place for place, label in enumerate(graph)}
+    looped = [row.pop(label) for label in nx.nodes_with_selfloops(graph)]
+    edges = [(row[u], row[v]) for u, v in graph.edges if u in row and v in row]
+    return Instance(np.array(edges, np.int64).reshape(-1, 2).T, list(graph), looped)
+
+
+def generate(rng: np.random.Generator, nodes: int, family: GraphFamily = "both") -> np.ndarray:
+    """The ``[2, E]`` edges of a random graph of mean degree 2 to 12, or of a dense one."""
+    if family == "wide" and rng.random() < 1 / 3:
+        edges = math.ceil(rng.uniform(0.08, 0.25) * nodes * (nodes - 1) / 2)
+        graph = nx.gnm_random_graph(nodes, edges, seed=int(rng.integers(2**31)))
+    elif family in ("all", "wide") and nodes > 4 and rng.random() < 1 / 3:
+        degree, even = int(rng.integers(3, min(nodes - 1, 9))), nodes - nodes % 2
+        graph = nx.random_regular_graph(degree, even, seed=int(rng.integers(2**31)))
+    elif family == "ba" or (family != "er" and rng.random() < 0.5):
+        links = min(int(rng.integers(2, 7)), nodes - 1)
+        graph = nx.barabasi_albert_graph(nodes, links, seed=int(rng.integers(2**31)))
+    else:
+        edges = round(rng.uniform(1, 6) * nodes)
+        graph = nx.gnm_random_graph(nodes, edges, seed=int(rng.integers(2**31)))
+    return np.array(graph.edges).T

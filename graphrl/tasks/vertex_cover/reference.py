@@ -16,7 +16,7 @@ from graphrl.batching.batcher import GraphBatcher
 from graphrl.ragged.kernels import Array, compiled
 from graphrl.ragged.tensor import Ragged
 from graphrl.specs.graph import GraphSpec
-from graphrl.tasks.baselines import pick_nodes
+from graphrl.tasks.graphs import pick_nodes
 
 _SWEEPS, _WARM_UP = 600, 150
 _LEAST_LEAVING = 0.01  # the chance that a node leaves the set, once the walk has cooled

@@ -1,0 +1,175 @@
+"""The graphs of tasks: the sizes of random ones, those that users pass, and batches of them."""
+
+from __future__ import annotations
+
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from typing import TypeAlias
+
+import networkx as nx
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torch_geometric.data import Batch, Data
+
+from graphrl.errors import InputError
+from graphrl.ragged.stacks import FlatStack
+
+Size = int | tuple[int, int]
+Graph: TypeAlias = nx.Graph | Data
+
+
+class Sizes:
+    """A size of random instances, or an inclusive range of sizes."""
+
+    def __init__(self, size: Size, name: str, least: int) -> None:
+        pair = tuple(size) if isinstance(size, tuple | list) else (size, size)
+        if len(pair) != 2 or not all(isinstance(end, int) for end in pair):
+            raise InputError(f"{name} must be an int or a pair of ints, got {size!r}.")
+        self.low, self.high = pair
+        if not least <= self.low <= self.high:
+            raise InputError(f"{name} must be at least {least}, with the low end first: {size!r}.")
+
+    def draw(self, rng: np.random.Generator) -> int:
+        return int(rng.integers(self.low, self.high, endpoint=True))
+
+
+class Edges:
+    """Edges in flat arrays, which take far less memory than the graph that they become."""
+
+    def __init__(self, origin: str, weighted: bool) -> None:
+        self._origin, self._weighted = origin, weighted
+        self.sources, self.targets = array("i"), array("i")
+        self._weights, self._lines = array("d"), array("i")
+
+    def add(self, source: int, target: int, weight: float, line: int = 0) -> None:
+        """An end is a place among the labels that :meth:`graph` gets."""
+        self.sources.append(source)
+        self.targets.append(target)
+        if self._weighted:
+            self._weights.append(weight)
+            self._lines.append(line)
+
+    def graph(self, labels: Collection[Hashable]) -> nx.Graph:
+        """An edge may be listed once each way. With weights, any other repeat is refused."""
+        graph, label = nx.empty_graph(labels), list(labels).__getitem__
+        ends = zip(map(label, self.sources), map(label, self.targets), strict=True)
+        if not self._weighted:
+            graph.add_edges_from(ends)
+            return graph
+        listed = defaultdict[Hashable, set[Hashable]](set)
+        for (u, v), weight, line in zip(ends, self._weights, self._lines, strict=True):
+            if graph.has_edge(u, v) and (v in listed[u] or graph[u][v]["weight"] != weight):
+                where = f"{self._origin}, line {line}" if line else self._origin
+                raise InputError(
+                    f"{where}: the edge {u} {v} is listed twice. Give it once with its whole "
+                    "weight, or once each way with one weight."
+                )
+            listed[u].add(v)
+            graph.add_edge(u, v, weight=weight)
+        return graph
+
+
+def as_networkx(instance: object, *, weighted: bool) -> nx.Graph:
+    """A NetworkX graph as it is, and a PyG ``Data`` as an undirected graph on its rows."""
+    if isinstance(instance, nx.Graph):
+        return instance
+    if not isinstance(instance, Data) or isinstance(instance, Batch):
+        raise TypeError(
+            "An instance must be a NetworkX graph or one PyG Data, got a "
+            f"{type(instance).__name__}."
+        )
+    edge_index = instance.edge_index
+    if edge_index is None or edge_index.ndim != 2 or len(edge_index) != 2:
+        raise InputError("A Data needs an edge_index of shape [2, E].")
+    nodes, edges = range(instance.num_nodes), Edges("edge_index", weighted)
+    if outside := [node for node in edge_index.flatten().tolist() if node not in nodes]:
+        raise InputError(f"edge_index has the node {outside[0]}, and there are {len(nodes)} nodes.")
+    weights = _weights(instance) if weighted else [1] * edge_index.shape[1]
+    for u, v, weight in zip(*edge_index.long().tolist(), weights, strict=True):
+        edges.add(u, v, weight)
+    return edges.graph(nodes)
+
+
+def _weights(data: Data) -> list[float]:
+    name = next((name for name in ("edge_weight", "weight") if name in data), None)
+    if name is None:
+        if "edge_attr" in data:
+            raise InputError(
+                "This Data has edge_attr, but no edge_weight. Set that to the column that holds "
+                "the weights, or to ones."
+            )
+        return [1] * data.num_edges
+    weights = torch.as_tensor(data[name]).flatten()
+    if len(weights) != data.num_edges or not weights.isfinite().all():
+        raise InputError(f"{name} must have one finite number for each edge.")
+    return weights.tolist()
+
+
+class PaddedEdges:
+    """Node ``i`` of graph ``b`` has the number ``b * width + i``.
+
+    That is its place in a ``[graphs, width]`` tensor, so ``tensor.take(index)`` has the values at
+    the ends of all edges.
+
+    Attributes:
+        index: ``[2, E]`` numbers of nodes. Each edge is there both ways, in order of the targets.
+    """
+
+    def __init__(self, width: int, device: torch.device | str | None) -> None:
+        self.width = width
+        self.index = torch.zeros(2, 0, dtype=torch.int64, device=device)
+
+    def graph_of(self, nodes: Tensor) -> Tensor:
+        return nodes // self.width
+
+    def make_room(self, nodes: int) -> int:
+        """Widen for a graph of this size, and return the columns that tensors of nodes now lack."""
+        more = max(nodes - self.width, 0)
+        if more:
+            self.index = self.index + self.graph_of(self.index) * more
+            self.width += more
+        return more
+
+    def replace(self, which: Tensor, graphs: Sequence[np.ndarray]) -> Tensor:
+        """Put in a new graph for each true entry of ``which``, as ``[2, E]`` with each edge once.
+
+        Returns:
+            Each edge's place in this sequence: the old edges, then each new graph's edges twice.
+        """
+        parts = [self.index]
+        for number, edges in zip(which.nonzero()[:, 0].tolist(), graphs, strict=True):
+            both_ways = np.hstack([edges, edges[::-1]]) + number * self.width
+            parts.append(torch.from_numpy(both_ways).to(self.index.device))
+        edges_so_far = torch.cat(parts, 1)
+        stays = which.new_ones(edges_so_far.shape[1])
+        stays[: self.index.shape[1]] = ~which[self.graph_of(self.index[0])]
+        places = stays.nonzero()[:, 0]
+        places = places[edges_so_far[1, places].argsort(stable=True)]
+        self.index = edges_so_far[:, places]
+        return places
+
+
+def rows_among(shown: Tensor, nodes: Tensor) -> Tensor:
+    """The rows of these nodes in a mega-graph that holds the nodes of the mask ``shown``."""
+    return (shown.view(-1).cumsum(0) - 1).take(nodes)
+
+
+def each_graph(steps: TensorDictBase, *fields: tuple[str, ...]) -> Iterator[tuple[Tensor, ...]]:
+    """The values of these fields, for each step in turn."""
+    graphs = FlatStack.of(steps).child(["graph"])
+    columns = [graphs.read(key, dim=1 if key[-1] == "edge_index" else 0) for key in fields]
+    return zip(*(column.to_list() for column in columns), strict=True)
+
+
+def pick_nodes(
+    steps: TensorDictBase, choose: Callable[..., Tensor], *fields: tuple[str, ...]
+) -> TensorDictBase:
+    """Write the node that ``choose`` picks from these fields of each graph, as the action."""
+    action = steps["done"].new_zeros(steps.batch_size, dtype=int).reshape(-1)
+    for number, values in enumerate(each_graph(steps, *fields)):
+        if len(values[0]):  # a final graph may be empty
+            action[number] = choose(*values)
+    return steps.set("action", action.reshape(steps.batch_size))
