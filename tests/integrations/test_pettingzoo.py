@@ -112,6 +112,15 @@ def test_the_envs_own_graph_space_is_used(inner, node):
         )
 
 
+def test_an_agent_and_its_edges_stay_within_its_own_graph():
+    with pytest.raises(ValueError, match="at row 2 of its 2 nodes"):
+        gr.from_pettingzoo(WithOwnGraphs(), node=lambda *_: 2).reset()
+    inner = WithOwnGraphs()
+    inner.see = lambda agent: spaces.GraphInstance(np.ones((1, 1)), [0], [[0, int(agent == "a")]])
+    with pytest.raises(ValueError, match=r"agents' observations: .*edge_index"):
+        gr.from_pettingzoo(inner, node=lambda *_: 0).reset()
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

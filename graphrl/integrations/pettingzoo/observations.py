@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import pairwise
 from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -14,12 +15,13 @@ import torch
 from gymnasium import spaces
 from pettingzoo import AECEnv, ParallelEnv
 
+from graphrl.batching.graphs import Graphs
 from graphrl.integrations.spaces import MASK, GraphSpace, Space, leaf_spaces, pick, refuse_old_gym
 from graphrl.specs.convert import empty_graph, to_arrays
-from graphrl.specs.fields import EdgeType, RowType
+from graphrl.specs.fields import NODE, EdgeType, RowType
 from graphrl.specs.graph import BaseGraphSpec, GraphSpec, HeteroGraphSpec, schema_of
 from graphrl.specs.leaves import AgentId
-from graphrl.specs.validation import check_graph
+from graphrl.specs.validation import GraphError
 
 PettingZooEnv: TypeAlias = AECEnv | ParallelEnv
 Observations = dict[Any, Any]
@@ -273,23 +275,21 @@ class SpaceGraph:
             return empty_graph(schema_of(self.spec)), {}
         if self.has_features:
             return self.space.read(state), rows
-        graphs, starts, total = [], {}, 0
-        for agent, observation in seen.items():
-            instance = pick(observation, self.path)
-            if id(instance) not in starts:  # agents that see the very same graph share it
-                graphs.append(to_arrays(self.schema, self.space.read(instance)))
-                size = check_graph(self.schema, graphs[-1])["node"]
-                graphs[-1]["edge_index",] += total
-                starts[id(instance)], total = (total, size), total + size
-            start, size = starts[id(instance)]
-            if not 0 <= rows[agent] < size:
-                raise ValueError(f"node= put {agent!r} at row {rows[agent]} of its {size} nodes.")
+        instances = {agent: pick(observation, self.path) for agent, observation in seen.items()}
+        # Agents that see the very same graph share it.
+        distinct = {id(instance): instance for instance in instances.values()}
+        arrays = [to_arrays(self.schema, self.space.read(graph)) for graph in distinct.values()]
+        try:
+            joined = Graphs.from_arrays(arrays, self.schema)
+        except GraphError as error:  # a vector env would take its number for that of an env
+            raise ValueError(f"In the agents' observations: {error}") from None
+        spans = dict(zip(distinct, pairwise(joined.segments[NODE].ptr.tolist()), strict=True))
+        for agent, instance in instances.items():
+            start, end = spans[id(instance)]
+            if not 0 <= (row := rows[agent]) < end - start:
+                raise ValueError(f"node= put {agent!r} at row {row} of its {end - start} nodes.")
             rows[agent] += start
-        joined = {
-            field.key[0]: np.concatenate([graph[field.key] for graph in graphs], field.dim)
-            for field in self.schema.fields
-        }
-        return joined, rows
+        return {key[0]: values for key, values in joined.values.items()}, rows
 
 
 class BuiltGraph:
