@@ -170,11 +170,14 @@ class SACLearner(OffPolicyLearner):
     ) -> Estimates:
         """The entropy to aim at is one that each state's legal options can reach."""
         distribution = distribution_of(self.actors[number], flat, self.groups[number])
-        assert isinstance(distribution, AgentDistribution)
-        agents, (choice,) = distribution.agents, distribution.independent.values()
-        choices = cast(Choices, choice.distribution)
-        options, entropy = choices.options, choices.entropy()
-        values = torch.stack([twin.values(flat)[2] for twin in twins])
+        (agents, options, first), (_, _, second) = (twin.values(flat) for twin in twins)
+        if isinstance(distribution, AgentDistribution):
+            (choice,) = distribution.independent.values()
+            choices = cast(Choices, choice.distribution)
+        else:  # a user's actor, whose table has a column for each action
+            logits = distribution.logits[options.choices.segment_ids, options.action]
+            choices = Choices(options, logits)
+        values, entropy = torch.stack([first, second]), choices.entropy()
         expected = options.choices.sum(choices.log_probs.exp() * values.detach().amin(0))
         uniform = options.choices.lengths.clamp(min=1).log()
 

@@ -115,9 +115,9 @@ class PlainModel(nn.Module):
 
 def _policy_of(actor: PolicyLike) -> Policy:
     """The model would skip a hook on a TensorDict module or a head, as it does not call them."""
-    modules = modules_in(actor, GraphModule)
-    is_ours = {type(actor), *map(type, modules)} <= {GraphActor, GraphQ, QActor}
-    if not is_ours or any(map(has_hooks, [*modules, *modules_in(actor, Head)])):
+    skipped = [m for m in modules_in(actor, nn.Module) if isinstance(m, GraphModule | Head)]
+    types = {type(module) for module in [actor, *skipped] if not isinstance(module, Head)}
+    if types - {GraphActor, GraphQ, QActor} or any(map(has_hooks, skipped)):
         raise InputError(
             "export takes run.policy, a GraphActor or a GraphQ, without hooks or code of your "
             f"own around it. It got a {type(actor).__name__}."

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from typing import cast
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase, WrapModule
 from torch import Tensor, nn
-from torch.distributions import Distribution, register_kl
+from torch.distributions import Categorical, Distribution, register_kl
 from torch.distributions.constraints import Constraint
 from torchrl.envs import EnvBase
 
@@ -192,6 +193,10 @@ class _PresentRows:
         return self._distribution.log_prob(action)[self._present]
 
     fit = log_prob
+
+    @property
+    def logits(self) -> Tensor:
+        return cast(Categorical, self._distribution).logits[self._present]
 
     def entropy(self) -> Tensor:
         try:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from tensordict.nn import TensorDictModule
-from torchrl.data import Bounded, Unbounded
+from torchrl.data import Bounded, Categorical, Unbounded
 from torchrl.modules import ProbabilisticActor, TanhNormal
 
 import graphrl as gr
@@ -227,6 +227,27 @@ def test_a_built_in_algorithm_trains_one_of_torchrls_actors(base, settings):
     algorithm = type("Stock", (base,), {"make_actor": make_actor})
     run = train(algorithm(frames_per_batch=64, lr=0.03, **settings), Aim, frames=640, num_envs=16)
     assert gr.evaluate(run.policy, Aim).mean_return > -0.25
+
+
+def test_sac_trains_one_of_torchrls_discrete_actors():
+    class Middle(PickNode):
+        action = Categorical(3)
+
+        def score(self, action):
+            return action == 1
+
+    class Logits(torch.nn.Linear):
+        def forward(self, done):
+            return super().forward(done.float())
+
+    def make_actor(self, networks, group):
+        logits = TensorDictModule(Logits(1, 3), ["done"], ["logits"])
+        options = {"distribution_class": torch.distributions.Categorical}
+        return ProbabilisticActor(logits, ["logits"], **options)
+
+    algorithm = type("Stock", (gr.SAC,), {"make_actor": make_actor})
+    run = train(algorithm(frames_per_batch=32, warmup_frames=0, lr=0.1), Middle, frames=96)
+    assert gr.evaluate(run.policy, Middle).mean_return == 1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
