@@ -18,7 +18,7 @@ from graphrl.envs.graph_env import GraphEnv, gather, gather_rewards, scatter_act
 from graphrl.envs.protocol import HasInnerEnv
 from graphrl.envs.seeding import SEED_LIMIT
 from graphrl.envs.stepper import Actions, DeclaredEnv, Observed, Rewards
-from graphrl.envs.transforms import PackGraphs
+from graphrl.envs.transforms.pack import PackGraphs
 from graphrl.settings import parameters_of
 from graphrl.specs.fields import as_key
 from graphrl.specs.leaves import AgentId

@@ -1,2 +1,50 @@
-# FORWARD
-from graphrl.envs.transforms import AgentRewardSum as AgentRewardSum
+"""Per-agent returns."""
+
+from __future__ import annotations
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.data import Composite, Unbounded
+from torchrl.envs import Transform
+
+from graphrl.agents.schema import SlotGroup
+from graphrl.specs.fields import NODE
+
+
+class AgentRewardSum(Transform):
+    """Sums each agent's rewards over its trajectory, into ``(group, "episode_reward")``.
+
+    Where ``("next", group, "done")`` is true, ``("next", group, "episode_reward")`` is its
+    return. TorchRL's ``RewardSum`` would hand it on to the next agent in the slot.
+
+    Args:
+        group: the name of the group.
+
+    Examples:
+        >>> from graphrl.tasks import Swarm
+        >>> env = Swarm(robots=5).append_transform(gr.AgentRewardSum())
+        >>> env.rollout(3)["next", "agents", "episode_reward"].shape  # [time, capacity, 1]
+        torch.Size([3, 5, 1])
+    """
+
+    def __init__(self, group: str = "agents") -> None:
+        super().__init__()
+        self._group = group
+        self._key = (group, "episode_reward")
+
+    def transform_observation_spec(self, observation_spec: Composite) -> Composite:
+        slots = observation_spec.get(self._group, None)
+        if not isinstance(slots, Composite) or "is_init" not in slots:
+            raise ValueError(f"The env has no group of slots named {self._group!r}.")
+        observation_spec[self._key] = Unbounded(slots["is_init"].shape, device=slots.device)
+        return observation_spec
+
+    def _reset(self, tensordict: TensorDictBase, reset: TensorDictBase) -> TensorDictBase:
+        return reset.set(self._key, torch.zeros_like(reset[self._group, "is_init"]).float())
+
+    def _step(self, tensordict: TensorDictBase, following: TensorDictBase) -> TensorDictBase:
+        group = tensordict[self._group]
+        step = tensordict.select(self._group).set("next", following.select(self._group))
+        going = SlotGroup((), self._group, NODE).takes_part(step)[..., None] & ~group["is_init"]
+        so_far = torch.where(going, tensordict[self._key], 0)
+        return following.set(self._key, so_far + following[self._group, "reward"])
