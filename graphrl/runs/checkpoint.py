@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from graphrl.agents.as_json import load_env_schema
+from graphrl.agents.schema import EnvSchema
 from graphrl.algorithms.base import Learner
 from graphrl.errors import InputError
+from graphrl.storage.files import write_file
 
 Tensors = dict[str, Tensor]
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,18 @@ class Checkpoint:
     header: dict[str, Any]
     tensors: Tensors
 
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.header["config"]
+
+    @property
+    def normal(self) -> str:
+        return self.header["normal"]
+
+    @property
+    def env_schema(self) -> EnvSchema:
+        return load_env_schema(self.header["schema"])
+
     def weights(self, prefix: str, module: nn.Module) -> Tensors:
         """The ``state_dict`` under ``prefix``, with the names that ``module`` has for it."""
         return strip_prefix(prefix, self.tensors)
@@ -32,12 +47,23 @@ class Checkpoint:
         """The tensors of its weights, its optimisers, its random state and its extra state."""
         return self.tensors
 
+    def only(self, prefix: str) -> Checkpoint:
+        """A copy with just the tensors under ``prefix``, which keeps no file mapped."""
+        tensors = {
+            name: value.clone() for name, value in strip_prefix(prefix, self.tensors).items()
+        }
+        return replace(self, tensors=add_prefix(prefix, tensors))
+
+    def write(self, path: Path, tensors: Tensors, **header: object) -> None:
+        """Write it with these tensors and header entries beside its own."""
+        write_file(path, "checkpoint", self.header | header, self.tensors | tensors)
+
 
 def add_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
     return {f"{prefix}.{name}": value for name, value in tensors.items()}
 
 
-def strip_prefix(prefix: str, tensors: Mapping[str, T]) -> dict[str, T]:
+def strip_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
     """Undo :func:`add_prefix`."""
     start = f"{prefix}."
     return {n.removeprefix(start): value for n, value in tensors.items() if n.startswith(start)}
@@ -48,15 +74,28 @@ def weights_of(learner: Learner) -> Tensors:
     return dict(learner.named_parameters()) | dict(learner.named_buffers())
 
 
-def weight_difference(stored: Mapping[str, Tensor], built: Mapping[str, Tensor]) -> str | None:
-    """The first weight that has another shape on each side, or is missing on one."""
-    for name in sorted(stored.keys() | built.keys()):
-        there, here = (
-            list(side[name].shape) if name in side else "missing" for side in (stored, built)
-        )
-        if there != here:
-            return f"the weight {name!r} is {there} there, and {here} here"
+def first_difference(
+    there: Mapping[str, object], here: Mapping[str, object], label: str
+) -> str | None:
+    """Say which entry differs first. Its name fills the ``{}`` in ``label``."""
+    for name in sorted(there.keys() | here.keys()):
+        old, new = there.get(name, "missing"), here.get(name, "missing")
+        if old != new:
+            return f"{label.format(name)} is {old} there, and {new} here"
     return None
+
+
+def weight_difference(stored: Mapping[str, Tensor], built: Mapping[str, Tensor]) -> str | None:
+    there, here = ({name: list(side[name].shape) for name in side} for side in (stored, built))
+    return first_difference(there, here, "the weight {!r}")
+
+
+def has_weights(module: nn.Module, weights: Mapping[str, Tensor]) -> bool:
+    state = module.state_dict()
+    return all(
+        name in state and state[name].equal(value.to(state[name]))
+        for name, value in weights.items()
+    )
 
 
 def require_same_weights(built: Mapping[str, Tensor], stored: Mapping[str, Tensor]) -> None:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
+from torchrl.envs import EnvBase
 
 from graphrl.errors import InputError
-from graphrl.runs.algorithm_section import load_algorithm
 from graphrl.runs.migrations import upgrade_config_file
-from graphrl.runs.names import CUSTOM, import_named, is_import_path
+from graphrl.runs.names import import_named, is_import_path, load_algorithm, refuse_custom
 from graphrl.runs.train_config import INSTANCE_KEYS, SETTINGS, Settings
 from graphrl.settings import checked, parameters_of, require_known
 from graphrl.text import read_text
@@ -28,7 +28,9 @@ _NUMBERS = ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float")
 class _Loader(yaml.SafeLoader):
     """Refuses what PyYAML, which follows YAML 1.1, would silently read as something else."""
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+    def construct_mapping(
+        self, node: yaml.MappingNode, deep: bool = False
+    ) -> dict[Hashable, object]:
         names = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
         for key, _ in reversed(node.value):
             if names.count(key.value) > 1:
@@ -37,14 +39,14 @@ class _Loader(yaml.SafeLoader):
                 key.tag = _TEXT
         return super().construct_mapping(node, deep)
 
-    def construct_sequence(self, node: yaml.SequenceNode, deep: bool = False) -> list[Any]:
+    def construct_sequence(self, node: yaml.SequenceNode, deep: bool = False) -> list[object]:
         if any(item.tag == _TEXT for item in node.value):
             for item in node.value:
                 if _is_switch(item):  # as in [se, no, dk]
                     raise _fault(item, f"quote {item.value} if it is text, or write true or false")
         return super().construct_sequence(node, deep)
 
-    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> object:
         if isinstance(node, yaml.ScalarNode) and node.tag in _NUMBERS:
             if ":" in node.value or re.fullmatch(r"[-+]?0[0_]*[1-7][0-7_]+", node.value):
                 base = 60 if ":" in node.value else 8
@@ -68,7 +70,7 @@ _Loader.add_implicit_resolver(
 )
 
 
-def _parse(text: str, source: str) -> Any:
+def _parse(text: str, source: str) -> object:
     try:
         return yaml.load(text.expandtabs(2), _Loader)
     except yaml.MarkedYAMLError as error:
@@ -126,10 +128,10 @@ def override(config: Mapping[str, Any], assignments: Iterable[str]) -> dict[str,
     return out
 
 
-def env_maker(config: Mapping[str, Any], *sections: str) -> Callable[..., Any]:
-    """The config's env, with the arguments from the given sections."""
+def env_maker(config: Mapping[str, Any], *sections: str) -> Callable[..., EnvBase]:
+    """The config's env, with the arguments from these sections."""
     kind = import_named(config.get("env"), "env")
-    arguments: dict[str, Any] = {}
+    arguments: dict[str, object] = {}
     for section in sections:
         arguments |= checked(kind, config.get(section) or {}, section)
         _refuse_flags_for_text(kind, arguments, section)
@@ -139,7 +141,7 @@ def env_maker(config: Mapping[str, Any], *sections: str) -> Callable[..., Any]:
 
 
 def _refuse_flags_for_text(
-    kind: Callable[..., Any], arguments: Mapping[str, Any], section: str
+    kind: Callable[..., EnvBase], arguments: Mapping[str, object], section: str
 ) -> None:
     """``mode: off`` is False in YAML. Without an annotation, only the default shows the fault."""
     for name, parameter in parameters_of(kind).items():
@@ -151,21 +153,17 @@ def _refuse_flags_for_text(
             )
 
 
-def instances_argument(config: Mapping[str, Any], key: str) -> Any:
-    """Paths or a list as they are, and the function that ``module:function`` names."""
+def instances_argument(config: Mapping[str, Any], key: str) -> object:
     value = config.get(key)
-    if value == CUSTOM and not Path(CUSTOM).exists():
-        raise InputError(f"{key} held objects that a config cannot. Pass them again, in Python.")
     if not isinstance(value, str | list | None):
         raise InputError(
             f"{key} must be a path, a list or module:function, got {value!r}. Quote a path that "
             "YAML reads as something else."
         )
-    return import_named(value, key) if is_import_path(value) else value
+    return _imported_if_named(value, key)
 
 
-def fixed_argument(config: Mapping[str, Any]) -> dict[str, Any] | None:
-    """``random`` and folders as they are, and the functions that ``module:function`` names."""
+def fixed_argument(config: Mapping[str, Any]) -> dict[str, object] | None:
     fixed = config.get("fixed")
     if fixed is None:
         return None
@@ -174,10 +172,12 @@ def fixed_argument(config: Mapping[str, Any]) -> dict[str, Any] | None:
             "fixed must give each fixed group random, a run folder or module:function, as in "
             f"fixed.prey=random; got {fixed!r}. Quote a path that YAML reads as something else."
         )
-    return {
-        group: import_named(player, f"fixed.{group}") if is_import_path(player) else player
-        for group, player in fixed.items()
-    }
+    return {group: _imported_if_named(player, f"fixed.{group}") for group, player in fixed.items()}
+
+
+def _imported_if_named(value: object, key: str) -> object:
+    refuse_custom(value, key)
+    return import_named(value, key) if is_import_path(value) else value
 
 
 def train_arguments(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,16 +1,16 @@
-"""Take a run folder for writing, and read its metrics."""
+"""A run folder: its lock, its config, and metrics whose curves go on when the run is resumed."""
 
 from __future__ import annotations
 
 import csv
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import filelock
 import yaml
+from torchrl.record.loggers import CSVLogger, WandbLogger
 
 from graphrl.errors import InputError
 from graphrl.storage.files import replacing
@@ -57,21 +57,7 @@ def _scraps(path: Path) -> list[Path]:
     return [*path.glob(".*.tmp"), *path.glob(".tmp??????"), *path.glob("metrics/**/.*.tmp")]
 
 
-def begin(path: Path, config: dict[str, Any], frames: int) -> Metrics:
-    """Write the config, and drop all results after ``frames``. Returns the metrics that stay."""
-    remove(*_scraps(path))
-    if not frames:
-        remove(*(path / name for name in _RESULTS))
-    write_config(path, config)
-    kept = {}
-    for name, rows in read_metrics(path).items():
-        kept[name] = [row for row in rows if row[0] <= frames]
-        with replacing(path / "metrics" / "scalars" / f"{name}.csv") as scratch:
-            scratch.write_text("".join(f"{at},{value}\n" for at, value in kept[name]))
-    return {name: rows for name, rows in kept.items() if rows}
-
-
-def write_config(path: Path, config: dict[str, Any]) -> None:
+def write_config(path: Path, config: dict[str, object]) -> None:
     with replacing(path / CONFIG) as scratch:
         text = yaml.safe_dump(config, sort_keys=False)
         scratch.write_text(f"{MARK}{CONFIG_VERSION}.\n{text}", encoding="utf-8")
@@ -102,3 +88,76 @@ def read_metrics(path: Path) -> Metrics:
             raise InputError(f"{file} is corrupt: each line must be 'frames,value'.") from None
         metrics[file.relative_to(folder).as_posix().removesuffix(".csv")] = rows
     return metrics
+
+
+class Log:
+    """Metrics in memory and, for a run folder, in TorchRL's CSV logger and one other.
+
+    Opening it writes the run's config, and drops all results after ``frames``.
+    """
+
+    def __init__(
+        self, logger: str, out: Path | None, config: dict[str, object], frames: int
+    ) -> None:
+        self.metrics = {} if out is None else _rewind(out, config, frames)
+        self._csv = None if out is None else CSVLogger("metrics", str(out))
+        self._wandb = _open_wandb(out, config) if out and logger == "wandb" else None
+        self._tensorboard = None
+        if out and logger == "tensorboard":
+            # TorchRL's logger cannot hide the rows after the checkpoint.
+            from torch.utils.tensorboard import SummaryWriter
+
+            earlier = _newest(out, "metrics/**/events.out.tfevents.*")  # the run may be renamed
+            folder = out / "metrics" / out.name if earlier is None else earlier.parent
+            self._tensorboard = SummaryWriter(str(folder), purge_step=frames + 1)
+
+    def write(self, frames: int, values: Mapping[str, float]) -> None:
+        for name, value in values.items():
+            self.metrics.setdefault(name, []).append((frames, value))
+        for logger in (self._csv, self._wandb):
+            if logger is not None:
+                logger.log_metrics(dict(values), step=frames)
+        if self._tensorboard is not None:
+            for name, value in values.items():
+                self._tensorboard.add_scalar(name, value, frames)
+            self._tensorboard.flush()  # else a killed run lacks rows that its checkpoint has
+
+    def close(self) -> None:
+        if self._csv is not None:
+            for file in self._csv.experiment.files.values():
+                file.close()
+        if self._wandb is not None:
+            self._wandb.experiment.finish()
+        if self._tensorboard is not None:
+            self._tensorboard.close()
+
+
+def _rewind(path: Path, config: dict[str, object], frames: int) -> Metrics:
+    """Returns the metrics that stay."""
+    remove(*_scraps(path))
+    if not frames:
+        remove(*(path / name for name in _RESULTS))
+    write_config(path, config)
+    kept = {}
+    for name, rows in read_metrics(path).items():
+        kept[name] = [row for row in rows if row[0] <= frames]
+        with replacing(path / "metrics" / "scalars" / f"{name}.csv") as scratch:
+            scratch.write_text("".join(f"{at},{value}\n" for at, value in kept[name]))
+    return {name: rows for name, rows in kept.items() if rows}
+
+
+def _open_wandb(out: Path, config: dict[str, object]) -> WandbLogger:
+    """The W&B run whose files are in the run folder, or a new one if there are none."""
+    earlier = _newest(out, "metrics/wandb/*run-*/run-*.wandb")
+    return WandbLogger(
+        out.name,
+        save_dir=out / "metrics",
+        id=None if earlier is None else earlier.stem.removeprefix("run-"),
+        resume="allow",
+        config=config,
+        log_env_packages=False,  # these would replace the config's own "env"
+    )
+
+
+def _newest(out: Path, pattern: str) -> Path | None:
+    return max(out.glob(pattern), key=lambda file: file.stat().st_mtime, default=None)

@@ -11,7 +11,6 @@ from typing import Any, Literal
 import torch
 from tensordict.nn import TensorDictModuleBase
 
-from graphrl.agents.as_json import load_env_schema
 from graphrl.agents.schema import EnvSchema
 from graphrl.algorithms.base import Algorithm, make_actors
 from graphrl.algorithms.imitation import Imitation
@@ -27,14 +26,12 @@ from graphrl.policy.actor import join_actors
 from graphrl.policy.heads import HeadFactory
 from graphrl.policy.networks import EncoderChoice, NetworkOptions, Networks
 from graphrl.policy.trunk import ReadoutFactory
-from graphrl.runs.algorithm_section import load_algorithm, require_same_class
-from graphrl.runs.checkpoint import Tensors
-from graphrl.runs.fingerprints import warn_of_other_networks
+from graphrl.runs.checkpoint import Checkpoint, Tensors
 from graphrl.runs.folder import Metrics, read_metrics, require_run
 from graphrl.runs.migrations import NORMALS, read_checkpoint
-from graphrl.runs.names import CUSTOM
+from graphrl.runs.names import load_algorithm, require_same_class
 from graphrl.runs.policies import build_actors, load_actor, load_fixed
-from graphrl.runs.record import network_fingerprints, require_same_code
+from graphrl.runs.record import require_same_code
 from graphrl.settings import require_known
 from graphrl.storage.files import StrPath, malformed
 
@@ -107,33 +104,28 @@ def load_run(
     require_run(path)
     # Mapped, as the weights are copied out, and a replay buffer beside them need not be.
     stored = read_checkpoint(path / f"{checkpoint}.safetensors", mapped=True)
-    header = stored.header
     with malformed(path):
-        config, env_schema = header["config"], load_env_schema(header["schema"])
-        entries, fixed_actors = header["actors"], load_fixed(stored, env_schema)
-        options = NetworkOptions(encoder, heads, readout, NORMALS[header["normal"]])
-    require_same_code(config, options, path, "load_run")
-    warn_of_other_networks(header["fingerprints"], network_fingerprints(options))
+        config, frames, entries = stored.config, stored.header["frames"], stored.header["actors"]
+        fixed_actors = load_fixed(stored)
+        options = NetworkOptions(encoder, heads, readout, NORMALS[stored.normal])
+    require_same_code(stored, options, path, "load_run")
     if all(entry["config"] for entry in entries):
         actors = build_actors(entries, options)
     else:
-        actors = _users_actors(algorithm, header, env_schema, options)
+        actors = _users_actors(algorithm, stored, options)
     for actor, entry in zip(actors, entries, strict=True):
         load_actor(actor, stored, entry, path)
     policy = with_fixed(join_actors(actors), fixed_actors)
     if fixed is not None:
-        policy = with_fixed(policy, open_fixed(fixed, env_schema))
-    return Run(policy.to(device).eval(), config, read_metrics(path), header["frames"], path)
+        policy = with_fixed(policy, open_fixed(fixed, stored.env_schema))
+    return Run(policy.to(device).eval(), config, read_metrics(path), frames, path)
 
 
 def _users_actors(
-    algorithm: type[Algorithm] | Algorithm | None,
-    header: Mapping[str, Any],
-    env_schema: EnvSchema,
-    options: NetworkOptions,
+    algorithm: type[Algorithm] | Algorithm | None, stored: Checkpoint, options: NetworkOptions
 ) -> list[TensorDictModuleBase]:
     """The untrained actors that only the ``make_actor`` of a user's algorithm can build."""
-    section = header["config"]["algorithm"]
+    section = stored.config["algorithm"]
     if algorithm is None:
         raise InputError(
             f"This run was trained with {section['name']}, whose code it does not hold. Pass that "
@@ -145,8 +137,9 @@ def _users_actors(
             section = section | {"expert": lambda steps: steps}  # so that nothing is imported
         algorithm = load_algorithm(section, algorithm)
     if options.encoder is None:
-        options = dataclasses.replace(options, encoder=header["config"]["encoder"])
-    networks = Networks(env_schema, options, algorithm.shared_groups, fixed=header["fixed"])
+        options = dataclasses.replace(options, encoder=stored.config["encoder"])
+    fixed = stored.header["fixed"]
+    networks = Networks(stored.env_schema, options, algorithm.shared_groups, fixed=fixed)
     with torch.random.fork_rng(devices=[]):
         return make_actors(algorithm, networks)
 
@@ -158,10 +151,6 @@ def open_fixed(fixed: Mapping[str, object], env_schema: EnvSchema) -> list[Fixed
     for name, player in fixed.items():
         if not isinstance(player, str | os.PathLike) or player == RANDOM:
             continue
-        if player == CUSTOM and not Path(CUSTOM).exists():
-            raise InputError(
-                f"fixed.{name} was an object that a config cannot hold. Pass it again."
-            )
         try:
             opened[name] = load_run(Path(player).expanduser())
         except (OSError, InputError) as error:

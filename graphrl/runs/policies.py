@@ -19,6 +19,7 @@ import torch
 from tensordict.nn import TensorDictModuleBase, TensorDictSequential
 from torch import nn
 
+from graphrl.agents.as_json import dump_env_schema
 from graphrl.agents.schema import EnvSchema
 from graphrl.envs.random_policy import RandomPolicy
 from graphrl.errors import InputError
@@ -29,13 +30,19 @@ from graphrl.policy.normals import SquashedNormal
 from graphrl.policy.policy import PolicyConfig, policies_in
 from graphrl.policy.probing import has_hooks
 from graphrl.policy.q import GraphQ, QActor
-from graphrl.runs.checkpoint import Checkpoint, Tensors, add_prefix, weight_difference
+from graphrl.runs.checkpoint import (
+    Checkpoint,
+    Tensors,
+    add_prefix,
+    first_difference,
+    weight_difference,
+)
 from graphrl.runs.migrations import NORMALS
 
 Entry = dict[str, Any]
 
 
-def actors_in(policy: object) -> list[Any]:
+def actors_in(policy: object) -> list[TensorDictModuleBase]:
     """The actor of each group in a policy or a list of them. A ``GraphQ`` acts greedily."""
     if isinstance(policy, Actors):
         policy = list(policy.members.values())
@@ -46,10 +53,20 @@ def actors_in(policy: object) -> list[Any]:
     return [policy.policy() if isinstance(policy, GraphQ) else policy]
 
 
-def describe_actors(
-    policy: nn.Module, actors: Mapping[str | None, nn.Module], prefix: str = "policy"
-) -> list[Entry]:
-    """The entries of the ``actors`` in ``policy``, by their groups."""
+def describe_policy(
+    policy: nn.Module, actors: Mapping[str | None, nn.Module], env_schema: EnvSchema
+) -> dict[str, Any]:
+    """The entries of a header that can be read off a policy."""
+    normals = {network.config.normal for network in policies_in(policy)}
+    return {
+        "schema": dump_env_schema(env_schema),
+        "actors": _entries(policy, actors, "policy"),
+        "normal": min(normals - {SquashedNormal.name}, default=SquashedNormal.name),
+        "fixed": {},
+    }
+
+
+def _entries(policy: nn.Module, actors: Mapping[str | None, nn.Module], prefix: str) -> list[Entry]:
     paths = {module: name for name, module in policy.named_modules(prefix=prefix)}
     entries: list[Entry] = []
     encoders: dict[nn.Module, int] = {}
@@ -71,12 +88,6 @@ def encoder_settings(entries: Sequence[Entry]) -> dict[str, Any] | None:
     first = next(iter(by_group.values()))
     common = {key: value for key, value in first.items() if value is not None}
     return common | {name: settings for name, settings in by_group.items() if settings != first}
-
-
-def normal_of(policy: nn.Module) -> str:
-    """The name of its distribution of continuous values. Another than the default comes first."""
-    names = {network.config.normal for network in policies_in(policy)}
-    return min(names - {SquashedNormal.name}, default=SquashedNormal.name)
 
 
 def build_actors(entries: Sequence[Entry], options: NetworkOptions) -> list[TensorDictModuleBase]:
@@ -120,16 +131,13 @@ def form_of(module: nn.Module) -> dict[str, str]:
     return {
         name: f"{type(member).__name__}({member.extra_repr()})"
         for name, member in module.named_modules(remove_duplicate=False)
+        if member is not module
     }
 
 
 def form_difference(original: nn.Module, built: nn.Module) -> str | None:
-    there, here = form_of(original), form_of(built)
-    for name in [*there, *here]:
-        if there.get(name) != here.get(name):
-            forms = there.get(name, "missing"), here.get(name, "missing")
-            return f"the module {name!r} is {forms[0]} there, and {forms[1]} here"
-    return weight_difference(original.state_dict(), built.state_dict())
+    of_modules = first_difference(form_of(original), form_of(built), "the module {!r}")
+    return of_modules or weight_difference(original.state_dict(), built.state_dict())
 
 
 def load_actor(actor: nn.Module, stored: Checkpoint, entry: Entry, source: object) -> None:
@@ -137,7 +145,7 @@ def load_actor(actor: nn.Module, stored: Checkpoint, entry: Entry, source: objec
     if difference := weight_difference(weights, actor.state_dict()):
         raise InputError(
             f"The weights in {source} do not fit this encoder or these heads: {difference}. Pass "
-            "all that train was given for them."
+            "all that train got for them."
         )
     actor.load_state_dict(weights)
 
@@ -150,15 +158,15 @@ def dump_fixed(actors: Sequence[FixedActor]) -> tuple[dict[str, Entry | str | No
         name, policy = str(actor.group.name), actor.policy
         players[name] = RANDOM if isinstance(policy, RandomPolicy) else None
         if isinstance(policy, nn.Module):
-            (entry,) = describe_actors(policy, {name: policy}, f"fixed.{name}")
+            (entry,) = _entries(policy, {name: policy}, f"fixed.{name}")
             if is_rebuilt([policy], [entry], NetworkOptions()):
                 players[name] = entry
                 weights |= add_prefix(entry["weights"], policy.state_dict())
     return players, weights
 
 
-def load_fixed(stored: Checkpoint, env_schema: EnvSchema) -> list[FixedActor]:
-    actors = []
+def load_fixed(stored: Checkpoint) -> list[FixedActor]:
+    actors, env_schema = [], stored.env_schema
     for name, player in stored.header["fixed"].items():
         group, policy = env_schema.group(name), None
         if player == RANDOM:

@@ -3,30 +3,32 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torchrl.envs import EnvBase
 
-from graphrl.agents.as_json import load_env_schema
 from graphrl.agents.fit import require_fit
 from graphrl.algorithms.base import Algorithm, settings_left_out
 from graphrl.errors import InputError
-from graphrl.inference.fixed import RANDOM
-from graphrl.runs.algorithm_section import (
+from graphrl.runs.checkpoint import Checkpoint, add_prefix, has_weights, strip_prefix
+from graphrl.runs.migrations import read_checkpoint
+from graphrl.runs.names import (
+    CUSTOM,
+    as_setting,
     dump_algorithm,
+    import_path,
+    is_import_path,
     is_same_algorithm,
     refuse_own_loop,
+    split_partial,
+    with_defaults,
 )
-from graphrl.runs.checkpoint import Checkpoint, Tensors, add_prefix, strip_prefix
-from graphrl.runs.fingerprints import require_same_fingerprints
-from graphrl.runs.migrations import read_checkpoint
-from graphrl.runs.names import CUSTOM, as_setting, import_path, is_import_path
 from graphrl.runs.policies import load_fixed
-from graphrl.runs.record import Record, split_partial, with_defaults
+from graphrl.runs.record import Fingerprints
 from graphrl.runs.train_config import INSTANCE_KEYS, SETTINGS, TrainConfig
 from graphrl.settings import checked, parameters_of
 from graphrl.specs.fields import leaves
@@ -47,10 +49,8 @@ _MUST_AGREE = (
 _BUDGET = {"frames", "seconds"}
 
 
-def last_checkpoint(out: StrPath | None, *, mapped: bool = False) -> Checkpoint | None:
+def last_checkpoint(out: StrPath, *, mapped: bool = False) -> Checkpoint | None:
     """None if there is no run, or if it did not get that far."""
-    if out is None:
-        return None
     path = Path(out, "last.safetensors")
     if path.exists():
         return read_checkpoint(path, mapped=mapped)
@@ -61,12 +61,11 @@ def last_checkpoint(out: StrPath | None, *, mapped: bool = False) -> Checkpoint 
 
 def stored_settings(passed: Mapping[str, Any]) -> Checkpoint | None:
     """If the arguments of ``train`` resume a run: its checkpoint, with only the fixed weights."""
-    last = last_checkpoint(passed.get("out"), mapped=True) if passed.get("resume") else None
-    if last is None:
+    out = passed.get("out") if passed.get("resume") else None
+    if out is None or (last := last_checkpoint(out, mapped=True)) is None:
         return None
-    refuse_own_loop(last.header["config"]["algorithm"])
-    fixed = {name: value.clone() for name, value in strip_prefix("fixed", last.tensors).items()}
-    return dataclasses.replace(last, tensors=add_prefix("fixed", fixed))
+    refuse_own_loop(last.config["algorithm"])
+    return last.only("fixed")
 
 
 def with_stored_settings(passed: Mapping[str, Any], stored: Checkpoint) -> dict[str, Any]:
@@ -74,7 +73,7 @@ def with_stored_settings(passed: Mapping[str, Any], stored: Checkpoint) -> dict[
 
     That includes those of the env, the algorithm and the encoder. Code never comes from the run.
     """
-    config = stored.header["config"]
+    config = stored.config
     passed = {key: value for key, value in passed.items() if value is not None}
     # A new limit replaces both old ones, as the other may be used up.
     replaced = _BUDGET if _BUDGET & passed.keys() else set()
@@ -87,14 +86,11 @@ def with_stored_settings(passed: Mapping[str, Any], stored: Checkpoint) -> dict[
     settings |= passed
 
     settings["env"] = _with_arguments(passed["env"], config["env"], config["env_args"])
-    if config["validation_args"] and config["validation_args"] != CUSTOM:
-        arguments = config["env_args"] | config["validation_args"]
+    changed = {} if config["validation_args"] == CUSTOM else config["validation_args"]
+    if changed or "validation" in passed:
         validation = passed.get("validation", split_partial(passed["env"])[0])
+        arguments = config["env_args"] | changed
         settings["validation"] = _with_arguments(validation, config["env"], arguments)
-    elif "validation" in passed:
-        settings["validation"] = _with_arguments(
-            passed["validation"], config["env"], config["env_args"]
-        )
     if isinstance(passed.get("algorithm"), Algorithm):
         settings["algorithm"] = _with_hyperparameters(passed["algorithm"], config["algorithm"])
     if config["encoder"] != CUSTOM and isinstance(passed.get("encoder", {}), Mapping):
@@ -103,7 +99,7 @@ def with_stored_settings(passed: Mapping[str, Any], stored: Checkpoint) -> dict[
 
 
 def _with_arguments(
-    make_env: Callable[..., EnvBase], name: str | None, stored: Mapping[str, Any]
+    make_env: Callable[..., EnvBase], name: str | None, stored: Mapping[str, object]
 ) -> Callable[..., EnvBase]:
     kind, passed = split_partial(make_env)
     if name is None or import_path(kind) != name:
@@ -114,7 +110,7 @@ def _with_arguments(
     return partial(kind, **checked(kind, left_out, "env_args") | passed)
 
 
-def _with_hyperparameters(algorithm: Algorithm, section: Mapping[str, Any]) -> Algorithm:
+def _with_hyperparameters(algorithm: Algorithm, section: Mapping[str, object]) -> Algorithm:
     if not is_same_algorithm(section, dump_algorithm(algorithm)):
         return algorithm
     names = settings_left_out(algorithm)
@@ -134,24 +130,23 @@ def _merged(stored: Mapping[str, Any], passed: Mapping[str, Any]) -> dict[str, A
 
 def _stored_players(stored: Checkpoint) -> dict[str, object]:
     players: dict[str, object] = {}
-    for actor in load_fixed(stored, load_env_schema(stored.header["schema"])):
+    for actor in load_fixed(stored):
         name = str(actor.group.name)
         if actor.policy is None:
             raise InputError(
                 f"The run had the fixed groups {sorted(stored.header['fixed'])}, and {name!r} was "
                 "played by code, which it does not hold. Pass the same fixed= again."
             )
-        players[name] = RANDOM if stored.header["fixed"][name] == RANDOM else actor.policy
+        players[name] = actor.policy
     return players
 
 
-def require_same_training(stored: Checkpoint, record: Record, settings: TrainConfig) -> None:
-    header = stored.header
-    _require_same_inputs(header["config"], record.config)
-    _require_same_settings(header["config"], record.config, _defaults(settings))
+def require_same_training(stored: Checkpoint, record: Checkpoint, settings: TrainConfig) -> None:
+    _require_same_inputs(stored.config, record.config)
+    _require_same_settings(stored.config, record.config, _defaults(settings))
     _require_same_opponents(stored, record)
-    require_same_fingerprints(header["fingerprints"], record.fingerprints)
-    require_fit(load_env_schema(header["schema"]), record.env_schema, "The run", exact=True)
+    _require_same_fingerprints(stored.header["fingerprints"], record.header["fingerprints"])
+    require_fit(stored.env_schema, record.env_schema, "The run", exact=True)
 
 
 def _require_same_inputs(stored: Mapping[str, Any], current: Mapping[str, Any]) -> None:
@@ -202,20 +197,33 @@ def _defaults(settings: TrainConfig) -> dict[str, Any]:
     return {"env_args": env_args, "algorithm": dump_algorithm(settings.algorithm) | algorithm}
 
 
-def _require_same_opponents(stored: Checkpoint, record: Record) -> None:
+def _require_same_opponents(stored: Checkpoint, record: Checkpoint) -> None:
     """A network that the run holds is compared by its weights, and code by its fingerprint."""
-    for actor in load_fixed(stored, record.env_schema):
+    for actor in load_fixed(stored):
         name = str(actor.group.name)
-        before, now = stored.header["fixed"][name], record.fixed[name]
+        before, now = stored.header["fixed"][name], record.header["fixed"][name]
         same = before == now
         if isinstance(before, dict) and isinstance(now, dict):
-            weights = strip_prefix(now["weights"], record.fixed_weights)
-            same = _are_equal(strip_prefix("policy", actor.state_dict()), weights)
+            weights = add_prefix("policy", strip_prefix(now["weights"], record.tensors))
+            same = weights.keys() == actor.state_dict().keys() and has_weights(actor, weights)
         if not same:
             raise InputError(f"The run was trained with another fixed.{name}, so it cannot go on.")
 
 
-def _are_equal(first: Tensors, second: Tensors) -> bool:
-    if first.keys() != second.keys():
-        return False
-    return all(torch.equal(value, second[name].to(value)) for name, value in first.items())
+def _require_same_fingerprints(stored: Fingerprints | None, current: Fingerprints) -> None:
+    """With None for ``stored``, nothing can be compared."""
+    stored = dict.fromkeys(current) if stored is None else stored
+    unknown = []
+    for name in sorted(stored.keys() | current.keys()):
+        old, new = stored.get(name, ""), current.get(name, "")
+        if old is None or new is None:
+            unknown.append(name)
+        elif old != new and not any(name.startswith(f"{whole}.") for whole in unknown):
+            other = "other" if name in INSTANCE_KEYS else "another"
+            raise InputError(f"The run was trained with {other} {name}, so it cannot go on.")
+    if unknown:
+        warnings.warn(
+            f"{', '.join(unknown)} cannot be compared with what the run was trained with. It goes "
+            "on, so make sure that they are the same.",
+            stacklevel=2,
+        )

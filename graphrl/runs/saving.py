@@ -27,18 +27,17 @@ from graphrl.policy.probing import evaluating
 from graphrl.policy.q import GraphQ, QActor
 from graphrl.policy.steps import FlatSteps
 from graphrl.policy.trunk import ReadoutFactory
-from graphrl.runs.algorithm_section import OWN_LOOP
-from graphrl.runs.checkpoint import add_prefix
+from graphrl.runs.checkpoint import Checkpoint, add_prefix
 from graphrl.runs.folder import lock_run, remove, write_config
+from graphrl.runs.names import OWN_LOOP, describe_env
 from graphrl.runs.policies import (
     actors_in,
-    describe_actors,
+    describe_policy,
     encoder_settings,
     form_difference,
-    normal_of,
     rebuild,
 )
-from graphrl.runs.record import Record, describe_env, describe_networks
+from graphrl.runs.record import describe_networks
 from graphrl.storage.files import StrPath
 
 
@@ -73,14 +72,12 @@ def save_run(
         >>> gr.save_run("runs/own", gr.GraphActor(VertexCover()), VertexCover)
         >>> policy = gr.load_run("runs/own").policy
     """
-    if not isinstance(frames, int) or frames < 0:
-        raise InputError(f"frames must be a whole number from 0 up, got {frames!r}.")
     with seeded(0), vectorized(env, 1) as sample:
         env_schema, state = EnvSchema.of(sample), sample.reset()
     actors = _by_group(policy, env_schema)
     greedy, options = join_actors(list(actors.values())), NetworkOptions(encoder, heads, readout)
-    entries = describe_actors(greedy, actors)
-    if (rebuilt := rebuild(entries, options)) is None:
+    header = describe_policy(greedy, actors, env_schema)
+    if (rebuilt := rebuild(header["actors"], options)) is None:
         raise InputError(
             "The policy's encoder has code of yours. Pass encoder= as train takes it, here and to "
             "load_run."
@@ -88,18 +85,17 @@ def save_run(
     _require_same_policy(greedy, join_actors(rebuilt), state)
 
     name, arguments = describe_env(env)
-    networks, fingerprints = describe_networks(
-        replace(options, encoder=encoder or encoder_settings(entries))
-    )
+    options = replace(options, encoder=encoder or encoder_settings(header["actors"]))
+    networks, fingerprints = describe_networks(options)
     config = {"env": name, "env_args": arguments, "algorithm": {"name": OWN_LOOP}, **networks}
     config |= {"normalize": normalization_of(greedy), "frames": frames}
-    record = Record(config, env_schema, fingerprints, entries, normal_of(greedy))
+    record = Checkpoint(header | {"config": config, "fingerprints": fingerprints}, {})
     folder, tensors = Path(path), add_prefix("policy", greedy.state_dict())
     with lock_run(folder, overwrite=overwrite, resume=False):
         # Each file is replaced in one step, so a loop that saves often always has a whole policy.
-        write_config(folder, record.config)
+        write_config(folder, config)
         for checkpoint in ("last", "best"):
-            record.write(folder / f"{checkpoint}.safetensors", tensors, {"frames": frames})
+            record.write(folder / f"{checkpoint}.safetensors", tensors, frames=frames)
         remove(folder / "metrics")
 
 

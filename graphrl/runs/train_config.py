@@ -5,23 +5,25 @@ from __future__ import annotations
 import ast
 import importlib.util
 import inspect
+import math
 import textwrap
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal, ParamSpec, TypeVar, get_args
+from typing import Literal, ParamSpec, TypeVar, get_args
 
 import torch
 from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import EnvBase
 
 from graphrl.algorithms.base import Algorithm
+from graphrl.envs.instances import InstanceSource, open_instances
 from graphrl.errors import InputError
 from graphrl.policy.heads import HeadFactory
 from graphrl.policy.networks import EncoderChoice, NetworkOptions
 from graphrl.policy.trunk import ReadoutFactory
-from graphrl.settings import require_known, require_seconds
+from graphrl.settings import require_known, require_range, require_seconds
 from graphrl.storage.files import StrPath
 
 P = ParamSpec("P")
@@ -85,9 +87,7 @@ class Settings:
         for name in ("frames", "validation_episodes", "validation_steps"):
             if getattr(self, name) is not None and getattr(self, name) < 1:
                 raise InputError(f"{name} must be positive, got {getattr(self, name)}.")
-        for name in ("validations", "seed"):
-            if getattr(self, name) < 0:
-                raise InputError(f"{name} must not be negative, got {getattr(self, name)}.")
+        require_range(self, 0, math.inf, "validations", "seed")
         if self.best != Settings.best and not self.validations:
             raise InputError(f"best={self.best!r} is a metric of validation, and there is none.")
         # A run stores these, and any text would count as true.
@@ -107,10 +107,8 @@ class Settings:
         require_known(self.backend, get_args(Backend), "backend")
         if not 0 <= self.workers <= self.num_envs:
             raise InputError(f"workers must be from 0 to num_envs, got {self.workers}.")
-        if not (isinstance(self.learners, int) and 1 <= self.learners <= self.num_envs):
-            raise InputError(
-                f"learners must be from 1 to num_envs ({self.num_envs}), got {self.learners!r}."
-            )
+        if not 1 <= self.learners <= self.num_envs:
+            raise InputError(f"learners must be from 1 to num_envs, got {self.learners}.")
         if self.learners * self.workers > self.num_envs:
             raise InputError("Each learner has its own workers, and each of those needs an env.")
         if self.learners > 1 and self.backend == "ray":
@@ -125,8 +123,8 @@ class Settings:
 class TrainConfig(Settings):
     """All the arguments of ``train``: the plain settings, and those that are code, data or a place.
 
-    ``training/inputs.py`` replaces ``instances``, ``validation_instances`` and ``init`` with what
-    it has read from them.
+    ``with_instances`` and ``with_warm_start`` replace ``instances``, ``validation_instances`` and
+    ``init`` with what they have read from them.
     """
 
     env: Callable[..., EnvBase]
@@ -163,7 +161,7 @@ class TrainConfig(Settings):
     validation_instances: object = None
     """the same for validation. Without these or a ``validation`` env, it plays a sample of
     ``instances``."""
-    init: Any = None
+    init: object = None
     """start from the weights of a run, its folder or a policy. The scaling comes along, and so
     does the critic of a run of the same algorithm. ``encoder`` defaults to its own."""
 
@@ -178,6 +176,8 @@ class TrainConfig(Settings):
             )
         if self.resume and (self.out is None or self.overwrite):
             raise InputError("resume needs the run folder as out=, and does not go with overwrite.")
+        if self.logger != "csv" and self.out is None:
+            raise InputError(f"logger={self.logger!r} needs a run folder: pass out=.")
         if self.callback is not None:
             _require_three_parameters(self.callback)
 
@@ -189,10 +189,20 @@ class TrainConfig(Settings):
     def network_options(self) -> NetworkOptions:
         return NetworkOptions(self.encoder, self.heads, self.readout)
 
+    def source(self, key: str) -> InstanceSource | None:
+        """That of one of the ``INSTANCE_KEYS``. After :func:`with_instances` this reads nothing."""
+        env = self.env if key == "instances" else self.validation or self.env
+        return None if getattr(self, key) is None else open_instances(getattr(self, key), env, key)
+
 
 SETTINGS = tuple(field.name for field in fields(Settings))
 KEYWORDS = tuple(field.name for field in fields(TrainConfig) if field.kw_only)
 INSTANCE_KEYS = ("instances", "validation_instances")
+
+
+def with_instances(config: TrainConfig) -> TrainConfig:
+    instances, held_out = map(config.source, INSTANCE_KEYS)
+    return replace(config, instances=instances, validation_instances=held_out)
 
 
 def _available(device: torch.device | str) -> torch.device:

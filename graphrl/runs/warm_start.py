@@ -6,45 +6,44 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from tensordict.nn import TensorDictParams
 from torch import Tensor, nn
 
-from graphrl.agents.as_json import dump_env_schema, load_env_schema
 from graphrl.agents.fit import require_fit
 from graphrl.algorithms.base import Learner
 from graphrl.errors import InputError
 from graphrl.inference.fixed import FixedActor
 from graphrl.policy.critic import GraphCritic
-from graphrl.policy.networks import NetworkOptions, Networks, normalization_of
+from graphrl.policy.gnn.encoder import GraphEncoder
+from graphrl.policy.networks import EncoderChoice, NetworkOptions, Networks, normalization_of
 from graphrl.policy.policy import policies_in
 from graphrl.policy.q import ContinuousQ, GraphQ, MonotonicMixer
 from graphrl.policy.scaling import IS_SCALED, is_statistics
-from graphrl.runs.algorithm_section import dump_algorithm, identity
 from graphrl.runs.checkpoint import (
     Checkpoint,
     Tensors,
     add_prefix,
+    first_difference,
+    has_weights,
     strip_prefix,
     weight_difference,
     weights_of,
 )
-from graphrl.runs.fingerprints import warn_of_other_networks
 from graphrl.runs.folder import require_run
 from graphrl.runs.loading import Run
 from graphrl.runs.migrations import read_checkpoint
-from graphrl.runs.names import CUSTOM
-from graphrl.runs.policies import (
-    Entry,
-    actors_in,
-    describe_actors,
-    encoder_settings,
-    form_of,
-    normal_of,
+from graphrl.runs.names import (
+    CUSTOM,
+    algorithm_identity,
+    dump_algorithm,
+    refuse_custom,
+    with_defaults,
 )
-from graphrl.runs.record import describe_networks, network_fingerprints, require_same_code
+from graphrl.runs.policies import Entry, actors_in, describe_policy, encoder_settings, form_of
+from graphrl.runs.record import require_same_code
+from graphrl.runs.train_config import TrainConfig
 
 _SAME_NETWORKS = "The encoder, the heads, the readout and critic_only must be the same."
 _NETWORKS = (GraphCritic, GraphQ, ContinuousQ, MonotonicMixer, TensorDictParams)
@@ -55,7 +54,7 @@ class WarmStart:
     """What ``init`` holds.
 
     Attributes:
-        name: what a config calls it.
+        path: its run folder, if it has one.
         best: the weights of its actors. For a policy in memory, the header has what can be read
             off it.
         last: all the weights of the learner at the end of its run, if it had one.
@@ -63,44 +62,31 @@ class WarmStart:
         chose_normalize: whether the new run took its ``normalize`` from here.
     """
 
-    name: str
+    path: Path | None
     best: Checkpoint
     last: Checkpoint | None = None
     forms: Mapping[str | None, dict[str, str]] = field(default_factory=dict)
     chose_normalize: bool = False
 
     @property
-    def config(self) -> Mapping[str, Any]:
-        return self.best.header["config"]
-
-    @property
-    def normal(self) -> str:
-        return str(self.best.header["normal"])
-
-    @property
     def _entries(self) -> dict[str | None, Entry]:
         return {entry["group"]: entry for entry in self.best.header["actors"]}
 
-    def network_options(self, options: NetworkOptions) -> NetworkOptions:
-        """``options``, with the stored encoder's settings that they lack. Others are refused."""
-        if "algorithm" in self.config:  # that of a run, which says whether it had code
-            require_same_code(self.config, options, self.name, "train")
-            warn_of_other_networks(self.best.header["fingerprints"], network_fingerprints(options))
-        stored = self.config["encoder"]
-        if options.encoder is None and stored == CUSTOM:
-            raise InputError("init has a custom encoder. Pass the same encoder= to train.")
+    def encoder_for(self, options: NetworkOptions) -> EncoderChoice:
+        """That of ``options``, with the stored settings that it lacks. Other ones are refused."""
+        require_same_code(self.best, options, self.path or "init", "train")
+        stored = self.best.config["encoder"]
         if callable(options.encoder) or stored == CUSTOM:
-            return options
-        options = replace(options, encoder={**stored, **(options.encoder or {})})
-        if (new := describe_networks(options)[0]["encoder"]) != CUSTOM:
-            for key in sorted(new.keys() & stored.keys()):
-                if new[key] != stored[key]:
-                    raise _misfit(f"encoder.{key} is {stored[key]} there, and {new[key]} here")
-        return options
+            return options.encoder
+        encoder = {**stored, **(options.encoder or {})}
+        if plain := with_defaults(GraphEncoder, encoder):
+            if difference := first_difference(plain | stored, plain, "encoder.{}"):
+                raise _misfit(difference)
+        return encoder
 
     def load_actors(self, actors: Sequence[nn.Module], networks: Networks) -> None:
         """Before a learner copies them for its targets. Their statistics stay empty for now."""
-        require_fit(load_env_schema(self.best.header["schema"]), networks.env_schema, "init")
+        require_fit(self.best.env_schema, networks.env_schema, "init")
         names = [group.name for group in networks.groups]
         if lacking := [name for name in names if name not in self._entries]:
             raise InputError(
@@ -111,18 +97,18 @@ class WarmStart:
             weights = self._weights_for(name, actor)
             loaded.append({key: value for key, value in weights.items() if not is_statistics(key)})
             actor.load_state_dict(loaded[-1], strict=False)
-        for actor, weights in zip(actors, loaded, strict=True):
-            state = actor.state_dict()
-            if not all(
-                torch.equal(state[key], value.to(state[key])) for key, value in weights.items()
-            ):
-                raise InputError("The groups of init have an encoder each: set shared_groups off.")
+        if not all(map(has_weights, actors, loaded)):
+            raise InputError("The groups of init have an encoder each: set shared_groups off.")
 
     @torch.no_grad()
     def load_learner(self, learner: Learner, actors: Mapping[str | None, nn.Module]) -> None:
         """The critics of the same algorithm and groups, and then the actors with their scaling."""
         if self.last is not None and list(actors) == list(self._entries):
-            if identity(self.config["algorithm"]) == identity(dump_algorithm(learner.algorithm)):
+            theirs, ours = (
+                self.best.config["algorithm"],
+                dump_algorithm(learner.algorithm),
+            )
+            if algorithm_identity(theirs) == algorithm_identity(ours):
                 built, learned = weights_of(learner), _learned(learner)
                 stored = strip_prefix("learner", self.last.learner_state(learner))
                 _require_fitting(stored, built, "For a new critic, pass the run's policy as init.")
@@ -139,37 +125,46 @@ class WarmStart:
                 _require_same_kind(entry["config"], network.config.to_json())
         weights = self.best.weights(entry["weights"], actor)
         _require_fitting(weights, actor.state_dict(), _SAME_NETWORKS)
-        form = form_of(actor)
-        for name, there in self.forms.get(group, {}).items():
-            if name and form.get(name) != there:
-                difference = f"the module {name!r} is {there} there, and {form.get(name)} here"
+        if group in self.forms:
+            if difference := first_difference(self.forms[group], form_of(actor), "the module {!r}"):
                 raise _misfit(difference, _SAME_NETWORKS)
         return weights
 
 
-def open_init(init: object) -> WarmStart:
+def with_warm_start(config: TrainConfig) -> TrainConfig:
+    """``config`` with a ``WarmStart`` as its ``init``.
+
+    Weights suit only the scaling that they were trained with, so that is the default from then on.
+    """
+    if config.init is None:
+        return config
+    refuse_custom(config.init, "init")
+    start = replace(_open(config.init), chose_normalize=config.normalize is None)
+    if start.chose_normalize:
+        config = replace(config, normalize=start.best.config["normalize"])
+    return replace(config, init=start, encoder=start.encoder_for(config.network_options))
+
+
+def _open(init: object) -> WarmStart:
     if isinstance(init, str | os.PathLike):
         path = Path(init).expanduser()
         require_run(path)
-        return WarmStart(str(path), read_checkpoint(path / "best.safetensors"), _last_of(path))
+        return WarmStart(path, read_checkpoint(path / "best.safetensors"), _last_of(path))
     if not isinstance(init, Run):
         return _from_policy(init)
-    start = _from_policy(init.policy)
+    start = replace(_from_policy(init.policy), path=init.path)
     start.best.header["config"] = init.config
     if init.learner_weights:
-        start = replace(start, last=Checkpoint({}, add_prefix("learner", init.learner_weights)))
-    elif init.path is not None:
-        start = replace(start, last=_last_of(init.path))
-    return start if init.path is None else replace(start, name=str(init.path))
+        return replace(start, last=Checkpoint({}, add_prefix("learner", init.learner_weights)))
+    return replace(start, last=_last_of(init.path))
 
 
-def _last_of(folder: Path) -> Checkpoint | None:
+def _last_of(folder: Path | None) -> Checkpoint | None:
     """None if only the best weights were kept, or for a run from ``save_run``."""
-    if not (folder / "last.safetensors").exists():
+    if folder is None or not (folder / "last.safetensors").exists():
         return None
-    last = read_checkpoint(folder / "last.safetensors", mapped=True)
-    weights = {name: value.clone() for name, value in strip_prefix("learner", last.tensors).items()}
-    return replace(last, tensors=add_prefix("learner", weights)) if weights else None
+    last = read_checkpoint(folder / "last.safetensors", mapped=True).only("learner")
+    return last if last.tensors else None
 
 
 def _from_policy(policy: object) -> WarmStart:
@@ -181,18 +176,16 @@ def _from_policy(policy: object) -> WarmStart:
         )
     actors = {policies_in(actor)[0].group.name: actor for actor in learned}
     holder = nn.ModuleList(learned)
-    entries = describe_actors(holder, actors)
-    encoder = encoder_settings(entries) or CUSTOM
-    header = {
-        "config": {"encoder": encoder, "normalize": normalization_of(holder)},
-        "schema": dump_env_schema(policies_in(holder)[0].config.schema),
-        "fingerprints": None,
-        "actors": entries,
-        "normal": normal_of(holder),
+    header = describe_policy(holder, actors, policies_in(holder)[0].config.schema)
+    config = {
+        "encoder": encoder_settings(header["actors"]) or CUSTOM,
+        "normalize": normalization_of(holder),
+        "heads": None,  # unknown for a policy, as is the readout: its forms show a difference
+        "readout": None,
     }
-    weights = {name: value.clone() for name, value in holder.state_dict().items()}
-    forms = {name: form_of(actor) for name, actor in actors.items()}
-    return WarmStart(CUSTOM, Checkpoint(header, add_prefix("policy", weights)), forms=forms)
+    header |= {"config": config, "fingerprints": None}
+    best = Checkpoint(header, holder.state_dict(prefix="policy.")).only("policy")
+    return WarmStart(None, best, forms={name: form_of(actor) for name, actor in actors.items()})
 
 
 def _learned(learner: Learner) -> set[int]:

@@ -25,8 +25,7 @@ from graphrl.runs.checkpoint import Tensors
 from graphrl.runs.train_config import TrainConfig
 from graphrl.storage.step_table import concatenate
 from graphrl.training.episodes import collect_episodes, join_episodes
-from graphrl.training.inputs import training_instances
-from graphrl.training.pool import Pool, ProcessPool
+from graphrl.training.processes import Pool, ProcessPool
 
 Collect = Callable[[], TensorDictBase]
 
@@ -48,7 +47,7 @@ class BatchPlan:
 
     @classmethod
     def of(cls, config: TrainConfig, frames: int) -> BatchPlan:
-        return cls(frames, config.algorithm.episodes_per_instance, training_instances(config))
+        return cls(frames, config.algorithm.episodes_per_instance, config.source("instances"))
 
 
 @contextmanager

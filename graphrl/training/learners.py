@@ -26,14 +26,13 @@ from graphrl.algorithms.peers import Peers
 from graphrl.envs.seeding import spawn_seeds
 from graphrl.errors import InputError, LearnerLostError
 from graphrl.inference.episode_stats import Evaluation, join_results
-from graphrl.runs.algorithm_section import dump_algorithm
 from graphrl.runs.checkpoint import Tensors, capture, load_weights, restore, weights_of
 from graphrl.runs.folder import Metrics
 from graphrl.runs.loading import Run
+from graphrl.runs.names import dump_algorithm
 from graphrl.runs.train_config import TrainConfig
 from graphrl.training.normalizer import Moments
-from graphrl.training.pool import ProcessPool
-from graphrl.training.processes import deferred_signals
+from graphrl.training.processes import ProcessPool, deferred_signals
 from graphrl.training.trainer import Trainer, frames_in
 
 # The others wait while learner 0 validates. A dead one is noticed by its closed connection.
@@ -45,7 +44,7 @@ class _Start(NamedTuple):
 
     Attributes:
         resolved: the settings that came from there.
-        shared: what each learner has from its own arguments, and must have alike.
+        shared: what each learner has from its arguments, and must have alike.
         state: that of the optimisers.
     """
 
@@ -97,7 +96,7 @@ class Followers:
         if self._peers.count == 1:
             return seed
         self._trainer.learner.peers = self._peers
-        resolved = {"init": config.init, "normalize": config.normalize, "seed": config.seed}
+        resolved: dict[str, object] = {"normalize": config.normalize, "seed": config.seed}
         if not callable(config.encoder):
             resolved["encoder"] = config.encoder
         values, tensors = capture(self._trainer.learner)
@@ -144,7 +143,7 @@ def follow(config: TrainConfig, peers: Peers, cleanup: ExitStack) -> Run | None:
     """Learn as learner 0 says. Returns its run, or None if it ended without one."""
     start = _from_learner_0(peers)
     assert isinstance(start, _Start)
-    config = replace(config, **start.resolved)
+    config = replace(config, init=None, **start.resolved)  # the weights come with each batch
     trainer = Trainer(config, cleanup, warns=False, normal=start.normal)
     for name, value in _shared(config, trainer).items():
         if value != start.shared[name]:
@@ -203,7 +202,9 @@ def local_learners(
         cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         threads = max(torch.get_num_threads() // config.learners, 1)
         torch.set_num_threads(threads)
-        theirs = replace(config, validation=None, validation_instances=None, callback=None)
+        theirs = replace(
+            config, validation=None, validation_instances=None, callback=None, init=None
+        )
         job = partial(_start_learner, theirs, devices, threads, meeting)
         jobs = [partial(job, rank) for rank in range(1, config.learners)]
         # A fork of a process that has run torch can use neither its threads nor CUDA.

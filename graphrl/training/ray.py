@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 from unittest.mock import patch
 
 from graphrl.errors import InputError, needs
-from graphrl.training.pool import SECONDS_TO_CLOSE, Job, Member, Pool, dump_job
-from graphrl.training.processes import ProcessTree
+from graphrl.training.processes import SECONDS_TO_CLOSE, Job, Member, Pool, ProcessTree, dump_job
 
 with needs("ray"):
     import ray

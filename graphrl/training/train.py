@@ -16,13 +16,12 @@ from graphrl.algorithms.peers import Peers
 from graphrl.envs.seeding import SEED_LIMIT
 from graphrl.errors import InputError, LearnerLostError
 from graphrl.inference.episode_stats import Evaluation, means_of
-from graphrl.runs.folder import lock_run
+from graphrl.runs.folder import Log, lock_run
 from graphrl.runs.loading import Run
-from graphrl.runs.logs import Log
 from graphrl.runs.resuming import last_checkpoint, stored_settings, with_stored_settings
-from graphrl.runs.train_config import KEYWORDS, TrainConfig, takes_fields_of
+from graphrl.runs.train_config import KEYWORDS, TrainConfig, takes_fields_of, with_instances
+from graphrl.runs.warm_start import with_warm_start
 from graphrl.settings import require_known
-from graphrl.training.inputs import with_instances, with_warm_start
 from graphrl.training.learners import (
     Followers,
     device_of_learner,
@@ -54,7 +53,7 @@ def train(env: Callable[..., EnvBase], algorithm: Algorithm, **passed: Any) -> R
     arguments = {"env": env, "algorithm": algorithm, **passed}
     with ExitStack() as cleanup:
         stored = stored_settings(arguments)
-        learners = passed.get("learners", stored.header["config"]["learners"] if stored else 1)
+        learners = passed.get("learners", stored.config["learners"] if stored else 1)
         if (launched := join_launched(learners, cleanup)) is not None:
             stored = launched.gather(stored)[0]  # the others need not see the run folder
         if stored is not None:
@@ -75,13 +74,13 @@ def train(env: Callable[..., EnvBase], algorithm: Algorithm, **passed: Any) -> R
         connect = None
         if launched is None and config.learners > 1:
             connect = cleanup.enter_context(local_learners(config, devices))
-        trainer = Trainer(config, cleanup, normal=stored.header["normal"] if stored else None)
+        trainer = Trainer(config, cleanup, normal=stored.normal if stored else None)
         tracker = RunTracker(config, trainer)
         if config.folder is not None:
             lock = lock_run(config.folder, overwrite=config.overwrite, resume=config.resume)
             cleanup.enter_context(lock)
-        if config.resume and (last := last_checkpoint(config.out)) is not None:
-            tracker.resume(last)
+            if config.resume and (last := last_checkpoint(config.folder)) is not None:
+                tracker.resume(last)
         followers = Followers(connect() if connect else launched or Peers(), trainer)
         # An env's state cannot be saved, so a resumed run starts new episodes from a new seed.
         seed = followers.start(config, _env_seed(config.seed, tracker.progress.frames))

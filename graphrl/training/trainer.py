@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
+import warnings
 from contextlib import ExitStack
 from dataclasses import replace
 
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
+from torchrl.envs import EnvBase, VecNorm, VecNormV2
 
 from graphrl.agents.schema import EnvSchema
 from graphrl.algorithms.base import build_learner, make_actors, require_no_waiting
 from graphrl.algorithms.likelihood import REAL
 from graphrl.envs.base import SchemaEnv, base_of, close
 from graphrl.envs.seeding import seeded
+from graphrl.envs.stacked import StackedEnv
 from graphrl.envs.vectorize import vectorize
 from graphrl.errors import InputError
 from graphrl.inference.episode_stats import EpisodeStats
@@ -24,9 +27,9 @@ from graphrl.policy.normals import SquashedNormal
 from graphrl.runs.loading import open_fixed
 from graphrl.runs.migrations import NORMALS
 from graphrl.runs.train_config import TrainConfig
+from graphrl.runs.warm_start import WarmStart
 from graphrl.training.collectors import BatchPlan, Collect, local_collector, worker_collector
 from graphrl.training.episodes import start_alike
-from graphrl.training.inputs import check_env_fits
 from graphrl.training.normalizer import Normalizer
 
 
@@ -58,27 +61,30 @@ class Trainer:
         self._env = vectorize(config.env, size, checks=config.checks)
         cleanup.callback(close, self._env)
         self.env_schema, self.episode_stats = EnvSchema.of(self._env), EpisodeStats(self._env)
-        check_env_fits(self._env, self.env_schema, torch.device(config.device))
+        _require_dtypes(self._env, config.device)
+        _warn_of_env(self._env, self.env_schema)
         if copies > 1 and config.instances is None:
             with seeded(0):
                 start_alike(self._env, min(copies, size), None)  # fails now, if it would later
 
         fixed = [] if config.fixed is None else open_fixed(config.fixed, self.env_schema)
         self.fixed = [actor.to(config.device) for actor in fixed]
-        self.normal = config.init.normal if config.init else normal or SquashedNormal.name
+        init = config.init
+        assert isinstance(init, WarmStart | None), "with_warm_start comes first"
+        self.normal = init.best.normal if init else normal or SquashedNormal.name
         networks = _networks_for(config, self.env_schema, self.normal)
         actors = make_actors(config.algorithm, networks)
-        if config.init is not None:
-            config.init.load_actors(actors, networks)
+        if init is not None:
+            init.load_actors(actors, networks)
         self.learning = networks.groups
         self.actors = dict(zip([group.name for group in self.learning], actors, strict=True))
         self.learner = build_learner(config.algorithm, networks, actors)
         self.normalizer = Normalizer(self.learner, self.env_schema)
         self._may_warn = warns and config.normalize is not False
-        if config.init is not None:
-            config.init.load_learner(self.learner, self.actors)
+        if init is not None:
+            init.load_learner(self.learner, self.actors)
             self.normalizer.update()  # gives the other networks the policy's statistics
-            self._may_warn |= warns and config.init.chose_normalize
+            self._may_warn |= warns and init.chose_normalize
 
     def _envs_of_one_learner(self, config: TrainConfig) -> int:
         """The episodes of one instance run side by side, in one process."""
@@ -109,7 +115,7 @@ class Trainer:
             assert self._collect is not None, "start comes first"
             batch = self._collect()
             self.episode_stats.add_batch(batch, batch.get(REAL, None))
-        steps = _without_padding(batch)
+        steps = batch[batch[REAL]] if REAL in batch.keys(True) else batch
         if not self._config.algorithm.takes_turns:
             require_no_waiting(self._config.algorithm, self.learning, steps)
         self.normalizer.measure(steps)
@@ -133,10 +139,6 @@ def frames_in(batch: TensorDictBase) -> int:
     return int(batch[REAL].sum() if REAL in batch.keys(True) else batch.numel())
 
 
-def _without_padding(batch: TensorDictBase) -> TensorDictBase:
-    return batch[batch[REAL]] if REAL in batch.keys(True) else batch
-
-
 def _networks_for(config: TrainConfig, env_schema: EnvSchema, normal: str) -> Networks:
     options = replace(config.network_options, normal=NORMALS[normal])
     shared, fixed = config.algorithm.shared_groups, config.fixed or ()
@@ -144,3 +146,36 @@ def _networks_for(config: TrainConfig, env_schema: EnvSchema, normal: str) -> Ne
     if not networks.groups:
         raise InputError("Every group is fixed, so there is nothing to train.")
     return networks
+
+
+def _warn_of_env(vector: EnvBase, env_schema: EnvSchema) -> None:
+    base = base_of(vector)
+    env = base.envs[0] if isinstance(base, StackedEnv) else vector
+    for module in env.modules():
+        if isinstance(module, VecNorm | VecNormV2):
+            warnings.warn(
+                f"Each env keeps its own {type(module).__name__} statistics, and a run stores "
+                "none. So the policy will see other values in validation and later use. Leave "
+                "it out, as train scales the features itself.",
+                stacklevel=4,
+            )
+    # Any other name at the root is an extra, but this is where TorchRL's policies look.
+    if "observation" in vector.full_observation_spec.keys() and env_schema.key[0] != "observation":
+        warnings.warn(
+            "The policy reads the graph, and will not see the 'observation' beside it. Move that "
+            "into the graph, and declare it in GraphSpec(context=...).",
+            stacklevel=4,
+        )
+
+
+def _require_dtypes(vector: EnvBase, device: torch.device | str) -> None:
+    """Apple's mps has no float64."""
+    for key, spec in vector.specs.items(True, True):
+        if spec is not None and spec.dtype == torch.float64:
+            try:
+                torch.zeros(1, dtype=torch.float64).to(device)
+            except TypeError:
+                raise InputError(
+                    f"The env's {key[2:]} is float64, which {device} cannot hold. Declare it as "
+                    "float32, or append TorchRL's DoubleToFloat to the env."
+                ) from None

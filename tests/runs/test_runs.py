@@ -116,9 +116,9 @@ def test_loading_with_another_layer_that_fits_the_weights_warns(tmp_path):
 
 def test_a_seed_gives_the_same_run_whatever_the_hash_seed(tmp_path):
     code = "import sys; from tests.runs.test_runs import *; train(Churn, out=sys.argv[1])"
-    for number in "12":
-        environment = os.environ | {"PYTHONHASHSEED": number}
-        subprocess.run([sys.executable, "-c", code, tmp_path / number], env=environment, check=True)
-    first, second = (gr.load_run(tmp_path / number) for number in "12")
-    assert same_weights(first, second)
-    assert not same_weights(first, train(Churn, seed=1))
+    another = {"PYTHONHASHSEED": "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"}
+    environment = os.environ | another | {"OMP_NUM_THREADS": "1"}
+    subprocess.run([sys.executable, "-c", code, tmp_path], env=environment, check=True)
+    there = gr.load_run(tmp_path)
+    assert same_weights(there, train(Churn))
+    assert not same_weights(there, train(Churn, seed=1))

@@ -5,16 +5,14 @@ import multiprocessing
 import os
 import signal
 import socket
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import psutil
 import pytest
 import torch
+import torch.distributed.run
 
 import graphrl as gr
 from graphrl.agents.schema import EnvSchema
@@ -26,9 +24,8 @@ from graphrl.training.learners import connect_on_loopback
 from tests import puzzles
 from tests.faulty import Located, forever, noted, train
 from tests.support import Churn, learner_of
+from tests.training import ranks
 from tests.training.ranks import ENCODER, SETTINGS, gradients_of
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(autouse=True)
@@ -115,6 +112,14 @@ def test_learners_that_do_not_work_together_are_told_so(update, message, tmp_pat
         list(pool.map(learn, range(2)))
 
 
+def torchrun(*arguments):
+    """One node. Its learner is forked, and so need not import torch again."""
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
+    options = "--nnodes=2 --local-addr=127.0.0.1 --rdzv-backend=c10d --rdzv-conf=store_type=file"
+    torch.distributed.run.main([*options.split(), "--start-method=fork", *arguments])
+
+
 def test_two_torchrun_nodes_give_the_gradient_of_one_process(tmp_path):
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
@@ -125,28 +130,15 @@ def test_two_torchrun_nodes_give_the_gradient_of_one_process(tmp_path):
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
     )
-    command = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nnodes=2",
-        "--local-addr=127.0.0.1",
-    ]
-    command += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file"]
-    command += [f"--rdzv-endpoint={tmp_path / 'meeting'}", "-m", "tests.training.ranks"]
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    variables = {"GLOO_SOCKET_IFNAME": loopback, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-    nodes = [
-        subprocess.Popen(
-            [*command, tmp_path, str(store.port)], cwd=ROOT, env=os.environ | variables
-        )
-        for _ in range(2)
-    ]
-    try:
-        assert [node.wait(300) for node in nodes] == [0, 0]
-    finally:
-        for node in nodes:
-            node.terminate()
+    script = ["--run-path", ranks.__file__, str(tmp_path), str(store.port)]
+    arguments = [f"--rdzv-endpoint={tmp_path / 'meeting'}", *script]
+    nodes = [multiprocessing.Process(target=torchrun, args=arguments) for _ in range(2)]
+    for node in nodes:
+        node.start()
+    for node in nodes:
+        node.join(300)
+        node.terminate()
+    assert [node.exitcode for node in nodes] == [0, 0]
 
     batches, weights, gradients = zip(
         *(torch.load(tmp_path / f"update{rank}.pt", weights_only=False) for rank in range(2)),

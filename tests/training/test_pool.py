@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from graphrl.training import pool as pools
-from graphrl.training.pool import ProcessPool
+from graphrl.training import processes
+from graphrl.training.processes import ProcessPool
 from tests.faulty import survivors
 from tests.training.jobs import both_hang, divide, forever, stubborn, wait_until
 
@@ -64,7 +64,7 @@ def test_only_a_fork_takes_a_job_that_cannot_be_pickled():
 @pytest.mark.parametrize(("method", "said"), [("fork", "started"), ("spawn", "if __name__ ==")])
 def test_a_script_without_a_main_guard_can_fork_and_is_else_told_so(method, said, tmp_path):
     (tmp_path / "script.py").write_text(
-        "from graphrl.training.pool import ProcessPool\n"
+        "from graphrl.training.processes import ProcessPool\n"
         f"with ProcessPool([lambda cleanup: print], 'worker', method={method!r}) as pool:\n"
         "    pool.start()\n"
         "raise SystemExit('started')\n"
@@ -83,7 +83,7 @@ def test_idle_processes_clean_up_and_what_they_started_ends(tmp_path):
 
 @pytest.mark.parametrize("fault", ["slow exit", "hang at close"])
 def test_a_process_that_does_not_end_is_killed_and_waited_for(fault, tmp_path, monkeypatch):
-    monkeypatch.setattr(pools, "SECONDS_TO_CLOSE", 0)  # as on a machine with no time to spare
+    monkeypatch.setattr(processes, "SECONDS_TO_CLOSE", 0)  # as on a machine with no time to spare
     call_stubborn(tmp_path, fault)
     assert survivors(tmp_path) == []
 

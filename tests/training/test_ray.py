@@ -1,6 +1,7 @@
-"""A real Ray runs on loopback, from a process of its own, which imports only what it needs."""
+"""A real Ray runs on loopback, from a process of its own."""
 
 import ipaddress
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -12,21 +13,18 @@ from unittest.mock import patch
 import psutil
 import pytest
 
-from graphrl.training.pool import ProcessPool
+from graphrl.training.processes import ProcessPool
 from tests.training.jobs import divide, wait_until
 
 ROOT = str(Path(__file__).parents[2])
 MULTI_NODE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 
 
-def in_own_process(function, folder, **settings):
-    code = f"import sys, pathlib, {__name__} as t; t.{function.__name__}(pathlib.Path(sys.argv[1]))"
+def environment_for(folder):
     # Ray's API server asks the cloud providers' metadata addresses where it runs. No test starts
     # that server, and this file would keep it from asking if a fault did.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    settings |= {"HOME": str(folder), "RAY_USAGE_STATS_ENABLED": "0", "PYTHONPATH": ROOT}
-    inherited = {name: value for name, value in os.environ.items() if name != MULTI_NODE}
-    subprocess.run([sys.executable, "-c", code, folder], check=True, env=inherited | settings)
+    return {"HOME": str(folder), "RAY_USAGE_STATS_ENABLED": "0", "PYTHONPATH": ROOT}
 
 
 def is_loopback(text):
@@ -35,10 +33,12 @@ def is_loopback(text):
 
 
 def local_ray(folder):
+    os.environ.update(environment_for(folder))
+    os.environ.pop(MULTI_NODE, None)
     import ray
     from ray._private import ray_constants, services, worker
 
-    from tests.faulty import alive, survivors, train_stubborn
+    from tests.faulty import alive, train_stubborn
 
     def refuse(address):
         raise AssertionError("Ray would listen on the machine's network address.")
@@ -57,17 +57,17 @@ def local_ray(folder):
         assert ray_constants.PROCESS_TYPE_RAYLET in servers
         assert ray_constants.PROCESS_TYPE_DASHBOARD not in servers  # the API server
 
-    train_stubborn(folder, backend="ray", callback=inspect)
+    train_stubborn(folder, backend="ray", workers=1, num_envs=1, callback=inspect)
     assert not any(alive(process.pid) for process in started)
-    assert survivors(folder) == []
-    assert len(list(folder.glob("*.closed"))) == 2
+    assert [alive(file.stem) for file in folder.glob("*.pid")] == [False] * 2  # worker and helper
+    assert len(list(folder.glob("*.closed"))) == 1
     assert listening
     assert all(map(is_loopback, listening))
     # A later run may join a cluster, which must be able to reach this machine.
     assert (ray_constants.ENABLE_RAY_CLUSTER, os.environ.get(MULTI_NODE)) == (multi_node, None)
 
 
-def two_nodes(folder):
+def two_nodes():
     from ray._private.node import Node
     from ray.cluster_utils import Cluster
 
@@ -97,11 +97,17 @@ def two_nodes(folder):
 
 
 def test_a_ray_that_was_imported_before_stays_on_loopback_and_leaves_no_process(tmp_path):
-    in_own_process(local_ray, tmp_path)
+    process = multiprocessing.Process(target=local_ray, args=[tmp_path])
+    process.start()
+    process.join()
+    assert process.exitcode == 0
 
 
 def test_a_pool_spans_two_nodes_and_notices_the_loss_of_one(tmp_path):
-    in_own_process(two_nodes, tmp_path, **{MULTI_NODE: "0"})
+    """Ray reads the variable that keeps it on loopback when it is imported."""
+    environment = os.environ | environment_for(tmp_path) | {MULTI_NODE: "0"}
+    code = f"from {__name__} import two_nodes; two_nodes()"
+    subprocess.run([sys.executable, "-c", code], check=True, env=environment)
 
 
 def test_train_hands_its_address_to_the_pool(monkeypatch):

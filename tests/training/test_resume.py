@@ -1,6 +1,8 @@
 import dataclasses
 import errno
+import itertools
 import math
+import multiprocessing
 import os
 import signal
 from functools import partial
@@ -12,9 +14,9 @@ import torch
 from torchrl.data import Bounded
 
 import graphrl as gr
-from benchmarks.kills import survives_kills
-from graphrl.runs.algorithm_section import load_algorithm
+from graphrl.cli.main import main
 from graphrl.runs.checkpoint import capture, weights_of
+from graphrl.runs.names import load_algorithm
 from graphrl.storage import files
 from graphrl.training import tracker
 from tests import puzzles
@@ -123,8 +125,37 @@ def test_a_second_trainer_and_other_settings_are_refused(tmp_path):
     assert gr.load_run(tmp_path).config["seed"] == 0
 
 
+def train_until_killed(arguments, whole_files):
+    """Save after each batch, and die halfway through the file that follows so many whole ones."""
+    written, save_file = itertools.count(), files.save_file
+
+    def save_or_die(tensors, path, metadata):
+        if next(written) == whole_files:
+            path.write_bytes(b"half")
+            signal.raise_signal(signal.SIGKILL)
+        save_file(tensors, path, metadata)
+
+    files.save_file, tracker.RunTracker.save_is_due = save_or_die, True
+    main(["train", *arguments])
+
+
 def test_a_killed_run_resumes_with_each_row_once(tmp_path):
-    assert survives_kills(tmp_path, kills=3)["rows"] > 3
+    settings = "max_cut frames=192 num_envs=2 validations=0 algorithm.frames_per_batch=32"
+    settings += " algorithm.warmup_frames=0 algorithm.updates=1"
+    start, resume = [*settings.split(), "--out", str(tmp_path)], ["--resume", str(tmp_path)]
+    # It dies in its third last checkpoint, in the best one after that, and as it resumes.
+    for arguments, whole_files, saved in [(start, 4, 64), (resume, 2, 96), (resume, 0, 96)]:
+        trainer = multiprocessing.Process(target=train_until_killed, args=(arguments, whole_files))
+        trainer.start()
+        trainer.join()
+        assert trainer.exitcode == -signal.SIGKILL
+        assert any(tmp_path.glob(".*.tmp"))
+        assert gr.load_run(tmp_path, checkpoint="last").frames == saved
+    assert main(["train", *resume]) == 0
+    assert not any(tmp_path.glob(".*.tmp"))
+    run = gr.load_run(tmp_path)
+    for name in ("seconds", "train/loss", "train/epsilon"):
+        assert [frames for frames, _ in run.metrics[name]] == list(range(32, 193, 32))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -3,10 +3,9 @@
 A change to what a run stores raises the version in ``storage/files.py`` or ``runs/folder.py``, adds
 a step here, and adds frozen files to ``tests/formats``.
 
-- ``configs.py``: a setting that is added, or whose default changes, gets its old value written out.
-- ``headers.py``: one step for each version of a checkpoint's header.
-- ``weights.py``: the old name of each weight, and the value of those that did not exist.
-- ``clamping.py``: the one old network that differs by more than its weights.
+- ``headers.py``: a step for each version of a header, and the old value of each newer setting.
+- ``weights.py``: the old name of each weight, the value of those that did not exist, and the one
+  old network that differs by more than its weights.
 """
 
 from __future__ import annotations
@@ -14,10 +13,13 @@ from __future__ import annotations
 from pathlib import Path
 
 from graphrl.runs.checkpoint import Checkpoint
-from graphrl.runs.migrations.clamping import NORMALS, ClampedNormal
-from graphrl.runs.migrations.configs import upgrade_config_file
-from graphrl.runs.migrations.headers import upgrade_header
-from graphrl.runs.migrations.weights import OldCheckpoint, upgrade_state_dict
+from graphrl.runs.migrations.headers import upgrade_config_file, upgrade_header
+from graphrl.runs.migrations.weights import (
+    NORMALS,
+    ClampedNormal,
+    OldCheckpoint,
+    upgrade_state_dict,
+)
 from graphrl.storage.files import VERSIONS, malformed, read_file, version_of
 
 __all__ = [

@@ -1,4 +1,8 @@
-"""Bring the header of an old checkpoint up to today's, one version at a time."""
+"""Bring an old config, and the header of an old checkpoint, up to today's.
+
+A run writes every setting that exists at the time. Those that came later are written out here with
+the values that the run had, so that any default is free to change.
+"""
 
 from __future__ import annotations
 
@@ -8,8 +12,9 @@ from typing import Any
 from torch import Tensor
 
 from graphrl.agents.as_json import load_env_schema
-from graphrl.runs.migrations.clamping import has_single_bound
-from graphrl.runs.migrations.configs import upgrade_config
+from graphrl.errors import InputError
+from graphrl.runs.folder import CONFIG_VERSION, MARK
+from graphrl.runs.migrations.weights import has_single_bound
 from graphrl.runs.names import CUSTOM, is_import_path
 
 Header = dict[str, Any]
@@ -17,6 +22,31 @@ Header = dict[str, Any]
 _ENCODER = {"hidden": 64, "depth": 3, "conv": "sage", "reverse": False, "static": None}
 _KINDS = {"ppo": "actor", "sac": "actor", "reinforce": "actor", "imitation": "actor"}
 _KINDS |= {"dqn": "q", "vdn": "q", "qmix": "q"}
+_SETTINGS = {
+    "validation_steps": None,
+    "seconds": None,
+    "best": "return",
+    "normalize": False,
+    "progress": True,
+    "learners": 1,
+    "checks": True,
+    "init": None,
+    "fixed": None,
+    "instances": None,
+    "validation_instances": None,
+}
+_OF_ALGORITHMS: dict[str, dict[str, object]] = {
+    "ppo": {"critic_only": []},
+    "sac": {"critic_only": []},
+}
+_OF_ENVS: dict[str, dict[str, object]] = {
+    "graphrl.tasks:JobShop": {"bounds": False},
+    "graphrl.tasks:MaxCut": {"static": False},
+    "graphrl.tasks:Routing": {"link_state": False},
+    "graphrl.tasks:Swarm": {"egocentric": False},
+    "graphrl.tasks:VertexCover": {"scored": False},
+    "graphrl.integrations.mpe:simple_spread": {"landmarks": False},
+}
 
 
 def upgrade_header(header: Header, tensors: Mapping[str, Tensor], version: int) -> None:
@@ -45,12 +75,10 @@ def _from_version_4(header: Header, tensors: Mapping[str, Tensor]) -> None:
         elif not is_import_path(header["config"]["fixed"][name]):
             header["fingerprints"][f"fixed.{name}"] = None
 
-    config = header["config"] = upgrade_config(header["config"])
+    config = header["config"] = _upgrade_config(header["config"])
     if "replay" in header:  # only the last checkpoint of a training has these
-        header["extra_state"], header["best_score"] = (
-            header.pop("replay"),
-            header.pop("best_return"),
-        )
+        header["extra_state"] = header.pop("replay")
+        header["best_score"] = header.pop("best_return")
         header["best_judged_by"] = [config["best"], config["validation_steps"]]
         if config["algorithm"].get("extends", config["algorithm"]["name"]) == "dqn":
             header["extra_state"].setdefault("turns", [])
@@ -76,9 +104,9 @@ def _actors(header: Header, tensors: Mapping[str, Tensor]) -> list[dict[str, Any
             actor = {"network": kind}
             if kind == "actor":
                 actor |= {key: section[key] for key in ("memory", "critic_only") if key in section}
-        has_own = not section["shared_groups"] or (encoder != CUSTOM and name in encoder)
+        is_unshared = not section["shared_groups"] or (encoder != CUSTOM and name in encoder)
         # Where the choice was code, equal weights show which groups shared it.
-        sharer = (name if has_own else None, tuple(actor.get("critic_only", ())))
+        sharer = (name if is_unshared else None, tuple(actor.get("critic_only", ())))
         if encoder == CUSTOM and not _has_first_encoder(weights, tensors):
             sharer = (name, sharer[1])
         entry["encoder"] = encoders.setdefault(sharer, len(encoders))
@@ -128,3 +156,37 @@ def _clamps(header: Header, entry: Mapping[str, Any], tensors: Mapping[str, Tens
         )
     names = [name for name in tensors if name.startswith(f"{entry['weights']}.")]
     return any(not tensors[name] for name in names if name.endswith(".smooth_bounds"))
+
+
+def _upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
+    """From version 1, which checkpoints had up to their version 4."""
+    config = dict(config)
+    config["env_args"] = _filled(config.get("env_args"), _OF_ENVS.get(str(config.get("env")), {}))
+    algorithm = config.get("algorithm")
+    if not isinstance(algorithm, Mapping):
+        return config
+    if algorithm.get("name") == "own_loop":  # its checkpoints now describe the actors
+        return {"normalize": False} | config | {"algorithm": {"name": "own_loop"}}
+    name = str(algorithm.get("extends", algorithm.get("name")))
+    config["algorithm"] = _filled(algorithm, _OF_ALGORITHMS.get(name, {}))
+    return _filled(config, _SETTINGS)
+
+
+def upgrade_config_file(config: dict[str, Any], text: str) -> dict[str, Any]:
+    """``config`` as today's, if the first line of its ``text`` says that a run wrote it."""
+    first_line = text.partition("\n")[0].strip()
+    if not first_line.startswith(MARK) or first_line == f"{MARK}{CONFIG_VERSION}.":
+        return config
+    if first_line != f"{MARK}1.":
+        raise InputError(
+            f"This config says {first_line!r}, and this graphrl reads up to version "
+            f"{CONFIG_VERSION}. Upgrade graphrl."
+        )
+    return _upgrade_config(config)
+
+
+def _filled(section: Any, old_values: Mapping[str, object]) -> Any:
+    if not isinstance(section, Mapping | None):  # the config's reader names the fault
+        return section
+    section = section or {}
+    return {**section, **{key: value for key, value in old_values.items() if key not in section}}

@@ -16,10 +16,12 @@ from urllib.parse import unquote
 import torch
 from torch import Tensor, nn
 
+from graphrl.agents.core import ActionPart
 from graphrl.algorithms.base import Learner
 from graphrl.errors import InputError
 from graphrl.policy.actor import GraphActor
 from graphrl.policy.heads import DefaultHead
+from graphrl.policy.normals import Squash, SquashedNormal, open_side
 from graphrl.policy.scaling import is_statistics
 from graphrl.runs.checkpoint import (
     Checkpoint,
@@ -30,7 +32,6 @@ from graphrl.runs.checkpoint import (
     weight_difference,
     weights_of,
 )
-from graphrl.runs.migrations.clamping import ClampedNormal, has_single_bound
 
 # Each is today's pattern and an old spelling. Names get a leading dot before these apply.
 _OF_NETWORKS = [
@@ -63,6 +64,35 @@ _OF_LEARNERS = [
 _ADDED = re.compile(r"\.(references|edge_inputs)\.|\.waiting$")
 # A flag, and the settings and copies that TorchRL's losses held for the built-in learners.
 _DROPPED = re.compile(r"\.smooth_bounds$|^\.losses\.\d+\.|^\.groups\.\d+\.(gae|clip)\.")
+
+
+class _Clamp(Squash):
+    def __init__(self, part: ActionPart, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(part, dtype, device)
+        self._has_softplus = False
+
+
+class ClampedNormal(SquashedNormal):
+    """Version 1 clamps an action that has a single bound, where later ones use softplus.
+
+    An action at that bound has the probability of all that lies beyond it.
+    """
+
+    name, squash_type = "clamped", _Clamp
+
+    def _log_prob(self, raw: Tensor) -> Tensor:
+        side, bound = self.squash.side, self.squash.bound
+        at_bound = (side != 0) & (side * (raw - bound) <= 0)
+        beyond = side * (bound - self.normal.loc) / self.normal.scale
+        return torch.special.log_ndtr(beyond).where(at_bound, super()._log_prob(raw))
+
+
+NORMALS = {normal.name: normal for normal in (SquashedNormal, ClampedNormal)}
+
+
+def has_single_bound(parts: Iterable[ActionPart]) -> bool:
+    floats = [part for part in parts if part.spec.dtype.is_floating_point]
+    return any(open_side(part).any() for part in floats)
 
 
 class _OldWeights:
