@@ -11,7 +11,7 @@ from torchrl.envs import EnvBase, SerialEnv
 
 import graphrl as gr
 from graphrl.tasks import VertexCover
-from graphrl.tasks.vertex_cover.instances import Instance
+from graphrl.tasks.vertex_cover.env import Instance
 
 
 @cache

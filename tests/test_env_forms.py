@@ -19,7 +19,7 @@ from torchrl.envs import (
 
 import graphrl as gr
 from graphrl.agents.schema import EnvSchema
-from graphrl.batching.dense import unpack
+from graphrl.batching.packer import unpack
 from graphrl.tasks import VertexCover
 from tests import users_envs
 from tests.puzzles import Visitors

@@ -11,7 +11,7 @@ from scipy.optimize import linear_sum_assignment
 from tensordict import TensorDictBase
 
 from graphrl.integrations.mpe import COAST
-from graphrl.tasks.routing.instances import Network
+from graphrl.tasks.routing.env import Network
 
 PUSHES = torch.tensor([[0.0, 0], [-1, 0], [1, 0], [0, -1], [0, 1]])  # of MPE's five actions
 UNSEEN = 10  # the distance to a landmark that neither an agent nor its neighbours see

@@ -12,8 +12,9 @@ from ortools.sat.python import cp_model
 from pyvrp.stop import MaxRuntime
 from scipy.optimize import LinearConstraint, milp
 
-from graphrl.tasks.flexible_job_shop import instances, reference
+from graphrl.tasks.flexible_job_shop import reference
 from graphrl.tasks.max_cut import reference as cuts
+from graphrl.tasks.shops import FlexibleJobs
 from graphrl.tasks.tsp.instances import Cities
 from graphrl.tasks.tsp.reference import farthest_insertion, routing_problem, tour_of, two_opt
 from graphrl.tasks.vertex_cover import reference as covers
@@ -66,7 +67,7 @@ def cp_sat_cut(graph: nx.Graph, seconds: float, warm: bool = False) -> float:
     return cuts.check(graph, [node for node in graph if solver.value(side[node])])
 
 
-def cp_sat_shop(jobs: instances.Jobs, seconds: float, warm: bool = False) -> int:
+def cp_sat_shop(jobs: FlexibleJobs, seconds: float, warm: bool = False) -> int:
     """The checked makespan of a flexible shop. In a plain one, each operation has one machine.
 
     A ``warm`` start is from the schedule of the best dispatching rule.

@@ -16,8 +16,7 @@ import graphrl as gr
 from graphrl import tasks
 from graphrl.integrations.mpe import simple_spread
 from graphrl.integrations.traffic import Traffic
-from graphrl.tasks.flexible_job_shop import instances as flexible_shops
-from graphrl.tasks.job_shop import instances as shops
+from graphrl.tasks import shops
 
 COLOURS = ("#9ecae1", "#fdd0a2")  # of the two graphs in the batch
 
@@ -108,7 +107,7 @@ if __name__ == "__main__":
     graph_problems()
     solution("tsp", tasks.TSP(), rng.random((60, 2)))
     solution("job_shop", tasks.JobShop(), shops.generate(rng, 6, 5))
-    solution("flexible_job_shop", tasks.FlexibleJobShop(), flexible_shops.generate(rng, 6, 5))
+    solution("flexible_job_shop", tasks.FlexibleJobShop(), shops.generate_flexible(rng, 6, 5))
     # In its own frame, a robot's action would not be drawn in the direction that it moves.
     step("swarm", tasks.Swarm(35, egocentric=False), tasks.Swarm.baseline, 3)
     step("routing", tasks.Routing(12), tasks.Routing.baseline, 1)

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn.functional import smooth_l1_loss
 
 from graphrl.agents.core import AgentGroup, AgentRows
-from graphrl.agents.groups import SlotGroup
+from graphrl.agents.schema import SlotGroup
 from graphrl.algorithms.base import Learner, metric_names
 from graphrl.algorithms.off_policy import (
     STEPS,

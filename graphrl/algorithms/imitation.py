@@ -17,8 +17,8 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from graphrl.agents.as_json import require_fit
 from graphrl.agents.core import ActionPart, AgentGroup, AgentRows, choose_parts, first_true
-from graphrl.agents.fit import require_fit
 from graphrl.algorithms.base import Learner
 from graphrl.algorithms.reinforce import REAL, LikelihoodAlgorithm, LikelihoodLearner
 from graphrl.errors import InputError

@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from torchrl.data import Composite, PrioritizedSampler, RandomSampler, TensorDictReplayBuffer
 
 from graphrl.agents.core import AgentGroup, AgentRows
-from graphrl.agents.groups import SIGNALS, SlotGroup
 from graphrl.agents.legal import PASS, LegalActions
+from graphrl.agents.schema import SIGNALS, SlotGroup
 from graphrl.algorithms.base import Algorithm, Learner
 from graphrl.policy.networks import Networks
 from graphrl.policy.steps import FlatSteps

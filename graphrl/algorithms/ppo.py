@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torchrl.objectives.value.functional import generalized_advantage_estimate
 
 from graphrl.agents.core import AgentGroup
-from graphrl.agents.groups import SIGNALS, SlotGroup
+from graphrl.agents.schema import SIGNALS, SlotGroup
 from graphrl.algorithms.base import ACTION_KINDS, Algorithm, Learner, metric_names
 from graphrl.policy.actor import Actors, distribution_of
 from graphrl.policy.networks import Networks

@@ -13,7 +13,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from graphrl.agents.core import AgentGroup
-from graphrl.agents.groups import SlotGroup
+from graphrl.agents.schema import SlotGroup
 from graphrl.algorithms.base import ACTION_KINDS, Algorithm, Learner, metric_names
 from graphrl.policy.actor import distribution_of
 from graphrl.policy.networks import Networks

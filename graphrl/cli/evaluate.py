@@ -16,7 +16,7 @@ from torchrl.envs import EnvBase
 
 from graphrl.cli.output import print_table, with_error
 from graphrl.cli.runs import open_run
-from graphrl.envs.hooks import HasBaseline, Problem, has_solutions
+from graphrl.envs.base import RandomPolicy
 from graphrl.envs.instances import (
     InstanceList,
     list_files,
@@ -24,13 +24,12 @@ from graphrl.envs.instances import (
     read_file_instance,
     try_out,
 )
-from graphrl.envs.random_policy import RandomPolicy
+from graphrl.envs.protocol import HasBaseline, Problem, has_solutions
 from graphrl.envs.vectorize import bare_envs, vectorized
 from graphrl.errors import InputError
 from graphrl.inference.episode_stats import Evaluation, standard_error
-from graphrl.inference.evaluation import evaluate
+from graphrl.inference.evaluation import MakeEnv, evaluate
 from graphrl.inference.fixed import FixedActor, with_fixed
-from graphrl.inference.play import MakeEnv
 from graphrl.inference.solving import solve
 from graphrl.policy.actor import members_of
 from graphrl.policy.steps import PolicyLike

@@ -15,14 +15,13 @@ import torch
 
 from graphrl.envs.vectorize import vectorized
 from graphrl.errors import InputError
+from graphrl.inference.evaluation import MakeEnv, play, with_init
 from graphrl.inference.export import export
-from graphrl.inference.play import MakeEnv, play, with_init
-from graphrl.runs.algorithm_section import algorithm_class, names_code
 from graphrl.runs.config import env_maker, fixed_argument, override, read_config, shipped
 from graphrl.runs.folder import Metrics, read_metrics, require_run
 from graphrl.runs.loading import Run, load_run
 from graphrl.runs.migrations import read_checkpoint
-from graphrl.runs.names import CUSTOM, is_import_path
+from graphrl.runs.names import CUSTOM, algorithm_class, is_import_path, names_code
 from graphrl.runs.train_config import INSTANCE_KEYS
 from graphrl.settings import require_known
 from graphrl.storage.rollouts import load_rollout, save_rollout

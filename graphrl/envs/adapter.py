@@ -92,7 +92,8 @@ class SituationReader:
         """None if an adapted env asks an agent that has ended for its action."""
         reader = EpisodeReader(self._declared)
         if self._adapter is None:
-            reader.read_alone(self._as_observation(step), step.terminated, step.truncated)
+            ends = (False if end is None else end for end in (step.terminated, step.truncated))
+            reader.read_alone(self._as_observation(step), *ends)
         elif (seen := self._adapter.read_bare(step, self._declared.env_schema.hidden)) is not None:
             reader.read_alone(seen)
         else:

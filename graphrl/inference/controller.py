@@ -11,11 +11,11 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase
 
+from graphrl.agents.as_json import require_fit
 from graphrl.agents.core import AgentGroup
-from graphrl.agents.fit import require_fit
 from graphrl.agents.schema import EnvSchema, field_keys, hide
-from graphrl.envs.observed import Observed
-from graphrl.envs.python.adapter import BareStep, SituationReader, schema_of_bare_env
+from graphrl.envs.adapter import BareStep, SituationReader, schema_of_bare_env
+from graphrl.envs.stepper import Observed
 from graphrl.inference.evaluation import act, require_playable
 from graphrl.inference.fixed import groups_of, without_fixed
 from graphrl.policy.policy import policies_in

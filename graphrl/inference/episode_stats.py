@@ -17,8 +17,7 @@ from torchrl.data import Composite, NonTensor, TensorSpec
 from torchrl.envs import EnvBase
 
 from graphrl.agents.core import AgentGroup
-from graphrl.agents.groups import SIGNALS
-from graphrl.agents.schema import EnvSchema
+from graphrl.agents.schema import SIGNALS, EnvSchema
 from graphrl.specs.leaves import AgentNode
 
 

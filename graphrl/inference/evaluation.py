@@ -12,12 +12,11 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase, InitTracker, TransformedEnv
 
-from graphrl.agents.as_json import dump_action
-from graphrl.agents.fit import require_fit
+from graphrl.agents.as_json import dump_action, require_fit
 from graphrl.agents.schema import EnvSchema
 from graphrl.envs.base import SchemaEnv, base_of, following_state, seed_next_episodes
-from graphrl.envs.hooks import Instance
 from graphrl.envs.instances import InstanceFunction, InstanceList, give, is_function, open_instances
+from graphrl.envs.protocol import Instance
 from graphrl.envs.seeding import evaluation_seed, seeded
 from graphrl.envs.vectorize import step_limit, vectorized
 from graphrl.inference.episode_stats import EpisodeStats, Evaluation, join_results

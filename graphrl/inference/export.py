@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torchrl.data import Bounded
 
-from graphrl.agents.categorical import CategoricalPart
 from graphrl.agents.core import AgentRows, Seats
-from graphrl.agents.groups import SlotGroup
+from graphrl.agents.kinds import CategoricalPart
 from graphrl.agents.legal import PASS
+from graphrl.agents.schema import SlotGroup
 from graphrl.agents.selection import SelectionPart
 from graphrl.batching.graphs import Graphs
 from graphrl.errors import InputError, needs

@@ -12,10 +12,10 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
+from graphrl.agents.as_json import require_fit
 from graphrl.agents.core import AgentGroup
-from graphrl.agents.fit import require_fit
 from graphrl.agents.schema import EnvSchema
-from graphrl.envs.random_policy import RandomPolicy
+from graphrl.envs.base import RandomPolicy
 from graphrl.errors import InputError
 from graphrl.policy.actor import Actors, join_actors, members_of
 from graphrl.policy.policy import policies_in

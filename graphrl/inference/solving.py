@@ -20,23 +20,21 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from graphrl.agents.schema import EnvSchema
-from graphrl.envs.hooks import Problem, has_solutions, objective_of, rebuilds
 from graphrl.envs.instances import actions_taken, give, require_takes_instances
+from graphrl.envs.protocol import Problem, has_solutions, objective_of, rebuilds
 from graphrl.envs.seeding import SEED_LIMIT, seeded
 from graphrl.envs.vectorize import bare_envs, step_limit, vectorized
 from graphrl.errors import InputError
 from graphrl.inference.episode_stats import EpisodeStats, extras_of
-from graphrl.inference.play import (
+from graphrl.inference.evaluation import (
     DEFAULT_MAX_STEPS,
     MakeEnv,
-    device_of,
-    in_keys_of,
     play,
     require_playable,
     require_policy_fits,
     with_init,
 )
-from graphrl.policy.steps import PolicyLike
+from graphrl.policy.steps import PolicyLike, device_of, in_keys_of
 from graphrl.settings import require_seconds
 from graphrl.specs.fields import as_array
 

@@ -7,7 +7,7 @@ from itertools import permutations
 
 import numpy as np
 
-from graphrl.envs.python.env import GraphEnv
+from graphrl.envs.graph_env import GraphEnv
 from graphrl.errors import needs
 
 with needs("pettingzoo"):

@@ -15,12 +15,10 @@ from torch import Tensor, nn
 from torchrl.data import TensorSpec
 from torchrl.envs import EnvBase
 
-from graphrl.agents.categorical import CategoricalPart
 from graphrl.agents.core import ActionPart, AgentGroup, AgentRows, DiscretePart
-from graphrl.agents.groups import SlotGroup
+from graphrl.agents.kinds import CategoricalPart, PerRowPart
 from graphrl.agents.legal import PASS
-from graphrl.agents.per_row import PerRowPart
-from graphrl.agents.schema import EnvSchema
+from graphrl.agents.schema import EnvSchema, SlotGroup
 from graphrl.batching.graphs import Graphs
 from graphrl.batching.padding import MASKS, Limits, mask_name, pad_graphs, unpad_graphs
 from graphrl.envs.base import close

@@ -19,7 +19,7 @@ with needs("rllib"):
 from graphrl.integrations.padded import PaddedNetwork
 from graphrl.integrations.spaces import MASK
 from graphrl.policy.actor import ILLEGAL
-from graphrl.policy.columns import output_layer
+from graphrl.policy.fields import output_layer
 from graphrl.settings import require_known
 
 _KEYS = ("env", "group", "encoder")

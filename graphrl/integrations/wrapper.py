@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from graphrl.agents.core import DiscretePart
+from graphrl.envs.adapter import Adapter
 from graphrl.envs.protocol import Agents
-from graphrl.envs.python.adapter import Adapter
 from graphrl.envs.seeding import SEED_LIMIT
 from graphrl.specs.graph import BaseGraphSpec
 

@@ -11,7 +11,7 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from graphrl.envs.hooks import Problem
+from graphrl.envs.protocol import Problem
 from graphrl.errors import InputError
 from graphrl.plots import as_text
 

@@ -22,12 +22,12 @@ from graphrl.agents.core import ActionPart, AgentRows
 from graphrl.agents.legal import PASS
 from graphrl.agents.schema import EnvSchema
 from graphrl.batching.graphs import Graphs
-from graphrl.envs.hooks import HasPositions
+from graphrl.envs.protocol import HasPositions
 from graphrl.envs.vectorize import bare_envs, vectorized
 from graphrl.errors import InputError
-from graphrl.inference.play import MakeEnv, in_keys_of, play, with_init
+from graphrl.inference.evaluation import MakeEnv, play, with_init
 from graphrl.plots import as_text
-from graphrl.policy.steps import PolicyLike
+from graphrl.policy.steps import PolicyLike, in_keys_of
 from graphrl.specs.fields import NODE, Owner
 
 _CHOSEN = "crimson"

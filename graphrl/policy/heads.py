@@ -12,12 +12,10 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 from torchrl.data import TensorSpec
 
-from graphrl.agents.categorical import CategoricalPart
-from graphrl.agents.continuous import ContinuousPart
 from graphrl.agents.core import ActionPart, DiscretePart
 from graphrl.agents.dependence import Dependence
+from graphrl.agents.kinds import CategoricalPart, ContinuousPart, PerRowPart
 from graphrl.agents.legal import PASS, LegalActions
-from graphrl.agents.per_row import PerRowPart
 from graphrl.agents.selection import SelectionPart
 from graphrl.policy.distributions import (
     Choices,

@@ -11,8 +11,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
 from graphrl.agents.core import AgentGroup
-from graphrl.agents.groups import SingleAgent
-from graphrl.agents.schema import EnvSchema, hide
+from graphrl.agents.schema import EnvSchema, SingleAgent, hide
 from graphrl.policy.actor import GraphActor
 from graphrl.policy.distributions import SquashedNormal
 from graphrl.policy.fields import FieldReader

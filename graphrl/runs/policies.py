@@ -21,15 +21,15 @@ from torch import nn
 
 from graphrl.agents.as_json import dump_env_schema
 from graphrl.agents.schema import EnvSchema
-from graphrl.envs.random_policy import RandomPolicy
+from graphrl.envs.base import RandomPolicy
 from graphrl.errors import InputError
 from graphrl.inference.fixed import RANDOM, FixedActor
 from graphrl.policy.actor import Actors, GraphActor
+from graphrl.policy.distributions import SquashedNormal
 from graphrl.policy.networks import NetworkOptions, build_actor
-from graphrl.policy.normals import SquashedNormal
 from graphrl.policy.policy import PolicyConfig, policies_in
 from graphrl.policy.probing import has_hooks
-from graphrl.policy.q import GraphQ, QActor
+from graphrl.policy.values import GraphQ, QActor
 from graphrl.runs.checkpoint import (
     Checkpoint,
     Tensors,

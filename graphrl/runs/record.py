@@ -23,7 +23,7 @@ from torch_geometric.data import Data, HeteroData
 from graphrl.agents.schema import EnvSchema
 from graphrl.algorithms.base import Algorithm
 from graphrl.algorithms.imitation import Imitation
-from graphrl.envs.random_policy import RandomPolicy
+from graphrl.envs.base import RandomPolicy
 from graphrl.errors import InputError
 from graphrl.inference.fixed import RANDOM, FixedActor
 from graphrl.policy.gnn.encoder import GraphEncoder

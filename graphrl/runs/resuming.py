@@ -11,7 +11,7 @@ from typing import Any
 
 from torchrl.envs import EnvBase
 
-from graphrl.agents.fit import require_fit
+from graphrl.agents.as_json import require_fit
 from graphrl.algorithms.base import Algorithm, settings_left_out
 from graphrl.errors import InputError
 from graphrl.runs.checkpoint import Checkpoint, add_prefix, has_weights, strip_prefix

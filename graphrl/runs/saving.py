@@ -13,7 +13,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import nn
 from torchrl.envs import EnvBase
 
-from graphrl.agents.fit import require_fit
+from graphrl.agents.as_json import require_fit
 from graphrl.agents.schema import EnvSchema
 from graphrl.envs.seeding import seeded
 from graphrl.envs.vectorize import vectorized
@@ -24,9 +24,9 @@ from graphrl.policy.heads import HeadFactory
 from graphrl.policy.networks import EncoderChoice, NetworkOptions, normalization_of
 from graphrl.policy.policy import policies_in
 from graphrl.policy.probing import evaluating
-from graphrl.policy.q import GraphQ, QActor
 from graphrl.policy.steps import FlatSteps
 from graphrl.policy.trunk import ReadoutFactory
+from graphrl.policy.values import GraphQ, QActor
 from graphrl.runs.checkpoint import Checkpoint, add_prefix
 from graphrl.runs.folder import lock_run, remove, write_config
 from graphrl.runs.names import OWN_LOOP, describe_env

@@ -11,16 +11,15 @@ import torch
 from tensordict.nn import TensorDictParams
 from torch import Tensor, nn
 
-from graphrl.agents.fit import require_fit
+from graphrl.agents.as_json import require_fit
 from graphrl.algorithms.base import Learner
 from graphrl.errors import InputError
 from graphrl.inference.fixed import FixedActor
-from graphrl.policy.critic import GraphCritic
 from graphrl.policy.gnn.encoder import GraphEncoder
 from graphrl.policy.networks import EncoderChoice, NetworkOptions, Networks, normalization_of
 from graphrl.policy.policy import policies_in
-from graphrl.policy.q import ContinuousQ, GraphQ, MonotonicMixer
 from graphrl.policy.scaling import IS_SCALED, is_statistics
+from graphrl.policy.values import ContinuousQ, GraphCritic, GraphQ, MonotonicMixer
 from graphrl.runs.checkpoint import (
     Checkpoint,
     Tensors,

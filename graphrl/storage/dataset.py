@@ -13,8 +13,7 @@ from torch_geometric.data import Data, Dataset, HeteroData
 from torchrl.envs import EnvBase
 
 from graphrl.agents.core import AgentGroup
-from graphrl.agents.groups import SlotGroup
-from graphrl.agents.schema import EnvSchema
+from graphrl.agents.schema import EnvSchema, SlotGroup
 from graphrl.batching.packer import Packer
 from graphrl.batching.pyg import GRAPH, container, pointer_targets, pyg_storage
 from graphrl.ragged.stacks import one_batch_axis

@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 
 import networkx as nx
 
-from graphrl.envs.hooks import Problem
+from graphrl.envs.protocol import Problem
 from graphrl.errors import InputError
 from graphrl.storage.files import StrPath
 from graphrl.tasks.edge_tables import Columns, read_table, weight_among

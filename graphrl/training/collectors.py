@@ -20,7 +20,7 @@ from graphrl.envs.base import close
 from graphrl.envs.instances import InstanceSource, give_in_turn
 from graphrl.envs.seeding import spawn_seeds
 from graphrl.envs.vectorize import vectorize
-from graphrl.inference.play import with_init
+from graphrl.inference.evaluation import with_init
 from graphrl.runs.checkpoint import Tensors
 from graphrl.runs.train_config import TrainConfig
 from graphrl.storage.step_table import concatenate

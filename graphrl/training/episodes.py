@@ -11,14 +11,14 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from graphrl.agents.schema import EnvSchema
-from graphrl.algorithms.likelihood import REAL
+from graphrl.algorithms.reinforce import REAL
 from graphrl.envs.base import SchemaEnv, base_of, seed_next_episodes
-from graphrl.envs.batched.outputs import differ
+from graphrl.envs.batched_env import differ
 from graphrl.envs.instances import give
 from graphrl.envs.seeding import SEED_LIMIT, OwnGenerators
 from graphrl.envs.vectorize import step_limit
 from graphrl.errors import InputError
-from graphrl.inference.play import DEFAULT_MAX_STEPS, play
+from graphrl.inference.evaluation import DEFAULT_MAX_STEPS, play
 from graphrl.policy.steps import PolicyLike
 from graphrl.storage.step_table import StepTable, concatenate
 

@@ -25,7 +25,7 @@ from graphrl.policy.scaling import (
     updated,
 )
 from graphrl.ragged.tensor import Ragged
-from graphrl.specs.columns import graphs_under, read_column, read_steps
+from graphrl.specs.convert import graphs_under, read_column, read_steps
 from graphrl.specs.fields import Key
 
 Moments = dict[str, Tensor]

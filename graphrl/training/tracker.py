@@ -14,7 +14,7 @@ from rich.console import Console
 from torchrl.envs import EnvBase
 from tqdm import tqdm
 
-from graphrl.agents.fit import require_fit
+from graphrl.agents.as_json import require_fit
 from graphrl.agents.schema import EnvSchema
 from graphrl.envs.instances import InstanceList
 from graphrl.envs.seeding import seeded
@@ -80,7 +80,6 @@ class RunTracker:
 
         policy = self.learner.policy
         self.record = record_of(config, trainer.env_schema, policy, trainer.actors, trainer.fixed)
-        self.writer = self  # FORWARD
         self.progress, self._best_weights = Progress(), copy.deepcopy(policy.state_dict())
         self.validation_is_due = False
         self._logged: Metrics = {}

@@ -14,16 +14,15 @@ from torchrl.envs import EnvBase, VecNorm, VecNormV2
 
 from graphrl.agents.schema import EnvSchema
 from graphrl.algorithms.base import build_learner, make_actors, require_no_waiting
-from graphrl.algorithms.likelihood import REAL
+from graphrl.algorithms.reinforce import REAL
 from graphrl.envs.base import SchemaEnv, base_of, close
 from graphrl.envs.seeding import seeded
-from graphrl.envs.stacked import StackedEnv
-from graphrl.envs.vectorize import vectorize
+from graphrl.envs.vectorize import StackedEnv, vectorize
 from graphrl.errors import InputError
 from graphrl.inference.episode_stats import EpisodeStats
 from graphrl.inference.fixed import with_fixed
+from graphrl.policy.distributions import SquashedNormal
 from graphrl.policy.networks import Networks
-from graphrl.policy.normals import SquashedNormal
 from graphrl.runs.loading import open_fixed
 from graphrl.runs.migrations import NORMALS
 from graphrl.runs.train_config import TrainConfig

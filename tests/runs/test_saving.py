@@ -14,7 +14,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 
 import graphrl as gr
 from graphrl.cli.main import main
-from graphrl.inference.play import with_init
+from graphrl.inference.evaluation import with_init
 from graphrl.tasks import VertexCover
 from tests.puzzles import Aim, Doors, PickNode, Recall, Whisper
 from tests.support import randomize

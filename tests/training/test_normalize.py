@@ -12,7 +12,7 @@ from torch_geometric.nn import GCNConv, GraphConv
 from torchrl.data import Categorical, Unbounded
 
 import graphrl as gr
-from graphrl.algorithms.returns import RewardScale
+from graphrl.algorithms.off_policy import RewardScale
 from graphrl.policy.scaling import (
     IS_SCALED,
     attribute_name,

@@ -10,12 +10,11 @@ from torch_geometric.data import Data, HeteroData
 from torchrl.data import Composite, NonTensor, TensorSpec, Unbounded
 from torchrl.envs import Transform
 
-from graphrl.batching.dense import stack_densely, unpack
 from graphrl.batching.graphs import reuse_store
-from graphrl.batching.packer import Packer
+from graphrl.batching.packer import Packer, stack_densely, unpack
 from graphrl.batching.pyg import pyg_storage
 from graphrl.ragged.tensor import Ragged, store_and_index, wrap
-from graphrl.specs.columns import graphs_under, read_columns, read_steps
+from graphrl.specs.convert import graphs_under, read_columns, read_steps
 from graphrl.specs.fields import Key, as_key, leaves
 from graphrl.specs.graph import BaseGraphSpec, packed_spec, schema_of, unbatched
 from graphrl.specs.leaves import RowsSpec

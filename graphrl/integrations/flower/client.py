@@ -14,16 +14,10 @@ from flwr.clientapp import ClientApp
 
 from graphrl.algorithms.base import Algorithm
 from graphrl.algorithms.imitation import Imitation
-from graphrl.runs.algorithm_section import (
-    algorithm_class,
-    load_algorithm,
-    names_code,
-    require_same_class,
-)
 from graphrl.runs.checkpoint import capture, load_weights, restore, weights_of
 from graphrl.runs.config import env_maker, fixed_argument, instances_argument, read_config
-from graphrl.runs.train_config import TrainConfig
-from graphrl.training.inputs import with_instances
+from graphrl.runs.names import algorithm_class, load_algorithm, names_code, require_same_class
+from graphrl.runs.train_config import TrainConfig, with_instances
 from graphrl.training.trainer import Trainer, frames_in
 
 client = ClientApp()

@@ -19,8 +19,8 @@ from graphrl.errors import InputError
 from graphrl.runs.checkpoint import Tensors, load_weights, require_same_weights, weights_of
 from graphrl.runs.config import read_config, train_arguments
 from graphrl.runs.folder import lock_run
-from graphrl.runs.train_config import TrainConfig
-from graphrl.training.inputs import with_instances, with_warm_start
+from graphrl.runs.train_config import TrainConfig, with_instances
+from graphrl.runs.warm_start import with_warm_start
 from graphrl.training.normalizer import Normalizer
 from graphrl.training.tracker import RunTracker
 from graphrl.training.trainer import Trainer
@@ -111,7 +111,7 @@ def main(grid: Grid, context: Context) -> None:
         trainer = Trainer(replace(config, num_envs=1), cleanup)
     tracker = RunTracker(config, trainer)
     for key in _OF_CLIENTS:
-        tracker.writer.record.config.pop(key, None)
+        tracker.record.config.pop(key, None)
     with lock_run(out, overwrite=run["overwrite"], resume=False):
         clients.wait()  # before an earlier run is overwritten
         with closing(tracker.start()) as log:
@@ -131,14 +131,14 @@ def main(grid: Grid, context: Context) -> None:
 
 def _order_training(clients: Clients, tracker: RunTracker, frames: float) -> list[RecordDict]:
     """Have the clients train on ``frames`` in all, and return their answers."""
-    nodes, config, done = clients.wait(), tracker.writer.record.config, tracker.progress.frames
+    nodes, config, done = clients.wait(), tracker.record.config, tracker.progress.frames
     requests = {}
     for number, node in enumerate(nodes):
         order = {
             **{key: config[key] for key in ("algorithm", "encoder", "normalize")},
             "seed": (config["seed"] * 1009 + 7919 * done + number) % SEED_LIMIT,
             "frames": frames / len(nodes),
-            "normal": tracker.writer.record.normal,
+            "normal": tracker.record.normal,
             "progress": [done / config["frames"], (done + frames) / config["frames"]],
         }
         arrays, text = ArrayRecord(weights_of(tracker.learner)), json.dumps(order)
@@ -160,7 +160,7 @@ def _play_round(
     """Average the weights that the clients train, and return the means of their episodes."""
     normalizer.update()
     statistics = normalizer.statistics()
-    frames = (tracker.writer.record.config["frames"] - tracker.progress.frames) / rounds_left
+    frames = (tracker.record.config["frames"] - tracker.progress.frames) / rounds_left
     answers = _order_training(clients, tracker, frames)
     load_weights(tracker.learner, average(answers))
     normalizer.write(statistics)  # which averaging has rounded

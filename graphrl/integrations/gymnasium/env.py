@@ -12,10 +12,10 @@ from gymnasium import spaces
 from torch_geometric.data import Data, HeteroData
 
 from graphrl.agents.selection import SelectionPart
+from graphrl.envs.adapter import BareStep
 from graphrl.envs.declaration import as_dicts
+from graphrl.envs.graph_env import GraphEnv
 from graphrl.envs.protocol import Observation, Outcome
-from graphrl.envs.python.adapter import BareStep
-from graphrl.envs.python.env import GraphEnv
 from graphrl.integrations.gymnasium import actions
 from graphrl.integrations.masks import (
     MASK_NAMES,

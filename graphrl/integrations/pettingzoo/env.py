@@ -10,9 +10,9 @@ import gymnasium
 from gymnasium import spaces
 from pettingzoo import AECEnv
 
+from graphrl.envs.adapter import BareStep
+from graphrl.envs.graph_env import GraphEnv
 from graphrl.envs.protocol import Agents, Observation, Outcome
-from graphrl.envs.python.adapter import BareStep
-from graphrl.envs.python.env import GraphEnv
 from graphrl.integrations.masks import find_mask, mask_method, read_mask
 from graphrl.integrations.pettingzoo.observations import (
     AgentGraph,

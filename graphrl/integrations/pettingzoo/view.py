@@ -11,8 +11,7 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from graphrl.agents.core import AgentRows
-from graphrl.agents.groups import SlotGroup
-from graphrl.agents.schema import EnvSchema
+from graphrl.agents.schema import EnvSchema, SlotGroup
 from graphrl.batching.padding import Limit, Limits, limits_by_type
 from graphrl.envs.base import base_of, close
 from graphrl.integrations.padded import Arrays, Masks, PaddedFormat

@@ -14,9 +14,8 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.data import Binary
 
-from graphrl.envs.hooks import HasBaseline, HasPositions
-from graphrl.envs.protocol import Agents, Observation, Outcome
-from graphrl.envs.python.env import GraphEnv
+from graphrl.envs.graph_env import GraphEnv
+from graphrl.envs.protocol import Agents, HasBaseline, HasPositions, Observation, Outcome
 from graphrl.errors import InputError, needs
 from graphrl.integrations.traffic.simulation import SIGHT, STEP, Detectors, Simulator
 from graphrl.ragged.stacks import FlatStack

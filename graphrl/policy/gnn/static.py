@@ -9,8 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from graphrl.batching.collate import shift_references
-from graphrl.batching.graphs import Graphs
+from graphrl.batching.graphs import Graphs, shift_references
 from graphrl.policy.gnn.embedding import GraphInputs, NodeEmbedding, Route, States, by_type
 from graphrl.policy.probing import has_hooks, is_transformed
 from graphrl.ragged.segments import Segments

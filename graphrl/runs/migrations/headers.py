@@ -47,6 +47,15 @@ _OF_ENVS: dict[str, dict[str, object]] = {
     "graphrl.tasks:VertexCover": {"scored": False},
     "graphrl.integrations.mpe:simple_spread": {"landmarks": False},
 }
+# A config names a task's baseline where it is the expert, or plays a fixed group.
+_MOVED = {
+    "graphrl.tasks.flexible_job_shop.rule:most_work_ends_first": (
+        "graphrl.tasks.flexible_job_shop.reference:most_work_ends_first"
+    ),
+    "graphrl.integrations.traffic.reference:max_pressure": (
+        "graphrl.integrations.traffic.env:max_pressure"
+    ),
+}
 
 
 def upgrade_header(header: Header, tensors: Mapping[str, Tensor], version: int) -> None:
@@ -160,7 +169,7 @@ def _clamps(header: Header, entry: Mapping[str, Any], tensors: Mapping[str, Tens
 
 def _upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
     """From version 1, which checkpoints had up to their version 4."""
-    config = dict(config)
+    config = _with_moved_names(config)
     config["env_args"] = _filled(config.get("env_args"), _OF_ENVS.get(str(config.get("env")), {}))
     algorithm = config.get("algorithm")
     if not isinstance(algorithm, Mapping):
@@ -183,6 +192,12 @@ def upgrade_config_file(config: dict[str, Any], text: str) -> dict[str, Any]:
             f"{CONFIG_VERSION}. Upgrade graphrl."
         )
     return _upgrade_config(config)
+
+
+def _with_moved_names(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _with_moved_names(item) for key, item in value.items()}
+    return _MOVED.get(value, value) if isinstance(value, str) else value
 
 
 def _filled(section: Any, old_values: Mapping[str, object]) -> Any:

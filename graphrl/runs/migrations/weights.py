@@ -20,8 +20,8 @@ from graphrl.agents.core import ActionPart
 from graphrl.algorithms.base import Learner
 from graphrl.errors import InputError
 from graphrl.policy.actor import GraphActor
+from graphrl.policy.distributions import Squash, SquashedNormal, open_side
 from graphrl.policy.heads import DefaultHead
-from graphrl.policy.normals import Squash, SquashedNormal, open_side
 from graphrl.policy.scaling import is_statistics
 from graphrl.runs.checkpoint import (
     Checkpoint,

@@ -13,9 +13,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torchrl.data import Categorical
 
-from graphrl.envs.batched.env import BatchedGraphEnv
-from graphrl.envs.hooks import HasBaseline
-from graphrl.envs.protocol import Observation, Outcome
+from graphrl.envs.batched_env import BatchedGraphEnv
+from graphrl.envs.protocol import HasBaseline, Observation, Outcome
 from graphrl.errors import InputError
 from graphrl.ragged.segments import Segments, add_rows
 from graphrl.specs.actions import PerNode, SelectNode

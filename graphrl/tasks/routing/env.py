@@ -9,9 +9,8 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import dijkstra
 
-from graphrl.envs.hooks import HasBaseline, HasPositions
-from graphrl.envs.protocol import Agents, Observation, Outcome
-from graphrl.envs.python.env import GraphEnv
+from graphrl.envs.graph_env import GraphEnv
+from graphrl.envs.protocol import Agents, HasBaseline, HasPositions, Observation, Outcome
 from graphrl.errors import InputError
 from graphrl.specs.actions import SelectEdge
 from graphrl.specs.graph import HeteroGraphSpec

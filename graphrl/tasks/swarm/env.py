@@ -5,9 +5,8 @@ from __future__ import annotations
 import numpy as np
 from torchrl.data import Bounded
 
-from graphrl.envs.hooks import HasBaseline, HasPositions
-from graphrl.envs.protocol import Agents, Observation, Outcome
-from graphrl.envs.python.env import GraphEnv
+from graphrl.envs.graph_env import GraphEnv
+from graphrl.envs.protocol import Agents, HasBaseline, HasPositions, Observation, Outcome
 from graphrl.errors import InputError
 from graphrl.specs.graph import GraphSpec
 from graphrl.tasks.graphs import Size, Sizes

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 from torchrl.data import Binary
 
-from graphrl.envs.batched.env import BatchedGraphEnv
-from graphrl.envs.hooks import HasBaseline, Problem
-from graphrl.envs.protocol import Observation, Outcome
+from graphrl.envs.batched_env import BatchedGraphEnv
+from graphrl.envs.protocol import HasBaseline, Observation, Outcome, Problem
 from graphrl.ragged.kernels import Array, compiled
 from graphrl.specs.actions import SelectNode
 from graphrl.specs.graph import GraphSpec

@@ -13,9 +13,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torchrl.data import Unbounded
 
-from graphrl.envs.batched.env import BatchedGraphEnv
-from graphrl.envs.hooks import HasBaseline, HasPositions
-from graphrl.envs.protocol import Observation, Outcome
+from graphrl.envs.batched_env import BatchedGraphEnv
+from graphrl.envs.protocol import HasBaseline, HasPositions, Observation, Outcome
 from graphrl.errors import InputError
 from graphrl.specs.actions import PerNode, SelectNode
 from graphrl.specs.graph import GraphSpec

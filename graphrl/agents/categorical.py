@@ -1,2 +1,0 @@
-# FORWARD
-from graphrl.agents.kinds import CategoricalPart as CategoricalPart

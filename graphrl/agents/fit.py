@@ -1,2 +1,0 @@
-# FORWARD
-from graphrl.agents.as_json import require_fit as require_fit

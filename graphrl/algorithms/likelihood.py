@@ -1,2 +1,0 @@
-# FORWARD
-from graphrl.algorithms.reinforce import REAL as REAL

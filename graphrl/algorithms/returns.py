@@ -1,2 +1,0 @@
-# FORWARD
-from graphrl.algorithms.off_policy import RewardScale as RewardScale

@@ -1,2 +1,0 @@
-# FORWARD
-from graphrl.envs.batched_env import differ as differ

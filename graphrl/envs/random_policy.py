@@ -1,2 +1,0 @@
-# FORWARD
-from graphrl.envs.base import RandomPolicy as RandomPolicy

@@ -1,2 +1,0 @@
-# FORWARD
-from graphrl.inference.solving import BestEpisode as BestEpisode

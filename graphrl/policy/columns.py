@@ -1,2 +1,0 @@
-# FORWARD
-from graphrl.policy.fields import output_layer as output_layer

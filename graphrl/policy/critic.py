@@ -1,2 +1,0 @@
-# FORWARD
-from graphrl.policy.values import GraphCritic as GraphCritic

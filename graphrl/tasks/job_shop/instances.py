@@ -1,2 +1,0 @@
-# FORWARD
-from graphrl.tasks.shops import generate as generate

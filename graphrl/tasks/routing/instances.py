@@ -1,2 +1,0 @@
-# FORWARD
-from graphrl.tasks.routing.env import Network as Network

@@ -1,2 +1,0 @@
-# FORWARD
-from graphrl.tasks.vertex_cover.env import Instance as Instance
