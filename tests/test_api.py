@@ -143,6 +143,7 @@ def test_no_other_private_name_of_a_dependency_is_read():
     read = {node.attr for node in attributes if node.attr[0] == "_" and node.attr[1] != "_"}
     assert read - ours <= {
         "_exit",
+        "_replace",  # of a NamedTuple
         *OF_MODULES,
         *PYG,
         *(name for names in PRIVATE.values() for name in names),

@@ -108,7 +108,10 @@ def require_fit(built_for: EnvSchema, env: EnvSchema, who: str, *, exact: bool =
 
 
 def _misfit(who: str, what: str, there: str, here: str) -> InputError:
-    return InputError(f"{who} is for another env: {what} is {there} there, and {here} in this env.")
+    return InputError(
+        f"{who} is for another env: {what} is {there} there, and {here} in this env. A run has "
+        'the arguments of its env in config["env_args"].'
+    )
 
 
 def _describe(env_schema: EnvSchema, exact: bool) -> dict[str, str]:

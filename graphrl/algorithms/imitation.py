@@ -83,12 +83,8 @@ class Imitation(LikelihoodAlgorithm):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        sources = ("rollout", "expert", "samples")
-        if len(chosen := [name for name in sources if getattr(self, name) is not None]) != 1:
-            raise InputError(
-                "Imitation needs one of rollout (a file), expert (a policy) and samples (to label "
-                f"itself); got {' and '.join(chosen) or 'none'}."
-            )
+        if self._sources():  # without any, a run that is resumed may yet give one
+            self._require_one_source()
         if self.rollout is not None:
             if not isinstance(self.rollout, str | os.PathLike):
                 raise InputError(
@@ -106,6 +102,17 @@ class Imitation(LikelihoodAlgorithm):
             require_range(self, 2, math.inf, "samples")
         require_range(self, 1, math.inf, "minibatch_size", "epochs")
 
+    def _sources(self) -> list[str]:
+        names = ("rollout", "expert", "samples")
+        return [name for name in names if getattr(self, name) is not None]
+
+    def _require_one_source(self) -> None:
+        if len(self._sources()) != 1:
+            raise InputError(
+                "Imitation needs one of rollout (a file), expert (a policy) and samples (to label "
+                f"itself); got {' and '.join(self._sources()) or 'none'}."
+            )
+
     @property
     def episodes_per_instance(self) -> int:
         if self.expert is not None and self.memory:
@@ -113,6 +120,7 @@ class Imitation(LikelihoodAlgorithm):
         return self.samples or 0
 
     def make_learner(self, networks: Networks, actors: list[TensorDictModuleBase]) -> Learner:
+        self._require_one_source()
         return ImitationLearner(self, networks, actors)
 
 

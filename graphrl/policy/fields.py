@@ -190,7 +190,10 @@ def _classes(row: TensorSpec) -> int:
 
 
 def _lookup(codes: Tensor, classes: int) -> Lookup:
-    if not torch.compiler.is_exporting() and ((codes < 0) | (codes >= classes)).any():
+    is_checked = codes.is_cpu and not torch.compiler.is_exporting()
+    if is_checked and ((codes < 0) | (codes >= classes)).any():
         raise ValueError(f"A categorical value is outside its range of 0 to {classes - 1}.")
-    columns = codes + classes * torch.arange(codes.shape[1], device=codes.device)
+    # On a device, gather refuses such a value, and the host does not have to wait for that.
+    every_column = torch.arange(codes.shape[1] * classes, device=codes.device)
+    columns = every_column.view(-1, classes).T.gather(0, codes)
     return Lookup(classes * codes.shape[1], lambda weight: weight.T[columns].sum(1), columns)

@@ -157,6 +157,12 @@ def _require_same_inputs(stored: Mapping[str, Any], current: Mapping[str, Any]) 
             raise InputError(
                 f"The run was trained {had} {name}, so it must go on {had} them. {advice}"
             )
+    if (stored["env"] is None) != (current["env"] is None):
+        raise InputError(
+            f"Pass the env as the run had it: {stored['env'] or 'in a form that has no name'}. A "
+            "run can name a class or function that can be imported, whose arguments are plain "
+            "values. A lambda has no name, and a NumPy number is not plain."
+        )
     were_fixed, are_fixed = sorted(stored["fixed"] or ()), sorted(current["fixed"] or ())
     if were_fixed != are_fixed:
         raise InputError(
@@ -177,6 +183,8 @@ def _require_same_settings(
     # The name comes first, as another algorithm also has other settings.
     for key in [("algorithm", "name"), *sorted(before.keys() | now.keys())]:
         old = before.get(key, assumed.get(key))
+        if key[0] == "encoder" and key not in before:  # a group has the common settings
+            old = before.get(("encoder", *key[2:]))
         if old != now.get(key):
             raise InputError(
                 f"The run has {'.'.join(key)}={old}, so it cannot go on with {now.get(key)}."

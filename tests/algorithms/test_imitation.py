@@ -192,7 +192,6 @@ def test_the_padding_of_a_rollout_is_not_imitated(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({}, "needs one of .* got none"),
         ({"expert": best_node, "samples": 4}, "got expert and samples"),
         ({"samples": 1}, "samples must be at least 2"),
         ({"samples": 4, "dagger": True}, "dagger needs an expert"),

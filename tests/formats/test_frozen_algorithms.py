@@ -1,4 +1,4 @@
-"""Runs of every algorithm from version 4 act, and go on learning, as that release did."""
+"""Stored runs of every algorithm act, and go on learning, as the release that wrote them did."""
 
 import dataclasses
 import json
@@ -10,9 +10,12 @@ import pytest
 import torch
 
 import graphrl as gr
+from graphrl import tasks
 from graphrl.cli.main import main
 from graphrl.integrations.sb3 import GraphExtractor
+from graphrl.integrations.traffic import Traffic
 from graphrl.runs.config import read_config
+from graphrl.runs.names import import_path
 from graphrl.tasks import Swarm, VertexCover
 from tests.formats import every_algorithm
 from tests.formats.cases import SMALL
@@ -55,6 +58,47 @@ def test_a_resumed_run_has_the_losses_gradients_and_outputs_that_it_had(name, tm
     assert_plays_as_recorded(run.policy, env, frozen / "resumed.safetensors", DRAWN.get(name, ()))
     loaded = gr.load_run(folder, **code_of(name)).policy
     torch.testing.assert_close(loaded.state_dict(), run.policy.state_dict())
+
+
+@pytest.mark.parametrize(
+    "name", ["ppo_turns", "ppo_fixed", "ppo_code", "qmix", "sac_teams", "own_actors"]
+)
+def test_a_run_of_version_5_acts_as_it_did_and_resumes(name, tmp_path):
+    folder = shutil.copytree(V4.parent / "v5" / "algorithms" / name, tmp_path / name)
+    env, algorithm, arguments = every_algorithm.RUNS[name]
+    policy = gr.load_run(folder, **code_of(name)).policy
+    assert_plays_as_recorded(policy, env, folder / "greedy.safetensors", DRAWN.get(name, ()))
+    run = gr.train(env, algorithm, frames=24, out=folder, resume=True, **arguments)
+    assert [frames for frames, _ in run.metrics["seconds"]] == [8, 16, 24]
+
+
+def test_a_run_that_imitated_a_baseline_that_has_moved_resumes(tmp_path):
+    folder = shutil.copytree(V4 / "imitated_baseline", tmp_path / "run")
+    assert main(["train", "--resume", str(folder), "--trust", "frames=16"]) == 0
+    assert gr.load_run(folder, checkpoint="last").frames == 16
+
+
+# The import path under which version 4 stored each baseline.
+BASELINES = {
+    "tasks.flexible_job_shop.rule:most_work_ends_first": tasks.FlexibleJobShop,
+    "tasks.job_shop.reference:most_work_step": tasks.JobShop,
+    "tasks.max_cut.reference:largest_gain": tasks.MaxCut,
+    "tasks.max_cut.reference:all_that_gain": tasks.ParallelMaxCut,
+    "tasks.routing.reference:queue_aware": tasks.Routing,
+    "tasks.swarm.reference:steer_with_repulsion": Swarm,
+    "tasks.tsp.reference:nearest_city": tasks.TSP,
+    "tasks.vertex_cover.reference:greedy_step": VertexCover,
+    "tasks.vertex_cover.reference:lowest_degree_step": VertexCover(scored=True),
+    "integrations.traffic.reference:max_pressure": Traffic,
+}
+
+
+@pytest.mark.parametrize("path", BASELINES)
+def test_an_old_config_still_names_each_baseline(path, tmp_path):
+    first_line = (V4 / "imitated_baseline" / "config.yaml").read_text().splitlines()[0]
+    file = tmp_path / "config.yaml"
+    file.write_text(f"{first_line}\nfixed: {{agents: 'graphrl.{path}'}}\n")
+    assert read_config(str(file))["fixed"] == {"agents": import_path(BASELINES[path].baseline)}
 
 
 @pytest.mark.parametrize("name", every_algorithm.SAVED)

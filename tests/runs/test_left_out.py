@@ -10,6 +10,7 @@ import torch
 import graphrl as gr
 from graphrl.tasks import VertexCover
 from tests.formats.every_algorithm import Teams
+from tests.puzzles import Duel, PickNode
 
 SMALL = {"num_envs": 2, "encoder": {"hidden": 4, "depth": 1}, "validations": 0}
 
@@ -79,3 +80,28 @@ def test_a_run_opens_without_its_algorithm(tmp_path):
 
     run = gr.train(Teams, Forgetful(frames_per_batch=8), frames=8, out=tmp_path, **SMALL)
     torch.testing.assert_close(gr.load_run(tmp_path).policy.state_dict(), run.policy.state_dict())
+
+
+def test_imitation_needs_a_source_unless_the_run_has_one(tmp_path):
+    settings = {"num_envs": 2, "validations": 0, "out": tmp_path, "resume": True}
+    with pytest.raises(ValueError, match=r"needs one of .* got none"):
+        gr.train(PickNode, gr.Imitation(), frames=8, **settings)
+    gr.train(PickNode, gr.Imitation(samples=2, frames_per_batch=8), frames=8, **settings)
+    run = gr.train(PickNode, gr.Imitation(), frames=16, **settings)
+    assert (run.frames, run.config["algorithm"]["samples"]) == (16, 2)
+
+
+def test_a_group_may_repeat_a_common_setting_of_the_encoder(tmp_path):
+    algorithm = gr.PPO(frames_per_batch=8)
+    train = partial(gr.train, Duel, algorithm, num_envs=2, validations=0, out=tmp_path, resume=True)
+    train(frames=8, encoder={"hidden": 8, "red": {"depth": 1}})
+    with pytest.raises(ValueError, match=r"encoder.red.hidden=8, so it cannot go on with 4"):
+        train(frames=16, encoder={"red": {"hidden": 4}})
+    assert train(frames=16, encoder={"red": {"hidden": 8}}).frames == 16
+
+
+def test_an_env_without_a_name_does_not_go_on_with_a_named_run(tmp_path):
+    settings = {"frames": 8, "num_envs": 2, "validations": 0, "out": tmp_path, "resume": True}
+    gr.train(PickNode, gr.PPO(frames_per_batch=8), **settings)
+    with pytest.raises(ValueError, match=r"tests.puzzles:PickNode.* A lambda has no name"):
+        gr.train(lambda: PickNode(), gr.PPO(), **settings)

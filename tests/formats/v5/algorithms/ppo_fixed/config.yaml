@@ -1,0 +1,50 @@
+# A graphrl run, format version 2.
+env: tests.formats.every_algorithm:Teams
+env_args:
+  continuous: false
+validation_args: {}
+algorithm:
+  name: ppo
+  frames_per_batch: 8
+  lr: 0.01
+  anneal_lr: true
+  gamma: 0.99
+  max_grad_norm: 1.0
+  shared_groups: true
+  minibatch_size: 256
+  epochs: 4
+  lmbda: 0.95
+  clip_epsilon: 0.2
+  entropy_coeff: 0.01
+  critic_coeff: 0.5
+  centralized: true
+  pooling: mean
+  shared_critic: true
+  memory: false
+  critic_only: []
+encoder:
+  hidden: 4
+  depth: 1
+  conv: sage
+  reverse: false
+frames: 16
+seed: 0
+num_envs: 2
+validations: 0
+validation_episodes: 16
+validation_steps: null
+device: cpu
+logger: csv
+workers: 0
+backend: process
+seconds: null
+best: return
+normalize: null
+progress: true
+learners: 1
+checks: true
+init: null
+fixed:
+  hens: random
+instances: null
+validation_instances: null
