@@ -9,7 +9,7 @@ from .algorithms.imitation import Imitation as Imitation
 from .algorithms.ppo import PPO as PPO
 from .algorithms.reinforce import REINFORCE as REINFORCE
 from .algorithms.sac import SAC as SAC
-from .algorithms.stock import set_keys as set_keys
+from .algorithms.torchrl_losses import set_keys as set_keys
 from .batching.batcher import GraphBatch as GraphBatch
 from .batching.batcher import GraphBatcher as GraphBatcher
 from .envs.base import RandomPolicy as RandomPolicy

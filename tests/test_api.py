@@ -97,6 +97,7 @@ PRIVATE = {
     "ray._private.ray_constants:": ["ENABLE_RAY_CLUSTER", "ENABLE_RAY_CLUSTERS_ENV_VAR"],
     "torch:Tensor": ["_make_wrapper_subclass"],
     "torch:_C": ["_functorch", "_are_functorch_transforms_active", "DisableTorchFunctionSubclass"],
+    "torch.nn:Module": ["_apply"],
     "torch:": ["_foreach_copy_", "_C"],
     "torch.distributions:Distribution": ["_validate_args"],
     "torch.autograd:forward_ad": ["_current_level"],

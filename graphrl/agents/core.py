@@ -66,7 +66,7 @@ class AgentGroup(abc.ABC):
 
     @abc.abstractmethod
     def is_present(self, steps: TensorDictBase) -> Tensor:
-        """Who has a value. A truncated agent has one for a last time, and does not act."""
+        """The agents that get a value estimate. That includes one that has just been truncated."""
 
     @abc.abstractmethod
     def acts(self, steps: TensorDictBase) -> Tensor:
@@ -431,13 +431,13 @@ class ActionPart(abc.ABC):
     def for_mega_graph(self, agents: AgentRows, flat: Tensor, order: Tensor | None) -> Tensor:
         """For a ``BatchedGraphEnv``: one tensor.
 
-        ``order`` is the author's row for each of ours of ``row_type``, or None if they agree.
+        ``order[i]`` is the env's number for our row ``i`` of ``row_type``; None if all are equal.
         """
         return flat.to(self.spec.dtype, copy=True)
 
 
 class DiscretePart(ActionPart):
-    """A part whose legal values can be listed. Its :meth:`options` define what is legal."""
+    """A part made of independent discrete choices. Its :meth:`options` define what is legal."""
 
     @abc.abstractmethod
     def options(self, agents: AgentRows) -> LegalActions:

@@ -1,4 +1,4 @@
-"""The kinds of action with plain values, and the list of all kinds."""
+"""Categorical, continuous and per-row actions, and ``KINDS``. Selections have their own file."""
 
 from __future__ import annotations
 
@@ -218,8 +218,9 @@ class PerRowPart(ActionPart):
         return flat if order is None else torch.empty_like(flat).index_copy_(0, order, flat)
 
 
-# To add a kind, subclass ActionPart or DiscretePart and list it here.
-# The kinds with a spec of their own come first, as the others load any plain spec.
+# To add a kind, subclass ActionPart or DiscretePart and list it here. Unless it is discrete, it
+# also needs a head and a distribution in policy/. docs/architecture.md lists all the steps.
+# Kinds that override load_spec come first, as the default raises on a spec that it does not know.
 KINDS: list[type[ActionPart]] = [SelectionPart, PerRowPart, CategoricalPart, ContinuousPart]
 
 

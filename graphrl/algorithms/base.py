@@ -1,4 +1,7 @@
-"""The two classes that make an algorithm: its settings, and what learns."""
+"""The two classes that make an algorithm: its settings, and what learns.
+
+A built-in algorithm also sets ``name``, and is listed in ``BUILT_IN`` in ``runs/names.py``.
+"""
 
 from __future__ import annotations
 
@@ -31,6 +34,9 @@ from graphrl.settings import checked, require_known, require_range
 ACTION_KINDS = (*(part.kind for part in KINDS), "dependent")
 
 T = TypeVar("T")
+
+NOT_PADDING = ("collector", "mask")
+"""In a batch of whole episodes, the key that flags the steps which were played."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -265,7 +271,7 @@ class Learner(nn.Module, abc.ABC):
 
 
 def settings_left_out(algorithm: Algorithm) -> list[str]:
-    """Those that its constructor did not get. A copy has forgotten that, so values count too."""
+    """The fields that were not passed to the constructor, and still have their defaults."""
     return [
         field.name
         for field in dataclasses.fields(algorithm)

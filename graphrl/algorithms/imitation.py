@@ -19,8 +19,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from graphrl.agents.as_json import require_fit
 from graphrl.agents.core import ActionPart, AgentGroup, AgentRows, choose_parts, first_true
-from graphrl.algorithms.base import Learner
-from graphrl.algorithms.reinforce import REAL, LikelihoodAlgorithm, LikelihoodLearner
+from graphrl.algorithms.base import NOT_PADDING, Learner
+from graphrl.algorithms.reinforce import LikelihoodAlgorithm, LikelihoodLearner
 from graphrl.errors import InputError
 from graphrl.inference.fixed import without_fixed
 from graphrl.policy.distributions import OPEN_SPAN
@@ -281,7 +281,11 @@ class Recording:
         longest = int((index >= 0).sum(1).max())
         index = index[:, :longest]
         filled = index.where(index >= 0, index[:, :1])
-        return self._table.rows(filled.reshape(-1)).steps(tuple(index.shape)).set(REAL, index >= 0)
+        return (
+            self._table.rows(filled.reshape(-1))
+            .steps(tuple(index.shape))
+            .set(NOT_PADDING, index >= 0)
+        )
 
 
 def _real_steps(steps: TensorDictBase) -> Tensor:
@@ -289,7 +293,7 @@ def _real_steps(steps: TensorDictBase) -> Tensor:
     real = torch.ones(steps.shape, dtype=torch.bool)
     if "done" in steps.keys():
         real &= ~steps["done"].reshape(steps.shape)
-    if (mask := steps.get(REAL, None)) is not None:
+    if (mask := steps.get(NOT_PADDING, None)) is not None:
         real &= mask.reshape(steps.shape)
     places = torch.arange(steps.numel()).view(steps.shape)
     return places.movedim(time_axis(steps), -1)[real.movedim(time_axis(steps), -1)]

@@ -134,7 +134,7 @@ class PPOLearner(Learner):
             self._step(FlatSteps(items[index], check=False), by_group)
 
     def _step(self, flat: FlatSteps, counts: list[list[float]]) -> None:
-        """``counts`` says for each group how many act and are present, in a mean learner."""
+        """``counts`` has each group's acting and present agents, averaged over the learners."""
         losses = [
             self.loss(flat, number, acting, present)
             for number, (acting, present) in enumerate(counts)
@@ -144,7 +144,7 @@ class PPOLearner(Learner):
             self.descend(sum(losses[1:], losses[0]))
 
     def loss(self, flat: FlatSteps, number: int, acting: float, present: float) -> Tensor:
-        """The loss of one group, in which so many agents act, and so many are present.
+        """One group's loss. ``acting`` divides the policy's terms, and ``present`` the value's.
 
         An agent that waits has a ratio of 1 and no advantage or entropy, but its value is learned.
         """

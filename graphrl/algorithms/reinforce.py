@@ -14,15 +14,12 @@ from torch import Tensor
 
 from graphrl.agents.core import AgentGroup
 from graphrl.agents.schema import SlotGroup
-from graphrl.algorithms.base import ACTION_KINDS, Algorithm, Learner, metric_names
+from graphrl.algorithms.base import ACTION_KINDS, NOT_PADDING, Algorithm, Learner, metric_names
 from graphrl.policy.actor import distribution_of
 from graphrl.policy.networks import Networks
 from graphrl.policy.policy import policies_in
 from graphrl.policy.steps import FlatSteps
 from graphrl.settings import require_range
-
-REAL = ("collector", "mask")
-"""In a batch of whole episodes: the steps that are not padding."""
 
 
 class LikelihoodAlgorithm(Algorithm):
@@ -71,7 +68,7 @@ class LikelihoodLearner(Learner):
             if group.team:
                 earned = earned / alive.sum(-1).clamp(min=1)
         discount = self.algorithm.gamma ** torch.arange(batch.shape[1], dtype=torch.float64)
-        returns = (earned.where(batch[REAL], 0).cpu() * discount).sum(1)
+        returns = (earned.where(batch[NOT_PADDING], 0).cpu() * discount).sum(1)
         if not returns.isfinite().all():  # fit would take a NaN for an episode to leave out
             raise FloatingPointError(f"{group.label} got a reward that is NaN or infinite.")
         return returns
@@ -81,7 +78,7 @@ class LikelihoodLearner(Learner):
         items = batch.exclude("next", "collector")
         by_row = torch.stack(list(weights), -1).float().to(batch["done"].device)
         items["weight"] = by_row.unsqueeze(1).expand(*batch.shape, -1)
-        if (real := batch.get(REAL, None)) is not None:
+        if (real := batch.get(NOT_PADDING, None)) is not None:
             items["weight"] = items["weight"].where(real.unsqueeze(-1), torch.nan)
         used = ~items["weight"].isnan().all(-1)
         items = self._with_new_memory(items[used.any(1)]) if self.algorithm.memory else items[used]

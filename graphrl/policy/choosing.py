@@ -148,7 +148,7 @@ class AgentDistribution:
         return self.decide(partial(replay, action)).log_prob()
 
     def fit(self, action: StoredAction) -> Tensor:
-        """What imitation maximises: ``log_prob``, but for :meth:`SquashedNormal.fit`."""
+        """What imitation maximises: ``log_prob``, or the ``fit`` of a squashed normal."""
         decision, terms = self.decide(partial(replay, action)), []
         for choice in decision.choices:
             part, value = choice.distribution, decision.values[choice.part]

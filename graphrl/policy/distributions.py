@@ -173,6 +173,11 @@ class UsersDistribution:
         return self._within_bounds(self.dist.rsample() if self.has_rsample else self.dist.sample())
 
     def draw(self) -> tuple[Tensor, Tensor]:
+        if not self.has_rsample:
+            raise ValueError(
+                f"The head of {self.part.name!r} gave a {type(self.dist).__name__}, which has no "
+                "rsample, so no gradient could reach it. Use another distribution, or PPO."
+            )
         action = self.sample()
         return action, self.dist.log_prob(action)
 

@@ -11,7 +11,7 @@ from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from graphrl.agents.schema import EnvSchema
-from graphrl.algorithms.reinforce import REAL
+from graphrl.algorithms.base import NOT_PADDING
 from graphrl.envs.base import SchemaEnv, base_of, seed_next_episodes
 from graphrl.envs.batched_env import differ
 from graphrl.envs.instances import give
@@ -30,7 +30,7 @@ def collect_episodes(
     rounds: list[TensorDictBase] = []
     while frames > 0:
         rounds.append(_play_once(env, policy, start_alike(env, copies, instances)))
-        frames -= int(rounds[-1][REAL].sum())
+        frames -= int(rounds[-1][NOT_PADDING].sum())
     return join_episodes(rounds)
 
 
@@ -65,7 +65,7 @@ def _play_once(env: EnvBase, policy: PolicyLike, state: TensorDictBase) -> Tenso
     once = torch.ones(env.numel(), dtype=torch.int64)
     with closing(play(env, policy, once, greedy=False, start=state)) as played:
         for step, counted in played:
-            steps.append(step.clone().set(REAL, counted.to(step["done"].device)))
+            steps.append(step.clone().set(NOT_PADDING, counted.to(step["done"].device)))
             if len(steps) > limit:
                 raise InputError(
                     f"This algorithm needs whole episodes, and one had not ended after {limit:,} "
@@ -84,5 +84,5 @@ def join_episodes(batches: list[TensorDictBase]) -> TensorDictBase:
         places = torch.arange(batch.numel()).view(batch.shape)
         index = places[:, torch.arange(longest).clamp(max=batch.shape[1] - 1)]
         padded.append(StepTable.of(batch).rows(index.view(-1)).steps(tuple(index.shape)))
-        padded[-1][REAL][:, batch.shape[1] :] = False
+        padded[-1][NOT_PADDING][:, batch.shape[1] :] = False
     return concatenate(padded, 0)

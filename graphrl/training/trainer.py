@@ -13,8 +13,7 @@ from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import EnvBase, VecNorm, VecNormV2
 
 from graphrl.agents.schema import EnvSchema
-from graphrl.algorithms.base import build_learner, make_actors, require_no_waiting
-from graphrl.algorithms.reinforce import REAL
+from graphrl.algorithms.base import NOT_PADDING, build_learner, make_actors, require_no_waiting
 from graphrl.envs.base import SchemaEnv, base_of, close
 from graphrl.envs.seeding import seeded
 from graphrl.envs.vectorize import StackedEnv, vectorize
@@ -113,8 +112,8 @@ class Trainer:
         if batch is None:
             assert self._collect is not None, "start comes first"
             batch = self._collect()
-            self.episode_stats.add_batch(batch, batch.get(REAL, None))
-        steps = batch[batch[REAL]] if REAL in batch.keys(True) else batch
+            self.episode_stats.add_batch(batch, batch.get(NOT_PADDING, None))
+        steps = batch[batch[NOT_PADDING]] if NOT_PADDING in batch.keys(True) else batch
         if not self._config.algorithm.takes_turns:
             require_no_waiting(self._config.algorithm, self.learning, steps)
         self.normalizer.measure(steps)
@@ -135,7 +134,7 @@ class Trainer:
 
 def frames_in(batch: TensorDictBase) -> int:
     """Its steps, without the padding of whole episodes."""
-    return int(batch[REAL].sum() if REAL in batch.keys(True) else batch.numel())
+    return int(batch[NOT_PADDING].sum() if NOT_PADDING in batch.keys(True) else batch.numel())
 
 
 def _networks_for(config: TrainConfig, env_schema: EnvSchema, normal: str) -> Networks:

@@ -222,8 +222,7 @@ def test_a_client_imitates_only_the_expert_of_its_own_config():
     own = {"algorithm": {"expert": "graphrl.tasks:cover_expert"}}
     algorithm = _ordered_algorithm(ordered, own)
     assert (algorithm.expert.__name__, algorithm.lr) == ("cover_expert", 0.5)
-    with pytest.raises(ValueError, match="got none"):
-        _ordered_algorithm(ordered, {})
+    assert _ordered_algorithm(ordered, {}).expert is None
 
 
 def test_two_clients_learn(saved, tmp_path):

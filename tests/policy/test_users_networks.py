@@ -10,6 +10,7 @@ from torch_geometric import nn as pyg
 
 import graphrl as gr
 from graphrl.policy.actor import Actors
+from tests.puzzles import Aim
 from tests.support import Drift, Scripted, plain, randomize, steps
 
 SPEC = gr.GraphSpec({"x": 2}, {"edge_attr": 3})
@@ -197,3 +198,17 @@ def test_an_encoder_that_mixes_graphs_or_drops_edge_features_is_warned_of():
         gr.GraphActor(env_of(SPEC), encoder=Mine())
     with pytest.warns(UserWarning, match="does not take the fields"):
         gr.GraphActor(env_of(SPEC), encoder=pyg.GAT(2, 8, 2))
+
+
+class Unreachable(torch.nn.Linear):
+    def forward(self, agents):
+        made = torch.distributions.Uniform(-0.5 + 0 * super().forward(agents), 0.5)
+        made.has_rsample = False
+        return made
+
+
+def test_sac_refuses_a_head_that_no_gradient_can_reach():
+    heads = {"action": lambda spec, width: Unreachable(width, spec.shape[0])}
+    sac = gr.SAC(frames_per_batch=4, warmup_frames=0, updates=1)
+    with pytest.raises(ValueError, match="Uniform, which has no rsample"):
+        gr.train(Aim, sac, frames=4, num_envs=2, validations=0, heads=heads)

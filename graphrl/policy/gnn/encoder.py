@@ -152,7 +152,7 @@ class GraphEncoder(nn.Module):
         return self.dynamic(self._inputs(graphs, self.dynamic.embedding.routes), static)
 
     def _tells_equal_graphs_apart(self, module: nn.Module) -> bool:
-        """An explanation's mask does, and so does dropout in a user's layer."""
+        """Whether equal graphs may get unequal outputs, by an explanation's mask or by dropout."""
         is_noisy = self.settings is None and module.training and batch_dependence(module)
         return bool(is_noisy or vars(module).get("_explain"))
 

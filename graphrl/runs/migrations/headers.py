@@ -1,7 +1,9 @@
 """Bring an old config, and the header of an old checkpoint, up to today's.
 
 A run writes every setting that exists at the time. Those that came later are written out here with
-the values that the run had, so that any default is free to change.
+the values that the run had, so that any default is free to change. The tables below are for configs
+of version 1. A setting that is newer than version 2 needs a new version of the config and of the
+checkpoint, and a step of its own.
 """
 
 from __future__ import annotations
