@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -33,12 +33,21 @@ def modules_in(network: object, kind: type[M]) -> list[M]:
     return [module for module in modules if isinstance(module, kind)]
 
 
+def descendants(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    """Several times as fast as ``modules()``, which also builds their names."""
+    found = list(modules)
+    for module in found:
+        found += [child for child in module._modules.values() if child is not None]
+    return found
+
+
 @contextmanager
 def eval_mode(network: object) -> Iterator[None]:
     """Each submodule gets its mode back afterwards."""
-    training = [module for module in modules_in(network, nn.Module) if module.training]
-    if training and isinstance(network, nn.Module):
-        network.eval()
+    roots = [network] if isinstance(network, nn.Module) else []
+    training = [module for module in descendants(roots) if module.training]
+    if training:
+        roots[0].eval()
     try:
         yield
     finally:

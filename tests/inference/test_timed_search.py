@@ -60,8 +60,7 @@ class Mend(Guess, gr.Problem):
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0)
     clock.monotonic = lambda: clock.now
-    for module in ("solving", "search"):
-        monkeypatch.setattr(f"graphrl.inference.{module}.time", clock)
+    monkeypatch.setattr("graphrl.inference.solving.time", clock)
     return clock
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import cast
 
 import torch
@@ -14,7 +14,7 @@ from graphrl.policy.fields import FieldFactory, FieldReader
 from graphrl.policy.gnn.convs import ConvFactory, CustomConv, explanation_mask, make_conv
 from graphrl.policy.gnn.embedding import GraphInputs, NodeEmbedding, Route, States, by_type
 from graphrl.policy.gnn.static import DynamicNetwork, EncodeOnce, Snapshot
-from graphrl.policy.probing import batch_dependence
+from graphrl.policy.probing import batch_dependence, descendants
 from graphrl.settings import as_names, require_known
 from graphrl.specs.fields import NODE, EdgeType, GraphSchema, Key
 from graphrl.specs.graph import BaseGraphSpec, schema_of
@@ -140,7 +140,7 @@ class GraphEncoder(nn.Module):
     def encode(self, graphs: Graphs) -> States:
         if self.dynamic is None:
             return self._pass_messages(graphs)
-        modules = _descendants(child for child in self.children() if child is not self.dynamic)
+        modules = descendants(child for child in self.children() if child is not self.dynamic)
         if any(map(self._tells_equal_graphs_apart, modules)):
             static = self._pass_messages(graphs)
         else:
@@ -221,11 +221,3 @@ def _keys_of(static: Sequence[str], schema: GraphSchema) -> set[Key]:
     for name in static:
         require_known(name, sorted({*keys, "edge_index"}), "field in static:")
     return {key for name, key in keys.items() if name in static}
-
-
-def _descendants(modules: Iterable[nn.Module]) -> list[nn.Module]:
-    """Several times as fast as ``modules()``, which also builds their names."""
-    found = list(modules)
-    for module in found:
-        found += [child for child in module._modules.values() if child is not None]
-    return found
