@@ -19,7 +19,7 @@ import graphrl as gr
 from benchmarks import covers
 from benchmarks.timing import accounts, race
 from graphrl.algorithms.ppo import PPOLearner
-from graphrl.batching import graphs as batching
+from graphrl.batching.graphs import Graphs
 from graphrl.tasks import VertexCover
 
 BATCH, MINIBATCH, WIDTH = 2048, 256, 32
@@ -184,7 +184,7 @@ def share(device: str) -> None:
         ],
         task=[(task, "new_episodes"), (task, "observe"), (task, "act")],
         env=[(task, "step_and_maybe_reset")],
-        batching=[(batching, "collate")],
+        batching=[(Graphs, "from_steps")],
     ) as spent:
         ours(20 * BATCH, device)
     parts = {name: f"{seconds / sum(spent.values()):.1%}" for name, seconds in spent.items()}

@@ -78,6 +78,13 @@ def test_a_run_that_imitated_a_baseline_that_has_moved_resumes(tmp_path):
     assert gr.load_run(folder, checkpoint="last").frames == 16
 
 
+@pytest.mark.parametrize("line_end", ["\r\n", "\r"])
+def test_an_old_config_is_known_whatever_its_line_ends(line_end, tmp_path):
+    old, file = V4.parent / "v1" / "runs" / "swarm" / "config.yaml", tmp_path / "config.yaml"
+    file.write_text(old.read_text(), newline=line_end)
+    assert read_config(str(file))["env_args"]["egocentric"] is False
+
+
 # The import path under which version 4 stored each baseline.
 BASELINES = {
     "tasks.flexible_job_shop.rule:most_work_ends_first": tasks.FlexibleJobShop,

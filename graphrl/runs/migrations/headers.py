@@ -185,7 +185,7 @@ def _upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
 
 def upgrade_config_file(config: dict[str, Any], text: str) -> dict[str, Any]:
     """``config`` as today's, if the first line of its ``text`` says that a run wrote it."""
-    first_line = text.partition("\n")[0].strip()
+    first_line = text.splitlines()[0].strip()
     if not first_line.startswith(MARK) or first_line == f"{MARK}{CONFIG_VERSION}.":
         return config
     if first_line != f"{MARK}1.":
