@@ -29,6 +29,7 @@ from benchmarks.encoder import _tour_steps, both_ways
 from benchmarks.graphs import BATCHER, SPEC, random_steps
 from benchmarks.replay import _add, _episodes
 from benchmarks.timing import seconds, times
+from graphrl.tasks import Swarm
 
 COMMIT = "cf937a8"
 HERE = Path(__file__).parents[1]
@@ -70,10 +71,11 @@ def _replay(adding: bool) -> Work:
     return times(50, lambda: BATCHER(buffer.sample()))
 
 
-def _control() -> Work:
-    env = covers.Python(0)
+def _control(make_env: Callable[[], gr.GraphEnv]) -> Work:
+    env = make_env()
+    env.set_seed(0)
     env.reset()
-    return times(100, partial(gr.Controller(gr.GraphActor(env)), env.observe().graph))
+    return times(100, partial(gr.Controller(gr.GraphActor(env).eval()), env.observe()))
 
 
 def _train(name: str, batches: int = 2, **changes: Any) -> Work:
@@ -101,7 +103,8 @@ WORKS: dict[str, Callable[[], Work]] = {
     "collecting, a Python GraphEnv": partial(_collect, partial(covers.Python, 0)),
     "adding to a replay buffer": partial(_replay, adding=True),
     "sampling from it": partial(_replay, adding=False),
-    "100 Controller calls": _control,
+    "100 Controller calls, one agent": partial(_control, partial(covers.Python, 0)),
+    "100 Controller calls, a swarm": partial(_control, partial(Swarm, egocentric=True)),
     "PPO on vertex_cover": partial(_train, "vertex_cover"),
     "PPO on swarm": partial(_train, "swarm"),
     "DQN on max_cut": partial(_train, "max_cut", warmup_frames=0),
