@@ -35,8 +35,6 @@ def read(edges, names="abc", **options):
         np.array(COLUMNS),
         torch.tensor(COLUMNS, dtype=torch.int32),
         PAIRS,
-        np.array(PAIRS),
-        torch.tensor(PAIRS),
         list(torch.tensor(PAIRS)),
         np.array([["a", "b"], ["a", "c"], ["c", "b"]]),
         nx.MultiDiGraph(PAIRS).edges,
@@ -65,21 +63,10 @@ def test_with_int_names_pairs_are_names_and_an_edge_index_is_places():
         read([(0, 1)], [1, 2, 3])
 
 
-def test_two_edges_are_columns_unless_the_array_may_hold_names():
-    square = [[0, 1], [2, 0]]
-    assert read(torch.tensor(square)) == read(torch.tensor(square), range(3)) == [[0, 2], [1, 0]]
-    with pytest.warns(UserWarning, match="an edge in each column"):
-        assert read(np.array(square)) == [[0, 2], [1, 0]]
-    with pytest.warns(UserWarning, match="an edge in each row"):
-        assert read(np.array(square), range(3)) == square
-
-
-@pytest.mark.filterwarnings("error:A 2 x 2")
-@pytest.mark.parametrize("layout", [np.array, np.transpose])
-def test_a_function_keeps_its_layout_when_there_are_two_edges(layout):
-    answers = iter([layout(PAIRS), np.zeros((0, 2), int), layout(PAIRS[:2])])
-    env = gr.from_pettingzoo(Team(), lambda seen: next(answers))
-    assert [places(env.reset()["graph"]) for _ in range(3)] == [PAIRS, [], PAIRS[:2]]
+@pytest.mark.parametrize("names", ["abc", range(3)])
+@pytest.mark.parametrize("array", [np.array, torch.tensor])
+def test_two_edges_are_columns_as_any_other_number(array, names):
+    assert read(array([[0, 1], [2, 0]]), names) == [[0, 2], [1, 0]]
 
 
 @pytest.mark.parametrize(
@@ -87,6 +74,8 @@ def test_a_function_keeps_its_layout_when_there_are_two_edges(layout):
     [
         (torch.tensor([[0], [3]]), "from 0 to 2; got 3"),
         ([(0, -1)], "from 0 to 2; got -1"),
+        (np.array(PAIRS), r"shape \[2, E\]; got \[3, 2\]. If each row is an edge"),
+        (torch.tensor(PAIRS[:1]), r"shape \[2, E\]; got \[1, 2\]"),
         (COLUMNS, "must be an array or tensor of ints"),
         (np.array(COLUMNS, float), "must be an array or tensor of ints"),
     ],

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import pairwise
 from numbers import Integral
@@ -128,15 +127,14 @@ def _as_named(
 class EdgeReader:
     """Turns edges into ``(source, target)`` names, followed by the features if ``width`` is not 0.
 
-    A ``[2, E]`` array holds places in ``agents``. So do pairs of ints, unless an agent's name is
-    an int: then pairs hold names.
+    An array of ints is always ``[2, E]``, as its shape would not tell for two edges. It holds
+    places in ``agents``. So do pairs of ints, unless the agents' names are ints themselves.
     """
 
     def __init__(self, agents: list[AgentId], width: int, undirected: bool) -> None:
         self.agents, self.width, self.undirected = agents, width, undirected
         self.known = set(agents)
         self.int_names = any(isinstance(agent, Integral) for agent in agents)
-        self.by_column: bool | None = None
 
     def __call__(self, edges: Edges) -> list[NamedEdge]:
         if isinstance(edges, str):
@@ -148,9 +146,12 @@ class EdgeReader:
             raise TypeError("Pass graph.edges, with undirected=True if they go both ways.")
         if isinstance(edges, nx.reportviews.OutMultiEdgeView) and not self.width:
             edges = edges(keys=False)
-        named: list[NamedEdge]
-        if isinstance(edges, np.ndarray | torch.Tensor) and self._is_edge_index(edges):
-            named = [(self._at(a), self._at(b)) for a, b in edges.T.tolist()]
+        if isinstance(edges, torch.Tensor):
+            edges = edges.numpy(force=True)
+        if isinstance(edges, np.ndarray) and not edges.size:  # [2, 0] would be two empty pairs
+            return []
+        if isinstance(edges, np.ndarray) and edges.dtype.kind in "iu" and not self.width:
+            named = self._from_edge_index(edges)
         else:
             named = [self._named(tuple(edge)) for edge in edges]
         if not self.undirected:
@@ -158,28 +159,13 @@ class EdgeReader:
         listed = {edge[:2] for edge in named}
         return named + [(b, a, *rest) for a, b, *rest in named if (b, a) not in listed]
 
-    def _is_edge_index(self, edges: np.ndarray | torch.Tensor) -> bool:
-        is_tensor = isinstance(edges, torch.Tensor)
-        array = edges.cpu().numpy() if isinstance(edges, torch.Tensor) else edges
-        if not array.size:
-            return array.shape == (2, 0)
-        if self.width or array.ndim != 2 or array.dtype.kind not in "iu":
-            return False
-        if array.shape != (2, 2):
-            # A function that has shown its layout keeps it when there happen to be two edges.
-            self.by_column = len(array) == 2
-            return self.by_column
-        if self.by_column is not None:
-            return self.by_column
-        by_column = is_tensor or not self.int_names
-        if not is_tensor and array[0, 1] != array[1, 0]:
-            line = "column" if by_column else "row"
-            warnings.warn(
-                f"A 2 x 2 array of edges is read with an edge in each {line}. A list of pairs or a "
-                "[2, E] tensor leaves no doubt.",
-                stacklevel=2,
+    def _from_edge_index(self, edge_index: np.ndarray) -> list[NamedEdge]:
+        if edge_index.ndim != 2 or len(edge_index) != 2:
+            raise ValueError(
+                f"An array of ints is an edge_index of shape [2, E]; got {list(edge_index.shape)}. "
+                "If each row is an edge, pass edges.tolist()."
             )
-        return by_column
+        return [(self._at(a), self._at(b)) for a, b in edge_index.T.tolist()]
 
     def _named(self, edge: tuple[Any, ...]) -> NamedEdge:
         if len(edge) != (3 if self.width else 2):
