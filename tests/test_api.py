@@ -104,8 +104,8 @@ PRIVATE = {
     "torch.distributed:ProcessGroupGloo": ["_Options"],
 }
 PYG = ["_slice_dict", "_inc_dict", "_num_graphs", "_num_nodes", "_key"]
-OF_MODULES = ["_forward_pre_hooks", "_forward_hooks", "_backward_hooks", "_compiled_call_impl"]
-OF_MODULES += ["_modules", "_parameters", "_buffers"]
+OF_MODULES = ["_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"]
+OF_MODULES += ["_compiled_call_impl", "_modules", "_parameters", "_buffers"]
 
 
 @pytest.mark.parametrize("place", PRIVATE)

@@ -75,8 +75,9 @@ def _caches(module: nn.Module) -> bool:
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether a call does more than its class's ``forward``, so that no shortcut may be taken."""
-    hooks = module._forward_pre_hooks or module._forward_hooks or module._backward_hooks
-    return bool(hooks or module._compiled_call_impl or "forward" in vars(module))
+    forward = module._forward_pre_hooks or module._forward_hooks
+    backward = module._backward_pre_hooks or module._backward_hooks
+    return bool(forward or backward or module._compiled_call_impl or "forward" in vars(module))
 
 
 def is_transformed() -> bool:

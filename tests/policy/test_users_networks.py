@@ -185,6 +185,15 @@ def test_a_hook_on_our_encoder_changes_only_its_own_input():
     torch.testing.assert_close(Actors(critics)(state)["state_value"], expected)
 
 
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+def test_a_hook_on_our_encoder_gets_its_gradient():
+    env, gradients = Drift(), []
+    critic = gr.GraphCritic(env)
+    critic.trunk.encoder.register_full_backward_pre_hook(lambda _, grad: gradients.append(grad))
+    critic(env.reset())["state_value"].sum().backward()
+    assert len(gradients) == 1
+
+
 def test_an_encoder_that_mixes_graphs_or_drops_edge_features_is_warned_of():
     class Mine(torch.nn.Module):
         def __init__(self):
