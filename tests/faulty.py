@@ -1,12 +1,9 @@
 """Envs for tests that run in other processes."""
 
-import multiprocessing
 import os
 import signal
 import subprocess
 import sys
-import threading
-import time
 from pathlib import Path
 
 import numpy as np
@@ -45,60 +42,18 @@ class Located(puzzles.PickNode):
 class Stubborn(puzzles.PickNode):
     """In a worker it starts a helper that does not end. Both leave their ids in ``folder``."""
 
-    def __init__(self, folder, fault, trainer):
+    def __init__(self, folder, trainer):
         super().__init__()
-        self.folder, self.fault, self.in_worker = Path(folder), fault, os.getpid() != trainer
-        if not self.in_worker:
-            return
-        self.helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(1800)"])
-        for pid in (os.getpid(), self.helper.pid):
-            (self.folder / f"{pid}.pid").touch()
-        if fault == "slow exit":
-            threading.Thread(target=forever, daemon=False).start()
-        self.reach("start")
-
-    def reach(self, moment):
-        """At the fault's moment both workers hang, unless the first has an error or dies."""
-        harm, _, when = self.fault.partition(" at ")
-        if not self.in_worker or when != moment:
-            return
-        number = int(multiprocessing.current_process().name.rpartition("-")[2])
-        (self.folder / f"{number}.worker").touch()
-        wait_until(lambda: both_hang(self.folder))
-        first = number == min(int(file.stem) for file in self.folder.glob("*.worker"))
-        if first and harm == "error":
-            self.helper.kill()
-            self.helper.wait()
-            raise ZeroDivisionError("the env's own words")
-        if first and harm == "death":
-            signal.raise_signal(signal.SIGKILL)
-        forever()
-
-    def act(self, action):
-        self.reach("step")
-        return super().act(action)
+        self.folder, self.in_worker = Path(folder), os.getpid() != trainer
+        if self.in_worker:
+            self.helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(1800)"])
+            for pid in (os.getpid(), self.helper.pid):
+                (self.folder / f"{pid}.pid").touch()
 
     def close(self, *, raise_if_closed=True):
-        self.reach("close")
         if self.in_worker:
             (self.folder / f"{os.getpid()}.closed").touch()
         super().close(raise_if_closed=raise_if_closed)
-
-
-def both_hang(folder):
-    return len(list(folder.glob("*.worker"))) == 2
-
-
-def forever():
-    threading.Event().wait()
-
-
-def wait_until(condition):
-    """The limit only keeps a failing test from hanging."""
-    deadline = time.monotonic() + 900
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def alive(pid):
@@ -108,10 +63,10 @@ def alive(pid):
         return False
 
 
-def train_stubborn(folder, fault="", **options):
+def train_stubborn(folder, **options):
     trainer, algorithm = os.getpid(), gr.PPO(frames_per_batch=8)
     settings = {"frames": 8, "num_envs": 2, "workers": 2, "validations": 0} | options
-    return gr.train(lambda: Stubborn(folder, fault, trainer), algorithm, **settings)
+    return gr.train(lambda: Stubborn(folder, trainer), algorithm, **settings)
 
 
 def survivors(folder):

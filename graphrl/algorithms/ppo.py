@@ -121,7 +121,7 @@ class PPOLearner(Learner):
         batch = batch.copy()
         for number in range(len(self.groups)):
             self.add_advantages(batch, number)
-            self._standardize(batch, number)
+            self._prepare_targets(batch, number)
         items = batch.exclude("next", "collector")
         if not self.algorithm.memory:  # which needs whole sequences
             items = items.reshape(-1)
@@ -201,7 +201,7 @@ class PPOLearner(Learner):
         batch.set(group.key("advantage"), advantage).set(group.key("value_target"), target)
 
     @torch.no_grad()
-    def _standardize(self, batch: TensorDictBase, number: int) -> None:
+    def _prepare_targets(self, batch: TensorDictBase, number: int) -> None:
         """Scale the advantages and the critic, and empty the slots that have nothing to teach."""
         group = self.groups[number]
         acts, alive = group.counts_in_loss(batch), group.takes_part(batch)

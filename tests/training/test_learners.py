@@ -22,9 +22,10 @@ from graphrl.runs.checkpoint import load_weights, weights_of
 from graphrl.storage.step_table import concatenate
 from graphrl.training.learners import connect_on_loopback
 from tests import puzzles
-from tests.faulty import Located, forever, noted, train
+from tests.faulty import Located, noted, train
 from tests.support import Churn, learner_of
 from tests.training import ranks
+from tests.training.jobs import forever
 from tests.training.ranks import ENCODER, SETTINGS, gradients_of
 
 

@@ -12,8 +12,9 @@ from graphrl.runs.folder import lock_run
 from graphrl.runs.train_config import TrainConfig
 from graphrl.training.collectors import worker_collector
 from tests import puzzles
-from tests.faulty import forever, noted, survivors, train, train_stubborn, wait_until
+from tests.faulty import noted, survivors, train, train_stubborn
 from tests.support import RICH, Drift, starting_workers_by
+from tests.training.jobs import forever, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded")
 
