@@ -17,11 +17,9 @@ from torchrl.envs import EnvBase
 from graphrl.cli.output import print_table, with_error
 from graphrl.cli.runs import open_run
 from graphrl.envs.base import RandomPolicy
+from graphrl.envs.instance_files import list_files, noting_instance, read_file_instance
 from graphrl.envs.instances import (
     InstanceList,
-    list_files,
-    noting_instance,
-    read_file_instance,
     try_out,
 )
 from graphrl.envs.protocol import HasBaseline, Problem, has_solutions

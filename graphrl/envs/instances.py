@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import glob
 import hashlib
 import inspect
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice, repeat
 from pathlib import Path
@@ -22,6 +20,7 @@ from torchrl.envs import EnvBase
 from graphrl.envs.adapter import Adapter
 from graphrl.envs.batched_env import BatchedGraphEnv
 from graphrl.envs.graph_env import GraphEnv
+from graphrl.envs.instance_files import noting_instance, read_files_among
 from graphrl.envs.protocol import Instance, Problem
 from graphrl.envs.seeding import OwnGenerators, evaluation_seed, seed_host, seeded
 from graphrl.envs.stepper import InstanceFeed
@@ -212,43 +211,4 @@ def _listed(argument: Any, env: EnvBase, name: str) -> InstanceList:
         raise InputError(f"{name} is empty.")
     if is_dataset or not isinstance(env, Problem):
         return InstanceList(argument, items, {})
-    read, files = [], {}
-    for item in items:
-        if not isinstance(item, str | os.PathLike):
-            read.append(item)
-            continue
-        for file in list_files([item]):
-            files[len(read)] = file
-            read.append(read_file_instance(env, file))
-    return InstanceList(argument, read, files)
-
-
-def read_file_instance(problem: Problem, file: Path, **options: object) -> Instance:
-    with noting_instance(file):
-        return problem.read_instance(file, **options)
-
-
-def list_files(names: Iterable[str | os.PathLike[str]]) -> list[Path]:
-    """Files as they are, and those of a folder or a pattern such as ``*.txt`` in name order."""
-    files = []
-    for path in (Path(name).expanduser() for name in names):
-        if path.exists() and not path.is_dir():
-            files.append(path)
-            continue
-        pattern = os.path.join(glob.escape(str(path)), "*") if path.is_dir() else str(path)
-        found = [Path(name) for name in sorted(glob.glob(pattern)) if not os.path.isdir(name)]
-        if not found:
-            raise FileNotFoundError(f"There is no file {'in ' if path.is_dir() else ''}{path}.")
-        files += found
-    return files
-
-
-@contextmanager
-def noting_instance(name: object) -> Iterator[None]:
-    """Say which instance an error is about, unless it says so itself."""
-    try:
-        yield
-    except Exception as error:
-        if str(name) not in str(error):
-            error.add_note(f"The instance is {name}.")
-        raise
+    return InstanceList(argument, *read_files_among(items, env))
