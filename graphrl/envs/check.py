@@ -9,12 +9,11 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor
 from torchrl.envs import EnvBase
 
 from graphrl.agents.schema import EnvSchema
 from graphrl.batching.batcher import GraphBatcher
-from graphrl.envs.base import RandomPolicy, base_of, following_state, seed_next_episodes
+from graphrl.envs.base import RandomPolicy, base_of, close, following_state, seed_next_episodes
 from graphrl.envs.batched_env import BatchedGraphEnv, differ
 from graphrl.envs.seeding import seeded
 from graphrl.envs.vectorize import (
@@ -24,10 +23,14 @@ from graphrl.envs.vectorize import (
     step_limit,
     vectorized,
 )
-from graphrl.ragged.tensor import Ragged
-from graphrl.specs.fields import as_array, leaves
+from graphrl.specs.fields import as_key, leaves
 
 _LONG_EPISODE, _MAX_STEPS = 2500, 10_000
+_STEPS_OBSERVED_TWICE = 10
+_OBEY_THE_SEED = (
+    "Draw all randomness from self.rng, and reset all state in new_episode(). A wrapped env must "
+    "obey the seed that its reset() gets."
+)
 
 
 def check_env(
@@ -37,11 +40,12 @@ def check_env(
 
     Every observation, the first included, must fit its spec and leave each agent a legal
     action. Episodes must end, and the same seed must give the same episode. Of a
-    ``BatchedGraphEnv``, ``observe`` must not draw the state, and ``independent_instances`` must be
-    true to its name. This reseeds the env.
+    ``BatchedGraphEnv``, another call of ``observe`` must not change the episode, and
+    ``independent_instances`` must be true to its name. This reseeds the env.
 
     Args:
-        env: an env with a graph spec among its observations, or a function that makes one.
+        env: an env with a graph spec among its observations, or a function that makes one. If
+            that has a ``num_envs`` parameter, it gets 2.
         episodes: how many episodes to play.
         max_steps: how long an episode may run.
 
@@ -49,47 +53,57 @@ def check_env(
         >>> from graphrl.tasks import Swarm
         >>> gr.check_env(Swarm(robots=2), episodes=1)  # silent if all is well
     """
-    made: EnvBase = env() if callable(env) and not isinstance(env, EnvBase) else env
-    for seed in range(episodes):
-        first = _episode(made, seed, max_steps)
-        if seed == 0:
-            _require_same(first, _episode(made, seed, max_steps))
-        _warn_if_reset_remembers(made, seed)
-    if not isinstance(bare := base_of(made), BatchedGraphEnv):
+    if isinstance(env, EnvBase) or not callable(env):
+        _check(env, None, episodes, max_steps)
         return
-    _warn_if_observe_draws_state(bare)
-    if bare.independent_instances:
-        if made is env or not batches_itself(env):
-            _require_independent(made, made)
-        else:
-            with vectorized(env, 1) as single, vectorized(env, 3) as several:
-                _require_independent(single, several)
+    made = env(num_envs=2) if batches_itself(env) else env()
+    try:
+        _check(made, env if batches_itself(env) else None, episodes, max_steps)
+    finally:
+        if isinstance(made, EnvBase):
+            close(made)
 
 
-def _warn_if_observe_draws_state(env: BatchedGraphEnv) -> None:
-    """A partial reset calls ``observe`` again, and the other instances do not see the result."""
-    with seeded(0, env.device):
-        env.reset()
-        before = _state_of(vars(env))
-        env.observe()
-    if before != _state_of(vars(env)):
-        warnings.warn(
-            f"{type(env).__name__}.observe() changes the env's state. After a partial reset the "
-            "other instances keep their last observation, so act() must not read what it changes. "
-            "Draw the state in new_episodes() or in act().",
-            stacklevel=3,
+def _check(
+    env: EnvBase, make_batch: Callable[..., EnvBase] | None, episodes: int, max_steps: int
+) -> None:
+    for seed in range(episodes):
+        first = _episode(env, seed, max_steps)
+        if seed == 0 and (where := _difference(first, _episode(env, seed, max_steps))):
+            raise ValueError(f"Two episodes with the same seed differ {where}. {_OBEY_THE_SEED}")
+        _require_fresh_reset(env, seed)
+    if not isinstance(bare := base_of(env), BatchedGraphEnv):
+        return
+    if where := _difference(_reseeded_steps(bare, False), _reseeded_steps(bare, True)):
+        raise ValueError(
+            f"{type(bare).__name__}.observe() changes the env's state: one more call of it makes "
+            f"an episode differ {where}. A partial reset makes that call. Draw the state in "
+            "new_episodes() or in act()."
         )
+    if not bare.independent_instances:
+        return
+    if make_batch is None:
+        _require_independent(env, env)
+    else:
+        with vectorized(make_batch, 1) as single, vectorized(make_batch, 3) as several:
+            _require_independent(single, several)
 
 
-def _state_of(value: object) -> object:
-    """A copy of the arrays and floats in ``value``, however lists and dicts nest them."""
-    if isinstance(value, Tensor) and not isinstance(value, Ragged):
-        value = as_array(value)
-    if isinstance(value, np.ndarray):
-        return value.tobytes()
-    if isinstance(value, dict | list | tuple):
-        return list(map(_state_of, value.values() if isinstance(value, dict) else value))
-    return value if isinstance(value, float) else None
+def _reseeded_steps(env: BatchedGraphEnv, observe_twice: bool) -> list[TensorDictBase]:
+    """Each step has a seed of its own, so noise that only the observation gets leaves no trace."""
+    steps: list[TensorDictBase] = []
+    with seeded(0, env.device):
+        env.set_seed(0)
+        state = env.reset()
+        while len(steps) < _STEPS_OBSERVED_TWICE and not state["done"].any():
+            if observe_twice:
+                env.observe()
+            with seeded(len(steps) + 1, env.device):
+                env.set_seed(len(steps) + 1)
+                step = env.step(RandomPolicy(env)(state))
+            steps.append(step["next"].clone())
+            state = following_state(env, step)
+    return steps
 
 
 def _require_independent(first: EnvBase, second: EnvBase) -> None:
@@ -115,17 +129,18 @@ def _require_independent(first: EnvBase, second: EnvBase) -> None:
             )
 
 
-def _warn_if_reset_remembers(env: EnvBase, seed: int) -> None:
+def _require_fresh_reset(env: EnvBase, seed: int) -> None:
     """A reset may depend on the state that it finds, which differs after an episode and a reset."""
     starts = []
     for _ in range(2):
         with seeded(seed, env.device):
             env.set_seed(seed)
             starts.append([env.reset().clone()])
-    try:
-        _require_same(*starts)
-    except ValueError as error:
-        warnings.warn(f"A reset depends on the episode before it. {error}", stacklevel=3)
+    if where := _difference(*starts):
+        raise ValueError(
+            f"A reset depends on the episode before it: two with the same seed differ {where}. "
+            f"{_OBEY_THE_SEED}"
+        )
 
 
 def _episode(env: EnvBase, seed: int, max_steps: int) -> list[TensorDictBase]:
@@ -153,7 +168,7 @@ def _episode(env: EnvBase, seed: int, max_steps: int) -> list[TensorDictBase]:
                     warnings.warn(
                         f"A random episode has gone on for {warn_after:,} steps. Does it end? If "
                         "it is meant to be long, pass max_steps to check_env.",
-                        stacklevel=3,
+                        stacklevel=4,
                     )
                 if len(seen) > max_steps:
                     break
@@ -179,16 +194,22 @@ def _check_entries(env: EnvBase, env_schema: EnvSchema, td: TensorDictBase, rewa
         if value is None:
             raise ValueError(f"{key} is in the specs, but not in the output.")
         if type(value) is torch.Tensor and -1 not in spec.shape:
-            if value.shape != spec.shape or not spec.is_in(value) or not value.isfinite().all():
+            known = value
+            if len(key) == 1 and key != ("reward",) and value.is_floating_point():
+                known = value.masked_fill(value.isnan(), 0)  # an extra may be missing
+            if value.shape != spec.shape or not spec.is_in(known) or not known.isfinite().all():
                 raise ValueError(f"{key}: expected finite values of {spec}, got {value}.")
 
 
-def _require_same(first: list[TensorDictBase], second: list[TensorDictBase]) -> None:
+def _difference(first: list[TensorDictBase], second: list[TensorDictBase]) -> str | None:
+    """Where two episodes first differ, if they do."""
     for number, (left, right) in enumerate(zip(first, second, strict=False)):
         for key, value in left.items(True, True):
-            if not torch.equal(value, right[key]):
-                raise ValueError(
-                    f"Two episodes with the same seed differ in {key!r} on step {number}. Draw "
-                    "all randomness from self.rng, and reset all state in new_episode(). A "
-                    "wrapped env must obey the seed that its reset() gets."
-                )
+            if "info" in as_key(key)[1:-1]:  # no run reads it, and VMAS's is stale after a reset
+                continue
+            pair = value, right[key]
+            if type(value) is torch.Tensor and value.is_floating_point():
+                pair = value.nan_to_num(np.inf), right[key].nan_to_num(np.inf)  # a missing extra
+            if not torch.equal(*pair):
+                return f"in {key!r} on step {number}"
+    return None

@@ -1,4 +1,3 @@
-import warnings
 from functools import partial
 
 import numpy as np
@@ -109,10 +108,21 @@ def test_check_env_finds_an_observe_that_draws_the_state_and_lets_noise_pass():
         def act(self, action):
             return gr.Outcome(self.x, terminated=super().act(action).terminated)
 
-    with pytest.warns(UserWarning, match="changes the env's state"):
-        gr.check_env(Drawing)
-    with warnings.catch_warnings(action="error"):
-        gr.check_env(Noisy)
+    class Caching(Drawing):
+        act = Noisy.act
+
+    class Drifting(Noisy):
+        def observe(self):
+            self.age += 1
+            return gr.Observation({"x": self.age, "edge_index": [], "batch": [0, 1]})
+
+        def act(self, action):
+            return gr.Outcome(terminated=self.age > 2)
+
+    for faulty in (Drawing, Drifting):
+        with pytest.raises(ValueError, match="changes the env's state"):
+            gr.check_env(faulty, episodes=1)
+    gr.check_env(Caching, episodes=1)
 
 
 class Tickets(gr.BatchedGraphEnv):

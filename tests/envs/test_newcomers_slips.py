@@ -31,7 +31,7 @@ class OneStep(gr.GraphEnv, gr.Problem):
         return 0
 
 
-def test_check_env_warns_of_a_reset_that_depends_on_the_episode_before():
+def test_check_env_refuses_a_reset_that_depends_on_the_episode_before():
     class Remembering(OneStep):
         moved = True
 
@@ -42,7 +42,7 @@ def test_check_env_warns_of_a_reset_that_depends_on_the_episode_before():
             self.moved = True
             return super().act(action)
 
-    with pytest.warns(UserWarning, match="depends on the episode before"):
+    with pytest.raises(ValueError, match="depends on the episode before"):
         gr.check_env(Remembering)
 
 

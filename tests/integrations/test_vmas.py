@@ -84,3 +84,11 @@ def test_a_missing_extra_gives_the_command_that_installs_it(package, module, ext
 def test_an_envs_own_slots_are_not_replaced():
     with pytest.raises(ValueError, match="would replace"):
         navigation().append_transform(gr.ProximityGraph()).reset()
+
+
+def test_check_env_takes_a_factory_that_requires_num_envs():
+    def make_env(num_envs):
+        env = VmasEnv("navigation", num_envs=num_envs, max_steps=2, n_agents=2)
+        return env.append_transform(gr.ProximityGraph(position=(0, 1), radius=0.6))
+
+    assert gr.check_env(make_env, episodes=1) is None
