@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from functools import partial
 from typing import TypeAlias
 
@@ -77,13 +76,21 @@ def _prepare(
     steps = args[0] if args else kwargs["tensordict"]
     if ("next", *group.key("id")) in steps.keys(True):
         group.fill_signals(steps)
-        if isinstance(module, ValueEstimatorBase) and group.waits(steps).any():
-            warnings.warn(
-                f"{group.label} has agents that wait for their turn. A TorchRL loss does not train "
-                "their values, on which this estimate relies. Use gr.PPO or gr.DQN.",
-                stacklevel=2,
+        if _estimates_values(module, steps) and group.waits(steps).any():
+            raise ValueError(
+                f"{group.label} has agents that wait for their turn. {type(module).__name__} "
+                "would rely on their values, which no TorchRL loss trains. Use gr.PPO or gr.DQN."
             )
     return ((_normalized(group, module, args, steps.copy()),), {}) if normalizes else None
+
+
+def _estimates_values(module: Stock, steps: TensorDictBase) -> bool:
+    """An estimator does, and so does a loss that has one and is not given advantages."""
+    if isinstance(module, ValueEstimatorBase):
+        return True
+    advantage = getattr(module.tensor_keys, "advantage", None)
+    is_given = advantage is not None and steps.get(advantage, None) is not None
+    return module.default_value_estimator is not None and not is_given
 
 
 def _normalized(

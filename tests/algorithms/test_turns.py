@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from tensordict import TensorDict
 from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import StepCounter
+from torchrl.objectives import DQNLoss
 from torchrl.objectives.value import GAE
 
 import graphrl as gr
@@ -238,12 +239,14 @@ def test_a_central_critic_reads_the_features_of_an_agent_that_waits():
     assert values(0)[0] != values(5)[0]
 
 
-def test_a_stock_estimator_warns():
+@pytest.mark.filterwarnings("ignore:No target network updater")
+def test_a_stock_estimate_of_values_is_refused():
     env = gr.vectorize(puzzles.Turns, 1)
     gae = GAE(gamma=0.9, lmbda=0.9, value_network=gr.GraphCritic(env), deactivate_vmap=True)
-    gr.set_keys(env, gae)
-    with pytest.warns(UserWarning, match="wait for their turn"):
-        gae(env.rollout(3))
+    for module in (gae, DQNLoss(gr.GraphQ(env), action_space="categorical")):
+        gr.set_keys(env, module)
+        with pytest.raises(ValueError, match="wait for their turn"):
+            module(env.rollout(3))
 
 
 @pytest.mark.parametrize(
