@@ -12,7 +12,12 @@ from graphrl.errors import needs
 with needs("rllib"):
     from gymnasium import spaces
     from ray.rllib.core.columns import Columns
-    from ray.rllib.core.rl_module.apis import ValueFunctionAPI
+    from ray.rllib.core.learner.utils import make_target_network
+    from ray.rllib.core.rl_module.apis import (
+        TARGET_NETWORK_ACTION_DIST_INPUTS,
+        TargetNetworkAPI,
+        ValueFunctionAPI,
+    )
     from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
     from ray.rllib.core.rl_module.torch import TorchRLModule
 
@@ -25,13 +30,15 @@ from graphrl.settings import require_known
 _KEYS = ("env", "group", "encoder")
 # RLlib adds these to every module's config.
 _OF_RLLIB = {field.name for field in dataclasses.fields(DefaultModelConfig)}
+# And one of these if the algorithm learns action values, as DQN and SAC do.
+_OF_Q_LEARNING = ("double_q", "twin_q")
 
 
-class GraphRLModule(TorchRLModule, ValueFunctionAPI):
+class GraphRLModule(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):
     """A policy and a value for an env from ``to_gymnasium`` or ``to_pettingzoo``, with masks.
 
-    The action is one selection, one categorical value or one vector of floats. The keys of
-    ``model_config`` are:
+    It trains with PPO, APPO and IMPALA. The action is one selection, one categorical value or one
+    vector of floats. The keys of ``model_config`` are:
 
     - ``env``: the graph env, or its class, or a function that makes it. Only its specs are read.
     - ``group``: the group to act for, if the env has several.
@@ -46,6 +53,11 @@ class GraphRLModule(TorchRLModule, ValueFunctionAPI):
 
     def setup(self) -> None:
         config, space = self.model_config or {}, self.action_space
+        if any(key in config for key in _OF_Q_LEARNING):
+            raise ValueError(
+                "GraphRLModule has no action values, so of RLlib's algorithms it trains with PPO, "
+                "APPO and IMPALA. For DQN or SAC, use gr.train with gr.DQN or gr.SAC."
+            )
         for key in config.keys() - _OF_RLLIB:
             require_known(key, _KEYS, "key of model_config:")
         if "env" not in config:
@@ -67,13 +79,27 @@ class GraphRLModule(TorchRLModule, ValueFunctionAPI):
         return {Columns.ACTION_DIST_INPUTS: self._forward_train(batch)[Columns.ACTION_DIST_INPUTS]}
 
     def _forward_train(self, batch: dict[str, Any], **kwargs: object) -> dict[str, Tensor]:
-        observations = batch[Columns.OBS]
-        embeddings, outputs = self.network(observations)
-        if MASK in observations:
-            outputs = outputs.masked_fill(observations[MASK] == 0, ILLEGAL)
+        embeddings, outputs = _run(self.network, batch[Columns.OBS])
         return {Columns.ACTION_DIST_INPUTS: outputs, Columns.EMBEDDINGS: embeddings}
 
     def compute_values(self, batch: dict[str, Any], embeddings: Tensor | None = None) -> Tensor:
         if embeddings is None:
             embeddings, _ = self.network(batch[Columns.OBS])
         return self.value(embeddings).squeeze(-1)
+
+    def make_target_networks(self) -> None:
+        self.target = make_target_network(self.network)
+
+    def get_target_network_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
+        return [(self.network, self.target)]
+
+    def forward_target(self, batch: dict[str, Any]) -> dict[str, Tensor]:
+        return {TARGET_NETWORK_ACTION_DIST_INPUTS: _run(self.target, batch[Columns.OBS])[1]}
+
+
+def _run(network: nn.Module, observations: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """The embeddings, and the inputs of a distribution that obeys the mask."""
+    embeddings, outputs = network(observations)
+    if MASK in observations:
+        outputs = outputs.masked_fill(observations[MASK] == 0, ILLEGAL)
+    return embeddings, outputs

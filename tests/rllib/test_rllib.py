@@ -6,6 +6,8 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+from ray.rllib.algorithms.appo import APPOConfig
+from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.core.rl_module.rl_module import RLModule, RLModuleSpec
 from ray.tune import register_env
@@ -65,6 +67,36 @@ def test_a_single_agent_trains_with_legal_actions_and_its_module_loads(env, tmp_
     loaded = RLModule.from_checkpoint(tmp_path / "module").forward_inference(seen)
     torch.testing.assert_close(loaded, algorithm.get_module().forward_inference(seen))
     algorithm.stop()
+
+
+def config_for(config):
+    view = gr.to_gymnasium(puzzles.PickNode(), replace_illegal=False, **LIMITS)
+    register_env("own", lambda _: view)
+    network = {"env": puzzles.PickNode, "encoder": {"hidden": 8, "depth": 1}}
+    config.environment("own", disable_env_checking=True).env_runners(num_env_runners=0)
+    return config.rl_module(rl_module_spec=RLModuleSpec(GraphRLModule, model_config=network))
+
+
+def test_appo_trains_against_a_target_that_obeys_the_mask():
+    config = config_for(APPOConfig()).learners(num_learners=0).reporting(min_time_s_per_iteration=0)
+    config.env_runners(rollout_fragment_length=8).training(train_batch_size_per_learner=8)
+    algorithm = config.build_algo()
+    module = algorithm.learner_group._learner.module["default_policy"]
+    before = [weight.detach().clone() for weight in module.network.parameters()]
+    for _ in range(200):  # it learns on a thread of its own
+        algorithm.train()
+        if has_learned := not all(map(torch.equal, before, module.network.parameters())):
+            break
+    algorithm.stop()
+    assert has_learned
+    seen = batch_of([gr.to_gymnasium(puzzles.PickNode(), **LIMITS).reset(seed=0)[0]])
+    (logits,) = module.forward_target(seen).values()
+    assert torch.equal(logits > -1e8, seen["obs"]["action_mask"].bool())
+
+
+def test_dqn_is_refused_with_the_algorithms_that_train():
+    with pytest.raises(ValueError, match="trains with PPO, APPO and IMPALA"):
+        config_for(DQNConfig()).build_algo()
 
 
 def module_for(env, view, *agent, **config):
