@@ -9,7 +9,6 @@ from typing import TypeAlias
 import numpy as np
 import torch
 from gymnasium import spaces
-from gymnasium.vector.utils import batch_space
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torchrl.data import TensorSpec
@@ -94,10 +93,12 @@ class ActionSpaces:
             return np.zeros(sum(found.counts.sum() for found in self.discrete.values()), bool)
         return np.concatenate([masks[part][found.exists] for part, found in self.discrete.items()])
 
-    def read(self, action: object, masks: Masks, graph: Graphs) -> tuple[dict[Key, Tensor], bool]:
+    def read(
+        self, action: object, masks: Masks, graph: Graphs, rng: np.random.Generator | None
+    ) -> tuple[dict[Key, Tensor], bool]:
         """One agent's action as a step holds it, and whether it was legal.
 
-        An illegal part becomes the first legal one.
+        ``rng`` draws a legal value for each illegal component. Without it, such a one is refused.
         """
         tensors: dict[Key, Tensor] = {}
         is_legal = True
@@ -105,36 +106,54 @@ class ActionSpaces:
             value = np.asarray(pick(action, part.path))
             value = reshaped(value, space.shape or (), repr(part.label))
             if part in self.discrete:
-                value = value - self.discrete[part].lowest
-            if isinstance(part, DiscretePart):
-                chosen = np.arange(masks[part].shape[-1]) == np.expand_dims(value, -1)
-                if not (chosen & masks[part]).any(-1).all():
-                    value, is_legal = masks[part].argmax(-1), False
-            if part.optional and value == self.discrete[part].counts - 1:
-                value = np.array(PASS)
-            each = part.each if isinstance(part, PerRowPart) else part
-            if isinstance(each, CategoricalPart):
-                value = value + each.lowest
-            tensor = torch.tensor(value).to(graph.device, part.spec.dtype)
-            if isinstance(part, PerRowPart):
-                tensor = Ragged.from_list([tensor[: graph.segments[part.row_type].total]])[0]
-            tensors["action", *part.path] = tensor
+                found, mask = self.discrete[part], masks[part]
+                chosen = np.arange(mask.shape[-1]) == np.expand_dims(value - found.lowest, -1)
+                if not (chosen & found.exists).any(-1).all():
+                    raise ValueError(f"{part.label!r} is {value.tolist()!r:.80}, not in {space}.")
+                if not (allowed := (chosen & mask).any(-1)).all():
+                    if rng is None:
+                        raise ValueError(
+                            f"{part.label!r} is {value.tolist()!r:.80}, which is illegal. Obey the "
+                            "action mask, or pass replace_illegal=True."
+                        )
+                    drawn = np.where(mask, rng.random(mask.shape), -1).argmax(-1)
+                    value, is_legal = np.where(allowed, value, drawn + found.lowest), False
+                value = value - found.lowest
+                if part.optional and value == found.counts - 1:
+                    value = np.array(PASS)
+            tensors["action", *part.path] = _as_tensor(part, value, graph)
         return tensors, is_legal
 
 
+def _as_tensor(part: ActionPart, value: np.ndarray, graph: Graphs) -> Tensor:
+    """``value`` has categories that count from 0, and may be flat or padded."""
+    each = part.each if isinstance(part, PerRowPart) else part
+    if isinstance(each, CategoricalPart):
+        value = value.reshape(-1, *each.lowest.shape) + each.lowest
+        value = value if isinstance(part, PerRowPart) else value[0]
+    tensor = torch.tensor(value).to(graph.device, part.spec.dtype)
+    if isinstance(part, PerRowPart):
+        return Ragged.from_list([tensor[: graph.segments[part.row_type].total]])[0]
+    return tensor
+
+
 def _space_of(part: ActionPart, limits: Mapping[Owner, int], padded: bool) -> Space:
+    """Frameworks take each ``Box`` for continuous, and categories only in one row and from 0."""
     if part.kind == "selection":
         return spaces.Discrete(limits[part.row_type] + part.optional)
     if isinstance(part, PerRowPart):
-        each = _space_of(part.each, limits, padded)
-        return batch_space(each, limits[part.row_type])
+        rows = limits[part.row_type]
+        if isinstance(part.each, CategoricalPart):
+            return spaces.MultiDiscrete(np.tile(part.each.offered.sum(-1).ravel(), rows))
+        return to_box(part.each.spec, rows)
     if not isinstance(part, CategoricalPart):
         return to_box(part.spec) if padded else to_space(part.spec)
+    counts = part.offered.sum(-1)
+    if padded and counts.ndim > 1:
+        return spaces.MultiDiscrete(counts.ravel())
     if not isinstance(space := to_space(part.spec), spaces.Box):
         return space
-    # An integer Box samples without a mask.
-    counts = part.offered.sum(-1)
-    start = np.zeros_like(part.lowest) if padded else part.lowest  # frameworks ignore a start
+    start = np.zeros_like(part.lowest) if padded else part.lowest
     if counts.shape:
         return spaces.MultiDiscrete(counts, start=start)
     return spaces.Discrete(int(counts), start=int(start))
@@ -206,7 +225,7 @@ class PaddedFormat:
     def steps(self, observations: Mapping[str, Tensor]) -> TensorDict:
         """A step for each observation, with its agent alone in a group and every action allowed."""
         schema, group = self._env_schema.graph, self._group
-        # Frameworks turn integers into floats.
+        self._require_whole_numbers(observations)
         fields = {f.key: observations[name].to(f.row.dtype) for name, f in self._fields.items()}
         fields |= {f.key: fields[f.key].reshape(-1, *f.shape) for f in schema.context}
         masks = {
@@ -228,6 +247,17 @@ class PaddedFormat:
                 allowed = first.new_ones(*shape, *part.mask_shape, dtype=torch.bool)
                 steps[group.key(MASK, *part.path)] = allowed
         return steps
+
+    def _require_whole_numbers(self, observations: Mapping[str, Tensor]) -> None:
+        """Frameworks turn integers into floats, and their normalisers then scale them too."""
+        floats = [name for name, box in self._boxes.items() if np.dtype(box.dtype).kind == "f"]
+        for name in self._boxes:
+            if name not in floats and (observations[name] % 1).any():
+                raise ValueError(
+                    f"The observation's {name!r} must hold whole numbers, and has fractions. "
+                    "Normalise only the entries of floats, as with Stable-Baselines3's "
+                    f"VecNormalize(env, norm_obs_keys={floats})."
+                )
 
 
 def _row_mask_key(env_schema: EnvSchema, row_type: Owner) -> str:

@@ -5,6 +5,7 @@ from sb3_contrib import MaskablePPO
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_checker import check_env
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch_geometric.nn import GCN
 
 import graphrl as gr
@@ -71,3 +72,16 @@ def test_the_observations_of_another_env_are_refused():
     view = gr.to_gymnasium(Everything(), max_nodes=7, max_edges=15)
     with pytest.raises(ValueError, match="for this env and group"):
         GraphExtractor(view.observation_space, VertexCover)
+
+
+def test_a_normaliser_may_scale_only_the_floats():
+    view = gr.to_gymnasium(puzzles.PickNode(), max_nodes=7, max_edges=15)
+    extractor = GraphExtractor(view.observation_space, puzzles.PickNode, {"hidden": 4, "depth": 1})
+
+    def features(**options):
+        observed = VecNormalize(DummyVecEnv([lambda: view]), **options).reset()
+        return extractor({name: torch.tensor(value).float() for name, value in observed.items()})
+
+    with pytest.raises(ValueError, match=r"whole numbers.*norm_obs_keys=\['x', 'w'\]"):
+        features()
+    assert features(norm_obs_keys=["x", "w"]).isfinite().all()

@@ -7,6 +7,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
+from gymnasium.wrappers import FlattenObservation
 from mpe2 import simple_adversary_v3
 from pettingzoo.test import parallel_api_test, parallel_seed_test
 from torch_geometric.data import Data
@@ -75,7 +76,7 @@ def adversaries():
     return gr.from_pettingzoo(simple_adversary_v3.parallel_env(max_cycles=5), [(0, 1), (1, 2)])
 
 
-@pytest.mark.filterwarnings("ignore:No agents present", "error:An illegal")
+@pytest.mark.filterwarnings("ignore:No agents present")
 @pytest.mark.parametrize(
     "make_view",
     [
@@ -127,16 +128,87 @@ def test_agents_keep_their_names_and_rows_while_they_come_and_go():
     assert view.agents == []
 
 
-def test_an_illegal_action_is_replaced_and_flagged():
-    masks = {"a": [[False, True, False], [False, False, True]]}
+def test_an_agents_illegal_action_is_refused_unless_it_is_to_be_replaced():
+    masks = {"a": [[False, True, False], [True, False, True]]}
     shown = seen({"a": 1, "b": 2}, action_mask=masks)
     env = cast([shown, shown], action=MultiCategorical([2, 3]))
-    view = as_pettingzoo(env)
-    assert view.reset()[0]["a"]["action_masks"].tolist() == [0, 1, 0, 0, 1]
-    with pytest.warns(UserWarning, match="illegal"):
-        infos = view.step({"a": np.array([0, 0]), "b": np.array([0, 0])})[4]
-    assert infos == {"a": {"illegal_action": True}, "b": {}}
+    view, actions = as_pettingzoo(env), {"a": np.array([0, 2]), "b": np.array([0, 0])}
+    assert view.reset()[0]["a"]["action_masks"].tolist() == [0, 1, 1, 0, 1]
+    with pytest.raises(ValueError, match=r"Agent 'a'.*\[0, 2\], which is illegal.*replace_illegal"):
+        view.step(actions)
+    assert env.taken == []
+    view = as_pettingzoo(env, replace_illegal=True)
+    view.reset()
+    assert view.step(actions)[4] == {"a": {"illegal_action": True}, "b": {}}
     assert {name: own.tolist() for name, own in env.taken[0].items()} == {"a": [1, 2], "b": [0, 0]}
+
+
+def test_an_illegal_action_is_a_step_with_a_random_legal_one_and_costs_as_much():
+    shown = gr.Observation({"x": [0], "edge_index": []}, action_mask=[0, 1, 1])
+    env = Scripted([shown] * 14, [gr.Outcome(-1.0)] * 13, action=Categorical(3))
+    view = as_gymnasium(env)
+    view.reset(seed=0)
+    with pytest.warns(UserWarning, match="illegal"):
+        assert [view.step(0)[1] for _ in range(12)] == [-1] * 12
+    assert distinct(env.taken) == {1, 2}
+    view = as_gymnasium(env, replace_illegal=False)
+    view.reset()
+    with pytest.raises(ValueError, match="is 0, which is illegal"):
+        view.step(0)
+
+
+@pytest.mark.parametrize(
+    ("row", "counts", "action", "expected"),
+    [
+        (Binary(1, dtype=torch.bool), [2] * 3, [1, 0, 1], [[True], [False]]),
+        (Bounded(4, 6, (1,), dtype=torch.int64), [3] * 3, [2, 0, 1], [[6], [4]]),
+        (MultiCategorical([2, 3]), [2, 3] * 3, [1, 2, 0, 1, 0, 0], [[1, 2], [0, 1]]),
+    ],
+)
+def test_categories_for_each_node_are_one_row_of_a_discrete_space(row, counts, action, expected):
+    graph = gr.Observation({"x": [1, 2], "edge_index": []})
+    env = Scripted([graph, graph], action=gr.PerNode(row))
+    view = gr.to_gymnasium(env, max_nodes=3, max_edges=1)
+    view.reset()
+    assert view.action_space == spaces.MultiDiscrete(counts)
+    with pytest.raises(ValueError, match="not in MultiDiscrete"):
+        view.step(np.array(action) + 0.5)
+    view.step(action)
+    assert env.taken[0].tolist() == expected
+
+
+def test_a_table_of_categories_is_one_row_and_keeps_its_mask():
+    mask = [[[0, 1], [1, 0]], [[1, 1], [0, 1]]]
+    shown = gr.Observation({"x": [0], "edge_index": []}, action_mask=mask)
+    env = Scripted([shown, shown], action=Binary(shape=(2, 2), dtype=torch.bool))
+    view = as_gymnasium(env, replace_illegal=False)
+    assert view.reset()[0]["action_masks"].tolist() == np.ravel(mask).tolist()
+    assert view.action_space == spaces.MultiDiscrete([2] * 4)
+    view.step([1, 0, 0, 1])
+    assert env.taken[0].tolist() == [[True, False], [False, True]]
+
+
+def test_gymnasium_flattens_a_graph_without_edges():
+    shown = gr.Observation({"x": [3, 4], "edge_index": []})
+    view = gr.to_gymnasium(Scripted([shown], action=Categorical(2)))
+    graph = FlattenObservation(view).reset()[0]["graph"]
+    assert (graph.nodes.ravel().tolist(), graph.edge_links) == ([3, 4], None)
+
+
+def test_a_team_is_paid_what_comes_while_it_is_away():
+    def view_of(present, rewards):
+        outcomes = [gr.Outcome(reward) for reward in rewards[:-1]]
+        outcomes.append(gr.Outcome(rewards[-1], terminated=True))
+        shown = [seen(dict.fromkeys(names, 0)) for names in present]
+        team = gr.Agents(Categorical(2), 2, reward="team")
+        return as_pettingzoo(Scripted(shown, outcomes, agents=team), possible_agents=[*"abc"])
+
+    view = view_of(["", "ab", "", "c", "", ""], [1, 2, 4, 8, 16])
+    view.reset()
+    assert view.step({"a": 0, "b": 0})[1] == {"a": 1 + 2 + 4, "b": 1 + 2 + 4, "c": 0}
+    assert view.step({"c": 0})[1] == {"c": 8 + 16}
+    with pytest.raises(ValueError, match=r"team reward of 3.0 came while no team had an agent"):
+        view_of(["", ""], [3]).reset()
 
 
 @pytest.mark.parametrize(
@@ -178,12 +250,10 @@ def test_a_graph_space_passes_gymnasiums_checker(make_env):
     check_env(gr.to_gymnasium(make_env(), max_options=8), skip_render_check=True)
 
 
-def test_a_graph_space_replays_the_env_and_flags_an_illegal_action():
+def test_a_graph_space_replays_the_env():
     env, view = Drift(), gr.to_gymnasium(Drift(), max_options=8)
     env.set_seed(3)
     view.reset(seed=3)
-    with pytest.warns(UserWarning, match="illegal"):
-        assert view.step(7)[4] == {"illegal_action": True}
     for step in env.rollout(9)[:]:
         seen, *outcome, _ = view.step(int(step["action"]))
         assert np.array_equal(seen["graph"].nodes["x"], step["next", "graph", "x"])
@@ -260,7 +330,7 @@ def test_a_graph_space_shows_and_enforces_masks_of_several_components():
 @pytest.mark.parametrize("shape", [(), (1,)])
 def test_a_graph_space_masks_bounded_integers(shape):
     seen = gr.Observation({"x": [0], "edge_index": []}, action_mask=[1, 0, 1])
-    env = Scripted([seen] * 32, action=Bounded(4, 6, shape, dtype=torch.int64))
+    env = Scripted([seen] * 33, action=Bounded(4, 6, shape, dtype=torch.int64))
     view = gr.to_gymnasium(env)
     mask = view.reset()[0]["action_mask"]
     with pytest.warns(UserWarning, match="illegal"):
@@ -268,7 +338,7 @@ def test_a_graph_space_masks_bounded_integers(shape):
     view.action_space.seed(0)
     for _ in range(30):
         view.step(view.action_space.sample(mask))
-    assert (len(env.taken), distinct(env.taken)) == (30, {4, 6})
+    assert (len(env.taken), distinct(env.taken)) == (31, {4, 6})
 
 
 def test_a_row_of_bits_is_a_multibinary_of_an_int_as_stable_baselines_needs():

@@ -16,12 +16,12 @@ from graphrl.agents.schema import EnvSchema
 from graphrl.batching.graphs import Graphs
 from graphrl.batching.padding import Limit, limits_by_type
 from graphrl.envs.base import close
+from graphrl.envs.vectorize import require_observed_masks, require_usable
 from graphrl.integrations.padded import ActionSpaces, Masks, PaddedFormat
 from graphrl.integrations.spaces import MASK, Space, dict_space, to_space
 from graphrl.specs.fields import EDGE, NODE, Field, Owner, as_array, nest
 
 Entries = dict[str, object]
-_MOST_ILLEGAL_ACTIONS = 100
 
 
 def to_gymnasium(
@@ -30,6 +30,7 @@ def to_gymnasium(
     max_options: int | None = None,
     max_nodes: Limit | None = None,
     max_edges: Limit | None = None,
+    replace_illegal: bool = True,
 ) -> gymnasium.Env[Any, Any]:
     """Wrap one instance of a single-agent env.
 
@@ -38,10 +39,8 @@ def to_gymnasium(
     ``spaces.Graph``, the context fields and an ``"action_mask"`` in the form that the action
     space's ``sample`` takes.
 
-    The method ``action_masks()`` gives the legal actions as one row of flags. Gymnasium lets any
-    action of the space be taken, so an illegal one changes nothing, earns 0, warns and sets
-    ``info["illegal_action"]``. The 100th truncates the episode. The last action of an optional
-    selection passes.
+    The method ``action_masks()`` gives the legal actions as one row of flags. The last action of
+    an optional selection passes.
 
     Args:
         env: the env.
@@ -49,6 +48,9 @@ def to_gymnasium(
         max_nodes: the rows of each node type: one int, or a dict by type. A larger graph raises an
             error.
         max_edges: the same for the edge types.
+        replace_illegal: Gymnasium lets a caller take any action of the space. So for an illegal
+            one the env plays a random legal one, warns and sets ``info["illegal_action"]``.
+            False raises an error instead.
 
     Returns:
         A ``gymnasium.Env``.
@@ -65,21 +67,29 @@ def to_gymnasium(
         raise ValueError(
             "to_gymnasium takes one instance of a single-agent env. For agents, use to_pettingzoo."
         )
+    require_usable(env)
+    format: GraphFormat | PaddedFormat
     if max_nodes is None and max_edges is None:
-        return GymnasiumView(env, env_schema, GraphFormat(env_schema, max_options))
-    if max_nodes is None or max_edges is None or max_options is not None:
+        format = GraphFormat(env_schema, max_options)
+    elif max_nodes is None or max_edges is None or max_options is not None:
         raise ValueError("Give both max_nodes and max_edges, or else max_options.")
-    limits = limits_by_type(env_schema.graph, max_nodes, max_edges)
-    return GymnasiumView(env, env_schema, PaddedFormat(env_schema, env_schema.groups[0], limits))
+    else:
+        limits = limits_by_type(env_schema.graph, max_nodes, max_edges)
+        format = PaddedFormat(env_schema, env_schema.groups[0], limits)
+    return GymnasiumView(env, env_schema, format, replace_illegal)
 
 
 class GymnasiumView(gymnasium.Env):
     def __init__(
-        self, env: EnvBase, env_schema: EnvSchema, format: GraphFormat | PaddedFormat
+        self,
+        env: EnvBase,
+        env_schema: EnvSchema,
+        format: GraphFormat | PaddedFormat,
+        replace_illegal: bool,
     ) -> None:
         self._env, self._env_schema, self._format = env, env_schema, format
         self.observation_space, self.action_space = format.space, format.actions.space
-        self._ignored = 0
+        self._replace_illegal = replace_illegal
 
     def _observe(self) -> Entries:
         step = self._state[(0,) * self._state.ndim]
@@ -97,23 +107,27 @@ class GymnasiumView(gymnasium.Env):
         super().reset(seed=seed)
         if seed is not None:
             self._env.set_seed(seed)
-        self._ignored = 0
         self._state: TensorDictBase = self._env.reset()
+        require_observed_masks(self._env, self._env_schema)
         return self._observe(), {}
 
     def step(self, action: object) -> tuple[Entries, float, bool, bool, Entries]:
-        tensors, is_legal = self._format.actions.read(action, self._masks, self._graphs)
+        rng = self.np_random if self._replace_illegal else None
+        tensors, is_legal = self._format.actions.read(action, self._masks, self._graphs, rng)
         if not is_legal:
-            warnings.warn("An illegal action was ignored. Obey 'action_mask'.", stacklevel=2)
-            self._ignored += 1
-            truncated = self._ignored >= _MOST_ILLEGAL_ACTIONS
-            return self._observe(), 0.0, False, truncated, {"illegal_action": True}
+            warnings.warn(
+                "An illegal action was played as a random legal one. An algorithm that obeys the "
+                "mask, such as MaskablePPO, learns faster.",
+                stacklevel=2,
+            )
         for key, tensor in tensors.items():
             self._state[key] = tensor.reshape((*self._env.batch_size, *tensor.shape))
         step = self._env.step(self._state)
         self._state, following = self._env.step_mdp(step), step["next"]
         terminated, done = bool(following["terminated"]), bool(following["done"])
-        return self._observe(), float(following["reward"]), terminated, done and not terminated, {}
+        info: Entries = {} if is_legal else {"illegal_action": True}
+        reward = float(following["reward"])
+        return self._observe(), reward, terminated, done and not terminated, info
 
     def close(self) -> None:
         close(self._env)
@@ -161,6 +175,8 @@ class GraphFormat:
         links = graphs.values["edge_index",].T.cpu().numpy().copy()
         edges = read(schema.edges[EDGE]) if schema.edges[EDGE] else np.zeros(len(links), np.int64)
         graph = spaces.GraphInstance(read(schema.nodes[NODE]), edges, links)
+        if not len(links):  # Gymnasium's own functions fail on empty arrays
+            graph = graph._replace(edges=None, edge_links=None)
         return {"graph": graph, **{field.key[0]: read([field])[0] for field in schema.context}}
 
     def agent(self, masks: Masks) -> Entries:

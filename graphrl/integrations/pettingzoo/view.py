@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Collection, Mapping
 from copy import deepcopy
 
+import numpy as np
 from pettingzoo import ParallelEnv
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
@@ -14,6 +14,7 @@ from graphrl.agents.core import AgentRows
 from graphrl.agents.schema import EnvSchema, SlotGroup
 from graphrl.batching.padding import Limit, Limits, limits_by_type
 from graphrl.envs.base import base_of, close
+from graphrl.envs.vectorize import require_observed_masks, require_usable
 from graphrl.integrations.padded import Arrays, Masks, PaddedFormat
 from graphrl.integrations.pettingzoo.env import PettingZooAdapter
 from graphrl.integrations.spaces import Space
@@ -29,13 +30,14 @@ def to_pettingzoo(
     max_nodes: Limit,
     max_edges: Limit,
     possible_agents: Collection[AgentId] | IdsByGroup | None = None,
+    replace_illegal: bool = False,
 ) -> ParallelEnv:
     """Wrap one instance of an env with agents, as a parallel env with ``Box`` observations.
 
     Each agent observes the whole padded graph, its own row as ``"agent/node"``, its own features
     and its action mask. An agent with a string id keeps that name, and agent 3 of the group
-    ``"cars"`` is ``"cars_3"``. An illegal part of an action is replaced by the first legal one,
-    which warns and sets ``info["illegal_action"]``.
+    ``"cars"`` is ``"cars_3"``. A team reward that comes while none of the team is present
+    goes to the agents that have just left, or else to the next that act.
 
     Args:
         env: the env. Its agents must not take turns, nor come back in an episode once they ended.
@@ -44,6 +46,8 @@ def to_pettingzoo(
         max_edges: the same for the edge types.
         possible_agents: the id of every agent that can appear, by group if there are several. By
             default they are those of a trial reset, or those of an env from ``from_pettingzoo``.
+        replace_illegal: for an illegal action, play a random legal one and set the agent's
+            ``info["illegal_action"]``. By default it is an error.
 
     Returns:
         A ``pettingzoo.ParallelEnv``.
@@ -61,8 +65,10 @@ def to_pettingzoo(
             "to_pettingzoo takes one instance of an env with agents. For a single agent, use "
             "to_gymnasium."
         )
+    require_usable(env)
     limits = limits_by_type(env_schema.graph, max_nodes, max_edges)
-    return PettingZooView(env, env_schema, limits, _ids_by_group(env, env_schema, possible_agents))
+    ids = _ids_by_group(env, env_schema, possible_agents)
+    return PettingZooView(env, env_schema, limits, ids, replace_illegal)
 
 
 def _ids_by_group(
@@ -94,7 +100,12 @@ class PettingZooView(ParallelEnv):
     render_mode = None
 
     def __init__(
-        self, env: EnvBase, env_schema: EnvSchema, limits: Limits, ids: IdsByGroup
+        self,
+        env: EnvBase,
+        env_schema: EnvSchema,
+        limits: Limits,
+        ids: IdsByGroup,
+        replace_illegal: bool,
     ) -> None:
         self.metadata = {"name": type(base_of(env)).__name__, "render_modes": []}
         self._env, self._env_schema = env, env_schema
@@ -108,6 +119,10 @@ class PettingZooView(ParallelEnv):
         self.agents: list[str] = []
         self._seats: dict[str, tuple[SlotGroup, int, Masks]] = {}  # group, slot and options
         self._ended: set[str] = set()
+        rewarded = env.full_reward_spec.keys(True)
+        self._teams = [g for g in self._formats if g.team or g.key("reward") not in rewarded]
+        self._unpaid = 0.0  # what came at the root while no team had an agent
+        self._replace_illegal, self._rng = replace_illegal, np.random.default_rng()
         formats = {name: self._formats[group] for name, group in self._group_of.items()}
         self.observation_spaces = {name: format.space for name, format in formats.items()}
         # A space has a generator, so agents that shared one would sample alike once seeded.
@@ -124,9 +139,12 @@ class PettingZooView(ParallelEnv):
     ) -> tuple[dict[str, Arrays], Infos]:
         if seed is not None:
             self._env.set_seed(seed)
-        self._ended.clear()
+            self._rng = np.random.default_rng(seed)
+        self._ended, self._unpaid = set(), 0.0
         self._enter(self._env.reset())
+        require_observed_masks(self._env, self._env_schema)
         self._skip_empty_steps()
+        self._pay_team({})
         return self._observe(self.agents), {name: {} for name in self.agents}
 
     def step(
@@ -148,6 +166,7 @@ class PettingZooView(ParallelEnv):
         self._ended.update(ended)
         observations = self._observe(ended)
         self._skip_empty_steps()
+        self._pay_team(rewards)
         for name in self.agents:
             if name in self._ended:
                 raise ValueError(f"{name!r} has ended and came back, which PettingZoo forbids.")
@@ -184,21 +203,42 @@ class PettingZooView(ParallelEnv):
         while not (self.agents or self._step["done"]):
             self._advance({})
 
+    def _pay_team(self, rewards: dict[str, float]) -> None:
+        """Add what came while the team was away to the ``rewards`` of those who have just acted."""
+        if not self._unpaid:
+            return
+        members = [name for name in rewards if self._group_of[name] in self._teams]
+        if len(self._teams) > 1 or not (members or self.agents):
+            raise ValueError(
+                f"A team reward of {self._unpaid} came while no team had an agent, and PettingZoo "
+                "pays only agents. Give it on a step on which an agent of the team acts."
+            )
+        for name in members:
+            rewards[name] += self._unpaid
+        if members:
+            self._unpaid = 0.0
+
     def _advance(self, actions: Mapping[str, object]) -> tuple[TensorDictBase, Infos]:
         """Step the env, and return its ``"next"`` and each acting agent's ``info``."""
         self._state.update(self._env.full_action_spec.zero())
         infos, first = {}, (0,) * self._state.ndim
+        rng = self._rng if self._replace_illegal else None
         for name, action in actions.items():
             group, slot, masks = self._seats[name]
-            tensors, is_legal = self._formats[group].actions.read(action, masks, self._graphs)
-            if not is_legal:
-                warnings.warn("An illegal action was replaced. Obey 'action_mask'.", stacklevel=3)
+            try:
+                read = self._formats[group].actions.read
+                tensors, is_legal = read(action, masks, self._graphs, rng)
+            except ValueError as error:
+                raise ValueError(f"Agent {name!r}: {error}") from None
             infos[name] = {} if is_legal else {"illegal_action": True}
             for key, tensor in tensors.items():
                 self._state[group.key(*key)][*first, slot] = tensor
         step = self._env.step(self._state)
         self._enter(self._env.step_mdp(step))
-        return step["next"][first], infos
+        following = step["next"][first]
+        if self._teams and not any(self._group_of[name] in self._teams for name in actions):
+            self._unpaid += float(following.get("reward", 0))
+        return following, infos
 
     def _observe(self, names: list[str]) -> dict[str, Arrays]:
         graph = next(iter(self._formats.values())).graph(self._graphs) if names else {}
