@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from statistics import fmean
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
-from graphrl.agents.core import DiscretePart
 from graphrl.envs.adapter import Adapter
 from graphrl.envs.protocol import Agents
 from graphrl.envs.seeding import SEED_LIMIT
@@ -18,12 +18,33 @@ from graphrl.specs.graph import BaseGraphSpec
 Info = Mapping[Any, Any]
 
 
+class MissingInfo(Mapping[Any, Any]):
+    """Stands for the ``info`` that a controller did not get. Reading it asks for the real one."""
+
+    def __getitem__(self, key: object) -> NoReturn:
+        self.refuse()
+
+    def __iter__(self) -> Iterator[Any]:
+        self.refuse()
+
+    def __len__(self) -> int:
+        self.refuse()
+
+    @staticmethod
+    def refuse() -> NoReturn:
+        raise TypeError(
+            "The controller got no info, which may hold an action mask. Call it as "
+            "control(observation, info), with {} if there is none."
+        )
+
+
 class Wrapper(Adapter):
     """Calls the wrapped ``env``, and refuses the older forms of its ``reset`` and ``step``.
 
     Args:
         extras: keys of ``info``. Many come only on some steps, so the latest value in an episode
-            counts. Where several agents report one, it is the mean of each one's latest.
+            counts, and it is NaN until there is one. Where several agents report one, it is the
+            mean of each one's latest.
         texts: the names of the extras that come from the observation.
     """
 
@@ -47,7 +68,7 @@ class Wrapper(Adapter):
         self.env = env
         self._reported: dict[str, dict[object, float]] = {name: {} for name in widths}
         self._next_seed: int | None = None
-        self._settled_warnings: set[str] = set()
+        self._has_ended_an_episode = False
 
     def inner_env(self) -> object:
         return self.env
@@ -93,32 +114,24 @@ class Wrapper(Adapter):
                     raise ValueError(
                         f"info[{name!r}] must be one number to be an extra, got {value!r:.60}."
                     )
-                by_agent[agent] = float(array.item())
+                if not math.isnan(number := float(array.item())):
+                    by_agent[agent] = number
 
     def _latest_extras(self) -> dict[str, float]:
-        return {name: fmean(by_agent.values() or [0]) for name, by_agent in self._reported.items()}
-
-    def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._settled_warnings:
-            self._settled_warnings.add(topic)
-            warnings.warn(message, stacklevel=2)
+        return {
+            name: fmean(by_agent.values()) if by_agent else math.nan
+            for name, by_agent in self._reported.items()
+        }
 
     def _warn_of_missing_extras(self) -> None:
-        """Those that the first whole episode lacked may be misspelt."""
-        if missing := [name for name, by_agent in self._reported.items() if not by_agent]:
-            message = f"No info of a whole episode had {missing}, which so count as 0."
-            self._warn_once("extras", message)
-        self._settled_warnings.add("extras")
-
-    def _ask_for_info(self) -> None:
-        """For a controller that got no ``info``, and has found no mask elsewhere."""
-        parts = (part for group in self.env_schema.groups for part in group.parts)
-        if any(isinstance(part, DiscretePart) for part in parts):
-            self._warn_once(
-                "info",
-                "The controller got no info, so it cannot obey an action mask in there. Call it "
-                "as control(observation, info).",
+        missing = [name for name, by_agent in self._reported.items() if not by_agent]
+        if missing and not self._has_ended_an_episode:
+            warnings.warn(
+                f"No info of the first episode had {missing}, so it has no value for them. Are "
+                "they misspelt?",
+                stacklevel=2,
             )
+        self._has_ended_an_episode = True
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         self.env.close()

@@ -140,10 +140,11 @@ def test_in_a_new_process_it_drives_a_bare_pettingzoo_env_as_evaluate_does(tmp_p
 def test_a_pettingzoo_env_that_is_never_reset_only_describes_the_spaces():
     env = adapted()
     control = gr.Controller(policy_for(env), env)
-    with pytest.warns(UserWarning, match="got no info"):
-        assert control({"worker_3": np.float32([1, 2])}).keys() == {"worker_3"}
+    assert control({"worker_3": np.float32([1, 2])}, {}).keys() == {"worker_3"}
+    with pytest.raises(TypeError, match="got no info"):
+        control({"worker_3": np.float32([1, 2])})
     env.reset()
-    with pytest.warns(UserWarning, match="Is that the env that you step"):
+    with pytest.raises(ValueError, match="Step the very env that you wrapped"):
         control(dict.fromkeys(env.env.possible_agents, np.float32([1, 2])), {})
     with pytest.raises(TypeError, match="each as an argument"):
         control(Shifts().reset(seed=0))
@@ -156,7 +157,7 @@ def test_it_speaks_a_bare_gymnasium_envs_labels_and_obeys_its_info():
     found = [control(bare.seen, {"action_mask": mask}) for mask in np.eye(3, dtype=int)]
     assert found == [1, 2, 3]
     assert not bare.seeds
-    with pytest.warns(UserWarning, match=r"control\(observation, info\)"):
+    with pytest.raises(TypeError, match=r"control\(observation, info\)"):
         control(bare.seen)
 
 

@@ -105,7 +105,7 @@ def test_two_links_are_transposed_and_none_are_empty(links, expected):
 def test_a_networkx_env_gets_its_own_labels_back():
     graph = nx.Graph([(7, 2), (2, 4)])
     nx.set_node_attributes(graph, {node: float(node) for node in graph}, "x")
-    inner = Fixed(graph, {"action_mask": np.arange(9) != 2})
+    inner = Fixed(graph, {"action_mask": np.isin(range(9), [4, 7])})
     steps = gr.from_gymnasium(inner, spec=PLAIN, action=gr.SelectNode()).rollout(20)
     assert steps[0]["graph", "edge_index"].tolist() == [[0, 1, 1, 2], [1, 2, 0, 1]]
     assert inner.taken == [step["graph", "x"][step["action"]].item() for step in steps]
@@ -119,7 +119,7 @@ def test_a_networkx_env_gets_its_own_labels_back():
 
 def test_a_pyg_env_needs_its_spec():
     data = Data(x=torch.ones(2, 1), edge_index=torch.tensor([[0], [1]]))
-    inner = Fixed(data, observation_space=spaces.Space())
+    inner = Fixed(data, observation_space=spaces.Space(), action_space=spaces.Discrete(2))
     with pytest.raises(ValueError, match="pass spec="):
         gr.from_gymnasium(inner)
     gr.from_gymnasium(inner, spec=PLAIN, action=gr.SelectNode()).rollout(20)

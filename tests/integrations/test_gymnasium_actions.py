@@ -46,12 +46,28 @@ def test_bounded_integers_reach_the_env_as_they_are(space):
     assert set(inner.taken) == {2, 3}
 
 
-@pytest.mark.parametrize("kind", ["space", "networkx"])
-def test_an_action_that_selects_no_node_is_reported_once(kind):
-    env, inner = on_path(kind, 3, spaces.Discrete(4), select_node(kind))
-    with pytest.warns(UserWarning, match=r"actions \[3\] of the env's Discrete\(4\)") as caught:
-        env.rollout(20)
-    assert (len(caught), distinct(inner.taken)) == (1, {0, 1, 2})
+@pytest.mark.parametrize(
+    ("kind", "size", "action", "mask"),
+    [
+        ("space", 4, gr.SelectNode(), None),
+        ("networkx", 4, gr.SelectNode(), [1, 0, 0, 1]),
+        ("space", 4, gr.SelectEdge(), [1, 1, 0, 1]),
+        ("space", 5, MAYBE, None),
+    ],
+)
+def test_an_allowed_action_that_could_never_be_taken_is_refused(kind, size, action, mask):
+    env, inner = on_path(kind, 3, spaces.Discrete(size), action)
+    inner.info = {"action_mask": mask}
+    with pytest.raises(ValueError, match=r"actions \[3\] of the env's Discrete.*optional=True"):
+        env.reset()
+
+
+def test_the_actions_of_nodes_that_have_gone_need_no_mask():
+    env, inner = on_path("space", 3, spaces.Discrete(3), gr.SelectNode())
+    state = env.reset()
+    inner.seen = path_of("space", 2)[0]
+    env.rollout(20, auto_reset=False, tensordict=state)
+    assert distinct(inner.taken[1:]) == {0, 1}
 
 
 @pytest.mark.parametrize(
@@ -158,10 +174,9 @@ def taken(space, action, mask=None):
         (spaces.Discrete(4, start=-1), [0, 1, 0, 1], {0: 0, 2: 2}),
     ],
 )
-def test_the_action_beyond_the_nodes_passes(space, mask, expected, recwarn):
+def test_the_action_beyond_the_nodes_passes(space, mask, expected):
     actions, steps = taken(space, MAYBE, mask)
     assert set(zip(steps["action"].tolist(), actions, strict=True)) == set(expected.items())
-    assert not [warning for warning in recwarn if "select no" in str(warning.message)]
 
 
 @pytest.mark.parametrize(

@@ -113,6 +113,15 @@ def test_an_empty_final_graph_serves_dqn_and_the_reverse_wrapper():
     assert seen["action_mask"].tolist() == [0, 0, 0]
 
 
+@pytest.mark.parametrize("wrap", [gym.wrappers.NormalizeObservation, gym.wrappers.NormalizeReward])
+def test_running_statistics_are_refused_unless_they_are_frozen(wrap):
+    scaled = wrap(Still(np.float32([3, 5]), spaces.Discrete(2), spaces.Box(0, 9, (2,))))
+    with pytest.raises(ValueError, match=f"statistics in {wrap.__name__}"):
+        gr.from_gymnasium(gym.wrappers.TimeLimit(scaled, 9))
+    scaled.update_running_mean = False
+    assert gr.from_gymnasium(scaled).reset()["graph", "x"].tolist() == [[3, 5]]
+
+
 def test_the_env_is_not_asked_for_a_mask_after_a_termination():
     seen, space, _ = path_of("none", 1)
     inner, masks = Still(seen, spaces.Discrete(2), space), [[0, 1]]

@@ -1,5 +1,6 @@
 """Entries of ``info`` as extras."""
 
+import numpy as np
 import pytest
 from gymnasium import spaces
 
@@ -42,6 +43,15 @@ def test_the_last_value_of_an_episode_counts_and_is_logged():
     assert extras(make_env) == {"cost": [5, 5], "won": [1, 1]}
     run = gr.train(make_env, gr.PPO(frames_per_batch=6), frames=6, num_envs=2, best="-cost")
     assert run.metrics["train/cost"] == run.metrics["validation/cost"] == [(6, 5)]
+
+
+@pytest.mark.filterwarnings("ignore:No info of the first episode")
+def test_an_entry_is_nan_until_the_env_reports_it():
+    env = gr.from_gymnasium(Reporting([{}, {"cost": 3}, {"cost": np.nan}]), extras=["cost", "won"])
+    steps = env.rollout(3)["next"]
+    np.testing.assert_array_equal(steps["cost"].ravel(), [np.nan, 3, 3])
+    assert steps["won"].isnan().all()
+    gr.check_env(env, episodes=1)
 
 
 def test_agents_entries_are_averaged():

@@ -32,7 +32,6 @@ def masked(kind, nodes, action_space, mask, place):
     return inner, spec
 
 
-@pytest.mark.filterwarnings("error:The actions")
 @pytest.mark.parametrize(
     ("kind", "place"),
     [
@@ -139,7 +138,9 @@ def test_the_users_function_replaces_the_envs_mask():
     assert taken(inner, 40, mask=lambda *_: None) == {0, 1, 2}
     env = gr.from_gymnasium(inner, action=gr.SelectNode(), mask=as_flags)
     control = gr.Controller(gr.GraphActor(env), env)
-    assert control(inner.seen) == 2
+    assert control(inner.seen, {}) == 2
+    with pytest.raises(TypeError, match="got no info"):
+        control(inner.seen)
     assert control(inner.seen | {"action_mask": []}, {"also": [1]}) == 1
 
 
@@ -168,6 +169,8 @@ def test_a_pettingzoo_function_gets_each_agents_observation_and_info():
     assert env.rollout(9)["agents", "action"].tolist() == [[1, 2]] * 9
     control = gr.Controller(gr.GraphActor(env), env)
     assert control(team.see(), team.each({"shift": 0})) == {"a": 0, "b": 1}
+    with pytest.raises(TypeError, match="got no info"):
+        control(team.see())
 
 
 @pytest.mark.parametrize(

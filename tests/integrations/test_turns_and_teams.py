@@ -5,7 +5,7 @@ import pettingzoo
 import pytest
 from gymnasium import spaces
 from mpe2 import simple_tag_v4
-from pettingzoo import ParallelEnv
+from pettingzoo import AECEnv, ParallelEnv
 from torchrl.envs import ExplorationType, set_exploration_type
 
 import graphrl as gr
@@ -145,7 +145,7 @@ class Bounty(ParallelEnv):
         return {}, {"early": self.posthumous, "late": 2}, {"late": True}, {}, {}
 
 
-def test_a_reward_for_an_agent_that_did_not_act_is_kept_or_warned_of(recwarn):
+def test_a_reward_for_an_agent_that_did_not_act_is_kept_or_refused():
     def returns(posthumous):
         def env():
             return gr.from_pettingzoo(Bounty(posthumous), [])
@@ -153,6 +153,54 @@ def test_a_reward_for_an_agent_that_did_not_act_is_kept_or_warned_of(recwarn):
         return gr.evaluate(gr.RandomPolicy(env()), env, episodes=1).agent_returns["agents"]
 
     assert returns(0) == [1, 5 + 2]
-    assert not [warning for warning in recwarn if "count for nothing" in str(warning.message)]
-    with pytest.warns(UserWarning, match=r"\['early'\] got rewards"):
+    with pytest.raises(ValueError, match=r"\['early'\] got rewards"):
         returns(3)
+
+
+class Auction(AECEnv):
+    """Four bids. Bid n pays the other agent n, and an agent sees nothing before its first turn."""
+
+    possible_agents = ["a", "b"]
+
+    def __init__(self, in_rewards=1, in_last=1):
+        self.in_rewards, self.in_last = in_rewards, in_last
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 9, (1,))
+
+    def action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.agent_selection, self.bids, self.shown = ["a", "b"], "a", 0, {"a": [7]}
+        self.rewards, self._cumulative_rewards, self.terminations, self.truncations = (
+            {"a": 0, "b": 0} for _ in range(4)
+        )
+        self.infos = {"a": {}, "b": {}}
+
+    def observe(self, agent):
+        return np.float32(self.shown[agent])
+
+    def step(self, action):
+        bidder, self.bids = self.agent_selection, self.bids + 1
+        self.agent_selection = other = "ab"[self.bids % 2]
+        self.shown[other] = [self.bids]
+        self.rewards = {bidder: 0, other: self.bids * self.in_rewards}
+        self._cumulative_rewards = {bidder: 0, other: self.bids * self.in_last}
+        self.terminations = dict.fromkeys("ab", self.bids == 4)
+
+
+@pytest.mark.parametrize(("in_rewards", "in_last"), [(1, 1), (1, 0), (0, 1)])
+def test_a_reward_counts_once_whether_rewards_or_last_has_it(in_rewards, in_last):
+    steps = gr.from_pettingzoo(Auction(in_rewards, in_last), []).rollout(9)
+    assert steps["next", "agents", "reward"][..., 0].tolist() == [[0, 1], [2, 0], [0, 3], [4, 0]]
+
+
+def test_rewards_that_last_contradicts_are_refused():
+    with pytest.raises(ValueError, match=r"last\(\) pays 'b' 2.0, and its rewards .* up to 1.0"):
+        gr.from_pettingzoo(Auction(1, 2), []).rollout(9)
+
+
+def test_an_agent_has_zeros_until_the_env_can_observe_for_it():
+    steps = gr.from_pettingzoo(Auction(), []).rollout(2)
+    assert [step["graph", "x"].ravel().tolist() for step in steps] == [[7, 0], [7, 1]]

@@ -28,7 +28,11 @@ def stepping(place, value):
 
 @pytest.mark.parametrize(
     ("place", "value", "what"),
-    [(1, {0: 1.0}, "a reward"), (4, {0: {"action_mask": [1, 0, 0]}}, "an action mask")],
+    [
+        (1, {0: 1.0}, "a reward"),
+        (3, {0: True}, "a truncation"),
+        (4, {0: {"action_mask": [1, 0, 0]}}, "an action mask"),
+    ],
 )
 def test_what_comes_under_an_unknown_name_is_refused(place, value, what):
     with pytest.raises(ValueError, match=f"gave {what} for 0"):

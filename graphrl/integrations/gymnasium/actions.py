@@ -156,7 +156,7 @@ class RowActions(NamedTuple):
         actions: for each row, the env's action.
         legal: for each row, whether that action is in the space and allowed by the mask.
         passing: the env's action for a pass, in a list that is empty if a pass is not allowed.
-        stray: the allowed actions that neither select a row nor pass.
+        stray: the allowed actions that neither select a row nor pass, and may do something else.
     """
 
     actions: Sequence[object] | np.ndarray
@@ -228,6 +228,8 @@ def _by_number(
             f"{numbers.tolist()!r:.60} do not fit the env's {space}. If an action is not a node's "
             "label, pass env_action= and mask=."
         )
+    if mask is None and not first:  # each action had a meaning at first, so rows have gone since
+        stray = stray[:0]
     legal = _look_up(allowed, numbers - start)
     return RowActions(_members(space, numbers), legal, _members(space, passing), stray.tolist())
 

@@ -9,6 +9,7 @@ import gymnasium
 import networkx as nx
 import numpy as np
 from gymnasium import spaces
+from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 from torch_geometric.data import Data, HeteroData
 
 from graphrl.agents.selection import SelectionPart
@@ -39,7 +40,7 @@ from graphrl.integrations.spaces import (
     to_space,
     to_spec,
 )
-from graphrl.integrations.wrapper import Info, Wrapper
+from graphrl.integrations.wrapper import Info, MissingInfo, Wrapper
 from graphrl.specs.actions import PerRow, Selection
 from graphrl.specs.convert import Labels, flatten_graph, read_networkx, to_arrays
 from graphrl.specs.fields import Key, RowType, leaves, nest
@@ -80,7 +81,7 @@ def from_gymnasium(
             space. By default the action follows ``action_space``. An optional selection passes
             with the last allowed action that selects nothing, or with -1 if the space starts there.
         extras: keys of ``info`` to log and evaluate. Each is one number, and its last value in an
-            episode counts.
+            episode counts. An episode without any has NaN.
         graph: a function from the env's observation, such as an adjacency matrix, to a graph that
             fits ``spec``: a dict of arrays, a PyG graph or a NetworkX graph.
         mask: for a mask in another place or form, a function from the observation and ``info`` to
@@ -108,6 +109,7 @@ def from_gymnasium(
     refuse_old_gym(env.action_space)
     if isinstance(env, gymnasium.vector.VectorEnv):
         raise TypeError("Expected one env, got a vector env. gr.train and gr.vectorize batch it.")
+    _refuse_running_statistics(env)
     if graph is not None and spec is None:
         raise ValueError("graph= is a function of the observation, and needs spec= beside it.")
     if env_action is not None and action is None:
@@ -116,6 +118,17 @@ def from_gymnasium(
     if action is None:
         action = to_spec(env.action_space, action=True)
     return GymnasiumAdapter(env, reader, action, extras, mask, env_action, legal)
+
+
+def _refuse_running_statistics(env: gymnasium.Env[Any, Any]) -> None:
+    while isinstance(env, gymnasium.Wrapper):
+        if isinstance(env, NormalizeObservation | NormalizeReward) and env.update_running_mean:
+            raise ValueError(
+                f"Each copy of the env would have its own statistics in {type(env).__name__}, and "
+                "a run stores none of them. Leave the wrapper out, as gr.train scales the "
+                "features, or give it fixed statistics and set update_running_mean = False."
+            )
+        env = env.env
 
 
 class ObservedGraph(NamedTuple):
@@ -271,7 +284,7 @@ class GymnasiumAdapter(Wrapper):
         return Outcome(reward, bool(terminated), bool(truncated))
 
     def read_bare(self, step: BareStep, hidden: Collection[str]) -> Observation:
-        self._latest = step._replace(terminated=False)
+        self._latest = step._replace(terminated=False, truncated=False)
         return self._observation(hidden)
 
     def bare_action(self, action: object) -> object:
@@ -301,8 +314,6 @@ class GymnasiumAdapter(Wrapper):
         graph, mask, texts, labels = self._reader(seen, hidden)
         # Nobody acts after a termination, and many envs have no proper mask for that state.
         mask = None if terminated else self._read_mask(mask)
-        if self._latest.info is None and mask is None:
-            self._ask_for_info()
         schema = self._observed_schema.without(hidden)
         if self._selections:
             graph = to_arrays(schema, nest(graph))
@@ -323,12 +334,15 @@ class GymnasiumAdapter(Wrapper):
         return Observation(nest(graph), action_mask=nest(tables), extras=extras)
 
     def _read_mask(self, in_observation: object) -> object:
+        info = self._latest.info
         if self._users_mask is not None:
-            return self._users_mask(self._latest.seen, self._latest.info or {})
-        mask = find_mask(self._latest.info) if in_observation is None else in_observation
+            return self._users_mask(self._latest.seen, MissingInfo() if info is None else info)
+        mask = find_mask(info) if in_observation is None else in_observation
         if mask is None:
             method = mask_method(self.env)
             mask = method() if callable(method) else method
+        if mask is None and info is None and (self._selections or self._mask_spaces):
+            MissingInfo.refuse()
         has_standard_mask = isinstance(self._space, ArraySpace | spaces.Dict | spaces.Tuple)
         if mask is not None and not has_standard_mask:
             why = f"The action_space {self._space} has no standard mask"
@@ -345,13 +359,13 @@ class GymnasiumAdapter(Wrapper):
     ) -> None:
         """Write the legal rows to the selection's field. If the user's graph has it, both count."""
         field = part.mask_field
-        if rows.stray and not self._latest.terminated:
-            self._warn_once(
-                "strays",
+        if rows.stray and not (self._latest.terminated or self._latest.truncated):
+            raise ValueError(
                 f"The actions {rows.stray[:20]} of the env's {self._space} select no {part.noun} "
-                "of its graph, so they are never taken. If they are padding, mask them. If one "
-                "means 'stop' or 'pass', give the selection optional=True. If NetworkX labels the "
-                "nodes with ints, the action for a node is its label.",
+                "of its graph, so they could never be taken. If one means 'stop' or 'pass', give "
+                "the selection optional=True. If they are padding, rule them out, as with "
+                "mask=lambda observation, info: np.arange(actions) < rows. If NetworkX labels the "
+                "nodes with ints, the action for a node is its label."
             )
         if field is not None and sum(p.mask_field is field for p in self._selections) == 1:
             graph[field.key] = graph.get(field.key, True) & rows.legal.reshape(-1, *field.shape)

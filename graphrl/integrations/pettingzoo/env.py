@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import warnings
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import gymnasium
@@ -11,6 +12,7 @@ from gymnasium import spaces
 from pettingzoo import AECEnv
 
 from graphrl.envs.adapter import BareStep
+from graphrl.envs.declaration import read_reward
 from graphrl.envs.graph_env import GraphEnv
 from graphrl.envs.protocol import Agents, Observation, Outcome
 from graphrl.integrations.masks import find_mask, mask_method, read_mask
@@ -25,8 +27,8 @@ from graphrl.integrations.pettingzoo.observations import (
     PettingZooEnv,
     SpaceGraph,
 )
-from graphrl.integrations.spaces import filler, to_env, to_spec
-from graphrl.integrations.wrapper import Info, Wrapper
+from graphrl.integrations.spaces import categories, filler, leaf_spaces, to_env, to_spec
+from graphrl.integrations.wrapper import Info, MissingInfo, Wrapper
 from graphrl.specs.graph import BaseGraphSpec, HeteroGraphSpec
 from graphrl.specs.leaves import AgentId
 
@@ -68,7 +70,7 @@ def from_pettingzoo(
         node: instead of ``edges``, for an env whose ``state_space``, or else each observation
             space, is a ``spaces.Graph``: a function from an agent and its observation to its row.
         extras: keys of the agents' ``info`` to log and evaluate. Each is one number. An episode's
-            value is the mean over the agents of the last that each reported.
+            value is the mean over the agents of the last that each reported, or else NaN.
         groups: the agents of each group, which share a policy. By default, agents with equal spaces
             form a group: ``"agents"`` if there is one, else named after the agents
             (``"adversary"`` for ``adversary_0``).
@@ -183,7 +185,7 @@ class PettingZooAdapter(Wrapper):
         return self._observation(list(self._seen), self._masks(acting))
 
     def _begin(self, seen: Observations, alive: Sequence[AgentId]) -> None:
-        self._alive, self._owed = list(alive), {}
+        self._alive = list(alive)
         self._keep(seen, alive)
         self._note_infos()
 
@@ -278,10 +280,9 @@ class PettingZooAdapter(Wrapper):
             return Outcome(earned, truncated=self._by_group(cut))
         self._warn_of_missing_extras()
         if unpaid := [agent for agent in owed if owed[agent]]:
-            self._warn_once(
-                "rewards",
-                f"{unpaid[:5]} got rewards while they were not in the env, and did not come back, "
-                "so those count for nothing. Reward an agent by the step that ends it.",
+            raise ValueError(
+                f"{unpaid[:5]} got rewards while they were not in the env, and did not act again, "
+                "so no action earned those. Reward an agent at the latest on the step that ends it."
             )
         return Outcome(earned, terminated=not cut, truncated=bool(cut))
 
@@ -291,6 +292,7 @@ class ParallelAdapter(PettingZooAdapter):
 
     def new_episode(self) -> None:
         seen, self._infos = self._first_observation()
+        self._owed = {}
         self._begin(seen, self.env.agents)
 
     def act(self, action: GroupActions) -> Outcome:
@@ -302,6 +304,11 @@ class ParallelAdapter(PettingZooAdapter):
                 raise ValueError(
                     f"step() must return its {name} as a dict by agent: {value!r:.60}."
                 )
+        for what, flags in (("a termination", terminated), ("a truncation", truncated)):
+            # Beside the agents' own flags, one such as RLlib's "__all__" only repeats them.
+            ended = [agent for agent in flags if flags[agent]]
+            if ended and self.members.group.keys().isdisjoint(ended):
+                raise self._unknown_agent(ended[0], what)
         cut = [a for a in self._alive if truncated.get(a) and not terminated.get(a)]
         alive = [a for a in self.env.agents if not (terminated.get(a) or truncated.get(a))]
         self._keep(seen, alive + cut)
@@ -322,33 +329,46 @@ class ParallelAdapter(PettingZooAdapter):
         cut = [a for a in before if truncated.get(a) and not terminated.get(a)]
         ended = {a for a in seen if terminated.get(a) or truncated.get(a)}
         if ignored := seen.keys() - {*present, *before, *ended}:
-            warnings.warn(
-                f"{list(ignored)[:5]} have observations, but get no action, as the wrapped env's "
-                "agents lacks them. Is that the env that you step?",
-                stacklevel=3,
+            raise ValueError(
+                f"{list(ignored)[:5]} have observations, but the wrapped env's agents lacks them. "
+                "Step the very env that you wrapped. If they are not to act, leave them out."
             )
         self._keep(seen, alive + cut)
         self._infos, self._alive = step.info or {}, alive
+        if step.info is None:
+            self._infos = {agent: MissingInfo() for agent in alive if self._takes_mask(agent)}
         masks = self._masks(alive)
-        if step.info is None and all(mask is None for mask in masks.values()):
-            self._ask_for_info()
         return self._observation(alive, masks, hidden)
+
+    def _takes_mask(self, agent: AgentId) -> bool:
+        parts = leaf_spaces(self.members.spaces[agent].action)
+        return any(categories(space) is not None for _, space in parts)
 
 
 class TurnsAdapter(PettingZooAdapter):
-    """For an AEC env, whose agents take turns. Each turn is one step."""
+    """For an AEC env, whose agents take turns. Each turn is one step.
+
+    ``rewards`` says on which step a reward comes, and ``last()`` what an agent has earned since it
+    acted. Some envs fill in only one of the two.
+    """
+
+    _earned: dict[AgentId, float]
+    """By agent, what has been counted since its last action."""
 
     def new_episode(self) -> None:
         self._reset_inner()
-        self._infos = dict(self.env.infos)
+        self._infos, self._owed, self._earned = dict(self.env.infos), {}, {}
         self._dismiss_ended()
         self._seen, self._turn = {}, [self.env.agent_selection]
         self._begin(self._look(self._living()), self._living())
 
     def act(self, action: GroupActions) -> Outcome:
         env = self.env
+        self._earned.pop(env.agent_selection, None)
         env.step(self.bare_action(action))
         rewards, self._infos = dict(env.rewards), dict(env.infos)
+        for agent, reward in rewards.items():
+            self._earned[agent] = self._earned.get(agent, 0.0) + read_reward(reward)
         cut = [a for a in self._alive if env.truncations.get(a) and not env.terminations.get(a)]
         last_seen = self._look(cut)  # while the env still knows them
         self._dismiss_ended()
@@ -359,6 +379,24 @@ class TurnsAdapter(PettingZooAdapter):
         self._keep(last_seen | self._look(alive), alive + cut)
         return self._outcome(rewards, alive, cut)
 
+    def _settle(self) -> None:
+        """Pay what only ``last()`` has, to the agent whose turn it is and those that have ended."""
+        env = self.env
+        for agent, total in getattr(env, "_cumulative_rewards", {}).items():
+            if agent != env.agent_selection and not self._has_ended(agent):
+                continue
+            total, counted = read_reward(total), self._earned.get(agent, 0.0)
+            if not total or math.isclose(total, counted, rel_tol=1e-4, abs_tol=1e-4):
+                continue
+            if counted:
+                raise ValueError(
+                    f"last() pays {agent!r} {total}, and its rewards since its last action add up "
+                    f"to {counted}. In step(), set the acting agent's _cumulative_rewards to 0, "
+                    "write all rewards anew, and call _accumulate_rewards()."
+                )
+            self._owed[agent] = self._owed.get(agent, 0.0) + total
+            self._earned[agent] = total
+
     def _has_ended(self, agent: AgentId) -> bool:
         return bool(self.env.terminations.get(agent) or self.env.truncations.get(agent))
 
@@ -367,16 +405,22 @@ class TurnsAdapter(PettingZooAdapter):
 
     def _dismiss_ended(self) -> None:
         """An agent that has ended gets a last turn, without an action, in which it leaves."""
+        self._settle()
         for _ in range(len(self.env.agents)):
             if self._living() and self._has_ended(self.env.agent_selection):
                 self.env.step(None)
+                self._settle()
 
     def _look(self, agents: Collection[AgentId]) -> Observations:
         """An env may give a waiting agent no observation. It then keeps its last, or has zeros."""
-        seen = {}
+        seen: Observations = {}
         for agent in agents:
-            seen[agent] = self.env.observe(agent)
-            if seen[agent] is None and agent != self.env.agent_selection:
+            if agent == self.env.agent_selection:
+                seen[agent] = self.env.observe(agent)
+                continue
+            with suppress(LookupError):  # PettingZoo's own loop never asks for a waiting agent's
+                seen[agent] = self.env.observe(agent)
+            if seen.get(agent) is None:
                 seen[agent] = self._seen.get(agent, filler(self.members.spaces[agent].observation))
         return seen
 
