@@ -207,7 +207,7 @@ class Learner(nn.Module, abc.ABC):
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         loss = self.peers.average_gradients(weights, loss)
         grads = [weight.grad for weight in weights if weight.grad is not None]
-        norm = nn.utils.get_total_norm(grads, foreach=True).to(loss.device)
+        norm = nn.utils.get_total_norm(grads).to(loss.device)
         value, size = torch.stack([loss.detach().reshape(()), norm]).tolist()
         if not math.isfinite(value + size):
             raise FloatingPointError(
@@ -216,7 +216,7 @@ class Learner(nn.Module, abc.ABC):
                 "features, or lower lr."
             )
         if size > (limit := self.algorithm.max_grad_norm) > 0:
-            nn.utils.clip_grads_with_norm_(weights, limit, norm, foreach=True)
+            nn.utils.clip_grads_with_norm_(weights, limit, norm)
         optimizer.step()
         self._has_descended = True
         self.report(grad_norm=norm)
