@@ -122,25 +122,29 @@ class LikelihoodLearner(Learner):
         """``counts`` has the agents of each group here, and ``means`` those of a mean learner."""
         total = torch.zeros((), device=minibatch["done"].device, requires_grad=True)
         flat = FlatSteps(minibatch)
-        for number in counts.nonzero()[0].tolist():
-            total = total + float(counts[number] / means[number]) * self._loss(flat, number)
+        for number in means.nonzero()[0].tolist():
+            if counts[number]:
+                terms = self._terms(flat, number, float(means[number]))
+            else:  # these count in the mean that is logged, as they do in the mean gradient
+                names = ("loss", "entropy") if self._entropy_coeff else ("loss",)
+                terms = dict.fromkeys(names, total.new_zeros(()))
+            self.report(self.groups[number], **terms)
+            total = total + terms["loss"] - self._entropy_coeff * terms.get("entropy", 0)
         if means.any():
             self.descend(total)
 
-    def _loss(self, flat: FlatSteps, number: int) -> Tensor:
+    def _terms(self, flat: FlatSteps, number: int, count: float) -> dict[str, Tensor]:
+        """A group's loss, and its entropy if that has a weight, as sums over ``count``."""
         group = self.groups[number]
         weights = self._weights(flat.steps, number)[group.is_present(flat.steps)]
         counted = ~weights.isnan()
-        shares = counted / counted.sum()
+        shares = counted / count
         distribution = distribution_of(self._actors[number], flat, group)
         likelihood = distribution.fit if self._least_squares else distribution.log_prob
         loss = -(shares * weights.nan_to_num() * likelihood(flat.steps[group.key("action")])).sum()
-        self.report(group, loss=loss)
         if not self._entropy_coeff:
-            return loss
-        entropy = (shares * distribution.entropy()).sum()
-        self.report(group, entropy=entropy)
-        return loss - self._entropy_coeff * entropy
+            return {"loss": loss}
+        return {"loss": loss, "entropy": (shares * distribution.entropy()).sum()}
 
 
 @dataclass(frozen=True, kw_only=True)
