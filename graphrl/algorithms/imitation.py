@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
@@ -19,6 +20,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from graphrl.agents.as_json import require_fit
 from graphrl.agents.core import ActionPart, AgentGroup, AgentRows, choose_parts, first_true
+from graphrl.agents.schema import EnvSchema
 from graphrl.algorithms.base import NOT_PADDING, Learner
 from graphrl.algorithms.reinforce import LikelihoodAlgorithm, LikelihoodLearner
 from graphrl.errors import InputError
@@ -37,6 +39,7 @@ from graphrl.storage.rollouts import load_rollout
 from graphrl.storage.step_table import StepTable, time_axis
 
 _MARGIN = 0.01
+_STEPS_CHECKED_AT_ONCE = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -201,26 +204,34 @@ class Expert(TensorDictModuleBase):
     def label(self, batch: TensorDictBase) -> TensorDictBase:
         """``batch`` with the expert's actions, which get the checks that an env would make."""
         steps = self(batch.exclude("next").reshape(-1))
-        graphs = self._schema.read_graphs(steps)
-        for group in self._groups:
-            choose_parts(AgentRows.from_steps(steps, graphs, group), partial(_checked_part, steps))
+        _check_actions(steps, self._schema, self._groups, "the expert")
         return steps.reshape(batch.shape)
 
 
-def _checked_part(steps: TensorDictBase, part: ActionPart, agents: AgentRows) -> Tensor:
-    """The expert's value for one part, which is also written back in the env's form."""
+def _check_actions(
+    steps: TensorDictBase, schema: EnvSchema, groups: Sequence[AgentGroup], source: str
+) -> None:
+    graphs, check = schema.read_graphs(steps), partial(_checked_part, steps, source)
+    for group in groups:
+        choose_parts(AgentRows.from_steps(steps, graphs, group), check)
+
+
+def _checked_part(
+    steps: TensorDictBase, source: str, part: ActionPart, agents: AgentRows
+) -> Tensor:
+    """The value of one part, which is also written back in the env's form."""
     key = agents.group.key("action", *part.path)
     if steps[key].is_floating_point() and not part.spec.dtype.is_floating_point:
-        raise InputError(f"The expert's {key!r} must have dtype {part.spec.dtype}.")
+        raise InputError(f"The {key!r} from {source} must have dtype {part.spec.dtype}.")
     try:
         steps[key] = part.conform(steps[key], tuple(agents.shape))
         value = part.take(agents, steps[key])
     except ValueError as error:
-        raise InputError(f"The expert's {key!r} does not fit: {error}") from None
+        raise InputError(f"The {key!r} from {source} does not fit: {error}") from None
     illegal = agents.acts & ~(part.is_legal(agents, value) | part.is_skipped(agents))
     if illegal.any():
         who = agents.name(first_true(illegal))
-        raise InputError(f"{who} got an illegal {part.label!r} from the expert.")
+        raise InputError(f"{who} got an illegal {part.label!r} from {source}.")
     return value
 
 
@@ -273,6 +284,22 @@ class Recording:
             self._length = len(index) / len(rows)
         kept = steps.select(*keys).set("done", torch.zeros(*steps.shape, 1, dtype=torch.bool))
         self._table = StepTable.of(kept)
+        for places in index.split(_STEPS_CHECKED_AT_ONCE):
+            if self._fault_in(places, networks) is None:
+                continue
+            for place in places:
+                if (fault := self._fault_in(place, networks)) is not None:
+                    step = list(map(int, np.unravel_index(int(place), steps.shape)))
+                    raise InputError(f"Step {step} of {path} cannot be imitated. {fault}")
+
+    def _fault_in(self, places: Tensor, networks: Networks) -> ValueError | None:
+        """What the env would say to the steps at these flat places."""
+        steps = self._table.rows(places.reshape(-1)).steps(tuple(places.shape))
+        try:
+            _check_actions(steps, networks.env_schema, networks.groups, "the recording")
+        except ValueError as error:
+            return error
+        return None
 
     def draw(self, frames: int) -> TensorDictBase:
         """``[rows, time]`` steps, of which about ``frames`` are real."""

@@ -211,6 +211,25 @@ def test_a_wrong_source_is_named(settings, message):
         gr.train(puzzles.PickNode, gr.Imitation(frames_per_batch=16, **settings), frames=1, **TINY)
 
 
+@pytest.mark.parametrize(
+    ("env", "expert", "key", "value"),
+    [
+        (puzzles.PickNode, best_node, "action", 99),
+        (puzzles.Visitors, own_bit, ("agents", "action"), 2),
+        (puzzles.Aim, lambda s: s.set("action", torch.zeros(*s.shape, 1)), "action", torch.nan),
+    ],
+)
+def test_an_illegal_action_in_a_file_is_found_before_training(env, expert, key, value, tmp_path):
+    vector = gr.vectorize(env, 3)
+    vector.set_seed(0)
+    steps = vector.rollout(4, lambda td: expert(td), break_when_any_done=False)
+    steps[key][2, 1] = value
+    gr.save_rollout(tmp_path / "faulty", steps, vector)
+    with pytest.raises(ValueError, match=r"Step \[2, 1\] of .*faulty .* illegal 'action'"):
+        gr.train(env, Imitation(rollout=tmp_path / "faulty"), frames=1, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
 def test_a_source_that_does_not_fit_is_refused_before_anything_is_written(tmp_path):
     file = record(tmp_path / "steps", puzzles.PickNode, best_node)
     recurrent = gr.GraphActor(puzzles.Paint(), memory=True)
