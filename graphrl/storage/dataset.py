@@ -22,7 +22,7 @@ from graphrl.ragged.tensor import Ragged, store_and_index, wrap
 from graphrl.specs.fields import Owner
 from graphrl.storage.files import StrPath
 from graphrl.storage.rollouts import Rollout, load_rollout
-from graphrl.storage.step_table import time_axis
+from graphrl.storage.step_table import moved, time_axis
 
 
 class RolloutDataset(Dataset):
@@ -67,7 +67,7 @@ class RolloutDataset(Dataset):
             raise ValueError("Pass the env too: its specs say which entries point at rows.")
         else:
             env_schema = EnvSchema.of(env)
-            steps = Packer(env_schema.graph, env_schema.key).pack_steps(rollout).cpu()
+            steps = moved(Packer(env_schema.graph, env_schema.key).pack_steps(rollout), "cpu")
         if not steps.ndim or "next" not in steps or not 0 <= gamma <= 1:
             raise ValueError("Expected steps with a time axis and 'next', and gamma from 0 to 1.")
         self._schema, self._count, self._gamma = env_schema.graph, steps.batch_size.numel(), gamma

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import secrets
 import shutil
 import zlib
 from collections.abc import Iterator, Mapping
@@ -30,7 +31,8 @@ def replacing(path: Path) -> Iterator[Path]:
     A link is followed, and the file keeps its permissions.
     """
     path = path.resolve()
-    scratch = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    # Not the process id, which threads have in common, and often containers too.
+    scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     try:
         yield scratch
         with scratch.open("rb+") as file:

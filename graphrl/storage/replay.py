@@ -27,7 +27,7 @@ from graphrl.specs.graph import BaseGraphSpec, find_graph_spec, schema_of
 from graphrl.storage.files import StrPath, malformed, read_file, write_file
 from graphrl.storage.migrations import upgrade_buffer, upgrade_pickled_storage
 from graphrl.storage.pool import Allocator, Pool
-from graphrl.storage.step_table import StepTable, dump_table, load_table, time_axis
+from graphrl.storage.step_table import StepTable, dump_table, load_table, moved, time_axis
 
 _FILE = "steps.safetensors"
 # A write looks for equal elements among the latest steps: as many as the write before it had,
@@ -77,7 +77,8 @@ class GraphStorage(LazyStackStorage):
         if isinstance(spec, Composite) and not isinstance(spec, BaseGraphSpec):
             key, spec = find_graph_spec(spec)
         self._packer = None if spec is None else Packer(schema_of(spec), key)
-        self._allocate = Allocator(self.device, None if scratch_dir is None else Path(scratch_dir))
+        folder = None if scratch_dir is None else Path(scratch_dir).expanduser()
+        self._allocate = Allocator(self.device, folder)
         self._empty()
 
     def _empty(self) -> None:
@@ -207,7 +208,7 @@ class GraphStorage(LazyStackStorage):
                 f"GraphStorage holds single steps: expected batch size {list(batch_size)}, got "
                 f"{list(data.batch_size)}. Pass steps.reshape(-1)."
             )
-        return StepTable.of(self._pack(data).to(self.device))
+        return StepTable.of(moved(self._pack(data), self.device))
 
     def _pack(self, steps: TensorDictBase) -> TensorDictBase:
         """Dense steps with ``Ragged`` graph fields. They may be ``steps`` themselves."""
@@ -315,12 +316,13 @@ class GraphStorage(LazyStackStorage):
 
     def dumps(self, path: StrPath) -> None:
         """Save to the folder ``path``. An interrupted save leaves the previous one whole."""
-        Path(path).mkdir(parents=True, exist_ok=True)
-        write_file(Path(path, _FILE), "buffer", **self.state_dict(clone=False))
+        folder = Path(path).expanduser()
+        folder.mkdir(parents=True, exist_ok=True)
+        write_file(folder / _FILE, "buffer", **self.state_dict(clone=False))
 
     def loads(self, path: StrPath) -> None:
         """Replace the steps by those saved in ``path``, from a storage of the same size."""
-        header, tensors = read_file(Path(path, _FILE), "buffer", mapped=True)
+        header, tensors = read_file(Path(path, _FILE).expanduser(), "buffer", mapped=True)
         self.load_state_dict({"header": header, "tensors": tensors})
 
 

@@ -16,7 +16,14 @@ from graphrl.batching.packer import Packer
 from graphrl.specs.graph import BaseGraphSpec
 from graphrl.storage.files import StrPath, malformed, read_file, write_file
 from graphrl.storage.migrations import upgrade_pickled_rollout, upgrade_rollout
-from graphrl.storage.step_table import StepTable, concatenate, dump_table, load_table, time_axis
+from graphrl.storage.step_table import (
+    StepTable,
+    concatenate,
+    dump_table,
+    load_table,
+    moved,
+    time_axis,
+)
 
 
 @dataclass(eq=False)
@@ -68,10 +75,11 @@ def save_rollout(
         >>> gr.save_rollout("cover.safetensors", env.rollout(3), env)
         >>> gr.save_rollout("cover.safetensors", env.rollout(2), env, append=True)  # now [4, 5]
     """
-    path, env_schema = Path(path), EnvSchema.of(env)
+    path, env_schema = Path(path).expanduser(), EnvSchema.of(env)
     if not steps.ndim:
         raise ValueError("A rollout needs a time axis. Stack the steps, or unsqueeze this one.")
-    packed = Packer(env_schema.graph, env_schema.key).pack_steps(steps).cpu()
+    packed = Packer(env_schema.graph, env_schema.key).pack_steps(steps)
+    packed = moved(packed, "cpu")
     target = path.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     if not append:
@@ -128,7 +136,7 @@ def load_rollout(path: StrPath) -> Rollout:
         >>> gr.load_rollout("cover.safetensors").steps.batch_size
         torch.Size([4, 3])
     """
-    return _read(Path(path), mapped=True)
+    return _read(Path(path).expanduser(), mapped=True)
 
 
 def _read(path: Path, *, mapped: bool) -> Rollout:

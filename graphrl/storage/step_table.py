@@ -118,6 +118,11 @@ def time_axis(steps: TensorDictBase) -> int:
     return steps.names.index("time") if "time" in steps.names else steps.ndim - 1
 
 
+def moved(steps: TensorDictBase, device: torch.device | str) -> TensorDictBase:
+    """By default ``to`` waits for the current GPU only, which may not be that of the steps."""
+    return steps.to(device, non_blocking=False)
+
+
 def concatenate(pieces: Sequence[TensorDictBase], dim: int) -> TensorDict:
     """``torch.cat`` for packed steps. TensorDict's own fails on some stacks of Python objects."""
     tables, places, count = [StepTable.of(piece) for piece in pieces], [], 0

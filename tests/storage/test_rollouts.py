@@ -475,3 +475,28 @@ def test_a_run_resumes_and_loads_without_keeping_its_checkpoint_mapped(windows, 
     held = gr.load_run(tmp_path, checkpoint="last")
     resumed = gr.train(three_steps, algorithm, frames=16, resume=True, **options)
     assert (held.frames, resumed.frames) == (8, 16)
+
+
+def test_a_tilde_means_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    env, steps = recorded(Drift, steps=2)
+    for _ in range(2):
+        gr.save_rollout("~/data/steps", steps, env, append=True)
+    assert gr.load_rollout("~/data/steps").steps.shape == (2, 4)
+    assert len(gr.RolloutDataset("~/data/steps")) == 8
+    saved, loaded = gr.GraphStorage(8, scratch_dir="~/scratch"), gr.GraphStorage(8)
+    ReplayBuffer(storage=saved).extend(steps.reshape(-1))
+    saved.dumps("~/buffer")
+    loaded.loads("~/buffer")
+    assert len(loaded) == 4
+    folders = {path.relative_to(tmp_path).as_posix() for path in tmp_path.glob("*/*")}
+    assert folders == {"home/data", "home/scratch", "home/buffer"}
+
+
+def test_a_write_that_fails_does_not_harm_another_to_the_same_file(tmp_path):
+    with files.replacing(tmp_path / "file") as first:
+        first.write_text("whole")
+        with pytest.raises(ZeroDivisionError), files.replacing(tmp_path / "file") as second:
+            second.write_text(f"half {1 / 0}")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["whole"]
