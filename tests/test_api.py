@@ -6,13 +6,16 @@ from that, and then CHANGELOG.md gives the upgrade step.
 
 import ast
 import importlib
+import importlib.metadata
 import inspect
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 import torch
+from packaging.requirements import Requirement
 
 import graphrl as gr
 from graphrl import tasks
@@ -103,6 +106,7 @@ PRIVATE = {
     "torch.autograd:forward_ad": ["_current_level"],
     "torch.distributed:ProcessGroupGloo": ["_Options"],
 }
+GLOO = ["_devices", "_timeout"]
 PYG = ["_slice_dict", "_inc_dict", "_num_graphs", "_num_nodes", "_key"]
 OF_MODULES = ["_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"]
 OF_MODULES += ["_compiled_call_impl", "_modules", "_parameters", "_buffers"]
@@ -123,7 +127,7 @@ def test_a_module_has_the_private_names_that_we_read():
 
 def test_gloos_options_have_the_private_names_that_we_set():
     options = torch.distributed.ProcessGroupGloo._Options()
-    assert [name for name in ("_devices", "_timeout") if not hasattr(options, name)] == []
+    assert [name for name in GLOO if not hasattr(options, name)] == []
 
 
 def test_pygs_own_batch_has_the_private_names_that_ours_sets():
@@ -133,19 +137,35 @@ def test_pygs_own_batch_has_the_private_names_that_ours_sets():
     assert [n for n in PYG if not (hasattr(batch, n) or hasattr(batch["a"], n))] == []
 
 
-def test_no_other_private_name_of_a_dependency_is_read():
+def test_no_other_private_name_of_a_dependency_is_read_or_set():
     nodes = [
         n for f in (ROOT / "graphrl").rglob("*.py") for n in ast.walk(ast.parse(f.read_text()))
     ]
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
-    ours = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
+    stored = [node for node in attributes if isinstance(node.ctx, ast.Store)]
+    ours = {node.attr for node in stored if ast.unparse(node.value) in ("self", "cls")}
     ours |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
     ours |= {node.id for node in nodes if isinstance(node, ast.Name)}
-    read = {node.attr for node in attributes if node.attr[0] == "_" and node.attr[1] != "_"}
-    assert read - ours <= {
+    used = {node.attr for node in attributes if node.attr[0] == "_" and node.attr[1] != "_"}
+    assert used - ours <= {
         "_exit",
         "_replace",  # of a NamedTuple
+        *GLOO,
         *OF_MODULES,
         *PYG,
         *(name for names in PRIVATE.values() for name in names),
     }
+    imports = [node for node in nodes if isinstance(node, ast.ImportFrom)]
+    imported = {f"{node.module}.{name.name}" for node in imports for name in node.names}
+    private = {name for name in imported if "._" in name and not name.startswith("graphrl")}
+    assert private <= {place.partition(":")[0] for place in PRIVATE}
+
+
+def test_ray_is_held_to_the_release_whose_private_names_were_tested():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    allowed, installed = Requirement(extras["ray"][0]).specifier, importlib.metadata.version("ray")
+    major, minor, _ = installed.split(".")
+    assert installed in allowed
+    assert f"{major}.{int(minor) + 1}" not in allowed
