@@ -7,7 +7,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -26,6 +26,7 @@ from graphrl.runs.train_config import TrainConfig
 from graphrl.storage.step_table import concatenate
 from graphrl.training.episodes import collect_episodes, join_episodes
 from graphrl.training.processes import Pool, ProcessPool
+from graphrl.training.sharing import InstanceShare
 
 Collect = Callable[[], TensorDictBase]
 
@@ -39,15 +40,18 @@ class BatchPlan:
         copies: the algorithm's ``episodes_per_instance``. With 0 a batch is ``[envs, time]``, and
             otherwise it holds whole episodes.
         instances: what the episodes start from, unless the env makes them up.
+        share: which of them are this process's.
     """
 
     frames: int
     copies: int
     instances: InstanceSource | None
+    share: InstanceShare
 
     @classmethod
-    def of(cls, config: TrainConfig, frames: int) -> BatchPlan:
-        return cls(frames, config.algorithm.episodes_per_instance, config.source("instances"))
+    def of(cls, config: TrainConfig, frames: int, share: InstanceShare | None = None) -> BatchPlan:
+        copies, instances = config.algorithm.episodes_per_instance, config.source("instances")
+        return cls(frames, copies, instances, share or InstanceShare(config.seed))
 
 
 @contextmanager
@@ -59,43 +63,52 @@ def local_collector(
     device: torch.device | str,
 ) -> Iterator[Collect]:
     """Yields a function that returns the next batch. The policy is on ``device``."""
-    stream = None if plan.instances is None else plan.instances.stream(seed)
+    stream = None if plan.instances is None else plan.share.stream(plan.instances, seed)
     if stream is not None and not plan.copies:
         give_in_turn(env, stream)
     env = with_init(env, policy.in_keys)
     env.set_seed(seed)
-    if plan.copies:
-        yield partial(collect_episodes, env, policy, plan.frames, plan.copies, stream)
-        return
-    home = env.device or torch.device("cpu")
-    devices = {"policy_device": device, "env_device": home, "storing_device": home}
-    collector = Collector(
-        env,
-        policy,
-        frames_per_batch=math.ceil(plan.frames / env.numel()) * env.numel(),
-        track_traj_ids=False,
-        auto_register_policy_transforms=False,
-        trust_policy=True,
-        **({} if device == home else devices),
-    )
-    try:
-        yield iter(collector).__next__
-    finally:
-        collector.shutdown(close_env=False)
+    device, home = torch.device(device), env.device or torch.device("cpu")
+    # TorchRL and tensordict download without blocking, and then wait for the current device only.
+    with torch.accelerator.device_index((home if device.type == "cpu" else device).index):
+        if plan.copies:
+            yield partial(collect_episodes, env, policy, plan.frames, plan.copies, stream)
+            return
+        devices = {"policy_device": device, "env_device": home, "storing_device": home}
+        collector = Collector(
+            env,
+            policy,
+            frames_per_batch=math.ceil(plan.frames / env.numel()) * env.numel(),
+            track_traj_ids=False,
+            auto_register_policy_transforms=False,
+            trust_policy=True,
+            **({} if device == home else devices),
+        )
+        try:
+            yield iter(collector).__next__
+        finally:
+            collector.shutdown(close_env=False)
 
 
 @contextmanager
 def worker_collector(
-    config: TrainConfig, policy: TensorDictModuleBase, frames: int, seed: int, workers: int
+    config: TrainConfig,
+    policy: TensorDictModuleBase,
+    frames: int,
+    seed: int,
+    workers: int,
+    share: InstanceShare | None = None,
 ) -> Iterator[Collect]:
     """As :func:`local_collector`, with the envs shared out. Each batch uses the current weights."""
-    plan = BatchPlan.of(config, math.ceil(frames / workers))
+    plan = BatchPlan.of(config, math.ceil(frames / workers), share)
     num_envs = math.ceil(config.num_envs / workers)
     make_env = partial(vectorize, config.env, num_envs, checks=config.checks)
-    job = partial(_start_worker, make_env, copy.deepcopy(policy).cpu(), plan)
-    jobs = [partial(job, worker_seed) for worker_seed in spawn_seeds(seed, workers)]
+    job = partial(_start_worker, make_env, copy.deepcopy(policy).cpu())
+    plans = [replace(plan, share=part) for part in plan.share.split(workers)]
+    jobs = [partial(job, *pair) for pair in zip(plans, spawn_seeds(seed, workers), strict=True)]
     with ExitStack() as cleanup:
-        pool: Pool[TensorDictBase]
+        cleanup.enter_context(torch.accelerator.device_index(torch.device(config.device).index))
+        pool: Pool[tuple[TensorDictBase, int]]
         if config.backend == "ray":
             from graphrl.training.ray import ray_pool
 
@@ -106,7 +119,9 @@ def worker_collector(
 
         def collect() -> TensorDictBase:
             pool.send({name: weight.cpu() for name, weight in policy.state_dict().items()})
-            batches = pool.receive()
+            answers = pool.receive()
+            plan.share.advance(max(drawn for _, drawn in answers))
+            batches = [batch for batch, _ in answers]
             return join_episodes(batches) if plan.copies else concatenate(batches, 0)
 
         yield collect
@@ -118,7 +133,7 @@ def _start_worker(
     plan: BatchPlan,
     seed: int,
     cleanup: ExitStack,
-) -> Callable[[Tensors], TensorDictBase]:
+) -> Callable[[Tensors], tuple[TensorDictBase, int]]:
     warnings.simplefilter("ignore")  # each worker would repeat those of the trainer's sample env
     torch.set_num_threads(1)
     torch.manual_seed(seed)
@@ -126,8 +141,8 @@ def _start_worker(
     cleanup.callback(close, env)
     collect = cleanup.enter_context(local_collector(env, policy, plan, seed, torch.device("cpu")))
 
-    def collect_with(weights: Tensors) -> TensorDictBase:
+    def collect_with(weights: Tensors) -> tuple[TensorDictBase, int]:
         policy.load_state_dict(weights)
-        return collect()
+        return collect(), plan.share.drawn
 
     return collect_with

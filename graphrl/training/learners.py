@@ -5,7 +5,6 @@ The others are processes that we start, or those of ``torchrun``.
 
 from __future__ import annotations
 
-import atexit
 import multiprocessing
 import os
 import tempfile
@@ -13,7 +12,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
-from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,12 +29,11 @@ from graphrl.runs.folder import Metrics
 from graphrl.runs.loading import Run
 from graphrl.runs.names import dump_algorithm
 from graphrl.runs.train_config import TrainConfig
+from graphrl.training.connections import connect_launched, connect_on_loopback
 from graphrl.training.normalizer import Moments
 from graphrl.training.processes import ProcessPool, deferred_signals
+from graphrl.training.sharing import InstanceShare
 from graphrl.training.trainer import Trainer, frames_in
-
-# The others wait while learner 0 validates. A dead one is noticed by its closed connection.
-_PATIENCE = timedelta(days=1)
 
 
 class _Start(NamedTuple):
@@ -46,6 +43,7 @@ class _Start(NamedTuple):
         resolved: the settings that came from there.
         shared: what each learner has from its arguments, and must have alike.
         state: that of the optimisers.
+        shares: each learner's share of the instances.
     """
 
     resolved: dict[str, Any]
@@ -53,6 +51,7 @@ class _Start(NamedTuple):
     state: tuple[dict[str, Any], Tensors]
     seed: int
     normal: str
+    shares: list[InstanceShare]
 
 
 class _Batch(NamedTuple):
@@ -77,6 +76,7 @@ class _Report(NamedTuple):
     episodes: Evaluation
     moments: Moments
     signals: list[int]
+    instances_drawn: int
 
 
 class Followers:
@@ -91,8 +91,10 @@ class Followers:
         self._are_waiting = False
         self.signals: list[int] = []
 
-    def start(self, config: TrainConfig, seed: int) -> int:
+    def start(self, config: TrainConfig, seed: int, instances_drawn: int = 0) -> int:
         """Tell them what to start from. Returns the seed of learner 0's envs."""
+        shares = InstanceShare(config.seed, drawn=instances_drawn).split(self._peers.count)
+        self._trainer.share = shares[0]
         if self._peers.count == 1:
             return seed
         self._trainer.learner.peers = self._peers
@@ -100,10 +102,8 @@ class Followers:
         if not callable(config.encoder):
             resolved["encoder"] = config.encoder
         values, tensors = capture(self._trainer.learner)
-        shared = _shared(config, self._trainer)
-        self._peers.gather(
-            _Start(resolved, shared, (values, _on_cpu(tensors)), seed, self._trainer.normal)
-        )
+        shared, state = _shared(config, self._trainer), (values, _on_cpu(tensors))
+        self._peers.gather(_Start(resolved, shared, state, seed, self._trainer.normal, shares))
         self._are_waiting = True
         return spawn_seeds(seed, self._peers.count)[0]
 
@@ -122,6 +122,7 @@ class Followers:
         self._are_waiting = True
         for report in reports:
             self._trainer.normalizer.add(report.moments)
+            self._trainer.share.advance(report.instances_drawn)
             self.signals += report.signals
             frames += report.frames
         return frames, join_results([episodes, *(report.episodes for report in reports)])
@@ -153,6 +154,7 @@ def follow(config: TrainConfig, peers: Peers, cleanup: ExitStack) -> Run | None:
     restore(learner, *start.state)
     seed = spawn_seeds(start.seed, peers.count)[peers.rank]
     torch.manual_seed(seed)
+    trainer.share = start.shares[peers.rank]
     trainer.start(seed)
     with deferred_signals() as signals:
         while isinstance(order := _from_learner_0(peers), _Batch):
@@ -161,7 +163,8 @@ def follow(config: TrainConfig, peers: Peers, cleanup: ExitStack) -> Run | None:
             if order.progress is not None:
                 trainer.learn(batch, order.progress)
             moments, trainer.normalizer.pending = trainer.normalizer.pending, {}
-            peers.gather(_Report(frames_in(batch), trainer.episode_stats.take(), moments, signals))
+            episodes, drawn = trainer.episode_stats.take(), trainer.share.drawn
+            peers.gather(_Report(frames_in(batch), episodes, moments, signals, drawn))
     assert isinstance(order, _End)
     if order.run is None:
         return None
@@ -251,14 +254,6 @@ def _start_learner(
     return learn
 
 
-def connect_on_loopback(meeting: Path, rank: int, count: int) -> Peers:
-    """They meet in a file, as torch's own store would listen on every interface."""
-    gloo: Any = distributed.ProcessGroupGloo  # its stubs lack the options
-    options = gloo._Options()
-    options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], _PATIENCE
-    return Peers(gloo(distributed.FileStore(str(meeting), count), rank, count, options))
-
-
 def join_launched(learners: int, cleanup: ExitStack) -> Peers | None:
     """The link to the processes that were launched with this one, if they learn together."""
     count = _launched_count()
@@ -273,13 +268,7 @@ def join_launched(learners: int, cleanup: ExitStack) -> Peers | None:
         return None
     if learners != count:
         raise InputError(f"learners={learners}, but {count} processes were launched.")
-    if not distributed.is_initialized():
-        distributed.init_process_group("gloo")
-        atexit.register(_leave_launched)
-    group = distributed.new_group(backend="gloo", timeout=_PATIENCE)
-    assert isinstance(group, distributed.ProcessGroup)
-    cleanup.callback(distributed.destroy_process_group, group)
-    return cleanup.enter_context(closing(Peers(group)))
+    return connect_launched(cleanup)
 
 
 def device_of_learner(device: torch.device | str, local_rank: int) -> torch.device:
@@ -295,8 +284,3 @@ def _launched_count() -> int:
     if distributed.is_available() and distributed.is_initialized():
         return distributed.get_world_size()
     return int(os.environ["WORLD_SIZE"]) if distributed.is_torchelastic_launched() else 1
-
-
-def _leave_launched() -> None:
-    if distributed.is_initialized():
-        distributed.destroy_process_group()

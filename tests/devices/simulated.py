@@ -7,6 +7,7 @@ Only operations with a CUDA kernel exist. Mixing devices, ``.numpy()`` and CPU g
 import warnings
 from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 
 import torch
 from torch._C import DispatchKey
@@ -27,6 +28,7 @@ _WAITING = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "bincoun
 _WAITING |= {"unique_consecutive", "unique_dim"}
 _forbidden_dtypes = set()
 _sync_logs = []
+_second = SimpleNamespace(is_on=False, is_current=False, downloads=0)
 _libraries = []  # a library's kernels go when it is collected
 
 
@@ -41,7 +43,9 @@ class _Backend(backend_registration._DummyBackendModule):
         GENERATOR.set_state(state)
 
     def synchronize(self, device=None):
-        pass
+        downloads, _second.downloads = _second.downloads, 0
+        if _second.is_on and downloads and device is None and not _second.is_current:
+            raise RuntimeError("Waited for the current device, and not for the one that downloads.")
 
     def get_amp_supported_dtype(self):
         return []
@@ -55,6 +59,26 @@ def without_float64():
         yield
     finally:
         _forbidden_dtypes.clear()
+
+
+@contextmanager
+def as_second_gpu():
+    """As ``cuda:1``, which is not the current device until it is made so."""
+    _second.is_on, _second.downloads = True, 0
+    try:
+        yield
+    finally:
+        _second.is_on = False
+
+
+@contextmanager
+def _device_index(index):
+    before = _second.is_current
+    _second.is_current = before or index is not None
+    try:
+        yield
+    finally:
+        _second.is_current = before
 
 
 @contextmanager
@@ -176,6 +200,8 @@ def _copy(source, target, non_blocking=False):
 
 def _blocking_to_copy(tensor, **options):
     """There is no pinned memory."""
+    if options.get("non_blocking") and not tensor.is_cpu and options.get("device") == CPU:
+        _second.downloads += 1
     options["non_blocking"] = False
     return aten._to_copy.default._op_dk(DispatchKey.CompositeExplicitAutograd, tensor, **options)
 
@@ -223,5 +249,6 @@ def install():
         return memo.setdefault(id(tensor), copy)
 
     torch.Tensor.__deepcopy__ = deepcopy
-    Collector._get_sync_fn = lambda self, device: lambda: None  # it knows only cuda, mps and npu
+    torch.accelerator.device_index = _device_index
+    Collector._get_sync_fn = lambda self, device: torch.sim.synchronize  # it knows no such device
     return torch.device("sim", 0)

@@ -9,6 +9,7 @@ import networkx as nx
 import pytest
 import torch
 from hypothesis import given
+from torch.nn.utils import clip_grad
 from torch_geometric.nn import GCN, GraphConv, MaxAggregation
 from torchrl.collectors import Collector
 from torchrl.data import ReplayBuffer, Unbounded
@@ -30,7 +31,7 @@ from graphrl.tasks import (
     cover_expert,
 )
 from tests import puzzles, users_envs
-from tests.devices.simulated import without_float64
+from tests.devices.simulated import as_second_gpu, without_float64
 from tests.formats.envs import EveryPart, Fleet
 from tests.support import RICH, Churn, Scripted, as_lists, randomize, sizes, transitions
 
@@ -237,6 +238,48 @@ def test_nothing_needs_float64_on_the_device(device, task):
         run = gr.train(env, PPO(), frames=16, validations=1, device=device, **TINY)
         found = gr.evaluate(run.policy, env, episodes=2).returns
     assert found == pytest.approx(gr.evaluate(run.policy.cpu(), task, episodes=2).returns, abs=1e-2)
+
+
+def test_gradients_are_clipped_without_foreach_kernels(device, monkeypatch):
+    """Apple's mps has none."""
+    for name in ("_device_has_foreach_support", "_has_foreach_support"):
+        monkeypatch.setattr(clip_grad, name, lambda *arguments: False)
+    ppo = PPO(max_grad_norm=1e-3)
+    run = gr.train(puzzles.PickNode, ppo, frames=16, validations=0, device=device, **TINY)
+    assert run.metrics["train/grad_norm"][0][1] > ppo.max_grad_norm
+
+
+def test_the_second_gpu_notices_a_wait_for_the_first(device):
+    steps = transitions([2]).to(device)
+    refusal = pytest.raises(RuntimeError, match="Waited for the current device")
+    with as_second_gpu(), refusal if device.type == "sim" else nullcontext():
+        steps.to("cpu")
+
+
+@pytest.mark.parametrize(
+    ("env_is_there", "policy_is_there", "algorithm"),
+    [
+        (False, True, PPO()),
+        (True, False, PPO()),
+        (False, True, gr.REINFORCE(frames_per_batch=1, samples=2)),
+    ],
+)
+def test_collecting_waits_for_a_second_gpu(device, env_is_there, policy_is_there, algorithm):
+    env = partial(VertexCover, nodes=5, device=device if env_is_there else "cpu")
+    options = {"frames": 1, "validations": 0, "device": device if policy_is_there else "cpu"}
+    with as_second_gpu():
+        run = gr.train(env, algorithm, **options, **TINY)
+    assert run.metrics["train/grad_norm"][0][1] > 0
+
+
+def test_storing_waits_for_a_second_gpu(device, tmp_path):
+    env = VertexCover(nodes=5, num_envs=2, device=device)
+    steps, buffer = env.rollout(2).to(device), ReplayBuffer(storage=gr.GraphStorage(4))
+    with as_second_gpu():
+        gr.save_rollout(tmp_path / "steps", steps, env)
+        buffer.extend(steps.reshape(-1))
+        assert len(gr.RolloutDataset(steps, env)) == 4
+    assert as_lists(gr.load_rollout(tmp_path / "steps").steps.reshape(-1)) == as_lists(buffer[:])
 
 
 def test_a_float64_field_is_refused_where_the_device_has_none(device):

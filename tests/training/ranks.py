@@ -1,9 +1,11 @@
 """A training script for torchrun. Each learner saves its batch, its weights and its gradient."""
 
 import os
+import socket
 import sys
 from pathlib import Path
 
+import psutil
 import torch
 
 import graphrl as gr
@@ -19,6 +21,16 @@ def gradients_of(learner):
     return {name: own.grad for name, own in learner.named_parameters() if own.grad is not None}
 
 
+def seconds_of_silence():
+    """After which the kernel ends each connection that it probes."""
+    for connection in psutil.Process().net_connections("tcp"):
+        with socket.fromfd(connection.fd, connection.family, socket.SOCK_STREAM) as link:
+            if link.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE):
+                options = socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT
+                idle, interval, count = (link.getsockopt(socket.IPPROTO_TCP, o) for o in options)
+                yield idle + interval * count
+
+
 def main(folder, port):
     # The test's store listens on loopback alone, and torchrun's would listen everywhere.
     os.environ.update(
@@ -30,6 +42,7 @@ def main(folder, port):
         weights = {name: own.detach().clone() for name, own in weights_of(learner).items()}
         update(learner, batch, progress)
         torch.save((batch, weights, gradients_of(learner)), folder / f"update{rank}.pt")
+        torch.save(list(seconds_of_silence()), folder / f"silence{rank}.pt")
 
     PPOLearner.update = noted_update
     options = {"encoder": ENCODER, "num_envs": 4, "validations": 1, "learners": 2}

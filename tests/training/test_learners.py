@@ -7,6 +7,7 @@ import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from functools import partial
 
 import psutil
@@ -20,7 +21,7 @@ from graphrl.algorithms.base import build_learner
 from graphrl.policy.networks import NetworkOptions, Networks
 from graphrl.runs.checkpoint import load_weights, weights_of
 from graphrl.storage.step_table import concatenate
-from graphrl.training.learners import connect_on_loopback
+from graphrl.training.connections import connect_on_loopback, unused_part
 from tests import puzzles
 from tests.faulty import Located, noted, train
 from tests.support import Churn, learner_of
@@ -75,6 +76,48 @@ def test_two_learners_update_as_one_does_on_the_joined_batch(make_env, settings,
         torch.testing.assert_close(gradients_of(learner), gradients_of(alone), atol=1e-5, rtol=1e-3)
         torch.testing.assert_close(dict(learner.named_buffers()), dict(alone.named_buffers()))
         assert own == pytest.approx(expected, rel=0.05, abs=1e-5)
+
+
+@pytest.mark.parametrize("change", [lambda batch: batch, partial(without_agents, group="agents")])
+def test_two_learners_log_the_likelihood_of_the_joined_batch(change, tmp_path):
+    env, algorithm = gr.vectorize(Churn, 4), gr.REINFORCE(entropy_coeff=0.1, lr=0)
+    env.set_seed(0)
+    alone = learner_of(algorithm, env, **ENCODER)
+    with torch.no_grad():
+        batch = env.rollout(8, alone.explorer, break_when_any_done=False)
+    parts, weights = [batch[:1], change(batch[1:])], torch.tensor([5.0, -1, 2, 0.5])
+
+    def learn(rank):
+        learner = copy.deepcopy(alone)
+        learner.peers = connect_on_loopback(tmp_path / "meeting", rank, 2)
+        learner.update = lambda part, _: learner.fit(part, [weights.split([1, 3])[rank]])
+        return learner.learn(parts[rank], 0)
+
+    with ThreadPoolExecutor(2) as pool:
+        logged, _ = pool.map(learn, range(2))
+    joined = concatenate(parts, 0)
+    acts, distribution = joined["agents", "mask"], alone.policy.get_dist(joined)
+    losses = -weights.view(4, 1, 1) * distribution.log_prob(joined["agents", "action"])
+    assert logged["agents/loss"] == pytest.approx(losses[acts].mean().item(), rel=1e-4)
+    entropy = distribution.entropy()[acts].mean().item()
+    assert logged["agents/entropy"] == pytest.approx(entropy, rel=1e-4)
+
+
+def test_restarted_learners_meet_among_keys_that_no_earlier_attempt_wrote():
+    store = torch.distributed.HashStore()
+
+    def meet(attempt, rank):
+        time.sleep(0.06 * (rank == attempt))  # each in turn comes last
+        part = unused_part(store, rank, 3)
+        part.set(f"address {rank}", str(attempt))
+        return [int(part.get(f"address {other}")) for other in range(3)]
+
+    with ThreadPoolExecutor(3) as pool:
+        for attempt in range(3):
+            assert list(pool.map(partial(meet, attempt), range(3))) == [[attempt] * 3] * 3
+    store.set_timeout(timedelta(milliseconds=10))
+    with pytest.raises(TimeoutError, match="Only 1 of 3 learners came"):
+        unused_part(store, 0, 3)
 
 
 def skip_descend(learner, rank):
@@ -160,6 +203,7 @@ def test_two_torchrun_nodes_give_the_gradient_of_one_process(tmp_path):
         frames, policy = torch.load(tmp_path / f"result{rank}.pt")
         assert frames == run.frames
         torch.testing.assert_close(policy, run.policy.state_dict())
+        assert 60 <= min(torch.load(tmp_path / f"silence{rank}.pt")) <= 300
 
 
 def test_learners_with_their_own_envs_learn_are_interrupted_and_resume(tmp_path):
