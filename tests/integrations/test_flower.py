@@ -1,6 +1,7 @@
 import json
 import os
 import subprocess
+import urllib.request
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -75,9 +76,9 @@ def test_what_leaves_a_client_has_one_form_for_any_graphs_and_agent_counts():
 class Letter:
     """Stands for Flower's Message, which can be made only inside Flower's processes."""
 
-    def __init__(self, content, node=None, kind=None, reply_to=None):
+    def __init__(self, content, node=None, kind=None, reply_to=None, ttl=None):
         self.content, self.node, self.kind = content, node, kind
-        self.metadata = SimpleNamespace(src_node_id=reply_to and reply_to.node)
+        self.metadata = SimpleNamespace(src_node_id=reply_to and reply_to.node, ttl=ttl)
 
     def has_error(self):
         return False
@@ -100,6 +101,7 @@ class Grid:
         self.timeout = timeout
         handlers = {"query": client.introduce, "train": client.train}
         for message in sorted(messages, key=lambda message: message.node):
+            assert message.metadata.ttl > timeout
             if message.node not in self.silent:
                 yield handlers[message.kind](message, self.nodes[message.node])
 
@@ -242,7 +244,7 @@ def test_each_client_gets_its_own_port_and_config_and_a_failure_is_reported(
 
     def note_and_fail(command, **options):
         if "supernode" in command[0]:
-            file, partition = command[-1].removeprefix("--node-config=config=").rsplit(" ", 1)
+            file, partition = command[-1].removeprefix("--node-config=config=").split(" ", 1)
             robots[partition] = yaml.safe_load(Path(json.loads(file)).read_text())["env_args"]
         ports.update(argument for argument in command if argument.startswith("--port="))
         return popen(["false"], **options)
@@ -251,8 +253,17 @@ def test_each_client_gets_its_own_port_and_config_and_a_failure_is_reported(
     clients = ["--client=env_args.robots=3", "--client=env_args.robots=4"]
     assert main(["federate", saved("own"), *clients, f"--out={tmp_path / 'run'}"]) == 1
     assert "The federated run failed" in capsys.readouterr().err
-    assert robots == {"partition-id=0": {"robots": 3}, "partition-id=1": {"robots": 4}}
+    assert robots == {f"partition-id={n} share={n} shares=2": {"robots": 3 + n} for n in range(2)}
     assert len(ports) == 3
+
+
+@pytest.mark.parametrize("name", ["no_proxy", "NO_PROXY"])
+def test_only_loopback_is_added_to_what_goes_past_a_proxy(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"HTTP_PROXY": "http://127.0.0.1:9", name: "own.example"})
+    monkeypatch.setattr(os, "environ", local._environment(tmp_path, 1))
+    hosts = ["127.0.0.1:8000", "own.example", "other.example"]
+    direct = [bool(urllib.request.proxy_bypass_environment(host)) for host in hosts]
+    assert direct == [True, True, False]
 
 
 def test_one_command_runs_a_real_server_and_client_and_ends_them(tmp_path, monkeypatch):

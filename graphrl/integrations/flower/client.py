@@ -6,7 +6,7 @@ import hashlib
 import json
 import math
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 import yaml
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
@@ -18,6 +18,7 @@ from graphrl.runs.checkpoint import capture, load_weights, restore, weights_of
 from graphrl.runs.config import env_maker, fixed_argument, instances_argument, read_config
 from graphrl.runs.names import algorithm_class, load_algorithm, names_code, require_same_class
 from graphrl.runs.train_config import TrainConfig, with_instances
+from graphrl.training.sharing import InstanceShare
 from graphrl.training.trainer import Trainer, frames_in
 
 client = ClientApp()
@@ -39,7 +40,8 @@ def introduce(message: Message, context: Context) -> Message:
 
 @client.train()
 def train(message: Message, context: Context) -> Message:
-    answer = train_round(_read_client_config(context), message.content, context.state)
+    share = int(context.node_config.get("share", 0)), int(context.node_config.get("shares", 1))
+    answer = train_round(_read_client_config(context), message.content, context.state, share)
     return Message(answer, reply_to=message)
 
 
@@ -70,12 +72,16 @@ def _ordered_algorithm(section: dict[str, Any], client_config: dict[str, Any]) -
 
 
 def train_round(
-    client_config: dict[str, Any], request: RecordDict, state: RecordDict
+    client_config: dict[str, Any],
+    request: RecordDict,
+    state: RecordDict,
+    share: tuple[int, int] = (0, 1),
 ) -> RecordDict:
     """Only weights, means and the features' moments are sent. Optimiser and replay stay here.
 
     The scaling stays the server's for the whole round, so that the weights can be averaged. An
-    order of no frames asks only for moments.
+    order of no frames asks only for moments. ``share`` is this client's number among those that
+    have the same instances, and their count.
     """
     order = json.loads(str(request.config_records["config"]["order"]))
     config = TrainConfig(
@@ -94,7 +100,9 @@ def train_round(
         trainer = Trainer(with_instances(config), cleanup, normal=order.get("normal"))
         learner = trainer.learner
         load_weights(learner, request.array_records["arrays"].to_torch_state_dict())
+        trainer.share = InstanceShare(config.seed, *share)
         if "kept" in state:
+            trainer.share.advance(cast(int, state.config_records["header"]["instances_drawn"]))
             values = json.loads(str(state.config_records["header"]["json"]))
             restore(learner, values, state.array_records["kept"].to_torch_state_dict())
         trainer.start(config.seed)
@@ -106,7 +114,9 @@ def train_round(
             trainer.learn(batch, start + (end - start) * frames / order["frames"])
             frames += frames_in(batch)
     values, tensors = capture(learner)
-    state["header"] = ConfigRecord({"json": json.dumps(values)})
+    state["header"] = ConfigRecord(
+        {"json": json.dumps(values), "instances_drawn": trainer.share.drawn}
+    )
     state["kept"] = ArrayRecord(tensors)
     ended = trainer.episode_stats.take().means()
     metrics = MetricRecord({"frames": frames})

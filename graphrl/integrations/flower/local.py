@@ -31,6 +31,7 @@ def federate(
     overwrite: bool,
     timeout: float,
 ) -> None:
+    out = out.expanduser()
     with deferred_signals() as interrupts, ExitStack() as cleanup:
         home = Path(cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
         log = cleanup.enter_context((home / "log").open("w"))
@@ -63,7 +64,9 @@ def federate(
         wait(lambda: _listens(ports[0]))
         for number, (client, port) in enumerate(zip(clients, ports[1:], strict=True)):
             file = saved(f"{number}.yaml", client)
-            node = f"--node-config=config={json.dumps(file)} partition-id={number}"
+            alike = [other.get("instances") == client.get("instances") for other in clients]
+            share = f"share={sum(alike[:number])} shares={sum(alike)}"
+            node = f"--node-config=config={json.dumps(file)} partition-id={number} {share}"
             place = f"--superlink={link}", f"--host={_HOST}", f"--port={port}"
             start("flower-supernode", "--insecure", *place, node)
         run = {
@@ -87,7 +90,11 @@ def federate(
 def _environment(home: Path, clients: int) -> dict[str, str]:
     """The variables of Flower's processes."""
     paths = [os.getcwd(), *filter(None, [os.environ.get("PYTHONPATH")])]
+    # HTTP and gRPC clients would send even loopback traffic to a proxy. An env may still need it.
+    direct = os.environ.get("no_proxy", os.environ.get("NO_PROXY"))
+    direct = direct if direct == "*" else ",".join(filter(None, [direct, _HOST, "localhost"]))
     return os.environ | {
+        **dict.fromkeys(("no_proxy", "NO_PROXY", "no_grpc_proxy"), direct),
         "FLWR_HOME": str(home),
         "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
         # Flower starts its own helpers by name.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -10,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
-from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
+from flwr.app import DEFAULT_TTL, ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy.strategy_utils import aggregate_arrayrecords
 
@@ -44,7 +45,7 @@ class Clients:
     """The connected clients, in an order that is the same in every run."""
 
     def __init__(self, grid: Grid, count: int, timeout: float) -> None:
-        if isinstance(timeout, str) or not timeout > 0:
+        if isinstance(timeout, str) or not 0 < timeout < math.inf:
             raise ValueError(f"timeout must be a positive number of seconds, got {timeout!r}.")
         self._grid, self._count, self._timeout = grid, count, timeout
         self._places: dict[int, tuple[int, str]] = {}
@@ -65,7 +66,8 @@ class Clients:
 
     def ask(self, kind: str, requests: dict[int, RecordDict]) -> list[RecordDict]:
         """The answers in the order of ``requests``, whichever came first."""
-        messages = [Message(content, node, kind) for node, content in requests.items()]
+        ttl = self._timeout + DEFAULT_TTL  # one that expires would read as a client's failure
+        messages = [Message(content, node, kind, ttl=ttl) for node, content in requests.items()]
         answers = {}
         for reply in self._grid.send_and_receive(messages, timeout=self._timeout):
             if reply.has_error():
@@ -104,7 +106,7 @@ def main(grid: Grid, context: Context) -> None:
     clients = Clients(grid, run["clients"], run["timeout"])
     arguments = train_arguments(read_config(run["config"]))
     require_federable(arguments)
-    out = Path(run["out"])
+    out = Path(run["out"]).expanduser()
     config = TrainConfig(**{k: v for k, v in arguments.items() if k not in _OF_CLIENTS}, out=out)
     config = with_instances(with_warm_start(config))
     with ExitStack() as cleanup:
