@@ -93,6 +93,7 @@ def train_round(
         fixed=fixed_argument(client_config),
         frames=max(math.ceil(order["frames"]), 1),
         seed=order["seed"],
+        validations=0,  # the server validates
         **{key: client_config[key] for key in ("num_envs", "device") if key in client_config},
     )
     (start, end), frames = order["progress"], 0
