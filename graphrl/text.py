@@ -26,6 +26,12 @@ def read_bytes(path: Path) -> bytes:
     return bytes(content)
 
 
+def suffix_of(file: Path) -> str:
+    """In lower case, and under any ``.gz``. The end of a name such as ``DSJC125.1`` is none."""
+    suffix = Path(file.name.lower().removesuffix(".gz")).suffix
+    return suffix if suffix[1:2].isalpha() else ""
+
+
 def decode(path: Path, content: bytes) -> str:
     try:
         text = content.decode("utf-8-sig")

@@ -6,6 +6,7 @@ import json
 import re
 import sys
 from argparse import Namespace
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -17,12 +18,17 @@ from torchrl.envs import EnvBase
 from graphrl.cli.output import print_table, with_error
 from graphrl.cli.runs import open_run
 from graphrl.envs.base import RandomPolicy
-from graphrl.envs.instance_files import list_files, noting_instance, read_file_instance
+from graphrl.envs.instance_files import (
+    list_files,
+    noting_instance,
+    read_file_instances,
+    short_names,
+)
 from graphrl.envs.instances import (
     InstanceList,
     try_out,
 )
-from graphrl.envs.protocol import HasBaseline, Problem, has_solutions
+from graphrl.envs.protocol import HasBaseline, Instance, Problem, has_solutions
 from graphrl.envs.vectorize import bare_envs, vectorized
 from graphrl.errors import InputError
 from graphrl.inference.episode_stats import Evaluation, standard_error
@@ -31,7 +37,7 @@ from graphrl.inference.fixed import FixedActor, with_fixed
 from graphrl.inference.solving import solve
 from graphrl.policy.actor import members_of
 from graphrl.policy.steps import PolicyLike
-from graphrl.settings import parameters_of
+from graphrl.settings import parameters_of, require_known
 
 _BUDGETS = ("samples", "seconds")
 _READING = ("columns", "format")  # these flags go to read_instance
@@ -42,7 +48,7 @@ def run(arguments: Namespace) -> None:
     inputs = arguments.inputs
     overrides = [i for i in inputs if re.match(r"[\w.]+=", i) and not Path(i).exists()]
     files = list_files(name for name in inputs if name not in overrides)
-    for flag in () if files else _flags_set(arguments, *_BUDGETS, *_READING):
+    for flag in () if files else _flags_set(arguments, *_BUDGETS, *_READING, "name"):
         advice = " Use --episodes to play more episodes." if flag in _BUDGETS else ""
         raise InputError(f"--{flag} is for files.{advice}")
     if arguments.render is not None and len(files) > 1:
@@ -60,12 +66,28 @@ def run(arguments: Namespace) -> None:
                 raise InputError("env_args shape random instances, so they do not go with files.")
             _solve_files(result.policy, env, problem, files, arguments)
             return
-        read = [
-            read_file_instance(problem, file, **_flags_set(arguments, *_READING)) for file in files
-        ]
-        instances = InstanceList(files, read, dict(enumerate(files)))
+        names, sources, read = zip(*_read(problem, files, arguments), strict=True)
+        instances = InstanceList(files, read, dict(enumerate(sources)))
         try_out(instances, single, "files")
-    _play_files(result.policy, env, instances, arguments)
+    _play_files(result.policy, env, instances, names, arguments)
+
+
+def _read(
+    problem: Problem, files: list[Path], arguments: Namespace
+) -> Iterator[tuple[str, Path, Instance]]:
+    """Each instance with its name and its file. Only one file is in memory at a time."""
+    for file, short_name in zip(files, short_names(files), strict=True):
+        instances = read_file_instances(problem, file, **_flags_set(arguments, *_READING))
+        if arguments.name is not None:
+            require_known(arguments.name, instances, f"instance of {file}")
+        elif arguments.render is not None and len(instances) > 1:
+            raise InputError(f"{file} holds several instances. Pick one to --render with --name.")
+        for name in instances if arguments.name is None else [arguments.name]:
+            yield (
+                short_name if len(instances) == 1 else f"{short_name}:{name}",
+                file,
+                instances[name],
+            )
 
 
 def _flags_set(arguments: Namespace, *names: str) -> dict[str, Any]:
@@ -105,16 +127,20 @@ def _play_new_episodes(policy: PolicyLike, env: MakeEnv, arguments: Namespace) -
 
 
 def _play_files(
-    policy: PolicyLike, env: MakeEnv, files: InstanceList, arguments: Namespace
+    policy: PolicyLike,
+    env: MakeEnv,
+    files: InstanceList,
+    names: Sequence[str],
+    arguments: Namespace,
 ) -> None:
     results = _evaluate_all(policy, env, files, arguments)
     rows = []
-    for place, file in files.files.items():
+    for place, instance_name in enumerate(names):
         returns = {name: result.returns[place] for name, result in results.items()}
-        rows.append([_instance_name(file), *returns.values()])
+        rows.append([instance_name, *returns.values()])
         if arguments.json:
             extras = {name: values[place] for name, values in results["policy"].extras.items()}
-            line = {"instance": _instance_name(file), "returns": returns, "extras": extras}
+            line = {"instance": instance_name, "returns": returns, "extras": extras}
             print(json.dumps(line))
     if not arguments.json:
         print_table(["return on", *results], rows)
@@ -174,10 +200,8 @@ def _solve_files(
 
         picture = picture_path(arguments.render)
     rows = []
-    for file in files:
-        name = _instance_name(file)
+    for name, file, instance in _read(problem, files, arguments):
         with noting_instance(file):
-            instance = problem.read_instance(file, **_flags_set(arguments, *_READING))
             found = solve(policy, env, instance, **_flags_set(arguments, *_BUDGETS, "seed"))
             baseline = found.baseline
         ahead = None if baseline is None or found.objective is None else found.objective - baseline
@@ -209,7 +233,3 @@ def plain(value: object) -> object:
     if isinstance(value, np.ndarray | np.generic | torch.Tensor):
         return value.tolist()
     return list(map(plain, value)) if isinstance(value, list | tuple) else value
-
-
-def _instance_name(file: Path) -> str:
-    return Path(file.name.removesuffix(".gz")).stem

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from graphrl import __version__
-from graphrl.errors import InputError
+from graphrl.errors import InputError, printable
 
 _SELF_EXPLANATORY = (InputError, OSError, ImportError, FloatingPointError)
 
@@ -95,6 +95,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         metavar="NAME",
         help="the format of graph files, where their suffix does not name it",
     )
+    evaluate.add_argument("--name", help="one instance of a file that holds several")
     evaluate.add_argument("--episodes", type=int, default=20, help="how many to play without files")
     evaluate.add_argument(
         "--max-steps",
@@ -156,7 +157,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if arguments.traceback:
             raise
-        print(f"graphrl: error: {_describe(error)}", file=sys.stderr)
+        # The message may hold a name from a folder, a file or a run.
+        lines = f"graphrl: error: {_describe(error)}".split("\n")
+        print(*map(printable, lines), sep="\n", file=sys.stderr)
         return 1
     return 0
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import glob
 import os
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from graphrl.envs.protocol import Instance, Problem
+from graphrl.errors import InputError
 
 
 def read_files_among(
@@ -22,29 +24,44 @@ def read_files_among(
             read.append(item)
             continue
         for file in list_files([item]):
-            files[len(read)] = file
-            read.append(read_file_instance(problem, file))
+            for instance in read_file_instances(problem, file).values():
+                files[len(read)] = file
+                read.append(instance)
     return read, files
 
 
-def read_file_instance(problem: Problem, file: Path, **options: object) -> Instance:
+def read_file_instances(problem: Problem, file: Path, **options: object) -> Mapping[str, Instance]:
     with noting_instance(file):
-        return problem.read_instance(file, **options)
+        if not (instances := problem.read_instances(file, **options)):
+            raise InputError(f"{file} holds no instance.")
+    return instances
 
 
 def list_files(names: Iterable[str | os.PathLike[str]]) -> list[Path]:
-    """Files as they are, and those of a folder or a pattern such as ``*.txt`` in name order."""
+    """Files as they are, and those in a folder or a pattern such as ``**/*.txt`` in name order."""
     files = []
     for path in (Path(name).expanduser() for name in names):
-        if path.exists() and not path.is_dir():
-            files.append(path)
-            continue
-        pattern = os.path.join(glob.escape(str(path)), "*") if path.is_dir() else str(path)
-        found = [Path(name) for name in sorted(glob.glob(pattern)) if not os.path.isdir(name)]
-        if not found:
+        matches = [str(path)] if path.exists() else glob.glob(str(path), recursive=True)
+        if not (found := sorted({file for match in matches for file in _files_at(match)})):
             raise FileNotFoundError(f"There is no file {'in ' if path.is_dir() else ''}{path}.")
-        files += found
+        files += map(Path, found)
     return files
+
+
+def _files_at(path: str) -> list[str]:
+    """A file itself, or those in a folder at any depth, except for hidden ones."""
+    if not os.path.isdir(path):
+        return [path]
+    below = glob.glob(os.path.join(glob.escape(path), "**", "*"), recursive=True)
+    return [name for name in below if not os.path.isdir(name)]
+
+
+def short_names(files: Sequence[Path]) -> list[str]:
+    """The names without their suffixes, or with them, or the paths: the first that all differ."""
+    names = [file.name for file in files]
+    stems = [re.sub(r"(?<=.)(\.[a-z]\w*?)?(\.gz)?$", "", name, flags=re.I) for name in names]
+    distinct = (choice for choice in (stems, names) if len(set(choice)) == len(set(files)))
+    return next(distinct, list(map(str, files)))
 
 
 @contextmanager

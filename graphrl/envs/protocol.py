@@ -62,6 +62,13 @@ class Problem(abc.ABC):
     def read_instance(self, path: Path) -> Instance:
         """The instance in a file. Parameters ``columns`` and ``format`` get those flags' values."""
 
+    def read_instances(self, path: Path, **options: Any) -> Mapping[str, Instance]:
+        """All instances in a file, by name, for ``instances`` and ``graphrl eval``.
+
+        By default that is the one of ``read_instance``, which gets the ``options``.
+        """
+        return {"1": self.read_instance(path, **options)}
+
     def current_solution(self, index: int) -> Solution:
         """A copy of the solution of an episode that has just ended, in values that JSON holds."""
         raise NotImplementedError(f"{type(self).__name__} has no current_solution.")

@@ -24,7 +24,7 @@ Columns = Sequence[str | int]
 """The two end columns and perhaps the weight column: titles, or numbers from 1."""
 
 _PASS_COLUMNS = "Name the columns with --columns FROM,TO[,WEIGHT] (columns= of read_instance)."
-_PASS_FORMAT = "If the file is no table, pass --format (format= of read_instance)."
+_PASS_FORMAT = "For an adjacency list or another format, pass --format (format= of read_instance)."
 _TOP = 200  # the lines that show the separator and the header
 
 _END_WORDS = [
@@ -45,27 +45,45 @@ _PAIRS = [*_WORD_PAIRS, ["u", "v"], ["node1", "node2"], ["id1", "id2"], ["vertex
 _WEIGHT_TITLES = ("weight", "weights", "w", "edgeweight")
 _INDEX_TITLES = ("", "id", "edge", "edgeid", "index", "row", "unnamed0")
 
-# Below the line that declares them, these formats look like tables.
-_DECLARATIONS = {"mtx": r"%+ ?MatrixMarket", "dimacs": r"^p\s+(edge|col)\s+\d+\s+\d+"}
+# Below the line that declares them, some of these formats look like tables.
+_DECLARATIONS = {
+    "konect": r"\A\s*% *(bip|a?sym)[ \t]+(un|pos|multi\w*)?(weighted|signed|positive|dynamic)\b"
+    r"|\A\s*% *bip\b",
+    "mtx": r"%+ ?MatrixMarket",
+    "dimacs": r"^p\s+(edges?|col|clq|sp|td|tw|ds)\s+\d+\s+\d+",
+    "gml": r"^\s*graph\s*\[",
+    "graphml": r"<graphml[\s>]",
+}
+_DIRECTED = re.compile(r"^[#%] *directed\b", re.IGNORECASE | re.MULTILINE)  # as SNAP says it
 _ATTRIBUTES = re.compile(r"\s(\{['}].*)")  # NetworkX ends an edge with a dict
 _SPACED_WITH_DECIMAL_COMMA = re.compile(r"[^\s,]+\s+[^\s,]+\s+-?\d+,\d+")
 _WHOLE = re.compile(r"(0|[1-9][0-9]{0,17})(\.0+)?")
 _DIGITS = re.compile(r"[-+]?\d([\d.:/-]*\d)?")  # a number, a date or an address
+_LIST = re.compile(r"\[?\d+([ ,;|]+\d+)+\]?|\[\d*\]")
 _ROUNDED = re.compile(r"\d([.,]\d+)?E\+\d\d")
 _TOTALS = {"total", "total:", "sum"}
 _NO_NODES = {"na", "n/a", "nan", "null", "none", "inf", "-", *_TOTALS}
 
 
-def read_table(path: Path, columns: Columns | None, weighted: bool) -> tuple[Edges, list[Hashable]]:
-    """The edges and the labels. The text is freed before the caller makes a graph of them."""
-    text = read_text(path)
+def declared_format(text: str) -> str | None:
     for name, declaration in _DECLARATIONS.items():
         if re.search(declaration, text[:10_000], re.IGNORECASE | re.MULTILINE):
-            raise InputError(f"{path} is {name}. Pass --format {name} (format= of read_instance).")
-    if re.match(r"\s*% *bip\b", text):
+            return name
+    return None
+
+
+def read_table(
+    path: Path, columns: Columns | None, weighted: bool, two_sides: bool
+) -> tuple[Edges, list[Hashable], bool]:
+    """The edges, the labels, and whether it is directed.
+
+    The text is freed before the caller makes a graph of them. With ``two_sides``, the same label
+    in the two columns means two nodes.
+    """
+    text = read_text(path)
+    if name := declared_format(text):
         raise InputError(
-            f"{path} is a bipartite network whose two sides both count from 1, which is not read. "
-            "Give the sides different labels, and remove its first line."
+            f"{path} is {name}. Pass --format {name} (format= of read_instance), and no columns."
         )
     separator = _separator(text)
     if not (top := list(islice(_rows(path, text, separator), _TOP))):
@@ -74,6 +92,12 @@ def read_table(path: Path, columns: Columns | None, weighted: bool) -> tuple[Edg
     start, end = places[:2]
     is_bare = header is None and columns is None
     least, most = max(start, end) + 1, max(len(header.fields), max(places) + 1) if header else 2**31
+
+    # Gephi has a column that says of each edge whether it is directed.
+    types = [
+        place for place, title in enumerate(_titles(header) if header else []) if title == "type"
+    ]
+    is_typed = bool(types) and any(_is_arc(row, types[0]) for row in _rows(path, text, separator))
 
     edges, nodes = Edges(str(path), weighted), dict[str, int]()
     for row in _rows(path, text, separator, header):
@@ -93,7 +117,12 @@ def read_table(path: Path, columns: Columns | None, weighted: bool) -> tuple[Edg
             raise row.error("a node is missing.")
         source = nodes.setdefault(cells[start], len(nodes))
         target = nodes.setdefault(cells[end], len(nodes))
-        edges.add(source, target, _weight(row, places) if weighted else 1.0, row.number)
+        weight = _weight(row, places) if weighted else 1.0
+        if two_sides:  # the labels of the sides alternate
+            source, target = 2 * source, 2 * target + 1
+        edges.add(source, target, weight, row.number)
+        if is_typed and source != target and not _is_arc(row, types[0]):
+            edges.add(target, source, weight, row.number)
     if not nodes:
         raise InputError(f"{path} has no data below its header. {_PASS_FORMAT}")
     if 0 not in (start, end) and row.fields[0].lower() in _TOTALS:
@@ -107,9 +136,28 @@ def read_table(path: Path, columns: Columns | None, weighted: bool) -> tuple[Edg
     numbers = [int(n.partition(".")[0]) for n in nodes] if all(map(_WHOLE.fullmatch, nodes)) else []
     if header is not None:
         _refuse_edges_taken_for_titles(top, header, places[:2], nodes, columns)
+    directed = is_typed or bool(_DIRECTED.search(text[:10_000]))
+    if two_sides:
+        return edges, [f"{side}{label}" for label in numbers or nodes for side in "LR"], directed
     if columns is None and not (header and _named_ends(header, _PAIRS)):
         _refuse_titles_taken_for_an_edge(next(body), edges, numbers, is_bare)
-    return edges, list(numbers or nodes)
+    if is_bare and len(places) == 3 and len(edges.sources) == len(nodes):
+        _refuse_neighbours_taken_for_weights(list(_rows(path, text, separator)))
+    return edges, list(numbers or nodes), directed
+
+
+def _is_arc(row: Line, column: int) -> bool:
+    return column < len(row.fields) and row.fields[column].lower() == "directed"
+
+
+def _refuse_neighbours_taken_for_weights(rows: list[Line]) -> None:
+    """The adjacency list of a ring has three numbers in each row too."""
+    arcs = {(row.fields[0], other) for row in rows for other in row.fields[1:]}
+    if len(arcs) == 2 * len(rows) and all(u != v and (v, u) in arcs for u, v in arcs):
+        raise rows[0].error(
+            "this could be an edge and its weight, or a node and its neighbours. Pass --columns "
+            "1,2,3 or --format adjlist (columns= or format= of read_instance)."
+        )
 
 
 def _separator(text: str) -> str:
@@ -284,6 +332,10 @@ def _faulty_labels(cells: list[str], is_bare: bool) -> Iterator[tuple[str, str]]
             yield word, "is an id that a spreadsheet has rounded. Export the ids as text."
         if is_bare and not any(map(str.isalpha, word)) and not _DIGITS.fullmatch(word):
             yield word, f"is neither a number nor a name. {_PASS_COLUMNS} {_PASS_FORMAT}"
+        if not is_bare and len(words) < len(cells) and _LIST.fullmatch(word):
+            yield word, "looks like a list of neighbours. Give each edge a row of its own."
+        if is_bare and word.endswith(":"):
+            yield word, f"ends as the first label of an adjacency list does. {_PASS_FORMAT}"
         # An accent may be a part of its letter, or follow it.
         if (other := spellings.setdefault(unicodedata.normalize("NFKC", word), word)) != word:
             yield word, f"and {other!r:.40} could be one node or two. Spell them alike."

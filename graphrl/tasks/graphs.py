@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import TypeAlias
 
 import networkx as nx
@@ -52,9 +53,13 @@ class Edges:
             self._weights.append(weight)
             self._lines.append(line)
 
-    def graph(self, labels: Collection[Hashable]) -> nx.Graph:
-        """An edge may be listed once each way. With weights, any other repeat is refused."""
-        graph, label = nx.empty_graph(labels), list(labels).__getitem__
+    def graph(self, labels: Collection[Hashable], directed: bool = False) -> nx.Graph:
+        """An edge may be listed once each way. With weights, any other repeat is refused.
+
+        Only a graph with weights keeps its direction.
+        """
+        graph = nx.empty_graph(labels, nx.DiGraph if directed and self._weighted else nx.Graph)
+        label = list(labels).__getitem__
         ends = zip(map(label, self.sources), map(label, self.targets), strict=True)
         if not self._weighted:
             graph.add_edges_from(ends)
@@ -73,7 +78,10 @@ class Edges:
 
 
 def as_networkx(instance: object, *, weighted: bool) -> nx.Graph:
-    """A NetworkX graph as it is, and a PyG ``Data`` as an undirected graph on its rows."""
+    """A NetworkX graph as it is, and a PyG ``Data`` as a graph on its rows.
+
+    If ``weighted``, that is directed as ``edge_index`` is.
+    """
     if isinstance(instance, nx.Graph):
         return instance
     if not isinstance(instance, Data) or isinstance(instance, Batch):
@@ -90,17 +98,16 @@ def as_networkx(instance: object, *, weighted: bool) -> nx.Graph:
     weights = _weights(instance) if weighted else [1] * edge_index.shape[1]
     for u, v, weight in zip(*edge_index.long().tolist(), weights, strict=True):
         edges.add(u, v, weight)
-    return edges.graph(nodes)
+    return edges.graph(nodes, directed=True)
+
+
+def all_equal(weights: Iterable[object]) -> bool:
+    return all(first == second for first, second in pairwise(weights))
 
 
 def _weights(data: Data) -> list[float]:
     name = next((name for name in ("edge_weight", "weight") if name in data), None)
     if name is None:
-        if "edge_attr" in data:
-            raise InputError(
-                "This Data has edge_attr, but no edge_weight. Set that to the column that holds "
-                "the weights, or to ones."
-            )
         return [1] * data.num_edges
     weights = torch.as_tensor(data[name]).flatten()
     if len(weights) != data.num_edges or not weights.isfinite().all():

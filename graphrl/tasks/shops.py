@@ -1,18 +1,12 @@
-"""Instances of the plain and the flexible job shop: random ones, a user's, and their files."""
+"""Instances of the plain and the flexible job shop: random ones, and a user's."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from itertools import dropwhile
-from pathlib import Path
 
 import numpy as np
 
 from graphrl.errors import InputError
-from graphrl.tasks.lines import Line, split_words
-from graphrl.text import read_text
 
 Jobs = list[list[tuple[int, int]]]
 """For each job, the ``(machine, duration)`` of its operations in order. Machines count from 0."""
@@ -22,10 +16,9 @@ Schedule = list[list[list[int]]]
 """For each job and operation of a flexible shop, ``[machine, start]``."""
 
 ON, RUNS, AFTER = ("op", "on", "machine"), ("machine", "runs", "op"), ("op", "after", "op")
-MAX_OPERATIONS = 10**6
-MAX_CELLS = 10**7  # of the flexible env's table, which is jobs by operations by machines
+MAX_CELLS = 10**7  # of an env's table: jobs by operations, and in a flexible shop by machines
 _MOST_WORK = 2**60  # the plain env takes this time for "never"
-_LONGEST = 10**9
+LONGEST = 10**9
 
 
 def generate(rng: np.random.Generator, jobs: int, machines: int) -> Jobs:
@@ -45,6 +38,8 @@ def checked(jobs: Jobs) -> Jobs:
         ) from None
     if not any(plain):
         raise InputError("A shop needs operations, each a pair of whole numbers from 0.")
+    if (cells := len(plain) * max(map(len, plain))) > MAX_CELLS:
+        raise InputError(f"Jobs times operations is {cells:,}, and the limit is {MAX_CELLS:,}.")
     if sum(duration for job in plain for _, duration in job) >= _MOST_WORK:
         raise InputError(f"The durations must add up to less than {_MOST_WORK}. Use a larger unit.")
     return plain
@@ -54,6 +49,13 @@ def _whole(number: float) -> int:
     if int(number) != number or number < 0:
         raise ValueError(f"got {number!r}")
     return int(number)
+
+
+def without_unused_machines(jobs: Jobs) -> Jobs:
+    """The machines count from 0 without gaps, so that their numbers size no table."""
+    used = sorted({machine for job in jobs for machine, _ in job})
+    place = {machine: number for number, machine in enumerate(used)}
+    return [[(place[machine], duration) for machine, duration in job] for job in jobs]
 
 
 class PartlyScheduled(list[list[tuple[int, int]]]):
@@ -89,66 +91,6 @@ def mirrored(jobs: Jobs, starts: list[list[int]]) -> list[list[int]]:
     return [[makespan - end for end in reversed(times)] for times in ends]
 
 
-def _lines(path: Path) -> list[Line]:
-    """The lines of a shop from its header on. What comes before that is a caption."""
-    lines = split_words(path, read_text(path))
-    if from_header := list(dropwhile(lambda line: not line.all_numbers, lines)):
-        return from_header
-    raise InputError(f"{path} has no line with the numbers of jobs and machines.")
-
-
-def read(path: Path) -> Jobs:
-    header, *body = _lines(path)
-    titles = [line.fields[0].lower().rstrip(":") for line in body]
-    taillard = titles[:1] == ["times"]
-    if len(header.fields) not in (range(2, 7) if taillard else [2]):
-        raise header.unlike("'JOBS MACHINES'", "Tables and flexible job shops are not read.")
-    jobs = header.integer(0, "the number of jobs", 1, MAX_OPERATIONS)
-    machines = header.integer(1, "the number of machines", 1, MAX_OPERATIONS // jobs)
-    if not taillard:
-        rows = _rows(header, body, jobs, 2 * machines, "pairs of machine and duration")
-        places = [replace(row, fields=row.fields[0::2]) for row in rows]
-        times = [replace(row, fields=row.fields[1::2]) for row in rows]
-    elif "machines" not in titles:
-        raise body[-1].error("the file ends before its 'Machines' section.")
-    else:
-        split = titles.index("machines")
-        times = _rows(header, body[1:split], jobs, machines, "durations")
-        places = _rows(header, body[split + 1 :], jobs, machines, "machines")
-    steps = range(machines)
-    used = {place.integer(step, "a machine", 0, machines) for place in places for step in steps}
-    first = 1 if 0 not in used and (taillard or machines in used) else 0
-    return [
-        [
-            (
-                place.integer(step, "a machine", first, machines - 1 + first) - first,
-                time.integer(step, "a duration", 0, _LONGEST),
-            )
-            for step in steps
-        ]
-        for place, time in zip(places, times, strict=True)
-    ]
-
-
-def _rows(header: Line, rows: list[Line], jobs: int, width: int, content: str) -> list[Line]:
-    if rows and rows[0].all_words:
-        titles, *rows = rows
-        if re.match(r"(dur|time|proc)\S* mach", " ".join(titles.fields), re.IGNORECASE):
-            raise titles.error("each machine must come before its duration.")
-    for row in rows[:jobs]:
-        row.expect(f"{width} numbers ({content})", width)
-    _require_jobs(header, rows, jobs)
-    return rows
-
-
-def _require_jobs(header: Line, rows: list[Line], jobs: int) -> None:
-    if len(rows) != jobs:
-        raise header.error(
-            f"the header says {jobs} jobs, but {len(rows)} lines follow. A file holds one whole "
-            "instance, with a line for each job."
-        )
-
-
 def generate_flexible(rng: np.random.Generator, jobs: int, machines: int) -> FlexibleJobs:
     """Each shop draws its own job lengths, flexibility, durations and demand for each machine."""
     most_operations, most_options = int(rng.integers(4, 13)), int(rng.integers(2, 7))
@@ -174,7 +116,7 @@ def checked_flexible(shop: Iterable[Iterable[object]]) -> FlexibleJobs:
     except (TypeError, ValueError, OverflowError) as error:
         raise InputError(
             "A flexible shop has a list of operations for each job. Each is a dict "
-            f"{{machine: duration}} with an entry or more, in whole numbers from 0 to {_LONGEST}: "
+            f"{{machine: duration}} with an entry or more, in whole numbers from 0 to {LONGEST}: "
             f"{error}."
         ) from None
     if not any(jobs):
@@ -189,56 +131,15 @@ def checked_flexible(shop: Iterable[Iterable[object]]) -> FlexibleJobs:
 def _checked_operation(operation: object) -> dict[int, int]:
     if not isinstance(operation, Mapping) or not operation:
         raise TypeError(f"got {operation!r:.60}")
-    if max(*operation, *operation.values()) > _LONGEST:
+    if max(*operation, *operation.values()) > LONGEST:
         raise ValueError(f"got {operation!r:.60}")
     return {_whole(machine): _whole(duration) for machine, duration in operation.items()}
 
 
 def shape_of(jobs: FlexibleJobs) -> tuple[int, int, int]:
     """The number of jobs, of operations in the longest, and of machines."""
-    last_machine = max(max(operation) for job in jobs for operation in job)
-    return len(jobs), max(map(len, jobs)), last_machine + 1
+    return len(jobs), max(map(len, jobs)), len(machines_of(jobs))
 
 
-def read_flexible(path: Path) -> FlexibleJobs:
-    header, *rows = _lines(path)
-    # The mean number of machines may follow, which a decimal comma parts into two fields.
-    header.expect("'JOBS MACHINES'", 2, 3, 4)
-    count = header.integer(0, "the number of jobs", 1)
-    machines = header.integer(1, "the number of machines", 1)
-    jobs = [_read_job(row, machines) for row in rows[:count]]
-    if len(rows) > count and not rows[count].all_numbers:
-        raise rows[count].unlike(f"the end of the file after {count} jobs")
-    _require_jobs(header, rows, count)
-    used = {machine for job in jobs for operation in job for machine in operation}
-    if {0, machines} <= used:
-        raise header.error(f"the header says {machines} machines, but 0 and {machines} are used.")
-    first = 0 if 0 in used else 1
-    return checked_flexible(
-        [[{m - first: time for m, time in op.items()} for op in job] for job in jobs]
-    )
-
-
-def _read_job(row: Line, machines: int) -> list[dict[int, int]]:
-    columns = iter(range(len(row.fields)))
-    layout = (
-        "A line has a job's number of operations, and for each its number of machines and so many "
-        "pairs of machine and duration."
-    )
-
-    def take(name: str, low: int, high: int) -> int:
-        if (column := next(columns, None)) is None:
-            raise row.error(f"the line ends where {name} should follow. {layout}")
-        return row.integer(column, name, low, high)
-
-    job = []
-    for _ in range(take("the number of operations", 0, MAX_CELLS)):
-        operation: dict[int, int] = {}
-        for _ in range(take("an operation's number of machines", 1, machines)):
-            if (machine := take("a machine", 0, machines)) in operation:
-                raise row.error(f"an operation lists machine {machine} twice.")
-            operation[machine] = take("a duration", 0, _LONGEST)
-        job.append(operation)
-    if next(columns, None) is not None:
-        raise row.error(f"numbers follow the job's {len(job)} operations. {layout}")
-    return job
+def machines_of(jobs: FlexibleJobs) -> list[int]:
+    return sorted({machine for job in jobs for operation in job for machine in operation})

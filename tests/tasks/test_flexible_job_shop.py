@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 import graphrl as gr
 from graphrl.tasks import FlexibleJobShop
 from graphrl.tasks.flexible_job_shop import reference
-from graphrl.tasks.shops import generate_flexible, read_flexible
+from graphrl.tasks.shops import generate_flexible
 
 FILE = "2 3 1.5\n2 2 1 3 2 5 1 2 2\n2 1 1 4 2 2 1 1 9\n"
 JOBS = [[{0: 3, 1: 5}, {1: 2}], [{0: 4}, {1: 1, 0: 9}]]
@@ -17,7 +17,7 @@ RANDOM = gr.RandomPolicy(FlexibleJobShop())
 
 def read(folder, text):
     (folder / "shop.fjs").write_text(text)
-    return read_flexible(folder / "shop.fjs")
+    return FlexibleJobShop().read_instance(folder / "shop.fjs")
 
 
 @pytest.mark.parametrize("sizes", [(1, 1), ((2, 4), (2, 5))])
@@ -42,7 +42,7 @@ def test_brandimartes_layout_is_read(tmp_path, text):
     ("text", "message"),
     [
         (FILE[:-3], "line 3: the line ends where a duration should follow"),
-        (FILE + "1 1 1 1", "says 2 jobs, but 3 lines"),
+        (FILE + "1 1 1 1", "says 2 jobs, but more lines"),
         (FILE.replace("1 9", "1 9 7"), "line 3: numbers follow"),
         (FILE.replace("1 9", "4 9"), "a machine must be a whole number from 0 to 3"),
         (FILE.replace("1 9", "2 9"), "machine 2 twice"),
@@ -57,7 +57,7 @@ def test_a_faulty_file_is_refused_with_its_cause(tmp_path, text, message):
 
 
 @pytest.mark.parametrize(
-    "jobs", [[], [[{}]], [[(0, 3)]], [[{0: 1.5}]], [[{-1: 1}]], [[{10**8: 1}]]]
+    "jobs", [[], [[{}]], [[(0, 3)]], [[{0: 1.5}]], [[{-1: 1}]], [[{10**10: 1}]]]
 )
 def test_a_wrong_shop_is_refused(jobs):
     with pytest.raises(ValueError, match=r"flexible shop|limit"):

@@ -6,8 +6,11 @@ import networkx as nx
 import numpy as np
 import pytest
 import scipy.io
+from torch import tensor
+from torch_geometric.data import Data
 
-from graphrl.tasks import MaxCut, VertexCover
+import graphrl as gr
+from graphrl.tasks import MaxCut, Routing, VertexCover
 
 read_cut, read_cover = MaxCut().read_instance, VertexCover().read_instance
 MATRIX = "%%MatrixMarket matrix coordinate "
@@ -45,7 +48,7 @@ def weights(graph):
     [
         (MATRIX + "pattern symmetric\n3 3 2\n2 1\n3 2\n", {(1, 2): 1, (2, 3): 1}, []),
         (
-            MATRIX + "real general\n% é\n4 4 4\n1 2 .5\n2 1 .5\n3 2 -2\n1 4 0",
+            MATRIX + "real general\n% é\n4 4 5\n1 2 .5\n2 1 .5\n3 2 -2\n2 3 -2\n1 4 0",
             {(1, 2): 0.5, (2, 3): -2},
             [4],
         ),
@@ -72,7 +75,7 @@ def weights(graph):
         ("u,v\n3,1\n1,2\n", {(1, 3): 1, (1, 2): 1}, []),
         ("Ann Bob # friends\n#Ann Cy\nBob Cy\n", PEOPLE, []),
         ("person,friend,weight\nAnn,Bob,2\n", {("Ann", "Bob"): 2}, []),
-        ("Source,Target,Type,Id,Weight\na,b,Directed,0,2.5\n", {("a", "b"): 2.5}, []),
+        ("Source,Target,Type,Id,Weight\na,b,Undirected,0,2.5\n", {("a", "b"): 2.5}, []),
         (
             "source,target\nGate #1,Hall\n# a, b\n#ai,Hall\n",
             {("Gate #1", "Hall"): 1, ("#ai", "Hall"): 1},
@@ -85,6 +88,24 @@ def weights(graph):
         ("5 3\n1 2 1\n2 3 -1\n3 4 2\n", {(1, 2): 1, (2, 3): -1, (3, 4): 2}, [5]),
         ("graph [\nnode [ id 4 ] node [ id 5 ] edge [ source 4 target 5 ] ]", {(4, 5): 1}, []),
         (GRAPHML.format("weight", "directed", AB + BA + '<node id="1"/>'), {("a", "b"): 4}, ["1"]),
+        (GRAPHML.format("weight", "undirected", AB + BA), {("a", "b"): 8}, []),
+        (GRAPHML.replace("edge", "all", 1).format("weight", "", AB), {("a", "b"): 4}, []),
+        (GRAPHML.replace('for="edge"', "").format("weight", "", AB), {("a", "b"): 4}, []),
+        (GRAPHML.replace("edge", "graph", 1).format("weight", "", AB), {("a", "b"): 1}, []),
+        (
+            'Creator "graph [ 1e3"\ngraph[ node [id 1 label "2e1"] node [id 2 label "b"]\n'
+            "edge [source 1 target 2 weight 25e-2] edge [source 2 target 1 weight 1.5e1] ]",
+            {("2e1", "b"): 15.25},
+            [],
+        ),
+        ("p sp 2 2\na 1 2 5\na 2 1 5\n", {(1, 2): 5}, []),
+        ("p edge 3 1\nd 2 L2\nv 1 4\nx SEED 1\ne 1 2\n", {(1, 2): 1}, [3]),
+        ("\n" + MATRIX + "real general\n3 3 1\n1 3 5\n", {(1, 3): 5}, [2]),
+        ("% sym positive\n% 3 3 3\n1 2 2 99\n1 2 3 100\n2 3 1 7\n", {(1, 2): 5, (2, 3): 1}, []),
+        ("% bip unweighted\n1 1\n2 1\n", {("L1", "R1"): 1, ("L2", "R1"): 1}, []),
+        (MATRIX + "integer general\n1 2 1\n1 1 7\n", {("L1", "R1"): 7}, ["R2"]),
+        (MATRIX + "pattern general\n% kind: bipartite graph\n1 1 1\n1 1", {("L1", "R1"): 1}, []),
+        ("%%MatrixMarket matrix array real general\n2 1\n0\n3\n", {("L2", "R1"): 3}, ["L1"]),
     ],
 )
 def test_both_tasks_read_the_same_graph(saved, text, edges, isolated):
@@ -146,11 +167,12 @@ def test_what_networkx_and_scipy_write_comes_back(saved, write):
         ("u v\nv w\n", "line 1: this could be a header or an edge"),
         ("s t\ns 1\n1 2\n", "line 1: this could be a header or an edge"),
         ("b,a\nsource,target\nb,c\n", "line 1: this stands above the header"),
-        ("c a path\np edge 3 2\ne 1 2\ne 2 3\n", "--format"),
+        ("1 2 3\n2 1 3\n3 1 2\n", "line 1: this could be an edge .*--format adjlist"),
+        ("node,neighbours\n1,2 3\n2,1\n3,1\n", "line 2: '2 3' looks like a list of neighbours"),
+        ("a: b\nb: a\nc: a\n", "line 1: 'a:' ends as the first label of an adjacency list"),
         ("*Vertices 2\n1 a\n2 b\n*Edges\n1 2\n", "line 4: .*--format"),
-        ("\n" + MATRIX + "real general\n3 3 1\n1 3 5\n", "Pass --format mtx"),
-        ("% bip unweighted\n1 1\n1 2\n", "bipartite"),
-        (MATRIX + "pattern general\n2 3 1\n1 3\n", "line 2: the matrix is not square"),
+        ("% sym dynamic\n1 2 +1 5\n1 2 -1 6\n", "dynamic network"),
+        (MATRIX + "pattern symmetric\n2 3 1\n1 3\n", "line 2: the matrix is not square"),
         (MATRIX + "pattern general\n3 3 2\n1 3\n", "line 2: the header says 2 entries"),
         (MATRIX + "real general\n3 3 1\n1 3 0,5\n", "line 3: .*decimal point"),
         ("<graphml><graph>", "not valid GraphML"),
@@ -168,8 +190,14 @@ def test_a_doubtful_file_is_refused_with_the_cause(saved, read, text, message):
         ("a b 1\na b 1\n", "line 2: the edge a b is listed twice"),
         ("1 2 1\n1 2.0 1\n", "line 2: the edge 1 2 is listed twice"),
         ("a b 1\nb a 2\n", "line 2: the edge b a is listed twice"),
-        (MATRIX + "real skew-symmetric\n2 2 1\n2 1 3\n", "listed twice"),
-        (GRAPHML.format("weight", "undirected", AB + BA), "listed twice"),
+        (MATRIX + "real skew-symmetric\n2 2 1\n2 1 3\n", "directed"),
+        (MATRIX + "real general\n2 2 2\n2 1 3\n1 2 4\n", "directed"),
+        (GRAPHML.format("weight", "directed", AB), "directed: the arc from a to b"),
+        ("graph [ directed 1 node [id 1] node [id 2] edge [source 1 target 2] ]", "directed"),
+        ("Source,Target,Type\na,b,Directed\n", "directed"),
+        ("# Directed graph: votes\n1\t2\n", "directed"),
+        ("% asym unweighted\n1 2\n", "directed"),
+        ("p sp 2 1\na 1 2 5\n", "directed"),
         (GRAPHML.format("cost", "undirected", AB), "'cost', but no 'weight'"),
         ("from,to,cost\na,b,3\n", "line 1: is 'cost' the weight"),
         ("from,to,weight\na,b,\n", "line 2: the weight is missing"),
@@ -196,11 +224,85 @@ def test_weights_in_doubt_stop_only_max_cut(saved, text, message):
             "edge [source 1 target 2] edge [source 2 target 3]]",
         ),
         ("a.tsv", "1\t2\n2\t3\n"),
+        ("C125.9", "c a path\np edge 3 2\ne 1 2\ne 2 3\n"),
+        ("out.path", "% sym unweighted\n1 2\n2 3\n"),
+        ("a.graph", "% a path\n3 2\n2\n1 3\n2\n"),
+        ("a.adjlist", "2: 1, 3\n1: 2\n3:\n"),
     ],
 )
 def test_the_suffix_names_the_format_under_any_gz(saved, name, text):
     for file in (saved(text, name), saved(gzip.compress(text.encode()), f"{name}.gz")):
         assert weights(read_cut(file)) == {(1, 2): 1, (2, 3): 1}
+
+
+def test_the_adjacency_list_that_networkx_writes_comes_back(tmp_path):
+    graph = nx.gnm_random_graph(12, 9, seed=0)
+    nx.write_adjlist(graph, tmp_path / "a.adjlist")
+    assert nx.utils.graphs_equal(read_cover(tmp_path / "a.adjlist"), graph)
+    (tmp_path / "a.adjlist").write_text("1 -> 2\n")
+    with pytest.raises(ValueError, match="line 1: expected a node and its neighbours"):
+        read_cover(tmp_path / "a.adjlist")
+
+
+def test_metis_has_a_line_for_each_node_with_the_weights_that_its_flags_declare(saved):
+    assert list(nx.isolates(read_cover(saved("3 1\n3\n\n1\n", "a.graph")))) == [2]
+    graph = read_cut(saved("3 2 11\n7 2 5\n8 1 5 3 6\n9 2 6\n", "a.graph"))
+    assert weights(graph) == {(1, 2): 5, (2, 3): 6}
+    assert dict(graph.nodes(data="weight")) == {1: 7, 2: 8, 3: 9}
+    with pytest.raises(ValueError, match="says 2 edges"):
+        read_cut(saved("3 2\n2\n1 3\n", "a.graph"))
+
+
+def test_the_columns_of_a_table_may_be_two_sides(saved):
+    graph = read_cut(saved("user,film,weight\n1,1,5\n2,1,3\n"), format="bipartite")
+    assert (len(graph), weights(graph)) == (3, {("L1", "R1"): 5, ("L2", "R1"): 3})
+
+
+@pytest.mark.parametrize("tag", ["n", "v"])
+def test_weights_of_nodes_stop_only_a_cover_that_they_could_change(saved, tag):
+    def solved(task, *of_nodes):
+        lines = "".join(f"{tag} {node} {weight}\n" for node, weight in enumerate(of_nodes, 1))
+        file = saved(f"p edge 3 2\n{lines}e 1 2\ne 2 3\n", "a.clq")
+        return gr.solve(task.baseline, task, file).objective
+
+    assert (solved(VertexCover, 4, 4, 4), solved(MaxCut, 1, 9, 1)) == (1, 2)
+    with pytest.raises(ValueError, match="unequal weights"):
+        solved(VertexCover, 1, 9)
+
+
+def test_max_cut_adds_up_parallel_edges_and_refuses_one_way_arcs():
+    twice = nx.MultiGraph([(0, 1, {"weight": 2}), (0, 1), (1, 2)])
+    assert gr.solve(MaxCut.baseline, MaxCut, twice).objective == 4
+    mixed = Data(edge_index=tensor([[0, 1, 1], [1, 0, 2]]), num_nodes=3)
+    for directed in (mixed, nx.DiGraph([(0, 1)])):
+        with pytest.raises(ValueError, match="directed"):
+            gr.solve(MaxCut.baseline, MaxCut, directed)
+
+
+def test_routing_keeps_to_the_direction_and_the_number_of_links(saved):
+    def delay(network, *packets):
+        env = Routing(5)
+        env.new_episode(network)
+        env._born, env._at, env._to = np.array([(0, *packet) for packet in packets]).T.copy()
+        while (seen := env.observe()).agents:
+            hops = seen.graph["packet", "hop", "router"]
+            closer = np.flatnonzero(hops["edge_attr"][:, 0] == 1)
+            env.act(dict(zip(seen.agents, closer, strict=True)))
+        return seen.extras["delay"]
+
+    read = Routing().read_instance
+    ring = Data(edge_index=tensor([[0, 1, 2], [1, 2, 0]]), num_nodes=3)
+    for one_way in (ring, read(saved("% asym unweighted\n1 2\n2 3\n3 1\n"))):
+        assert delay(one_way, (1, 0)) == 2
+    assert delay(read(saved("1 2\n2 3\n3 1\n")), (1, 0)) == 1
+    links = "edge [source 0 target 1 Speed 10] " * 2 + "edge [source 1 target 2]"
+    backbone = read(saved(f"graph [ node [id 0] node [id 1] node [id 2] {links} ]"))
+    assert delay(backbone, *[(0, 1)] * 3) == (1 + 1 + 2) / 3
+    assert delay(backbone, *[(1, 2)] * 3) == (1 + 2 + 3) / 3
+    with pytest.raises(ValueError, match="unequal weights"):
+        delay(read(saved("a b 1\nb c 5\n")), (0, 1))
+    with pytest.raises(ValueError, match="one-way"):
+        delay(nx.DiGraph([(0, 1), (1, 2)]), (0, 1))
 
 
 def test_an_unknown_suffix_needs_the_format(saved):

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from graphrl.tasks import JobShop, MaxCut, VertexCover
+import graphrl as gr
+from graphrl.tasks import FlexibleJobShop, JobShop, MaxCut, VertexCover
 
 read_shop, read_cut = JobShop().read_instance, MaxCut().read_instance
 read_graph = VertexCover().read_instance
@@ -40,6 +41,7 @@ SAMPLES = [
     (read_shop, OR_LIBRARY, JOBS),
     (cut_of, "3 2\n1 2 1\n2 3 -1e-3\n", [(1, 2, 1), (2, 3, -0.001)]),
     (read_shop, TAILLARD, JOBS),
+    (read_shop, "2 3\n2 5\n0 1 1 2 0 3 2 4 -1 -1\n", [[(2, 5)], [(0, 1), (1, 2), (0, 3), (2, 4)]]),
     (read_shop, 'A "caption\n' + OR_LIBRARY, JOBS),
 ]
 SAVED_AS = {
@@ -85,6 +87,37 @@ def test_an_edge_lists_ends_are_found_among_other_things(file, text, edges):
     assert graph_of(file)[1] == edges
 
 
+def test_the_shops_of_a_file_go_by_their_names_or_else_by_number(file):
+    shop = " +++\n instance {}\n +++\n Someone's 2 x 2 (Table 1)\n{}".format
+    preface = "A set of 2 instances, from\n1988.\n"
+    file.write_text(preface + shop("ab5", OR_LIBRARY) + shop("cd", "1 1\n0 9\n") + "++ EOF ++")
+    assert JobShop().read_instances(file) == {"ab5": JOBS, "cd": [[(0, 9)]]}
+    assert gr.evaluate(JobShop.baseline, JobShop, instances=file).extras["makespan"] == [6, 9]
+    assert read_shop(file, "cd") == [[(0, 9)]]
+    with pytest.raises(ValueError, match=r"holds 2 instances.*read_instance\(path, name='ab5'\)"):
+        gr.solve(JobShop.baseline, JobShop, file)
+    file.write_text(TAILLARD.replace("3 2", "8 2") + TAILLARD)
+    assert (read_shop(file, 1)[0][0], read_shop(file, 2)) == ((0, 8), JOBS)
+    file.write_text("1 1 1\n1 1 1 4\n1 2\n1 1 2 5\n")
+    assert FlexibleJobShop().read_instances(file) == {"1": [[{0: 4}]], "2": [[{1: 5}]]}
+
+
+def test_a_subclass_with_its_own_format_reads_all_its_files(file):
+    class Durations(JobShop):
+        def read_instance(self, path):
+            return [[(0, int(word))] for word in path.read_text().split()]
+
+    file.write_text("3 4")
+    assert gr.evaluate(JobShop.baseline, Durations, instances=file).extras["makespan"] == [7]
+
+
+def test_the_number_of_a_machine_takes_no_memory():
+    found = gr.solve(JobShop.baseline, JobShop, [[(10**15, 4), (7, 2)], [(7, 5)]])
+    assert found.solution == [[0, 5], [0]]
+    found = gr.solve(FlexibleJobShop.baseline, FlexibleJobShop, [[{10**9: 1, 7: 9}, {7: 2}]])
+    assert found.solution == [[[10**9, 0], [7, 1]]]
+
+
 def test_graphml_keeps_its_labels(file):
     nx.write_graphml(nx.DiGraph([("é", "b"), ("b", "é")]), file)
     assert graph_of(file, "graphml") == (["b", "é"], [["b", "é"]])
@@ -98,20 +131,22 @@ def test_graphml_keeps_its_labels(file):
         (dimacs_of, "p edge 1000000000000 0\n", "line 1: the number of nodes"),
         (dimacs_of, "e 1 2\n", "no 'p edge"),
         (read_graph, "New York Los Angeles\n", "line 1: .*Quote a label"),
-        (dimacs_of, "p edge 2 1\nn 1 5\ne 1 2\n", "line 2: the weights of nodes are not read"),
-        (dimacs_of, "p sp 2 1\na 1 2 5\n", "line 1: expected 'p edge"),
+        (dimacs_of, "p edge 2 1\nn 3 5\ne 1 2\n", "line 2: there is no node 3"),
+        (dimacs_of, "p max 2 1\na 1 2 5\n", "line 1: expected 'p edge"),
         (read_graph, "Oslo,Rome\nNew York\n", "line 2: expected two nodes"),
         (read_graph, "source,target\n", "no data"),
         (read_graph, "# nothing\n", "no data"),
         (read_shop, "2 2\n0 3 1 2\n", "line 1: the header says 2 jobs, but 1"),
-        (read_shop, "1 2\n0 3 1\n", "line 2: expected 4 numbers"),
+        (read_shop, "1 2\n0 3 1\n", "line 2: expected pairs"),
+        (read_shop, OR_LIBRARY + "0 1\n", "line 2: the header says 2 jobs, but more"),
+        (read_shop, "2 2\n0 3\nnext\n" + OR_LIBRARY, "line 1: the header says 2 jobs, but 1"),
         (read_shop, "1 2\n0 3 1 -2\n", "line 2: a duration"),
         (read_shop, "1 2\n0 3 1 2,5\n", "line 2: .*decimal point"),
         (read_shop, "1 2\n0 3 1 1_2\n", "line 2: a duration"),
         (read_shop, "1 2\ntime,machine,time,machine\n1,0,0,1\n", "line 2: each machine must"),
         (read_shop, "job,machine,duration\n0,0,3\n", "line 2: .*Tables and flexible"),
         (read_shop, "1000000000000 2\n", "line 1: the number of jobs"),
-        (read_shop, TAILLARD.split("Machines\n1")[0], "ends before its 'Machines'"),
+        (read_shop, TAILLARD.split("Machines\n1")[0], "'Machines' section must follow"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_line(file, read, text, message):

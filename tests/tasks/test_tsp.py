@@ -53,6 +53,8 @@ def test_it_passes_the_checker(cities):
         ("EUC_2D", "0 0", "1 1", 1),
         ("CEIL_2D", "0 0", "1 1", 2),
         ("CEIL_2D", "0 0", "3 4", 5),
+        ("MAN_2D", "0 0", "3 -4.5", 8),
+        ("MAX_2D", "0 0", "3 -4.4", 4),
         ("ATT", "0 0", "30 10", 10),
         ("ATT", "0 0", "30 11", 11),
         ("GEO", "0 0", "0 1.30", 167),  # 1.5 degrees of 111.32 km, cut off, plus 1
@@ -83,7 +85,9 @@ def test_a_solution_is_a_tour_in_the_files_labels(tmp_path, text):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("EUC_2D", "EXPLICIT", "line 5: EXPLICIT distances are not read"),
+        ("EUC_2D", "EUC_3D", "line 5: EUC_3D distances are not read"),
+        ("EUC_2D", "EXPLICIT", "line 5: EXPLICIT distances need an EDGE_WEIGHT_FORMAT"),
+        ("EOF", "EDGE_DATA_SECTION\n10 20\n-1", "would ignore this EDGE_DATA_SECTION"),
         ("TYPE : TSP", "TYPE : CVRP", "line 3: only TYPE: TSP"),
         ("EDGE_WEIGHT_TYPE : EUC_2D\n", "", "has no EDGE_WEIGHT_TYPE"),
         ("20 6 0\n", "", "DIMENSION is 5, but .* has 4"),
@@ -98,6 +102,43 @@ def test_a_solution_is_a_tour_in_the_files_labels(tmp_path, text):
 def test_a_faulty_file_is_refused_with_its_cause(tmp_path, old, new, message):
     with pytest.raises(ValueError, match=message):
         read(write(tmp_path, FILE.replace(old, new)))
+
+
+def with_matrix(layout, numbers):
+    return (
+        f"EDGE_WEIGHT_TYPE: EXPLICIT\nEDGE_WEIGHT_FORMAT: {layout}\nEDGE_WEIGHT_SECTION\n"
+        f"{numbers}\nDISPLAY_DATA_SECTION\n2 1 0\n1 0 0\n3 1 1\n4 0 1\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("layouts", "numbers"),
+    [
+        ("FULL_MATRIX", "99 1 2 3\n1 99 4 5\n2 4 99 6\n3 5 6 99"),
+        ("UPPER_ROW LOWER_COL", "1 2 3 4\n5 6"),
+        ("LOWER_ROW UPPER_COL", "1\n2 4\n3 5 6"),
+        ("UPPER_DIAG_ROW LOWER_DIAG_COL", "0 1 2 3 0 4 5 0 6 0"),
+        ("LOWER_DIAG_ROW UPPER_DIAG_COL", "0 1 0 2 4 0 3 5 6 0"),
+    ],
+)
+def test_each_layout_gives_the_same_matrix(tmp_path, layouts, numbers):
+    for layout in layouts.split():
+        cities = read(write(tmp_path, with_matrix(layout, numbers)))
+        assert cities.matrix.tolist() == [[0, 1, 2, 3], [1, 0, 4, 5], [2, 4, 0, 6], [3, 5, 6, 0]]
+        assert (cities.labels, cities.points[0].tolist()) == ([1, 2, 3, 4], [0, 0])
+        with pytest.raises(ValueError, match=r"4 cities has \d+ numbers"):
+            read(write(tmp_path, with_matrix(layout, numbers + " 7")))
+
+
+def test_a_matrix_gives_the_lengths_and_the_rewards(tmp_path):
+    text = with_matrix("UPPER_ROW", "20 1 2 3 4.5 20")  # the best tour crosses the square
+    found = gr.solve(gr.RandomPolicy(TSP()), TSP, write(tmp_path, text), samples=30)
+    assert found.objective == found.baseline == 1 + 3 + 4.5 + 2
+    assert found.episode_return == pytest.approx(-10.5 / 20)
+    with pytest.raises(ValueError, match="need a DISPLAY_DATA_SECTION"):
+        read(write(tmp_path, text.partition("DISPLAY")[0]))
+    with pytest.raises(ValueError, match="not symmetric"):
+        read(write(tmp_path, with_matrix("FULL_MATRIX", " ".join(map(str, range(16))))))
 
 
 @pytest.mark.parametrize("given", [[], [[0, 0]], [[0, 0, 0]] * 3, [[0, 0], [1]], [[0, np.nan]] * 2])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,13 +11,13 @@ from torch import Tensor
 from torchrl.data import Binary
 
 from graphrl.envs.batched_env import BatchedGraphEnv
-from graphrl.envs.protocol import HasBaseline, Observation, Outcome, Problem
+from graphrl.envs.protocol import HasBaseline, Observation, Outcome
 from graphrl.specs.actions import After, SelectNode
 from graphrl.specs.graph import HeteroGraphSpec
-from graphrl.storage.files import StrPath
 from graphrl.tasks.flexible_job_shop import reference
 from graphrl.tasks.graphs import Size, Sizes
 from graphrl.tasks.job_shop.reference import gantt
+from graphrl.tasks.shop_files import ShopProblem, take_flexible_shop
 from graphrl.tasks.shops import (
     AFTER,
     ON,
@@ -27,7 +26,7 @@ from graphrl.tasks.shops import (
     Schedule,
     checked_flexible,
     generate_flexible,
-    read_flexible,
+    machines_of,
     shape_of,
 )
 
@@ -38,7 +37,7 @@ _DELAY = 0.5  # an operation is legal if it starts within this share of the way 
 _WINDOW = 2  # how many operations of each job are shown. The tables have so many spare ones.
 
 
-class FlexibleJobShop(BatchedGraphEnv, Problem, HasBaseline):
+class FlexibleJobShop(BatchedGraphEnv, ShopProblem[FlexibleJobs], HasBaseline):
     """Choose an operation, and then one of the machines that can run it, so that all jobs end soon.
 
     The graph holds the next two operations of each job, and their machines. An operation is legal
@@ -63,6 +62,7 @@ class FlexibleJobShop(BatchedGraphEnv, Problem, HasBaseline):
 
     independent_instances = True
     baseline = staticmethod(reference.most_work_ends_first)
+    _take_shop = staticmethod(take_flexible_shop)
 
     def __init__(
         self,
@@ -108,9 +108,6 @@ class FlexibleJobShop(BatchedGraphEnv, Problem, HasBaseline):
         shops.place(job, machine)
         return Outcome(reward=(before - shops.bound()) / shops.unit, terminated=shops.is_done())
 
-    def read_instance(self, path: StrPath) -> FlexibleJobs:
-        return read_flexible(Path(path))
-
     def instance_size(self, instance: FlexibleJobs) -> int:
         jobs, length, machines = shape_of(checked_flexible(instance))
         return max(2 * _WINDOW * jobs * machines, jobs * length * machines // 50)
@@ -149,6 +146,7 @@ class Shops:
         self.length, self.next = np.zeros((2, count, 0), np.int64)
         self.ready, self.work, self.free, self.load, self.forced = np.zeros((5, count, 0))
         self.unit, self._job_counts = np.ones(count), [0] * count
+        self._machine_numbers: dict[int, np.ndarray] = {}  # those in use, by column
 
     def _make_room(self, jobs: int, length: int, machines: int) -> None:
         for names, sizes in (
@@ -167,10 +165,13 @@ class Shops:
         self._make_room(*shape_of(jobs))
         self._job_counts[number], duration = len(jobs), self.duration[number]
         duration[:] = np.inf
+        self._machine_numbers[number] = np.array(machines := machines_of(jobs))
+        column = {machine: place for place, machine in enumerate(machines)}
         for job, operations in enumerate(jobs):
             for step, operation in enumerate(operations):
-                duration[job, step, list(operation)] = list(operation.values())
-        for state in (self.length, self.next, self.ready, self.free):
+                for machine, time in operation.items():
+                    duration[job, step, column[machine]] = time
+        for state in (self.length, self.next, self.ready, self.free, self.machine):
             state[number] = 0
         self.length[number, : len(jobs)] = list(map(len, jobs))
         able = np.isfinite(duration)
@@ -206,7 +207,8 @@ class Shops:
 
     def schedule(self, number: int) -> Schedule:
         lengths = self.length[number, : self._job_counts[number]].tolist()
-        table = np.stack([self.machine[number], self.start[number]], -1).tolist()
+        machines = self._machine_numbers[number][self.machine[number]]
+        table = np.stack([machines, self.start[number]], -1).tolist()
         return [table[job][:length] for job, length in enumerate(lengths)]
 
 

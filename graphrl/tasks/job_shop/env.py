@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,12 +12,12 @@ from torch.nn.functional import pad
 from torchrl.data import Binary
 
 from graphrl.envs.batched_env import BatchedGraphEnv
-from graphrl.envs.protocol import HasBaseline, Observation, Outcome, Problem
+from graphrl.envs.protocol import HasBaseline, Observation, Outcome
 from graphrl.specs.actions import SelectNode
 from graphrl.specs.graph import HeteroGraphSpec
-from graphrl.storage.files import StrPath
 from graphrl.tasks.graphs import Size, Sizes, rows_among
 from graphrl.tasks.job_shop import reference
+from graphrl.tasks.shop_files import ShopProblem, take_plain_shop
 from graphrl.tasks.shops import (
     AFTER,
     ON,
@@ -29,7 +28,7 @@ from graphrl.tasks.shops import (
     generate,
     keep_a_part,
     mirrored,
-    read,
+    without_unused_machines,
 )
 
 if TYPE_CHECKING:  # Matplotlib is optional
@@ -40,7 +39,7 @@ _WINDOW = 3  # how many operations of each job are shown
 _NEVER = 2**60
 
 
-class JobShop(BatchedGraphEnv, Problem, HasBaseline):
+class JobShop(BatchedGraphEnv, ShopProblem[Jobs], HasBaseline):
     """Choose which operation a machine runs next, so that all jobs end soon.
 
     The graph holds the next three operations of each job, and the machines with work left.
@@ -65,6 +64,7 @@ class JobShop(BatchedGraphEnv, Problem, HasBaseline):
 
     independent_instances = True
     baseline = staticmethod(reference.most_work_step)
+    _take_shop = staticmethod(take_plain_shop)
 
     def __init__(
         self,
@@ -101,7 +101,7 @@ class JobShop(BatchedGraphEnv, Problem, HasBaseline):
             if not isinstance(shop, PartlyScheduled):
                 shop = PartlyScheduled(checked(shop), backwards=False, order=[])
             jobs = [job[::-1] for job in shop] if shop.backwards else shop
-            self._shops.load_instance(number, jobs, shop.order)
+            self._shops.load_instance(number, without_unused_machines(jobs), shop.order)
             self._reversed[number] = jobs if shop.backwards else None
         shops = self._shops
         total = shops.duration.sum((1, 2)).clamp(min=1)
@@ -119,9 +119,6 @@ class JobShop(BatchedGraphEnv, Problem, HasBaseline):
         self._shops.dispatch_unopposed()
         reward = (before - self._shops.mean_end()) / self._unit[:, 0]
         return Outcome(reward=reward, terminated=~self._shops.waiting.any(1))
-
-    def read_instance(self, path: StrPath) -> Jobs:
-        return read(Path(path))
 
     def instance_size(self, instance: Jobs) -> int:
         return 2 * sum(map(len, checked(instance)))

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from torch_geometric.data import Data
 from torchrl.data import Categorical
 
 from graphrl.envs.batched_env import BatchedGraphEnv
@@ -19,6 +20,7 @@ from graphrl.errors import InputError
 from graphrl.ragged.segments import Segments, add_rows
 from graphrl.specs.actions import PerNode, SelectNode
 from graphrl.specs.graph import GraphSpec
+from graphrl.tasks.edge_tables import weight_among
 from graphrl.tasks.graph_files import GraphProblem
 from graphrl.tasks.graphs import Graph, PaddedEdges, Size, Sizes, as_networkx, rows_among
 from graphrl.tasks.max_cut import reference
@@ -28,8 +30,6 @@ STEPS_PER_NODE = 2
 
 class _CutProblem(BatchedGraphEnv, GraphProblem, HasBaseline):
     """The instances and solutions of max cut. Each form adds what it shows and how it moves."""
-
-    _weighted = True
 
     def __init__(
         self,
@@ -57,6 +57,12 @@ class _CutProblem(BatchedGraphEnv, GraphProblem, HasBaseline):
             starts.append((instance, side, time_left))
         self._cuts.load(which, starts)
 
+    def _weigh(self, attributes: dict[str, object], where: str) -> None:
+        attributes["weight"] = weight_among(attributes, where)
+
+    def _as_instance(self, graph: nx.Graph) -> nx.Graph:
+        return plain_graph(graph)
+
     def instance_size(self, instance: Graph) -> int:
         weights = from_graph(instance).weights
         return 2 * len(weights) if weights.any() else 0
@@ -69,10 +75,10 @@ class _CutProblem(BatchedGraphEnv, GraphProblem, HasBaseline):
         return on_positive_side(self._cuts.labels[index], self._cuts.best_side[index].tolist())
 
     def check_solution(self, instance: Graph, solution: list[Hashable]) -> float:
-        return reference.check(as_networkx(instance, weighted=True), solution)
+        return reference.check(plain_graph(instance), solution)
 
     def baseline_solution(self, instance: Graph, samples: int | None, seed: int) -> list[Hashable]:
-        graph = as_networkx(instance, weighted=True)
+        graph = plain_graph(instance)
         if not self.instance_size(graph):
             return []
         # The same starts as the env draws with this seed.
@@ -342,11 +348,37 @@ class Reheated(NamedTuple):
     time_left: float
 
 
+def plain_graph(instance: Graph) -> nx.Graph:
+    """Parallel edges add up, and two opposite arcs of the same weight are one edge."""
+    graph = as_networkx(instance, weighted=True)
+    if isinstance(instance, Data):
+        if "edge_attr" in instance and not {"edge_weight", "weight"} & {*instance.keys()}:
+            raise InputError(
+                "This Data has edge_attr, but no edge_weight. Set that to the column that holds "
+                "the weights, or to ones."
+            )
+        if not any(u != v and graph.has_edge(v, u) for u, v in graph.edges):
+            return nx.Graph(graph)  # each edge is listed once
+    if graph.is_multigraph():
+        edges = graph.edges(data="weight", default=1)
+        graph = nx.empty_graph(list(graph), nx.DiGraph if graph.is_directed() else nx.Graph)
+        for u, v, weight in edges:
+            graph.add_edge(u, v, weight=weight + graph[u].get(v, {}).get("weight", 0))
+    if not graph.is_directed():
+        return graph
+    for u, v, weight in graph.edges(data="weight", default=1):
+        if not graph.has_edge(v, u) or graph[v][u].get("weight", 1) != weight:
+            raise InputError(
+                f"Max cut needs an undirected graph, and this one is directed: the arc from {u} to "
+                f"{v} has no opposite of the same weight. Make it undirected, as with "
+                "nx.MultiGraph(list(graph.edges(data=True))) to count each arc."
+            )
+    return nx.Graph(graph)
+
+
 def from_graph(instance: Graph) -> Instance:
     """Without loops, and with weights from -1 to 1, so that float32 holds their squares."""
-    graph = as_networkx(instance, weighted=True)
-    if graph.is_directed() or graph.is_multigraph():
-        raise InputError("Max cut needs a plain nx.Graph. Add up parallel edges first.")
+    graph = plain_graph(instance)
     row = {label: place for place, label in enumerate(graph)}
     edges = [(row[u], row[v], w) for u, v, w in graph.edges(data="weight", default=1) if u != v]
     table = np.array(edges, float).reshape(-1, 3)

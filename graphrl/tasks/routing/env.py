@@ -15,7 +15,7 @@ from graphrl.errors import InputError
 from graphrl.specs.actions import SelectEdge
 from graphrl.specs.graph import HeteroGraphSpec
 from graphrl.tasks.graph_files import GraphProblem
-from graphrl.tasks.graphs import Graph, Size, Sizes, as_networkx
+from graphrl.tasks.graphs import Graph, Size, Sizes, all_equal, as_networkx
 from graphrl.tasks.routing import reference
 
 _LINK, _HOP = ("router", "link", "router"), ("packet", "hop", "router")
@@ -32,6 +32,7 @@ class Routing(GraphEnv, GraphProblem, HasBaseline, HasPositions):
     the packet's destination.
 
     An instance is a network, as a NetworkX graph or a PyG ``Data``. The env draws its traffic.
+    A directed link is one-way, and parallel links each carry a packet.
 
     Args:
         routers: the size of the random networks, or an inclusive range. An instance may have as
@@ -76,16 +77,30 @@ class Routing(GraphEnv, GraphProblem, HasBaseline, HasPositions):
         if instance is None:
             routers = self._sizes.draw(self.rng)
             self._network = generate(self.rng, routers, self._load, self._ticks)
+            self._links_between = self._network.linked.astype(int)
         else:
-            self._network = with_traffic(self.rng, self._checked(instance), self._load, self._ticks)
+            graph = self._checked(instance)
+            self._network = with_traffic(self.rng, graph, self._load, self._ticks)
+            self._links_between = nx.to_numpy_array(graph, dtype=int, weight=None)
         self._born, self._at, self._to = self._network.packets.T.copy()
         self._tick = self._waited = 0
         self._use = np.zeros(self._network.linked.shape)
 
     def _checked(self, network: Graph) -> nx.Graph:
-        graph, most = nx.Graph(as_networkx(network, weighted=False)), self._sizes.high
-        if len(graph) < 3 or not nx.is_connected(graph):
-            raise InputError("A network needs at least 3 routers, and a path between each two.")
+        graph, most = as_networkx(network, weighted=True), self._sizes.high
+        is_connected = nx.is_strongly_connected if graph.is_directed() else nx.is_connected
+        if len(graph) < 3 or not is_connected(graph):
+            raise InputError(
+                "A network needs at least 3 routers, and a path between each two. A directed link, "
+                "as in an edge_index, is one-way, so list the others both ways."
+            )
+        if not all_equal(
+            weight for u, v, weight in graph.edges(data="weight", default=1) if u != v
+        ):
+            raise InputError(
+                "The links of this network have unequal weights, and each link here carries one "
+                "packet a tick. Remove the weights. Parallel links give more capacity."
+            )
         if len(graph) // 3 > most // 3:
             raise InputError(
                 f"This network has {len(graph)} routers, and the env has slots for the packets of "
@@ -121,10 +136,12 @@ class Routing(GraphEnv, GraphProblem, HasBaseline, HasPositions):
         packets = self._packets
         ahead = self._ahead[[action[number] for number in packets.tolist()]]
         links = self._at[packets] * len(self._network.linked) + ahead
-        asked, oldest, askers = np.unique(links, return_index=True, return_counts=True)
+        asked, askers = np.unique(links, return_counts=True)
+        elders = np.tril(links[:, None] == links, -1).sum(1)
+        moves = elders < self._links_between.take(links)
         self._use *= _USE_KEPT
         self._use.flat[asked] += (1 - _USE_KEPT) * askers
-        self._at[packets[oldest]] = ahead[oldest]
+        self._at[packets[moves]] = ahead[moves]
         self._tick += 1
         self._waited += len(packets)
         return Outcome(dict.fromkeys(action, -1.0), terminated=(self._at == self._to).all())

@@ -90,9 +90,9 @@ class TSP(BatchedGraphEnv, Problem, HasBaseline):
     def act(self, action: Tensor) -> Outcome:
         tours, numbers = self._tours, np.arange(self.num_envs)
         city = self._offered[numbers, action.cpu().numpy() - self._first_rows]
-        start, end, goal = tours.plane[numbers, [tours.here(), city, tours.goal()]]
+        step, way_home = tours.costs(tours.here(), city), tours.costs(city, tours.goal())
         ended = tours.visit(city)
-        return Outcome(reward=-abs(end - start) - ended * abs(goal - end), terminated=ended)
+        return Outcome(reward=-step - ended * way_home, terminated=ended)
 
     def read_instance(self, path: StrPath) -> Cities:
         return read(Path(path))
@@ -173,6 +173,15 @@ class Tours:
 
     def goal(self) -> np.ndarray:
         return self._order[:, 0]
+
+    def costs(self, start: np.ndarray, end: np.ndarray) -> np.ndarray:
+        """Of one way in each tour: by the instance's matrix if it has one, or else on the plane."""
+        tours = np.arange(len(start))
+        costs = abs(self.plane[tours, end] - self.plane[tours, start])
+        for number, cities in self.cities.items():
+            if cities.scaled_matrix is not None:
+                costs[number] = cities.scaled_matrix[start[number], end[number]]
+        return costs
 
     def so_far(self, number: int) -> np.ndarray:
         return self._order[number, : self._visited[number]]

@@ -33,7 +33,7 @@ def places_of(cities: Cities, tour: Sequence[int]) -> np.ndarray:
 def check(cities: Cities, tour: Sequence[int]) -> float:
     """The length of a closed tour, which is an int for TSPLIB's distances."""
     length = cities.length(places_of(cities, tour))
-    return length if cities.metric is None else int(length)
+    return length if cities.metric is None or length % 1 else int(length)
 
 
 def farthest_insertion(cities: Cities) -> np.ndarray:
@@ -123,7 +123,9 @@ def routing_problem(cities: Cities, tour: np.ndarray) -> tuple[ProblemData, Solu
     import pyvrp
 
     plane = cities.plane * 100_000  # it takes whole numbers
-    distances = abs(plane[:, None] - plane).round().astype(np.int64)
+    matrix = cities.scaled_matrix
+    lengths = abs(plane[:, None] - plane) if matrix is None else matrix * 100_000
+    distances = lengths.round().astype(np.int64)
     data = pyvrp.ProblemData(
         locations=[pyvrp.Location(point.real, point.imag) for point in plane],
         clients=[pyvrp.Client(place) for place in range(1, len(plane))],

@@ -19,7 +19,7 @@ from graphrl.errors import InputError
 from graphrl.specs.actions import PerNode, SelectNode
 from graphrl.specs.graph import GraphSpec
 from graphrl.tasks.graph_files import GraphProblem
-from graphrl.tasks.graphs import Graph, PaddedEdges, Size, Sizes, as_networkx, rows_among
+from graphrl.tasks.graphs import Graph, PaddedEdges, Size, Sizes, all_equal, as_networkx, rows_among
 from graphrl.tasks.vertex_cover import reference
 
 _SHARE_AT_ONCE = 0.01
@@ -50,6 +50,7 @@ class VertexCover(BatchedGraphEnv, GraphProblem, HasBaseline, HasPositions):
 
     independent_instances = True
     baseline = staticmethod(reference.greedy_step)
+    _weighted = False
 
     def __init__(
         self,
@@ -163,6 +164,11 @@ class Instance(NamedTuple):
 
 def from_graph(instance: Graph) -> Instance:
     graph = as_networkx(instance, weighted=False)
+    if not all_equal(weight for _, weight in graph.nodes(data="weight", default=1)):
+        raise InputError(
+            "The nodes of this graph have unequal weights, and vertex cover counts each as 1. To "
+            "find the fewest nodes, remove the weights, which in DIMACS are the lines with n."
+        )
     if graph.is_directed() or graph.is_multigraph():
         graph = nx.Graph(graph)
     row = {label: place for place, label in enumerate(graph)}
