@@ -27,7 +27,7 @@ def print_table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> Non
     out = Table(box=box.SIMPLE_HEAD)
     for place, name in enumerate(columns):
         is_text = all(isinstance(row[place], str) for row in rows)
-        out.add_column(Text(name), justify="left" if is_text else "right", overflow="fold")
+        out.add_column(_cell(name), justify="left" if is_text else "right", overflow="fold")
     for row in rows:
         out.add_row(*map(_cell, row))
     Console().print(out)

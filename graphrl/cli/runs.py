@@ -156,7 +156,7 @@ def _seeds_together(runs: dict[str, Metrics]) -> dict[str, list[Metrics]]:
         seeds_by_settings.setdefault(settings, {})[name] = seed
     grouped = {}
     for seeds in seeds_by_settings.values():
-        # Two runs with one seed must differ in something unrecorded, such as a lambda.
+        # Two runs with one seed are one run twice, or differ in something unrecorded.
         if 1 < len(seeds) == len(set(seeds.values())):
             grouped[f"{next(iter(seeds))} ({len(seeds)} seeds)"] = [runs[name] for name in seeds]
         else:
@@ -169,10 +169,11 @@ def _settings_and_seed(path: Path) -> tuple[str, int | None]:
     if not (path / "best.safetensors").exists():
         return str(path), None
     header = read_checkpoint(path / "best.safetensors", mapped=True).header
-    config = dict(header["config"])
-    if config.get("init") == CUSTOM:  # nothing says which weights those were
+    config, fingerprints = dict(header["config"]), header["fingerprints"]
+    # Nothing says which weights or which lambda those were.
+    if config.get("init") == CUSTOM or fingerprints is None or None in fingerprints.values():
         return str(path), None
     seed = config.pop("seed", None)
     for key in ("progress", *INSTANCE_KEYS):  # the fingerprints stand for the instances
         config.pop(key, None)
-    return json.dumps([config, header["schema"], header["fingerprints"]], sort_keys=True), seed
+    return json.dumps([config, header["schema"], fingerprints], sort_keys=True), seed

@@ -20,9 +20,10 @@ from graphrl.runs.config import (
     read_config,
     train_arguments,
 )
-from graphrl.runs.folder import CONFIG, lock_run, require_run
+from graphrl.runs.folder import CONFIG, MARK, lock_run, require_run
 from graphrl.runs.loading import Run, load_run
 from graphrl.runs.names import CUSTOM
+from graphrl.text import read_text
 from graphrl.training.train import train
 
 
@@ -32,15 +33,14 @@ def run(arguments: Namespace) -> None:
         if arguments.out is not None:
             raise InputError("--resume names the run folder, so it does not go with --out.")
         require_run(out)
-        saved = read_config(str(out / CONFIG))
-        saved.pop("address", None)  # a cluster can run code here, so only the user names one
-        if CUSTOM in [saved.get(key) for key in ("encoder", "heads", "readout", "validation_args")]:
+        config = _config_of_run(str(out / CONFIG), inputs, arguments.trust)
+        if CUSTOM in [
+            config.get(key) for key in ("encoder", "heads", "readout", "validation_args")
+        ]:
             raise InputError(
                 "This run has a custom encoder, head, readout or validation env. Resume it in "
                 "Python, with train(resume=True)."
             )
-        config = override(saved, inputs)
-        require_trust(config, arguments.trust)
     elif inputs and ("=" not in inputs[0] or Path(inputs[0]).exists()):
         config, out = _config_and_folder(arguments)
     else:
@@ -61,7 +61,26 @@ def _log_validation(frames: int, metrics: dict[str, float], policy: object) -> N
 
 def _config_and_folder(arguments: Namespace) -> tuple[dict[str, Any], Path]:
     name, *overrides = arguments.inputs
-    return override(read_config(name), overrides), arguments.out or Path("runs", Path(name).stem)
+    out = arguments.out or Path("runs", Path(name).stem)
+    if _is_from_run(Path(name)):
+        return _config_of_run(name, overrides, arguments.trust), out
+    return override(read_config(name), overrides), out
+
+
+def _is_from_run(file: Path) -> bool:
+    """Whether this config is in a run's folder, or is a copy of one that was."""
+    if not file.is_file():
+        return False
+    is_in_run = file.name == CONFIG and any(file.parent.glob("*.safetensors"))
+    return is_in_run or read_text(file).startswith(MARK)
+
+
+def _config_of_run(file: str, overrides: list[str], trust: bool) -> dict[str, Any]:
+    saved = read_config(file)
+    saved.pop("address", None)  # a cluster can run code here, so only the user names one
+    config = override(saved, overrides)
+    require_trust(config, trust)
+    return config
 
 
 def _summarize(result: Run) -> None:

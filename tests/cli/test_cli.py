@@ -9,6 +9,7 @@ from PIL import Image
 
 import graphrl as gr
 from graphrl.runs.config import env_maker, override, read_config, shipped, train_arguments
+from graphrl.runs.folder import CONFIG_VERSION, MARK
 
 QUICK = ["frames=32", "num_envs=2", "algorithm.frames_per_batch=32", "validations=0"]
 
@@ -158,6 +159,12 @@ def test_a_schedule_is_drawn(cli, tmp_path):
     cli("eval", "runs/job_shop", "shop.txt", "--render=shop.png")
     assert Image.open("shop.png").width == 1440
     assert "picture format" in cli("eval", "runs/job_shop", "shop.txt", "--render=a.b", code=1)
+    (tmp_path / "two.txt").write_text("1 1\n0 3\n1 1\n0 4\n")
+    lines = cli("eval", "runs/job_shop", "two.txt", "shop.txt", "--json").splitlines()
+    assert [json.loads(line)["instance"] for line in lines] == ["two:1", "two:2", "shop"]
+    assert "--name" in cli("eval", "runs/job_shop", "two.txt", "--render=a.png", code=1)
+    found = json.loads(cli("eval", "runs/job_shop", "two.txt", "--name=2", "--json"))
+    assert (found["instance"], found["objective"]) == ("two:2", 4)
     assert "no --columns" in cli("eval", "runs/job_shop", "shop.txt", "--columns=1,2", code=1)
 
 
@@ -169,6 +176,20 @@ def test_resuming_imports_nothing_without_consent(cli, tmp_path):
         "env: graphrl.integrations.traffic:Traffic\nenv_args: {net: a}"
     )
     assert "--trust" in cli("train", "--resume", "run", code=1)
+
+
+@pytest.mark.parametrize("file", ["run/config.yaml", "copy.yaml"])
+def test_a_runs_config_imports_nothing_without_consent(cli, tmp_path, file):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / "last.safetensors").touch()
+    (tmp_path / "run" / "config.yaml").write_text("env: absent:Env\nframes: 1")
+    (tmp_path / "copy.yaml").write_text(f"{MARK}{CONFIG_VERSION}.\nenv: absent:Env\nframes: 1")
+    assert "--trust" in cli("train", file, code=1)
+    assert "Cannot import" in cli("train", file, "--trust", code=1)
+
+
+def test_an_error_spells_out_the_control_characters_of_a_name(cli):
+    assert r"no file \x1b[31m" in cli("eval", "run", "\x1b[31m", code=1)
 
 
 def test_a_default_run_prints_only_its_own_lines(tmp_path):

@@ -105,10 +105,21 @@ def test_plot_joins_the_runs_that_differ_only_in_seed(cli, monkeypatch):
     changes = {"a": "seed=0", "b": "seed=1", "c": "algorithm.lr=0.5", "d": "seed=1"}
     for name, change in changes.items():
         cli("train", "vertex_cover", *SMALL, change, f"--out={name}")
-    for names in ("abc", "abd"):
+    for seed, name in enumerate("ef"):
+        algorithm, quiet = gr.PPO(frames_per_batch=16), {"validations": 0, "progress": False}
+        gr.train(
+            lambda num_envs: VertexCover(5, num_envs=num_envs),
+            algorithm,
+            frames=16,
+            num_envs=1,
+            seed=seed,
+            out=name,
+            **quiet,
+        )
+    for names in ("abc", "abd", "ef"):
         cli("plot", *names, "--metric=seconds")
     sizes = [{label: len(runs) for label, runs in groups.items()} for groups in drawn]
-    assert sizes == [{"a (2 seeds)": 2, "c": 1}, {"a": 1, "b": 1, "d": 1}]
+    assert sizes == [{"a (2 seeds)": 2, "c": 1}, {"a": 1, "b": 1, "d": 1}, {"e": 1, "f": 1}]
 
 
 def test_a_solution_with_numpy_keys_and_values_is_written_as_json():
