@@ -149,6 +149,23 @@ class Graphs:
         """The same graphs, with other values in some fields."""
         return replace(self, values={**self.values, **values})
 
+    def split(self) -> list[Graphs]:
+        """Each graph by itself. Their rows must come graph by graph."""
+        pieces = {}
+        for field in self.schema.fields:
+            rows = self.values[field.key]
+            if names_nodes(field):
+                rows = rows.clone()
+                shift_references(field, rows, self.segments, back=True)
+            if field.role == "context":
+                pieces[field.key] = rows.unbind()
+            else:
+                pieces[field.key] = rows.split(
+                    self.segments[field.owner].lengths.tolist(), field.dim
+                )
+        by_graph = ({key: rows[n] for key, rows in pieces.items()} for n in range(self.count))
+        return [Graphs.from_tensors(tensors, self.schema) for tensors in by_graph]
+
     def to(self, device: torch.device) -> Graphs:
         if device == self.device:
             return self

@@ -126,6 +126,8 @@ def read_pyg(
         if field.key[-1] not in storage:
             raise MissingFieldError(f"{field.label} is missing.")
         values[field.key] = storage[field.key[-1]]
+    if not torch.compiler.is_compiling():
+        _require_known_nodes(schema, values)
     nodes = {name: pyg_storage(data, name) for name in schema.nodes}
     if not any("batch" in storage for storage in nodes.values()):
         sizes: dict[Owner, int] = {
@@ -147,6 +149,24 @@ def read_pyg(
         sources = values[schema.edge_index[edge_type].key][0]
         graph_of[edge_type] = graph_of[edge_type[0]].index_select(0, sources)
     return values, {owner: Segments.from_segment_ids(ids, count) for owner, ids in graph_of.items()}
+
+
+def _require_known_nodes(schema: GraphSchema, values: Mapping[Key, Tensor]) -> None:
+    """Before anything is counted by node: a raw id would size the memory for that."""
+    for field in schema.fields:
+        rows = values[field.key]
+        if field.role == "edge_index":
+            references, lowest = list(zip(rows, field.ends, strict=True)), 0
+        else:
+            references, lowest = [(rows, field.target)] if field.target else [], -1
+        for nodes, node_type in references if rows.numel() else ():
+            count = values[schema.nodes[node_type][0].key].shape[0]
+            least, most = map(int, nodes.aminmax())
+            if least < lowest or most >= count:
+                raise IndexError(
+                    f"{field.name} points outside its {count} {node_type!r} rows, at "
+                    f"{least if least < lowest else most}. Number the nodes from 0."
+                )
 
 
 def write_pyg(

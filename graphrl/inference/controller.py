@@ -19,7 +19,7 @@ from graphrl.envs.stepper import Observed
 from graphrl.inference.evaluation import act, require_playable
 from graphrl.inference.fixed import groups_of, without_fixed
 from graphrl.policy.policy import policies_in
-from graphrl.policy.probing import eval_mode, modules_in
+from graphrl.policy.probing import modules_in
 from graphrl.policy.scaling import FeatureScaler, field_name
 from graphrl.policy.steps import PolicyLike, in_keys_of
 from graphrl.specs.fields import as_key
@@ -106,8 +106,7 @@ class Controller:
             self._warn_of_other_units(step)
         for group in self._remembering:
             self._recall(step, group, situation.slots(group.name))
-        with eval_mode(self._policy):
-            step = act(self._policy, step, greedy=self._greedy, wants_log_prob=False)
+        step = act(self._policy, step, greedy=self._greedy, wants_log_prob=False)
         actions = {group.name: observed.take_action(group.name, step) for group in self._groups}
         action = situation.answer(actions)
         # Last, so that a call that fails changes nothing.

@@ -182,7 +182,7 @@ class UsersDistribution:
         return action, self.dist.log_prob(action)
 
     def mode(self) -> Tensor:
-        return self._within_bounds(_greedy_value(self.dist))
+        return self._within_bounds(greedy_value(self.dist))
 
     def log_prob(self, action: Tensor) -> Tensor:
         return self.dist.log_prob(action.reshape(self.dist.batch_shape + self.dist.event_shape))
@@ -210,13 +210,13 @@ class UsersDistribution:
         return action
 
 
-def _greedy_value(dist: Distribution) -> Tensor:
+def greedy_value(dist: Distribution) -> Tensor:
     """The mean, as many distributions have no finite mode. TorchRL's name their own."""
     if (value := getattr(dist, "deterministic_sample", None)) is not None:
         return value
     if not isinstance(dist, TransformedDistribution):
         return dist.mean
-    return ComposeTransform(dist.transforms)(_greedy_value(dist.base_dist))
+    return ComposeTransform(dist.transforms)(greedy_value(dist.base_dist))
 
 
 PartDistribution: TypeAlias = Choices | SquashedNormal | UsersDistribution

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -16,8 +15,8 @@ from torch_geometric.nn.models.basic_gnn import BasicGNN
 from graphrl.agents.schema import EnvSchema
 from graphrl.batching.graphs import Graphs
 from graphrl.policy.gnn.encoder import GraphEncoder
-from graphrl.policy.probing import evaluating, has_hooks, warn_if_batch_dependent
-from graphrl.specs.fields import EDGE, NODE, EdgeType, GraphSchema, RowType
+from graphrl.policy.probing import are_close, evaluating, has_hooks, refuse
+from graphrl.specs.fields import EDGE, NODE, EdgeType, GraphSchema, Key, RowType
 
 
 class Embeddings(NamedTuple):
@@ -55,18 +54,34 @@ Encoded = dict[RowType | None, Tensor]
 class EncoderCall:
     """How to run one encoder, and how wide its embeddings are.
 
-    ``read_later`` names the fields that reach the output without the encoder.
+    ``read_later`` has the fields that reach the output without the encoder. An encoder that mixes
+    the graphs of a batch gets them one at a time.
     """
 
-    def __init__(self, encoder: nn.Module, env_schema: EnvSchema, read_later: set[str]) -> None:
-        warn_if_batch_dependent(encoder)
+    _mixes_graphs = False
+
+    def __init__(self, encoder: nn.Module, env_schema: EnvSchema, read_later: set[Key]) -> None:
         self._arguments = _arguments(encoder, env_schema.graph, read_later)
         with torch.random.fork_rng(devices=[]):
-            sample = TensorDict({env_schema.key: env_schema.spec.rand([2])}, [2])
-        encoded = self._try_out(encoder, env_schema.read_graphs(sample))
-        self.widths = {name: embedding.shape[1] for name, embedding in encoded.items()}
-        if not isinstance(encoder, GraphEncoder):  # that one has tried its layers
-            _warn_if_graphs_mix(self._try_out(encoder, env_schema.read_graphs(sample[:1])), encoded)
+            sample = TensorDict({env_schema.key: env_schema.spec.rand([4])}, [4])
+        graphs, name = env_schema.read_graphs(sample), type(encoder).__name__
+        batched = self._try_out(encoder, graphs)
+        self.widths = {owner: embedding.shape[1] for owner, embedding in batched.items()}
+        if type(encoder) is GraphEncoder:  # it has tried its layers
+            return
+        if not _agree(batched, self._try_out(encoder, graphs)):
+            refuse(
+                f"{name} gives another output each time, even in eval mode, so it would differ "
+                "between collecting and learning. Give any dropout training=self.training, and "
+                "let the env draw random features, as a field."
+            )
+        elif not _agree(batched, _joined([self._try_out(encoder, g) for g in graphs.split()])):
+            self._mixes_graphs = True
+            warnings.warn(
+                f"{name} mixes the graphs of a batch, so it gets them one at a time, which is "
+                "slow. Pass `batch` to its normalisation and pooling.",
+                stacklevel=4,
+            )
 
     def _try_out(self, encoder: nn.Module, graphs: Graphs) -> Encoded:
         weight = next(encoder.parameters(), torch.empty(0))
@@ -82,6 +97,8 @@ class EncoderCall:
     def run(self, encoder: nn.Module, graphs: Graphs, dtype: torch.dtype) -> Encoded:
         if type(encoder) is GraphEncoder and not has_hooks(encoder):
             return dict(encoder.encode(graphs).items())
+        if self._mixes_graphs and graphs.count > 1:
+            return _joined([self.run(encoder, graph, dtype) for graph in graphs.split()])
         out = _call(encoder, self._arguments, graphs, dtype)
         nodes, edges, graph = out if isinstance(out, Embeddings) else (out, None, None)
         by_type = nodes if isinstance(nodes, dict) else {NODE: nodes}
@@ -108,21 +125,18 @@ def _checked_rows(graphs: Graphs, name: RowType | None, found: object) -> Tensor
     return found
 
 
-def _warn_if_graphs_mix(alone: Encoded, batched: Encoded) -> None:
-    agree = partial(torch.allclose, rtol=0.02, atol=0.02, equal_nan=True)
-    if not all(agree(rows, batched[name][: len(rows)]) for name, rows in alone.items()):
-        warnings.warn(
-            "The encoder's output for a graph depends on the other graphs of its batch, so it will "
-            "differ between collection and training. Pass `batch` to its normalisation and "
-            "pooling.",
-            stacklevel=5,
-        )
+def _joined(by_graph: list[Encoded]) -> Encoded:
+    return {name: torch.cat([encoded[name] for encoded in by_graph]) for name in by_graph[0]}
 
 
-def _arguments(encoder: nn.Module, schema: GraphSchema, read_later: set[str]) -> dict[str, str]:
+def _agree(first: Encoded, second: Encoded) -> bool:
+    return all(are_close(rows, second[name]) for name, rows in first.items())
+
+
+def _arguments(encoder: nn.Module, schema: GraphSchema, read_later: set[Key]) -> dict[str, str]:
     """The field for each parameter of a model such as PyG's ``GCN``; none if it takes the batch.
 
-    It warns of fields that the model does not take, unless they are ``read_later``.
+    A model is refused if it does not take a field, unless that is ``read_later``.
     """
     if isinstance(encoder, Sequential):
         named = required = list(encoder.signature.param_dict)
@@ -143,14 +157,18 @@ def _arguments(encoder: nn.Module, schema: GraphSchema, read_later: set[str]) ->
             f"{kind}.forward needs {lacking[0]!r}. An encoder takes the PyG batch as its one "
             f"argument, or names its arguments after these: {offered}."
         )
-    # PyG's models accept edge_attr, and drop it unless their layers have a place for it.
+    # PyG's models accept both edge fields, and drop those that their layers have no place for.
     if isinstance(encoder, BasicGNN):
         if not (encoder.supports_edge_attr and getattr(encoder.convs[0], "edge_dim", True)):
             filled.pop("edge_attr", None)
-    if unseen := sorted(fields - read_later - set(filled.values())):
-        warnings.warn(
-            f"{kind}.forward does not take the fields {unseen}, so the policy will not see them.",
-            stacklevel=2,
+        if not encoder.supports_edge_weight:
+            filled.pop("edge_weight", None)
+    features = [f for f in schema.fields if f.role != "edge_index" and f.key not in read_later]
+    if unseen := [field.name for field in features if field.key[-1] not in filled.values()]:
+        refuse(
+            f"{kind} does not take the fields {unseen}, so the policy would not see them. Use a "
+            "model that does, such as GAT(..., edge_dim=...) for edge_attr or GCN for edge_weight, "
+            "or the default encoder. To choose the fields yourself, write forward(self, data)."
         )
     return filled
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torchrl.data import Categorical, MultiCategorical, TensorSpec
 
-from graphrl.policy.probing import build, evaluating
+from graphrl.policy.probing import build, evaluating, require_rows_apart
 from graphrl.policy.scaling import FeatureScaler
 from graphrl.specs.fields import Key
 from graphrl.specs.leaves import NodeIndex
@@ -166,11 +166,12 @@ class FieldReader(nn.Module):
         network = self.networks[self._network_of[key]]
         weight = next(network.parameters(), torch.empty(0))
         with torch.random.fork_rng(devices=[]):
-            sample = self.rows[key].rand([2]).to(weight.device)
+            sample, others = (self.rows[key].rand([n]).to(weight.device) for n in (2, 6))
         call = f"{'.'.join(key)!r} got {sample.dtype} values of shape {list(sample.shape)}"
         try:
             with evaluating(network):
                 out = self.columns(key, sample, weight.dtype)
+                batched = self.columns(key, torch.cat([sample, others]), weight.dtype)
         except Exception as error:
             error.add_note(f"The module of the field {call}.")
             raise
@@ -179,6 +180,7 @@ class FieldReader(nn.Module):
             raise ValueError(
                 f"A field's module must return [rows, width]. That of {call}, and gave {found}."
             )
+        require_rows_apart(f"the module of {'.'.join(key)!r}", out, cast(Tensor, batched))
         return out.shape[1]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -22,9 +23,10 @@ from graphrl.policy.distributions import (
     PartDistribution,
     SquashedNormal,
     UsersDistribution,
+    greedy_value,
 )
 from graphrl.policy.fields import Columns, as_tensor, join, output_layer, pointed_at, project
-from graphrl.policy.probing import build, evaluating, warn_if_batch_dependent
+from graphrl.policy.probing import build, evaluating, require_rows_apart, trial_rows
 from graphrl.policy.trunk import Embedded, Trunk
 from graphrl.ragged.kernels import count_each
 from graphrl.ragged.segments import add_rows
@@ -148,9 +150,12 @@ class UsersHead(Head):
             width += self.inputs.width + self.inputs.pointed_width
         spec = self.value.spec.clone()
         self.module = build(factory, f"heads[{part.name!r}]", spec=spec, width=width)
-        warn_if_batch_dependent(self.module)
         with evaluating(self.module):
             self._require_fit(self.module(torch.zeros(2, width)))
+            outputs = [self.module(trial_rows(4, width)[:count]) for count in (2, 4)]
+        with suppress(NotImplementedError):  # a distribution may have no mean
+            values = [out if isinstance(out, Tensor) else greedy_value(out) for out in outputs]
+            require_rows_apart(f"the head of {part.name!r}", *values)
 
     def _require_fit(self, out: object) -> None:
         """Check the outputs for two rows."""

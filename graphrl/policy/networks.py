@@ -18,7 +18,7 @@ from graphrl.policy.fields import FieldReader
 from graphrl.policy.gnn.encoder import GraphEncoder
 from graphrl.policy.heads import HeadFactory
 from graphrl.policy.policy import PolicyConfig, policies_in
-from graphrl.policy.probing import modules_in
+from graphrl.policy.probing import modules_in, opening_stored
 from graphrl.policy.scaling import FeatureScaler
 from graphrl.policy.trunk import ReadoutFactory, Trunk
 from graphrl.policy.values import ContinuousQ, GraphCritic, GraphQ, MonotonicMixer
@@ -230,6 +230,7 @@ def _make_encoder(choice: EncoderChoice, view: EnvSchema) -> nn.Module:
     return GraphEncoder(view.spec, **settings)
 
 
+@opening_stored()
 def build_actor(
     config: PolicyConfig, options: NetworkOptions, encoder: nn.Module | None = None
 ) -> TensorDictModuleBase:

@@ -20,7 +20,7 @@ from graphrl.policy.encoding import Encoded
 from graphrl.policy.fields import output_layer
 from graphrl.policy.gnn.encoder import GraphEncoder
 from graphrl.policy.heads import Head, HeadFactory, make_heads
-from graphrl.policy.probing import modules_in
+from graphrl.policy.probing import Repeatable, modules_in
 from graphrl.policy.scaling import attribute_name
 from graphrl.policy.trunk import Trunk
 
@@ -58,7 +58,7 @@ class PolicyConfig:
         return cls(**{**saved, "schema": schema, "critic_only": critic_only})
 
 
-class Policy(nn.Module):
+class Policy(Repeatable):
     """The network that acts for one group: a trunk, perhaps a memory, and a head for each part.
 
     Attributes:
@@ -89,6 +89,7 @@ class Policy(nn.Module):
         self.config = PolicyConfig(
             env_schema.whole, group.name, kind, settings, memory, hidden, normal.name
         )
+        self.eval()
 
     def distribution(
         self, agents: AgentRows, encoded: Encoded, memory: MemoryState | None = None

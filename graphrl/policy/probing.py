@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from contextvars import ContextVar
+from typing import Self, TypeVar, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.autograd import forward_ad
-from torch_geometric import nn as pyg
 
 M = TypeVar("M", bound=nn.Module)
+T = TypeVar("T")
+
+_is_stored = ContextVar("is_stored", default=False)
 
 
 def build(factory: Callable[..., nn.Module], name: str, **arguments: object) -> nn.Module:
@@ -56,21 +60,61 @@ def eval_mode(network: object) -> Iterator[None]:
 
 
 @contextmanager
-def evaluating(network: nn.Module) -> Iterator[None]:
-    """Within this block the network is in eval mode, and keeps no gradient and no graph."""
-    caching = [module for module in network.modules() if _caches(module)]
-    for module in caching:
-        vars(module)["cached"] = False
+def eval_view(network: T) -> Iterator[T]:
+    """Yields the network in eval mode, and leaves its own modes to any other thread that uses it.
+
+    A submodule in training mode is stood in for by a twin, which shares its weights and hooks.
+    """
+    twins: list[tuple[nn.Module, nn.Module, dict[str, object]]] = []
+
+    def view(module: nn.Module) -> nn.Module:
+        if not any(member.training for member in descendants([module])):
+            return module
+        is_bound = module._compiled_call_impl or "forward" in vars(module)
+        if is_bound or isinstance(module, torch.jit.ScriptModule):  # a twin would run the original
+            return copy.deepcopy(module).eval()
+        children = {name: m if m is None else view(m) for name, m in module._modules.items()}
+        twin = object.__new__(type(module))
+        vars(twin).update(vars(module), training=False, _modules=children)
+        twins.append((module, twin, dict(vars(twin))))
+        return twin
+
     try:
-        with eval_mode(network), torch.no_grad():
-            yield
+        yield cast(T, view(network)) if isinstance(network, nn.Module) else network
     finally:
-        for module in caching:
-            vars(module)["cached"] = True
+        for module, twin, before in twins:  # a user's policy may keep a state in its attributes
+            changed = {k: v for k, v in vars(twin).items() if k not in before or before[k] is not v}
+            vars(module).update(changed)
 
 
-def _caches(module: nn.Module) -> bool:
-    return vars(module).get("cached") is True
+@contextmanager
+def evaluating(network: nn.Module) -> Iterator[None]:
+    """For a trial of a new network: in eval mode, and without gradients."""
+    _stop_caching(network)
+    with eval_mode(network), torch.no_grad():
+        yield
+
+
+def _stop_caching(network: nn.Module) -> None:
+    """With ``cached=True``, a PyG layer would use the edges of its first graph for all others."""
+    for attributes in map(vars, network.modules()):
+        if attributes.get("cached") is True:
+            attributes.update({name: None for name in attributes if name.startswith("_cached")})
+            attributes["cached"] = False
+
+
+class Repeatable(nn.Module):
+    """A module that stays in eval mode, with all the layers in it.
+
+    A loss compares its outputs with those at collection, which dropout and the statistics of a
+    batch would change. A subclass calls ``self.eval()`` once it has its layers.
+    """
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(False)
+        for layer in modules_in(self, nn.RNNBase):  # cuDNN has no gradients in eval mode
+            layer.dropout, layer.training = 0.0, True
+        return self
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -94,27 +138,40 @@ def is_batch_norm(module: nn.Module) -> bool:
     return "BatchNorm" in type(module).__name__
 
 
-def batch_dependence(module: nn.Module) -> str | None:
-    """Why one module makes a graph's output depend on the call, if it does."""
-    dropout = vars(module).get("p" if "Dropout" in type(module).__name__ else "dropout")
-    if is_batch_norm(module):
-        return "normalises over the batch"
-    if isinstance(module, pyg.LayerNorm) and module.mode == "graph":
-        return "normalises over the whole batch unless it is given `batch`"
-    if _caches(module):
-        return "caches the first graph"
-    if isinstance(dropout, float) and dropout > 0:
-        return "uses dropout"
-    return None
+@contextmanager
+def opening_stored() -> Iterator[None]:
+    """Within this block a network is built as it was trained, even if that is refused today."""
+    token = _is_stored.set(True)
+    try:
+        yield
+    finally:
+        _is_stored.reset(token)
 
 
-def warn_if_batch_dependent(network: nn.Module) -> None:
-    """Such a network skews PPO's ratio."""
-    for module in network.modules():
-        if cause := batch_dependence(module):
-            warnings.warn(
-                f"{type(module).__name__} {cause}, so a graph's output will differ between "
-                "collection and training.",
-                stacklevel=2,
-            )
-            return
+def refuse(reason: str) -> None:
+    """Raise for a new network. A stored one has to open, and acts as it always did."""
+    if not _is_stored.get():
+        raise ValueError(reason)
+    warnings.warn(f"This stored policy can act, but not be trained again. {reason}", stacklevel=2)
+
+
+def are_close(first: Tensor, second: Tensor) -> bool:
+    """Whether two outputs of a layer differ only by rounding."""
+    tolerance = 1e-3 if first.is_cpu and first.element_size() > 2 else 0.02  # a GPU may use TF32
+    return torch.allclose(first, second, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def require_rows_apart(name: str, alone: Tensor, batched: Tensor) -> None:
+    """``alone`` is a module's output for some rows, and ``batched`` for those and then others."""
+    if not are_close(alone, batched[: len(alone)]):
+        refuse(
+            f"The output of {name} depends on chance, or on the other graphs of its batch, so it "
+            "would differ between collecting and learning. Normalise each row by itself, as "
+            "torch.nn.LayerNorm does, and give any dropout training=self.training."
+        )
+
+
+def trial_rows(count: int, width: int) -> Tensor:
+    """Unlike rows, which grow. They leave the global generator alone."""
+    rows = torch.rand(count, width, generator=torch.Generator().manual_seed(0))
+    return rows * torch.arange(1, count + 1).unsqueeze(1)

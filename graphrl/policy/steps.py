@@ -15,7 +15,7 @@ from graphrl.agents.core import AgentGroup, AgentRows
 from graphrl.batching.graphs import Graphs
 from graphrl.errors import MissingFieldError
 from graphrl.policy.encoding import Encoded
-from graphrl.policy.probing import has_hooks
+from graphrl.policy.probing import eval_view, has_hooks
 from graphrl.policy.trunk import Trunk
 
 PolicyLike = Callable[[TensorDictBase], TensorDictBase]
@@ -93,12 +93,17 @@ class GraphModule(TensorDictModuleBase, abc.ABC):
 
 
 def call(module: PolicyLike, flat: FlatSteps, explore: bool) -> FlatSteps:
-    """Run any module or function. Ours share the work in ``flat``, and are told how to choose."""
+    """Run any module or function in eval mode, and change no mode that another thread can see.
+
+    Ours share the work in ``flat``, and are told how to choose.
+    """
     is_unchanged = getattr(type(module), "forward", None) is GraphModule.forward
-    if is_unchanged and isinstance(module, GraphModule) and not has_hooks(module):
-        return module.write(flat, explore)
-    with set_interaction_type(InteractionType.RANDOM if explore else InteractionType.DETERMINISTIC):
-        return FlatSteps(module(flat.steps))
+    with eval_view(module) as view:
+        if is_unchanged and isinstance(view, GraphModule) and not has_hooks(view):
+            return view.write(flat, explore)
+        mode = InteractionType.RANDOM if explore else InteractionType.DETERMINISTIC
+        with set_interaction_type(mode, thread_local=True):
+            return FlatSteps(view(flat.steps))
 
 
 def in_keys_of(policy: PolicyLike) -> Collection[NestedKey]:

@@ -16,7 +16,7 @@ from graphrl.batching.graphs import Graphs
 from graphrl.policy.encoding import Encoded, EncoderCall
 from graphrl.policy.fields import Columns, FieldReader, join, mix_rows, pointed_at, project
 from graphrl.policy.gnn.encoder import GraphEncoder, types_behind
-from graphrl.policy.probing import build, evaluating, warn_if_batch_dependent
+from graphrl.policy.probing import Repeatable, build, evaluating, require_rows_apart, trial_rows
 from graphrl.policy.scaling import FeatureScaler
 from graphrl.ragged.segments import add_rows
 from graphrl.specs.fields import Field, Key, RowType
@@ -39,7 +39,7 @@ class Embedded:
     hidden: Tensor
 
 
-class Trunk(nn.Module):
+class Trunk(Repeatable):
     """Runs the encoder, and mixes what each agent sees into its embedding.
 
     An agent sees its node and its own features. The single agent, and each agent if ``pooled``,
@@ -72,7 +72,8 @@ class Trunk(nn.Module):
         pooled = pooled or group.node_type is None
         in_view = graph.context if pooled else []
         read_later = in_view + _fields_for_heads(env_schema, group)
-        self._call = EncoderCall(self.encoder, env_schema, {field.key[-1] for field in read_later})
+        for_heads = [f for other in env_schema.groups for f in _fields_for_heads(env_schema, other)]
+        self._call = EncoderCall(self.encoder, env_schema, {f.key for f in in_view + for_heads})
         self.widths = self._call.widths
         self.width = max(*(self.widths[name] for name in graph.nodes), 16)
         self.fields = FieldReader({field.key: field.row for field in read_later}, {})
@@ -100,6 +101,7 @@ class Trunk(nn.Module):
         pointers += [(name, group.observation[path]) for path, name in self._observed_types.items()]
         pointed = sum(self.widths[name] * row.shape.numel() for name, row in pointers)
         self.references = nn.Linear(pointed, self.width, bias=False) if pointed else None
+        self.eval()
 
     def encode(self, graphs: Graphs) -> Encoded:
         scaler = self.encoder_scaler
@@ -207,9 +209,7 @@ def feature_reader(env_schema: EnvSchema, group: AgentGroup, encoder: nn.Module)
     if unknown := factories.keys() - known:
         raise ValueError(f"fields names {min(unknown)!r}, which is not one of {known}.")
     rows = {("observation", *path): row for path, row in group.observation.items()}
-    reader = FieldReader(rows, factories, str(group.name))
-    warn_if_batch_dependent(reader)
-    return reader
+    return FieldReader(rows, factories, str(group.name))
 
 
 def read_features(reader: FieldReader, agents: AgentRows, dtype: torch.dtype) -> list[Columns]:
@@ -227,7 +227,6 @@ class Pooling(nn.ModuleList):
         pooled = [widths[name] for name in self._types]
         if readout is not None:
             self.extend(build(readout, "readout", width=width) for width in pooled)
-            warn_if_batch_dependent(self)
             pooled = list(map(_output_width, self, pooled))
         self.width = sum(pooled) + len(pooled)
 
@@ -246,11 +245,14 @@ class Pooling(nn.ModuleList):
 
 
 def _output_width(readout: nn.Module, width: int) -> int:
+    rows, graph = trial_rows(7, width), torch.tensor([0, 0, 0, 1, 1, 2, 2])
     with evaluating(readout):
-        out = readout(torch.zeros(3, width), torch.tensor([0, 0, 1]), dim_size=2)
+        out = readout(rows[:5], graph[:5], dim_size=2)
+        batched = readout(rows, graph, dim_size=3)
     if out.ndim != 2 or len(out) != 2:
         raise ValueError(
             "A readout maps (x, index, dim_size=graphs) to [graphs, width], as PyG's aggregations "
             f"do. For 2 graphs it gave {list(out.shape)}."
         )
+    require_rows_apart("the readout", out, batched)
     return int(out.shape[1])

@@ -8,11 +8,13 @@ On small int arrays, a call to NumPy costs a fraction of one to torch. Run ``i``
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
 
 import numba
 import numpy as np
 import torch
+from numba.core.caching import FunctionCache
 from torch import Tensor
 
 Array = np.ndarray[Any, Any]
@@ -24,12 +26,28 @@ _Result = TypeVar("_Result")
 _OPTIONS = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
 
 
+class _OptionalCache(FunctionCache):
+    """Numba's cache on disk, whose faults cost only the time to compile again."""
+
+    def load_overload(self, sig: object, target_context: object) -> object:
+        try:
+            return super().load_overload(sig, target_context)
+        except Exception:  # unpickling a damaged file can raise anything
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, sig: object, data: object) -> None:
+        with suppress(Exception):  # a full disk, or a damaged index that could not be replaced
+            super().save_overload(sig, data)
+
+
 def compiled(loop: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """Compile at the first call, and keep the result on disk. Nothing checks its indices."""
-    try:
-        return numba.njit(loop, cache=True, nogil=True, **_OPTIONS)
-    except RuntimeError:  # no folder for the cache can be written to
-        return numba.njit(loop, nogil=True, **_OPTIONS)
+    dispatcher = numba.njit(loop, nogil=True, **_OPTIONS)
+    with suppress(RuntimeError):  # no folder for the cache can be written to
+        dispatcher._cache = _OptionalCache(loop)
+    return dispatcher
 
 
 def inlined(helper: Callable[..., _Result]) -> Callable[..., _Result]:

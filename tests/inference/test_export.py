@@ -1,11 +1,14 @@
 """ONNX Runtime against the policy itself, on graphs of other sizes than the export's."""
 
+import copy
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
 import pytest
 import torch
+from torch_geometric import nn as pyg
 from torch_geometric.nn import GCN, SAGEConv
 from torchrl.data import Bounded, Categorical
 from torchrl.envs import ExplorationType, InitTracker, set_exploration_type
@@ -14,11 +17,13 @@ import graphrl as gr
 from examples.custom_parts import PARTS, Sprayers
 from graphrl.agents.schema import EnvSchema
 from graphrl.cli.main import main
+from graphrl.inference.export_check import require_same_outputs
+from graphrl.inference.plain_model import PlainModel
 from graphrl.tasks import FlexibleJobShop, Routing, VertexCover
 from tests.formats.envs import EveryPart, Everything, Fleet, HalfOpen
 from tests.support import Churn, Scripted, randomize
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:GCN.forward")
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 
 def small(env, **settings):
@@ -137,10 +142,71 @@ class Branching(torch.nn.Linear):
         return super().forward(data.x) * (2 if data.x.shape[0] > 50 else 1)
 
 
-class Adding(torch.nn.Linear):
+class Stock(torch.nn.Module):
+    """Norms and pools without a size, and the sums that the exporter gets wrong by itself."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.norm = torch.nn.Linear(2, 3), pyg.GraphNorm(3)
+
+    def forward(self, sign, edge_index, batch):
+        x, (sources, targets) = self.embed(sign.sign() * sign), edge_index
+        index = targets.unsqueeze(1).expand(-1, 3)
+        mean = x.scatter_reduce(0, index, x[sources], "mean", include_self=False)
+        total = torch.zeros_like(x).index_add_(0, targets, x[sources], alpha=2)
+        return torch.cat(
+            [self.norm(x, batch), pyg.global_max_pool(x, batch)[batch], mean, total], 1
+        )
+
+
+def test_stock_layers_and_a_field_named_like_an_operation_are_exported(tmp_path):
+    env = Scripted([], spec=gr.GraphSpec({"sign": 2}), action=gr.PerNode(Bounded(-9, 9, (1,))))
+    policy = randomize(gr.GraphActor(env, encoder=Stock()))
+    gr.export(policy, tmp_path / "model")
+    graph = {
+        "sign": np.float32([[1, 2], [-3, 0], [5, 1]]),
+        "edge_index": np.int64([[1, 2], [0, 0]]),
+    }
+    (found,) = onnxruntime.InferenceSession(tmp_path / "model").run(None, graph)
+    np.testing.assert_allclose(found, gr.Controller(policy)(graph), atol=1e-4)
+
+
+class Drifting(torch.nn.Linear):
+    """Is traced with another gain than it has afterwards, which only large values reveal."""
+
     def forward(self, data):
-        x, (sources, targets) = super().forward(data.x), data.edge_index
-        return x.index_add(0, targets, x[sources])
+        gain = 2 if torch.compiler.is_exporting() else 1
+        return super().forward(gain * (data.x - 900).relu())
+
+
+def test_a_model_that_differs_at_the_scale_of_training_does_not_replace_the_file(tmp_path):
+    env = Scripted([], spec=gr.GraphSpec({"x": 1}), action=Categorical(2))
+    policy = randomize(gr.GraphActor(env, encoder=Drifting(1, 4)))
+    policy.network.trunk.encoder_scaler.statistics(("x",))[:3, 0] = torch.tensor([50, 1000, 10])
+    (tmp_path / "model").write_text("earlier")
+    with pytest.raises(ValueError, match="its model differs from it"):
+        gr.export(policy, tmp_path / "model")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_the_check_allows_a_near_tie_and_no_other_choice(monkeypatch):
+    """A copy of the policy with other biases stands in for ONNX Runtime."""
+    env = Scripted([], spec=gr.GraphSpec({"x": 1}), action=Categorical(2))
+    policy = actor(env, depth=0).requires_grad_(False)
+    policy.network.heads["action"].out.weight.zero_()
+
+    def with_scores(*scores):
+        policy.network.heads["action"].out.bias.copy_(torch.tensor(scores))
+        return copy.deepcopy(PlainModel([policy]))
+
+    def run(_, inputs):
+        return [output.numpy() for output in prefers_first(*map(torch.from_numpy, inputs.values()))]
+
+    prefers_first = with_scores(1.0, 0.0)
+    monkeypatch.setattr(onnxruntime, "InferenceSession", lambda *_: SimpleNamespace(run=run))
+    require_same_outputs(with_scores(1.0, 1.000001), b"")
+    with pytest.raises(ValueError, match="differs from it in 'action'"):
+        require_same_outputs(with_scores(1.0, 1.1), b"")
 
 
 @pytest.mark.parametrize(
@@ -148,7 +214,6 @@ class Adding(torch.nn.Linear):
     [
         (gr.RandomPolicy, "It got a RandomPolicy"),
         (lambda env: gr.GraphActor(env, encoder=Branching(1, 4)), "must not branch on values"),
-        (lambda env: gr.GraphActor(env, encoder=Adding(1, 4)), "Use scatter_add"),
     ],
 )
 def test_what_cannot_be_exported_is_refused_and_writes_nothing(make_policy, message, tmp_path):

@@ -1,5 +1,3 @@
-import functools
-
 import pytest
 import torch
 from hypothesis import given, settings
@@ -8,7 +6,7 @@ from torch_geometric import nn as pyg
 import graphrl as gr
 from graphrl.policy.gnn.convs import make_conv
 from graphrl.policy.gnn.messages import Adjacency, EdgeColumns
-from tests.support import RICH, Drift, randomize, rich, sizes, steps
+from tests.support import RICH, randomize, rich, sizes, steps
 
 BATCHER = gr.GraphBatcher(RICH)
 CONVS = ["sage", "gin", "gatv2", "gcn", pyg.TransformerConv]
@@ -72,31 +70,3 @@ def test_typed_messages_follow_their_edges(conv):
     changed["a", "x"][1] += 1
     out = gr.GraphEncoder(spec, conv=conv)(gr.GraphBatcher(spec)(steps([graph, changed])).data)
     assert ((out["b"][:3] - out["b"][3:]).abs().amax(1) > 1e-5).tolist() == [False, False, True]
-
-
-def test_a_users_gnn_fits_and_a_batch_dependent_one_is_warned_of():
-    class Mine(torch.nn.Module):
-        def __init__(self, **options):
-            super().__init__()
-            self.gnn = pyg.GraphSAGE(2, 12, 2, **options)
-
-        def forward(self, data):
-            return self.gnn(data.x, data.edge_index)
-
-    env = gr.vectorize(Drift, 2)
-    assert env.rollout(1, gr.GraphActor(env, encoder=Mine()))["action"].shape == (2, 1)
-    for options, cause in [
-        ({"dropout": 0.5}, "uses dropout"),
-        ({"norm": "batch_norm"}, "normalises over the batch"),
-        ({"norm": "layer_norm"}, "unless it is given `batch`"),
-    ]:
-        with pytest.warns(UserWarning, match=cause):
-            gr.GraphActor(env, encoder=Mine(**options))
-
-
-def test_a_layer_that_caches_is_warned_of_and_does_not_cache_our_trial_graphs():
-    encoder = gr.GraphEncoder(RICH, depth=1, conv=functools.partial(pyg.GCNConv, cached=True))
-    with pytest.warns(UserWarning, match="GCNConv caches the first graph"):
-        gr.GraphCritic(Drift(), encoder=encoder)
-    (layer,) = (module for module in encoder.modules() if isinstance(module, pyg.GCNConv))
-    assert (layer.cached, layer._cached_edge_index) == (True, None)

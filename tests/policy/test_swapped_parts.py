@@ -260,10 +260,28 @@ def test_a_transformed_distribution_has_an_entropy_and_a_greedy_action(make, ent
     assert dist.mode[0].item() == 0
 
 
-def test_dropout_in_a_head_is_warned_of():
+def test_dropout_in_a_head_is_off_while_learning():
     heads = {"action": lambda spec, width: nn.Sequential(nn.Dropout(), nn.Linear(width, 2))}
-    with pytest.warns(UserWarning, match="uses dropout"):
-        gr.GraphActor(single(Categorical(2)), heads=heads)
+    env = single(Categorical(2))
+    actor, state = gr.GraphActor(env, heads=heads).train(), env.reset()
+    assert torch.equal(actor.get_dist(state).logits, actor.get_dist(state).logits)
+
+
+def test_a_part_that_mixes_the_rows_of_a_batch_is_refused():
+    def mixing(width):
+        return nn.Sequential(nn.BatchNorm1d(width, track_running_stats=False), nn.Linear(width, 2))
+
+    class Shares(SoftmaxAggregation):
+        def forward(self, x, *args, **kwargs):
+            return super().forward(x - x.mean(0), *args, **kwargs)
+
+    env = single(Categorical(2))
+    with pytest.raises(ValueError, match="head of 'action' depends on chance, or on the other"):
+        gr.GraphActor(env, heads={"action": lambda spec, width: mixing(width)})
+    with pytest.raises(ValueError, match="the readout depends on"):
+        gr.GraphActor(env, readout=lambda width: Shares())
+    with pytest.raises(ValueError, match="module of 'x' depends on"):
+        gr.GraphEncoder(gr.GraphSpec({"x": 3}), fields={"x": lambda spec: mixing(3)})
 
 
 def test_a_readout_with_another_setting_is_refused_when_saving(tmp_path):

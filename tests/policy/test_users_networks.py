@@ -1,19 +1,21 @@
 """The layers and encoders that users bring."""
 
 import re
-import warnings
 from functools import partial
 
 import pytest
 import torch
 from torch_geometric import nn as pyg
+from torch_geometric.data import Data
 
 import graphrl as gr
 from graphrl.policy.actor import Actors
+from graphrl.policy.networks import NetworkOptions, build_actor
 from tests.puzzles import Aim
 from tests.support import Drift, Scripted, plain, randomize, steps
 
 SPEC = gr.GraphSpec({"x": 2}, {"edge_attr": 3})
+NODES_ONLY = gr.GraphSpec({"x": 2})
 LAYERS = sorted(name for name in pyg.conv.__all__ if not re.match("Message|CuGraph", name))
 
 
@@ -94,24 +96,20 @@ def env_of(spec, **declaration):
 
 @pytest.mark.parametrize("model", [pyg.GCN, pyg.GraphSAGE, partial(pyg.GAT, edge_dim=3)])
 def test_a_pyg_model_gets_the_fields_that_it_names(model):
-    gnn, batch = model(2, 8, 2, norm="graph_norm"), steps([graph(3), graph(5)])
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
-        actor = gr.GraphActor(env_of(SPEC), encoder=gnn)
-    dropped = [w for w in seen if "does not take the fields ['edge_attr']" in str(w.message)]
-    assert len(dropped) == (not gnn.supports_edge_attr)
-    alone = [gnn(g["x"], g["edge_index"], edge_attr=g["edge_attr"]) for g in batch["graph"]]
+    gnn = model(2, 8, 2, norm="graph_norm")
+    spec = SPEC if gnn.supports_edge_attr else NODES_ONLY
+    actor, batch = gr.GraphActor(env_of(spec), encoder=gnn), steps([graph(3, spec), graph(5, spec)])
+    alone = [gnn(**g.to_dict()) for g in batch["graph"]]
     torch.testing.assert_close(
         gr.FlatSteps(batch).encoded(actor.network.trunk)["node"], torch.cat(alone)
     )
 
 
-@pytest.mark.filterwarnings("ignore:.*does not take the fields")
 def test_pygs_sequential_and_mlp_are_encoders():
-    layer, mlp, one = pyg.GraphConv(2, 8), pyg.MLP([2, 8], norm=None), graph(4)
+    layer, mlp, one = pyg.GraphConv(2, 8), pyg.MLP([2, 8], norm=None), graph(4, NODES_ONLY)
     chain = pyg.Sequential("x, edge_index", [(layer, "x, edge_index -> x")])
     for encoder, expected in [(chain, layer(one["x"], one["edge_index"])), (mlp, mlp(one["x"]))]:
-        trunk = gr.GraphActor(env_of(SPEC), encoder=encoder).network.trunk
+        trunk = gr.GraphActor(env_of(NODES_ONLY), encoder=encoder).network.trunk
         torch.testing.assert_close(gr.FlatSteps(steps([one])).encoded(trunk)["node"], expected)
 
 
@@ -194,19 +192,66 @@ def test_a_hook_on_our_encoder_gets_its_gradient():
     assert len(gradients) == 1
 
 
-def test_an_encoder_that_mixes_graphs_or_drops_edge_features_is_warned_of():
-    class Mine(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.norm = pyg.GraphNorm(2)
+def embeddings(actor, graphs):
+    return gr.FlatSteps(steps(graphs)).encoded(actor.network.trunk)["node"]
 
+
+def test_an_encoder_that_mixes_graphs_gets_them_one_at_a_time():
+    class Centred(pyg.GraphConv):
+        def forward(self, x, edge_index):
+            return super().forward(x - x.mean(0), edge_index)
+
+    encoder, graphs = Centred(2, 4), [graph(nodes, NODES_ONLY) for nodes in (3, 6, 2)]
+    with pytest.warns(UserWarning, match="one at a time"):
+        actor = gr.GraphActor(env_of(NODES_ONLY), encoder=encoder)
+    found, expected = embeddings(actor, graphs), [encoder(**g.to_dict()) for g in graphs]
+    torch.testing.assert_close(found, torch.cat(expected))
+    assert found.requires_grad
+
+
+@pytest.mark.parametrize("options", [{"dropout": 0.5}, {"norm": "batch_norm"}, {"cached": True}])
+def test_a_graph_has_one_embedding_while_collecting_and_learning(options):
+    first, second = graph(5, NODES_ONLY), graph(5, NODES_ONLY)
+    gnn = pyg.GCN(2, 8, 2, **options)
+    gnn(**first.to_dict())  # as in pretraining, which fills a cache
+    reference = pyg.GCN(2, 8, 2, norm=options.get("norm")).eval()
+    reference.load_state_dict(gnn.state_dict())
+    actor = gr.GraphActor(env_of(NODES_ONLY), encoder=gnn).train()
+    torch.testing.assert_close(
+        embeddings(actor, [first, second])[5:], reference(**second.to_dict())
+    )
+
+
+def test_an_encoder_that_is_random_in_eval_mode_is_refused():
+    class Noisy(torch.nn.Module):
         def forward(self, data):
-            return self.norm(data.x)
+            return torch.nn.functional.dropout(data.x)
 
-    with pytest.warns(UserWarning, match="depends on the other graphs"):
-        gr.GraphActor(env_of(SPEC), encoder=Mine())
-    with pytest.warns(UserWarning, match="does not take the fields"):
-        gr.GraphActor(env_of(SPEC), encoder=pyg.GAT(2, 8, 2))
+    with pytest.raises(ValueError, match="Noisy gives another output each time"):
+        gr.GraphActor(env_of(SPEC), encoder=Noisy())
+
+
+@pytest.mark.parametrize(
+    ("model", "field"),
+    [(pyg.GCN, "edge_attr"), (pyg.GAT, "edge_attr"), (pyg.GraphSAGE, "edge_weight")],
+)
+def test_a_model_that_drops_a_field_is_refused_unless_it_is_stored(model, field):
+    env = env_of(gr.GraphSpec({"x": 2}, {field: 1}))
+    with pytest.raises(ValueError, match=rf"does not take the fields \['{field}'\]"):
+        gr.GraphActor(env, encoder=model(2, 8, 1))
+    gnn, config = model(2, 8, 1), gr.GraphActor(env).network.config
+    with pytest.warns(UserWarning, match="stored policy can act"):
+        stored = build_actor(config, NetworkOptions(lambda spec: gnn))
+    one = graph(4, NODES_ONLY)
+    expected = gnn(**one.to_dict())
+    torch.testing.assert_close(embeddings(stored, [one.set(field, torch.rand(12, 1))]), expected)
+
+
+@pytest.mark.parametrize("node", [-1, 2, 10**12])
+def test_our_encoder_checks_the_edges_of_a_pyg_graph_before_it_counts(node):
+    data = Data(x=torch.ones(2, 2), edge_index=torch.tensor([[0], [node]]))
+    with pytest.raises(IndexError, match=f"edge_index points outside its 2 .* at {node}"):
+        gr.GraphEncoder(NODES_ONLY, depth=1)(data)
 
 
 class Unreachable(torch.nn.Linear):

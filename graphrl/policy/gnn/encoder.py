@@ -14,7 +14,7 @@ from graphrl.policy.fields import FieldFactory, FieldReader
 from graphrl.policy.gnn.convs import ConvFactory, CustomConv, explanation_mask, make_conv
 from graphrl.policy.gnn.embedding import GraphInputs, NodeEmbedding, Route, States, by_type
 from graphrl.policy.gnn.static import DynamicNetwork, EncodeOnce, Snapshot
-from graphrl.policy.probing import batch_dependence, descendants
+from graphrl.policy.probing import descendants, is_batch_norm
 from graphrl.settings import as_names, require_known
 from graphrl.specs.fields import NODE, EdgeType, GraphSchema, Key
 from graphrl.specs.graph import BaseGraphSpec, schema_of
@@ -152,9 +152,9 @@ class GraphEncoder(nn.Module):
         return self.dynamic(self._inputs(graphs, self.dynamic.embedding.routes), static)
 
     def _tells_equal_graphs_apart(self, module: nn.Module) -> bool:
-        """Whether equal graphs may get unequal outputs, by an explanation's mask or by dropout."""
-        is_noisy = self.settings is None and module.training and batch_dependence(module)
-        return bool(is_noisy or vars(module).get("_explain"))
+        """Whether equal graphs may get unequal outputs, by an explanation's mask or batch norm."""
+        mixes = self.settings is None and module.training and is_batch_norm(module)
+        return bool(mixes or vars(module).get("_explain"))
 
     def _inputs(self, graphs: Graphs, routes: Sequence[Route]) -> GraphInputs:
         like = cast(Tensor, self.norms[0][0].weight)

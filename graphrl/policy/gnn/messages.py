@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
+from threading import Thread
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -117,16 +117,25 @@ class Adjacency:
             loop(0, nodes, *arrays, *map(_array, sums))
             return
         by_thread = [sums, *(list(map(torch.zeros_like, sums)) for _ in range(threads - 1))]
+        errors: list[Exception] = []
 
         def run_share(share: int) -> None:
             first, last = nodes * share // threads, nodes * (share + 1) // threads
-            loop(first, last, *arrays, *map(_array, by_thread[share]))
+            try:
+                loop(first, last, *arrays, *map(_array, by_thread[share]))
+            except Exception as error:
+                errors.append(error)
 
-        # Numba's own threads would end a forked process, and do not follow torch's setting.
-        with ThreadPoolExecutor(threads - 1) as pool:
-            others = pool.map(run_share, range(1, threads))
-            run_share(0)
-            list(others)
+        # Numba's own threads would end a forked process, and do not follow torch's setting. An
+        # executor takes no work once the main thread has returned.
+        others = [Thread(target=run_share, args=(share,)) for share in range(1, threads)]
+        for thread in others:
+            thread.start()
+        run_share(0)
+        for thread in others:
+            thread.join()
+        if errors:
+            raise errors[0]
         for total, *more in zip(*by_thread, strict=True):
             for partial_sum in more:
                 total += partial_sum

@@ -92,8 +92,9 @@ class EncodeOnce:
         stores = {field.key: _by_graph(graphs, field) for field in fields}
         contents = _contents(graphs, stores.values())
         known: dict[Content, States] = {}
-        if snapshot is not None and self._last is not None and snapshot.equals(self._last[0]):
-            kept = self._last[1]
+        last = self._last  # read once, as another thread may replace it
+        if snapshot is not None and last is not None and snapshot.equals(last[0]):
+            kept = last[1]
             known = {content: kept[content] for content in contents if content in kept}
 
         new = {content: number for number, content in enumerate(contents) if content not in known}
