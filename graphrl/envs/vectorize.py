@@ -19,6 +19,7 @@ from graphrl.envs.protocol import HasInnerEnv
 from graphrl.envs.seeding import SEED_LIMIT
 from graphrl.envs.stepper import Actions, DeclaredEnv, Observed, Rewards
 from graphrl.envs.transforms.pack import PackGraphs
+from graphrl.envs.transforms.returns import with_team_reward_copied
 from graphrl.settings import parameters_of
 from graphrl.specs.fields import as_key
 from graphrl.specs.leaves import AgentId
@@ -56,7 +57,7 @@ def _join(env: Callable[..., EnvBase], num_envs: int) -> EnvBase:
     if not isinstance(num_envs, int) or num_envs < 1:
         raise ValueError(f"num_envs must be a positive int, got {num_envs!r}.")
     if batches_itself(env):
-        return _packed(env(num_envs=num_envs))
+        return with_team_reward_copied(_packed(env(num_envs=num_envs)))
     first = env()
     require_usable(first)
     if first.batch_size:
@@ -66,7 +67,9 @@ def _join(env: Callable[..., EnvBase], num_envs: int) -> EnvBase:
         )
     envs = [first, *(env() for _ in range(num_envs - 1))]
     _require_alike_and_separate(envs)
-    return VectorEnv(envs) if all(map(_has_own_steps, envs)) else StackedEnv(envs)
+    if all(map(_has_own_steps, envs)):
+        return VectorEnv(envs)
+    return StackedEnv(list(map(with_team_reward_copied, envs)))
 
 
 @contextmanager

@@ -1,14 +1,14 @@
-"""Per-agent returns."""
+"""Per-agent returns, and the agents' copies of a team's reward."""
 
 from __future__ import annotations
 
 import torch
 from tensordict import TensorDictBase
 from torchrl.data import Composite, Unbounded
-from torchrl.envs import Transform
+from torchrl.envs import EnvBase, Transform
 
-from graphrl.agents.schema import SlotGroup
-from graphrl.specs.fields import NODE
+from graphrl.agents.schema import EnvSchema, SlotGroup
+from graphrl.specs.fields import NODE, as_key
 
 
 class AgentRewardSum(Transform):
@@ -48,3 +48,30 @@ class AgentRewardSum(Transform):
         going = SlotGroup((), self._group, NODE).takes_part(step)[..., None] & ~group["is_init"]
         so_far = torch.where(going, tensordict[self._key], 0)
         return following.set(self._key, so_far + following[self._group, "reward"])
+
+
+class _CopyTeamReward(Transform):
+    def __init__(self, group: str) -> None:
+        super().__init__()
+        self._key = (group, "reward")
+
+    def _step(self, tensordict: TensorDictBase, following: TensorDictBase) -> TensorDictBase:
+        copies = following["reward"].unsqueeze(-2).expand_as(following[self._key])
+        return following.set(self._key, copies.clone())
+
+
+def with_team_reward_copied(env: EnvBase) -> EnvBase:
+    """Let a transform of a team's reward reach its agents' copies, from which most losses learn."""
+    transforms = [module for module in env.modules() if isinstance(module, Transform)]
+    written = {as_key(key) for transform in transforms for key in transform.out_keys or ()}
+    if ("reward",) not in written:
+        return env
+    teams = [group for group in EnvSchema.of(env).slot_groups if group.team and group.may_wait]
+    if all((team.name, "reward") in written for team in teams):
+        return env
+    if len(teams) > 1:
+        raise ValueError(
+            "A transform changes 'reward', which is the sum of the teams' rewards. Each team "
+            f"learns from its own, so add {[team.key('reward') for team in teams]} to its keys."
+        )
+    return env.append_transform(_CopyTeamReward(teams[0].name))

@@ -14,6 +14,7 @@ from graphrl.agents.core import AgentRows
 from graphrl.agents.schema import EnvSchema, SlotGroup
 from graphrl.batching.padding import Limit, Limits, limits_by_type
 from graphrl.envs.base import base_of, close
+from graphrl.envs.transforms.returns import with_team_reward_copied
 from graphrl.envs.vectorize import require_observed_masks, require_usable
 from graphrl.integrations.padded import Arrays, Masks, PaddedFormat
 from graphrl.integrations.pettingzoo.env import PettingZooAdapter
@@ -65,6 +66,7 @@ def to_pettingzoo(
             "to_pettingzoo takes one instance of an env with agents. For a single agent, use "
             "to_gymnasium."
         )
+    env = with_team_reward_copied(env)
     require_usable(env)
     limits = limits_by_type(env_schema.graph, max_nodes, max_edges)
     ids = _ids_by_group(env, env_schema, possible_agents)
