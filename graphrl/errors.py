@@ -36,3 +36,7 @@ def needs(extra: str) -> Iterator[None]:
 def printable(label: object) -> str:
     """A name from a user's file, with its control characters spelled out."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(label))
+
+
+class EndlessEpisodeError(InputError):
+    """An episode of an env without a step limit did not end."""

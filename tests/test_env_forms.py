@@ -11,9 +11,11 @@ from torchrl.data import Binary, Bounded, Unbounded
 from torchrl.envs import (
     ActionMask,
     ExplorationType,
+    RenameTransform,
     RewardScaling,
     SerialEnv,
     StepCounter,
+    VecNormV2,
     set_exploration_type,
 )
 
@@ -251,17 +253,26 @@ def test_a_transform_of_the_rewards_reaches_the_evaluation():
     assert gr.evaluate(policy, scaled).returns == [10 * value for value in plain]
 
 
-def test_a_transform_of_one_copy_of_a_teams_reward_is_warned_of(recwarn):
+def test_a_transform_of_a_teams_reward_reaches_the_copies_that_agents_learn_from():
     def scaled(*keys):
         return lambda: Visitors("team").append_transform(RewardScaling(0, 10, in_keys=list(keys)))
 
-    gr.train(scaled("reward", ("agents", "reward")), PPO, frames=8, **TINY)
-    assert not [warning for warning in recwarn if "team's reward" in str(warning.message)]
-    with pytest.warns(UserWarning, match="both keys"):
-        gr.train(scaled("reward"), PPO, frames=8, **TINY)
+    def rewards(make):
+        env = gr.vectorize(make, 2)
+        env.set_seed(0)
+        torch.manual_seed(0)
+        steps = env.rollout(4, break_when_any_done=False)
+        return steps["next", "agents", "reward"][steps["agents", "mask"]]
+
+    plain = rewards(scaled())
+    assert plain.any()
+    for keys in (["reward"], ["reward", ("agents", "reward")]):
+        assert rewards(scaled(*keys)).equal(10 * plain)
+    with pytest.raises(ValueError, match="The team's reward differs"):
+        gr.train(scaled(("agents", "reward")), PPO, frames=8, **TINY)
 
 
-def test_an_observation_beside_the_graph_is_warned_of():
+def test_an_observation_beside_the_graph_is_refused():
     class Both(users_envs.GraphTensors):
         def __init__(self):
             super().__init__()
@@ -272,8 +283,22 @@ def test_an_observation_beside_the_graph_is_warned_of():
         def draw(self):
             return super().draw().set("observation", torch.ones(1))
 
-    with pytest.warns(UserWarning, match="will not see the 'observation'"):
+    with pytest.raises(ValueError, match="would not see the 'observation'"):
         gr.train(Both, PPO, frames=8, **TINY)
+    gr.train(
+        lambda: Both().append_transform(RenameTransform(["observation"], ["unused"])),
+        PPO,
+        frames=8,
+        **TINY,
+    )
+
+
+def test_statistics_that_no_run_would_store_are_refused():
+    def make():
+        return users_envs.GraphTensors().append_transform(VecNormV2(in_keys=["reward"]))
+
+    with pytest.raises(ValueError, match="Each env keeps its own VecNormV2"):
+        gr.train(make, PPO, frames=8, **TINY)
 
 
 def learned_return(env, frames, **options):

@@ -91,11 +91,17 @@ def load_env_schema(saved: dict[str, Any], may_wait: Collection[str] = ()) -> En
     return EnvSchema(spec, tuple(saved["key"]), groups)
 
 
-def require_fit(built_for: EnvSchema, env: EnvSchema, who: str, *, exact: bool = False) -> None:
+def require_fit(
+    built_for: EnvSchema, env: EnvSchema, who: str, *, exact: bool = False, in_order: bool = False
+) -> None:
     """Raise an ``InputError`` that names ``who`` and the first difference between the schemas.
 
-    The order of the fields counts, since weights follow it. So do the fields that are hidden from
-    an actor. The bounds of floats, and which parts have masks, count only if ``exact``.
+    The fields that are hidden from an actor count too.
+
+    Args:
+        exact: also compare the bounds of floats, and which parts have masks.
+        in_order: also compare the order of the fields. A policy finds its fields by name, but
+            weights that go into a network built for ``env`` follow their order.
     """
     theirs, ours = _describe(built_for.whole, exact), _describe(env.whole, exact)
     for name in [*theirs, *ours]:
@@ -103,7 +109,7 @@ def require_fit(built_for: EnvSchema, env: EnvSchema, who: str, *, exact: bool =
         if there != here:
             raise _misfit(who, name, there, here)
     for there, here in zip(theirs, ours, strict=True):
-        if there != here:
+        if in_order and there != here:
             raise _misfit(who, "the order", f"{there} first", f"{here} first")
 
 

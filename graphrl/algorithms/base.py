@@ -61,7 +61,7 @@ class Algorithm(abc.ABC):
         data_parallel: whether several learners can share a run. Each then calls
             :meth:`Learner.descend` equally often, which averages their gradients.
         warmup_frames: how many env steps the learner lets pass before it learns. The trainer
-            only warns of a shorter run.
+            refuses a shorter run.
 
     Examples:
         >>> from dataclasses import dataclass

@@ -28,7 +28,6 @@ from graphrl.inference.fixed import without_fixed
 from graphrl.policy.distributions import OPEN_SPAN
 from graphrl.policy.networks import Networks
 from graphrl.policy.policy import policies_in
-from graphrl.policy.probing import eval_mode
 from graphrl.policy.steps import FlatSteps, PolicyLike, call, device_of, in_keys_of
 from graphrl.ragged.tensor import Ragged
 from graphrl.settings import require_range
@@ -193,8 +192,7 @@ class Expert(TensorDictModuleBase):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         steps = tensordict.exclude(*(group.key("action") for group in self._groups))
         flat = FlatSteps(steps.to(device_of(self.policy) or "cpu").copy(), wants_log_prob=False)
-        with eval_mode(self.policy):
-            written = call(self.policy, flat, explore=False).steps
+        written = call(self.policy, flat, explore=False).steps
         for key in self.out_keys:
             if not isinstance(written, TensorDictBase) or written.get(key, None) is None:
                 raise InputError(f"The expert must set steps[{key!r}] and return the steps.")

@@ -27,6 +27,15 @@ Sequences = dict[Key, type]
 """Where an action has a list or a tuple. A TensorDict holds the items under "0", "1" and so on."""
 
 
+class _ExtraFormat(RowFormat):
+    """In an extra, NaN stands for a missing value."""
+
+    def check(self, array: np.ndarray, name: str) -> None:
+        if array.dtype.kind == "f" and np.isnan(array).any():
+            array = np.where(np.isnan(array), np.clip(0, *self.bounds or (0, 0)), array)
+        super().check(array, name)
+
+
 class Declaration:
     """The checked arguments of an env's constructor, and the unbatched specs that follow.
 
@@ -62,7 +71,9 @@ class Declaration:
                 raise ValueError(f"agents must be an Agents or a dict of them, got {agents!r}.")
         names = [*self.agents, *(extras or {})]
         for name in names:
-            if not isinstance(name, str) or name in _TAKEN or names.count(name) > 1:
+            if not (isinstance(name, str) and name):
+                raise ValueError(f"The name of a group or an extra must be text, got {name!r}.")
+            if name in _TAKEN or names.count(name) > 1:
                 raise ValueError(f"{name!r} cannot name a group or an extra: the name is taken.")
 
         schema = schema_of(spec)
@@ -87,7 +98,7 @@ class Declaration:
                 self.observed[name], self.extras[name] = NonTensor((), example_data=""), None
             else:
                 self.observed[name] = row_spec(extra, f"Extra {name!r}")
-                self.extras[name] = RowFormat(self.observed[name])
+                self.extras[name] = _ExtraFormat(self.observed[name])
 
         self.bfloat16_keys = [
             key

@@ -73,7 +73,10 @@ class GraphEnv(DeclaredEnv):
     ) -> None:
         super().__init__(Declaration(spec, action, agents, extras, max_steps), None)
         self._episode_reader = EpisodeReader(self._declared)
-        self._takes_instances = "instance" in parameters_of(self.new_episode)
+
+    @property
+    def _takes_instances(self) -> bool:
+        return "instance" in parameters_of(self.new_episode)
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in _METHODS and not callable(value):

@@ -41,19 +41,13 @@ def list_files(names: Iterable[str | os.PathLike[str]]) -> list[Path]:
     """Files as they are, and those in a folder or a pattern such as ``**/*.txt`` in name order."""
     files = []
     for path in (Path(name).expanduser() for name in names):
-        matches = [str(path)] if path.exists() else glob.glob(str(path), recursive=True)
-        if not (found := sorted({file for match in matches for file in _files_at(match)})):
+        pattern = os.path.join(glob.escape(str(path)), "*") if path.is_dir() else str(path)
+        is_file = path.exists() and not path.is_dir()
+        matches = {pattern} if is_file else set(glob.glob(pattern, recursive=True))
+        if not (found := sorted(match for match in matches if not os.path.isdir(match))):
             raise FileNotFoundError(f"There is no file {'in ' if path.is_dir() else ''}{path}.")
         files += map(Path, found)
     return files
-
-
-def _files_at(path: str) -> list[str]:
-    """A file itself, or those in a folder at any depth, except for hidden ones."""
-    if not os.path.isdir(path):
-        return [path]
-    below = glob.glob(os.path.join(glob.escape(path), "**", "*"), recursive=True)
-    return [name for name in below if not os.path.isdir(name)]
 
 
 def short_names(files: Sequence[Path]) -> list[str]:

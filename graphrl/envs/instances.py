@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import inspect
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +21,7 @@ from torchrl.envs import EnvBase
 
 from graphrl.envs.adapter import Adapter
 from graphrl.envs.batched_env import BatchedGraphEnv
+from graphrl.envs.digest import digest_of_state
 from graphrl.envs.graph_env import GraphEnv
 from graphrl.envs.instance_files import noting_instance, read_files_among
 from graphrl.envs.protocol import Instance, Problem
@@ -49,7 +52,7 @@ class InstanceList:
 
     def sample(self, count: int, seed: int) -> InstanceList:
         """At most ``count`` instances, the same for the same seed."""
-        places = np.sort(np.random.default_rng(seed).permutation(len(self.items))[:count])
+        places = np.random.default_rng(seed).permutation(len(self.items))[:count]
         return InstanceList(self.argument, [self.items[place] for place in places.tolist()], {})
 
     def identity(self) -> object:
@@ -89,7 +92,7 @@ class InstanceFunction:
                 return
             if drawn[0] is None:
                 raise InputError("The function for instances gave None in place of an instance.")
-            yield drawn[0]
+            yield copy.deepcopy(drawn[0])  # the function may draw the next into the same object
 
     def _calls(self, rng: np.random.Generator, again: bool) -> Iterator[Instance]:
         arguments = {"rng": rng} if "rng" in parameters_of(self.argument) else {}
@@ -110,7 +113,49 @@ class InstanceFunction:
                 return
 
 
-InstanceSource = InstanceList | InstanceFunction
+@dataclass
+class Split:
+    """A list or a function, less the instances that are held out and all that equal one of them."""
+
+    whole: InstanceSource
+    held_out: InstanceList
+    held_elsewhere: Sequence[str] = ()
+    """The digests of instances that another process holds out."""
+
+    @classmethod
+    def of(cls, whole: InstanceSource, share: float, most: int) -> Split | None:
+        """None if there is only one instance.
+
+        The choice follows no run's seed, so no warm start has seen what a later run validates on.
+        """
+        drawn = whole.sample(math.ceil(most / share), seed=1).items
+        distinct = {_key(instance): instance for instance in drawn}
+        if len(distinct) < 2:
+            return None
+        count = min(max(int(share * len(distinct)), 1), most)
+        return cls(whole, InstanceList(whole.argument, list(distinct.values())[:count], {}))
+
+    @property
+    def argument(self) -> object:
+        return self.whole.argument
+
+    def stream(self, seed: int) -> Iterator[Instance]:
+        held_out = {*map(_key, self.held_out.items), *self.held_elsewhere}
+        return (instance for instance in self.whole.stream(seed) if _key(instance) not in held_out)
+
+    def sample(self, count: int, seed: int) -> InstanceList:
+        return InstanceList(self.argument, list(islice(self.stream(seed), count)), {})
+
+    def identity(self) -> object:
+        return self.whole.identity()
+
+
+def _key(instance: Instance) -> object:
+    """Equal for equal instances, as far as their content can be read."""
+    return digest_of_state(instance) or id(instance)
+
+
+InstanceSource = InstanceList | InstanceFunction | Split
 """Instances that are ready for an env."""
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +17,7 @@ from torchrl.envs import EnvBase
 
 from graphrl.agents.core import AgentGroup
 from graphrl.agents.schema import SIGNALS, EnvSchema
+from graphrl.errors import InputError
 from graphrl.specs.leaves import AgentNode
 
 
@@ -26,10 +26,11 @@ class Evaluation:
     """What :func:`evaluate` returns: an entry per episode in each list, in the episodes' order.
 
     Attributes:
-        returns: the sum of all rewards. A team's reward counts once.
+        returns: the sum of all rewards, without those of fixed groups. A team's counts once.
         lengths: the number of steps.
         agent_returns: for each group, the return of each agent's trajectory.
-        extras: for each extra that is one number, its value on the last step.
+        extras: for each extra that is one number, its value on the last step. NaN stands for a
+            missing value, and is left out of the means.
 
     Examples:
         >>> ours, theirs = gr.Evaluation([3.0, 6.0], [1, 1]), gr.Evaluation([2.0, 3.0], [1, 1])
@@ -82,9 +83,10 @@ class Evaluation:
 
     def _deviations(self) -> dict[str, np.ndarray]:
         """For each metric, how far each episode pulls it from its mean."""
-        deviations = {
-            name: np.subtract(values, fmean(values)) for name, values in _lists(self).items()
-        }
+        deviations = {}
+        for name, values in _lists(self).items():
+            pulls = np.subtract(values, _mean(values))
+            deviations[name] = np.nan_to_num(pulls) / np.mean(~np.isnan(values))
         for group, counts in self._agent_counts.items():
             name = f"{group}/return"
             if name in deviations and sum(counts) == len(deviations[name]):
@@ -100,7 +102,11 @@ def standard_error(samples: np.ndarray) -> float:
 
 def means_of(result: Evaluation, taken: Collection[str] = ()) -> dict[str, float]:
     """As ``result.means()``, where the names in ``taken`` belong to other metrics."""
-    return {name: fmean(values) for name, values in _lists(result, taken).items()}
+    return {name: _mean(values) for name, values in _lists(result, taken).items()}
+
+
+def _mean(values: Sequence[float]) -> float:
+    return fmean(value for value in values if not math.isnan(value))
 
 
 def _lists(result: Evaluation, taken: Collection[str] = ()) -> dict[str, Sequence[float]]:
@@ -108,7 +114,7 @@ def _lists(result: Evaluation, taken: Collection[str] = ()) -> dict[str, Sequenc
     lists |= {f"{group}/return": values for group, values in result.agent_returns.items()}
     for name, values in result.extras.items():
         lists[f"extras/{name}" if name in lists or name in taken else name] = values
-    return {name: values for name, values in lists.items() if values}
+    return {name: values for name, values in lists.items() if not np.isnan(values).all()}
 
 
 def join_results(results: list[Evaluation]) -> Evaluation:
@@ -137,11 +143,14 @@ def extras_of(env: EnvBase) -> dict[str, TensorSpec]:
 class EpisodeStats:
     """Adds up the steps of a batched env, on the CPU and in float64.
 
+    Args:
+        fixed: the groups whose rewards are no part of an episode's return, unless all are.
+
     Attributes:
         lengths: the steps so far of each episode under way.
     """
 
-    def __init__(self, env: EnvBase) -> None:
+    def __init__(self, env: EnvBase, fixed: Collection[str | None] = ()) -> None:
         rewards = env.full_reward_spec.keys(True)
         self._groups = [g for g in EnvSchema.of(env).slot_groups if g.key("reward") in rewards]
         self._extras = [
@@ -154,6 +163,8 @@ class EpisodeStats:
         teams = [group for group in self._groups if group.team]
         ours = len(teams) == 1 and isinstance(env.observation_spec[teams[0].key("node")], AgentNode)
         self._copies_root_reward = teams[0] if ours else None
+        self._scored = [group for group in self._groups if group.name not in fixed] or self._groups
+        self._scores_root = all(team in self._scored for team in teams)
         self._finished: dict[int, Evaluation] = defaultdict(Evaluation)
 
     def metric_names(self) -> list[str]:
@@ -169,7 +180,7 @@ class EpisodeStats:
         following = step["next"]
         done = following["done"].reshape(-1)
         earned = torch.zeros(len(done), dtype=torch.float64)
-        if "reward" in following.keys():
+        if self._scores_root and "reward" in following.keys():
             earned += following["reward"].reshape(-1)
         for group in self._groups:
             signals = group.signals(following)
@@ -182,9 +193,11 @@ class EpisodeStats:
                 self._finished[env].agent_returns.setdefault(group.name, []).append(total)
             self._agent_returns[group] = totals.masked_fill(ended, 0)
             if group is self._copies_root_reward:
-                self._warn_if_copies_differ(group, reward, following["reward"].where(alive, 0))
-            if not group.team:
+                _require_copies(group, reward, following["reward"].where(alive, 0))
+            if group in self._scored and not group.team:
                 earned += reward.sum(-1)
+            elif group in self._scored and not self._scores_root:  # which has the opponents' too
+                earned += reward.sum(-1) / alive.sum(-1).clamp(min=1)
         returns, lengths = self._returns + earned, self.lengths + torch.ones_like(earned)
         self._returns, self.lengths = returns.masked_fill(done, 0), lengths.masked_fill(done, 0)
         if ended_envs := _rows(done & counted):
@@ -203,16 +216,6 @@ class EpisodeStats:
                 counts.append(len(result.agent_returns.get(group.name, ())) - sum(counts))
             for name, values in extras.items():
                 result.extras.setdefault(name, []).append(float(values[env]))
-
-    def _warn_if_copies_differ(self, group: AgentGroup, by_agent: Tensor, root: Tensor) -> None:
-        if not torch.allclose(by_agent, root.double()):
-            self._copies_root_reward = None
-            warnings.warn(
-                f"The team's reward differs between 'reward' and {group.key('reward')}. "
-                "Evaluation, VDN and QMIX read the first, and other algorithms the second. Give a "
-                "transform of the reward both keys as its in_keys.",
-                stacklevel=2,
-            )
 
     def add_batch(self, batch: TensorDictBase, real: Tensor | None = None) -> None:
         """With ``real``, each row starts an episode, and is padded where that mask is false."""
@@ -233,7 +236,16 @@ class EpisodeStats:
         names = (*SIGNALS, "id", "mask", "is_init")
         by_group = [group.key(name) for group in self._groups for name in names]
         following = step["next"].select(*SIGNALS, *by_group, *self._extras, strict=False)
-        return step.select(*by_group, strict=False).set("next", following).cpu()
+        selected = step.select(*by_group, strict=False).set("next", following)
+        return selected.cpu(non_blocking=False)  # else it waits for the current GPU only
+
+
+def _require_copies(group: AgentGroup, by_agent: Tensor, root: Tensor) -> None:
+    if not torch.allclose(by_agent, root.double(), equal_nan=True):
+        raise InputError(
+            f"The team's reward differs between 'reward' and {group.key('reward')}, which holds "
+            "each agent's copy of it. Give 'reward' to the transform as its in_keys and out_keys."
+        )
 
 
 def _rows(flags: Tensor) -> list[int]:

@@ -19,10 +19,11 @@ from graphrl.envs.instances import InstanceFunction, InstanceList, give, is_func
 from graphrl.envs.protocol import Instance
 from graphrl.envs.seeding import evaluation_seed, seeded
 from graphrl.envs.vectorize import step_limit, vectorized
+from graphrl.errors import EndlessEpisodeError
 from graphrl.inference.episode_stats import EpisodeStats, Evaluation, join_results
-from graphrl.inference.fixed import make_fixed_actors, with_fixed
+from graphrl.inference.fixed import fixed_groups, make_fixed_actors, with_fixed
+from graphrl.policy.actor import members_of
 from graphrl.policy.policy import policies_in
-from graphrl.policy.probing import eval_mode
 from graphrl.policy.steps import FlatSteps, PolicyLike, call, device_of, in_keys_of
 
 MakeEnv = Callable[..., EnvBase]
@@ -56,8 +57,8 @@ def evaluate(
         greedy: take the most likely action instead of sampling.
         num_envs: the most episodes to play at once. A batched env without ``independent_instances``
             always plays 16, since its instances could else depend on this number.
-        max_steps: cut an episode off after this many steps, with a warning. By default that is
-            the env's ``max_steps`` or ``StepCounter``, or else 10,000.
+        max_steps: cut an episode off after this many steps, with a warning. Without it or a step
+            limit of the env's, an episode that has not ended after 10,000 steps is an error.
         instances: play one episode on each of these, in order: a list, a dataset or files, as in
             :func:`train`. A function gives ``episodes`` of them, or fewer if it yields no more.
         fixed: by group, what acts in place of ``policy``: ``"random"``, a run, or another policy.
@@ -73,6 +74,8 @@ def evaluate(
         [1.0, 2.0]
     """
     require_playable(policy, episodes=episodes, num_envs=num_envs, max_steps=max_steps)
+    if not 0 <= seed < 2**64:
+        raise ValueError(f"seed must be from 0 to below 2**64, got {seed}.")
     if fixed is not None:
         with seeded(seed), vectorized(env, 1) as single:
             actors = make_fixed_actors(fixed, EnvSchema.of(single))
@@ -89,7 +92,6 @@ def evaluate(
         vector = with_init(vector, in_keys_of(policy))
         require_policy_fits(policy, EnvSchema.of(vector))
         count = vector.numel()
-        limit = max_steps or step_limit(vector) or DEFAULT_MAX_STEPS
         for first in range(0, episodes, count):
             seeds = [evaluation_seed(seed, first + number) for number in range(count)]
             if listed is not None:
@@ -98,7 +100,7 @@ def evaluate(
                 vector.set_seed(seeds[0])
                 if _is_independent(vector):
                     seed_next_episodes(base_of(vector), seeds)
-                results.append(_play_once(vector, policy, episodes - first, greedy, limit))
+                results.append(_play_once(vector, policy, episodes - first, greedy, max_steps))
     return join_results(results)
 
 
@@ -124,19 +126,25 @@ def _instance_at(instances: Sequence[Instance], first: int, place: int) -> Insta
 
 
 def _play_once(
-    env: EnvBase, policy: PolicyLike, wanted: int, greedy: bool, limit: int
+    env: EnvBase, policy: PolicyLike, wanted: int, greedy: bool, max_steps: int | None
 ) -> Evaluation:
     """One episode in each of the first ``wanted`` instances."""
-    episode_stats = EpisodeStats(env)
+    episode_stats = EpisodeStats(env, fixed_groups(members_of(policy)))
+    limit = max_steps or step_limit(env) or DEFAULT_MAX_STEPS
     shares = (torch.arange(env.numel()) < wanted).long()
     with closing(play(env, policy, shares, greedy=greedy)) as steps:
         for number, (step, counted) in enumerate(steps, 1):
             done = step["next", "done"]
             if number == limit and (counted & ~done.reshape(-1).cpu()).any():
+                if max_steps is None:
+                    raise EndlessEpisodeError(
+                        f"An episode had not ended after {limit:,} steps, so its return is not "
+                        "known. A greedy policy may loop for ever, so give the env a step limit. "
+                        "For longer episodes, or to count their first steps alone, pass max_steps."
+                    )
                 warnings.warn(
                     f"Episodes had not ended after {limit:,} steps, and count with what they had "
-                    "earned. A greedy policy may loop for ever, so give the env a step limit. For "
-                    "longer episodes, raise evaluate's max_steps or train's validation_steps.",
+                    "earned. For longer ones, raise max_steps, or train's validation_steps.",
                     stacklevel=3,
                 )
                 episode_stats.add(step.copy().set(("next", "done"), torch.ones_like(done)), counted)
@@ -162,19 +170,21 @@ def play(
     device = device_of(policy)
     left = episodes.clone()
     step = env.reset() if start is None else start
-    with eval_mode(policy):
-        while True:
-            home = step["done"].device
-            if device is None or device == home:
-                step = act(policy, step, greedy=greedy)
-            else:
+    while True:
+        home = step["done"].device
+        if device is None or device == home:
+            step = act(policy, step, greedy=greedy)
+        else:
+            # tensordict downloads without blocking, and then waits for the current device only.
+            accelerator = home if device.type == "cpu" else device
+            with torch.accelerator.device_index(accelerator.index):
                 step = act(policy, step.to(device), greedy=greedy).to(home).clear_device_()
-            step = env.step(step)
-            yield step, left > 0
-            left -= step["next", "done"].reshape(-1).long().cpu()
-            if not (left > 0).any():
-                return
-            step = env.maybe_reset(following_state(env, step))
+        step = env.step(step)
+        yield step, left > 0
+        left -= step["next", "done"].reshape(-1).long().cpu()
+        if not (left > 0).any():
+            return
+        step = env.maybe_reset(following_state(env, step))
 
 
 @torch.no_grad()

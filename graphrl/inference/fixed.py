@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Self
 
@@ -140,6 +140,10 @@ def with_fixed(policy: PolicyLike, fixed: Sequence[FixedActor]) -> TensorDictMod
         return bool(written) and written <= taken
 
     return Actors([*(actor for actor in members_of(policy) if not is_replaced(actor)), *fixed])
+
+
+def fixed_groups(actors: Iterable[object]) -> list[str | None]:
+    return [actor.group.name for actor in actors if isinstance(actor, FixedActor)]
 
 
 def without_fixed(policy: PolicyLike) -> PolicyLike:

@@ -46,20 +46,6 @@ def descendants(modules: Iterable[nn.Module]) -> list[nn.Module]:
 
 
 @contextmanager
-def eval_mode(network: object) -> Iterator[None]:
-    """Each submodule gets its mode back afterwards."""
-    roots = [network] if isinstance(network, nn.Module) else []
-    training = [module for module in descendants(roots) if module.training]
-    if training:
-        roots[0].eval()
-    try:
-        yield
-    finally:
-        for module in training:
-            module.training = True
-
-
-@contextmanager
 def eval_view(network: T) -> Iterator[T]:
     """Yields the network in eval mode, and leaves its own modes to any other thread that uses it.
 
@@ -91,8 +77,14 @@ def eval_view(network: T) -> Iterator[T]:
 def evaluating(network: nn.Module) -> Iterator[None]:
     """For a trial of a new network: in eval mode, and without gradients."""
     _stop_caching(network)
-    with eval_mode(network), torch.no_grad():
-        yield
+    training = [module for module in network.modules() if module.training]
+    network.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module in training:
+            module.training = True
 
 
 def _stop_caching(network: nn.Module) -> None:

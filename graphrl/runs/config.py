@@ -89,7 +89,7 @@ def shipped() -> dict[str, Path]:
 
 def read_config(name: str) -> dict[str, Any]:
     """A shipped config by name, or a file."""
-    path = Path(name)
+    path = Path(name).expanduser()
     if is_import_path(name) and not path.is_file():
         raise InputError(
             f"Expected a config. For your own env, write a YAML file with 'env: {name}'."

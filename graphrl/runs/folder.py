@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import csv
+import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote
 
 import filelock
 import yaml
@@ -18,11 +22,15 @@ from graphrl.storage.files import replacing
 Metrics = dict[str, list[tuple[int, float]]]
 
 CONFIG = "config.yaml"
-CONFIG_VERSION = 2
+CONFIG_VERSION = 3
 MARK = "# A graphrl run, format version "
 """How the config of a run begins."""
 _LOCK = ".lock"
-_RESULTS = ("last.safetensors", "best.safetensors", "metrics")
+EXPORTED = "policy.onnx"
+"""Where ``graphrl export`` puts a run's model by default."""
+_SCALARS = Path("metrics", "scalars")
+_QUOTED = "quoted/"
+_UNFIT_FOR_A_PATH = re.compile(r'(^|/)\.{0,2}(/|$)|[\x00-\x1f\\<>:"|?*]')
 
 
 def _is_run(path: Path) -> bool:
@@ -63,7 +71,17 @@ def write_config(path: Path, config: dict[str, object]) -> None:
         scratch.write_text(f"{MARK}{CONFIG_VERSION}.\n{text}", encoding="utf-8")
 
 
-def remove(*entries: Path) -> None:
+def has_checkpoint(path: Path) -> bool:
+    return (path / "last.safetensors").exists() or (path / "best.safetensors").exists()
+
+
+def begin_run(path: Path, config: dict[str, object]) -> None:
+    """Write a new run's config, and delete what came from an earlier run's weights."""
+    _remove(path / "metrics", path / EXPORTED)
+    write_config(path, config)
+
+
+def _remove(*entries: Path) -> None:
     for entry in entries:
         if entry.is_dir():
             shutil.rmtree(entry)
@@ -76,47 +94,89 @@ def require_run(path: Path) -> None:
         raise FileNotFoundError(f"{path} is not a run folder: it has no {CONFIG}.")
 
 
+def _file_stem(name: str) -> str:
+    """A metric may have any name. One that is no plain relative path is quoted as in a URL."""
+    return _QUOTED + quote(name, safe="") if _UNFIT_FOR_A_PATH.search(name) else name
+
+
+def _metric_files(path: Path) -> dict[str, Path]:
+    files = {}
+    for file in sorted((path / _SCALARS).rglob("*.csv")):
+        stem = file.relative_to(path / _SCALARS).as_posix().removesuffix(".csv")
+        files[unquote(stem.removeprefix(_QUOTED)) if stem.startswith(_QUOTED) else stem] = file
+    return files
+
+
 def read_metrics(path: Path) -> Metrics:
     require_run(path)
-    folder, metrics = path / "metrics" / "scalars", {}
-    for file in sorted(folder.rglob("*.csv")):
+    metrics = {}
+    for name, file in _metric_files(path).items():
         try:
             # A run that was killed may have left half a line.
             lines = file.read_text(encoding="utf-8").split("\n")[:-1]
-            rows = [(int(frames), float(value)) for frames, value in csv.reader(lines)]
+            metrics[name] = [(int(frames), float(value)) for frames, value in csv.reader(lines)]
         except (ValueError, csv.Error):
             raise InputError(f"{file} is corrupt: each line must be 'frames,value'.") from None
-        metrics[file.relative_to(folder).as_posix().removesuffix(".csv")] = rows
     return metrics
 
 
 class Log:
     """Metrics in memory and, for a run folder, in TorchRL's CSV logger and one other.
 
-    Opening it writes the run's config, and drops all results after ``frames``.
+    Opening it writes the run's config, and drops all results after ``frames``. A new run in the
+    folder of an earlier one changes nothing there until :meth:`take_over_folder`.
     """
 
     def __init__(
         self, logger: str, out: Path | None, config: dict[str, object], frames: int
     ) -> None:
-        self.metrics = {} if out is None else _rewind(out, config, frames)
-        self._csv = None if out is None else CSVLogger("metrics", str(out))
-        self._wandb = _open_wandb(out, config) if out and logger == "wandb" else None
-        self._tensorboard = None
-        if out and logger == "tensorboard":
+        self.metrics: Metrics = {}
+        self._logger, self._config, self._frames = logger, config, frames
+        self._csv: CSVLogger | None = None
+        self._wandb: WandbLogger | None = None
+        self._tensorboard: Any = None
+        self._unopened = out
+        self._unwritten: list[tuple[int, Mapping[str, float]]] = []
+        if out is not None and (frames or not has_checkpoint(out)):
+            self.take_over_folder()
+
+    def take_over_folder(self) -> None:
+        """Call this once the folder has a checkpoint of this run. Further calls do nothing."""
+        out, self._unopened = self._unopened, None
+        if out is None:
+            return
+        _remove(*_scraps(out))
+        if self._frames:
+            write_config(out, self._config)
+            self.metrics |= _rewind(out, self._frames)
+        else:
+            begin_run(out, self._config)
+        self._csv = CSVLogger("metrics", str(out))
+        if self._logger == "wandb":
+            self._wandb = _open_wandb(out, self._config)
+        if self._logger == "tensorboard":
             # TorchRL's logger cannot hide the rows after the checkpoint.
             from torch.utils.tensorboard import SummaryWriter
 
             earlier = _newest(out, "metrics/**/events.out.tfevents.*")  # the run may be renamed
             folder = out / "metrics" / out.name if earlier is None else earlier.parent
-            self._tensorboard = SummaryWriter(str(folder), purge_step=frames + 1)
+            self._tensorboard = SummaryWriter(str(folder), purge_step=self._frames + 1)
+        for row in self._unwritten:
+            self._send(*row)
 
     def write(self, frames: int, values: Mapping[str, float]) -> None:
         for name, value in values.items():
             self.metrics.setdefault(name, []).append((frames, value))
-        for logger in (self._csv, self._wandb):
-            if logger is not None:
-                logger.log_metrics(dict(values), step=frames)
+        if self._unopened is None:
+            self._send(frames, values)
+        else:
+            self._unwritten.append((frames, values))
+
+    def _send(self, frames: int, values: Mapping[str, float]) -> None:
+        if self._csv is not None:
+            self._csv.log_metrics({_file_stem(name): values[name] for name in values}, step=frames)
+        if self._wandb is not None:
+            self._wandb.log_metrics(dict(values), step=frames)
         if self._tensorboard is not None:
             for name, value in values.items():
                 self._tensorboard.add_scalar(name, value, frames)
@@ -132,17 +192,14 @@ class Log:
             self._tensorboard.close()
 
 
-def _rewind(path: Path, config: dict[str, object], frames: int) -> Metrics:
-    """Returns the metrics that stay."""
-    remove(*_scraps(path))
-    if not frames:
-        remove(*(path / name for name in _RESULTS))
-    write_config(path, config)
-    kept = {}
+def _rewind(path: Path, frames: int) -> Metrics:
+    """Drop the rows after ``frames``, and return the metrics that stay."""
+    kept, files = {}, _metric_files(path)
     for name, rows in read_metrics(path).items():
         kept[name] = [row for row in rows if row[0] <= frames]
-        with replacing(path / "metrics" / "scalars" / f"{name}.csv") as scratch:
+        with replacing(files[name]) as scratch:
             scratch.write_text("".join(f"{at},{value}\n" for at, value in kept[name]))
+        os.renames(files[name], path / _SCALARS / f"{_file_stem(name)}.csv")  # where it goes on
     return {name: rows for name, rows in kept.items() if rows}
 
 

@@ -31,6 +31,7 @@ from graphrl.runs.folder import Metrics, read_metrics, require_run
 from graphrl.runs.migrations import NORMALS, read_checkpoint
 from graphrl.runs.names import load_algorithm, require_same_class
 from graphrl.runs.policies import build_actors, load_actor, load_fixed
+from graphrl.runs.probe import require_same_outputs
 from graphrl.runs.record import require_same_code
 from graphrl.settings import require_known
 from graphrl.storage.files import StrPath, malformed
@@ -99,7 +100,7 @@ def load_run(
         >>> gr.load_run("runs/cover").frames
         32
     """
-    path = Path(path)
+    path = Path(path).expanduser()
     require_known(checkpoint, ("best", "last"), "checkpoint")
     require_run(path)
     # Mapped, as the weights are copied out, and a replay buffer beside them need not be.
@@ -115,6 +116,7 @@ def load_run(
         actors = _users_actors(algorithm, stored, options)
     for actor, entry in zip(actors, entries, strict=True):
         load_actor(actor, stored, entry, path)
+    require_same_outputs(actors, stored.tensors, path)
     policy = with_fixed(join_actors(actors), fixed_actors)
     if fixed is not None:
         policy = with_fixed(policy, open_fixed(fixed, stored.env_schema))
@@ -152,7 +154,7 @@ def open_fixed(fixed: Mapping[str, object], env_schema: EnvSchema) -> list[Fixed
         if not isinstance(player, str | os.PathLike) or player == RANDOM:
             continue
         try:
-            opened[name] = load_run(Path(player).expanduser())
+            opened[name] = load_run(player)
         except (OSError, InputError) as error:
             error.add_note(
                 f"That is fixed[{name!r}], which may also be 'random', a run or a policy. Open a "

@@ -7,28 +7,23 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import inspect
-import json
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import networkx as nx
-import numpy as np
-from torch import Tensor, nn
-from torch_geometric.data import Data, HeteroData
+from torch import nn
 
 from graphrl.agents.schema import EnvSchema
 from graphrl.algorithms.base import Algorithm
 from graphrl.algorithms.imitation import Imitation
 from graphrl.envs.base import RandomPolicy
+from graphrl.envs.digest import digest
 from graphrl.errors import InputError
 from graphrl.inference.fixed import RANDOM, FixedActor
 from graphrl.policy.gnn.encoder import GraphEncoder
 from graphrl.policy.networks import NetworkOptions
-from graphrl.runs.checkpoint import Checkpoint
+from graphrl.runs.checkpoint import Checkpoint, strip_prefix
 from graphrl.runs.names import (
     CUSTOM,
     as_setting,
@@ -42,7 +37,6 @@ from graphrl.runs.names import (
 from graphrl.runs.policies import describe_policy, dump_fixed, is_rebuilt
 from graphrl.runs.train_config import INSTANCE_KEYS, SETTINGS, TrainConfig
 from graphrl.settings import parameters_of
-from graphrl.specs.fields import as_array
 
 CODE_OPTIONS = ("encoder", "heads", "readout")
 Fingerprints = dict[str, str | None]
@@ -144,8 +138,8 @@ def _algorithm_fingerprints(algorithm: Algorithm) -> Fingerprints:
             prints |= _fingerprints(f"algorithm.{key}", value)
     if isinstance(algorithm, Imitation) and algorithm.rollout is not None:
         with Path(algorithm.rollout).expanduser().open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        prints |= _fingerprints("algorithm.rollout", digest)
+            content = hashlib.file_digest(file, "sha256").hexdigest()
+        prints |= _fingerprints("algorithm.rollout", content)
     return prints
 
 
@@ -184,10 +178,19 @@ def require_same_code(
             raise InputError(f"{source} used a custom {name}. Pass the same {name}= to {function}.")
         if value not in (None, {}) and name not in config:
             raise InputError(f"{source} was trained without {name}=, so leave that out.")
-    # The weights may fit another layer, such as one with another aggregation.
-    for name, digest in _network_fingerprints(options).items():
-        if digest and digests.get(name) not in (None, digest):
-            warnings.warn(f"The run was trained with another {name} than this one.", stacklevel=3)
+    if strip_prefix("probe", stored.tensors):  # which judges code by what it computes
+        return
+    for name, found in _network_fingerprints(options).items():
+        if found and digests.get(name) not in (None, found):
+            raise InputError(
+                f"{source} was trained with another {name}. Pass the same one to {function}, under "
+                "the name that it had."
+            )
+
+
+def has_code(config: Mapping[str, object]) -> bool:
+    """Whether a run's networks have parts that only a user's code can build."""
+    return any(config.get(name) == CUSTOM for name in CODE_OPTIONS)
 
 
 def _fingerprints(name: str, source: object) -> Fingerprints:
@@ -196,41 +199,13 @@ def _fingerprints(name: str, source: object) -> Fingerprints:
     It is None for a part that cannot be told from another, such as a lambda.
     """
     if not isinstance(source, functools.partial):
-        return {name: _digest(source)}
+        return {name: digest(source)}
     parameters = parameters_of(source)
     labels = [*parameters, *map(str, range(len(source.args)))]
     arguments = dict(zip(labels, source.args, strict=False)) | source.keywords
     prints = _fingerprints(name, source.func)
     for key, value in arguments.items():
-        digest = _digest(value)
-        if digest is None or key not in parameters or digest != _digest(parameters[key].default):
-            prints[f"{name}.{key}"] = digest
+        found = digest(value)
+        if found is None or key not in parameters or found != digest(parameters[key].default):
+            prints[f"{name}.{key}"] = found
     return prints
-
-
-def _digest(value: object) -> str | None:
-    try:
-        text = json.dumps(value, default=_as_json, sort_keys=True)
-    except (TypeError, ValueError):
-        return None
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-def _as_json(value: object) -> object:
-    if isinstance(value, Tensor):
-        value = as_array(value)
-    if isinstance(value, np.ndarray | np.generic) and value.dtype != object:
-        return [value.dtype.str, value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
-    if isinstance(value, nx.Graph):
-        return [value.graph, list(value.nodes(data=True)), list(value.edges(data=True))]
-    if isinstance(value, Data | HeteroData):
-        return list(value.to_dict().items())
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, functools.partial):
-        return [value.func, value.args, value.keywords]
-    if inspect.isclass(value):
-        return value.__qualname__
-    if inspect.isfunction(value) and value.__name__ != "<lambda>" and not value.__closure__:
-        return value.__qualname__
-    raise TypeError(f"{type(value).__name__} has no digest.")

@@ -44,6 +44,7 @@ _MUST_AGREE = (
     "readout",
     "seed",
     "validation_episodes",
+    "held_out",
     "normalize",
 )
 _BUDGET = {"frames", "seconds"}
@@ -51,7 +52,7 @@ _BUDGET = {"frames", "seconds"}
 
 def last_checkpoint(out: StrPath, *, mapped: bool = False) -> Checkpoint | None:
     """None if there is no run, or if it did not get that far."""
-    path = Path(out, "last.safetensors")
+    path = Path(out, "last.safetensors").expanduser()
     if path.exists():
         return read_checkpoint(path, mapped=mapped)
     if path.with_name("best.safetensors").exists():
@@ -65,6 +66,11 @@ def stored_settings(passed: Mapping[str, Any]) -> Checkpoint | None:
     if out is None or (last := last_checkpoint(out, mapped=True)) is None:
         return None
     refuse_own_loop(last.config["algorithm"])
+    if "num_envs" not in last.config:  # a Flower server records no settings of collection
+        raise InputError(
+            f"{out} is a federated run, and holds neither its clients' data nor their optimisers. "
+            f"To go on from its weights, start a new run with init={out}."
+        )
     return last.only("fixed")
 
 
@@ -143,10 +149,15 @@ def _stored_players(stored: Checkpoint) -> dict[str, object]:
 
 def require_same_training(stored: Checkpoint, record: Checkpoint, settings: TrainConfig) -> None:
     _require_same_inputs(stored.config, record.config)
+    if settings.holds_out and not stored.config["validations"]:
+        raise InputError(
+            "The run was trained without validation, and so on all its instances. To validate on "
+            "others, start a new run with this one as init."
+        )
     _require_same_settings(stored.config, record.config, _defaults(settings))
     _require_same_opponents(stored, record)
     _require_same_fingerprints(stored.header["fingerprints"], record.header["fingerprints"])
-    require_fit(stored.env_schema, record.env_schema, "The run", exact=True)
+    require_fit(stored.env_schema, record.env_schema, "The run", exact=True, in_order=True)
 
 
 def _require_same_inputs(stored: Mapping[str, Any], current: Mapping[str, Any]) -> None:

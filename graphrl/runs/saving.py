@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
 from torchrl.envs import EnvBase
@@ -22,13 +19,10 @@ from graphrl.inference.fixed import FixedActor
 from graphrl.policy.actor import GraphActor, join_actors
 from graphrl.policy.heads import HeadFactory
 from graphrl.policy.networks import EncoderChoice, NetworkOptions, normalization_of
-from graphrl.policy.policy import policies_in
-from graphrl.policy.probing import evaluating
-from graphrl.policy.steps import FlatSteps
 from graphrl.policy.trunk import ReadoutFactory
 from graphrl.policy.values import GraphQ, QActor
-from graphrl.runs.checkpoint import Checkpoint, add_prefix
-from graphrl.runs.folder import lock_run, remove, write_config
+from graphrl.runs.checkpoint import Checkpoint, Tensors, add_prefix
+from graphrl.runs.folder import begin_run, has_checkpoint, lock_run, write_config
 from graphrl.runs.names import OWN_LOOP, describe_env
 from graphrl.runs.policies import (
     actors_in,
@@ -37,7 +31,8 @@ from graphrl.runs.policies import (
     form_difference,
     rebuild,
 )
-from graphrl.runs.record import describe_networks
+from graphrl.runs.probe import make_probe, require_same_outputs
+from graphrl.runs.record import describe_networks, has_code
 from graphrl.storage.files import StrPath
 
 
@@ -73,7 +68,7 @@ def save_run(
         >>> policy = gr.load_run("runs/own").policy
     """
     with seeded(0), vectorized(env, 1) as sample:
-        env_schema, state = EnvSchema.of(sample), sample.reset()
+        env_schema = EnvSchema.of(sample)
     actors = _by_group(policy, env_schema)
     greedy, options = join_actors(list(actors.values())), NetworkOptions(encoder, heads, readout)
     header = describe_policy(greedy, actors, env_schema)
@@ -82,7 +77,8 @@ def save_run(
             "The policy's encoder has code of yours. Pass encoder= as train takes it, here and to "
             "load_run."
         )
-    _require_same_policy(greedy, join_actors(rebuilt), state)
+    probe = make_probe([greedy], env_schema)
+    _require_same_policy(greedy, join_actors(rebuilt), probe)
 
     name, arguments = describe_env(env)
     options = replace(options, encoder=encoder or encoder_settings(header["actors"]))
@@ -90,13 +86,15 @@ def save_run(
     config = {"env": name, "env_args": arguments, "algorithm": {"name": OWN_LOOP}, **networks}
     config |= {"normalize": normalization_of(greedy), "frames": frames}
     record = Checkpoint(header | {"config": config, "fingerprints": fingerprints}, {})
-    folder, tensors = Path(path), add_prefix("policy", greedy.state_dict())
+    folder, tensors = Path(path).expanduser(), add_prefix("policy", greedy.state_dict())
+    tensors |= probe if has_code(config) else {}
     with lock_run(folder, overwrite=overwrite, resume=False):
+        if not has_checkpoint(folder):
+            write_config(folder, config)  # which marks the folder as a run
         # Each file is replaced in one step, so a loop that saves often always has a whole policy.
-        write_config(folder, config)
         for checkpoint in ("last", "best"):
             record.write(folder / f"{checkpoint}.safetensors", tensors, frames=frames)
-        remove(folder / "metrics")
+        begin_run(folder, config)
 
 
 def _by_group(policy: object, env_schema: EnvSchema) -> dict[str | None, TensorDictModuleBase]:
@@ -111,7 +109,7 @@ def _by_group(policy: object, env_schema: EnvSchema) -> dict[str | None, TensorD
                 "save_run takes a GraphActor or a GraphQ, or a list with one for each group; got a "
                 f"{type(module).__name__}. For another module, write a gr.Algorithm that makes it."
             )
-        require_fit(module.network.env_schema, env_schema, "The policy")
+        require_fit(module.network.env_schema, env_schema, "The policy", in_order=True)
         found[module.group.name].append(module.policy() if type(module) is GraphQ else module)
     for group in env_schema.groups:
         if (count := len(found[group.name])) != 1:
@@ -119,23 +117,12 @@ def _by_group(policy: object, env_schema: EnvSchema) -> dict[str | None, TensorD
     return {name: actor for name, (actor,) in found.items()}
 
 
-def _require_same_policy(policy: nn.Module, rebuilt: nn.Module, state: TensorDictBase) -> None:
+def _require_same_policy(policy: nn.Module, rebuilt: nn.Module, probe: Tensors) -> None:
     """Find out now if ``load_run`` would build something else, while the weights still exist."""
     if difference := form_difference(policy, rebuilt):
         raise InputError(
             f"load_run would not build this policy again: {difference}. Pass the encoder=, heads= "
             "and readout= that it was made with."
         )
-    # Modules of one form may still differ in a setting that is no weight.
     rebuilt.load_state_dict(policy.state_dict())
-    embeddings = []
-    for module in (copy.deepcopy(policy).cpu().float(), rebuilt):
-        flat, trunks = FlatSteps(state), [network.trunk for network in policies_in(module)]
-        with evaluating(module):
-            hidden = [trunk(flat.agents(trunk), flat.encoded(trunk)).hidden for trunk in trunks]
-        embeddings.append(torch.cat([rows.flatten() for rows in hidden]))
-    if not torch.allclose(embeddings[0], embeddings[1], atol=1e-5):
-        raise InputError(
-            "load_run would build a policy that gives other outputs. Pass the encoder= and "
-            "readout= that this one was made with."
-        )
+    require_same_outputs([rebuilt], probe, "this policy")

@@ -18,7 +18,7 @@ from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import EnvBase
 
 from graphrl.algorithms.base import Algorithm
-from graphrl.envs.instances import InstanceSource, open_instances
+from graphrl.envs.instances import InstanceSource, Split, open_instances
 from graphrl.errors import InputError
 from graphrl.policy.heads import HeadFactory
 from graphrl.policy.networks import EncoderChoice, NetworkOptions
@@ -51,6 +51,10 @@ class Settings:
     ``validation_instances`` is always played in full."""
     validation_steps: int | None = None
     """the ``max_steps`` of each validation, as in :func:`evaluate`."""
+    held_out: float = 0.2
+    """the share of ``instances`` that training leaves to validation, if there is neither a
+    ``validation`` env nor ``validation_instances``. That is at least one, and at most
+    ``validation_episodes``. With 0, validation plays instances that training has seen."""
     device: torch.device | str = "cpu"
     """where the networks run."""
     logger: Logger = "csv"
@@ -84,10 +88,12 @@ class Settings:
             raise InputError("Training needs frames (how many env steps) or seconds (how long).")
         if self.seconds is not None:
             require_seconds(self.seconds)
-        for name in ("frames", "validation_episodes", "validation_steps"):
+        for name in ("frames", "num_envs", "validation_episodes", "validation_steps"):
             if getattr(self, name) is not None and getattr(self, name) < 1:
                 raise InputError(f"{name} must be positive, got {getattr(self, name)}.")
-        require_range(self, 0, math.inf, "validations", "seed")
+        require_range(self, 0, math.inf, "validations")
+        require_range(self, 0, 2**63, "seed")
+        require_range(self, 0, 0.5, "held_out")
         if self.best != Settings.best and not self.validations:
             raise InputError(f"best={self.best!r} is a metric of validation, and there is none.")
         # A run stores these, and any text would count as true.
@@ -159,8 +165,8 @@ class TrainConfig(Settings):
     function returns one instance or yields several, and gets a NumPy generator if it has a
     parameter ``rng``. A :class:`Problem` also takes files, folders and patterns."""
     validation_instances: object = None
-    """the same for validation. Without these or a ``validation`` env, it plays a sample of
-    ``instances``."""
+    """the same for validation. Without these or a ``validation`` env, it plays those of
+    ``instances`` that are ``held_out``."""
     init: object = None
     """start from the weights of a run, its folder or a policy. The scaling comes along, and so
     does the critic of a run of the same algorithm. ``encoder`` defaults to its own."""
@@ -183,7 +189,14 @@ class TrainConfig(Settings):
 
     @property
     def folder(self) -> Path | None:
-        return None if self.out is None else Path(self.out)
+        return None if self.out is None else Path(self.out).expanduser()
+
+    @property
+    def holds_out(self) -> bool:
+        """Whether validation takes its instances away from training."""
+        if self.validation is not None or self.validation_instances is not None:
+            return False
+        return self.instances is not None and self.validations > 0 and self.held_out > 0
 
     @property
     def network_options(self) -> NetworkOptions:
@@ -201,8 +214,19 @@ INSTANCE_KEYS = ("instances", "validation_instances")
 
 
 def with_instances(config: TrainConfig) -> TrainConfig:
-    instances, held_out = map(config.source, INSTANCE_KEYS)
-    return replace(config, instances=instances, validation_instances=held_out)
+    """``config`` with its instances read, and some of them set aside if validation has none."""
+    instances, for_validation = map(config.source, INSTANCE_KEYS)
+    config = replace(config, instances=instances, validation_instances=for_validation)
+    if instances is None or not config.holds_out:
+        return config
+    if (split := Split.of(instances, config.held_out, config.validation_episodes)) is not None:
+        return replace(config, instances=split)
+    if config.best != Settings.best:
+        raise InputError(
+            f"best={config.best!r} needs a validation, and training needs the only instance. Pass "
+            "validation_instances, or held_out=0 to validate on that instance."
+        )
+    return replace(config, validations=0)
 
 
 def _available(device: torch.device | str) -> torch.device:

@@ -41,7 +41,8 @@ from graphrl.runs.names import (
     with_defaults,
 )
 from graphrl.runs.policies import Entry, actors_in, describe_policy, encoder_settings, form_of
-from graphrl.runs.record import require_same_code
+from graphrl.runs.probe import make_probe, require_same_outputs
+from graphrl.runs.record import has_code, require_same_code
 from graphrl.runs.train_config import TrainConfig
 
 _SAME_NETWORKS = "The encoder, the heads, the readout and critic_only must be the same."
@@ -85,7 +86,7 @@ class WarmStart:
 
     def load_actors(self, actors: Sequence[nn.Module], networks: Networks) -> None:
         """Before a learner copies them for its targets. Their statistics stay empty for now."""
-        require_fit(self.best.env_schema, networks.env_schema, "init")
+        require_fit(self.best.env_schema, networks.env_schema, "init", in_order=True)
         names = [group.name for group in networks.groups]
         if lacking := [name for name in names if name not in self._entries]:
             raise InputError(
@@ -116,6 +117,8 @@ class WarmStart:
                         tensor.copy_(stored[name])
         for group, actor in actors.items():
             actor.load_state_dict(self._weights_for(group, actor))
+        # Not the heads, as the bounds of an action may differ.
+        require_same_outputs(actors.values(), self.best.tensors, "init", heads=False)
 
     def _weights_for(self, group: str | None, actor: nn.Module) -> Tensors:
         entry = self._entries[group]
@@ -184,6 +187,8 @@ def _from_policy(policy: object) -> WarmStart:
     }
     header |= {"config": config, "fingerprints": None}
     best = Checkpoint(header, holder.state_dict(prefix="policy.")).only("policy")
+    if has_code(config):
+        best.tensors.update(make_probe(learned, policies_in(holder)[0].config.schema))
     return WarmStart(None, best, forms={name: form_of(actor) for name, actor in actors.items()})
 
 

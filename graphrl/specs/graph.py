@@ -109,7 +109,7 @@ class BaseGraphSpec(Composite):
         def draw(batch: Sequence[int]) -> TensorDictBase:
             if batch:
                 return stack([draw(batch[1:]) for _ in range(batch[0])])
-            return TensorDict(_random_graph(schema, packed), device=self.device)
+            return TensorDict(random_graph(schema, packed), device=self.device)
 
         packed = any(getattr(leaf, "packed", False) for leaf in self.values(True, True))
         stack: Callable[..., TensorDictBase] = torch.stack if packed else lazy_stack
@@ -327,7 +327,7 @@ def _row_of(rows: TensorSpec) -> TensorSpec:
     return Unbounded(rows.shape[1:], dtype=rows.dtype)
 
 
-def _random_graph(schema: GraphSchema, packed: bool) -> dict[Key, Tensor]:
+def random_graph(schema: GraphSchema, packed: bool) -> dict[Key, Tensor]:
     counts: dict[Owner, int] = {name: int(torch.randint(1, 9, ())) for name in schema.nodes}
     counts |= {name: int(torch.randint(0, 17, ())) for name in schema.edges}
     graph = {}

@@ -91,7 +91,7 @@ class Followers:
         self._are_waiting = False
         self.signals: list[int] = []
 
-    def start(self, config: TrainConfig, seed: int, instances_drawn: int = 0) -> int:
+    def start(self, config: TrainConfig, seed: int, instances_drawn: int) -> int:
         """Tell them what to start from. Returns the seed of learner 0's envs."""
         shares = InstanceShare(config.seed, drawn=instances_drawn).split(self._peers.count)
         self._trainer.share = shares[0]

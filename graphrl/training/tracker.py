@@ -6,24 +6,18 @@ import copy
 import math
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from rich.console import Console
-from torchrl.envs import EnvBase
 from tqdm import tqdm
 
-from graphrl.agents.as_json import require_fit
-from graphrl.agents.schema import EnvSchema
-from graphrl.envs.instances import InstanceList
-from graphrl.envs.seeding import seeded
-from graphrl.envs.vectorize import vectorized
-from graphrl.errors import InputError
-from graphrl.inference.episode_stats import EpisodeStats
-from graphrl.inference.evaluation import evaluate
+from graphrl.inference.episode_stats import Evaluation
 from graphrl.runs.checkpoint import (
     Checkpoint,
+    Tensors,
     add_prefix,
     capture,
     load_weights,
@@ -31,14 +25,15 @@ from graphrl.runs.checkpoint import (
     strip_prefix,
     weights_of,
 )
-from graphrl.runs.folder import Log, Metrics
+from graphrl.runs.folder import Log
 from graphrl.runs.loading import Run
-from graphrl.runs.record import record_of
+from graphrl.runs.probe import make_probe, require_same_outputs
+from graphrl.runs.record import has_code, record_of
 from graphrl.runs.resuming import require_same_training
 from graphrl.runs.train_config import TrainConfig
-from graphrl.settings import require_known
 from graphrl.storage.files import malformed
 from graphrl.training.trainer import Trainer
+from graphrl.training.validation import Validator
 
 SECONDS_BETWEEN_SAVES = 10
 
@@ -54,8 +49,17 @@ class Progress:
 
     frames: int = 0
     seconds: float = 0.0
+    instances_drawn: int = 0
     best_frames: int = 0
     best_score: float | None = None
+
+
+@dataclass(frozen=True)
+class _Validated:
+    weights: Tensors
+    frames: int
+    result: Evaluation
+    score: float | None
 
 
 class RunTracker:
@@ -69,55 +73,54 @@ class RunTracker:
 
     def __init__(self, config: TrainConfig, trainer: Trainer) -> None:
         self._config, self._trainer, self.learner = config, trainer, trainer.learner
-        self._sign = -1 if config.best.startswith("-") else 1
-        self._metric = config.best.removeprefix("-").removeprefix("validation/")
-        self._judged_by = [config.best, config.validation_steps]
-        stats = trainer.episode_stats
-        if config.validation is not None:
-            stats = _check_validation_env(config, config.validation, trainer.env_schema)
-        require_known(self._metric, stats.metric_names(), "metric for best:")
-        self._instances = _validation_instances(config) if config.validations else None
-
+        self._validator = Validator(config, trainer)
         policy = self.learner.policy
         self.record = record_of(config, trainer.env_schema, policy, trainer.actors, trainer.fixed)
-        self.progress, self._best_weights = Progress(), copy.deepcopy(policy.state_dict())
+        self.progress, self._best_weights = Progress(), self._copy_weights()
+        self._highest: _Validated | None = None
         self.validation_is_due = False
-        self._logged: Metrics = {}
+        self._log = Log("csv", None, {}, 0)
         self._started, self._next_save = time.monotonic(), -math.inf
 
     def resume(self, stored: Checkpoint) -> None:
-        """Load the last checkpoint. Score its best weights again if validation has changed."""
+        """Load the last checkpoint."""
         require_same_training(stored, self.record, self._config)
-        header, policy = stored.header, self.learner.policy
-        state = stored.learner_state(self.learner)
+        header, state = stored.header, stored.learner_state(self.learner)
         load_weights(self.learner, strip_prefix("learner", state))
+        require_same_outputs(self._trainer.actors.values(), stored.tensors, self._config.folder)
         with malformed(self._config.folder):
             restore(self.learner, header["extra_state"], state)
             self.progress = Progress(**{name: header[name] for name in vars(self.progress)})
-            self._best_weights = copy.deepcopy(stored.weights("best", policy))
+            self._best_weights = copy.deepcopy(stored.weights("best", self.learner.policy))
         for key in ("init", "fixed"):  # a config names where they first came from
             self.record.config[key] = stored.config[key]
-        is_outdated = header["best_judged_by"] != self._judged_by
-        if is_outdated and self.progress.best_score is not None and self._config.validations:
-            latest = copy.deepcopy(policy.state_dict())
-            policy.load_state_dict(self._best_weights)
-            self.progress.best_score = self._score(self._validate())
-            policy.load_state_dict(latest)
 
     def start(self) -> Log:
-        """Drop the results that came after the checkpoint, open the log, and start the clock."""
+        """Open the log, start the clock, and validate the trained weights that the run starts with.
+
+        Results that came after the checkpoint are dropped.
+        """
         config, progress = self._config, self.progress
         if config.folder is not None and progress.frames:
             self._save_best(config.folder)
-        log = Log(config.logger, config.folder, self.record.config, progress.frames)
-        self._logged, self._started = log.metrics, time.monotonic() - progress.seconds
-        return log
+        self._started = time.monotonic() - progress.seconds
+        metrics = {}
+        if config.validations and config.init is not None:
+            metrics = self.validate()
+        elif config.validations and progress.best_score is not None and not self.finished:
+            with self._holding(self._best_weights):
+                self._judge(progress.best_frames)
+        self._log = Log(config.logger, config.folder, self.record.config, progress.frames)
+        if metrics:
+            self._log.write(0, metrics)
+        return self._log
 
     def advance(self, frames: int) -> None:
         """Count the frames of a batch, and the time that has passed."""
         count = self._config.validations
         next_due = int(self._parts_done(count)) + 1
         self.progress.frames += frames
+        self.progress.instances_drawn = self._trainer.share.drawn
         self.progress.seconds = time.monotonic() - self._started
         self.validation_is_due = count > 0 and self._parts_done(count) >= min(next_due, count)
 
@@ -137,37 +140,41 @@ class RunTracker:
         return min(self._parts_done(1), 1)
 
     def validate(self) -> dict[str, float]:
-        """Validate, keep the weights if they are the best so far, and return the metrics."""
-        means = self._validate()
-        score = self._score(means)
-        if score is not None and _is_no_worse(score, self.progress.best_score):
-            self._keep_as_best(score)
+        """Validate, choose the best weights anew, and return the metrics."""
+        means = self._judge(self.progress.frames).means()
         self.progress.seconds = time.monotonic() - self._started
         return {f"validation/{name}": value for name, value in means.items()}
 
-    def _validate(self) -> dict[str, float]:
-        config = self._config
-        return evaluate(
-            self._trainer.policy,
-            config.validation or config.env,
-            episodes=config.validation_episodes,
-            seed=config.seed + 1,
-            max_steps=config.validation_steps,
-            instances=self._instances,
-        ).means()
+    def _judge(self, frames: int) -> Evaluation:
+        """The policy's weights are the best, unless those that scored highest are clearly better.
 
-    def _score(self, means: dict[str, float]) -> float | None:
-        """None if there is no value, as for a group of which no agent came."""
-        value = means.get(self._metric, math.nan)
-        if self._metric == "return" and self._config.fixed:  # count only the groups that learn
-            names = [group.prefixed("return") for group in self._trainer.learning]
-            if returns := [means[name] for name in names if name in means]:
-                value = sum(returns)
-        return None if math.isnan(value) else self._sign * value
+        The highest of several noisy scores is mostly luck, and later weights have learned more.
+        """
+        result = self._validator.play()
+        best = latest = _Validated(
+            self._copy_weights(), frames, result, self._validator.score(result)
+        )
+        highest = self._highest or latest
+        lead = _lead(highest.score, latest.score)
+        if lead <= 0:
+            self._highest = latest
+        elif latest.score is None or lead > self._validator.noise(highest.result, result):
+            best = highest
+        self._best_weights = best.weights
+        self.progress.best_score, self.progress.best_frames = best.score, best.frames
+        return result
 
-    def _keep_as_best(self, score: float | None) -> None:
-        self._best_weights = copy.deepcopy(self.learner.policy.state_dict())
-        self.progress.best_score, self.progress.best_frames = score, self.progress.frames
+    def _copy_weights(self) -> Tensors:
+        return copy.deepcopy(self.learner.policy.state_dict())
+
+    @contextmanager
+    def _holding(self, weights: Tensors) -> Iterator[None]:
+        latest = self._copy_weights()
+        self.learner.policy.load_state_dict(weights)
+        try:
+            yield
+        finally:
+            self.learner.policy.load_state_dict(latest)
 
     @property
     def save_is_due(self) -> bool:
@@ -178,11 +185,13 @@ class RunTracker:
         progress, folder = self.progress, self._config.folder
         unvalidated = progress.best_frames < progress.frames and not self._config.validations
         if unvalidated or progress.best_score is None:  # the latest are the best that we know of
-            self._keep_as_best(None)
+            self._best_weights = self._copy_weights()
+            progress.best_score, progress.best_frames = None, progress.frames
         started = time.monotonic()
         if folder is not None:
             self._save_last(folder)
             self._save_best(folder)
+            self._log.take_over_folder()
         # A large replay buffer is saved less often, so that saving takes a twentieth of the time.
         now = time.monotonic()
         self._next_save = now + max(SECONDS_BETWEEN_SAVES, 20 * (now - started))
@@ -192,55 +201,35 @@ class RunTracker:
         tensors |= add_prefix("policy", self.learner.policy.state_dict())
         tensors |= add_prefix("learner", weights_of(self.learner))
         tensors |= add_prefix("best", self._best_weights)
-        header = {"extra_state": extra_state, "best_judged_by": self._judged_by}
-        self.record.write(folder / "last.safetensors", tensors, **vars(self.progress), **header)
+        header = {"extra_state": extra_state, **vars(self.progress)}
+        self.record.write(folder / "last.safetensors", tensors | self._probe(), **header)
 
     def _save_best(self, folder: Path) -> None:
         tensors, frames = add_prefix("policy", self._best_weights), self.progress.best_frames
+        with self._holding(self._best_weights):
+            tensors |= self._probe()
         self.record.write(folder / "best.safetensors", tensors, frames=frames)
+
+    def _probe(self) -> Tensors:
+        actors, env_schema = self._trainer.actors.values(), self._trainer.env_schema
+        return make_probe(actors, env_schema) if has_code(self.record.config) else {}
 
     def result(self) -> Run:
         """The run, with its best weights."""
         self.learner.policy.load_state_dict(self._best_weights)
         policy, frames = self._trainer.policy.eval(), self.progress.best_frames
         weights = {name: weight.detach() for name, weight in weights_of(self.learner).items()}
-        return Run(policy, self.record.config, self._logged, frames, self._config.folder, weights)
+        metrics, folder = self._log.metrics, self._config.folder
+        return Run(policy, self.record.config, metrics, frames, folder, weights)
 
 
-def _is_no_worse(score: float, best: float | None) -> bool:
-    """Rewards are float32, so equal returns may differ in their last digits."""
-    return best is None or score >= best or math.isclose(score, best, rel_tol=1e-7)
-
-
-def _validation_instances(config: TrainConfig) -> InstanceList | None:
-    """What every validation plays; None for episodes that the env makes up."""
-    source = config.source("validation_instances")
-    if isinstance(source, InstanceList):
-        return source
-    if source is None and config.validation is None:
-        source = config.source("instances")
-    return None if source is None else source.sample(config.validation_episodes, config.seed + 1)
-
-
-def _check_validation_env(
-    config: TrainConfig, validation: Callable[..., EnvBase], env_schema: EnvSchema
-) -> EpisodeStats:
-    """Make all checks on one sample of it. Returns the statistics that its episodes will have."""
-    with seeded(0), vectorized(validation, 1) as sample:
-        try:
-            require_fit(env_schema, EnvSchema.of(sample), "The policy", exact=True)
-        except InputError as error:
-            raise InputError(
-                f"The validation env must have the same fields and actions as the env. {error}"
-            ) from None
-        lacks_instances = config.instances is not None and config.validation_instances is None
-        if lacks_instances and config.validations:
-            try:
-                sample.reset()
-            except Exception as error:
-                error.add_note("The validation env got no instance. Pass validation_instances.")
-                raise
-        return EpisodeStats(sample)
+def _lead(score: float | None, other: float | None) -> float:
+    """How far a score is ahead. Rewards are float32, so equal scores may differ a little."""
+    if score is None:
+        return -math.inf
+    if other is None:
+        return math.inf
+    return 0 if math.isclose(score, other, rel_tol=1e-7) else score - other
 
 
 class ProgressBar:

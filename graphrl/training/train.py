@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import math
 import os
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -59,11 +59,9 @@ def train(env: Callable[..., EnvBase], algorithm: Algorithm, **passed: Any) -> R
         if stored is not None:
             arguments = with_stored_settings(arguments, stored)
         config = TrainConfig(**arguments)
-        if config.frames is not None and config.frames < config.algorithm.warmup_frames:
-            warnings.warn(
-                f"Nothing will be learned: {config.frames} frames end within warmup_frames.",
-                stacklevel=2,
-            )
+        if config.frames is not None:
+            per_batch = config.algorithm.frames_per_batch
+            _require_learning(config, math.ceil(config.frames / per_batch) * per_batch)
         devices = arguments.get("device", config.device)  # config has made "cuda:0" of "cuda"
         if launched is not None:
             local_rank = int(os.environ.get("LOCAL_RANK", launched.rank))
@@ -83,7 +81,8 @@ def train(env: Callable[..., EnvBase], algorithm: Algorithm, **passed: Any) -> R
                 tracker.resume(last)
         followers = Followers(connect() if connect else launched or Peers(), trainer)
         # An env's state cannot be saved, so a resumed run starts new episodes from a new seed.
-        seed = followers.start(config, _env_seed(config.seed, tracker.progress.frames))
+        seed = _env_seed(config.seed, tracker.progress.frames)
+        seed = followers.start(config, seed, tracker.progress.instances_drawn)
         cleanup.callback(followers.finish, None)
         trainer.start(seed)
         log = cleanup.enter_context(closing(tracker.start()))
@@ -137,8 +136,20 @@ def _loop(
                 return
 
         if signals or followers.signals:
-            tracker.save()
+            if progress.frames:  # untrained weights must not replace an earlier run
+                tracker.save()
             signals += followers.signals
+        else:
+            _require_learning(config, progress.frames)
+
+
+def _require_learning(config: TrainConfig, frames: int) -> None:
+    if frames < config.algorithm.warmup_frames:
+        raise InputError(
+            f"Nothing is learned in {frames} frames, which are fewer than the algorithm's "
+            f"warmup_frames of {config.algorithm.warmup_frames}. Lower those, or raise "
+            f"{'frames' if config.seconds is None else 'seconds'}."
+        )
 
 
 def _train_metrics(
@@ -152,7 +163,8 @@ def _train_metrics(
 
 
 def _follow_launched(config: TrainConfig, peers: Peers, cleanup: ExitStack) -> Run:
-    config = with_instances(replace(config, validation_instances=None))
+    held_out = config.held_out if config.holds_out else 0  # only learner 0 reads validation's own
+    config = with_instances(replace(config, validation_instances=None, held_out=held_out))
     if (run := follow(config, peers, cleanup)) is None:
         raise LearnerLostError("Learner 0 ended the run early, and says why.")
     return run

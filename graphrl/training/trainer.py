@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import math
-import warnings
 from contextlib import ExitStack
 from dataclasses import replace
 
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
-from torchrl.envs import EnvBase, VecNorm, VecNormV2
+from torchrl.envs import EnvBase, Transform, VecNorm, VecNormV2
 
 from graphrl.agents.schema import EnvSchema
 from graphrl.algorithms.base import NOT_PADDING, build_learner, make_actors, require_no_waiting
 from graphrl.envs.base import SchemaEnv, base_of, close
 from graphrl.envs.seeding import seeded
+from graphrl.envs.stepper import DeclaredEnv
 from graphrl.envs.vectorize import StackedEnv, vectorize
 from graphrl.errors import InputError
 from graphrl.inference.episode_stats import EpisodeStats
-from graphrl.inference.fixed import with_fixed
+from graphrl.inference.fixed import fixed_groups, with_fixed
 from graphrl.policy.distributions import SquashedNormal
 from graphrl.policy.networks import Networks
 from graphrl.runs.loading import open_fixed
@@ -29,6 +29,7 @@ from graphrl.runs.warm_start import WarmStart
 from graphrl.training.collectors import BatchPlan, Collect, local_collector, worker_collector
 from graphrl.training.episodes import start_alike
 from graphrl.training.normalizer import Normalizer
+from graphrl.training.sharing import InstanceShare
 
 
 class Trainer:
@@ -39,6 +40,7 @@ class Trainer:
         actors: theirs, by name.
         normal: the name of their distribution of continuous values, which stored weights decide.
         fixed: the actors of the groups that do not learn.
+        share: its part of the instances. Set another before :meth:`start`.
         episode_stats: the episodes that have ended in the batches so far.
         normalizer: measures each batch. Its statistics change only when its owner updates them.
     """
@@ -51,6 +53,7 @@ class Trainer:
         config = replace(config, num_envs=self._envs_of_one_learner(config), learners=1)
         self._config, self._cleanup = config, cleanup
         self._collect: Collect | None = None
+        self.share = InstanceShare(config.seed)
         torch.manual_seed(config.seed)
 
         # With workers, this env is only a sample for the specs and the checks.
@@ -58,15 +61,16 @@ class Trainer:
         size = max(min(copies, 2), 1) if self._workers else config.num_envs
         self._env = vectorize(config.env, size, checks=config.checks)
         cleanup.callback(close, self._env)
-        self.env_schema, self.episode_stats = EnvSchema.of(self._env), EpisodeStats(self._env)
+        self.env_schema = EnvSchema.of(self._env)
         _require_dtypes(self._env, config.device)
-        _warn_of_env(self._env, self.env_schema)
+        _require_policy_sees_env(self._env, self.env_schema)
         if copies > 1 and config.instances is None:
             with seeded(0):
                 start_alike(self._env, min(copies, size), None)  # fails now, if it would later
 
         fixed = [] if config.fixed is None else open_fixed(config.fixed, self.env_schema)
         self.fixed = [actor.to(config.device) for actor in fixed]
+        self.episode_stats = EpisodeStats(self._env, fixed_groups(self.fixed))
         init = config.init
         assert isinstance(init, WarmStart | None), "with_warm_start comes first"
         self.normal = init.best.normal if init else normal or SquashedNormal.name
@@ -100,9 +104,9 @@ class Trainer:
         config, explorer = self._config, with_fixed(self.learner.explorer, self.fixed)
         frames = self._frames_per_batch
         if self._workers:
-            collector = worker_collector(config, explorer, frames, seed, self._workers)
+            collector = worker_collector(config, explorer, frames, seed, self._workers, self.share)
         else:
-            plan = BatchPlan.of(config, frames)
+            plan = BatchPlan.of(config, frames, self.share)
             collector = local_collector(self._env, explorer, plan, seed, config.device)
         self._collect = self._cleanup.enter_context(collector)
 
@@ -146,23 +150,26 @@ def _networks_for(config: TrainConfig, env_schema: EnvSchema, normal: str) -> Ne
     return networks
 
 
-def _warn_of_env(vector: EnvBase, env_schema: EnvSchema) -> None:
+def _require_policy_sees_env(vector: EnvBase, env_schema: EnvSchema) -> None:
     base = base_of(vector)
     env = base.envs[0] if isinstance(base, StackedEnv) else vector
-    for module in env.modules():
-        if isinstance(module, VecNorm | VecNormV2):
-            warnings.warn(
-                f"Each env keeps its own {type(module).__name__} statistics, and a run stores "
-                "none. So the policy will see other values in validation and later use. Leave "
-                "it out, as train scales the features itself.",
-                stacklevel=4,
+    transforms = [module for module in env.modules() if isinstance(module, Transform)]
+    for transform in transforms:
+        if isinstance(transform, VecNorm | VecNormV2) and not transform.frozen:
+            raise InputError(
+                f"Each env keeps its own {type(transform).__name__} statistics, and a run stores "
+                "none, so the policy would see other values in later use. Leave it out, as train "
+                "scales features and rewards itself."
             )
     # Any other name at the root is an extra, but this is where TorchRL's policies look.
-    if "observation" in vector.full_observation_spec.keys() and env_schema.key[0] != "observation":
-        warnings.warn(
-            "The policy reads the graph, and will not see the 'observation' beside it. Move that "
-            "into the graph, and declare it in GraphSpec(context=...).",
-            stacklevel=4,
+    is_beside_graph = "observation" in env.full_observation_spec.keys()
+    is_beside_graph &= env_schema.key[0] != "observation"
+    is_read = any("observation" in (transform.in_keys or ()) for transform in transforms)
+    if is_beside_graph and not (is_read or isinstance(base_of(env), DeclaredEnv)):
+        raise InputError(
+            "The policy reads the graph, and would not see the 'observation' beside it. Move that "
+            "into the graph and declare it in GraphSpec(context=...). If the policy does not need "
+            "it, give it another name, as with TorchRL's RenameTransform."
         )
 
 

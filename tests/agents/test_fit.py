@@ -31,7 +31,7 @@ def schema(options=2, **nodes):
 )
 def test_the_first_difference_is_named(env, message):
     with pytest.raises(InputError, match=f"^init is for another env: .*{message}"):
-        require_fit(schema(x=Unbounded(1), y=Unbounded(2)), env, "init")
+        require_fit(schema(x=Unbounded(1), y=Unbounded(2)), env, "init", in_order=True)
 
 
 def test_bounds_of_floats_do_not_count_and_hidden_fields_do():

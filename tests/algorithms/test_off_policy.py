@@ -189,6 +189,7 @@ def test_a_saved_policy_acts_as_the_trained_one(algorithm, tmp_path):
     assert torch.equal(*actions)
 
 
-def test_a_run_that_ends_within_the_warmup_warns():
-    with pytest.warns(UserWarning, match="Nothing will be learned"):
-        gr.train(puzzles.PickNode, gr.DQN(frames_per_batch=16), frames=16, validations=0)
+@pytest.mark.parametrize("limit", [{"frames": 16}, {"seconds": 1e-9}])
+def test_a_run_that_ends_within_the_warmup_is_an_error(limit):
+    with pytest.raises(ValueError, match=f"Nothing is learned in 16 frames.* raise {min(limit)}"):
+        gr.train(puzzles.PickNode, gr.DQN(frames_per_batch=16), validations=0, **limit)

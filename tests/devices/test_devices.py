@@ -272,6 +272,18 @@ def test_collecting_waits_for_a_second_gpu(device, env_is_there, policy_is_there
     assert run.metrics["train/grad_norm"][0][1] > 0
 
 
+@pytest.mark.parametrize("env_is_there", [False, True])
+def test_evaluating_waits_for_a_second_gpu(device, env_is_there):
+    env = partial(VertexCover, nodes=5)
+    actor = randomize(gr.GraphActor(env()))
+    expected = gr.evaluate(actor, env, episodes=2).returns
+    if env_is_there:
+        env = partial(env, device=device)
+    with as_second_gpu():
+        found = gr.evaluate(actor if env_is_there else actor.to(device), env, episodes=2).returns
+    assert found == pytest.approx(expected)
+
+
 def test_storing_waits_for_a_second_gpu(device, tmp_path):
     env = VertexCover(nodes=5, num_envs=2, device=device)
     steps, buffer = env.rollout(2).to(device), ReplayBuffer(storage=gr.GraphStorage(4))

@@ -7,13 +7,14 @@ from graphrl.envs.instance_files import list_files, short_names
 NAMES = ["a.txt", "x/b.txt", "x/y/c.txt", "z.txt"]
 
 
-@pytest.mark.parametrize("pattern", ["", "*", "**", "**/*.txt", "**/**/*"])
-def test_a_folder_or_a_pattern_gives_each_file_at_any_depth_once(tmp_path, pattern):
+@pytest.mark.parametrize("pattern", ["**", "**/*.txt", "**/**/*"])
+def test_two_stars_give_each_file_at_any_depth_once(tmp_path, pattern):
     for name in [*NAMES, ".DS_Store", ".git/d.txt"]:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     assert list_files([tmp_path / pattern]) == [tmp_path / name for name in NAMES]
-    assert list_files([tmp_path / "*.txt"]) == [tmp_path / "a.txt", tmp_path / "z.txt"]
+    for one_level in (tmp_path, tmp_path / "*.txt"):
+        assert list_files([one_level]) == [tmp_path / "a.txt", tmp_path / "z.txt"]
 
 
 @pytest.mark.parametrize(

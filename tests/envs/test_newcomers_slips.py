@@ -74,12 +74,3 @@ def test_a_class_in_the_wrong_place_is_named():
         gr.solve(OneStep, gr.RandomPolicy(OneStep()), [])
     with pytest.raises(ValueError, match="YAML file with 'env: place:Place'"):
         read_config("place:Place")
-
-
-def test_a_tie_up_to_rounding_goes_to_the_later_weights(monkeypatch):
-    returns = iter([0.9375000018, 0.9375000009])
-    monkeypatch.setattr(
-        "graphrl.training.tracker.RunTracker._validate", lambda _: {"return": next(returns)}
-    )
-    run = gr.train(OneStep, gr.PPO(frames_per_batch=2), frames=4, num_envs=2, validations=2)
-    assert run.frames == 4

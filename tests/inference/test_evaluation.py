@@ -1,5 +1,6 @@
 """Law 8: an evaluation's episodes are the same for every policy, and new to training."""
 
+import math
 import random
 from functools import partial
 
@@ -115,6 +116,20 @@ def test_evaluating_leaves_the_global_generator_as_it_was():
     assert torch.equal(before, torch.get_rng_state())
 
 
+def test_an_episode_that_does_not_end_is_an_error_unless_a_limit_is_set(monkeypatch):
+    monkeypatch.setattr("graphrl.inference.evaluation.DEFAULT_MAX_STEPS", 5)
+    with pytest.raises(ValueError, match="had not ended after 5 steps, so its return is not known"):
+        gr.evaluate(always(0), partial(Lottery, max_steps=None), episodes=2)
+
+
+def test_a_missing_extra_is_left_out_of_the_mean_and_its_error():
+    result = gr.Evaluation([0] * 4, [1] * 4, extras={"cost": [2, math.nan, 4, math.nan]})
+    result.extras["never"] = [math.nan] * 4
+    assert result.means() == {"return": 0, "length": 1, "cost": 3}
+    # Each of the two values counts for two episodes: the deviations are -2, 0, 2 and 0.
+    assert result.standard_errors()["cost"] == pytest.approx(math.sqrt(8 / 3) / 2)
+
+
 def test_an_episode_that_never_ends_is_cut_off_with_a_message():
     endless = partial(Lottery, max_steps=None)
     with pytest.warns(UserWarning, match="had not ended after 50 steps"):
@@ -147,7 +162,6 @@ def test_extras_are_reported_beside_our_metrics_of_the_same_name():
     assert metrics["train/loss"][0][1] < 3
 
 
-@pytest.mark.filterwarnings("ignore:.*differ between collection")
 def test_dropout_and_batch_norm_are_off_in_evaluation_and_in_a_loaded_policy(tmp_path):
     def encoder(spec):
         return GCN(1, 8, 2, dropout=0.5, norm="batch_norm")

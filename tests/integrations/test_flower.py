@@ -199,14 +199,44 @@ def test_a_time_limit_must_be_positive(timeout, tmp_path, capsys):
     assert "--timeout must be a positive number" in capsys.readouterr().err
 
 
-@pytest.mark.filterwarnings("error:.*cannot be compared")
-def test_a_federated_run_keeps_its_settings_and_resumes(saved, tmp_path):
+def test_a_federated_run_keeps_its_settings_and_is_not_resumed_alone(saved, tmp_path, capsys):
     config, out = saved("own", validation_steps=77, seed=3), tmp_path / "run"
     serve(Grid({1: {"config": config}}), config, out)
-    assert main(["train", "--resume", str(out), "frames=64"]) == 0
+    assert main(["train", "--resume", str(out), "frames=64"]) == 1
+    assert f"start a new run with init={out}" in capsys.readouterr().err
     run = gr.load_run(out)
     assert (run.config["validation_steps"], run.config["seed"]) == (77, 3)
-    assert [frames for frames, _ in run.metrics["seconds"]] == [24, 48, 64]
+    assert [frames for frames, _ in run.metrics["seconds"]] == [24, 48]
+
+
+def echo_config(saved, name, **changes):
+    env = {"env": "tests.training.test_instances:Echo", "normalize": False, "frames": 32}
+    return saved(name, **env, **changes)
+
+
+def test_clients_share_out_a_generator_and_go_on_in_it_each_round(saved, tmp_path):
+    numbers, notes = "tests.training.test_sharing:numbers", tmp_path / "notes"
+    config = echo_config(saved, "own", env_args={"notes": str(notes)}, instances=numbers)
+    nodes = {node: {"config": config, "share": node, "shares": 2} for node in range(2)}
+    serve(Grid(nodes), config, tmp_path / "run")
+    played = notes.read_text().split()
+    assert len(played) == len(set(played)) == 32
+
+
+def test_no_client_trains_on_what_the_server_validates_on(saved, tmp_path):
+    def config(name, instances):
+        env_args = {"notes": str(tmp_path / f"{name}.txt")}
+        return echo_config(saved, name, env_args=env_args, instances=instances, validations=1)
+
+    nodes = {1: {"config": config("client", [*range(12)])}}
+    serve(Grid(nodes), config("server", [*range(10)]), tmp_path / "run", rounds=1)
+    trained, validated = (
+        {*(tmp_path / f"{n}.txt").read_text().split()} for n in ("client", "server")
+    )
+    assert (len(trained), len(validated), trained & validated) == (10, 2, set())
+    nodes = {1: {"config": config("client", [int(float(min(validated)))])}}
+    with pytest.raises(ValueError, match="holds all of this client's instances out"):
+        serve(Grid(nodes), config("server", [*range(10)]), tmp_path / "run")
 
 
 def test_a_client_imports_an_algorithm_only_if_its_own_config_names_it(saved, tmp_path):

@@ -38,23 +38,11 @@ def test_a_loaded_run_equals_the_trained_one(env, tmp_path):
 def test_the_best_checkpoint_is_the_one_that_validated_best(monkeypatch, tmp_path):
     scores = iter([1, 3, 2])
     monkeypatch.setattr(
-        "graphrl.training.tracker.evaluate", lambda *_, **__: gr.Evaluation([next(scores)])
+        "graphrl.training.validation.evaluate", lambda *_, **__: gr.Evaluation([next(scores)])
     )
     run = train(out=tmp_path, frames=96, validations=3)
     assert run.frames == 64
     assert not same_weights(run, gr.load_run(tmp_path, checkpoint="last"))
-
-
-@pytest.mark.parametrize(("validation_steps", "best"), [(None, 32), (7, 64)])
-def test_a_score_from_other_episodes_is_not_the_one_to_beat(
-    validation_steps, best, monkeypatch, tmp_path
-):
-    scores = iter([9, 1, 2])  # with other steps: the old weights score 1, and the new ones 2
-    monkeypatch.setattr(
-        "graphrl.training.tracker.evaluate", lambda *_, **__: gr.Evaluation([next(scores)])
-    )
-    train(out=tmp_path, frames=32)
-    assert train(out=tmp_path, resume=True, validation_steps=validation_steps).frames == best
 
 
 def test_a_policy_fits_a_larger_capacity():
@@ -108,9 +96,9 @@ def test_a_custom_layer_must_be_passed_again(tmp_path):
     assert same_weights(run, gr.load_run(tmp_path, encoder=encoder))
 
 
-def test_loading_with_another_layer_that_fits_the_weights_warns(tmp_path):
+def test_loading_with_another_layer_that_fits_the_weights_is_refused(tmp_path):
     train(out=tmp_path, encoder={"conv": partial(GraphConv, aggr="max")})
-    with pytest.warns(UserWarning, match="another encoder.conv"):
+    with pytest.raises(ValueError, match="give other outputs"):
         gr.load_run(tmp_path, encoder={"conv": partial(GraphConv, aggr="add")})
 
 

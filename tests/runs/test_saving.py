@@ -144,7 +144,7 @@ def test_a_run_with_heads_and_a_readout_needs_the_same_again(kind, tmp_path, cap
             again(**{name: code})
     with pytest.raises(ValueError, match="another readout"):
         again(**parts | {"readout": total})
-    with pytest.warns(UserWarning, match="another readout"):
+    with pytest.raises(ValueError, match="give other outputs"):
         gr.load_run(tmp_path, **parts | {"readout": total})
     assert main(["train", "--resume", str(tmp_path), "--trust"]) == 1
     assert "Resume it in Python" in capsys.readouterr().err

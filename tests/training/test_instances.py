@@ -146,13 +146,13 @@ def test_workers_and_validation_draw_other_instances_from_a_function(function, t
     assert len(played) == len(set(played)) == 12 + 4
 
 
-def test_validation_plays_its_own_instances_or_else_some_of_training():
+def test_validation_plays_its_own_instances_or_those_of_training_if_none_are_held_out():
     def validated(**options):
         return gr.train(Echo, PPO, **TINY, **options).metrics["validation/return"][0][1]
 
     assert validated(instances=[1], validation_instances=range(101)) == 50
-    assert validated(instances=[1, 5]) == 3
-    assert validated(instances=[1, 5], validation_episodes=1) in (1, 5)
+    assert validated(instances=[1, 5], held_out=0) == 3
+    assert validated(instances=[1, 5], held_out=0, validation_episodes=1) in (1, 5)
     with pytest.raises(TypeError, match="Pass validation_instances"):
         validated(instances=[1], validation=Echo)
 
@@ -195,7 +195,7 @@ def test_a_bad_instance_is_named_before_anything_is_written(name, folder, tmp_pa
         (
             MaxCut,
             [from_networkx(nx.DiGraph([(0, 1, {"weight": 1}), (1, 0, {"weight": 2})]))],
-            "twice",
+            "directed",
         ),
     ],
 )
@@ -245,7 +245,9 @@ def test_graphs_in_memory_are_known_again(form, tmp_path):
 def test_a_task_plays_networkx_pyg_and_files_alike(task, tmp_path):
     graphs = [nx.cycle_graph(6), nx.star_graph(4), nx.wheel_graph(7)]
     for number, graph in enumerate(graphs):
-        nx.set_edge_attributes(graph, {edge: sum(edge) % 3 + 1.0 for edge in graph.edges}, "weight")
+        if task in (VertexCover, MaxCut):  # routing has no use for weights
+            weights = {edge: sum(edge) % 3 + 1.0 for edge in graph.edges}
+            nx.set_edge_attributes(graph, weights, "weight")
         nx.write_gml(graph, tmp_path / f"{number}.gml")
     data = list(map(from_networkx, graphs))
     policy = gr.train(task, PPO, instances=Graphs(data), **TINY).policy
@@ -264,3 +266,9 @@ def test_job_shops_are_instances_too():
     shops = [[[(0, 3), (1, 2)], [(0, 1), (1, 1)]], [[(0, 5)], [(0, 2)], [(0, 1)]]]
     policy = gr.train(JobShop, PPO, instances=shops, **TINY).policy
     assert gr.evaluate(policy, JobShop, instances=shops).extras["makespan"][1] == 8
+
+
+def test_a_function_may_draw_each_instance_into_one_object():
+    box = torch.zeros(())
+    drawn = gr.evaluate(first_node, Echo, instances=lambda: box.add_(1), episodes=3).returns
+    assert drawn == [1, 2, 3]

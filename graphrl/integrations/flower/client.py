@@ -6,6 +6,8 @@ import hashlib
 import json
 import math
 from contextlib import ExitStack
+from dataclasses import replace
+from itertools import islice
 from typing import Any, cast
 
 import yaml
@@ -14,12 +16,17 @@ from flwr.clientapp import ClientApp
 
 from graphrl.algorithms.base import Algorithm
 from graphrl.algorithms.imitation import Imitation
+from graphrl.envs.digest import digest_of_state
+from graphrl.envs.instances import InstanceList, Split
+from graphrl.errors import InputError
 from graphrl.runs.checkpoint import capture, load_weights, restore, weights_of
 from graphrl.runs.config import env_maker, fixed_argument, instances_argument, read_config
 from graphrl.runs.names import algorithm_class, load_algorithm, names_code, require_same_class
-from graphrl.runs.train_config import TrainConfig, with_instances
+from graphrl.runs.train_config import TrainConfig
 from graphrl.training.sharing import InstanceShare
 from graphrl.training.trainer import Trainer, frames_in
+
+_MOST_SEARCHED = 2000
 
 client = ClientApp()
 
@@ -71,6 +78,19 @@ def _ordered_algorithm(section: dict[str, Any], client_config: dict[str, Any]) -
     return load_algorithm(section, kind)
 
 
+def _without_held_out(config: TrainConfig, digests: list[str]) -> TrainConfig:
+    """``config`` with its instances read, less those on which the server validates."""
+    source = config.source("instances")
+    if source is not None and digests:
+        if all(digest_of_state(one) in digests for one in islice(source.stream(0), _MOST_SEARCHED)):
+            raise InputError(
+                "The server holds all of this client's instances out for validation. Give the "
+                "server validation_instances."
+            )
+        source = Split(source, InstanceList(source.argument, [], {}), digests)
+    return replace(config, instances=source)
+
+
 def train_round(
     client_config: dict[str, Any],
     request: RecordDict,
@@ -96,9 +116,10 @@ def train_round(
         validations=0,  # the server validates
         **{key: client_config[key] for key in ("num_envs", "device") if key in client_config},
     )
+    config = _without_held_out(config, order.get("held_out", []))
     (start, end), frames = order["progress"], 0
     with ExitStack() as cleanup:
-        trainer = Trainer(with_instances(config), cleanup, normal=order.get("normal"))
+        trainer = Trainer(config, cleanup, normal=order.get("normal"))
         learner = trainer.learner
         load_weights(learner, request.array_records["arrays"].to_torch_state_dict())
         trainer.share = InstanceShare(config.seed, *share)

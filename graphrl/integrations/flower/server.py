@@ -15,6 +15,8 @@ from flwr.app import DEFAULT_TTL, ArrayRecord, ConfigRecord, Context, Message, R
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy.strategy_utils import aggregate_arrayrecords
 
+from graphrl.envs.digest import digest_of_state
+from graphrl.envs.instances import Split
 from graphrl.envs.seeding import SEED_LIMIT
 from graphrl.errors import InputError
 from graphrl.runs.checkpoint import Tensors, load_weights, require_same_weights, weights_of
@@ -42,12 +44,17 @@ def require_federable(settings: Mapping[str, object]) -> None:
 
 
 class Clients:
-    """The connected clients, in an order that is the same in every run."""
+    """The connected clients, in an order that is the same in every run.
+
+    Attributes:
+        held_out: the digests of the instances that they must leave to validation.
+    """
 
     def __init__(self, grid: Grid, count: int, timeout: float) -> None:
         if isinstance(timeout, str) or not 0 < timeout < math.inf:
             raise ValueError(f"timeout must be a positive number of seconds, got {timeout!r}.")
         self._grid, self._count, self._timeout = grid, count, timeout
+        self.held_out: list[str] = []
         self._places: dict[int, tuple[int, str]] = {}
 
     def wait(self) -> list[int]:
@@ -109,6 +116,8 @@ def main(grid: Grid, context: Context) -> None:
     out = Path(run["out"]).expanduser()
     config = TrainConfig(**{k: v for k, v in arguments.items() if k not in _OF_CLIENTS}, out=out)
     config = with_instances(with_warm_start(config))
+    if isinstance(config.instances, Split):
+        clients.held_out = [*filter(None, map(digest_of_state, config.instances.held_out.items))]
     with ExitStack() as cleanup:
         trainer = Trainer(replace(config, num_envs=1), cleanup)
     tracker = RunTracker(config, trainer)
@@ -140,6 +149,7 @@ def _order_training(clients: Clients, tracker: RunTracker, frames: float) -> lis
             **{key: config[key] for key in ("algorithm", "encoder", "normalize")},
             "seed": (config["seed"] * 1009 + 7919 * done + number) % SEED_LIMIT,
             "frames": frames / len(nodes),
+            "held_out": clients.held_out,
             "normal": tracker.record.normal,
             "progress": [done / config["frames"], (done + frames) / config["frames"]],
         }

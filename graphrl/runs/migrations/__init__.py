@@ -20,7 +20,7 @@ from graphrl.runs.migrations.weights import (
     OldCheckpoint,
     upgrade_state_dict,
 )
-from graphrl.storage.files import VERSIONS, malformed, read_file, version_of
+from graphrl.storage.files import malformed, read_file, version_of
 
 __all__ = [
     "NORMALS",
@@ -34,8 +34,6 @@ __all__ = [
 def read_checkpoint(path: Path, *, mapped: bool = False) -> Checkpoint:
     header, tensors = read_file(path, "checkpoint", mapped=mapped)
     version = version_of(path)
-    if version == VERSIONS["checkpoint"]:
-        return Checkpoint(header, tensors)
     with malformed(path):
         upgrade_header(header, tensors, version)
-    return OldCheckpoint(header, tensors)
+    return (OldCheckpoint if version < 5 else Checkpoint)(header, tensors)

@@ -1,9 +1,8 @@
 """Bring an old config, and the header of an old checkpoint, up to today's.
 
 A run writes every setting that exists at the time. Those that came later are written out here with
-the values that the run had, so that any default is free to change. The tables below are for configs
-of version 1. A setting that is newer than version 2 needs a new version of the config and of the
-checkpoint, and a step of its own.
+the values that the run had, so that any default is free to change. A new setting needs a new
+version of the config and of the checkpoint, and a step of its own.
 """
 
 from __future__ import annotations
@@ -67,8 +66,9 @@ def upgrade_header(header: Header, tensors: Mapping[str, Tensor], version: int) 
         header["fixed"] = {}
     if version < 5:
         _from_version_4(header, tensors)
-    if version < 2 and "best_judged_by" in header:  # it validated on other episodes
-        header["best_judged_by"] = None
+    if version < 6:
+        header["config"] = _from_config_2(header["config"])
+        header["instances_drawn"] = 0
 
 
 def _from_version_4(header: Header, tensors: Mapping[str, Tensor]) -> None:
@@ -86,11 +86,10 @@ def _from_version_4(header: Header, tensors: Mapping[str, Tensor]) -> None:
         elif not is_import_path(header["config"]["fixed"][name]):
             header["fingerprints"][f"fixed.{name}"] = None
 
-    config = header["config"] = _upgrade_config(header["config"])
+    config = header["config"] = _from_config_1(header["config"])
     if "replay" in header:  # only the last checkpoint of a training has these
         header["extra_state"] = header.pop("replay")
         header["best_score"] = header.pop("best_return")
-        header["best_judged_by"] = [config["best"], config["validation_steps"]]
         if config["algorithm"].get("extends", config["algorithm"]["name"]) == "dqn":
             header["extra_state"].setdefault("turns", [])
 
@@ -169,8 +168,8 @@ def _clamps(header: Header, entry: Mapping[str, Any], tensors: Mapping[str, Tens
     return any(not tensors[name] for name in names if name.endswith(".smooth_bounds"))
 
 
-def _upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
-    """From version 1, which checkpoints had up to their version 4."""
+def _from_config_1(config: dict[str, Any]) -> dict[str, Any]:
+    """Checkpoints had this version of the config up to their version 4."""
     config = _with_moved_names(config)
     config["env_args"] = _filled(config.get("env_args"), _OF_ENVS.get(str(config.get("env")), {}))
     algorithm = config.get("algorithm")
@@ -183,17 +182,27 @@ def _upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
     return _filled(config, _SETTINGS)
 
 
+def _from_config_2(config: dict[str, Any]) -> dict[str, Any]:
+    """Checkpoints of version 5 had this version of the config."""
+    algorithm = config.get("algorithm")
+    if isinstance(algorithm, Mapping) and algorithm.get("name") == "own_loop":
+        return config
+    return _filled(config, {"held_out": 0.0})
+
+
 def upgrade_config_file(config: dict[str, Any], text: str) -> dict[str, Any]:
     """``config`` as today's, if the first line of its ``text`` says that a run wrote it."""
     first_line = text.splitlines()[0].strip()
     if not first_line.startswith(MARK) or first_line == f"{MARK}{CONFIG_VERSION}.":
         return config
-    if first_line != f"{MARK}1.":
+    if first_line == f"{MARK}1.":
+        config = _from_config_1(config)
+    elif first_line != f"{MARK}2.":
         raise InputError(
             f"This config says {first_line!r}, and this graphrl reads up to version "
             f"{CONFIG_VERSION}. Upgrade graphrl."
         )
-    return _upgrade_config(config)
+    return _from_config_2(config)
 
 
 def _with_moved_names(value: Any) -> Any:

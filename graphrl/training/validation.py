@@ -1,0 +1,105 @@
+"""Play the episodes of a validation, and say whether one result is better than another."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable
+
+from scipy.special import stdtrit
+from torchrl.envs import EnvBase
+
+from graphrl.agents.as_json import require_fit
+from graphrl.agents.schema import EnvSchema
+from graphrl.envs.instances import InstanceList, Split
+from graphrl.envs.seeding import seeded
+from graphrl.envs.vectorize import vectorized
+from graphrl.errors import EndlessEpisodeError, InputError
+from graphrl.inference.episode_stats import EpisodeStats, Evaluation
+from graphrl.inference.evaluation import DEFAULT_MAX_STEPS, evaluate
+from graphrl.runs.train_config import TrainConfig
+from graphrl.settings import require_known
+from graphrl.training.trainer import Trainer
+
+_CONFIDENCE = 0.975
+
+
+class Validator:
+    """Plays the trainer's policy on the same episodes each time, and scores it by ``best``."""
+
+    def __init__(self, config: TrainConfig, trainer: Trainer) -> None:
+        self._config, self._trainer = config, trainer
+        self._sign = -1 if config.best.startswith("-") else 1
+        self._metric = config.best.removeprefix("-").removeprefix("validation/")
+        stats = trainer.episode_stats
+        if config.validation is not None:
+            stats = _check_validation_env(config, config.validation, trainer.env_schema)
+        require_known(self._metric, stats.metric_names(), "metric for best:")
+        self._instances = _validation_instances(config) if config.validations else None
+
+    def play(self) -> Evaluation:
+        """It has no episodes if one did not end, as that one's return is not known."""
+        config = self._config
+        try:
+            return evaluate(
+                self._trainer.policy,
+                config.validation or config.env,
+                episodes=config.validation_episodes,
+                seed=config.seed + 1,
+                max_steps=config.validation_steps,
+                instances=self._instances,
+            )
+        except EndlessEpisodeError:
+            warnings.warn(
+                f"A validation has no result, as an episode had not ended after "
+                f"{DEFAULT_MAX_STEPS:,} steps. Weights whose episodes did end are preferred. Give "
+                "the env a step limit or, if its episodes should go on, pass validation_steps.",
+                stacklevel=2,
+            )
+            return Evaluation()
+
+    def score(self, result: Evaluation) -> float | None:
+        """More is better. None if there is no value, as for a group of which no agent came."""
+        value = result.means().get(self._metric)
+        return None if value is None else self._sign * value
+
+    def noise(self, first: Evaluation, second: Evaluation) -> float:
+        """The difference of their scores that luck explains, by a paired t-test."""
+        episodes = len(first.returns)
+        if episodes == 1:  # there is nothing to estimate it from, so trust only the user's choice
+            return math.inf if isinstance(self._config.instances, Split) else 0
+        _, error = first.compare(second)[self._metric]
+        return float(stdtrit(episodes - 1, _CONFIDENCE)) * error
+
+
+def _validation_instances(config: TrainConfig) -> InstanceList | None:
+    """What every validation plays; None for episodes that the env makes up."""
+    source = config.source("validation_instances")
+    if isinstance(source, InstanceList):
+        return source
+    if source is None and config.validation is None:
+        source = config.source("instances")
+    if isinstance(source, Split):
+        return source.held_out
+    return None if source is None else source.sample(config.validation_episodes, config.seed + 1)
+
+
+def _check_validation_env(
+    config: TrainConfig, validation: Callable[..., EnvBase], env_schema: EnvSchema
+) -> EpisodeStats:
+    """Make all checks on one sample of it. Returns the statistics that its episodes will have."""
+    with seeded(0), vectorized(validation, 1) as sample:
+        try:
+            require_fit(env_schema, EnvSchema.of(sample), "The policy", exact=True)
+        except InputError as error:
+            raise InputError(
+                f"The validation env must have the same fields and actions as the env. {error}"
+            ) from None
+        lacks_instances = config.instances is not None and config.validation_instances is None
+        if lacks_instances and config.validations:
+            try:
+                sample.reset()
+            except Exception as error:
+                error.add_note("The validation env got no instance. Pass validation_instances.")
+                raise
+        return EpisodeStats(sample)
