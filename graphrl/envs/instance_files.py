@@ -39,7 +39,7 @@ def read_file_instances(problem: Problem, file: Path, **options: object) -> Mapp
 
 def list_files(names: Iterable[str | os.PathLike[str]]) -> list[Path]:
     """Files as they are, and those in a folder or a pattern such as ``**/*.txt`` in name order."""
-    files = []
+    files: list[Path] = []
     for path in (Path(name).expanduser() for name in names):
         pattern = os.path.join(glob.escape(str(path)), "*") if path.is_dir() else str(path)
         is_file = path.exists() and not path.is_dir()

@@ -188,6 +188,7 @@ def _draw(
 ) -> np.ndarray:
     rows = () if port.size is None else (sizes[port.size],)
     shape, nodes = (*rows, *port.row.shape), [sizes["rows", name] for name in port.targets]
+    values: np.ndarray
     if len(nodes) == 2:
         values = np.stack([rng.integers(count, size=rows) for count in nodes])
     elif nodes:

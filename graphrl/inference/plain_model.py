@@ -61,8 +61,8 @@ class PlainModel(nn.Module):
         for policy in policies:
             for field in policy.env_schema.graph.fields:
                 size = None if field.role == "context" else ("rows", field.owner)
-                targets = (field.target,) if field.target else ()
-                targets = field.ends if field.role == "edge_index" else targets
+                pointed = (field.target,) if field.target else ()
+                targets = field.ends if field.role == "edge_index" else pointed
                 self.ports[field.key] = Port(field, size, field.dim, targets)
             names = [("action", *part.path) for part in policy.group.parts]
             names += [] if policy.memory is None else [("next_memory",)]
