@@ -24,10 +24,7 @@ from graphrl.envs.instance_files import (
     read_file_instances,
     short_names,
 )
-from graphrl.envs.instances import (
-    InstanceList,
-    try_out,
-)
+from graphrl.envs.instances import InstanceList, try_out
 from graphrl.envs.protocol import HasBaseline, Instance, Problem, has_solutions
 from graphrl.envs.vectorize import bare_envs, vectorized
 from graphrl.errors import InputError
@@ -83,11 +80,8 @@ def _read(
         elif arguments.render is not None and len(instances) > 1:
             raise InputError(f"{file} holds several instances. Pick one to --render with --name.")
         for name in instances if arguments.name is None else [arguments.name]:
-            yield (
-                short_name if len(instances) == 1 else f"{short_name}:{name}",
-                file,
-                instances[name],
-            )
+            shown = short_name if len(instances) == 1 else f"{short_name}:{name}"
+            yield shown, file, instances[name]
 
 
 def _flags_set(arguments: Namespace, *names: str) -> dict[str, Any]:

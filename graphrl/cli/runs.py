@@ -18,7 +18,7 @@ from graphrl.errors import InputError
 from graphrl.inference.evaluation import MakeEnv, play, with_init
 from graphrl.inference.export import export
 from graphrl.runs.config import env_maker, fixed_argument, override, read_config, shipped
-from graphrl.runs.folder import Metrics, read_metrics, require_run
+from graphrl.runs.folder import EXPORTED, Metrics, read_metrics, require_run
 from graphrl.runs.loading import Run, load_run
 from graphrl.runs.migrations import read_checkpoint
 from graphrl.runs.names import CUSTOM, algorithm_class, is_import_path, names_code
@@ -126,7 +126,7 @@ def collect(arguments: Namespace) -> None:
 
 
 def export_policy(arguments: Namespace) -> None:
-    out = arguments.out or arguments.run / "policy.onnx"
+    out = arguments.out or arguments.run / EXPORTED
     if out.exists() and not arguments.overwrite:
         raise FileExistsError(f"{out} exists. Pass --overwrite.")
     export(_run_loader(arguments)().policy, out)

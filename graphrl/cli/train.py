@@ -20,9 +20,10 @@ from graphrl.runs.config import (
     read_config,
     train_arguments,
 )
-from graphrl.runs.folder import CONFIG, MARK, lock_run, require_run
+from graphrl.runs.folder import CONFIG, MARK, has_checkpoint, lock_run, require_run
 from graphrl.runs.loading import Run, load_run
 from graphrl.runs.names import CUSTOM
+from graphrl.runs.record import has_code
 from graphrl.text import read_text
 from graphrl.training.train import train
 
@@ -34,9 +35,7 @@ def run(arguments: Namespace) -> None:
             raise InputError("--resume names the run folder, so it does not go with --out.")
         require_run(out)
         config = _config_of_run(str(out / CONFIG), inputs, arguments.trust)
-        if CUSTOM in [
-            config.get(key) for key in ("encoder", "heads", "readout", "validation_args")
-        ]:
+        if has_code(config) or config.get("validation_args") == CUSTOM:
             raise InputError(
                 "This run has a custom encoder, head, readout or validation env. Resume it in "
                 "Python, with train(resume=True)."
@@ -62,7 +61,7 @@ def _log_validation(frames: int, metrics: dict[str, float], policy: object) -> N
 def _config_and_folder(arguments: Namespace) -> tuple[dict[str, Any], Path]:
     name, *overrides = arguments.inputs
     out = arguments.out or Path("runs", Path(name).stem)
-    if _is_from_run(Path(name)):
+    if _is_from_run(Path(name).expanduser()):
         return _config_of_run(name, overrides, arguments.trust), out
     return override(read_config(name), overrides), out
 
@@ -71,7 +70,7 @@ def _is_from_run(file: Path) -> bool:
     """Whether this config is in a run's folder, or is a copy of one that was."""
     if not file.is_file():
         return False
-    is_in_run = file.name == CONFIG and any(file.parent.glob("*.safetensors"))
+    is_in_run = file.name == CONFIG and has_checkpoint(file.parent)
     return is_in_run or read_text(file).startswith(MARK)
 
 

@@ -34,7 +34,7 @@ _OBEY_THE_SEED = (
 
 
 def check_env(
-    env: EnvBase | Callable[[], EnvBase], *, episodes: int = 3, max_steps: int = _MAX_STEPS
+    env: EnvBase | Callable[..., EnvBase], *, episodes: int = 3, max_steps: int = _MAX_STEPS
 ) -> None:
     """Play random legal actions, and raise a ``ValueError`` that says how to fix any fault.
 
@@ -56,9 +56,9 @@ def check_env(
     if isinstance(env, EnvBase) or not callable(env):
         _check(env, None, episodes, max_steps)
         return
-    made = env(num_envs=2) if batches_itself(env) else env()
+    made, make_batch = (env(num_envs=2), env) if batches_itself(env) else (env(), None)
     try:
-        _check(made, env if batches_itself(env) else None, episodes, max_steps)
+        _check(made, make_batch, episodes, max_steps)
     finally:
         if isinstance(made, EnvBase):
             close(made)
@@ -74,12 +74,7 @@ def _check(
         _require_fresh_reset(env, seed)
     if not isinstance(bare := base_of(env), BatchedGraphEnv):
         return
-    if where := _difference(_reseeded_steps(bare, False), _reseeded_steps(bare, True)):
-        raise ValueError(
-            f"{type(bare).__name__}.observe() changes the env's state: one more call of it makes "
-            f"an episode differ {where}. A partial reset makes that call. Draw the state in "
-            "new_episodes() or in act()."
-        )
+    _require_harmless_observe(bare)
     if not bare.independent_instances:
         return
     if make_batch is None:
@@ -87,6 +82,16 @@ def _check(
     else:
         with vectorized(make_batch, 1) as single, vectorized(make_batch, 3) as several:
             _require_independent(single, several)
+
+
+def _require_harmless_observe(env: BatchedGraphEnv) -> None:
+    once = _reseeded_steps(env, observe_twice=False)
+    if where := _difference(once, _reseeded_steps(env, observe_twice=True)):
+        raise ValueError(
+            f"{type(env).__name__}.observe() changes the env's state: one more call of it makes "
+            f"an episode differ {where}. A partial reset makes that call. Draw the state in "
+            "new_episodes() or in act()."
+        )
 
 
 def _reseeded_steps(env: BatchedGraphEnv, observe_twice: bool) -> list[TensorDictBase]:
@@ -130,7 +135,7 @@ def _require_independent(first: EnvBase, second: EnvBase) -> None:
 
 
 def _require_fresh_reset(env: EnvBase, seed: int) -> None:
-    """A reset may depend on the state that it finds, which differs after an episode and a reset."""
+    """Compare a reset that follows an episode with one that follows a reset."""
     starts = []
     for _ in range(2):
         with seeded(seed, env.device):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from graphrl.errors import InputError, needs
 from graphrl.inference.evaluation import require_playable
-from graphrl.inference.export_check import require_same_outputs
+from graphrl.inference.export_check import require_agreement
 from graphrl.inference.fixed import without_fixed
 from graphrl.inference.plain_model import PlainModel, Port, port_name
 from graphrl.policy.actor import members_of
@@ -58,7 +58,7 @@ def export(policy: PolicyLike, path: StrPath) -> None:
             )
         node.metadata_props.clear()  # stack traces, with this machine's paths
     _name_ports(exported, model)
-    require_same_outputs(model, exported.model_proto.SerializeToString())
+    require_agreement(model, exported.model_proto.SerializeToString())
     while len(graph.outputs) > len(model.outputs):  # the embeddings were for the check
         graph.outputs.pop()
     with replacing(Path(path).expanduser()) as scratch:

@@ -22,7 +22,7 @@ from graphrl.specs.leaves import NodeIndex
 _NODES = [(3, 12)] * 10 + [(30, 60)] * 2 + [(200, 200), (1, 1), (1, 1), (0, 0)] + [(0, 2)] * 4
 """For each trial, the fewest and the most nodes of a type."""
 _NUDGE = 1e-6
-"""A share of each weight that is some roundings of a float32."""
+"""The relative change of a weight that stands for rounding in float32."""
 
 Sizes = dict[object, int]
 """The number of rows for each ``Port.size``."""
@@ -39,7 +39,7 @@ class Comparison(NamedTuple):
     found: Tensor
 
 
-def require_same_outputs(model: PlainModel, serialized: bytes) -> None:
+def require_agreement(model: PlainModel, serialized: bytes) -> None:
     """Raise unless the ONNX model gives what the policies in ``model`` give, up to rounding."""
     import onnxruntime
 
@@ -134,7 +134,10 @@ def _compare_outputs(
 
 
 def _agrees(comparison: Comparison, nudged: Tensor) -> bool:
-    """``nudged`` shows how much the policy magnifies rounding here, as a norm of like rows does."""
+    """``nudged`` is the output with weights that are off by a rounding.
+
+    It widens the tolerance where the policy magnifies rounding, as a norm over equal rows does.
+    """
     expected, found = comparison.expected.flatten(), comparison.found.flatten()
     if expected.shape != found.shape or not expected.numel():
         return expected.shape == found.shape
@@ -210,7 +213,10 @@ def _draw_floats(
     moments: np.ndarray | None,
     one_sign: bool,
 ) -> np.ndarray:
-    """Like those of training, or else spread over the bounds. ``one_sign`` is that of the mean."""
+    """Values like those of training, or else spread over the bounds.
+
+    With ``one_sign``, all have the sign of the mean, for a layer that takes a root or a logarithm.
+    """
     low, high = np.array(row.bounds or (-np.inf, np.inf), np.float64)
     if moments is None:
         is_closed = high - low < 1e9  # TorchRL writes an open bound as the largest float

@@ -65,7 +65,7 @@ def draw(
     env_schema = EnvSchema.of(env)
     if step.numel() != 1:
         raise ValueError(f"draw takes one step, got batch size {list(step.batch_size)}. Index it.")
-    step = step.cpu(non_blocking=False)
+    step = step.cpu(non_blocking=False)  # else it waits for the current GPU only
     graphs = env_schema.read_graphs(step)
     ax = Figure((6, 6), layout="constrained").subplots() if ax is None else ax
     picture = _Picture(ax, graphs, _node_places(graphs, positions))

@@ -60,8 +60,8 @@ def _leave_launched() -> None:
 def unused_part(store: distributed.Store, rank: int, count: int) -> distributed.Store:
     """The keys under a new prefix, as torchrun's store keeps dead learners' addresses.
 
-    Each machine counts its restarts by itself, so that number is no prefix. Learner 0 makes one
-    up, and gives it in answer to questions that no earlier attempt can have asked.
+    The count of restarts cannot be the prefix, as it differs between machines. So learner 0 draws
+    one. Each other learner asks for it under a random key, which holds no earlier attempt's answer.
     """
     token = uuid.uuid4().hex
     if rank:
@@ -69,10 +69,11 @@ def unused_part(store: distributed.Store, rank: int, count: int) -> distributed.
         prefix = store.get(f"graphrl/answer/{token}").decode()
         store.add(f"{prefix}/answered", 1)
         return distributed.PrefixStore(prefix, store)
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    timeout: timedelta = store.timeout  # type: ignore[attr-defined]
+    deadline = time.monotonic() + timeout.total_seconds()
     while (answered := store.add(f"{token}/answered", 0)) < count - 1:
         if time.monotonic() > deadline:
-            raise TimeoutError(f"Only {answered + 1} of {count} learners came in {store.timeout}.")
+            raise TimeoutError(f"Only {answered + 1} of {count} learners came in {timeout}.")
         for other in range(1, count):
             question = store.get(f"graphrl/question/{other}").decode()
             store.set(f"graphrl/answer/{question}", token)

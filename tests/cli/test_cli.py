@@ -178,8 +178,10 @@ def test_resuming_imports_nothing_without_consent(cli, tmp_path):
     assert "--trust" in cli("train", "--resume", "run", code=1)
 
 
-@pytest.mark.parametrize("file", ["run/config.yaml", "copy.yaml"])
-def test_a_runs_config_imports_nothing_without_consent(cli, tmp_path, file):
+@pytest.mark.parametrize("file", ["run/config.yaml", "copy.yaml", "~/copy.yaml"])
+def test_a_runs_config_imports_nothing_without_consent(cli, tmp_path, monkeypatch, file):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
     (tmp_path / "run").mkdir()
     (tmp_path / "run" / "last.safetensors").touch()
     (tmp_path / "run" / "config.yaml").write_text("env: absent:Env\nframes: 1")

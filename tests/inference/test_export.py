@@ -17,7 +17,7 @@ import graphrl as gr
 from examples.custom_parts import PARTS, Sprayers
 from graphrl.agents.schema import EnvSchema
 from graphrl.cli.main import main
-from graphrl.inference.export_check import require_same_outputs
+from graphrl.inference.export_check import require_agreement
 from graphrl.inference.plain_model import PlainModel
 from graphrl.tasks import FlexibleJobShop, Routing, VertexCover
 from tests.formats.envs import EveryPart, Everything, Fleet, HalfOpen
@@ -204,9 +204,9 @@ def test_the_check_allows_a_near_tie_and_no_other_choice(monkeypatch):
 
     prefers_first = with_scores(1.0, 0.0)
     monkeypatch.setattr(onnxruntime, "InferenceSession", lambda *_: SimpleNamespace(run=run))
-    require_same_outputs(with_scores(1.0, 1.000001), b"")
+    require_agreement(with_scores(1.0, 1.000001), b"")
     with pytest.raises(ValueError, match="differs from it in 'action'"):
-        require_same_outputs(with_scores(1.0, 1.1), b"")
+        require_agreement(with_scores(1.0, 1.1), b"")
 
 
 @pytest.mark.parametrize(

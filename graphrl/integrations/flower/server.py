@@ -73,7 +73,7 @@ class Clients:
 
     def ask(self, kind: str, requests: dict[int, RecordDict]) -> list[RecordDict]:
         """The answers in the order of ``requests``, whichever came first."""
-        ttl = self._timeout + DEFAULT_TTL  # one that expires would read as a client's failure
+        ttl = self._timeout + DEFAULT_TTL  # an expired message would look like a failed client
         messages = [Message(content, node, kind, ttl=ttl) for node, content in requests.items()]
         answers = {}
         for reply in self._grid.send_and_receive(messages, timeout=self._timeout):

@@ -228,7 +228,8 @@ def _by_number(
             f"{numbers.tolist()!r:.60} do not fit the env's {space}. If an action is not a node's "
             "label, pass env_action= and mask=."
         )
-    if mask is None and not first:  # each action had a meaning at first, so rows have gone since
+    # The first observation had a row for each action, so a stray one's row has been removed since.
+    if mask is None and not first:
         stray = stray[:0]
     legal = _look_up(allowed, numbers - start)
     return RowActions(_members(space, numbers), legal, _members(space, passing), stray.tolist())

@@ -18,11 +18,9 @@ from graphrl.specs.fields import as_array
 from graphrl.tasks.lines import Line, split_words
 from graphrl.text import read_text
 
-_COORDINATES, _DISPLAY, _MATRIX = (
-    "NODE_COORD_SECTION",
-    "DISPLAY_DATA_SECTION",
-    "EDGE_WEIGHT_SECTION",
-)
+_COORDINATES = "NODE_COORD_SECTION"
+_DISPLAY = "DISPLAY_DATA_SECTION"
+_MATRIX = "EDGE_WEIGHT_SECTION"
 _KEYWORDS = (
     *("NAME", "COMMENT", "TYPE", "DIMENSION", "NODE_COORD_TYPE", "DISPLAY_DATA_TYPE"),
     *("EDGE_WEIGHT_TYPE", "EDGE_WEIGHT_FORMAT"),
