@@ -14,7 +14,7 @@ MAX_BYTES = 2**28
 
 def read_bytes(path: Path) -> bytes:
     """The content of a file, unzipped if its name ends in ``.gz``."""
-    content = bytearray()
+    path, content = path.expanduser(), bytearray()
     with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
         try:
             while len(content) <= MAX_BYTES and (chunk := file.read(2**20)):

@@ -149,6 +149,7 @@ def test_no_other_private_name_of_a_dependency_is_read_or_set():
     used = {node.attr for node in attributes if node.attr[0] == "_" and node.attr[1] != "_"}
     assert used - ours <= {
         "_exit",
+        "_cache",  # of Numba's dispatcher, which tests/ragged/test_kernels.py checks
         "_replace",  # of a NamedTuple
         *GLOO,
         *OF_MODULES,

@@ -34,12 +34,13 @@ def run(arguments: Namespace) -> None:
         if arguments.out is not None:
             raise InputError("--resume names the run folder, so it does not go with --out.")
         require_run(out)
-        config = _config_of_run(str(out / CONFIG), inputs, arguments.trust)
-        if has_code(config) or config.get("validation_args") == CUSTOM:
+        stored = read_config(str(out / CONFIG))
+        if has_code(stored) or stored.get("validation_args") == CUSTOM:
             raise InputError(
                 "This run has a custom encoder, head, readout or validation env. Resume it in "
                 "Python, with train(resume=True)."
             )
+        config = _config_of_run(str(out / CONFIG), inputs, arguments.trust)
     elif inputs and ("=" not in inputs[0] or Path(inputs[0]).exists()):
         config, out = _config_and_folder(arguments)
     else:

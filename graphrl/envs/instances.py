@@ -7,7 +7,7 @@ import hashlib
 import inspect
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice, repeat
 from pathlib import Path
@@ -115,44 +115,46 @@ class InstanceFunction:
 
 @dataclass
 class Split:
-    """A list or a function, less the instances that are held out and all that equal one of them."""
+    """A list or a function, less the instances that are held out and all that equal one of them.
+
+    Attributes:
+        digests: those of the instances that are left out.
+        held_out: those instances, unless another process has them.
+    """
 
     whole: InstanceSource
-    held_out: InstanceList
-    held_elsewhere: Sequence[str] = ()
-    """The digests of instances that another process holds out."""
+    digests: Collection[str]
+    held_out: Sequence[Instance] = ()
 
     @classmethod
     def of(cls, whole: InstanceSource, share: float, most: int) -> Split | None:
         """None if there is only one instance.
 
-        The choice follows no run's seed, so no warm start has seen what a later run validates on.
+        The choice follows no run's seed, so all runs on the same instances hold out the same.
         """
         drawn = whole.sample(math.ceil(most / share), seed=1).items
-        distinct = {_key(instance): instance for instance in drawn}
+        distinct = {digest_of_state(instance) or id(instance): instance for instance in drawn}
         if len(distinct) < 2:
             return None
-        count = min(max(int(share * len(distinct)), 1), most)
-        return cls(whole, InstanceList(whole.argument, list(distinct.values())[:count], {}))
+        keys = list(distinct)[: min(max(int(share * len(distinct)), 1), most)]
+        digests = [key for key in keys if isinstance(key, str)]
+        return cls(whole, digests, [distinct[key] for key in keys])
 
     @property
     def argument(self) -> object:
         return self.whole.argument
 
     def stream(self, seed: int) -> Iterator[Instance]:
-        held_out = {*map(_key, self.held_out.items), *self.held_elsewhere}
-        return (instance for instance in self.whole.stream(seed) if _key(instance) not in held_out)
+        ids = set(map(id, self.held_out))  # playing one of a list's may change its digest
+        for instance in self.whole.stream(seed):
+            if id(instance) not in ids and digest_of_state(instance) not in self.digests:
+                yield instance
 
     def sample(self, count: int, seed: int) -> InstanceList:
         return InstanceList(self.argument, list(islice(self.stream(seed), count)), {})
 
     def identity(self) -> object:
         return self.whole.identity()
-
-
-def _key(instance: Instance) -> object:
-    """Equal for equal instances, as far as their content can be read."""
-    return digest_of_state(instance) or id(instance)
 
 
 InstanceSource = InstanceList | InstanceFunction | Split

@@ -103,7 +103,7 @@ def solve(
                 "the whole solution. The return of a partial episode is that of its steps alone."
             )
         if isinstance(bare, Problem) and isinstance(instance, str | os.PathLike):
-            instance = bare.read_instance(Path(instance))
+            instance = bare.read_instance(Path(instance).expanduser())
         size = bare.instance_size(instance) if has_solutions(bare) else None
         if size == 0:  # there is nothing to decide
             found = BestEpisode([], 0.0, {}, instance=instance)

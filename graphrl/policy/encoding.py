@@ -15,7 +15,8 @@ from torch_geometric.nn.models.basic_gnn import BasicGNN
 from graphrl.agents.schema import EnvSchema
 from graphrl.batching.graphs import Graphs
 from graphrl.policy.gnn.encoder import GraphEncoder
-from graphrl.policy.probing import are_close, evaluating, has_hooks, refuse
+from graphrl.policy.modes import evaluating
+from graphrl.policy.probing import are_close, has_hooks, refuse
 from graphrl.specs.fields import EDGE, NODE, EdgeType, GraphSchema, Key, RowType
 
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torchrl.data import Categorical, MultiCategorical, TensorSpec
 
-from graphrl.policy.probing import build, evaluating, require_rows_apart
+from graphrl.policy.modes import evaluating
+from graphrl.policy.probing import build, require_rows_apart
 from graphrl.policy.scaling import FeatureScaler
 from graphrl.specs.fields import Key
 from graphrl.specs.leaves import NodeIndex

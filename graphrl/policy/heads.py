@@ -26,7 +26,8 @@ from graphrl.policy.distributions import (
     greedy_value,
 )
 from graphrl.policy.fields import Columns, as_tensor, join, output_layer, pointed_at, project
-from graphrl.policy.probing import build, evaluating, require_rows_apart, trial_rows
+from graphrl.policy.modes import evaluating
+from graphrl.policy.probing import build, require_rows_apart, trial_rows
 from graphrl.policy.trunk import Embedded, Trunk
 from graphrl.ragged.kernels import count_each
 from graphrl.ragged.segments import add_rows

@@ -20,7 +20,8 @@ from graphrl.policy.encoding import Encoded
 from graphrl.policy.fields import output_layer
 from graphrl.policy.gnn.encoder import GraphEncoder
 from graphrl.policy.heads import Head, HeadFactory, make_heads
-from graphrl.policy.probing import Repeatable, modules_in
+from graphrl.policy.modes import Repeatable
+from graphrl.policy.probing import modules_in
 from graphrl.policy.scaling import attribute_name
 from graphrl.policy.trunk import Trunk
 

@@ -1,20 +1,18 @@
-"""Build a user's network, look into it, and run it without changing it."""
+"""Build a user's network, look into it, and refuse one that cannot be trained."""
 
 from __future__ import annotations
 
-import copy
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Self, TypeVar, cast
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 M = TypeVar("M", bound=nn.Module)
-T = TypeVar("T")
 
 _is_stored = ContextVar("is_stored", default=False)
 
@@ -43,70 +41,6 @@ def descendants(modules: Iterable[nn.Module]) -> list[nn.Module]:
     for module in found:
         found += [child for child in module._modules.values() if child is not None]
     return found
-
-
-@contextmanager
-def eval_view(network: T) -> Iterator[T]:
-    """Yields the network in eval mode, and leaves its own modes to any other thread that uses it.
-
-    A submodule in training mode is stood in for by a twin, which shares its weights and hooks.
-    """
-    twins: list[tuple[nn.Module, nn.Module, dict[str, object]]] = []
-
-    def view(module: nn.Module) -> nn.Module:
-        if not any(member.training for member in descendants([module])):
-            return module
-        is_bound = module._compiled_call_impl or "forward" in vars(module)
-        if is_bound or isinstance(module, torch.jit.ScriptModule):  # a twin would run the original
-            return copy.deepcopy(module).eval()
-        children = {name: m if m is None else view(m) for name, m in module._modules.items()}
-        twin = object.__new__(type(module))
-        vars(twin).update(vars(module), training=False, _modules=children)
-        twins.append((module, twin, dict(vars(twin))))
-        return twin
-
-    try:
-        yield cast(T, view(network)) if isinstance(network, nn.Module) else network
-    finally:
-        for module, twin, before in twins:  # a user's policy may keep a state in its attributes
-            changed = {k: v for k, v in vars(twin).items() if k not in before or before[k] is not v}
-            vars(module).update(changed)
-
-
-@contextmanager
-def evaluating(network: nn.Module) -> Iterator[None]:
-    """For a trial of a new network: in eval mode, and without gradients."""
-    _stop_caching(network)
-    training = [module for module in network.modules() if module.training]
-    network.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module in training:
-            module.training = True
-
-
-def _stop_caching(network: nn.Module) -> None:
-    """With ``cached=True``, a PyG layer would use the edges of its first graph for all others."""
-    for attributes in map(vars, network.modules()):
-        if attributes.get("cached") is True:
-            attributes.update({name: None for name in attributes if name.startswith("_cached")})
-            attributes["cached"] = False
-
-
-class Repeatable(nn.Module):
-    """A module that stays in eval mode, with all the layers in it.
-
-    A loss compares its outputs with those at collection, which dropout and the statistics of a
-    batch would change. A subclass calls ``self.eval()`` once it has its layers.
-    """
-
-    def train(self, mode: bool = True) -> Self:
-        super().train(False)
-        for layer in modules_in(self, nn.RNNBase):  # cuDNN has no gradients in eval mode
-            layer.dropout, layer.training = 0.0, True
-        return self
 
 
 def has_hooks(module: nn.Module) -> bool:

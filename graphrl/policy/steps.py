@@ -15,7 +15,8 @@ from graphrl.agents.core import AgentGroup, AgentRows
 from graphrl.batching.graphs import Graphs
 from graphrl.errors import MissingFieldError
 from graphrl.policy.encoding import Encoded
-from graphrl.policy.probing import eval_view, has_hooks
+from graphrl.policy.modes import eval_view
+from graphrl.policy.probing import has_hooks
 from graphrl.policy.trunk import Trunk
 
 PolicyLike = Callable[[TensorDictBase], TensorDictBase]

@@ -16,7 +16,8 @@ from graphrl.batching.graphs import Graphs
 from graphrl.policy.encoding import Encoded, EncoderCall
 from graphrl.policy.fields import Columns, FieldReader, join, mix_rows, pointed_at, project
 from graphrl.policy.gnn.encoder import GraphEncoder, types_behind
-from graphrl.policy.probing import Repeatable, build, evaluating, require_rows_apart, trial_rows
+from graphrl.policy.modes import Repeatable, evaluating
+from graphrl.policy.probing import build, require_rows_apart, trial_rows
 from graphrl.policy.scaling import FeatureScaler
 from graphrl.ragged.segments import add_rows
 from graphrl.specs.fields import Field, Key, RowType

@@ -30,7 +30,7 @@ EXPORTED = "policy.onnx"
 """Where ``graphrl export`` puts a run's model by default."""
 _SCALARS = Path("metrics", "scalars")
 _QUOTED = "quoted/"
-_UNFIT_FOR_A_PATH = re.compile(r'(^|/)\.{0,2}(/|$)|[\x00-\x1f\\<>:"|?*]')
+_UNFIT_FOR_A_PATH = re.compile(r'(^|/)\.{0,2}(/|$)|\.csv/|[\x00-\x1f\\<>:"|?*]')
 
 
 def _is_run(path: Path) -> bool:
@@ -140,6 +140,11 @@ class Log:
         if out is not None and (frames or not has_checkpoint(out)):
             self.take_over_folder()
 
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the folder still holds an earlier run."""
+        return self._unopened is not None
+
     def take_over_folder(self) -> None:
         """Call this once the folder has a checkpoint of this run. Further calls do nothing."""
         out, self._unopened = self._unopened, None
@@ -167,10 +172,10 @@ class Log:
     def write(self, frames: int, values: Mapping[str, float]) -> None:
         for name, value in values.items():
             self.metrics.setdefault(name, []).append((frames, value))
-        if self._unopened is None:
-            self._send(frames, values)
-        else:
+        if self.is_waiting:
             self._unwritten.append((frames, values))
+        else:
+            self._send(frames, values)
 
     def _send(self, frames: int, values: Mapping[str, float]) -> None:
         if self._csv is not None:

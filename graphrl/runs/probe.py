@@ -18,8 +18,8 @@ from graphrl.agents.schema import EnvSchema
 from graphrl.envs.seeding import seeded
 from graphrl.errors import InputError
 from graphrl.policy.heads import UsersHead
+from graphrl.policy.modes import evaluating
 from graphrl.policy.policy import policies_in
-from graphrl.policy.probing import evaluating
 from graphrl.policy.steps import FlatSteps
 from graphrl.runs.checkpoint import Tensors, add_prefix, strip_prefix
 from graphrl.specs.fields import Key, leaves
@@ -68,11 +68,13 @@ def _outputs(actors: Iterable[nn.Module], step: TensorDict) -> Tensors:
     for network in policies_in(copy.deepcopy(nn.ModuleList(actors)).cpu().float()):
         trunk, name = network.trunk, network.group.name
         with seeded(0), evaluating(network):
-            embedded = trunk(flat.agents(trunk), flat.encoded(trunk))
+            encoded = flat.encoded(trunk)
+            embedded = trunk(flat.agents(trunk), encoded)
             heads = [head for head in network.heads.values() if isinstance(head, UsersHead)]
             results = [head.unit_outputs(embedded) for head in heads]
             values = [out if isinstance(out, Tensor) else out.sample() for out in results]
-        outputs[f"{name}.trunk"] = embedded.hidden
+        embeddings = [embedded.hidden, *(encoded[owner] for owner in sorted(encoded, key=str))]
+        outputs[f"{name}.trunk"] = torch.cat([rows.flatten() for rows in embeddings])
         if values:
             outputs[f"{name}.heads"] = torch.cat([value.flatten() for value in values])
     return outputs

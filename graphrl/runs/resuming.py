@@ -149,10 +149,14 @@ def _stored_players(stored: Checkpoint) -> dict[str, object]:
 
 def require_same_training(stored: Checkpoint, record: Checkpoint, settings: TrainConfig) -> None:
     _require_same_inputs(stored.config, record.config)
-    if settings.holds_out and not stored.config["validations"]:
+    validations = stored.config["validations"]
+    if (
+        settings.holds_out
+        != dataclasses.replace(settings, validations=validations, best="return").holds_out
+    ):
         raise InputError(
-            "The run was trained without validation, and so on all its instances. To validate on "
-            "others, start a new run with this one as init."
+            f"The run has validations={validations}, which decides whether instances are held out "
+            "of training. To change that, start a new run with this one as init."
         )
     _require_same_settings(stored.config, record.config, _defaults(settings))
     _require_same_opponents(stored, record)

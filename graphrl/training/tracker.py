@@ -178,11 +178,15 @@ class RunTracker:
 
     @property
     def save_is_due(self) -> bool:
+        if self._log.is_waiting and self._config.validations and not self.validation_is_due:
+            return False  # a fault that only validation shows must not cost the earlier run
         improved = self.progress.best_frames == self.progress.frames
         return improved or self.finished or time.monotonic() > self._next_save
 
     def save(self) -> None:
         progress, folder = self.progress, self._config.folder
+        if self._log.is_waiting and progress.frames < max(self._config.algorithm.warmup_frames, 1):
+            return  # untrained weights do not replace an earlier run
         unvalidated = progress.best_frames < progress.frames and not self._config.validations
         if unvalidated or progress.best_score is None:  # the latest are the best that we know of
             self._best_weights = self._copy_weights()
@@ -206,8 +210,9 @@ class RunTracker:
 
     def _save_best(self, folder: Path) -> None:
         tensors, frames = add_prefix("policy", self._best_weights), self.progress.best_frames
-        with self._holding(self._best_weights):
-            tensors |= self._probe()
+        if has_code(self.record.config):
+            with self._holding(self._best_weights):
+                tensors |= self._probe()
         self.record.write(folder / "best.safetensors", tensors, frames=frames)
 
     def _probe(self) -> Tensors:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -59,9 +58,6 @@ def train(env: Callable[..., EnvBase], algorithm: Algorithm, **passed: Any) -> R
         if stored is not None:
             arguments = with_stored_settings(arguments, stored)
         config = TrainConfig(**arguments)
-        if config.frames is not None:
-            per_batch = config.algorithm.frames_per_batch
-            _require_learning(config, math.ceil(config.frames / per_batch) * per_batch)
         devices = arguments.get("device", config.device)  # config has made "cuda:0" of "cuda"
         if launched is not None:
             local_rank = int(os.environ.get("LOCAL_RANK", launched.rank))
@@ -136,8 +132,7 @@ def _loop(
                 return
 
         if signals or followers.signals:
-            if progress.frames:  # untrained weights must not replace an earlier run
-                tracker.save()
+            tracker.save()
             signals += followers.signals
         else:
             _require_learning(config, progress.frames)

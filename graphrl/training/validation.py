@@ -80,7 +80,7 @@ def _validation_instances(config: TrainConfig) -> InstanceList | None:
     if source is None and config.validation is None:
         source = config.source("instances")
     if isinstance(source, Split):
-        return source.held_out
+        return InstanceList(source.argument, source.held_out, {})
     return None if source is None else source.sample(config.validation_episodes, config.seed + 1)
 
 

@@ -22,7 +22,7 @@ def test_help_does_not_import_torch():
 @pytest.mark.parametrize("name", shipped())
 def test_each_shipped_config_is_listed_and_trains(cli, name):
     assert name in cli("list")
-    cli("train", name, *QUICK)
+    cli("train", name, *QUICK, *["algorithm.warmup_frames=0"] * (name == "max_cut"))
     assert gr.load_run(f"runs/{name}").frames == 32
 
 

@@ -36,8 +36,8 @@ def test_train_fine_tune_and_evaluate_on_folders(cli, tmp_path):
     train("instances=large/*.txt", "init=first", "algorithm.lr=0", "best=-cover", "--out=second")
     first, second = map(gr.load_run, ("first", "second"))
     torch.testing.assert_close(second.policy.state_dict(), first.policy.state_dict())
-    ((_, cover),), ((_, freed),) = (second.metrics[f"validation/{n}"] for n in ("cover", "return"))
-    assert cover + freed == (22 + 13 + 31) / 3
+    (_, cover), (_, freed) = (second.metrics[f"validation/{n}"][-1] for n in ("cover", "return"))
+    assert cover + freed in (22, 13, 31)  # the nodes of the one star that is held out
     lines = list(map(json.loads, cli("eval", "second", "large", "--json").splitlines()))
     assert [own["instance"] for own in lines] == ["star12", "star21", "star30"]
     assert [own["baseline"] for own in lines] == [1, 1, 1]

@@ -8,6 +8,7 @@ from torch import nn
 from torch_geometric.nn import GraphSAGE
 
 import graphrl as gr
+from graphrl.tasks import VertexCover
 from tests.puzzles import PickNode, Whisper
 from tests.support import PLAIN
 
@@ -38,6 +39,13 @@ def test_an_overwrite_changes_nothing_until_it_has_a_checkpoint(tmp_path, monkey
     before = contents(tmp_path)
     with pytest.raises(ZeroDivisionError):
         train(Broken, out=tmp_path, init=tmp_path, overwrite=True)
+    with pytest.raises(ZeroDivisionError):
+        train(out=tmp_path, overwrite=True, frames=8, validations=1, validation=Broken)
+    dqn = gr.DQN(frames_per_batch=4)
+    with pytest.raises(ValueError, match="Nothing is learned"):
+        gr.train(
+            PickNode, dqn, **TINY | {"frames": None}, seconds=1e-9, out=tmp_path, overwrite=True
+        )
     with monkeypatch.context() as patches:
         patches.setattr("graphrl.storage.files.save_file", full_disk)
         with pytest.raises(OSError, match="No space"):
@@ -53,6 +61,7 @@ def test_an_overwrite_changes_nothing_until_it_has_a_checkpoint(tmp_path, monkey
 
 
 NAMES = ["../../../up", "../seconds", "a//b", "/root", "end/", "c:\\d", "e\nf", "50%41", "g/h", "."]
+NAMES += ["g/h.csv/i"]
 
 
 class Named(gr.GraphEnv):
@@ -75,7 +84,7 @@ def test_a_metric_of_any_name_stays_in_the_run_and_comes_back(tmp_path):
     train(Named, out=out)
     train(Named, out=out, frames=8, resume=True)
     metrics = gr.load_run(out).metrics
-    assert [metrics[f"train/{name}"] for name in NAMES] == [[(4, n), (8, n)] for n in range(10)]
+    assert [metrics[f"train/{name}"] for name in NAMES] == [[(4, n), (8, n)] for n in range(11)]
     assert list(tmp_path.iterdir()) == [out]
     assert len(metrics["seconds"]) == 2
 
@@ -93,7 +102,7 @@ def sage(**options):
 
 
 @pytest.mark.filterwarnings("ignore:.*cannot be compared")
-@pytest.mark.parametrize("env", [PickNode, Whisper])
+@pytest.mark.parametrize("env", [VertexCover, Whisper])
 def test_code_that_fits_the_weights_and_computes_something_else_is_refused(env, tmp_path):
     run = train(env, out=tmp_path, encoder=sage(aggr="sum", act=torch.relu))
     for use in (

@@ -1,7 +1,7 @@
 """Validation plays what training has not seen, and luck does not choose the best weights."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import networkx as nx
 import numpy as np
@@ -69,22 +69,37 @@ class Order:
     items: set
     road: nx.Graph
     weights: np.ndarray
+    links: dict
+    itself: object = None
+
+    @cached_property
+    def total(self):
+        return self.weights.sum()
 
 
 def test_instances_are_told_apart_by_their_content():
     def make(rng):
         size = int(rng.integers(2, 7))
-        return Order({1, size}, nx.path_graph(size), np.ones(size))
+        order = Order({1, size}, nx.path_graph(size), np.ones(size), {(0, 1): lambda: size})
+        order.itself = order
+        if rng.random() < 0.5:
+            assert order.total == size
+        return order
 
     split = Split.of(InstanceFunction(make), 0.2, 16)
-    (held_out,) = split.held_out.items
+    (held_out,) = split.held_out
     sizes = {len(order.weights) for order in split.sample(60, seed=5).items}
     assert sizes == {2, 3, 4, 5, 6} - {len(held_out.weights)}
 
 
 @pytest.mark.parametrize(("count", "held_out"), [(2, 1), (9, 1), (40, 8), (1000, 16)])
 def test_at_least_one_and_at_most_a_validations_episodes_are_held_out(count, held_out):
-    assert len(Split.of(InstanceList(None, range(count), {}), 0.2, 16).held_out.items) == held_out
+    assert len(Split.of(InstanceList(None, range(count), {}), 0.2, 16).held_out) == held_out
+
+
+def test_instances_may_differ_in_a_closure_alone():
+    functions = list(map(lambda number: lambda: number, range(10)))
+    assert len(Split.of(InstanceList(None, functions, {}), 0.2, 16).held_out) == 2
 
 
 def test_the_only_instance_is_validated_on_only_if_the_user_says_so():
@@ -95,11 +110,12 @@ def test_the_only_instance_is_validated_on_only_if_the_user_says_so():
     assert run.metrics["validation/return"] == [(8, 3)]
 
 
-def test_a_run_that_trained_on_all_instances_cannot_begin_to_hold_some_out(tmp_path):
+@pytest.mark.parametrize("validations", [0, 1])
+def test_a_resumed_run_cannot_begin_or_cease_to_hold_instances_out(validations, tmp_path):
     again = partial(train, Noted, PPO, instances=range(5), out=tmp_path, resume=True)
-    again(frames=8, validations=0)
-    with pytest.raises(ValueError, match="trained without validation"):
-        again(frames=16, validations=1)
+    again(frames=8, validations=validations)
+    with pytest.raises(ValueError, match="decides whether instances are held out"):
+        again(frames=16, validations=1 - validations)
 
 
 # With four episodes, Student's t allows 3.18 standard errors.

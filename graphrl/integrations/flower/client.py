@@ -17,7 +17,7 @@ from flwr.clientapp import ClientApp
 from graphrl.algorithms.base import Algorithm
 from graphrl.algorithms.imitation import Imitation
 from graphrl.envs.digest import digest_of_state
-from graphrl.envs.instances import InstanceList, Split
+from graphrl.envs.instances import Split
 from graphrl.errors import InputError
 from graphrl.runs.checkpoint import capture, load_weights, restore, weights_of
 from graphrl.runs.config import env_maker, fixed_argument, instances_argument, read_config
@@ -87,7 +87,7 @@ def _without_held_out(config: TrainConfig, digests: list[str]) -> TrainConfig:
                 "The server holds all of this client's instances out for validation. Give the "
                 "server validation_instances."
             )
-        source = Split(source, InstanceList(source.argument, [], {}), digests)
+        source = Split(source, digests)
     return replace(config, instances=source)
 
 

@@ -15,7 +15,6 @@ from flwr.app import DEFAULT_TTL, ArrayRecord, ConfigRecord, Context, Message, R
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy.strategy_utils import aggregate_arrayrecords
 
-from graphrl.envs.digest import digest_of_state
 from graphrl.envs.instances import Split
 from graphrl.envs.seeding import SEED_LIMIT
 from graphrl.errors import InputError
@@ -117,7 +116,7 @@ def main(grid: Grid, context: Context) -> None:
     config = TrainConfig(**{k: v for k, v in arguments.items() if k not in _OF_CLIENTS}, out=out)
     config = with_instances(with_warm_start(config))
     if isinstance(config.instances, Split):
-        clients.held_out = [*filter(None, map(digest_of_state, config.instances.held_out.items))]
+        clients.held_out = list(config.instances.digests)
     with ExitStack() as cleanup:
         trainer = Trainer(replace(config, num_envs=1), cleanup)
     tracker = RunTracker(config, trainer)

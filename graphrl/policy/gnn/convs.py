@@ -16,7 +16,8 @@ from torch_geometric import nn as pyg
 
 from graphrl.policy.fields import weight_of
 from graphrl.policy.gnn.messages import Adjacency, Attention, EdgeColumns, MessageSum
-from graphrl.policy.probing import evaluating, is_batch_norm
+from graphrl.policy.modes import evaluating
+from graphrl.policy.probing import is_batch_norm
 from graphrl.ragged.segments import Segments, add_rows
 
 ConvFactory = Callable[..., nn.Module]
