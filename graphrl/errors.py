@@ -40,3 +40,7 @@ def printable(label: object) -> str:
 
 class EndlessEpisodeError(InputError):
     """An episode of an env without a step limit did not end."""
+
+
+class NotLearnedWarning(UserWarning):
+    """A run has ended with a policy that is no better than random play."""

@@ -39,6 +39,28 @@ NOT_PADDING = ("collector", "mask")
 """In a batch of whole episodes, the key that flags the steps which were played."""
 
 
+@dataclasses.dataclass(frozen=True)
+class EnvTraits:
+    """What a glance at an env under random play has shown.
+
+    Attributes:
+        rows: the work of one step for a network, in nodes.
+        episode_steps: the mean length of an episode; infinite if none ended.
+        has_groups: whether its agents come in groups.
+        pays_at_the_end: whether rewards came on the last step of an episode, and never before.
+    """
+
+    rows: int
+    episode_steps: float
+    has_groups: bool
+    pays_at_the_end: bool
+
+    @property
+    def most_graphs(self) -> int:
+        """How many of its graphs the default network can learn from at once, in about 1 GB."""
+        return max(2**17 // self.rows, 1)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Algorithm(abc.ABC):
     """The base of an algorithm. A subclass is a frozen dataclass of its hyperparameters.
@@ -121,6 +143,17 @@ class Algorithm(abc.ABC):
         ``("collector", "mask")`` is false on the padding after an episode's end.
         """
         return 0
+
+    def suited_to(self, env: EnvTraits) -> dict[str, Any]:
+        """Values for the settings that follow the env. ``train`` uses them for those left out.
+
+        Large graphs get smaller minibatches, and batches in proportion.
+        """
+        if (size := getattr(self, "minibatch_size", None)) is None:
+            return {}
+        suited = min(size, max(2**13 // env.rows, 16), env.most_graphs)
+        frames = math.ceil(self.frames_per_batch * suited / size)
+        return {"minibatch_size": suited, "frames_per_batch": frames}
 
     def check_groups(self, groups: Sequence[AgentGroup]) -> None:
         """Raise a ``ValueError`` if it cannot train these groups. Extend this to refuse more."""

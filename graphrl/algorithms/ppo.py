@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from torchrl.objectives.value.functional import generalized_advantage_estimate
 
 from graphrl.agents.core import AgentGroup
 from graphrl.agents.schema import SIGNALS, SlotGroup
-from graphrl.algorithms.base import ACTION_KINDS, Algorithm, Learner, metric_names
+from graphrl.algorithms.base import ACTION_KINDS, Algorithm, EnvTraits, Learner, metric_names
 from graphrl.policy.actor import Actors, distribution_of
 from graphrl.policy.networks import Networks
 from graphrl.policy.scaling import moments_of, pooled
@@ -34,7 +34,9 @@ class PPO(Algorithm):
     """Proximal policy optimisation, for every kind of action.
 
     The agents of a group share their weights. Advantages and value targets are normalised over
-    the agents that are present.
+    the agents that are present. If they are left out, ``train`` lowers the sizes for large graphs.
+    It also sets ``lmbda`` to 0.9 if the env pays only at the end, and else, for groups of agents,
+    ``gamma`` to 0.9 and ``lmbda`` to 0.6.
 
     Args:
         frames_per_batch: env steps collected between updates, over all envs.
@@ -52,6 +54,8 @@ class PPO(Algorithm):
         centralized: an agent's value sees the pooled graph (MAPPO), not only its node (IPPO).
         pooling: the critic's ``pooling``.
         shared_critic: the critic uses the actor's encoder, which halves the cost of an update.
+        recenter: before each update, add the critic's mean error to its output. Gradients would
+            else go to that error, and drown the policy's in a shared encoder.
         memory: give each agent a GRU state, trained through the steps of a batch.
         critic_only: the names of fields that the actor never sees. The critic then has an encoder
             of its own.
@@ -67,15 +71,17 @@ class PPO(Algorithm):
     takes_turns = data_parallel = True
 
     frames_per_batch: int = 1024
-    minibatch_size: int = 256
-    epochs: int = 4
-    lmbda: float = 0.95
+    lr: float = 3e-3
+    minibatch_size: int = 128
+    epochs: int = 2
+    lmbda: float = 0.8
     clip_epsilon: float = 0.2
     entropy_coeff: float = 0.01
     critic_coeff: float = 0.5
     centralized: bool = True
     pooling: Literal["mean", "sum"] = "mean"
     shared_critic: bool = True
+    recenter: bool = True
     memory: bool = False
     critic_only: Sequence[str] = ()
 
@@ -85,6 +91,14 @@ class PPO(Algorithm):
         require_range(self, 1, math.inf, "minibatch_size", "epochs")
         require_range(self, 0, 1, "lmbda", "clip_epsilon")
         require_range(self, 0, math.inf, "entropy_coeff", "critic_coeff")
+
+    def suited_to(self, env: EnvTraits) -> dict[str, Any]:
+        suited = super().suited_to(env)
+        if env.pays_at_the_end:  # the critic has far to carry the reward
+            return suited | {"lmbda": 0.9}
+        if env.has_groups:  # the others' actions make distant rewards mostly noise
+            return suited | {"gamma": 0.9, "lmbda": 0.6}
+        return suited
 
     def make_actor(self, networks: Networks, group: AgentGroup) -> TensorDictModuleBase:
         return networks.actor(group, memory=self.memory, critic_only=self.critic_only)
@@ -210,6 +224,8 @@ class PPOLearner(Learner):
             self.critics[number].rescale(*self.value_scales[number](mean, deviation))
         advantage = batch[group.key("advantage")].squeeze(-1)
         _, mean, deviation = self._moments(advantage[acts])
+        if self.algorithm.recenter:  # an advantage is a target less its value
+            self.critics[number].shift += mean
         batch.set(group.key("advantage"), ((advantage - mean) / (deviation + 1e-6)).where(acts, 0))
         if isinstance(group, SlotGroup):
             batch.set(group.key("id"), batch[group.key("id")].where(alive, EMPTY))

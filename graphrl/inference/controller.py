@@ -43,7 +43,8 @@ class Controller:
             then takes the bare env's observations, and returns its actions. It does not step the
             env, but reads its ``agents``, ``state()`` and ``action_masks()``, so step the very env
             that you wrapped.
-        greedy: take the most likely action. False samples, with torch's global generator.
+        greedy: take the most likely action. False samples, with torch's global generator. By
+            default the policy plays as it validated best.
 
     Examples:
         >>> from graphrl.tasks import VertexCover
@@ -53,7 +54,7 @@ class Controller:
     """
 
     def __init__(
-        self, policy: PolicyLike, env: EnvBase | None = None, *, greedy: bool = True
+        self, policy: PolicyLike, env: EnvBase | None = None, *, greedy: bool | None = None
     ) -> None:
         require_playable(policy)
         self._policy = policy = without_fixed(policy)
@@ -128,6 +129,8 @@ class Controller:
         unlike = set()
         for scaler in modules_in(self._policy, FeatureScaler):
             for key, row in scaler.rows.items():
+                if key[-1].startswith("_"):
+                    continue
                 if scaler.place == "graph":
                     rows = step[*self._env_schema.key, *key].reshape(-1, *row.shape)
                 else:

@@ -38,7 +38,7 @@ def evaluate(
     *,
     episodes: int = 20,
     seed: int = 0,
-    greedy: bool = True,
+    greedy: bool | None = None,
     num_envs: int = 32,
     max_steps: int | None = None,
     instances: object = None,
@@ -54,7 +54,8 @@ def evaluate(
         env: an env class, or a function that makes an env.
         episodes: how many episodes to play, unless ``instances`` lists them.
         seed: seeds the envs and the policy's draws. The global generators are left as they were.
-        greedy: take the most likely action instead of sampling.
+        greedy: take the most likely action, or with False sample one. By default the policy plays
+            as it validated best, and greedily if it never was.
         num_envs: the most episodes to play at once. A batched env without ``independent_instances``
             always plays 16, since its instances could else depend on this number.
         max_steps: cut an episode off after this many steps, with a warning. Without it or a step
@@ -126,7 +127,7 @@ def _instance_at(instances: Sequence[Instance], first: int, place: int) -> Insta
 
 
 def _play_once(
-    env: EnvBase, policy: PolicyLike, wanted: int, greedy: bool, max_steps: int | None
+    env: EnvBase, policy: PolicyLike, wanted: int, greedy: bool | None, max_steps: int | None
 ) -> Evaluation:
     """One episode in each of the first ``wanted`` instances."""
     episode_stats = EpisodeStats(env, fixed_groups(members_of(policy)))
@@ -158,7 +159,7 @@ def play(
     policy: PolicyLike,
     episodes: Tensor,
     *,
-    greedy: bool,
+    greedy: bool | None,
     start: TensorDictBase | None = None,
 ) -> Generator[tuple[TensorDictBase, Tensor], None, None]:
     """Step until env ``i`` has finished ``episodes[i]`` episodes, with the policy in eval mode.
@@ -189,9 +190,10 @@ def play(
 
 @torch.no_grad()
 def act(
-    policy: PolicyLike, step: TensorDictBase, *, greedy: bool, wants_log_prob: bool = True
+    policy: PolicyLike, step: TensorDictBase, *, greedy: bool | None, wants_log_prob: bool = True
 ) -> TensorDictBase:
-    return call(policy, FlatSteps(step, wants_log_prob=wants_log_prob), explore=not greedy).steps
+    explore = None if greedy is None else not greedy
+    return call(policy, FlatSteps(step, wants_log_prob=wants_log_prob), explore).steps
 
 
 def require_playable(policy: PolicyLike, **counts: int | None) -> None:

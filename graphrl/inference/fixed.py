@@ -48,7 +48,7 @@ class FixedActor(GraphModule):
         return super().train(False)
 
     @torch.no_grad()
-    def write(self, flat: FlatSteps, explore: bool) -> FlatSteps:
+    def write(self, flat: FlatSteps, explore: bool | None) -> FlatSteps:
         name = self.group.name
         if self.policy is None:
             raise InputError(

@@ -207,15 +207,15 @@ def _select(head: Head, part: SelectionPart, embedded: Embedded) -> Tensor:
         after_a_pass = fits.new_zeros(1, fits.shape[1])
         legal = legal & torch.cat([after_a_pass, fits])[chosen + 1]  # PASS is -1
     agent, row = legal.nonzero(as_tuple=True)
-    embedding_row = agent
+    links = None
     if head.earlier is not None and head.earlier.links is not None:
         sources, targets = _links(part, agents)
         leads_to_option = (sources == chosen.unsqueeze(1)) & legal[:, targets]
         chooser, edge = leads_to_option.nonzero(as_tuple=True)
         option_of_cell = legal.flatten().long().cumsum(0) - 1
         option = option_of_cell[chooser * legal.shape[1] + targets[edge]]
-        embedded, embedding_row = head.earlier.with_links(embedded, agent, edge, option)
-    scores = head.outputs(embedded, row, embedding_row).reshape(-1)
+        links = edge, option
+    scores = head.score_options(embedded, agent, row, links)
     table = torch.full_like(legal, -torch.inf, dtype=scores.dtype).index_put((agent, row), scores)
     best = torch.cat([table, passing.unsqueeze(1)], 1).argmax(1)
     return best.masked_fill(best == legal.shape[1], PASS)

@@ -80,7 +80,7 @@ def draw(
 
 
 def film(policy: PolicyLike, make_env: MakeEnv, path: Path, seed: int) -> None:
-    """Save the first steps of one greedy episode."""
+    """Save the first steps of one episode."""
     if path.suffix.lower() != ".gif":
         raise InputError(f"An episode is saved as a GIF, so {path} must end in .gif.")
     figures = []
@@ -95,7 +95,7 @@ def film(policy: PolicyLike, make_env: MakeEnv, path: Path, seed: int) -> None:
 
         env = with_init(vector, in_keys_of(policy))
         env.set_seed(seed)
-        steps = play(env, act_and_draw, torch.ones(1, dtype=torch.int64), greedy=True)
+        steps = play(env, act_and_draw, torch.ones(1, dtype=torch.int64), greedy=None)
         for _ in islice(steps, _MOST_FRAMES):
             pass
     # One view for all frames, so that what stands still in the env stands still in the film.

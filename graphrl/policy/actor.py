@@ -96,11 +96,12 @@ class GraphActor(GraphModule):
         agents, encoded = flat.agents(self.network.trunk), flat.encoded(self.network.trunk)
         return self.network.distribution(agents, encoded, self._memory(flat, agents, True))
 
-    def write(self, flat: FlatSteps, explore: bool) -> FlatSteps:
+    def write(self, flat: FlatSteps, explore: bool | None) -> FlatSteps:
         steps, key = flat.steps, self.group.key
         agents, encoded = flat.agents(self.network.trunk), flat.encoded(self.network.trunk)
         memory = self._memory(flat, agents, replayed="next" in steps.keys())
         distribution = self.network.distribution(agents, encoded, memory)
+        explore = bool(self.network.samples) if explore is None else explore
         decision = distribution.decide(sample if explore else greedy)
         outputs = {"action": in_slots(agents, decision.values)}
         if flat.wants_log_prob:
@@ -253,7 +254,7 @@ class Actors(GraphModule):
             self.in_keys += [key for key in module.in_keys if key not in self.in_keys]
             self.out_keys += [key for key in module.out_keys if key not in self.out_keys]
 
-    def write(self, flat: FlatSteps, explore: bool) -> FlatSteps:
+    def write(self, flat: FlatSteps, explore: bool | None) -> FlatSteps:
         for actor in self.members.values():
             flat = call(actor, flat, explore)
         return flat

@@ -85,9 +85,9 @@ def project(layer: nn.Module, columns: Columns) -> Tensor:
 
 def weight_of(layer: nn.Module) -> Tensor:
     """A linear layer's weight. It is called first, as pruning computes that in a hook."""
-    linear = cast(nn.Linear, layer)
-    linear(linear.weight[:0])
-    return linear.weight
+    hooked = cast(nn.Linear, layer)
+    hooked(hooked.weight[:0])
+    return hooked.weight
 
 
 def pointed_at(embeddings: Tensor, rows: Tensor) -> Tensor:
@@ -96,13 +96,25 @@ def pointed_at(embeddings: Tensor, rows: Tensor) -> Tensor:
     return padded[rows].flatten(1)
 
 
-def output_layer(inputs: int, outputs: int) -> nn.Linear:
-    """Starts near zero, so that a new policy is near uniform and a new value near nothing."""
-    layer = nn.Linear(inputs, outputs)
+def linear(inputs: int, outputs: int, bias: bool = True, gain: float = 1) -> nn.Linear:
+    """A layer that starts orthogonal and without a bias.
+
+    Torch's own start shrinks the signal and adds a constant, so that deep layers give all nodes
+    nearly one embedding, and agents that begin alike never find a reason to differ.
+    """
+    layer = nn.Linear(inputs, outputs, bias)
     with torch.no_grad():
-        layer.weight.mul_(0.01)
-        layer.bias.zero_()
+        layer.weight.copy_(
+            nn.init.orthogonal_(torch.empty(outputs, inputs, dtype=torch.float32), gain)
+        )
+        if bias:
+            layer.bias.zero_()
     return layer
+
+
+def output_layer(inputs: int, outputs: int) -> nn.Linear:
+    """Starts small, so that a new policy is near uniform and a new value near nothing."""
+    return linear(inputs, outputs, gain=0.01)
 
 
 class FieldReader(nn.Module):

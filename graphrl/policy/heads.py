@@ -25,8 +25,17 @@ from graphrl.policy.distributions import (
     UsersDistribution,
     greedy_value,
 )
-from graphrl.policy.fields import Columns, as_tensor, join, output_layer, pointed_at, project
+from graphrl.policy.fields import (
+    Columns,
+    as_tensor,
+    join,
+    linear,
+    output_layer,
+    pointed_at,
+    project,
+)
 from graphrl.policy.modes import evaluating
+from graphrl.policy.pairs import OptionRelations
 from graphrl.policy.probing import build, require_rows_apart, trial_rows
 from graphrl.policy.trunk import Embedded, Trunk
 from graphrl.ragged.kernels import count_each
@@ -53,8 +62,15 @@ class Head(nn.Module, abc.ABC):
         self.earlier = None if part.dependence is None else EarlierChoices(trunk, part.dependence)
         self.passing: nn.Module | None = None
         if isinstance(part, SelectionPart) and part.optional:
-            hidden = nn.Linear(trunk.width, trunk.width)
+            hidden = linear(trunk.width, trunk.width)
             self.passing = nn.Sequential(hidden, nn.ReLU(), output_layer(trunk.width, 1))
+        self.relations: OptionRelations | None = None
+        if isinstance(part, SelectionPart) and trunk.has_pairs:
+            if OptionRelations.are_any(trunk.group, part, trunk.pointers):
+                graph = trunk.env_schema.graph
+                self.relations = OptionRelations(
+                    graph, trunk.group, part, trunk.pointers, trunk.width
+                )
         self.value = part.each if isinstance(part, PerRowPart) else part
         self.logits = self.value.offered.size if isinstance(self.value, CategoricalPart) else 1
 
@@ -105,11 +121,27 @@ class Head(nn.Module, abc.ABC):
         return scores.index_copy(0, (~passes).nonzero().squeeze(1), of_rows.to(scores.dtype))
 
     def _score_rows(self, embedded: Embedded, legal: LegalActions) -> Tensor:
-        agent = legal.choices.segment_ids
+        links = None
         if self.earlier is not None and self.earlier.links is not None:
-            edges, targets = self.earlier.dependence.links_from_chosen(embedded.agents, legal)
-            embedded, agent = self.earlier.with_links(embedded, agent, edges, targets)
-        return self.outputs(embedded, legal.source, agent).reshape(-1)
+            links = self.earlier.dependence.links_from_chosen(embedded.agents, legal)
+        return self.score_options(embedded, legal.choices.segment_ids, legal.source, links)
+
+    def score_options(
+        self, embedded: Embedded, agent: Tensor, rows: Tensor, links: tuple[Tensor, Tensor] | None
+    ) -> Tensor:
+        """A score for each of a selection's ``rows``, as its ``agent`` sees it.
+
+        ``links`` has the edges from the earlier choice, and the option that each leads to.
+        """
+        terms = []
+        if self.earlier is not None and links is not None:
+            terms.append(self.earlier.along_links(embedded, *links, agent.shape[0]))
+        if self.relations is not None:
+            terms.append(self.relations(embedded.agents, agent, rows))
+        if terms:  # each option then has an embedding of the agent to itself
+            embedded = replace(embedded, hidden=sum(terms, embedded.hidden.index_select(0, agent)))
+            agent = torch.arange(agent.shape[0], device=agent.device)
+        return self.outputs(embedded, rows, agent).reshape(-1)
 
     def unit_outputs(self, embedded: Embedded) -> Any:
         if self.part.row_type is None:
@@ -124,12 +156,16 @@ class DefaultHead(Head):
     def __init__(self, trunk: Trunk, part: ActionPart, normal: type[SquashedNormal]) -> None:
         super().__init__(trunk, part)
         width, row_type = trunk.width, part.row_type
-        self.hidden = nn.Linear(width, width) if row_type is None else RowLayer(trunk, row_type)
+        self.hidden = linear(width, width) if row_type is None else RowLayer(trunk, row_type)
         discrete = isinstance(self.value, DiscretePart)
         if not (discrete or isinstance(self.value, ContinuousPart)):
             raise NotImplementedError(f"There is no head for an action of the kind {part.kind!r}.")
         outputs = self.logits if discrete else 2 * self.value.spec.shape.numel()
+        import os
+
         self.out, self.normal = output_layer(width, outputs), normal
+        if discrete:
+            self.out = linear(width, outputs, gain=float(os.environ.get("OUT", 0.5)))
 
     def outputs(self, embedded: Embedded, rows: Tensor | None, agent: Tensor | None) -> Tensor:
         inputs = (embedded.hidden,) if rows is None else (embedded, rows, agent)
@@ -250,10 +286,10 @@ class RowLayer(nn.Module):
     def __init__(self, trunk: Trunk, row_type: RowType) -> None:
         super().__init__()
         self.inputs = RowInputs(trunk, row_type)
-        self.rows = nn.Linear(self.inputs.width, trunk.width)
-        self.agents = nn.Linear(trunk.width, trunk.width, bias=False)
+        self.rows = linear(self.inputs.width, trunk.width)
+        self.agents = linear(trunk.width, trunk.width, bias=False)
         pointed = self.inputs.pointed_width
-        self.references = nn.Linear(pointed, trunk.width, bias=False) if pointed else None
+        self.references = linear(pointed, trunk.width, bias=False) if pointed else None
 
     def forward(self, embedded: Embedded, rows: Tensor, agent: Tensor) -> Tensor:
         hidden = project(self.rows, join(self.inputs.read(embedded, rows)))
@@ -274,12 +310,12 @@ class EarlierChoices(nn.Module):
         while (before := self._chain[-1].earlier.dependence) is not None:
             self._chain.append(before)
         self._inputs = [RowInputs(trunk, link.earlier.row_type) for link in self._chain]
-        self.chosen = nn.ModuleList(nn.Linear(rows.width, trunk.width) for rows in self._inputs)
+        self.chosen = nn.ModuleList(linear(rows.width, trunk.width) for rows in self._inputs)
         self.links: nn.Linear | None = None
         if dependence.reads_links:
             assert dependence.edge_type is not None
             self._link_inputs = RowInputs(trunk, dependence.edge_type)
-            self.links = nn.Linear(self._link_inputs.width, trunk.width)
+            self.links = linear(self._link_inputs.width, trunk.width)
 
     def forward(self, embedded: Embedded) -> Embedded:
         hidden = embedded.hidden
@@ -290,13 +326,11 @@ class EarlierChoices(nn.Module):
             hidden = hidden + add_rows(seen, choosers, hidden.shape[0])
         return replace(embedded, hidden=hidden)
 
-    def with_links(
-        self, embedded: Embedded, agent: Tensor, edges: Tensor, targets: Tensor
-    ) -> tuple[Embedded, Tensor]:
-        """A row for each option, and their numbers. ``targets`` has the option of each edge."""
+    def along_links(
+        self, embedded: Embedded, edges: Tensor, targets: Tensor, options: int
+    ) -> Tensor:
+        """For each option, the mean of the ``edges`` that lead to it. ``targets`` says which."""
         assert self.links is not None
         links = project(self.links, join(self._link_inputs.read(embedded, edges)))
-        options = agent.shape[0]
         count = count_each(targets, options).clamp(min=1).unsqueeze(1)
-        hidden = embedded.hidden.index_select(0, agent) + add_rows(links, targets, options) / count
-        return replace(embedded, hidden=hidden), torch.arange(options, device=agent.device)
+        return add_rows(links, targets, options) / count

@@ -66,7 +66,10 @@ class Policy(Repeatable):
         env_schema: the env as it sees it, without the fields that are for a critic.
         heads: by the part's place in the action, such as ``action/speed``.
         base: for a ``"q"``, the value that an agent's options share. The head then ranks them.
+        samples: for an actor, whether it validated better by sampling than by its best action.
     """
+
+    samples: Tensor | None
 
     def __init__(
         self,
@@ -85,6 +88,7 @@ class Policy(Repeatable):
         for head in make_heads(trunk, heads or {}, normal):
             self.heads[attribute_name("action", *head.part.path)] = head
         self.base = output_layer(trunk.width, 1) if kind == "q" else None
+        self.register_buffer("samples", torch.tensor(False) if kind == "actor" else None)
         settings = trunk.encoder.settings if type(trunk.encoder) is GraphEncoder else None
         hidden = tuple(sorted(env_schema.hidden))
         self.config = PolicyConfig(

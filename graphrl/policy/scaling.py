@@ -106,7 +106,7 @@ def scale(values: Tensor, statistics: Tensor) -> Tensor:
     standard = (values - mean).mul_(gain)
     inner = standard.clamp(-_LINEAR_UP_TO, _LINEAR_UP_TO)
     excess = standard - inner
-    return inner + excess.abs().log1p() * excess.sign()
+    return inner + (excess.abs() + 1).log() * excess.sign()
 
 
 def moments_of(rows: Tensor) -> Tensor:

@@ -89,14 +89,15 @@ class GraphModule(TensorDictModuleBase, abc.ABC):
         return self.write(FlatSteps(tensordict), explore).steps
 
     @abc.abstractmethod
-    def write(self, flat: FlatSteps, explore: bool) -> FlatSteps:
+    def write(self, flat: FlatSteps, explore: bool | None) -> FlatSteps:
         """Set the ``out_keys``. Returns the steps that the next module should read."""
 
 
-def call(module: PolicyLike, flat: FlatSteps, explore: bool) -> FlatSteps:
+def call(module: PolicyLike, flat: FlatSteps, explore: bool | None) -> FlatSteps:
     """Run any module or function in eval mode, and change no mode that another thread can see.
 
-    Ours share the work in ``flat``, and are told how to choose.
+    Ours share the work in ``flat``, and are told how to choose. With None for ``explore``, each
+    of ours chooses as it validated best, and any other is greedy.
     """
     is_unchanged = getattr(type(module), "forward", None) is GraphModule.forward
     with eval_view(module) as view:

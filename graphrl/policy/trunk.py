@@ -14,9 +14,10 @@ from graphrl.agents.core import AgentGroup, AgentRows
 from graphrl.agents.schema import EnvSchema, feature_name
 from graphrl.batching.graphs import Graphs
 from graphrl.policy.encoding import Encoded, EncoderCall
-from graphrl.policy.fields import Columns, FieldReader, join, mix_rows, pointed_at, project
+from graphrl.policy.fields import Columns, FieldReader, join, linear, mix_rows, pointed_at, project
 from graphrl.policy.gnn.encoder import GraphEncoder, types_behind
 from graphrl.policy.modes import Repeatable, evaluating
+from graphrl.policy.pairs import MOST_POINTERS, Pointer, Surroundings
 from graphrl.policy.probing import build, require_rows_apart, trial_rows
 from graphrl.policy.scaling import FeatureScaler
 from graphrl.ragged.segments import add_rows
@@ -91,7 +92,7 @@ class Trunk(Repeatable):
         if self.pooling is not None:
             context = sum(self.fields.widths[field.key] for field in self._context)
             shared += personal + self.pooling.width + context
-        self.mix = nn.Linear(personal + shared, self.width)
+        self.mix = linear(personal + shared, self.width)
 
         self._observed_types = {
             path: self._type_pointed_at(row)
@@ -101,8 +102,22 @@ class Trunk(Repeatable):
         pointers = [(field.target, field.row) for field in self._context if field.target]
         pointers += [(name, group.observation[path]) for path, name in self._observed_types.items()]
         pointed = sum(self.widths[name] * row.shape.numel() for name, row in pointers)
-        self.references = nn.Linear(pointed, self.width, bias=False) if pointed else None
+        self.references = linear(pointed, self.width, bias=False) if pointed else None
+        self.has_pairs = isinstance(self.encoder, GraphEncoder) and "pairs" in self.encoder.derived
+        self.surroundings = None
+        if self.has_pairs and (surroundings := Surroundings(graph, group, self.pointers)).width:
+            self._surroundings = surroundings
+            self.surroundings = linear(surroundings.width, self.width, bias=False)
         self.eval()
+
+    @property
+    def pointers(self) -> list[Pointer]:
+        """Those in the agents' own features."""
+        return [
+            Pointer(path, column, name)
+            for path, name in self._observed_types.items()
+            for column in range(self.group.observation[path].shape.numel())
+        ][:MOST_POINTERS]
 
     def encode(self, graphs: Graphs) -> Encoded:
         scaler = self.encoder_scaler
@@ -133,6 +148,8 @@ class Trunk(Repeatable):
         hidden = project(self.mix, join(inputs))
         if self.references is not None:
             hidden = hidden + self.references(self._pointed_at(agents, encoded))
+        if self.surroundings is not None:
+            hidden = hidden + self.surroundings(self._surroundings(agents).to(dtype))
         return Embedded(agents, encoded, hidden.relu())
 
     def _pointed_at(self, agents: AgentRows, encoded: Encoded) -> Tensor:

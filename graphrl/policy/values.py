@@ -16,7 +16,7 @@ from graphrl.agents.schema import EnvSchema
 from graphrl.policy.actor import in_slots, padded
 from graphrl.policy.choosing import PartChoice, greedy
 from graphrl.policy.distributions import Choices
-from graphrl.policy.fields import join, output_layer, project
+from graphrl.policy.fields import join, linear, output_layer, project
 from graphrl.policy.heads import HeadFactory
 from graphrl.policy.policy import Policy, require_one_choice
 from graphrl.policy.steps import FlatSteps, GraphModule
@@ -64,7 +64,7 @@ class GraphCritic(GraphModule):
         self._summed = list(env_schema.graph.nodes) if pooling == "sum" else []
         widths = [trunk.width, *(trunk.widths[name] for name in self._summed)]
         self.terms = nn.ModuleList(
-            nn.Sequential(nn.Linear(width, trunk.width), nn.ReLU(), output_layer(trunk.width, 1))
+            nn.Sequential(linear(width, trunk.width), nn.ReLU(), output_layer(trunk.width, 1))
             for width in widths
         )
         self.register_buffer("shift", torch.zeros(()))
@@ -92,7 +92,7 @@ class GraphCritic(GraphModule):
             value = value + agents.graphs.segments[name].sum(term(encoded[name]))[agents.graph] / 16
         return value.squeeze(-1) * self.scale + self.shift
 
-    def write(self, flat: FlatSteps, explore: bool) -> FlatSteps:
+    def write(self, flat: FlatSteps, explore: bool | None) -> FlatSteps:
         values = self.values(flat).unsqueeze(-1)
         flat.steps.set(self.out_keys[0], flat.agents(self.trunk).place(values))
         return flat
@@ -162,7 +162,7 @@ class GraphQ(GraphModule):
         agents, encoded = flat.agents(self.network.trunk), flat.encoded(self.network.trunk)
         return agents, *self.network.action_values(agents, encoded, turns)
 
-    def write(self, flat: FlatSteps, explore: bool) -> FlatSteps:
+    def write(self, flat: FlatSteps, explore: bool | None) -> FlatSteps:
         agents, options, values = self.values(flat)
         outputs = (
             agents.place(options.best(values.detach())),
@@ -197,7 +197,7 @@ class QActor(GraphModule):
         self.in_keys, self.out_keys = q.in_keys, q.out_keys[:1]
 
     @torch.no_grad()
-    def write(self, flat: FlatSteps, explore: bool) -> FlatSteps:
+    def write(self, flat: FlatSteps, explore: bool | None) -> FlatSteps:
         network = self.q.network
         agents, encoded = flat.agents(network.trunk), flat.encoded(network.trunk)
         choose = self._epsilon_greedy if explore else greedy
@@ -219,8 +219,8 @@ class ContinuousQ(nn.Module):
         super().__init__()
         self.trunk = trunk
         width, actions = trunk.width, sum(part.spec.shape.numel() for part in trunk.group.parts)
-        layers: list[nn.Module] = [nn.Linear(width + actions, 2 * width), nn.ReLU()]
-        self.head = nn.Sequential(*layers, nn.Linear(2 * width, width), nn.ReLU())
+        layers: list[nn.Module] = [linear(width + actions, 2 * width), nn.ReLU()]
+        self.head = nn.Sequential(*layers, linear(2 * width, width), nn.ReLU())
         self.out = output_layer(width, 1)
 
     def embed(self, flat: FlatSteps) -> Tensor:
@@ -243,9 +243,9 @@ class MonotonicMixer(nn.Module):
         self.trunk, self.group, width = trunk, group, trunk.width
         self.own_features = feature_reader(trunk.env_schema, group, trunk.encoder)
         personal = trunk.widths[group.node_type] + sum(self.own_features.widths.values())
-        self.agent_weights = nn.Linear(personal + width, width)
-        self.team_weights = nn.Linear(width, 2 * width)
-        self.base = nn.Sequential(nn.Linear(width, width), nn.ReLU(), output_layer(width, 1))
+        self.agent_weights = linear(personal + width, width)
+        self.team_weights = linear(width, 2 * width)
+        self.base = nn.Sequential(linear(width, width), nn.ReLU(), output_layer(width, 1))
 
     def normalize(self, users_code: bool) -> None:
         self.trunk.normalize(users_code)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,9 +15,30 @@ from graphrl.agents.as_json import load_env_schema
 from graphrl.agents.schema import EnvSchema
 from graphrl.algorithms.base import Learner
 from graphrl.errors import InputError
+from graphrl.policy.distributions import SquashedNormal
+from graphrl.policy.gnn.encoder import GraphEncoder
+from graphrl.settings import parameters_of
 from graphrl.storage.files import write_file
 
 Tensors = dict[str, Tensor]
+
+
+class NetworkForm(NamedTuple):
+    """What stored weights decide about their networks, beside the run's settings.
+
+    Attributes:
+        normal: the name of the distribution of continuous values.
+        encoder_defaults: for the arguments that a user's code leaves out of a ``GraphEncoder``.
+    """
+
+    normal: str
+    encoder_defaults: dict[str, Any]
+
+    @classmethod
+    def today(cls) -> NetworkForm:
+        parameters = parameters_of(GraphEncoder).items()
+        defaults = {name: p.default for name, p in parameters if p.default not in (None, p.empty)}
+        return cls(SquashedNormal.name, defaults)
 
 
 @dataclass(frozen=True)
@@ -32,8 +53,8 @@ class Checkpoint:
         return self.header["config"]
 
     @property
-    def normal(self) -> str:
-        return self.header["normal"]
+    def form(self) -> NetworkForm:
+        return NetworkForm(self.header["normal"], self.header["encoder_defaults"])
 
     @property
     def env_schema(self) -> EnvSchema:

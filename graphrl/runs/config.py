@@ -181,8 +181,6 @@ def _imported_if_named(value: object, key: str) -> object:
 
 
 def train_arguments(config: Mapping[str, Any]) -> dict[str, Any]:
-    if config.get("frames") is None and config.get("seconds") is None:
-        raise InputError("The config needs frames (how many env steps) or seconds (how long).")
     if not isinstance(config.get("init"), str | None):
         raise InputError(f"init must be a run folder, got {config['init']!r}. Quote the path.")
     validation = env_maker(config, "env_args", "validation_args")

@@ -23,6 +23,7 @@ from graphrl.inference.fixed import (
     with_fixed,
 )
 from graphrl.policy.actor import join_actors
+from graphrl.policy.gnn.encoder import encoder_defaults
 from graphrl.policy.heads import HeadFactory
 from graphrl.policy.networks import EncoderChoice, NetworkOptions, Networks
 from graphrl.policy.trunk import ReadoutFactory
@@ -50,6 +51,8 @@ class Run:
         path: the run folder, if there is one.
         learner_weights: those of all networks at the end of ``train``, from which ``init`` takes
             the critics. A loaded run has them in its folder.
+        ended_by: ``"frames"``, ``"seconds"``, ``"patience"`` or ``"callback"``; None for a run that
+            has not ended.
 
     Examples:
         >>> from graphrl.tasks import VertexCover
@@ -64,6 +67,7 @@ class Run:
     frames: int
     path: Path | None
     learner_weights: Tensors = dataclasses.field(default_factory=dict, repr=False, compare=False)
+    ended_by: str | None = None
 
 
 def load_run(
@@ -108,19 +112,27 @@ def load_run(
     with malformed(path):
         config, frames, entries = stored.config, stored.header["frames"], stored.header["actors"]
         fixed_actors = load_fixed(stored)
-        options = NetworkOptions(encoder, heads, readout, NORMALS[stored.normal])
+        options = NetworkOptions(encoder, heads, readout, NORMALS[stored.form.normal])
     require_same_code(stored, options, path, "load_run")
-    if all(entry["config"] for entry in entries):
-        actors = build_actors(entries, options)
-    else:
-        actors = _users_actors(algorithm, stored, options)
+    with encoder_defaults(stored.form.encoder_defaults):
+        if all(entry["config"] for entry in entries):
+            actors = build_actors(entries, options)
+        else:
+            actors = _users_actors(algorithm, stored, options)
     for actor, entry in zip(actors, entries, strict=True):
         load_actor(actor, stored, entry, path)
     require_same_outputs(actors, stored.tensors, path)
     policy = with_fixed(join_actors(actors), fixed_actors)
     if fixed is not None:
         policy = with_fixed(policy, open_fixed(fixed, stored.env_schema))
-    return Run(policy.to(device).eval(), config, read_metrics(path), frames, path)
+    return Run(
+        policy.to(device).eval(),
+        config,
+        read_metrics(path),
+        frames,
+        path,
+        ended_by=stored.header.get("ended_by"),
+    )
 
 
 def _users_actors(

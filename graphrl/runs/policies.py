@@ -32,6 +32,7 @@ from graphrl.policy.probing import has_hooks
 from graphrl.policy.values import GraphQ, QActor
 from graphrl.runs.checkpoint import (
     Checkpoint,
+    NetworkForm,
     Tensors,
     add_prefix,
     first_difference,
@@ -62,6 +63,7 @@ def describe_policy(
         "schema": dump_env_schema(env_schema),
         "actors": _entries(policy, actors, "policy"),
         "normal": min(normals - {SquashedNormal.name}, default=SquashedNormal.name),
+        "encoder_defaults": NetworkForm.today().encoder_defaults,
         "fixed": {},
     }
 
@@ -86,7 +88,7 @@ def encoder_settings(entries: Sequence[Entry]) -> dict[str, Any] | None:
     if None in by_group.values():
         return None
     first = next(iter(by_group.values()))
-    common = {key: value for key, value in first.items() if value is not None}
+    common = {key: value for key, value in first.items() if key != "static" or value}
     return common | {name: settings for name, settings in by_group.items() if settings != first}
 
 

@@ -13,10 +13,12 @@ from torchrl.envs import EnvBase
 
 from graphrl.agents.as_json import require_fit
 from graphrl.algorithms.base import Algorithm, settings_left_out
+from graphrl.algorithms.ppo import PPO
 from graphrl.errors import InputError
 from graphrl.runs.checkpoint import Checkpoint, add_prefix, has_weights, strip_prefix
 from graphrl.runs.migrations import read_checkpoint
 from graphrl.runs.names import (
+    BUILT_IN,
     CUSTOM,
     as_setting,
     dump_algorithm,
@@ -82,7 +84,7 @@ def with_stored_settings(passed: Mapping[str, Any], stored: Checkpoint) -> dict[
     config = stored.config
     passed = {key: value for key, value in passed.items() if value is not None}
     # A new limit replaces both old ones, as the other may be used up.
-    replaced = _BUDGET if _BUDGET & passed.keys() else set()
+    replaced = {*_BUDGET, "patience"} if _BUDGET & passed.keys() else set()
     settings = {key: config[key] for key in SETTINGS if key in config and key not in replaced}
     for key in INSTANCE_KEYS:
         if config[key] != CUSTOM and not is_import_path(config[key]):
@@ -97,8 +99,9 @@ def with_stored_settings(passed: Mapping[str, Any], stored: Checkpoint) -> dict[
         validation = passed.get("validation", split_partial(passed["env"])[0])
         arguments = config["env_args"] | changed
         settings["validation"] = _with_arguments(validation, config["env"], arguments)
-    if isinstance(passed.get("algorithm"), Algorithm):
-        settings["algorithm"] = _with_hyperparameters(passed["algorithm"], config["algorithm"])
+    algorithm = passed.get("algorithm") or BUILT_IN.get(config["algorithm"]["name"], PPO)()
+    if isinstance(algorithm, Algorithm):
+        settings["algorithm"] = _with_hyperparameters(algorithm, config["algorithm"])
     if config["encoder"] != CUSTOM and isinstance(passed.get("encoder", {}), Mapping):
         settings["encoder"] = _merged(config["encoder"], passed.get("encoder", {}))
     return settings | {"init": None}

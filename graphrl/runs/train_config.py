@@ -18,6 +18,7 @@ from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import EnvBase
 
 from graphrl.algorithms.base import Algorithm
+from graphrl.algorithms.ppo import PPO
 from graphrl.envs.instances import InstanceSource, Split, open_instances
 from graphrl.errors import InputError
 from graphrl.policy.heads import HeadFactory
@@ -38,17 +39,19 @@ class Settings:
     """The settings that are plain values. Each is also a key of a config, and a run stores it."""
 
     frames: int | None = None
-    """env steps to train on, rounded up to whole batches. Give this, ``seconds`` or both."""
+    """env steps to train on, rounded up to whole batches. Without this or ``seconds``, a run
+    takes at most 60 seconds, with a ``patience`` of 3."""
     seed: int = 0
     """seeds the envs and torch's global generator."""
     num_envs: int = 16
-    """how many envs collect, over all workers."""
+    """how many envs collect, over all workers. Left out, it rises to 64 for short episodes, and
+    falls for large graphs."""
     validations: int = 10
     """how often to validate. With 0 the last weights count as the best, which suits an env whose
     episodes never end."""
     validation_episodes: int = 16
-    """greedy episodes per validation, on the same instances each time. A list of
-    ``validation_instances`` is always played in full."""
+    """episodes per validation, on the same instances each time. Left out, it falls for large
+    graphs. A list of ``validation_instances`` is always played in full."""
     validation_steps: int | None = None
     """the ``max_steps`` of each validation, as in :func:`evaluate`."""
     held_out: float = 0.2
@@ -68,6 +71,9 @@ class Settings:
     seconds: float | None = None
     """end after the batch in which this time passes. With ``frames`` too, the run ends at
     whichever comes first."""
+    patience: int | None = None
+    """end once so many validations in a row have brought no higher score, if the policy beats
+    random play and the return in training has stopped rising."""
     best: str = "return"
     """the validation metric that picks the best weights, such as ``"red/return"`` or an extra's
     name. A minus before it, as in ``"-delay"``, says that less is better."""
@@ -85,10 +91,11 @@ class Settings:
 
     def __post_init__(self) -> None:
         if self.frames is None and self.seconds is None:
-            raise InputError("Training needs frames (how many env steps) or seconds (how long).")
+            object.__setattr__(self, "seconds", 60.0)
+            object.__setattr__(self, "patience", 3 if self.patience is None else self.patience)
         if self.seconds is not None:
             require_seconds(self.seconds)
-        for name in ("frames", "num_envs", "validation_episodes", "validation_steps"):
+        for name in ("frames", "num_envs", "validation_episodes", "validation_steps", "patience"):
             if getattr(self, name) is not None and getattr(self, name) < 1:
                 raise InputError(f"{name} must be positive, got {getattr(self, name)}.")
         require_range(self, 0, math.inf, "validations")
@@ -135,8 +142,8 @@ class TrainConfig(Settings):
 
     env: Callable[..., EnvBase]
     """an env class, or a function that makes a new env."""
-    algorithm: Algorithm
-    """the algorithm and its hyperparameters, such as ``PPO()``."""
+    algorithm: Algorithm = PPO()  # noqa: RUF009
+    """the algorithm and its hyperparameters. The sizes that are left out follow the env."""
     _: KW_ONLY
     out: StrPath | None = None
     """a folder for the config, metrics and checkpoints. None writes nothing."""

@@ -24,7 +24,7 @@ from graphrl.algorithms.peers import Peers
 from graphrl.envs.seeding import spawn_seeds
 from graphrl.errors import InputError, LearnerLostError
 from graphrl.inference.episode_stats import Evaluation, join_results
-from graphrl.runs.checkpoint import Tensors, capture, load_weights, restore, weights_of
+from graphrl.runs.checkpoint import NetworkForm, Tensors, capture, load_weights, restore, weights_of
 from graphrl.runs.folder import Metrics
 from graphrl.runs.loading import Run
 from graphrl.runs.names import dump_algorithm
@@ -50,7 +50,7 @@ class _Start(NamedTuple):
     shared: dict[str, object]
     state: tuple[dict[str, Any], Tensors]
     seed: int
-    normal: str
+    form: NetworkForm
     shares: list[InstanceShare]
 
 
@@ -103,7 +103,7 @@ class Followers:
             resolved["encoder"] = config.encoder
         values, tensors = capture(self._trainer.learner)
         shared, state = _shared(config, self._trainer), (values, _on_cpu(tensors))
-        self._peers.gather(_Start(resolved, shared, state, seed, self._trainer.normal, shares))
+        self._peers.gather(_Start(resolved, shared, state, seed, self._trainer.form, shares))
         self._are_waiting = True
         return spawn_seeds(seed, self._peers.count)[0]
 
@@ -145,7 +145,7 @@ def follow(config: TrainConfig, peers: Peers, cleanup: ExitStack) -> Run | None:
     start = _from_learner_0(peers)
     assert isinstance(start, _Start)
     config = replace(config, init=None, **start.resolved)  # the weights come with each batch
-    trainer = Trainer(config, cleanup, warns=False, normal=start.normal)
+    trainer = Trainer(config, cleanup, warns=False, form=start.form)
     for name, value in _shared(config, trainer).items():
         if value != start.shared[name]:
             raise InputError(f"Learners 0 and {peers.rank} differ in their {name}.")

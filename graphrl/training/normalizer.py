@@ -13,6 +13,7 @@ from graphrl.agents.schema import EnvSchema
 from graphrl.algorithms.base import Learner
 from graphrl.policy.gnn.encoder import GraphEncoder
 from graphrl.policy.policy import policies_in
+from graphrl.policy.probing import modules_in
 from graphrl.policy.scaling import (
     IS_SCALED,
     attribute_name,
@@ -51,6 +52,12 @@ class Normalizer:
         for group in env_schema.slot_groups:
             for feature, row in group.observation.items():
                 self._specs[group.name, "observation", *feature] = row
+        self._derivations = {}
+        for encoder in modules_in(learner, GraphEncoder):
+            for derivation in encoder.derivations:
+                for field in derivation.fields:
+                    self._specs["graph", *field.key] = field.row
+                    self._derivations["graph", *field.key] = derivation
         keys = {attribute_name(*key): key for key in self._specs}
         paths = []
         for path, buffer in learner.named_buffers(remove_duplicate=False):
@@ -85,7 +92,17 @@ class Normalizer:
         return bool(self._keys)
 
     def measure(self, batch: TensorDictBase) -> None:
-        self.add({name: moments_of(self._rows(batch, key)) for name, key in self._keys.items()})
+        derived = {}
+        if self._derivations:
+            graphs = self._env_schema.read_graphs(batch, check=False)
+            for derivation in set(self._derivations.values()):
+                derived |= {("graph", *key): rows for key, rows in derivation(graphs).items()}
+        self.add(
+            {
+                name: moments_of(derived[key] if key in derived else self._rows(batch, key))
+                for name, key in self._keys.items()
+            }
+        )
 
     def add(self, moments: Mapping[str, Tensor]) -> None:
         for name, new in moments.items():
@@ -137,6 +154,8 @@ class Normalizer:
     def warn_of_raw_values(self, batch: TensorDictBase, from_init: bool) -> None:
         """Name the fields that are not scaled, and look as if they should be."""
         for key, advice in _unscaled(self._learner.policy).items():
+            if key in self._derivations:
+                continue
             count, mean, deviation = moments_of(self._rows(batch, key))
             size = float(mean.hypot(deviation).max()) if count.any() else 0
             if size > _LARGE or 0 < size < _SMALL:

@@ -6,15 +6,19 @@ import copy
 import math
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from rich.console import Console
 from tqdm import tqdm
 
+from graphrl.errors import NotLearnedWarning
 from graphrl.inference.episode_stats import Evaluation
+from graphrl.policy.gnn.encoder import encoder_defaults
 from graphrl.runs.checkpoint import (
     Checkpoint,
     Tensors,
@@ -32,10 +36,12 @@ from graphrl.runs.record import has_code, record_of
 from graphrl.runs.resuming import require_same_training
 from graphrl.runs.train_config import TrainConfig
 from graphrl.storage.files import malformed
+from graphrl.training.diagnosis import is_rising, likeliest_cause
 from graphrl.training.trainer import Trainer
 from graphrl.training.validation import Validator
 
 SECONDS_BETWEEN_SAVES = 10
+_MOST_TIME_VALIDATING = 0.15
 
 
 @dataclass
@@ -45,6 +51,7 @@ class Progress:
     Attributes:
         best_score: the metric that ``best`` names, negated if less is better. It is None until a
             validation has scored the best weights.
+        ended_by: as in :class:`Run`.
     """
 
     frames: int = 0
@@ -52,6 +59,7 @@ class Progress:
     instances_drawn: int = 0
     best_frames: int = 0
     best_score: float | None = None
+    ended_by: str | None = None
 
 
 @dataclass(frozen=True)
@@ -59,7 +67,6 @@ class _Validated:
     weights: Tensors
     frames: int
     result: Evaluation
-    score: float | None
 
 
 class RunTracker:
@@ -75,10 +82,14 @@ class RunTracker:
         self._config, self._trainer, self.learner = config, trainer, trainer.learner
         self._validator = Validator(config, trainer)
         policy = self.learner.policy
-        self.record = record_of(config, trainer.env_schema, policy, trainer.actors, trainer.fixed)
+        with encoder_defaults(trainer.form.encoder_defaults):
+            self.record = record_of(
+                config, trainer.env_schema, policy, trainer.actors, trainer.fixed
+            )
+        self.record.header["encoder_defaults"] = trainer.form.encoder_defaults
         self.progress, self._best_weights = Progress(), self._copy_weights()
         self._highest: _Validated | None = None
-        self.validation_is_due = False
+        self.validation_is_due, self._without_gain, self._seconds_validating = False, 0, 0.0
         self._log = Log("csv", None, {}, 0)
         self._started, self._next_save = time.monotonic(), -math.inf
 
@@ -120,9 +131,13 @@ class RunTracker:
         count = self._config.validations
         next_due = int(self._parts_done(count)) + 1
         self.progress.frames += frames
+        self.progress.ended_by = None
         self.progress.instances_drawn = self._trainer.share.drawn
         self.progress.seconds = time.monotonic() - self._started
         self.validation_is_due = count > 0 and self._parts_done(count) >= min(next_due, count)
+        if self._config.seconds is not None and not self.finished:  # which leaves less to learn
+            allowed = _MOST_TIME_VALIDATING * self.progress.seconds
+            self.validation_is_due &= self._seconds_validating <= allowed
 
     def _parts_done(self, parts: int) -> float:
         """How many of so many equal parts of the run are over, by frames or by time."""
@@ -136,12 +151,19 @@ class RunTracker:
         return self._parts_done(1) >= 1
 
     @property
+    def limit_reached(self) -> str | None:
+        if self._config.frames and self.progress.frames >= self._config.frames:
+            return "frames"
+        return "seconds" if self.finished else None
+
+    @property
     def share_done(self) -> float:
         return min(self._parts_done(1), 1)
 
     def validate(self) -> dict[str, float]:
         """Validate, choose the best weights anew, and return the metrics."""
-        means = self._judge(self.progress.frames).means()
+        started, means = time.monotonic(), self._judge(self.progress.frames).means()
+        self._seconds_validating += time.monotonic() - started
         self.progress.seconds = time.monotonic() - self._started
         return {f"validation/{name}": value for name, value in means.items()}
 
@@ -150,19 +172,46 @@ class RunTracker:
 
         The highest of several noisy scores is mostly luck, and later weights have learned more.
         """
-        result = self._validator.play()
-        best = latest = _Validated(
-            self._copy_weights(), frames, result, self._validator.score(result)
-        )
-        highest = self._highest or latest
-        lead = _lead(highest.score, latest.score)
-        if lead <= 0:
-            self._highest = latest
-        elif latest.score is None or lead > self._validator.noise(highest.result, result):
+        result, validator, highest = self._validator.play(), self._validator, self._highest
+        best = _Validated(self._copy_weights(), frames, result)
+        lead = -math.inf if highest is None else validator.lead(highest.result, result)
+        self._without_gain = 0 if lead < 0 else self._without_gain + 1
+        if highest is None or lead <= 0:
+            self._highest = best
+        elif validator.beats(highest.result, result):
             best = highest
-        self._best_weights = best.weights
-        self.progress.best_score, self.progress.best_frames = best.score, best.frames
+        self._best_weights, self.progress.best_frames = best.weights, best.frames
+        self.progress.best_score = validator.score(best.result)
         return result
+
+    @property
+    def has_settled(self) -> bool:
+        """Whether it has learned, and neither validation nor training shows any more gain."""
+        patience = self._config.patience
+        if not (self.validation_is_due and patience and self._without_gain >= patience):
+            return False
+        return not is_rising(self._log.metrics) and self._has_learned
+
+    @property
+    def _has_learned(self) -> bool:
+        highest, validator = self._highest, self._validator
+        return highest is not None and validator.beats(highest.result, validator.random)
+
+    def warn_if_nothing_learned(self) -> None:
+        if self._highest is None or not self._highest.result.returns or self._has_learned:
+            return
+        ours, random = self._highest.result, self._validator.random
+        if any(np.ptp(returns) for returns in ours.agent_returns.values() if returns):
+            if not np.any(ours.returns + random.returns):
+                return  # in a zero-sum game against itself, the return cannot show learning
+        metric = self._config.best.removeprefix("-").removeprefix("validation/")
+        scores = [result.means().get(metric, math.nan) for result in (ours, random)]
+        warnings.warn(
+            f"The policy is not clearly better than random play: its {metric} in validation is "
+            f"{scores[0]:.4g}, against {scores[1]:.4g}. {likeliest_cause(self._log.metrics)}",
+            NotLearnedWarning,
+            stacklevel=4,
+        )
 
     def _copy_weights(self) -> Tensors:
         return copy.deepcopy(self.learner.policy.state_dict())
@@ -181,7 +230,7 @@ class RunTracker:
         if self._log.is_waiting and self._config.validations and not self.validation_is_due:
             return False  # a fault that only validation shows must not cost the earlier run
         improved = self.progress.best_frames == self.progress.frames
-        return improved or self.finished or time.monotonic() > self._next_save
+        return improved or bool(self.progress.ended_by) or time.monotonic() > self._next_save
 
     def save(self) -> None:
         progress, folder = self.progress, self._config.folder
@@ -213,7 +262,9 @@ class RunTracker:
         if has_code(self.record.config):
             with self._holding(self._best_weights):
                 tensors |= self._probe()
-        self.record.write(folder / "best.safetensors", tensors, frames=frames)
+        self.record.write(
+            folder / "best.safetensors", tensors, frames=frames, ended_by=self.progress.ended_by
+        )
 
     def _probe(self) -> Tensors:
         actors, env_schema = self._trainer.actors.values(), self._trainer.env_schema
@@ -225,16 +276,9 @@ class RunTracker:
         policy, frames = self._trainer.policy.eval(), self.progress.best_frames
         weights = {name: weight.detach() for name, weight in weights_of(self.learner).items()}
         metrics, folder = self._log.metrics, self._config.folder
-        return Run(policy, self.record.config, metrics, frames, folder, weights)
-
-
-def _lead(score: float | None, other: float | None) -> float:
-    """How far a score is ahead. Rewards are float32, so equal scores may differ a little."""
-    if score is None:
-        return -math.inf
-    if other is None:
-        return math.inf
-    return 0 if math.isclose(score, other, rel_tol=1e-7) else score - other
+        return Run(
+            policy, self.record.config, metrics, frames, folder, weights, self.progress.ended_by
+        )
 
 
 class ProgressBar:

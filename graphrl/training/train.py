@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
@@ -29,12 +30,13 @@ from graphrl.training.learners import (
     local_learners,
 )
 from graphrl.training.processes import deferred_signals
-from graphrl.training.tracker import ProgressBar, RunTracker
+from graphrl.training.sizing import with_chosen_sizes
+from graphrl.training.tracker import Progress, ProgressBar, RunTracker
 from graphrl.training.trainer import Trainer, frames_in
 
 
 @takes_fields_of(TrainConfig)
-def train(env: Callable[..., EnvBase], algorithm: Algorithm, **passed: Any) -> Run:
+def train(env: Callable[..., EnvBase], algorithm: Algorithm | None = None, **passed: Any) -> Run:
     """Train a GNN policy, and return the run with the weights that validated best.
 
     Returns:
@@ -49,7 +51,7 @@ def train(env: Callable[..., EnvBase], algorithm: Algorithm, **passed: Any) -> R
     """
     for name in passed:
         require_known(name, KEYWORDS, "setting")
-    arguments = {"env": env, "algorithm": algorithm, **passed}
+    arguments = {"env": env, **passed} | ({} if algorithm is None else {"algorithm": algorithm})
     with ExitStack() as cleanup:
         stored = stored_settings(arguments)
         learners = passed.get("learners", stored.config["learners"] if stored else 1)
@@ -63,12 +65,12 @@ def train(env: Callable[..., EnvBase], algorithm: Algorithm, **passed: Any) -> R
             local_rank = int(os.environ.get("LOCAL_RANK", launched.rank))
             config = replace(config, device=device_of_learner(devices, local_rank))
             if launched.rank:
-                return _follow_launched(config, launched, cleanup)
-        config = with_instances(with_warm_start(config))
+                return _follow_launched(config, arguments, launched, cleanup)
+        config = with_chosen_sizes(with_instances(with_warm_start(config)), arguments)
         connect = None
         if launched is None and config.learners > 1:
             connect = cleanup.enter_context(local_learners(config, devices))
-        trainer = Trainer(config, cleanup, normal=stored.normal if stored else None)
+        trainer = Trainer(config, cleanup, form=stored.form if stored else None)
         tracker = RunTracker(config, trainer)
         if config.folder is not None:
             lock = lock_run(config.folder, overwrite=config.overwrite, resume=config.resume)
@@ -90,7 +92,19 @@ def train(env: Callable[..., EnvBase], algorithm: Algorithm, **passed: Any) -> R
             raise
         run = tracker.result()
         followers.finish(run)
+        if config.patience and config.progress:
+            print(_how_it_ended(config, tracker.progress), file=sys.stderr)
+        tracker.warn_if_nothing_learned()
     return run
+
+
+def _how_it_ended(config: TrainConfig, progress: Progress) -> str:
+    reasons = {"patience": "validation had stopped improving", "callback": "the callback said so"}
+    reason = reasons.get(progress.ended_by or "", f"it reached its limit of {progress.ended_by}")
+    return (
+        f"{type(config.algorithm).__name__} ended after {progress.seconds:.0f} s and "
+        f"{progress.frames:,} frames, as {reason}."
+    )
 
 
 def _loop(
@@ -99,13 +113,14 @@ def _loop(
     """Collect, learn, validate, save and call back, until the run is over or interrupted."""
     progress = tracker.progress
     bar = ProgressBar(config.progress, progress.frames, tracker.share_done)
+    has_settled = False
     with deferred_signals() as signals, closing(bar):
         if trainer.normalizer.is_used and not progress.frames:
             followers.order_batch(progress=None)
             followers.add_theirs(frames_in(trainer.collect()), trainer.episode_stats.take())
             trainer.normalizer.calibrate()
 
-        while not (tracker.finished or signals or followers.signals):
+        while not (tracker.finished or has_settled or signals or followers.signals):
             # Only here, so that the weights are used and saved with the scaling that they learned.
             trainer.normalizer.update()
             followers.order_batch(tracker.share_done)
@@ -121,6 +136,8 @@ def _loop(
 
             metrics["seconds"] = progress.seconds
             log.write(progress.frames, metrics)  # before the save, so that no row can be missing
+            has_settled = tracker.has_settled
+            progress.ended_by = tracker.limit_reached or ("patience" if has_settled else None)
             if tracker.save_is_due:
                 tracker.save()
 
@@ -128,6 +145,7 @@ def _loop(
             if config.callback and config.callback(progress.frames, metrics, trainer.policy):
                 if config.validations and not tracker.validation_is_due:  # they may be the best
                     log.write(progress.frames, tracker.validate())
+                progress.ended_by = "callback"
                 tracker.save()
                 return
 
@@ -157,10 +175,12 @@ def _train_metrics(
     return {f"train/{name}": value for name, value in (learned | means).items()}
 
 
-def _follow_launched(config: TrainConfig, peers: Peers, cleanup: ExitStack) -> Run:
+def _follow_launched(
+    config: TrainConfig, passed: Collection[str], peers: Peers, cleanup: ExitStack
+) -> Run:
     held_out = config.held_out if config.holds_out else 0  # only learner 0 reads validation's own
     config = with_instances(replace(config, validation_instances=None, held_out=held_out))
-    if (run := follow(config, peers, cleanup)) is None:
+    if (run := follow(with_chosen_sizes(config, passed), peers, cleanup)) is None:
         raise LearnerLostError("Learner 0 ended the run early, and says why.")
     return run
 

@@ -20,8 +20,9 @@ from graphrl.envs.vectorize import StackedEnv, vectorize
 from graphrl.errors import InputError
 from graphrl.inference.episode_stats import EpisodeStats
 from graphrl.inference.fixed import fixed_groups, with_fixed
-from graphrl.policy.distributions import SquashedNormal
+from graphrl.policy.gnn.encoder import encoder_defaults
 from graphrl.policy.networks import Networks
+from graphrl.runs.checkpoint import NetworkForm
 from graphrl.runs.loading import open_fixed
 from graphrl.runs.migrations import NORMALS
 from graphrl.runs.train_config import TrainConfig
@@ -38,7 +39,7 @@ class Trainer:
     Attributes:
         learning: the groups that learn.
         actors: theirs, by name.
-        normal: the name of their distribution of continuous values, which stored weights decide.
+        form: that of their networks, which stored weights decide.
         fixed: the actors of the groups that do not learn.
         share: its part of the instances. Set another before :meth:`start`.
         episode_stats: the episodes that have ended in the batches so far.
@@ -46,7 +47,11 @@ class Trainer:
     """
 
     def __init__(
-        self, config: TrainConfig, cleanup: ExitStack, warns: bool = True, normal: str | None = None
+        self,
+        config: TrainConfig,
+        cleanup: ExitStack,
+        warns: bool = True,
+        form: NetworkForm | None = None,
     ) -> None:
         self._frames_per_batch = math.ceil(config.algorithm.frames_per_batch / config.learners)
         self._workers = max(config.workers, 1) if config.backend == "ray" else config.workers
@@ -73,14 +78,15 @@ class Trainer:
         self.episode_stats = EpisodeStats(self._env, fixed_groups(self.fixed))
         init = config.init
         assert isinstance(init, WarmStart | None), "with_warm_start comes first"
-        self.normal = init.best.normal if init else normal or SquashedNormal.name
-        networks = _networks_for(config, self.env_schema, self.normal)
-        actors = make_actors(config.algorithm, networks)
-        if init is not None:
-            init.load_actors(actors, networks)
+        self.form = init.best.form if init else form or NetworkForm.today()
+        networks = _networks_for(config, self.env_schema, self.form.normal)
+        with encoder_defaults(self.form.encoder_defaults):
+            actors = make_actors(config.algorithm, networks)
+            if init is not None:
+                init.load_actors(actors, networks)
+            self.learner = build_learner(config.algorithm, networks, actors)
         self.learning = networks.groups
         self.actors = dict(zip([group.name for group in self.learning], actors, strict=True))
-        self.learner = build_learner(config.algorithm, networks, actors)
         self.normalizer = Normalizer(self.learner, self.env_schema)
         self._may_warn = warns and config.normalize is not False
         if init is not None:

@@ -5,18 +5,24 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
 
 from scipy.special import stdtrit
 from torchrl.envs import EnvBase
 
 from graphrl.agents.as_json import require_fit
 from graphrl.agents.schema import EnvSchema
+from graphrl.envs.base import RandomPolicy
 from graphrl.envs.instances import InstanceList, Split
 from graphrl.envs.seeding import seeded
 from graphrl.envs.vectorize import vectorized
 from graphrl.errors import EndlessEpisodeError, InputError
 from graphrl.inference.episode_stats import EpisodeStats, Evaluation
 from graphrl.inference.evaluation import DEFAULT_MAX_STEPS, evaluate
+from graphrl.inference.fixed import with_fixed
+from graphrl.policy.policy import policies_in
+from graphrl.policy.steps import PolicyLike
 from graphrl.runs.train_config import TrainConfig
 from graphrl.settings import require_known
 from graphrl.training.trainer import Trainer
@@ -38,11 +44,46 @@ class Validator:
         self._instances = _validation_instances(config) if config.validations else None
 
     def play(self) -> Evaluation:
-        """It has no episodes if one did not end, as that one's return is not known."""
+        """Play greedily and by sampling. The policy samples from now on if that is clearly better.
+
+        The result has no episodes if one did not end, as that one's return is not known.
+        """
+        networks = policies_in(self._trainer.learner.policy)
+        flags = [network.samples for network in networks if network.samples is not None]
+
+        def play_as(samples: bool) -> Evaluation:
+            for flag in flags:
+                flag.fill_(samples)
+            return self._evaluate(self._trainer.policy)
+
+        result = play_as(samples=False)
+        if flags:
+            sampled = play_as(samples=True)
+            samples = self.beats(sampled, result)
+            result = sampled if samples else result
+            for flag in flags:
+                flag.fill_(samples)
+        if not result.returns:
+            warnings.warn(
+                f"A validation has no result, as an episode had not ended after "
+                f"{DEFAULT_MAX_STEPS:,} steps. Weights whose episodes did end are preferred. Give "
+                "the env a step limit or, if its episodes should go on, pass validation_steps.",
+                stacklevel=2,
+            )
+        return result
+
+    @cached_property
+    def random(self) -> Evaluation:
+        """That of random play by the groups that learn."""
+        trainer = self._trainer
+        policy = RandomPolicy(replace(trainer.env_schema, groups=trainer.learning))
+        return self._evaluate(with_fixed(policy, trainer.fixed))
+
+    def _evaluate(self, policy: PolicyLike) -> Evaluation:
         config = self._config
         try:
             return evaluate(
-                self._trainer.policy,
+                policy,
                 config.validation or config.env,
                 episodes=config.validation_episodes,
                 seed=config.seed + 1,
@@ -50,12 +91,6 @@ class Validator:
                 instances=self._instances,
             )
         except EndlessEpisodeError:
-            warnings.warn(
-                f"A validation has no result, as an episode had not ended after "
-                f"{DEFAULT_MAX_STEPS:,} steps. Weights whose episodes did end are preferred. Give "
-                "the env a step limit or, if its episodes should go on, pass validation_steps.",
-                stacklevel=2,
-            )
             return Evaluation()
 
     def score(self, result: Evaluation) -> float | None:
@@ -63,13 +98,22 @@ class Validator:
         value = result.means().get(self._metric)
         return None if value is None else self._sign * value
 
-    def noise(self, first: Evaluation, second: Evaluation) -> float:
-        """The difference of their scores that luck explains, by a paired t-test."""
-        episodes = len(first.returns)
-        if episodes == 1:  # there is nothing to estimate it from, so trust only the user's choice
-            return math.inf if isinstance(self._config.instances, Split) else 0
-        _, error = first.compare(second)[self._metric]
-        return float(stdtrit(episodes - 1, _CONFIDENCE)) * error
+    def lead(self, result: Evaluation, other: Evaluation) -> float:
+        """How far its score is ahead. Rewards are float32, so equal scores may differ a little."""
+        ours, theirs = self.score(result), self.score(other)
+        if ours is None or theirs is None:
+            return -math.inf if ours is None else math.inf
+        return 0 if math.isclose(ours, theirs, rel_tol=1e-7) else ours - theirs
+
+    def beats(self, result: Evaluation, other: Evaluation) -> bool:
+        """Whether its lead is more than luck explains, by a paired t-test."""
+        lead, episodes = self.lead(result, other), len(result.returns)
+        if lead <= 0 or lead == math.inf:
+            return lead > 0
+        if episodes == 1:  # which gives no test, so trust it only if the user chose it
+            return not isinstance(self._config.instances, Split)
+        _, error = result.compare(other)[self._metric]
+        return bool(lead > stdtrit(episodes - 1, _CONFIDENCE) * error)
 
 
 def _validation_instances(config: TrainConfig) -> InstanceList | None:

@@ -15,6 +15,7 @@ from tests.formats.envs import Duel, EveryPart, Everything, Fleet, HalfOpen
 
 OLD_SPREAD = partial(simple_spread, landmarks=False)
 SMALL = {"hidden": 4, "depth": 1}
+PLAIN = {"conv": "sage", "reverse": False, "whole": None, "derived": ()}  # the defaults they had
 REPLAY = {"frames_per_batch": 8, "warmup_frames": 0, "updates": 2, "buffer_size": 16, "lr": 0.05}
 PPO = partial(gr.PPO, frames_per_batch=8, lr=0.05)
 
@@ -72,7 +73,7 @@ RUNS_OF_VERSION_4 = ["duel_ppo", "duel_dqn"]
 
 
 def small_encoder(env, **options):
-    return gr.GraphEncoder(env.observation_spec["graph"], **SMALL | options)
+    return gr.GraphEncoder(env.observation_spec["graph"], **PLAIN | SMALL | options)
 
 
 def module_of(kind, **options):

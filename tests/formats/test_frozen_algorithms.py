@@ -18,7 +18,7 @@ from graphrl.runs.config import read_config
 from graphrl.runs.names import import_path
 from graphrl.tasks import Swarm, VertexCover
 from tests.formats import every_algorithm
-from tests.formats.cases import SMALL
+from tests.formats.cases import PLAIN, SMALL
 from tests.formats.test_frozen_networks import assert_plays_as_recorded
 
 V4 = Path(__file__).with_name("v4")
@@ -139,7 +139,7 @@ def test_the_state_dict_of_a_runs_policy_brings_its_scaling(name):
 def test_the_state_dict_of_a_feature_extractor_gives_the_same_features():
     saved = torch.load(V4 / "modules" / "extractor.pt")
     view = gr.to_gymnasium(VertexCover(8), max_nodes=8, max_edges=64)
-    extractor = GraphExtractor(view.observation_space, VertexCover, SMALL)
+    extractor = GraphExtractor(view.observation_space, VertexCover, PLAIN | SMALL)
     gr.upgrade_state_dict(extractor, saved["state_dict"])
     torch.testing.assert_close(extractor(saved["input"]), saved["output"], rtol=1e-3, atol=1e-4)
 

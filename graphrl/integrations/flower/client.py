@@ -19,7 +19,7 @@ from graphrl.algorithms.imitation import Imitation
 from graphrl.envs.digest import digest_of_state
 from graphrl.envs.instances import Split
 from graphrl.errors import InputError
-from graphrl.runs.checkpoint import capture, load_weights, restore, weights_of
+from graphrl.runs.checkpoint import NetworkForm, capture, load_weights, restore, weights_of
 from graphrl.runs.config import env_maker, fixed_argument, instances_argument, read_config
 from graphrl.runs.names import algorithm_class, load_algorithm, names_code, require_same_class
 from graphrl.runs.train_config import TrainConfig
@@ -119,7 +119,7 @@ def train_round(
     config = _without_held_out(config, order.get("held_out", []))
     (start, end), frames = order["progress"], 0
     with ExitStack() as cleanup:
-        trainer = Trainer(config, cleanup, normal=order.get("normal"))
+        trainer = Trainer(config, cleanup, form=NetworkForm(*order["form"]))
         learner = trainer.learner
         load_weights(learner, request.array_records["arrays"].to_torch_state_dict())
         trainer.share = InstanceShare(config.seed, *share)

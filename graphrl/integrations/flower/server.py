@@ -24,6 +24,7 @@ from graphrl.runs.folder import lock_run
 from graphrl.runs.train_config import TrainConfig, with_instances
 from graphrl.runs.warm_start import with_warm_start
 from graphrl.training.normalizer import Normalizer
+from graphrl.training.sizing import with_chosen_sizes
 from graphrl.training.tracker import RunTracker
 from graphrl.training.trainer import Trainer
 
@@ -34,7 +35,7 @@ server = ServerApp()
 
 
 def require_federable(settings: Mapping[str, object]) -> None:
-    if settings.get("seconds") is not None:
+    if settings.get("seconds") is not None or settings.get("frames") is None:
         raise InputError(
             "Federated rounds are shared out by frames, so give frames and not seconds."
         )
@@ -114,7 +115,7 @@ def main(grid: Grid, context: Context) -> None:
     require_federable(arguments)
     out = Path(run["out"]).expanduser()
     config = TrainConfig(**{k: v for k, v in arguments.items() if k not in _OF_CLIENTS}, out=out)
-    config = with_instances(with_warm_start(config))
+    config = with_chosen_sizes(with_instances(with_warm_start(config)), [*arguments, "num_envs"])
     if isinstance(config.instances, Split):
         clients.held_out = list(config.instances.digests)
     with ExitStack() as cleanup:
@@ -149,7 +150,7 @@ def _order_training(clients: Clients, tracker: RunTracker, frames: float) -> lis
             "seed": (config["seed"] * 1009 + 7919 * done + number) % SEED_LIMIT,
             "frames": frames / len(nodes),
             "held_out": clients.held_out,
-            "normal": tracker.record.normal,
+            "form": tracker.record.form,
             "progress": [done / config["frames"], (done + frames) / config["frames"]],
         }
         arrays, text = ArrayRecord(weights_of(tracker.learner)), json.dumps(order)

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch_geometric import nn as pyg
 
-from graphrl.policy.fields import weight_of
+from graphrl.policy.fields import linear, weight_of
 from graphrl.policy.gnn.messages import Adjacency, Attention, EdgeColumns, MessageSum
 from graphrl.policy.modes import evaluating
-from graphrl.policy.probing import is_batch_norm
+from graphrl.policy.probing import is_batch_norm, is_transformed
 from graphrl.ragged.segments import Segments, add_rows
 
 ConvFactory = Callable[..., nn.Module]
@@ -48,7 +48,7 @@ class _Summing(nn.Module):
     def __init__(self, conv: pyg.MessagePassing, width: int, edge_width: int) -> None:
         super().__init__()
         self.conv = conv
-        self.embed = nn.Linear(edge_width, width) if edge_width else None
+        self.embed = linear(edge_width, width) if edge_width else None
 
     def _mask(self, x: Tensor, adjacency: Adjacency) -> Tensor | None:
         return explanation_mask(self.conv, adjacency, x)
@@ -59,6 +59,26 @@ class _Summing(nn.Module):
             terms = edges.terms(weight_of(self.embed))
             return MessageSum(adjacency, terms, mask)(x + self.embed.bias)
         return adjacency.sum(x) if mask is None else adjacency.collect(adjacency.send(x) * mask)
+
+
+class _Balanced(_Summing):
+    """The sum of the messages over the root of their number. The encoder adds the node's own term.
+
+    A mean could not count, and a sum would grow out of range at a hub.
+    """
+
+    def __init__(self, width: int, edge_width: int, bipartite: bool) -> None:
+        super().__init__(
+            pyg.SAGEConv(width, width, root_weight=False, bias=False), width, edge_width
+        )
+
+    def forward(
+        self, source: Tensor, target: Tensor, adjacency: Adjacency, edges: EdgeColumns
+    ) -> Tensor:
+        if not is_transformed() and not adjacency.edge_index.shape[1]:
+            return torch.zeros_like(target)
+        shares = adjacency.in_degree.clamp(min=1).to(source.dtype).rsqrt().unsqueeze(1)
+        return self.conv.lin_l(self._sum(source, adjacency, edges) * shares)
 
 
 class _Sage(_Summing):
@@ -75,7 +95,7 @@ class _Sage(_Summing):
 class _Gin(_Summing):
     def __init__(self, width: int, edge_width: int, bipartite: bool) -> None:
         # The norm keeps a sum over many neighbours in the range that training saw.
-        update = nn.Sequential(nn.Linear(width, width), nn.LayerNorm(width))
+        update = nn.Sequential(linear(width, width), nn.LayerNorm(width))
         super().__init__(pyg.GINConv(update, train_eps=True), width, edge_width)
 
     def forward(
@@ -131,7 +151,13 @@ class _Gatv2(nn.Module):
         return attend(x, queries, conv.att[0]) + conv.bias + conv.res(target)
 
 
-_NAMED: dict[str, ConvFactory] = {"sage": _Sage, "gin": _Gin, "gatv2": _Gatv2, "gcn": _Gcn}
+_NAMED: dict[str, ConvFactory] = {
+    "balanced": _Balanced,
+    "sage": _Sage,
+    "gin": _Gin,
+    "gatv2": _Gatv2,
+    "gcn": _Gcn,
+}
 
 
 def make_conv(conv: str | ConvFactory, width: int, edge_width: int, bipartite: bool) -> nn.Module:
@@ -162,7 +188,7 @@ class CustomConv(nn.Module):
         self._edges_by_name = "edge_attr" in inputs or inputs[2:3] == ["batch"]
         self.narrow: nn.Module = nn.Identity()
         if (found := self._try_out(width, edge_width)) != width:
-            self.narrow = nn.Linear(found, width)
+            self.narrow = linear(found, width)
 
     def forward(
         self, source: Tensor, target: Tensor, adjacency: Adjacency, edges: EdgeColumns

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from graphrl.batching.graphs import Graphs
-from graphrl.policy.fields import Columns, FieldReader, join, pointed_at, project, weight_of
+from graphrl.policy.fields import Columns, FieldReader, join, linear, pointed_at, project, weight_of
 from graphrl.policy.gnn.messages import Adjacency, EdgeColumns, MessageSum
 from graphrl.ragged.segments import add_rows
 from graphrl.specs.fields import EdgeType, Field, GraphSchema, Key
@@ -77,7 +77,7 @@ class _ContextReference(nn.Module):
         super().__init__()
         count = field.row.shape.numel()
         self.marks = nn.Parameter(torch.randn(count, hidden))
-        self.describe = nn.Linear(hidden * count, hidden, bias=False)
+        self.describe = linear(hidden * count, hidden, bias=False)
 
     def forward(self, rows: Tensor, nodes: Tensor) -> tuple[Tensor, Tensor]:
         """What to add to each node of the type pointed at, and to each graph's context."""
@@ -120,12 +120,12 @@ class NodeEmbedding(nn.Module):
         self.inputs = nn.ModuleList()
         for name, fields in self._node_fields.items():
             degrees = sum(route.target == name for route in routes)
-            self.inputs.append(nn.Linear(max(width(fields) + degrees, 1), hidden))
+            self.inputs.append(linear(max(width(fields) + degrees, 1), hidden))
         self.pointers = nn.ModuleList(
-            nn.Linear(hidden * field.row.shape.numel(), hidden) for field in self._node_pointers
+            linear(hidden * field.row.shape.numel(), hidden) for field in self._node_pointers
         )
         context = self._context_fields
-        self.context = nn.Linear(width(context), hidden) if context else None
+        self.context = linear(width(context), hidden) if context else None
         self.references = nn.ModuleList(
             _ContextReference(field, hidden) for field in self._context_pointers
         )
@@ -133,7 +133,7 @@ class NodeEmbedding(nn.Module):
         for number in embedded_routes:
             fields = self._edge_fields[number]
             nodes = 1 + sum(field.row.shape.numel() for field in fields if field.target)
-            self.edge_inputs[str(number)] = nn.Linear(width(fields) + hidden * nodes, hidden)
+            self.edge_inputs[str(number)] = linear(width(fields) + hidden * nodes, hidden)
 
     def forward(self, inputs: GraphInputs, base: States | None = None) -> States:
         """``base`` is what is known of each node already."""

@@ -2,23 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import cast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any, Literal, ParamSpec, cast
 
 import torch
 from torch import Tensor, nn
 from torch_geometric.data import Data, HeteroData
 
 from graphrl.batching.graphs import Graphs
-from graphrl.policy.fields import FieldFactory, FieldReader
+from graphrl.policy.fields import FieldFactory, FieldReader, linear
 from graphrl.policy.gnn.convs import ConvFactory, CustomConv, explanation_mask, make_conv
+from graphrl.policy.gnn.derived import DERIVED, DerivedFields
 from graphrl.policy.gnn.embedding import GraphInputs, NodeEmbedding, Route, States, by_type
 from graphrl.policy.gnn.static import DynamicNetwork, EncodeOnce, Snapshot
+from graphrl.policy.gnn.whole import WHOLES
 from graphrl.policy.probing import descendants, is_batch_norm
 from graphrl.settings import as_names, require_known
 from graphrl.specs.fields import NODE, EdgeType, GraphSchema, Key
 from graphrl.specs.graph import BaseGraphSpec, schema_of
 from graphrl.specs.leaves import NodeIndex
+
+P = ParamSpec("P")
+
+_stored_defaults: ContextVar[Mapping[str, Any] | None] = ContextVar("stored_defaults", default=None)
+
+
+@contextmanager
+def encoder_defaults(settings: Mapping[str, Any]) -> Iterator[None]:
+    """Within this block, an encoder has a stored run's defaults, whatever code makes it."""
+    token = _stored_defaults.set(settings)
+    try:
+        yield
+    finally:
+        _stored_defaults.reset(token)
+
+
+def _with_stored_defaults(init: Callable[P, None]) -> Callable[P, None]:
+    @wraps(init)
+    def with_defaults(*args: P.args, **passed: P.kwargs) -> None:
+        init(*args, **{**(_stored_defaults.get() or {}), **passed})
+
+    return with_defaults
 
 
 class _Layer(nn.ModuleDict):
@@ -46,17 +73,24 @@ class GraphEncoder(nn.Module):
 
     It reads every field of ``spec``: categorical ones one-hot, edge fields in the messages,
     context at every node, and a ``NodeIndex`` as the node pointed at. Each node also sees the
-    logarithm of its in-degree, which lets mean aggregation count. A graph's output does not
-    depend on the rest of its batch.
+    logarithm of its degree, and the ``derived`` features. A graph's output does not depend on the
+    rest of its batch.
 
     Args:
         spec: the graph's spec.
         hidden: the width of the embeddings.
         depth: the number of message-passing layers.
-        conv: ``"sage"``, ``"gin"``, ``"gatv2"``, ``"gcn"``, or a PyG layer class or function,
-            called with ``(hidden, hidden)`` and with ``edge_dim`` if it has that parameter.
-            A layer that does not fit is refused, with the reason.
+        conv: ``"balanced"``, ``"sage"``, ``"gin"``, ``"gatv2"``, ``"gcn"``, or a PyG layer class or
+            function, called with ``(hidden, hidden)`` and with ``edge_dim`` if it has that
+            parameter. A layer that does not fit is refused, with the reason.
         reverse: also pass messages against the edges, with weights of their own.
+        whole: what each layer adds of the whole graph: the ``"mean"`` of its nodes, ``"attention"``
+            to all of them, or None.
+        derived: the features to work out from the fields. ``"differences"`` are those along the
+            edges. ``"relative"`` are a node's values less those of its graph, and of flagged and
+            pointed-at nodes. ``"distances"`` go to those nodes, by hops and by edge lengths.
+            ``"shape"`` is the hops to the ends of the graph. ``"pairs"`` relate an agent's options
+            to its own node, to those that it points at, and to its earlier choice.
         fields: gives a field its own module, such as a CNN or an embedding. Each entry is a
             function from the spec of one row to a module from ``[rows, *shape]`` to
             ``[rows, width]``. Name a field ``"image"``, or ``"camera.image"`` in a heterogeneous
@@ -76,41 +110,59 @@ class GraphEncoder(nn.Module):
         True
     """
 
+    @_with_stored_defaults
     def __init__(
         self,
         spec: BaseGraphSpec,
         *,
-        hidden: int = 64,
-        depth: int = 3,
-        conv: str | ConvFactory = "sage",
-        reverse: bool = False,
+        hidden: int = 48,
+        depth: int = 2,
+        conv: str | ConvFactory = "balanced",
+        reverse: bool = True,
+        whole: Literal["mean", "attention"] | None = "mean",
+        derived: Sequence[str] = DERIVED,
         fields: Mapping[str, FieldFactory] | None = None,
         static: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
         if hidden < 1 or depth < 0:
             raise ValueError(f"hidden must be positive and depth not negative: {hidden}, {depth}.")
-        static = as_names(static or (), "static")
+        if whole is not None:
+            require_known(whole, WHOLES, "whole")
+        static, self.derived = as_names(static or (), "static"), as_names(derived, "derived")
+        for kind in self.derived:
+            require_known(kind, DERIVED, "kind in derived:")
         self.settings: dict[str, object] | None = None
         if isinstance(conv, str) and not fields:
             self.settings = {"hidden": hidden, "depth": depth, "conv": conv, "reverse": reverse}
+            self.settings |= {"whole": whole, "derived": list(self.derived)}
             self.settings["static"] = list(static) or None
-        self.schema = schema = schema_of(spec)
+        self.schema = schema_of(spec)
         self.field_factories = dict(fields or {})
+        passed = _keys_of(static, self.schema) if static else self.schema.keys
+        self.derivations = self._make_derivations(passed, bool(static))
+        passed = passed | {field.key for field in self.derivations[0].fields}
+        added = [field for derivation in self.derivations for field in derivation.fields]
+        schema = GraphSchema(self.schema.fields + added, self.schema.heterogeneous)
         self.fields = _field_reader(schema, self.field_factories)
 
         self._routes = [Route(edge, edge[0], edge[2], False) for edge in schema.edges]
         if reverse:
             self._routes += [Route(edge, edge[2], edge[0], True) for edge in schema.edges]
-        passed = _keys_of(static, schema) if static else schema.keys
         self._edge_fields = [
             [field for field in schema.edges[route.edge_type] if field.key in passed]
             for route in self._routes
         ]
         layers = nn.ModuleList(self._make_layer(conv, hidden) for _ in range(depth))
         self.convs = cast(list[_Layer], layers)
-        self.updates = _for_each_type(schema, depth, lambda: nn.Linear(hidden, hidden))
+        self.updates = _for_each_type(schema, depth, lambda: linear(hidden, hidden))
         self.norms = _for_each_type(schema, depth + 1, lambda: nn.LayerNorm(hidden))
+
+        rooted = depth if conv == "balanced" else 0  # any other layer has that term itself
+        self.roots = _for_each_type(schema, rooted, lambda: linear(hidden, hidden))
+        self.wholes = nn.ModuleList(
+            WHOLES[whole](len(schema.nodes), hidden) for _ in range(depth) if whole is not None
+        )
 
         unsent = []  # the routes whose layers may not pass on all that their edges hold
         for number, layer in enumerate(self.convs[0].values() if depth else ()):
@@ -124,6 +176,15 @@ class GraphEncoder(nn.Module):
         changing = {key: width for key, width in self.fields.widths.items() if key not in passed}
         self.dynamic = DynamicNetwork(schema, changing, self._routes, hidden) if static else None
         self._encode_once = EncodeOnce(passed)
+
+    def _make_derivations(self, passed: set[Key], is_static: bool) -> list[DerivedFields]:
+        """That for message passing and, with ``static``, that for the network after it."""
+        keys = {field.key for field in self.schema.fields if field.name not in self.field_factories}
+        derivations = [DerivedFields(self.schema, self.derived, keys & passed)]
+        if is_static:
+            of_nodes = {*self.derived} & {"relative", "distances"} if keys - passed else set()
+            derivations.append(DerivedFields(self.schema, of_nodes, keys))
+        return derivations
 
     def _make_layer(self, conv: str | ConvFactory, hidden: int) -> _Layer:
         convs = []
@@ -149,6 +210,7 @@ class GraphEncoder(nn.Module):
             )
             snapshot = Snapshot.of(modules) if is_acting and self.settings is not None else None
             static = self._encode_once(graphs, self._pass_messages, snapshot)
+        graphs = graphs.with_values(self.derivations[1](graphs))
         return self.dynamic(self._inputs(graphs, self.dynamic.embedding.routes), static)
 
     def _tells_equal_graphs_apart(self, module: nn.Module) -> bool:
@@ -168,23 +230,26 @@ class GraphEncoder(nn.Module):
         return inputs
 
     def _pass_messages(self, graphs: Graphs) -> States:
-        """Each layer adds ``update(relu(sum of conv(norm(state))))`` to the state."""
-        inputs = self._inputs(graphs, self._routes)
+        """Each layer adds ``update(relu(messages + whole graph))``, both of the normed state."""
+        inputs = self._inputs(graphs.with_values(self.derivations[0](graphs)), self._routes)
         state = self.embedding(inputs)
         routes = list(zip(self._routes, inputs.adjacencies, self._edge_fields, strict=True))
-        *norms, last_norms = self.norms
-        for layer, norm, update in zip(self.convs, norms, self.updates, strict=True):
-            normed = by_type(norm, state)
-            received: States = {}
+        for depth, layer in enumerate(self.convs):
+            normed = by_type(self.norms[depth], state)
+            received = by_type(self.roots[depth], normed) if self.roots else {}
             for conv, (route, adjacency, fields) in zip(layer.values(), routes, strict=True):
                 edges = inputs.edge_columns(route, fields)
                 message = conv(normed[route.source], normed[route.target], adjacency, edges)
                 if route.target in received:
                     message = message + received[route.target]
                 received[route.target] = message
-            changes = by_type(update, {name: x.relu() for name, x in (normed | received).items()})
+            received = normed | received
+            if self.wholes:
+                of_graph = self.wholes[depth](inputs, normed)
+                received = {name: x + of_graph[name] for name, x in received.items()}
+            changes = by_type(self.updates[depth], {name: x.relu() for name, x in received.items()})
             state = {name: state[name] + changes[name] for name in state}
-        return by_type(last_norms, state)
+        return by_type(self.norms[-1], state)
 
 
 def _for_each_type(
@@ -196,7 +261,7 @@ def _for_each_type(
 
 def types_behind(encoder: GraphEncoder, types: set[str]) -> set[str]:
     """The node types whose fields reach the embeddings of ``types``."""
-    if encoder.dynamic is not None:
+    if encoder.dynamic is not None or encoder.wholes:
         return set(encoder.schema.nodes)
     for _ in encoder.convs:
         types = types | {route.source for route in encoder._routes if route.target in types}

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from graphrl.batching.graphs import Graphs, shift_references
+from graphrl.policy.fields import linear
 from graphrl.policy.gnn.embedding import GraphInputs, NodeEmbedding, Route, States, by_type
 from graphrl.policy.probing import has_hooks, is_transformed
 from graphrl.ragged.segments import Segments
@@ -29,8 +30,8 @@ class DynamicNetwork(nn.Module):
         super().__init__()
         routes = [r for r in routes if any(f.key in widths for f in schema.edges[r.edge_type])]
         self.embedding = NodeEmbedding(schema, widths, routes, range(len(routes)), hidden)
-        self.summary = nn.Linear(hidden * len(schema.nodes), hidden)
-        self.updates = nn.ModuleList(nn.Linear(hidden, hidden) for _ in schema.nodes)
+        self.summary = linear(hidden * len(schema.nodes), hidden)
+        self.updates = nn.ModuleList(linear(hidden, hidden) for _ in schema.nodes)
         self.norms = nn.ModuleList(nn.LayerNorm(hidden) for _ in schema.nodes)
 
     def forward(self, inputs: GraphInputs, static: States) -> States:

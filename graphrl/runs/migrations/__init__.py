@@ -36,4 +36,4 @@ def read_checkpoint(path: Path, *, mapped: bool = False) -> Checkpoint:
     version = version_of(path)
     with malformed(path):
         upgrade_header(header, tensors, version)
-    return (OldCheckpoint if version < 5 else Checkpoint)(header, tensors)
+    return (OldCheckpoint if version < 6 else Checkpoint)(header, tensors)

@@ -15,7 +15,7 @@ from torch import Tensor
 from graphrl.agents.as_json import load_env_schema
 from graphrl.errors import InputError
 from graphrl.runs.folder import CONFIG_VERSION, MARK
-from graphrl.runs.migrations.weights import has_single_bound
+from graphrl.runs.migrations.weights import PLAIN_ENCODER, has_single_bound
 from graphrl.runs.names import CUSTOM, is_import_path
 
 Header = dict[str, Any]
@@ -67,8 +67,15 @@ def upgrade_header(header: Header, tensors: Mapping[str, Tensor], version: int) 
     if version < 5:
         _from_version_4(header, tensors)
     if version < 6:
-        header["config"] = _from_config_2(header["config"])
-        header["instances_drawn"] = 0
+        _from_version_5(header)
+
+
+def _from_version_5(header: Header) -> None:
+    header["config"] = _from_config_2(header["config"])
+    header |= {"instances_drawn": 0, "ended_by": None, "encoder_defaults": PLAIN_ENCODER}
+    for entry in [*header["actors"], *header["fixed"].values()]:
+        if isinstance(entry, dict) and entry["config"] and entry["config"]["encoder"]:
+            entry["config"]["encoder"] = _filled(entry["config"]["encoder"], PLAIN_ENCODER)
 
 
 def _from_version_4(header: Header, tensors: Mapping[str, Tensor]) -> None:
@@ -184,10 +191,18 @@ def _from_config_1(config: dict[str, Any]) -> dict[str, Any]:
 
 def _from_config_2(config: dict[str, Any]) -> dict[str, Any]:
     """Checkpoints of version 5 had this version of the config."""
-    algorithm = config.get("algorithm")
+    config, algorithm = dict(config), config.get("algorithm")
+    config["encoder"] = _filled(config.get("encoder"), PLAIN_ENCODER)
     if isinstance(algorithm, Mapping) and algorithm.get("name") == "own_loop":
         return config
-    return _filled(config, {"held_out": 0.0})
+    if isinstance(algorithm, Mapping) and _is_ppo(algorithm):
+        config["algorithm"] = _filled(algorithm, {"recenter": False})
+    return _filled(config, {"held_out": 0.0, "patience": None})
+
+
+def _is_ppo(algorithm: Mapping[str, Any]) -> bool:
+    """A subclass with actors of its own does not say what it extends, but has PPO's settings."""
+    return {"clip_epsilon", "critic_coeff", "shared_critic", "centralized"} <= algorithm.keys()
 
 
 def upgrade_config_file(config: dict[str, Any], text: str) -> dict[str, Any]:

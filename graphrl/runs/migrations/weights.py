@@ -1,4 +1,4 @@
-"""Find the weights of today's modules among those of versions 1 to 4.
+"""Find the weights of today's modules among those of versions 1 to 5.
 
 A user's module or learner may hold ours at any path, and TorchRL's losses copy ours under further
 paths. So the search starts from the names that the module has today. Each rule offers an old
@@ -33,6 +33,16 @@ from graphrl.runs.checkpoint import (
     weights_of,
 )
 
+PLAIN_ENCODER = {
+    "hidden": 64,
+    "depth": 3,
+    "conv": "sage",
+    "reverse": False,
+    "whole": None,
+    "derived": [],
+}
+"""The defaults of ``GraphEncoder`` up to version 5."""
+
 # Each is today's pattern and an old spelling. Names get a leading dot before these apply.
 _OF_NETWORKS = [
     (r"\.embedding\.(inputs|pointers|context|references|edge_inputs)\.", r".\1."),
@@ -60,8 +70,8 @@ _OF_LEARNERS = [
     (r"^\.targets\.(\d+)\.(\d)\.(.*)", r".losses.\1.target_qvalue_network_params.\3 twin \2"),
     (r"^\.log_alphas\.(\d+)", r".losses.\1.log_alpha"),
 ]
-# Version 2 added the first two, and version 4 the last. With zeros, they change no output.
-_ADDED = re.compile(r"\.(references|edge_inputs)\.|\.waiting$")
+# Weights that came with a later version. With zeros, they change no output.
+_ADDED = re.compile(r"\.(references|edge_inputs)\.|\.(waiting|samples)$")
 # A flag, and the settings and copies that TorchRL's losses held for the built-in learners.
 _DROPPED = re.compile(r"\.smooth_bounds$|^\.losses\.\d+\.|^\.groups\.\d+\.(gae|clip)\.")
 
@@ -198,7 +208,8 @@ class OldCheckpoint(Checkpoint):
         state = add_prefix(
             "learner", {n: value for n, value in weights.items() if n not in aliases}
         )
-        state |= add_prefix("extra", strip_prefix("replay", self.tensors))
+        for name in ("replay", "extra"):  # before version 5, and since
+            state |= add_prefix("extra", strip_prefix(name, self.tensors))
         state |= add_prefix("random", strip_prefix("random", self.tensors))
         for prefix, _, _ in optimized(learner):
             optimizer, _, name = prefix.partition(".")
@@ -234,7 +245,9 @@ def upgrade_state_dict(module: nn.Module, state: Mapping[str, Tensor]) -> dict[s
     if difference := weight_difference(weights, tensors):
         raise InputError(
             f"The state_dict does not fit: {difference}. Build the module for the same env, and "
-            "with the same encoder, memory, heads and readout. A task may need its old form, such "
+            "with the same encoder, memory, heads and readout. The default encoder used to be "
+            "GraphEncoder(spec, hidden=64, depth=3, conv='sage', reverse=False, whole=None, "
+            "derived=()). A task may need its old form, such "
             "as JobShop(bounds=False), Swarm(egocentric=False), Routing(link_state=False) or "
             "simple_spread(landmarks=False)."
         )

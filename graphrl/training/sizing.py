@@ -1,0 +1,88 @@
+"""Choose the sizes that the caller left out, from a glance at the env under random play."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+from itertools import islice
+
+import torch
+from tensordict import TensorDictBase
+
+from graphrl.agents.schema import EnvSchema
+from graphrl.algorithms.base import EnvTraits, settings_left_out
+from graphrl.envs.base import RandomPolicy
+from graphrl.envs.instances import give_in_turn
+from graphrl.envs.seeding import seeded
+from graphrl.envs.vectorize import vectorized
+from graphrl.inference.evaluation import play
+from graphrl.runs.train_config import TrainConfig
+
+_MOST_STEPS, _MOST_ROWS_PLAYED = 256, 2**20
+_FRAMES_PER_STEP = 128
+"""A short run gets a short glance: a step for so many of its frames."""
+
+
+def with_chosen_sizes(config: TrainConfig, passed: Collection[str]) -> TrainConfig:
+    """``passed`` names the settings of ``train`` that must stay as they are."""
+    algorithm, left_out = config.algorithm, settings_left_out(config.algorithm)
+    if not left_out and {"num_envs", "validation_episodes"} <= {*passed}:
+        return config
+    traits = _glance(config)
+    suited = {
+        name: value for name, value in algorithm.suited_to(traits).items() if name in left_out
+    }
+    config = replace(config, algorithm=replace(algorithm, **suited) if suited else algorithm)
+    sizes = {
+        "num_envs": max(_env_count(config, traits), config.learners * max(config.workers, 1)),
+        "validation_episodes": min(config.validation_episodes, max(traits.most_graphs, 2)),
+    }
+    return replace(config, **{name: sizes[name] for name in sizes.keys() - passed})
+
+
+def _env_count(config: TrainConfig, traits: EnvTraits) -> int:
+    """More envs are faster, but a batch should span half an episode of each, or 8 steps."""
+    count, frames = config.num_envs, config.algorithm.frames_per_batch
+    while count < 64 and frames / (2 * count) >= max(traits.episode_steps / 2, 8):
+        count *= 2
+    return min(count, traits.most_graphs)
+
+
+def _glance(config: TrainConfig) -> EnvTraits:
+    with seeded(0), vectorized(config.env, 1) as env:
+        env_schema = EnvSchema.of(env)
+        if (instances := config.source("instances")) is not None:
+            give_in_turn(env, instances.stream(0))
+        env.set_seed(0)
+        start = env.reset()
+        rows = _rows(env_schema, start)
+        count = min(_MOST_STEPS, _MOST_ROWS_PLAYED // rows)
+        if config.frames is not None:
+            count = min(count, config.frames // _FRAMES_PER_STEP)
+        episodes, paid_before_end, paid_at_end = 0, False, False
+        played = play(env, RandomPolicy(env), torch.tensor([count]), greedy=False, start=start)
+        for step, _ in islice(played, count if count >= 8 else 0):
+            is_paid = any(step["next"][key].any() for key in env.reward_keys)
+            if step["next", "done"].any():
+                episodes, paid_at_end = episodes + 1, paid_at_end or is_paid
+            else:
+                paid_before_end |= is_paid
+            rows = max(rows, _rows(env_schema, step))
+    return EnvTraits(
+        rows=rows,
+        episode_steps=count / episodes if episodes else torch.inf,
+        has_groups=bool(env_schema.slot_groups),
+        pays_at_the_end=paid_at_end and not paid_before_end,
+    )
+
+
+def _rows(env_schema: EnvSchema, step: TensorDictBase) -> int:
+    """The work of one step, in nodes. An edge costs less, as it gets no embedding."""
+    segments = env_schema.read_graphs(step).segments
+    rows = sum(segments[name].total for name in env_schema.graph.nodes)
+    rows += sum(segments[name].total for name in env_schema.graph.edges) // 8
+    for group in env_schema.slot_groups:
+        agents = int(group.is_present(step).sum())
+        choices = [part.points_at for part in group.parts if isinstance(part.points_at, str)]
+        rows += agents * (1 + sum(segments[name].total for name in choices) // 4)
+    return max(rows, 1)
