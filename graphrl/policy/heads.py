@@ -6,7 +6,7 @@ import abc
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +43,7 @@ from graphrl.ragged.segments import add_rows
 from graphrl.specs.fields import RowType
 
 HeadFactory = Callable[[TensorSpec, int], nn.Module]
+Kind = Literal["actor", "q"]
 
 
 class Head(nn.Module, abc.ABC):
@@ -153,7 +154,9 @@ class Head(nn.Module, abc.ABC):
 class DefaultHead(Head):
     """Two layers. A continuous value is a squashed normal."""
 
-    def __init__(self, trunk: Trunk, part: ActionPart, normal: type[SquashedNormal]) -> None:
+    def __init__(
+        self, trunk: Trunk, part: ActionPart, kind: Kind, normal: type[SquashedNormal]
+    ) -> None:
         super().__init__(trunk, part)
         width, row_type = trunk.width, part.row_type
         self.hidden = linear(width, width) if row_type is None else RowLayer(trunk, row_type)
@@ -161,11 +164,10 @@ class DefaultHead(Head):
         if not (discrete or isinstance(self.value, ContinuousPart)):
             raise NotImplementedError(f"There is no head for an action of the kind {part.kind!r}.")
         outputs = self.logits if discrete else 2 * self.value.spec.shape.numel()
-        import os
-
         self.out, self.normal = output_layer(width, outputs), normal
-        if discrete:
-            self.out = linear(width, outputs, gain=float(os.environ.get("OUT", 0.5)))
+        if discrete and kind == "actor":
+            # Agents that begin alike have no gradient at a uniform policy, so it starts off one.
+            self.out = linear(width, outputs, gain=0.5)
 
     def outputs(self, embedded: Embedded, rows: Tensor | None, agent: Tensor | None) -> Tensor:
         inputs = (embedded.hidden,) if rows is None else (embedded, rows, agent)
@@ -224,7 +226,7 @@ class UsersHead(Head):
 
 
 def make_heads(
-    trunk: Trunk, factories: Mapping[str, HeadFactory], normal: type[SquashedNormal]
+    trunk: Trunk, kind: Kind, factories: Mapping[str, HeadFactory], normal: type[SquashedNormal]
 ) -> list[Head]:
     """A head for each part of the trunk's group. A name may start with ``"group/"``."""
     parts = [(group, part.name) for group in trunk.env_schema.groups for part in group.parts]
@@ -235,7 +237,7 @@ def make_heads(
     for part in trunk.group.parts:
         factory = factories.get(trunk.group.prefixed(part.name), factories.get(part.name))
         if factory is None:
-            heads.append(DefaultHead(trunk, part, normal))
+            heads.append(DefaultHead(trunk, part, kind, normal))
         else:
             heads.append(UsersHead(trunk, part, factory))
     return heads

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, cast
+from typing import Any, cast
 
 import torch
 from tensordict import TensorDictBase
@@ -19,13 +19,11 @@ from graphrl.policy.distributions import SquashedNormal
 from graphrl.policy.encoding import Encoded
 from graphrl.policy.fields import output_layer
 from graphrl.policy.gnn.encoder import GraphEncoder
-from graphrl.policy.heads import Head, HeadFactory, make_heads
+from graphrl.policy.heads import Head, HeadFactory, Kind, make_heads
 from graphrl.policy.modes import Repeatable
 from graphrl.policy.probing import modules_in
 from graphrl.policy.scaling import attribute_name
 from graphrl.policy.trunk import Trunk
-
-Kind = Literal["actor", "q"]
 
 
 @dataclass(frozen=True)
@@ -85,7 +83,7 @@ class Policy(Repeatable):
         trunk.warn_of_unseen_types()
         self.memory = Memory(trunk.width) if memory else None
         self.heads = nn.ModuleDict()
-        for head in make_heads(trunk, heads or {}, normal):
+        for head in make_heads(trunk, kind, heads or {}, normal):
             self.heads[attribute_name("action", *head.part.path)] = head
         self.base = output_layer(trunk.width, 1) if kind == "q" else None
         self.register_buffer("samples", torch.tensor(False) if kind == "actor" else None)
