@@ -24,6 +24,8 @@ RICH = gr.GraphSpec(
     edges={"edge_attr": 2},
     context={"clock": 1},
 )
+LOCAL = {"reverse": False, "whole": None, "derived": ()}
+"""An encoder's settings with which a node learns only what messages bring along the edges."""
 seeds = st.integers(0, 2**16)
 # Few sizes, so that they often agree.
 sizes = st.lists(st.sampled_from([0, 1, 3, 3, 6]), min_size=1, max_size=6)

@@ -6,6 +6,7 @@ have no running statistics, so each is measured in a unit that its own graph giv
 
 from __future__ import annotations
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -15,11 +16,23 @@ from graphrl.agents.core import AgentGroup, AgentRows
 from graphrl.agents.selection import SelectionPart
 from graphrl.batching.graphs import Graphs
 from graphrl.policy.fields import linear
-from graphrl.policy.gnn.derived import amounts, as_columns, comparable, edge_lengths, is_point
-from graphrl.policy.gnn.distances import Paths
+from graphrl.policy.gnn.derived import edge_lengths
+from graphrl.policy.gnn.distances import LengthField, Paths
+from graphrl.policy.gnn.offsets import (
+    amounts,
+    as_columns,
+    as_float,
+    comparable,
+    everyone,
+    is_point,
+    length_of,
+    less_means,
+    rows_or_zeros,
+    side_by_side,
+)
 from graphrl.policy.scaling import is_amount
-from graphrl.ragged.segments import Segments, add_rows
-from graphrl.specs.fields import EdgeType, GraphSchema, Key, RowType
+from graphrl.ragged.segments import Segments
+from graphrl.specs.fields import GraphSchema, Key, RowType
 
 MOST_POINTERS = 4
 _TINY = 1e-12
@@ -57,17 +70,17 @@ class Surroundings:
 
     def __call__(self, agents: AgentRows) -> Tensor:
         assert agents.node is not None
-        everyone = torch.arange(agents.node.shape[0], device=agents.node.device)
+        each = torch.arange(agents.node.shape[0], device=agents.node.device)
         columns = [
-            relation(agents, pointer.rows(agents), everyone, agents.node)
+            relation(agents, pointer.rows(agents), each, agents.node)
             for pointer, relation in self._relations.items()
         ]
         for path, field in self._points:
             places = as_columns(agents.graphs.values[field.key])
             spread = spread_of(places, agents.graphs.segments[field.owner])
             offset = places.index_select(0, agents.node) - as_columns(agents.features[path])
-            columns.append(in_units(offset, spread.index_select(0, agents.graph)).float())
-        return torch.cat(columns, 1)
+            columns.append(in_units(offset, spread.index_select(0, agents.graph)))
+        return side_by_side(columns)
 
 
 class OptionRelations(nn.Module):
@@ -88,12 +101,13 @@ class OptionRelations(nn.Module):
         super().__init__()
         self._part, self._pointers, home = part, pointers, group.node_type
         self._is_from_home = home is not None and part.own_edges is None
-        anchors = [(pointer.node_type, home) for pointer in pointers]
+        relation = partial(Relation, schema, _node_type(part.row_type))
+        self._relations = [relation(pointer.node_type, own_type=home) for pointer in pointers]
         if home is not None and self._is_from_home:
-            anchors.append((home, None))
+            self._relations.append(relation(home, outward=True))
         if part.dependence is not None:
-            anchors.append((_node_type(part.dependence.earlier.row_type), None))
-        self._relations = [Relation(schema, _node_type(part.row_type), *one) for one in anchors]
+            earlier = _node_type(part.dependence.earlier.row_type)
+            self._relations.append(relation(earlier, outward=True))
         self.layer = linear(sum(one.width for one in self._relations), width, bias=False)
 
     @staticmethod
@@ -111,7 +125,7 @@ class OptionRelations(nn.Module):
         nodes = _nodes_of(agents.graphs, self._part.row_type, rows)
         pairs = zip(self._relations, anchors, strict=True)
         columns = [relation(agents, anchor, agent, nodes) for relation, anchor in pairs]
-        return self.layer(torch.cat(columns, 1).to(self.layer.weight.dtype))
+        return self.layer(side_by_side(columns).to(self.layer.weight.dtype))
 
 
 def _node_type(row_type: RowType) -> str:
@@ -130,83 +144,78 @@ class Relation:
 
     Args:
         own_type: the type of the agents' own nodes, if progress from there is to be measured.
+        outward: paths along the edges start at the anchor, and do not end there.
 
     Attributes:
         width: the number of its columns.
     """
 
     def __init__(
-        self, schema: GraphSchema, node_type: str, anchor_type: str, own_type: str | None = None
+        self,
+        schema: GraphSchema,
+        node_type: str,
+        anchor_type: str,
+        own_type: str | None = None,
+        outward: bool = False,
     ) -> None:
-        self._types, self._own_type = (node_type, anchor_type), own_type
-        self._fields = comparable(*(amounts(schema.nodes[name]) for name in self._types))
-        lengths = edge_lengths(schema, schema.keys)
-        # The lengths of the edges, or None for hops, and whether they may be taken backwards.
-        self._ways: list[tuple[dict[EdgeType, Key] | None, bool]] = []
-        if schema.edges:
-            self._ways = [(None, True), (None, False), *((keys, False) for keys in lengths)]
-        self.width = 1 + len(self._ways) * (2 + (own_type is not None))
+        self._schema, self._node_type, self._anchor_type = schema, node_type, anchor_type
+        self._own_type, self._outward = own_type, outward
+        self._fields = comparable(*(amounts(schema.nodes[n]) for n in (node_type, anchor_type)))
+        self._lengths = edge_lengths(schema, schema.keys)
+        ways = 2 + len(self._lengths) if schema.edges else 0
+        self.width = 1 + ways * (2 + (own_type is not None))
         self.width += sum(offset_width(field.shape) for field, _ in self._fields)
 
     def __call__(self, agents: AgentRows, anchors: Tensor, agent: Tensor, nodes: Tensor) -> Tensor:
         """A row for each of the ``nodes``, as its ``agent`` sees it; zeros for the anchor -1."""
         graphs, graph = agents.graphs, agents.graph.index_select(0, agent)
         anchor = anchors.index_select(0, agent)
-        has_anchor = (anchor >= 0).unsqueeze(1)
-        columns = [has_anchor, *self._ways_to(agents, anchors, agent, nodes)]
+        columns = [has_anchor := (anchor >= 0).unsqueeze(1)]
+        if self._schema.edges:
+            columns += self._ways(agents, anchors, agent, nodes)
         for field, other in self._fields:
             ours, theirs = (as_columns(graphs.values[one.key]) for one in (field, other))
-            theirs = torch.cat([theirs, theirs.new_zeros(1, theirs.shape[1])])
+            offset = ours.index_select(0, nodes) - rows_or_zeros(theirs, anchor)
             spread = spread_of(ours, graphs.segments[field.owner]).index_select(0, graph)
-            columns.append(in_units(ours.index_select(0, nodes) - theirs[anchor], spread))
-        return torch.cat([column.float() for column in columns], 1) * has_anchor
+            columns.append(in_units(offset, spread))
+        return side_by_side(columns) * has_anchor
 
-    def _ways_to(
+    def _ways(
         self, agents: AgentRows, anchors: Tensor, agent: Tensor, nodes: Tensor
     ) -> list[Tensor]:
-        if not self._ways:
-            return []
-        graphs, paths, place = agents.graphs, Paths(agents.graphs), _place_in_graph(agents)
-        # One search serves the first agent of each graph, the next one the second, and so on.
-        searches = place.shape[0]
-        if graphs.count > 1 and searches:
-            searches = int(place.max()) + 1
-        starts = torch.where(anchors >= 0, anchors + paths.first[self._types[1]], -1)
-        marked = anchors.new_zeros(paths.graph.shape[0] + 1, searches)
-        marked = marked.index_put((starts + 1, place), torch.ones_like(place))[1:] > 0
-        search, columns = place.index_select(0, agent), []
-        for keys, either_way in self._ways:
-            lengths = keys and {edge_type: graphs.values[key] for edge_type, key in keys.items()}
-            table = paths.to_nearest(marked, lengths, either_way)
-            if lengths:
-                table = table / _mean_length(graphs, lengths).index_select(0, paths.graph)
-            steps = table[nodes + paths.first[self._types[0]], search]
-            columns += [1 / (1 + steps), steps.log1p().where(steps < torch.inf, 0)]
-            if self._own_type is not None and agents.node is not None:
-                own = agents.node.index_select(0, agent) + paths.first[self._own_type]
-                gain = table[own, search].clamp(max=1e6) - steps.clamp(max=1e6)
-                columns.append(gain.clamp(-4, 4))
-        return [column.unsqueeze(1) for column in columns]
+        """How near the nodes are in each way, and how much nearer than the agent's own."""
+        paths, count = Paths(agents.graphs, self._schema, self._lengths), nodes.shape[0]
+        anchors = anchors.where(anchors < 0, anchors + paths.first[self._anchor_type])
+        nodes = nodes + paths.first[self._node_type]
+        if self._own_type is not None and agents.node is not None:
+            own = agents.node.index_select(0, agent) + paths.first[self._own_type]
+            agent, nodes = torch.cat([agent, agent]), torch.cat([nodes, own])
+        steps = paths.to_anchors(anchors, agent, nodes, self._outward)
+        if self._lengths:
+            means = [_mean_length(agents.graphs, keys) for keys in self._lengths]
+            units = torch.cat([means[0].new_ones(agents.graphs.count, 2), *means], 1)
+            steps = steps / units.index_select(0, agents.graph.index_select(0, agent))
+        gains = []
+        if self._own_type is not None:
+            steps, from_own = steps.split([count, count])
+            gains.append((from_own.clamp(max=1e6) - steps.clamp(max=1e6)).clamp(-4, 4))
+        return [1 / (1 + steps), steps.log1p().where(steps < torch.inf, 0), *gains]
 
 
-def _place_in_graph(agents: AgentRows) -> Tensor:
-    """Each agent's number among those of its graph."""
-    if agents.graphs.count == 1:
-        return torch.arange(agents.graph.shape[0], device=agents.graph.device)
-    return Segments.from_segment_ids(agents.graph, agents.graphs.count).local()
-
-
-def _mean_length(graphs: Graphs, lengths: dict[EdgeType, Tensor]) -> Tensor:
+def _mean_length(graphs: Graphs, keys: LengthField) -> Tensor:
     """``[graphs, 1]``."""
-    sizes = torch.cat([values.detach().reshape(-1).float().abs() for values in lengths.values()])
-    graph = torch.cat([graphs.segments[edge_type].segment_ids for edge_type in lengths])
-    sums = add_rows(torch.stack([sizes, torch.ones_like(sizes)], 1), graph, graphs.count)
-    return sums[:, :1] / sums[:, 1:].clamp(min=1) + _TINY
+    sums, counts = [], []
+    for edge_type, key in keys.items():
+        edges = graphs.segments[edge_type]
+        sums.append(edges.sum(as_columns(graphs.values[key].detach()).float().abs()))
+        counts.append(edges.lengths.unsqueeze(1))
+    return (sum(sums[1:], sums[0]) / sum(counts[1:], counts[0]).clamp(min=1)).clamp(min=_TINY)
 
 
 def spread_of(values: Tensor, rows: Segments) -> Tensor:
     """Each graph's deviation: of each column, or of all together if they are a point."""
-    variance = rows.mean((values - rows.spread(rows.mean(values))).square()).detach()
+    values = values.detach()
+    variance = rows.mean(less_means(values, rows, values, rows, everyone(rows))[:, 0].square())
     return (variance.sum(1, keepdim=True) if is_point(values.shape[1:]) else variance).sqrt()
 
 
@@ -216,9 +225,9 @@ def offset_width(shape: tuple[int, ...]) -> int:
 
 def in_units(offset: Tensor, spread: Tensor) -> Tensor:
     """An offset's direction, and its size beside the ``spread``, from a hundredth of that up."""
-    has_length = is_point(offset.shape[1:])
-    size = (offset.square().sum(1, keepdim=True) + _TINY**2).sqrt() if has_length else offset.abs()
-    unit = spread.where(spread > 0, size.detach()) + _TINY
+    offset, has_length = as_float(offset), is_point(offset.shape[1:])
+    size = length_of(offset) if has_length else offset.abs()
+    unit = spread.to(size.dtype).where(spread > 0, size.detach()).clamp(min=_TINY)
     columns = [offset / (size + unit / 100), offset / (size + unit)]
     if has_length:
         columns += [(size / unit).log1p(), (100 * size / unit).log1p() / 4]

@@ -18,7 +18,7 @@ from torchrl.objectives import ClipPPOLoss
 import graphrl as gr
 from graphrl.runs.migrations import ClampedNormal
 from graphrl.tasks import VertexCover
-from tests.support import FLAG, PLAIN, Scripted, cast, plain, randomize, seen, steps, zero
+from tests.support import FLAG, LOCAL, PLAIN, Scripted, cast, plain, randomize, seen, steps, zero
 
 MASKED = gr.GraphSpec(nodes={"x": 1, "ok": FLAG})
 
@@ -149,8 +149,9 @@ def test_an_agent_receives_messages_from_its_neighbour_in_any_order():
     ]
     states += [seen(values | {2: -5.0}, [(2, 10)])] * 2
     env = cast(states, capacity=5, action=Unbounded((1,)))
+    encoder = gr.GraphEncoder(PLAIN, hidden=8, **LOCAL)
     with set_exploration_type(ExplorationType.DETERMINISTIC):
-        env.rollout(3, randomize(gr.GraphActor(env, encoder=gr.GraphEncoder(PLAIN, hidden=8))))
+        env.rollout(3, randomize(gr.GraphActor(env, encoder=encoder)))
     first, second, third = env.taken
     assert all(first[i] == pytest.approx(second[i], abs=1e-5) for i in values)
     assert {i for i in values if abs(first[i] - third[i]) > 1e-4} == {2, 10}

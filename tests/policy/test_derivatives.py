@@ -11,7 +11,7 @@ import graphrl as gr
 from graphrl.policy.actor import Actors
 from graphrl.policy.gnn.convs import make_conv
 from graphrl.policy.gnn.messages import Adjacency
-from tests.support import RICH, Drift, randomize, rich, steps
+from tests.support import LOCAL, RICH, Drift, randomize, rich, steps
 
 FUSED = ["sage", "gin", "gcn"]
 EDGES = torch.tensor([[0, 1, 1, 2, 3, 3], [1, 2, 2, 2, 0, 1]])
@@ -37,7 +37,7 @@ def test_a_fused_layer_has_pygs_derivatives_up_to_the_third(name):
 
 
 @pytest.mark.parametrize("edges", [{}, {"w": 1}])
-@pytest.mark.parametrize("conv", FUSED)
+@pytest.mark.parametrize("conv", ["balanced", *FUSED])
 def test_every_way_to_differentiate_the_encoder_agrees_with_finite_differences(conv, edges):
     spec = gr.GraphSpec({"x": 1}, edges)
     encoder = gr.GraphEncoder(spec, hidden=4, depth=2, conv=conv, reverse=True).double()
@@ -78,7 +78,7 @@ def test_an_explanations_mask_acts_as_on_pygs_layer(name):
     assert not torch.allclose(plain, layer.conv(x, EDGES))
 
 
-@pytest.mark.parametrize("conv", ["sage", "gin", "gatv2"])
+@pytest.mark.parametrize("conv", ["balanced", "sage", "gin", "gatv2"])
 def test_a_mask_of_zeros_removes_the_edges_of_its_type(conv):
     there, back = ("a", "to", "b"), ("b", "to", "a")
     edges = {there: {"w": 1, "via": gr.NodeIndex("a")}, back: {}}
@@ -90,7 +90,7 @@ def test_a_mask_of_zeros_removes_the_edges_of_its_type(conv):
     bare = graph.clone()
     bare["a__to__b"] = {"edge_index": EDGES[:, :0], "w": torch.ones(0, 1), "via": EDGES[0, :0]}
     data, without = (gr.GraphBatcher(spec)(steps([own])).data for own in (graph, bare))
-    encoder = gr.GraphEncoder(spec, hidden=8, conv=conv, reverse=True)
+    encoder = gr.GraphEncoder(spec, hidden=8, conv=conv, derived=())  # a mask is for messages
     whole, expected = encoder(data), encoder(without)
     set_hetero_masks(encoder, {there: torch.zeros(6)}, {there: EDGES}, apply_sigmoid=False)
     torch.testing.assert_close(encoder(data), expected)
@@ -103,7 +103,9 @@ def test_pygs_explainer_finds_the_edges_that_reach_a_node():
     class Score(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.encoder = gr.GraphEncoder(gr.GraphSpec({"x": 1}), hidden=8, depth=1)
+            self.encoder = gr.GraphEncoder(
+                gr.GraphSpec({"x": 1}), hidden=8, depth=1, conv="sage", **LOCAL
+            )
 
         def forward(self, x, edge_index):
             return self.encoder(Data(x=x, edge_index=edge_index))[:, 0]

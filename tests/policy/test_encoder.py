@@ -6,10 +6,10 @@ from torch_geometric import nn as pyg
 import graphrl as gr
 from graphrl.policy.gnn.convs import make_conv
 from graphrl.policy.gnn.messages import Adjacency, EdgeColumns
-from tests.support import RICH, randomize, rich, sizes, steps
+from tests.support import LOCAL, RICH, randomize, rich, sizes, steps
 
 BATCHER = gr.GraphBatcher(RICH)
-CONVS = ["sage", "gin", "gatv2", "gcn", pyg.TransformerConv]
+CONVS = ["balanced", "sage", "gin", "gatv2", "gcn", pyg.TransformerConv]
 
 
 @pytest.mark.parametrize("name", ["sage", "gin", "gcn"])
@@ -60,7 +60,7 @@ def test_every_field_matters(conv, key):
     assert (first - second).abs().max() > 1e-3
 
 
-@pytest.mark.parametrize("conv", ["sage", "gin", "gatv2"])
+@pytest.mark.parametrize("conv", ["balanced", "sage", "gin", "gatv2"])
 def test_typed_messages_follow_their_edges(conv):
     spec = gr.HeteroGraphSpec({"a": {"x": 1}, "b": {"x": 2}}, {("a", "to", "b"): {"w": 1}})
     graph = spec.rand()
@@ -68,5 +68,7 @@ def test_typed_messages_follow_their_edges(conv):
     graph["a__to__b"] = {"edge_index": torch.tensor([[1], [2]]), "w": torch.ones(1, 1)}
     changed = graph.clone()
     changed["a", "x"][1] += 1
-    out = gr.GraphEncoder(spec, conv=conv)(gr.GraphBatcher(spec)(steps([graph, changed])).data)
+    out = gr.GraphEncoder(spec, conv=conv, **LOCAL)(
+        gr.GraphBatcher(spec)(steps([graph, changed])).data
+    )
     assert ((out["b"][:3] - out["b"][3:]).abs().amax(1) > 1e-5).tolist() == [False, False, True]

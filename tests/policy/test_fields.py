@@ -13,7 +13,7 @@ from torchrl.envs import InitTracker
 import graphrl as gr
 from tests.formats.cases import OwnEncoder
 from tests.formats.envs import EveryPart, Everything, Fleet
-from tests.support import PLAIN, Scripted, allocations, randomize, steps
+from tests.support import LOCAL, PLAIN, Scripted, allocations, randomize, steps
 
 # Each kind of row, with two of its values.
 ROWS = {
@@ -99,10 +99,11 @@ def test_an_observed_node_is_one_of_the_agents_own_graph():
 def test_a_node_type_that_no_message_brings_to_the_agents_is_warned_of(recwarn):
     spec = gr.HeteroGraphSpec({"car": {"x": 1}, "sign": {"x": 1}}, {("car", "sees", "sign"): {}})
     env = Scripted([], spec=spec, agents=gr.Agents(Categorical(2), 1, node_type="car"))
-    gr.GraphActor(env, encoder=gr.GraphEncoder(spec, reverse=True))
+    gr.GraphActor(env, encoder=gr.GraphEncoder(spec, **LOCAL | {"reverse": True}))
+    gr.GraphActor(env)
     assert not [warning for warning in recwarn if "cannot see" in str(warning.message)]
     with pytest.warns(UserWarning, match=r"cannot see the \['sign'\] nodes.*reverse=True"):
-        gr.GraphActor(env)
+        gr.GraphActor(env, encoder=gr.GraphEncoder(spec, **LOCAL))
 
 
 @pytest.mark.parametrize("conv", ["sage", "gatv2"])

@@ -1,128 +1,136 @@
-"""Shortest paths over the edges of all types, from many sets of nodes at once."""
+"""Shortest paths over the edges of all types.
+
+Distances have no gradient. The searches run on the CPU, so another device sends each batch there
+in one piece, and gets the result back in one.
+"""
 
 from __future__ import annotations
 
-import heapq
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from graphrl.batching.graphs import Graphs
+from graphrl.policy.gnn.searches import between, spread
 from graphrl.policy.probing import is_transformed
-from graphrl.ragged.kernels import Array, compiled, count_each
-from graphrl.specs.fields import EdgeType
+from graphrl.ragged.segments import add_rows
+from graphrl.specs.fields import EdgeType, GraphSchema, Key
+
+LengthField = Mapping[EdgeType, Key]
+"""The key of one edge field, in each edge type that has it."""
 
 
 class Paths:
     """The nodes of all types in one list, and the edges between them.
+
+    A path is measured in several *ways*: in hops if edges may be taken backwards, in hops if they
+    may not, and by each of the ``lengths``. There, an edge is free if it is of a type without
+    that field, or negative.
 
     Attributes:
         first: by node type, the place of its first node in the list.
         graph: the graph of each node in the list.
     """
 
-    def __init__(self, graphs: Graphs) -> None:
-        rows = {name: graphs.segments[name] for name in graphs.schema.nodes}
-        self._totals = [nodes.total for nodes in rows.values()]
-        self.first = dict(zip(rows, accumulate(self._totals, initial=0), strict=False))
-        self.graph = torch.cat([nodes.segment_ids for nodes in rows.values()])
-        self._edges = {edge_type: graphs.edges(edge_type) for edge_type in graphs.schema.edges}
-        ends = [(edges[0], edges[1], edge_type) for edge_type, edges in self._edges.items()]
-        self._starts = torch.cat([start + self.first[edge[0]] for start, _, edge in ends])
-        self._ends = torch.cat([end + self.first[edge[2]] for _, end, edge in ends])
+    def __init__(self, graphs: Graphs, schema: GraphSchema, lengths: Sequence[LengthField]) -> None:
+        rows = [graphs.segments[name] for name in schema.nodes]
+        self._totals, self._count = [nodes.total for nodes in rows], graphs.count
+        self.first = dict(zip(schema.nodes, accumulate(self._totals, initial=0), strict=False))
+        self.graph = torch.cat([nodes.segment_ids for nodes in rows])
+        self._edges = torch.cat([self._in_list(graphs, edge_type) for edge_type in schema.edges], 1)
+        self._lengths = [
+            torch.cat([_lengths(graphs, edge_type, keys) for edge_type in schema.edges])
+            for keys in lengths
+        ]
 
-    def degree(self) -> Tensor:
-        """The number of edges into and out of each node, as a float."""
-        return count_each(torch.cat([self._starts, self._ends]), self.graph.shape[0]).float()
+    def _in_list(self, graphs: Graphs, edge_type: EdgeType) -> Tensor:
+        edges = graphs.edges(edge_type)
+        if len(self.first) == 1:
+            return edges
+        return torch.stack([edges[end] + self.first[edge_type[2 * end]] for end in range(2)])
 
     def by_type(self, values: Tensor) -> dict[str, Tensor]:
         """Split rows of the list by node type."""
-        return dict(zip(self.first, values.split(self._totals), strict=True))
+        pieces = values.split(self._totals) if len(self.first) > 1 else [values]
+        return dict(zip(self.first, pieces, strict=True))
 
-    def to_nearest(
-        self, marked: Tensor, lengths: Mapping[EdgeType, Tensor] | None, either_way: bool
-    ) -> Tensor:
-        """For each column of the ``[nodes, sets]`` flags, the distance to the nearest marked node.
+    def to_marked(self, marked: Tensor, to_the_ends: bool) -> tuple[Tensor, Tensor]:
+        """For each column of the ``[nodes, sets]`` flags, how far the nearest marked node is.
 
-        It is infinite where there is no path, and has no gradient. Without ``lengths`` it counts
-        hops. With them, an edge of any other type is free, and so is one of negative length.
+        Returns:
+            The distances, way by way, and then those ``to_the_ends``. A node without a path counts
+            as far as the farthest that has one. For the two ways in hops, whether it has a path.
         """
-        steps = [
-            torch.full_like(edges[0], lengths is None, dtype=torch.float32)
-            if lengths is None or edge_type not in lengths
-            else lengths[edge_type].detach().reshape(-1).float().clamp(min=0)
-            for edge_type, edges in self._edges.items()
-        ]
-        edges, step = torch.stack([self._ends, self._starts]), torch.cat(steps)
-        if either_way:
-            edges, step = torch.cat([edges, edges.flip(0)], 1), torch.cat([step, step])
-        # The operator is for tracers, and costs more than a small search.
-        return (_operator if is_transformed() else spread)(edges, step, marked)
+        edges, graph, flags, *lengths = _on_host(self._edges, self.graph, marked, *self._lengths)
+        ways, distances, reached = _ways(edges.flip(0), lengths), [], []
+        if sets := flags.shape[1]:
+            found = torch.cat([spread(*way, flags) for way in ways], 1)
+            has_path = found < torch.inf
+            farthest = _largest(found.where(has_path, 0), graph, self._count)
+            distances.append(found.where(has_path, farthest))
+            reached.append(has_path[:, : 2 * sets].float())
+        if to_the_ends:
+            distances += _to_the_ends(*ways[0], graph, self._count)
+        columns = torch.cat(distances + reached, 1).to(marked.device)
+        width = columns.shape[1] - 2 * sets
+        return columns[:, :width], columns[:, width:]
+
+    def to_anchors(self, anchors: Tensor, which: Tensor, nodes: Tensor, outward: bool) -> Tensor:
+        """``[nodes, ways]``, from each of the ``nodes`` to ``anchors[which]``, or ``outward``.
+
+        It is infinite where there is no path, or the anchor is -1.
+        """
+        edges, *pairs = _on_host(self._edges, anchors, which, nodes, *self._lengths)
+        ways, total = _ways(edges if outward else edges.flip(0), pairs[3:]), self.graph.shape[0]
+        return torch.stack([between(*way, *pairs[:3], total) for way in ways], 1).to(nodes.device)
 
 
-def spread(edge_index: Tensor, lengths: Tensor, marked: Tensor) -> Tensor:
-    """The distances from the marked nodes along the edges. Any device sends them to the CPU."""
-    edges, steps, flags = (
-        np.ascontiguousarray(x.cpu().numpy()) for x in (edge_index, lengths, marked.T)
-    )
-    if edges.size and edges.view(np.uint64).max() >= marked.shape[0]:
-        raise IndexError(f"edge_index points outside the graph's {marked.shape[0]} nodes.")
-    return torch.from_numpy(_search(edges, steps, flags)).T.contiguous().to(marked.device)
+def _lengths(graphs: Graphs, edge_type: EdgeType, keys: LengthField) -> Tensor:
+    if edge_type not in keys:
+        return torch.zeros_like(graphs.edges(edge_type)[0], dtype=torch.float32)
+    return graphs.values[keys[edge_type]].detach().flatten().float().clamp(min=0)
 
 
-_operator = torch.library.custom_op("graphrl::spread", spread, mutates_args=())
-_operator.register_fake(lambda edge_index, lengths, marked: lengths.new_empty(marked.shape))
+def _ways(edges: Tensor, lengths: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    """The edges that a search may follow, and their lengths."""
+    hops = torch.ones_like(edges[0], dtype=torch.float32)
+    either_way = torch.cat([edges, edges.flip(0)], 1), torch.cat([hops, hops])
+    return [either_way, *((edges, steps) for steps in (hops, *lengths))]
 
 
-@compiled
-def _search(edges: Array, lengths: Array, marked: Array) -> Array:
-    sets, nodes = marked.shape
-    # The edges that leave each node, as linked lists.
-    first, following = np.full(nodes, -1), np.empty(len(lengths), np.int64)
-    for edge in range(len(lengths)):
-        following[edge], first[edges[0, edge]] = first[edges[0, edge]], edge
-    distances = np.full((sets, nodes), np.inf, np.float32)
-    are_hops = (lengths == 1).all()
-    for number in range(sets):
-        distances[number][marked[number]] = 0
-        if are_hops:
-            _breadth_first(first, following, edges[1], distances[number])
-        else:
-            _dijkstra(first, following, edges[1], lengths, distances[number])
-    return distances
+def _on_host(*tensors: Tensor) -> Sequence[Tensor]:
+    """With one wait for the device. Under a tracer, the searches fetch their own inputs."""
+    if tensors[0].is_cpu or is_transformed():
+        return tensors
+    contents = [tensor.flatten().contiguous().view(torch.uint8) for tensor in tensors]
+    pieces = torch.cat(contents).cpu().split([len(content) for content in contents])
+    return [
+        piece.clone().view(tensor.dtype).view(tensor.shape)  # the copy is aligned
+        for piece, tensor in zip(pieces, tensors, strict=True)
+    ]
 
 
-@compiled
-def _breadth_first(first: Array, following: Array, targets: Array, distances: Array) -> None:
-    queue, queued = np.empty(len(first), np.int64), 0
-    for node in range(len(first)):
-        if distances[node] == 0:
-            queue[queued], queued = node, queued + 1
-    place = 0
-    while place < queued:
-        node, place = queue[place], place + 1
-        edge = first[node]
-        while edge >= 0:
-            if distances[targets[edge]] == np.inf:
-                distances[targets[edge]] = distances[node] + 1
-                queue[queued], queued = targets[edge], queued + 1
-            edge = following[edge]
+def _largest(values: Tensor, graph: Tensor, count: int) -> Tensor:
+    """For each node, the largest of the ``[nodes, columns]`` values in its graph, or else 0."""
+    index = graph.unsqueeze(1).expand_as(values)
+    largest = values.new_zeros(count, values.shape[1]).scatter_reduce(0, index, values, "amax")
+    return largest.index_select(0, graph)
 
 
-@compiled
-def _dijkstra(
-    first: Array, following: Array, targets: Array, lengths: Array, distances: Array
-) -> None:
-    heap = [(np.float32(0), start) for start in np.flatnonzero(distances == 0)]
-    while heap:
-        distance, node = heapq.heappop(heap)
-        edge = first[node] if distance == distances[node] else -1
-        while edge >= 0:
-            through = np.float32(distance + lengths[edge])
-            if through < distances[targets[edge]]:
-                distances[targets[edge]] = through
-                heapq.heappush(heap, (through, targets[edge]))
-            edge = following[edge]
+def _to_the_ends(edges: Tensor, hops: Tensor, graph: Tensor, count: int) -> list[Tensor]:
+    """The hops to two opposite ends of the graph, and to the farther. A central node is near both.
+
+    Each search starts from the nodes that the one before found farthest, and the first from those
+    of the highest degree. Tied nodes all count, so their order does not matter.
+    """
+    far, found = add_rows(hops, edges[0], graph.shape[0]).unsqueeze(1), []
+    farthest = _largest(far, graph, count)
+    for _ in range(3):
+        distances = spread(edges, hops, far == farthest)
+        has_path = distances < torch.inf
+        far = distances.where(has_path, -1)
+        farthest = _largest(far, graph, count)
+        found.append(distances.where(has_path, farthest))
+    return [*found[1:], torch.maximum(*found[1:])]

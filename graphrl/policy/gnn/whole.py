@@ -8,6 +8,7 @@ from torch_geometric.utils import to_dense_batch
 
 from graphrl.policy.fields import linear
 from graphrl.policy.gnn.embedding import GraphInputs, States
+from graphrl.policy.probing import is_transformed
 
 
 class GraphMean(nn.ModuleList):
@@ -48,6 +49,9 @@ class GraphAttention(nn.Module):
         """From ``[graphs, nodes, 3 * hidden]`` to ``[graphs, nodes, hidden]``."""
         width = rows.shape[2] // (3 * self.heads)
         queries, keys, values = rows.unflatten(2, (3, self.heads, width)).permute(2, 0, 3, 1, 4)
+        if not is_transformed():  # this kernel never holds all the scores at once
+            attended = nn.functional.scaled_dot_product_attention(queries, keys, values, is_node)
+            return attended.transpose(1, 2).flatten(2)
         scores = queries @ keys.mT / width**0.5
         if is_node is not None:  # not -inf, which gives NaN for a graph without nodes
             scores = scores.masked_fill(~is_node, torch.finfo(scores.dtype).min)
