@@ -33,6 +33,7 @@ from graphrl.inference.evaluation import MakeEnv, evaluate
 from graphrl.inference.fixed import FixedActor, with_fixed
 from graphrl.inference.solving import solve
 from graphrl.policy.actor import members_of
+from graphrl.policy.policy import policies_in
 from graphrl.policy.steps import PolicyLike
 from graphrl.settings import parameters_of, require_known
 
@@ -152,7 +153,7 @@ def _evaluate_all(
             policies["baseline"] = bare.baseline
     opponents = [member for member in members_of(policy) if isinstance(member, FixedActor)]
     policies = {name: with_fixed(actor, opponents) for name, actor in policies.items()}
-    options = _flags_set(arguments, "episodes", "seed", "max_steps")
+    options = _flags_set(arguments, "episodes", "seed", "max_steps", "greedy")
     return {
         name: evaluate(actor, env, instances=instances, **options)
         for name, actor in policies.items()
@@ -193,10 +194,13 @@ def _solve_files(
         from graphrl.plots.charts import picture_path, solution_figure
 
         picture = picture_path(arguments.render)
-    rows = []
+    rows, budget = [], _flags_set(arguments, *_BUDGETS)
+    samples = any(network.samples for network in policies_in(policy))
+    if not budget and (samples if arguments.greedy is None else not arguments.greedy):
+        budget = {"samples": 1}
     for name, file, instance in _read(problem, files, arguments):
         with noting_instance(file):
-            found = solve(policy, env, instance, **_flags_set(arguments, *_BUDGETS, "seed"))
+            found = solve(policy, env, instance, seed=arguments.seed, **budget)
             baseline = found.baseline
         ahead = None if baseline is None or found.objective is None else found.objective - baseline
         rows.append([name, found.objective, baseline, ahead, round(found.seconds, 2)])

@@ -129,7 +129,7 @@ def export_policy(arguments: Namespace) -> None:
     out = arguments.out or arguments.run / EXPORTED
     if out.exists() and not arguments.overwrite:
         raise FileExistsError(f"{out} exists. Pass --overwrite.")
-    export(_run_loader(arguments)().policy, out)
+    export(_run_loader(arguments)().policy, out, greedy=arguments.greedy)
     print(f"Wrote {out}.")
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from graphrl.errors import InputError
-from graphrl.inference.plain_model import PlainModel, Port, port_name
+from graphrl.inference.plain_model import DRAWS, PlainModel, Port, port_name
 from graphrl.policy.choosing import AgentDistribution, PartChoice
 from graphrl.policy.distributions import Choices
 from graphrl.policy.probing import modules_in
@@ -40,7 +40,10 @@ class Comparison(NamedTuple):
 
 
 def require_agreement(model: PlainModel, serialized: bytes) -> None:
-    """Raise unless the ONNX model gives what the policies in ``model`` give, up to rounding."""
+    """Raise unless the ONNX model gives what the policies in ``model`` give, up to rounding.
+
+    A model that samples is checked with its draws turned off.
+    """
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -51,6 +54,7 @@ def require_agreement(model: PlainModel, serialized: bytes) -> None:
         raise _refusal(f"ONNX Runtime cannot load its model: {error}") from error
     rng, compared = np.random.default_rng(0), 0
     nudged, statistics = _nudged(model, rng), _statistics(model)
+    no_draws = {DRAWS: np.array(False)} if any(model.samples) else {}
     for trial, (fewest, most) in enumerate(_NODES):
         sizes = _draw_sizes(model, rng, fewest, most, has_edges=trial % 5 != 4)
         arrays = {
@@ -62,7 +66,7 @@ def require_agreement(model: PlainModel, serialized: bytes) -> None:
             continue
         shapes = {port_name(key): list(array.shape) for key, array in arrays.items()}
         try:
-            outputs = session.run(None, {port_name(key): array for key, array in arrays.items()})
+            outputs = session.run(None, {port_name(k): a for k, a in arrays.items()} | no_draws)
         except Exception as error:
             raise _refusal(f"ONNX Runtime fails on inputs of shapes {shapes}: {error}") from error
         found = list(map(torch.from_numpy, outputs))

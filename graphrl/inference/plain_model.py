@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple, cast
 
 import torch
@@ -29,6 +30,9 @@ from graphrl.policy.values import GraphQ, QActor
 from graphrl.specs.fields import NODE, Key, Owner, RowFormat, as_key
 from graphrl.specs.leaves import NodeIndex
 
+DRAWS = "(draws)"
+"""The name of the input that lets a model sample. Only the check of the export turns it off."""
+
 
 class Port(NamedTuple):
     """An input of the model.
@@ -50,12 +54,17 @@ class PlainModel(nn.Module):
     """From the tensors of ``ports``, in that order, to those of ``outputs``.
 
     Each group's embeddings of its agents follow, for the check of the export.
+
+    Attributes:
+        samples: for each policy, whether it draws its actions. If any does, there is a last input,
+            a flag without which it is greedy all the same.
     """
 
-    def __init__(self, actors: Sequence[PolicyLike]) -> None:
+    def __init__(self, actors: Sequence[PolicyLike], greedy: bool | None = None) -> None:
         super().__init__()
         policies = [_policy_of(actor) for actor in actors]
         self.policies = cast(list[Policy], nn.ModuleList(policies))
+        self.samples = [_samples(policy, greedy) for policy in policies]
         self.ports: dict[Key, Port] = {}
         self.outputs: list[Key] = []
         for policy in policies:
@@ -87,11 +96,12 @@ class PlainModel(nn.Module):
             yield _distribution(policy, graph, encoded[encoder], inputs)
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        inputs = dict(zip(self.ports, tensors, strict=True))
+        inputs = dict(zip(self.ports, tensors, strict=False))
         outputs, embeddings = [], []
         with Rewriting() as rewriting:
-            for distribution in self.distributions(inputs, rewriting):
-                outputs += _greedy_outputs(distribution)
+            distributions = self.distributions(inputs, rewriting)
+            for distribution, samples in zip(distributions, self.samples, strict=True):
+                outputs += _outputs(distribution, tensors[-1] if samples else None)
                 embeddings.append(distribution.embedded.hidden)
         return (*outputs, *embeddings)
 
@@ -110,6 +120,14 @@ def _policy_of(actor: PolicyLike) -> Policy:
             f"own around it. It got a {type(actor).__name__}."
         )
     return policies_in(actor)[0]
+
+
+def _samples(policy: Policy, greedy: bool | None) -> bool:
+    if greedy is False and policy.samples is None:
+        raise InputError(
+            "A policy from Q-learning has no probabilities to sample from. Export it greedily."
+        )
+    return bool(policy.samples) if greedy is None else not greedy
 
 
 def _agent_ports(policy: Policy) -> dict[Key, Port]:
@@ -152,9 +170,9 @@ def _distribution(
     return policy.distribution(agents, encoded, memory)
 
 
-def _greedy_outputs(distribution: AgentDistribution) -> list[Tensor]:
+def _outputs(distribution: AgentDistribution, draws: Tensor | None) -> list[Tensor]:
     is_single, outputs = distribution.agents.node is None, []
-    for part, value in distribution.decide(_greedy_by_tables).values.items():
+    for part, value in distribution.decide(partial(_choose_by_tables, draws)).values.items():
         outputs.append(
             _as_declared(part, value[0] if is_single and part.kind != "per_row" else value)
         )
@@ -171,8 +189,8 @@ def _as_declared(part: ActionPart, value: Tensor) -> Tensor:
     return value
 
 
-def _greedy_by_tables(choice: PartChoice) -> Tensor:
-    """What ``greedy`` chooses, with tables of flags where training has lists of options.
+def _choose_by_tables(draws: Tensor | None, choice: PartChoice) -> Tensor:
+    """As ``greedy`` or ``sample``, with tables of flags where training has lists of options.
 
     Those lists need loops and searches that ONNX does not have.
     """
@@ -180,14 +198,23 @@ def _greedy_by_tables(choice: PartChoice) -> Tensor:
     if head.earlier is not None:
         embedded = head.earlier(embedded)
     if isinstance(head.part, SelectionPart):
-        return _select(head, head.part, embedded)
+        return _select(head, head.part, embedded, draws)
     if isinstance(value := head.value, CategoricalPart):
         logits = head.unit_outputs(embedded)
-        logits = logits.reshape(logits.shape[0], *value.mask_shape)
+        logits = _with_noise(logits.reshape(logits.shape[0], *value.mask_shape), draws)
         best = logits.masked_fill(~_categories(value, embedded.agents), -torch.inf).argmax(-1)
         return best + torch.from_numpy(value.lowest)
-    action = head.continuous(embedded).mode()
+    offered = head.continuous(embedded)
+    action = offered.mode() if draws is None else offered.sample().where(draws, offered.mode())
     return action.reshape(action.shape[0], *value.format.shape)
+
+
+def _with_noise(scores: Tensor, draws: Tensor | None) -> Tensor:
+    """With Gumbel noise, each score is the best as often as the softmax says."""
+    if draws is None:
+        return scores
+    uniform = torch.rand_like(scores).clamp(2**-31, 1 - 2**-24)  # so that the noise is finite
+    return (scores - (-uniform.log()).log()).where(draws, scores)
 
 
 def _categories(part: CategoricalPart, agents: AgentRows) -> Tensor:
@@ -195,7 +222,7 @@ def _categories(part: CategoricalPart, agents: AgentRows) -> Tensor:
     return offered & agents.masks[part.path] if part.masked else offered
 
 
-def _select(head: Head, part: SelectionPart, embedded: Embedded) -> Tensor:
+def _select(head: Head, part: SelectionPart, embedded: Embedded, draws: Tensor | None) -> Tensor:
     """An agent without any option gets ``PASS``."""
     agents, legal = embedded.agents, _completable(part, embedded.agents)
     passing = torch.full_like(agents.acts, torch.finfo(torch.float32).min, dtype=torch.float32)
@@ -217,7 +244,7 @@ def _select(head: Head, part: SelectionPart, embedded: Embedded) -> Tensor:
         links = edge, option
     scores = head.score_options(embedded, agent, row, links)
     table = torch.full_like(legal, -torch.inf, dtype=scores.dtype).index_put((agent, row), scores)
-    best = torch.cat([table, passing.unsqueeze(1)], 1).argmax(1)
+    best = _with_noise(torch.cat([table, passing.unsqueeze(1)], 1), draws).argmax(1)
     return best.masked_fill(best == legal.shape[1], PASS)
 
 

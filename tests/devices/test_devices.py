@@ -33,6 +33,7 @@ from graphrl.tasks import (
 from tests import puzzles, users_envs
 from tests.devices.simulated import as_second_gpu, without_float64
 from tests.formats.envs import EveryPart, Fleet
+from tests.policy.towns import WORLD, Drivers
 from tests.support import RICH, Churn, Scripted, as_lists, randomize, sizes, transitions
 
 TASKS = [
@@ -120,6 +121,17 @@ def test_a_policy_on_the_device_acts_in_an_env_on_the_cpu(device, make_env):
     action = steps[actor.dist_sample_keys[0]]
     log_probs = (side.get_dist(steps).log_prob(action) for side in (actor, moved))
     torch.testing.assert_close(*log_probs, atol=1e-2, rtol=1e-2)
+
+
+@pytest.mark.parametrize("whole", ["mean", "attention"])
+def test_all_derived_features_are_those_of_the_cpu_without_float64(device, whole):
+    env = gr.vectorize(partial(Drivers, 6, 3), 2)
+    actor = randomize(gr.GraphActor(env, encoder=gr.GraphEncoder(WORLD, hidden=8, whole=whole)))
+    steps, moved = env.rollout(2, actor), copy.deepcopy(actor).to(device)
+    with without_float64():
+        found = moved.get_dist(steps).log_prob(steps["agents", "action"])
+        found.sum().backward()
+    torch.testing.assert_close(found, steps["agents", "action_log_prob"], atol=1e-3, rtol=1e-3)
 
 
 def test_the_routing_baseline_acts_as_on_the_cpu(device):

@@ -7,9 +7,11 @@ import torch
 
 import graphrl as gr
 from graphrl.algorithms.ppo import PPOLearner
+from graphrl.policy.gnn.derived import DERIVED
 from graphrl.tasks import JobShop, MaxCut, Routing, Swarm, VertexCover
 from tests.devices.simulated import host_syncs
 from tests.formats.envs import Fleet
+from tests.policy.towns import Drivers
 from tests.support import Churn
 
 
@@ -22,8 +24,7 @@ def test_the_counter_sees_each_kind_of_wait(device):
     assert len(waits) == 4
 
 
-@pytest.mark.parametrize("env", [VertexCover, MaxCut, JobShop, Swarm, Routing, Churn, Fleet])
-def test_a_ppo_minibatch_waits_at_most_five_times(device, env, monkeypatch):
+def waits_of_a_minibatch(env, derived, device, monkeypatch):
     step, counts = PPOLearner._step, []
 
     def counted(*arguments):
@@ -32,9 +33,27 @@ def test_a_ppo_minibatch_waits_at_most_five_times(device, env, monkeypatch):
         counts.append(len(waits))
 
     monkeypatch.setattr(PPOLearner, "_step", counted)
-    algorithm, encoder = gr.PPO(frames_per_batch=16, minibatch_size=8), {"hidden": 8, "depth": 1}
+    algorithm = gr.PPO(frames_per_batch=16, minibatch_size=8, epochs=1)
+    encoder = {"hidden": 8, "depth": 1, "derived": derived}
     gr.train(env, algorithm, frames=16, num_envs=2, encoder=encoder, validations=0, device=device)
-    assert 1 <= max(counts[1:]) <= 5  # the first makes the optimiser's state
+    monkeypatch.undo()
+    return max(counts[1:])  # the first makes the optimiser's state
+
+
+@pytest.mark.parametrize("env", [VertexCover, MaxCut, JobShop, Swarm, Routing, Churn, Fleet])
+def test_a_ppo_minibatch_without_searches_waits_at_most_five_times(device, env, monkeypatch):
+    assert 1 <= waits_of_a_minibatch(env, ["differences", "relative"], device, monkeypatch) <= 5
+
+
+def test_all_searches_of_the_encoders_wait_twice_and_so_does_each_pair(device, monkeypatch):
+    bare, encoders, pairs = (
+        waits_of_a_minibatch(partial(Drivers, 5, 2), derived, device, monkeypatch)
+        for derived in ([], list(DERIVED[:-1]), ["pairs"])
+    )
+    assert encoders - bare == 2
+    # The goal, for the actor and the critic; the goal and the car, for each of two selections; and
+    # the earlier choice. The second selection runs again for its entropy.
+    assert pairs - bare == 2 * (2 + 4 + 1 + 3)
 
 
 @pytest.mark.parametrize("task", [VertexCover, MaxCut, JobShop])

@@ -1,7 +1,9 @@
 """ONNX Runtime against the policy itself, on graphs of other sizes than the export's."""
 
 import copy
+from collections import Counter
 from functools import partial
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,7 +12,7 @@ import pytest
 import torch
 from torch_geometric import nn as pyg
 from torch_geometric.nn import GCN, SAGEConv
-from torchrl.data import Bounded, Categorical
+from torchrl.data import Bounded, Categorical, Unbounded
 from torchrl.envs import ExplorationType, InitTracker, set_exploration_type
 
 import graphrl as gr
@@ -19,9 +21,11 @@ from graphrl.agents.schema import EnvSchema
 from graphrl.cli.main import main
 from graphrl.inference.export_check import require_agreement
 from graphrl.inference.plain_model import PlainModel
+from graphrl.policy.gnn.derived import DERIVED
 from graphrl.tasks import FlexibleJobShop, Routing, VertexCover
 from tests.formats.envs import EveryPart, Everything, Fleet, HalfOpen
-from tests.support import Churn, Scripted, randomize
+from tests.policy.towns import Drivers
+from tests.support import FLAG, LOCAL, Churn, Scripted, randomize
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -32,6 +36,8 @@ def small(env, **settings):
 
 
 def actor(env, memory=False, **settings):
+    """Without the default's extras unless they are asked for, as they are slow to trace."""
+    settings = LOCAL | settings
     return randomize(gr.GraphActor(env, encoder=small(env, **settings), memory=memory))
 
 
@@ -105,9 +111,10 @@ class Masked(gr.GraphEnv):
         (Churn, lambda env: randomize(gr.GraphQ(env, encoder=GCN(1, 8, 1))).policy(0.5)),
         (partial(chain, "non_neighbors"), partial(actor, depth=0)),
         (partial(FlexibleJobShop, 4, 3), partial(actor, depth=0)),
-        (Masked, partial(actor, conv=SAGEConv)),
+        (Masked, partial(actor, conv=SAGEConv, whole="attention")),
+        (partial(Drivers, 9, 3), partial(actor, depth=0, derived=DERIVED)),
     ],
-    ids=["parts", "bounds", "groups", "q", "chain", "after", "masks"],
+    ids=["parts", "bounds", "groups", "q", "chain", "after", "masks", "derived"],
 )
 def test_the_model_takes_the_policys_greedy_actions(make_env, make_policy, tmp_path):
     env = make_env()
@@ -115,6 +122,76 @@ def test_the_model_takes_the_policys_greedy_actions(make_env, make_policy, tmp_p
     gr.export(policy, tmp_path / "model")
     assert policy.training
     require_same_actions(policy, env, tmp_path / "model", 12)
+
+
+def test_a_policy_that_validated_best_by_sampling_is_exported_with_its_probabilities(tmp_path):
+    action = {
+        "node": gr.SelectNode(mask="on", optional=True),
+        "gear": Categorical(3),
+        "turn": Categorical(3),
+        "speed": Unbounded((1,)),
+    }
+    graph = {"x": np.float32([[1], [-2], [3]]), "on": np.array([[True], [True], [False]])}
+    graph["edge_index"] = np.zeros((2, 0), np.int64)
+    spec = gr.GraphSpec({"x": 1, "on": FLAG})
+    env = Scripted([gr.Observation(graph)], spec=spec, action=action)
+    policy = actor(env, depth=0)
+    policy.network.samples.fill_(True)
+    assert PlainModel([policy], greedy=True).samples == [False]
+    gr.export(policy, tmp_path / "model")
+    session = onnxruntime.InferenceSession(tmp_path / "model")
+    assert {port.name for port in session.get_inputs()} == set(graph)
+    names = [f"action/{name}" for name in action]
+    *choices, speeds = map(
+        np.array, zip(*(session.run(names, graph) for _ in range(4000)), strict=True)
+    )
+
+    parts = policy.get_dist(env.reset()).flat.independent
+    offered = {part.name: choice.distribution for part, choice in parts.items()}
+    options = [
+        zip(offered[name].options.action.tolist(), offered[name].log_probs.tolist(), strict=True)
+        for name in ("node", "gear", "turn")
+    ]
+    counts = Counter(zip(*choices, strict=True))
+    for cell in product(*options):  # the parts must also be independent
+        values, log_probs = zip(*cell, strict=True)
+        expected = 4000 * np.exp(sum(log_probs))
+        assert abs(counts.pop(values, 0) - expected) < 5 * expected**0.5 + 2
+    assert not counts
+    normal = offered["speed"].normal
+    standard = (speeds - normal.loc.item()) / normal.scale.item()
+    assert (standard.mean(), standard.std()) == pytest.approx((0, 1), abs=0.08)
+
+
+def test_a_q_policy_is_not_exported_to_sample(tmp_path):
+    with pytest.raises(ValueError, match="no probabilities"):
+        gr.export(gr.GraphQ(VertexCover()), tmp_path / "model", greedy=False)
+
+
+def test_the_commands_play_as_the_policy_validated_best_or_as_told(tmp_path, monkeypatch):
+    short = ["frames=16", "algorithm.frames_per_batch=16", "num_envs=2", "validations=0"]
+    run, calls = str(tmp_path / "run"), []
+    assert main(["train", "vertex_cover", *short, "encoder.depth=0", f"--out={run}"]) == 0
+    (tmp_path / "pair.csv").write_text("from,to\na,b\n")
+
+    def noting(function, option):
+        return lambda *given, **named: calls.append(named.get(option)) or function(*given, **named)
+
+    def load_run(*given, **named):
+        loaded = gr.load_run(*given, **named)
+        loaded.policy.network.samples.fill_(True)
+        return loaded
+
+    monkeypatch.setattr("graphrl.cli.runs.load_run", load_run)
+    monkeypatch.setattr("graphrl.cli.runs.export", noting(lambda *_, greedy: None, "greedy"))
+    monkeypatch.setattr("graphrl.cli.evaluate.evaluate", noting(gr.evaluate, "greedy"))
+    monkeypatch.setattr("graphrl.cli.evaluate.solve", noting(gr.solve, "samples"))
+    for flags, greedy in [([], None), (["--greedy"], True), (["--no-greedy"], False)]:
+        calls.clear()
+        assert main(["export", run, *flags]) == 0
+        assert main(["eval", run, "--episodes=1", "env_args.nodes=5", *flags]) == 0
+        assert main(["eval", run, str(tmp_path / "pair.csv"), *flags]) == 0
+        assert calls == [*[greedy] * 4, None if greedy else 1]
 
 
 def test_a_users_image_module_and_head_are_exported_with_their_scaling(tmp_path):
