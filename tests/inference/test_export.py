@@ -112,7 +112,7 @@ class Masked(gr.GraphEnv):
         (partial(chain, "non_neighbors"), partial(actor, depth=0)),
         (partial(FlexibleJobShop, 4, 3), partial(actor, depth=0)),
         (Masked, partial(actor, conv=SAGEConv, whole="attention")),
-        (partial(Drivers, 9, 3), partial(actor, depth=0, derived=DERIVED)),
+        (partial(Drivers, 9, 3, gr.SelectNode(node_type="town")), partial(actor, depth=0, derived=DERIVED)),
     ],
     ids=["parts", "bounds", "groups", "q", "chain", "after", "masks", "derived"],
 )
@@ -135,18 +135,20 @@ def test_a_policy_that_validated_best_by_sampling_is_exported_with_its_probabili
     graph["edge_index"] = np.zeros((2, 0), np.int64)
     spec = gr.GraphSpec({"x": 1, "on": FLAG})
     env = Scripted([gr.Observation(graph)], spec=spec, action=action)
-    policy = actor(env, depth=0)
+    policy, step = actor(env, depth=0), env.reset()
     policy.network.samples.fill_(True)
     assert PlainModel([policy], greedy=True).samples == [False]
     gr.export(policy, tmp_path / "model")
     session = onnxruntime.InferenceSession(tmp_path / "model")
+    for name, options in {"node": 1, "gear": 3, "turn": 3}.items():
+        graph[f"action_mask/{name}"] = np.ones(options, bool)
     assert {port.name for port in session.get_inputs()} == set(graph)
     names = [f"action/{name}" for name in action]
     *choices, speeds = map(
         np.array, zip(*(session.run(names, graph) for _ in range(4000)), strict=True)
     )
 
-    parts = policy.get_dist(env.reset()).flat.independent
+    parts = policy.get_dist(step).flat.independent
     offered = {part.name: choice.distribution for part, choice in parts.items()}
     options = [
         zip(offered[name].options.action.tolist(), offered[name].log_probs.tolist(), strict=True)

@@ -53,23 +53,23 @@ def observation_of(rng, towns, cars, order=None):
     return gr.Observation(fields, {car: car for car in range(cars)}, features=features)
 
 
-def driving():
+def driving(action=None):
     """Agents with every kind of pair."""
-    action = {
+    parts = {
         "first": gr.SelectNode(node_type="town"),
         "second": gr.After("first", gr.SelectNode(node_type="town", optional=True)),
         "speed": Bounded(-1, 1, (1,)),
     }
     own = {"goal": gr.NodeIndex("town"), "pad": 2}
-    return gr.Agents(action, 3, node_type="car", observation=own)
+    return gr.Agents(action or parts, 3, node_type="car", observation=own)
 
 
 class Drivers(gr.GraphEnv):
     """Every kind of derived feature, on a new graph at each step."""
 
-    def __init__(self, *sizes):
-        super().__init__(WORLD, agents=driving())
-        self.sizes = sizes
+    def __init__(self, towns, cars, action=None):
+        super().__init__(WORLD, agents=driving(action))
+        self.sizes = towns, cars
 
     def new_episode(self):
         pass
