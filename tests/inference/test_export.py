@@ -112,7 +112,10 @@ class Masked(gr.GraphEnv):
         (partial(chain, "non_neighbors"), partial(actor, depth=0)),
         (partial(FlexibleJobShop, 4, 3), partial(actor, depth=0)),
         (Masked, partial(actor, conv=SAGEConv, whole="attention")),
-        (partial(Drivers, 9, 3, gr.SelectNode(node_type="town")), partial(actor, depth=0, derived=DERIVED)),
+        (
+            partial(Drivers, 9, 3, gr.SelectNode(node_type="town")),
+            partial(actor, depth=0, derived=DERIVED),
+        ),
     ],
     ids=["parts", "bounds", "groups", "q", "chain", "after", "masks", "derived"],
 )
