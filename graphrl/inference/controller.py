@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,12 +17,11 @@ from graphrl.envs.adapter import BareStep, SituationReader, schema_of_bare_env
 from graphrl.envs.stepper import Observed
 from graphrl.inference.evaluation import act, require_playable
 from graphrl.inference.fixed import groups_of, without_fixed
+from graphrl.policy.inputs import InputWatch
 from graphrl.policy.policy import policies_in
-from graphrl.policy.probing import modules_in
-from graphrl.policy.scaling import FeatureScaler, field_name
 from graphrl.policy.steps import PolicyLike, in_keys_of
 from graphrl.specs.fields import as_key
-from graphrl.specs.leaves import EMPTY, AgentId
+from graphrl.specs.leaves import AgentId
 
 Memories = dict[AgentId | None, Tensor]
 """The state of each agent of a group; that of the single agent is under None."""
@@ -75,7 +73,7 @@ class Controller:
         self._remembering = [
             group for group in self._groups if as_key(group.key("next_memory")) in self._in_keys
         ]
-        self._greedy, self._checked_units = greedy, False
+        self._greedy, self._watch = greedy, InputWatch(policy)
         self.reset()
 
     def reset(self) -> None:
@@ -102,9 +100,7 @@ class Controller:
         observed = situation.observed
         self._require_masks_obeyed(observed)
         step = observed.as_step(self._env_schema.key, None, {})
-        if not self._checked_units:
-            self._checked_units = True
-            self._warn_of_other_units(step)
+        self._watch.check(step)
         for group in self._remembering:
             self._recall(step, group, situation.slots(group.name))
         step = act(self._policy, step, greedy=self._greedy, wants_log_prob=False)
@@ -124,24 +120,6 @@ class Controller:
             for path, mask in observed.agents[group.name].masks.items():
                 if as_key(group.key("action_mask", *path)) not in self._in_keys and not mask.all():
                     raise ValueError("The policy's env had no action_mask, so it cannot obey one.")
-
-    def _warn_of_other_units(self, step: TensorDictBase) -> None:
-        unlike = set()
-        for scaler in modules_in(self._policy, FeatureScaler):
-            for key, row in scaler.rows.items():
-                if key[-1].startswith("_"):
-                    continue
-                if scaler.place == "graph":
-                    rows = step[*self._env_schema.key, *key].reshape(-1, *row.shape)
-                else:
-                    rows = step[scaler.place, *key][step[scaler.place, "id"] != EMPTY]
-                if scaler.is_unlike_training(key, rows):
-                    unlike.add(field_name((scaler.place, *key)))
-        if unlike:
-            warnings.warn(
-                f"{sorted(unlike)} have values far from those of training. Are the units the same?",
-                stacklevel=4,
-            )
 
     def _recall(self, step: TensorDictBase, group: AgentGroup, seats: Mapping[Any, int]) -> None:
         """Write each agent's memory into its slot, and ``is_init`` for those that have none."""

@@ -23,6 +23,7 @@ from graphrl.errors import EndlessEpisodeError
 from graphrl.inference.episode_stats import EpisodeStats, Evaluation, join_results
 from graphrl.inference.fixed import fixed_groups, make_fixed_actors, with_fixed
 from graphrl.policy.actor import members_of
+from graphrl.policy.inputs import InputWatch
 from graphrl.policy.policy import policies_in
 from graphrl.policy.steps import FlatSteps, PolicyLike, call, device_of, in_keys_of
 
@@ -92,7 +93,7 @@ def evaluate(
     with seeded(seed, device_of(policy)), _envs(env, min(episodes, num_envs), block) as vector:
         vector = with_init(vector, in_keys_of(policy))
         require_policy_fits(policy, EnvSchema.of(vector))
-        count = vector.numel()
+        count, watch = vector.numel(), InputWatch(policy)
         for first in range(0, episodes, count):
             seeds = [evaluation_seed(seed, first + number) for number in range(count)]
             if listed is not None:
@@ -101,7 +102,8 @@ def evaluate(
                 vector.set_seed(seeds[0])
                 if _is_independent(vector):
                     seed_next_episodes(base_of(vector), seeds)
-                results.append(_play_once(vector, policy, episodes - first, greedy, max_steps))
+                wanted = episodes - first
+                results.append(_play_once(vector, policy, watch, wanted, greedy, max_steps))
     return join_results(results)
 
 
@@ -127,7 +129,12 @@ def _instance_at(instances: Sequence[Instance], first: int, place: int) -> Insta
 
 
 def _play_once(
-    env: EnvBase, policy: PolicyLike, wanted: int, greedy: bool | None, max_steps: int | None
+    env: EnvBase,
+    policy: PolicyLike,
+    watch: InputWatch,
+    wanted: int,
+    greedy: bool | None,
+    max_steps: int | None,
 ) -> Evaluation:
     """One episode in each of the first ``wanted`` instances."""
     episode_stats = EpisodeStats(env, fixed_groups(members_of(policy)))
@@ -135,6 +142,7 @@ def _play_once(
     shares = (torch.arange(env.numel()) < wanted).long()
     with closing(play(env, policy, shares, greedy=greedy)) as steps:
         for number, (step, counted) in enumerate(steps, 1):
+            watch.check(step)
             done = step["next", "done"]
             if number == limit and (counted & ~done.reshape(-1).cpu()).any():
                 if max_steps is None:

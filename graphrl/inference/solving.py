@@ -34,6 +34,7 @@ from graphrl.inference.evaluation import (
     require_policy_fits,
     with_init,
 )
+from graphrl.policy.inputs import InputWatch
 from graphrl.policy.steps import PolicyLike, device_of, in_keys_of
 from graphrl.settings import require_seconds
 from graphrl.specs.fields import as_array
@@ -210,6 +211,7 @@ class _Search:
     ) -> None:
         self._policy, self._env, self._bare, self._instance = policy, env, bare, instance
         self._max_steps, self._rng = max_steps, np.random.default_rng([seed, 1])
+        self._watch = InputWatch(policy)
         self._lowest: Any = None  # whatever Problem.episode_cost returns
         self._deadline, self._rebuilding = math.inf, False
         self._seconds_a_step = 0.0  # the mean of the latest round
@@ -287,6 +289,7 @@ class _Search:
         start, started = played.reset(), time.monotonic()
         with closing(play(played, self._policy, shares, greedy=greedy, start=start)) as steps:
             for taken, (step, counted) in enumerate(steps, 1):
+                self._watch.check(step)
                 stats.add(step, counted)
                 self._require_end(stats.lengths[counted])
                 ended = (step["next", "done"].reshape(-1).cpu() & counted).nonzero()[:, 0].tolist()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import TypeAlias
 
 import numpy as np
@@ -20,7 +22,8 @@ from graphrl.agents.legal import PASS
 from graphrl.agents.schema import EnvSchema, SlotGroup
 from graphrl.batching.graphs import Graphs
 from graphrl.batching.padding import MASKS, Limits, mask_name, pad_graphs, unpad_graphs
-from graphrl.envs.base import close
+from graphrl.envs.base import RandomPolicy, close
+from graphrl.envs.seeding import seeded
 from graphrl.integrations.spaces import (
     MASK,
     Path,
@@ -37,6 +40,7 @@ from graphrl.policy.steps import FlatSteps
 from graphrl.ragged.tensor import Ragged
 from graphrl.specs.fields import Field, Key, Owner, RowFormat, as_array, nest, reshaped
 from graphrl.specs.leaves import EMPTY
+from graphrl.training.normalizer import Normalizer
 
 Arrays = dict[str, np.ndarray]
 Masks = dict[ActionPart, np.ndarray]
@@ -45,6 +49,7 @@ EnvSource: TypeAlias = EnvBase | Callable[[], EnvBase]
 
 # Entries are not named with dots, as frameworks name their modules after them.
 _NODE_OF_AGENT = "agent/node"
+_MEASURED_STEPS = 256
 
 
 class ActionSpaces:
@@ -256,7 +261,7 @@ class PaddedFormat:
                 raise ValueError(
                     f"The observation's {name!r} must hold whole numbers, and has fractions. "
                     "Normalise only the entries of floats, as with Stable-Baselines3's "
-                    f"VecNormalize(env, norm_obs_keys={floats})."
+                    f"VecNormalize(env, norm_obs_keys={floats}), and then pass normalize=False."
                 )
 
 
@@ -276,13 +281,21 @@ def _flags(count: int) -> spaces.Box:
 class PaddedNetwork(nn.Module):
     """Runs a :class:`Policy` on padded observations. The framework chooses from its outputs.
 
+    Its scaling is fitted once, to seeded random play. So every copy that a framework makes has the
+    same, whether it collects, learns or is a target.
+
     Attributes:
         width: that of an agent's embedding.
         options: the size of the action space if the action is one selection, and else 0.
     """
 
     def __init__(
-        self, space: Space, env: EnvSource, group: str | None, encoder: EncoderChoice
+        self,
+        space: Space,
+        env: EnvSource,
+        group: str | None,
+        encoder: EncoderChoice,
+        normalize: bool,
     ) -> None:
         super().__init__()
         if isinstance(env, EnvBase) or not callable(env):
@@ -290,12 +303,16 @@ class PaddedNetwork(nn.Module):
         else:
             env_schema = EnvSchema.of(made := env())
             close(made)
-        networks = Networks(env_schema, NetworkOptions(encoder), shared_groups=False)
+        networks = Networks(
+            env_schema, NetworkOptions(encoder), shared_groups=False, normalize=normalize
+        )
         self.policy = networks.actor(env_schema.group(group), share=None).network
         self.format = _format_of(space, env_schema, self.policy.group)
         self.width, part = self.policy.trunk.width, self.policy.group.parts[0]
         is_selection = part.kind == "selection" and not part.path
         self.options = int(self.format.actions.discrete[part].counts) if is_selection else 0
+        if (normalizer := Normalizer(self, env_schema)).is_used:
+            normalizer.fit_once(_random_steps(env))
 
     def forward(self, observations: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         """Each agent's ``[width]`` embedding, and the outputs of the head if there is one.
@@ -317,6 +334,21 @@ class PaddedNetwork(nn.Module):
             else:
                 outputs = choice.head.unit_outputs(embedded)
         return agents.in_slots(embedded.hidden).flatten(1), agents.in_slots(outputs).flatten(1)
+
+
+def _random_steps(env: EnvSource) -> TensorDictBase:
+    try:
+        with seeded(0), ExitStack() as cleanup:
+            played = copy.deepcopy(env) if isinstance(env, EnvBase) else env()
+            cleanup.callback(close, played)
+            played.set_seed(0)
+            return played.rollout(_MEASURED_STEPS, RandomPolicy(played), break_when_any_done=False)
+    except Exception as error:
+        error.add_note(
+            "A copy of env is played to measure its features. Pass a function that makes the env "
+            "as you train on it, or normalize=False."
+        )
+        raise
 
 
 def _format_of(space: Space, env_schema: EnvSchema, group: AgentGroup) -> PaddedFormat:

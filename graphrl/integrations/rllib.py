@@ -27,7 +27,7 @@ from graphrl.policy.actor import ILLEGAL
 from graphrl.policy.fields import output_layer
 from graphrl.settings import require_known
 
-_KEYS = ("env", "group", "encoder")
+_KEYS = ("env", "group", "encoder", "normalize")
 # RLlib adds these to every module's config.
 _OF_RLLIB = {field.name for field in dataclasses.fields(DefaultModelConfig)}
 # And one of these if the algorithm learns action values, as DQN and SAC do.
@@ -40,10 +40,12 @@ class GraphRLModule(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):
     It trains with PPO, APPO and IMPALA. The action is one selection, one categorical value or one
     vector of floats. The keys of ``model_config`` are:
 
-    - ``env``: the graph env, or its class, or a function that makes it. Only its specs are read.
+    - ``env``: the graph env as you train on it, or its class, or a function that makes it.
     - ``group``: the group to act for, if the env has several.
     - ``encoder``: as for :func:`train`: the settings of a ``GraphEncoder``, or a function from the
       graph's spec to a module.
+    - ``normalize``: unless it is False, the features are scaled, as measured in a little random
+      play on a copy of ``env``.
 
     Examples:
         >>> from ray.rllib.core.rl_module import RLModuleSpec
@@ -63,7 +65,11 @@ class GraphRLModule(TorchRLModule, ValueFunctionAPI, TargetNetworkAPI):
         if "env" not in config:
             raise ValueError("GraphRLModule needs model_config={'env': ...}, for the env's specs.")
         self.network = PaddedNetwork(
-            self.observation_space, config["env"], config.get("group"), config.get("encoder")
+            self.observation_space,
+            config["env"],
+            config.get("group"),
+            config.get("encoder"),
+            config.get("normalize", True),
         )
         is_vector = isinstance(space, spaces.Box) and len(space.shape) == 1
         part, width = self.network.policy.group.parts[0], self.network.width

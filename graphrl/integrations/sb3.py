@@ -23,9 +23,10 @@ class GraphExtractor(BaseFeaturesExtractor):
 
     Args:
         observation_space: Stable-Baselines3 passes it.
-        env: the graph env, or its class, or a function that makes it. Only its specs are read.
+        env: the graph env as you train on it, or its class, or a function that makes it.
         encoder: as for :func:`train`: the settings of a ``GraphEncoder``, or a function from the
             graph's spec to a module.
+        normalize: scale the features, as measured in a little random play on a copy of ``env``.
 
     Examples:
         >>> from stable_baselines3 import PPO
@@ -39,9 +40,13 @@ class GraphExtractor(BaseFeaturesExtractor):
     """
 
     def __init__(
-        self, observation_space: Space, env: EnvSource, encoder: EncoderChoice = None
+        self,
+        observation_space: Space,
+        env: EnvSource,
+        encoder: EncoderChoice = None,
+        normalize: bool = True,
     ) -> None:
-        network = PaddedNetwork(observation_space, env, None, encoder)
+        network = PaddedNetwork(observation_space, env, None, encoder, normalize)
         if not network.options:  # Stable-Baselines3's own layers turn the summary into the action
             network.policy.heads.clear()
         super().__init__(observation_space, network.options + network.width)

@@ -127,7 +127,7 @@ class FieldReader(nn.Module):
 
     Attributes:
         widths: the number of columns of each field.
-        for_users_code: the fields that go straight to a module or layer of the user's.
+        for_users_code: the edge fields that go to a user's layer, which may take them as weights.
     """
 
     def __init__(
@@ -139,7 +139,8 @@ class FieldReader(nn.Module):
         super().__init__()
         self.rows, self._classes = dict(rows), {key: _classes(row) for key, row in rows.items()}
         self.widths = {key: rows[key].shape.numel() * (self._classes[key] or 1) for key in rows}
-        self.scaler = FeatureScaler(rows, place)
+        with_modules = [key for key in rows if ".".join(key) in factories]
+        self.scaler = FeatureScaler(rows, place, with_modules)
         self.networks = nn.ModuleList()
         self._network_of: dict[Key, int] = {}
         for key, row in rows.items():
@@ -147,19 +148,17 @@ class FieldReader(nn.Module):
                 self._network_of[key] = len(self.networks)
                 self.networks.append(build(factories[name], f"fields[{name!r}]", spec=row.clone()))
                 self.widths[key] = self._try_out(key)
-        self.for_users_code = set(self._network_of)
+        self.for_users_code = set[Key]()
 
     def has_module(self, key: Key) -> bool:
         return key in self._network_of
 
-    def normalize(self, users_code: bool) -> None:
-        """Scale the float fields: those for a user's code only if ``users_code``."""
-        self.scaler.turn_on(skipped=() if users_code else self.for_users_code)
+    def normalize(self) -> None:
+        self.scaler.turn_on(weights=self.for_users_code - self._network_of.keys())
 
     def columns(self, key: Key, values: Tensor, dtype: torch.dtype) -> Columns:
         """``[rows, *shape]`` values as ``[rows, width]`` floats."""
-        if values.is_floating_point():
-            values = self.scaler(key, values)
+        values = self.scaler(key, values)
         if key in self._network_of:
             if not torch.compiler.is_exporting() and not len(values):  # many layers fail on this
                 return values.new_zeros(0, self.widths[key], dtype=dtype)

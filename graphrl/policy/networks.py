@@ -17,7 +17,7 @@ from graphrl.policy.distributions import SquashedNormal
 from graphrl.policy.fields import FieldReader
 from graphrl.policy.gnn.encoder import GraphEncoder
 from graphrl.policy.heads import HeadFactory
-from graphrl.policy.policy import PolicyConfig, policies_in
+from graphrl.policy.policy import PolicyConfig
 from graphrl.policy.probing import modules_in, opening_stored
 from graphrl.policy.scaling import FeatureScaler
 from graphrl.policy.trunk import ReadoutFactory, Trunk
@@ -70,7 +70,7 @@ class Networks:
         env_schema: stands in for the env in :func:`set_keys` and in graphrl's modules.
         readout: the user's ``readout``, or None.
         device: where the learner is moved once it is made.
-        normalize: the user's ``normalize``. Unless it is False, the networks scale their float
+        normalize: the user's ``normalize``. Unless it is False, the networks scale their
             inputs, with statistics that the trainer keeps up to date.
 
     Examples:
@@ -116,14 +116,13 @@ class Networks:
     def _new_encoder(self, view: EnvSchema, group: str | None) -> nn.Module:
         choice = self._by_group.get(group, self._common)
         encoder = _make_encoder(choice, view)
-        # A function may return a trained encoder. The trunk scales for any other class.
-        if type(encoder) is GraphEncoder and (self.normalize or not callable(choice)):
+        if type(encoder) is GraphEncoder:  # the trunk scales for any other class
             self._scale_inputs(encoder.fields)
         return encoder
 
-    def _scale_inputs(self, reader: FieldReader | Trunk | MonotonicMixer) -> None:
+    def _scale_inputs(self, reader: FieldReader | Trunk) -> None:
         if self.normalize is not False:
-            reader.normalize(users_code=bool(self.normalize))
+            reader.normalize()
 
     def actor(
         self,
@@ -192,7 +191,8 @@ class Networks:
         """QMIX's mixer. ``mixer(flat, agents, values)`` gives the team's value in each step."""
         trunk = Trunk(self.env_schema, SingleAgent(()), self.encoder(group), readout=self.readout)
         mixer = MonotonicMixer(trunk, group)
-        self._scale_inputs(mixer)
+        self._scale_inputs(trunk)
+        self._scale_inputs(mixer.own_features)
         return mixer
 
 
@@ -253,11 +253,5 @@ def build_actor(
 
 def normalization_of(module: nn.Module) -> bool | None:
     """The ``normalize`` with which ``train`` makes a policy that scales what this one does."""
-    readers = modules_in(module, FieldReader)
-    raw_by_default = [(reader.scaler, key) for reader in readers for key in reader.for_users_code]
-    for scaler in (policy.trunk.encoder_scaler for policy in policies_in(module)):
-        raw_by_default += [(scaler, key) for key in scaler.rows]
-    if any(scaler.is_scaled(key) for scaler, key in raw_by_default):
-        return True
     scalers = modules_in(module, FeatureScaler)
     return None if any(any(map(scaler.is_scaled, scaler.rows)) for scaler in scalers) else False

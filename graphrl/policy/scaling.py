@@ -1,8 +1,10 @@
-"""The running statistics of float fields, and the scaling that follows from them.
+"""The running statistics of fields of numbers, and the scaling that follows from them.
 
 *Moments* are a ``[3, *row]`` tensor: the count, mean and standard deviation of each column.
-*Statistics* are ``[5, *row]``: the moments, the gain that a centred value is multiplied by, and a
-flag that is 1 if the field is scaled at all.
+A *summary* is ``[5, *row]``: the moments without the outliers, and the lowest and highest value.
+*Statistics* are ``[7, *row]``: those moments, the gain that a centred value is multiplied by, the
+mode, and the lowest and highest value. The mode is 0 for a field that stays raw, 1 for one that is
+centred, and -1 for one that is only divided by its size.
 """
 
 from __future__ import annotations
@@ -14,67 +16,92 @@ from urllib.parse import quote
 
 import torch
 from torch import Tensor, nn
-from torchrl.data import Categorical, OneHot, TensorSpec
+from torchrl.data import Bounded, Categorical, OneHot, TensorSpec
 
 from graphrl.policy.probing import is_transformed
 from graphrl.specs.fields import Key
 from graphrl.specs.leaves import NodeIndex
 
-IS_SCALED = 4
-"""The row of the statistics that holds the flag."""
+ROWS, GAIN, MODE = 7, 3, 4
+SUMMARY = [0, 1, 2, 5, 6]
+"""The rows of the statistics that are a summary."""
 _LINEAR_UP_TO = 5.0
 _MOST_GROWTH = 0.1
 _FAR = 20  # deviations
+_OTHER_UNIT = 5  # a factor
+_SAMPLED_VALUES = 2**15
 
 
 class FeatureScaler(nn.Module):
-    """Holds the statistics of each float field in a buffer, so weights bring their own scaling.
+    """Holds the statistics of each field of numbers in a buffer, so weights bring their scaling.
 
     Args:
         rows: the spec of one row of each field.
         place: what the fields are under: ``"graph"``, or the name of a group.
+        for_users: the fields that a user's encoder or module gets in their own shape.
     """
 
-    def __init__(self, rows: Mapping[Key, TensorSpec], place: str = "graph") -> None:
+    def __init__(
+        self, rows: Mapping[Key, TensorSpec], place: str = "graph", for_users: Collection[Key] = ()
+    ) -> None:
         super().__init__()
-        self.place = place
+        self.place, self._for_users = place, set(for_users)
         self.rows = {
-            key: row for key, row in rows.items() if row.dtype.is_floating_point and is_amount(row)
+            key: row
+            for key, row in rows.items()
+            if is_amount(row) and row.dtype != torch.bool
+            if not (key in for_users and _may_be_ids_or_pixels(row))
         }
         self._names = {key: attribute_name(place, *key) for key in self.rows}
         for key, row in self.rows.items():
-            dtype = torch.promote_types(row.dtype, torch.float32)
-            self.register_buffer(self._names[key], torch.zeros(5, *row.shape, dtype=dtype))
+            exact = row.dtype if row.dtype.is_floating_point else torch.float64
+            dtype = torch.promote_types(exact, torch.float32)
+            self.register_buffer(self._names[key], torch.zeros(ROWS, *row.shape, dtype=dtype))
 
     def statistics(self, key: Key) -> Tensor:
         return getattr(self, self._names[key])
 
-    def turn_on(self, skipped: Collection[Key] = ()) -> None:
-        for key in self.rows.keys() - skipped:
-            self.statistics(key)[IS_SCALED] = 1
+    def turn_on(self, weights: Collection[Key] = ()) -> None:
+        """The ``weights`` keep their sign, as do a user's images. A trained scaler stays as is."""
+        if any(statistics[0].any() for statistics in self.buffers()):
+            return
+        for key, row in self.rows.items():
+            is_image = key in self._for_users and row.ndim > 1
+            self.statistics(key)[MODE] = -1 if is_image or key in weights else 1
 
     def is_scaled(self, key: Key) -> bool:
-        return key in self.rows and bool(self.statistics(key)[IS_SCALED].any())
+        return key in self.rows and bool(self.statistics(key)[MODE].any())
 
     def forward(self, key: Key, values: Tensor) -> Tensor:
         if key not in self.rows:
             return values
         statistics = self.statistics(key)
-        if statistics.is_cpu and not is_transformed():  # elsewhere, a branch would wait or fail
-            return scale(values, statistics) if statistics[IS_SCALED].any() else values
-        return scale(values, statistics).where(statistics[IS_SCALED] > 0, values)
-
-    def is_unlike_training(self, key: Key, values: Tensor) -> bool:
-        return bool(is_far(self.statistics(key), moments_of(values)).any())
+        _, mean, deviation, gain, mode, _, _ = statistics
+        # On a device a branch waits, which is worth it only to give a user's code raw integers.
+        may_wait = statistics.is_cpu or (key in self._for_users and not values.is_floating_point())
+        if may_wait and not is_transformed() and (sign := float(mode.sum())) >= 0:
+            return scale(values, mean, gain) if sign else values
+        size = mean.abs() + deviation
+        size = size.max() if size.ndim > 1 else size  # one factor for all of an image
+        gain = gain.where(mode > 0, 1 / size.where(size > 0, 1))
+        scaled = scale(values, mean * (mode > 0), gain)
+        return scaled.where(mode != 0, values.to(scaled.dtype))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # Statistics move but keep their dtype: in bfloat16, a mean of 1,000 is off by up to 2.
-        before = dict(self.named_buffers())
-        super()._apply(fn, recurse)
-        for name, after in list(self.named_buffers()):
-            if after.dtype != before[name].dtype:
-                setattr(self, name, before[name].to(after.device))
-        return self
+        def keeping_dtype(statistics: Tensor) -> Tensor:
+            """In bfloat16, a mean of 1,000 is off by up to 2."""
+            try:
+                moved = fn(statistics)
+                return moved if moved.dtype == statistics.dtype else statistics.to(moved.device)
+            except TypeError:  # Apple's mps has no float64
+                return fn(statistics.float())
+
+        return super()._apply(keeping_dtype, recurse)
+
+
+def _may_be_ids_or_pixels(row: TensorSpec) -> bool:
+    is_count = not isinstance(row, Bounded) and row.dtype != torch.uint8 and row.ndim < 2
+    return not (row.dtype.is_floating_point or is_count)
 
 
 def attribute_name(*names: str) -> str:
@@ -97,13 +124,13 @@ def is_amount(row: TensorSpec) -> bool:
     return not isinstance(row, Categorical | OneHot | NodeIndex)
 
 
-def scale(values: Tensor, statistics: Tensor) -> Tensor:
+def scale(values: Tensor, mean: Tensor, gain: Tensor) -> Tensor:
     """``(values - mean) * gain``, which beyond 5 grows only as a logarithm.
 
     So an outlier does little harm and, unlike with clipping, a larger value stays larger.
     """
-    _, mean, _, gain, _ = statistics
     standard = (values - mean).mul_(gain)
+    standard = standard if values.is_floating_point() else standard.float()
     inner = standard.clamp(-_LINEAR_UP_TO, _LINEAR_UP_TO)
     excess = standard - inner
     return inner + (excess.abs() + 1).log() * excess.sign()
@@ -126,26 +153,73 @@ def pooled(first: Tensor, second: Tensor) -> Tensor:
     return torch.stack([count + more, mean + share * gap, variance.sqrt()])
 
 
-def updated(statistics: Tensor, moments: Tensor) -> Tensor:
+def summary_of(rows: Tensor) -> Tensor:
+    eps = torch.finfo(rows.dtype).eps if rows.is_floating_point() else 0
+    rows = rows.detach().cpu().double()
+    if not rows.numel():
+        return rows.new_zeros(len(SUMMARY), *rows.shape[1:])
+    low, high = rows.amin(0), rows.amax(0)
+    median, spread = _median_and_spread(rows, low, high, eps)
+    is_outlier = (rows - median).abs_() > _FAR * spread
+    count = len(rows) - is_outlier.sum(0).double()
+    mean = median + (rows - median).masked_fill_(is_outlier, 0).sum(0) / count
+    variance = (rows - mean).masked_fill_(is_outlier, 0).square_().sum(0) / count
+    return torch.stack([count, mean, variance.sqrt(), low, high])
+
+
+def _median_and_spread(rows: Tensor, low: Tensor, high: Tensor, eps: float) -> tuple[Tensor, ...]:
+    """The spread is the upper quartile of the distances from the median, or NaN without any.
+
+    The median itself does not count, so that rare values among zeros are no outliers. Nor does the
+    farthest value, as a stand-in for infinity may be common.
+    """
+    if len(rows) > (most := max(_SAMPLED_VALUES // low.numel(), 64)):
+        rows = rows[torch.randint(len(rows), (most,), generator=torch.Generator().manual_seed(0))]
+    median = rows.median(0).values
+    distances, farthest = (rows - median).abs(), torch.maximum(high - median, median - low)
+    counts = (distances > 8 * eps * median.abs()) & (distances < farthest)
+    return median, distances.where(counts, torch.nan).nanquantile(0.75, 0, interpolation="lower")
+
+
+def merged(first: Tensor, second: Tensor) -> Tensor:
+    """The summary of two sets of rows together."""
+    ends = torch.cat([first.where(first[0] > 0, second), second.where(second[0] > 0, first)])
+    low, high = ends[3::5].amin(0, keepdim=True), ends[4::5].amax(0, keepdim=True)
+    return torch.cat([pooled(first[:3], second[:3]), low, high])
+
+
+def updated(statistics: Tensor, summary: Tensor) -> Tensor:
     """``statistics`` after more rows.
 
     The gain is ``1 / deviation``, or 0 while a column has been constant. The weights that read
     such a column are still random, so its gain rises in steps once it varies. Its constant past
     then counts for at most as many rows as the new ones, which would else all be outliers.
     """
-    count, mean, deviation, old_gain, is_scaled = statistics.cpu().double()
-    is_first = count == 0
-    count = count.where(old_gain > 0, count.minimum(moments[0].clamp(min=1)))
-    count, mean, deviation = pooled(torch.stack([count, mean, deviation]), moments)
+    old = statistics.cpu().double()
+    past, old_gain, is_first = old[SUMMARY], old[GAIN], old[0] == 0
+    past[0] = past[0].where(old_gain > 0, past[0].minimum(summary[0].clamp(min=1)))
+    count, mean, deviation, low, high = merged(past, summary)
     limits = torch.finfo(statistics.dtype)
     varies = deviation > (limits.eps * mean.abs()).clamp(min=limits.tiny)
     gain = torch.where(varies, 1 / deviation, 0)
     gain = gain.where(is_first, gain.minimum(old_gain + _MOST_GROWTH * gain))
-    return torch.stack([count, mean, deviation, gain, is_scaled]).to(statistics.dtype)
+    return torch.stack([count, mean, deviation, gain, old[MODE], low, high]).to(statistics.dtype)
 
 
-def is_far(statistics: Tensor, moments: Tensor) -> Tensor:
-    """For each column, whether new rows lie somewhere else than all that were seen."""
-    _, mean, deviation, gain, _ = statistics.cpu().double()
-    count, new_mean, new_deviation = moments
-    return (gain > 0) & (count > 0) & ((new_mean - mean).abs() > _FAR * deviation + new_deviation)
+def has_other_units(statistics: Tensor, summary: Tensor) -> Tensor:
+    """For each column, whether new rows lie elsewhere, or are of another size, than those seen."""
+    _, mean, deviation, gain, *_ = statistics.cpu().double()
+    count, new_mean, new_deviation, *_ = summary
+    ratio = (new_mean.abs() + new_deviation) / (mean.abs() + deviation)
+    is_resized = (ratio > _OTHER_UNIT) | (ratio < 1 / _OTHER_UNIT)
+    is_shifted = (new_mean - mean).abs() > _FAR * deviation + new_deviation
+    varied, varies = gain > 0, new_deviation > 0
+    return (count > 0) & ((varied & is_shifted) | ((varied == varies) & is_resized))
+
+
+def familiar_range(statistics: Tensor) -> tuple[Tensor, Tensor]:
+    """For each column, the bounds beyond which a value is far from all that were seen."""
+    _, mean, deviation, _, _, low, high = statistics.cpu().double()
+    margin = _FAR * deviation + 8 * torch.finfo(statistics.dtype).eps * mean.abs()
+    low, high = 2 * low - mean - margin, 2 * high - mean + margin
+    return (low.min(), high.max()) if mean.ndim > 1 else (low, high)  # any pixel may light up

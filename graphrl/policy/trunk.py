@@ -79,8 +79,9 @@ class Trunk(Repeatable):
         self.widths = self._call.widths
         self.width = max(*(self.widths[name] for name in graph.nodes), 16)
         self.fields = FieldReader({field.key: field.row for field in read_later}, {})
-        for_encoder = [] if type(self.encoder) is GraphEncoder else graph.fields
-        self.encoder_scaler = FeatureScaler({field.key: field.row for field in for_encoder})
+        for_encoder = {field.key: field.row for field in graph.fields if field.role != "edge_index"}
+        for_encoder = {} if type(self.encoder) is GraphEncoder else for_encoder
+        self.encoder_scaler = FeatureScaler(for_encoder, for_users=for_encoder)
         self.own_features = feature_reader(env_schema, group, self.encoder)
         self.pooling = Pooling(self.widths, readout) if pooled else None
         self._context = [f for f in in_view if self.reader_of(f.key) is self.fields]
@@ -164,12 +165,12 @@ class Trunk(Repeatable):
             pointed.append(pointed_at(encoded[name], nodes))
         return torch.cat(pointed, 1)
 
-    def normalize(self, users_code: bool) -> None:
-        """Scale what our layers read beside the encoder and, if asked, what a user's code gets."""
-        self.fields.normalize(users_code)
-        self.own_features.normalize(users_code)
-        if users_code:
-            self.encoder_scaler.turn_on()
+    def normalize(self) -> None:
+        """Scale what our layers read beside the encoder, and what a user's encoder gets."""
+        self.fields.normalize()
+        self.own_features.normalize()
+        fields = self.env_schema.graph.fields
+        self.encoder_scaler.turn_on(weights=[field.key for field in fields if field.role == "edge"])
 
     def reader_of(self, key: Key) -> FieldReader:
         """A field with a module, say an image, reaches the agents only through the encoder's."""

@@ -78,9 +78,9 @@ class Settings:
     """the validation metric that picks the best weights, such as ``"red/return"`` or an extra's
     name. A minus before it, as in ``"-delay"``, says that less is better."""
     normalize: bool | None = None
-    """None scales float features for graphrl's layers, and the rewards of off-policy algorithms.
-    True also scales what your own encoder or field module gets, and False scales nothing. With
-    ``init`` or ``resume``, None follows the stored weights."""
+    """False leaves the features, and the rewards of off-policy algorithms, in their own units. By
+    default they are scaled, also for your own encoder. With ``init`` or ``resume``, None follows
+    the stored weights."""
     progress: bool = True
     """show a progress bar, if there is a terminal or a notebook."""
     learners: int = 1

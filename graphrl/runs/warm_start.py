@@ -18,7 +18,7 @@ from graphrl.inference.fixed import FixedActor
 from graphrl.policy.gnn.encoder import GraphEncoder
 from graphrl.policy.networks import EncoderChoice, NetworkOptions, Networks, normalization_of
 from graphrl.policy.policy import policies_in
-from graphrl.policy.scaling import IS_SCALED, is_statistics
+from graphrl.policy.scaling import MODE, is_statistics
 from graphrl.policy.values import ContinuousQ, GraphCritic, GraphQ, MonotonicMixer
 from graphrl.runs.checkpoint import (
     Checkpoint,
@@ -59,14 +59,12 @@ class WarmStart:
             off it.
         last: all the weights of the learner at the end of its run, if it had one.
         forms: for a policy in memory, the form of each group's actor.
-        chose_normalize: whether the new run took its ``normalize`` from here.
     """
 
     path: Path | None
     best: Checkpoint
     last: Checkpoint | None = None
     forms: Mapping[str | None, dict[str, str]] = field(default_factory=dict)
-    chose_normalize: bool = False
 
     @property
     def _entries(self) -> dict[str | None, Entry]:
@@ -85,7 +83,7 @@ class WarmStart:
         return encoder
 
     def load_actors(self, actors: Sequence[nn.Module], networks: Networks) -> None:
-        """Before a learner copies them for its targets. Their statistics stay empty for now."""
+        """Before a learner copies them for its targets. Of their statistics, only the modes."""
         require_fit(self.best.env_schema, networks.env_schema, "init", in_order=True)
         names = [group.name for group in networks.groups]
         if lacking := [name for name in names if name not in self._entries]:
@@ -96,7 +94,10 @@ class WarmStart:
         for name, actor in zip(names, actors, strict=True):
             weights = self._weights_for(name, actor)
             loaded.append({key: value for key, value in weights.items() if not is_statistics(key)})
-            actor.load_state_dict(loaded[-1], strict=False)
+            modes = {key: torch.zeros_like(weights[key]) for key in filter(is_statistics, weights)}
+            for key, blank in modes.items():
+                blank[MODE] = weights[key][MODE]
+            actor.load_state_dict(weights | modes)
         if not all(map(has_weights, actors, loaded)):
             raise InputError("The groups of init have an encoder each: set shared_groups off.")
 
@@ -141,9 +142,15 @@ def with_warm_start(config: TrainConfig) -> TrainConfig:
     if config.init is None:
         return config
     refuse_custom(config.init, "init")
-    start = replace(_open(config.init), chose_normalize=config.normalize is None)
-    if start.chose_normalize:
-        config = replace(config, normalize=start.best.config["normalize"])
+    start = _open(config.init)
+    stored = start.best.config["normalize"]
+    if config.normalize is None:
+        config = replace(config, normalize=stored)
+    elif config.normalize == (stored is False):
+        raise InputError(
+            "init scales other inputs than this run would. Leave normalize out, so that it "
+            "follows init."
+        )
     return replace(config, init=start, encoder=start.encoder_for(config.network_options))
 
 
@@ -221,15 +228,6 @@ def _require_fitting(
 ) -> None:
     if difference := weight_difference(stored, built):
         raise _misfit(difference, advice)
-    for name in filter(is_statistics, built):
-        if (
-            built[name].shape[0] > IS_SCALED
-            and built[name][IS_SCALED].any() != stored[name][IS_SCALED].any()
-        ):
-            raise InputError(
-                "init scales other inputs than this run would. Leave normalize out, so that it "
-                "follows init, and pass the encoder that init was trained with."
-            )
 
 
 def _misfit(difference: str, advice: str = "") -> InputError:

@@ -30,6 +30,8 @@ _Type = TypeVar("_Type", bound=RowType)
 NODE = "node"
 EDGE: EdgeType = (NODE, "to", NODE)
 
+_LARGE = np.float64(1e5)
+
 
 def as_key(key: NestedKey) -> Key:
     return (key,) if isinstance(key, str) else tuple(key)
@@ -134,6 +136,8 @@ class RowFormat:
         if original.dtype.kind not in "biuf":
             raise ValueError(f"{name}: expected numbers, got {value!r:.60}.")
         if self.dtype.kind == "f":
+            if self.dtype.itemsize < 8 and original.dtype != self.dtype and original.ndim:
+                self._require_precision(original, name)
             return original.astype(self.dtype, order="C")
         with np.errstate(invalid="ignore"):
             array = original.astype(self.dtype, order="C")
@@ -142,6 +146,22 @@ class RowFormat:
                 f"{name}: expected {self.dtype}, got {original[array != original][0]}."
             )
         return array
+
+    def _require_precision(self, rows: np.ndarray, name: str) -> None:
+        """Refuse large values, such as timestamps, whose differences rounding would erase."""
+        if len(rows) < 3 or not np.count_nonzero(np.abs(rows[0]) > _LARGE):
+            return
+        columns = rows.reshape(len(rows), -1).astype(np.float64)
+        size, spread = np.abs(columns[0]), np.ptp(columns, axis=0)
+        # Less than this is float64's own rounding, and two values may be close by chance.
+        is_lost = (size > _LARGE) & (spread > 1e-14 * size) & (spread < 1e-6 * size)
+        for column in columns.T[is_lost]:
+            if len(np.unique(column)) > 2:
+                raise ValueError(
+                    f"{name}: {self.dtype} cannot tell values from {column.min()} to "
+                    f"{column.max()} apart. Declare it as Unbounded({self.shape}, "
+                    "dtype=torch.float64), or subtract an origin, such as the current time."
+                )
 
     def convert_row(self, value: object, name: str) -> np.ndarray:
         """Convert and check a single row. Axes of size one may be missing or added."""

@@ -21,6 +21,7 @@ from graphrl.errors import InputError
 from graphrl.inference.episode_stats import EpisodeStats
 from graphrl.inference.fixed import fixed_groups, with_fixed
 from graphrl.policy.gnn.encoder import encoder_defaults
+from graphrl.policy.inputs import while_training
 from graphrl.policy.networks import Networks
 from graphrl.runs.checkpoint import NetworkForm
 from graphrl.runs.loading import open_fixed
@@ -57,6 +58,7 @@ class Trainer:
         self._workers = max(config.workers, 1) if config.backend == "ray" else config.workers
         config = replace(config, num_envs=self._envs_of_one_learner(config), learners=1)
         self._config, self._cleanup = config, cleanup
+        cleanup.enter_context(while_training())
         self._collect: Collect | None = None
         self.share = InstanceShare(config.seed)
         torch.manual_seed(config.seed)
@@ -88,11 +90,9 @@ class Trainer:
         self.learning = networks.groups
         self.actors = dict(zip([group.name for group in self.learning], actors, strict=True))
         self.normalizer = Normalizer(self.learner, self.env_schema)
-        self._may_warn = warns and config.normalize is not False
         if init is not None:
             init.load_learner(self.learner, self.actors)
             self.normalizer.update()  # gives the other networks the policy's statistics
-            self._may_warn |= warns and init.chose_normalize
 
     def _envs_of_one_learner(self, config: TrainConfig) -> int:
         """The episodes of one instance run side by side, in one process."""
@@ -127,9 +127,6 @@ class Trainer:
         if not self._config.algorithm.takes_turns:
             require_no_waiting(self._config.algorithm, self.learning, steps)
         self.normalizer.measure(steps)
-        if self._may_warn:
-            self._may_warn = False
-            self.normalizer.warn_of_raw_values(steps, self._config.normalize is False)
         return batch
 
     def learn(self, batch: TensorDictBase, progress: float) -> dict[str, float]:

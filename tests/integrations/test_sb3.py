@@ -14,6 +14,7 @@ from graphrl.tasks import JobShop, VertexCover
 from tests import puzzles
 from tests.formats.envs import Everything
 from tests.support import randomize
+from tests.training.test_normalize import Waiting
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -68,6 +69,23 @@ def test_the_features_are_graphrls_own_whatever_the_padding_holds():
         assert not features[len(logits) : 7].any()
 
 
+def test_the_features_are_the_same_in_any_units_and_mode_and_a_copy_keeps_the_scaling():
+    def built(env):
+        view = gr.to_gymnasium(env, max_nodes=12, max_edges=100)
+        torch.manual_seed(0)
+        extractor = GraphExtractor(view.observation_space, env, {"hidden": 8, "depth": 1})
+        observed = view.reset(seed=0)[0]
+        return extractor, {
+            name: torch.tensor(rows)[None].float() for name, rows in observed.items()
+        }
+
+    (plain, small), (other, large) = built(Waiting()), built(Waiting(now=4096))
+    expected = plain.eval()(small)
+    torch.testing.assert_close(other.train()(large), expected, atol=1e-3, rtol=0)
+    plain.load_state_dict(other.state_dict())
+    torch.testing.assert_close(plain(large), expected, atol=1e-3, rtol=0)
+
+
 def test_the_observations_of_another_env_are_refused():
     view = gr.to_gymnasium(Everything(), max_nodes=7, max_edges=15)
     with pytest.raises(ValueError, match="for this env and group"):
@@ -76,7 +94,8 @@ def test_the_observations_of_another_env_are_refused():
 
 def test_a_normaliser_may_scale_only_the_floats():
     view = gr.to_gymnasium(puzzles.PickNode(), max_nodes=7, max_edges=15)
-    extractor = GraphExtractor(view.observation_space, puzzles.PickNode, {"hidden": 4, "depth": 1})
+    encoder = {"hidden": 4, "depth": 1}
+    extractor = GraphExtractor(view.observation_space, puzzles.PickNode, encoder, normalize=False)
 
     def features(**options):
         observed = VecNormalize(DummyVecEnv([lambda: view]), **options).reset()

@@ -75,7 +75,7 @@ def test_features_with_another_offset_are_scaled_anew():
     assert gr.evaluate(tuned.policy, lower).mean_return > 0.9
     env = lower()
     env.reset()
-    with pytest.warns(UserWarning, match=r"\['x'\] have values far from those of training"):
+    with pytest.warns(UserWarning, match="'x' has the value 11.*unlike any"):
         gr.Controller(first.policy)(env.observe())
 
 
@@ -156,7 +156,7 @@ def test_other_networks_are_refused_with_what_differs(tmp_path):
     for init in (first, tmp_path / "a"):
         for algorithm, options, message in [
             (PPO(), {"encoder": {"depth": 3}}, "encoder.depth is 1 there, and 3 here"),
-            (PPO(), {"encoder": ENCODER | {"conv": "gcn"}}, "encoder.conv is sage there"),
+            (PPO(), {"encoder": ENCODER | {"conv": "gcn"}}, "encoder.conv is balanced there"),
             (PPO(memory=True), {}, "this algorithm has memory, and init does not"),
             (gr.DQN(**REPLAY), {}, "has a policy of action values"),
             (PPO(pooling="sum"), {}, "For a new critic, pass the run's policy"),
@@ -173,11 +173,12 @@ def test_other_networks_are_refused_with_what_differs(tmp_path):
 
 
 def test_a_users_encoder_is_passed_again_and_keeps_its_scaling(tmp_path):
-    first = train(VOLTS, PPO(), encoder=Own, normalize=True, out=tmp_path)
+    first = train(VOLTS, PPO(), encoder=Own, out=tmp_path)
     for init in (first.policy, tmp_path):
         with pytest.raises(ValueError, match="Pass the same encoder= to train"):
             train(VOLTS, PPO(), init=init)
-        assert train(VOLTS, PPO(), init=init, encoder=Own).config["normalize"] is True
+        policy = train(VOLTS, PPO(), init=init, encoder=Own).policy
+        assert policy.network.trunk.encoder_scaler.is_scaled(("x",))
 
 
 def test_groups_with_an_encoder_each_do_not_fit_a_shared_one():
@@ -194,6 +195,6 @@ def test_the_exploration_and_the_scale_of_rewards_are_the_new_runs():
     assert warm["reward_scales.0.largest"] < 10
 
 
-def test_raw_weights_keep_large_features_raw_with_a_warning():
-    with pytest.warns(UserWarning, match="init scales nothing"):
-        train(VOLTS, PPO(), init=gr.GraphActor(VOLTS()))
+def test_raw_weights_keep_large_features_raw():
+    state = train(VOLTS, PPO(), init=gr.GraphActor(VOLTS())).policy.state_dict()
+    assert not any(state[name].any() for name in filter(is_statistics, state))

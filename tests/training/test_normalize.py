@@ -9,16 +9,17 @@ import numpy as np
 import pytest
 import torch
 from torch_geometric.nn import GCNConv, GraphConv
-from torchrl.data import Categorical, Unbounded
+from torchrl.data import Bounded, Categorical, Unbounded
 
 import graphrl as gr
 from graphrl.algorithms.off_policy import RewardScale
 from graphrl.policy.scaling import (
-    IS_SCALED,
+    MODE,
+    ROWS,
     attribute_name,
     is_statistics,
-    moments_of,
     scale,
+    summary_of,
     updated,
 )
 from tests import puzzles
@@ -73,7 +74,8 @@ class Everywhere(gr.GraphEnv):
     def observe(self):
         n = self.rng.integers(3, 6)
         graph = {"x": self.draw(n, 2), "kind": np.arange(n) % 3, "clock": self.draw(1)}
-        graph |= {"edge_index": np.hstack([puzzles.ring(n)] * 2), "w": self.draw(2 * n)}
+        lengths = self.draw(2 * n) - self.plus  # an offset would change the shortest paths
+        graph |= {"edge_index": np.hstack([puzzles.ring(n)] * 2), "w": lengths}
         features = {agent: self.draw(1) for agent in self.agents}
         return gr.Observation(graph, {agent: agent for agent in self.agents}, features=features)
 
@@ -86,19 +88,111 @@ def statistics(policy, *key):
         own for name, own in policy.state_dict().items() if name.endswith(attribute_name(*key))
     ]
     assert all(torch.equal(own, found[0]) for own in found)
-    return found[0][:IS_SCALED]
+    return found[0][:MODE]
 
 
 def test_statistics_and_scaled_values_as_worked_out_on_paper():
-    first = updated(torch.zeros(5, 2), moments_of(torch.tensor([[1.0, 7], [3, 7]])))
-    assert first.tolist() == [[2, 2], [2, 7], [1, 0], [1, 0], [0, 0]]
-    found = scale(torch.tensor([[0.0, 7], [2 + 4 + math.e, 9e9]]), first)
+    first = updated(torch.zeros(ROWS, 2), summary_of(torch.tensor([[1.0, 7], [3, 7]])))
+    assert first.tolist() == [[2, 2], [2, 7], [1, 0], [1, 0], [0, 0], [1, 7], [3, 7]]
+    found = scale(torch.tensor([[0.0, 7], [2 + 4 + math.e, 9e9]]), first[1], first[3])
     torch.testing.assert_close(found, torch.tensor([[-2.0, 0], [6, 0]]))
     # 1, 3, 9 and 11 have the mean 6 and the variance 17. 7, 7, 9 and 9 have 8 and 1.
-    second = updated(first, moments_of(torch.tensor([[9.0, 9], [11, 9]])))
-    expected = torch.tensor([[4, 4], [6, 8], [17**0.5, 1], [17**-0.5, 0.1], [0, 0]])
-    torch.testing.assert_close(second, expected)
-    assert torch.equal(updated(second, moments_of(torch.zeros(0, 2)))[:3], second[:3])
+    second = updated(first, summary_of(torch.tensor([[9.0, 9], [11, 9]])))
+    expected = [[4, 4], [6, 8], [17**0.5, 1], [17**-0.5, 0.1], [0, 0], [1, 7], [11, 9]]
+    torch.testing.assert_close(second, torch.tensor(expected))
+    same = updated(second, summary_of(torch.zeros(0, 2)))
+    assert torch.equal(same[:3], second[:3])
+    assert torch.equal(same[MODE:], second[MODE:])
+
+
+@pytest.mark.parametrize("copies", [1, 500])  # of which many are sampled
+@pytest.mark.parametrize(
+    ("real", "outliers"),
+    [
+        (range(100), [1e9]),
+        (range(90), [9999] * 10),
+        (range(60), [-1e9] * 40),
+        ([0] * 97 + [400, 500, 900], []),
+        ([0] * 99 + [1e6], []),
+        ([0] * 87 + [4, 5, 9], [1e9] * 10),
+    ],
+)
+def test_outliers_count_only_in_the_range_and_rare_values_are_none(real, outliers, copies):
+    values = [*real, *outliers]
+    found = summary_of(torch.tensor(values * copies, dtype=torch.float32)).tolist()
+    expected = [len(real) * copies, np.mean(real), np.std(real), min(values), max(values)]
+    assert found == pytest.approx(expected)
+
+
+class Waiting(gr.GraphEnv):
+    """Pick the job that came first. The time of a ``lost`` one is not known."""
+
+    def __init__(self, dtype=torch.float32, now=0, lost=0.0):
+        spec = gr.GraphSpec({"since": Unbounded((1,), dtype=dtype), "size": 1})
+        super().__init__(spec, action=gr.SelectNode())
+        self.now, self.lost = now, lost
+
+    def new_episode(self, instance=None):
+        self.since = self.now + self.rng.permutation(5) * 10
+        self.since[self.rng.random(5) < self.lost] = 10**9
+        self.since = self.since if instance is None else np.array(instance)
+
+    def observe(self):
+        return gr.Observation({"since": self.since, "size": self.rng.random(5), "edge_index": []})
+
+    def act(self, action):
+        return gr.Outcome(float(self.since[action] == self.since.min()), terminated=True)
+
+
+@pytest.mark.filterwarnings("error:The field")
+@pytest.mark.parametrize("options", [{"lost": 0.1}, {"dtype": torch.int64, "now": 17 * 10**11}])
+def test_stand_ins_and_integer_timestamps_are_learned(options):
+    assert puzzles.score(partial(Waiting, **options), ALGORITHMS["ppo"], 768, num_envs=16) > 0.9
+
+
+def test_only_values_that_float32_would_round_to_nothing_are_refused():
+    with pytest.raises(ValueError, match=r"'since'.*Unbounded\(\(1,\), dtype=torch.float64\)"):
+        Waiting(now=1.7e9).reset()
+    close_by_chance, far_apart = [1e9, 1e9 + 1, 1e9, 1e9, 1e9], 1e9 * np.arange(1, 6)
+    for since in (close_by_chance, far_apart, 1 + np.arange(5) * 1e-9):
+        assert gr.evaluate(gr.RandomPolicy(Waiting()), Waiting, instances=[since]).returns
+
+
+@pytest.mark.filterwarnings("error:The field")
+def test_every_way_to_play_names_a_field_that_is_unlike_training():
+    settings = TINY | {"frames": 16, "validations": 1, "validation_episodes": 2}
+    policy = gr.train(Waiting, PPO(), validation=partial(Waiting, now=9000), **settings).policy
+    control, graph = gr.Controller(policy), {"size": [0.5] * 5, "edge_index": []}
+    control(graph | {"since": [0, 10, 20, 30, 55]})
+    far = [-5000, 0, 0, 0, 5000]
+    for play in (
+        lambda: control(graph | {"since": far}),
+        lambda: gr.evaluate(policy, Waiting, instances=[far]),
+        lambda: gr.solve(policy, Waiting, far),
+    ):
+        with pytest.warns(UserWarning, match="'since' has the value -5000") as found:
+            play()
+        assert len(found) == 1
+    control(graph | {"since": far})  # it has said so
+
+    quiet = partial(Meters, noisy_from=10**6)
+    policy = gr.train(quiet, PPO(), frames=16, **TINY).policy
+    gr.evaluate(policy, quiet, episodes=2)
+    with pytest.warns(UserWarning, match="'x' has the value"):
+        gr.evaluate(policy, Meters, episodes=2)
+
+
+@pytest.mark.parametrize("times", [2**-10, 2**3])
+def test_a_warm_start_in_other_units_acts_as_in_the_old_ones(times):
+    first = gr.train(Everywhere, PPO(lr=0.05), frames=16, **TINY).policy
+    env = partial(Everywhere, times)
+    with pytest.warns(UserWarning, match="scaled anew") as found:
+        second = gr.train(env, PPO(lr=0), frames=16, init=first, **TINY).policy
+    assert not any("derived" in str(warning.message) for warning in found)
+    old, new = Everywhere(), env()
+    old.set_seed(0), new.set_seed(0)
+    expected = first.get_dist(old.reset()).logits
+    torch.testing.assert_close(second.get_dist(new.reset()).logits, expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -201,33 +295,70 @@ class Own(torch.nn.Module):
         self.conv = GraphConv(2, 8)
 
     def forward(self, data):
-        self.largest = float(data.x.max())
+        self.seen = data
         return self.conv(data.x, data.edge_index)
 
 
-def test_a_users_encoder_gets_raw_values_and_a_warning_unless_they_ask(tmp_path):
-    env, settings = partial(Everywhere, 1, 230), TINY | {"encoder": Own, "frames": 16}
-    with pytest.warns(UserWarning, match=r"has values of about 2.\de\+02.*normalize=True") as found:
-        raw = gr.train(env, PPO(), **settings).policy
-    assert "'x'" in str(found[0].message)
-    assert raw.network.trunk.encoder.largest > 230
-    assert statistics(raw, "agents", "observation")[1] > 230  # our own layers still scale
-    gr.train(env, PPO(), normalize=True, out=tmp_path, **settings)
-    loaded = gr.load_run(tmp_path, encoder=Own).policy
-    loaded(env().reset())
-    assert loaded.network.trunk.encoder.largest < 3
+def test_a_users_encoder_gets_scaled_values_and_weights_that_keep_their_ratios(tmp_path):
+    env = partial(Everywhere, 1, 230)
+    gr.train(env, PPO(), out=tmp_path, **TINY | {"encoder": Own, "frames": 16})
+    loaded, step = gr.load_run(tmp_path, encoder=Own).policy, env().reset()
+    loaded(step)
+    seen = loaded.network.trunk.encoder.seen
+    assert seen.x.abs().max() < 3
+    _, mean, deviation, _ = statistics(loaded, "graph", "w")
+    torch.testing.assert_close(seen.w, step["graph", "w"] / (mean + deviation))
 
 
-@pytest.mark.filterwarnings("error:The field")
-def test_normalize_false_and_values_near_one_cause_no_warning():
-    settings = TINY | {"encoder": Own, "frames": 16}
-    gr.train(Everywhere, PPO(), **settings)
-    run = gr.train(partial(Everywhere, 1e3), PPO(), normalize=False, **settings)
-    state = run.policy.state_dict()
+def test_normalize_false_leaves_a_users_encoder_the_raw_values():
+    settings, env = TINY | {"encoder": Own, "frames": 16}, partial(Everywhere, 1e3)
+    policy = gr.train(env, PPO(), normalize=False, **settings).policy
+    state, step = policy.state_dict(), policy(env().reset())
     assert not any(state[name].any() for name in filter(is_statistics, state))
+    assert torch.equal(policy.network.trunk.encoder.seen.x, step["graph", "x"])
 
 
-def test_twin_critics_scale_a_field_that_the_policy_leaves_to_a_users_encoder():
+class Cameras(puzzles.PickNode):
+    def __init__(self):
+        nodes = {"image": Unbounded((2, 2)), "count": Unbounded((1,), dtype=torch.int64)}
+        nodes["id"] = Bounded(0, 9, (1,), dtype=torch.int64)
+        gr.GraphEnv.__init__(self, gr.GraphSpec(nodes), action=self.action)
+
+    def observe(self):
+        images = np.tile([[0, 100], [200, 400]], (len(self.x), 1, 1))
+        graph = {"image": images, "count": self.x * 5000, "id": (self.x > 0) * 9, "edge_index": []}
+        return gr.Observation(graph)
+
+
+class Noting(torch.nn.Module):
+    def __init__(self, spec):
+        super().__init__()
+
+    def forward(self, values):
+        self.seen = values
+        return values.flatten(1).float()
+
+
+def test_a_fields_module_gets_an_image_in_one_unit_a_scaled_count_and_raw_ids():
+    encoder = TINY["encoder"] | {"fields": dict.fromkeys(["image", "count", "id"], Noting)}
+    policy = gr.train(Cameras, PPO(), frames=16, **TINY | {"encoder": encoder}).policy
+    policy(Cameras().reset())
+    image, count, ids = (net.seen for net in policy.network.trunk.encoder.fields.networks)
+    assert image[0].tolist() == [[0, 0.25], [0.5, 1]]
+    assert -3 < count.min() < 0 < count.max() < 5
+    assert (ids.dtype, ids.max()) == (torch.int64, 9)
+
+
+def test_a_users_encoder_may_hold_ours_and_read_counts():
+    def wrapped(spec):
+        return torch.nn.Sequential(gr.GraphEncoder(spec, **TINY["encoder"]))
+
+    env = partial(Waiting, torch.int64, 1000)
+    policy = gr.train(env, PPO(), frames=16, **TINY | {"encoder": wrapped}).policy
+    assert policy.network.trunk.encoder_scaler.statistics(("since",))[1] == 1020
+
+
+def test_twin_critics_and_their_targets_get_the_statistics():
     env, settings = partial(Everywhere, continuous=True), TINY | {"encoder": Own}
     learned = gr.train(env, gr.SAC(**QUICK_REPLAY), frames=32, **settings).learner_weights
     names = [name for name in learned if name.endswith("trunk.fields.scaler.graph/clock")]
@@ -239,6 +370,7 @@ class WeightedSum(GCNConv):
         super().__init__(inputs, outputs)
 
     def forward(self, x, edge_index, edge_attr):
+        self.lightest = float(edge_attr[:, 0].min())
         return super().forward(x, edge_index, edge_attr[:, 0].abs())
 
 
@@ -250,35 +382,22 @@ class Taught(Watcher):
         return learner
 
 
-def test_a_users_layer_and_trained_networks_keep_their_inputs():
+def test_a_users_layer_gets_positive_weights_and_trained_networks_keep_their_inputs():
     run = gr.train(Everywhere, PPO(), frames=16, **TINY | {"encoder": {"conv": WeightedSum}})
     assert statistics(run.policy, "graph", "x").any()
-    assert not run.policy.network.trunk.encoder.fields.scaler.is_scaled(("w",))
+    run.policy(Everywhere().reset())
+    assert 0 < run.policy.network.trunk.encoder.convs[0]["0"].conv.lightest < 1
 
     Taught.teacher = gr.train(Everywhere, PPO(), frames=16, **TINY).policy
-    raw = gr.GraphEncoder(Everywhere().observation_spec["graph"])
+    encoder = copy.deepcopy(Taught.teacher.network.trunk.encoder)
     for trained, options in [
         (Taught.teacher, {"init": Taught.teacher}),
         (Taught.teacher, {"normalize": False}),
-        (raw, {"encoder": lambda spec: raw}),
+        (encoder, {"encoder": lambda spec: encoder}),
     ]:
         before = copy.deepcopy(trained.state_dict())
         gr.train(partial(Everywhere, 5), Taught(), frames=32, **TINY | options)
         torch.testing.assert_close(trained.state_dict(), before)
-
-
-class Counts(puzzles.PickNode):
-    def __init__(self):
-        spec = gr.GraphSpec({"x": Unbounded((1,), dtype=torch.int64)})
-        gr.GraphEnv.__init__(self, spec, action=self.action)
-
-    def observe(self):
-        return gr.Observation({"x": self.x * 5000, "edge_index": []})
-
-
-def test_large_integers_get_a_warning():
-    with pytest.warns(UserWarning, match="'x' has values of about 5e.03.*Only floats"):
-        gr.train(Counts, PPO(), frames=16, **TINY)
 
 
 def test_the_scaling_goes_wherever_the_weights_go(tmp_path):

@@ -22,7 +22,7 @@ from graphrl.errors import InputError
 from graphrl.policy.actor import GraphActor
 from graphrl.policy.distributions import Squash, SquashedNormal, open_side
 from graphrl.policy.heads import DefaultHead
-from graphrl.policy.scaling import is_statistics
+from graphrl.policy.scaling import ROWS, is_statistics
 from graphrl.runs.checkpoint import (
     Checkpoint,
     Tensors,
@@ -147,7 +147,7 @@ class _OldWeights:
                 old, twin = places[0]
                 weights[name] = self._stored[old] if twin is None else self._stored[old][twin]
                 if is_statistics(name):
-                    weights[name] = _with_flag(weights[name], blank)
+                    weights[name] = _with_all_rows(weights[name], blank)
             elif is_statistics(name) or _ADDED.search(f".{name}"):
                 weights[name] = torch.zeros_like(blank)
             elif name.rpartition(".")[2] == "idle_weight":  # a critic without turns had 0
@@ -182,11 +182,13 @@ def _with_checksum(name: str) -> str:
     return f"{holder}.statistics_{zlib.crc32(repr(key).encode()):08x}"
 
 
-def _with_flag(statistics: Tensor, blank: Tensor) -> Tensor:
-    """Only a scaled field had statistics, so they get a last row that says so."""
+def _with_all_rows(statistics: Tensor, blank: Tensor) -> Tensor:
+    """The mean stands in for the range. Before there was a mode, all statistics were in use."""
     for axis, (old, new) in enumerate(zip(statistics.shape, blank.shape, strict=False)):
-        if (old, new) == (4, 5):
-            return torch.cat([statistics, torch.ones_like(statistics.narrow(axis, 0, 1))], axis)
+        if old in (4, 5) and new == ROWS:
+            mean = statistics.narrow(axis, 1, 1)
+            mode = [torch.ones_like(mean)] if old == 4 else []
+            return torch.cat([statistics, *mode, mean, mean], axis)
     return statistics
 
 
