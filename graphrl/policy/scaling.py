@@ -4,7 +4,7 @@
 A *summary* is ``[5, *row]``: the moments without the outliers, and the lowest and highest value.
 *Statistics* are ``[7, *row]``: those moments, the gain that a centred value is multiplied by, the
 mode, and the lowest and highest value. The mode is 0 for a field that stays raw, 1 for one that is
-centred, and -1 for one that is only divided by its size.
+centred, -1 for one that is only divided by its size, and 2 for a centred one whose outliers count.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from graphrl.specs.fields import Key
 from graphrl.specs.leaves import NodeIndex
 
 ROWS, GAIN, MODE = 7, 3, 4
+WITH_OUTLIERS = 2
 SUMMARY = [0, 1, 2, 5, 6]
 """The rows of the statistics that are a summary."""
 _LINEAR_UP_TO = 5.0
@@ -153,14 +154,14 @@ def pooled(first: Tensor, second: Tensor) -> Tensor:
     return torch.stack([count + more, mean + share * gap, variance.sqrt()])
 
 
-def summary_of(rows: Tensor) -> Tensor:
+def summary_of(rows: Tensor, with_outliers: bool = False) -> Tensor:
     eps = torch.finfo(rows.dtype).eps if rows.is_floating_point() else 0
     rows = rows.detach().cpu().double()
     if not rows.numel():
         return rows.new_zeros(len(SUMMARY), *rows.shape[1:])
     low, high = rows.amin(0), rows.amax(0)
     median, spread = _median_and_spread(rows, low, high, eps)
-    is_outlier = (rows - median).abs_() > _FAR * spread
+    is_outlier = (rows - median).abs_() > (torch.inf if with_outliers else _FAR * spread)
     count = len(rows) - is_outlier.sum(0).double()
     mean = median + (rows - median).masked_fill_(is_outlier, 0).sum(0) / count
     variance = (rows - mean).masked_fill_(is_outlier, 0).square_().sum(0) / count

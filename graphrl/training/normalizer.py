@@ -17,6 +17,7 @@ from graphrl.policy.scaling import (
     GAIN,
     MODE,
     ROWS,
+    WITH_OUTLIERS,
     attribute_name,
     field_name,
     has_other_units,
@@ -89,7 +90,9 @@ class Normalizer:
             graphs = self._env_schema.read_graphs(batch, check=False)
             for derivation in self._derivations.values():
                 rows |= {attribute_name("graph", *k): new for k, new in derivation(graphs).items()}
-        self.add({name: summary_of(values) for name, values in rows.items()})
+        for name, field in self.statistics().items():
+            with_outliers = bool((field[MODE].round() == WITH_OUTLIERS).any())
+            self.add({name: summary_of(rows[name], with_outliers)})
 
     def add(self, summaries: Mapping[str, Tensor]) -> None:
         for name, new in summaries.items():
@@ -136,7 +139,7 @@ class Normalizer:
     @torch.no_grad()
     def write(self, statistics: Mapping[str, Tensor]) -> None:
         for path, stack in self._stacks().items():
-            mode = stack[:, MODE].sign()
+            mode = stack[:, MODE].round()  # averaging the weights may have moved it
             stack.copy_(statistics[_last_name(path)])
             stack[:, MODE] = mode
 

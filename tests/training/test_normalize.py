@@ -87,7 +87,7 @@ def statistics(policy, *key):
     found = [
         own for name, own in policy.state_dict().items() if name.endswith(attribute_name(*key))
     ]
-    assert all(torch.equal(own, found[0]) for own in found)
+    assert all(torch.equal(own[:MODE], found[0][:MODE]) for own in found)
     return found[0][:MODE]
 
 

@@ -22,7 +22,7 @@ from graphrl.errors import InputError
 from graphrl.policy.actor import GraphActor
 from graphrl.policy.distributions import Squash, SquashedNormal, open_side
 from graphrl.policy.heads import DefaultHead
-from graphrl.policy.scaling import ROWS, is_statistics
+from graphrl.policy.scaling import MODE, ROWS, WITH_OUTLIERS, is_statistics
 from graphrl.runs.checkpoint import (
     Checkpoint,
     Tensors,
@@ -183,12 +183,13 @@ def _with_checksum(name: str) -> str:
 
 
 def _with_all_rows(statistics: Tensor, blank: Tensor) -> Tensor:
-    """The mean stands in for the range. Before there was a mode, all statistics were in use."""
+    """The mean stands in for the range. At first there was no mode, as every field was scaled."""
     for axis, (old, new) in enumerate(zip(statistics.shape, blank.shape, strict=False)):
         if old in (4, 5) and new == ROWS:
             mean = statistics.narrow(axis, 1, 1)
-            mode = [torch.ones_like(mean)] if old == 4 else []
-            return torch.cat([statistics, *mode, mean, mean], axis)
+            is_scaled = torch.ones_like(mean) if old == 4 else statistics.narrow(axis, MODE, 1)
+            rows = [statistics.narrow(axis, 0, MODE), WITH_OUTLIERS * is_scaled, mean, mean]
+            return torch.cat(rows, axis)
     return statistics
 
 
