@@ -26,17 +26,18 @@ from graphrl.policy.gnn.offsets import (
     is_point,
     length_of,
     less_means,
+    may_list_points,
     rows_or_zeros,
     side_by_side,
 )
 from graphrl.policy.probing import is_transformed
 from graphrl.specs.fields import EdgeType, Field, GraphSchema, Key, RowType
 
-DERIVED = ("differences", "relative", "distances", "shape", "pairs")
+DERIVED = ("differences", "relative", "distances", "shape", "polar", "pairs")
 """The kinds of derived feature. The last is worked out for each agent, in ``policy/pairs.py``."""
 
 # These keep the number of columns in proportion to that of the fields.
-_WIDEST_DIFFERENCE, _MOST_MARKS, _MOST_LENGTHS = 32, 8, 2
+_WIDEST, _MOST_MARKS, _MOST_LENGTHS = 32, 8, 2
 
 Columns = dict[RowType, list[Tensor]]
 Marks = list[tuple[str, Tensor]]
@@ -62,6 +63,13 @@ def _with_length(offsets: Tensor) -> Tensor:
     if is_point(offsets.shape[-1:]):
         offsets = torch.cat([offsets, length_of(offsets)], -1)
     return offsets.flatten(1)
+
+
+def _polar(values: Tensor) -> Tensor:
+    """The length and direction of each two numbers, as a flat observation often lists offsets."""
+    points = values.unflatten(1, (values.shape[1] // 2, 2))
+    lengths = length_of(points)
+    return torch.cat([lengths, (points / lengths).where(lengths > 1e-12, 0)], 2).flatten(1)
 
 
 def _set_count(field: Field) -> int:
@@ -153,6 +161,10 @@ class DerivedFields:
             for edge_type in self._schema.edges:
                 for difference in self._differences(graphs, edge_type, directed):
                     columns[edge_type].append(_with_length(difference))
+        if "polar" in self._kinds:
+            for name, fields in self._nodes.items():
+                for field in filter(may_list_points, amounts(fields, _WIDEST)):
+                    columns[name].append(_polar(as_columns(graphs.values[field.key])))
         return columns
 
     def _offsets(self, graphs: Graphs, name: str, marks: Marks) -> Iterator[Tensor]:
@@ -187,7 +199,7 @@ class DerivedFields:
         self, graphs: Graphs, edge_type: EdgeType, distances: dict[str, Tensor]
     ) -> Iterator[Tensor]:
         """The values at an edge's source less those at its target."""
-        ends = [amounts(self._nodes[name], _WIDEST_DIFFERENCE) for name in edge_type[::2]]
+        ends = [amounts(self._nodes[name], _WIDEST) for name in edge_type[::2]]
         pairs = [[as_columns(graphs.values[f.key]) for f in pair] for pair in comparable(*ends)]
         if distances:
             pairs.append([distances[name] for name in edge_type[::2]])

@@ -27,6 +27,11 @@ def is_point(shape: Sequence[int]) -> bool:
     return tuple(shape) in ((2,), (3,))
 
 
+def may_list_points(field: Field) -> bool:
+    width = field.row.shape.numel()
+    return field.row.dtype.is_floating_point and width > 4 and width % 2 == 0
+
+
 def comparable(first: Sequence[Field], second: Sequence[Field]) -> list[tuple[Field, Field]]:
     """The pairs of fields whose difference may mean something.
 
