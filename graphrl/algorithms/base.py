@@ -44,16 +44,16 @@ class EnvTraits:
     """What a glance at an env under random play has shown.
 
     Attributes:
+        has_groups: whether its agents come in groups.
         rows: the work of one step for a network, in nodes.
         episode_steps: the mean length of an episode; infinite if none ended.
-        has_groups: whether its agents come in groups.
         pays_at_the_end: whether rewards came on the last step of an episode, and never before.
     """
 
-    rows: int
-    episode_steps: float
     has_groups: bool
-    pays_at_the_end: bool
+    rows: int = 1
+    episode_steps: float = math.inf
+    pays_at_the_end: bool = False
 
     @property
     def most_graphs(self) -> int:

@@ -15,6 +15,8 @@ from graphrl.errors import InputError, printable
 
 _SELF_EXPLANATORY = (InputError, OSError, ImportError, FloatingPointError)
 
+_HOW_TO_PLAY = "take the best action, or sample one (as the policy validated best)"
+
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     parser = argparse.ArgumentParser(
@@ -38,13 +40,6 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     def add_run_to_play(sub: argparse.ArgumentParser) -> None:
         add_run_to_open(sub)
         sub.add_argument("--seed", type=int, default=1_000_000, help="seeds episodes and sampling")
-
-    def add_way_to_play(sub: argparse._ActionsContainer) -> None:
-        sub.add_argument(
-            "--greedy",
-            action=argparse.BooleanOptionalAction,
-            help="take the best action, or sample one (as the policy validated best)",
-        )
 
     def add_run_to_make(sub: argparse.ArgumentParser, nargs: str) -> None:
         sub.add_argument(
@@ -89,7 +84,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         help="files or folders of instances, or changes to the env such as env_args.nodes=500",
     )
     budget = evaluate.add_mutually_exclusive_group()
-    add_way_to_play(budget)
+    budget.add_argument("--greedy", action=argparse.BooleanOptionalAction, help=_HOW_TO_PLAY)
     budget.add_argument("--samples", type=int, metavar="K", help="best of K tries for each file")
     budget.add_argument("--seconds", type=float, metavar="S", help="search each file for this long")
     evaluate.add_argument(
@@ -131,7 +126,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
 
     export = command("export", "runs:export_policy", "Write a run's policy as an ONNX model.")
     add_run_to_open(export)
-    add_way_to_play(export)
+    export.add_argument("--greedy", action=argparse.BooleanOptionalAction, help=_HOW_TO_PLAY)
     export.add_argument("--out", type=Path, metavar="FILE", help="the model (DIR/policy.onnx)")
     export.add_argument("--overwrite", action="store_true", help="replace FILE")
 

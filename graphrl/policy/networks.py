@@ -45,16 +45,17 @@ class NetworkOptions:
             )
         if not isinstance(self.heads, Mapping | None):
             raise TypeError(f"heads must be a dict such as {{'action': MyHead}}: {self.heads!r}.")
-        object.__setattr__(self, "encoder", _with_sorted_static(self.encoder))
+        object.__setattr__(self, "encoder", _with_sorted_names(self.encoder))
 
 
-def _with_sorted_static(encoder: object) -> object:
+def _with_sorted_names(encoder: object) -> object:
     """So that a run stores the names, and compares equal, however they were listed."""
     if not isinstance(encoder, Mapping):
         return encoder
-    settings = {key: _with_sorted_static(value) for key, value in encoder.items()}  # also by group
-    if isinstance(settings.get("static"), list | tuple | set):
-        settings["static"] = list(as_names(settings["static"], "static"))
+    settings = {key: _with_sorted_names(value) for key, value in encoder.items()}  # also by group
+    for key in ("static", "derived"):
+        if isinstance(settings.get(key), list | tuple | set):
+            settings[key] = list(as_names(settings[key], key))
     return settings
 
 

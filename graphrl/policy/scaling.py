@@ -29,7 +29,8 @@ SUMMARY = [0, 1, 2, 5, 6]
 _LINEAR_UP_TO = 5.0
 _MOST_GROWTH = 0.1
 _FAR = 20  # deviations
-_OTHER_UNIT = 5  # a factor
+# Factors of size. A clock or a queue is small early in a long episode, so shrinking says less.
+_LARGER_UNIT, _SMALLER_UNIT = 5, 1 / 50
 _SAMPLED_VALUES = 2**15
 
 
@@ -209,13 +210,13 @@ def updated(statistics: Tensor, summary: Tensor) -> Tensor:
 
 def has_other_units(statistics: Tensor, summary: Tensor) -> Tensor:
     """For each column, whether new rows lie elsewhere, or are of another size, than those seen."""
-    _, mean, deviation, gain, *_ = statistics.cpu().double()
+    seen, mean, deviation, gain, *_ = statistics.cpu().double()
     count, new_mean, new_deviation, *_ = summary
     ratio = (new_mean.abs() + new_deviation) / (mean.abs() + deviation)
-    is_resized = (ratio > _OTHER_UNIT) | (ratio < 1 / _OTHER_UNIT)
+    is_resized = (ratio > _LARGER_UNIT) | (ratio < _SMALLER_UNIT)
     is_shifted = (new_mean - mean).abs() > _FAR * deviation + new_deviation
     varied, varies = gain > 0, new_deviation > 0
-    return (count > 0) & ((varied & is_shifted) | ((varied == varies) & is_resized))
+    return (seen > 0) & (count > 0) & ((varied & is_shifted) | ((varied == varies) & is_resized))
 
 
 def familiar_range(statistics: Tensor) -> tuple[Tensor, Tensor]:

@@ -111,7 +111,9 @@ def with_defaults(
     try:
         plain: dict[str, Any] = json.loads(json.dumps(arguments))
         # A tuple or an int key may not come back as it was, and the env would silently differ.
-        return plain if plain == arguments or checked(target, plain, "") == arguments else None
+        changed = {name: value for name, value in plain.items() if value != arguments[name]}
+        restored = checked(target, changed, "")
+        return plain if all(restored[name] == arguments[name] for name in changed) else None
     except (TypeError, ValueError):
         return None
 

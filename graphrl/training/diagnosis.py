@@ -34,7 +34,7 @@ def likeliest_cause(metrics: Metrics) -> str:
     returns, batches = _values(metrics, "train/return"), len(metrics.get("seconds", ()))
     first, *_, last = np.array_split(returns, 4)
     if batches < _FEW_BATCHES:
-        return f"It learned from only {batches} batches. Raise frames or seconds."
+        return f"It ended with batch {batches}, which is too soon. Raise frames or seconds."
     if len(returns) > 1 and returns.min() == returns.max():
         return (
             f"The mean return was {returns[0]:g} in every batch, so no action seemed better than "

@@ -102,20 +102,23 @@ class Normalizer:
         """At the start of a run, fit the columns that have no statistics to what was measured.
 
         Those from ``init`` stay, unless the values are in other units. Fitted anew, such a column
-        gives the weights the inputs that they know.
+        gives the weights the inputs that they know. Derived fields are fitted anew only along with
+        one of the env's, as longer paths in a larger graph are no change of units.
         """
         statistics = self.statistics()
-        for name in statistics.keys() & self.pending.keys():
-            old, summary = statistics[name], self.pending[name]
-            differs = has_other_units(old, summary) & (old[0] > 0)
-            if differs.any() and name in self._inputs:
-                warnings.warn(
-                    f"The field {field_name(self._inputs[name])!r} has values far from those that "
-                    "init was trained on, so those columns are scaled anew.",
-                    stacklevel=2,
-                )
-            fresh = updated(torch.zeros_like(old), summary)
-            statistics[name] = fresh.where(differs | (old[0] == 0), old)
+        names = sorted(statistics.keys() & self.pending.keys())
+        differ = {name: has_other_units(statistics[name], self.pending[name]) for name in names}
+        changed = [name for name in names if name in self._inputs and differ[name].any()]
+        for name in changed:
+            warnings.warn(
+                f"The field {field_name(self._inputs[name])!r} has values far from those that "
+                "init was trained on, so those columns are scaled anew.",
+                stacklevel=2,
+            )
+        for name in names:
+            old = statistics[name]
+            fresh = updated(torch.zeros_like(old), self.pending[name])
+            statistics[name] = fresh.where((differ[name] & bool(changed)) | (old[0] == 0), old)
         self.pending = {}
         self.write(statistics)
 

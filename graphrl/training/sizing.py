@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from dataclasses import replace
 from itertools import islice
 
 import torch
 from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
 
 from graphrl.agents.schema import EnvSchema
 from graphrl.algorithms.base import EnvTraits, settings_left_out
@@ -18,17 +20,25 @@ from graphrl.envs.vectorize import vectorized
 from graphrl.inference.evaluation import play
 from graphrl.runs.train_config import TrainConfig
 
-_MOST_STEPS, _MOST_ROWS_PLAYED = 256, 2**20
+_FEWEST_STEPS, _MOST_STEPS, _MOST_ROWS_PLAYED = 8, 256, 2**20
 _FRAMES_PER_STEP = 128
 """A short run gets a short glance: a step for so many of its frames."""
 
 
-def with_chosen_sizes(config: TrainConfig, passed: Collection[str]) -> TrainConfig:
-    """``passed`` names the settings of ``train`` that must stay as they are."""
+def with_chosen_sizes(
+    config: TrainConfig, passed: Collection[str], may_play: bool = True
+) -> TrainConfig:
+    """``passed`` names the settings of ``train`` that must stay as they are.
+
+    Unless it ``may_play`` the env, only what the specs show counts.
+    """
     algorithm, left_out = config.algorithm, settings_left_out(config.algorithm)
     if not left_out and {"num_envs", "validation_episodes"} <= {*passed}:
         return config
-    traits = _glance(config)
+    with seeded(0), vectorized(config.env, 1) as env:
+        traits = EnvTraits(has_groups=bool(EnvSchema.of(env).slot_groups))
+        if may_play:
+            traits = _after_a_glance(traits, env, config)
     suited = {
         name: value for name, value in algorithm.suited_to(traits).items() if name in left_out
     }
@@ -48,30 +58,29 @@ def _env_count(config: TrainConfig, traits: EnvTraits) -> int:
     return min(count, traits.most_graphs)
 
 
-def _glance(config: TrainConfig) -> EnvTraits:
-    with seeded(0), vectorized(config.env, 1) as env:
-        env_schema = EnvSchema.of(env)
-        if (instances := config.source("instances")) is not None:
-            give_in_turn(env, instances.stream(0))
-        env.set_seed(0)
-        start = env.reset()
-        rows = _rows(env_schema, start)
-        count = min(_MOST_STEPS, _MOST_ROWS_PLAYED // rows)
-        if config.frames is not None:
-            count = min(count, config.frames // _FRAMES_PER_STEP)
-        episodes, paid_before_end, paid_at_end = 0, False, False
-        played = play(env, RandomPolicy(env), torch.tensor([count]), greedy=False, start=start)
-        for step, _ in islice(played, count if count >= 8 else 0):
-            is_paid = any(step["next"][key].any() for key in env.reward_keys)
-            if step["next", "done"].any():
-                episodes, paid_at_end = episodes + 1, paid_at_end or is_paid
-            else:
-                paid_before_end |= is_paid
-            rows = max(rows, _rows(env_schema, step))
-    return EnvTraits(
+def _after_a_glance(traits: EnvTraits, env: EnvBase, config: TrainConfig) -> EnvTraits:
+    env_schema = EnvSchema.of(env)
+    if (instances := config.source("instances")) is not None:
+        give_in_turn(env, instances.stream(0))
+    env.set_seed(0)
+    start = env.reset()
+    rows = _rows(env_schema, start)
+    count = min(_MOST_STEPS, _MOST_ROWS_PLAYED // rows)
+    if config.frames is not None:
+        count = min(count, config.frames // _FRAMES_PER_STEP)
+    episodes, paid_before_end, paid_at_end = 0, False, False
+    played = play(env, RandomPolicy(env), torch.tensor([count]), greedy=False, start=start)
+    for step, _ in islice(played, count if count >= _FEWEST_STEPS else 0):
+        is_paid = any(step["next"][key].any() for key in env.reward_keys)
+        if step["next", "done"].any():
+            episodes, paid_at_end = episodes + 1, paid_at_end or is_paid
+        else:
+            paid_before_end |= is_paid
+        rows = max(rows, _rows(env_schema, step))
+    return replace(
+        traits,
         rows=rows,
-        episode_steps=count / episodes if episodes else torch.inf,
-        has_groups=bool(env_schema.slot_groups),
+        episode_steps=count / episodes if episodes else math.inf,
         pays_at_the_end=paid_at_end and not paid_before_end,
     )
 

@@ -131,9 +131,9 @@ class RunTracker:
         count = self._config.validations
         next_due = int(self._parts_done(count)) + 1
         self.progress.frames += frames
-        self.progress.ended_by = None
         self.progress.instances_drawn = self._trainer.share.drawn
         self.progress.seconds = time.monotonic() - self._started
+        self.progress.ended_by = self.limit_reached
         self.validation_is_due = count > 0 and self._parts_done(count) >= min(next_due, count)
         if self._config.seconds is not None and not self.finished:  # which leaves less to learn
             allowed = _MOST_TIME_VALIDATING * self.progress.seconds
@@ -198,7 +198,7 @@ class RunTracker:
         return highest is not None and validator.beats(highest.result, validator.random)
 
     def warn_if_nothing_learned(self) -> None:
-        if self._highest is None or not self._highest.result.returns or self._has_learned:
+        if self._highest is None or self.progress.best_score is None or self._has_learned:
             return
         ours, random = self._highest.result, self._validator.random
         if any(np.ptp(returns) for returns in ours.agent_returns.values() if returns):

@@ -22,7 +22,7 @@ from graphrl.agents.as_json import dump_env_schema, load_env_schema
 from graphrl.agents.schema import EnvSchema
 from graphrl.envs.stepper import python_values
 from tests import puzzles
-from tests.support import FLAG, Scripted, allocations, as_lists, randomize, seeds, zero
+from tests.support import FLAG, Scripted, allocations, as_lists, learner_of, randomize, seeds, zero
 
 SPEC = gr.GraphSpec({"x": 1, "a": FLAG, "b": FLAG}, {"w": 1})
 NODE, MAYBE = gr.SelectNode(), gr.SelectNode(optional=True)
@@ -240,7 +240,7 @@ def test_the_env_refuses_an_illegal_action(action, mask, taken, message):
 @pytest.mark.parametrize("algorithm", [gr.DQN, gr.SAC, gr.VDN])
 def test_an_algorithm_without_dependent_parts_says_so_when_it_is_built(algorithm):
     with pytest.raises(ValueError, match="PPO takes every kind"):
-        gr.train(lambda: env_on({}, NEIGHBOUR, in_group=True), algorithm(), frames=2000)
+        learner_of(algorithm(), env_on({}, NEIGHBOUR, in_group=True))
 
 
 def test_the_cost_is_linear_in_the_nodes():

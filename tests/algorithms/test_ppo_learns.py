@@ -59,7 +59,8 @@ def test_unlike_groups_learn_with_an_encoder_each():
 
 def test_a_neighbours_signal_is_learned_only_with_edges():
     assert score(puzzles.Whisper, ppo(), 1500) > 0.95
-    assert score(partial(puzzles.Whisper, edges=False), ppo(), 1500) < 0.15
+    local = {"hidden": 16, "depth": 1, "whole": None, "derived": []}  # a mean would give a hint
+    assert score(partial(puzzles.Whisper, edges=False), ppo(), 1500, encoder=local) < 0.15
 
 
 def test_a_cue_is_recalled_only_with_memory():

@@ -134,7 +134,7 @@ def test_the_returns_of_agents_count_the_steps_on_which_they_wait(seed):
 
 
 def test_a_waiting_step_adds_nothing_to_the_policy_loss_or_its_statistics():
-    batch, learner = estimated(Queue, gr.PPO(), 25, randomize)
+    batch, learner = estimated(Queue, gr.PPO(recenter=False), 25, randomize)
     randomize(learner.policy.network.heads)
     idle, results = ~batch["agents", "mask"], []
 

@@ -23,7 +23,7 @@ from graphrl.integrations.flower.client import (
     train_round,
 )
 from graphrl.integrations.flower.server import average
-from graphrl.runs.checkpoint import weights_of
+from graphrl.runs.checkpoint import NetworkForm, weights_of
 from graphrl.tasks import Swarm
 from graphrl.training.processes import ProcessTree, is_alive
 from tests import puzzles
@@ -47,7 +47,7 @@ def test_weights_are_averaged_by_frames_and_keep_their_form():
 
 
 def test_what_leaves_a_client_has_one_form_for_any_graphs_and_agent_counts():
-    weights = weights_of(learner_of(gr.SAC(), Swarm(), hidden=64))
+    weights = weights_of(learner_of(gr.SAC(), Swarm(), hidden=8))
     algorithm = {
         "name": "sac",
         "frames_per_batch": 8,
@@ -55,7 +55,8 @@ def test_what_leaves_a_client_has_one_form_for_any_graphs_and_agent_counts():
         "updates": 1,
         "minibatch_size": 4,
     }
-    order = {"algorithm": algorithm, "encoder": {}, "seed": 0, "frames": 8, "progress": [0, 1]}
+    order = {"algorithm": algorithm, "encoder": {"hidden": 8}, "form": NetworkForm.today()}
+    order |= {"seed": 0, "frames": 8, "progress": [0, 1]}
     request = RecordDict(
         {"arrays": ArrayRecord(weights), "config": ConfigRecord({"order": json.dumps(order)})}
     )
@@ -246,7 +247,7 @@ def test_a_client_imports_an_algorithm_only_if_its_own_config_names_it(saved, tm
     with pytest.raises(ValueError, match="name it in this client's config"):
         server.main(Grid({1: {"config": saved("other")}}), context)
     server.main(Grid({1: {"config": config}}), context)
-    assert gr.load_run(tmp_path / "run", algorithm=A2C).frames == 48
+    assert gr.load_run(tmp_path / "run", algorithm=A2C, checkpoint="last").frames == 48
 
 
 def test_a_client_imitates_only_the_expert_of_its_own_config():

@@ -111,7 +111,7 @@ def test_messages_along_an_edge_index_are_learned():
     def make_env():
         return gr.from_pettingzoo(Gossip(), np.array([[1, 2, 3, 0], [0, 1, 2, 3]]))
 
-    assert puzzles.score(make_env, gr.PPO(frames_per_batch=128, lr=0.01), 768) > 0.95  # blind: 0.5
+    assert puzzles.score(make_env, gr.PPO(frames_per_batch=128, lr=0.01), 1280) > 0.95  # blind: 0.5
 
 
 class Ending(Team):

@@ -99,7 +99,7 @@ def test_a_rollout_encodes_each_episode_once():
         lambda encoder, data: encoder.embedding.inputs[0].weight.data.numpy().fill(0.5),
         lambda encoder, data: encoder.load_state_dict(encoder_of().state_dict()),
         lambda encoder, data: encoder.bfloat16(),
-        lambda encoder, data: encoder.fields.normalize(True),
+        lambda encoder, data: encoder.fields.normalize(),
         lambda encoder, data: setattr(encoder.norms[0][0], "eps", np.float32(3)),
         lambda encoder, data: encoder.updates[0].__setitem__(0, torch.nn.Tanh()),
         lambda encoder, data: encoder.updates[0][0].register_forward_hook(lambda *a: -a[2]),

@@ -163,6 +163,7 @@ def test_each_call_sees_the_envs_values_whatever_an_encoder_does_to_them(algorit
     observations, seen = [gr.Observation(plain([10, 10]).to_dict())] * 3, []
     env = partial(Scripted, observations, action=gr.SelectNode())
     options = {"encoder": lambda spec: Vandal(seen), "num_envs": 2, "validations": 0}
+    options["normalize"] = False
 
     def forget_the_trials_on_random_graphs(frames, metrics, policy):
         if frames == 4:

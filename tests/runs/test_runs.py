@@ -12,6 +12,7 @@ from torch_geometric.nn import GraphConv
 import graphrl as gr
 from tests.puzzles import Doors, PickNode, Whisper
 from tests.support import Churn, cast, randomize, seen
+from tests.training.test_validation import scripted
 
 TINY = {"frames": 64, "num_envs": 4, "encoder": {"hidden": 8, "depth": 1}, "validations": 2}
 ALGORITHM = gr.PPO(frames_per_batch=32, epochs=1)
@@ -36,10 +37,7 @@ def test_a_loaded_run_equals_the_trained_one(env, tmp_path):
 
 
 def test_the_best_checkpoint_is_the_one_that_validated_best(monkeypatch, tmp_path):
-    scores = iter([1, 3, 2])
-    monkeypatch.setattr(
-        "graphrl.training.validation.evaluate", lambda *_, **__: gr.Evaluation([next(scores)])
-    )
+    scripted(monkeypatch, [1], [3], [2])
     run = train(out=tmp_path, frames=96, validations=3)
     assert run.frames == 64
     assert not same_weights(run, gr.load_run(tmp_path, checkpoint="last"))

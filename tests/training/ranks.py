@@ -14,6 +14,7 @@ from graphrl.runs.checkpoint import weights_of
 from tests.support import Churn
 
 SETTINGS = {"frames_per_batch": 64, "minibatch_size": 64, "epochs": 1, "max_grad_norm": 0}
+SETTINGS |= {"gamma": 0.9, "lmbda": 0.6}  # which train would choose, and a bare learner not
 ENCODER = {"hidden": 8, "depth": 1}
 
 

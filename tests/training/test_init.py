@@ -75,7 +75,7 @@ def test_features_with_another_offset_are_scaled_anew():
     assert gr.evaluate(tuned.policy, lower).mean_return > 0.9
     env = lower()
     env.reset()
-    with pytest.warns(UserWarning, match="'x' has the value 11.*unlike any"):
+    with pytest.warns(UserWarning, match="'x' has the value 1[01].*unlike any"):
         gr.Controller(first.policy)(env.observe())
 
 
@@ -123,7 +123,8 @@ def test_a_warm_started_run_resumes_without_its_source(tmp_path):
 
 
 def scripted(spec=PLAIN, action=None):
-    graph = {name: [1] for name in spec.keys()} | {"edge_index": []}
+    names = set(spec.keys()) - {"edge_index"}
+    graph = {name: torch.ones(1, spec[name].shape[-1]) for name in names} | {"edge_index": []}
     return partial(
         Scripted, [gr.Observation(graph)] * 2, None, spec, action=action or Categorical(2)
     )

@@ -143,7 +143,8 @@ def test_training_passes_over_a_list_in_new_orders(tmp_path, folder):
 def test_workers_and_validation_draw_other_instances_from_a_function(function, tmp_path):
     with starting_workers_by("fork"):
         played = trained_on(tmp_path, function, workers=2, validations=1, validation_episodes=4)
-    assert len(played) == len(set(played)) == 12 + 4
+    assert len(set(played)) == 12 + 4
+    assert len(played) == 12 + 3 * 4  # greedy, sampled and random play
 
 
 def test_validation_plays_its_own_instances_or_those_of_training_if_none_are_held_out():

@@ -214,7 +214,7 @@ def test_learners_with_their_own_envs_learn_are_interrupted_and_resume(tmp_path)
     notes = tmp_path / "notes"
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path / "run", notes=notes, learners=2, callback=interrupt)
-    processes, _, draws = map(set, zip(*noted(notes), strict=True))
+    processes, _, draws = map(set, zip(*noted(notes)[1:], strict=True))  # after the glance
     assert (len(processes), len(draws)) == (2, 8)
     assert [psutil.pid_exists(int(pid)) for pid in processes].count(True) == 1
     assert gr.load_run(tmp_path / "run", checkpoint="last").frames == 256

@@ -86,7 +86,7 @@ def test_seconds_end_a_run_and_set_its_schedules(tmp_path, monkeypatch):
     assert [frames for frames, _ in run.metrics["validation/return"]] == [24, 40]
     assert timed(seconds=6, out=tmp_path, resume=True).metrics["seconds"][-1] == (64, 6)
     assert timed(seconds=100, frames=16).metrics["seconds"][-1][0] == 16
-    for limits in ({}, {"seconds": 0}, {"seconds": float("nan")}):
+    for limits in ({"seconds": 0}, {"seconds": float("nan")}):
         with pytest.raises(ValueError, match="seconds"):
             timed(**limits)
 
@@ -129,20 +129,20 @@ def test_a_misspelt_setting_is_refused_with_the_right_name():
 def test_help_shows_each_setting_with_its_type_default_and_description():
     shown = pydoc.render_doc(gr.train, renderer=pydoc.plaintext)
     assert "num_envs: 'int' = 16" in shown
-    assert "    num_envs: how many envs collect, over all workers.\n" in shown
+    assert "    num_envs: how many envs collect, over all workers. Left out," in shown
     described = re.findall(r"^    (\w+): \S", gr.train.__doc__, re.M)
     assert described == list(inspect.signature(gr.train).parameters)
     assert described == ["env", "algorithm", *KEYWORDS]
 
 
-@pytest.mark.parametrize(("validation", "count"), [(None, 2), (Scored, 3)])
+@pytest.mark.parametrize(("validation", "count"), [(None, 3), (Scored, 4)])
 def test_all_checks_share_one_sample_env(validation, count, monkeypatch):
     made, init = [], Scored.__init__
     monkeypatch.setattr(Scored, "__init__", lambda env: made.append(env) or init(env))
     monkeypatch.setattr("graphrl.training.validation.evaluate", lambda *_, **__: gr.Evaluation([0]))
     algorithm = gr.REINFORCE(frames_per_batch=2, samples=2)
     train(Scored, algorithm, frames=2, best="-delay", validation=validation)
-    assert len(made) == count
+    assert len(made) == count  # one is for the glance that chooses the sizes
 
 
 @pytest.mark.parametrize(("terminal", "wanted"), [(True, True), (True, False), (False, True)])

@@ -11,6 +11,7 @@ from torchrl.data import Categorical
 import graphrl as gr
 from graphrl.envs.instances import InstanceFunction, InstanceList, Split
 from graphrl.errors import EndlessEpisodeError
+from graphrl.policy.policy import policies_in
 from tests.support import PLAIN
 
 PPO = gr.PPO(frames_per_batch=8, epochs=1)
@@ -39,9 +40,15 @@ class Noted(gr.GraphEnv):
 def scripted(monkeypatch, *returns):
     """Each validation gives the next list of returns. None is an episode that does not end."""
     results = iter(returns)
+    for_now = []
 
-    def evaluate(*_, **__):
-        if (result := next(results)) is None:
+    def evaluate(policy, *_, **__):
+        samples = [network.samples for network in policies_in(policy)]
+        if not samples:  # random play
+            return gr.Evaluation([-99] * len(returns[0] or [0]), [1] * len(returns[0] or [0]))
+        if not any(samples):  # sampled play comes second, and does the same
+            for_now[:] = [next(results)]
+        if (result := for_now[0]) is None:
             raise EndlessEpisodeError
         return gr.Evaluation(list(result), [1] * len(result))
 
@@ -58,7 +65,7 @@ def in_order():
 def test_a_fifth_of_the_instances_is_validated_on_and_never_trained_on(instances):
     Noted.played.clear()
     run = train(Noted, PPO, frames=64, instances=instances, validations=1)
-    trained, validated = Noted.played[:-2], Noted.played[-2:]
+    trained, validated = Noted.played[:-6], Noted.played[-2:]  # greedy, sampled and random play
     assert len(set(validated)) == 2
     assert set(trained) == set(range(10)) - set(validated)
     assert run.metrics["validation/return"] == [(64, sum(validated) / 2)]

@@ -36,7 +36,8 @@ def test_workers_with_their_own_seeds_act_on_the_new_weights(tmp_path):
     run = train(notes=tmp_path / "notes", workers=2)
     returns = [value for _, value in run.metrics["train/return"]]
     assert returns[0] < 0.3 < 0.9 < returns[-1]
-    processes, _, draws = map(set, zip(*noted(tmp_path / "notes"), strict=True))
+    _glance, *of_workers = noted(tmp_path / "notes")
+    processes, _, draws = map(set, zip(*of_workers, strict=True))
     assert (len(processes), len(draws)) == (2, 8)
     assert not any(psutil.pid_exists(int(pid)) for pid in processes)
 

@@ -115,7 +115,8 @@ def main(grid: Grid, context: Context) -> None:
     require_federable(arguments)
     out = Path(run["out"]).expanduser()
     config = TrainConfig(**{k: v for k, v in arguments.items() if k not in _OF_CLIENTS}, out=out)
-    config = with_chosen_sizes(with_instances(with_warm_start(config)), [*arguments, "num_envs"])
+    config = with_instances(with_warm_start(config))
+    config = with_chosen_sizes(config, arguments, may_play=False)  # the clients have the graphs
     if isinstance(config.instances, Split):
         clients.held_out = list(config.instances.digests)
     with ExitStack() as cleanup:

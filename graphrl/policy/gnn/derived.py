@@ -33,8 +33,8 @@ from graphrl.policy.gnn.offsets import (
 from graphrl.policy.probing import is_transformed
 from graphrl.specs.fields import EdgeType, Field, GraphSchema, Key, RowType
 
-DERIVED = ("differences", "relative", "distances", "shape", "polar", "pairs")
-"""The kinds of derived feature. The last is worked out for each agent, in ``policy/pairs.py``."""
+DERIVED = ("differences", "distances", "pairs", "polar", "relative", "shape")
+"""The kinds of derived feature, sorted. ``"pairs"`` is worked out in ``policy/pairs.py``."""
 
 # These keep the number of columns in proportion to that of the fields.
 _WIDEST, _MOST_MARKS, _MOST_LENGTHS = 32, 8, 2

@@ -89,9 +89,9 @@ class GraphEncoder(nn.Module):
         derived: the features to work out from the fields. ``"differences"`` are those along the
             edges. ``"relative"`` are a node's values less those of its graph, and of flagged and
             pointed-at nodes. ``"distances"`` go to those nodes, by hops and by edge lengths.
-            ``"shape"`` is the hops to the ends of the graph. ``"polar"`` is the length and direction
-            of each two numbers of a wide field. ``"pairs"`` relate an agent's options to its own
-            node, to those that it points at, and to its earlier choice.
+            ``"shape"`` is the hops to the ends of the graph. ``"polar"`` is the length and
+            direction of each two numbers of a wide field. ``"pairs"`` relate an agent's options to
+            its own node, to those that it points at, and to its earlier choice.
         fields: gives a field its own module, such as a CNN or an embedding. Each entry is a
             function from the spec of one row to a module from ``[rows, *shape]`` to
             ``[rows, width]``. Name a field ``"image"``, or ``"camera.image"`` in a heterogeneous

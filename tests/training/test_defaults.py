@@ -1,0 +1,164 @@
+"""What ``train`` chooses when it is told nothing, and what it says at the end."""
+
+import warnings
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from torchrl.data import Categorical
+
+import graphrl as gr
+from graphrl.errors import NotLearnedWarning
+from graphrl.runs.train_config import TrainConfig
+from graphrl.training.diagnosis import likeliest_cause
+from graphrl.training.sizing import with_chosen_sizes
+from tests import puzzles
+from tests.support import PLAIN
+
+SMALL = {"encoder": {"hidden": 16, "depth": 1}}
+
+
+class Walk(gr.GraphEnv):
+    def __init__(self, nodes=4, steps=4, pays="always", agents=0):
+        who = {"agents": gr.Agents(Categorical(2), agents)} if agents else {}
+        super().__init__(PLAIN, **who or {"action": gr.SelectNode()})
+        self.nodes, self.steps, self.pays, self.count = nodes, steps, pays, agents
+
+    def new_episode(self):
+        self.left = self.steps
+
+    def observe(self):
+        graph = {"x": np.zeros(self.nodes), "edge_index": []}
+        return gr.Observation(graph, dict(enumerate(range(self.count))) or None)
+
+    def act(self, action):
+        self.left -= 1
+        reward = float(self.pays == "always" or (self.pays == "last" and not self.left))
+        reward = dict.fromkeys(action, reward) if self.count else reward
+        return gr.Outcome(reward, terminated=not self.left)
+
+
+def chosen(algorithm=None, passed=None, **env):
+    config = TrainConfig(partial(Walk, **env), algorithm or gr.PPO(), **passed or {})
+    return with_chosen_sizes(config, passed or {})
+
+
+@pytest.mark.parametrize(
+    ("env", "envs", "batch", "minibatch"),
+    [
+        ({}, 64, 1024, 128),
+        ({"steps": 50}, 32, 1024, 128),
+        ({"steps": 1000}, 16, 1024, 128),
+        ({"nodes": 256}, 32, 256, 32),
+        ({"nodes": 100_000}, 1, 8, 1),
+    ],
+)
+def test_sizes_follow_the_graph_and_the_episode(env, envs, batch, minibatch):
+    config = chosen(**env)
+    sizes = config.num_envs, config.algorithm.frames_per_batch, config.algorithm.minibatch_size
+    assert sizes == (envs, batch, minibatch)
+
+
+@pytest.mark.parametrize(
+    ("env", "gamma", "lmbda"),
+    [({}, 0.99, 0.8), ({"pays": "last"}, 0.99, 0.9), ({"agents": 2}, 0.9, 0.6)],
+)
+def test_the_horizon_follows_the_rewards_and_the_agents(env, gamma, lmbda):
+    algorithm = chosen(**env).algorithm
+    assert (algorithm.gamma, algorithm.lmbda) == (gamma, lmbda)
+
+
+def test_a_setting_that_was_passed_stays_even_if_it_is_the_default():
+    config = chosen(gr.PPO(gamma=0.99, minibatch_size=128), {"num_envs": 16}, agents=2, nodes=999)
+    assert (config.algorithm.gamma, config.algorithm.minibatch_size) == (0.99, 128)
+    assert config.num_envs == 16
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """As a callback, it lets each batch take six seconds."""
+
+    def tick(frames, metrics, policy):
+        tick.now += 6
+
+    tick.now = 0
+    time = SimpleNamespace(monotonic=lambda: tick.now)
+    monkeypatch.setattr("graphrl.training.tracker.time", time)
+    return tick
+
+
+def test_a_run_without_settings_ends_once_it_has_settled_and_stores_its_choices(
+    clock, tmp_path, capsys
+):
+    with warnings.catch_warnings(action="error", category=NotLearnedWarning):
+        run = gr.train(puzzles.PickNode, callback=clock, out=tmp_path)
+    assert gr.evaluate(run.policy, puzzles.PickNode).mean_return > 0.9
+    assert "as validation had stopped improving" in capsys.readouterr().err
+    stored = gr.load_run(tmp_path)
+    assert run.ended_by == stored.ended_by == "patience"
+    assert stored.metrics["seconds"][-1][1] < 60
+    settings = [stored.config[name] for name in ("seconds", "patience", "num_envs")]
+    assert settings == [60, 3, 64]
+    assert stored.config["algorithm"]["name"] == "ppo"
+
+
+def test_a_run_that_learns_nothing_uses_its_time_and_says_why(clock, capsys):
+    with pytest.warns(NotLearnedWarning, match="0, against 0. The mean return was 0 in every"):
+        run = gr.train(partial(Walk, pays="never"), gr.PPO(frames_per_batch=64), callback=clock)
+    assert run.ended_by == "seconds"
+    assert "after 60 s and 704 frames, as it reached its limit of" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("series", "cause"),
+    [
+        ({"return": [0, 1, 0]}, "too soon"),
+        ({"return": np.arange(12)}, "did rise, from 1 to 10"),
+        ({"return": [0, 1] * 6, "kl_approx": [0.2] * 12}, "too large: train/kl_approx was 0.2"),
+        ({"return": [0, 1] * 6, "entropy": [1] + [0.01] * 11}, "stopped exploring"),
+        ({"entropy": [1] * 12}, "No episode ended"),
+        ({"return": [0, 1] * 6, "entropy": [1] * 12}, "stayed near 0.5"),
+    ],
+)
+def test_the_cause_is_read_from_the_metrics(series, cause):
+    metrics = {f"train/{name}": list(enumerate(values)) for name, values in series.items()}
+    metrics["seconds"] = next(iter(metrics.values()))
+    assert cause in likeliest_cause(metrics)
+
+
+class Differ(gr.GraphEnv):
+    """Two agents see the same, and are paid if they choose differently. Only chance does that."""
+
+    def __init__(self):
+        super().__init__(PLAIN, agents=gr.Agents(Categorical(2), 2), max_steps=8)
+
+    def new_episode(self):
+        pass
+
+    def observe(self):
+        return gr.Observation({"x": [0.0, 0.0], "edge_index": []}, {0: 0, 1: 1})
+
+    def act(self, action):
+        return gr.Outcome(dict.fromkeys(action, float(action[0] != action[1])))
+
+
+def test_a_policy_that_validates_better_by_sampling_goes_on_sampling(tmp_path):
+    run = gr.train(Differ, gr.PPO(frames_per_batch=64), frames=64, validations=1, out=tmp_path)
+    env = Differ()
+    env.reset()
+    for policy in (run.policy, gr.load_run(tmp_path).policy):
+        assert gr.evaluate(policy, Differ).mean_return > 5  # a fair coin earns 8
+        assert gr.evaluate(policy, Differ, greedy=True).mean_return == 0
+        controller = gr.Controller(policy)
+        assert {controller(env.observe())[0] for _ in range(20)} == {0, 1}
+
+
+def test_a_policy_that_validates_no_better_by_sampling_is_greedy():
+    algorithm = gr.PPO(frames_per_batch=128, lr=0.01)
+    policy = gr.train(puzzles.PickNode, algorithm, frames=512, validations=1, **SMALL).policy
+    default, greedy, sampled = (
+        gr.evaluate(policy, puzzles.PickNode, episodes=64, greedy=way).returns
+        for way in (None, True, False)
+    )
+    assert default == greedy != sampled
