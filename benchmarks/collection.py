@@ -9,6 +9,7 @@ from torchrl.collectors import Collector
 
 import graphrl as gr
 from benchmarks import covers
+from benchmarks.graphs import BARE
 from benchmarks.timing import race
 from graphrl.runs.train_config import TrainConfig
 from graphrl.training.collectors import worker_collector
@@ -47,7 +48,8 @@ class _Burner(covers.Python):
 
 
 def workers(device: str) -> None:
-    actor = gr.GraphActor(_Burner())
+    env = _Burner()
+    actor = gr.GraphActor(env, encoder=gr.GraphEncoder(env.observation_spec["graph"], **BARE))
     algorithm = gr.PPO(frames_per_batch=1024)
     config = TrainConfig(env=_Burner, algorithm=algorithm, frames=1024, num_envs=32)
     with ExitStack() as cleanup:

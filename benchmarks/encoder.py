@@ -13,7 +13,7 @@ from torch_geometric.nn import SAGEConv
 from torch_geometric.utils import degree, scatter, to_torch_csr_tensor
 
 import graphrl as gr
-from benchmarks.graphs import SPEC, random_steps
+from benchmarks.graphs import BARE, SPEC, random_steps
 from benchmarks.timing import race, seconds, times
 
 PLAIN = gr.GraphSpec(nodes={"x": 8})
@@ -82,7 +82,7 @@ def encoder(device: str) -> None:
         ("attention", PLAIN, "gatv2", (16,)),
         ("no edge features, against spmm", PLAIN, "sage", (4, 16)),
     ]:
-        network = gr.GraphEncoder(spec, conv=conv).to(device)
+        network = gr.GraphEncoder(spec, **BARE | {"conv": conv}).to(device)
         for count in degrees:
             data = gr.GraphBatcher(spec)(random_steps(256, degree=count, device=device)).data
             forms = [None]
@@ -126,7 +126,8 @@ def static(device: str) -> None:
         for data in steps:
             network(data)
 
-    networks = [gr.GraphEncoder(spec, static=own).to(device) for own in (["place", "length"], None)]
+    choices = (["place", "length"], None)
+    networks = [gr.GraphEncoder(spec, **BARE, static=names).to(device) for names in choices]
     works: dict[str, Callable[[nn.Module], Any]] = {
         "50 steps of 16 tours": play,
         "a minibatch of 256 from them": lambda network: both_ways(network, minibatch),

@@ -8,6 +8,8 @@ import graphrl as gr
 
 SPEC = gr.GraphSpec(nodes={"x": 8}, edges={"edge_attr": 2})
 BATCHER = gr.GraphBatcher(SPEC)
+BARE = {"hidden": 64, "depth": 3, "conv": "sage", "reverse": False, "whole": None, "derived": []}
+"""An encoder of PyG's layers and nothing else, as the baselines have it."""
 
 
 def random_steps(

@@ -17,6 +17,7 @@ from torchrl.objectives.value.functional import generalized_advantage_estimate
 
 import graphrl as gr
 from benchmarks import covers
+from benchmarks.graphs import BARE
 from benchmarks.timing import accounts, race
 from graphrl.algorithms.ppo import PPOLearner
 from graphrl.batching.graphs import Graphs
@@ -139,7 +140,8 @@ def theirs(make_network: Any, frames: int) -> None:
 def ours(frames: int, device: str) -> Any:
     """Without scaling, as the other side has none."""
     settings = gr.PPO(frames_per_batch=BATCH, minibatch_size=MINIBATCH, epochs=2)
-    options = {"num_envs": 64, "encoder": {"hidden": WIDTH}, "validations": 0, "device": device}
+    encoder = BARE | {"hidden": WIDTH}
+    options = {"num_envs": 64, "encoder": encoder, "validations": 0, "device": device}
     return gr.train(covers.Tensorised, settings, frames=frames, normalize=False, **options)
 
 
@@ -157,8 +159,10 @@ def ppo(device: str) -> None:
 
 def learners(device: str) -> None:
     """Two learners on two cores against one on one, from the call to its return."""
-    env, algorithm = partial(VertexCover, 100), gr.PPO(frames_per_batch=4096, minibatch_size=512)
+    env = partial(VertexCover, 100)
+    algorithm = gr.PPO(frames_per_batch=4096, minibatch_size=512, epochs=4, lr=1e-3, lmbda=0.95)
     options = {"frames": 24 * 4096, "num_envs": 128, "validations": 0, "device": device}
+    options["encoder"] = BARE
     ratios = []
     for seed in range(2):
         spent = {}

@@ -4,6 +4,7 @@ Each side runs this file in a process of its own, so it may use only names that 
 """
 
 import functools
+import inspect
 import pkgutil
 import subprocess
 import sys
@@ -34,6 +35,9 @@ from graphrl.tasks import Swarm
 COMMIT = "cf937a8"
 HERE = Path(__file__).parents[1]
 Work = Callable[[], Any]
+AS_RELEASED = {"hidden": 64, "depth": 3, "conv": "sage", "reverse": False}
+if "derived" in inspect.signature(gr.GraphEncoder).parameters:  # this file runs on both sides
+    AS_RELEASED |= {"whole": None, "derived": []}
 
 
 def _batch(count: int, repeats: int, packed: bool) -> Work:
@@ -43,13 +47,13 @@ def _batch(count: int, repeats: int, packed: bool) -> Work:
 
 def _encode(spec: gr.GraphSpec, degree: int, **settings: Any) -> Work:
     data = gr.GraphBatcher(spec)(random_steps(256, degree=degree)).data
-    return times(2, partial(both_ways, gr.GraphEncoder(spec, **settings), data))
+    return times(2, partial(both_ways, gr.GraphEncoder(spec, **AS_RELEASED | settings), data))
 
 
 def _static(acting: bool) -> Work:
     spec = gr.GraphSpec(nodes={"place": 2, "seen": 1}, edges={"length": 1})
     batcher, by_step = gr.GraphBatcher(spec), _tour_steps(16, 50, "cpu")
-    network = gr.GraphEncoder(spec, static=["place", "length"])
+    network = gr.GraphEncoder(spec, **AS_RELEASED, static=["place", "length"])
     if not acting:
         minibatch = lazy_stack([step for steps in by_step[:16] for step in steps])
         return times(2, partial(both_ways, network, batcher(minibatch).data))
@@ -75,7 +79,10 @@ def _control(make_env: Callable[[], gr.GraphEnv]) -> Work:
     env = make_env()
     env.set_seed(0)
     env.reset()
-    return times(100, partial(gr.Controller(gr.GraphActor(env).eval()), env.observe()))
+    actor = gr.GraphActor(
+        env, encoder=gr.GraphEncoder(env.observation_spec["graph"], **AS_RELEASED)
+    )
+    return times(100, partial(gr.Controller(actor.eval()), env.observe()))
 
 
 def _train(name: str, batches: int = 2, **changes: Any) -> Work:
@@ -86,6 +93,7 @@ def _train(name: str, batches: int = 2, **changes: Any) -> Work:
     algorithm = kind(**config["algorithm"] | changes)
     env = partial(pkgutil.resolve_name(config["env"]), **config.get("env_args", {}))
     options = {key: config[key] for key in ("encoder", "num_envs", "normalize") if key in config}
+    options["encoder"] = AS_RELEASED | options["encoder"]
     frames = batches * algorithm.frames_per_batch
     return partial(gr.train, env, algorithm, frames=frames, validations=0, **options)
 

@@ -28,6 +28,7 @@ FRAMES = 18_000
 
 def _ours() -> Any:
     import graphrl as gr
+    from benchmarks.graphs import BARE
 
     def make_env(num_envs: int) -> Any:
         env = VmasEnv("navigation", num_envs=num_envs, n_agents=8, max_steps=100, shared_rew=False)
@@ -46,7 +47,7 @@ def _ours() -> Any:
         ippo,
         frames=FRAMES,
         num_envs=60,
-        encoder={"hidden": 46, "depth": 2},
+        encoder=BARE | {"hidden": 46, "depth": 2},
         validations=0,
         normalize=False,
     )

@@ -11,7 +11,7 @@ algorithm:
   gamma: 1.0
   lmbda: 0.9
   entropy_coeff: 0.003
-encoder: {hidden: 32, depth: 2}
+encoder: {hidden: 32, depth: 2, conv: sage, reverse: false, whole: null, derived: []}
 normalize: false  # the env scales its own features
 seconds: 1140
 num_envs: 128

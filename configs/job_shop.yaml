@@ -11,7 +11,7 @@ algorithm:
   gamma: 1.0
   lmbda: 0.9
   entropy_coeff: 0.04  # with much less, sampled schedules are too alike
-encoder: {hidden: 32, depth: 2}
+encoder: {hidden: 32, depth: 2, conv: sage, reverse: false, whole: null, derived: []}
 normalize: false  # the env scales its own features
 frames: 2_600_000
 num_envs: 256

@@ -15,7 +15,7 @@ algorithm:
   tau: 0.02
   eps_end: 0.02
   eps_fraction: 0.15
-encoder: {hidden: 32, depth: 1}
+encoder: {hidden: 32, depth: 1, conv: sage, reverse: false, whole: null, derived: []}
 normalize: false  # its features and rewards are scaled by hand, which trains a little better
 frames: 300_000
 num_envs: 32

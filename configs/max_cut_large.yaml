@@ -12,7 +12,7 @@ algorithm:
   clip_epsilon: 0.5  # the ratio is that of all nodes together
   entropy_coeff: 0.135  # the temperature; results are sensitive to it
   critic_coeff: 0.1
-encoder: {hidden: 16, depth: 1}
+encoder: {hidden: 16, depth: 1, conv: sage, reverse: false, whole: null, derived: []}
 normalize: false  # the env scales its own features
 frames: 300_000
 num_envs: 64

@@ -11,7 +11,7 @@ algorithm:
   lmbda: 0.8
   entropy_coeff: 0.003
   centralized: false
-encoder: {hidden: 32, depth: 2}
+encoder: {hidden: 32, depth: 2, conv: sage, reverse: false, whole: null, derived: []}
 normalize: false  # the env scales its own features
 frames: 120_000
 num_envs: 8

@@ -8,7 +8,7 @@ algorithm:
   frames_per_batch: 8192
   minibatch_size: 128
   lr: 2.0e-3
-encoder: {hidden: 64, depth: 4}
+encoder: {hidden: 64, depth: 4, conv: sage, reverse: false, whole: null, derived: []}
 normalize: false  # the env scales its own features
 seconds: 1140
 num_envs: 256

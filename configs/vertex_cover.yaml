@@ -12,7 +12,7 @@ algorithm:
   lmbda: 0.8
   entropy_coeff: 0.003
   pooling: sum
-encoder: {hidden: 32, depth: 4}
+encoder: {hidden: 32, depth: 4, conv: sage, reverse: false, whole: null, derived: []}
 frames: 200_000
 num_envs: 128
 validations: 8

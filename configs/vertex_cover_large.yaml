@@ -9,7 +9,7 @@ algorithm:
   frames_per_batch: 1024
   minibatch_size: 32
   lr: 3.0e-3
-encoder: {hidden: 32, depth: 6}
+encoder: {hidden: 32, depth: 6, conv: sage, reverse: false, whole: null, derived: []}
 frames: 100_000
 num_envs: 128
 validations: 4

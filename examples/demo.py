@@ -20,6 +20,7 @@ Person = tuple[int, int]
 CROWDS, TRIES = 5, 16
 PPO = gr.PPO(
     frames_per_batch=2048,
+    minibatch_size=256,
     epochs=1,
     lr=5e-3,
     gamma=0.92,
@@ -64,7 +65,8 @@ def save_picture(crowd: nx.Graph, found: dict[str, set[Person]], path: Path) -> 
 
 def main(frames: int, picture: Path = Path("demo.png")) -> None:
     print(f"Training for {frames:,} frames on random graphs of 30 to 50 nodes...")
-    encoder = {"hidden": 16, "depth": 1}
+    encoder = {"hidden": 16, "depth": 1, "conv": "sage"}
+    encoder |= {"reverse": False, "whole": None, "derived": []}  # the env has features of its own
     run = gr.train(
         ParallelMaxCut,
         PPO,

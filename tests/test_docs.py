@@ -34,12 +34,11 @@ def test_the_code_of_a_page_or_a_notebook_runs(name, tmp_path, monkeypatch):
     train = gr.train
 
     def train_briefly(*arguments, **settings):
-        if settings.get("frames", 0) > MOST_FRAMES:
-            settings["frames"] = MOST_FRAMES
+        if "seconds" not in settings:
+            settings["frames"] = min(settings.get("frames", MOST_FRAMES), MOST_FRAMES)
         return train(*arguments, **settings)
 
-    if name != "README.md":
-        monkeypatch.setattr(gr, "train", train_briefly)
+    monkeypatch.setattr(gr, "train", train_briefly)
     monkeypatch.setattr(plt, "show", plt.close)
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(CODE[name]), name, "exec"), {"__name__": "page"})

@@ -11,6 +11,7 @@ from mpe2 import simple_tag_v4
 from pettingzoo import AECEnv
 
 import graphrl as gr
+from benchmarks.graphs import BARE
 from benchmarks.results.experiment import SEED, Experiment, Table, Trial
 
 GAMES = 1000
@@ -23,7 +24,7 @@ def tictactoe() -> gr.GraphEnv:
 def self_play(trial: Trial) -> Table:
     """Both players are one group, so one network plays itself."""
     algorithm = gr.DQN(eps_end=0.4, n_steps=1, gamma=0.95, minibatch_size=128, tau=0.05)
-    options = {"seed": trial.seed, "encoder": {"hidden": 128, "depth": 2}}
+    options = {"seed": trial.seed, "encoder": BARE | {"hidden": 128, "depth": 2}}
     run = gr.train(tictactoe, algorithm, frames=120_000, validations=0, **options)
     trial.note_time("DQN", run)
     env, rng = tictactoe(), np.random.default_rng(SEED)
@@ -64,8 +65,8 @@ def tag() -> gr.GraphEnv:
 
 def hunt(trial: Trial) -> Table:
     """The prey first learns to flee from random predators, and is then fixed."""
-    algorithm = gr.PPO(lr=2e-3, gamma=0.9)
-    options = {"seed": trial.seed, "encoder": {"depth": 2}, "validations": 0}
+    algorithm = gr.PPO(lr=2e-3, gamma=0.9, lmbda=0.95, epochs=4, minibatch_size=256)
+    options = {"seed": trial.seed, "encoder": BARE | {"depth": 2}, "validations": 0}
     prey = gr.train(tag, algorithm, frames=40_000, fixed={"predators": "random"}, **options)
     run = gr.train(tag, algorithm, frames=100_000, fixed={"prey": prey}, **options)
     trial.note_time("the prey", prey)

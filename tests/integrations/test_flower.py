@@ -23,6 +23,7 @@ from graphrl.integrations.flower.client import (
     train_round,
 )
 from graphrl.integrations.flower.server import average
+from graphrl.policy.scaling import summary_of
 from graphrl.runs.checkpoint import NetworkForm, weights_of
 from graphrl.tasks import Swarm
 from graphrl.training.processes import ProcessTree, is_alive
@@ -160,6 +161,15 @@ def test_clients_scale_alike_by_the_statistics_of_them_all(saved, tmp_path, monk
     serve(Grid(nodes), saved("server", **echo), tmp_path / "run")
     # Each client's rows are constant. Together they have the mean 200 and the deviation 100.
     assert used == [[16, 200, 100]] * 4 + [[48, 200, 100]] * 4
+
+
+def test_a_client_sends_no_value_of_its_data():
+    summary = summary_of(torch.tensor([[1.0], [2], [9]]))
+    sent = client._moments_to_send(
+        SimpleNamespace(normalizer=SimpleNamespace(pending={"x": summary}))
+    )
+    count, mean, _, low, high = sent.to_torch_state_dict()["x"].flatten().tolist()
+    assert (count, mean, low, high) == (3, 4, 4, 4)
 
 
 def test_a_federated_run_starts_from_init_and_takes_no_seconds(saved, tmp_path, capsys):

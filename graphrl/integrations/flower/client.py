@@ -91,6 +91,12 @@ def _without_held_out(config: TrainConfig, digests: list[str]) -> TrainConfig:
     return replace(config, instances=source)
 
 
+def _moments_to_send(trainer: Trainer) -> ArrayRecord:
+    """The mean stands in for the lowest and the highest value, which are rows of the data."""
+    summaries = trainer.normalizer.pending.items()
+    return ArrayRecord({name: summary[[0, 1, 2, 1, 1]] for name, summary in summaries})
+
+
 def train_round(
     client_config: dict[str, Any],
     request: RecordDict,
@@ -130,7 +136,7 @@ def train_round(
         trainer.start(config.seed)
         if not order["frames"]:
             trainer.collect()
-            return RecordDict({"moments": ArrayRecord(trainer.normalizer.pending)})
+            return RecordDict({"moments": _moments_to_send(trainer)})
         while frames < order["frames"]:
             batch = trainer.collect()
             trainer.learn(batch, start + (end - start) * frames / order["frames"])
@@ -145,5 +151,5 @@ def train_round(
     metrics.update({name: ended[name] for name in ("return", "length") if name in ended})
     answer = RecordDict({"arrays": ArrayRecord(weights_of(learner)), "metrics": metrics})
     if trainer.normalizer.pending:
-        answer["moments"] = ArrayRecord(trainer.normalizer.pending)
+        answer["moments"] = _moments_to_send(trainer)
     return answer
