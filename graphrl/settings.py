@@ -73,7 +73,7 @@ def checked(target: Callable[..., object], settings: object, section: str) -> di
             out[name] = TypeAdapter(_checked_type(hints.get(name))).validate_python(value)
         except ValidationError:
             wanted = hints[name].__name__ if hints[name] in _SCALARS else str(hints[name])
-            wanted = wanted.replace("typing.Literal", "one of ")
+            wanted = wanted.replace("typing.Literal", "one of ").replace("typing.", "")
             key = f"{section}.{name}".lstrip(".")
             raise InputError(f"{key} must be {wanted}, got {value!r}.") from None
     return out
@@ -98,8 +98,14 @@ def _checked_type(hint: object) -> Any:
 def as_names(names: object, what: str) -> tuple[str, ...]:
     """The names, sorted, so that two runs which list them in different orders compare equal."""
     if not isinstance(names, list | tuple | set) or not all(isinstance(n, str) for n in names):
-        raise InputError(f"{what} must be a list of names, such as ['state']; got {names!r}.")
+        raise InputError(f"{what} must be a list of names, got {names!r}.")
     return tuple(sorted(set(names)))
+
+
+def require_flag_or_none(value: object, what: str) -> None:
+    """Any text would count as true."""
+    if not isinstance(value, bool | None):
+        raise TypeError(f"{what} must be True, False or None, got {value!r}.")
 
 
 def require_seconds(seconds: object) -> None:

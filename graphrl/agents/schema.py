@@ -50,6 +50,7 @@ class SlotGroup(AgentGroup):
 
     name: str
     node_type: str
+    private: bool = False
 
     def key(self, *names: str) -> NestedKey:
         return (self.name, *names) if names else self.name
@@ -123,6 +124,10 @@ class EnvSchema:
         return schema_of(self.spec).without(self.hidden)
 
     @property
+    def has_private_nodes(self) -> bool:
+        return any(group.private for group in self.slot_groups)
+
+    @property
     def whole(self) -> EnvSchema:
         return self.viewed or self
 
@@ -187,6 +192,7 @@ def _group_of(env: EnvBase, graph: GraphSchema, name: str) -> AgentGroup:
         None if features is None else unbatched(features, ndim).to("cpu"),
         getattr(slots["node"], "team", "reward" in env.full_reward_spec.keys()),
         isinstance(slots["node"], AgentNode),
+        getattr(slots["node"], "private", False),
     )
 
 
@@ -217,6 +223,7 @@ def make_group(
     observation: object = None,
     team: bool = False,
     may_wait: bool = False,
+    private: bool = False,
 ) -> AgentGroup:
     """Check an action against the graph.
 
@@ -233,7 +240,7 @@ def make_group(
     if name is None or node_type is None:
         return SingleAgent(parts)
     fields = {} if observation is None else dict(leaves(observation))
-    return SlotGroup(parts, name, node_type, fields, team, may_wait)
+    return SlotGroup(parts, name, node_type, fields, team, may_wait, private)
 
 
 def feature_name(path: Key) -> str:

@@ -47,13 +47,15 @@ class EnvTraits:
         has_groups: whether its agents come in groups.
         rows: the work of one step for a network, in nodes.
         episode_steps: the mean length of an episode; infinite if none ended.
-        pays_at_the_end: whether rewards came on the last step of an episode, and never before.
+        pays_on_the_way: whether a reward came before the last step of an episode.
+        pays_at_the_end: whether one came on a last step.
     """
 
     has_groups: bool
-    rows: int = 1
-    episode_steps: float = math.inf
-    pays_at_the_end: bool = False
+    rows: int
+    episode_steps: float
+    pays_on_the_way: bool
+    pays_at_the_end: bool
 
     @property
     def most_graphs(self) -> int:
@@ -118,6 +120,9 @@ class Algorithm(abc.ABC):
         object.__setattr__(algorithm, "_passed", frozenset(settings))
         return algorithm
 
+    def __getnewargs_ex__(self) -> tuple[tuple[()], dict[str, None]]:
+        return (), dict.fromkeys(sorted(self._passed))  # so that a copy knows them too
+
     def __getstate__(self) -> dict[str, object]:
         return vars(self)
 
@@ -149,7 +154,7 @@ class Algorithm(abc.ABC):
 
         Large graphs get smaller minibatches, and batches in proportion.
         """
-        if (size := getattr(self, "minibatch_size", None)) is None:
+        if (size := getattr(type(self), "minibatch_size", None)) is None:
             return {}
         suited = min(size, max(2**13 // env.rows, 16), env.most_graphs)
         frames = math.ceil(self.frames_per_batch * suited / size)

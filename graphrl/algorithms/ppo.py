@@ -35,8 +35,8 @@ class PPO(Algorithm):
 
     The agents of a group share their weights. Advantages and value targets are normalised over
     the agents that are present. If they are left out, ``train`` lowers the sizes for large graphs.
-    It also sets ``lmbda`` to 0.9 if the env pays only at the end, and else, for groups of agents,
-    ``gamma`` to 0.9 and ``lmbda`` to 0.6.
+    It also sets ``lmbda`` to 0.9 if the env pays only at the end, and for groups that are paid on
+    the way, ``gamma`` to 0.9 and ``lmbda`` to 0.6.
 
     Args:
         frames_per_batch: env steps collected between updates, over all envs.
@@ -93,12 +93,14 @@ class PPO(Algorithm):
         require_range(self, 0, math.inf, "entropy_coeff", "critic_coeff")
 
     def suited_to(self, env: EnvTraits) -> dict[str, Any]:
-        suited = super().suited_to(env)
-        if env.pays_at_the_end:  # the critic has far to carry the reward
-            return suited | {"lmbda": 0.9}
-        if env.has_groups:  # the others' actions make distant rewards mostly noise
-            return suited | {"gamma": 0.9, "lmbda": 0.6}
-        return suited
+        horizon = {}
+        if env.pays_on_the_way and env.has_groups:  # the others make distant rewards mostly noise
+            horizon = {"gamma": 0.9, "lmbda": 0.6}
+        elif env.pays_at_the_end and not env.pays_on_the_way:  # which the critic must carry far
+            horizon = {"lmbda": 0.9}
+        # A subclass keeps the defaults that it has changed.
+        kept = {name for name in horizon if getattr(self, name) != getattr(PPO, name)}
+        return super().suited_to(env) | {name: horizon[name] for name in horizon.keys() - kept}
 
     def make_actor(self, networks: Networks, group: AgentGroup) -> TensorDictModuleBase:
         return networks.actor(group, memory=self.memory, critic_only=self.critic_only)

@@ -113,7 +113,7 @@ def _play_new_episodes(policy: PolicyLike, env: MakeEnv, arguments: Namespace) -
     if arguments.render is not None:
         from graphrl.plots.graphs import film
 
-        film(policy, env, arguments.render, arguments.seed)
+        film(policy, env, arguments.render, arguments.seed, arguments.greedy)
     results = _evaluate_all(policy, env, None, arguments)
     if arguments.json:
         print(json.dumps(_summary(results)))

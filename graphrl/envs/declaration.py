@@ -157,7 +157,9 @@ class Declaration:
         )
         observed = Composite(
             id=Unbounded((), dtype=torch.int64),
-            node=AgentNode(group.node_type if schema.heterogeneous else None, team),
+            node=AgentNode(
+                group.node_type if schema.heterogeneous else None, team, members.private
+            ),
             mask=_boolean(),
             is_init=_boolean(1),
         )

@@ -189,6 +189,8 @@ class Agents:
         node_type: in a heterogeneous graph, the type of node that the agents sit on.
         observation: the width or spec of each agent's own features, or a dict of these by name.
         reward: ``"individual"`` for a reward by id, ``"team"`` for one number that all share.
+        private: an agent may learn of other nodes only along the edges that lead to it. The default
+            encoder then has no reverse messages, and derives nothing from the whole graph.
 
     Examples:
         Up to eight cars, each of which picks a road out of its node and sees its own fuel:
@@ -202,6 +204,7 @@ class Agents:
     node_type: str | None = None
     observation: int | TensorSpec | Mapping[str, Any] | None = None
     reward: Literal["individual", "team"] = "individual"
+    private: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.capacity, int) or self.capacity < 1:

@@ -26,6 +26,7 @@ from graphrl.policy.actor import members_of
 from graphrl.policy.inputs import InputWatch
 from graphrl.policy.policy import policies_in
 from graphrl.policy.steps import FlatSteps, PolicyLike, call, device_of, in_keys_of
+from graphrl.settings import require_flag_or_none
 
 MakeEnv = Callable[..., EnvBase]
 
@@ -200,6 +201,7 @@ def play(
 def act(
     policy: PolicyLike, step: TensorDictBase, *, greedy: bool | None, wants_log_prob: bool = True
 ) -> TensorDictBase:
+    require_flag_or_none(greedy, "greedy")
     explore = None if greedy is None else not greedy
     return call(policy, FlatSteps(step, wants_log_prob=wants_log_prob), explore).steps
 

@@ -112,7 +112,7 @@ def _example(port: Port, rows: int) -> Tensor:
 
 def _name_ports(exported: torch.onnx.ONNXProgram, model: PlainModel) -> None:
     """The exporter names its values after operations, such as ``sign``, and so may a user."""
-    graph, draws = exported.model.graph, [(DRAWS,)] * any(model.samples)
+    graph, draws = exported.model.graph, [(DRAWS,)] if any(model.samples) else []
     names = list(map(port_name, [*model.ports, *draws, *model.outputs]))
     computed = [value for node in graph.all_nodes() for value in node.outputs]
     for value in [*graph.initializers.values(), *computed]:

@@ -25,7 +25,7 @@ from graphrl.batching.graphs import Graphs
 from graphrl.envs.protocol import HasPositions
 from graphrl.envs.vectorize import bare_envs, vectorized
 from graphrl.errors import InputError
-from graphrl.inference.evaluation import MakeEnv, play, with_init
+from graphrl.inference.evaluation import MakeEnv, act, play, with_init
 from graphrl.plots import as_text
 from graphrl.policy.steps import PolicyLike, in_keys_of
 from graphrl.specs.fields import NODE, Owner
@@ -79,7 +79,9 @@ def draw(
     return ax.figure  # type: ignore[return-value]
 
 
-def film(policy: PolicyLike, make_env: MakeEnv, path: Path, seed: int) -> None:
+def film(
+    policy: PolicyLike, make_env: MakeEnv, path: Path, seed: int, greedy: bool | None = None
+) -> None:
     """Save the first steps of one episode."""
     if path.suffix.lower() != ".gif":
         raise InputError(f"An episode is saved as a GIF, so {path} must end in .gif.")
@@ -88,14 +90,14 @@ def film(policy: PolicyLike, make_env: MakeEnv, path: Path, seed: int) -> None:
         shown = bare_envs(vector)[0]
 
         def act_and_draw(step: TensorDictBase) -> TensorDictBase:
-            step = policy(step)
+            step = act(policy, step, greedy=greedy)
             positions = shown.node_positions() if isinstance(shown, HasPositions) else None
             figures.append(draw(step, vector, positions=positions))
             return step
 
         env = with_init(vector, in_keys_of(policy))
         env.set_seed(seed)
-        steps = play(env, act_and_draw, torch.ones(1, dtype=torch.int64), greedy=None)
+        steps = play(env, act_and_draw, torch.ones(1, dtype=torch.int64), greedy=greedy)
         for _ in islice(steps, _MOST_FRAMES):
             pass
     # One view for all frames, so that what stands still in the env stands still in the film.

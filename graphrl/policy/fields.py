@@ -140,7 +140,9 @@ class FieldReader(nn.Module):
         self.rows, self._classes = dict(rows), {key: _classes(row) for key, row in rows.items()}
         self.widths = {key: rows[key].shape.numel() * (self._classes[key] or 1) for key in rows}
         with_modules = [key for key in rows if ".".join(key) in factories]
-        self.scaler = FeatureScaler(rows, place, with_modules)
+        ids = [key for key in with_modules if not rows[key].dtype.is_floating_point]  # to embed
+        scaled = {key: row for key, row in rows.items() if key not in ids}
+        self.scaler = FeatureScaler(scaled, place, with_modules)
         self.networks = nn.ModuleList()
         self._network_of: dict[Key, int] = {}
         for key, row in rows.items():

@@ -15,7 +15,7 @@ from graphrl.agents.schema import EnvSchema, SingleAgent, hide
 from graphrl.policy.actor import GraphActor
 from graphrl.policy.distributions import SquashedNormal
 from graphrl.policy.fields import FieldReader
-from graphrl.policy.gnn.encoder import GraphEncoder
+from graphrl.policy.gnn.encoder import GraphEncoder, current_defaults
 from graphrl.policy.heads import HeadFactory
 from graphrl.policy.policy import PolicyConfig
 from graphrl.policy.probing import modules_in, opening_stored
@@ -228,7 +228,7 @@ def _make_encoder(choice: EncoderChoice, view: EnvSchema) -> nn.Module:
     if static := settings.get("static"):
         names = as_names(static, "static")
         settings["static"] = [name for name in names if name not in view.hidden] or ["edge_index"]
-    return GraphEncoder(view.spec, **settings)
+    return GraphEncoder(view.spec, **current_defaults(view.has_private_nodes) | settings)
 
 
 @opening_stored()

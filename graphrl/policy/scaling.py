@@ -185,9 +185,10 @@ def _median_and_spread(rows: Tensor, low: Tensor, high: Tensor, eps: float) -> t
 
 def merged(first: Tensor, second: Tensor) -> Tensor:
     """The summary of two sets of rows together."""
-    ends = torch.cat([first.where(first[0] > 0, second), second.where(second[0] > 0, first)])
-    low, high = ends[3::5].amin(0, keepdim=True), ends[4::5].amax(0, keepdim=True)
-    return torch.cat([pooled(first[:3], second[:3]), low, high])
+    *_, low, high = first.where(first[0] > 0, second)  # an empty set has no range
+    *_, other_low, other_high = second.where(second[0] > 0, first)
+    moments = pooled(first[:3], second[:3])
+    return torch.stack([*moments, low.minimum(other_low), high.maximum(other_high)])
 
 
 def updated(statistics: Tensor, summary: Tensor) -> Tensor:

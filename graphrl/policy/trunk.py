@@ -15,7 +15,7 @@ from graphrl.agents.schema import EnvSchema, feature_name
 from graphrl.batching.graphs import Graphs
 from graphrl.policy.encoding import Encoded, EncoderCall
 from graphrl.policy.fields import Columns, FieldReader, join, linear, mix_rows, pointed_at, project
-from graphrl.policy.gnn.encoder import GraphEncoder, types_behind
+from graphrl.policy.gnn.encoder import GraphEncoder, current_defaults, types_behind
 from graphrl.policy.modes import Repeatable, evaluating
 from graphrl.policy.pairs import MOST_POINTERS, Pointer, Surroundings
 from graphrl.policy.probing import build, require_rows_apart, trial_rows
@@ -70,7 +70,11 @@ class Trunk(Repeatable):
             )
         graph = env_schema.graph
         self.env_schema, self.group = env_schema, group
-        self.encoder = GraphEncoder(env_schema.spec) if encoder is None else encoder
+        if encoder is None:
+            encoder = GraphEncoder(
+                env_schema.spec, **current_defaults(env_schema.has_private_nodes)
+            )
+        self.encoder = encoder
         pooled = pooled or group.node_type is None
         in_view = graph.context if pooled else []
         read_later = in_view + _fields_for_heads(env_schema, group)

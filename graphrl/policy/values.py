@@ -247,10 +247,6 @@ class MonotonicMixer(nn.Module):
         self.team_weights = linear(width, 2 * width)
         self.base = nn.Sequential(linear(width, width), nn.ReLU(), output_layer(width, 1))
 
-    def normalize(self, users_code: bool) -> None:
-        self.trunk.normalize(users_code)
-        self.own_features.normalize(users_code)
-
     def forward(self, flat: FlatSteps, agents: AgentRows, values: Tensor) -> Tensor:
         """From ``[agents]`` values to ``[steps]`` ones. Only the agents that act count."""
         encoded = flat.encoded(self.trunk)

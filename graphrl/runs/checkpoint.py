@@ -16,8 +16,7 @@ from graphrl.agents.schema import EnvSchema
 from graphrl.algorithms.base import Learner
 from graphrl.errors import InputError
 from graphrl.policy.distributions import SquashedNormal
-from graphrl.policy.gnn.encoder import GraphEncoder
-from graphrl.settings import parameters_of
+from graphrl.policy.gnn.encoder import current_defaults
 from graphrl.storage.files import write_file
 
 Tensors = dict[str, Tensor]
@@ -35,10 +34,8 @@ class NetworkForm(NamedTuple):
     encoder_defaults: dict[str, Any]
 
     @classmethod
-    def today(cls) -> NetworkForm:
-        parameters = parameters_of(GraphEncoder).items()
-        defaults = {name: p.default for name, p in parameters if p.default not in (None, p.empty)}
-        return cls(SquashedNormal.name, defaults)
+    def today(cls, env_schema: EnvSchema) -> NetworkForm:
+        return cls(SquashedNormal.name, current_defaults(env_schema.has_private_nodes))
 
 
 @dataclass(frozen=True)

@@ -26,13 +26,13 @@ from graphrl.errors import InputError
 from graphrl.inference.fixed import RANDOM, FixedActor
 from graphrl.policy.actor import Actors, GraphActor
 from graphrl.policy.distributions import SquashedNormal
+from graphrl.policy.gnn.encoder import GraphEncoder, current_defaults
 from graphrl.policy.networks import NetworkOptions, build_actor
 from graphrl.policy.policy import PolicyConfig, policies_in
-from graphrl.policy.probing import has_hooks
+from graphrl.policy.probing import has_hooks, modules_in
 from graphrl.policy.values import GraphQ, QActor
 from graphrl.runs.checkpoint import (
     Checkpoint,
-    NetworkForm,
     Tensors,
     add_prefix,
     first_difference,
@@ -59,11 +59,12 @@ def describe_policy(
 ) -> dict[str, Any]:
     """The entries of a header that can be read off a policy."""
     normals = {network.config.normal for network in policies_in(policy)}
+    encoders = list(modules_in(policy, GraphEncoder))
     return {
         "schema": dump_env_schema(env_schema),
         "actors": _entries(policy, actors, "policy"),
         "normal": min(normals - {SquashedNormal.name}, default=SquashedNormal.name),
-        "encoder_defaults": NetworkForm.today().encoder_defaults,
+        "encoder_defaults": encoders[0].defaults if encoders else current_defaults(),
         "fixed": {},
     }
 

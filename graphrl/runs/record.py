@@ -21,7 +21,7 @@ from graphrl.envs.base import RandomPolicy
 from graphrl.envs.digest import digest
 from graphrl.errors import InputError
 from graphrl.inference.fixed import RANDOM, FixedActor
-from graphrl.policy.gnn.encoder import GraphEncoder
+from graphrl.policy.gnn.encoder import GraphEncoder, current_defaults, encoder_defaults
 from graphrl.policy.networks import NetworkOptions
 from graphrl.runs.checkpoint import Checkpoint, strip_prefix
 from graphrl.runs.names import (
@@ -146,11 +146,15 @@ def _algorithm_fingerprints(algorithm: Algorithm) -> Fingerprints:
 def describe_networks(options: NetworkOptions) -> tuple[dict[str, object], Fingerprints]:
     """Their keys in a config, and the fingerprints of those that are "custom" there."""
     encoder = options.encoder
-    settings = None if callable(encoder) else with_defaults(GraphEncoder, encoder or {})
+    settings = None if callable(encoder) else _encoder_settings(encoder or {})
     if settings is not None:
         options = replace(options, encoder=None)
     custom = {name: CUSTOM for name in CODE_OPTIONS if getattr(options, name) not in (None, {})}
     return {"encoder": settings, **custom}, _network_fingerprints(options)
+
+
+def _encoder_settings(passed: Mapping[str, object]) -> dict[str, object] | None:
+    return with_defaults(GraphEncoder, {**current_defaults(), **passed})
 
 
 def _network_fingerprints(options: NetworkOptions) -> Fingerprints:
@@ -180,7 +184,9 @@ def require_same_code(
             raise InputError(f"{source} was trained without {name}=, so leave that out.")
     if strip_prefix("probe", stored.tensors):  # which judges code by what it computes
         return
-    for name, found in _network_fingerprints(options).items():
+    with encoder_defaults(stored.form.encoder_defaults):
+        prints = _network_fingerprints(options)
+    for name, found in prints.items():
         if found and digests.get(name) not in (None, found):
             raise InputError(
                 f"{source} was trained with another {name}. Pass the same one to {function}, under "
@@ -204,8 +210,10 @@ def _fingerprints(name: str, source: object) -> Fingerprints:
     labels = [*parameters, *map(str, range(len(source.args)))]
     arguments = dict(zip(labels, source.args, strict=False)) | source.keywords
     prints = _fingerprints(name, source.func)
+    defaults = {key: parameter.default for key, parameter in parameters.items()}
+    defaults |= current_defaults() if source.func is GraphEncoder else {}
     for key, value in arguments.items():
         found = digest(value)
-        if found is None or key not in parameters or found != digest(parameters[key].default):
+        if found is None or key not in defaults or found != digest(defaults[key]):
             prints[f"{name}.{key}"] = found
     return prints

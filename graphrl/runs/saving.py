@@ -17,6 +17,7 @@ from graphrl.envs.vectorize import vectorized
 from graphrl.errors import InputError
 from graphrl.inference.fixed import FixedActor
 from graphrl.policy.actor import GraphActor, join_actors
+from graphrl.policy.gnn.encoder import encoder_defaults
 from graphrl.policy.heads import HeadFactory
 from graphrl.policy.networks import EncoderChoice, NetworkOptions, normalization_of
 from graphrl.policy.trunk import ReadoutFactory
@@ -72,7 +73,9 @@ def save_run(
     actors = _by_group(policy, env_schema)
     greedy, options = join_actors(list(actors.values())), NetworkOptions(encoder, heads, readout)
     header = describe_policy(greedy, actors, env_schema)
-    if (rebuilt := rebuild(header["actors"], options)) is None:
+    with encoder_defaults(header["encoder_defaults"]):
+        rebuilt = rebuild(header["actors"], options)
+    if rebuilt is None:
         raise InputError(
             "The policy's encoder has code of yours. Pass encoder= as train takes it, here and to "
             "load_run."

@@ -24,7 +24,7 @@ from graphrl.errors import InputError
 from graphrl.policy.heads import HeadFactory
 from graphrl.policy.networks import EncoderChoice, NetworkOptions
 from graphrl.policy.trunk import ReadoutFactory
-from graphrl.settings import require_known, require_range, require_seconds
+from graphrl.settings import require_flag_or_none, require_known, require_range, require_seconds
 from graphrl.storage.files import StrPath
 
 P = ParamSpec("P")
@@ -39,8 +39,8 @@ class Settings:
     """The settings that are plain values. Each is also a key of a config, and a run stores it."""
 
     frames: int | None = None
-    """env steps to train on, rounded up to whole batches. Without this or ``seconds``, a run
-    takes at most 60 seconds, with a ``patience`` of 3."""
+    """env steps to train on, rounded up to whole batches. Without this or ``seconds``, a run has
+    ``seconds=60`` and ``patience=3``."""
     seed: int = 0
     """seeds the envs and torch's global generator."""
     num_envs: int = 16
@@ -92,7 +92,8 @@ class Settings:
     def __post_init__(self) -> None:
         if self.frames is None and self.seconds is None:
             object.__setattr__(self, "seconds", 60.0)
-            object.__setattr__(self, "patience", 3 if self.patience is None else self.patience)
+            if self.patience is None and self.validations:
+                object.__setattr__(self, "patience", 3)
         if self.seconds is not None:
             require_seconds(self.seconds)
         for name in ("frames", "num_envs", "validation_episodes", "validation_steps", "patience"):
@@ -103,9 +104,7 @@ class Settings:
         require_range(self, 0, 0.5, "held_out")
         if self.best != Settings.best and not self.validations:
             raise InputError(f"best={self.best!r} is a metric of validation, and there is none.")
-        # A run stores these, and any text would count as true.
-        if not isinstance(self.normalize, bool | None):
-            raise TypeError(f"normalize must be True, False or None, got {self.normalize!r}.")
+        require_flag_or_none(self.normalize, "normalize")
         if not isinstance(self.checks, bool):
             raise TypeError(f"checks must be True or False, got {self.checks!r}.")
         self._check_processes()
@@ -221,10 +220,14 @@ INSTANCE_KEYS = ("instances", "validation_instances")
 
 
 def with_instances(config: TrainConfig) -> TrainConfig:
-    """``config`` with its instances read, and some of them set aside if validation has none."""
+    """``config`` with its instances read."""
     instances, for_validation = map(config.source, INSTANCE_KEYS)
-    config = replace(config, instances=instances, validation_instances=for_validation)
-    if instances is None or not config.holds_out:
+    return replace(config, instances=instances, validation_instances=for_validation)
+
+
+def with_held_out(config: TrainConfig) -> TrainConfig:
+    """``config`` with some of its instances set aside, if validation has none of its own."""
+    if (instances := config.source("instances")) is None or not config.holds_out:
         return config
     if (split := Split.of(instances, config.held_out, config.validation_episodes)) is not None:
         return replace(config, instances=split)

@@ -163,10 +163,6 @@ def _open(init: object) -> WarmStart:
         return _from_policy(init)
     start = replace(_from_policy(init.policy), path=init.path)
     start.best.header["config"] = init.config
-    if init.path is not None and (file := init.path / "best.safetensors").exists():
-        start.best.header["encoder_defaults"] = read_checkpoint(
-            file, mapped=True
-        ).form.encoder_defaults
     if init.learner_weights:
         return replace(start, last=Checkpoint({}, add_prefix("learner", init.learner_weights)))
     return replace(start, last=_last_of(init.path))

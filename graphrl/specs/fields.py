@@ -30,7 +30,7 @@ _Type = TypeVar("_Type", bound=RowType)
 NODE = "node"
 EDGE: EdgeType = (NODE, "to", NODE)
 
-_LARGE = np.float64(1e5)
+_LARGE = np.float64(2**24)  # where float32 loses whole numbers; map coordinates in metres are below
 
 
 def as_key(key: NestedKey) -> Key:

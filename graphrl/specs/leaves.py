@@ -132,18 +132,21 @@ class NodeIndex(LeafSpec):
 
 
 class AgentNode(NodeIndex):
-    """The ``"node"`` entry of a group. It holds ``team``, as transforms keep only the leaves.
+    """The ``"node"`` entry of a group. It holds two flags, as transforms keep only the leaves.
 
     Attributes:
         team: whether the agents share one reward, which the root reward counts once.
+        private: as in ``Agents``.
     """
 
-    def __init__(self, node_type: str | None, team: bool) -> None:
+    private = False
+
+    def __init__(self, node_type: str | None, team: bool, private: bool = False) -> None:
         super().__init__(node_type)
-        self.team = team
+        self.team, self.private = team, private
 
     def _settings(self) -> dict[str, object]:
-        return {**super()._settings(), "team": self.team}
+        return {**super()._settings(), "team": self.team, "private": self.private}
 
 
 def encode_id(agent: AgentId) -> int:

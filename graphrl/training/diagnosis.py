@@ -33,13 +33,13 @@ def likeliest_cause(metrics: Metrics) -> str:
     """Why a run has not beaten random play, and what to try."""
     returns, batches = _values(metrics, "train/return"), len(metrics.get("seconds", ()))
     first, *_, last = np.array_split(returns, 4)
-    if batches < _FEW_BATCHES:
-        return f"It ended with batch {batches}, which is too soon. Raise frames or seconds."
     if len(returns) > 1 and returns.min() == returns.max():
         return (
             f"The mean return was {returns[0]:g} in every batch, so no action seemed better than "
             "another. Check that act() pays, and reward progress if success is rare."
         )
+    if batches < _FEW_BATCHES:
+        return f"It ended with batch {batches}, which is too soon. Raise frames or seconds."
     if _is_higher(last, first):
         return (
             f"The return in training did rise, from {first.mean():.4g} to {last.mean():.4g}. So "

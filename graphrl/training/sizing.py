@@ -25,20 +25,13 @@ _FRAMES_PER_STEP = 128
 """A short run gets a short glance: a step for so many of its frames."""
 
 
-def with_chosen_sizes(
-    config: TrainConfig, passed: Collection[str], may_play: bool = True
-) -> TrainConfig:
-    """``passed`` names the settings of ``train`` that must stay as they are.
-
-    Unless it ``may_play`` the env, only what the specs show counts.
-    """
+def with_chosen_sizes(config: TrainConfig, passed: Collection[str]) -> TrainConfig:
+    """``passed`` names the settings of ``train`` that must stay as they are."""
     algorithm, left_out = config.algorithm, settings_left_out(config.algorithm)
     if not left_out and {"num_envs", "validation_episodes"} <= {*passed}:
         return config
     with seeded(0), vectorized(config.env, 1) as env:
-        traits = EnvTraits(has_groups=bool(EnvSchema.of(env).slot_groups))
-        if may_play:
-            traits = _after_a_glance(traits, env, config)
+        traits = _glance(env, config)
     suited = {
         name: value for name, value in algorithm.suited_to(traits).items() if name in left_out
     }
@@ -53,12 +46,13 @@ def with_chosen_sizes(
 def _env_count(config: TrainConfig, traits: EnvTraits) -> int:
     """More envs are faster, but a batch should span half an episode of each, or 8 steps."""
     count, frames = config.num_envs, config.algorithm.frames_per_batch
-    while count < 64 and frames / (2 * count) >= max(traits.episode_steps / 2, 8):
+    most = count if getattr(config.algorithm, "memory", False) else 64  # which needs long spans
+    while count < most and frames / (2 * count) >= max(traits.episode_steps / 2, 8):
         count *= 2
     return min(count, traits.most_graphs)
 
 
-def _after_a_glance(traits: EnvTraits, env: EnvBase, config: TrainConfig) -> EnvTraits:
+def _glance(env: EnvBase, config: TrainConfig) -> EnvTraits:
     env_schema = EnvSchema.of(env)
     if (instances := config.source("instances")) is not None:
         give_in_turn(env, instances.stream(0))
@@ -68,20 +62,21 @@ def _after_a_glance(traits: EnvTraits, env: EnvBase, config: TrainConfig) -> Env
     count = min(_MOST_STEPS, _MOST_ROWS_PLAYED // rows)
     if config.frames is not None:
         count = min(count, config.frames // _FRAMES_PER_STEP)
-    episodes, paid_before_end, paid_at_end = 0, False, False
+    episodes, paid_on_the_way, paid_at_end = 0, False, False
     played = play(env, RandomPolicy(env), torch.tensor([count]), greedy=False, start=start)
     for step, _ in islice(played, count if count >= _FEWEST_STEPS else 0):
         is_paid = any(step["next"][key].any() for key in env.reward_keys)
         if step["next", "done"].any():
             episodes, paid_at_end = episodes + 1, paid_at_end or is_paid
         else:
-            paid_before_end |= is_paid
+            paid_on_the_way |= is_paid
         rows = max(rows, _rows(env_schema, step))
-    return replace(
-        traits,
+    return EnvTraits(
+        has_groups=bool(env_schema.slot_groups),
         rows=rows,
         episode_steps=count / episodes if episodes else math.inf,
-        pays_at_the_end=paid_at_end and not paid_before_end,
+        pays_on_the_way=paid_on_the_way,
+        pays_at_the_end=paid_at_end,
     )
 
 

@@ -76,6 +76,7 @@ class RunTracker:
 
     Attributes:
         validation_is_due: whether the last :meth:`advance` reached the time for a validation.
+        had_settled: whether it resumes a run that has ended by its patience, with the same limits.
     """
 
     def __init__(self, config: TrainConfig, trainer: Trainer) -> None:
@@ -89,6 +90,7 @@ class RunTracker:
         self.record.header["encoder_defaults"] = trainer.form.encoder_defaults
         self.progress, self._best_weights = Progress(), self._copy_weights()
         self._highest: _Validated | None = None
+        self.had_settled = False
         self.validation_is_due, self._without_gain, self._seconds_validating = False, 0, 0.0
         self._log = Log("csv", None, {}, 0)
         self._started, self._next_save = time.monotonic(), -math.inf
@@ -105,6 +107,9 @@ class RunTracker:
             self._best_weights = copy.deepcopy(stored.weights("best", self.learner.policy))
         for key in ("init", "fixed"):  # a config names where they first came from
             self.record.config[key] = stored.config[key]
+        limits = ("frames", "seconds", "patience")
+        are_same = all(stored.config[key] == self.record.config[key] for key in limits)
+        self.had_settled = are_same and self.progress.ended_by == "patience"
 
     def start(self) -> Log:
         """Open the log, start the clock, and validate the trained weights that the run starts with.
@@ -198,17 +203,21 @@ class RunTracker:
         return highest is not None and validator.beats(highest.result, validator.random)
 
     def warn_if_nothing_learned(self) -> None:
-        if self._highest is None or self.progress.best_score is None or self._has_learned:
+        if self._highest is None or self.progress.best_score is None:
+            return
+        if not self._validator.can_judge(self._highest.result) or self._has_learned:
             return
         ours, random = self._highest.result, self._validator.random
-        if any(np.ptp(returns) for returns in ours.agent_returns.values() if returns):
-            if not np.any(ours.returns + random.returns):
-                return  # in a zero-sum game against itself, the return cannot show learning
+        if any(map(np.any, ours.agent_returns.values())) and not any(ours.returns + random.returns):
+            return  # in a zero-sum game against itself, the return cannot show learning
         metric = self._config.best.removeprefix("-").removeprefix("validation/")
         scores = [result.means().get(metric, math.nan) for result in (ours, random)]
+        cause = likeliest_cause(self._log.metrics)
+        if self._validator.lead(ours, random) > 0:
+            cause = f"In {len(ours.returns)} validation_episodes, that may be luck. {cause}"
         warnings.warn(
             f"The policy is not clearly better than random play: its {metric} in validation is "
-            f"{scores[0]:.4g}, against {scores[1]:.4g}. {likeliest_cause(self._log.metrics)}",
+            f"{scores[0]:.4g}, against {scores[1]:.4g}. {cause}",
             NotLearnedWarning,
             stacklevel=4,
         )

@@ -16,10 +16,17 @@ from graphrl.algorithms.peers import Peers
 from graphrl.envs.seeding import SEED_LIMIT
 from graphrl.errors import InputError, LearnerLostError
 from graphrl.inference.episode_stats import Evaluation, means_of
+from graphrl.policy.policy import policies_in
 from graphrl.runs.folder import Log, lock_run
 from graphrl.runs.loading import Run
 from graphrl.runs.resuming import last_checkpoint, stored_settings, with_stored_settings
-from graphrl.runs.train_config import KEYWORDS, TrainConfig, takes_fields_of, with_instances
+from graphrl.runs.train_config import (
+    KEYWORDS,
+    TrainConfig,
+    takes_fields_of,
+    with_held_out,
+    with_instances,
+)
 from graphrl.runs.warm_start import with_warm_start
 from graphrl.settings import require_known
 from graphrl.training.learners import (
@@ -66,7 +73,8 @@ def train(env: Callable[..., EnvBase], algorithm: Algorithm | None = None, **pas
             config = replace(config, device=device_of_learner(devices, local_rank))
             if launched.rank:
                 return _follow_launched(config, arguments, launched, cleanup)
-        config = with_chosen_sizes(with_instances(with_warm_start(config)), arguments)
+        config = with_instances(with_warm_start(config))
+        config = with_held_out(with_chosen_sizes(config, arguments))
         connect = None
         if launched is None and config.learners > 1:
             connect = cleanup.enter_context(local_learners(config, devices))
@@ -92,18 +100,20 @@ def train(env: Callable[..., EnvBase], algorithm: Algorithm | None = None, **pas
             raise
         run = tracker.result()
         followers.finish(run)
-        if config.patience and config.progress:
-            print(_how_it_ended(config, tracker.progress), file=sys.stderr)
+        if config.progress and (config.seconds or config.patience):
+            print(_how_it_ended(config, tracker.progress, run), file=sys.stderr)
         tracker.warn_if_nothing_learned()
     return run
 
 
-def _how_it_ended(config: TrainConfig, progress: Progress) -> str:
+def _how_it_ended(config: TrainConfig, progress: Progress, run: Run) -> str:
     reasons = {"patience": "validation had stopped improving", "callback": "the callback said so"}
     reason = reasons.get(progress.ended_by or "", f"it reached its limit of {progress.ended_by}")
+    samples = any(network.samples for network in policies_in(run.policy))
+    way = " The policy plays by sampling." if samples else ""
     return (
         f"{type(config.algorithm).__name__} ended after {progress.seconds:.0f} s and "
-        f"{progress.frames:,} frames, as {reason}."
+        f"{progress.frames:,} frames, as {reason}.{way}"
     )
 
 
@@ -113,7 +123,7 @@ def _loop(
     """Collect, learn, validate, save and call back, until the run is over or interrupted."""
     progress = tracker.progress
     bar = ProgressBar(config.progress, progress.frames, tracker.share_done)
-    has_settled = False
+    has_settled = tracker.had_settled
     with deferred_signals() as signals, closing(bar):
         if trainer.normalizer.is_used and not progress.frames:
             followers.order_batch(progress=None)
@@ -180,7 +190,8 @@ def _follow_launched(
 ) -> Run:
     held_out = config.held_out if config.holds_out else 0  # only learner 0 reads validation's own
     config = with_instances(replace(config, validation_instances=None, held_out=held_out))
-    if (run := follow(with_chosen_sizes(config, passed), peers, cleanup)) is None:
+    config = with_held_out(with_chosen_sizes(config, passed))
+    if (run := follow(config, peers, cleanup)) is None:
         raise LearnerLostError("Learner 0 ended the run early, and says why.")
     return run
 

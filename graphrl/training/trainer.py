@@ -80,7 +80,7 @@ class Trainer:
         self.episode_stats = EpisodeStats(self._env, fixed_groups(self.fixed))
         init = config.init
         assert isinstance(init, WarmStart | None), "with_warm_start comes first"
-        self.form = init.best.form if init else form or NetworkForm.today()
+        self.form = init.best.form if init else form or NetworkForm.today(self.env_schema)
         networks = _networks_for(config, self.env_schema, self.form.normal)
         with encoder_defaults(self.form.encoder_defaults):
             actors = make_actors(config.algorithm, networks)

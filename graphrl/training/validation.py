@@ -87,6 +87,7 @@ class Validator:
                 config.validation or config.env,
                 episodes=config.validation_episodes,
                 seed=config.seed + 1,
+                num_envs=min(max(config.validation_episodes, config.num_envs), 32),
                 max_steps=config.validation_steps,
                 instances=self._instances,
             )
@@ -105,13 +106,17 @@ class Validator:
             return -math.inf if ours is None else math.inf
         return 0 if math.isclose(ours, theirs, rel_tol=1e-7) else ours - theirs
 
+    def can_judge(self, result: Evaluation) -> bool:
+        """One episode gives no test, so it is trusted only if the user chose it."""
+        return len(result.returns) > 1 or not isinstance(self._config.instances, Split)
+
     def beats(self, result: Evaluation, other: Evaluation) -> bool:
         """Whether its lead is more than luck explains, by a paired t-test."""
         lead, episodes = self.lead(result, other), len(result.returns)
         if lead <= 0 or lead == math.inf:
             return lead > 0
-        if episodes == 1:  # which gives no test, so trust it only if the user chose it
-            return not isinstance(self._config.instances, Split)
+        if episodes == 1:
+            return self.can_judge(result)
         _, error = result.compare(other)[self._metric]
         return bool(lead > stdtrit(episodes - 1, _CONFIDENCE) * error)
 

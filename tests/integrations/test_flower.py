@@ -12,6 +12,7 @@ import yaml
 
 import graphrl as gr
 from examples.a2c import A2C
+from graphrl.agents.schema import EnvSchema
 from graphrl.cli.main import main
 from graphrl.integrations.flower import client, local, server
 from graphrl.integrations.flower.client import (
@@ -56,7 +57,11 @@ def test_what_leaves_a_client_has_one_form_for_any_graphs_and_agent_counts():
         "updates": 1,
         "minibatch_size": 4,
     }
-    order = {"algorithm": algorithm, "encoder": {"hidden": 8}, "form": NetworkForm.today()}
+    order = {
+        "algorithm": algorithm,
+        "encoder": {"hidden": 8},
+        "form": NetworkForm.today(EnvSchema.of(Swarm())),
+    }
     order |= {"seed": 0, "frames": 8, "progress": [0, 1]}
     request = RecordDict(
         {"arrays": ArrayRecord(weights), "config": ConfigRecord({"order": json.dumps(order)})}

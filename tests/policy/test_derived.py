@@ -228,3 +228,26 @@ def test_an_actor_and_a_critic_derive_their_features_once(monkeypatch):
     shared = critic.values(flat)
     assert len(calls) == 1
     torch.testing.assert_close(shared, critic.values(gr.FlatSteps(flat.steps)))
+
+
+def test_a_time_is_taken_from_the_clock_whatever_their_names():
+    time = Unbounded((1,), dtype=torch.int64)
+    schema = schema_of(gr.GraphSpec({"since": time}, context={"now": time}))
+    now = 1_790_000_000_000
+    rows = {("since",): torch.tensor([[now - 7], [now - 3]]), ("now",): torch.tensor([now])}
+    rows["edge_index",] = torch.zeros(2, 0, dtype=torch.int64)
+    rows = {field.key: rows[field.key[-1:]] for field in schema.fields}
+    (found,) = DerivedFields(schema, ["relative"], schema.keys)(
+        Graphs.from_tensors(rows, schema)
+    ).values()
+    assert found.tolist() == [[-2, -7], [2, -3]]  # less the graph's mean, and less the clock
+
+
+def test_a_flat_observation_gets_the_length_and_direction_of_each_two_numbers():
+    schema = schema_of(gr.GraphSpec({"x": 6}))
+    rows = {"x": torch.tensor([[3.0, 4, 0, 0, 0, -2]]), "edge_index": torch.zeros(2, 0).long()}
+    graphs = Graphs.from_tensors(
+        {field.key: rows[field.key[-1]] for field in schema.fields}, schema
+    )
+    (found,) = DerivedFields(schema, ["polar"], schema.keys)(graphs).values()
+    torch.testing.assert_close(found, torch.tensor([[5, 0.6, 0.8, 0, 0, 0, 2, 0, -1]]))

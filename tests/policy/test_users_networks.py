@@ -267,3 +267,12 @@ def test_sac_refuses_a_head_that_no_gradient_can_reach():
     sac = gr.SAC(frames_per_batch=4, warmup_frames=0, updates=1)
     with pytest.raises(ValueError, match="Uniform, which has no rsample"):
         gr.train(Aim, sac, frames=4, num_envs=2, validations=0, heads=heads)
+
+
+def test_a_users_layer_gets_only_the_declared_edge_fields():
+    spec = gr.GraphSpec({"x": 2}, {"weight": 1})
+    widths = []
+    gr.GraphEncoder(
+        spec, conv=lambda i, o, edge_dim: widths.append(edge_dim) or pyg.GraphConv(i, o)
+    )
+    assert set(widths) == {1}

@@ -6,8 +6,13 @@ from functools import partial
 import networkx as nx
 import pytest
 import torch
+from torch_geometric.nn import GATConv
 
 import graphrl as gr
+from graphrl.policy.gnn.encoder import encoder_defaults
+from graphrl.policy.networks import NetworkOptions
+from graphrl.runs.migrations.weights import PLAIN_ENCODER
+from graphrl.runs.record import describe_networks
 from graphrl.tasks import VertexCover
 from tests.formats.every_algorithm import Teams
 from tests.puzzles import Duel, PickNode
@@ -105,3 +110,10 @@ def test_an_env_without_a_name_does_not_go_on_with_a_named_run(tmp_path):
     gr.train(PickNode, gr.PPO(frames_per_batch=8), **settings)
     with pytest.raises(ValueError, match=r"tests.puzzles:PickNode.* A lambda has no name"):
         gr.train(lambda: PickNode(), gr.PPO(), **settings)
+
+
+def test_code_is_compared_by_the_defaults_that_its_run_had():
+    options = NetworkOptions({"conv": GATConv, "hidden": 64, "depth": 2})
+    with encoder_defaults(PLAIN_ENCODER):  # in which hidden was 64, and depth 3
+        _, fingerprints = describe_networks(options)
+    assert fingerprints.keys() == {"encoder", "encoder.conv", "encoder.depth"}

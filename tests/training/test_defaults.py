@@ -1,5 +1,6 @@
 """What ``train`` chooses when it is told nothing, and what it says at the end."""
 
+import copy
 import warnings
 from functools import partial
 from types import SimpleNamespace
@@ -9,12 +10,14 @@ import pytest
 from torchrl.data import Categorical
 
 import graphrl as gr
+from graphrl.algorithms.base import EnvTraits
 from graphrl.errors import NotLearnedWarning
 from graphrl.runs.train_config import TrainConfig
 from graphrl.training.diagnosis import likeliest_cause
 from graphrl.training.sizing import with_chosen_sizes
 from tests import puzzles
 from tests.support import PLAIN
+from tests.training.test_validation import Noted
 
 SMALL = {"encoder": {"hidden": 16, "depth": 1}}
 
@@ -62,7 +65,13 @@ def test_sizes_follow_the_graph_and_the_episode(env, envs, batch, minibatch):
 
 @pytest.mark.parametrize(
     ("env", "gamma", "lmbda"),
-    [({}, 0.99, 0.8), ({"pays": "last"}, 0.99, 0.9), ({"agents": 2}, 0.9, 0.6)],
+    [
+        ({}, 0.99, 0.8),
+        ({"pays": "last"}, 0.99, 0.9),
+        ({"agents": 2}, 0.9, 0.6),
+        ({"agents": 2, "pays": "last"}, 0.99, 0.9),
+        ({"agents": 2, "pays": "last", "steps": 999}, 0.99, 0.8),
+    ],
 )
 def test_the_horizon_follows_the_rewards_and_the_agents(env, gamma, lmbda):
     algorithm = chosen(**env).algorithm
@@ -70,9 +79,28 @@ def test_the_horizon_follows_the_rewards_and_the_agents(env, gamma, lmbda):
 
 
 def test_a_setting_that_was_passed_stays_even_if_it_is_the_default():
-    config = chosen(gr.PPO(gamma=0.99, minibatch_size=128), {"num_envs": 16}, agents=2, nodes=999)
+    algorithm = copy.deepcopy(gr.PPO(gamma=0.99, minibatch_size=128))
+    config = chosen(algorithm, {"num_envs": 16}, agents=2, nodes=999)
     assert (config.algorithm.gamma, config.algorithm.minibatch_size) == (0.99, 128)
     assert config.num_envs == 16
+
+
+def test_a_larger_minibatch_does_not_shrink_the_batch():
+    assert chosen(gr.PPO(minibatch_size=256), nodes=256).algorithm.frames_per_batch == 256
+
+
+def test_memory_keeps_its_long_sequences():
+    assert chosen(gr.PPO(memory=True)).num_envs == 16
+
+
+def test_a_resumed_run_on_large_graphs_holds_the_same_instances_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(EnvTraits, "most_graphs", 3)
+    again = partial(gr.train, Noted, instances=range(80), validations=1, out=tmp_path, resume=True)
+    for frames in (24, 48):
+        run = again(frames=frames)
+    first, second = (value for _, value in run.metrics["validation/return"])
+    assert run.config["validation_episodes"] == 3
+    assert first == second
 
 
 @pytest.fixture
@@ -101,6 +129,7 @@ def test_a_run_without_settings_ends_once_it_has_settled_and_stores_its_choices(
     settings = [stored.config[name] for name in ("seconds", "patience", "num_envs")]
     assert settings == [60, 3, 64]
     assert stored.config["algorithm"]["name"] == "ppo"
+    assert gr.train(puzzles.PickNode, out=tmp_path, resume=True).metrics == stored.metrics
 
 
 def test_a_run_that_learns_nothing_uses_its_time_and_says_why(clock, capsys):

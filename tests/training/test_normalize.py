@@ -339,13 +339,13 @@ class Noting(torch.nn.Module):
         return values.flatten(1).float()
 
 
-def test_a_fields_module_gets_an_image_in_one_unit_a_scaled_count_and_raw_ids():
+def test_a_fields_module_gets_an_image_in_one_unit_and_raw_integers():
     encoder = TINY["encoder"] | {"fields": dict.fromkeys(["image", "count", "id"], Noting)}
     policy = gr.train(Cameras, PPO(), frames=16, **TINY | {"encoder": encoder}).policy
     policy(Cameras().reset())
     image, count, ids = (net.seen for net in policy.network.trunk.encoder.fields.networks)
     assert image[0].tolist() == [[0, 0.25], [0.5, 1]]
-    assert -3 < count.min() < 0 < count.max() < 5
+    assert (count.dtype, count.max()) == (torch.int64, 5000)
     assert (ids.dtype, ids.max()) == (torch.int64, 9)
 
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any, cast
 
+import torch
 import yaml
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
@@ -93,8 +94,12 @@ def _without_held_out(config: TrainConfig, digests: list[str]) -> TrainConfig:
 
 def _moments_to_send(trainer: Trainer) -> ArrayRecord:
     """The mean stands in for the lowest and the highest value, which are rows of the data."""
-    summaries = trainer.normalizer.pending.items()
-    return ArrayRecord({name: summary[[0, 1, 2, 1, 1]] for name, summary in summaries})
+    return ArrayRecord(
+        {
+            name: torch.stack([count, mean, deviation, mean, mean])
+            for name, (count, mean, deviation, _, _) in trainer.normalizer.pending.items()
+        }
+    )
 
 
 def train_round(

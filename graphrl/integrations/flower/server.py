@@ -18,13 +18,13 @@ from flwr.serverapp.strategy.strategy_utils import aggregate_arrayrecords
 from graphrl.envs.instances import Split
 from graphrl.envs.seeding import SEED_LIMIT
 from graphrl.errors import InputError
+from graphrl.policy.inputs import while_training
 from graphrl.runs.checkpoint import Tensors, load_weights, require_same_weights, weights_of
 from graphrl.runs.config import read_config, train_arguments
 from graphrl.runs.folder import lock_run
-from graphrl.runs.train_config import TrainConfig, with_instances
+from graphrl.runs.train_config import TrainConfig, with_held_out, with_instances
 from graphrl.runs.warm_start import with_warm_start
 from graphrl.training.normalizer import Normalizer
-from graphrl.training.sizing import with_chosen_sizes
 from graphrl.training.tracker import RunTracker
 from graphrl.training.trainer import Trainer
 
@@ -39,6 +39,8 @@ def require_federable(settings: Mapping[str, object]) -> None:
         raise InputError(
             "Federated rounds are shared out by frames, so give frames and not seconds."
         )
+    if settings.get("patience") is not None:
+        raise InputError("A federated run plays all its rounds, so leave patience out.")
     if settings.get("learners", 1) != 1:
         raise InputError("Each federated client is one learner, so leave learners out.")
 
@@ -115,8 +117,7 @@ def main(grid: Grid, context: Context) -> None:
     require_federable(arguments)
     out = Path(run["out"]).expanduser()
     config = TrainConfig(**{k: v for k, v in arguments.items() if k not in _OF_CLIENTS}, out=out)
-    config = with_instances(with_warm_start(config))
-    config = with_chosen_sizes(config, arguments, may_play=False)  # the clients have the graphs
+    config = with_held_out(with_instances(with_warm_start(config)))
     if isinstance(config.instances, Split):
         clients.held_out = list(config.instances.digests)
     with ExitStack() as cleanup:
@@ -124,7 +125,7 @@ def main(grid: Grid, context: Context) -> None:
     tracker = RunTracker(config, trainer)
     for key in _OF_CLIENTS:
         tracker.record.config.pop(key, None)
-    with lock_run(out, overwrite=run["overwrite"], resume=False):
+    with lock_run(out, overwrite=run["overwrite"], resume=False), while_training():
         clients.wait()  # before an earlier run is overwritten
         with closing(tracker.start()) as log:
             if trainer.normalizer.is_used:
@@ -139,6 +140,7 @@ def main(grid: Grid, context: Context) -> None:
                 log.write(tracker.progress.frames, metrics | {"seconds": tracker.progress.seconds})
                 if tracker.save_is_due:
                     tracker.save()
+        tracker.warn_if_nothing_learned()
 
 
 def _order_training(clients: Clients, tracker: RunTracker, frames: float) -> list[RecordDict]:

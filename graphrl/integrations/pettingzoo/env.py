@@ -63,8 +63,9 @@ def from_pettingzoo(
         env: the env. ``set_seed`` seeds its next reset, modulo 2**31.
         edges: ``(source, target)`` pairs of names or of places in ``possible_agents``, a
             ``[2, E]`` array or tensor of places, or a function from the observations to one of
-            these. Each agent is a node whose ``x`` is its flattened observation. An edge with an
-            absent end is left out. Several groups become node types, joined by ``"to"`` edges.
+            these. Each agent is a node whose ``x`` is its flattened observation, which only edges
+            pass on. An edge with an absent end is left out. Several groups become node types,
+            joined by ``"to"`` edges.
         edge_features: if not 0, each edge is ``(source, target, features)`` of this width.
         undirected: each edge also goes the other way.
         node: instead of ``edges``, for an env whose ``state_space``, or else each observation
@@ -167,6 +168,7 @@ class PettingZooAdapter(Wrapper):
                 len(ids),
                 node_type=name if heterogeneous else None,
                 observation=members.width(name) if graph.has_features else None,
+                private=isinstance(graph, AgentGraph),
             )
             for name, ids in members.agents.items()
         }

@@ -18,6 +18,7 @@ from graphrl.batching.graphs import Graphs
 from graphrl.policy.gnn.distances import LengthField, Paths
 from graphrl.policy.gnn.offsets import (
     amounts,
+    are_alike,
     as_columns,
     as_float,
     at_rows,
@@ -183,7 +184,7 @@ class DerivedFields:
                     yield less_means(read(field), rows, read(other), members, sets)
         for place, field in enumerate(fields):
             for other in fields[:place]:
-                if is_point(field.shape) and other.shape == field.shape:
+                if are_alike(field, other):
                     yield read(field) - read(other)
         for field, other in comparable(fields, amounts(self._context)):
             yield read(field) - at_rows(read(other), rows)

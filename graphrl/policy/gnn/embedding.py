@@ -41,20 +41,21 @@ class GraphInputs:
         self.graphs, self.reader, self.like = graphs, reader, like
         self.adjacencies = [_adjacency(graphs, route) for route in routes]
         self.masks: list[Tensor | None] = [None] * len(routes)
-        self._edges: dict[EdgeType, EdgeColumns] = {}
+        self._edges: dict[tuple[EdgeType, int], EdgeColumns] = {}
 
     def columns(self, fields: Sequence[Field]) -> list[Columns]:
         values, dtype = self.graphs.values, self.like.dtype
         return [self.reader.columns(f.key, values[f.key], dtype) for f in fields]
 
     def edge_columns(self, route: Route, fields: Sequence[Field]) -> EdgeColumns:
-        if route.edge_type not in self._edges:
+        key = route.edge_type, len(fields)  # a user's layer gets fewer than the embedding
+        if key not in self._edges:
             count = self.graphs.edges(route.edge_type).shape[1]
             for field in fields:
                 if (rows := self.graphs.values[field.key].shape[0]) != count:
                     raise ValueError(f"{field.label} has {rows} rows, for {count} edges.")
-            self._edges[route.edge_type] = EdgeColumns(self.columns(fields), count, self.like)
-        return self._edges[route.edge_type]
+            self._edges[key] = EdgeColumns(self.columns(fields), count, self.like)
+        return self._edges[key]
 
     def at_nodes(self, per_graph: Tensor, node_type: str) -> Tensor:
         """Each graph's row, in a form that can be added to its nodes."""

@@ -20,30 +20,41 @@ from graphrl.policy.gnn.embedding import GraphInputs, NodeEmbedding, Route, Stat
 from graphrl.policy.gnn.static import DynamicNetwork, EncodeOnce, Snapshot
 from graphrl.policy.gnn.whole import WHOLES
 from graphrl.policy.probing import descendants, is_batch_norm
-from graphrl.settings import as_names, require_known
+from graphrl.settings import as_names, parameters_of, require_known
 from graphrl.specs.fields import NODE, EdgeType, GraphSchema, Key
 from graphrl.specs.graph import BaseGraphSpec, schema_of
 from graphrl.specs.leaves import NodeIndex
 
 P = ParamSpec("P")
 
-_stored_defaults: ContextVar[Mapping[str, Any] | None] = ContextVar("stored_defaults", default=None)
+_LOCAL = {"reverse": False, "whole": None, "derived": ["differences", "polar"]}
+_defaults: ContextVar[Mapping[str, Any] | None] = ContextVar("encoder_defaults", default=None)
 
 
 @contextmanager
 def encoder_defaults(settings: Mapping[str, Any]) -> Iterator[None]:
-    """Within this block, an encoder has a stored run's defaults, whatever code makes it."""
-    token = _stored_defaults.set(settings)
+    """Within this block, an encoder has a run's defaults, whatever code makes it."""
+    token = _defaults.set(settings)
     try:
         yield
     finally:
-        _stored_defaults.reset(token)
+        _defaults.reset(token)
 
 
-def _with_stored_defaults(init: Callable[P, None]) -> Callable[P, None]:
+def current_defaults(private: bool = False) -> dict[str, Any]:
+    """Those of the block above, or else today's. ``private`` fields go only along the edges."""
+    if (of_run := _defaults.get()) is not None:
+        return dict(of_run)
+    parameters = parameters_of(GraphEncoder).items()
+    today = {name: p.default for name, p in parameters if p.default not in (None, p.empty)}
+    today["derived"] = list(DERIVED)  # as it comes back from a file
+    return today | _LOCAL if private else today
+
+
+def _with_current_defaults(init: Callable[P, None]) -> Callable[P, None]:
     @wraps(init)
     def with_defaults(*args: P.args, **passed: P.kwargs) -> None:
-        init(*args, **{**(_stored_defaults.get() or {}), **passed})
+        init(*args, **{**current_defaults(), **passed})
 
     return with_defaults
 
@@ -102,6 +113,7 @@ class GraphEncoder(nn.Module):
 
     Attributes:
         settings: the arguments that build it again; None if one of them was code.
+        defaults: the values that arguments got if they were left out.
 
     Examples:
         >>> from tensordict import TensorDict
@@ -111,7 +123,7 @@ class GraphEncoder(nn.Module):
         True
     """
 
-    @_with_stored_defaults
+    @_with_current_defaults
     def __init__(
         self,
         spec: BaseGraphSpec,
@@ -133,6 +145,7 @@ class GraphEncoder(nn.Module):
         static, self.derived = as_names(static or (), "static"), as_names(derived, "derived")
         for kind in self.derived:
             require_known(kind, DERIVED, "kind in derived:")
+        self.defaults = current_defaults()
         self.settings: dict[str, object] | None = None
         if isinstance(conv, str) and not fields:
             self.settings = {"hidden": hidden, "depth": depth, "conv": conv, "reverse": reverse}
@@ -150,8 +163,10 @@ class GraphEncoder(nn.Module):
         self._routes = [Route(edge, edge[0], edge[2], False) for edge in schema.edges]
         if reverse:
             self._routes += [Route(edge, edge[2], edge[0], True) for edge in schema.edges]
+        # A user's layer may take its edge fields for weights, so it gets only the declared ones.
+        sent = passed if isinstance(conv, str) else passed & self.schema.keys
         self._edge_fields = [
-            [field for field in schema.edges[route.edge_type] if field.key in passed]
+            [field for field in schema.edges[route.edge_type] if field.key in sent]
             for route in self._routes
         ]
         layers = nn.ModuleList(self._make_layer(conv, hidden) for _ in range(depth))
@@ -168,7 +183,10 @@ class GraphEncoder(nn.Module):
         unsent = []  # the routes whose layers may not pass on all that their edges hold
         for number, layer in enumerate(self.convs[0].values() if depth else ()):
             on_edges = self._edge_fields[number]
-            if any(field.target or not layer.sends_edges for field in on_edges):
+            is_cut = any(
+                f.key in passed - sent for f in schema.edges[self._routes[number].edge_type]
+            )
+            if is_cut or any(field.target or not layer.sends_edges for field in on_edges):
                 unsent.append(number)
             if isinstance(layer, CustomConv) and layer.takes_edges:  # perhaps for weights
                 self.fields.for_users_code |= {field.key for field in on_edges}

@@ -32,16 +32,22 @@ def may_list_points(field: Field) -> bool:
     return field.row.dtype.is_floating_point and width > 4 and width % 2 == 0
 
 
+def are_alike(field: Field, other: Field) -> bool:
+    """Whether both may be points, or both times, which take 64 bits."""
+    are_times = field.row.dtype == other.row.dtype and field.row.dtype.itemsize == 8
+    return field.shape == other.shape and (is_point(field.shape) or are_times)
+
+
 def comparable(first: Sequence[Field], second: Sequence[Field]) -> list[tuple[Field, Field]]:
     """The pairs of fields whose difference may mean something.
 
-    Those are the fields of one name and, for a point without a namesake, the other points.
+    Those are the fields of one name and, for one without a namesake, those that are alike.
     """
     pairs = []
     for field in first:
-        alike = [other for other in second if other.shape == field.shape]
-        namesakes = [other for other in alike if other.key[-1] == field.key[-1]]
-        pairs += [(field, other) for other in namesakes or alike * is_point(field.shape)]
+        namesakes = [f for f in second if f.shape == field.shape and f.key[-1] == field.key[-1]]
+        alike = [other for other in second if are_alike(field, other)]
+        pairs += [(field, other) for other in namesakes or alike]
     return pairs
 
 
