@@ -47,6 +47,7 @@ class EnvTraits:
         has_groups: whether its agents come in groups.
         rows: the work of one step for a network, in nodes.
         episode_steps: the mean length of an episode; infinite if none ended.
+        is_cut_off: whether an episode was truncated.
         pays_on_the_way: whether a reward came before the last step of an episode.
         pays_at_the_end: whether one came on a last step.
     """
@@ -54,6 +55,7 @@ class EnvTraits:
     has_groups: bool
     rows: int
     episode_steps: float
+    is_cut_off: bool
     pays_on_the_way: bool
     pays_at_the_end: bool
 

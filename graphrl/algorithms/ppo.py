@@ -34,9 +34,8 @@ class PPO(Algorithm):
     """Proximal policy optimisation, for every kind of action.
 
     The agents of a group share their weights. Advantages and value targets are normalised over
-    the agents that are present. If they are left out, ``train`` lowers the sizes for large graphs.
-    It also sets ``lmbda`` to 0.9 if the env pays only at the end, and for groups that are paid on
-    the way, ``gamma`` to 0.9 and ``lmbda`` to 0.6.
+    the agents that are present. If they are left out, ``train`` fits the sizes, ``gamma`` and
+    ``lmbda`` to the env.
 
     Args:
         frames_per_batch: env steps collected between updates, over all envs.
@@ -96,6 +95,8 @@ class PPO(Algorithm):
         horizon = {}
         if env.pays_on_the_way and env.has_groups:  # the others make distant rewards mostly noise
             horizon = {"gamma": 0.9, "lmbda": 0.6}
+        elif env.pays_on_the_way and env.is_cut_off:  # values would else look far past the end
+            horizon = {"gamma": round(min(max(1 - 1 / env.episode_steps, 0.9), 0.99), 3)}
         elif env.pays_at_the_end and not env.pays_on_the_way:  # which the critic must carry far
             horizon = {"lmbda": 0.9}
         # A subclass keeps the defaults that it has changed.

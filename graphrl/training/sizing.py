@@ -62,12 +62,13 @@ def _glance(env: EnvBase, config: TrainConfig) -> EnvTraits:
     count = min(_MOST_STEPS, _MOST_ROWS_PLAYED // rows)
     if config.frames is not None:
         count = min(count, config.frames // _FRAMES_PER_STEP)
-    episodes, paid_on_the_way, paid_at_end = 0, False, False
+    episodes, is_cut_off, paid_on_the_way, paid_at_end = 0, False, False, False
     played = play(env, RandomPolicy(env), torch.tensor([count]), greedy=False, start=start)
     for step, _ in islice(played, count if count >= _FEWEST_STEPS else 0):
         is_paid = any(step["next"][key].any() for key in env.reward_keys)
         if step["next", "done"].any():
             episodes, paid_at_end = episodes + 1, paid_at_end or is_paid
+            is_cut_off |= not step["next", "terminated"].any()
         else:
             paid_on_the_way |= is_paid
         rows = max(rows, _rows(env_schema, step))
@@ -75,6 +76,7 @@ def _glance(env: EnvBase, config: TrainConfig) -> EnvTraits:
         has_groups=bool(env_schema.slot_groups),
         rows=rows,
         episode_steps=count / episodes if episodes else math.inf,
+        is_cut_off=is_cut_off,
         pays_on_the_way=paid_on_the_way,
         pays_at_the_end=paid_at_end,
     )

@@ -23,9 +23,9 @@ SMALL = {"encoder": {"hidden": 16, "depth": 1}}
 
 
 class Walk(gr.GraphEnv):
-    def __init__(self, nodes=4, steps=4, pays="always", agents=0):
+    def __init__(self, nodes=4, steps=4, pays="always", agents=0, limit=None):
         who = {"agents": gr.Agents(Categorical(2), agents)} if agents else {}
-        super().__init__(PLAIN, **who or {"action": gr.SelectNode()})
+        super().__init__(PLAIN, max_steps=limit, **who or {"action": gr.SelectNode()})
         self.nodes, self.steps, self.pays, self.count = nodes, steps, pays, agents
 
     def new_episode(self):
@@ -68,6 +68,7 @@ def test_sizes_follow_the_graph_and_the_episode(env, envs, batch, minibatch):
     [
         ({}, 0.99, 0.8),
         ({"pays": "last"}, 0.99, 0.9),
+        ({"steps": 99, "limit": 16}, 0.938, 0.8),
         ({"agents": 2}, 0.9, 0.6),
         ({"agents": 2, "pays": "last"}, 0.99, 0.9),
         ({"agents": 2, "pays": "last", "steps": 999}, 0.99, 0.8),
