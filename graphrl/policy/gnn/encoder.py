@@ -28,6 +28,8 @@ from graphrl.specs.leaves import NodeIndex
 P = ParamSpec("P")
 
 _LOCAL = {"reverse": False, "whole": None, "derived": ["differences", "polar"]}
+_BUILT_IN_WIDTH = 48
+"""That of an encoder which one of our networks makes. It learns more in a minute than one of 64."""
 _defaults: ContextVar[Mapping[str, Any] | None] = ContextVar("encoder_defaults", default=None)
 
 
@@ -47,14 +49,16 @@ def current_defaults(private: bool = False) -> dict[str, Any]:
         return dict(of_run)
     parameters = parameters_of(GraphEncoder).items()
     today = {name: p.default for name, p in parameters if p.default not in (None, p.empty)}
-    today["derived"] = list(DERIVED)  # as it comes back from a file
+    today |= {"hidden": _BUILT_IN_WIDTH, "derived": list(DERIVED)}  # as it comes back from a file
     return today | _LOCAL if private else today
 
 
 def _with_current_defaults(init: Callable[P, None]) -> Callable[P, None]:
     @wraps(init)
     def with_defaults(*args: P.args, **passed: P.kwargs) -> None:
-        init(*args, **{**current_defaults(), **passed})
+        defaults = current_defaults()
+        del defaults["hidden"]  # the caller's next layer relies on the width in the signature
+        init(*args, **{**defaults, **passed})
 
     return with_defaults
 
@@ -89,7 +93,8 @@ class GraphEncoder(nn.Module):
 
     Args:
         spec: the graph's spec.
-        hidden: the width of the embeddings.
+        hidden: the width of the embeddings. Where ``train`` or one of our networks makes the
+            encoder, it is 48 unless you pass another.
         depth: the number of message-passing layers.
         conv: ``"balanced"``, ``"sage"``, ``"gin"``, ``"gatv2"``, ``"gcn"``, or a PyG layer class or
             function, called with ``(hidden, hidden)`` and with ``edge_dim`` if it has that
@@ -128,7 +133,7 @@ class GraphEncoder(nn.Module):
         self,
         spec: BaseGraphSpec,
         *,
-        hidden: int = 48,
+        hidden: int = 64,
         depth: int = 2,
         conv: str | ConvFactory = "balanced",
         reverse: bool = True,
