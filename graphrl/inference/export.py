@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from pathlib import Path
 from unittest.mock import patch
 
@@ -93,7 +94,9 @@ def _to_onnx(model: PlainModel) -> torch.onnx.ONNXProgram:
         # A user's head may make a distribution, whose checks would read values.
         with patch.object(torch.distributions.Distribution, "_validate_args", False):
             program = torch.export.export(model, examples, dynamic_shapes=(shapes,), strict=False)
-        loops = {torch.ops.graphrl.spread.default: spread}
+        loops: dict[Callable[..., object], Callable[..., object]] = {
+            torch.ops.graphrl.spread.default: spread
+        }
         exported = torch.onnx.export(program, verbose=False, custom_translation_table=loops)
     except Exception as error:
         raise InputError(

@@ -38,10 +38,10 @@ class FlatSteps:
     Examples:
         >>> from graphrl.tasks import Swarm
         >>> env = gr.vectorize(Swarm, num_envs=2)
-        >>> flat = gr.FlatSteps(env.rollout(3))
+        >>> flat = gr.FlatSteps(env.rollout(1))
         >>> distribution = gr.GraphActor(env).distribution(flat)
-        >>> distribution.log_prob(flat.steps["agents", "action"]).shape  # 2 x 3 steps of 10
-        torch.Size([60])
+        >>> distribution.log_prob(flat.steps["agents", "action"]).shape  # 2 steps of 10 agents
+        torch.Size([20])
     """
 
     def __init__(

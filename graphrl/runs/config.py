@@ -11,7 +11,9 @@ from typing import Any
 import yaml
 from torchrl.envs import EnvBase
 
+from graphrl.algorithms.ppo import PPO
 from graphrl.errors import InputError
+from graphrl.policy.gnn.encoder import GraphEncoder
 from graphrl.runs.migrations import upgrade_config_file
 from graphrl.runs.names import import_named, is_import_path, load_algorithm, refuse_custom
 from graphrl.runs.train_config import INSTANCE_KEYS, SETTINGS, Settings
@@ -120,9 +122,11 @@ def override(config: Mapping[str, Any], assignments: Iterable[str]) -> dict[str,
         if re.match(r"""([^'"]*\s)?#""", text):
             raise InputError(f"In {assignment!r}, # would start a comment. Quote the value.")
         branch[last] = _parse(text, f"The value of {key}")
+    defaults = {"algorithm": parameters_of(PPO), "encoder": parameters_of(GraphEncoder)}
     for key in out:
         for section in _SECTIONS:
-            if key not in KEYS and isinstance(out.get(section), dict) and key in out[section]:
+            listed = out[section] if isinstance(out.get(section), dict) else ()
+            if key not in KEYS and key in {*listed, *defaults.get(section, ())}:
                 raise InputError(f"Unknown config key {key!r}. Did you mean '{section}.{key}'?")
         require_known(key, KEYS, "config key")
     return out

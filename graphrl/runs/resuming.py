@@ -99,7 +99,8 @@ def with_stored_settings(passed: Mapping[str, Any], stored: Checkpoint) -> dict[
         validation = passed.get("validation", split_partial(passed["env"])[0])
         arguments = config["env_args"] | changed
         settings["validation"] = _with_arguments(validation, config["env"], arguments)
-    algorithm = passed.get("algorithm") or BUILT_IN.get(config["algorithm"]["name"], PPO)()
+    stored_kind: Callable[[], Algorithm] = BUILT_IN.get(config["algorithm"]["name"], PPO)
+    algorithm = passed.get("algorithm") or stored_kind()
     if isinstance(algorithm, Algorithm):
         settings["algorithm"] = _with_hyperparameters(algorithm, config["algorithm"])
     if config["encoder"] != CUSTOM and isinstance(passed.get("encoder", {}), Mapping):

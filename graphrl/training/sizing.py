@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection
 from dataclasses import replace
 from itertools import islice
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -36,7 +37,7 @@ def with_chosen_sizes(config: TrainConfig, passed: Collection[str]) -> TrainConf
         name: value for name, value in algorithm.suited_to(traits).items() if name in left_out
     }
     config = replace(config, algorithm=replace(algorithm, **suited) if suited else algorithm)
-    sizes = {
+    sizes: dict[str, Any] = {
         "num_envs": max(_env_count(config, traits), config.learners * max(config.workers, 1)),
         "validation_episodes": min(config.validation_episodes, max(traits.most_graphs, 2)),
     }

@@ -58,7 +58,9 @@ def train(env: Callable[..., EnvBase], algorithm: Algorithm | None = None, **pas
     """
     for name in passed:
         require_known(name, KEYWORDS, "setting")
-    arguments = {"env": env, **passed} | ({} if algorithm is None else {"algorithm": algorithm})
+    arguments: dict[str, Any] = passed | {"env": env}
+    if algorithm is not None:
+        arguments["algorithm"] = algorithm
     with ExitStack() as cleanup:
         stored = stored_settings(arguments)
         learners = passed.get("learners", stored.config["learners"] if stored else 1)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from itertools import islice
 from weakref import WeakKeyDictionary
 
 import torch
@@ -55,7 +56,7 @@ def edge_lengths(schema: GraphSchema, keys: Collection[Key]) -> list[LengthField
         for field in amounts(fields, widest=1):
             if field.key in keys:
                 by_name[field.key[-1]][edge_type] = field.key
-    return [*by_name.values()][:_MOST_LENGTHS]
+    return list(islice(by_name.values(), _MOST_LENGTHS))
 
 
 def _with_length(offsets: Tensor) -> Tensor:
@@ -125,8 +126,7 @@ class DerivedFields:
         for owner, columns in self._columns(_blank(schema)).items():
             key = (owner if isinstance(owner, str) else "__".join(owner), self._name)
             row = Unbounded((sum(column.shape[1] for column in columns),))
-            role = "node" if isinstance(owner, str) else "edge"
-            self.fields.append(Field(row, key, role, owner))
+            self.fields.append(Field(row, key, "node" if isinstance(owner, str) else "edge", owner))
 
     def __call__(self, graphs: Graphs) -> dict[Key, Tensor]:
         if not self.fields:

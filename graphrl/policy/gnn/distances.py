@@ -82,9 +82,11 @@ class Paths:
 
         It is infinite where there is no path, or the anchor is -1.
         """
-        edges, *pairs = _on_host(self._edges, anchors, which, nodes, *self._lengths)
-        ways, total = _ways(edges if outward else edges.flip(0), pairs[3:]), self.graph.shape[0]
-        return torch.stack([between(*way, *pairs[:3], total) for way in ways], 1).to(nodes.device)
+        tensors = _on_host(self._edges, anchors, which, nodes, *self._lengths)
+        edges, anchors, which, ends, *lengths = tensors
+        ways, total = _ways(edges if outward else edges.flip(0), lengths), self.graph.shape[0]
+        found = [between(links, along, anchors, which, ends, total) for links, along in ways]
+        return torch.stack(found, 1).to(nodes.device)
 
 
 def _lengths(graphs: Graphs, edge_type: EdgeType, keys: LengthField) -> Tensor:

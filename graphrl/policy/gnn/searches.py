@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+from typing import Any
 
 import numpy as np
 import torch
@@ -95,7 +96,8 @@ def _of_pairs(
         for pair in order[low:high]:
             missing += not wanted[ends[pair]]
             wanted[ends[pair]] = True
-        count = _search(links, lengths, are_hops, distances, seen, np.int64(1), wanted, missing)
+        one: Any = np.int64(1)  # for a literal, Numba would compile the search again
+        count = _search(links, lengths, are_hops, distances, seen, one, wanted, missing)
         for pair in order[low:high]:
             found[pair], wanted[ends[pair]] = distances[ends[pair]], False
         for node in seen[:count]:
