@@ -277,7 +277,7 @@ def test_the_second_gpu_notices_a_wait_for_the_first(device):
     ],
 )
 def test_collecting_waits_for_a_second_gpu(device, env_is_there, policy_is_there, algorithm):
-    env = partial(VertexCover, nodes=5, device=device if env_is_there else "cpu")
+    env = partial(VertexCover, nodes=12, device=device if env_is_there else "cpu")
     options = {"frames": 1, "validations": 0, "device": device if policy_is_there else "cpu"}
     with as_second_gpu():
         run = gr.train(env, algorithm, **options, **TINY)

@@ -48,7 +48,7 @@ def test_a_ppo_minibatch_without_searches_waits_at_most_five_times(device, env, 
 def test_all_searches_of_the_encoders_wait_twice_and_so_does_each_pair(device, monkeypatch):
     bare, encoders, pairs = (
         waits_of_a_minibatch(partial(Drivers, 5, 2), derived, device, monkeypatch)
-        for derived in ([], list(DERIVED[:-1]), ["pairs"])
+        for derived in ([], sorted({*DERIVED} - {"pairs"}), ["pairs"])
     )
     assert encoders - bare == 2
     # The goal, for the actor and the critic; the goal and the car, for each of two selections; and
