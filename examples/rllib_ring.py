@@ -18,7 +18,7 @@ class Ring(gr.GraphEnv):
     """Five lights earn 1 for naming the bit of the light before them. Their rows are shuffled."""
 
     def __init__(self) -> None:
-        lights = gr.Agents(Categorical(2), capacity=5)
+        lights = gr.Agents(Categorical(2), capacity=5, private=True)
         super().__init__(gr.GraphSpec(nodes={"x": 1}), agents=lights, max_steps=8)
 
     def new_episode(self) -> None:

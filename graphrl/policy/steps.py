@@ -40,8 +40,9 @@ class FlatSteps:
         >>> env = gr.vectorize(Swarm, num_envs=2)
         >>> flat = gr.FlatSteps(env.rollout(1))
         >>> distribution = gr.GraphActor(env).distribution(flat)
-        >>> distribution.log_prob(flat.steps["agents", "action"]).shape  # 2 steps of 10 agents
-        torch.Size([20])
+        >>> log_prob = distribution.log_prob(flat.steps["agents", "action"])
+        >>> len(log_prob) == int(flat.steps["agents", "mask"].sum())
+        True
     """
 
     def __init__(
