@@ -5,7 +5,16 @@ import os
 
 import torch
 
-from benchmarks import batching, collection, encoder, ppo, release, replay, versus_benchmarl
+from benchmarks import (
+    batching,
+    collection,
+    encoder,
+    ppo,
+    release,
+    replay,
+    streaming,
+    versus_benchmarl,
+)
 
 ALL = {
     run.__name__: run
@@ -19,6 +28,7 @@ ALL = {
         ppo.share,
         batching.growth,
         replay.replay,
+        streaming.streaming,
         collection.workers,
         release.release,
         ppo.learners,

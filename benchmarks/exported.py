@@ -19,7 +19,7 @@ import torch
 import graphrl as gr
 from graphrl.agents.schema import EnvSchema
 from graphrl.cli.main import main
-from graphrl.envs.vectorize import vectorized
+from graphrl.envs.vectors import vectorized
 from graphrl.runs.config import env_maker, shipped
 from graphrl.specs.fields import leaves, nest
 

@@ -33,7 +33,7 @@ class A2CLearner(gr.Learner):
         self.estimators = torch.nn.ModuleList()
         for group, critic in zip(self.groups, self.critics, strict=True):
             discounts = {"gamma": algorithm.gamma, "lmbda": algorithm.lmbda}
-            gae = GAE(**discounts, value_network=critic, deactivate_vmap=True)
+            gae = GAE(**discounts, value_network=critic)
             gr.set_keys(networks.env_schema, gae, group=group.name)  # a death ends a return
             self.estimators.append(gae)
 

@@ -20,19 +20,13 @@ def main(frames: int = 8192, frames_per_batch: int = 1024) -> list[float]:
     actor = gr.GraphActor(env, encoder=gr.GraphEncoder(spec, hidden=32, depth=2))
     critic = gr.GraphCritic(env, encoder=gr.GraphEncoder(spec, hidden=32, depth=2), pooling="sum")
 
-    collector = Collector(
-        env,
-        actor,
-        frames_per_batch=frames_per_batch,
-        total_frames=frames,
-        auto_register_policy_transforms=False,
-    )
+    collector = Collector(env, actor, frames_per_batch=frames_per_batch, total_frames=frames)
     buffer = ReplayBuffer(
         storage=LazyTensorStorage(frames_per_batch),
         sampler=SamplerWithoutReplacement(),
         batch_size=128,
     )
-    advantage = GAE(gamma=1.0, lmbda=0.8, value_network=critic, deactivate_vmap=True)
+    advantage = GAE(gamma=1.0, lmbda=0.8, value_network=critic)
     loss = ClipPPOLoss(actor, critic, normalize_advantage=True)
     optimizer = torch.optim.Adam(loss.parameters(), lr=3e-3)
 

@@ -48,14 +48,12 @@ def main(frames: int = 4096) -> float:
     env = gr.vectorize(Couriers, num_envs=16)
     env.set_seed(0)
     actor, critic = gr.GraphActor(env), gr.GraphCritic(env)
-    advantage = GAE(gamma=0.9, lmbda=0.9, value_network=critic, deactivate_vmap=True)
+    advantage = GAE(gamma=0.9, lmbda=0.9, value_network=critic)
     loss = ClipPPOLoss(actor, critic, normalize_advantage=True)
     gr.set_keys(env, advantage, loss)
     optimizer = torch.optim.Adam(loss.parameters(), lr=3e-3)
 
-    collector = Collector(
-        env, actor, frames_per_batch=256, total_frames=frames, auto_register_policy_transforms=False
-    )
+    collector = Collector(env, actor, frames_per_batch=256, total_frames=frames)
     for batch in collector:
         with torch.no_grad():
             advantage(batch)

@@ -16,6 +16,8 @@ from .envs.base import RandomPolicy as RandomPolicy
 from .envs.batched_env import BatchedGraphEnv as BatchedGraphEnv
 from .envs.check import check_env as check_env
 from .envs.graph_env import GraphEnv as GraphEnv
+from .envs.offline import EnvSpecs as EnvSpecs
+from .envs.offline import from_transitions as from_transitions
 from .envs.protocol import Agents as Agents
 from .envs.protocol import HasBaseline as HasBaseline
 from .envs.protocol import HasInnerEnv as HasInnerEnv
@@ -43,6 +45,7 @@ from .policy.encoding import Embeddings as Embeddings
 from .policy.gnn.encoder import GraphEncoder as GraphEncoder
 from .policy.networks import Networks as Networks
 from .policy.steps import FlatSteps as FlatSteps
+from .policy.values import GraphContinuousQ as GraphContinuousQ
 from .policy.values import GraphCritic as GraphCritic
 from .policy.values import GraphQ as GraphQ
 from .ragged.tensor import Ragged as Ragged

@@ -84,7 +84,12 @@ def test_names_of_missing_extras_fail_only_when_called():
 
 PRIVATE = {
     "tensordict:TensorDictBase": ["_get_str"],
-    "tensordict:TensorDict": ["_new_unsafe"],
+    "tensordict:TensorDict": [
+        *("_new_unsafe", "_apply_nest", "_memmap_", "_load_memmap"),
+        *("_reduce_get_metadata", "_from_dict_validated"),
+    ],
+    "tensordict.base:": ["_register_tensor_class"],
+    "torch._C._functorch:": ["is_batchedtensor"],
     "torchrl.data:Storage": [
         "_attached_entities",
         "_bump_mutation_revision",
@@ -101,7 +106,7 @@ PRIVATE = {
     "torch:Tensor": ["_make_wrapper_subclass"],
     "torch:_C": ["_functorch", "_are_functorch_transforms_active", "DisableTorchFunctionSubclass"],
     "torch.nn:Module": ["_apply"],
-    "torch:": ["_foreach_copy_", "_C"],
+    "torch:": ["_C"],
     "torch.distributions:Distribution": ["_validate_args"],
     "torch.autograd:forward_ad": ["_current_level"],
     "torch.distributed:ProcessGroupGloo": ["_Options"],
@@ -150,6 +155,7 @@ def test_no_other_private_name_of_a_dependency_is_read_or_set():
     assert used - ours <= {
         "_exit",
         "_cache",  # of Numba's dispatcher, which tests/ragged/test_kernels.py checks
+        "_fetch_traj",  # of a SliceSampler, which tests/storage/test_replay.py checks
         "_replace",  # of a NamedTuple
         *GLOO,
         *OF_MODULES,
@@ -159,7 +165,8 @@ def test_no_other_private_name_of_a_dependency_is_read_or_set():
     imports = [node for node in nodes if isinstance(node, ast.ImportFrom)]
     imported = {f"{node.module}.{name.name}" for node in imports for name in node.names}
     private = {name for name in imported if "._" in name and not name.startswith("graphrl")}
-    assert private <= {place.partition(":")[0] for place in PRIVATE}
+    known = {f"{place.partition(':')[0]}.{name}" for place in PRIVATE for name in PRIVATE[place]}
+    assert private <= known | {place.partition(":")[0] for place in PRIVATE}
 
 
 def test_ray_is_held_to_the_release_whose_private_names_were_tested():

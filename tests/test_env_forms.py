@@ -142,7 +142,7 @@ def test_each_form_of_env_takes_a_warm_start_and_its_policy_a_controller(form):
     env = gr.vectorize(FORMS[form], 1)
     schema, state = EnvSchema.of(env), env.reset()
     with set_exploration_type(ExplorationType.DETERMINISTIC):
-        step = policy(state)[0]
+        step = policy(state)[0].detach()
     graph, rows, features, expected = unpack(step[schema.key]).to_dict(), {}, {}, {}
     for group in schema.slot_groups:
         agents = step[group.name][step[group.name, "mask"]]

@@ -4,7 +4,14 @@ import networkx as nx
 import numpy as np
 
 import graphrl as gr
-from examples import behaviour_cloning, custom_parts, demo, plain_torchrl, plain_torchrl_agents
+from examples import (
+    behaviour_cloning,
+    custom_parts,
+    demo,
+    offline_logs,
+    plain_torchrl,
+    plain_torchrl_agents,
+)
 
 
 def test_plain_torchrl_learns():
@@ -18,6 +25,11 @@ def test_plain_torchrl_learns_shortest_paths_for_agents_that_come_and_go():
 
 def test_a_clone_learns_from_a_rollout_file():
     assert behaviour_cloning.main() > 0.9
+
+
+def test_iql_beats_the_rangers_whose_logs_it_learns_from():
+    logged, learned = offline_logs.main()
+    assert learned > 1.15 * logged
 
 
 def test_the_demo_reports_both_methods_and_saves_its_picture(capsys, tmp_path, monkeypatch):

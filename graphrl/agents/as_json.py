@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torchrl.data import TensorSpec
@@ -22,6 +22,9 @@ from graphrl.specs.as_json import (
 )
 from graphrl.specs.fields import nest
 from graphrl.specs.graph import schema_of
+
+SCHEMA_KEY = "schema"
+"""The entry in which steps that no env made describe theirs, as JSON text."""
 
 
 def dump_action_spec(part: ActionPart) -> SavedSpec:
@@ -74,7 +77,9 @@ def dump_env_schema(env_schema: EnvSchema) -> dict[str, Any]:
     return {"graph": graph, "key": list(env_schema.key), "groups": groups}
 
 
-def load_env_schema(saved: dict[str, Any], may_wait: Collection[str] = ()) -> EnvSchema:
+def load_env_schema(
+    saved: dict[str, Any], may_wait: Collection[str] = (), private: Collection[str] = ()
+) -> EnvSchema:
     spec = load_graph_spec(saved["graph"])
     groups = tuple(
         make_group(
@@ -85,10 +90,32 @@ def load_env_schema(saved: dict[str, Any], may_wait: Collection[str] = ()) -> En
             group["node_type"],
             _load_observation(group["observation"]),
             may_wait=group["name"] in may_wait,
+            private=group["name"] in private,
         )
         for group in saved["groups"]
     )
     return EnvSchema(spec, tuple(saved["key"]), groups)
+
+
+def dump_schema_of_steps(env_schema: EnvSchema) -> dict[str, Any]:
+    """What recorded steps say about their env."""
+    return {
+        "layout": dump_env_schema(env_schema),
+        "may_wait": [group.name for group in env_schema.slot_groups if group.may_wait],
+        "private": [group.name for group in env_schema.slot_groups if group.private],
+    }
+
+
+def load_schema_of_steps(saved: Mapping[str, Any]) -> EnvSchema:
+    return load_env_schema(saved["layout"], saved["may_wait"], saved["private"])
+
+
+def schema_as_text(env_schema: EnvSchema) -> str:
+    return json.dumps(dump_schema_of_steps(env_schema))
+
+
+def schema_from_text(text: str) -> EnvSchema:
+    return load_schema_of_steps(json.loads(text))
 
 
 def require_fit(

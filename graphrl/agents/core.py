@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
-from torchrl.data import Bounded, TensorSpec
+from torchrl.data import Bounded, Composite, TensorSpec
 
 from graphrl.agents.dependence import Dependence
 from graphrl.agents.legal import PASS, LegalActions
@@ -24,7 +24,10 @@ from graphrl.ragged.stacks import graph_name
 from graphrl.specs.actions import After
 from graphrl.specs.as_json import dump_leaf, load_leaf
 from graphrl.specs.fields import Field, GraphSchema, Key, RowFormat, RowType, as_array, out_of_range
+from graphrl.specs.leaves import EMPTY
 
+NOT_PADDING = ("collector", "mask")
+"""In a batch of whole episodes, the key that flags the steps which were played."""
 SavedSpec = dict[str, Any]
 """A spec as JSON values."""
 
@@ -98,6 +101,11 @@ class AgentGroup(abc.ABC):
         following = steps["next"]
         for name, value in self.signals(following).items():
             following.set(self.key(name), value)
+
+    @property
+    def action_spec(self) -> Composite:
+        """The spec of one agent's action, under the keys that a step has."""
+        return Composite({self.key("action", *p.path): p.declared.clone() for p in self.parts})
 
     def prefixed(self, name: str, separator: str = "/") -> str:
         """The name of a metric or a column for this group."""
@@ -175,6 +183,8 @@ class AgentRows:
         home: torch.device | None = None,
     ) -> AgentRows:
         """Those that are present. ``home`` is the steps' device, if the graphs have left it."""
+        if check:
+            steps = _without_padding(steps, graphs, group)
         device, done = graphs.device, steps.get("done", None)
 
         def read(*names: str) -> Tensor:
@@ -256,6 +266,19 @@ class AgentRows:
                 f"{self.name(agent)} observes node {local[agent].tolist()}, outside its graph."
             )
         return torch.where(inside, local + nodes.ptr[self.graph, None], -1)
+
+
+def _without_padding(steps: TensorDictBase, graphs: Graphs, group: AgentGroup) -> TensorDictBase:
+    """TorchRL pads trajectories with zeros, which would read as an agent in an empty graph."""
+    if group.node_type is None:
+        if (real := steps.get(NOT_PADDING, None)) is None or "done" not in steps.keys():
+            return steps
+        return steps.copy().set("done", steps["done"] | ~real.reshape(steps["done"].shape))
+    if all_true(has_nodes := graphs.segments[group.node_type].lengths > 0):
+        return steps
+    ids = steps[group.key("id")]
+    is_empty = ~has_nodes.view(*graphs.batch_size, 1).to(ids.device)
+    return steps.copy().set(group.key("id"), ids.masked_fill(is_empty & ~group.acts(steps), EMPTY))
 
 
 @dataclass(frozen=True)
@@ -407,9 +430,9 @@ class ActionPart(abc.ABC):
     def draw(self, agents: AgentRows) -> Tensor:
         """A random legal value for each unit."""
 
-    def is_placeholder(self, action: Tensor) -> bool:
-        """Whether a step's entry came from the spec's ``rand``, which cannot see the graph."""
-        return False
+    def placeholders(self, action: Tensor) -> Tensor | None:
+        """Where a step's entry came from the spec's ``rand``, which cannot see the graph."""
+        return None
 
     def conform(self, action: Tensor, shape: tuple[int, ...]) -> Tensor:
         """A step's entry in the form that an env reads, for a group of this shape."""

@@ -24,7 +24,7 @@ from graphrl.agents.legal import LegalActions
 from graphrl.agents.selection import SelectionPart
 from graphrl.ragged.store import Store
 from graphrl.ragged.tensor import Ragged, store_and_index, wrap
-from graphrl.specs.actions import After, PerEdge, PerNode, PerRow, is_placeholder
+from graphrl.specs.actions import After, PerEdge, PerNode, PerRow, placeholder
 from graphrl.specs.as_json import load_edge_type, load_leaf
 from graphrl.specs.fields import Key, RowType, as_array, reshaped
 from graphrl.specs.validation import GraphError
@@ -199,8 +199,12 @@ class PerRowPart(ActionPart):
     def draw(self, agents: AgentRows) -> Tensor:
         return self.each.draw_rows(self.units(agents), agents.graphs.device)
 
-    def is_placeholder(self, action: Tensor) -> bool:
-        return isinstance(action, Ragged) and is_placeholder(store_and_index(action)[0].values)
+    def placeholders(self, action: Tensor) -> Tensor | None:
+        if not isinstance(action, Ragged) or action.dtype in (torch.bool, torch.uint8):
+            return None
+        if not (store_and_index(action)[0].values == placeholder(action.dtype)).any():
+            return None
+        return action == self.spec.rand().to(action.device)
 
     def conform(self, action: Tensor, shape: tuple[int, ...]) -> Ragged:
         if isinstance(action, Ragged):

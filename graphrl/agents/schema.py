@@ -5,23 +5,26 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TypeAlias
 
 import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torchrl.data import Bounded, Composite, MultiCategorical, TensorSpec
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, RewardSum
 
 from graphrl.agents.core import ActionPart, AgentGroup, PartContext
 from graphrl.agents.kinds import make_part
 from graphrl.batching.graphs import Graphs
 from graphrl.errors import InputError
 from graphrl.settings import require_known
-from graphrl.specs.fields import GraphSchema, Key, leaves
+from graphrl.specs.fields import GraphSchema, Key, as_key, leaves
 from graphrl.specs.graph import BaseGraphSpec, find_graph_spec, schema_of, unbatched
 from graphrl.specs.leaves import EMPTY, AgentNode
 
 SIGNALS = ("reward", "done", "terminated")
+AGENT_RETURN = "episode_reward"
+"""Where TorchRL's ``RewardSum`` keeps the sum of a group's rewards."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,17 +135,15 @@ class EnvSchema:
         return self.viewed or self
 
     @classmethod
-    def of(cls, env: EnvBase | EnvSchema) -> EnvSchema:
+    def of(cls, env: EnvLike) -> EnvSchema:
         if isinstance(env, EnvSchema):
             return env
-        if not isinstance(getattr(env, "full_observation_spec", None), Composite):
-            advice = "Wrap other envs with from_gymnasium or from_pettingzoo."
-            if callable(env):
-                advice = "Call it to make one."
-            raise TypeError(f"Expected an instance of a TorchRL env, got {env!r}. {advice}")
-        key, spec = find_graph_spec(env.full_observation_spec)
+        observed, actions, rewards = _specs_of(env)
+        key, spec = find_graph_spec(observed)
         schema = schema_of(spec)
-        groups = tuple(_group_of(env, schema, name) for name in env.full_action_spec.keys())
+        groups = tuple(_group_of(observed, actions, rewards, schema, n) for n in actions.keys())
+        if isinstance(env, EnvBase):
+            _require_sums_follow_agents(env, groups)
         return cls(spec, key, groups)
 
     def read_graphs(self, steps: TensorDictBase, *, check: bool = True) -> Graphs:
@@ -165,11 +166,44 @@ class EnvSchema:
         return keys + group.in_keys
 
 
-def _group_of(env: EnvBase, graph: GraphSchema, name: str) -> AgentGroup:
+EnvLike: TypeAlias = EnvBase | Composite | EnvSchema
+"""An env, its ``specs``, or its schema."""
+
+
+def _specs_of(env: EnvBase | Composite) -> tuple[Composite, Composite, Composite]:
+    """Those of the observations, the actions and the rewards."""
+    if isinstance(env, Composite) and "output_spec" in env.keys():
+        outputs, actions = env["output_spec"], env["input_spec", "full_action_spec"]
+        return outputs["full_observation_spec"], actions, outputs["full_reward_spec"]
+    if not isinstance(getattr(env, "full_observation_spec", None), Composite):
+        advice = "Wrap other envs with from_gymnasium or from_pettingzoo."
+        if isinstance(env, Composite):
+            advice = "Without an env, pass gr.EnvSpecs(spec, action=...)."
+        elif callable(env):
+            advice = "Call it to make one."
+        raise TypeError(f"Expected an instance of a TorchRL env, got {env!r:.200}. {advice}")
+    return env.full_observation_spec, env.full_action_spec, env.full_reward_spec
+
+
+def _require_sums_follow_agents(env: EnvBase, groups: Collection[AgentGroup]) -> None:
+    """Our envs clear a slot's sum when its agent leaves, but know it only by its usual name."""
+    changing = {group.name for group in groups if group.may_wait}
+    for module in env.modules():
+        for *path, name in map(as_key, module.out_keys) if isinstance(module, RewardSum) else ():
+            if changing.intersection(path) and name != AGENT_RETURN:
+                raise ValueError(
+                    f"RewardSum would hand {(*path, name)} on to the next agent in a slot. Use "
+                    "gr.AgentRewardSum."
+                )
+
+
+def _group_of(
+    observed: Composite, actions: Composite, rewards: Composite, graph: GraphSchema, name: str
+) -> AgentGroup:
     """The group behind one entry of the env's action spec."""
-    observed, action = env.full_observation_spec, env.full_action_spec[name]
+    action = actions[name]
     if name == "action":
-        shared = _shared_action(name, action, env.full_action_spec.ndim)
+        shared = _shared_action(name, action, actions.ndim)
         return make_group(graph, None, shared, _mask_paths(observed))
     slots = observed.get(name, None)
     if not (
@@ -190,7 +224,7 @@ def _group_of(env: EnvBase, graph: GraphSchema, name: str) -> AgentGroup:
         _mask_paths(slots),
         getattr(slots["node"], "node_type", None),
         None if features is None else unbatched(features, ndim).to("cpu"),
-        getattr(slots["node"], "team", "reward" in env.full_reward_spec.keys()),
+        getattr(slots["node"], "team", "reward" in rewards.keys()),
         isinstance(slots["node"], AgentNode),
         getattr(slots["node"], "private", False),
     )

@@ -8,9 +8,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from graphrl.agents.core import ActionPart, AgentRows, DiscretePart, PartContext, SavedSpec
+from graphrl.agents.core import (
+    ActionPart,
+    AgentRows,
+    DiscretePart,
+    PartContext,
+    SavedSpec,
+    all_true,
+)
 from graphrl.agents.legal import PASS, LegalActions
-from graphrl.specs.actions import SelectEdge, Selection, SelectNode, is_placeholder
+from graphrl.specs.actions import SelectEdge, Selection, SelectNode, placeholder
 from graphrl.specs.as_json import load_edge_type
 from graphrl.specs.fields import Field, Key, RowType
 
@@ -182,11 +189,11 @@ class SelectionPart(DiscretePart):
         most_rows = max([1, *agents.graphs.segments[self.row_type].lengths.tolist()])
         return most_rows + 1 if self.optional else most_rows
 
-    def is_placeholder(self, action: Tensor) -> bool:
-        if action.is_cpu and action.dtype == torch.int64 and action.numel():
-            if action.numpy().item(0) >= PASS:  # one real value settles it
-                return False
-        return is_placeholder(action)
+    def placeholders(self, action: Tensor) -> Tensor | None:
+        if action.dtype != self.spec.dtype:
+            return None
+        real = action != placeholder(action.dtype)
+        return None if all_true(real) else ~real
 
     def to_python(self, agents: AgentRows, flat: Tensor) -> Sequence[object]:
         return [None if row == PASS else row for row in flat.flatten().tolist()]

@@ -35,9 +35,6 @@ ACTION_KINDS = (*(part.kind for part in KINDS), "dependent")
 
 T = TypeVar("T")
 
-NOT_PADDING = ("collector", "mask")
-"""In a batch of whole episodes, the key that flags the steps which were played."""
-
 
 @dataclasses.dataclass(frozen=True)
 class EnvTraits:
@@ -150,6 +147,11 @@ class Algorithm(abc.ABC):
         ``("collector", "mask")`` is false on the padding after an episode's end.
         """
         return 0
+
+    @property
+    def is_offline(self) -> bool:
+        """Whether :meth:`Learner.stored_batch` gives all batches, so only validation plays."""
+        return False
 
     def suited_to(self, env: EnvTraits) -> dict[str, Any]:
         """Values for the settings that follow the env. ``train`` uses them for those left out.

@@ -8,7 +8,6 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -19,9 +18,16 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from graphrl.agents.as_json import require_fit
-from graphrl.agents.core import ActionPart, AgentGroup, AgentRows, choose_parts, first_true
+from graphrl.agents.core import (
+    NOT_PADDING,
+    ActionPart,
+    AgentGroup,
+    AgentRows,
+    choose_parts,
+    first_true,
+)
 from graphrl.agents.schema import EnvSchema
-from graphrl.algorithms.base import NOT_PADDING, Learner
+from graphrl.algorithms.base import Learner
 from graphrl.algorithms.reinforce import LikelihoodAlgorithm, LikelihoodLearner
 from graphrl.errors import InputError
 from graphrl.inference.fixed import without_fixed
@@ -34,7 +40,7 @@ from graphrl.settings import require_range
 from graphrl.specs.fields import as_key
 from graphrl.storage.dataset import continues
 from graphrl.storage.files import StrPath
-from graphrl.storage.rollouts import load_rollout
+from graphrl.storage.rollouts import Rollout, load_rollout
 from graphrl.storage.step_table import StepTable, time_axis
 
 _MARGIN = 0.01
@@ -54,7 +60,8 @@ class Imitation(LikelihoodAlgorithm):
         max_grad_norm: gradients are clipped to this norm; 0 turns clipping off.
         shared_groups: all groups use one encoder.
         anneal_lr: lower the learning rate linearly to zero.
-        rollout: a file from :func:`save_rollout`. The env is then used only to validate.
+        rollout: a file from :func:`save_rollout`, a :class:`Rollout`, or steps from
+            :func:`from_transitions`. The env is then used only to validate.
         expert: a policy without memory, or a function that writes the actions into a batch of
             steps and returns it. In a config it is ``module:function``.
         dagger: the policy plays, and the expert says what it would have done. By default the
@@ -75,7 +82,7 @@ class Imitation(LikelihoodAlgorithm):
 
     frames_per_batch: int = 1024
     gamma: float = 1.0
-    rollout: StrPath | None = None
+    rollout: StrPath | Rollout | TensorDictBase | None = None
     expert: PolicyLike | None = None
     dagger: bool = False
     samples: int | None = None
@@ -87,12 +94,14 @@ class Imitation(LikelihoodAlgorithm):
         super().__post_init__()
         if self._sources():  # without any, a run that is resumed may yet give one
             self._require_one_source()
-        if self.rollout is not None:
-            if not isinstance(self.rollout, str | os.PathLike):
-                raise InputError(
-                    f"rollout must be the path of a file from save_rollout: {self.rollout!r:.60}."
-                )
+        if isinstance(self.rollout, str | os.PathLike):
             object.__setattr__(self, "rollout", os.fspath(self.rollout))
+        elif isinstance(self.rollout, TensorDictBase):
+            object.__setattr__(self, "rollout", Rollout.of(self.rollout))
+        elif not isinstance(self.rollout, Rollout | None):
+            raise InputError(
+                f"rollout must be steps, or the path of a file of them: {self.rollout!r:.60}."
+            )
         if self.expert is not None and (not callable(self.expert) or isinstance(self.expert, type)):
             raise InputError(
                 "expert must be a policy such as run.policy, or a function that writes the actions "
@@ -116,6 +125,10 @@ class Imitation(LikelihoodAlgorithm):
             )
 
     @property
+    def is_offline(self) -> bool:
+        return self.rollout is not None
+
+    @property
     def episodes_per_instance(self) -> int:
         if self.expert is not None and self.memory:
             return 1
@@ -134,9 +147,10 @@ class ImitationLearner(LikelihoodLearner):
     ) -> None:
         super().__init__(algorithm, networks, actors, least_squares=True)
         self._recording = None
-        if algorithm.rollout is not None:
-            path = Path(algorithm.rollout).expanduser()
-            self._recording = Recording(path, networks, algorithm.memory)
+        if isinstance(rollout := algorithm.rollout, str):
+            self._recording = Recording(load_rollout(rollout), rollout, networks, algorithm.memory)
+        elif isinstance(rollout, Rollout):
+            self._recording = Recording(rollout, "the rollout", networks, algorithm.memory)
         if algorithm.expert is not None:
             self.expert = Expert(algorithm.expert, networks)
             if not algorithm.dagger:
@@ -257,11 +271,11 @@ def _within_bounds(steps: TensorDictBase, groups: Sequence[AgentGroup]) -> Tenso
 
 
 class Recording:
-    """Draws the steps of a rollout file at random, alone or as whole episodes."""
+    """Draws the steps of a rollout at random, alone or as whole episodes."""
 
-    def __init__(self, path: Path, networks: Networks, episodes: bool) -> None:
-        rollout, schema = load_rollout(path), networks.env_schema
-        require_fit(rollout.env_schema, schema, str(path))
+    def __init__(self, rollout: Rollout, name: str, networks: Networks, episodes: bool) -> None:
+        schema = networks.env_schema
+        require_fit(rollout.env_schema, schema, name)
         steps, keys = rollout.steps, []
         for group in networks.groups:
             keys += schema.in_keys(group) + [group.key("action", *p.path) for p in group.parts]
@@ -270,10 +284,10 @@ class Recording:
         if episodes:
             keys.append(("next", "done"))
         if missing := [key for key in keys if steps.get(key, None) is None]:
-            raise InputError(f"The steps in {path} lack {missing[0]!r}.")
+            raise InputError(f"The steps in {name} lack {missing[0]!r}.")
         index = _real_steps(steps)
         if not len(index):
-            raise InputError(f"{path} holds no steps.")
+            raise InputError(f"{name} holds no steps.")
         self._rows, self._length = index.unsqueeze(1), 1.0
         if episodes:
             goes_on = continues(steps, schema).reshape(-1)[index]
@@ -288,7 +302,7 @@ class Recording:
             for place in places:
                 if (fault := self._fault_in(place, networks)) is not None:
                     step = list(map(int, np.unravel_index(int(place), steps.shape)))
-                    raise InputError(f"Step {step} of {path} cannot be imitated. {fault}")
+                    raise InputError(f"Step {step} of {name} cannot be imitated. {fault}")
 
     def _fault_in(self, places: Tensor, networks: Networks) -> ValueError | None:
         """What the env would say to the steps at these flat places."""

@@ -12,9 +12,9 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
-from graphrl.agents.core import AgentGroup
+from graphrl.agents.core import NOT_PADDING, AgentGroup
 from graphrl.agents.schema import SlotGroup
-from graphrl.algorithms.base import ACTION_KINDS, NOT_PADDING, Algorithm, Learner, metric_names
+from graphrl.algorithms.base import ACTION_KINDS, Algorithm, Learner, metric_names
 from graphrl.policy.actor import distribution_of
 from graphrl.policy.networks import Networks
 from graphrl.policy.policy import policies_in

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, cast
 import torch
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
-from torch.func import functional_call
 from torch.nn.functional import smooth_l1_loss
 
 from graphrl.agents.core import AgentGroup, AgentRows
@@ -28,7 +27,7 @@ from graphrl.policy.distributions import Choices
 from graphrl.policy.networks import Networks
 from graphrl.policy.policy import require_one_choice
 from graphrl.policy.steps import FlatSteps
-from graphrl.policy.values import ContinuousQ, GraphQ
+from graphrl.policy.values import GraphContinuousQ, GraphQ
 from graphrl.settings import as_names, require_range
 
 
@@ -143,26 +142,19 @@ class SACLearner(OffPolicyLearner):
         return actor_loss + value_loss + alpha_loss, errors
 
     def _estimate_continuous(
-        self, number: int, twins: Sequence[ContinuousQ], flat: FlatSteps, alpha: Tensor
+        self, number: int, twins: Sequence[GraphContinuousQ], flat: FlatSteps, alpha: Tensor
     ) -> Estimates:
         group, agents = self.groups[number], flat.agents(twins[0].trunk)
         drawn, log_prob = distribution_of(self.actors[number], flat, group).rsample_and_log_prob()
         size = sum(part.spec.shape.numel() for part in group.parts)
         hidden = [(twin, twin.embed(flat)) for twin in twins]
-
-        def side_by_side(values: Sequence[Tensor]) -> Tensor:
-            return torch.cat([value.unsqueeze(-1).flatten(1) for value in values], 1)
-
-        action, values = side_by_side(list(drawn.values())), []
-        for twin, embedding in hidden:  # the actor's gradient must not train the critic
-            frozen = {name: weight.detach() for name, weight in twin.named_parameters()}
-            values.append(functional_call(twin, frozen, (embedding.detach(), action)))
+        values = [twin.values(rows, drawn.values(), frozen=True) for twin, rows in hidden]
         soft_value = torch.stack(values).amin(0) - alpha * log_prob
 
         taken = None
         if agents.group.key("action") in flat.steps:
-            stored = side_by_side([agents.read(flat.steps, "action", *p.path) for p in group.parts])
-            taken = torch.stack([twin(embedding, stored) for twin, embedding in hidden])
+            stored = twins[0].stored_action(flat)
+            taken = torch.stack([twin.values(rows, stored) for twin, rows in hidden])
         return Estimates(agents, soft_value, -log_prob.detach(), -size, taken)
 
     def _estimate_discrete(

@@ -7,22 +7,31 @@ from functools import partial
 from typing import TypeAlias
 
 from tensordict import TensorDictBase
-from torchrl.envs import EnvBase
-from torchrl.objectives import DiscreteSACLoss, DQNLoss, LossModule, QMixerLoss
+from torchrl.modules.value_norm import ValueNorm
+from torchrl.objectives import (
+    DiscreteCQLLoss,
+    DiscreteIQLLoss,
+    DiscreteSACLoss,
+    DQNLoss,
+    KLPENPPOLoss,
+    LossModule,
+    QMixerLoss,
+)
 from torchrl.objectives.value import ValueEstimatorBase
 
-from graphrl.agents.core import AgentGroup
-from graphrl.agents.schema import EnvSchema
+from graphrl.agents.core import NOT_PADDING, AgentGroup
+from graphrl.agents.schema import EnvLike, EnvSchema
 
 Stock: TypeAlias = LossModule | ValueEstimatorBase
 
+_READS_TABLES = DQNLoss | DiscreteSACLoss | DiscreteCQLLoss | DiscreteIQLLoss
 _PER_AGENT = (
     *("action", "reward", "done", "terminated", "advantage", "value_target", "value"),
     *("action_value", "state_action_value", "log_prob", "sample_log_prob"),
 )
 
 
-def set_keys(env: EnvBase | EnvSchema, *modules: Stock, group: str | None = None) -> None:
+def set_keys(env: EnvLike, *modules: Stock, group: str | None = None) -> None:
     """Make stock value estimators and losses right for a group whose agents come and go.
 
     Each module then reads the group's rewards and done flags, and writes under the group. A loss
@@ -38,7 +47,7 @@ def set_keys(env: EnvBase | EnvSchema, *modules: Stock, group: str | None = None
         >>> from graphrl.tasks import Swarm
         >>> from torchrl.objectives.value import GAE
         >>> env = gr.vectorize(Swarm, num_envs=2)
-        >>> gae = GAE(gamma=0.9, lmbda=0.9, value_network=gr.GraphCritic(env), deactivate_vmap=True)
+        >>> gae = GAE(gamma=0.9, lmbda=0.9, value_network=gr.GraphCritic(env))
         >>> gr.set_keys(env, gae)
         >>> gae(env.rollout(3))["agents", "advantage"].shape
         torch.Size([2, 3, 10, 1])
@@ -49,13 +58,21 @@ def set_keys(env: EnvBase | EnvSchema, *modules: Stock, group: str | None = None
             raise TypeError("TorchRL's mixers count the empty slots. Use gr.VDN or gr.QMIX.")
         if not isinstance(module, Stock):
             raise TypeError(f"Expected a TorchRL loss or value estimator, got {module!r:.80}.")
-        if isinstance(module, DQNLoss | DiscreteSACLoss) and any(p.optional for p in agents.parts):
+        if isinstance(module, _READS_TABLES) and any(part.optional for part in agents.parts):
             raise TypeError(
                 f"{type(module).__name__} cannot look up the value of a pass, which is stored as "
                 "-1. For an optional selection, use gr.DQN or gr.SAC."
             )
     if agents.loss_mask_key is None:
         return
+    for part in (part for module in modules for part in module.modules()):
+        if isinstance(part, ValueEstimatorBase) and part.shifted:
+            raise TypeError("A shifted estimator cannot follow agents apart. Pass shifted=False.")
+        if isinstance(part, ValueNorm | KLPENPPOLoss):
+            raise TypeError(
+                f"{type(part).__name__} would count the empty slots in its statistics. Use "
+                "ClipPPOLoss without a normaliser, or gr.PPO, which scales its values itself."
+            )
     for module in modules:
         keys = dataclasses.asdict(module.tensor_keys)
         at_root = [name for name in _PER_AGENT if isinstance(keys.get(name), str)]
@@ -76,7 +93,8 @@ def _prepare(
     steps = args[0] if args else kwargs["tensordict"]
     if ("next", *group.key("id")) in steps.keys(True):
         group.fill_signals(steps)
-        if _estimates_values(module, steps) and group.waits(steps).any():
+        real = steps.get(NOT_PADDING, ...)
+        if _estimates_values(module, steps) and group.waits(steps)[real].any():
             raise ValueError(
                 f"{group.label} has agents that wait for their turn. {type(module).__name__} "
                 "would rely on their values, which no TorchRL loss trains. Use gr.PPO or gr.DQN."

@@ -114,6 +114,7 @@ class GraphBatcher:
         self._node_types.update(node_types or {})
         self._schema = schema_of(spec)
 
+    @torch.compiler.disable
     def __call__(self, steps: TensorDictBase) -> GraphBatch:
         stack = read_steps(steps, self._schema, self._key)
         graph_stack = graphs_under(stack, self._schema, self._key)

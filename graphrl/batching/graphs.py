@@ -16,6 +16,7 @@ from graphrl.ragged.segments import Segments
 from graphrl.ragged.stacks import FlatStack
 from graphrl.ragged.store import Store
 from graphrl.ragged.tensor import Ragged, store_and_index, wrap
+from graphrl.ragged.unpacked import Unpacked
 from graphrl.specs.convert import graphs_under, read_columns, read_steps
 from graphrl.specs.fields import EdgeType, Field, GraphSchema, Key, Owner
 from graphrl.specs.validation import (
@@ -208,6 +209,7 @@ def _copy_lone_graph(schema: GraphSchema, stack: FlatStack) -> Graphs | None:
     if stack.batch_size:
         return None
     tensors = {field.key: stack.tds[0].get(field.key, None) for field in schema.fields}
+    tensors = {k: t.plain() if isinstance(t, Unpacked) else t for k, t in tensors.items()}
     if any(type(tensor) is not Tensor for tensor in tensors.values()):
         return None
     try:

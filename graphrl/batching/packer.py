@@ -11,10 +11,11 @@ from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 from graphrl.batching.graphs import Graphs
+from graphrl.ragged.graph_fields import tensordict_class
 from graphrl.ragged.segments import Segments
-from graphrl.ragged.stacks import FlatStack, as_ragged
+from graphrl.ragged.stacks import FlatStack
 from graphrl.ragged.store import BYTES_AT_ONCE
-from graphrl.ragged.tensor import Ragged, chunks, deduplicate, store_and_index
+from graphrl.ragged.tensor import Ragged, as_ragged, chunks, deduplicate, store_and_index
 from graphrl.specs.convert import graphs_under, read_column, read_columns, read_steps
 from graphrl.specs.fields import GraphSchema, Key
 from graphrl.specs.validation import check_each
@@ -96,7 +97,7 @@ def stack_densely(stack: FlatStack, packed: Mapping[Key, Tensor], path: Key = ()
     tails = {td.batch_size[ndim:] for td, ndim in zip(stack.tds, stack.ndims, strict=True)}
     keep_tail = len(tails) == 1 and not any(isinstance(leaf, Ragged) for leaf in out.values())
     batch_size = (*stack.batch_size, *(tails.pop() if keep_tail else ()))
-    return TensorDict(out, batch_size=batch_size, device=stack.tds[0].device)
+    return tensordict_class(path, out)(out, batch_size=batch_size, device=stack.tds[0].device)
 
 
 def pack_distinct(steps: FlatStack, key: Key, dim: int) -> Ragged:

@@ -26,7 +26,7 @@ from graphrl.envs.instance_files import (
 )
 from graphrl.envs.instances import InstanceList, try_out
 from graphrl.envs.protocol import HasBaseline, Instance, Problem, has_solutions
-from graphrl.envs.vectorize import bare_envs, vectorized
+from graphrl.envs.vectors import bare_envs, vectorized
 from graphrl.errors import InputError
 from graphrl.inference.episode_stats import Evaluation, standard_error
 from graphrl.inference.evaluation import MakeEnv, evaluate

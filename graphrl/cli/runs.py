@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from graphrl.envs.vectorize import vectorized
+from graphrl.envs.vectors import vectorized
 from graphrl.errors import InputError
 from graphrl.inference.evaluation import MakeEnv, play, with_init
 from graphrl.inference.export import export

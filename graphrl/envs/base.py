@@ -14,7 +14,8 @@ from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import EnvBase, TransformedEnv
 
 from graphrl.agents.core import AgentRows, choose_parts
-from graphrl.agents.schema import EnvSchema
+from graphrl.agents.listing import all_actions
+from graphrl.agents.schema import AGENT_RETURN, EnvLike, EnvSchema
 from graphrl.envs.declaration import FLAGS
 from graphrl.envs.seeding import OwnGenerators, seed_host
 from graphrl.specs.fields import as_array
@@ -32,7 +33,7 @@ class RandomPolicy(TensorDictModuleBase):
         torch.Size([4, 3])
     """
 
-    def __init__(self, env: EnvBase | EnvSchema) -> None:
+    def __init__(self, env: EnvLike) -> None:
         super().__init__()
         self._env_schema = env_schema = EnvSchema.of(env)
         self.in_keys = list(
@@ -62,7 +63,7 @@ class SchemaEnv(EnvBase):
         if num_envs is not None and (not isinstance(num_envs, int) or num_envs < 1):
             raise ValueError(f"num_envs must be a positive int, got {num_envs!r}.")
         super().__init__(batch_size=() if num_envs is None else (num_envs,), device=device)
-        self._random_policy = RandomPolicy(env_schema)
+        self._schema_of_env, self._random_policy = env_schema, RandomPolicy(env_schema)
         self._key_of_graph = env_schema.key
         self._names_of_groups = [group.name for group in env_schema.slot_groups]
         self._all_envs = np.ones(self.batch_size.numel(), bool)
@@ -79,6 +80,14 @@ class SchemaEnv(EnvBase):
             return self._random_policy(tensordict)
         action = self._random_policy(self._current()).select(*self.action_keys)
         return action if tensordict is None else tensordict.update(action)
+
+    def all_actions(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        """Each legal action in one step, by default the latest, along a new axis.
+
+        For agents in groups, these are their joint actions. A final state has none.
+        """
+        step = self._current() if tensordict is None else tensordict
+        return all_actions(self._schema_of_env, step)
 
     def _seed_episode(self, number: int, env: EnvBase) -> None:
         """Call this right before instance ``number`` is reset, as it may use a global generator."""
@@ -104,10 +113,22 @@ class SchemaEnv(EnvBase):
             group = state.get(name)
             if (done := group.get("done", None)) is not None and done.is_cpu and not done.any():
                 continue
+            if done is not None and (so_far := group.get(AGENT_RETURN, None)) is not None:
+                group.set(AGENT_RETURN, so_far.masked_fill(done, 0))
             for flag in FLAGS:
                 if (ends := group.get(flag, None)) is not None:
                     group.set(flag, torch.zeros_like(ends))
         return state
+
+    def _require_sums_cleared(self, state: TensorDictBase) -> None:
+        """``step_mdp`` alone, as in a ``SerialEnv`` or a loop by hand, skips the hook above."""
+        for name in self._names_of_groups:
+            so_far, done = (state.get((name, key), None) for key in (AGENT_RETURN, "done"))
+            if so_far is not None and done is not None and so_far[done].any():
+                raise ValueError(
+                    f"RewardSum would hand a return on to the next agent in a slot of {name!r}. "
+                    "Use gr.AgentRewardSum, or step by the env's step_and_maybe_reset."
+                )
 
     def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
         done = tensordict.get("done", None)

@@ -16,7 +16,7 @@ from graphrl.batching.batcher import GraphBatcher
 from graphrl.envs.base import RandomPolicy, base_of, close, following_state, seed_next_episodes
 from graphrl.envs.batched_env import BatchedGraphEnv, differ
 from graphrl.envs.seeding import seeded
-from graphrl.envs.vectorize import (
+from graphrl.envs.vectors import (
     batches_itself,
     require_observed_masks,
     require_usable,

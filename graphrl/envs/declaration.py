@@ -109,17 +109,7 @@ class Declaration:
     @classmethod
     def from_schema(cls, env_schema: EnvSchema) -> Declaration:
         """What an env with this schema declared, but for capacities, extras and rewards."""
-        action, agents = None, {}
-        for group in env_schema.groups:
-            parts = _as_tuples(nest({part.path: part.declared for part in group.parts}))
-            if isinstance(group, SlotGroup):
-                node_type = group.node_type if env_schema.graph.heterogeneous else None
-                features = nest(group.observation) if group.observation else None
-                agents[group.name] = Agents(parts, 1, node_type=node_type, observation=features)
-            else:
-                action = parts
-        lone = agents["agents"] if agents.keys() == {"agents"} else None
-        return cls(env_schema.spec, action, lone or agents or None, None, None)
+        return cls(env_schema.spec, **arguments_of(env_schema), extras=None, max_steps=None)
 
     def require_observation(self, seen: object) -> None:
         if not isinstance(seen, Observation):
@@ -172,6 +162,25 @@ class Declaration:
         self.rewards[name] = Composite(reward=Unbounded((1,))).expand(capacity)
         self.flags[name] = _flags().expand(capacity)
         return group
+
+
+def arguments_of(env_schema: EnvSchema) -> dict[str, Any]:
+    """The ``action`` and the ``agents`` that an env with this schema declared."""
+    action, agents = None, {}
+    for group in env_schema.groups:
+        parts = _as_tuples(nest({part.path: part.declared for part in group.parts}))
+        if isinstance(group, SlotGroup):
+            agents[group.name] = Agents(
+                parts,
+                capacity=1,
+                node_type=group.node_type if env_schema.graph.heterogeneous else None,
+                observation=nest(group.observation) if group.observation else None,
+                private=group.private,
+            )
+        else:
+            action = parts
+    lone = agents["agents"] if agents.keys() == {"agents"} else None
+    return {"action": action, "agents": lone or agents or None}
 
 
 def _add_parts(group: AgentGroup, observed: Composite, actions: Composite) -> None:

@@ -6,6 +6,7 @@ the actions until the envs have been gathered into one batch.
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from contextlib import suppress
@@ -143,7 +144,7 @@ class Slots:
             )
         free = [slot for slot in range(present) if slot not in taken]
         slots = dict(zip(order, free, strict=False))
-        self.ids |= {slot: numbers[agent] for agent, slot in slots.items()}
+        self.ids = self.ids | {slot: numbers[agent] for agent, slot in slots.items()}
         return slots
 
     def _encode(self, agent: AgentId) -> int:
@@ -174,6 +175,21 @@ class EpisodeReader:
         self.masks: dict[Key, np.ndarray] = {}
         self.extras: dict[str, object] = {}
         self.reward, self.ending = 0.0, Ending()
+
+    def before_next_step(self) -> EpisodeReader:
+        """A copy that can read on, without the ends that belong to the step before."""
+        twin = copy.copy(self)
+        twin.extras = dict(self.extras)
+        twin.slots = {name: copy.copy(slots) for name, slots in self.slots.items()}
+        for slots in twin.slots.values():
+            slots.terminated, slots.truncated = [], []
+        return twin
+
+    def cut_off(self) -> None:
+        """Truncate the episode on the step that was read last."""
+        self.ending = Ending(done=True, truncated=True)
+        for slots in self.slots.values():
+            slots.truncated = [slot for slot in slots.present.values() if slot not in slots.new]
 
     def read_start(self, seen: Observation) -> None:
         self.ending = Ending()
@@ -206,7 +222,7 @@ class EpisodeReader:
             self.nested = True  # a stored group named "agents" may have been declared either way
         _, over = self._ends(terminated, "terminated")
         _, cut = self._ends(truncated, "truncated")
-        for name, nodes in self._by_id(seen.agents, "Observation.agents").items():
+        for name, nodes in self.by_id(seen.agents, "Observation.agents").items():
             self.slots[name].capacity = max(len(nodes), 1)
         ended = {name: {*over.get(name, ()), *cut.get(name, ())} for name in self.slots}
         self._read_graph_and_agents(seen, ended, {})
@@ -267,9 +283,9 @@ class EpisodeReader:
             return
         if seen.agents is None:
             raise ValueError("Observation.agents is missing: give each present agent's node by id.")
-        nodes = self._by_id(seen.agents, "Observation.agents")
-        features = self._by_id(seen.features, "Observation.features")
-        masks = self._by_id(seen.action_mask, "Observation.action_mask")
+        nodes = self.by_id(seen.agents, "Observation.agents")
+        features = self.by_id(seen.features, "Observation.features")
+        masks = self.by_id(seen.action_mask, "Observation.action_mask")
         turns, labels = self._turns(seen.acting), self.labels.get(NODE)
         for name, slots in self.slots.items():
             gone = terminated.get(name, ())
@@ -361,7 +377,7 @@ class EpisodeReader:
             )
         return value
 
-    def _by_id(self, value: object, name: str) -> dict[str, Mapping[AgentId, Any]]:
+    def by_id(self, value: object, name: str) -> dict[str, Mapping[AgentId, Any]]:
         groups = self._by_group(value, name)
         for by_id in groups.values():
             if not isinstance(by_id, Mapping):

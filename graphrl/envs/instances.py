@@ -27,7 +27,7 @@ from graphrl.envs.instance_files import noting_instance, read_files_among
 from graphrl.envs.protocol import Instance, Problem
 from graphrl.envs.seeding import OwnGenerators, evaluation_seed, seed_host, seeded
 from graphrl.envs.stepper import InstanceFeed
-from graphrl.envs.vectorize import bare_envs, vectorized
+from graphrl.envs.vectors import bare_envs, vectorized
 from graphrl.errors import InputError
 from graphrl.settings import parameters_of
 

@@ -34,6 +34,8 @@ from graphrl.batching.graphs import Graphs
 from graphrl.envs.base import SchemaEnv
 from graphrl.envs.declaration import Declaration, agent_label
 from graphrl.envs.protocol import Instance
+from graphrl.ragged.graph_fields import GraphFields
+from graphrl.ragged.unpacked import unpacked
 from graphrl.specs.fields import Key, nest
 from graphrl.specs.graph import packed_spec
 from graphrl.specs.leaves import AgentId
@@ -92,9 +94,7 @@ class Observed:
     ) -> TensorDict:
         """A copy, which the caller may write to."""
         batch_size = self.graphs.batch_size
-        leaves: dict[Key, object] = {
-            (*graph_key, *key): value.clone() for key, value in self.fields.items()
-        }
+        leaves: dict[Key, object] = {}
         for key, value in self.entries.items():
             if isinstance(value, np.ndarray):
                 leaves[key] = torch.from_numpy(value.copy())
@@ -103,12 +103,21 @@ class Observed:
                 leaves[key] = NonTensorStack(*objects) if batch_size else objects[0]
             else:
                 leaves[key] = value.clone()
-        tree = nest({**leaves, **rewards})
+        tree = nest({graph_key: self._graph(device), **leaves, **rewards})
         # The shapes are right by construction, and checking them is a tenth of a small env's step.
         build = TensorDict._new_unsafe if device is None else TensorDict
         for name in self.agent_ids:
             tree[name] = build(tree[name], self.agents[name].shape, device)
         return build(tree, batch_size, device)
+
+    def _graph(self, device: torch.device | None) -> TensorDict:
+        batch_size, fields = self.graphs.batch_size, {}
+        for spec in self.graphs.schema.fields:
+            fields[spec.key] = copy = self.fields[spec.key].clone()
+            if not batch_size and spec.role != "context":
+                fields[spec.key] = unpacked(copy, spec.dim)
+        build = GraphFields._new_unsafe if device is None else GraphFields
+        return build(nest(fields), batch_size, device)
 
     def require_options(self, previous: Observed | None = None) -> None:
         """Raise if an agent that has to act has no legal option."""
@@ -128,13 +137,18 @@ class Observed:
         checks: bool = True,
         stepping: np.ndarray | None = None,
     ) -> Action:
-        """Read a group's action from a step, and check that it is legal.
+        """Read a group's action from a step, draw what its spec left open, and check it.
 
         ``stepping`` has a flag for each env, and the action of the others may be anything.
         """
 
         def take(part: ActionPart, agents: AgentRows) -> Tensor:
-            flat = part.take(agents, _read_part(step, part, agents))
+            value = _read_part(step, part, agents)
+            if (holes := part.placeholders(value)) is not None:
+                drawn = part.place(agents, part.draw(agents)).to(value.device)
+                # In place, so that the rollout records the action that was really taken.
+                value.copy_(torch.where(holes, drawn, value))
+            flat = part.take(agents, value)
             if checks and not all_true(legal := part.is_legal(agents, flat)):
                 illegal = agents.acts & ~(legal | part.is_skipped(agents))
                 if stepping is not None:
@@ -264,6 +278,11 @@ class DeclaredEnv(SchemaEnv):
         self.rng = np.random.default_rng(seed)
 
     def _reset(self, tensordict: TensorDictBase | None, **kwargs: object) -> TensorDict:
+        if kwargs:
+            raise TypeError(
+                f"reset() does not take {min(kwargs)!r}. To play given instances, use "
+                "gr.vectorize(MyEnv, 1, instances=[...]). To seed the env, call set_seed."
+            )
         which = self._chosen(None if self._last_observed is None else tensordict, "_reset")
         try:
             self._accept_observed(self._restart_and_observe(which))
@@ -279,7 +298,7 @@ class DeclaredEnv(SchemaEnv):
     def _step_flagged(self, tensordict: TensorDictBase, stepping: np.ndarray) -> TensorDict:
         if (observed := self._last_observed) is None:
             raise RuntimeError("Call reset() before step().")
-        self._fill_placeholders(tensordict)
+        self._require_sums_cleared(tensordict)
         checks = self._declared.checks
         try:
             actions = {
@@ -315,18 +334,3 @@ class DeclaredEnv(SchemaEnv):
         if self._last_observed is None:
             raise RuntimeError("Call reset() first: legal actions depend on the graph.")
         return self._last_observed.as_step(self._key_of_graph, self.device, {})
-
-    def _fill_placeholders(self, tensordict: TensorDictBase) -> None:
-        """A spec's ``rand`` cannot see the graph, so it leaves a placeholder for us to draw."""
-        drawn = None
-        for group in self._declared.env_schema.groups:
-            for part in group.parts:
-                if part.row_type is None:  # a plain spec draws for itself
-                    continue
-                key = group.key("action", *part.path)
-                value = tensordict.get(key, None)
-                if value is not None and part.is_placeholder(value):
-                    if drawn is None:  # once, as one part may depend on another
-                        drawn = self.rand_action()
-                    # In place, so that the rollout records the action that was really taken.
-                    value.copy_(drawn.get(key))

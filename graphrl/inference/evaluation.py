@@ -18,7 +18,7 @@ from graphrl.envs.base import SchemaEnv, base_of, following_state, seed_next_epi
 from graphrl.envs.instances import InstanceFunction, InstanceList, give, is_function, open_instances
 from graphrl.envs.protocol import Instance
 from graphrl.envs.seeding import evaluation_seed, seeded
-from graphrl.envs.vectorize import step_limit, vectorized
+from graphrl.envs.vectors import step_limit, vectorized
 from graphrl.errors import EndlessEpisodeError
 from graphrl.inference.episode_stats import EpisodeStats, Evaluation, join_results
 from graphrl.inference.fixed import fixed_groups, make_fixed_actors, with_fixed

@@ -23,7 +23,7 @@ from graphrl.agents.schema import EnvSchema
 from graphrl.envs.instances import actions_taken, give, require_takes_instances
 from graphrl.envs.protocol import Problem, has_solutions, objective_of, rebuilds
 from graphrl.envs.seeding import SEED_LIMIT, seeded
-from graphrl.envs.vectorize import bare_envs, step_limit, vectorized
+from graphrl.envs.vectors import bare_envs, step_limit, vectorized
 from graphrl.errors import InputError
 from graphrl.inference.episode_stats import EpisodeStats, extras_of
 from graphrl.inference.evaluation import (

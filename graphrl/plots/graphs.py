@@ -23,7 +23,7 @@ from graphrl.agents.legal import PASS
 from graphrl.agents.schema import EnvSchema
 from graphrl.batching.graphs import Graphs
 from graphrl.envs.protocol import HasPositions
-from graphrl.envs.vectorize import bare_envs, vectorized
+from graphrl.envs.vectors import bare_envs, vectorized
 from graphrl.errors import InputError
 from graphrl.inference.evaluation import MakeEnv, act, play, with_init
 from graphrl.plots import as_text

@@ -8,21 +8,22 @@ from typing import cast
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
-from tensordict.nn import TensorDictModuleBase, WrapModule
+from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModuleBase, WrapModule
 from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, register_kl
 from torch.distributions.constraints import Constraint
-from torchrl.envs import EnvBase
+from torchrl.data import Composite
 
 from graphrl.agents.core import ActionPart, AgentGroup, AgentRows, DiscretePart
 from graphrl.agents.legal import LegalActions
-from graphrl.agents.schema import EnvSchema
+from graphrl.agents.schema import EnvLike, EnvSchema
 from graphrl.policy.choosing import AgentDistribution, StoredAction, greedy, part_of, sample
 from graphrl.policy.distributions import Choices, SquashedNormal
 from graphrl.policy.heads import HeadFactory
 from graphrl.policy.policy import MemoryState, Policy
 from graphrl.policy.scaling import attribute_name
-from graphrl.policy.steps import FlatSteps, GraphModule, PolicyLike, call
+from graphrl.policy.stand_ins import RecordedDraw, ScoredAction
+from graphrl.policy.steps import FlatSteps, GraphModule, PolicyLike, call, device_of
 from graphrl.policy.trunk import ReadoutFactory, Trunk
 from graphrl.specs.fields import as_key
 
@@ -38,7 +39,8 @@ class GraphActor(GraphModule):
     group sees only its own node's embedding and its own features.
 
     Args:
-        env: an env with a graph spec among its observations.
+        env: an env with a graph spec among its observations, its ``specs``, or an
+            :class:`EnvSpecs`.
         group: the group to act for, if the env has several.
         encoder: a module from a PyG batch to node embeddings; by default a ``GraphEncoder``.
             A model with ``forward(x, edge_index, ...)`` gets the fields that it names.
@@ -62,7 +64,7 @@ class GraphActor(GraphModule):
 
     def __init__(
         self,
-        env: EnvBase | EnvSchema,
+        env: EnvLike,
         *,
         group: str | None = None,
         encoder: nn.Module | None = None,
@@ -86,7 +88,21 @@ class GraphActor(GraphModule):
         if memory:
             self.in_keys += [key("is_init"), key("next_memory")]
             self.out_keys += [key("memory"), key("next_memory")]
+        recorded = {"action": key("action"), "log_prob": key("action_log_prob")}
+        self._recorded = ProbabilisticTensorDictModule(
+            recorded, self.dist_sample_keys, distribution_class=RecordedDraw
+        )
 
+    @property
+    def spec(self) -> Composite:
+        """The spec of one agent's action, under its key."""
+        return self.group.action_spec.to(device_of(self))
+
+    def build_dist_from_params(self, tensordict: TensorDictBase) -> RecordedDraw:
+        """The distribution that the stored actions came from, for ``KLPENPPOLoss``."""
+        return self._recorded.get_dist(tensordict)
+
+    @torch.compiler.disable
     def get_dist(self, tensordict: TensorDictBase) -> ActionDistribution:
         """The distribution of the action, with one log-probability and entropy per agent."""
         return ActionDistribution(self.distribution(FlatSteps(tensordict)))
@@ -103,14 +119,18 @@ class GraphActor(GraphModule):
         distribution = self.network.distribution(agents, encoded, memory)
         explore = bool(self.network.samples) if explore is None else explore
         decision = distribution.decide(sample if explore else greedy)
-        outputs = {"action": in_slots(agents, decision.values)}
-        if flat.wants_log_prob:
-            outputs["action_log_prob"] = agents.place(decision.log_prob())
+        # PPO refuses a sample with a gradient, whereas DDPG and TD3 learn from the greedy action.
+        action = in_slots(agents, decision.values)
+        action = action.detach() if explore else action
+        if torch.is_grad_enabled() and type(action) is Tensor and key("action") in steps:
+            action = action.as_subclass(ScoredAction)
+            action.log_prob_of = lambda expert: agents.place(distribution.log_prob(expert))
+        steps.set(key("action"), action)
+        outputs = {"action_log_prob": decision.log_prob()} if flat.wants_log_prob else {}
         if memory is not None and distribution.memory is not None:
-            outputs["memory"] = agents.place(memory.before)
-            outputs["next_memory"] = agents.place(distribution.memory)
+            outputs |= {"memory": memory.before, "next_memory": distribution.memory}
         for name, value in outputs.items():
-            steps.set(key(name), value.detach())  # PPO refuses a stored one with a gradient
+            steps.set(key(name), agents.place(value.detach()))
         return flat
 
     def _memory(self, flat: FlatSteps, agents: AgentRows, replayed: bool) -> MemoryState | None:
@@ -226,6 +246,9 @@ def distribution_of(
 @register_kl(ActionDistribution, ActionDistribution)
 def _kl(p: ActionDistribution, q: ActionDistribution) -> Tensor:
     return p.flat.agents.place(p.flat.kl(q.flat))
+
+
+register_kl(RecordedDraw, ActionDistribution)(RecordedDraw.kl_to)
 
 
 def padded(agents: AgentRows, part: ActionPart, options: LegalActions, values: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from graphrl.policy.policy import PolicyConfig
 from graphrl.policy.probing import modules_in, opening_stored
 from graphrl.policy.scaling import FeatureScaler
 from graphrl.policy.trunk import ReadoutFactory, Trunk
-from graphrl.policy.values import ContinuousQ, GraphCritic, GraphQ, MonotonicMixer
+from graphrl.policy.values import GraphContinuousQ, GraphCritic, GraphQ, MonotonicMixer
 from graphrl.settings import as_names, checked, parameters_of, require_known
 from graphrl.specs.graph import BaseGraphSpec
 
@@ -179,14 +179,13 @@ class Networks:
         self._scale_inputs(q.network.trunk)
         return q
 
-    def continuous_q(self, group: AgentGroup) -> ContinuousQ:
-        """A new value of a continuous action, as SAC has it.
-
-        ``q(q.embed(flat), action)`` gives ``[agents]`` values for an ``[agents, values]`` action.
-        """
-        trunk = Trunk(self.env_schema, group, self.encoder(group), True, self.readout)
-        self._scale_inputs(trunk)
-        return ContinuousQ(trunk)
+    def continuous_q(self, group: AgentGroup) -> GraphContinuousQ:
+        """A new :class:`GraphContinuousQ`."""
+        q = GraphContinuousQ(
+            self.env_schema, group=group.name, encoder=self.encoder(group), readout=self.readout
+        )
+        self._scale_inputs(q.trunk)
+        return q
 
     def mixer(self, group: AgentGroup) -> MonotonicMixer:
         """QMIX's mixer. ``mixer(flat, agents, values)`` gives the team's value in each step."""

@@ -18,6 +18,7 @@ from graphrl.policy.encoding import Encoded
 from graphrl.policy.modes import eval_view
 from graphrl.policy.probing import has_hooks
 from graphrl.policy.trunk import Trunk
+from graphrl.policy.unmapping import call_unmapped
 
 PolicyLike = Callable[[TensorDictBase], TensorDictBase]
 """Any function or module that writes actions into steps."""
@@ -85,7 +86,10 @@ class FlatSteps:
 class GraphModule(TensorDictModuleBase, abc.ABC):
     """The base of our TensorDict modules, and the one reader of TorchRL's exploration mode."""
 
+    @torch.compiler.disable  # each batch has other shapes, and our loops are compiled already
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if (written := call_unmapped(self, tensordict)) is not None:
+            return written
         explore = interaction_type() in (None, InteractionType.RANDOM)
         return self.write(FlatSteps(tensordict), explore).steps
 

@@ -2,32 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Literal
 
 import torch
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
-from torchrl.envs import EnvBase
+from torch.func import functional_call
+from torchrl.data import Categorical, Composite, Unbounded
 
 from graphrl.agents.core import AgentGroup, AgentRows
 from graphrl.agents.legal import LegalActions
-from graphrl.agents.schema import EnvSchema
+from graphrl.agents.schema import EnvLike, EnvSchema
 from graphrl.policy.actor import in_slots, padded
 from graphrl.policy.choosing import PartChoice, greedy
 from graphrl.policy.distributions import Choices
 from graphrl.policy.fields import join, linear, output_layer, project
 from graphrl.policy.heads import HeadFactory
 from graphrl.policy.policy import Policy, require_one_choice
-from graphrl.policy.steps import FlatSteps, GraphModule
+from graphrl.policy.steps import FlatSteps, GraphModule, device_of
 from graphrl.policy.trunk import ReadoutFactory, Trunk, feature_reader, read_features
+from graphrl.ragged.unpacked import unpacked
 
 
-class GraphCritic(GraphModule):
+class _ValueModule(GraphModule):
+    @property
+    def spec(self) -> Composite:
+        """The spec of one agent's value, under its key."""
+        return Composite({self.out_keys[0]: Unbounded((1,))}).to(device_of(self))
+
+
+class GraphCritic(_ValueModule):
     """A GNN value function. It writes ``"state_value"``, which is zero in empty slots.
 
     Args:
-        env: an env with a graph spec among its observations.
+        env: as in :class:`GraphActor`.
         group: the group to evaluate, if the env has several.
         encoder: a module from a PyG batch to node embeddings; by default a ``GraphEncoder``.
         centralized: let each agent's value also see the pooled graph and team (MAPPO), and not
@@ -47,7 +56,7 @@ class GraphCritic(GraphModule):
 
     def __init__(
         self,
-        env: EnvBase | EnvSchema,
+        env: EnvLike,
         *,
         group: str | None = None,
         encoder: nn.Module | None = None,
@@ -110,12 +119,12 @@ class GraphCritic(GraphModule):
 
 
 class GraphQ(GraphModule):
-    """A GNN action-value function, for TorchRL's ``DQNLoss`` and ``QMixerLoss``.
+    """A GNN action-value function, for TorchRL's DQN, discrete SAC, CQL and IQL losses.
 
     It writes the greedy ``"action"``, its ``"chosen_action_value"``, and ``"action_value"``,
     padded to the largest graph of the call with -1e9 for what is illegal. An agent without
-    options, as in a final graph, gets zeros. Passing is the last column. To collect, use
-    :meth:`policy`.
+    options, as in a final graph, gets zeros. Passing is the last column. :meth:`policy`
+    collects faster, as it writes no table.
 
     Args:
         env: an env whose action is ``SelectNode``, ``SelectEdge`` or one ``Categorical``.
@@ -136,7 +145,7 @@ class GraphQ(GraphModule):
 
     def __init__(
         self,
-        env: EnvBase | EnvSchema,
+        env: EnvLike,
         *,
         group: str | None = None,
         encoder: nn.Module | None = None,
@@ -152,6 +161,14 @@ class GraphQ(GraphModule):
         names = ("action", "action_value", "chosen_action_value")
         self.out_keys = [self.group.key(name) for name in names]
 
+    @property
+    def spec(self) -> Composite:
+        """The spec of one agent's action. Losses need a ``Categorical``; -1 is for any size."""
+        spec = self.group.action_spec
+        if self.group.parts[0].points_at is not None:
+            spec[self.out_keys[0]] = Categorical(-1)
+        return spec.to(device_of(self))
+
     def values(
         self, flat: FlatSteps, *, turns: bool = False
     ) -> tuple[AgentRows, LegalActions, Tensor]:
@@ -164,9 +181,13 @@ class GraphQ(GraphModule):
 
     def write(self, flat: FlatSteps, explore: bool | None) -> FlatSteps:
         agents, options, values = self.values(flat)
+        table = padded(agents, self.group.parts[0], options, values)
+        if self.group.parts[0].points_at is not None and not table.requires_grad:
+            axes = table.ndim - flat.steps.ndim  # its width varies, and a collector may store it
+            table = unpacked(table, axes - 1, axes)
         outputs = (
             agents.place(options.best(values.detach())),
-            padded(agents, self.group.parts[0], options, values),
+            table,
             agents.place(options.choices.max(values).unsqueeze(-1)),
         )
         for key, value in zip(self.out_keys, outputs, strict=True):
@@ -187,18 +208,20 @@ class GraphQ(GraphModule):
 class QActor(GraphModule):
     """Acts on the values of a :class:`GraphQ`."""
 
+    q: GraphQ
     epsilon: Tensor
 
     def __init__(self, q: GraphQ, epsilon: float) -> None:
         super().__init__()
-        self.q = q
-        device = q.network.trunk.mix.weight.device
-        self.register_buffer("epsilon", torch.tensor(float(epsilon), device=device))
+        # A trainer sends q's weights to a collector by name, so they must not be under "q." here.
+        self.network = q.network
+        self.__dict__["q"] = q
+        self.register_buffer("epsilon", torch.tensor(float(epsilon), device=device_of(q)))
         self.in_keys, self.out_keys = q.in_keys, q.out_keys[:1]
 
     @torch.no_grad()
     def write(self, flat: FlatSteps, explore: bool | None) -> FlatSteps:
-        network = self.q.network
+        network = self.network
         agents, encoded = flat.agents(network.trunk), flat.encoded(network.trunk)
         choose = self._epsilon_greedy if explore else greedy
         values = network.distribution(agents, encoded).decide(choose).values
@@ -212,24 +235,72 @@ class QActor(GraphModule):
         return options.best(torch.rand_like(scores).where(options.choices.spread(wanders), scores))
 
 
-class ContinuousQ(nn.Module):
-    """The value of each agent's continuous action."""
+class GraphContinuousQ(_ValueModule):
+    """The value of a graph and a continuous action, for TorchRL's SAC, TD3, DDPG, CQL and IQL.
 
-    def __init__(self, trunk: Trunk) -> None:
+    It writes ``"state_action_value"``. Each agent of a group has a value of its own action.
+
+    Args:
+        env: as in :class:`GraphActor`. Each part of its action must be a tensor of floats.
+        group: the group to evaluate, if the env has several.
+        encoder: a module from a PyG batch to node embeddings; by default a ``GraphEncoder``.
+        readout: as in :class:`GraphActor`.
+
+    Examples:
+        >>> from graphrl.tasks import Swarm
+        >>> env = gr.vectorize(Swarm, num_envs=2)
+        >>> GraphContinuousQ(env)(env.rollout(3))["agents", "state_action_value"].shape
+        torch.Size([2, 3, 10, 1])
+    """
+
+    def __init__(
+        self,
+        env: EnvLike,
+        *,
+        group: str | None = None,
+        encoder: nn.Module | None = None,
+        readout: ReadoutFactory | None = None,
+    ) -> None:
         super().__init__()
-        self.trunk = trunk
-        width, actions = trunk.width, sum(part.spec.shape.numel() for part in trunk.group.parts)
+        env_schema = EnvSchema.of(env)
+        self.group = env_schema.group(group)
+        if others := [part for part in self.group.parts if part.kind != "continuous"]:
+            raise ValueError(
+                f"GraphContinuousQ needs a continuous action, and {others[0].label!r} is "
+                f"{type(others[0].declared).__name__}. For one discrete choice, use GraphQ."
+            )
+        self.trunk = Trunk(env_schema, self.group, encoder, True, readout)
+        width, actions = self.trunk.width, sum(p.spec.shape.numel() for p in self.group.parts)
         layers: list[nn.Module] = [linear(width + actions, 2 * width), nn.ReLU()]
         self.head = nn.Sequential(*layers, linear(2 * width, width), nn.ReLU())
         self.out = output_layer(width, 1)
+        self.in_keys = [*env_schema.in_keys(self.group), *self.group.action_spec.keys(True, True)]
+        self.out_keys = [self.group.key("state_action_value")]
 
     def embed(self, flat: FlatSteps) -> Tensor:
         """``[agents, width]``, which serves for any number of actions."""
         return self.trunk(flat.agents(self.trunk), flat.encoded(self.trunk)).hidden
 
-    def forward(self, hidden: Tensor, action: Tensor) -> Tensor:
-        """``[agents]`` values of an ``[agents, values]`` action, whose parts are side by side."""
-        return self.out(self.head(torch.cat([hidden, action.to(hidden.dtype)], 1))).squeeze(-1)
+    def values(self, hidden: Tensor, parts: Iterable[Tensor], *, frozen: bool = False) -> Tensor:
+        """``[agents]`` values, from :meth:`embed` and each part of the action with a row per agent.
+
+        With ``frozen``, only the action gets a gradient.
+        """
+        columns = [part.unsqueeze(-1).flatten(1).to(hidden.dtype) for part in parts]
+        layers = nn.Sequential(self.head, self.out)
+        weights = {name: w.detach() for name, w in layers.named_parameters() if frozen}
+        inputs = torch.cat([hidden.detach() if frozen else hidden, *columns], 1)
+        return functional_call(layers, weights, (inputs,)).squeeze(-1)
+
+    def stored_action(self, flat: FlatSteps) -> list[Tensor]:
+        """The parts of the steps' action, as :meth:`values` takes them."""
+        agents = flat.agents(self.trunk)
+        return [agents.read(flat.steps, "action", *part.path) for part in self.group.parts]
+
+    def write(self, flat: FlatSteps, explore: bool | None) -> FlatSteps:
+        values = self.values(self.embed(flat), self.stored_action(flat)).unsqueeze(-1)
+        flat.steps.set(self.out_keys[0], flat.agents(self.trunk).place(values))
+        return flat
 
 
 class MonotonicMixer(nn.Module):

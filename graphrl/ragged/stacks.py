@@ -12,8 +12,7 @@ from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, Ten
 from torch import Tensor
 
 from graphrl.errors import MissingFieldError
-from graphrl.ragged.store import Store
-from graphrl.ragged.tensor import Ragged, wrap
+from graphrl.ragged.tensor import Ragged, as_ragged, one_batch_axis
 
 
 @dataclass
@@ -122,20 +121,6 @@ class FlatStack:
         """The leaf ``key`` of all the steps, ragged along ``dim``."""
         parent = self.child(key[:-1])
         return parent.ragged(parent.entries(key[-1]), dim)
-
-
-def one_batch_axis(value: Tensor, ndim: int) -> Tensor:
-    return value.reshape(value.shape[:ndim].numel(), *value.shape[ndim:])
-
-
-def as_ragged(value: Tensor, ndim: int, dim: int) -> Ragged:
-    """A plain or packed entry with ``ndim`` batch axes, as a flat ``Ragged``."""
-    if isinstance(value, Ragged):
-        return value.reshape(value.shape.numel())
-    steps = one_batch_axis(value.detach(), ndim)
-    values = steps.movedim(0, dim).clone(memory_format=torch.contiguous_format)
-    lengths = torch.full((steps.shape[0],), steps.shape[dim + 1])
-    return wrap(Store.from_lengths(values.flatten(dim, dim + 1), lengths, dim))
 
 
 def unbind_steps(entry: TensorDictBase, ndim: int) -> list[TensorDictBase]:

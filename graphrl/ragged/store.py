@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import math
+import os
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +19,10 @@ from graphrl.ragged.segments import Segments
 
 BYTES_AT_ONCE = 2**21
 """How much to copy at a time. Many steps can share one element, so a full copy may be huge."""
+ONE_PROCESS = (
+    "A LazyMemmapStorage of graphs serves one process, as others would not see its new rows. Let "
+    "this process extend the buffer, and send clone() of its steps."
+)
 
 
 @dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
@@ -65,6 +73,13 @@ class Store:
                 f"got {mine} and {theirs}."
             )
 
+    def require_valid(self, index: Tensor) -> None:
+        """For a store from a file, as compiled loops will follow its offsets."""
+        if self.offsets[0] or self.offsets[-1] != self.rows or (self.offsets.diff() < 0).any():
+            raise ValueError("its offsets do not fit its values")
+        if ((index < 0) | (index >= self.count)).any():
+            raise ValueError("an entry points outside its store")
+
     def lengths(self, index: Tensor) -> Tensor:
         if index.is_cpu and index.ndim:  # NumPy is faster on small arrays
             bounds, places = self.offsets.numpy(), index.numpy()
@@ -111,6 +126,25 @@ class Store:
         return elements.first_copies(row_bytes)
 
 
+@dataclass(frozen=True)
+class Allocator:
+    """Makes tensors on a device, or mapped to nameless files in a folder."""
+
+    device: torch.device
+    folder: Path | None
+
+    def __call__(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if self.folder is None or not size:
+            return torch.empty(shape, dtype=dtype, device=self.device)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=self.folder) as file:
+            if hasattr(os, "posix_fallocate"):  # a full disk is then an error, not a bus fault
+                os.posix_fallocate(file.fileno(), 0, size)
+            mapped = np.memmap(file, np.uint8, "r+", shape=size)
+        return torch.from_numpy(mapped).view(dtype).view(tuple(shape))
+
+
 class Cell:
     """What a ``Ragged`` shares with its views, so that a write through one reaches all.
 
@@ -120,14 +154,16 @@ class Cell:
     Attributes:
         root: the index, of which each view's index is a view.
         shared: whether ``share_memory_`` was called, after which writes are refused.
+        mapping: for rows that go to files, what makes these, and the process that has them.
     """
 
-    __slots__ = ("_buffers", "_overwritten", "root", "shared", "store")
+    __slots__ = ("_buffers", "_overwritten", "mapping", "root", "shared", "store")
 
     def __init__(self, store: Store, root: Tensor) -> None:
         self.store = store
         self.root = root
         self.shared = False
+        self.mapping: tuple[Allocator, int] | None = None
         self._buffers: tuple[Tensor, Tensor] | None = None
         self._overwritten = 0
 
@@ -135,10 +171,11 @@ class Cell:
         """Point ``target[where]``, a view of the root, at the elements ``index`` of ``store``."""
         if self.shared:
             raise RuntimeError(
-                "A Ragged tensor in shared memory is read-only, because other processes would "
+                "A Ragged tensor in shared memory or in a file is read-only, because others would "
                 "not see the new rows. Write to a clone(), or pass use_buffers=False to the "
                 "collector or ParallelEnv."
             )
+        self.require_own_process()
         old = target[where]
         self._overwritten += old.numel() + int(self.store.lengths(old).sum())
         if store is not self.store:
@@ -148,11 +185,21 @@ class Cell:
             self._append(store)
         target[where] = index.clone()
         if 2 * self._overwritten > self.store.rows + self.root.numel():
-            trimmed, renumbered = self.store.trim(self.root)
-            if trimmed is not self.store:
-                self.store, self._buffers = trimmed, None
-                self.root.copy_(renumbered)
-            self._overwritten = 0
+            self._compact()
+
+    def require_own_process(self) -> None:
+        if self.mapping is not None and self.mapping[1] != os.getpid():
+            raise RuntimeError(ONE_PROCESS)
+
+    def _compact(self) -> None:
+        """Drop the unused elements. The others move a few at a time, as they may be on disk."""
+        old, self._overwritten = self.store, 0
+        used, renumbered = torch.unique(self.root, return_inverse=True)
+        if len(used) < old.count:
+            self.store, self._buffers = old.select(used[:0]), None
+            for chunk in Segments(old.lengths(used) * old.bytes_per_row).chunks(BYTES_AT_ONCE):
+                self._append(old.select(used[chunk]))
+            self.root.copy_(renumbered)
 
     def _append(self, new: Store) -> None:
         # Earlier stores see only their own prefix of the buffers, so they stay immutable.
@@ -164,7 +211,9 @@ class Cell:
             or self._buffers[1].shape[0] <= count
         ):
             shape = [rows * 3 // 2 if size < 0 else size for size in old.element_shape]
-            self._buffers = old.values.new_empty(shape), old.offsets.new_empty(count * 3 // 2 + 1)
+            allocate = self.mapping[0] if self.mapping else Allocator(old.values.device, None)
+            room = allocate(shape, old.values.dtype)
+            self._buffers = room, old.offsets.new_empty(count * 3 // 2 + 1)
             self._buffers[0].narrow(dim, 0, old.rows).copy_(old.values)
             self._buffers[1][: old.count + 1] = old.offsets
         values, offsets = self._buffers

@@ -4,7 +4,9 @@
 # mypy: disable-error-code="override"
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
 
 import numpy as np
@@ -14,26 +16,35 @@ from torch.nested import nested_tensor_from_jagged
 from torch.types import Device
 
 from graphrl.ragged.segments import Segments
-from graphrl.ragged.store import BYTES_AT_ONCE, Cell, Store
+from graphrl.ragged.store import BYTES_AT_ONCE, ONE_PROCESS, Allocator, Cell, Store
+
+Axes = int | Sequence[int] | None
+DType = torch.dtype | None
+
+POINTWISE = {
+    *("add", "sub", "mul", "div", "pow", "__rsub__", "__rdiv__", "__rtruediv__", "__pow__"),
+    *("neg", "abs", "sign", "sqrt", "square", "reciprocal", "exp", "log", "log1p", "tanh"),
+    *("clamp", "clamp_min", "clamp_max", "clip"),
+}
+"""The operations that treat each value alone, by the names that torch reports."""
+NO_RUNNING_MEAN = (
+    "VecNormV2 keeps a mean for each row, and the rows vary. Use ObservationNorm with init_stats "
+    "or, on a vectorized env, pass reduce_batch_dims=True."
+)
 
 # What to use in place of an operation that a Ragged cannot do, by the names that torch reports.
 _ADVICE = {
     ("copy_", "__setitem__"): (
-        "Its elements do not fit into a dense tensor. In place of memmap, dumps and "
-        "LazyMemmapStorage, use GraphStorage or save_rollout. To write packed steps into other "
-        "steps, pack those too."
+        "Its elements do not fit into a dense tensor. Tensordict can save a Ragged only inside a "
+        "graph. For a PerNode or PerEdge action or an action_value, use GraphStorage or "
+        "save_rollout, or exclude() it. To write packed steps into other steps, pack those too."
     ),
     ("element_size", "data_ptr", "untyped_storage", "stride", "view(dtype)"): (
-        "It is not one block of memory, as the result of concat() is. Pass consolidate=False to "
-        "ParallelEnv."
+        "It is not one block of memory, as the result of concat() is. For a Ragged outside the "
+        "graph, such as a PerNode action, pass consolidate=False to ParallelEnv."
     ),
-    ("expand_as", "scatter", "scatter_"): (
-        "If a value estimator such as GAE asks for it, pass shifted=False."
-    ),
-    ("pad", "pad_sequence", "_nested_view_from_buffer"): (
-        "Packed steps cannot be padded into trajectories. In place of split_trajs, use "
-        "SliceSampler."
-    ),
+    ("lerp_",): NO_RUNNING_MEAN,
+    ("_nested_view_from_buffer",): "Call split_trajectories without as_nested.",
     ("numpy", "tolist", "item", "__array__", "__bool__", "__float__", "__int__"): (
         "Its elements differ in length. Convert the result of concat() or to_list()."
     ),
@@ -41,14 +52,11 @@ _ADVICE = {
         "It has no gradients. Take them on the result of concat(), or of a GraphBatcher."
     ),
 }
-_NO_ARITHMETIC = (
-    "Compute on the result of concat(), or of a GraphBatcher, and put transforms that change "
-    "features before PackGraphs."
-)
+_GENERAL_ADVICE = "Compute on the result of concat(), or of a GraphBatcher."
 
 
 def _refuse(operation: str) -> NoReturn:
-    advice = next((text for names, text in _ADVICE.items() if operation in names), _NO_ARITHMETIC)
+    advice = next((text for names, text in _ADVICE.items() if operation in names), _GENERAL_ADVICE)
     raise NotImplementedError(f"A Ragged tensor does not support {operation}. {advice}")
 
 
@@ -72,7 +80,7 @@ class Ragged(Tensor):
     """A batch of tensors that differ in length along one axis, as a leaf of shape ``[*batch]``.
 
     Indexing, reshaping, stacking and writing treat each element as a whole, so a TensorDict
-    with ``Ragged`` leaves is dense. There is no arithmetic and there are no gradients.
+    with ``Ragged`` leaves is dense. Arithmetic applies to each value, and there are no gradients.
     Accessors return copies. Indexing keeps all of the batch's values alive, and ``clone`` lets go
     of those that are not in use.
 
@@ -97,8 +105,9 @@ class Ragged(Tensor):
             dtypes = sorted({str(tensor.dtype) for tensor in tensors})
             raise ValueError(f"The elements of a Ragged must have one dtype, got {dtypes}.")
         try:
-            values = torch.cat(list(tensors), dim).detach()
-            shapes: list[tuple[int, ...]] = [tensor.shape for tensor in tensors]
+            with torch._C.DisableTorchFunctionSubclass():
+                values = torch.cat(list(tensors), dim).detach()
+                shapes: list[tuple[int, ...]] = [tensor.shape for tensor in tensors]
             lengths = torch.from_numpy(np.array([shape[dim] for shape in shapes], np.int64))
             if len(set(map(len, shapes))) > 1:
                 raise IndexError  # torch.cat lets an empty 1-d tensor pass for any shape
@@ -158,6 +167,7 @@ class Ragged(Tensor):
     def _derive(self, index: Tensor) -> Ragged:
         """The elements at a new ``index``: a view if that is a view of ours, and else a copy."""
         cell = self._cell
+        cell.require_own_process()
         if index.untyped_storage().data_ptr() == cell.root.untyped_storage().data_ptr():
             return _make(cell, index)
         return wrap(cell.store, index)
@@ -205,6 +215,28 @@ class Ragged(Tensor):
     def expand_as(self, other: Tensor) -> Ragged:
         return self.expand(other.shape)
 
+    def scatter(self, dim: int, index: Tensor, src: Tensor) -> Ragged:
+        store, (ours, theirs) = _merge([self, src])
+        return wrap(store, ours.scatter(dim, index, theirs))
+
+    def mean(self, dim: Axes = None, keepdim: bool = False, dtype: DType = None) -> Tensor:
+        """Of all values or, over all batch axes, of each column. Without rows it is 0."""
+        return self.to(dtype)._reduce(torch.mean, dim, keepdim)
+
+    def std(self, dim: Axes = None, keepdim: bool = False) -> Tensor:
+        """As :meth:`mean`."""
+        return self._reduce(torch.std, dim, keepdim)
+
+    def _reduce(self, function: Callable[..., Tensor], dim: Axes, keepdim: bool) -> Tensor:
+        rows = self.concat().movedim(self._cell.store.dim, 0)
+        rows = rows if len(rows) else rows.new_zeros(2, *rows.shape[1:])
+        if dim is None:
+            return function(rows)
+        axes = {axis + self.ndim if axis < 0 else axis for axis in np.atleast_1d(dim).tolist()}
+        if axes != set(range(self.ndim)):
+            _refuse(f"{function.__name__} over other axes than all of its batch")
+        return function(rows, 0)[(None,) * self.ndim * keepdim]
+
     def is_contiguous(self, *args: Any, **kwargs: Any) -> bool:
         return self._index.is_contiguous(*args, **kwargs)
 
@@ -247,6 +279,8 @@ class Ragged(Tensor):
     def _as_ragged(self, value: object) -> Ragged:
         if isinstance(value, Ragged):
             return value
+        if hasattr(value, "to_ragged"):
+            return value.to_ragged()
         if isinstance(value, int | float | Tensor) and not torch.as_tensor(value).ndim:
             if not value:  # TensorDict pads with a scalar zero
                 return self.new_zeros(())
@@ -345,14 +379,23 @@ class Ragged(Tensor):
             return result if out is None else out.copy_(result)
         if func in _FUNCTIONS:
             return _FUNCTIONS[func](*args, **kwargs)
+        if name in POINTWISE:
+            return _pointwise(func, args, kwargs)
+        if name.startswith("_foreach_"):
+            return _for_each(name.removeprefix("_foreach_"), *args, **kwargs)
         is_method = callable(vars(Ragged).get(name)) and func is getattr(torch, name, None)
         if is_method and args and isinstance(args[0], Ragged):
             return getattr(args[0], name)(*args[1:], **kwargs)
         _refuse(name)
 
     @classmethod
-    def __torch_dispatch__(cls, func: object, *args: object, **kwargs: object) -> NoReturn:
-        _refuse(str(func))
+    def __torch_dispatch__(
+        cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Ragged:
+        """``vmap`` moves and adds batch axes at this level."""
+        if not func.is_view:
+            _refuse(str(func))
+        return args[0]._derive(func(args[0]._index, *args[1:], **kwargs or {}))
 
 
 def wrap(store: Store, index: Tensor | None = None) -> Ragged:
@@ -365,6 +408,28 @@ def wrap(store: Store, index: Tensor | None = None) -> Ragged:
 def store_and_index(ragged: Ragged) -> tuple[Store, Tensor]:
     """The store and the index of a ``Ragged``. Neither may be changed."""
     return ragged._cell.store, ragged._index
+
+
+def one_batch_axis(value: Tensor, ndim: int) -> Tensor:
+    return value.reshape(value.shape[:ndim].numel(), *value.shape[ndim:])
+
+
+def as_ragged(value: Tensor, ndim: int, dim: int) -> Ragged:
+    """A plain or packed entry with ``ndim`` batch axes, as a flat ``Ragged``."""
+    if isinstance(value, Ragged):
+        return value.reshape(value.shape.numel())
+    with torch._C.DisableTorchFunctionSubclass():
+        steps = one_batch_axis(value.detach(), ndim)
+    values = steps.movedim(0, dim).clone(memory_format=torch.contiguous_format)
+    lengths = torch.full((steps.shape[0],), steps.shape[dim + 1])
+    return wrap(Store.from_lengths(values.flatten(dim, dim + 1), lengths, dim))
+
+
+def mapped_like(ragged: Ragged, allocate: Allocator) -> Ragged:
+    """Empty elements. The rows that are written to them go where ``allocate`` says."""
+    room = ragged.new_zeros(ragged.shape)
+    room._cell.mapping = allocate, os.getpid()
+    return room
 
 
 def deduplicate(ragged: Ragged) -> Ragged:
@@ -388,9 +453,21 @@ def _make(cell: Cell, index: Tensor) -> Ragged:
 
 def _unpickle(values: Tensor, offsets: Tensor, dim: int, index: Tensor, shared: bool) -> Ragged:
     """Users' pickles name this function, so its path and its arguments cannot change."""
-    out = wrap(Store(values, offsets, dim), index.clone())
+    store = Store(values, offsets, dim)
+    store.require_valid(index)
+    out = wrap(store, index.clone())
     out._cell.shared = shared
     return out
+
+
+def _send(ragged: Ragged) -> Any:
+    if ragged._cell.mapping is not None:
+        raise RuntimeError(ONE_PROCESS)
+    return ragged.__reduce_ex__(None)
+
+
+torch.serialization.add_safe_globals([_unpickle])
+ForkingPickler.register(Ragged, _send)
 
 
 def _any_per_element(store: Store, flags: Tensor) -> Tensor:
@@ -449,16 +526,58 @@ def _zeros_like(input: Ragged, **kwargs: Any) -> Ragged:
     return input.new_zeros(input.shape, **kwargs)
 
 
-def _copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor], **_: object) -> None:
-    for target, source in zip(targets, sources, strict=True):
-        target.copy_(source)
+def _pad(input: Ragged, pad: Sequence[int], mode: str = "constant", value: object = 0) -> Ragged:
+    store, (index, blank) = _merge([input, value or 0])
+    return wrap(store, torch.nn.functional.pad(index, pad, mode, int(blank)))
+
+
+def _pointwise(func: Callable[..., Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> Ragged:
+    """A plain operand has a value for each column, or one for all."""
+    first, *others = (item for item in (*args, *kwargs.values()) if isinstance(item, Ragged))
+    if others:
+        store = first._cell.store.select(first._index.reshape(-1))
+        index = torch.arange(store.count, device=first.device).view(first.shape)
+    else:  # an element that many steps share stays shared
+        store, index = first._cell.store.trim(first._index)
+
+    def per_row(operand: object) -> object:
+        if operand is first:
+            return store.values
+        if isinstance(operand, Ragged):
+            if operand.shape != first.shape or not operand.lengths().equal(first.lengths()):
+                raise ValueError("The elements of two Ragged tensors differ in length.")
+            return operand.concat()
+        if isinstance(operand, Tensor):
+            columns = store.values.ndim - store.dim - 1
+            if operand.shape[: max(operand.ndim - columns, 0)].numel() != 1:
+                raise ValueError(
+                    f"A tensor of shape {list(operand.shape)} does not fit elements of shape "
+                    f"{list(store.element_shape)}. Give a value for each column, or one for all."
+                )
+        return operand
+
+    values = func(*map(per_row, args), **{name: per_row(item) for name, item in kwargs.items()})
+    if values.requires_grad:
+        _refuse("backward")
+    values = values.reshape(values.shape[values.ndim - store.values.ndim :])
+    return wrap(Store(values, store.offsets, store.dim), index.clone())
+
+
+def _for_each(
+    name: str, tensors: Sequence[Tensor], *operands: object, **options: object
+) -> list[Tensor]:
+    """A TensorDict does its arithmetic on a list of all its leaves."""
+    columns = [o if isinstance(o, list | tuple) else [o] * len(tensors) for o in operands]
+    rows = zip(tensors, *columns, strict=True)
+    return [getattr(tensor, name)(*rest, **options) for tensor, *rest in rows]
 
 
 _FUNCTIONS: dict[object, Callable[..., Any]] = {
     torch.stack: _joining(torch.stack),
     torch.cat: _joining(torch.cat),
     torch.where: _where,
-    torch._foreach_copy_: _copy_each,
+    torch.nn.functional.pad: _pad,
+    Tensor.expand_as: lambda tensor, other: tensor.expand(other.shape),
     torch.zeros_like: _zeros_like,
     torch.empty_like: _zeros_like,
     torch.equal: lambda left, right: left.shape == right.shape and bool((left == right).all()),

@@ -37,6 +37,8 @@ from graphrl.runs.names import (
 from graphrl.runs.policies import describe_policy, dump_fixed, is_rebuilt
 from graphrl.runs.train_config import INSTANCE_KEYS, SETTINGS, TrainConfig
 from graphrl.settings import parameters_of
+from graphrl.storage.rollouts import Rollout
+from graphrl.storage.step_table import StepTable, dump_table
 
 CODE_OPTIONS = ("encoder", "heads", "readout")
 Fingerprints = dict[str, str | None]
@@ -131,15 +133,18 @@ def _describe_source(source: object) -> str | list[str]:
 
 
 def _algorithm_fingerprints(algorithm: Algorithm) -> Fingerprints:
-    """Digests of the settings that a config cannot hold, and of a file to imitate."""
+    """Digests of the settings that a config cannot hold, and of the steps to imitate."""
     prints: Fingerprints = {}
     for key, value in settings_of(algorithm).items():
         if not isinstance(value, str) and as_setting(value) == CUSTOM:
             prints |= _fingerprints(f"algorithm.{key}", value)
-    if isinstance(algorithm, Imitation) and algorithm.rollout is not None:
+    if isinstance(algorithm, Imitation) and isinstance(algorithm.rollout, str):
         with Path(algorithm.rollout).expanduser().open("rb") as file:
             content = hashlib.file_digest(file, "sha256").hexdigest()
         prints |= _fingerprints("algorithm.rollout", content)
+    elif isinstance(algorithm, Imitation) and isinstance(algorithm.rollout, Rollout):
+        _, tensors = dump_table(StepTable.of(algorithm.rollout.steps), merge=False)
+        prints |= _fingerprints("algorithm.rollout", tensors)
     return prints
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from torchrl.envs import EnvBase
 from graphrl.agents.as_json import require_fit
 from graphrl.agents.schema import EnvSchema
 from graphrl.envs.seeding import seeded
-from graphrl.envs.vectorize import vectorized
+from graphrl.envs.vectors import vectorized
 from graphrl.errors import InputError
 from graphrl.inference.fixed import FixedActor
 from graphrl.policy.actor import GraphActor, join_actors
@@ -40,7 +41,7 @@ from graphrl.storage.files import StrPath
 def save_run(
     path: StrPath,
     policy: TensorDictModuleBase | Sequence[TensorDictModuleBase],
-    env: Callable[..., EnvBase],
+    env: Callable[..., EnvBase] | EnvBase,
     *,
     frames: int = 0,
     encoder: EncoderChoice = None,
@@ -56,7 +57,8 @@ def save_run(
         path: the run folder.
         policy: a ``GraphActor``, a ``GraphQ`` or its ``policy()``. For several groups, a list or a
             ``TensorDictSequential`` with one for each. A ``GraphQ`` is saved as its greedy policy.
-        env: the env class, or a function that makes the env, as for ``train``.
+        env: the env class, or a function that makes the env, as for ``train``. With an instance,
+            such as an :class:`EnvSpecs`, the commands cannot make the env again.
         frames: how many env steps it was trained on.
         encoder: as for ``train``. It is needed only if you gave the encoder code, or wrote it.
         heads: as for ``train``, if the policy has your own.
@@ -68,7 +70,7 @@ def save_run(
         >>> gr.save_run("runs/own", gr.GraphActor(VertexCover()), VertexCover)
         >>> policy = gr.load_run("runs/own").policy
     """
-    with seeded(0), vectorized(env, 1) as sample:
+    with seeded(0), nullcontext(env) if isinstance(env, EnvBase) else vectorized(env, 1) as sample:
         env_schema = EnvSchema.of(sample)
     actors = _by_group(policy, env_schema)
     greedy, options = join_actors(list(actors.values())), NetworkOptions(encoder, heads, readout)

@@ -9,23 +9,29 @@ import math
 import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields, replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Literal, ParamSpec, TypeVar, get_args
+from typing import Any, Literal, ParamSpec, TypeVar, get_args
 
 import torch
+from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import EnvBase
 
+from graphrl.agents.as_json import schema_as_text
 from graphrl.algorithms.base import Algorithm
+from graphrl.algorithms.imitation import Imitation
 from graphrl.algorithms.ppo import PPO
 from graphrl.envs.instances import InstanceSource, Split, open_instances
+from graphrl.envs.offline import EnvSpecs
 from graphrl.errors import InputError
 from graphrl.policy.heads import HeadFactory
 from graphrl.policy.networks import EncoderChoice, NetworkOptions
 from graphrl.policy.trunk import ReadoutFactory
 from graphrl.settings import require_flag_or_none, require_known, require_range, require_seconds
 from graphrl.storage.files import StrPath
+from graphrl.storage.rollouts import Rollout
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -140,7 +146,8 @@ class TrainConfig(Settings):
     """
 
     env: Callable[..., EnvBase]
-    """an env class, or a function that makes a new env."""
+    """an env class, or a function that makes a new env. To imitate a log without an env, steps from
+    :func:`from_transitions` or a :class:`Rollout`; only a ``validation`` env is then played."""
     algorithm: Algorithm = PPO()  # noqa: RUF009
     """the algorithm and its hyperparameters. The sizes that are left out follow the env."""
     _: KW_ONLY
@@ -217,6 +224,32 @@ class TrainConfig(Settings):
 SETTINGS = tuple(field.name for field in fields(Settings))
 KEYWORDS = tuple(field.name for field in fields(TrainConfig) if field.kw_only)
 INSTANCE_KEYS = ("instances", "validation_instances")
+
+
+def with_logged_steps(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of ``train``. Steps in place of the env become the rollout to imitate."""
+    steps, algorithm = arguments["env"], arguments.get("algorithm", Imitation())
+    if isinstance(steps, str | Path | list):
+        raise TypeError(
+            "Expected an env class, a function that makes an env, or steps. For steps, open a file "
+            "with gr.load_rollout, or convert a list of tuples with gr.from_transitions."
+        )
+    if isinstance(arguments.get("validation"), TensorDictBase | Rollout):
+        raise TypeError("validation plays episodes, so it must be an env class and not steps.")
+    if not isinstance(steps, TensorDictBase | Rollout):
+        return dict(arguments)
+    if not isinstance(algorithm, Imitation) or algorithm.rollout is not None:
+        raise InputError(
+            "Without an env, train takes gr.Imitation(), which copies the actions in the steps. To "
+            "learn from their rewards, use TorchRL's IQL or CQL loss."
+        )
+    if arguments.get("validation") is None:
+        if arguments.get("validations"):
+            raise InputError("Steps cannot be played, so validations need an env as validation=.")
+        arguments = {**arguments, "validations": 0}
+    rollout = steps if isinstance(steps, Rollout) else Rollout.of(steps)
+    env = partial(EnvSpecs.from_schema_text, schema_as_text(rollout.env_schema))
+    return {**arguments, "env": env, "algorithm": replace(algorithm, rollout=rollout)}
 
 
 def with_instances(config: TrainConfig) -> TrainConfig:

@@ -19,7 +19,7 @@ from graphrl.policy.gnn.encoder import GraphEncoder
 from graphrl.policy.networks import EncoderChoice, NetworkOptions, Networks, normalization_of
 from graphrl.policy.policy import policies_in
 from graphrl.policy.scaling import MODE, is_statistics
-from graphrl.policy.values import ContinuousQ, GraphCritic, GraphQ, MonotonicMixer
+from graphrl.policy.values import GraphContinuousQ, GraphCritic, GraphQ, MonotonicMixer
 from graphrl.runs.checkpoint import (
     Checkpoint,
     Tensors,
@@ -46,7 +46,7 @@ from graphrl.runs.record import has_code, require_same_code
 from graphrl.runs.train_config import TrainConfig
 
 _SAME_NETWORKS = "The encoder, the heads, the readout and critic_only must be the same."
-_NETWORKS = (GraphCritic, GraphQ, ContinuousQ, MonotonicMixer, TensorDictParams)
+_NETWORKS = (GraphCritic, GraphQ, GraphContinuousQ, MonotonicMixer, TensorDictParams)
 
 
 @dataclass(frozen=True)

@@ -21,12 +21,6 @@ def placeholder(dtype: torch.dtype) -> float:
     return (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).min
 
 
-def is_placeholder(values: Tensor) -> bool:
-    if values.dtype in (torch.bool, torch.uint8) or not values.numel():
-        return False
-    return bool((values == placeholder(values.dtype)).all())
-
-
 class _OnRows:
     """An action about the rows of ``row_type``, which is None if the graph has only one."""
 

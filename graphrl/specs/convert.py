@@ -29,7 +29,7 @@ def flatten_graph(graph: object) -> dict[Key, Any]:
         stores = graph.to_dict()
         graph = {**stores.pop("_global_store", {}), **stores}
     elif isinstance(graph, Data):
-        graph = graph.to_dict()
+        return {(name,): leaf for name, leaf in graph.to_dict().items() if name != "num_nodes"}
     if not isinstance(graph, Mapping):
         hint = " None is only for a step that terminates the episode." if graph is None else ""
         raise ValueError(
@@ -46,12 +46,18 @@ def flatten_graph(graph: object) -> dict[Key, Any]:
     return {key: leaf for key, leaf in leaves.items() if key[-1] != "num_nodes"}
 
 
-def check_names(schema: GraphSchema, leaves: Mapping[Key, object]) -> None:
-    """Refuse undeclared fields, and missing ones unless their whole type is left out."""
+def check_names(schema: GraphSchema, leaves: Mapping[Key, object], is_pyg: bool = False) -> None:
+    """Refuse undeclared fields, and missing ones unless their whole type is left out.
+
+    PyG data may have other attributes, such as labels. An undeclared type is still refused, as a
+    misspelt one would leave the declared one empty.
+    """
     present_types = {key[0] for key in leaves}
     declared = [field.key for field in schema.fields]
+    owners = {(), *(key[:-1] for key in declared)}
     for key in leaves:
-        if key not in declared and ".".join(map(str, key)) not in schema.hidden:
+        is_ignored = ".".join(map(str, key)) in schema.hidden or (is_pyg and key[:-1] in owners)
+        if key not in declared and not is_ignored:
             raise ValueError(
                 f"Graph field {'.'.join(map(str, key))!r} is not in the spec, which has "
                 f"{['.'.join(key) for key in declared]}. Declare it or leave it out."
@@ -72,7 +78,7 @@ def to_arrays(schema: GraphSchema, graph: object) -> dict[Key, np.ndarray]:
         read_networkx(graph, schema)[0] if isinstance(graph, nx.Graph) else flatten_graph(graph)
     )
     if leaves.keys() != schema.keys:
-        check_names(schema, leaves)
+        check_names(schema, leaves, isinstance(graph, Data | HeteroData))
     arrays = {}
     for field in schema.fields:
         value = leaves.get(field.key, ())
@@ -110,6 +116,7 @@ class Labels:
 
     names: list[Hashable]
     places: np.ndarray
+    noun: str = "a node"
 
     @cached_property
     def _rows(self) -> dict[Hashable, int]:
@@ -117,7 +124,9 @@ class Labels:
 
     def row(self, label: object, user: str) -> int:
         if not isinstance(label, Hashable) or label not in self._rows:
-            raise ValueError(f"{user}: {label!r} is not the label of a node of the NetworkX graph.")
+            raise ValueError(
+                f"{user}: {label!r} is not the label of {self.noun} of the NetworkX graph."
+            )
         return self._rows[label]
 
     def references(self, value: object, ndim: int, user: str) -> object:
@@ -166,7 +175,7 @@ def read_networkx(
         if field.target is not None:
             values = [nodes.references(value, len(field.shape), field.label) for value in values]
         fields[field.key] = values[0] if field.role == "context" else values
-    edge_labels = Labels([label for label, _ in edges], np.array(places, np.int64))
+    edge_labels = Labels([label for label, _ in edges], np.array(places, np.int64), "an edge")
     return fields, {NODE: nodes, EDGE: edge_labels}
 
 
@@ -248,8 +257,8 @@ def _explain_fault(field: Field, values: Sequence[object], ndims: Sequence[int])
             raise ValueError(f"{field.label}: expected a tensor, got {type(value).__name__}.")
         if torch._C._functorch.is_batchedtensor(value):
             raise ValueError(
-                "Graphs cannot be read under vmap. Pass deactivate_vmap=True to the value "
-                "estimator or the SAC loss. Call the estimator before a PPO or A2C loss."
+                "A GraphBatcher cannot read graphs under vmap. For a network of your own, pass "
+                "deactivate_vmap=True to the value estimator, and call that before the loss."
             )
         if not isinstance(value, Ragged):
             field.check_form(tuple(value.shape[ndim:]), value.dtype)

@@ -95,7 +95,10 @@ class LeafSpec(TensorSpec):
         return torch.as_tensor(val, dtype=self.dtype, device=None if ignore_device else self.device)
 
     def _needs_graph(self, *args: object, **kwargs: object) -> NoReturn:
-        raise NotImplementedError(f"The values of {type(self).__name__} depend on the graph.")
+        raise NotImplementedError(
+            f"The values of {type(self).__name__} depend on the graph. To list them, call "
+            "all_actions(step) on the env without its transforms."
+        )
 
     cardinality = enumerate = index = _project = _encode_eager = _needs_graph
 
@@ -170,6 +173,14 @@ class RowsSpec(LeafSpec):
         self.dim = dim
         self.packed = packed
         self._set_row(row)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "shape" and -1 not in value:
+            raise ValueError(
+                "A transform such as CatFrames keeps a tensor of one size, and the rows of this "
+                "field vary. Keep the history in the env's observe(), or use memory=True."
+            )
+        super().__setattr__(name, value)
 
     def _set_row(self, row: TensorSpec) -> None:
         # Stock transforms rescale a spec by editing its space in place.

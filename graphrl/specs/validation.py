@@ -22,13 +22,14 @@ class GraphError(ValueError):
     """A fault in one graph of a batch. The message names the graph if ``batch_size`` has an axis.
 
     Attributes:
+        fault: the message without that name.
         graph: its number, in row-major order.
     """
 
     def __init__(self, message: str, graph: int = 0, batch_size: Sequence[int] = ()) -> None:
         where = f" (In graph {graph_name(graph, batch_size)}.)" if batch_size else ""
         super().__init__(message + where)
-        self.graph = graph
+        self.fault, self.graph = message, graph
 
 
 def check_graph(schema: GraphSchema, graph: Mapping[Key, np.ndarray]) -> dict[Owner, int]:

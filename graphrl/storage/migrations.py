@@ -44,8 +44,9 @@ for _module, _names in _GONE.items():
 
 
 def upgrade_rollout(header: dict[str, Any]) -> None:
-    """In version 1, no group took turns."""
+    """In version 1, no group took turns. Older files of version 2 name no private group."""
     header.setdefault("may_wait", [])
+    header.setdefault("private", [])
 
 
 def upgrade_buffer(table: StepTable, packer: Packer) -> None:
@@ -79,6 +80,13 @@ def upgrade_pickled_rollout(state: dict[str, Any]) -> None:
     key, groups = (("graph",), ()) if old is None else (old.key, old.groups)
     rebuilt = tuple(_rebuild_group(group, schema_of(spec)) for group in groups)
     state["env_schema"] = EnvSchema(spec, key, rebuilt)
+
+
+def upgrade_pickled_dataset(state: dict[str, Any]) -> None:
+    """A dataset used to have one table, as an item had no next graph."""
+    if "_columns" in state:
+        tables = [(state.pop("_columns"), state.pop("_targets"))]
+        state.update(_tables=tables, _next_graph=False, _source=None)
 
 
 def _rebuild_group(old: Any, graph: GraphSchema) -> AgentGroup:

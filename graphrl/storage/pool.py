@@ -3,45 +3,21 @@
 from __future__ import annotations
 
 import math
-import os
-import tempfile
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from typing import cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from graphrl.ragged.segments import Segments
-from graphrl.ragged.store import Store
+from graphrl.ragged.store import Allocator, Store  # users' pickles find Allocator here
 from graphrl.ragged.tensor import Ragged, store_and_index, wrap
 
 # New memory is 1.15 times the live rows, so a row is moved about seven times before it is replaced.
 # Memory is used again while its size stays between the other two factors.
 _SLACK, _LEAST_SLACK, _MOST_SLACK = 1.15, 1.08, 1.2
 _ELEMENTS_AT_ONCE = 2048
-
-
-@dataclass(frozen=True)
-class Allocator:
-    """Makes tensors on a device, or mapped to nameless files in a folder."""
-
-    device: torch.device
-    folder: Path | None
-
-    def __call__(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        size = math.prod(shape) * dtype.itemsize
-        if self.folder is None or not size:
-            return torch.empty(shape, dtype=dtype, device=self.device)
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=self.folder) as file:
-            if hasattr(os, "posix_fallocate"):  # a full disk is then an error, not a bus fault
-                os.posix_fallocate(file.fileno(), 0, size)
-            mapped = np.memmap(file, np.uint8, "r+", shape=size)
-        return torch.from_numpy(mapped).view(dtype).view(tuple(shape))
 
 
 class Pool:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase, lazy_stack
+from tensordict import TensorDict, TensorDictBase, lazy_stack
 from torch import Tensor
 from torchrl.data import (
     Composite,
@@ -16,23 +16,37 @@ from torchrl.data import (
     PrioritizedSampler,
     ReplayBuffer,
     RoundRobinWriter,
+    SliceSampler,
     TensorDictReplayBuffer,
 )
 
 from graphrl.batching.packer import Packer, stack_densely
 from graphrl.ragged.stacks import FlatStack
+from graphrl.ragged.store import Allocator
 from graphrl.ragged.tensor import Ragged
 from graphrl.specs.fields import Key, as_key
 from graphrl.specs.graph import BaseGraphSpec, find_graph_spec, schema_of
 from graphrl.storage.files import StrPath, malformed, read_file, write_file
 from graphrl.storage.migrations import upgrade_buffer, upgrade_pickled_storage
-from graphrl.storage.pool import Allocator, Pool
+from graphrl.storage.pool import Pool
 from graphrl.storage.step_table import StepTable, dump_table, load_table, moved, time_axis
 
 _FILE = "steps.safetensors"
 # A write looks for equal elements among the latest steps: as many as the write before it had,
 # within these limits.
 _LEAST_RECENT, _MOST_RECENT = 32, 4096
+
+
+class _AllSteps(TensorDict):
+    """``storage[:]``, to which ``buffer[key] = value`` would write in vain."""
+
+    _new_unsafe = TensorDict._new_unsafe  # what is derived from it is plain
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise TypeError(
+            "buffer[:] is a copy of the stored steps. To change those, call "
+            "buffer.set_(key, value). To change the copy, call its set(key, value)."
+        )
 
 
 # TorchRL's buffers have a default collate function only for subclasses of its own storages.
@@ -164,7 +178,9 @@ class GraphStorage(LazyStackStorage):
         # SliceSampler reads storage[:] for each sample, so a slice leaves the rows in place.
         table = self._read(slots.reshape(-1), copy_rows=not isinstance(index, slice))
         steps = table.steps(tuple(slots.shape), self.device)
-        self._whole = steps if isinstance(index, slice) and index == slice(None) else None
+        self._whole = None
+        if isinstance(index, slice) and index == slice(None):
+            self._whole = steps = _AllSteps(dict(steps.items()), steps.batch_size, steps.device)
         return steps
 
     def _read(self, slots: Tensor, copy_rows: bool) -> StepTable:
@@ -356,6 +372,13 @@ def _extend_by_steps(buffer: ReplayBuffer, steps: TensorDictBase) -> Tensor:
             raise ValueError(
                 f"The buffer would read {buffer.priority_key!r} as one priority for each row of "
                 "these steps. Call extend(steps.reshape(-1))."
+            )
+    if isinstance(sampler := buffer.sampler, SliceSampler) and steps.shape[:-1].numel() > 1:
+        ids = [sampler.traj_key] if sampler.traj_key else [("collector", "traj_ids"), "episode"]
+        if not sampler._fetch_traj or not any(key in steps for key in ids):
+            raise ValueError(
+                "Each env's steps are stored after another's, so a slice could run from one into "
+                "the next. Give the SliceSampler a traj_key, such as a collector's traj_ids."
             )
     slots = buffer.writer.extend(steps.reshape(-1))
     buffer.sampler.extend(slots)

@@ -8,11 +8,17 @@ from typing import Any
 
 from filelock import FileLock
 from tensordict import TensorDictBase
-from torchrl.envs import EnvBase
 
-from graphrl.agents.as_json import dump_env_schema, load_env_schema
-from graphrl.agents.schema import EnvSchema
+from graphrl.agents.as_json import (
+    SCHEMA_KEY,
+    dump_env_schema,
+    dump_schema_of_steps,
+    load_schema_of_steps,
+    schema_from_text,
+)
+from graphrl.agents.schema import EnvLike, EnvSchema
 from graphrl.batching.packer import Packer
+from graphrl.errors import InputError
 from graphrl.specs.graph import BaseGraphSpec
 from graphrl.storage.files import StrPath, malformed, read_file, write_file
 from graphrl.storage.migrations import upgrade_pickled_rollout, upgrade_rollout
@@ -51,13 +57,35 @@ class Rollout:
         """The spec of the steps' graphs."""
         return self.env_schema.spec
 
+    @classmethod
+    def of(cls, steps: TensorDictBase, env: EnvLike | None = None) -> Rollout:
+        """A checked and packed copy, on the CPU. Steps from ``from_transitions`` need no env."""
+        if env is not None:
+            env_schema = EnvSchema.of(env)
+        elif SCHEMA_KEY in steps.keys() and steps.batch_size.numel():
+            texts = set(steps.get(SCHEMA_KEY).reshape(-1).tolist())
+            if len(texts) > 1:
+                raise InputError("These steps are joined from logs with other fields or actions.")
+            env_schema = schema_from_text(texts.pop())
+        else:
+            raise InputError(
+                "These steps do not say which env they came from, as those of from_transitions do. "
+                "Pass env= too, or where there is no such argument, gr.Rollout.of(steps, env)."
+            )
+        if not steps.ndim:
+            raise InputError("A rollout needs a time axis. Stack the steps, or unsqueeze this one.")
+        if env is None or SCHEMA_KEY not in steps.get("next", {}):  # else an extra has that name
+            steps = steps.exclude(SCHEMA_KEY)
+        packed = Packer(env_schema.graph, env_schema.key).pack_steps(steps)
+        return cls(moved(packed.detach(), "cpu"), env_schema)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         upgrade_pickled_rollout(state)
         vars(self).update(state)
 
 
 def save_rollout(
-    path: StrPath, steps: TensorDictBase, env: EnvBase, *, append: bool = False
+    path: StrPath, steps: TensorDictBase, env: EnvLike | None = None, *, append: bool = False
 ) -> None:
     """Write steps and the env's specs to one file. An interrupted save changes nothing.
 
@@ -65,7 +93,7 @@ def save_rollout(
         path: the file, by convention ``*.safetensors``.
         steps: a rollout or a collector's batch, packed or not. Time is the axis named
             ``"time"``, or else the last.
-        env: the env that the steps came from.
+        env: the env that the steps came from. Those of :func:`from_transitions` need none.
         append: add to the file along the time axis, if it exists. This rewrites the file.
             Processes that append to one file take turns.
 
@@ -75,11 +103,8 @@ def save_rollout(
         >>> gr.save_rollout("cover.safetensors", env.rollout(3), env)
         >>> gr.save_rollout("cover.safetensors", env.rollout(2), env, append=True)  # now [4, 5]
     """
-    path, env_schema = Path(path).expanduser(), EnvSchema.of(env)
-    if not steps.ndim:
-        raise ValueError("A rollout needs a time axis. Stack the steps, or unsqueeze this one.")
-    packed = Packer(env_schema.graph, env_schema.key).pack_steps(steps)
-    packed = moved(packed, "cpu")
+    path, rollout = Path(path).expanduser(), Rollout.of(steps, env)
+    packed, env_schema = rollout.steps, rollout.env_schema
     target = path.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     if not append:
@@ -114,8 +139,7 @@ def _appended(path: Path, steps: TensorDictBase, env_schema: EnvSchema) -> Tenso
 def _write(path: Path, packed: TensorDictBase, env_schema: EnvSchema) -> None:
     columns, tensors = dump_table(StepTable.of(packed), merge=True)
     header = {
-        "layout": dump_env_schema(env_schema),
-        "may_wait": [group.name for group in env_schema.groups if group.may_wait],
+        **dump_schema_of_steps(env_schema),
         "batch_size": list(packed.batch_size),
         "names": list(packed.names),
         "columns": columns,
@@ -143,7 +167,7 @@ def _read(path: Path, *, mapped: bool) -> Rollout:
     header, tensors = read_file(path, "rollout", mapped=mapped)
     with malformed(path):
         upgrade_rollout(header)
-        env_schema = load_env_schema(header["layout"], header["may_wait"])
+        env_schema = load_schema_of_steps(header)
         steps = load_table(header["columns"], tensors).steps(tuple(header["batch_size"]))
         if any(header["names"]):
             steps.refine_names(*header["names"])

@@ -12,9 +12,10 @@ from tensordict import NonTensorData, TensorDict, TensorDictBase
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
-from graphrl.ragged.stacks import as_ragged, stack_objects, unbind_steps
+from graphrl.ragged.graph_fields import tensordict_class
+from graphrl.ragged.stacks import stack_objects, unbind_steps
 from graphrl.ragged.store import Store
-from graphrl.ragged.tensor import Ragged, deduplicate, store_and_index, wrap
+from graphrl.ragged.tensor import Ragged, as_ragged, deduplicate, store_and_index, wrap
 from graphrl.specs.fields import Key
 
 
@@ -63,7 +64,8 @@ class StepTable:
         for key, items in self.objects.items():
             entries[key[:-1]][key[-1]] = stack_objects([*map(NonTensorData, items)], batch_size)
         for path in sorted(self.tails, key=len, reverse=True):
-            td = TensorDict(entries[path], (*batch_size, *self.tails[path]), device)
+            kind = tensordict_class(path, entries[path])
+            td = kind(entries[path], (*batch_size, *self.tails[path]), device)
             if path:
                 entries[path[:-1]][path[-1]] = td
         return td
@@ -168,9 +170,6 @@ def load_table(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Step
         Store(tensors[f"store.{number}.values"], tensors[f"store.{number}.offsets"], dim)
         for number, dim in enumerate(header["dims"])
     ]
-    for store in stores:
-        if store.offsets[0] or store.offsets[-1] != store.rows or (store.offsets.diff() < 0).any():
-            raise ValueError("its offsets do not fit its values")
     tails = {tuple(path): tuple(tail) for path, tail in header["tails"]}
     table = StepTable(header["count"], {}, {}, tails)
     for number, entry in enumerate(header["leaves"]):
@@ -182,8 +181,7 @@ def load_table(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Step
             table.objects[key] = entry["objects"]
         elif "store" in entry:
             store = stores[entry["store"]]
-            if ((leaf < 0) | (leaf >= store.count)).any():
-                raise ValueError(f"the entry {entry['key']} points outside its store")
+            store.require_valid(leaf)
             table.tensors[key] = wrap(store, leaf.clone())
         else:
             table.tensors[key] = leaf

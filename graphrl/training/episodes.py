@@ -10,13 +10,13 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
+from graphrl.agents.core import NOT_PADDING
 from graphrl.agents.schema import EnvSchema
-from graphrl.algorithms.base import NOT_PADDING
 from graphrl.envs.base import SchemaEnv, base_of, seed_next_episodes
 from graphrl.envs.batched_env import differ
 from graphrl.envs.instances import give
 from graphrl.envs.seeding import SEED_LIMIT, OwnGenerators
-from graphrl.envs.vectorize import step_limit
+from graphrl.envs.vectors import step_limit
 from graphrl.errors import InputError
 from graphrl.inference.evaluation import DEFAULT_MAX_STEPS, play
 from graphrl.policy.steps import PolicyLike

@@ -17,7 +17,7 @@ from graphrl.algorithms.base import EnvTraits, settings_left_out
 from graphrl.envs.base import RandomPolicy
 from graphrl.envs.instances import give_in_turn
 from graphrl.envs.seeding import seeded
-from graphrl.envs.vectorize import vectorized
+from graphrl.envs.vectors import vectorized
 from graphrl.inference.evaluation import play
 from graphrl.runs.train_config import TrainConfig
 
@@ -29,7 +29,7 @@ _FRAMES_PER_STEP = 128
 def with_chosen_sizes(config: TrainConfig, passed: Collection[str]) -> TrainConfig:
     """``passed`` names the settings of ``train`` that must stay as they are."""
     algorithm, left_out = config.algorithm, settings_left_out(config.algorithm)
-    if not left_out and {"num_envs", "validation_episodes"} <= {*passed}:
+    if algorithm.is_offline or (not left_out and {"num_envs", "validation_episodes"} <= {*passed}):
         return config
     with seeded(0), vectorized(config.env, 1) as env:
         traits = _glance(env, config)

@@ -26,6 +26,7 @@ from graphrl.runs.train_config import (
     takes_fields_of,
     with_held_out,
     with_instances,
+    with_logged_steps,
 )
 from graphrl.runs.warm_start import with_warm_start
 from graphrl.settings import require_known
@@ -68,7 +69,7 @@ def train(env: Callable[..., EnvBase], algorithm: Algorithm | None = None, **pas
             stored = launched.gather(stored)[0]  # the others need not see the run folder
         if stored is not None:
             arguments = with_stored_settings(arguments, stored)
-        config = TrainConfig(**arguments)
+        config = TrainConfig(**with_logged_steps(arguments))
         devices = arguments.get("device", config.device)  # config has made "cuda:0" of "cuda"
         if launched is not None:
             local_rank = int(os.environ.get("LOCAL_RANK", launched.rank))

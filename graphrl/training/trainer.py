@@ -11,12 +11,14 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torchrl.envs import EnvBase, Transform, VecNorm, VecNormV2
 
+from graphrl.agents.core import NOT_PADDING
 from graphrl.agents.schema import EnvSchema
-from graphrl.algorithms.base import NOT_PADDING, build_learner, make_actors, require_no_waiting
+from graphrl.algorithms.base import build_learner, make_actors, require_no_waiting
 from graphrl.envs.base import SchemaEnv, base_of, close
 from graphrl.envs.seeding import seeded
 from graphrl.envs.stepper import DeclaredEnv
-from graphrl.envs.vectorize import StackedEnv, vectorize
+from graphrl.envs.vectorize import vectorize
+from graphrl.envs.vectors import StackedEnv
 from graphrl.errors import InputError
 from graphrl.inference.episode_stats import EpisodeStats
 from graphrl.inference.fixed import fixed_groups, with_fixed
@@ -107,6 +109,8 @@ class Trainer:
 
     def start(self, seed: int) -> None:
         """Begin to collect, in new episodes."""
+        if self._config.algorithm.is_offline:
+            return
         config, explorer = self._config, with_fixed(self.learner.explorer, self.fixed)
         frames = self._frames_per_batch
         if self._workers:

@@ -16,7 +16,7 @@ from graphrl.agents.schema import EnvSchema
 from graphrl.envs.base import RandomPolicy
 from graphrl.envs.instances import InstanceList, Split
 from graphrl.envs.seeding import seeded
-from graphrl.envs.vectorize import vectorized
+from graphrl.envs.vectors import vectorized
 from graphrl.errors import EndlessEpisodeError, InputError
 from graphrl.inference.episode_stats import EpisodeStats, Evaluation
 from graphrl.inference.evaluation import DEFAULT_MAX_STEPS, evaluate

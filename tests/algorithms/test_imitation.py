@@ -196,7 +196,7 @@ def test_the_padding_of_a_rollout_is_not_imitated(tmp_path):
         ({"samples": 1}, "samples must be at least 2"),
         ({"samples": 4, "dagger": True}, "dagger needs an expert"),
         ({"expert": "runs/mine"}, "expert must be a policy"),
-        ({"rollout": [1]}, "rollout must be the path"),
+        ({"rollout": [1]}, "rollout must be steps, or the path"),
         ({"expert": lambda s: s.set("action", torch.zeros(s.shape)), "dagger": True}, "dtype"),
         ({"expert": gr.GraphActor(puzzles.Paint())}, "The expert is for another env"),
         ({"expert": lambda steps: None}, r"must set steps\['action'\]"),

@@ -88,10 +88,7 @@ class InSlots(TensorDictModule):
         flat = gr.FlatSteps(steps)
         agents = self.read(flat)
         values = agents.read(steps, self.reads)
-        if self.reads == "action":
-            out = agents.place(self.module(self.module.embed(flat), values))
-        else:
-            out = self.module(flat, agents, values.reshape(-1))
+        out = self.module(flat, agents, values.reshape(-1))
         return steps.set(self.out_keys[0], out.unsqueeze(-1))
 
 
@@ -118,11 +115,9 @@ def test_sac(make_env):
     env, learner, steps = prepared(gr.SAC, make_env)
     actor, critics, targets = learner.policy, learner.critics[0], learner.targets[0]
     learner.log_alphas[0].data.zero_()  # so that the entropy aimed at, which differs, adds nothing
-    options = {"deactivate_vmap": True, "alpha_init": 1.0, "target_entropy": 0.0}
+    options = {"alpha_init": 1.0, "target_entropy": 0.0}
     if make_env is FLOATS:
-        key = ("agents", "state_action_value")
-        twins, targets = ([InSlots(q, env, "action", key) for q in qs] for qs in (critics, targets))
-        stock = SACLoss(actor, twins, **options)
+        stock = SACLoss(actor, list(critics), **options)
     else:
         stock = DiscreteSACLoss(actor, list(critics), action_space="categorical", **options)
     set_up(stock, env, learner, qvalue_network=targets)
@@ -137,7 +132,7 @@ def test_sac(make_env):
     of_stock = dict(zip(stacked, gradients(expected, stock.qvalue_network_params), strict=True))
     for row, critic in enumerate(critics):
         for (name, _), ours in zip(critic.named_parameters(), gradients(loss, critic), strict=True):
-            theirs = of_stock[f"module.{name}" if make_env is FLOATS else name][row]
+            theirs = of_stock[name][row]
             torch.testing.assert_close(ours, theirs, **CLOSE)
     torch.testing.assert_close(errors, largest_errors(steps), **CLOSE)
 

@@ -56,7 +56,9 @@ def unpickle(name):
 
 def assert_same_items(found, expected):
     assert len(found) == 2
-    torch.testing.assert_close(*([item.to_dict() for item in each] for each in (found, expected)))
+    for old, new in zip(found, expected, strict=True):  # a new item may have further entries
+        for store, other in zip(old.stores, new.stores, strict=True):
+            torch.testing.assert_close(dict(store), {name: other[name] for name in store})
 
 
 @pytest.mark.parametrize(

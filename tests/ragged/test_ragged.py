@@ -154,9 +154,8 @@ def test_comparisons_are_by_element():
 @pytest.mark.parametrize(
     "operation",
     [
-        lambda r: r + 1,
+        lambda r: r.add_(1),
         torch.sum,
-        torch.exp,
         lambda r: r.numpy(),
         lambda r: r.tolist(),
         lambda r: r[0].item(),
@@ -177,3 +176,38 @@ def test_unlike_elements_are_refused():
         Ragged.from_list([torch.ones(2), torch.ones(2).long()])
     with pytest.raises(TypeError, match="Pack both"):
         torch.cat([Ragged.from_list([torch.ones(2)]), torch.ones(1)])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * torch.tensor([2.0, -1]) + 3,
+        lambda x: (1 - x).abs().clamp(max=1.5) / 2,
+        lambda x: torch.tensor([[5.0, 6]]) / (x.square() + 1),
+        lambda x: (x - x.tanh()) ** 2,
+    ],
+)
+def test_arithmetic_equals_that_on_each_element(function):
+    elements = [torch.randn(length, 2) for length in (3, 0, 1)]
+    order = [2, 0, 1, 0]
+    found = function(Ragged.from_list(elements)[order].view(2, 2))
+    assert found.shape == (2, 2)
+    torch.testing.assert_close(found.to_list(), [function(elements[place]) for place in order])
+
+
+def test_a_tensordicts_arithmetic_keeps_its_options():
+    ones = TensorDict(a=Ragged.from_list([torch.ones(2)]), b=torch.ones(1), batch_size=[1])
+    total = ones.add(ones, alpha=0.5)
+    assert (total["a"].concat().tolist(), total["b"].item()) == ([1.5, 1.5], 1.5)
+
+
+def test_arithmetic_that_would_mix_up_rows_or_lose_a_gradient_is_refused():
+    ragged = Ragged.from_list([torch.ones(2, 1), torch.ones(1, 1)])
+    with pytest.raises(ValueError, match="for each column"):
+        ragged * torch.ones(2, 1)
+    with pytest.raises(ValueError, match="differ in length"):
+        ragged + ragged.flip(0)
+    with pytest.raises(NotImplementedError, match="no gradients"):
+        ragged * torch.ones(1, requires_grad=True)
+    with pytest.raises(NotImplementedError, match="other axes"):
+        ragged.view(1, 2).mean(1)

@@ -99,6 +99,13 @@ def test_code_is_passed_to_both_calls(tmp_path):
     assert_acts_alike(gr.load_run(tmp_path, encoder=encoder, **parts).policy, actor, PickNode)
 
 
+def test_a_policy_is_saved_with_only_the_specs_of_its_env(tmp_path):
+    specs = gr.EnvSpecs(PickNode().observation_spec["graph"], action=gr.SelectNode())
+    actor = randomize(gr.GraphActor(specs))
+    gr.save_run(tmp_path, actor, specs)
+    assert_acts_alike(gr.load_run(tmp_path).policy, actor, PickNode)
+
+
 def test_what_would_not_load_is_refused_and_nothing_is_written(tmp_path):
     env = Doors()
     scouts = gr.GraphActor(env, group="scouts", encoder=encoder_for(env, reverse=True))
@@ -107,7 +114,6 @@ def test_what_would_not_load_is_refused_and_nothing_is_written(tmp_path):
         (scouts, PickNode, "The policy is for another env"),
         (gr.GraphCritic(PickNode()), PickNode, "got a GraphCritic"),
         (gr.GraphActor(PickNode(), readout=largest), PickNode, "readout="),
-        (gr.GraphActor(PickNode()), PickNode(), "class"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             gr.save_run(tmp_path / "run", policy, make_env)

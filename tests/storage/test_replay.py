@@ -496,3 +496,25 @@ def test_an_actors_memory_survives_a_saved_buffer_that_has_wrapped(tmp_path):
     assert error(shuffled) < 1e-5
     shuffled["agents", "memory"].zero_()
     assert error(shuffled) > 1e-2
+
+
+def test_a_write_to_the_copy_of_all_steps_is_refused():
+    buffer = TensorDictReplayBuffer(storage=gr.GraphStorage(8))
+    buffer.extend(gr.vectorize(Drift, 2).rollout(1).reshape(-1))
+    with pytest.raises(TypeError, match=r"buffer\.set_"):
+        buffer["next", "reward"] = torch.ones(2, 1)
+    twin = buffer[:].clone()
+    twin["next", "reward"] = torch.full((2, 1), 7.0)
+    assert 7 not in buffer["next", "reward"]
+
+
+def test_slices_need_trajectory_ids_to_stay_in_one_env():
+    played = gr.vectorize(Drift, 4).rollout(6, break_when_any_done=False)
+    sampler = SliceSampler(slice_len=2)
+    buffer = TensorDictReplayBuffer(storage=gr.GraphStorage(50), sampler=sampler)
+    with pytest.raises(ValueError, match="traj_key"):
+        buffer.extend(played)
+    played["episode"] = torch.arange(4)[:, None].expand(4, 6)
+    buffer.extend(played)
+    first, second = buffer.sample(200)["episode"].view(-1, 2).T
+    assert first.equal(second)

@@ -1,6 +1,8 @@
 import gc
 import multiprocessing
+import pickle
 import re
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import psutil
@@ -500,3 +502,44 @@ def test_a_write_that_fails_does_not_harm_another_to_the_same_file(tmp_path):
         with pytest.raises(ZeroDivisionError), files.replacing(tmp_path / "file") as second:
             second.write_text(f"half {1 / 0}")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["whole"]
+
+
+def test_an_item_has_the_extras_the_values_and_the_next_graph():
+    env = gr.vectorize(Drift, 2)
+    env.set_seed(0)
+    played = gr.GraphCritic(env)(env.rollout(6, break_when_any_done=False))
+    played["x"] = torch.arange(12.0).view(2, 6)  # which the graph has too
+    pairs = DataLoader(gr.RolloutDataset(played, env, next_graph=True), batch_size=12)
+    batch, following = next(iter(pairs))
+    flat, batcher = played.reshape(-1), gr.GraphBatcher(env.observation_spec)
+    assert batch.state_value.equal(flat["state_value"][:, 0])
+    assert not batch.state_value.requires_grad
+    assert batch.step_x.tolist() == list(range(12))
+    assert batch.terminated.equal(flat["next", "terminated"][:, 0])
+    assert batch.note == [f"{count} nodes" for count in flat["graph", "x"].lengths().tolist()]
+    for name in ("x", "edge_index", "parent", "clock", "batch"):
+        assert following[name].equal(batcher(flat["next"]).data[name])
+
+
+def test_a_groups_other_entries_have_a_row_for_each_acting_agent():
+    env = gr.vectorize(Churn, 2)
+    env.set_seed(0)
+    played = env.rollout(6, gr.GraphActor(env), break_when_any_done=False).reshape(-1)
+    batch, following = next(iter(DataLoader(gr.RolloutDataset(played, env, next_graph=True), 12)))
+    acts, ids = played["agents", "mask"], played["next", "agents", "id"]
+    assert batch.agents_action_log_prob.equal(played["agents", "action_log_prob"][acts])
+    assert batch.agents_terminated.equal(played["next", "agents", "terminated"][acts][:, 0])
+    assert following.agents_id.equal(ids[ids != -1])
+
+
+def test_a_worker_maps_the_file_and_gets_no_copy_of_its_graphs(tmp_path):
+    env, path = gr.vectorize(Drift, 2), tmp_path / "steps"
+    gr.save_rollout(path, env.rollout(300, break_when_any_done=False), env)
+    dataset = gr.RolloutDataset(path, gamma=0.5)[5:]
+    sent = ForkingPickler.dumps(dataset)
+    assert len(sent) < path.stat().st_size / 10
+    assert pickle.loads(sent)[3].returns == dataset[3].returns
+    sent = ForkingPickler.dumps(dataset)
+    gr.save_rollout(path, env.rollout(1), env)
+    with pytest.raises(RuntimeError, match="has changed"):
+        pickle.loads(sent)[3]

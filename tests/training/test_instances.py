@@ -273,3 +273,23 @@ def test_a_function_may_draw_each_instance_into_one_object():
     box = torch.zeros(())
     drawn = gr.evaluate(first_node, Echo, instances=lambda: box.add_(1), episodes=3).returns
     assert drawn == [1, 2, 3]
+
+
+@pytest.mark.parametrize("env", [Echo, Echoes, lambda: Echo().append_transform(StepCounter())])
+def test_a_vector_records_a_list_of_instances_in_order(env):
+    steps = gr.vectorize(env, 2, instances=[1, 0.5, 0.25]).rollout(3, break_when_any_done=False)
+    assert steps["graph", "x"].concat().view(2, 3).T.flatten().tolist() == [1, 0.5, 0.25] * 2
+
+
+def test_a_vectors_seed_decides_the_draws_of_a_function():
+    def first_instances(seed):
+        env = gr.vectorize(Echo, 2, instances=lambda rng: rng.random())
+        env.set_seed(seed)
+        return env.reset()["graph", "x"].concat().tolist()
+
+    assert first_instances(0) == first_instances(0) != first_instances(1)
+
+
+def test_reset_refuses_an_instance_that_it_would_not_play():
+    with pytest.raises(TypeError, match=r"instances=\["):
+        Swarm().reset(instance=3)

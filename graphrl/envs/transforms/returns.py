@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from torchrl.data import Composite, Unbounded
 from torchrl.envs import EnvBase, Transform
 
-from graphrl.agents.schema import EnvSchema, SlotGroup
+from graphrl.agents.schema import AGENT_RETURN, EnvSchema, SlotGroup
 from graphrl.specs.fields import NODE, as_key
 
 
@@ -15,7 +15,7 @@ class AgentRewardSum(Transform):
     """Sums each agent's rewards over its trajectory, into ``(group, "episode_reward")``.
 
     Where ``("next", group, "done")`` is true, ``("next", group, "episode_reward")`` is its
-    return. TorchRL's ``RewardSum`` would hand it on to the next agent in the slot.
+    return. Unlike TorchRL's ``RewardSum``, it also works in a loop by hand or a ``SerialEnv``.
 
     Args:
         group: the name of the group.
@@ -30,7 +30,7 @@ class AgentRewardSum(Transform):
     def __init__(self, group: str = "agents") -> None:
         super().__init__()
         self._group = group
-        self._key = (group, "episode_reward")
+        self._key = (group, AGENT_RETURN)
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         slots = observation_spec.get(self._group, None)
@@ -41,6 +41,13 @@ class AgentRewardSum(Transform):
 
     def _reset(self, tensordict: TensorDictBase, reset: TensorDictBase) -> TensorDictBase:
         return reset.set(self._key, torch.zeros_like(reset[self._group, "is_init"]).float())
+
+    def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """The env refuses a sum that has outlived its agent."""
+        ended = tensordict.get((self._group, "done"), None)
+        if ended is None or self._key not in tensordict:
+            return tensordict
+        return tensordict.copy().set(self._key, tensordict[self._key].masked_fill(ended, 0))
 
     def _step(self, tensordict: TensorDictBase, following: TensorDictBase) -> TensorDictBase:
         group = tensordict[self._group]

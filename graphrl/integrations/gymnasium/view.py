@@ -16,7 +16,7 @@ from graphrl.agents.schema import EnvSchema
 from graphrl.batching.graphs import Graphs
 from graphrl.batching.padding import Limit, limits_by_type
 from graphrl.envs.base import close
-from graphrl.envs.vectorize import require_observed_masks, require_usable
+from graphrl.envs.vectors import require_observed_masks, require_usable
 from graphrl.integrations.padded import ActionSpaces, Masks, PaddedFormat
 from graphrl.integrations.spaces import MASK, Space, dict_space, to_space
 from graphrl.specs.fields import EDGE, NODE, Field, Owner, as_array, nest

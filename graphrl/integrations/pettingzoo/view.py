@@ -15,7 +15,7 @@ from graphrl.agents.schema import EnvSchema, SlotGroup
 from graphrl.batching.padding import Limit, Limits, limits_by_type
 from graphrl.envs.base import base_of, close
 from graphrl.envs.transforms.returns import with_team_reward_copied
-from graphrl.envs.vectorize import require_observed_masks, require_usable
+from graphrl.envs.vectors import require_observed_masks, require_usable
 from graphrl.integrations.padded import Arrays, Masks, PaddedFormat
 from graphrl.integrations.pettingzoo.env import PettingZooAdapter
 from graphrl.integrations.spaces import Space

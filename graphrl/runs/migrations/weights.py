@@ -43,8 +43,11 @@ PLAIN_ENCODER = {
 }
 """The defaults of ``GraphEncoder`` up to version 5."""
 
+# Up to version 5, a GraphQ's policy held its network under "q".
+_Q_POLICY = (r"\.network\.(?!.*\.network\.)", ".q.network.")
 # Each is today's pattern and an old spelling. Names get a leading dot before these apply.
 _OF_NETWORKS = [
+    _Q_POLICY,
     (r"\.embedding\.(inputs|pointers|context|references|edge_inputs)\.", r".\1."),
     (r"\.trunk\.mix\.", ".trunk.readout.0."),
     (r"\.(fields|own_features)\.networks\.", r".\1."),
@@ -126,7 +129,7 @@ class _OldWeights:
         names = [_with_checksum(f".{numbered}")]
         for pattern, old in self._rules:
             names = list(dict.fromkeys([*(re.sub(pattern, old, new) for new in names), *names]))
-        return [*(old[1:] for old in names), name]
+        return [*(old[1:] for old in [*names, re.sub(*_Q_POLICY, f".{name}")]), name]
 
     def places(self, name: str) -> list[tuple[str, int | None]]:
         """The stored names of a weight, each with its row if twin critics were stacked there."""

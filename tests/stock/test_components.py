@@ -81,9 +81,11 @@ def test_serial_env_survives_sizes_that_sometimes_agree():
         assert ((steps["action"] >= 0) & (steps["action"] < steps["graph", "x"].lengths())).all()
 
 
-def test_parallel_env_equals_serial_env():
+@pytest.mark.parametrize("make", [Drift, packed_drift])
+def test_parallel_env_equals_serial_env(make):
     serial = rollout(envs.SerialEnv(2, packed_drift))
-    env = envs.ParallelEnv(2, packed_drift, consolidate=False, mp_start_method="fork")
+    assert as_lists(rollout(envs.SerialEnv(2, make))) == as_lists(serial)
+    env = envs.ParallelEnv(2, make, mp_start_method="fork")
     try:
         assert as_lists(rollout(env)) == as_lists(serial)
     finally:
@@ -114,7 +116,7 @@ def test_collector_equals_rollout():
     assert as_lists(batches) == as_lists(rollout(gr.vectorize(Drift, 2)))
 
 
-def test_a_feature_transform_goes_before_packing():
+def test_a_feature_transform_goes_before_or_after_packing():
     def norm():
         return envs.ObservationNorm(loc=1.0, scale=2.0, in_keys=[("graph", "x")])
 
@@ -122,15 +124,15 @@ def test_a_feature_transform_goes_before_packing():
     assert isinstance(env.observation_spec["graph"], gr.GraphSpec)
     scaled, raw = (rollout(e)["graph", "x"].concat() for e in (env, packed_drift()))
     torch.testing.assert_close(scaled, 2 * raw + 1)
-    with pytest.raises(NotImplementedError, match="before PackGraphs"):
-        envs.TransformedEnv(packed_drift(), norm()).reset()
+    after = rollout(envs.TransformedEnv(packed_drift(), norm()))
+    torch.testing.assert_close(after["graph", "x"].concat(), scaled)
 
 
 def test_ppo_starts_at_ratio_one_and_has_gradients():
     env = gr.vectorize(Drift, 3)
     actor, critic = randomize(gr.GraphActor(env)), gr.GraphCritic(env)
     batch = rollout(env, actor)
-    GAE(gamma=0.9, lmbda=0.9, value_network=critic, deactivate_vmap=True)(batch)
+    GAE(gamma=0.9, lmbda=0.9, value_network=critic)(batch)
     out = objectives.ClipPPOLoss(actor, critic)(batch.reshape(-1)[torch.randperm(36)[:20]])
     assert out["kl_approx"].abs() < 1e-5
     (out["loss_objective"] + out["loss_critic"]).backward()
@@ -152,7 +154,7 @@ def test_mappo_loss_runs_on_slots():
     names = ("advantage", "value_target", "reward", "done", "terminated")
     keys = {name: ("agents", name) for name in names} | {"value": ("agents", "state_value")}
     loss.set_keys(**keys)
-    gae = GAE(gamma=0.9, lmbda=0.9, value_network=critic, deactivate_vmap=True)
+    gae = GAE(gamma=0.9, lmbda=0.9, value_network=critic)
     gae.set_keys(**keys)
     out = loss(gae(batch))
     assert out["kl_approx"].abs() < 1e-5
@@ -175,26 +177,15 @@ def test_lazy_tensor_storage_sheds_dead_rows():
     assert store_and_index(buffer.storage._storage["graph", "x"])[0].rows <= 2.5 * 100
 
 
-def estimate(batch, **options):
-    GAE(gamma=0.9, lmbda=0.9, value_network=gr.GraphCritic(Drift()), **options)(batch)
-
-
-def dumps(batch, path):
-    buffer = data.ReplayBuffer(storage=data.LazyTensorStorage(50))
-    buffer.extend(batch)
-    buffer.dumps(path)
+def per_node(batch):
+    return batch.set("action", batch["graph", "x"])
 
 
 IMPOSSIBLE = [
-    (lambda b, _: estimate(b), "deactivate_vmap=True"),
-    (lambda b, _: estimate(b, shifted=True, deactivate_vmap=True), "shifted=False"),
-    (lambda b, path: b.memmap(path), "GraphStorage"),
-    (lambda b, _: b.consolidate(), "consolidate=False"),
-    (lambda b, path: data.LazyMemmapStorage(9, scratch_dir=path).set(0, b), "GraphStorage"),
-    (dumps, "GraphStorage"),
-    (lambda b, _: split_trajectories(b), "SliceSampler"),
-    (lambda b, _: split_trajectories(b, as_nested=True), "SliceSampler"),
-    (lambda b, _: b["graph", "x"] * 2, "before PackGraphs"),
+    (lambda b, path: per_node(b).memmap(path), "GraphStorage"),
+    (lambda b, _: per_node(b).consolidate(), "consolidate=False"),
+    (lambda b, _: split_trajectories(b, as_nested=True), "without as_nested"),
+    (lambda b, _: b["graph", "x"].sum(), "GraphBatcher."),
     (lambda b, _: b.numpy(), "to_list()"),
     (lambda b, _: b["graph", "x"].requires_grad_(), "no gradients"),
 ]
@@ -205,7 +196,7 @@ def test_what_cannot_work_names_the_alternative(call, alternative, tmp_path):
     batch = rollout(gr.vectorize(Drift, 2)).exclude("note", ("next", "note"))
     with pytest.raises((NotImplementedError, ValueError)) as refusal:
         call(batch, tmp_path)
-    assert {named for _, named in IMPOSSIBLE if named in str(refusal.value)} == {alternative}
+    assert alternative in str(refusal.value)
 
 
 def test_gather_picks_whole_steps():
@@ -290,7 +281,7 @@ def test_stock_value_losses_run_on_packed_steps(kind):
         )
         loss = QMixerLoss(q, mixer, action_space="categorical")
     else:
-        options = {"action_space": "categorical", "target_entropy": 0.1, "deactivate_vmap": True}
+        options = {"action_space": "categorical", "target_entropy": 0.1}
         loss = DiscreteSACLoss(gr.GraphActor(env), [q, gr.GraphQ(env)], **options)
     SoftUpdate(loss, tau=0.1)
     sum(value for name, value in loss(steps).items() if name.startswith("loss")).backward()
