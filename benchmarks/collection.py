@@ -12,6 +12,7 @@ from benchmarks import covers
 from benchmarks.graphs import BARE
 from benchmarks.timing import race
 from graphrl.runs.train_config import TrainConfig
+from graphrl.training.clock import TimedPolicy
 from graphrl.training.collectors import worker_collector
 
 
@@ -54,7 +55,9 @@ def workers(device: str) -> None:
     config = TrainConfig(env=_Burner, algorithm=algorithm, frames=1024, num_envs=32)
     with ExitStack() as cleanup:
         two, one = (
-            cleanup.enter_context(worker_collector(config, actor, 1024, seed=0, workers=count))
+            cleanup.enter_context(
+                worker_collector(config, TimedPolicy(actor), 1024, seed=0, workers=count)
+            )
             for count in (2, 1)
         )
         assert two().batch_size == one().batch_size

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict, lazy_stack
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch_geometric import EdgeIndex
 from torch_geometric.data import Batch
 from torch_geometric.nn import SAGEConv
@@ -95,6 +96,34 @@ def encoder(device: str) -> None:
                 torch.testing.assert_close(ours(), own(), atol=1e-4, rtol=1e-3)
             fastest = min(theirs, key=lambda own: seconds(times(3, own)))
             race(f"encoder, {name}, {count} edges a node", ours, fastest, repeats=15)
+
+
+class _Products(TorchDispatchMode):
+    """Records the dense matrix products."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[partial] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+            self.calls.append(partial(torch.mm, *(factor.detach() for factor in args[-2:])))
+        return func(*args, **kwargs or {})
+
+
+def products(device: str) -> None:
+    """How many times as long as its matrix products the default encoder takes, both ways."""
+    network = gr.GraphEncoder(SPEC, hidden=48)
+    # Two batches in turn, so that nothing is reused.
+    batches = [gr.GraphBatcher(SPEC)(random_steps(count)).data for count in (256, 255)]
+
+    def encode() -> None:
+        for data in batches:
+            both_ways(network, data)
+
+    with _Products() as recorded:
+        encode()
+    race("the products of the default encoder", lambda: [call() for call in recorded.calls], encode)
 
 
 def _tour_steps(instances: int, steps: int, device: str) -> list[list[TensorDict]]:

@@ -6,6 +6,7 @@ Each side runs this file in a process of its own, so it may use only names that 
 import functools
 import inspect
 import pkgutil
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -15,7 +16,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from io import BytesIO
 from pathlib import Path
-from statistics import median
+from statistics import geometric_mean, median
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ import graphrl as gr
 from benchmarks import covers
 from benchmarks.encoder import _tour_steps, both_ways
 from benchmarks.graphs import BATCHER, SPEC, random_steps
+from benchmarks.plain import tuned_on
 from benchmarks.replay import _add, _episodes
 from benchmarks.timing import seconds, times
 from graphrl.tasks import Swarm
@@ -98,6 +100,28 @@ def _train(name: str, batches: int = 2, **changes: Any) -> Work:
     return partial(gr.train, env, algorithm, frames=frames, validations=0, **options)
 
 
+class _Solvable(covers.Python):
+    def new_episode(self, instance: int | None = None) -> None:
+        self.cover.number, self.cover.episodes = instance or 0, 0
+        super().new_episode()
+
+
+def _solve() -> Work:
+    env = _Solvable(0)
+    encoder = gr.GraphEncoder(env.observation_spec["graph"], **AS_RELEASED)
+    actor = gr.GraphActor(env, encoder=encoder).eval()
+    return partial(gr.solve, actor, partial(_Solvable, 0), 7, samples=128)
+
+
+def _by_default(problem: type[gr.GraphEnv]) -> Work:
+    """Its first call is short, and only warms up."""
+    train = partial(gr.train, problem, progress=False)
+    calls = [partial(train, gr.PPO(frames_per_batch=64), frames=64, validations=0)]
+    calls.append(partial(train, gr.PPO(), frames=30_000))
+    return lambda: calls.pop(0)()
+
+
+PLAIN = {problem.__name__: partial(_by_default, problem) for problem in tuned_on.PROBLEMS}
 WORKS: dict[str, Callable[[], Work]] = {
     "a lazy stack of 4,096 to a batch": partial(_batch, 4096, 2, packed=False),
     "100 packed minibatches of 256": partial(_batch, 256, 100, packed=True),
@@ -113,6 +137,7 @@ WORKS: dict[str, Callable[[], Work]] = {
     "sampling from it": partial(_replay, adding=False),
     "100 Controller calls, one agent": partial(_control, partial(covers.Python, 0)),
     "100 Controller calls, a swarm": partial(_control, partial(Swarm, egocentric=True)),
+    "solve, with 128 samples of a Python env": _solve,
     "PPO on vertex_cover": partial(_train, "vertex_cover"),
     "PPO on swarm": partial(_train, "swarm"),
     "DQN on max_cut": partial(_train, "max_cut", warmup_frames=0),
@@ -133,24 +158,43 @@ def _side(root: Path) -> Iterator[Callable[[str], float]]:
         yield ask
 
 
-def release(device: str) -> None:
+@contextmanager
+def _sides() -> Iterator[list[Callable[[str], float]]]:
+    """This checkout, and then the release."""
     archive = subprocess.run(["git", "archive", COMMIT], cwd=HERE, capture_output=True, check=True)
     with ExitStack() as cleanup:
         old = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         with tarfile.open(fileobj=BytesIO(archive.stdout)) as files:
             files.extractall(old, filter="data")
-        ours, theirs = (cleanup.enter_context(_side(root)) for root in (HERE, old))
+        shutil.copytree(HERE / "benchmarks/plain", old / "benchmarks/plain", dirs_exist_ok=True)
+        yield [cleanup.enter_context(_side(root)) for root in (HERE, old)]
+
+
+def _compare(sides: list[Callable[[str], float]], name: str, repeats: int) -> float:
+    pairs = [[side(name) for side in sides] for _ in range(repeats)]
+    a, b = (1000 * median(side) for side in zip(*pairs, strict=True))
+    ratio, label = median(y / x for x, y in pairs), f"{name}, against {COMMIT}"
+    print(f"{label:<64}{ratio:7.2f}x  ({a:,.2f} ms, {b:,.2f} ms)", flush=True)
+    return ratio
+
+
+def release(device: str) -> None:
+    with _sides() as sides:
         for name in WORKS:
-            pairs = [(ours(name), theirs(name)) for _ in range(5 if " on " in name else 15)]
-            a, b = (1000 * median(side) for side in zip(*pairs, strict=True))
-            ratio, label = median(y / x for x, y in pairs), f"{name}, against {COMMIT}"
-            print(f"{label:<64}{ratio:7.2f}x  ({a:,.2f} ms, {b:,.2f} ms)", flush=True)
+            _compare(sides, name, 5 if " on " in name else 15)
+
+
+def defaults(device: str) -> None:
+    """30,000 frames of each plain problem, with each side's own defaults."""
+    with _sides() as sides:
+        ratios = [_compare(sides, name, 1) for name in PLAIN]
+    print(f"{'geometric mean':<64}{geometric_mean(ratios):7.2f}x")
 
 
 @functools.lru_cache(maxsize=1)
 def _warmed_up(name: str) -> Work:
     torch.manual_seed(0)
-    work = WORKS[name]()
+    work = (WORKS | PLAIN)[name]()
     work()
     return work
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import abc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -106,6 +107,11 @@ class AgentGroup(abc.ABC):
     def action_spec(self) -> Composite:
         """The spec of one agent's action, under the keys that a step has."""
         return Composite({self.key("action", *p.path): p.declared.clone() for p in self.parts})
+
+    @cached_property
+    def mask_shapes(self) -> dict[Key, tuple[int, ...]]:
+        """That of one agent's mask, for each part that has one."""
+        return {part.path: part.mask_shape for part in self.parts if part.masked}
 
     def prefixed(self, name: str, separator: str = "/") -> str:
         """The name of a metric or a column for this group."""

@@ -47,6 +47,8 @@ class EnvTraits:
         is_cut_off: whether an episode was truncated.
         pays_on_the_way: whether a reward came before the last step of an episode.
         pays_at_the_end: whether one came on a last step.
+        pays_for_lasting: whether each step paid the same gain until the episode terminated.
+            Episodes then grow as the policy learns.
     """
 
     has_groups: bool
@@ -55,6 +57,7 @@ class EnvTraits:
     is_cut_off: bool
     pays_on_the_way: bool
     pays_at_the_end: bool
+    pays_for_lasting: bool
 
     @property
     def most_graphs(self) -> int:

@@ -95,6 +95,8 @@ class PPO(Algorithm):
         horizon = {}
         if env.pays_on_the_way and env.has_groups:  # the others make distant rewards mostly noise
             horizon = {"gamma": 0.9, "lmbda": 0.6}
+        elif env.pays_for_lasting:  # only an episode's end tells actions apart
+            horizon = {"lmbda": 0.95}
         elif env.pays_on_the_way and env.is_cut_off:  # values would else look far past the end
             horizon = {"gamma": round(min(max(1 - 1 / env.episode_steps, 0.9), 0.99), 3)}
         elif env.pays_at_the_end and not env.pays_on_the_way:  # which the critic must carry far

@@ -20,10 +20,10 @@ from graphrl.ragged.unpacked import Unpacked
 from graphrl.specs.convert import graphs_under, read_columns, read_steps
 from graphrl.specs.fields import EdgeType, Field, GraphSchema, Key, Owner
 from graphrl.specs.validation import (
-    GraphError,
     check_references,
     check_values,
     count_rows,
+    count_rows_of_each,
     names_nodes,
     split_rows,
 )
@@ -82,12 +82,7 @@ class Graphs:
         """
         batch_size = torch.Size([len(graphs)]) if batch_size is None else batch_size
         known = previous.segments if previous else {}
-        counts, values, segments = [], {}, {}
-        for number, graph in enumerate(graphs):
-            try:
-                counts.append(count_rows(schema, graph))
-            except ValueError as error:
-                raise GraphError(str(error), number, batch_size) from None
+        counts, values, segments = count_rows_of_each(schema, graphs, batch_size), {}, {}
         for field in schema.fields:
             arrays = [graph[field.key] for graph in graphs]
             if field.role == "context":
@@ -97,8 +92,7 @@ class Graphs:
             values[field.key] = torch.from_numpy(np.ascontiguousarray(rows))
             if field.row.dtype == torch.bfloat16:  # NumPy carried it as float32
                 values[field.key] = values[field.key].bfloat16()
-        for owner in counts[0]:
-            lengths = [count[owner] for count in counts]
+        for owner, lengths in counts.items():
             if owner in known and known[owner].lengths.tolist() == lengths:
                 segments[owner] = known[owner]
             else:

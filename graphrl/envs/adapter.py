@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import copy
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import networkx as nx
@@ -19,6 +19,7 @@ from graphrl.envs.episode import EpisodeReader
 from graphrl.envs.graph_env import GraphEnv, gather, scatter_actions
 from graphrl.envs.protocol import HasInnerEnv, Observation
 from graphrl.envs.stepper import Actions, DeclaredEnv, Observed
+from graphrl.specs.leaves import AgentId
 
 
 class BareStep(NamedTuple):
@@ -62,9 +63,9 @@ class Situation:
     _reader: EpisodeReader
     _adapter: Adapter | None
 
-    def slots(self, group: str | None) -> Mapping[Any, int]:
-        """The slot of each agent by its id. The single agent's id is None."""
-        return {None: 0} if group is None else self._reader.slots[group].present
+    def agent_ids(self, group: str | None) -> Sequence[AgentId | None]:
+        """The id of each of a group's rows. The single agent's is None."""
+        return [None] if group is None else self.observed.agent_ids[group]
 
     def answer(self, actions: Actions) -> Any:
         """Legal actions of some or all groups, as ``act`` or the wrapped env would get them."""

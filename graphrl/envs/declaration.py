@@ -282,7 +282,8 @@ def require_outcome(outcome: object) -> None:
 def as_reward(reward: Any) -> float:
     """One reward as a float. The caller starts an error's text with the receiver's name."""
     try:
-        number = float(reward.item() if hasattr(reward, "item") else reward)
+        is_array = not isinstance(reward, float) and hasattr(reward, "item")
+        number = float(reward.item() if is_array else reward)
     except (TypeError, ValueError, RuntimeError):
         number = math.nan
     if not abs(number) < 3e38:  # beyond float32

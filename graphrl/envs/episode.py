@@ -10,7 +10,8 @@ import copy
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from contextlib import suppress
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeGuard
 
 import networkx as nx
 import numpy as np
@@ -86,17 +87,17 @@ class Slots:
                 )
 
     def read_rewards(self, by_id: object) -> None:
-        if not isinstance(by_id, Mapping | None):
+        if by_id is not None and not _is_mapping(by_id):
             raise ValueError(
                 f"Group {self.group.name!r} takes its rewards as a dict by id, got {by_id!r:.60}. "
                 "For one shared number, declare Agents(reward='team')."
             )
-        self.require_alive(by_id or (), "reward")
         self.rewards = {}
         for agent, reward in (by_id or {}).items():
             try:
                 self.rewards[self.alive[agent]] = as_reward(reward)
-            except ValueError as error:
+            except (KeyError, ValueError) as error:
+                self.require_alive([agent], "reward")
                 raise ValueError(f"{self.label(agent)}: {error}") from None
 
     def advance(
@@ -120,14 +121,27 @@ class Slots:
                     "where its value is read. Terminate it instead if it has no future."
                 )
         before = self.alive
+        if not (terminated or truncated or ending.done) and nodes.keys() == before.keys():
+            self.present, self.new, self.terminated, self.truncated = before, [], [], []
+        else:
+            self._change_seats(nodes, terminated, truncated, ending)
+        self.nodes, alive = [nodes[agent] for agent in self.present], self.alive
+        self.acting = alive if turn is None else {a: slot for a, slot in alive.items() if a in turn}
+
+    def _change_seats(
+        self,
+        nodes: Collection[AgentId],
+        terminated: Collection[AgentId],
+        truncated: Collection[AgentId],
+        ending: Ending,
+    ) -> None:
+        before = self.alive
         stay = {a: slot for a, slot in before.items() if a in nodes and a not in terminated}
         joined = self._seat([a for a in nodes if a not in before and a not in terminated], stay)
         self.terminated = [slot for a, slot in before.items() if ending.terminated or a not in stay]
         self.truncated = [slot for a, slot in stay.items() if ending.truncated or a in truncated]
         self.present, self.new = stay | joined, list(joined.values())
-        self.nodes = [nodes[agent] for agent in self.present]
-        self.alive = alive = {a: slot for a, slot in self.present.items() if a not in truncated}
-        self.acting = alive if turn is None else {a: slot for a, slot in alive.items() if a in turn}
+        self.alive = {a: slot for a, slot in self.present.items() if a not in truncated}
 
     def _seat(self, newcomers: list[AgentId], seated: Mapping[AgentId, int]) -> dict[AgentId, int]:
         """In the order of their ids, they take the lowest free slots."""
@@ -204,9 +218,6 @@ class EpisodeReader:
         self._read_rewards(outcome.reward)
         over, terminated = self._ends(outcome.terminated, "terminated")
         cut, truncated = self._ends(outcome.truncated, "truncated")
-        for use, ended in (("terminated", terminated), ("truncated", truncated)):
-            for name, ids in ended.items():
-                self.slots[name].require_alive(ids, use)
         self.ending = Ending(over or cut or at_limit, over, cut or (at_limit and not over))
         self._read_observation(observe(), terminated, truncated)
 
@@ -220,8 +231,8 @@ class EpisodeReader:
         self.declared.require_observation(seen)
         if isinstance(seen.agents, Mapping) and isinstance(seen.agents.get("agents"), Mapping):
             self.nested = True  # a stored group named "agents" may have been declared either way
-        _, over = self._ends(terminated, "terminated")
-        _, cut = self._ends(truncated, "truncated")
+        _, over = self._ends(terminated, "terminated", are_known=False)
+        _, cut = self._ends(truncated, "truncated", are_known=False)
         for name, nodes in self.by_id(seen.agents, "Observation.agents").items():
             self.slots[name].capacity = max(len(nodes), 1)
         ended = {name: {*over.get(name, ()), *cut.get(name, ())} for name in self.slots}
@@ -230,7 +241,7 @@ class EpisodeReader:
     def _read_rewards(self, reward: object) -> None:
         teams = self.declared.team
         by_group: Mapping[str, object] = {}
-        if not self.slots or (len(teams) == len(self.slots) and not isinstance(reward, Mapping)):
+        if not self.slots or (len(teams) == len(self.slots) and not _is_mapping(reward)):
             self.reward = read_reward(reward)
             of_teams = dict.fromkeys(teams, self.reward)
         else:
@@ -243,13 +254,15 @@ class EpisodeReader:
             else:
                 slots.read_rewards(by_group.get(name))
 
-    def _ends(self, value: object, name: str) -> tuple[bool, IdsByGroup]:
-        """Whether the episode ends, and else which agents do."""
+    def _ends(self, value: object, name: str, are_known: bool = True) -> tuple[bool, IdsByGroup]:
+        """Whether the episode ends, and else which agents do. Known ones must be alive."""
         if type(value) is bool:
             return value, {}
         if self.slots and isinstance(value, set | frozenset | Mapping):
             ids = self._by_group(value, f"Outcome.{name}, unless a bool,")
             if all(isinstance(group, set | frozenset) for group in ids.values()):
+                for group, agents in ids.items() if are_known else ():
+                    self.slots[group].require_alive(agents, name)
                 return False, ids
         advice = " To end some agents, the flags take a set of ids, by group if there are several."
         return read_end(value, name, advice if self.slots else ""), {}
@@ -321,9 +334,12 @@ class EpisodeReader:
     def _read_masks(
         self, group: AgentGroup, agents: Collection[AgentId | None], by_id: Mapping[Any, object]
     ) -> dict[Key, np.ndarray]:
-        shapes = {part.path: part.mask_shape for part in group.parts if part.masked}
-        masks = {path: np.ones((len(agents), *shape), bool) for path, shape in shapes.items()}
-        for row, agent in enumerate(agents if by_id else ()):
+        shapes = group.mask_shapes
+        masks = {path: _all_true((len(agents), *shape)) for path, shape in shapes.items()}
+        if not by_id:
+            return masks
+        masks = {path: mask.copy() for path, mask in masks.items()}
+        for row, agent in enumerate(agents):
             for path, flags in self.declared.masks_by_path(group, by_id.get(agent)).items():
                 who = agent_label(agent, group.name)
                 masks[path][row] = read_mask(flags, path, shapes.get(path), who)
@@ -370,7 +386,7 @@ class EpisodeReader:
             return {}
         if not self.nested:
             return {"agents": value}
-        if not isinstance(value, Mapping) or not value.keys() <= self.slots.keys():
+        if not _is_mapping(value) or not value.keys() <= self.slots.keys():
             raise ValueError(
                 f"{name} must be a dict by group, with keys from {list(self.slots)}; "
                 f"got {value!r:.100}."
@@ -378,11 +394,23 @@ class EpisodeReader:
         return value
 
     def by_id(self, value: object, name: str) -> dict[str, Mapping[AgentId, Any]]:
-        groups = self._by_group(value, name)
-        for by_id in groups.values():
-            if not isinstance(by_id, Mapping):
-                raise ValueError(f"{name} must be a dict by agent id, got {by_id!r:.100}.")
-        return {group: groups.get(group, {}) for group in self.slots}
+        groups: dict[str, Mapping[AgentId, Any]] = {group: {} for group in self.slots}
+        if value is not None:
+            for group, by_id in self._by_group(value, name).items():
+                if not _is_mapping(by_id):
+                    raise ValueError(f"{name} must be a dict by agent id, got {by_id!r:.100}.")
+                groups[group] = by_id
+        return groups
+
+
+def _is_mapping(value: object) -> TypeGuard[Mapping[Any, Any]]:
+    return type(value) is dict or isinstance(value, Mapping)  # the first is five times as fast
+
+
+@lru_cache(maxsize=64)
+def _all_true(shape: tuple[int, ...]) -> np.ndarray:
+    """It is shared, so copy it before a write."""
+    return np.ones(shape, bool)
 
 
 def name_of(number: int, readers: Iterable[EpisodeReader]) -> AgentId:

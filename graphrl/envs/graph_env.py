@@ -5,6 +5,8 @@ from __future__ import annotations
 import abc
 import copy
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from operator import index
 from typing import Any
 
 import numpy as np
@@ -185,18 +187,14 @@ def _add_group(observed: Observed, of_envs: Sequence[Slots]) -> None:
     """Add a row for each present agent, and the group's entries with a row for each slot."""
     graphs, group, capacity = observed.graphs, of_envs[0].group, of_envs[0].capacity
     shape, segments = torch.Size((*graphs.batch_size, capacity)), graphs.segments[group.node_type]
-    places, nodes, rows_in_batch, first_row = [], [], [], 0
-    for env, (slots, count) in enumerate(zip(of_envs, segments.lengths.tolist(), strict=True)):
-        checked = _checked_nodes(slots, count, env)
-        places += [env * capacity + slot for slot in slots.present.values()]
-        nodes += checked
-        rows_in_batch += [first_row + node for node in checked]
-        first_row += count
+    env = np.repeat(np.arange(len(of_envs)), [len(slots.present) for slots in of_envs])
+    slot = np.array([slot for slots in of_envs for slot in slots.present.values()], np.int64)
     ids = [slots.ids[slot] for slots in of_envs for slot in slots.present.values()]
-    table = np.array([places, ids, nodes, rows_in_batch], np.int64)
-    taken = table[0]
-    dense_ids, dense_nodes = numbers = np.full((2, *shape), EMPTY)
-    numbers.reshape(2, -1)[:, taken] = table[1:3]
+    nodes = _checked_nodes(of_envs, env, segments.lengths.numpy())
+    taken = env * capacity + slot
+    dense_ids, dense_nodes = np.full((2, *shape), EMPTY)
+    dense_ids.put(taken, ids)
+    dense_nodes.put(taken, nodes)
     acts, is_init, terminated, truncated = _slot_flags(of_envs, shape)
     dense: dict[Key, np.ndarray] = {
         ("id",): dense_ids,
@@ -225,8 +223,8 @@ def _add_group(observed: Observed, of_envs: Sequence[Slots]) -> None:
     observed.agents[group.name] = AgentRows(
         graphs,
         group,
-        graph=torch.from_numpy(taken // capacity),
-        node=torch.from_numpy(table[3]),
+        graph=torch.from_numpy(env),
+        node=torch.from_numpy(nodes + segments.ptr.numpy()[env]),
         acts=torch.from_numpy(acts.take(taken)),
         features=_as_tensors(features),
         masks=_as_tensors(masks),
@@ -249,15 +247,23 @@ def _slot_flags(of_envs: Sequence[Slots], shape: torch.Size) -> np.ndarray:
     return flags
 
 
-def _checked_nodes(slots: Slots, count: int, env: int) -> list[int]:
-    for agent, node in zip(slots.present, slots.nodes, strict=True):
-        if not hasattr(node, "__index__") or not 0 <= node < count:
+def _checked_nodes(of_envs: Sequence[Slots], env: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The node of each agent of all envs. ``env`` has the env of each."""
+    with suppress(TypeError, OverflowError):  # the loop below words the fault
+        nodes = np.array([index(node) for slots in of_envs for node in slots.nodes], np.int64)
+        if not np.count_nonzero((nodes < 0) | (nodes >= counts[env])):
+            return nodes
+    for number, (slots, count) in enumerate(zip(of_envs, counts.tolist(), strict=True)):
+        for agent, node in zip(slots.present, slots.nodes, strict=True):
+            with suppress(TypeError):
+                if 0 <= index(node) < count:
+                    continue
             raise GraphError(
                 f"{slots.label(agent)} is at node {node}: expected the int row of one of the "
                 f"graph's {count} nodes.",
-                env,
+                number,
             )
-    return list(map(int, slots.nodes))
+    raise AssertionError
 
 
 def _concatenate(of_envs: Sequence[dict[Key, np.ndarray]]) -> dict[Key, np.ndarray]:
@@ -276,10 +282,12 @@ def gather_rewards(
     """The envs that were not ``stepping`` earn nothing."""
     rewards: dict[Key, np.ndarray] = {}
     for name, members in readers[0].declared.agents.items():
-        dense = np.zeros((len(readers), members.capacity), np.float32)
-        for env, reader in enumerate(readers):
-            if (by_slot := reader.slots[name].rewards) and stepping[env]:
-                dense[env].put(list(by_slot), list(by_slot.values()))
+        dense, places, values = np.zeros(len(readers) * members.capacity, np.float32), [], []
+        for env in np.flatnonzero(stepping).tolist():
+            by_slot, first = readers[env].slots[name].rewards, env * members.capacity
+            places += [first + slot for slot in by_slot]
+            values += by_slot.values()
+        dense[places] = values
         rewards[name, "reward"] = dense.reshape(*batch_size, members.capacity, 1)
     if readers[0].declared.team or not rewards:
         totals = [reader.reward if stepping[env] else 0 for env, reader in enumerate(readers)]

@@ -83,10 +83,10 @@ class InstanceFunction:
         """The function may also draw from the global generators, so it gets a state of its own."""
         rng = np.random.default_rng([seed, 1])  # not the stream of an env with this seed
         generators, calls = OwnGenerators(), self._calls(rng, again)
-        with generators.active():
+        with generators:
             seed_host(int(rng.integers(2**32)))
         while True:
-            with generators.active():
+            with generators:
                 drawn = list(islice(calls, 1))
             if not drawn:
                 return

@@ -45,20 +45,20 @@ def _set_host_states(states: HostStates) -> None:
 
 
 class OwnGenerators:
-    """A private state of the host's global generators."""
+    """A private state of the host's global generators, which is in use within a ``with`` block."""
 
     def __init__(self) -> None:
-        self._states = _host_states()
+        self._states = random.getstate(), np.random.MT19937(0), torch.get_rng_state()
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        outer = _host_states()
-        _set_host_states(self._states)
-        try:
-            yield
-        finally:
-            self._states = _host_states()
-            _set_host_states(outer)
+    def _swap(self, *error: object) -> None:
+        """NumPy's generator is swapped whole, as copying its state would take 0.1 ms."""
+        python, numpy, of_torch = self._states
+        self._states = random.getstate(), np.random.get_bit_generator(), torch.get_rng_state()
+        random.setstate(python)
+        np.random.set_bit_generator(numpy)
+        torch.set_rng_state(of_torch)
+
+    __enter__ = __exit__ = _swap
 
 
 @contextmanager

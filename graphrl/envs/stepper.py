@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
-from torch import Tensor
-from torchrl.data import Composite
+from torch import Tensor, nn
+from torchrl.data import Composite, TensorSpec
 
 from graphrl.agents.core import (
     ActionPart,
@@ -48,6 +48,7 @@ Action = Mapping[Key, Tensor]
 Actions = Mapping[str | None, Action]
 """The legal action of each group, by its name."""
 Rewards = dict[Key, Tensor]
+_REGISTERED = (nn.Module, nn.Parameter, TensorSpec)
 
 
 @dataclass(eq=False, slots=True)
@@ -119,6 +120,12 @@ class Observed:
         build = GraphFields._new_unsafe if device is None else GraphFields
         return build(nest(fields), batch_size, device)
 
+    def input(self, key: Key) -> Tensor:
+        """The rows of a field or a feature. The key starts with ``"graph"`` or with a group."""
+        if key[0] == "graph":
+            return self.graphs.values[key[1:]]
+        return self.agents[key[0]].features[key[2:]]
+
     def require_options(self, previous: Observed | None = None) -> None:
         """Raise if an agent that has to act has no legal option."""
         for name, agents in self.agents.items():
@@ -142,13 +149,27 @@ class Observed:
         ``stepping`` has a flag for each env, and the action of the others may be anything.
         """
 
-        def take(part: ActionPart, agents: AgentRows) -> Tensor:
+        def read(part: ActionPart, agents: AgentRows) -> Tensor:
             value = _read_part(step, part, agents)
             if (holes := part.placeholders(value)) is not None:
                 drawn = part.place(agents, part.draw(agents)).to(value.device)
                 # In place, so that the rollout records the action that was really taken.
                 value.copy_(torch.where(holes, drawn, value))
-            flat = part.take(agents, value)
+            return part.take(agents, value)
+
+        return self.legal_action(group, read, checks, stepping)
+
+    def legal_action(
+        self,
+        group: str | None,
+        read: Callable[[ActionPart, AgentRows], Tensor],
+        checks: bool = True,
+        stepping: np.ndarray | None = None,
+    ) -> Action:
+        """As :meth:`take_action`, where ``read`` gives a row for each unit of a part."""
+
+        def take(part: ActionPart, agents: AgentRows) -> Tensor:
+            flat = read(part, agents)
             if checks and not all_true(legal := part.is_legal(agents, flat)):
                 illegal = agents.acts & ~(legal | part.is_skipped(agents))
                 if stepping is not None:
@@ -211,9 +232,6 @@ def python_values(agents: AgentRows, action: Action) -> dict[Key, Sequence[objec
     return columns
 
 
-_PLAIN = frozenset([bool, int, float, list, set, dict, tuple, np.ndarray, Tensor, Observed])
-
-
 @dataclass
 class InstanceFeed:
     """What an env takes its episodes from while a caller gives it instances.
@@ -259,8 +277,8 @@ class DeclaredEnv(SchemaEnv):
         self._instance_feed: InstanceFeed | None = None
 
     def __setattr__(self, name: str, value: object) -> None:
-        if type(value) in _PLAIN and name in self.__dict__:  # nn.Module's way is ten times as slow
-            object.__setattr__(self, name, value)
+        if name in self.__dict__ and not issubclass(type(value), _REGISTERED):
+            object.__setattr__(self, name, value)  # nn.Module's way is ten times as slow
         else:
             super().__setattr__(name, value)
 

@@ -163,15 +163,18 @@ class EnvList(SchemaEnv):
         bases = map(base_of, self.envs)
         return name_of(int(id), (env._episode_reader for env in bases if isinstance(env, GraphEnv)))
 
-    @contextmanager
-    def _running(self, number: int, when: str) -> Iterator[None]:
+    def _for_each(
+        self, chosen: np.ndarray, work: Callable[[int], None], when: Callable[[int], str]
+    ) -> None:
         """Name an env in its errors, and keep a seeded one's global draws apart from all others."""
-        try:
-            with self._generators[number].active() if self._generators else nullcontext():
-                yield
-        except Exception as error:
-            error.add_note(f"In env {number}, {when}.")
-            raise
+        shared = nullcontext()
+        for number in np.flatnonzero(chosen).tolist():
+            try:
+                with self._generators.get(number, shared):
+                    work(number)
+            except Exception as error:
+                error.add_note(f"In env {number}, {when(number)}.")
+                raise
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         for env in self.envs:
@@ -197,20 +200,23 @@ class VectorEnv(DeclaredEnv, EnvList):
             env.set_seed(env_seed if is_ours else env_seed % SEED_LIMIT)
 
     def _restart_and_observe(self, which: np.ndarray) -> Observed:
-        for number in np.flatnonzero(which).tolist():
-            with self._running(number, "on reset"):
-                self._seed_episode(number, self.envs[number])
-                self.envs[number]._start_own_episode()
+        def restart(number: int) -> None:
+            self._seed_episode(number, self.envs[number])
+            self.envs[number]._start_own_episode()
+
+        self._for_each(which, restart, lambda number: "on reset")
         return gather(self._readers, self.batch_size, self._last_observed)
 
     def _act_and_observe(
         self, observed: Observed, actions: Actions, stepping: np.ndarray
     ) -> tuple[Observed, Rewards]:
         of_envs = scatter_actions(self._readers, observed, actions)
-        for number, step in enumerate(self._steps_in_episodes.tolist()):
-            if stepping[number]:
-                with self._running(number, f"at step {step}"):
-                    self.envs[number]._play_own_step(of_envs[number], step)
+        steps = self._steps_in_episodes.tolist()
+
+        def play(number: int) -> None:
+            self.envs[number]._play_own_step(of_envs[number], steps[number])
+
+        self._for_each(stepping, play, lambda number: f"at step {steps[number]}")
         rewards = gather_rewards(self._readers, stepping, self.batch_size)
         return gather(self._readers, self.batch_size, observed), rewards
 
@@ -244,13 +250,15 @@ class StackedEnv(EnvList):
             env.set_seed(env_seed)
 
     def _reset(self, tensordict: TensorDictBase | None, **kwargs: object) -> TensorDictBase:
-        for number, chosen in enumerate(self._chosen(tensordict, "_reset").tolist()):
-            if chosen or number not in self._states:
-                with self._running(number, "on reset"):
-                    self._seed_episode(number, self.envs[number])
-                    self._states[number] = state = self.envs[number].reset()
-                    self._shown[number] = state.select(*self._shown_keys)
-                    require_observed_masks(self.envs[number], self._env_schema)
+        def restart(number: int) -> None:
+            self._seed_episode(number, self.envs[number])
+            self._states[number] = state = self.envs[number].reset()
+            self._shown[number] = state.select(*self._shown_keys)
+            require_observed_masks(self.envs[number], self._env_schema)
+
+        is_new = [number not in self._states for number in range(len(self.envs))]
+        which = self._chosen(tensordict, "_reset") | is_new
+        self._for_each(which, restart, lambda number: "on reset")
         return self._current()
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -258,12 +266,13 @@ class StackedEnv(EnvList):
             raise RuntimeError("Call reset() before step().")
         actions = tensordict.select(*self.action_keys).unbind(0)
         rewards = {key: zeros.clone() for key, zeros in self._no_rewards.items()}
-        for number, chosen in enumerate(self._chosen(tensordict, "_step").tolist()):
-            if chosen:
-                with self._running(number, "on a step"):
-                    outcome = self._step_one(number, actions[number])
-                for key, column in rewards.items():
-                    column[number] = outcome.get(key)
+
+        def play(number: int) -> None:
+            outcome = self._step_one(number, actions[number])
+            for key, column in rewards.items():
+                column[number] = outcome.get(key)
+
+        self._for_each(self._chosen(tensordict, "_step"), play, lambda number: "on a step")
         return self._current().update(rewards)
 
     def _step_one(self, number: int, action: TensorDictBase) -> TensorDictBase:

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
-import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase
 
 from graphrl.agents.as_json import require_fit
-from graphrl.agents.core import AgentGroup
 from graphrl.agents.schema import EnvSchema, field_keys, hide
 from graphrl.envs.adapter import BareStep, SituationReader, schema_of_bare_env
 from graphrl.envs.stepper import Observed
-from graphrl.inference.evaluation import act, require_playable
+from graphrl.inference.evaluation import require_playable
 from graphrl.inference.fixed import groups_of, without_fixed
+from graphrl.inference.runtimes import RUNTIMES
 from graphrl.policy.inputs import InputWatch
 from graphrl.policy.policy import policies_in
 from graphrl.policy.steps import PolicyLike, in_keys_of
+from graphrl.settings import require_flag_or_none, require_known
 from graphrl.specs.fields import as_key
 from graphrl.specs.leaves import AgentId
 
@@ -43,6 +41,9 @@ class Controller:
             that you wrapped.
         greedy: take the most likely action. False samples, with torch's global generator. By
             default the policy plays as it validated best.
+        runtime: ``"onnx"`` exports the policy as it is now, which takes some seconds, and is then
+            several times as fast. It takes what :func:`export` takes, and samples with ONNX
+            Runtime's own generator.
 
     Examples:
         >>> from graphrl.tasks import VertexCover
@@ -52,10 +53,17 @@ class Controller:
     """
 
     def __init__(
-        self, policy: PolicyLike, env: EnvBase | None = None, *, greedy: bool | None = None
+        self,
+        policy: PolicyLike,
+        env: EnvBase | None = None,
+        *,
+        greedy: bool | None = None,
+        runtime: Literal["torch", "onnx"] = "torch",
     ) -> None:
         require_playable(policy)
-        self._policy = policy = without_fixed(policy)
+        require_flag_or_none(greedy, "greedy")
+        require_known(runtime, RUNTIMES, "runtime")
+        policy = without_fixed(policy)
         self._in_keys = set(map(as_key, in_keys_of(policy)))
         whole, networks = _schema_for(policy, env), policies_in(policy)
         hidden = [
@@ -64,21 +72,24 @@ class Controller:
             if any(name in network.env_schema.hidden for network in networks)
             and self._in_keys.isdisjoint(keys)
         ]
-        self._env_schema = hide(whole, hidden)
+        env_schema = hide(whole, hidden)
         self._reader = SituationReader(whole if env is None else env, hidden)
         driven = groups_of(policy, whole)
-        self._groups = [group for group in self._env_schema.groups if group.name in driven]
+        self._groups = [group for group in env_schema.groups if group.name in driven]
         if not self._groups:
             raise ValueError("The policy writes no action of this env.")
         self._remembering = [
-            group for group in self._groups if as_key(group.key("next_memory")) in self._in_keys
+            group.name
+            for group in self._groups
+            if as_key(group.key("next_memory")) in self._in_keys
         ]
-        self._greedy, self._watch = greedy, InputWatch(policy)
+        self._runtime = RUNTIMES[runtime](policy, greedy, env_schema.key, self._groups)
+        self._watch = InputWatch(policy)
         self.reset()
 
     def reset(self) -> None:
         """Begin a new episode: forget all agents and their memory."""
-        self._memories: dict[str | None, Memories] = {}
+        self._memories: dict[str | None, Memories] = {name: {} for name in self._remembering}
         self._first = True
 
     def __call__(
@@ -99,19 +110,16 @@ class Controller:
             return None
         observed = situation.observed
         self._require_masks_obeyed(observed)
-        step = observed.as_step(self._env_schema.key, None, {})
-        self._watch.check(step)
-        for group in self._remembering:
-            self._recall(step, group, situation.slots(group.name))
-        step = act(self._policy, step, greedy=self._greedy, wants_log_prob=False)
-        actions = {group.name: observed.take_action(group.name, step) for group in self._groups}
+        self._watch.check_rows(observed.input)
+        before = {
+            name: [known.get(agent) for agent in situation.agent_ids(name)]
+            for name, known in self._memories.items()
+        }
+        actions, after = self._runtime(observed, before)
         action = situation.answer(actions)
         # Last, so that a call that fails changes nothing.
-        for group in self._remembering:
-            states = step[group.key("next_memory")]
-            states = states.reshape(-1, states.shape[-1])
-            seats = situation.slots(group.name)
-            self._memories[group.name] = {agent: states[slot] for agent, slot in seats.items()}
+        for name, states in after.items():
+            self._memories[name] = dict(zip(situation.agent_ids(name), states, strict=True))
         self._first = False
         return action
 
@@ -120,17 +128,6 @@ class Controller:
             for path, mask in observed.agents[group.name].masks.items():
                 if as_key(group.key("action_mask", *path)) not in self._in_keys and not mask.all():
                     raise ValueError("The policy's env had no action_mask, so it cannot obey one.")
-
-    def _recall(self, step: TensorDictBase, group: AgentGroup, seats: Mapping[Any, int]) -> None:
-        """Write each agent's memory into its slot, and ``is_init`` for those that have none."""
-        known, shape = self._memories.get(group.name, {}), group.acts(step).shape
-        is_init = torch.ones(shape.numel(), 1, dtype=torch.bool)
-        if going := [agent for agent in seats if agent in known]:
-            slots, kept = [seats[a] for a in going], torch.stack([known[a] for a in going])
-            states = kept.new_zeros(shape.numel(), kept.shape[1])
-            states[slots], is_init[slots] = kept, False
-            step[group.key("next_memory")] = states.reshape(*shape, -1)
-        step[group.key("is_init")] = is_init.reshape(*shape, 1)
 
 
 def _schema_for(policy: PolicyLike, env: EnvBase | None) -> EnvSchema:

@@ -45,6 +45,13 @@ def export(policy: PolicyLike, path: StrPath, *, greedy: bool | None = None) -> 
         >>> [port.name for port in onnxruntime.InferenceSession("policy.onnx").get_inputs()]
         ['x', 'edge_index']
     """
+    _, serialized = checked_model(policy, greedy)
+    with replacing(Path(path).expanduser()) as scratch:
+        scratch.write_bytes(serialized)
+
+
+def checked_model(policy: PolicyLike, greedy: bool | None) -> tuple[PlainModel, bytes]:
+    """A copy of the policy, and an ONNX model that has agreed with it."""
     with needs("onnx"):  # torch would name them only after the slow part
         import onnxruntime  # noqa: F401
         from onnxscript import ir
@@ -70,8 +77,7 @@ def export(policy: PolicyLike, path: StrPath, *, greedy: bool | None = None) -> 
         draws = graph.inputs.pop()
         draws.const_value = ir.tensor(np.array(True), name=DRAWS)
         graph.register_initializer(draws)
-    with replacing(Path(path).expanduser()) as scratch:
-        scratch.write_bytes(exported.model_proto.SerializeToString())
+    return model, exported.model_proto.SerializeToString()
 
 
 def _to_onnx(model: PlainModel) -> torch.onnx.ONNXProgram:

@@ -80,7 +80,7 @@ def categories(space: Space | None) -> Categories | None:
         return Categories(space.start.astype(np.int64), space.nvec.astype(np.int64))
     if isinstance(space, spaces.MultiBinary):
         return Categories(np.zeros(space.shape, np.int64), np.full(space.shape, 2))
-    if not isinstance(space, spaces.Box) or np.issubdtype(space.dtype, np.floating):
+    if not isinstance(space, spaces.Box) or space.low.dtype.kind == "f":
         return None
     counts = np.asarray(space.high.astype(float) - space.low.astype(float) + 1)
     if counts.max() > _MOST_CATEGORIES:

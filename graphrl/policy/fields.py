@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchrl.data import Categorical, MultiCategorical, TensorSpec
 
 from graphrl.policy.modes import evaluating
-from graphrl.policy.probing import build, require_rows_apart
+from graphrl.policy.probing import build, has_hooks, require_rows_apart
 from graphrl.policy.scaling import FeatureScaler
 from graphrl.specs.fields import Key
 from graphrl.specs.leaves import NodeIndex
@@ -86,7 +86,8 @@ def project(layer: nn.Module, columns: Columns) -> Tensor:
 def weight_of(layer: nn.Module) -> Tensor:
     """A linear layer's weight. It is called first, as pruning computes that in a hook."""
     hooked = cast(nn.Linear, layer)
-    hooked(hooked.weight[:0])
+    if has_hooks(hooked):
+        hooked(hooked.weight[:0])
     return hooked.weight
 
 

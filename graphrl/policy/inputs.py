@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -67,8 +67,11 @@ class InputWatch:
                         self._ranges[scaler.place, *key] = network.env_schema, low, high
 
     def check(self, steps: TensorDictBase) -> None:
-        for key, (env_schema, low, high) in list(self._ranges.items()):
-            rows = as_array(read_input(steps, env_schema, key))
+        self.check_rows(lambda key: read_input(steps, self._ranges[key][0], key))
+
+    def check_rows(self, read: Callable[[Key], Tensor]) -> None:
+        for key, (_, low, high) in list(self._ranges.items()):
+            rows = as_array(read(key))
             if np.count_nonzero(outside := (rows < low) | (rows > high)):
                 del self._ranges[key]
                 warnings.warn(

@@ -53,8 +53,8 @@ class Settings:
     """how many envs collect, over all workers. Left out, it rises to 64 for short episodes, and
     falls for large graphs."""
     validations: int = 10
-    """how often to validate. With 0 the last weights count as the best, which suits an env whose
-    episodes never end."""
+    """how often to validate. Left out, it falls where validation would take over a tenth of the
+    run. With 0 the last weights count as the best, which suits an env whose episodes never end."""
     validation_episodes: int = 16
     """episodes per validation, on the same instances each time. Left out, it falls for large
     graphs. A list of ``validation_instances`` is always played in full."""

@@ -70,7 +70,7 @@ def check_names(schema: GraphSchema, leaves: Mapping[Key, object], is_pyg: bool 
 
 def to_arrays(schema: GraphSchema, graph: object) -> dict[Key, np.ndarray]:
     """Copy an env's graph into arrays of the schema's dtypes and ranks."""
-    if isinstance(graph, Batch):
+    if type(graph) is not dict and isinstance(graph, Batch):  # its metaclass is slow to ask
         if graph.num_graphs > 1:
             _refuse_batch(graph.num_graphs)
         graph = graph.get_example(0)

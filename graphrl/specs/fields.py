@@ -61,7 +61,8 @@ def nest(by_path: Mapping[Key, Any]) -> Any:
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
     """A tensor's values in NumPy, which holds bfloat16 as float32."""
-    tensor = tensor.detach().cpu()
+    if tensor.requires_grad or not tensor.is_cpu:
+        tensor = tensor.detach().cpu()
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 

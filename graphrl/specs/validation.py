@@ -82,6 +82,21 @@ def count_rows(
     return counts
 
 
+def count_rows_of_each(
+    schema: GraphSchema, graphs: Sequence[Mapping[Key, np.ndarray]], batch_size: torch.Size
+) -> dict[Owner, list[int]]:
+    """As :func:`count_rows`, which only one graph of each form needs."""
+    by_form: dict[object, dict[Owner, int]] = {}
+    counts = []
+    for number, graph in enumerate(graphs):
+        form = tuple([(array.shape, array.dtype) for array in graph.values()])
+        try:
+            counts.append(by_form.get(form) or by_form.setdefault(form, count_rows(schema, graph)))
+        except ValueError as error:
+            raise GraphError(str(error), number, batch_size) from None
+    return {owner: [count[owner] for count in counts] for owner in counts[0]}
+
+
 def split_rows(
     schema: GraphSchema, columns: Mapping[Key, Tensor], batch_size: torch.Size, check: bool = True
 ) -> dict[Owner, Segments]:

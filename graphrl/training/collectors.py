@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from statistics import fmean
 
 import torch
 from tensordict import TensorDictBase
@@ -24,11 +25,14 @@ from graphrl.inference.evaluation import with_init
 from graphrl.runs.checkpoint import Tensors
 from graphrl.runs.train_config import TrainConfig
 from graphrl.storage.step_table import concatenate
+from graphrl.training.clock import TimedPolicy
 from graphrl.training.episodes import collect_episodes, join_episodes
 from graphrl.training.processes import Pool, ProcessPool
 from graphrl.training.sharing import InstanceShare
 
 Collect = Callable[[], TensorDictBase]
+Answer = tuple[TensorDictBase, int, float]
+"""A worker's batch, how many instances it has drawn, and the seconds that its policy took."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,7 @@ def local_collector(
 @contextmanager
 def worker_collector(
     config: TrainConfig,
-    policy: TensorDictModuleBase,
+    policy: TimedPolicy,
     frames: int,
     seed: int,
     workers: int,
@@ -108,7 +112,7 @@ def worker_collector(
     jobs = [partial(job, *pair) for pair in zip(plans, spawn_seeds(seed, workers), strict=True)]
     with ExitStack() as cleanup:
         cleanup.enter_context(torch.accelerator.device_index(torch.device(config.device).index))
-        pool: Pool[tuple[TensorDictBase, int]]
+        pool: Pool[Answer]
         if config.backend == "ray":
             from graphrl.training.ray import ray_pool
 
@@ -119,9 +123,9 @@ def worker_collector(
 
         def collect() -> TensorDictBase:
             pool.send({name: weight.cpu() for name, weight in policy.state_dict().items()})
-            answers = pool.receive()
-            plan.share.advance(max(drawn for _, drawn in answers))
-            batches = [batch for batch, _ in answers]
+            batches, drawn, seconds = zip(*pool.receive(), strict=True)
+            plan.share.advance(max(drawn))
+            policy.seconds += fmean(seconds)
             return join_episodes(batches) if plan.copies else concatenate(batches, 0)
 
         yield collect
@@ -129,11 +133,11 @@ def worker_collector(
 
 def _start_worker(
     make_env: Callable[[], EnvBase],
-    policy: TensorDictModuleBase,
+    policy: TimedPolicy,
     plan: BatchPlan,
     seed: int,
     cleanup: ExitStack,
-) -> Callable[[Tensors], tuple[TensorDictBase, int]]:
+) -> Callable[[Tensors], Answer]:
     warnings.simplefilter("ignore")  # each worker would repeat those of the trainer's sample env
     torch.set_num_threads(1)
     torch.manual_seed(seed)
@@ -141,8 +145,8 @@ def _start_worker(
     cleanup.callback(close, env)
     collect = cleanup.enter_context(local_collector(env, policy, plan, seed, torch.device("cpu")))
 
-    def collect_with(weights: Tensors) -> tuple[TensorDictBase, int]:
+    def collect_with(weights: Tensors) -> Answer:
         policy.load_state_dict(weights)
-        return collect(), plan.share.drawn
+        return collect(), plan.share.drawn, policy.take_seconds()
 
     return collect_with

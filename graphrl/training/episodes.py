@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import islice
 
@@ -47,7 +47,7 @@ def start_alike(env: EnvBase, copies: int, instances: Iterator[object] | None) -
         raise InputError(f"{need}the episodes of a {type(base).__name__} cannot be seeded singly.")
     seeds = torch.randint(SEED_LIMIT, (count,)).repeat_interleave(copies)
     seed_next_episodes(base, seeds.tolist(), only_start=True)
-    with OwnGenerators().active():  # the policy's draws go on from where they were
+    with OwnGenerators():  # the policy's draws go on from where they were
         state = env.reset()
     places = torch.arange(env.numel(), device=state["done"].device)
     for field in state[EnvSchema.of(env).key].values(True, True):
@@ -74,7 +74,7 @@ def _play_once(env: EnvBase, policy: PolicyLike, state: TensorDictBase) -> Tenso
     return concatenate([step.unsqueeze(1) for step in steps], 1)
 
 
-def join_episodes(batches: list[TensorDictBase]) -> TensorDictBase:
+def join_episodes(batches: Sequence[TensorDictBase]) -> TensorDictBase:
     """One below the other. A shorter batch repeats its last steps as padding."""
     if len(batches) == 1:
         return batches[0]

@@ -22,6 +22,9 @@ from graphrl.inference.evaluation import play
 from graphrl.runs.train_config import TrainConfig
 
 _FEWEST_STEPS, _MOST_STEPS, _MOST_ROWS_PLAYED = 8, 256, 2**20
+_SIZES = {"num_envs", "validation_episodes", "validations"}
+_LONG_EPISODE = 500
+_FRAMES_FOR_ONE_VALIDATED = 20
 _FRAMES_PER_STEP = 128
 """A short run gets a short glance: a step for so many of its frames."""
 
@@ -29,7 +32,7 @@ _FRAMES_PER_STEP = 128
 def with_chosen_sizes(config: TrainConfig, passed: Collection[str]) -> TrainConfig:
     """``passed`` names the settings of ``train`` that must stay as they are."""
     algorithm, left_out = config.algorithm, settings_left_out(config.algorithm)
-    if algorithm.is_offline or (not left_out and {"num_envs", "validation_episodes"} <= {*passed}):
+    if algorithm.is_offline or (not left_out and _SIZES.issubset(passed)):
         return config
     with seeded(0), vectorized(config.env, 1) as env:
         traits = _glance(env, config)
@@ -41,6 +44,7 @@ def with_chosen_sizes(config: TrainConfig, passed: Collection[str]) -> TrainConf
         "num_envs": max(_env_count(config, traits), config.learners * max(config.workers, 1)),
         "validation_episodes": min(config.validation_episodes, max(traits.most_graphs, 2)),
     }
+    sizes["validations"] = _validation_count(config, traits)
     return replace(config, **{name: sizes[name] for name in sizes.keys() - passed})
 
 
@@ -48,9 +52,19 @@ def _env_count(config: TrainConfig, traits: EnvTraits) -> int:
     """More envs are faster, but a batch should span half an episode of each, or 8 steps."""
     count, frames = config.num_envs, config.algorithm.frames_per_batch
     most = count if getattr(config.algorithm, "memory", False) else 64  # which needs long spans
+    most = min(most, 32) if traits.pays_for_lasting else most
     while count < most and frames / (2 * count) >= max(traits.episode_steps / 2, 8):
         count *= 2
     return min(count, traits.most_graphs)
+
+
+def _validation_count(config: TrainConfig, traits: EnvTraits) -> int:
+    """Validation should take under a tenth of a run. One with ``seconds`` goes by the clock."""
+    if config.frames is None or config.seconds or config.patience:
+        return config.validations
+    steps = _LONG_EPISODE if traits.pays_for_lasting else min(traits.episode_steps, _LONG_EPISODE)
+    played = 2 * config.validation_episodes * steps  # greedily, and by sampling
+    return min(max(int(config.frames / _FRAMES_FOR_ONE_VALIDATED / played), 1), config.validations)
 
 
 def _glance(env: EnvBase, config: TrainConfig) -> EnvTraits:
@@ -64,15 +78,18 @@ def _glance(env: EnvBase, config: TrainConfig) -> EnvTraits:
     if config.frames is not None:
         count = min(count, config.frames // _FRAMES_PER_STEP)
     episodes, is_cut_off, paid_on_the_way, paid_at_end = 0, False, False, False
+    rewards: set[float] = set()
     played = play(env, RandomPolicy(env), torch.tensor([count]), greedy=False, start=start)
     for step, _ in islice(played, count if count >= _FEWEST_STEPS else 0):
-        is_paid = any(step["next"][key].any() for key in env.reward_keys)
+        paid = torch.cat([step["next"][key].flatten() for key in env.reward_keys])
+        is_paid, rewards = bool(paid.any()), rewards | {*paid.tolist()}
         if step["next", "done"].any():
             episodes, paid_at_end = episodes + 1, paid_at_end or is_paid
             is_cut_off |= not step["next", "terminated"].any()
         else:
             paid_on_the_way |= is_paid
         rows = max(rows, _rows(env_schema, step))
+    pays_alike = len(rewards) == 1 and min(rewards) > 0
     return EnvTraits(
         has_groups=bool(env_schema.slot_groups),
         rows=rows,
@@ -80,6 +97,7 @@ def _glance(env: EnvBase, config: TrainConfig) -> EnvTraits:
         is_cut_off=is_cut_off,
         pays_on_the_way=paid_on_the_way,
         pays_at_the_end=paid_at_end,
+        pays_for_lasting=paid_on_the_way and paid_at_end and pays_alike and not is_cut_off,
     )
 
 

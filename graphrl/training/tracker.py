@@ -36,12 +36,13 @@ from graphrl.runs.record import has_code, record_of
 from graphrl.runs.resuming import require_same_training
 from graphrl.runs.train_config import TrainConfig
 from graphrl.storage.files import malformed
+from graphrl.training.clock import Clock
 from graphrl.training.diagnosis import is_rising, likeliest_cause
 from graphrl.training.trainer import Trainer
 from graphrl.training.validation import Validator
 
 SECONDS_BETWEEN_SAVES = 10
-_MOST_TIME_VALIDATING = 0.15
+_MOST_TIME_VALIDATING = 0.07  # the last validation comes on top
 
 
 @dataclass
@@ -91,7 +92,7 @@ class RunTracker:
         self.progress, self._best_weights = Progress(), self._copy_weights()
         self._highest: _Validated | None = None
         self.had_settled = False
-        self.validation_is_due, self._without_gain, self._seconds_validating = False, 0, 0.0
+        self.validation_is_due, self._without_gain = False, 0
         self._log = Log("csv", None, {}, 0)
         self._started, self._next_save = time.monotonic(), -math.inf
 
@@ -119,7 +120,7 @@ class RunTracker:
         config, progress = self._config, self.progress
         if config.folder is not None and progress.frames:
             self._save_best(config.folder)
-        self._started = time.monotonic() - progress.seconds
+        self._started, self._trainer.clock = time.monotonic() - progress.seconds, Clock()
         metrics = {}
         if config.validations and config.init is not None:
             metrics = self.validate()
@@ -141,8 +142,8 @@ class RunTracker:
         self.progress.ended_by = self.limit_reached
         self.validation_is_due = count > 0 and self._parts_done(count) >= min(next_due, count)
         if self._config.seconds is not None and not self.finished:  # which leaves less to learn
-            allowed = _MOST_TIME_VALIDATING * self.progress.seconds
-            self.validation_is_due &= self._seconds_validating <= allowed
+            share = self._trainer.clock.shares()["time/validation"]
+            self.validation_is_due &= share <= _MOST_TIME_VALIDATING
 
     def _parts_done(self, parts: int) -> float:
         """How many of so many equal parts of the run are over, by frames or by time."""
@@ -167,8 +168,8 @@ class RunTracker:
 
     def validate(self) -> dict[str, float]:
         """Validate, choose the best weights anew, and return the metrics."""
-        started, means = time.monotonic(), self._judge(self.progress.frames).means()
-        self._seconds_validating += time.monotonic() - started
+        with self._trainer.clock.timing("validation"):
+            means = self._judge(self.progress.frames).means()
         self.progress.seconds = time.monotonic() - self._started
         return {f"validation/{name}": value for name, value in means.items()}
 

@@ -148,6 +148,8 @@ def _loop(
                 trainer.reseed_after_validation(_env_seed(config.seed, progress.frames))
 
             metrics["seconds"] = progress.seconds
+            if tracker.validation_is_due or tracker.finished:
+                metrics |= trainer.clock.shares()
             log.write(progress.frames, metrics)  # before the save, so that no row can be missing
             has_settled = tracker.has_settled
             progress.ended_by = tracker.limit_reached or ("patience" if has_settled else None)

@@ -30,6 +30,7 @@ from graphrl.runs.loading import open_fixed
 from graphrl.runs.migrations import NORMALS
 from graphrl.runs.train_config import TrainConfig
 from graphrl.runs.warm_start import WarmStart
+from graphrl.training.clock import Clock, TimedPolicy
 from graphrl.training.collectors import BatchPlan, Collect, local_collector, worker_collector
 from graphrl.training.episodes import start_alike
 from graphrl.training.normalizer import Normalizer
@@ -45,6 +46,7 @@ class Trainer:
         form: that of their networks, which stored weights decide.
         fixed: the actors of the groups that do not learn.
         share: its part of the instances. Set another before :meth:`start`.
+        clock: times collecting and learning.
         episode_stats: the episodes that have ended in the batches so far.
         normalizer: measures each batch. Its statistics change only when its owner updates them.
     """
@@ -62,7 +64,7 @@ class Trainer:
         self._config, self._cleanup = config, cleanup
         cleanup.enter_context(while_training())
         self._collect: Collect | None = None
-        self.share = InstanceShare(config.seed)
+        self.share, self.clock = InstanceShare(config.seed), Clock()
         torch.manual_seed(config.seed)
 
         # With workers, this env is only a sample for the specs and the checks.
@@ -111,8 +113,8 @@ class Trainer:
         """Begin to collect, in new episodes."""
         if self._config.algorithm.is_offline:
             return
-        config, explorer = self._config, with_fixed(self.learner.explorer, self.fixed)
-        frames = self._frames_per_batch
+        config, frames = self._config, self._frames_per_batch
+        explorer = self._explorer = TimedPolicy(with_fixed(self.learner.explorer, self.fixed))
         if self._workers:
             collector = worker_collector(config, explorer, frames, seed, self._workers, self.share)
         else:
@@ -125,17 +127,23 @@ class Trainer:
         batch = self.learner.stored_batch(self._frames_per_batch)
         if batch is None:
             assert self._collect is not None, "start comes first"
-            batch = self._collect()
+            with self.clock.timing("env"):
+                batch = self._collect()
+            acting = self._explorer.take_seconds()
+            self.clock.seconds["env"] -= acting
+            self.clock.seconds["acting"] += acting
             self.episode_stats.add_batch(batch, batch.get(NOT_PADDING, None))
         steps = batch[batch[NOT_PADDING]] if NOT_PADDING in batch.keys(True) else batch
         if not self._config.algorithm.takes_turns:
             require_no_waiting(self._config.algorithm, self.learning, steps)
-        self.normalizer.measure(steps)
+        with self.clock.timing("learning"):
+            self.normalizer.measure(steps)
         return batch
 
     def learn(self, batch: TensorDictBase, progress: float) -> dict[str, float]:
         """Returns the learner's metrics. ``progress`` is the share of the run that is over."""
-        return self.learner.learn(batch.to(self._config.device), progress)
+        with self.clock.timing("learning"):
+            return self.learner.learn(batch.to(self._config.device), progress)
 
     def reseed_after_validation(self, seed: int) -> None:
         """All VMAS envs share a generator, which would else go on with validation's seed."""

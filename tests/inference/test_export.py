@@ -1,8 +1,9 @@
 """ONNX Runtime against the policy itself, on graphs of other sizes than the export's."""
 
 import copy
+import sys
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from types import SimpleNamespace
 
@@ -19,9 +20,11 @@ import graphrl as gr
 from examples.custom_parts import PARTS, Sprayers
 from graphrl.agents.schema import EnvSchema
 from graphrl.cli.main import main
+from graphrl.inference.export import checked_model
 from graphrl.inference.export_check import require_agreement
 from graphrl.inference.plain_model import PlainModel
 from graphrl.policy.gnn.derived import DERIVED
+from graphrl.specs.fields import leaves
 from graphrl.tasks import FlexibleJobShop, Routing, VertexCover
 from tests.formats.envs import EveryPart, Everything, Fleet, HalfOpen
 from tests.policy.towns import Drivers
@@ -63,6 +66,23 @@ def require_same_actions(policy, env, path, steps=8):
         for output, value in zip(session.get_outputs(), found, strict=True):
             np.testing.assert_allclose(value, read(output.name), 1e-3, 1e-4, strict=True)
     return [own.name for own in session.get_inputs()], [own.name for own in session.get_outputs()]
+
+
+def require_same_control(policy, env):
+    in_torch, in_onnx = (gr.Controller(policy, runtime=name) for name in ("torch", "onnx"))
+    env.set_seed(0)
+    env.new_episode()
+    last = gr.Outcome()
+    for _ in range(8):
+        seen, ends = env.observe(), {"terminated": last.terminated, "truncated": last.truncated}
+        action = in_torch(seen, **ends)
+        expected, found = dict(leaves(action)), dict(leaves(in_onnx(seen, **ends)))
+        assert found.keys() == expected.keys()
+        for path, value in expected.items():
+            assert type(found[path]) is type(value)
+            assert found[path] == (value if value is None else pytest.approx(value, 1e-3, 1e-4))
+        if (last := env.act(action)).terminated is True:
+            break
 
 
 def chain(among):
@@ -119,12 +139,17 @@ class Masked(gr.GraphEnv):
     ],
     ids=["parts", "bounds", "groups", "q", "chain", "after", "masks", "derived"],
 )
-def test_the_model_takes_the_policys_greedy_actions(make_env, make_policy, tmp_path):
+def test_the_model_takes_the_policys_greedy_actions(make_env, make_policy, tmp_path, monkeypatch):
     env = make_env()
     policy = make_policy(env)
+    once = cache(checked_model)  # exporting is slow
+    monkeypatch.setattr("graphrl.inference.runtimes.checked_model", once)
+    monkeypatch.setattr(sys.modules["graphrl.inference.export"], "checked_model", once)
     gr.export(policy, tmp_path / "model")
     assert policy.training
     require_same_actions(policy, env, tmp_path / "model", 12)
+    if isinstance(env, gr.GraphEnv):
+        require_same_control(policy, make_env())
 
 
 def test_a_policy_that_validated_best_by_sampling_is_exported_with_its_probabilities(tmp_path):

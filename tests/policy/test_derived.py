@@ -79,6 +79,23 @@ def test_the_shape_of_a_tree_gives_each_nodes_eccentricity(seed):
     assert found[:, 2].tolist() == [nx.eccentricity(tree, node) for node in range(54)]
 
 
+def test_distances_follow_edges_and_marks_that_change_in_place():
+    spec = gr.GraphSpec({"goal": FLAG})
+    fields = DerivedFields(schema_of(spec), ["distances"], schema_of(spec).keys)
+    goal, edges = torch.tensor([[True], [False], [False]]), torch.tensor([[1, 2], [0, 1]])
+
+    def hops():
+        graphs = Graphs.from_tensors({("goal",): goal, ("edge_index",): edges}, schema_of(spec))
+        (columns,) = fields(graphs).values()
+        return columns[:, 0].tolist()
+
+    assert hops() == hops() == [0, 1, 2]
+    edges[1, 1] = 0
+    assert hops() == [0, 1, 1]
+    goal[:2] = ~goal[:2]
+    assert hops() == [1, 0, 2]
+
+
 def test_offsets_and_differences_are_those_on_paper():
     spec = gr.GraphSpec({"at": 2, "here": FLAG, "next": gr.NodeIndex()}, context={"wind": 2})
     fields = {"at": [[0.0, 0], [3, 4], [6, 8]], "here": [[True], [False], [False]]}

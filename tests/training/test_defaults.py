@@ -37,7 +37,7 @@ class Walk(gr.GraphEnv):
 
     def act(self, action):
         self.left -= 1
-        reward = float(self.pays == "always" or (self.pays == "last" and not self.left))
+        reward = {"always": 1 + self.left, "alike": 1, "last": not self.left, "never": 0}[self.pays]
         reward = dict.fromkeys(action, reward) if self.count else reward
         return gr.Outcome(reward, terminated=not self.left)
 
@@ -52,6 +52,7 @@ def chosen(algorithm=None, passed=None, **env):
     [
         ({}, 64, 1024, 128),
         ({"steps": 50}, 32, 1024, 128),
+        ({"pays": "alike"}, 32, 1024, 128),
         ({"steps": 1000}, 16, 1024, 128),
         ({"nodes": 256}, 32, 256, 32),
         ({"nodes": 100_000}, 1, 8, 1),
@@ -68,7 +69,8 @@ def test_sizes_follow_the_graph_and_the_episode(env, envs, batch, minibatch):
     [
         ({}, 0.99, 0.8),
         ({"pays": "last"}, 0.99, 0.9),
-        ({"steps": 99, "limit": 16}, 0.938, 0.8),
+        ({"pays": "alike"}, 0.99, 0.95),
+        ({"pays": "alike", "steps": 99, "limit": 16}, 0.938, 0.8),
         ({"agents": 2}, 0.9, 0.6),
         ({"agents": 2, "pays": "last"}, 0.99, 0.9),
         ({"agents": 2, "pays": "last", "steps": 999}, 0.99, 0.8),
@@ -77,6 +79,47 @@ def test_sizes_follow_the_graph_and_the_episode(env, envs, batch, minibatch):
 def test_the_horizon_follows_the_rewards_and_the_agents(env, gamma, lmbda):
     algorithm = chosen(**env).algorithm
     assert (algorithm.gamma, algorithm.lmbda) == (gamma, lmbda)
+
+
+@pytest.mark.parametrize(
+    ("passed", "env", "count"),
+    [
+        ({"frames": 8192}, {}, 3),  # a twentieth of the frames, in twice 16 episodes of 4 steps
+        ({"frames": 10**6}, {}, 10),
+        ({"frames": 8192}, {"pays": "alike"}, 1),
+        ({"frames": 8192, "validations": 10}, {}, 10),
+        ({"frames": 8192, "patience": 2}, {}, 10),
+    ],
+)
+def test_a_short_run_validates_less_often(passed, env, count):
+    assert chosen(passed=passed, **env).validations == count
+
+
+class Slow(Walk):
+    def act(self, action):
+        Slow.now += 1
+        return super().act(action)
+
+
+def test_the_shares_of_time_are_those_of_a_clock_that_each_part_moves(monkeypatch):
+    def tick(seconds, *arguments):
+        Slow.now += seconds
+
+    class Ticking(gr.PPO):
+        def make_learner(self, networks, actors):
+            learner = super().make_learner(networks, actors)
+            learner.explorer.register_forward_hook(partial(tick, 3))
+            learner.update = partial(tick, 28)
+            return learner
+
+    Slow.now = 0
+    monkeypatch.setattr("graphrl.training.clock.time", SimpleNamespace(monotonic=lambda: Slow.now))
+    sizes = {"num_envs": 2, "validations": 1, "validation_episodes": 4, "normalize": False}
+    run = gr.train(Slow, Ticking(frames_per_batch=16), frames=16, **sizes)
+    found = {name: rows[-1][1] for name, rows in run.metrics.items() if name.startswith("time/")}
+    # 16 steps, 8 calls of the policy, one update, and twice 4 episodes of 4 steps.
+    seconds = {"time/env": 16, "time/acting": 24, "time/learning": 28, "time/validation": 32}
+    assert found == pytest.approx({name: part / 100 for name, part in seconds.items()})
 
 
 def test_a_setting_that_was_passed_stays_even_if_it_is_the_default():
@@ -113,7 +156,8 @@ def clock(monkeypatch):
 
     tick.now = 0
     time = SimpleNamespace(monotonic=lambda: tick.now)
-    monkeypatch.setattr("graphrl.training.tracker.time", time)
+    for module in ("tracker", "clock"):
+        monkeypatch.setattr(f"graphrl.training.{module}.time", time)
     return tick
 
 

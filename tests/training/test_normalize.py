@@ -235,7 +235,7 @@ def test_every_network_learns_the_same_whatever_the_units_of_each_field(algorith
         gr.train(partial(Everywhere, *units, **options), algorithm, frames=48, **TINY).metrics
         for units in ((1, 0), (2.0**20, 2.0**24))
     )
-    for name in plain.keys() - {"seconds"}:
+    for name in (name for name in plain if not name.startswith(("seconds", "time/"))):
         np.testing.assert_allclose(other[name], plain[name], rtol=2e-2, atol=1e-4, err_msg=name)
 
 

@@ -10,6 +10,7 @@ import graphrl as gr
 from graphrl.envs.vectorize import vectorize
 from graphrl.runs.folder import lock_run
 from graphrl.runs.train_config import TrainConfig
+from graphrl.training.clock import TimedPolicy
 from graphrl.training.collectors import worker_collector
 from tests import puzzles
 from tests.faulty import noted, survivors, train, train_stubborn
@@ -22,7 +23,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded")
 def two_workers(env, actor, frames):
     algorithm = gr.PPO(frames_per_batch=frames)
     config = TrainConfig(env=env, algorithm=algorithm, frames=frames, num_envs=4)
-    return worker_collector(config, actor, config.algorithm.frames_per_batch, seed=0, workers=2)
+    return worker_collector(
+        config, TimedPolicy(actor), config.algorithm.frames_per_batch, seed=0, workers=2
+    )
 
 
 @pytest.fixture(autouse=True)

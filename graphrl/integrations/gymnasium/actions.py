@@ -5,6 +5,7 @@ The space is None where it does not describe our action, as when the user transl
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple, cast
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import torch
 from gymnasium import spaces
-from torchrl.data import Binary, Bounded, TensorSpec
+from torchrl.data import Binary, Bounded, Categorical, TensorSpec
 
 from graphrl.agents.core import ActionPart
 from graphrl.agents.selection import SelectionPart
@@ -76,6 +77,9 @@ def to_member(space: Space | None, part: ActionPart, value: Any) -> object:
 
     Zeros fill up a space that was made for a larger graph.
     """
+    if type(space) is spaces.Discrete and type(part.spec) is Categorical and type(value) is int:
+        if value < space.n:  # the common case, kept fast
+            return value + int(space.start)
     if part.kind == "per_row" and isinstance(space, spaces.Sequence):
         rows = [_fitted(space.feature_space, part, row) for row in value]
         return np.array(rows) if space.stack else tuple(rows)
@@ -94,7 +98,7 @@ def _fitted(space: Space | None, part: ActionPart, value: object) -> object:
     if not isinstance(space, ArraySpace):
         return value
     array, found = np.asarray(value), categories(space)
-    fits = array.size == np.prod(space.shape or ())
+    fits = array.size == math.prod(space.shape or ())
     if fits and found is not None:
         array = array.reshape(found.counts.shape)
         if isinstance(part.format.row, Bounded):  # its values are the env's, and not from 0

@@ -47,6 +47,7 @@ from graphrl.specs.fields import Key, RowType, leaves, nest
 from graphrl.specs.graph import BaseGraphSpec, GraphSpec, schema_of
 
 _GRAPHS = Data | HeteroData | nx.Graph
+_WITH_STANDARD_MASK = ArraySpace | spaces.Dict | spaces.Tuple
 _PASS_SPEC = (
     "For an env that returns PyG or NetworkX graphs, or a dict with an 'edge_index', pass "
     "spec=GraphSpec(...). To build the graph from the observation, also pass graph=."
@@ -343,8 +344,7 @@ class GymnasiumAdapter(Wrapper):
             mask = method() if callable(method) else method
         if mask is None and info is None and (self._selections or self._mask_spaces):
             MissingInfo.refuse()
-        has_standard_mask = isinstance(self._space, ArraySpace | spaces.Dict | spaces.Tuple)
-        if mask is not None and not has_standard_mask:
+        if mask is not None and not isinstance(self._space, _WITH_STANDARD_MASK):
             why = f"The action_space {self._space} has no standard mask"
             if self._env_action is not None:
                 why = "With env_action=, a mask must be about action= and not about action_space"

@@ -6,14 +6,14 @@ in one piece, and gets the result back in one.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate, chain
 
 import torch
 from torch import Tensor
 
 from graphrl.batching.graphs import Graphs
-from graphrl.policy.gnn.searches import between, spread
+from graphrl.policy.gnn.searches import between, largest_in_graphs, spread
 from graphrl.policy.probing import is_transformed
 from graphrl.ragged.segments import add_rows
 from graphrl.specs.fields import EdgeType, GraphSchema, Key
@@ -64,18 +64,13 @@ class Paths:
             as far as the farthest that has one. For the two ways in hops, whether it has a path.
         """
         edges, graph, flags, *lengths = _on_host(self._edges, self.graph, marked, *self._lengths)
-        ways, distances, reached = _ways(edges.flip(0), lengths), [], []
+        found, ways = [], _ways(edges.flip(0), lengths)
         if sets := flags.shape[1]:
-            found = torch.cat([spread(*way, flags) for way in ways], 1)
-            has_path = found < torch.inf
-            farthest = _largest(found.where(has_path, 0), graph, self._count)
-            distances.append(found.where(has_path, farthest))
-            reached.append(has_path[:, : 2 * sets].float())
+            found.append(_to_the_sets(flags, graph, self._count, *chain(*ways)))
         if to_the_ends:
-            distances += _to_the_ends(*ways[0], graph, self._count)
-        columns = torch.cat(distances + reached, 1).to(marked.device)
-        width = columns.shape[1] - 2 * sets
-        return columns[:, :width], columns[:, width:]
+            found.append(_to_the_ends(*ways[0], graph, self._count))
+        columns = torch.cat(found, 1).to(marked.device)
+        return columns[:, 2 * sets :], columns[:, : 2 * sets]
 
     def to_anchors(self, anchors: Tensor, which: Tensor, nodes: Tensor, outward: bool) -> Tensor:
         """``[nodes, ways]``, from each of the ``nodes`` to ``anchors[which]``, or ``outward``.
@@ -116,12 +111,46 @@ def _on_host(*tensors: Tensor) -> Sequence[Tensor]:
 
 def _largest(values: Tensor, graph: Tensor, count: int) -> Tensor:
     """For each node, the largest of the ``[nodes, columns]`` values in its graph, or else 0."""
+    if not is_transformed():
+        return torch.from_numpy(largest_in_graphs(values.numpy(), graph.numpy(), count))
     index = graph.unsqueeze(1).expand_as(values)
     largest = values.new_zeros(count, values.shape[1]).scatter_reduce(0, index, values, "amax")
     return largest.index_select(0, graph)
 
 
-def _to_the_ends(edges: Tensor, hops: Tensor, graph: Tensor, count: int) -> list[Tensor]:
+def _reusing_the_last(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """From one step of an episode to the next, the edges and often the marks stay the same."""
+    last: tuple[Sequence[Tensor], Tensor] | None = None
+
+    def reusing(*arguments: Tensor | int) -> Tensor:
+        nonlocal last
+        if is_transformed():
+            return function(*arguments)
+        tensors, known = [torch.as_tensor(argument) for argument in arguments], last
+        if (
+            known is None
+            or len(known[0]) != len(tensors)
+            or not all(map(torch.equal, known[0], tensors))
+        ):
+            last = known = [tensor.clone() for tensor in tensors], function(*arguments)
+        return known[1]
+
+    return reusing
+
+
+@_reusing_the_last
+def _to_the_sets(flags: Tensor, graph: Tensor, count: int, *ways: Tensor) -> Tensor:
+    """Whether there are paths, and the distances. ``ways`` has edges and lengths in turn."""
+    found = torch.cat([spread(*way, flags) for way in zip(ways[::2], ways[1::2], strict=True)], 1)
+    has_path = found < torch.inf
+    farthest = _largest(found.where(has_path, 0), graph, count)
+    return torch.cat(
+        [has_path[:, : 2 * flags.shape[1]].float(), found.where(has_path, farthest)], 1
+    )
+
+
+@_reusing_the_last
+def _to_the_ends(edges: Tensor, hops: Tensor, graph: Tensor, count: int) -> Tensor:
     """The hops to two opposite ends of the graph, and to the farther. A central node is near both.
 
     Each search starts from the nodes that the one before found farthest, and the first from those
@@ -135,4 +164,4 @@ def _to_the_ends(edges: Tensor, hops: Tensor, graph: Tensor, count: int) -> list
         far = distances.where(has_path, -1)
         farthest = _largest(far, graph, count)
         found.append(distances.where(has_path, farthest))
-    return [*found[1:], torch.maximum(*found[1:])]
+    return torch.cat([*found[1:], torch.maximum(*found[1:])], 1)

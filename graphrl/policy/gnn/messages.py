@@ -75,7 +75,7 @@ class Adjacency:
         """For each target, the sum of ``x`` over the sources of its edges."""
         if is_transformed():
             return self.collect(self.send(x))
-        return _NeighbourSum.apply(x, self, 1)
+        return _NeighbourSum.apply(x, self, 1) if torch.is_grad_enabled() else self.sum_into(1, x)
 
     def send(self, x: Tensor) -> Tensor:
         """For each edge, the row of its source."""

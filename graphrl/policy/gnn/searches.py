@@ -63,6 +63,18 @@ def _node_numbers(numbers: Tensor, nodes: int) -> Array:
 
 
 @compiled
+def largest_in_graphs(values: Array, graph: Array, count: int) -> Array:
+    """For each row of the ``[nodes, columns]`` values, the largest in its graph, or else 0."""
+    largest = np.zeros((count, values.shape[1]), values.dtype)
+    for node in range(len(graph)):
+        if not 0 <= graph[node] < count:
+            raise IndexError("A node lies outside the graphs of its batch.")
+        for column in range(values.shape[1]):
+            largest[graph[node], column] = max(largest[graph[node], column], values[node, column])
+    return largest[graph]
+
+
+@compiled
 def _from_sets(edges: Array, lengths: Array, marked: Array) -> Array:
     sets, nodes = marked.shape
     links, are_hops = _links(edges, nodes), (lengths == 1).all()
