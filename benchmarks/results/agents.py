@@ -27,7 +27,7 @@ def means(policy: Policy, env: MakeEnv, episodes: int, seed: int = SEED) -> Figu
 
 
 def swarm(policy: Policy) -> Figures:
-    # The config's length was chosen on the episodes of SEED.
+    # The config's length was first chosen on the episodes of SEED.
     found = means(policy, partial(Swarm, 100, egocentric=True), 20, seed=2 * SEED)
     return {
         "arrived, %": 100 * found["arrived"],
@@ -136,6 +136,8 @@ RAW_SPREAD = [
     *("algorithm.lr=0.002", "algorithm.gamma=0.95", "algorithm.lmbda=0.8"),
 ]
 
+ALONE = ["encoder={whole: null, derived: []}"]  # else an agent would see the others all the same
+
 EXPERIMENTS = {
     "swarm": Experiment(lambda trial: {"policy": swarm(trial.train("swarm").policy)}, swarm_others),
     "routing": Experiment(
@@ -147,7 +149,7 @@ EXPERIMENTS = {
         digits=2,
     ),
     "navigation": Experiment(
-        partial(with_and_without_edges, "navigation", navigation, 4),
+        partial(with_and_without_edges, "navigation", navigation, 4, raw_settings=ALONE),
         lambda data: {"steering with repulsion": returns(Steering(), navigation, 4)},
         digits=2,
     ),

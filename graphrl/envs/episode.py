@@ -10,7 +10,6 @@ import copy
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any, NamedTuple, TypeGuard
 
 import networkx as nx
@@ -218,6 +217,9 @@ class EpisodeReader:
         self._read_rewards(outcome.reward)
         over, terminated = self._ends(outcome.terminated, "terminated")
         cut, truncated = self._ends(outcome.truncated, "truncated")
+        for use, ended in (("terminated", terminated), ("truncated", truncated)):
+            for name, ids in ended.items():
+                self.slots[name].require_alive(ids, use)
         self.ending = Ending(over or cut or at_limit, over, cut or (at_limit and not over))
         self._read_observation(observe(), terminated, truncated)
 
@@ -231,8 +233,8 @@ class EpisodeReader:
         self.declared.require_observation(seen)
         if isinstance(seen.agents, Mapping) and isinstance(seen.agents.get("agents"), Mapping):
             self.nested = True  # a stored group named "agents" may have been declared either way
-        _, over = self._ends(terminated, "terminated", are_known=False)
-        _, cut = self._ends(truncated, "truncated", are_known=False)
+        _, over = self._ends(terminated, "terminated")
+        _, cut = self._ends(truncated, "truncated")
         for name, nodes in self.by_id(seen.agents, "Observation.agents").items():
             self.slots[name].capacity = max(len(nodes), 1)
         ended = {name: {*over.get(name, ()), *cut.get(name, ())} for name in self.slots}
@@ -254,15 +256,13 @@ class EpisodeReader:
             else:
                 slots.read_rewards(by_group.get(name))
 
-    def _ends(self, value: object, name: str, are_known: bool = True) -> tuple[bool, IdsByGroup]:
-        """Whether the episode ends, and else which agents do. Known ones must be alive."""
+    def _ends(self, value: object, name: str) -> tuple[bool, IdsByGroup]:
+        """Whether the episode ends, and else which agents do."""
         if type(value) is bool:
             return value, {}
         if self.slots and isinstance(value, set | frozenset | Mapping):
             ids = self._by_group(value, f"Outcome.{name}, unless a bool,")
             if all(isinstance(group, set | frozenset) for group in ids.values()):
-                for group, agents in ids.items() if are_known else ():
-                    self.slots[group].require_alive(agents, name)
                 return False, ids
         advice = " To end some agents, the flags take a set of ids, by group if there are several."
         return read_end(value, name, advice if self.slots else ""), {}
@@ -335,11 +335,8 @@ class EpisodeReader:
         self, group: AgentGroup, agents: Collection[AgentId | None], by_id: Mapping[Any, object]
     ) -> dict[Key, np.ndarray]:
         shapes = group.mask_shapes
-        masks = {path: _all_true((len(agents), *shape)) for path, shape in shapes.items()}
-        if not by_id:
-            return masks
-        masks = {path: mask.copy() for path, mask in masks.items()}
-        for row, agent in enumerate(agents):
+        masks = {path: np.ones((len(agents), *shape), bool) for path, shape in shapes.items()}
+        for row, agent in enumerate(agents if by_id else ()):
             for path, flags in self.declared.masks_by_path(group, by_id.get(agent)).items():
                 who = agent_label(agent, group.name)
                 masks[path][row] = read_mask(flags, path, shapes.get(path), who)
@@ -405,12 +402,6 @@ class EpisodeReader:
 
 def _is_mapping(value: object) -> TypeGuard[Mapping[Any, Any]]:
     return type(value) is dict or isinstance(value, Mapping)  # the first is five times as fast
-
-
-@lru_cache(maxsize=64)
-def _all_true(shape: tuple[int, ...]) -> np.ndarray:
-    """It is shared, so copy it before a write."""
-    return np.ones(shape, bool)
 
 
 def name_of(number: int, readers: Iterable[EpisodeReader]) -> AgentId:

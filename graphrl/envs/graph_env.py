@@ -5,7 +5,6 @@ from __future__ import annotations
 import abc
 import copy
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from operator import index
 from typing import Any
 
@@ -249,21 +248,24 @@ def _slot_flags(of_envs: Sequence[Slots], shape: torch.Size) -> np.ndarray:
 
 def _checked_nodes(of_envs: Sequence[Slots], env: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """The node of each agent of all envs. ``env`` has the env of each."""
-    with suppress(TypeError, OverflowError):  # the loop below words the fault
-        nodes = np.array([index(node) for slots in of_envs for node in slots.nodes], np.int64)
-        if not np.count_nonzero((nodes < 0) | (nodes >= counts[env])):
-            return nodes
-    for number, (slots, count) in enumerate(zip(of_envs, counts.tolist(), strict=True)):
-        for agent, node in zip(slots.present, slots.nodes, strict=True):
-            with suppress(TypeError):
-                if 0 <= index(node) < count:
-                    continue
-            raise GraphError(
-                f"{slots.label(agent)} is at node {node}: expected the int row of one of the "
-                f"graph's {count} nodes.",
-                number,
-            )
-    raise AssertionError
+    listed = [node for slots in of_envs for node in slots.nodes]
+    nodes = np.array([node if type(node) is int else _as_row(node) for node in listed])
+    if np.count_nonzero(is_outside := (nodes < 0) | (nodes >= counts[env])):
+        row = is_outside.argmax()
+        agent = [agent for slots in of_envs for agent in slots.present][row]
+        raise GraphError(
+            f"{of_envs[0].label(agent)} is at node {listed[row]}: expected the int row of one of "
+            f"the graph's {counts[env[row]]} nodes.",
+            int(env[row]),
+        )
+    return nodes.astype(np.int64)
+
+
+def _as_row(node: Any) -> int:
+    try:
+        return index(node)
+    except TypeError:
+        return -1
 
 
 def _concatenate(of_envs: Sequence[dict[Key, np.ndarray]]) -> dict[Key, np.ndarray]:

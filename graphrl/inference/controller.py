@@ -41,8 +41,8 @@ class Controller:
             that you wrapped.
         greedy: take the most likely action. False samples, with torch's global generator. By
             default the policy plays as it validated best.
-        runtime: ``"onnx"`` exports the policy as it is now, which takes some seconds, and is then
-            several times as fast. It takes what :func:`export` takes, and samples with ONNX
+        runtime: ``"onnx"`` exports the policy as it is now, which takes 10 to 40 seconds, and is
+            then several times as fast. It takes what :func:`export` takes, and samples with ONNX
             Runtime's own generator.
 
     Examples:

@@ -12,7 +12,7 @@ from graphrl.agents.core import ActionPart, AgentGroup, AgentRows
 from graphrl.envs.stepper import Actions, Observed
 from graphrl.inference.evaluation import act
 from graphrl.inference.export import checked_model
-from graphrl.inference.plain_model import port_name
+from graphrl.inference.plain_model import PlainModel, port_name
 from graphrl.policy.steps import PolicyLike
 from graphrl.specs.fields import Key, as_array, as_key
 
@@ -20,6 +20,7 @@ Recalled = Mapping[str | None, Sequence[Tensor | None]]
 """For each group with memory, the state of each agent, or None for one that is new."""
 Answer = tuple[Actions, dict[str | None, Tensor]]
 """The legal actions and, for each group with memory, the ``[agents, width]`` next states."""
+_OnnxState = tuple[PlainModel, bytes, Sequence[AgentGroup]]
 
 
 class TorchRuntime:
@@ -37,8 +38,8 @@ class TorchRuntime:
             agents = observed.agents[name]
             is_known = torch.tensor([state is not None for state in states], dtype=torch.bool)
             step[agents.group.key("is_init")] = ~agents.place(is_known.unsqueeze(1))
-            if known := [state for state in states if state is not None]:
-                rows = _with_zeros_for_new(states, len(known[0]))
+            if is_known.any():
+                rows = _with_zeros_for_new(states, next(len(s) for s in states if s is not None))
                 step[agents.group.key("next_memory")] = agents.place(rows)
         step = act(self._policy, step, greedy=self._greedy, wants_log_prob=False)
         actions = {group.name: observed.take_action(group.name, step) for group in self._groups}
@@ -51,13 +52,21 @@ class OnnxRuntime:
     def __init__(
         self, policy: PolicyLike, greedy: bool | None, graph_key: Key, groups: Sequence[AgentGroup]
     ) -> None:
-        self._model, serialized = checked_model(policy, greedy)
-        import onnxruntime  # the call above has named the extra if it is missing
+        model, serialized = checked_model(policy, greedy)
+        self.__setstate__((model, serialized, groups))
 
-        options = onnxruntime.SessionOptions()
+    def __getstate__(self) -> _OnnxState:
+        """A session cannot be copied, so a copy starts its own."""
+        return self._model, self._serialized, self._groups
+
+    def __setstate__(self, state: _OnnxState) -> None:
+        import onnxruntime
+
+        self._model, self._serialized, self._groups = state
+        self._policies, options = list(self._model.policies), onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
-        self.session = onnxruntime.InferenceSession(serialized, options, ["CPUExecutionProvider"])
-        self._groups, self._policies = groups, list(self._model.policies)
+        providers = ["CPUExecutionProvider"]
+        self.session = onnxruntime.InferenceSession(self._serialized, options, providers)
 
     def inputs(self, observed: Observed, recalled: Recalled) -> dict[str, np.ndarray]:
         rows = dict(observed.graphs.values)

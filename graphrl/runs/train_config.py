@@ -52,9 +52,10 @@ class Settings:
     num_envs: int = 16
     """how many envs collect, over all workers. Left out, it rises to 64 for short episodes, and
     falls for large graphs."""
-    validations: int = 10
-    """how often to validate. Left out, it falls where validation would take over a tenth of the
-    run. With 0 the last weights count as the best, which suits an env whose episodes never end."""
+    validations: int | None = None
+    """how often to validate. By default that is ten times, less those that would take too much of
+    the run. With 0 the last weights count as the best, which suits an env whose episodes never
+    end."""
     validation_episodes: int = 16
     """episodes per validation, on the same instances each time. Left out, it falls for large
     graphs. A list of ``validation_instances`` is always played in full."""
@@ -98,17 +99,18 @@ class Settings:
     def __post_init__(self) -> None:
         if self.frames is None and self.seconds is None:
             object.__setattr__(self, "seconds", 60.0)
-            if self.patience is None and self.validations:
+            if self.patience is None and self.validates:
                 object.__setattr__(self, "patience", 3)
         if self.seconds is not None:
             require_seconds(self.seconds)
         for name in ("frames", "num_envs", "validation_episodes", "validation_steps", "patience"):
             if getattr(self, name) is not None and getattr(self, name) < 1:
                 raise InputError(f"{name} must be positive, got {getattr(self, name)}.")
-        require_range(self, 0, math.inf, "validations")
+        if self.validations is not None:
+            require_range(self, 0, math.inf, "validations")
         require_range(self, 0, 2**63, "seed")
         require_range(self, 0, 0.5, "held_out")
-        if self.best != Settings.best and not self.validations:
+        if self.best != Settings.best and not self.validates:
             raise InputError(f"best={self.best!r} is a metric of validation, and there is none.")
         require_flag_or_none(self.normalize, "normalize")
         if not isinstance(self.checks, bool):
@@ -120,6 +122,10 @@ class Settings:
                 f"logger={self.logger!r} needs a package: pip install {self.logger}"
             )
         object.__setattr__(self, "device", _available(self.device))
+
+    @property
+    def validates(self) -> bool:
+        return self.validations != 0
 
     def _check_processes(self) -> None:
         require_known(self.backend, get_args(Backend), "backend")
@@ -209,7 +215,7 @@ class TrainConfig(Settings):
         """Whether validation takes its instances away from training."""
         if self.validation is not None or self.validation_instances is not None:
             return False
-        return self.instances is not None and self.validations > 0 and self.held_out > 0
+        return self.instances is not None and self.validates and self.held_out > 0
 
     @property
     def network_options(self) -> NetworkOptions:

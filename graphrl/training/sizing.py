@@ -22,9 +22,6 @@ from graphrl.inference.evaluation import play
 from graphrl.runs.train_config import TrainConfig
 
 _FEWEST_STEPS, _MOST_STEPS, _MOST_ROWS_PLAYED = 8, 256, 2**20
-_SIZES = {"num_envs", "validation_episodes", "validations"}
-_LONG_EPISODE = 500
-_FRAMES_FOR_ONE_VALIDATED = 20
 _FRAMES_PER_STEP = 128
 """A short run gets a short glance: a step for so many of its frames."""
 
@@ -32,7 +29,7 @@ _FRAMES_PER_STEP = 128
 def with_chosen_sizes(config: TrainConfig, passed: Collection[str]) -> TrainConfig:
     """``passed`` names the settings of ``train`` that must stay as they are."""
     algorithm, left_out = config.algorithm, settings_left_out(config.algorithm)
-    if algorithm.is_offline or (not left_out and _SIZES.issubset(passed)):
+    if algorithm.is_offline or (not left_out and {"num_envs", "validation_episodes"} <= {*passed}):
         return config
     with seeded(0), vectorized(config.env, 1) as env:
         traits = _glance(env, config)
@@ -44,7 +41,6 @@ def with_chosen_sizes(config: TrainConfig, passed: Collection[str]) -> TrainConf
         "num_envs": max(_env_count(config, traits), config.learners * max(config.workers, 1)),
         "validation_episodes": min(config.validation_episodes, max(traits.most_graphs, 2)),
     }
-    sizes["validations"] = _validation_count(config, traits)
     return replace(config, **{name: sizes[name] for name in sizes.keys() - passed})
 
 
@@ -56,15 +52,6 @@ def _env_count(config: TrainConfig, traits: EnvTraits) -> int:
     while count < most and frames / (2 * count) >= max(traits.episode_steps / 2, 8):
         count *= 2
     return min(count, traits.most_graphs)
-
-
-def _validation_count(config: TrainConfig, traits: EnvTraits) -> int:
-    """Validation should take under a tenth of a run. One with ``seconds`` goes by the clock."""
-    if config.frames is None or config.seconds or config.patience:
-        return config.validations
-    steps = _LONG_EPISODE if traits.pays_for_lasting else min(traits.episode_steps, _LONG_EPISODE)
-    played = 2 * config.validation_episodes * steps  # greedily, and by sampling
-    return min(max(int(config.frames / _FRAMES_FOR_ONE_VALIDATED / played), 1), config.validations)
 
 
 def _glance(env: EnvBase, config: TrainConfig) -> EnvTraits:
@@ -82,7 +69,8 @@ def _glance(env: EnvBase, config: TrainConfig) -> EnvTraits:
     played = play(env, RandomPolicy(env), torch.tensor([count]), greedy=False, start=start)
     for step, _ in islice(played, count if count >= _FEWEST_STEPS else 0):
         paid = torch.cat([step["next"][key].flatten() for key in env.reward_keys])
-        is_paid, rewards = bool(paid.any()), rewards | {*paid.tolist()}
+        rewards.update(paid.tolist())
+        is_paid = bool(paid.any())
         if step["next", "done"].any():
             episodes, paid_at_end = episodes + 1, paid_at_end or is_paid
             is_cut_off |= not step["next", "terminated"].any()

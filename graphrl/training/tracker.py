@@ -42,7 +42,8 @@ from graphrl.training.trainer import Trainer
 from graphrl.training.validation import Validator
 
 SECONDS_BETWEEN_SAVES = 10
-_MOST_TIME_VALIDATING = 0.07  # the last validation comes on top
+_VALIDATIONS = 10
+_MOST_TIME_VALIDATING, _MOST_FRAMES_VALIDATING = 0.07, 0.04  # the last validation comes on top
 
 
 @dataclass
@@ -122,9 +123,9 @@ class RunTracker:
             self._save_best(config.folder)
         self._started, self._trainer.clock = time.monotonic() - progress.seconds, Clock()
         metrics = {}
-        if config.validations and config.init is not None:
+        if config.validates and config.init is not None:
             metrics = self.validate()
-        elif config.validations and progress.best_score is not None and not self.finished:
+        elif config.validates and progress.best_score is not None and not self.finished:
             with self._holding(self._best_weights):
                 self._judge(progress.best_frames)
         self._log = Log(config.logger, config.folder, self.record.config, progress.frames)
@@ -134,16 +135,22 @@ class RunTracker:
 
     def advance(self, frames: int) -> None:
         """Count the frames of a batch, and the time that has passed."""
-        count = self._config.validations
+        count = _VALIDATIONS if self._config.validations is None else self._config.validations
         next_due = int(self._parts_done(count)) + 1
         self.progress.frames += frames
         self.progress.instances_drawn = self._trainer.share.drawn
         self.progress.seconds = time.monotonic() - self._started
         self.progress.ended_by = self.limit_reached
         self.validation_is_due = count > 0 and self._parts_done(count) >= min(next_due, count)
-        if self._config.seconds is not None and not self.finished:  # which leaves less to learn
-            share = self._trainer.clock.shares()["time/validation"]
-            self.validation_is_due &= share <= _MOST_TIME_VALIDATING
+        self.validation_is_due &= self.finished or self._can_afford_validation
+
+    @property
+    def _can_afford_validation(self) -> bool:
+        """A run of so many frames does not go by the clock, so that its seed repeats it."""
+        if self._config.seconds is not None:
+            return self._trainer.clock.shares()["time/validation"] <= _MOST_TIME_VALIDATING
+        allowed = _MOST_FRAMES_VALIDATING * self.progress.frames
+        return self._config.validations is not None or self._validator.frames <= allowed
 
     def _parts_done(self, parts: int) -> float:
         """How many of so many equal parts of the run are over, by frames or by time."""
@@ -168,8 +175,7 @@ class RunTracker:
 
     def validate(self) -> dict[str, float]:
         """Validate, choose the best weights anew, and return the metrics."""
-        with self._trainer.clock.timing("validation"):
-            means = self._judge(self.progress.frames).means()
+        means = self._judge(self.progress.frames).means()
         self.progress.seconds = time.monotonic() - self._started
         return {f"validation/{name}": value for name, value in means.items()}
 
@@ -178,7 +184,9 @@ class RunTracker:
 
         The highest of several noisy scores is mostly luck, and later weights have learned more.
         """
-        result, validator, highest = self._validator.play(), self._validator, self._highest
+        validator, highest = self._validator, self._highest
+        with self._trainer.clock.timing("validation"):
+            result = validator.play()
         best = _Validated(self._copy_weights(), frames, result)
         lead = -math.inf if highest is None else validator.lead(highest.result, result)
         self._without_gain = 0 if lead < 0 else self._without_gain + 1
@@ -237,7 +245,7 @@ class RunTracker:
 
     @property
     def save_is_due(self) -> bool:
-        if self._log.is_waiting and self._config.validations and not self.validation_is_due:
+        if self._log.is_waiting and self._config.validates and not self.validation_is_due:
             return False  # a fault that only validation shows must not cost the earlier run
         improved = self.progress.best_frames == self.progress.frames
         return improved or bool(self.progress.ended_by) or time.monotonic() > self._next_save
@@ -246,7 +254,7 @@ class RunTracker:
         progress, folder = self.progress, self._config.folder
         if self._log.is_waiting and progress.frames < max(self._config.algorithm.warmup_frames, 1):
             return  # untrained weights do not replace an earlier run
-        unvalidated = progress.best_frames < progress.frames and not self._config.validations
+        unvalidated = progress.best_frames < progress.frames and not self._config.validates
         if unvalidated or progress.best_score is None:  # the latest are the best that we know of
             self._best_weights = self._copy_weights()
             progress.best_score, progress.best_frames = None, progress.frames

@@ -158,8 +158,10 @@ def _loop(
 
             bar.show(progress.frames, tracker.share_done, metrics)
             if config.callback and config.callback(progress.frames, metrics, trainer.policy):
-                if config.validations and not tracker.validation_is_due:  # they may be the best
+                if config.validates and not tracker.validation_is_due:  # they may be the best
                     log.write(progress.frames, tracker.validate())
+                if "time/env" not in metrics:
+                    log.write(progress.frames, trainer.clock.shares())
                 progress.ended_by = "callback"
                 tracker.save()
                 return

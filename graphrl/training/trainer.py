@@ -64,6 +64,7 @@ class Trainer:
         self._config, self._cleanup = config, cleanup
         cleanup.enter_context(while_training())
         self._collect: Collect | None = None
+        self._explorer: TimedPolicy
         self.share, self.clock = InstanceShare(config.seed), Clock()
         torch.manual_seed(config.seed)
 

@@ -31,17 +31,21 @@ _CONFIDENCE = 0.975
 
 
 class Validator:
-    """Plays the trainer's policy on the same episodes each time, and scores it by ``best``."""
+    """Plays the trainer's policy on the same episodes each time, and scores it by ``best``.
+
+    Attributes:
+        frames: how many it has played.
+    """
 
     def __init__(self, config: TrainConfig, trainer: Trainer) -> None:
-        self._config, self._trainer = config, trainer
+        self._config, self._trainer, self.frames = config, trainer, 0
         self._sign = -1 if config.best.startswith("-") else 1
         self._metric = config.best.removeprefix("-").removeprefix("validation/")
         stats = trainer.episode_stats
         if config.validation is not None:
             stats = _check_validation_env(config, config.validation, trainer.env_schema)
         require_known(self._metric, stats.metric_names(), "metric for best:")
-        self._instances = _validation_instances(config) if config.validations else None
+        self._instances = _validation_instances(config) if config.validates else None
 
     def play(self) -> Evaluation:
         """Play greedily and by sampling. The policy samples from now on if that is clearly better.
@@ -54,7 +58,9 @@ class Validator:
         def play_as(samples: bool) -> Evaluation:
             for flag in flags:
                 flag.fill_(samples)
-            return self._evaluate(self._trainer.policy)
+            result = self._evaluate(self._trainer.policy)
+            self.frames += sum(result.lengths) or DEFAULT_MAX_STEPS
+            return result
 
         result = play_as(samples=False)
         if flags:
@@ -145,7 +151,7 @@ def _check_validation_env(
                 f"The validation env must have the same fields and actions as the env. {error}"
             ) from None
         lacks_instances = config.instances is not None and config.validation_instances is None
-        if lacks_instances and config.validations:
+        if lacks_instances and config.validates:
             try:
                 sample.reset()
             except Exception as error:

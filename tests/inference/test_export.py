@@ -70,6 +70,7 @@ def require_same_actions(policy, env, path, steps=8):
 
 def require_same_control(policy, env):
     in_torch, in_onnx = (gr.Controller(policy, runtime=name) for name in ("torch", "onnx"))
+    in_onnx = copy.deepcopy(in_onnx)
     env.set_seed(0)
     env.new_episode()
     last = gr.Outcome()

@@ -81,18 +81,16 @@ def test_the_horizon_follows_the_rewards_and_the_agents(env, gamma, lmbda):
     assert (algorithm.gamma, algorithm.lmbda) == (gamma, lmbda)
 
 
+@pytest.mark.filterwarnings("ignore::graphrl.errors.NotLearnedWarning")
 @pytest.mark.parametrize(
-    ("passed", "env", "count"),
-    [
-        ({"frames": 8192}, {}, 3),  # a twentieth of the frames, in twice 16 episodes of 4 steps
-        ({"frames": 10**6}, {}, 10),
-        ({"frames": 8192}, {"pays": "alike"}, 1),
-        ({"frames": 8192, "validations": 10}, {}, 10),
-        ({"frames": 8192, "patience": 2}, {}, 10),
-    ],
+    ("passed", "batches"),
+    [({}, [1, 4, 7, 10]), ({"validations": 5}, [2, 4, 6, 8, 10])],
 )
-def test_a_short_run_validates_less_often(passed, env, count):
-    assert chosen(passed=passed, **env).validations == count
+def test_by_default_validation_plays_few_of_the_frames(passed, batches):
+    """Each plays twice 4 steps, which is 4% of 200 frames, or of just over three batches."""
+    algorithm = gr.PPO(frames_per_batch=64, epochs=1)
+    run = gr.train(Walk, algorithm, frames=640, validation_episodes=1, **SMALL, **passed)
+    assert [frames / 64 for frames, _ in run.metrics["validation/return"]] == batches
 
 
 class Slow(Walk):
