@@ -99,6 +99,7 @@ class PPO(Algorithm):
             horizon = {"lmbda": 0.95}
         elif env.pays_on_the_way and env.is_cut_off:  # values would else look far past the end
             horizon = {"gamma": round(min(max(1 - 1 / env.episode_steps, 0.9), 0.99), 3)}
+            horizon |= {"lmbda": 0.95} if env.episode_steps >= 100 else {}
         elif env.pays_at_the_end and not env.pays_on_the_way:  # which the critic must carry far
             horizon = {"lmbda": 0.9}
         # A subclass keeps the defaults that it has changed.

@@ -71,6 +71,7 @@ def test_sizes_follow_the_graph_and_the_episode(env, envs, batch, minibatch):
         ({"pays": "last"}, 0.99, 0.9),
         ({"pays": "alike"}, 0.99, 0.95),
         ({"pays": "alike", "steps": 99, "limit": 16}, 0.938, 0.8),
+        ({"steps": 999, "limit": 128}, 0.99, 0.95),
         ({"agents": 2}, 0.9, 0.6),
         ({"agents": 2, "pays": "last"}, 0.99, 0.9),
         ({"agents": 2, "pays": "last", "steps": 999}, 0.99, 0.8),
