@@ -45,7 +45,7 @@ def test_a_hidden_field_changes_the_value_and_never_the_action(algorithm, change
             values.append(step["agents", "state_value"])
         else:
             critic = learner.critics[0][0]
-            values.append(critic(critic.embed(gr.FlatSteps(step)), torch.zeros(1, 1)))
+            values.append(critic.values(critic.embed(gr.FlatSteps(step)), [torch.zeros(1, 1)]))
     assert torch.equal(*actions) == (changed != "x")
     assert not torch.equal(*values)
 

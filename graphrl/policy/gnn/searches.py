@@ -77,7 +77,7 @@ def largest_in_graphs(values: Array, graph: Array, count: int) -> Array:
 @compiled
 def _from_sets(edges: Array, lengths: Array, marked: Array) -> Array:
     sets, nodes = marked.shape
-    links, are_hops = _links(edges, nodes), (lengths == 1).all()
+    links, are_hops = _links(edges, lengths, nodes), (lengths == 1).all()
     distances = np.full((sets, nodes), np.inf, np.float32)
     seen, wanted = np.empty(nodes, np.int64), np.ones(nodes, np.bool_)
     for number in range(sets):
@@ -85,7 +85,7 @@ def _from_sets(edges: Array, lengths: Array, marked: Array) -> Array:
         for node in range(nodes):
             if marked[number, node]:
                 seen[count], count = node, count + 1
-        _search(links, lengths, are_hops, distances[number], seen, count, wanted, nodes)
+        _search(links, are_hops, distances[number], seen, count, wanted, nodes)
     return distances
 
 
@@ -94,7 +94,7 @@ def _of_pairs(
     edges: Array, lengths: Array, starts: Array, ends: Array, order: Array, nodes: int
 ) -> Array:
     """One search from each distinct start, which goes no farther than the ends of that start."""
-    links, are_hops = _links(edges, nodes), (lengths == 1).all()
+    links, are_hops = _links(edges, lengths, nodes), (lengths == 1).all()
     found, distances = np.full(len(ends), np.inf, np.float32), np.full(nodes, np.inf, np.float32)
     seen, wanted = np.empty(nodes, np.int64), np.zeros(nodes, np.bool_)
     high = 0
@@ -109,7 +109,7 @@ def _of_pairs(
             missing += not wanted[ends[pair]]
             wanted[ends[pair]] = True
         one: Any = np.int64(1)  # for a literal, Numba would compile the search again
-        count = _search(links, lengths, are_hops, distances, seen, one, wanted, missing)
+        count = _search(links, are_hops, distances, seen, one, wanted, missing)
         for pair in order[low:high]:
             found[pair], wanted[ends[pair]] = distances[ends[pair]], False
         for node in seen[:count]:
@@ -118,18 +118,22 @@ def _of_pairs(
 
 
 @compiled
-def _links(edges: Array, nodes: int) -> tuple[Array, Array, Array]:
-    """The first edge that leaves each node, and each edge's next one and its target."""
-    first, following = np.full(nodes, -1), np.empty(edges.shape[1], np.int64)
+def _links(edges: Array, lengths: Array, nodes: int) -> tuple[Array, Array, Array]:
+    """Where each node's edges begin, and their targets and lengths, sorted by their source."""
+    first = np.zeros(nodes + 2, np.int64)
+    for source in edges[0]:
+        first[source + 2] += 1
+    first, targets, in_order = first.cumsum(), np.empty_like(edges[1]), np.empty_like(lengths)
     for edge in range(edges.shape[1]):
-        following[edge], first[edges[0, edge]] = first[edges[0, edge]], edge
-    return first, following, edges[1]
+        place = first[edges[0, edge] + 1]
+        targets[place], in_order[place] = edges[1, edge], lengths[edge]
+        first[edges[0, edge] + 1] += 1
+    return first, targets, in_order
 
 
 @compiled
 def _search(
     links: tuple[Array, Array, Array],
-    lengths: Array,
     are_hops: bool,
     distances: Array,
     seen: Array,
@@ -142,7 +146,7 @@ def _search(
     Each node that it comes to is added to ``seen``, and it returns their number. For hops, that
     list is also the queue.
     """
-    first, following, targets = links
+    first, targets, lengths = links
     heap = [(np.float32(0), start) for start in seen[: 0 if are_hops else count]]
     for start in seen[:count]:
         distances[start] = 0
@@ -155,8 +159,7 @@ def _search(
             if distance > distances[node]:
                 continue
         missing -= wanted[node]
-        edge = first[node]
-        while edge >= 0:
+        for edge in range(first[node], first[node + 1]):
             target, through = targets[edge], np.float32(distances[node] + lengths[edge])
             if through < distances[target]:
                 if distances[target] == np.inf:
@@ -164,5 +167,4 @@ def _search(
                 distances[target] = through
                 if not are_hops:
                     heapq.heappush(heap, (through, target))
-            edge = following[edge]
     return count
