@@ -284,7 +284,8 @@ def gather_rewards(
     """The envs that were not ``stepping`` earn nothing."""
     rewards: dict[Key, np.ndarray] = {}
     for name, members in readers[0].declared.agents.items():
-        dense, places, values = np.zeros(len(readers) * members.capacity, np.float32), [], []
+        dense, places = np.zeros(len(readers) * members.capacity, np.float32), []
+        values: list[float] = []
         for env in np.flatnonzero(stepping).tolist():
             by_slot, first = readers[env].slots[name].rewards, env * members.capacity
             places += [first + slot for slot in by_slot]

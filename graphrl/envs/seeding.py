@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 SEED_LIMIT = 2**31
 """Simulators such as SUMO take a seed as a signed 32-bit number."""
@@ -48,14 +49,14 @@ class OwnGenerators:
     """A private state of the host's global generators, which is in use within a ``with`` block."""
 
     def __init__(self) -> None:
-        self._states = random.getstate(), np.random.MT19937(0), torch.get_rng_state()
+        self._states: HostStates = random.getstate(), np.random.MT19937(0), torch.get_rng_state()
 
     def _swap(self, *error: object) -> None:
         """NumPy's generator is swapped whole, as copying its state would take 0.1 ms."""
         python, numpy, of_torch = self._states
-        self._states = random.getstate(), np.random.get_bit_generator(), torch.get_rng_state()
+        self._states = random.getstate(), get_bit_generator(), torch.get_rng_state()
         random.setstate(python)
-        np.random.set_bit_generator(numpy)
+        set_bit_generator(numpy)
         torch.set_rng_state(of_torch)
 
     __enter__ = __exit__ = _swap

@@ -198,12 +198,10 @@ def play(
 
 
 @torch.no_grad()
-def act(
-    policy: PolicyLike, step: TensorDictBase, *, greedy: bool | None, wants_log_prob: bool = True
-) -> TensorDictBase:
+def act(policy: PolicyLike, step: TensorDictBase, *, greedy: bool | None) -> TensorDictBase:
     require_flag_or_none(greedy, "greedy")
     explore = None if greedy is None else not greedy
-    return call(policy, FlatSteps(step, wants_log_prob=wants_log_prob), explore).steps
+    return call(policy, FlatSteps(step), explore).steps
 
 
 def require_playable(policy: PolicyLike, **counts: int | None) -> None:

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from graphrl.agents.core import ActionPart, AgentGroup, AgentRows
 from graphrl.envs.stepper import Actions, Observed
-from graphrl.inference.evaluation import act
 from graphrl.inference.export import checked_model
 from graphrl.inference.plain_model import PlainModel, port_name
-from graphrl.policy.steps import PolicyLike
+from graphrl.policy.steps import PolicyLike, call, with_known_graphs
 from graphrl.specs.fields import Key, as_array, as_key
 
 Recalled = Mapping[str | None, Sequence[Tensor | None]]
@@ -29,9 +28,10 @@ class TorchRuntime:
     def __init__(
         self, policy: PolicyLike, greedy: bool | None, graph_key: Key, groups: Sequence[AgentGroup]
     ) -> None:
-        self._policy, self._greedy, self._graph_key = policy, greedy, graph_key
-        self._groups = groups
+        self._policy, self._graph_key, self._groups = policy, graph_key, groups
+        self._explore = None if greedy is None else not greedy
 
+    @torch.no_grad()
     def __call__(self, observed: Observed, recalled: Recalled) -> Answer:
         step = observed.as_step(self._graph_key, None, {})
         for name, states in recalled.items():
@@ -41,7 +41,8 @@ class TorchRuntime:
             if is_known.any():
                 rows = _with_zeros_for_new(states, next(len(s) for s in states if s is not None))
                 step[agents.group.key("next_memory")] = agents.place(rows)
-        step = act(self._policy, step, greedy=self._greedy, wants_log_prob=False)
+        flat = with_known_graphs(step, self._graph_key, observed.graphs)
+        step = call(self._policy, flat, self._explore).steps
         actions = {group.name: observed.take_action(group.name, step) for group in self._groups}
         return actions, {name: observed.agents[name].read(step, "next_memory") for name in recalled}
 
@@ -72,6 +73,8 @@ class OnnxRuntime:
         rows = dict(observed.graphs.values)
         for policy in self._policies:
             agents, key = observed.agents[policy.group.name], policy.group.key
+            for path, node_type in policy.trunk.observed_types.items():
+                agents.batch_rows(agents.features[path], node_type)  # refuses a node outside
             of_group = {("observation", *path): value for path, value in agents.features.items()}
             of_group |= {("action_mask", *path): mask for path, mask in agents.masks.items()}
             if agents.node is not None:
@@ -99,7 +102,7 @@ class OnnxRuntime:
         return actions, {name: torch.atleast_2d(state) for name, state in states.items()}
 
 
-RUNTIMES = {"torch": TorchRuntime, "onnx": OnnxRuntime}
+RUNTIMES: dict[str, type[TorchRuntime | OnnxRuntime]] = {"torch": TorchRuntime, "onnx": OnnxRuntime}
 
 
 def _with_zeros_for_new(states: Sequence[Tensor | None], width: int) -> Tensor:

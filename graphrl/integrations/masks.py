@@ -23,9 +23,10 @@ MASK_NAMES = (MASK, MASKS_METHOD)
 def find_mask(*sources: object) -> object:
     """The first mask in these observations and infos, or None."""
     for source in sources:
-        for name in MASK_NAMES if isinstance(source, Mapping) else ():
-            if source.get(name) is not None:
-                return source[name]
+        if isinstance(source, Mapping):
+            for name in MASK_NAMES:
+                if source.get(name) is not None:
+                    return source[name]
     return None
 
 

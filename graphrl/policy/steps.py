@@ -19,6 +19,7 @@ from graphrl.policy.modes import eval_view
 from graphrl.policy.probing import has_hooks
 from graphrl.policy.trunk import Trunk
 from graphrl.policy.unmapping import call_unmapped
+from graphrl.specs.fields import Key
 
 PolicyLike = Callable[[TensorDictBase], TensorDictBase]
 """Any function or module that writes actions into steps."""
@@ -81,6 +82,13 @@ class FlatSteps:
                 raise
             self._graphs[key] = graphs.to(device), graphs.device
         return self._graphs[key]
+
+
+def with_known_graphs(steps: TensorDictBase, key: Key, graphs: Graphs) -> FlatSteps:
+    """Steps to act on, whose graphs under ``key`` need not be read again."""
+    flat = FlatSteps(steps, wants_log_prob=False)
+    flat._graphs[frozenset(graphs.schema.keys), key, graphs.device] = graphs, graphs.device
+    return flat
 
 
 class GraphModule(TensorDictModuleBase, abc.ABC):

@@ -51,6 +51,7 @@ class Trunk(Repeatable):
         widths: those of the encoder's embeddings.
         width: that of an agent's embedding.
         fields: reads the graph's fields that reach the output without the encoder.
+        observed_types: the node type that each pointer among the agents' features points at.
         encoder_scaler: scales the batch for a user's encoder. Ours scales its own.
     """
 
@@ -99,13 +100,13 @@ class Trunk(Repeatable):
             shared += personal + self.pooling.width + context
         self.mix = linear(personal + shared, self.width)
 
-        self._observed_types = {
+        self.observed_types = {
             path: self._type_pointed_at(row)
             for path, row in group.observation.items()
             if isinstance(row, NodeIndex)
         }
         pointers = [(field.target, field.row) for field in self._context if field.target]
-        pointers += [(name, group.observation[path]) for path, name in self._observed_types.items()]
+        pointers += [(name, group.observation[path]) for path, name in self.observed_types.items()]
         pointed = sum(self.widths[name] * row.shape.numel() for name, row in pointers)
         self.references = linear(pointed, self.width, bias=False) if pointed else None
         self.has_pairs = isinstance(self.encoder, GraphEncoder) and "pairs" in self.encoder.derived
@@ -120,7 +121,7 @@ class Trunk(Repeatable):
         """Those in the agents' own features."""
         return [
             Pointer(path, column, name)
-            for path, name in self._observed_types.items()
+            for path, name in self.observed_types.items()
             for column in range(self.group.observation[path].shape.numel())
         ][:MOST_POINTERS]
 
@@ -164,7 +165,7 @@ class Trunk(Repeatable):
             for field in self._context
             if field.target
         ]
-        for path, name in self._observed_types.items():
+        for path, name in self.observed_types.items():
             nodes = agents.batch_rows(agents.features[path], name)
             pointed.append(pointed_at(encoded[name], nodes))
         return torch.cat(pointed, 1)
@@ -192,7 +193,7 @@ class Trunk(Repeatable):
         encoder = self.encoder
         if self.pooling is not None or not isinstance(encoder, GraphEncoder) or not encoder.convs:
             return
-        seen = {self.group.node_type, *self._observed_types.values()}
+        seen = {self.group.node_type, *self.observed_types.values()}
         for part in self.group.parts:
             seen |= set(part.row_type[::2]) if isinstance(part.row_type, tuple) else {part.row_type}
         reached = types_behind(encoder, {name for name in seen if name is not None})

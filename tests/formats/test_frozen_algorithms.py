@@ -63,8 +63,9 @@ def test_a_resumed_run_has_the_losses_gradients_and_outputs_that_it_had(name, tm
 @pytest.mark.parametrize(
     "name", ["ppo_turns", "ppo_fixed", "ppo_code", "qmix", "sac_teams", "own_actors"]
 )
-def test_a_run_of_version_5_acts_as_it_did_and_resumes(name, tmp_path):
-    folder = shutil.copytree(V4.parent / "v5" / "algorithms" / name, tmp_path / name)
+@pytest.mark.parametrize("version", ["v5", "v6"])
+def test_a_later_run_acts_as_it_did_and_resumes(version, name, tmp_path):
+    folder = shutil.copytree(V4.parent / version / "algorithms" / name, tmp_path / name)
     env, algorithm, arguments = every_algorithm.RUNS[name]
     policy = gr.load_run(folder, **code_of(name)).policy
     assert_plays_as_recorded(policy, env, folder / "greedy.safetensors", DRAWN.get(name, ()))

@@ -153,6 +153,16 @@ def test_the_model_takes_the_policys_greedy_actions(make_env, make_policy, tmp_p
         require_same_control(policy, make_env())
 
 
+def test_an_onnx_controller_refuses_a_pointer_that_leaves_the_graph():
+    agents = gr.Agents(Categorical(2), 1, observation=gr.NodeIndex())
+    seen = partial(gr.Observation, {"x": [1.0, 2.0], "edge_index": []}, {0: 0})
+    env = Scripted([seen(features={0: 1})], spec=gr.GraphSpec({"x": 1}), agents=agents)
+    control = gr.Controller(actor(env, depth=0), runtime="onnx")
+    assert control(seen(features={0: 1}))[0] in (0, 1)
+    with pytest.raises(ValueError, match=r"observes node \[2\], outside its graph"):
+        control(seen(features={0: 2}))
+
+
 def test_a_policy_that_validated_best_by_sampling_is_exported_with_its_probabilities(tmp_path):
     action = {
         "node": gr.SelectNode(mask="on", optional=True),
