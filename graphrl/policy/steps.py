@@ -19,7 +19,7 @@ from graphrl.policy.modes import eval_view
 from graphrl.policy.probing import has_hooks
 from graphrl.policy.trunk import Trunk
 from graphrl.policy.unmapping import call_unmapped
-from graphrl.specs.fields import Key
+from graphrl.specs.fields import GraphSchema, Key
 
 PolicyLike = Callable[[TensorDictBase], TensorDictBase]
 """Any function or module that writes actions into steps."""
@@ -73,7 +73,7 @@ class FlatSteps:
     def _read_graphs(self, trunk: Trunk) -> tuple[Graphs, torch.device]:
         """The graphs on the trunk's device, and the device that they came from."""
         env_schema, device = trunk.env_schema, trunk.mix.weight.device
-        key = frozenset(env_schema.graph.keys), env_schema.key, device
+        key = _view_of(env_schema.graph, env_schema.key, device)
         if key not in self._graphs:
             try:
                 graphs = env_schema.read_graphs(self.steps, check=self._check)
@@ -84,10 +84,15 @@ class FlatSteps:
         return self._graphs[key]
 
 
+def _view_of(schema: GraphSchema, key: Key, device: torch.device) -> object:
+    """Networks with equal views read the same graphs."""
+    return frozenset(schema.keys), key, device
+
+
 def with_known_graphs(steps: TensorDictBase, key: Key, graphs: Graphs) -> FlatSteps:
     """Steps to act on, whose graphs under ``key`` need not be read again."""
     flat = FlatSteps(steps, wants_log_prob=False)
-    flat._graphs[frozenset(graphs.schema.keys), key, graphs.device] = graphs, graphs.device
+    flat._graphs[_view_of(graphs.schema, key, graphs.device)] = graphs, graphs.device
     return flat
 
 

@@ -90,10 +90,12 @@ def count_rows_of_each(
     counts = []
     for number, graph in enumerate(graphs):
         form = tuple([(array.shape, array.dtype) for array in graph.values()])
-        try:
-            counts.append(by_form.get(form) or by_form.setdefault(form, count_rows(schema, graph)))
-        except ValueError as error:
-            raise GraphError(str(error), number, batch_size) from None
+        if form not in by_form:
+            try:
+                by_form[form] = count_rows(schema, graph)
+            except ValueError as error:
+                raise GraphError(str(error), number, batch_size) from None
+        counts.append(by_form[form])
     return {owner: [count[owner] for count in counts] for owner in counts[0]}
 
 

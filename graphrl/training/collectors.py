@@ -31,7 +31,7 @@ from graphrl.training.processes import Pool, ProcessPool
 from graphrl.training.sharing import InstanceShare
 
 Collect = Callable[[], TensorDictBase]
-Answer = tuple[TensorDictBase, int, float]
+WorkerResult = tuple[TensorDictBase, int, float]
 """A worker's batch, how many instances it has drawn, and the seconds that its policy took."""
 
 
@@ -112,7 +112,7 @@ def worker_collector(
     jobs = [partial(job, *pair) for pair in zip(plans, spawn_seeds(seed, workers), strict=True)]
     with ExitStack() as cleanup:
         cleanup.enter_context(torch.accelerator.device_index(torch.device(config.device).index))
-        pool: Pool[Answer]
+        pool: Pool[WorkerResult]
         if config.backend == "ray":
             from graphrl.training.ray import ray_pool
 
@@ -137,7 +137,7 @@ def _start_worker(
     plan: BatchPlan,
     seed: int,
     cleanup: ExitStack,
-) -> Callable[[Tensors], Answer]:
+) -> Callable[[Tensors], WorkerResult]:
     warnings.simplefilter("ignore")  # each worker would repeat those of the trainer's sample env
     torch.set_num_threads(1)
     torch.manual_seed(seed)
@@ -145,7 +145,7 @@ def _start_worker(
     cleanup.callback(close, env)
     collect = cleanup.enter_context(local_collector(env, policy, plan, seed, torch.device("cpu")))
 
-    def collect_with(weights: Tensors) -> Answer:
+    def collect_with(weights: Tensors) -> WorkerResult:
         policy.load_state_dict(weights)
         return collect(), plan.share.drawn, policy.take_seconds()
 

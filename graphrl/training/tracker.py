@@ -121,7 +121,8 @@ class RunTracker:
         config, progress = self._config, self.progress
         if config.folder is not None and progress.frames:
             self._save_best(config.folder)
-        self._started, self._trainer.clock = time.monotonic() - progress.seconds, Clock()
+        self._started = time.monotonic() - progress.seconds
+        self._trainer.clock = Clock()
         metrics = {}
         if config.validates and config.init is not None:
             metrics = self.validate()

@@ -120,20 +120,18 @@ def _largest(values: Tensor, graph: Tensor, count: int) -> Tensor:
 
 def _reusing_the_last(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """From one step of an episode to the next, the edges and often the marks stay the same."""
-    last: tuple[Sequence[Tensor], Tensor] | None = None
+    last: tuple[Sequence[Tensor], Tensor] = [], torch.empty(0)
 
     def reusing(*arguments: Tensor | int) -> Tensor:
         nonlocal last
         if is_transformed():
             return function(*arguments)
-        tensors, known = [torch.as_tensor(argument) for argument in arguments], last
-        if (
-            known is None
-            or len(known[0]) != len(tensors)
-            or not all(map(torch.equal, known[0], tensors))
-        ):
-            last = known = [tensor.clone() for tensor in tensors], function(*arguments)
-        return known[1]
+        inputs = [torch.as_tensor(argument) for argument in arguments]
+        last_inputs, result = last  # in one read, as another thread may replace it
+        if len(inputs) != len(last_inputs) or not all(map(torch.equal, inputs, last_inputs)):
+            result = function(*arguments)
+            last = [tensor.clone() for tensor in inputs], result
+        return result
 
     return reusing
 

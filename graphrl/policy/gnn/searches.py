@@ -120,14 +120,15 @@ def _of_pairs(
 @compiled
 def _links(edges: Array, lengths: Array, nodes: int) -> tuple[Array, Array, Array]:
     """Where each node's edges begin, and their targets and lengths, sorted by their source."""
-    first = np.zeros(nodes + 2, np.int64)
+    degrees = np.zeros(nodes + 1, np.int64)
     for source in edges[0]:
-        first[source + 2] += 1
-    first, targets, in_order = first.cumsum(), np.empty_like(edges[1]), np.empty_like(lengths)
-    for edge in range(edges.shape[1]):
-        place = first[edges[0, edge] + 1]
+        degrees[source + 1] += 1
+    first = degrees.cumsum()
+    next_place, targets, in_order = first.copy(), np.empty_like(edges[1]), np.empty_like(lengths)
+    for edge, source in enumerate(edges[0]):
+        place = next_place[source]
         targets[place], in_order[place] = edges[1, edge], lengths[edge]
-        first[edges[0, edge] + 1] += 1
+        next_place[source] += 1
     return first, targets, in_order
 
 
