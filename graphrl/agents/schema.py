@@ -11,7 +11,7 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 from torchrl.data import Bounded, Composite, MultiCategorical, TensorSpec
-from torchrl.envs import EnvBase, RewardSum
+from torchrl.envs import EnvBase, ObservationNorm, RewardSum, VecNorm, VecNormV2
 
 from graphrl.agents.core import ActionPart, AgentGroup, PartContext
 from graphrl.agents.kinds import make_part
@@ -144,6 +144,7 @@ class EnvSchema:
         groups = tuple(_group_of(observed, actions, rewards, schema, n) for n in actions.keys())
         if isinstance(env, EnvBase):
             _require_sums_follow_agents(env, groups)
+            _require_no_statistics_of_slots(env, groups)
         return cls(spec, key, groups)
 
     def read_graphs(self, steps: TensorDictBase, *, check: bool = True) -> Graphs:
@@ -194,6 +195,23 @@ def _require_sums_follow_agents(env: EnvBase, groups: Collection[AgentGroup]) ->
                 raise ValueError(
                     f"RewardSum would hand {(*path, name)} on to the next agent in a slot. Use "
                     "gr.AgentRewardSum."
+                )
+
+
+def _require_no_statistics_of_slots(env: EnvBase, groups: Collection[AgentGroup]) -> None:
+    """TorchRL's normalisers take no mask, so they would measure the zeros in empty slots."""
+    changing = {group.name for group in groups if group.may_wait}
+    for module in env.modules():
+        # Only a buffer that init_stats fills is made with this attribute.
+        measures = isinstance(module, ObservationNorm) and hasattr(module.loc, "persistent")
+        if not (measures or isinstance(module, VecNorm | VecNormV2)):
+            continue
+        for key in map(as_key, module.in_keys):
+            if key[0] in changing:
+                raise ValueError(
+                    f"{type(module).__name__} would count the empty slots in its statistics of "
+                    f"{key}. Pass ObservationNorm a loc and a scale of your own, or leave the "
+                    "scaling to gr.train."
                 )
 
 

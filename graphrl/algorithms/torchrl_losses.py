@@ -24,11 +24,12 @@ from graphrl.agents.schema import EnvLike, EnvSchema
 
 Stock: TypeAlias = LossModule | ValueEstimatorBase
 
-_READS_TABLES = DQNLoss | DiscreteSACLoss | DiscreteCQLLoss | DiscreteIQLLoss
+_READS_TABLES = DQNLoss | DiscreteSACLoss | DiscreteCQLLoss | DiscreteIQLLoss | QMixerLoss
 _PER_AGENT = (
     *("action", "reward", "done", "terminated", "advantage", "value_target", "value"),
     *("action_value", "state_action_value", "log_prob", "sample_log_prob"),
 )
+_MIXED = {"action": "action", "action_value": "action_value", "local_value": "chosen_action_value"}
 
 
 def set_keys(env: EnvLike, *modules: Stock, group: str | None = None) -> None:
@@ -54,8 +55,6 @@ def set_keys(env: EnvLike, *modules: Stock, group: str | None = None) -> None:
     """
     agents = EnvSchema.of(env).group(group)
     for module in modules:
-        if isinstance(module, QMixerLoss):
-            raise TypeError("TorchRL's mixers count the empty slots. Use gr.VDN or gr.QMIX.")
         if not isinstance(module, Stock):
             raise TypeError(f"Expected a TorchRL loss or value estimator, got {module!r:.80}.")
         if isinstance(module, _READS_TABLES) and any(part.optional for part in agents.parts):
@@ -74,6 +73,9 @@ def set_keys(env: EnvLike, *modules: Stock, group: str | None = None) -> None:
                 "ClipPPOLoss without a normaliser, or gr.PPO, which scales its values itself."
             )
     for module in modules:
+        if isinstance(module, QMixerLoss):  # it learns from the root's reward, and needs no mask
+            module.set_keys(**{name: agents.key(key) for name, key in _MIXED.items()})
+            continue
         keys = dataclasses.asdict(module.tensor_keys)
         at_root = [name for name in _PER_AGENT if isinstance(keys.get(name), str)]
         module.set_keys(**{name: agents.key(keys[name]) for name in at_root})

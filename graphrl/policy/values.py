@@ -14,7 +14,7 @@ from torchrl.data import Categorical, Composite, Unbounded
 from graphrl.agents.core import AgentGroup, AgentRows
 from graphrl.agents.legal import LegalActions
 from graphrl.agents.schema import EnvLike, EnvSchema
-from graphrl.policy.actor import in_slots, padded
+from graphrl.policy.actor import ILLEGAL, in_slots, padded
 from graphrl.policy.choosing import PartChoice, greedy
 from graphrl.policy.distributions import Choices
 from graphrl.policy.fields import join, linear, output_layer, project
@@ -123,8 +123,9 @@ class GraphQ(GraphModule):
 
     It writes the greedy ``"action"``, its ``"chosen_action_value"``, and ``"action_value"``,
     padded to the largest graph of the call with -1e9 for what is illegal. An agent without
-    options, as in a final graph, gets zeros. Passing is the last column. :meth:`policy`
-    collects faster, as it writes no table.
+    options, as in a final graph, gets zeros, and one that does not act gets its best value for
+    what is illegal. Passing is the last column. :meth:`policy` collects faster, as it writes no
+    table.
 
     Args:
         env: an env whose action is ``SelectNode``, ``SelectEdge`` or one ``Categorical``.
@@ -181,15 +182,14 @@ class GraphQ(GraphModule):
 
     def write(self, flat: FlatSteps, explore: bool | None) -> FlatSteps:
         agents, options, values = self.values(flat)
+        best = agents.place(options.choices.max(values).unsqueeze(-1))
         table = padded(agents, self.group.parts[0], options, values)
+        # The env ignores the action of an agent that waits, so a mixer may look up an illegal one.
+        table = table.where((table > ILLEGAL) | agents.place(agents.acts).unsqueeze(-1), best)
         if self.group.parts[0].points_at is not None and not table.requires_grad:
             axes = table.ndim - flat.steps.ndim  # its width varies, and a collector may store it
             table = unpacked(table, axes - 1, axes)
-        outputs = (
-            agents.place(options.best(values.detach())),
-            table,
-            agents.place(options.choices.max(values).unsqueeze(-1)),
-        )
+        outputs = agents.place(options.best(values.detach())), table, best
         for key, value in zip(self.out_keys, outputs, strict=True):
             flat.steps.set(key, value)
         return flat

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from tensordict.nn import TensorDictModule
+from torchrl.data import Categorical
 from torchrl.modules import VDNMixer
 from torchrl.objectives import (
     A2CLoss,
@@ -17,7 +18,7 @@ from torchrl.objectives.value import GAE, TD0Estimator, TDLambdaEstimator
 import graphrl as gr
 from tests import users_envs
 from tests.puzzles import Doors, PickNode
-from tests.support import Churn, cast, randomize, seen, zero
+from tests.support import PLAIN, Scripted, cast, randomize, seen, zero
 
 OPTIONS = {"gamma": 0.5, "deactivate_vmap": True}
 
@@ -94,9 +95,24 @@ def test_a_single_agent_keeps_the_defaults_and_what_cannot_work_is_refused():
     assert estimator.tensor_keys.reward == "reward"
     with pytest.raises(ValueError, match="group must be one of"):
         gr.set_keys(Doors(), estimator)
-    env = Churn()
-    values = [("agents", "chosen_action_value")], ["chosen_action_value"]
-    mixer = TensorDictModule(VDNMixer(4, "cpu"), *values)
-    mixed = QMixerLoss(gr.GraphQ(env), mixer, action_space="categorical")
-    with pytest.raises(TypeError, match=r"gr\.VDN"):
-        gr.set_keys(env, mixed)
+
+
+def test_a_stock_mixer_sums_the_present_agents_whatever_one_that_waits_has_stored():
+    masks = {"b": [False, True]}
+    script = [seen({"a": 0, "b": 0}, acting={"a"}, action_mask=masks), seen({"a": 0}), seen({})]
+    for observation in script:
+        for name in ("agents", "action_mask", "acting"):
+            if (value := getattr(observation, name)) is not None:
+                setattr(observation, name, {"crew": value})
+    crew = {"crew": gr.Agents(Categorical(2), 3, reward="team")}
+    env = Scripted(script, [gr.Outcome(1), gr.Outcome(2, terminated=True)], agents=crew)
+    steps, q = env.rollout(2), zero(gr.GraphQ(env))
+    steps["crew", "action"] = torch.zeros(2, 3, dtype=torch.int64)
+    [bias for name, bias in q.named_parameters() if bias.shape == (2,)][-1].data.fill_(4)
+    values = [("crew", "chosen_action_value")], ["chosen_action_value"]
+    mixer = TensorDictModule(VDNMixer(3, "cpu"), *values)
+    loss = QMixerLoss(q, mixer, action_space="categorical", delay_value=False)
+    loss.make_value_estimator(gamma=0.5)
+    gr.set_keys(env, loss)
+    # Two agents, then one, then the end: (8 - (1 + 4 / 2)) ** 2 and (4 - 2) ** 2.
+    assert loss(gr.GraphBatcher(PLAIN).pack(steps))["loss"].item() == pytest.approx((25 + 4) / 2)

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from torchrl import envs
 
 import graphrl as gr
-from tests.support import RICH, Churn, Drift
+from tests.support import RICH, Churn, Drift, cast, seen
 
 X = ("graph", "x")
 FORMS = [Drift, partial(gr.vectorize, Drift, 2)]
@@ -100,3 +100,20 @@ def test_a_reward_sum_that_the_env_cannot_clear_is_refused():
     summed = envs.RewardSum([("agents", "reward")], [("agents", "total")])
     with pytest.raises(ValueError, match="AgentRewardSum"):
         gr.GraphActor(Churn().append_transform(summed))
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_statistics_that_would_count_empty_slots_are_refused(batched):
+    def make(transform):
+        script = [seen({"a": 0}, features={"a": [5.0]})] * 3
+        single = partial(cast, script, observation=1)
+        return (gr.vectorize(single, 2) if batched else single()).append_transform(transform)
+
+    key = ("agents", "observation")
+    measured = make(envs.ObservationNorm(in_keys=[key]))
+    measured.transform.init_stats(4, reduce_dim=tuple(range(2 + batched)), cat_dim=0)
+    for env in (measured, make(envs.VecNormV2(in_keys=[key]))):
+        with pytest.raises(ValueError, match="would count the empty slots"):
+            gr.GraphActor(env)
+    given = make(envs.ObservationNorm(1.0, 2.0, in_keys=[key]))
+    assert given.rollout(1, gr.GraphActor(given))[key][..., 0, 0].unique().tolist() == [11]
