@@ -187,7 +187,7 @@ class RunTracker:
         """
         validator, highest = self._validator, self._highest
         with self._trainer.clock.timing("validation"):
-            result = validator.play()
+            result = validator.play(self._log.metrics)
         best = _Validated(self._copy_weights(), frames, result)
         lead = -math.inf if highest is None else validator.lead(highest.result, result)
         self._without_gain = 0 if lead < 0 else self._without_gain + 1

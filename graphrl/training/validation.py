@@ -23,6 +23,7 @@ from graphrl.inference.evaluation import DEFAULT_MAX_STEPS, evaluate
 from graphrl.inference.fixed import with_fixed
 from graphrl.policy.policy import policies_in
 from graphrl.policy.steps import PolicyLike
+from graphrl.runs.folder import Metrics
 from graphrl.runs.train_config import TrainConfig
 from graphrl.settings import require_known
 from graphrl.training.trainer import Trainer
@@ -47,7 +48,7 @@ class Validator:
         require_known(self._metric, stats.metric_names(), "metric for best:")
         self._instances = _validation_instances(config) if config.validates else None
 
-    def play(self) -> Evaluation:
+    def play(self, logged: Metrics) -> Evaluation:
         """Play greedily and by sampling. The policy samples from now on if that is clearly better.
 
         The result has no episodes if one did not end, as that one's return is not known.
@@ -63,7 +64,7 @@ class Validator:
             return result
 
         result = play_as(samples=False)
-        if flags:
+        if flags and not self._outdoes_training(result, logged):
             sampled = play_as(samples=True)
             samples = self.beats(sampled, result)
             result = sampled if samples else result
@@ -77,6 +78,13 @@ class Validator:
                 stacklevel=2,
             )
         return result
+
+    def _outdoes_training(self, result: Evaluation, logged: Metrics) -> bool:
+        """Training samples. So sampling is not tried again if no batch did better than this."""
+        config, score = self._config, self.score(result)
+        batches = [self._sign * mean for _, mean in logged.get(f"train/{self._metric}", ())]
+        is_alike = config.validation is None and config.validation_instances is None
+        return is_alike and score is not None and len(batches) >= 10 and score >= max(batches)
 
     @cached_property
     def random(self) -> Evaluation:

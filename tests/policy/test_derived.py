@@ -268,3 +268,15 @@ def test_a_flat_observation_gets_the_length_and_direction_of_each_two_numbers():
     )
     (found,) = DerivedFields(schema, ["polar"], schema.keys)(graphs).values()
     torch.testing.assert_close(found, torch.tensor([[5, 0.6, 0.8, 0, 0, 0, 2, 0, -1]]))
+
+
+@given(seeds, st.sampled_from([1, 12]), st.sampled_from([0, 3]))
+def test_the_compiled_features_are_those_of_plain_torch(seed, towns, cars):
+    rng, schema = np.random.default_rng(seed), schema_of(WORLD)
+    script = [gr.Observation(world(rng, towns, cars)) for _ in range(4)]
+    steps = Scripted(script, spec=WORLD, action=Categorical(2)).rollout(3)
+    graphs = Graphs.from_steps(steps, schema, ("graph",))
+    derive = DerivedFields(schema, DERIVED, schema.keys)
+    with forward_ad.dual_level():  # which needs plain torch
+        plain = derive(graphs)
+    torch.testing.assert_close(derive(graphs), plain)

@@ -202,3 +202,16 @@ def test_a_return_leaves_out_the_fixed_groups(red, blue, earned):
     env = partial(Match, red, blue)
     run = train(env, PPO, frames=8, validations=1, validation_episodes=1, fixed={"blue": "random"})
     assert run.metrics["train/return"] == run.metrics["validation/return"] == [(8, earned)]
+
+
+@pytest.mark.parametrize(("greedy", "ways"), [(0, [False]), (-1, [False, True])])
+def test_sampling_is_tried_unless_greedy_play_matches_the_best_batch(monkeypatch, greedy, ways):
+    tried = []
+
+    def evaluate(policy, *_, **__):
+        tried.extend(bool(network.samples) for network in policies_in(policy))
+        return gr.Evaluation([greedy] * 2, [1, 1])
+
+    monkeypatch.setattr("graphrl.training.validation.evaluate", evaluate)
+    train(Noted, PPO, frames=8 * 11, validations=1)  # each batch has the return 0
+    assert tried == ways

@@ -18,19 +18,19 @@ from torchrl.data import Binary, Categorical, Unbounded
 from graphrl.batching.graphs import Graphs
 from graphrl.policy.gnn.distances import LengthField, Paths
 from graphrl.policy.gnn.offsets import (
+    along_edges,
     amounts,
     are_alike,
     as_columns,
-    as_float,
     at_rows,
     comparable,
     everyone,
-    is_point,
     length_of,
     less_means,
     may_list_points,
     rows_or_zeros,
     side_by_side,
+    with_length,
 )
 from graphrl.policy.probing import is_transformed
 from graphrl.specs.fields import EdgeType, Field, GraphSchema, Key, RowType
@@ -57,14 +57,6 @@ def edge_lengths(schema: GraphSchema, keys: Collection[Key]) -> list[LengthField
             if field.key in keys:
                 by_name[field.key[-1]][edge_type] = field.key
     return list(islice(by_name.values(), _MOST_LENGTHS))
-
-
-def _with_length(offsets: Tensor) -> Tensor:
-    """From ``[rows, ..., width]`` to ``[rows, columns]``, with its length after each point."""
-    offsets = as_float(offsets)
-    if is_point(offsets.shape[-1:]):
-        offsets = torch.cat([offsets, length_of(offsets)], -1)
-    return offsets.flatten(1)
 
 
 def _polar(values: Tensor) -> Tensor:
@@ -154,14 +146,14 @@ class DerivedFields:
                 columns[name].append(flags)
             for name in self._nodes:
                 for offsets in self._offsets(graphs, name, marks):
-                    columns[name].append(_with_length(offsets))
+                    columns[name].append(with_length(offsets))
             for name, found in distances.items():
                 rows = graphs.segments[name]
                 columns[name].append(found - at_rows(rows.mean(found), rows))
         if "differences" in self._kinds:
             for edge_type in self._schema.edges:
                 for difference in self._differences(graphs, edge_type, directed):
-                    columns[edge_type].append(_with_length(difference))
+                    columns[edge_type].append(with_length(difference))
         if "polar" in self._kinds:
             for name, fields in self._nodes.items():
                 for field in filter(may_list_points, amounts(fields, _WIDEST)):
@@ -191,7 +183,7 @@ class DerivedFields:
         for pointer in self._nodes[name]:
             if pointer.target is None or pointer.row.shape.numel() != 1:
                 continue
-            pointed = graphs.values[pointer.key].flatten().clone()  # as for the edges below
+            pointed = graphs.values[pointer.key].flatten().clone()  # as in along_edges
             for field, other in comparable(fields, amounts(self._nodes[pointer.target])):
                 offset = read(field) - rows_or_zeros(read(other), pointed)
                 yield offset * (pointed >= 0).unsqueeze(1)
@@ -204,11 +196,8 @@ class DerivedFields:
         pairs = [[as_columns(graphs.values[f.key]) for f in pair] for pair in comparable(*ends)]
         if distances:
             pairs.append([distances[name] for name in edge_type[::2]])
-        edges = graphs.edges(edge_type)
-        if any(values.requires_grad for pair in pairs for values in pair):
-            edges = edges.clone()  # the caller may change its own before the backward pass
         for at_sources, at_targets in pairs:
-            yield at_sources.index_select(0, edges[0]) - at_targets.index_select(0, edges[1])
+            yield along_edges(at_sources, at_targets, graphs.edges(edge_type))
 
     def _distances(
         self, graphs: Graphs, marks: Marks, columns: Columns

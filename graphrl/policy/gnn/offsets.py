@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from graphrl.policy.probing import is_transformed
 from graphrl.policy.scaling import is_amount
+from graphrl.ragged.kernels import Array, compiled
 from graphrl.ragged.segments import Segments
 from graphrl.specs.fields import Field
 
@@ -79,6 +82,26 @@ def length_of(offsets: Tensor) -> Tensor:
     return offsets.square().sum(-1, keepdim=True).clamp(min=1e-30).sqrt()
 
 
+def with_length(offsets: Tensor) -> Tensor:
+    """From ``[rows, ..., width]`` to ``[rows, columns]``, with its length after each point."""
+    offsets = as_float(offsets)
+    if not is_point(offsets.shape[-1:]):
+        return offsets.flatten(1)
+    if not _fits_loops(offsets):
+        return torch.cat([offsets, length_of(offsets)], -1).flatten(1)
+    points = _with_length(_array(offsets).reshape(-1, offsets.shape[-1]))
+    return torch.from_numpy(points.reshape(*offsets.shape[:-1], points.shape[1])).flatten(1)
+
+
+def along_edges(at_sources: Tensor, at_targets: Tensor, edges: Tensor) -> Tensor:
+    """The values at each edge's source less those at its target."""
+    if _fits_loops(at_sources, at_targets):
+        return torch.from_numpy(_along_edges(*map(_array, (at_sources, at_targets, edges.long()))))
+    if at_sources.requires_grad or at_targets.requires_grad:
+        edges = edges.clone()  # the caller may change its own before the backward pass
+    return at_sources.index_select(0, edges[0]) - at_targets.index_select(0, edges[1])
+
+
 def rows_or_zeros(values: Tensor, rows: Tensor) -> Tensor:
     """Zeros for the row -1."""
     return torch.cat([values, values.new_zeros(1, values.shape[1])])[rows]
@@ -97,6 +120,9 @@ def less_means(
     ``sets`` has ``[members, sets]`` flags, and an empty one gives zeros. The mean is taken in two
     steps. With one, equal values would leave a rounding error, which scaling would then blow up.
     """
+    if _fits_loops(values, others):
+        arrays = map(_array, (values, rows.segment_ids, others, members.segment_ids, sets))
+        return torch.from_numpy(_less_means(*arrays, rows.count))
     weights, values, others = sets.float().unsqueeze(2), values.unsqueeze(1), others.unsqueeze(1)
     counts = members.sum(weights)
     divisor = counts.clamp(min=1)
@@ -109,3 +135,69 @@ def less_means(
 def everyone(rows: Segments) -> Tensor:
     """The set of all rows, as ``[rows, 1]`` flags."""
     return torch.ones(rows.total, 1, dtype=torch.bool, device=rows.lengths.device)
+
+
+def _fits_loops(*tensors: Tensor) -> bool:
+    """The loops below give no gradient. On narrow rows they are several times as fast as torch."""
+    return not is_transformed() and all(
+        tensor.dtype == torch.float32 and tensor.is_cpu and not tensor.requires_grad
+        for tensor in tensors
+    )
+
+
+def _array(tensor: Tensor) -> Array:
+    return np.ascontiguousarray(tensor.numpy())
+
+
+@compiled
+def _with_length(points: Array) -> Array:
+    count, width = points.shape
+    out = np.empty((count, width + 1), np.float32)
+    for row in range(count):
+        square = np.float32(0)
+        for column in range(width):
+            out[row, column] = points[row, column]
+            square += points[row, column] ** 2
+        out[row, width] = np.sqrt(max(square, np.float32(1e-30)))
+    return out
+
+
+@compiled
+def _along_edges(at_sources: Array, at_targets: Array, edges: Array) -> Array:
+    if at_sources.shape[1] != at_targets.shape[1]:
+        raise ValueError("The graph's node fields do not fit the spec of the encoder.")
+    out = np.empty((edges.shape[1], at_sources.shape[1]), np.float32)
+    for edge in range(len(out)):
+        source, target = edges[0, edge], edges[1, edge]
+        if not (0 <= source < len(at_sources) and 0 <= target < len(at_targets)):
+            raise IndexError("edge_index points outside its sources and targets.")
+        for column in range(out.shape[1]):
+            out[edge, column] = at_sources[source, column] - at_targets[target, column]
+    return out
+
+
+@compiled
+def _less_means(
+    values: Array, graph: Array, others: Array, others_graph: Array, sets: Array, count: int
+) -> Array:
+    """Sums in float64 are exact enough for one step."""
+    width = values.shape[1]
+    rows_fit = len(values) == len(graph) and len(others) == len(others_graph) == len(sets)
+    if not rows_fit or others.shape[1] != width:
+        raise ValueError("The graph's node fields do not fit the spec of the encoder.")
+    sums, sizes = np.zeros((count, sets.shape[1], width)), np.zeros((count, sets.shape[1]))
+    for row in range(len(others)):
+        for group in range(sets.shape[1]):
+            if sets[row, group]:
+                sizes[others_graph[row], group] += 1
+                for column in range(width):
+                    sums[others_graph[row], group, column] += others[row, column]
+    out = np.zeros((len(values), sets.shape[1], width), np.float32)
+    for row in range(len(values)):
+        for group in range(sets.shape[1]):
+            size = sizes[graph[row], group]
+            if size > 0:
+                for column in range(width):
+                    mean = sums[graph[row], group, column] / size
+                    out[row, group, column] = values[row, column] - mean
+    return out
