@@ -1,10 +1,10 @@
 # Travelling salesman: imitate PyVRP's tours, one city a step.
 env: graphrl.tasks:TSP
 validation_args: {cities: [50, 200]}
-instances: graphrl.tasks:solved_tours
+instances: graphrl.tasks:random_map
 algorithm:
   name: imitation
-  expert: graphrl.tasks:tour_expert
+  solutions: graphrl.tasks:short_tour
   frames_per_batch: 8192
   minibatch_size: 128
   lr: 2.0e-3

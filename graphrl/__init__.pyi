@@ -33,8 +33,8 @@ from .inference.controller import Controller as Controller
 from .inference.episode_stats import Evaluation as Evaluation
 from .inference.evaluation import evaluate as evaluate
 from .inference.export import export as export
-from .inference.solving import BestEpisode as BestEpisode
-from .inference.solving import solve as solve
+from .inference.search.ranking import BestEpisode as BestEpisode
+from .inference.search.solving import solve as solve
 from .integrations.gymnasium.env import from_gymnasium as from_gymnasium
 from .integrations.gymnasium.view import to_gymnasium as to_gymnasium
 from .integrations.pettingzoo.env import from_pettingzoo as from_pettingzoo

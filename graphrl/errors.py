@@ -42,5 +42,9 @@ class EndlessEpisodeError(InputError):
     """An episode of an env without a step limit did not end."""
 
 
+class InfeasibleError(InputError):
+    """No episode gave a feasible solution."""
+
+
 class NotLearnedWarning(UserWarning):
     """A run has ended with a policy that is no better than random play."""

@@ -1,4 +1,4 @@
-"""Imitation of a rollout file, of an expert, or of the policy's own best episodes."""
+"""Imitation of a rollout file, an expert, solutions, or the policy's own best episodes."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import Self, TypeGuard
 
 import numpy as np
 import torch
@@ -29,6 +29,7 @@ from graphrl.agents.core import (
 from graphrl.agents.schema import EnvSchema
 from graphrl.algorithms.base import Learner
 from graphrl.algorithms.reinforce import LikelihoodAlgorithm, LikelihoodLearner
+from graphrl.envs.protocol import Instance, Solution
 from graphrl.errors import InputError
 from graphrl.inference.fixed import without_fixed
 from graphrl.policy.distributions import OPEN_SPAN
@@ -43,6 +44,8 @@ from graphrl.storage.files import StrPath
 from graphrl.storage.rollouts import Rollout, load_rollout
 from graphrl.storage.step_table import StepTable, time_axis
 
+CODE_SETTINGS = ("expert", "solutions")
+"""Those that a config gives as ``module:function``."""
 _MARGIN = 0.01
 _STEPS_CHECKED_AT_ONCE = 1024
 
@@ -51,7 +54,7 @@ _STEPS_CHECKED_AT_ONCE = 1024
 class Imitation(LikelihoodAlgorithm):
     """Maximise the likelihood of good actions, of every kind.
 
-    Give one of ``rollout``, ``expert`` and ``samples``.
+    Give one of ``rollout``, ``expert``, ``solutions`` and ``samples``.
 
     Args:
         frames_per_batch: env steps between updates, collected or drawn from the file.
@@ -66,6 +69,11 @@ class Imitation(LikelihoodAlgorithm):
             steps and returns it. In a config it is ``module:function``.
         dagger: the policy plays, and the expert says what it would have done. By default the
             expert plays.
+        solutions: a function from one of ``train``'s ``instances`` to a good solution, such as a
+            solver or a heuristic. The env's ``action_towards`` turns that into actions. In a config
+            it is ``module:function``.
+        episodes_per_solution: as solving is slow, each of the ``solutions`` serves this many
+            episodes on average. Half of them are of a part, if the env has ``cut_part``.
         samples: self-labelling. Each instance is played this often, and each group imitates the
             episode in which it earned most.
         minibatch_size: env steps per gradient step.
@@ -85,6 +93,8 @@ class Imitation(LikelihoodAlgorithm):
     rollout: StrPath | Rollout | TensorDictBase | None = None
     expert: PolicyLike | None = None
     dagger: bool = False
+    solutions: Callable[[Instance], Solution] | None = None
+    episodes_per_solution: int = 16
     samples: int | None = None
     minibatch_size: int = 128
     epochs: int = 1
@@ -107,21 +117,26 @@ class Imitation(LikelihoodAlgorithm):
                 "expert must be a policy such as run.policy, or a function that writes the actions "
                 f"into a batch of steps; got {self.expert!r:.60}."
             )
+        if self.solutions is not None and not callable(self.solutions):
+            raise InputError(
+                "solutions must be a function from an instance to its solution, got "
+                f"{self.solutions!r:.60}."
+            )
         if self.dagger and self.expert is None:
             raise InputError("dagger needs an expert.")
         if self.samples is not None:
             require_range(self, 2, math.inf, "samples")
-        require_range(self, 1, math.inf, "minibatch_size", "epochs")
+        require_range(self, 1, math.inf, "minibatch_size", "epochs", "episodes_per_solution")
 
     def _sources(self) -> list[str]:
-        names = ("rollout", "expert", "samples")
+        names = ("rollout", "expert", "solutions", "samples")
         return [name for name in names if getattr(self, name) is not None]
 
     def _require_one_source(self) -> None:
         if len(self._sources()) != 1:
             raise InputError(
-                "Imitation needs one of rollout (a file), expert (a policy) and samples (to label "
-                f"itself); got {' and '.join(self._sources()) or 'none'}."
+                "Imitation needs one of rollout (a file), expert (a policy), solutions (a solver) "
+                f"and samples (to label itself); got {' and '.join(self._sources()) or 'none'}."
             )
 
     @property
@@ -130,13 +145,17 @@ class Imitation(LikelihoodAlgorithm):
 
     @property
     def episodes_per_instance(self) -> int:
-        if self.expert is not None and self.memory:
+        if self.memory and (self.expert is not None or self.solutions is not None):
             return 1
         return self.samples or 0
 
     def make_learner(self, networks: Networks, actors: list[TensorDictModuleBase]) -> Learner:
         self._require_one_source()
         return ImitationLearner(self, networks, actors)
+
+
+def imitates_solutions(algorithm: object) -> TypeGuard[Imitation]:
+    return isinstance(algorithm, Imitation) and algorithm.solutions is not None
 
 
 class ImitationLearner(LikelihoodLearner):

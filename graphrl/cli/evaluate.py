@@ -8,13 +8,13 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch
 from torchrl.envs import EnvBase
 
+from graphrl.cli.gaps import SolutionTable, read_best
 from graphrl.cli.output import print_table, with_error
 from graphrl.cli.runs import open_run
 from graphrl.envs.base import RandomPolicy
@@ -28,27 +28,27 @@ from graphrl.envs.instances import InstanceList, try_out
 from graphrl.envs.protocol import HasBaseline, Instance, Problem, has_solutions
 from graphrl.envs.vectors import bare_envs, vectorized
 from graphrl.errors import InputError
-from graphrl.inference.episode_stats import Evaluation, standard_error
+from graphrl.inference.episode_stats import Evaluation
 from graphrl.inference.evaluation import MakeEnv, evaluate
 from graphrl.inference.fixed import FixedActor, with_fixed
-from graphrl.inference.solving import solve
+from graphrl.inference.search.solving import solve
 from graphrl.policy.actor import members_of
 from graphrl.policy.policy import policies_in
 from graphrl.policy.steps import PolicyLike
 from graphrl.settings import parameters_of, require_known
 
-_BUDGETS = ("samples", "seconds")
+_BUDGETS = ("samples", "seconds", "beam")
+_SOLVING = (*_BUDGETS, "no_baseline", "best")
 _READING = ("columns", "format")  # these flags go to read_instance
-_JSON_FIELDS = ("objective", "solution", "seconds", "baseline")
 
 
 def run(arguments: Namespace) -> None:
     inputs = arguments.inputs
     overrides = [i for i in inputs if re.match(r"[\w.]+=", i) and not Path(i).exists()]
     files = list_files(name for name in inputs if name not in overrides)
-    for flag in () if files else _flags_set(arguments, *_BUDGETS, *_READING, "name"):
+    for flag in () if files else _flags_set(arguments, *_SOLVING, *_READING, "name"):
         advice = " Use --episodes to play more episodes." if flag in _BUDGETS else ""
-        raise InputError(f"--{flag} is for files.{advice}")
+        raise InputError(f"--{flag.replace('_', '-')} is for files.{advice}")
     if arguments.render is not None and len(files) > 1:
         raise InputError("--render takes one file, or no file to film an episode.")
     if arguments.render is not None and not arguments.render.parent.is_dir():
@@ -104,7 +104,8 @@ def _as_problem(env: EnvBase, arguments: Namespace) -> Problem:
             f"{name} draws no solutions, as it has no draw_solution. To film an episode, leave out "
             "the file."
         )
-    for flag in () if has_solutions(env) else _flags_set(arguments, *_BUDGETS):
+    for flag in () if has_solutions(env) else _flags_set(arguments, *_SOLVING):
+        flag = flag.replace("_", "-")
         raise InputError(f"{name} has no solutions to keep the best of, so it takes no --{flag}.")
     return env
 
@@ -194,34 +195,27 @@ def _solve_files(
         from graphrl.plots.charts import picture_path, solution_figure
 
         picture = picture_path(arguments.render)
-    rows, budget = [], _flags_set(arguments, *_BUDGETS)
+    options = _flags_set(arguments, *_BUDGETS) | {"baseline": not arguments.no_baseline}
     samples = any(network.samples for network in policies_in(policy))
-    if not budget and (samples if arguments.greedy is None else not arguments.greedy):
-        budget = {"samples": 1}
-    for name, file, instance in _read(problem, files, arguments):
-        with noting_instance(file):
-            found = solve(policy, env, instance, seed=arguments.seed, **budget)
-            baseline = found.baseline
-        ahead = None if baseline is None or found.objective is None else found.objective - baseline
-        rows.append([name, found.objective, baseline, ahead, round(found.seconds, 2)])
-        if arguments.render is not None:
-            solution_figure(problem, instance, found.solution, name).savefig(picture)
-            print(f"Wrote {picture}.", file=sys.stderr)
-        if arguments.json:
-            fields = {key: plain(getattr(found, key)) for key in _JSON_FIELDS}
-            print(json.dumps({"instance": name, **fields}), flush=True)
-    if not arguments.json:
-        if len(rows) > 1:
-            _, *columns = zip(*rows, strict=True)
-            rows.append(["mean", *map(_mean, columns)])
-        print_table(["instance", "policy", "baseline", "policy - baseline", "seconds"], rows)
-
-
-def _mean(values: tuple[float, ...]) -> str | None:
-    """None for the columns of a baseline that the env lacks."""
-    if None in values:
-        return None
-    return with_error(fmean(values), standard_error(np.array(values, float)))
+    if len(options) == 1 and (samples if arguments.greedy is None else not arguments.greedy):
+        options = {"samples": 1, "baseline": False}
+    table = SolutionTable(problem, None if arguments.best is None else read_best(arguments.best))
+    try:
+        for name, file, instance in _read(problem, files, arguments):
+            best = table.best_known(name, file)
+            with noting_instance(file):
+                found = solve(policy, env, instance, seed=arguments.seed, **options)
+                line = table.add(name, found, best)
+            if arguments.render is not None:
+                solution_figure(problem, instance, found.solution, name).savefig(picture)
+                print(f"Wrote {picture}.", file=sys.stderr)
+            if arguments.json:
+                print(json.dumps(plain(line)), flush=True)
+            if found.interrupted:
+                raise KeyboardInterrupt
+    finally:  # an error in a later file must not cost the results so far
+        if not arguments.json:
+            table.print()
 
 
 def plain(value: object) -> object:

@@ -85,8 +85,20 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     )
     budget = evaluate.add_mutually_exclusive_group()
     budget.add_argument("--greedy", action=argparse.BooleanOptionalAction, help=_HOW_TO_PLAY)
-    budget.add_argument("--samples", type=int, metavar="K", help="best of K tries for each file")
+    budget.add_argument("--samples", type=int, metavar="K", help="also sample each file K times")
     budget.add_argument("--seconds", type=float, metavar="S", help="search each file for this long")
+    budget.add_argument(
+        "--beam", type=int, metavar="K", help="a beam search of width K for each file"
+    )
+    evaluate.add_argument(
+        "--no-baseline",
+        action="store_true",
+        default=None,
+        help="leave the env's baseline out of the search, to measure the policy alone",
+    )
+    evaluate.add_argument(
+        "--best", type=Path, metavar="FILE.csv", help="show the gap to these best known values"
+    )
     evaluate.add_argument(
         "--columns",
         type=_columns,

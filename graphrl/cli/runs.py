@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from graphrl.algorithms.imitation import CODE_SETTINGS
 from graphrl.envs.vectors import vectorized
 from graphrl.errors import InputError
 from graphrl.inference.evaluation import MakeEnv, play, with_init
@@ -54,7 +55,7 @@ def require_trust(config: dict[str, Any], trust: bool) -> None:
 def _code_named(config: dict[str, Any]) -> list[tuple[str, object]]:
     """The role and the import path of each piece of code, except for the algorithm."""
     named = [(key, config.get(key)) for key in INSTANCE_KEYS]
-    named.append(("expert", _section(config, "algorithm").get("expert")))
+    named += [(key, _section(config, "algorithm").get(key)) for key in CODE_SETTINGS]
     named += [("fixed policy", policy) for policy in _section(config, "fixed").values()]
     return [("env", config["env"]), *((role, name) for role, name in named if is_import_path(name))]
 
@@ -89,7 +90,7 @@ def open_run(arguments: Namespace, overrides: Sequence[str]) -> tuple[Run, MakeE
             raise InputError("Name the files or folders by themselves: graphrl eval DIR FILE...")
         if not assignment.startswith(("env=", "env_args.", "fixed.")):
             key = assignment.partition("=")[0]
-            meant = f"--{key}" if key in ("samples", "seconds") else f"env_args.{key}"
+            meant = f"--{key}" if key in ("samples", "seconds", "beam") else f"env_args.{key}"
             raise InputError(f"Only env, env_args and fixed can change. Did you mean {meant}?")
     load = _run_loader(arguments)
     run = load()

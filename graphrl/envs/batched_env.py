@@ -147,7 +147,7 @@ class BatchedGraphEnv(DeclaredEnv):
         if (feed := self._instance_feed) is None:
             self.new_episodes(self._flags_at_home(which))
         else:
-            instances = [feed.pick(place) for place in np.flatnonzero(which).tolist()]
+            instances = [feed.draw(place) for place in np.flatnonzero(which).tolist()]
             self.new_episodes(self._flags_at_home(which), instances=instances)  # type: ignore[call-arg]
 
     def _act_and_observe(

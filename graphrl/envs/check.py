@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 import warnings
 from collections.abc import Callable
+from itertools import cycle, islice
 
 import numpy as np
 import torch
@@ -15,8 +16,12 @@ from graphrl.agents.schema import EnvSchema
 from graphrl.batching.batcher import GraphBatcher
 from graphrl.envs.base import RandomPolicy, base_of, close, following_state, seed_next_episodes
 from graphrl.envs.batched_env import BatchedGraphEnv, differ
+from graphrl.envs.instances import give_in_turn, source_of, stop_giving
+from graphrl.envs.protocol import Instance, has_solutions, objective_of
 from graphrl.envs.seeding import seeded
+from graphrl.envs.solutions import CheckedSolutions
 from graphrl.envs.vectors import (
+    bare_envs,
     batches_itself,
     require_observed_masks,
     require_usable,
@@ -34,7 +39,11 @@ _OBEY_THE_SEED = (
 
 
 def check_env(
-    env: EnvBase | Callable[..., EnvBase], *, episodes: int = 3, max_steps: int = _MAX_STEPS
+    env: EnvBase | Callable[..., EnvBase],
+    *,
+    episodes: int = 3,
+    max_steps: int = _MAX_STEPS,
+    instances: object = None,
 ) -> None:
     """Play random legal actions, and raise a ``ValueError`` that says how to fix any fault.
 
@@ -48,30 +57,78 @@ def check_env(
             that has a ``num_envs`` parameter, it gets 2.
         episodes: how many episodes to play.
         max_steps: how long an episode may run.
+        instances: the episodes start from these, as in :func:`train`. A :class:`Problem` then
+            checks their solutions: some must be feasible, and so must that of its baseline.
 
     Examples:
         >>> from graphrl.tasks import Swarm
         >>> gr.check_env(Swarm(robots=2), episodes=1)  # silent if all is well
     """
     if isinstance(env, EnvBase) or not callable(env):
-        _check(env, None, episodes, max_steps)
+        _check(env, None, episodes, max_steps, instances)
         return
     made, make_batch = (env(num_envs=2), env) if batches_itself(env) else (env(), None)
     try:
-        _check(made, make_batch, episodes, max_steps)
+        _check(made, make_batch, episodes, max_steps, instances)
     finally:
         if isinstance(made, EnvBase):
             close(made)
 
 
 def _check(
-    env: EnvBase, make_batch: Callable[..., EnvBase] | None, episodes: int, max_steps: int
+    env: EnvBase,
+    make_batch: Callable[..., EnvBase] | None,
+    episodes: int,
+    max_steps: int,
+    instances: object,
 ) -> None:
-    for seed in range(episodes):
-        first = _episode(env, seed, max_steps)
-        if seed == 0 and (where := _difference(first, _episode(env, seed, max_steps))):
-            raise ValueError(f"Two episodes with the same seed differ {where}. {_OBEY_THE_SEED}")
-        _require_fresh_reset(env, seed)
+    drawn = []
+    if instances is not None:
+        require_usable(env)
+        drawn = list(
+            islice(source_of(instances, bare_envs(env)[0], "instances").stream(0), episodes)
+        )
+    faults = []
+    try:
+        for seed in range(episodes):
+            solutions = CheckedSolutions(env, lambda place: drawn[seed]) if drawn else None  # noqa: B023
+            first = _episode(env, seed, max_steps)
+            if solutions is not None:
+                solutions.check(first[-1]["done"].reshape(-1).cpu())
+                faults.append(solutions.faults)
+            if seed == 0 and (where := _difference(first, _episode(env, seed, max_steps))):
+                raise ValueError(
+                    f"Two episodes with the same seed differ {where}. {_OBEY_THE_SEED}"
+                )
+            _require_fresh_reset(env, seed)
+        if drawn:
+            _require_feasible(bare_envs(env)[0], drawn, faults)
+        _check_batch(env, make_batch, drawn[:1])
+    finally:
+        if drawn:
+            stop_giving(env)
+
+
+def _require_feasible(env: EnvBase, instances: list[Instance], faults: list[list[str]]) -> None:
+    """``faults`` has those of each round of episodes."""
+    if all(faults):
+        raise ValueError(
+            f"None of {len(faults)} random episodes gave a feasible solution. {faults[0][0]} Mask "
+            "the actions that lead there or, if feasible episodes are rare, raise episodes."
+        )
+    for instance in instances if has_solutions(env) else ():
+        if (solution := env.baseline_solution(instance, None, 0)) is not None:
+            try:
+                objective_of(env, instance, solution)
+            except ValueError as error:
+                raise ValueError(
+                    f"{type(env).__name__}.baseline_solution is not feasible: {error}"
+                ) from error
+
+
+def _check_batch(
+    env: EnvBase, make_batch: Callable[..., EnvBase] | None, instances: list[Instance]
+) -> None:
     if not isinstance(bare := base_of(env), BatchedGraphEnv):
         return
     _require_harmless_observe(bare)
@@ -81,6 +138,8 @@ def _check(
         _require_independent(env, env)
     else:
         with vectorized(make_batch, 1) as single, vectorized(make_batch, 3) as several:
+            for vector in (single, several) if instances else ():
+                give_in_turn(vector, cycle(instances))
             _require_independent(single, several)
 
 

@@ -128,7 +128,7 @@ class GraphEnv(DeclaredEnv):
         else:
             feed.actions = []
             # A copy, as an env in plain Python often keeps its state in the instance.
-            self.new_episode(instance=copy.deepcopy(feed.pick(feed.place)))  # type: ignore[call-arg]
+            self.new_episode(instance=copy.deepcopy(feed.draw(feed.place)))  # type: ignore[call-arg]
         self._episode_reader.read_start(self.observe())
 
     def _play_own_step(self, action: object, step: int) -> None:

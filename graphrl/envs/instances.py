@@ -24,7 +24,7 @@ from graphrl.envs.batched_env import BatchedGraphEnv
 from graphrl.envs.digest import digest_of_state
 from graphrl.envs.graph_env import GraphEnv
 from graphrl.envs.instance_files import noting_instance, read_files_among
-from graphrl.envs.protocol import Instance, Problem
+from graphrl.envs.protocol import Instance, Problem, Solution
 from graphrl.envs.seeding import OwnGenerators, evaluation_seed, seed_host, seeded
 from graphrl.envs.stepper import InstanceFeed
 from graphrl.envs.vectors import bare_envs, vectorized
@@ -194,6 +194,17 @@ def give_in_turn(vector: EnvBase, stream: Iterator[Instance]) -> None:
     give(vector, lambda place: next(stream))
 
 
+def stop_giving(vector: EnvBase) -> None:
+    for env in bare_envs(vector):
+        env._instance_feed = None
+
+
+def solution_followed(env: GraphEnv | BatchedGraphEnv, index: int) -> Solution:
+    """That of the ``Solved`` instance from which a bare env's episode has started."""
+    assert env._instance_feed is not None
+    return env._instance_feed.solutions[env._instance_feed.place + index]
+
+
 def actions_taken(env: GraphEnv | BatchedGraphEnv, index: int) -> list[object]:
     """The actions of a bare env's latest episode, as a ``GraphEnv`` gets them.
 
@@ -215,13 +226,14 @@ def open_instances(argument: object, env: Callable[..., EnvBase], name: str) -> 
     if isinstance(argument, InstanceSource):
         return argument
     with seeded(0), vectorized(env, 1) as single:
-        bare = bare_envs(single)[0]
-        require_takes_instances(bare)
-        source = (
-            InstanceFunction(argument) if is_function(argument) else _listed(argument, bare, name)
-        )
+        source = source_of(argument, bare_envs(single)[0], name)
         try_out(source if isinstance(source, InstanceList) else source.sample(1, 0), single, name)
     return source
+
+
+def source_of(argument: object, env: EnvBase, name: str) -> InstanceList | InstanceFunction:
+    require_takes_instances(env)
+    return InstanceFunction(argument) if is_function(argument) else _listed(argument, env, name)
 
 
 def try_out(instances: InstanceList, single: EnvBase, name: str) -> None:

@@ -10,26 +10,20 @@ from typing import Any, NamedTuple, NoReturn, cast
 import numpy as np
 import torch
 from tensordict import NonTensorData, TensorDictBase
-from torch import Tensor
 
 from graphrl.agents.as_json import SCHEMA_KEY, schema_as_text, schema_from_text
-from graphrl.agents.core import ActionPart, AgentGroup
-from graphrl.agents.legal import PASS
-from graphrl.envs.declaration import Declaration, agent_label, arguments_of
+from graphrl.envs.declaration import Declaration, arguments_of
 from graphrl.envs.episode import EpisodeReader, Slots
 from graphrl.envs.graph_env import GraphEnv, gather, gather_rewards
+from graphrl.envs.plain_actions import PlainActions, actions_by_agent, write_actions
 from graphrl.envs.protocol import Agents, Observation, Outcome
-from graphrl.envs.stepper import Observed
 from graphrl.errors import InputError
 from graphrl.ragged.tensor import Ragged, deduplicate
-from graphrl.specs.fields import Key
 from graphrl.specs.graph import BaseGraphSpec
 from graphrl.specs.leaves import AgentId
 from graphrl.specs.validation import GraphError
 
 _READ_AT_ONCE = 1024
-_Actions = dict[str | None, dict[Any, dict[Key, object]]]
-"""By group, agent id and path, the value of each part of an action."""
 
 
 class EnvSpecs(GraphEnv):
@@ -58,7 +52,7 @@ class _Transition(NamedTuple):
     """One that has been read, but not yet checked."""
 
     before: EpisodeReader
-    actions: _Actions
+    actions: PlainActions
     after: EpisodeReader
 
 
@@ -131,7 +125,7 @@ def _read_each(
                 else:
                     last.after.cut_off()
                     gaps.append(number)
-            actions, after = _actions_by_agent(action, before), before.before_next_step()
+            actions, after = actions_by_agent(action, before), before.before_next_step()
             after.read_step(outcome, lambda: following, at_limit=False)  # noqa: B023
         except (ValueError, TypeError) as error:
             raise _fault(number, error) from error
@@ -192,72 +186,13 @@ def _parts_of(
     return seen, action, Outcome(reward, *ends), then
 
 
-def _actions_by_agent(action: object, reader: EpisodeReader) -> _Actions:
-    """For each group and agent that acts, a copy of each part's value, with rows for labels."""
-    by_group: Any = reader.by_id(action, "The action") if reader.slots else {None: {None: action}}
-    actions: _Actions = {}
-    for group in reader.declared.env_schema.groups:
-        by_id = by_group[group.name]
-        acting = [None] if group.name is None else list(reader.slots[group.name].acting)
-        if set(by_id) != set(acting):
-            raise ValueError(
-                f"{group.label} has actions for {list(by_id)[:20]}, and those who act are "
-                f"{acting[:20]}. To let an agent wait, leave it out of Observation.acting."
-            )
-        actions[group.name] = {
-            agent: _values_by_path(by_id[agent], group, reader, agent_label(agent, group.name))
-            for agent in acting
-        }
-    return actions
-
-
-def _values_by_path(
-    action: Any, group: AgentGroup, reader: EpisodeReader, who: str
-) -> dict[Key, object]:
-    """None stands for a pass, and for a part that follows one."""
-    values: dict[Key, object] = {}
-    for part in group.parts:
-        value = action
-        try:
-            for name in part.path:
-                value = value[name if isinstance(value, Mapping) else int(name)]
-        except (LookupError, TypeError, ValueError):
-            raise ValueError(f"{who} has no {part.label!r} in {action!r:.80}.") from None
-        follows_pass = part.dependence is not None and values[part.dependence.earlier.path] is None
-        if value is None and (part.points_at is not None or follows_pass):
-            values[part.path] = None
-        else:
-            values[part.path] = _as_array(part, value, reader, f"{who}: {part.label!r}")
-    return values
-
-
-def _as_array(part: ActionPart, value: Any, reader: EpisodeReader, name: str) -> np.ndarray:
-    labels = reader.labels.get(part.row_type) if part.row_type is not None else None
-    if part.points_at is not None and labels is not None:
-        value = labels.row(tuple(value) if isinstance(value, list) else value, name)
-    elif labels is not None and isinstance(value, Mapping):
-        if missing := [label for label in labels.names if label not in value]:
-            raise ValueError(f"{name} has no value for {missing[0]!r}.")
-        value = [value[label] for label in labels.names]
-    if part.kind == "per_row":
-        return part.format.convert(value, name)
-    row = part.format.convert_row(value, name)
-    if part.points_at is not None and row < PASS:  # the env would draw one for the lowest int
-        raise ValueError(f"{name} is {row}, which is no row of the graph.")
-    return row
-
-
 def _as_steps(chunk: Sequence[_Transition]) -> TensorDictBase:
     befores, actions, afters = zip(*chunk, strict=True)
     batch_size, key = torch.Size([len(chunk)]), befores[0].declared.env_schema.key
     observed = gather(befores, batch_size)
     observed.require_options()
     steps = observed.as_step(key, None, {})
-    for name, agents in observed.agents.items():
-        for part in agents.group.parts:
-            column = _column(part, observed, name, [action[name] for action in actions])
-            steps.set(agents.group.key("action", *part.path), column)
-        observed.take_action(name, steps)
+    write_actions(steps, observed, actions)
     try:
         following = gather(afters, batch_size)
     except GraphError as error:
@@ -265,21 +200,3 @@ def _as_steps(chunk: Sequence[_Transition]) -> TensorDictBase:
     rewards = gather_rewards(afters, np.ones(len(chunk), bool), batch_size)
     steps.set("next", following.as_step(key, None, rewards))
     return steps.apply(lambda leaf: deduplicate(leaf) if isinstance(leaf, Ragged) else leaf)
-
-
-def _column(
-    part: ActionPart, observed: Observed, group: str | None, actions: Sequence[Mapping[Any, Any]]
-) -> Tensor:
-    """One part of the action in all the steps. Those who wait get a blank."""
-    agents = observed.agents[group]
-    ids = observed.agent_ids.get(group, [None] * len(agents))
-    values = [
-        actions[step].get(agent, {}).get(part.path)
-        for step, agent in zip(agents.graph.tolist(), ids, strict=True)
-    ]
-    if part.kind == "per_row":
-        rows = [torch.as_tensor(value).reshape(-1, *part.format.shape) for value in values]
-        return Ragged.from_list(rows).to(part.spec.dtype)
-    unused = np.full((), PASS) if part.points_at is not None else part.format.blank()
-    table = np.array([unused if value is None else value for value in values])
-    return agents.place(torch.from_numpy(table).reshape(-1, *part.format.shape).to(part.spec.dtype))

@@ -6,6 +6,7 @@ Nothing is looked up by name alone, so an env without those classes may use thei
 from __future__ import annotations
 
 import abc
+import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
@@ -32,6 +33,8 @@ class Problem(abc.ABC):
     solutions. ``index`` is an episode's place in a ``BatchedGraphEnv``, and 0 in a ``GraphEnv``.
 
     Attributes:
+        minimize: whether a lower objective is better. With None, a search reads that from how the
+            objective goes with the return of its episodes.
         random_starts: samples differ by where the env starts them, so the policy stays greedy.
 
     Examples:
@@ -56,6 +59,7 @@ class Problem(abc.ABC):
         (1, 9)
     """
 
+    minimize: ClassVar[bool | None] = None
     random_starts: ClassVar[bool] = False
 
     @abc.abstractmethod
@@ -86,7 +90,10 @@ class Problem(abc.ABC):
         raise NotImplementedError(f"{type(self).__name__} has no draw_solution.")
 
     def episode_cost(self, index: int, episode_return: float) -> Any:
-        """The sort key of an episode that has just ended. The sample with the lowest is kept."""
+        """The sort key of an episode that has just ended. A search keeps that with the lowest.
+
+        Without this, it goes by the objective if ``minimize`` is set, and else by the return.
+        """
         return -episode_return
 
     def partial_instance(
@@ -95,9 +102,44 @@ class Problem(abc.ABC):
         """An instance whose episodes keep a random part of ``solution``, and decide the rest.
 
         With this, a search for some ``seconds`` goes on from its best solution and does not start
-        anew. The solution and the ``episode_cost`` of such an episode must be those of the whole.
+        anew. The solution, and any ``episode_cost``, of such an episode must be those of the whole.
+        Where a part can stand alone, :meth:`cut_part` is faster.
         """
         raise NotImplementedError(f"{type(self).__name__} has no partial_instance.")
+
+    def cut_part(
+        self, instance: Instance, solution: Solution, rng: np.random.Generator
+    ) -> tuple[Instance, Solution]:
+        """A random part of ``solution`` as a small instance, and the solution that it has now.
+
+        A search rebuilds such parts, and imitation learns from them too. What a part's objective
+        gains, that of the whole must gain. Do not change ``solution``.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no cut_part.")
+
+    def paste_part(
+        self, instance: Instance, solution: Solution, part: Instance, part_solution: Solution
+    ) -> Solution:
+        """``solution`` with a new solution of a part from :meth:`cut_part` in place of the old.
+
+        Other parts may have been pasted since. If this one no longer fits, return None or anything
+        that ``check_solution`` refuses.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has cut_part, but no paste_part.")
+
+    def improve_solution(
+        self, instance: Instance, solution: Solution, rng: np.random.Generator
+    ) -> Solution:
+        """A local search, which may change ``solution``. A timed search calls it, on parts too."""
+        raise NotImplementedError(f"{type(self).__name__} has no improve_solution.")
+
+    def action_towards(self, index: int, solution: Solution) -> Any:
+        """The next action that builds ``solution``, for ``Imitation(solutions=...)``.
+
+        It is in the form that ``GraphEnv.act`` gets, so a selection is a row of this episode's
+        own graph.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no action_towards.")
 
     def instance_size(self, instance: Instance) -> int | None:
         """About how many nodes or edges an episode holds, which limits how many run at once.
@@ -108,11 +150,15 @@ class Problem(abc.ABC):
         return None
 
 
-def has_solutions(env: object) -> TypeGuard[Problem]:
-    names = ("current_solution", "check_solution")
+def overrides(env: object, *hooks: str) -> bool:
+    """Whether it is a ``Problem`` that has one of these methods of its own."""
     return isinstance(env, Problem) and any(
-        getattr(type(env), name) is not getattr(Problem, name) for name in names
+        getattr(type(env), hook) is not getattr(Problem, hook) for hook in hooks
     )
+
+
+def has_solutions(env: object) -> TypeGuard[Problem]:
+    return overrides(env, "current_solution", "check_solution")
 
 
 def objective_of(problem: Problem, instance: Instance, solution: Solution) -> float:
@@ -123,11 +169,9 @@ def objective_of(problem: Problem, instance: Instance, solution: Solution) -> fl
             f"{type(problem).__name__}.check_solution must return the solution's objective, and "
             f"raise a ValueError if it is not feasible. It returned {objective}."
         )
+    if math.isnan(objective):
+        raise ValueError("The objective is NaN.")
     return objective
-
-
-def rebuilds(env: object) -> TypeGuard[Problem]:
-    return has_solutions(env) and type(env).partial_instance is not Problem.partial_instance
 
 
 class HasBaseline(abc.ABC):

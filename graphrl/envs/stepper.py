@@ -33,7 +33,7 @@ from graphrl.agents.selection import SelectionPart
 from graphrl.batching.graphs import Graphs
 from graphrl.envs.base import SchemaEnv
 from graphrl.envs.declaration import Declaration, agent_label
-from graphrl.envs.protocol import Instance
+from graphrl.envs.protocol import Instance, Solution
 from graphrl.ragged.graph_fields import GraphFields
 from graphrl.ragged.unpacked import unpacked
 from graphrl.specs.fields import Key, nest
@@ -232,6 +232,14 @@ def python_values(agents: AgentRows, action: Action) -> dict[Key, Sequence[objec
     return columns
 
 
+@dataclass(frozen=True)
+class Solved:
+    """An instance with a solution to imitate. The env gets only the instance."""
+
+    instance: Instance
+    solution: Solution
+
+
 @dataclass
 class InstanceFeed:
     """What an env takes its episodes from while a caller gives it instances.
@@ -241,12 +249,20 @@ class InstanceFeed:
         place: that of a ``GraphEnv``. A ``BatchedGraphEnv`` has all the places.
         keeps_actions: whether to fill ``actions``.
         actions: one item for each step so far, from which the env's ``_actions_taken`` answers.
+        solutions: by place, that of the latest instance which was ``Solved``.
     """
 
     pick: Callable[[int], Instance]
     place: int
     keeps_actions: bool
     actions: list[Any] = field(default_factory=list)
+    solutions: dict[int, Solution] = field(default_factory=dict)
+
+    def draw(self, place: int) -> Instance:
+        if isinstance(picked := self.pick(place), Solved):
+            self.solutions[place] = picked.solution
+            return picked.instance
+        return picked
 
 
 class DeclaredEnv(SchemaEnv):

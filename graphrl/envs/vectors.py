@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
@@ -63,6 +64,27 @@ def bare_envs(vector: EnvBase) -> list[EnvBase]:
     """The author's own envs in a vectorized one, without their transforms."""
     base = base_of(vector)
     return [base_of(env) for env in base.envs] if isinstance(base, EnvList) else [base]
+
+
+def episode_places(vector: EnvBase) -> list[tuple[EnvBase, int]]:
+    """For each episode of the batch, the author's env that plays it and its index there."""
+    return [(env, index) for env in bare_envs(vector) for index in range(env.numel())]
+
+
+def copy_of(env: GraphEnv) -> GraphEnv:
+    """In the middle of its episode. It shares the specs, which take most of the time to copy."""
+    declared, feed = env._declared, env._instance_feed
+    shared = [declared, env._schema_of_env, env._random_policy, env.input_spec, env.output_spec]
+    for slots in env._episode_reader.slots.values():
+        shared += [slots.group, slots.formats]
+    shared += [] if feed is None else feed.actions
+    try:
+        return copy.deepcopy(env, {id(value): value for value in shared})
+    except Exception as error:
+        raise TypeError(
+            f"beam needs copies of a {type(env).__name__}, and copy.deepcopy failed: {error}. Give "
+            "the env a __deepcopy__, or use samples or seconds."
+        ) from error
 
 
 def step_limit(env: EnvBase) -> int | None:
@@ -198,6 +220,19 @@ class VectorEnv(DeclaredEnv, EnvList):
             # An env with its own _set_seed may hand the number to a simulator.
             is_ours = type(env)._set_seed is GraphEnv._set_seed
             env.set_seed(env_seed if is_ours else env_seed % SEED_LIMIT)
+
+    def branch(self, parents: Sequence[int]) -> None:
+        """Env ``i`` goes on from where env ``parents[i]`` is."""
+        heir = {parent: place for place, parent in enumerate(parents)}  # it needs no copy
+        for number in set(range(len(self.envs))) - heir.keys():
+            close(self.envs[number])
+        self.envs = [
+            self.envs[parent] if heir[parent] == place else copy_of(self.envs[parent])
+            for place, parent in enumerate(parents)
+        ]
+        self._readers = [env._episode_reader for env in self.envs]
+        self._steps_in_episodes = self._steps_in_episodes[list(parents)]
+        self._last_observed = gather(self._readers, self.batch_size)
 
     def _restart_and_observe(self, which: np.ndarray) -> Observed:
         def restart(number: int) -> None:

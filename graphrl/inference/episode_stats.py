@@ -225,6 +225,12 @@ class EpisodeStats:
         for time, step in enumerate(self._on_cpu(batch).unbind(1)):
             self.add(step, True if real is None else real[:, time].cpu())
 
+    def branch(self, parents: Tensor) -> None:
+        """Episode ``i`` goes on from where episode ``parents[i]`` is."""
+        if self.lengths.ndim:
+            self._returns, self.lengths = self._returns[parents], self.lengths[parents]
+            self._agent_returns = {g: sums[parents] for g, sums in self._agent_returns.items()}
+
     def take(self) -> Evaluation:
         """What has finished since the last call, env by env."""
         finished, self._finished = self._finished, defaultdict(Evaluation)

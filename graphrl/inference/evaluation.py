@@ -15,11 +15,12 @@ from torchrl.envs import EnvBase, InitTracker, TransformedEnv
 from graphrl.agents.as_json import dump_action, require_fit
 from graphrl.agents.schema import EnvSchema
 from graphrl.envs.base import SchemaEnv, base_of, following_state, seed_next_episodes
-from graphrl.envs.instances import InstanceFunction, InstanceList, give, is_function, open_instances
+from graphrl.envs.instances import InstanceFunction, InstanceList, is_function, open_instances
 from graphrl.envs.protocol import Instance
 from graphrl.envs.seeding import evaluation_seed, seeded
+from graphrl.envs.solutions import CheckedSolutions
 from graphrl.envs.vectors import step_limit, vectorized
-from graphrl.errors import EndlessEpisodeError
+from graphrl.errors import EndlessEpisodeError, InfeasibleError
 from graphrl.inference.episode_stats import EpisodeStats, Evaluation, join_results
 from graphrl.inference.fixed import fixed_groups, make_fixed_actors, with_fixed
 from graphrl.policy.actor import members_of
@@ -67,7 +68,9 @@ def evaluate(
         fixed: by group, what acts in place of ``policy``: ``"random"``, a run, or another policy.
 
     Returns:
-        An :class:`Evaluation`, with the return, length and extras of each episode.
+        An :class:`Evaluation`, with the return, length and extras of each episode. On
+        ``instances``, a :class:`Problem` checks its solutions. The extras then have ``feasible``,
+        and the ``objective`` of each that is. If none is, that is an error.
 
     Examples:
         >>> import networkx as nx
@@ -76,6 +79,27 @@ def evaluate(
         >>> gr.evaluate(VertexCover.baseline, VertexCover, instances=graphs).extras["cover"]
         [1.0, 2.0]
     """
+    options = episodes, seed, greedy, num_envs, max_steps, instances, fixed
+    result, faults = play_episodes(policy, env, *options)
+    if faults and len(faults) == len(result.returns):
+        raise InfeasibleError(
+            f"None of {len(faults)} episodes gave a feasible solution. {faults[0]}"
+        )
+    return result
+
+
+def play_episodes(
+    policy: PolicyLike,
+    env: MakeEnv,
+    episodes: int,
+    seed: int,
+    greedy: bool | None = None,
+    num_envs: int = 32,
+    max_steps: int | None = None,
+    instances: object = None,
+    fixed: Mapping[str, object] | None = None,
+) -> tuple[Evaluation, list[str]]:
+    """As :func:`evaluate`, with what is wrong with each solution that is not feasible."""
     require_playable(policy, episodes=episodes, num_envs=num_envs, max_steps=max_steps)
     if not 0 <= seed < 2**64:
         raise ValueError(f"seed must be from 0 to below 2**64, got {seed}.")
@@ -84,6 +108,7 @@ def evaluate(
             actors = make_fixed_actors(fixed, EnvSchema.of(single))
         policy = with_fixed(policy, [actor.to(device_of(policy)) for actor in actors])
     results, listed = [], None
+    faults: list[str] = []
     if instances is not None:
         if is_function(instances):
             instances = InstanceFunction(instances).sample(episodes, seed)
@@ -97,15 +122,20 @@ def evaluate(
         count, watch = vector.numel(), InputWatch(policy)
         for first in range(0, episodes, count):
             seeds = [evaluation_seed(seed, first + number) for number in range(count)]
+            solutions = None
             if listed is not None:
-                give(vector, partial(_instance_at, listed, first))
+                solutions = CheckedSolutions(vector, partial(_instance_at, listed, first))
             with seeded(seeds[0], vector.device):
                 vector.set_seed(seeds[0])
                 if _is_independent(vector):
                     seed_next_episodes(base_of(vector), seeds)
                 wanted = episodes - first
-                results.append(_play_once(vector, policy, watch, wanted, greedy, max_steps))
-    return join_results(results)
+                result = _play_once(vector, policy, watch, wanted, greedy, max_steps, solutions)
+            if solutions is not None:
+                result.extras = solutions.as_extras(len(result.returns)) | result.extras
+                faults += solutions.faults
+            results.append(result)
+    return join_results(results), faults
 
 
 @contextmanager
@@ -136,6 +166,7 @@ def _play_once(
     wanted: int,
     greedy: bool | None,
     max_steps: int | None,
+    solutions: CheckedSolutions | None,
 ) -> Evaluation:
     """One episode in each of the first ``wanted`` instances."""
     episode_stats = EpisodeStats(env, fixed_groups(members_of(policy)))
@@ -145,6 +176,8 @@ def _play_once(
         for number, (step, counted) in enumerate(steps, 1):
             watch.check(step)
             done = step["next", "done"]
+            if solutions is not None:
+                solutions.check(done.reshape(-1).cpu() & counted)
             if number == limit and (counted & ~done.reshape(-1).cpu()).any():
                 if max_steps is None:
                     raise EndlessEpisodeError(
@@ -155,7 +188,7 @@ def _play_once(
                 warnings.warn(
                     f"Episodes had not ended after {limit:,} steps, and count with what they had "
                     "earned. For longer ones, raise max_steps, or train's validation_steps.",
-                    stacklevel=3,
+                    stacklevel=4,
                 )
                 episode_stats.add(step.copy().set(("next", "done"), torch.ones_like(done)), counted)
                 break

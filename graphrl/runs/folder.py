@@ -22,7 +22,7 @@ from graphrl.storage.files import replacing
 Metrics = dict[str, list[tuple[int, float]]]
 
 CONFIG = "config.yaml"
-CONFIG_VERSION = 3
+CONFIG_VERSION = 4
 MARK = "# A graphrl run, format version "
 """How the config of a run begins."""
 _LOCK = ".lock"

@@ -13,7 +13,7 @@ from tensordict.nn import TensorDictModuleBase
 
 from graphrl.agents.schema import EnvSchema
 from graphrl.algorithms.base import Algorithm, make_actors
-from graphrl.algorithms.imitation import Imitation
+from graphrl.algorithms.imitation import CODE_SETTINGS, Imitation
 from graphrl.errors import InputError
 from graphrl.inference.fixed import (
     RANDOM,
@@ -147,8 +147,9 @@ def _users_actors(
         )
     require_same_class(section, algorithm if isinstance(algorithm, type) else type(algorithm))
     if isinstance(algorithm, type):
-        if issubclass(algorithm, Imitation) and section["expert"] is not None:
-            section = section | {"expert": lambda steps: steps}  # so that nothing is imported
+        for name in CODE_SETTINGS if issubclass(algorithm, Imitation) else ():
+            if section.get(name) is not None:
+                section = section | {name: lambda steps: steps}  # so that nothing is imported
         algorithm = load_algorithm(section, algorithm)
     if options.encoder is None:
         options = dataclasses.replace(options, encoder=stored.config["encoder"])

@@ -16,7 +16,7 @@ from torchrl.envs import EnvBase
 
 from graphrl.algorithms.base import Algorithm
 from graphrl.algorithms.dqn import DQN, QMIX, VDN
-from graphrl.algorithms.imitation import Imitation
+from graphrl.algorithms.imitation import CODE_SETTINGS, Imitation
 from graphrl.algorithms.ppo import PPO
 from graphrl.algorithms.reinforce import REINFORCE
 from graphrl.algorithms.sac import SAC
@@ -126,8 +126,8 @@ def dump_algorithm(algorithm: Algorithm) -> dict[str, Any]:
     section: dict[str, object] = {**_naming(type(algorithm))}
     for name, value in settings_of(algorithm).items():
         section.setdefault(name, as_setting(value))
-    if isinstance(algorithm, Imitation):
-        section["expert"] = import_path(algorithm.expert) or section["expert"]
+    for name in CODE_SETTINGS if isinstance(algorithm, Imitation) else ():
+        section[name] = import_path(getattr(algorithm, name)) or section[name]
     return section
 
 
@@ -203,8 +203,9 @@ def load_algorithm(section: Mapping[str, object], kind: type[Algorithm] | None =
                 f"algorithm.{field.name} was an object that a config cannot hold. In Python, pass "
                 f"an instance of {kind.__name__} that has it."
             )
-    if issubclass(kind, Imitation) and isinstance(settings.get("expert"), str):
-        settings["expert"] = import_named(settings["expert"], "expert")
+    for name in CODE_SETTINGS if issubclass(kind, Imitation) else ():
+        if isinstance(settings.get(name), str):
+            settings[name] = import_named(settings[name], name)
     return kind(**checked(kind, settings, "algorithm"))
 
 

@@ -13,6 +13,7 @@ from torchrl.envs import EnvBase
 
 from graphrl.agents.as_json import require_fit
 from graphrl.algorithms.base import Algorithm, settings_left_out
+from graphrl.algorithms.imitation import CODE_SETTINGS
 from graphrl.algorithms.ppo import PPO
 from graphrl.errors import InputError
 from graphrl.runs.checkpoint import Checkpoint, add_prefix, has_weights, strip_prefix
@@ -125,7 +126,7 @@ def _with_hyperparameters(algorithm: Algorithm, section: Mapping[str, object]) -
         return algorithm
     names = settings_left_out(algorithm)
     stored = {name: section[name] for name in names if section.get(name, CUSTOM) != CUSTOM}
-    stored.pop("expert", None)  # it names code
+    stored = {name: value for name, value in stored.items() if name not in CODE_SETTINGS}
     return dataclasses.replace(algorithm, **checked(type(algorithm), stored, "algorithm"))
 
 

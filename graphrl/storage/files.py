@@ -21,7 +21,7 @@ from graphrl.errors import InputError
 
 StrPath = str | os.PathLike[str]
 
-VERSIONS = {"checkpoint": 6, "rollout": 2, "buffer": 1}
+VERSIONS = {"checkpoint": 7, "rollout": 2, "buffer": 1}
 
 
 @contextmanager

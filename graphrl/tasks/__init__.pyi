@@ -5,7 +5,7 @@ from .max_cut.env import ParallelMaxCut as ParallelMaxCut
 from .routing.env import Routing as Routing
 from .swarm.env import Swarm as Swarm
 from .tsp.env import TSP as TSP
-from .tsp.reference import solved_tours as solved_tours
-from .tsp.reference import tour_expert as tour_expert
+from .tsp.reference import random_map as random_map
+from .tsp.reference import short_tour as short_tour
 from .vertex_cover.env import VertexCover as VertexCover
 from .vertex_cover.reference import cover_expert as cover_expert

@@ -17,16 +17,19 @@ from tensordict.nn import TensorDictModuleBase
 from torchrl.collectors import Collector
 from torchrl.envs import EnvBase
 
+from graphrl.algorithms.imitation import Imitation, imitates_solutions
 from graphrl.envs.base import close
 from graphrl.envs.instances import InstanceSource, give_in_turn
 from graphrl.envs.seeding import spawn_seeds
 from graphrl.envs.vectorize import vectorize
+from graphrl.envs.vectors import bare_envs
 from graphrl.inference.evaluation import with_init
 from graphrl.runs.checkpoint import Tensors
 from graphrl.runs.train_config import TrainConfig
 from graphrl.storage.step_table import concatenate
 from graphrl.training.clock import TimedPolicy
 from graphrl.training.episodes import collect_episodes, join_episodes
+from graphrl.training.following import Follower, with_solutions
 from graphrl.training.processes import Pool, ProcessPool
 from graphrl.training.sharing import InstanceShare
 
@@ -45,17 +48,20 @@ class BatchPlan:
             otherwise it holds whole episodes.
         instances: what the episodes start from, unless the env makes them up.
         share: which of them are this process's.
+        imitation: the algorithm, if it imitates their solutions. Those then decide the actions.
     """
 
     frames: int
     copies: int
     instances: InstanceSource | None
     share: InstanceShare
+    imitation: Imitation | None = None
 
     @classmethod
     def of(cls, config: TrainConfig, frames: int, share: InstanceShare | None = None) -> BatchPlan:
         copies, instances = config.algorithm.episodes_per_instance, config.source("instances")
-        return cls(frames, copies, instances, share or InstanceShare(config.seed))
+        imitation = config.algorithm if imitates_solutions(config.algorithm) else None
+        return cls(frames, copies, instances, share or InstanceShare(config.seed), imitation)
 
 
 @contextmanager
@@ -68,6 +74,9 @@ def local_collector(
 ) -> Iterator[Collect]:
     """Yields a function that returns the next batch. The policy is on ``device``."""
     stream = None if plan.instances is None else plan.share.stream(plan.instances, seed)
+    if stream is not None and plan.imitation is not None and plan.imitation.solutions is not None:
+        solve, each = plan.imitation.solutions, plan.imitation.episodes_per_solution
+        stream, policy = with_solutions(stream, solve, each, bare_envs(env)[0], seed), Follower(env)
     if stream is not None and not plan.copies:
         give_in_turn(env, stream)
     env = with_init(env, policy.in_keys)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import math
-import sys
 import time
 import warnings
 from collections.abc import Iterator
@@ -13,12 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from rich.console import Console
-from tqdm import tqdm
 
 from graphrl.errors import NotLearnedWarning
 from graphrl.inference.episode_stats import Evaluation
 from graphrl.policy.gnn.encoder import encoder_defaults
+from graphrl.progress import progress_bar
 from graphrl.runs.checkpoint import (
     Checkpoint,
     Tensors,
@@ -301,19 +299,14 @@ class RunTracker:
 
 
 class ProgressBar:
-    """Shows only in a terminal or a notebook. Unlike rich's, tqdm's needs no widgets there."""
-
     def __init__(self, shown: bool, frames: int, done: float) -> None:
-        self._bar = None
-        if shown and (sys.stderr.isatty() or Console().is_jupyter):
-            layout = "{percentage:3.0f}%|{bar}| {remaining} left{postfix}"
-            self._bar = tqdm(total=1, initial=done, bar_format=layout, smoothing=0, miniters=0)
+        self._bar = progress_bar(shown, initial=done)
         self._first_frames, self._started = frames, time.monotonic()
         self._returns: dict[str, str] = {}
 
     def show(self, frames: int, done: float, metrics: dict[str, float]) -> None:
         """``done`` is the share of the run, from 0 to 1."""
-        if self._bar is None:
+        if self._bar.disable:
             return
         for name, label in (("train/return", "return"), ("validation/return", "validation")):
             if name in metrics:
@@ -324,5 +317,4 @@ class ProgressBar:
         self._bar.update(done - self._bar.n)
 
     def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
+        self._bar.close()

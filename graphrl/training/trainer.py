@@ -14,11 +14,12 @@ from torchrl.envs import EnvBase, Transform, VecNorm, VecNormV2
 from graphrl.agents.core import NOT_PADDING
 from graphrl.agents.schema import EnvSchema
 from graphrl.algorithms.base import build_learner, make_actors, require_no_waiting
+from graphrl.algorithms.imitation import imitates_solutions
 from graphrl.envs.base import SchemaEnv, base_of, close
 from graphrl.envs.seeding import seeded
 from graphrl.envs.stepper import DeclaredEnv
 from graphrl.envs.vectorize import vectorize
-from graphrl.envs.vectors import StackedEnv
+from graphrl.envs.vectors import StackedEnv, bare_envs
 from graphrl.errors import InputError
 from graphrl.inference.episode_stats import EpisodeStats
 from graphrl.inference.fixed import fixed_groups, with_fixed
@@ -33,6 +34,7 @@ from graphrl.runs.warm_start import WarmStart
 from graphrl.training.clock import Clock, TimedPolicy
 from graphrl.training.collectors import BatchPlan, Collect, local_collector, worker_collector
 from graphrl.training.episodes import start_alike
+from graphrl.training.following import require_can_follow
 from graphrl.training.normalizer import Normalizer
 from graphrl.training.sharing import InstanceShare
 
@@ -41,6 +43,7 @@ class Trainer:
     """Holds the envs, the learner and the collector, until ``cleanup`` closes them.
 
     Attributes:
+        bare_env: one of the author's envs, without its transforms.
         learning: the groups that learn.
         actors: theirs, by name.
         form: that of their networks, which stored weights decide.
@@ -73,7 +76,9 @@ class Trainer:
         size = max(min(copies, 2), 1) if self._workers else config.num_envs
         self._env = vectorize(config.env, size, checks=config.checks)
         cleanup.callback(close, self._env)
-        self.env_schema = EnvSchema.of(self._env)
+        self.env_schema, self.bare_env = EnvSchema.of(self._env), bare_envs(self._env)[0]
+        if imitates_solutions(config.algorithm):
+            require_can_follow(self._env, config)
         _require_dtypes(self._env, config.device)
         _require_policy_sees_env(self._env, self.env_schema)
         if copies > 1 and config.instances is None:

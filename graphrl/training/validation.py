@@ -15,11 +15,13 @@ from graphrl.agents.as_json import require_fit
 from graphrl.agents.schema import EnvSchema
 from graphrl.envs.base import RandomPolicy
 from graphrl.envs.instances import InstanceList, Split
+from graphrl.envs.protocol import has_solutions
 from graphrl.envs.seeding import seeded
+from graphrl.envs.solutions import SOLUTION_METRICS
 from graphrl.envs.vectors import vectorized
 from graphrl.errors import EndlessEpisodeError, InputError
 from graphrl.inference.episode_stats import EpisodeStats, Evaluation
-from graphrl.inference.evaluation import DEFAULT_MAX_STEPS, evaluate
+from graphrl.inference.evaluation import DEFAULT_MAX_STEPS, play_episodes
 from graphrl.inference.fixed import with_fixed
 from graphrl.policy.policy import policies_in
 from graphrl.policy.steps import PolicyLike
@@ -45,8 +47,11 @@ class Validator:
         stats = trainer.episode_stats
         if config.validation is not None:
             stats = _check_validation_env(config, config.validation, trainer.env_schema)
-        require_known(self._metric, stats.metric_names(), "metric for best:")
         self._instances = _validation_instances(config) if config.validates else None
+        names = stats.metric_names()
+        if self._instances is not None and has_solutions(trainer.bare_env):
+            names += SOLUTION_METRICS
+        require_known(self._metric, names, "metric for best:")
 
     def play(self, logged: Metrics) -> Evaluation:
         """Play greedily and by sampling. The policy samples from now on if that is clearly better.
@@ -96,7 +101,7 @@ class Validator:
     def _evaluate(self, policy: PolicyLike) -> Evaluation:
         config = self._config
         try:
-            return evaluate(
+            result, _ = play_episodes(
                 policy,
                 config.validation or config.env,
                 episodes=config.validation_episodes,
@@ -107,6 +112,7 @@ class Validator:
             )
         except EndlessEpisodeError:
             return Evaluation()
+        return result
 
     def score(self, result: Evaluation) -> float | None:
         """More is better. None if there is no value, as for a group of which no agent came."""

@@ -79,6 +79,15 @@ def test_a_run_that_imitated_a_baseline_that_has_moved_resumes(tmp_path):
     assert gr.load_run(folder, checkpoint="last").frames == 16
 
 
+def test_a_run_that_followed_the_tsps_own_expert_goes_on_with_its_solutions(tmp_path):
+    folder = shutil.copytree(V4.parent / "v6" / "imitated_tours", tmp_path / "run")
+    assert main(["eval", str(folder), "--episodes=1"]) == 0
+    with pytest.warns(UserWarning, match="cannot be compared"):
+        assert main(["train", "--resume", str(folder), "frames=16"]) == 0
+    run = gr.load_run(folder, checkpoint="last")
+    assert (run.frames, run.config["algorithm"]["solutions"]) == (16, "graphrl.tasks:short_tour")
+
+
 @pytest.mark.parametrize("line_end", ["\r\n", "\r"])
 def test_an_old_config_is_known_whatever_its_line_ends(line_end, tmp_path):
     old, file = V4.parent / "v1" / "runs" / "swarm" / "config.yaml", tmp_path / "config.yaml"

@@ -93,10 +93,10 @@ class Walk(gr.BatchedGraphEnv):
 class Teams(gr.GraphEnv):
     def __init__(self):
         red, blue = gr.Agents(gr.SelectNode(), 2), gr.Agents(Categorical(2), 2, reward="team")
-        super().__init__(SPEC, agents={"red": red, "blue": blue}, max_steps=2)
+        super().__init__(SPEC, agents={"red": red, "blue": blue})
 
     def new_episode(self, instance=None):
-        self.x = instance
+        self.x, self.time = instance, 0
 
     def observe(self):
         agents = {"red": {"a": 0, "b": 1}, "blue": {7: 2, 8: 3}}
@@ -104,7 +104,8 @@ class Teams(gr.GraphEnv):
 
     def act(self, action):
         red = {agent: self.x[node] for agent, node in action["red"].items()}
-        return gr.Outcome({"red": red, "blue": sum(action["blue"].values())})
+        self.time += 1
+        return gr.Outcome({"red": red, "blue": sum(action["blue"].values())}, self.time == 2)
 
 
 def replay(env, instance, actions):
@@ -231,7 +232,7 @@ def test_a_users_problem_solves_files_with_the_runs_arguments(tmp_path, monkeypa
     assert (found["solution"], found["objective"], found["baseline"]) == ([3, 7, 9], 19, 13)
     assert Image.open("a.png").width > 0
     bare = f"env={__name__}:TakeFromFile"
-    assert cli(*solving, "a.txt", bare).strip().splitlines()[-1].split()[:2] == ["mean", "19"]
+    assert cli(*solving, "a.txt", bare).strip().splitlines()[-2].split()[:2] == ["a", "19"]
     assert "draws no solutions" in cli(*solving, bare, "--render=b.png", code=1)
     assert "no gr.Problem" in cli(*solving, f"env={__name__}:Take", code=1)
     playing = "eval", "run", "--trust", "--episodes=1", "--json", "--render=a.gif"

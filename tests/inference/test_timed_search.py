@@ -60,7 +60,8 @@ class Mend(Guess, gr.Problem):
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0)
     clock.monotonic = lambda: clock.now
-    monkeypatch.setattr("graphrl.inference.solving.time", clock)
+    for module in ("solving", "loop"):
+        monkeypatch.setattr(f"graphrl.inference.search.{module}.time", clock)
     return clock
 
 
@@ -95,7 +96,7 @@ def test_rebuilding_finds_what_sampling_could_not(policy, clock):
     assert found.instance["kept"].count(None) == 1
 
 
-def test_a_batch_that_would_not_end_in_time_gives_way_to_a_smaller_one(clock):
+def test_each_round_has_as_many_episodes_as_can_end_in_time(clock):
     sizes = []
 
     def slow(steps):
@@ -104,8 +105,101 @@ def test_a_batch_that_would_not_end_in_time_gives_way_to_a_smaller_one(clock):
         return steps.set("action", torch.full(steps.shape, int(len(steps) > 1)))
 
     assert gr.solve(slow, Guess, [1] * 100, seconds=1500).episode_return == 100
-    # The greedy episode takes 200, and the trial 330. Then 0.8 * 970 allows 7 a step.
-    assert sizes[:210] == [1] * 100 + [32] * 10 + [6] * 100
+    # The greedy episode takes 200. Then 0.8 * 1300 allows 4 more beside one, at 200 each.
+    # They took 100 each, so 0.8 * 700 allows 3 more.
+    assert sizes[:300] == [1] * 100 + [5] * 100 + [4] * 100
+
+
+class Bits(Guess, gr.Problem):
+    """A part is one bit. The objective is the number of wrong guesses."""
+
+    minimize, checked_sizes = True, []
+
+    def new_episode(self, instance=None):
+        self.bits, self.guesses = [bit for _, bit in instance], []
+
+    def read_instance(self, path):
+        raise NotImplementedError
+
+    def current_solution(self, index):
+        return self.guesses
+
+    def check_solution(self, instance, solution):
+        self.checked_sizes.append(len(instance))
+        return sum(bit != guess for (_, bit), guess in zip(instance, solution, strict=True))
+
+    def cut_part(self, instance, solution, rng):
+        place = rng.integers(len(instance))
+        return [instance[place]], [solution[place]]
+
+    def paste_part(self, instance, solution, part, part_solution):
+        solution[part[0][0]] = part_solution[0]
+        return solution
+
+
+def test_the_gains_of_all_parts_in_a_batch_add_up_and_most_parts_never_touch_the_whole(policy):
+    Bits.checked_sizes.clear()
+    found = gr.solve(policy, Bits, list(enumerate([1] * 100)), seconds=160)
+    assert (found.objective, found.source) == (0, "rebuild")  # 100 gains in 60 steps
+    assert Bits.checked_sizes.count(100) < Bits.checked_sizes.count(1) / 10
+
+
+def test_a_worse_solution_is_accepted_to_leave_a_local_optimum(policy):
+    class Trap(Mend):
+        """From all zeros, each single change is worse: that of the first bit by little."""
+
+        def check_solution(self, instance, solution):
+            return {(0, 0): 10, (1, 0): 11, (1, 1): 0}.get(tuple(solution[:2]), 50) + 50 * sum(
+                solution[2:]
+            )
+
+    found = gr.solve(policy, Trap, {"bits": [0] * 30}, seconds=90)
+    assert (found.objective, found.solution[:3]) == (0, [1, 1, 0])
+
+
+def test_the_time_goes_to_the_way_that_gains(policy, clock):
+    class Improving(Mend):
+        gains, calls = True, 0
+
+        def improve_solution(self, instance, solution, rng):
+            clock.now += 1
+            Improving.calls += 1
+            if self.gains and 0 in solution:
+                solution[solution.index(0)] = 1
+            return solution
+
+    assert gr.solve(policy, Improving, {"bits": [1] * 30}, seconds=60).objective == 0
+    assert Improving.calls == 30
+    Improving.gains, Improving.calls, clock.now = False, 0, 0
+    assert gr.solve(policy, Improving, {"bits": [1] * 30}, seconds=200).objective == 0
+    assert Improving.calls < 20
+
+
+def test_an_infeasible_improvement_is_dropped_with_a_warning(policy):
+    broken = type("Broken", (Bits,), {"improve_solution": lambda *_: []})
+    with pytest.warns(UserWarning, match="improve_solution gave an infeasible solution"):
+        assert gr.solve(policy, broken, list(enumerate([1] * 4)), seconds=30).objective == 0
+
+
+def test_ctrl_c_returns_the_best_so_far(policy, clock):
+    def impatient(steps):
+        if clock.now == 40:
+            raise KeyboardInterrupt
+        return policy(steps)
+
+    found = gr.solve(impatient, Mend, {"bits": [1] * 30}, seconds=1000)
+    assert found.interrupted
+    assert 0 < found.objective == found.solution.count(0) < 30
+    with pytest.raises(KeyboardInterrupt):  # there is nothing to return yet
+        gr.solve(impatient, Mend, {"bits": [1] * 30}, seconds=1000)
+
+
+def test_a_terminal_shows_the_best_so_far(policy, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    ticks = iter(range(10**6))
+    monkeypatch.setattr("tqdm.std.time", lambda: next(ticks))
+    gr.solve(policy, Mend, {"bits": [1] * 30}, seconds=130)
+    assert "best 0" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -126,7 +220,7 @@ def test_a_wrong_budget_is_refused(budget, message):
 @pytest.mark.parametrize(
     ("hook", "replacement", "message"),
     [
-        ("episode_cost", gr.Problem.episode_cost, "also needs an episode_cost"),
+        ("episode_cost", gr.Problem.episode_cost, "attribute minimize"),
         ("episode_cost", lambda *_: None, "episode_cost returned None"),
         ("partial_instance", lambda *_: None, "partial_instance returned None"),
     ],

@@ -1,7 +1,7 @@
 import json
 import math
 from functools import partial
-from itertools import islice, pairwise, permutations
+from itertools import pairwise, permutations
 
 import numpy as np
 import pytest
@@ -9,7 +9,7 @@ import torch
 
 import graphrl as gr
 from graphrl.cli.main import main
-from graphrl.tasks import TSP, solved_tours, tour_expert
+from graphrl.tasks import TSP, short_tour
 from graphrl.tasks.tsp import reference
 from graphrl.tasks.tsp.instances import checked, generate, read
 
@@ -181,23 +181,23 @@ def test_farthest_insertion_and_two_opt():
     assert min(length(points, own) for own in turned) == pytest.approx(length(points, tour))
 
 
-def test_rebuilding_the_stretches_of_a_random_tour_keeps_the_rest():
-    points, env = np.random.default_rng(3).random((200, 2)), TSP()
-    tour = env.rng.permutation(200).tolist()
-    part = env.partial_instance(points, tour, env.rng)
+@pytest.mark.parametrize("count", [2, 3, 7, 200])
+def test_a_rebuilt_stretch_changes_the_tour_by_what_it_changes_itself(count):
+    points, env = np.random.default_rng(3).random((count, 2)), TSP()
+    tour = env.rng.permutation(count).tolist()
+    part, stretch = env.cut_part(points, tour, env.rng)
     found = gr.solve(TSP.baseline, TSP, part)
-    before, after = ({frozenset(e) for e in pairwise([*t, t[0]])} for t in (tour, found.solution))
-    assert len(before - after) <= len(found.actions) + 1 <= 101
-    assert found.objective == pytest.approx(length(points, found.solution))
+    pasted = env.paste_part(points, tour, part, found.solution)
+    assert sorted(pasted) == sorted(tour)
+    gain = length(points, stretch) - found.objective
+    assert length(points, tour) - length(points, pasted) == pytest.approx(gain)
 
 
-def test_the_expert_walks_a_shortest_tour():
+def test_imitation_walks_a_shortest_tour():
     points = np.random.default_rng(4).random((8, 2))
-    instances = list(islice(solved_tours(np.random.default_rng(0), [points]), 8))
-    lengths = gr.evaluate(tour_expert, TSP, instances=instances).extras["tour"]
-    assert lengths == pytest.approx([shortest(points)] * 8)
-    with pytest.raises(ValueError, match="instances=solved_tours"):
-        gr.evaluate(tour_expert, TSP)
+    imitation = gr.Imitation(solutions=short_tour, episodes_per_solution=1, frames_per_batch=56)
+    run = gr.train(TSP, imitation, instances=[points], frames=56, num_envs=8, validations=0)
+    assert run.metrics["train/tour"] == [(56, pytest.approx(shortest(points)))]
 
 
 def test_a_label_is_never_longer_than_the_baselines_tour_and_mostly_shorter():

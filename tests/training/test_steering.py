@@ -139,7 +139,9 @@ def test_help_shows_each_setting_with_its_type_default_and_description():
 def test_all_checks_share_one_sample_env(validation, count, monkeypatch):
     made, init = [], Scored.__init__
     monkeypatch.setattr(Scored, "__init__", lambda env: made.append(env) or init(env))
-    monkeypatch.setattr("graphrl.training.validation.evaluate", lambda *_, **__: gr.Evaluation([0]))
+    monkeypatch.setattr(
+        "graphrl.training.validation.play_episodes", lambda *_, **__: (gr.Evaluation([0]), [])
+    )
     algorithm = gr.REINFORCE(frames_per_batch=2, samples=2)
     train(Scored, algorithm, frames=2, best="-delay", validation=validation)
     assert len(made) == count  # one is for the glance that chooses the sizes

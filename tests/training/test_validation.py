@@ -52,7 +52,9 @@ def scripted(monkeypatch, *returns):
             raise EndlessEpisodeError
         return gr.Evaluation(list(result), [1] * len(result))
 
-    monkeypatch.setattr("graphrl.training.validation.evaluate", evaluate)
+    monkeypatch.setattr(
+        "graphrl.training.validation.play_episodes", lambda *a, **k: (evaluate(*a, **k), [])
+    )
 
 
 def in_order():
@@ -212,6 +214,8 @@ def test_sampling_is_tried_unless_greedy_play_matches_the_best_batch(monkeypatch
         tried.extend(bool(network.samples) for network in policies_in(policy))
         return gr.Evaluation([greedy] * 2, [1, 1])
 
-    monkeypatch.setattr("graphrl.training.validation.evaluate", evaluate)
+    monkeypatch.setattr(
+        "graphrl.training.validation.play_episodes", lambda *a, **k: (evaluate(*a, **k), [])
+    )
     train(Noted, PPO, frames=8 * 11, validations=1)  # each batch has the return 0
     assert tried == ways

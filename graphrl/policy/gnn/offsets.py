@@ -122,7 +122,7 @@ def less_means(
     """
     if _fits_loops(values, others):
         arrays = map(_array, (values, rows.segment_ids, others, members.segment_ids, sets))
-        return torch.from_numpy(_less_means(*arrays, rows.count))
+        return torch.from_numpy(_less_means(rows.count, *arrays))
     weights, values, others = sets.float().unsqueeze(2), values.unsqueeze(1), others.unsqueeze(1)
     counts = members.sum(weights)
     divisor = counts.clamp(min=1)
@@ -178,7 +178,7 @@ def _along_edges(at_sources: Array, at_targets: Array, edges: Array) -> Array:
 
 @compiled
 def _less_means(
-    values: Array, graph: Array, others: Array, others_graph: Array, sets: Array, count: int
+    count: int, values: Array, graph: Array, others: Array, others_graph: Array, sets: Array
 ) -> Array:
     """Sums in float64 are exact enough for one step."""
     width = values.shape[1]

@@ -68,6 +68,16 @@ def upgrade_header(header: Header, tensors: Mapping[str, Tensor], version: int) 
         _from_version_4(header, tensors)
     if version < 6:
         _from_version_5(header)
+    if version < 7:
+        _from_version_6(header)
+
+
+def _from_version_6(header: Header) -> None:
+    if _followed_tours(header["config"]) and (known := header["fingerprints"]) is not None:
+        for name in [name for name in known if name.startswith(("instances", "algorithm.expert"))]:
+            del known[name]
+        known |= {"instances": None, "algorithm.solutions": None}
+    header["config"] = _from_config_3(header["config"])
 
 
 def _from_version_5(header: Header) -> None:
@@ -200,6 +210,27 @@ def _from_config_2(config: dict[str, Any]) -> dict[str, Any]:
     return _filled(config, {"held_out": 0.0, "patience": None})
 
 
+def _from_config_3(config: dict[str, Any]) -> dict[str, Any]:
+    """Checkpoints of version 6 had this version of the config."""
+    config, algorithm = dict(config), config.get("algorithm")
+    if not isinstance(algorithm, Mapping) or algorithm.get("name") == "own_loop":
+        return config
+    if {"expert", "dagger", "rollout"} <= algorithm.keys():
+        config["algorithm"] = _filled(algorithm, {"solutions": None, "episodes_per_solution": 16})
+    if _followed_tours(config):
+        config["algorithm"] |= {"expert": None, "solutions": "graphrl.tasks:short_tour"}
+        config["algorithm"]["dagger"] = False
+    for key in ("instances", "validation_instances"):
+        if config.get(key) == "graphrl.tasks:solved_tours":
+            config[key] = "graphrl.tasks:random_map"
+    return config
+
+
+def _followed_tours(config: Mapping[str, Any]) -> bool:
+    """TSP had an expert of its own, for instances that came with a tour."""
+    return bool(config["algorithm"].get("expert") == "graphrl.tasks:tour_expert")
+
+
 def _is_ppo(algorithm: Mapping[str, Any]) -> bool:
     """A subclass with actors of its own does not say what it extends, but has PPO's settings."""
     return {"clip_epsilon", "critic_coeff", "shared_critic", "centralized"} <= algorithm.keys()
@@ -210,14 +241,15 @@ def upgrade_config_file(config: dict[str, Any], text: str) -> dict[str, Any]:
     first_line = text.splitlines()[0].strip()
     if not first_line.startswith(MARK) or first_line == f"{MARK}{CONFIG_VERSION}.":
         return config
-    if first_line == f"{MARK}1.":
-        config = _from_config_1(config)
-    elif first_line != f"{MARK}2.":
+    steps = {f"{MARK}1.": _from_config_1, f"{MARK}2.": _from_config_2, f"{MARK}3.": _from_config_3}
+    if first_line not in steps:
         raise InputError(
             f"This config says {first_line!r}, and this graphrl reads up to version "
             f"{CONFIG_VERSION}. Upgrade graphrl."
         )
-    return _from_config_2(config)
+    for step in list(steps.values())[list(steps).index(first_line) :]:
+        config = step(config)
+    return config
 
 
 def _with_moved_names(value: Any) -> Any:

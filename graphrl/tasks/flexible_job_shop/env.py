@@ -60,7 +60,7 @@ class FlexibleJobShop(BatchedGraphEnv, ShopProblem[FlexibleJobs], HasBaseline):
         (5, [[[1, 0]], [[0, 0]]])
     """
 
-    independent_instances = True
+    minimize = independent_instances = True
     baseline = staticmethod(reference.most_work_ends_first)
     _take_shop = staticmethod(take_flexible_shop)
 
@@ -111,9 +111,6 @@ class FlexibleJobShop(BatchedGraphEnv, ShopProblem[FlexibleJobs], HasBaseline):
     def instance_size(self, instance: FlexibleJobs) -> int:
         jobs, length, machines = shape_of(checked_flexible(instance))
         return max(2 * _WINDOW * jobs * machines, jobs * length * machines // 50)
-
-    def episode_cost(self, index: int, episode_return: float) -> int:
-        return int(self._shops.free[index].max())  # the return has rounding errors
 
     def current_solution(self, index: int) -> Schedule:
         return self._shops.schedule(index)

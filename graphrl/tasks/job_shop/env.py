@@ -62,7 +62,7 @@ class JobShop(BatchedGraphEnv, ShopProblem[Jobs], HasBaseline):
         (5, [[0, 3], [3]])
     """
 
-    independent_instances = True
+    minimize = independent_instances = True
     baseline = staticmethod(reference.most_work_step)
     _take_shop = staticmethod(take_plain_shop)
 

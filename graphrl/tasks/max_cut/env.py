@@ -31,6 +31,8 @@ STEPS_PER_NODE = 2
 class _CutProblem(BatchedGraphEnv, GraphProblem, HasBaseline):
     """The instances and solutions of max cut. Each form adds what it shows and how it moves."""
 
+    minimize = False
+
     def __init__(
         self,
         spec: GraphSpec,

@@ -53,7 +53,7 @@ class TSP(BatchedGraphEnv, Problem, HasBaseline):
         14.0
     """
 
-    random_starts = True
+    minimize = random_starts = True
     independent_instances = True
     baseline = staticmethod(reference.nearest_city)
 
@@ -65,11 +65,11 @@ class TSP(BatchedGraphEnv, Problem, HasBaseline):
             edges={"step": 6},
             context={"outlook": 3 * _SECTORS + 6},
         )
-        extras = {"tour": 1, "ahead": CHOICES}
-        action = SelectNode(mask="on_offer")
+        action, extras = SelectNode(mask="on_offer"), {"tour": 1}
         super().__init__(spec, action=action, num_envs=num_envs, extras=extras, device=device)
         self._sizes = Sizes(cities, "cities", 2)
         self._tours = Tours(num_envs)
+        self._turns: dict[int, np.ndarray] = {}
 
     def new_episodes(self, which: Tensor, instances: Sequence[CitiesLike] | None = None) -> None:
         for place, number in enumerate(which.nonzero()[:, 0].tolist()):
@@ -79,13 +79,13 @@ class TSP(BatchedGraphEnv, Problem, HasBaseline):
                 cities = checked(instances[place])
             kept = self.rng.integers(len(cities), size=1) if cities.kept is None else cities.kept
             self._tours.load(number, cities, kept)
+            self._turns.pop(number, None)
 
     def observe(self) -> Observation:
         tours = self._tours
         graph, self._offered = _look(tours)
         self._first_rows = np.searchsorted(graph["batch"], np.arange(self.num_envs))
-        extras = {"tour": tours.lengths.clip(max=1e38), "ahead": tours.good_steps_to(self._offered)}
-        return Observation(graph, extras=extras)
+        return Observation(graph, extras={"tour": tours.lengths.clip(max=1e38)})
 
     def act(self, action: Tensor) -> Outcome:
         tours, numbers = self._tours, np.arange(self.num_envs)
@@ -100,9 +100,6 @@ class TSP(BatchedGraphEnv, Problem, HasBaseline):
     def instance_size(self, instance: CitiesLike) -> int:
         return max(len(checked(instance)), 1000)  # a small map's view is as costly as a large one's
 
-    def episode_cost(self, index: int, episode_return: float) -> float:
-        return float(self._tours.lengths[index])
-
     def current_solution(self, index: int) -> list[int]:
         places, labels = self._tours.so_far(index), self._tours.cities[index].labels
         return [labels[place] for place in np.roll(places, -places.argmin()).tolist()]
@@ -110,14 +107,33 @@ class TSP(BatchedGraphEnv, Problem, HasBaseline):
     def check_solution(self, instance: CitiesLike, solution: list[int]) -> float:
         return reference.check(checked(instance), solution)
 
-    def partial_instance(
+    def cut_part(
         self, instance: CitiesLike, solution: list[int], rng: np.random.Generator
-    ) -> Cities:
-        """The tour without a random stretch, which is walked in a random direction."""
-        cities = checked(instance)
-        tour = np.roll(reference.places_of(cities, solution), rng.integers(len(cities)))
-        dropped = min(round(np.exp(rng.uniform(np.log(4), np.log(_MOST_REBUILT)))), len(tour) - 1)
-        return replace(cities, kept=tour[:: rng.choice([1, -1])][dropped:])
+    ) -> tuple[Cities, list[int]]:
+        """A random stretch, in a random direction. Its tours go from its first city to its last."""
+        count = min(round(np.exp(rng.uniform(np.log(6), np.log(_MOST_REBUILT)))), len(solution))
+        turns = rng.integers(len(solution)) + rng.choice([1, -1]) * np.arange(count)
+        stretch = [solution[turn] for turn in (turns % len(solution)).tolist()]
+        kept = np.array([count - 1, 0]) if count > 2 else None
+        return replace(checked(instance).only(stretch), kept=kept), stretch
+
+    def paste_part(
+        self, instance: CitiesLike, solution: list[int], part: Cities, part_solution: list[int]
+    ) -> list[int] | None:
+        for tour in (solution, solution[::-1]):
+            first = tour.index(part_solution[0])
+            tour, count = tour[first:] + tour[:first], len(part)
+            if set(tour[:count]) == set(part_solution) and tour[count - 1] == part_solution[-1]:
+                return part_solution + tour[count:]
+        return None
+
+    def action_towards(self, index: int, solution: list[int]) -> int:
+        """Of the cities on offer, the one that comes soonest in this tour."""
+        if index not in self._turns:
+            self._turns[index] = reference.places_of(self._tours.cities[index], solution).argsort()
+        turns, offered = self._turns[index], self._offered[index]
+        ahead = turns[offered[offered >= 0]] - turns[self._tours.so_far(index)[-1]]
+        return int((ahead % len(turns)).argmin())
 
     def baseline_solution(self, instance: CitiesLike, samples: int | None, seed: int) -> list[int]:
         cities = checked(instance)
@@ -148,15 +164,14 @@ class Tours:
         self.plane = np.zeros((count, CHOICES), complex)
         self.left = np.zeros(self.plane.shape, bool)
         self._visited, self._counts = np.zeros((2, count), np.int64)
-        # The cities in the order of their visits, and each city's place in the good tour or -1.
-        self._order, self._good_turn = np.zeros((2, *self.plane.shape), np.int64)
+        self._order = np.zeros(self.plane.shape, np.int64)  # the cities, as they were visited
 
     def load(self, number: int, cities: Cities, kept: np.ndarray) -> None:
         """Start a tour with the cities at the places ``kept``."""
         count = len(cities)
         if (more := count - self.plane.shape[1]) > 0:
-            tables = self.plane, self.left, self._order, self._good_turn
-            self.plane, self.left, self._order, self._good_turn = (
+            tables = self.plane, self.left, self._order
+            self.plane, self.left, self._order = (
                 np.pad(table, ((0, 0), (0, more))) for table in tables
             )
         self.cities[number], self._counts[number], self.lengths[number] = cities, count, 0
@@ -164,9 +179,6 @@ class Tours:
         self._order[number, : len(kept)], self._visited[number] = kept, len(kept)
         self.left[number] = np.arange(self.left.shape[1]) < count
         self.left[number, kept] = False
-        self._good_turn[number] = -1
-        if cities.good_tour is not None:
-            self._good_turn[number, cities.good_tour] = np.arange(count)
 
     def here(self) -> np.ndarray:
         return self._order[np.arange(len(self._order)), self._visited - 1]
@@ -196,12 +208,6 @@ class Tours:
         for number in ended.nonzero()[0].tolist():
             self.lengths[number] = self.cities[number].length(self.so_far(number))
         return ended
-
-    def good_steps_to(self, offered: np.ndarray) -> np.ndarray:
-        """How many steps of the good tour lead to each city on offer, or -1 without such a tour."""
-        now = np.take_along_axis(self._good_turn, self.here()[:, None], 1)
-        steps = (np.take_along_axis(self._good_turn, offered, 1) - now) % self._counts[:, None]
-        return np.where(now < 0, -1, np.where(offered < 0, self._counts[:, None], steps))
 
 
 def _look(batch: Tours) -> tuple[dict[str, np.ndarray], np.ndarray]:

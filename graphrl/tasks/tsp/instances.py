@@ -66,7 +66,6 @@ class Cities:
         points: ``[cities, 2]`` coordinates.
         metric: a key of ``METRICS``, "EXPLICIT", or None for straight lines that are not rounded.
         kept: the places of the cities that a tour must begin with.
-        good_tour: the places of all cities in a solver's order, for imitation.
         matrix: ``[cities, cities]`` distances. With these, ``points`` only show the map.
     """
 
@@ -74,7 +73,6 @@ class Cities:
     labels: Sequence[int]
     metric: str | None = None
     kept: np.ndarray | None = None
-    good_tour: np.ndarray | None = None
     matrix: np.ndarray | None = None
 
     def __len__(self) -> int:
@@ -89,6 +87,18 @@ class Cities:
 
     def length(self, tour: np.ndarray) -> float:
         return float(self.distances(tour, np.roll(tour, -1)).sum())
+
+    @cached_property
+    def place_of(self) -> dict[int, int]:
+        """By label."""
+        return {label: place for place, label in enumerate(self.labels)}
+
+    def only(self, labels: Sequence[int]) -> Cities:
+        """Some of the cities, in this order."""
+        place_of = self.labels.index if isinstance(self.labels, range) else self.place_of.get
+        places = np.array(list(map(place_of, labels)))
+        matrix = None if self.matrix is None else self.matrix[np.ix_(places, places)]
+        return Cities(self.points[places], labels, self.metric, matrix=matrix)
 
     @cached_property
     def scaled_matrix(self) -> np.ndarray | None:

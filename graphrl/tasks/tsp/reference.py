@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from itertools import count
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from graphrl.errors import InputError, needs
+from graphrl.errors import needs
 from graphrl.tasks.tsp.instances import Cities, CitiesLike, checked, generate
 
 if TYPE_CHECKING:  # PyVRP is optional
     from pyvrp import ProblemData, Solution
 
-_USES, _REMEMBERED = 16, 2000
 _ITERATIONS_A_CITY, _HISTORY = 3, 10
 
 
 def places_of(cities: Cities, tour: Sequence[int]) -> np.ndarray:
     """Raises unless ``tour`` has each label once."""
-    place = {label: number for number, label in enumerate(cities.labels)}
+    place = cities.place_of
     if len(tour) != len(place) or set(tour) != place.keys():
         raise ValueError("A tour must list each city once.")
     return np.array([place[label] for label in tour])
@@ -70,52 +66,38 @@ def nearest_city(tensordict: TensorDictBase) -> TensorDictBase:
     return tensordict.set("action", torch.zeros_like(tensordict["done"][..., 0], dtype=torch.int64))
 
 
-def solved_tours(
-    rng: np.random.Generator, instances: Sequence[CitiesLike] | None = None
-) -> Iterator[Cities]:
-    """Instances of :class:`TSP` that know a short tour, for :func:`tour_expert`. Needs PyVRP.
-
-    Solving is slow, so each tour serves 16 episodes, which follow random stretches of it.
-    So validate on other instances than these.
-
-    Args:
-        rng: ``train`` passes this, when it gets the function as ``instances``.
-        instances: the coordinates to solve. By default they are random maps of 30 to 100 cities.
+def random_map(rng: np.random.Generator) -> Cities:
+    """An instance of :class:`TSP` with 30 to 100 cities, for ``train``'s ``instances``.
 
     Examples:
-        >>> from functools import partial
-        >>> from graphrl.tasks import TSP, tour_expert
-        >>> tours = partial(solved_tours, instances=[np.random.default_rng(0).random((10, 2))])
-        >>> imitation = gr.Imitation(expert=tour_expert, frames_per_batch=16)
-        >>> run = gr.train(TSP, imitation, frames=16, instances=tours, validations=0)
+        >>> 30 <= len(random_map(np.random.default_rng(0))) <= 100
+        True
     """
-    if instances is None:
-        maps = (generate(rng, int(rng.integers(30, 101))) for _ in count())
-    else:
-        maps = (checked(instances[place]) for place in rng.permutation(len(instances)).tolist())
-    solved: deque[Cities] = deque(maxlen=_REMEMBERED)
-    for cities in maps:
-        solved.append(replace(cities, good_tour=short_tour(cities, int(rng.integers(2**31)))))
-        for use in range(_USES):
-            known = solved[int(rng.integers(len(solved))) if use else -1]
-            assert known.good_tour is not None
-            tour = np.roll(known.good_tour, rng.integers(len(known)))[:: rng.choice([1, -1])]
-            kept = 1 if rng.random() < 0.5 else rng.integers(1, len(known))
-            yield replace(known, good_tour=tour, kept=tour[:kept])
+    return generate(rng, int(rng.integers(30, 101)))
 
 
-def short_tour(cities: Cities, seed: int) -> np.ndarray:
+def short_tour(instance: CitiesLike) -> list[int]:
+    """A short tour from PyVRP, for ``Imitation(solutions=short_tour)``.
+
+    Examples:
+        >>> from graphrl.tasks import TSP
+        >>> imitation = gr.Imitation(solutions=short_tour, frames_per_batch=16)
+        >>> maps = [np.random.default_rng(0).random((10, 2))]
+        >>> run = gr.train(TSP, imitation, frames=16, instances=maps, validations=0)
+    """
     with needs("pyvrp"):
         import pyvrp
         from pyvrp.stop import MaxIterations
 
+    cities = checked(instance)
     # From a random tour, so short a search can stay 15% too long.
     data, start = routing_problem(cities, two_opt(cities, farthest_insertion(cities)))
     stop = MaxIterations(_ITERATIONS_A_CITY * len(cities))
     # Its default accepts worse tours for longer than this search lasts.
     settings = pyvrp.SolveParams(pyvrp.IteratedLocalSearchParams(history_length=_HISTORY))
     options = {"collect_stats": False, "params": settings, "initial_solution": start}
-    return two_opt(cities, tour_of(pyvrp.solve(data, stop, seed, **options).best))
+    tour = two_opt(cities, tour_of(pyvrp.solve(data, stop, **options).best))
+    return [cities.labels[place] for place in tour.tolist()]
 
 
 def routing_problem(cities: Cities, tour: np.ndarray) -> tuple[ProblemData, Solution]:
@@ -140,18 +122,3 @@ def routing_problem(cities: Cities, tour: np.ndarray) -> tuple[ProblemData, Solu
 def tour_of(solution: Solution) -> np.ndarray:
     (route,) = solution.routes()
     return np.array([0, *(visit.idx + 1 for visit in route if visit.is_client())])
-
-
-def tour_expert(tensordict: TensorDictBase) -> TensorDictBase:
-    """For ``Imitation``: follows the tour of an instance from :func:`solved_tours`.
-
-    Returns:
-        The same steps, with the row of the next city as the ``"action"`` of each.
-
-    Examples:
-        >>> imitation = gr.Imitation(expert=tour_expert)
-    """
-    ahead = tensordict["ahead"]
-    if (ahead[..., 0] < 0).any():
-        raise InputError("tour_expert knows no tour here. Train with instances=solved_tours.")
-    return tensordict.set("action", ahead.argmin(-1))

@@ -48,7 +48,7 @@ class VertexCover(BatchedGraphEnv, GraphProblem, HasBaseline, HasPositions):
         [0]
     """
 
-    independent_instances = True
+    minimize = independent_instances = True
     baseline = staticmethod(reference.greedy_step)
     _weighted = False
 
@@ -139,7 +139,8 @@ class VertexCover(BatchedGraphEnv, GraphProblem, HasBaseline, HasPositions):
         return target[stays_out[source]]
 
     def instance_size(self, instance: Graph) -> int:
-        return from_graph(instance).edges.shape[1]
+        graph = from_graph(instance)
+        return max(graph.edges.shape[1], len(graph.labels)) if graph.edges.size else 0
 
     def current_solution(self, index: int) -> list[Hashable]:
         instance = self._instances_in_play[index]

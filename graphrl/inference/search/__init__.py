@@ -1,0 +1,1 @@
+"""Search for a good solution of one instance."""
