@@ -204,7 +204,7 @@ def test_a_label_is_never_longer_than_the_baselines_tour_and_mostly_shorter():
     rng, ratios = np.random.default_rng(0), []
     for cities in (generate(rng, int(rng.integers(30, 101))) for _ in range(16)):
         baseline = reference.two_opt(cities, reference.farthest_insertion(cities))
-        ratios.append(cities.length(reference.short_tour(cities, 1)) / cities.length(baseline))
+        ratios.append(cities.length(np.array(short_tour(cities))) / cities.length(baseline))
     assert max(ratios) < 1.0001
     assert np.mean(ratios) < 0.98
 
