@@ -22,7 +22,7 @@ SHOWN = 24  # only the nearest customers, so that a step costs the same on any m
 class CVRP(gr.GraphEnv, gr.Problem):
     """Drive to a customer whose demand fits, or back to the depot, which is row 0."""
 
-    minimize = random_starts = True
+    minimize = True
 
     def __init__(self) -> None:
         nodes = {"xy": 2, "demand": 1, "kind": Categorical(3), "legal": Binary(1, dtype=torch.bool)}

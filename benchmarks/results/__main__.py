@@ -13,11 +13,13 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
-from benchmarks.results import agents, combinatorial, games
+from benchmarks.results import agents, combinatorial, games, routes
 from benchmarks.results.experiment import run_experiment
 
 PAGE = Path(__file__).parents[2] / "docs" / "results.md"
-EXPERIMENTS = combinatorial.EXPERIMENTS | agents.EXPERIMENTS | games.EXPERIMENTS
+EXPERIMENTS = (
+    combinatorial.EXPERIMENTS | agents.EXPERIMENTS | games.EXPERIMENTS | routes.EXPERIMENTS
+)
 
 
 def write_table(name: str, table: str, lock: FileLock) -> None:

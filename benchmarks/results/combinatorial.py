@@ -30,8 +30,9 @@ ISING = [f"ising125_{number:02}" for number in range(10)]
 
 
 def with_policy(task: type, run: gr.Run, **budget: float) -> Method:
-    env = partial(task, **run.config["env_args"])
-    return lambda instance: gr.solve(run.policy, env, instance, **budget).objective
+    """The task's baseline stays out, unless the caller lets it in."""
+    env, options = partial(task, **run.config["env_args"]), {"baseline": False} | budget
+    return lambda instance: gr.solve(run.policy, env, instance, **options).objective
 
 
 def with_rule(task: type, samples: int | None = None) -> Method:
@@ -156,6 +157,9 @@ def tour_policy(trial: Trial) -> Table:
     return {
         "policy, greedy": tour_gaps(with_policy(TSP, run), trial.data),
         "policy, 10 s": tour_gaps(with_policy(TSP, run, seconds=10), trial.data),
+        "policy and rule, 10 s": tour_gaps(
+            with_policy(TSP, run, seconds=10, baseline=True), trial.data
+        ),
     }
 
 
