@@ -16,6 +16,7 @@ from torchrl.envs import EnvBase
 from tqdm import tqdm
 
 from graphrl.envs.base import RandomPolicy
+from graphrl.envs.batched_env import BatchedGraphEnv
 from graphrl.envs.protocol import Instance, has_solutions, objective_of, overrides
 from graphrl.envs.seeding import SEED_LIMIT
 from graphrl.envs.vectors import bare_envs, step_limit, vectorized
@@ -179,6 +180,8 @@ class Search:
         parts = Rebuilder(self._problem, self._instance, self.ranking, self._rng, self._polished)
         is_whole = overrides(self._problem, "partial_instance")
         count = min(self._at_once, _PARTS_AT_ONCE) if is_whole else _PARTS_AT_ONCE
+        if not is_whole and isinstance(self._problem, BatchedGraphEnv):
+            count *= 3  # a further part costs it little, and the gains of parts add up
         vector = self._cleanup.enter_context(vectorized(self._make_env, count))
         seed = int(self._rng.integers(SEED_LIMIT))
         episodes = Episodes(
