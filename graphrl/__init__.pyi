@@ -39,6 +39,7 @@ from .integrations.gymnasium.env import from_gymnasium as from_gymnasium
 from .integrations.gymnasium.view import to_gymnasium as to_gymnasium
 from .integrations.pettingzoo.env import from_pettingzoo as from_pettingzoo
 from .integrations.pettingzoo.view import to_pettingzoo as to_pettingzoo
+from .plots.films import film as film
 from .plots.graphs import draw as draw
 from .policy.actor import GraphActor as GraphActor
 from .policy.encoding import Embeddings as Embeddings

@@ -47,4 +47,4 @@ class InfeasibleError(InputError):
 
 
 class NotLearnedWarning(UserWarning):
-    """A run has ended with a policy that is no better than random play."""
+    """A run has ended with a policy that is no better than random play, or exceeds its limits."""

@@ -11,6 +11,7 @@ from examples import (
     offline_logs,
     plain_torchrl,
     plain_torchrl_agents,
+    tune,
 )
 
 
@@ -58,3 +59,9 @@ def test_a_custom_head_on_an_image_learns_resumes_with_a_worker_and_loads(tmp_pa
     result = gr.evaluate(gr.load_run(tmp_path, **parts).policy, env)
     assert result == gr.evaluate(run.policy, env)
     assert result.means()["agents/return"] > -0.1  # the best blind dose is off by 0.25
+
+
+def test_optuna_prunes_trials_through_the_callback():
+    trials = tune.main(trials=5, frames=1024).trials
+    assert {trial.state.name for trial in trials} == {"COMPLETE", "PRUNED"}
+    assert min(len(trial.intermediate_values) for trial in trials) < 4

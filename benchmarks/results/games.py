@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from functools import cache
 from itertools import permutations
 
-import numpy as np
 import pettingzoo
 from mpe2 import simple_tag_v4
-from pettingzoo import AECEnv
+from tensordict.nn import TensorDictModuleBase
 
 import graphrl as gr
 from benchmarks.graphs import BARE
 from benchmarks.results.experiment import SEED, Experiment, Table, Trial
 
 GAMES = 1000
+Board = tuple[int, ...]
+LINES = [range(0, 9, 4), range(2, 7, 2), *(range(n, 9, 3) for n in range(3))]
+LINES += [range(n, n + 3) for n in (0, 3, 6)]
 
 
 def tictactoe() -> gr.GraphEnv:
@@ -22,38 +24,52 @@ def tictactoe() -> gr.GraphEnv:
 
 
 def self_play(trial: Trial) -> Table:
-    """Both players are one group, so one network plays itself."""
-    algorithm = gr.DQN(eps_end=0.4, n_steps=1, gamma=0.95, minibatch_size=128, tau=0.05)
-    options = {"seed": trial.seed, "encoder": BARE | {"hidden": 128, "depth": 2}}
-    run = gr.train(tictactoe, algorithm, frames=120_000, validations=0, **options)
-    trial.note_time("DQN", run)
-    env, rng = tictactoe(), np.random.default_rng(SEED)
-    control, bare = gr.Controller(run.policy, env), env.inner_env()
+    run = gr.train(tictactoe, self_play=True, seconds=180, seed=trial.seed)
+    trial.note_time("self-play", run)
     table = {}
-    for name, side in zip(("moving first", "moving second"), bare.possible_agents, strict=True):
-        results = Counter(play_random_player(control, bare, side, rng) for _ in range(GAMES))
+    for name, (lost, games) in against_minimax(run.policy).items():
+        fixed = {"player_2" if name == "moving first" else "player_1": "random"}
+        returns = gr.evaluate(run.policy, tictactoe, episodes=GAMES, seed=SEED, fixed=fixed).returns
         endings = {"wins, %": 1, "draws, %": 0, "losses, %": -1}
-        table[name] = {title: 100 * results[reward] / GAMES for title, reward in endings.items()}
+        table[name] = {title: 100 * returns.count(end) / GAMES for title, end in endings.items()}
+        table[name] |= {"games against minimax": games, "of them lost": lost}
     return table
 
 
-def play_random_player(
-    control: gr.Controller, bare: AECEnv, side: str, rng: np.random.Generator
-) -> int:
-    """The reward of ``side`` in one game, in PettingZoo's own loop."""
-    bare.reset()
-    control.reset()
-    earned = 0
-    for agent in bare.agent_iter():
-        observation, reward, terminated, truncated, info = bare.last()
-        earned += reward if agent == side else 0
-        if terminated or truncated:
-            bare.step(None)
-        elif agent == side:
-            bare.step(control(observation, info))
+@cache
+def value(board: Board) -> int:
+    """For the player to move, whose marks are 1, if both play perfectly."""
+    if any(all(board[cell] == -1 for cell in line) for line in LINES):
+        return -1
+    return max((-value(after(board, cell)) for cell in range(9) if not board[cell]), default=0)
+
+
+def after(board: Board, cell: int) -> Board:
+    """As the other player sees it."""
+    return tuple(-1 if place == cell else -mark for place, mark in enumerate(board))
+
+
+def against_minimax(policy: TensorDictModuleBase) -> dict[str, tuple[int, int]]:
+    """From each seat, the games that it loses among all that a perfect player could choose."""
+    env = tictactoe()
+    control, bare = gr.Controller(policy, env), env.inner_env()
+
+    def losses(moves: list[int], board: Board, seat: int) -> list[bool]:
+        bare.reset()
+        for move in moves:
+            bare.step(move)
+        if any(bare.terminations.values()):
+            return [bare.rewards[bare.possible_agents[seat]] < 0]
+        if len(moves) % 2 == seat:
+            cells = [int(control(bare.last()[0], {}))]
         else:
-            bare.step(rng.choice(np.flatnonzero(observation["action_mask"])))
-    return earned
+            cells = [
+                c for c in range(9) if not board[c] and -value(after(board, c)) == value(board)
+            ]
+        return [lost for cell in cells for lost in losses([*moves, cell], after(board, cell), seat)]
+
+    games = {"moving first": losses([], (0,) * 9, 0), "moving second": losses([], (0,) * 9, 1)}
+    return {name: (sum(lost), len(lost)) for name, lost in games.items()}
 
 
 def tag() -> gr.GraphEnv:

@@ -49,6 +49,8 @@ class EnvTraits:
         pays_at_the_end: whether one came on a last step.
         pays_for_lasting: whether each step paid the same gain until the episode terminated.
             Episodes then grow as the policy learns.
+        step_duration: the mean of ``Outcome.duration``.
+        is_self_play: whether the run plays it against itself.
     """
 
     has_groups: bool
@@ -58,6 +60,8 @@ class EnvTraits:
     pays_on_the_way: bool
     pays_at_the_end: bool
     pays_for_lasting: bool
+    step_duration: float = 1.0
+    is_self_play: bool = False
 
     @property
     def most_graphs(self) -> int:

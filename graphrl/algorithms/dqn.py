@@ -16,7 +16,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torch.nn.functional import smooth_l1_loss
 
-from graphrl.agents.core import AgentGroup, AgentRows
+from graphrl.agents.core import AgentGroup
 from graphrl.agents.schema import SlotGroup
 from graphrl.algorithms.base import Learner, metric_names
 from graphrl.algorithms.off_policy import (
@@ -32,7 +32,6 @@ from graphrl.policy.networks import Networks
 from graphrl.policy.policy import require_one_choice
 from graphrl.policy.steps import FlatSteps
 from graphrl.policy.values import GraphQ
-from graphrl.ragged.segments import add_rows
 from graphrl.settings import require_range
 
 
@@ -115,8 +114,8 @@ class VDN(TeamQLearning):
     """Team Q-learning for one group: the team's value is the sum of its agents'.
 
     The team earns the root reward, or else the sum of its agents' rewards. An agent that
-    is truncated leaves the team, as one that terminates does. The arguments are those of
-    :class:`DQN`.
+    is truncated leaves the team, as one that terminates does. A step without agents has a learned
+    value. The arguments are those of :class:`DQN`.
 
     Examples:
         >>> from graphrl.tasks import Routing
@@ -127,7 +126,7 @@ class VDN(TeamQLearning):
     name = "vdn"
 
     def make_learner(self, networks: Networks, actors: list[TensorDictModuleBase]) -> Learner:
-        return TeamLearner(self, networks, actors, SumMixer())
+        return TeamLearner(self, networks, actors, networks.sum_mixer(networks.groups[0]))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -259,10 +258,3 @@ class TeamLearner(QLearner):
                 reward = reward / group.acts(batch).sum(-1, keepdim=True).clamp(min=1)
             batch = batch.copy().set(("next", "reward"), reward)
         return super().transitions(batch)
-
-
-class SumMixer(nn.Module):
-    """VDN's value of a team: the sum over the agents that act."""
-
-    def forward(self, flat: FlatSteps, agents: AgentRows, values: Tensor) -> Tensor:
-        return add_rows(values.where(agents.acts, 0), agents.graph, agents.graphs.count)

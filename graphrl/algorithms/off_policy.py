@@ -21,6 +21,7 @@ from graphrl.agents.core import AgentGroup, AgentRows
 from graphrl.agents.legal import PASS, LegalActions
 from graphrl.agents.schema import SIGNALS, SlotGroup
 from graphrl.algorithms.base import Algorithm, Learner
+from graphrl.envs.accounts import DURATION, duration_of
 from graphrl.policy.networks import Networks
 from graphrl.policy.steps import FlatSteps
 from graphrl.settings import require_range
@@ -28,6 +29,7 @@ from graphrl.specs.leaves import EMPTY
 from graphrl.storage.replay import GraphStorage
 
 STEPS = "steps_to_next_obs"
+"""The time that a transition spans, under the name that TorchRL discounts by."""
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -115,7 +117,9 @@ class OffPolicyLearner(Learner):
                     key = group.key("action", *part.path)
                     batch[key] = batch[key].long()
         following = batch["next"].select(*dict.fromkeys(seen + signals), strict=False)
-        batch = batch.select(*dict.fromkeys(seen), *actions).set("next", following)
+        batch = batch.select(*dict.fromkeys(seen), *actions, DURATION, strict=False).set(
+            "next", following
+        )
         return n_step(batch, groups, self.algorithm.n_steps, self.algorithm.gamma).reshape(-1)
 
     def update(self, batch: TensorDictBase, progress: float) -> None:
@@ -231,19 +235,21 @@ def n_step(
     if "reward" in following and SIGNALS not in signals:  # a team's, beside its agents'
         signals.append(SIGNALS)
     sums = {key: following[key].clone() for keys in signals for key in keys}
-    steps = torch.ones_like(last)
-    for ahead in range(1, n):
+    elapsed = duration = duration_of(batch).squeeze(-1)
+    for _ in range(1, n):
         moving = ~stop[env, last]
-        last, steps = last + moving, steps + moving
+        last = last + moving
         for reward, done, terminated in signals:
             going = expand_as_right(moving, sums[done]) & ~sums[done]
-            sums[reward] += gamma**ahead * following[reward][env, last].where(going, 0)
+            discount = expand_as_right(gamma**elapsed, going)
+            sums[reward] += discount * following[reward][env, last].where(going, 0)
             for flag in (done, terminated):
                 sums[flag] |= going & following[flag][env, last]
-    out = batch.copy().set("next", following[env, last].update(sums))
-    out.set(STEPS, steps.unsqueeze(-1))
+        elapsed = elapsed + duration[env, last] * moving
+    out = batch.exclude("collector").set("next", following[env, last].update(sums))
+    out.set(STEPS, elapsed.unsqueeze(-1))
     for group in groups:
-        out.set(group.key(STEPS), expand_as_right(steps, sums[group.key("reward")]))
+        out.set(group.key(STEPS), expand_as_right(elapsed, sums[group.key("reward")]))
     return out
 
 

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, Literal, cast
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
+from tensordict.utils import expand_as_right
 from torch import Tensor, nn
 from torchrl.objectives.value.functional import generalized_advantage_estimate
 
 from graphrl.agents.core import AgentGroup
-from graphrl.agents.schema import SIGNALS, SlotGroup
+from graphrl.agents.schema import SlotGroup
 from graphrl.algorithms.base import ACTION_KINDS, Algorithm, EnvTraits, Learner, metric_names
+from graphrl.algorithms.limits import Multiplier, checked_limits
+from graphrl.envs.accounts import cost_of, duration_of
+from graphrl.inference.seats import fixed_seats
 from graphrl.policy.actor import Actors, distribution_of
 from graphrl.policy.networks import Networks
 from graphrl.policy.scaling import moments_of, pooled
@@ -58,6 +62,8 @@ class PPO(Algorithm):
         memory: give each agent a GRU state, trained through the steps of a batch.
         critic_only: the names of fields that the actor never sees. The critic then has an encoder
             of its own.
+        limits: by the name of one of ``Outcome.costs``, the most that an episode may cost on
+            average. Each gets a critic and a Lagrange multiplier.
 
     Examples:
         >>> from graphrl.tasks import Swarm
@@ -83,28 +89,32 @@ class PPO(Algorithm):
     recenter: bool = True
     memory: bool = False
     critic_only: Sequence[str] = ()
+    limits: Mapping[str, float] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "critic_only", as_names(self.critic_only, "critic_only"))
+        object.__setattr__(self, "limits", checked_limits(self.limits))
         require_range(self, 1, math.inf, "minibatch_size", "epochs")
         require_range(self, 0, 1, "lmbda", "clip_epsilon")
         require_range(self, 0, math.inf, "entropy_coeff", "critic_coeff")
 
     def suited_to(self, env: EnvTraits) -> dict[str, Any]:
-        horizon = {}
+        suited: dict[str, float] = {}
         if env.pays_on_the_way and env.has_groups:  # the others make distant rewards mostly noise
-            horizon = {"gamma": 0.9, "lmbda": 0.6}
+            suited = {"gamma": 0.9, "lmbda": 0.6}
         elif env.pays_for_lasting:  # only an episode's end tells actions apart
-            horizon = {"lmbda": 0.95}
+            suited = {"lmbda": 0.95}
         elif env.pays_on_the_way and env.is_cut_off:  # values would else look far past the end
-            horizon = {"gamma": round(min(max(1 - 1 / env.episode_steps, 0.9), 0.99), 3)}
-            horizon |= {"lmbda": 0.95} if env.episode_steps >= 100 else {}
+            suited = {"gamma": round(min(max(1 - 1 / env.episode_steps, 0.9), 0.99), 3)}
+            suited |= {"lmbda": 0.95} if env.episode_steps >= 100 else {}
         elif env.pays_at_the_end and not env.pays_on_the_way:  # which the critic must carry far
-            horizon = {"lmbda": 0.9}
+            suited = {"lmbda": 0.9}
+        if env.is_self_play and not env.pays_on_the_way:  # its rivals must try every opening
+            suited |= {"entropy_coeff": 0.25, "epochs": 4}
         # A subclass keeps the defaults that it has changed.
-        kept = {name for name in horizon if getattr(self, name) != getattr(PPO, name)}
-        return super().suited_to(env) | {name: horizon[name] for name in horizon.keys() - kept}
+        kept = {name for name in suited if getattr(self, name) != getattr(PPO, name)}
+        return super().suited_to(env) | {name: suited[name] for name in suited.keys() - kept}
 
     def make_actor(self, networks: Networks, group: AgentGroup) -> TensorDictModuleBase:
         return networks.actor(group, memory=self.memory, critic_only=self.critic_only)
@@ -122,14 +132,20 @@ class PPOLearner(Learner):
         super().__init__(algorithm, actors)
         self.groups, self.actors = networks.groups, actors
         share = "policy" if algorithm.shared_critic else "critic"
-        critics = [
-            networks.critic(
-                group, share=share, centralized=algorithm.centralized, pooling=algorithm.pooling
-            )
-            for group in self.groups
-        ]
+        options: dict[str, Any] = {
+            "share": share,
+            "centralized": algorithm.centralized,
+            "pooling": algorithm.pooling,
+        }
+        make_critic = partial(networks.critic, **options)
+        critics = list(map(make_critic, self.groups))
         self.critics = cast(list[GraphCritic], nn.ModuleList(critics))
         self.value_scales = nn.ModuleList(ValueScale() for _ in critics)
+        limits = (
+            Limit(Multiplier(name, limit), list(map(make_critic, self.groups)))
+            for name, limit in (algorithm.limits or {}).items()
+        )
+        self.limits = cast(list[Limit], nn.ModuleList(limits))
         # Values are nearly free while collecting, as the encoder has just run for the actor.
         self.explorer = Actors([*actors, *critics])
         self.metric_names = metric_names(self.groups, *_REPORTED)
@@ -139,6 +155,8 @@ class PPOLearner(Learner):
 
     def update(self, batch: TensorDictBase, progress: float) -> None:
         batch = batch.copy()
+        for limit in self.limits:
+            self._adjust(limit.multiplier, batch)
         for number in range(len(self.groups)):
             self.add_advantages(batch, number)
             self._prepare_targets(batch, number)
@@ -152,6 +170,12 @@ class PPOLearner(Learner):
         order = torch.cat(minibatches).to(batch["done"].device).split(list(map(len, minibatches)))
         for index, by_group in zip(order, mean_counts, strict=True):
             self._step(FlatSteps(items[index], check=False), by_group)
+
+    def _adjust(self, multiplier: Multiplier, batch: TensorDictBase) -> None:
+        episodes, mean_cost, _ = self._moments(multiplier.totals(batch))
+        if episodes:
+            multiplier.follow(mean_cost)
+        self.report(**{f"multiplier/{multiplier.name}": multiplier.value.clone()})
 
     def _step(self, flat: FlatSteps, counts: list[list[float]]) -> None:
         """``counts`` has each group's acting and present agents, averaged over the learners."""
@@ -183,6 +207,15 @@ class PPOLearner(Learner):
         policy_loss = -torch.minimum(ratio * advantage, clipped * advantage).sum() / acting
         entropy = distribution.entropy().where(agents.acts, 0).sum() / acting
         value_loss = ((critic.values(flat) - value_target) / critic.scale).square().sum() / present
+        for place, limit in enumerate(self.limits):
+            of_cost, target = (
+                limit.critics[number],
+                agents.read(flat.steps, "cost_targets")[:, place],
+            )
+            value_loss = (
+                value_loss
+                + ((of_cost.values(flat) - target) / of_cost.scale).square().sum() / present
+            )
 
         self.report(
             group,
@@ -196,45 +229,83 @@ class PPOLearner(Learner):
 
     @torch.no_grad()
     def add_advantages(self, batch: TensorDictBase, number: int) -> None:
-        """Write a group's GAE and value targets, from the values that the explorer wrote.
+        """Write a group's GAE and value targets, from the values that the explorer wrote."""
+        group, critic = self.groups[number], self.critics[number]
+        group.fill_signals(batch)
+        if fixed_seats(batch, group) is not None:  # the explorer still saw those agents
+            batch.set(group.key("state_value"), self._values(critic, batch))
+        reward, values = batch["next", group.key("reward")], batch[group.key("state_value")]
+        advantage, target = self._estimate(batch, critic, values, reward)
+        batch.set(group.key("advantage"), advantage).set(group.key("value_target"), target)
+
+    def _values(self, critic: GraphCritic, steps: TensorDictBase) -> Tensor:
+        chunks = steps.select(*critic.in_keys).reshape(-1).split(self.algorithm.minibatch_size)
+        values = torch.cat([critic(chunk)[critic.out_keys[0]] for chunk in chunks])
+        return values.unflatten(0, steps.shape)
+
+    def _estimate(
+        self, batch: TensorDictBase, critic: GraphCritic, values: Tensor, reward: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The advantages and the value targets, by GAE.
 
         The trace decays once for each action, so an action gets all rewards up to the agent's next
-        one, discounted by env steps. The values of the steps on which it waits cancel out, unless
-        the batch or a truncation ends on one.
+        one, discounted by the time between. The values of the steps on which it waits cancel out,
+        unless the batch or a truncation ends on one.
         """
-        ppo, group, critic = self.algorithm, self.groups[number], self.critics[number]
-        group.fill_signals(batch)
-        following, key = batch["next"], group.key("state_value")
+        ppo, group, following = self.algorithm, critic.group, batch["next"]
         # A next graph is the following step's graph, so only the others need their own pass.
-        next_values, cut = batch[key].roll(-1, 1), following["done"].squeeze(-1).clone()
+        next_values, cut = values.roll(-1, 1), following["done"].squeeze(-1).clone()
         cut[:, -1] = True
-        chunks = following[cut].select(*critic.in_keys).split(ppo.minibatch_size)
-        next_values[cut] = torch.cat([critic(chunk)[key] for chunk in chunks])
-        following.set(key, next_values)
+        next_values[cut] = self._values(critic, following[cut])
 
-        reward, done, terminated = (following[group.key(name)] for name in SIGNALS)
-        gamma = reward.new_full((), ppo.gamma)
+        done, terminated = (following[group.key(name)] for name in ("done", "terminated"))
+        gamma = expand_as_right(ppo.gamma ** duration_of(batch), reward)
         decay = torch.where(group.acts(following).unsqueeze(-1), ppo.lmbda, 1.0)
-        advantage, target = generalized_advantage_estimate(
-            gamma, decay, batch[key], next_values, reward, done, terminated, time_dim=1
+        return generalized_advantage_estimate(
+            gamma, decay, values, next_values, reward, done, terminated, time_dim=1
         )
-        batch.set(group.key("advantage"), advantage).set(group.key("value_target"), target)
 
     @torch.no_grad()
     def _prepare_targets(self, batch: TensorDictBase, number: int) -> None:
-        """Scale the advantages and the critic, and empty the slots that have nothing to teach."""
+        """Scale the advantages and the critics, and empty the slots that have nothing to teach."""
         group = self.groups[number]
-        acts, alive = group.counts_in_loss(batch), group.takes_part(batch)
-        count, mean, deviation = self._moments(batch[group.key("value_target")][alive])
+        estimates = batch[group.key("advantage")], batch[group.key("value_target")]
+        advantage = self._fit_scale(
+            batch, self.critics[number], self.value_scales[number], *estimates
+        )
+        cost_targets = []
+        for limit in self.limits:
+            critic = limit.critics[number]
+            cost = expand_as_right(cost_of(batch, limit.multiplier.name), estimates[0])
+            estimates = self._estimate(batch, critic, self._values(critic, batch), cost)
+            of_cost = self._fit_scale(batch, critic, limit.value_scales[number], *estimates)
+            advantage = advantage - limit.multiplier.value * of_cost
+            cost_targets.append(estimates[1])
+        if cost_targets:
+            _, _, deviation = self._moments(advantage[group.counts_in_loss(batch)])
+            advantage = advantage / (deviation + 1e-6)
+            batch.set(group.key("cost_targets"), torch.cat(cost_targets, -1))
+        batch.set(group.key("advantage"), advantage)
+        if isinstance(group, SlotGroup):
+            batch.set(group.key("id"), batch[group.key("id")].where(group.takes_part(batch), EMPTY))
+
+    def _fit_scale(
+        self,
+        batch: TensorDictBase,
+        critic: GraphCritic,
+        scale: nn.Module,
+        advantage: Tensor,
+        target: Tensor,
+    ) -> Tensor:
+        """Fit a critic's units to its targets, and give the advantages mean 0 and deviation 1."""
+        acts, advantage = critic.group.counts_in_loss(batch), advantage.squeeze(-1)
+        count, mean, deviation = self._moments(target[critic.group.takes_part(batch)])
         if count:
-            self.critics[number].rescale(*self.value_scales[number](mean, deviation))
-        advantage = batch[group.key("advantage")].squeeze(-1)
+            critic.rescale(*scale(mean, deviation))
         _, mean, deviation = self._moments(advantage[acts])
         if self.algorithm.recenter:  # an advantage is a target less its value
-            self.critics[number].shift += mean
-        batch.set(group.key("advantage"), ((advantage - mean) / (deviation + 1e-6)).where(acts, 0))
-        if isinstance(group, SlotGroup):
-            batch.set(group.key("id"), batch[group.key("id")].where(alive, EMPTY))
+            critic.shift += mean
+        return ((advantage - mean) / (deviation + 1e-6)).where(acts, 0)
 
     def _moments(self, values: Tensor) -> list[float]:
         """The count, mean and deviation over all learners."""
@@ -253,6 +324,15 @@ def _count_agents(
     flags = torch.stack([group.counts_in_loss(items), group.is_present(items)], -1)
     per_item = flags.reshape(len(items), -1, 2).sum(1).cpu().numpy()
     return np.array([per_item[index.numpy()].sum(0) for index in minibatches])
+
+
+class Limit(nn.Module):
+    """What PPO keeps for one cost, with a critic for each group."""
+
+    def __init__(self, multiplier: Multiplier, critics: list[GraphCritic]) -> None:
+        super().__init__()
+        self.multiplier, self.critics = multiplier, cast(list[GraphCritic], nn.ModuleList(critics))
+        self.value_scales = nn.ModuleList(ValueScale() for _ in critics)
 
 
 class ValueScale(nn.Module):

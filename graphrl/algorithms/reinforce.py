@@ -15,6 +15,7 @@ from torch import Tensor
 from graphrl.agents.core import NOT_PADDING, AgentGroup
 from graphrl.agents.schema import SlotGroup
 from graphrl.algorithms.base import ACTION_KINDS, Algorithm, Learner, metric_names
+from graphrl.envs.accounts import duration_of
 from graphrl.policy.actor import distribution_of
 from graphrl.policy.networks import Networks
 from graphrl.policy.policy import policies_in
@@ -59,28 +60,39 @@ class LikelihoodLearner(Learner):
 
     def returns(self, batch: TensorDictBase, group: AgentGroup) -> Tensor:
         """What a group earned in each whole episode, on the CPU. A team's reward counts once."""
-        following = batch["next"]
         if not isinstance(group, SlotGroup) or (group.team and self._is_only_group):
-            earned = following["reward"].squeeze(-1)
-        else:
-            alive = group.takes_part(batch)
-            earned = group.signals(following)["reward"].squeeze(-1).where(alive, 0).sum(-1)
-            if group.team:
-                earned = earned / alive.sum(-1).clamp(min=1)
-        discount = self.algorithm.gamma ** torch.arange(batch.shape[1], dtype=torch.float64)
-        returns = (earned.where(batch[NOT_PADDING], 0).cpu() * discount).sum(1)
+            return self._discounted(batch, group, batch["next", "reward"]).squeeze(-1)
+        alive = group.takes_part(batch)
+        earned = group.signals(batch["next"])["reward"].squeeze(-1).where(alive, 0)
+        if group.team:
+            earned = earned / alive.sum(-1, keepdim=True).clamp(min=1)
+        return self._discounted(batch, group, earned).sum(-1)
+
+    def _discounted(self, batch: TensorDictBase, group: AgentGroup, earned: Tensor) -> Tensor:
+        """From ``[episodes, time, columns]`` rewards to their sums, as seen from the start."""
+        duration = duration_of(batch).cpu().double()
+        discount = self.algorithm.gamma ** (duration.cumsum(1) - duration)
+        returns = (earned.where(batch[NOT_PADDING].unsqueeze(-1), 0).cpu() * discount).sum(1)
         if not returns.isfinite().all():  # fit would take a NaN for an episode to leave out
             raise FloatingPointError(f"{group.label} got a reward that is NaN or infinite.")
         return returns
 
     def fit(self, batch: TensorDictBase, weights: Sequence[Tensor], epochs: int = 1) -> None:
-        """``weights`` has one for each group and row. A row whose weight is NaN is left out."""
-        items = batch.exclude("next", "collector")
-        by_row = torch.stack(list(weights), -1).float().to(batch["done"].device)
-        items["weight"] = by_row.unsqueeze(1).expand(*batch.shape, -1)
-        if (real := batch.get(NOT_PADDING, None)) is not None:
-            items["weight"] = items["weight"].where(real.unsqueeze(-1), torch.nan)
-        used = ~items["weight"].isnan().all(-1)
+        """Each group has a weight for each row, or for each of its slots. NaN leaves one out."""
+        items, device = batch.exclude("next", "collector").copy(), batch["done"].device
+        real = batch.get(NOT_PADDING, torch.ones(batch.shape, dtype=torch.bool, device=device))
+        used = torch.zeros_like(real)
+        for group, weight in zip(self.groups, weights, strict=True):
+            weight = (
+                weight.float()
+                .to(device)
+                .view(len(batch), 1, -1)
+                .where(real.unsqueeze(-1), torch.nan)
+            )
+            used |= ~weight.isnan().all(-1)
+            counted = group.counts_in_loss(batch)
+            weight = weight.where(counted.reshape(*batch.shape, -1), torch.nan)
+            items[group.key("weight")] = weight.view(counted.shape)
         items = self._with_new_memory(items[used.any(1)]) if self.algorithm.memory else items[used]
         agents = self._count_agents(items)
         frames, lengths = zip(*self.from_each_learner((int(used.sum()), len(items))), strict=True)
@@ -92,7 +104,7 @@ class LikelihoodLearner(Learner):
             counts = np.array([agents[index.numpy()].sum(0) for index in minibatches])
             means = np.mean(self.from_each_learner(counts), 0)
             for index, local_counts, mean_counts in zip(minibatches, counts, means, strict=True):
-                self._step(items[index.to(used.device)], local_counts, mean_counts)
+                self._step(items[index.to(device)], local_counts, mean_counts)
 
     def _with_new_memory(self, episodes: TensorDictBase) -> TensorDictBase:
         """Equal stored states make an actor run its memory along each row, from its start."""
@@ -105,16 +117,9 @@ class LikelihoodLearner(Learner):
                 episodes.set("is_init", torch.zeros_like(episodes["done"]))
         return episodes
 
-    def _weights(self, items: TensorDictBase, number: int) -> Tensor:
-        """The weight of each agent of a group, with NaN for those who do not count."""
-        counted, weight = self.groups[number].counts_in_loss(items), items["weight"][..., number]
-        if counted.ndim > weight.ndim:
-            weight = weight.unsqueeze(-1)
-        return weight.where(counted, torch.nan)
-
     def _count_agents(self, items: TensorDictBase) -> np.ndarray:
         """``[items, groups]``."""
-        counted = [~self._weights(items, number).isnan() for number in range(len(self.groups))]
+        counted = [~items[group.key("weight")].isnan() for group in self.groups]
         sums = [flags.unsqueeze(-1).flatten(1).sum(1) for flags in counted]
         return torch.stack(sums, 1).cpu().numpy()
 
@@ -136,7 +141,7 @@ class LikelihoodLearner(Learner):
     def _terms(self, flat: FlatSteps, number: int, count: float) -> dict[str, Tensor]:
         """A group's loss, and its entropy if that has a weight, as sums over ``count``."""
         group = self.groups[number]
-        weights = self._weights(flat.steps, number)[group.is_present(flat.steps)]
+        weights = flat.steps[group.key("weight")][group.is_present(flat.steps)]
         counted = ~weights.isnan()
         shares = counted / count
         distribution = distribution_of(self._actors[number], flat, group)
@@ -153,7 +158,7 @@ class REINFORCE(LikelihoodAlgorithm):
 
     Each instance is played several times. An episode's advantage is its return less the mean of
     its instance, over the deviation of these differences in the batch. The agents of a group
-    share the sum of their rewards.
+    share the sum of their rewards, unless that is always 0: each then learns from its own.
 
     Args:
         frames_per_batch: the least env steps between updates. Each env plays whole episodes.
@@ -200,11 +205,23 @@ class REINFORCELearner(LikelihoodLearner):
     algorithm: REINFORCE
 
     def update(self, batch: TensorDictBase, progress: float) -> None:
-        self.fit(batch, [self.advantages(self.returns(batch, group)) for group in self.groups])
+        self.fit(batch, [self.advantages(self._own_returns(batch, group)) for group in self.groups])
+
+    def _own_returns(self, batch: TensorDictBase, group: AgentGroup) -> Tensor:
+        """In a zero-sum game within the group, each slot's. Their sum would teach nothing."""
+        returns = self.returns(batch, group)
+        if isinstance(group, SlotGroup) and not group.team:
+            earned = (
+                group.signals(batch["next"])["reward"].squeeze(-1).where(group.takes_part(batch), 0)
+            )
+            by_slot = self._discounted(batch, group, earned)
+            if (returns.abs() <= 1e-6 * by_slot.abs().sum(1)).all():
+                return by_slot
+        return returns
 
     def advantages(self, returns: Tensor) -> Tensor:
-        by_instance = returns.view(-1, self.algorithm.samples)
+        by_instance = returns.unflatten(0, (-1, self.algorithm.samples))
         by_instance = by_instance - by_instance[:, :1]  # so that equal returns give exact zeros
-        ahead = (by_instance - by_instance.mean(1, keepdim=True)).view(-1)
-        deviation = torch.cat(self.from_each_learner(ahead)).square().mean().sqrt()
+        ahead = (by_instance - by_instance.mean(1, keepdim=True)).flatten(0, 1)
+        deviation = torch.cat(self.from_each_learner(ahead.flatten())).square().mean().sqrt()
         return ahead / deviation if deviation else ahead

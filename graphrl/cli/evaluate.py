@@ -112,9 +112,9 @@ def _as_problem(env: EnvBase, arguments: Namespace) -> Problem:
 
 def _play_new_episodes(policy: PolicyLike, env: MakeEnv, arguments: Namespace) -> None:
     if arguments.render is not None:
-        from graphrl.plots.graphs import film
+        from graphrl.plots.films import film
 
-        film(policy, env, arguments.render, arguments.seed, arguments.greedy)
+        film(policy, env, arguments.render, seed=arguments.seed, greedy=arguments.greedy)
     results = _evaluate_all(policy, env, None, arguments)
     if arguments.json:
         print(json.dumps(_summary(results)))

@@ -55,6 +55,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     train = command("train", "train:run", "Train a policy from a config.")
     add_run_to_make(train, "*")
     train.add_argument("--resume", type=Path, metavar="DIR", help="go on with the run in DIR")
+    train.add_argument(
+        "--seeds", type=_seeds, metavar="0,1,2", help="train once with each, into DIR/seed_N"
+    )
 
     federate = command(
         "federate", "train:federated", "Train with a local Flower server and clients."
@@ -143,7 +146,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     export.add_argument("--overwrite", action="store_true", help="replace FILE")
 
     plot = command("plot", "runs:plot", "Draw learning curves, with a band over seeds.")
-    plot.add_argument("runs", type=Path, nargs="+", metavar="DIR", help="run folders")
+    plot.add_argument(
+        "runs", type=Path, nargs="+", metavar="DIR", help="run folders, or folders of seeds"
+    )
     plot.add_argument("--metric", action="append", metavar="NAME", help="a panel (the returns)")
     plot.add_argument("--out", type=Path, default="curves.png", metavar="FILE", help="(curves.png)")
 
@@ -154,6 +159,13 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
 def _columns(text: str) -> tuple[int | str, ...]:
     names = next(csv.reader([text], skipinitialspace=True))
     return tuple(int(name) if name.isdecimal() else name for name in names)
+
+
+def _seeds(text: str) -> list[int]:
+    seeds = [seed.strip() for seed in text.split(",")]
+    if not all(seed.isdecimal() for seed in seeds) or len(set(map(int, seeds))) < len(seeds):
+        raise argparse.ArgumentTypeError(f"expected different seeds such as 0,1,2, got {text!r}")
+    return list(map(int, seeds))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

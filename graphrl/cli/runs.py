@@ -14,9 +14,10 @@ from typing import Any
 import torch
 
 from graphrl.algorithms.imitation import CODE_SETTINGS
+from graphrl.envs.seeding import seeded
 from graphrl.envs.vectors import vectorized
 from graphrl.errors import InputError
-from graphrl.inference.evaluation import MakeEnv, play, with_init
+from graphrl.inference.evaluation import MakeEnv, play, with_full_names, with_init
 from graphrl.inference.export import export
 from graphrl.runs.config import env_maker, fixed_argument, override, read_config, shipped
 from graphrl.runs.folder import EXPORTED, Metrics, read_metrics, require_run
@@ -27,6 +28,7 @@ from graphrl.runs.train_config import INSTANCE_KEYS
 from graphrl.settings import require_known
 from graphrl.storage.rollouts import load_rollout, save_rollout
 
+SEED_FOLDER = "seed_"
 _COLLECTING_ENVS = 8
 
 
@@ -100,9 +102,11 @@ def open_run(arguments: Namespace, overrides: Sequence[str]) -> tuple[Run, MakeE
     config["fixed"] = {group: policy for group, policy in fixed.items() if is_import_path(policy)}
     config = override(config, overrides)
     require_trust(config, arguments.trust)
-    if config["fixed"]:
-        run = load(fixed=fixed_argument(config))
-    return run, env_maker(config, "env_args")
+    env = env_maker(config, "env_args")
+    if fixed := fixed_argument(config):
+        with seeded(0), vectorized(env, 1) as single:
+            run = load(fixed=with_full_names(fixed, single, None))
+    return run, env
 
 
 def collect(arguments: Namespace) -> None:
@@ -121,7 +125,9 @@ def collect(arguments: Namespace) -> None:
         length = math.ceil(arguments.frames / _COLLECTING_ENVS)
         episodes = torch.full((_COLLECTING_ENVS,), length)  # at most one for each step
         played = play(env, run.policy, episodes, greedy=arguments.greedy)
-        steps = torch.stack([next(played)[0].clone() for _ in range(length)], 1)
+        steps = torch.stack(
+            [next(played)[0].exclude("collector").clone() for _ in range(length)], 1
+        )
         save_rollout(out, steps, env, append=arguments.append)
     print(f"Wrote {steps.numel()} steps to {out}.")
 
@@ -138,7 +144,10 @@ def plot(arguments: Namespace) -> None:
     from graphrl.plots.charts import curves, picture_path  # Matplotlib is optional
 
     out = picture_path(arguments.out)
-    runs = {str(path): read_metrics(path) for path in arguments.runs}
+    folders = [
+        run for path in arguments.runs for run in sorted(path.glob(f"{SEED_FOLDER}*/")) or [path]
+    ]
+    runs = {str(path): read_metrics(path) for path in folders}
     known = sorted({name for metrics in runs.values() for name in metrics})
     names = arguments.metric or [n for n in ("train/return", "validation/return") if n in known]
     if not names:

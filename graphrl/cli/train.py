@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from graphrl.cli.output import print_table
-from graphrl.cli.runs import require_trust, require_trusted_algorithm
+from graphrl.cli.runs import SEED_FOLDER, require_trust, require_trusted_algorithm
 from graphrl.envs.instances import open_instances
 from graphrl.errors import InputError
 from graphrl.runs.config import (
@@ -33,6 +33,10 @@ def run(arguments: Namespace) -> None:
     if out is not None:
         if arguments.out is not None:
             raise InputError("--resume names the run folder, so it does not go with --out.")
+        if arguments.seeds is not None:
+            raise InputError(
+                "--resume goes on with one run, such as DIR/seed_0. Leave --seeds out."
+            )
         require_run(out)
         stored = read_config(str(out / CONFIG))
         if has_code(stored) or stored.get("validation_args") == CUSTOM:
@@ -50,7 +54,18 @@ def run(arguments: Namespace) -> None:
     require_trusted_algorithm(config.get("algorithm"), arguments.trust)
     settings = train_arguments(config)
     settings["resume"] = arguments.resume is not None
-    _summarize(train(**settings, out=out, overwrite=arguments.overwrite, callback=_log_validation))
+    settings |= {"overwrite": arguments.overwrite, "callback": _log_validation}
+    if arguments.seeds is None:
+        _summarize(train(**settings, out=out))
+        return
+    if any(assignment.startswith("seed=") for assignment in inputs):
+        raise InputError("Give seed= or --seeds, and not both.")
+    folders = {seed: out / f"{SEED_FOLDER}{seed}" for seed in arguments.seeds}
+    for folder in filter(Path.exists, folders.values()):
+        with lock_run(folder, overwrite=arguments.overwrite, resume=False):
+            pass  # refuse a taken folder before any seed has trained
+    for seed, folder in folders.items():
+        _summarize(train(**settings | {"seed": seed}, out=folder))
 
 
 def _log_validation(frames: int, metrics: dict[str, float], policy: object) -> None:

@@ -161,6 +161,7 @@ class BatchedGraphEnv(DeclaredEnv):
         with self._at_home():
             outcome = self.act(self._declared.as_declared(agents.group, by_path))
             require_outcome(outcome)
+            self._account_of_steps.add(outcome)
             rewards = _read_rewards(outcome.reward, count, device)
             terminated = _read_ends(outcome.terminated, "terminated", count, device)
             truncated = _read_ends(outcome.truncated, "truncated", count, device)

@@ -136,7 +136,9 @@ class GraphEnv(DeclaredEnv):
         if (feed := self._instance_feed) is not None and feed.keeps_actions:
             feed.actions.append(copy.deepcopy(action))
         at_limit = step + 1 == self._declared.max_steps
-        self._episode_reader.read_step(self.act(action), self.observe, at_limit)
+        outcome = self.act(action)
+        self._episode_reader.read_step(outcome, self.observe, at_limit)
+        self._account_of_steps.add(outcome)
 
     def _actions_taken(self, index: int) -> list[object]:
         return [] if self._instance_feed is None else list(self._instance_feed.actions)

@@ -299,6 +299,10 @@ class Outcome:
         terminated: True ends the episode; a set of ids ends those agents.
         truncated: the same for an end that says nothing of the future, such as a time limit.
             A truncated agent must be in the next observation, where its value is read.
+        duration: the time that the step took, if that varies. What follows it is discounted by
+            ``gamma ** duration``, for all agents. None counts as 1.
+        costs: by name, what the step adds to the episode's total of each cost. ``PPO(limits=)``
+            keeps those within bounds.
 
     Examples:
         >>> single = gr.Outcome(reward=1.0, terminated=True)
@@ -308,3 +312,6 @@ class Outcome:
     reward: Any = None
     terminated: Any = False
     truncated: Any = False
+    _: KW_ONLY
+    duration: Any = None
+    costs: Mapping[str, Any] | None = None

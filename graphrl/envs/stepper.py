@@ -31,6 +31,7 @@ from graphrl.agents.core import (
 from graphrl.agents.kinds import CategoricalPart
 from graphrl.agents.selection import SelectionPart
 from graphrl.batching.graphs import Graphs
+from graphrl.envs.accounts import Account
 from graphrl.envs.base import SchemaEnv
 from graphrl.envs.declaration import Declaration, agent_label
 from graphrl.envs.protocol import Instance, Solution
@@ -291,6 +292,7 @@ class DeclaredEnv(SchemaEnv):
         self._last_observed: Observed | None = None
         self._steps_in_episodes = np.zeros(batch_size.numel(), np.int64)
         self._instance_feed: InstanceFeed | None = None
+        self._account_of_steps = Account(batch_size.numel())
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in self.__dict__ and not issubclass(type(value), _REGISTERED):

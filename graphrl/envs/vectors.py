@@ -13,6 +13,7 @@ from torchrl.data import Categorical
 from torchrl.envs import ActionMask, EnvBase, StepCounter
 
 from graphrl.agents.schema import EnvSchema
+from graphrl.envs.accounts import Account
 from graphrl.envs.base import SchemaEnv, base_of, close, following_state
 from graphrl.envs.episode import name_of
 from graphrl.envs.graph_env import GraphEnv, gather, gather_rewards, scatter_actions
@@ -64,6 +65,10 @@ def bare_envs(vector: EnvBase) -> list[EnvBase]:
     """The author's own envs in a vectorized one, without their transforms."""
     base = base_of(vector)
     return [base_of(env) for env in base.envs] if isinstance(base, EnvList) else [base]
+
+
+def accounts_of(vector: EnvBase) -> list[Account]:
+    return [env._account_of_steps for env in bare_envs(vector) if isinstance(env, DeclaredEnv)]
 
 
 def episode_places(vector: EnvBase) -> list[tuple[EnvBase, int]]:

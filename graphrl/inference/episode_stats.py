@@ -17,8 +17,14 @@ from torchrl.envs import EnvBase
 
 from graphrl.agents.core import AgentGroup
 from graphrl.agents.schema import SIGNALS, EnvSchema
+from graphrl.envs.accounts import COSTS, cost_of, costs_in
 from graphrl.errors import InputError
+from graphrl.inference.seats import FIXED, fixed_seats
+from graphrl.specs.fields import Key
 from graphrl.specs.leaves import AgentNode
+
+_RETURN: Key = ("return",)
+_RIVALS: Key = ("rivals",)
 
 
 @dataclass
@@ -26,11 +32,12 @@ class Evaluation:
     """What :func:`evaluate` returns: an entry per episode in each list, in the episodes' order.
 
     Attributes:
-        returns: the sum of all rewards, without those of fixed groups. A team's counts once.
+        returns: the sum of all rewards, without those of fixed agents. A team's counts once.
         lengths: the number of steps.
         agent_returns: for each group, the return of each agent's trajectory.
         extras: for each extra that is one number, its value on the last step. NaN stands for a
             missing value, and is left out of the means.
+        costs: the total of each of ``Outcome.costs``. Its metric is ``costs/{name}``.
 
     Examples:
         >>> ours, theirs = gr.Evaluation([3.0, 6.0], [1, 1]), gr.Evaluation([2.0, 3.0], [1, 1])
@@ -44,10 +51,13 @@ class Evaluation:
     lengths: list[int] = field(default_factory=list)
     agent_returns: dict[str, list[float]] = field(default_factory=dict)
     extras: dict[str, list[float]] = field(default_factory=dict)
+    costs: dict[str, list[float]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # For each group, how many of its returns belong to each episode.
         self._agent_counts: dict[str, list[int]] = {}
+        # For each episode, the sum of the rewards of the agents that are fixed one by one.
+        self._rival_returns: list[float] = []
 
     @property
     def mean_return(self) -> float:
@@ -112,14 +122,18 @@ def _mean(values: Sequence[float]) -> float:
 def _lists(result: Evaluation, taken: Collection[str] = ()) -> dict[str, Sequence[float]]:
     lists: dict[str, Sequence[float]] = {"return": result.returns, "length": result.lengths}
     lists |= {f"{group}/return": values for group, values in result.agent_returns.items()}
+    lists |= {f"costs/{name}": values for name, values in result.costs.items()}
     for name, values in result.extras.items():
         lists[f"extras/{name}" if name in lists or name in taken else name] = values
     return {name: values for name, values in lists.items() if not np.isnan(values).all()}
 
 
 def join_results(results: list[Evaluation]) -> Evaluation:
-    joined = Evaluation()
+    joined = Evaluation(costs={name: [] for result in results for name in result.costs})
     for result in results:
+        for name, values in joined.costs.items():  # a cost that was never reported is 0
+            values += result.costs.get(name, [0.0] * len(result.returns))
+        joined._rival_returns += result._rival_returns
         joined.returns += result.returns
         joined.lengths += result.lengths
         for name, values in result.agent_returns.items():
@@ -129,6 +143,11 @@ def join_results(results: list[Evaluation]) -> Evaluation:
         for name, counts in result._agent_counts.items():
             joined._agent_counts.setdefault(name, []).extend(counts)
     return joined
+
+
+def leads(result: Evaluation, rivals: int) -> np.ndarray:
+    """For each episode, how far the return is above the mean of so many fixed rivals'."""
+    return np.subtract(result.returns, np.divide(result._rival_returns, rivals))
 
 
 def extras_of(env: EnvBase) -> dict[str, TensorSpec]:
@@ -158,14 +177,18 @@ class EpisodeStats:
             for name, spec in extras_of(env).items()
             if not isinstance(spec, NonTensor) and spec.shape[env.ndim :] in ((), (1,))
         ]
-        self._returns = self.lengths = torch.zeros((), dtype=torch.float64)
-        self._agent_returns = dict.fromkeys(self._groups, self._returns)
+        self._begin_episodes()
         teams = [group for group in self._groups if group.team]
         ours = len(teams) == 1 and isinstance(env.observation_spec[teams[0].key("node")], AgentNode)
         self._copies_root_reward = teams[0] if ours else None
         self._scored = [group for group in self._groups if group.name not in fixed] or self._groups
-        self._scores_root = all(team in self._scored for team in teams)
+        self._teams = teams
         self._finished: dict[int, Evaluation] = defaultdict(Evaluation)
+
+    def _begin_episodes(self) -> None:
+        self.lengths = zero = torch.zeros((), dtype=torch.float64)
+        self._agent_returns = dict.fromkeys(self._groups, zero)
+        self._sums: dict[Key, Tensor] = {_RETURN: zero, _RIVALS: zero}
 
     def metric_names(self) -> list[str]:
         """The keys of :meth:`Evaluation.means` for this env."""
@@ -179,37 +202,49 @@ class EpisodeStats:
         counted = torch.as_tensor(counted)
         following = step["next"]
         done = following["done"].reshape(-1)
-        earned = torch.zeros(len(done), dtype=torch.float64)
-        if self._scores_root and "reward" in following.keys():
+        earned, of_rivals = torch.zeros(2, len(done), dtype=torch.float64)
+        fixed = {group: fixed_seats(step, group) for group in self._groups}
+        # The root's reward is that of all teams, which may include opponents.
+        scores_root = all(team in self._scored and fixed[team] is None for team in self._teams)
+        if scores_root and "reward" in following.keys():
             earned += following["reward"].reshape(-1)
         for group in self._groups:
             signals = group.signals(following)
             alive = group.takes_part(step)  # a transform may also end the empty slots
             reward = signals["reward"].squeeze(-1).double().where(alive, 0)
+            if group is self._copies_root_reward:
+                _require_copies(group, reward, following["reward"].where(alive, 0))
+            if (is_fixed := fixed[group]) is not None:
+                of_rivals += _total(group, reward, alive & is_fixed)
+                alive = alive & ~is_fixed
             ended = signals["done"].squeeze(-1) & alive
-            totals = self._agent_returns[group] + reward
+            totals = self._agent_returns[group] + reward.where(alive, 0)
             reported = ended & counted.unsqueeze(-1)
             for env, total in zip(_rows(reported), totals[reported].tolist(), strict=True):
                 self._finished[env].agent_returns.setdefault(group.name, []).append(total)
             self._agent_returns[group] = totals.masked_fill(ended, 0)
-            if group is self._copies_root_reward:
-                _require_copies(group, reward, following["reward"].where(alive, 0))
-            if group in self._scored and not group.team:
-                earned += reward.sum(-1)
-            elif group in self._scored and not self._scores_root:  # which has the opponents' too
-                earned += reward.sum(-1) / alive.sum(-1).clamp(min=1)
-        returns, lengths = self._returns + earned, self.lengths + torch.ones_like(earned)
-        self._returns, self.lengths = returns.masked_fill(done, 0), lengths.masked_fill(done, 0)
+            if group in self._scored and not (group.team and scores_root):
+                earned += _total(group, reward, alive)
+        added = {_RETURN: earned, _RIVALS: of_rivals}
+        added |= {(*COSTS, name): cost_of(step, name).reshape(-1) for name in costs_in(step)}
+        self._sums |= {key: self._sums.get(key, 0) + new.double() for key, new in added.items()}
+        self.lengths = self.lengths + torch.ones_like(earned)
         if ended_envs := _rows(done & counted):
-            self._report_episodes(ended_envs, returns, lengths, following)
+            self._report_episodes(ended_envs, following)
+        if done.any():
+            self._sums = {key: sums.masked_fill(done, 0) for key, sums in self._sums.items()}
+            self.lengths = self.lengths.masked_fill(done, 0)
 
-    def _report_episodes(
-        self, envs: list[int], returns: Tensor, lengths: Tensor, following: TensorDictBase
-    ) -> None:
+    def _report_episodes(self, envs: list[int], following: TensorDictBase) -> None:
         extras = {name: following[name].reshape(-1).tolist() for name in self._extras}
+        sums = {key: values.tolist() for key, values in self._sums.items()}
+        returns, of_rivals, lengths = sums.pop(_RETURN), sums.pop(_RIVALS), self.lengths.tolist()
         for env in envs:
             result = self._finished[env]
-            result.returns.append(float(returns[env]))
+            for (*_, name), costs in sums.items():
+                result.costs.setdefault(name, [0.0] * len(result.returns)).append(costs[env])
+            result.returns.append(returns[env])
+            result._rival_returns.append(of_rivals[env])
             result.lengths.append(int(lengths[env]))
             for group in self._groups:
                 counts = result._agent_counts.setdefault(group.name, [])
@@ -220,15 +255,15 @@ class EpisodeStats:
     def add_batch(self, batch: TensorDictBase, real: Tensor | None = None) -> None:
         """With ``real``, each row starts an episode, and is padded where that mask is false."""
         if real is not None:
-            self._returns = self.lengths = torch.zeros((), dtype=torch.float64)
-            self._agent_returns = dict.fromkeys(self._groups, self._returns)
+            self._begin_episodes()
         for time, step in enumerate(self._on_cpu(batch).unbind(1)):
             self.add(step, True if real is None else real[:, time].cpu())
 
     def branch(self, parents: Tensor) -> None:
         """Episode ``i`` goes on from where episode ``parents[i]`` is."""
         if self.lengths.ndim:
-            self._returns, self.lengths = self._returns[parents], self.lengths[parents]
+            self.lengths = self.lengths[parents]
+            self._sums = {key: sums[parents] for key, sums in self._sums.items()}
             self._agent_returns = {g: sums[parents] for g, sums in self._agent_returns.items()}
 
     def take(self) -> Evaluation:
@@ -239,11 +274,17 @@ class EpisodeStats:
 
     def _on_cpu(self, step: TensorDictBase) -> TensorDictBase:
         """Only the entries that are added up."""
-        names = (*SIGNALS, "id", "mask", "is_init")
+        names = (*SIGNALS, "id", "mask", "is_init", FIXED)
         by_group = [group.key(name) for group in self._groups for name in names]
         following = step["next"].select(*SIGNALS, *by_group, *self._extras, strict=False)
-        selected = step.select(*by_group, strict=False).set("next", following)
+        selected = step.select(*by_group, COSTS, strict=False).set("next", following)
         return selected.cpu(non_blocking=False)  # else it waits for the current GPU only
+
+
+def _total(group: AgentGroup, reward: Tensor, who: Tensor) -> Tensor:
+    """What some of a group's agents earn together. A team's reward counts once."""
+    total = reward.where(who, 0).sum(-1)
+    return total / who.sum(-1).clamp(min=1) if group.team else total
 
 
 def _require_copies(group: AgentGroup, by_agent: Tensor, root: Tensor) -> None:

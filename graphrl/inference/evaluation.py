@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
+from itertools import islice
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -14,15 +15,29 @@ from torchrl.envs import EnvBase, InitTracker, TransformedEnv
 
 from graphrl.agents.as_json import dump_action, require_fit
 from graphrl.agents.schema import EnvSchema
-from graphrl.envs.base import SchemaEnv, base_of, following_state, seed_next_episodes
-from graphrl.envs.instances import InstanceFunction, InstanceList, is_function, open_instances
+from graphrl.envs.accounts import take_entries
+from graphrl.envs.base import RandomPolicy, SchemaEnv, base_of, following_state, seed_next_episodes
+from graphrl.envs.instances import (
+    InstanceFunction,
+    InstanceList,
+    InstanceSource,
+    give_in_turn,
+    is_function,
+    open_instances,
+)
 from graphrl.envs.protocol import Instance
 from graphrl.envs.seeding import evaluation_seed, seeded
 from graphrl.envs.solutions import CheckedSolutions
-from graphrl.envs.vectors import step_limit, vectorized
-from graphrl.errors import EndlessEpisodeError, InfeasibleError
+from graphrl.envs.vectors import accounts_of, step_limit, vectorized
+from graphrl.errors import EndlessEpisodeError, InfeasibleError, InputError
 from graphrl.inference.episode_stats import EpisodeStats, Evaluation, join_results
-from graphrl.inference.fixed import fixed_groups, make_fixed_actors, with_fixed
+from graphrl.inference.fixed import (
+    fixed_groups,
+    make_fixed_actors,
+    require_groups_to_fix,
+    with_fixed,
+)
+from graphrl.inference.seats import OneAgent
 from graphrl.policy.actor import members_of
 from graphrl.policy.inputs import InputWatch
 from graphrl.policy.policy import policies_in
@@ -32,6 +47,7 @@ from graphrl.settings import require_flag_or_none
 MakeEnv = Callable[..., EnvBase]
 
 DEFAULT_MAX_STEPS = 10_000
+STEPS_LOOKED_AT = 1000
 _BLOCK = 16
 
 
@@ -65,7 +81,8 @@ def evaluate(
             limit of the env's, an episode that has not ended after 10,000 steps is an error.
         instances: play one episode on each of these, in order: a list, a dataset or files, as in
             :func:`train`. A function gives ``episodes`` of them, or fewer if it yields no more.
-        fixed: by group, what acts in place of ``policy``: ``"random"``, a run, or another policy.
+        fixed: by group or by an agent's id, what acts in place of ``policy``: ``"random"``, a run,
+            or a policy.
 
     Returns:
         An :class:`Evaluation`, with the return, length and extras of each episode. On
@@ -103,11 +120,7 @@ def play_episodes(
     require_playable(policy, episodes=episodes, num_envs=num_envs, max_steps=max_steps)
     if not 0 <= seed < 2**64:
         raise ValueError(f"seed must be from 0 to below 2**64, got {seed}.")
-    if fixed is not None:
-        with seeded(seed), vectorized(env, 1) as single:
-            actors = make_fixed_actors(fixed, EnvSchema.of(single))
-        policy = with_fixed(policy, [actor.to(device_of(policy)) for actor in actors])
-    results, listed = [], None
+    results, listed, source = [], None, None
     faults: list[str] = []
     if instances is not None:
         if is_function(instances):
@@ -115,6 +128,10 @@ def play_episodes(
         source = open_instances(instances, env, "instances")
         assert isinstance(source, InstanceList)
         listed, episodes = source.items, len(source.items)
+    if fixed is not None:
+        with seeded(seed), vectorized(env, 1) as single:
+            actors = make_fixed_actors(with_full_names(fixed, single, source), EnvSchema.of(single))
+        policy = with_fixed(policy, [actor.to(device_of(policy)) for actor in actors])
     block = _BLOCK if listed is None else min(episodes, _BLOCK)
     with seeded(seed, device_of(policy)), _envs(env, min(episodes, num_envs), block) as vector:
         vector = with_init(vector, in_keys_of(policy))
@@ -211,7 +228,8 @@ def play(
     ``start`` is what the env's ``reset`` gave, if the caller has made that call.
     """
     device = device_of(policy)
-    left = episodes.clone()
+    left, accounts = episodes.clone(), accounts_of(env)
+    take_entries(accounts)  # of an earlier caller's steps
     step = env.reset() if start is None else start
     while True:
         home = step["done"].device
@@ -223,11 +241,54 @@ def play(
             with torch.accelerator.device_index(accelerator.index):
                 step = act(policy, step.to(device), greedy=greedy).to(home).clear_device_()
         step = env.step(step)
+        for key, value in (entries := take_entries(accounts)).items():
+            step.set(key, value.to(home))
         yield step, left > 0
         left -= step["next", "done"].reshape(-1).long().cpu()
         if not (left > 0).any():
             return
-        step = env.maybe_reset(following_state(env, step))
+        step = env.maybe_reset(following_state(env, step.exclude("collector") if entries else step))
+
+
+def random_steps(single: EnvBase, instances: InstanceSource | None) -> Iterator[TensorDictBase]:
+    """Up to ``STEPS_LOOKED_AT`` of them, to look for a name that the caller has given."""
+    if instances is not None:
+        give_in_turn(single, instances.stream(0))
+    single.set_seed(0)
+    played = play(single, RandomPolicy(single), torch.tensor([STEPS_LOOKED_AT]), greedy=False)
+    return (step for step, _ in islice(played, STEPS_LOOKED_AT))
+
+
+def with_full_names(
+    fixed: Mapping[str, object], single: EnvBase, instances: InstanceSource | None
+) -> dict[str, object]:
+    """``fixed`` with ``group/id`` for each agent. One that does not turn up is refused."""
+    env_schema = EnvSchema.of(single)
+    require_groups_to_fix(fixed, env_schema)
+    groups, named = env_schema.slot_groups, {}
+    for name, player in fixed.items():
+        if name in [group.name for group in groups]:
+            named[name] = player
+            continue
+        found: list[str] = []
+        for step in random_steps(single, instances):
+            for group in groups:
+                agent = OneAgent(str(name).removeprefix(f"{group.name}/"))
+                if agent(step[group.key("id")]).any():
+                    found.append(f"{group.name}/{agent.id}")
+            if found:
+                break
+        if not found:
+            raise InputError(
+                f"Unknown group in fixed: {name!r}. The groups are {[g.name for g in groups]}, and "
+                f"no agent had that id in {STEPS_LOOKED_AT:,} random steps."
+            )
+        if len(found) > 1:
+            raise InputError(
+                f"Several groups have an agent {name!r}. In fixed, write one of {found}."
+            )
+        named[found[0]] = player
+    return named
 
 
 @torch.no_grad()

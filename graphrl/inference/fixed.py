@@ -1,4 +1,4 @@
-"""Policies for groups that do not learn, such as opponents."""
+"""Policies for groups and agents that do not learn, such as opponents."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Self
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
+from tensordict.utils import expand_as_right
 from torch import nn
 
 from graphrl.agents.as_json import require_fit
@@ -17,6 +18,7 @@ from graphrl.agents.core import AgentGroup
 from graphrl.agents.schema import EnvSchema
 from graphrl.envs.base import RandomPolicy
 from graphrl.errors import InputError
+from graphrl.inference.seats import FIXED, OneAgent, Seats, flag_name
 from graphrl.policy.actor import Actors, join_actors, members_of
 from graphrl.policy.policy import policies_in
 from graphrl.policy.steps import FlatSteps, GraphModule, PolicyLike, call, in_keys_of
@@ -31,17 +33,34 @@ class FixedActor(GraphModule):
 
     Attributes:
         policy: None in a loaded run, if it was code.
+        seats: the slots that it plays, in place of the actor before it; None for all.
+        name: its key in ``fixed``, which is ``group/id`` for one agent.
     """
 
-    def __init__(self, env_schema: EnvSchema, group: AgentGroup, policy: PolicyLike | None) -> None:
+    def __init__(
+        self,
+        env_schema: EnvSchema,
+        group: AgentGroup,
+        policy: PolicyLike | None,
+        seats: Seats | None = None,
+    ) -> None:
         super().__init__()
-        self.group, self.policy = group, policy
+        self.group, self.policy, self.seats = group, policy, seats
+        self.name = f"{group.name}/{seats.id}" if isinstance(seats, OneAgent) else str(group.name)
         self.in_keys = [] if policy is None else list(in_keys_of(policy))
         if policy is not None and not self.in_keys:  # a function may read anything
             self.in_keys = env_schema.in_keys(group)
-        self.out_keys = [group.key("action", *part.path) for part in group.parts]
-        if group.key("next_memory") in self.in_keys:
-            self.out_keys += [group.key("memory"), group.key("next_memory")]
+        self._action_keys = [group.key("action", *part.path) for part in group.parts]
+        # For each entry of the policy's memory, where a step holds it. The group's own actor may
+        # have a memory too.
+        self._memory_keys = {
+            group.key(name): group.key(*(() if seats is None else ("of", flag_name(seats))), name)
+            for name in ("memory", "next_memory")
+            if group.key("next_memory") in self.in_keys
+        }
+        self.out_keys = [*self._action_keys, *self._memory_keys.values()]
+        if seats is not None:
+            self.out_keys.append(group.key(FIXED, flag_name(seats)))
         self.requires_grad_(False).eval()
 
     def train(self, mode: bool = True) -> Self:
@@ -49,71 +68,107 @@ class FixedActor(GraphModule):
 
     @torch.no_grad()
     def write(self, flat: FlatSteps, explore: bool | None) -> FlatSteps:
-        name = self.group.name
+        steps, group = flat.steps, self.group
         if self.policy is None:
             raise InputError(
-                f"The fixed policy of group {name!r} was code, which a run does not hold. Pass "
-                f"fixed={{{name!r}: ...}} to load_run or evaluate."
+                f"The fixed policy of {self.name!r} was code, which a run does not hold. Pass "
+                f"fixed={{{self.name!r}: ...}} to load_run or evaluate."
             )
-        shown = FlatSteps(flat.steps.exclude(self.group.key("action")).copy(), wants_log_prob=False)
-        written = call(self.policy, shown, explore).steps
-        for key in self.out_keys:
-            if not isinstance(written, TensorDictBase) or written.get(key, None) is None:
+        shown = steps.exclude(group.key("action"), *self._memory_keys).copy()
+        shown.update({key: steps[at] for key, at in self._memory_keys.items() if at in steps})
+        written = call(self.policy, FlatSteps(shown, wants_log_prob=False), explore).steps
+        if self.seats is not None:
+            steps.set(self.out_keys[-1], is_ours := self.seats(steps[group.key("id")]))
+        for key in self._action_keys:
+            if (
+                not isinstance(written, TensorDictBase)
+                or (action := written.get(key, None)) is None
+            ):
                 raise InputError(
-                    f"The fixed policy of group {name!r} must set step[{key}] and return the step."
+                    f"The fixed policy of {self.name!r} must set step[{key}] and return the step."
                 )
-            flat.steps.set(key, written.get(key))
+            if self.seats is not None and (others := steps.get(key, None)) is not None:
+                action = (
+                    action.reshape(others.shape)
+                    .to(others)
+                    .where(expand_as_right(is_ours, others), others)
+                )
+            steps.set(key, action)
+        steps.update({at: written[key] for key, at in self._memory_keys.items()})
         return flat
 
 
-def require_fixed_groups(fixed: object, env_schema: EnvSchema) -> None:
+def seats_named(name: object, env_schema: EnvSchema) -> tuple[AgentGroup, OneAgent | None]:
+    """For a key of ``fixed``: a group, ``group/id``, or the id alone if there is one group."""
+    groups = env_schema.slot_groups
+    for group in groups:
+        if name == group.name:
+            return group, None
+    for group in groups:
+        if str(name).startswith(f"{group.name}/"):
+            return group, OneAgent(str(name).removeprefix(f"{group.name}/"))
+    if len(groups) > 1:
+        require_known(name, [*(group.name for group in groups), "GROUP/ID"], "group in fixed:")
+    return groups[0], OneAgent(str(name))
+
+
+def require_groups_to_fix(fixed: object, env_schema: EnvSchema) -> None:
     if not isinstance(fixed, Mapping):
         raise InputError(
-            f"fixed must be a dict by group, such as {{'prey': 'random'}}; got {fixed!r:.60}."
+            "fixed must be a dict by group or by agent id, such as {'prey': 'random'}; got "
+            f"{fixed!r:.60}."
         )
     if fixed and not env_schema.slot_groups:
         raise InputError("fixed is for envs with groups of agents; this one has a single agent.")
-    for name in fixed:
-        require_known(name, [group.name for group in env_schema.slot_groups], "group in fixed:")
 
 
 def make_fixed_actors(fixed: Mapping[str, object], env_schema: EnvSchema) -> list[FixedActor]:
-    """In the order of the env's groups. A network is copied, so that nothing can change it."""
-    require_fixed_groups(fixed, env_schema)
-    return [
-        FixedActor(env_schema, group, _policy_for(group, fixed[group.name], env_schema))
-        for group in env_schema.slot_groups
-        if group.name in fixed
-    ]
+    """Whole groups in the env's order, then agents. A network is copied, so it cannot change."""
+    require_groups_to_fix(fixed, env_schema)
+    actors = []
+    for name, player in fixed.items():
+        group, seats = seats_named(name, env_schema)
+        policy = _policy_for(group, name, player, env_schema)
+        actors.append(FixedActor(env_schema, group, policy, seats))
+    order = env_schema.groups.index
+    return sorted(
+        actors, key=lambda actor: (actor.seats is not None, order(actor.group), actor.name)
+    )
 
 
-def _policy_for(group: AgentGroup, player: object, env_schema: EnvSchema) -> PolicyLike | None:
+def _policy_for(
+    group: AgentGroup, name: str, player: object, env_schema: EnvSchema
+) -> PolicyLike | None:
     if isinstance(player, RandomPolicy) or (isinstance(player, str) and player == RANDOM):
         return RandomPolicy(replace(env_schema, groups=(group,)))
     if not callable(player):
         player = getattr(player, "policy", player)  # that of a run
     if not callable(player) or isinstance(player, type):
         raise TypeError(
-            f"fixed[{group.name!r}] must be 'random', a run, a policy, or a function that writes "
+            f"fixed[{name!r}] must be 'random', a run, a policy, or a function that writes "
             f"the group's action into a step; got {player!r:.60}. Open a folder with load_run."
         )
     if not isinstance(player, nn.Module):
         return player
     for network in policies_in(player):
-        require_fit(network.env_schema, env_schema, f"fixed[{group.name!r}]")
-    acting = [actor for actor in members_of(player) if group.name in groups_of(actor, env_schema)]
+        require_fit(network.env_schema, env_schema, f"fixed[{name!r}]")
+    acting = [
+        actor
+        for actor in members_of(player)
+        if group.name in groups_of(actor, env_schema)
+        if not (isinstance(actor, FixedActor) and actor.seats is not None)
+    ]
     if not acting:
         raise InputError(
-            f"fixed[{group.name!r}] acts for {groups_of(player, env_schema)}, and not for "
-            f"{group.name!r}."
+            f"fixed[{name!r}] acts for {groups_of(player, env_schema)}, and not for {group.name!r}."
         )
     actor = acting[-1]
     if isinstance(actor, FixedActor):
         if actor.policy is None:
             raise InputError(
-                f"fixed[{group.name!r}] is a run that played that group with code. Pass that code."
+                f"fixed[{name!r}] is a run that played that group with code. Pass that code."
             )
-        return _policy_for(group, actor.policy, env_schema)
+        return _policy_for(group, name, actor.policy, env_schema)
     return copy.deepcopy(actor)
 
 
@@ -133,9 +188,11 @@ def with_fixed(policy: PolicyLike, fixed: Sequence[FixedActor]) -> TensorDictMod
     """``policy``, with the ``fixed`` actors beside its own or in their place."""
     if not fixed:
         return policy
-    taken = {actor.group.name for actor in fixed}
+    taken, seats = set(fixed_groups(fixed)), {(actor.group.name, actor.seats) for actor in fixed}
 
     def is_replaced(member: object) -> bool:
+        if isinstance(member, FixedActor) and (member.group.name, member.seats) in seats:
+            return True
         written = {as_key(key)[0] for key in getattr(member, "out_keys", ())}
         return bool(written) and written <= taken
 
@@ -143,7 +200,8 @@ def with_fixed(policy: PolicyLike, fixed: Sequence[FixedActor]) -> TensorDictMod
 
 
 def fixed_groups(actors: Iterable[object]) -> list[str | None]:
-    return [actor.group.name for actor in actors if isinstance(actor, FixedActor)]
+    """Those that are fixed as a whole."""
+    return [a.group.name for a in actors if isinstance(a, FixedActor) and a.seats is None]
 
 
 def without_fixed(policy: PolicyLike) -> PolicyLike:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import product
 from statistics import fmean
 from typing import Any, ClassVar, NoReturn
 
@@ -45,6 +46,8 @@ class Wrapper(Adapter):
         extras: keys of ``info``. Many come only on some steps, so the latest value in an episode
             counts, and it is NaN until there is one. Where several agents report one, it is the
             mean of each one's latest.
+        costs: keys of ``info`` that are summed over an episode. An extra named "cost" is one too,
+            as envs for safe RL report a step's cost there.
         texts: the names of the extras that come from the observation.
     """
 
@@ -55,18 +58,21 @@ class Wrapper(Adapter):
         env: Any,
         spec: BaseGraphSpec,
         extras: Iterable[str],
+        costs: Iterable[str],
         texts: Iterable[str] = (),
         action: object = None,
         agents: Mapping[str, Agents] | None = None,
     ) -> None:
-        if isinstance(extras, str):
-            raise TypeError(f"extras must be a list of keys of info, such as ['cost']: {extras!r}.")
+        for name, keys in (("extras", extras), ("costs", costs)):
+            if isinstance(keys, str):
+                raise TypeError(f"{name} must be a list of keys of info, such as [{keys!r}].")
         widths, text_extras = dict.fromkeys(extras, 1), dict.fromkeys(texts, str)
         if shared := widths.keys() & text_extras:
             raise ValueError(f"{min(shared)!r} is in extras, and also a text of the observation.")
         super().__init__(spec, action=action, agents=agents, extras=text_extras | widths)
         self.env = env
         self._reported: dict[str, dict[object, float]] = {name: {} for name in widths}
+        self._cost_names = {*costs, *widths.keys() & {"cost"}}
         self._next_seed: int | None = None
         self._has_ended_an_episode = False
 
@@ -108,14 +114,16 @@ class Wrapper(Adapter):
 
     def _note_extras(self, info: object, agent: object = None) -> None:
         for name, by_agent in self._reported.items():
-            if isinstance(info, Mapping) and (value := info.get(name)) is not None:
-                array = np.asarray(value)
-                if array.size != 1 or array.dtype.kind not in "biuf":
-                    raise ValueError(
-                        f"info[{name!r}] must be one number to be an extra, got {value!r:.60}."
-                    )
-                if not math.isnan(number := float(array.item())):
-                    by_agent[agent] = number
+            if not math.isnan(number := _number_in(info, name)):
+                by_agent[agent] = number
+
+    def _costs_in(self, *infos: object) -> dict[str, float] | None:
+        """Those of one step, summed over the ``infos`` that have them."""
+        costs: dict[str, float] = {}
+        for name, info in product(self._cost_names, infos):
+            if not math.isnan(number := _number_in(info, name)):
+                costs[name] = costs.get(name, 0) + number
+        return costs or None
 
     def _latest_extras(self) -> dict[str, float]:
         return {
@@ -136,3 +144,15 @@ class Wrapper(Adapter):
     def close(self, *, raise_if_closed: bool = True) -> None:
         self.env.close()
         super().close(raise_if_closed=raise_if_closed)
+
+
+def _number_in(info: object, name: str) -> float:
+    """NaN if there is none."""
+    if not isinstance(info, Mapping) or (value := info.get(name)) is None:
+        return math.nan
+    array = np.asarray(value)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        raise ValueError(
+            f"info[{name!r}] must be one number to be an extra or a cost, got {value!r:.60}."
+        )
+    return float(array.item())

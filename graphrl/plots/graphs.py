@@ -1,20 +1,15 @@
-"""A step as a picture, with its agents and their actions, and an episode as a GIF."""
+"""A step as a picture, with its agents and their actions."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from itertools import islice
-from pathlib import Path
 
 import networkx as nx
 import numpy as np
-import torch
 from matplotlib.axes import Axes
-from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
-from PIL import Image
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
@@ -22,17 +17,11 @@ from graphrl.agents.core import ActionPart, AgentRows
 from graphrl.agents.legal import PASS
 from graphrl.agents.schema import EnvSchema
 from graphrl.batching.graphs import Graphs
-from graphrl.envs.protocol import HasPositions
-from graphrl.envs.vectors import bare_envs, vectorized
-from graphrl.errors import InputError
-from graphrl.inference.evaluation import MakeEnv, act, play, with_init
 from graphrl.plots import as_text
-from graphrl.policy.steps import PolicyLike, in_keys_of
 from graphrl.specs.fields import NODE, Owner
 
 _CHOSEN = "crimson"
 _MOST_LABELS = 30
-_MOST_FRAMES = 100
 
 _Points = dict[tuple[str, int], np.ndarray]
 """The place of each node, by its type and row."""
@@ -77,38 +66,6 @@ def draw(
     ax.set(xticks=[], yticks=[], aspect="equal")
     ax.margins(0.1)
     return ax.figure  # type: ignore[return-value]
-
-
-def film(
-    policy: PolicyLike, make_env: MakeEnv, path: Path, seed: int, greedy: bool | None = None
-) -> None:
-    """Save the first steps of one episode."""
-    if path.suffix.lower() != ".gif":
-        raise InputError(f"An episode is saved as a GIF, so {path} must end in .gif.")
-    figures = []
-    with vectorized(make_env, 1) as vector:
-        shown = bare_envs(vector)[0]
-
-        def act_and_draw(step: TensorDictBase) -> TensorDictBase:
-            step = act(policy, step, greedy=greedy)
-            positions = shown.node_positions() if isinstance(shown, HasPositions) else None
-            figures.append(draw(step, vector, positions=positions))
-            return step
-
-        env = with_init(vector, in_keys_of(policy))
-        env.set_seed(seed)
-        steps = play(env, act_and_draw, torch.ones(1, dtype=torch.int64), greedy=greedy)
-        for _ in islice(steps, _MOST_FRAMES):
-            pass
-    # One view for all frames, so that what stands still in the env stands still in the film.
-    views = np.array([figure.axes[0].axis() for figure in figures])
-    low, high, images = views.min(0), views.max(0), []
-    for number, figure in enumerate(figures):
-        figure.axes[0].set(xlim=(low[0], high[1]), ylim=(low[2], high[3]), title=f"step {number}")
-        canvas = FigureCanvasAgg(figure)
-        canvas.draw()
-        images.append(Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB"))
-    images[0].save(path, save_all=True, append_images=images[1:], duration=200, loop=0)
 
 
 class _Picture:

@@ -21,7 +21,7 @@ from graphrl.policy.policy import PolicyConfig
 from graphrl.policy.probing import modules_in, opening_stored
 from graphrl.policy.scaling import FeatureScaler
 from graphrl.policy.trunk import ReadoutFactory, Trunk
-from graphrl.policy.values import GraphContinuousQ, GraphCritic, GraphQ, MonotonicMixer
+from graphrl.policy.values import GraphContinuousQ, GraphCritic, GraphQ, MonotonicMixer, SumMixer
 from graphrl.settings import as_names, checked, parameters_of, require_known
 from graphrl.specs.graph import BaseGraphSpec
 
@@ -189,11 +189,18 @@ class Networks:
 
     def mixer(self, group: AgentGroup) -> MonotonicMixer:
         """QMIX's mixer. ``mixer(flat, agents, values)`` gives the team's value in each step."""
-        trunk = Trunk(self.env_schema, SingleAgent(()), self.encoder(group), readout=self.readout)
-        mixer = MonotonicMixer(trunk, group)
-        self._scale_inputs(trunk)
+        mixer = MonotonicMixer(self._whole_graph_trunk(group), group)
         self._scale_inputs(mixer.own_features)
         return mixer
+
+    def sum_mixer(self, group: AgentGroup) -> SumMixer:
+        """VDN's mixer, which is called as :meth:`mixer`'s is."""
+        return SumMixer(self._whole_graph_trunk(group))
+
+    def _whole_graph_trunk(self, group: AgentGroup) -> Trunk:
+        trunk = Trunk(self.env_schema, SingleAgent(()), self.encoder(group), readout=self.readout)
+        self._scale_inputs(trunk)
+        return trunk
 
 
 def _split_by_group(

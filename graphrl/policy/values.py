@@ -22,6 +22,7 @@ from graphrl.policy.heads import HeadFactory
 from graphrl.policy.policy import Policy, require_one_choice
 from graphrl.policy.steps import FlatSteps, GraphModule, device_of
 from graphrl.policy.trunk import ReadoutFactory, Trunk, feature_reader, read_features
+from graphrl.ragged.segments import add_rows
 from graphrl.ragged.unpacked import unpacked
 
 
@@ -329,3 +330,19 @@ class MonotonicMixer(nn.Module):
         terms = shares * values.where(agents.acts, 0).unsqueeze(-1)
         hidden = bias.index_add(0, agents.graph, terms)
         return (nn.functional.elu(hidden) * weights.abs()).mean(-1) + self.base(state).squeeze(-1)
+
+
+class SumMixer(nn.Module):
+    """VDN's value of a team: the sum over the agents that act, or without any that of the graph."""
+
+    def __init__(self, trunk: Trunk) -> None:
+        super().__init__()
+        self.trunk, self.idle = trunk, linear(trunk.width, 1, gain=0)
+
+    def forward(self, flat: FlatSteps, agents: AgentRows, values: Tensor) -> Tensor:
+        total = add_rows(values.where(agents.acts, 0), agents.graph, agents.graphs.count)
+        is_idle = add_rows(agents.acts.long(), agents.graph, agents.graphs.count) == 0
+        if not is_idle.any():
+            return total
+        state = self.trunk(flat.agents(self.trunk), flat.encoded(self.trunk)).hidden
+        return total + self.idle(state).squeeze(-1) * is_idle

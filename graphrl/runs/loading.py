@@ -19,7 +19,7 @@ from graphrl.inference.fixed import (
     RANDOM,
     FixedActor,
     make_fixed_actors,
-    require_fixed_groups,
+    require_groups_to_fix,
     with_fixed,
 )
 from graphrl.policy.actor import join_actors
@@ -161,7 +161,7 @@ def _users_actors(
 
 def open_fixed(fixed: Mapping[str, object], env_schema: EnvSchema) -> list[FixedActor]:
     """The actors for an argument ``fixed``, which may name run folders."""
-    require_fixed_groups(fixed, env_schema)
+    require_groups_to_fix(fixed, env_schema)
     opened = dict(fixed)
     for name, player in fixed.items():
         if not isinstance(player, str | os.PathLike) or player == RANDOM:

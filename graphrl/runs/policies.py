@@ -23,7 +23,7 @@ from graphrl.agents.as_json import dump_env_schema
 from graphrl.agents.schema import EnvSchema
 from graphrl.envs.base import RandomPolicy
 from graphrl.errors import InputError
-from graphrl.inference.fixed import RANDOM, FixedActor
+from graphrl.inference.fixed import RANDOM, FixedActor, seats_named
 from graphrl.policy.actor import Actors, GraphActor
 from graphrl.policy.distributions import SquashedNormal
 from graphrl.policy.gnn.encoder import GraphEncoder, current_defaults
@@ -158,10 +158,10 @@ def dump_fixed(actors: Sequence[FixedActor]) -> tuple[dict[str, Entry | str | No
     players: dict[str, Entry | str | None] = {}
     weights = Tensors()
     for actor in actors:
-        name, policy = str(actor.group.name), actor.policy
+        name, policy = actor.name, actor.policy
         players[name] = RANDOM if isinstance(policy, RandomPolicy) else None
         if isinstance(policy, nn.Module):
-            (entry,) = _entries(policy, {name: policy}, f"fixed.{name}")
+            (entry,) = _entries(policy, {actor.group.name: policy}, f"fixed.{name}")
             if is_rebuilt([policy], [entry], NetworkOptions()):
                 players[name] = entry
                 weights |= add_prefix(entry["weights"], policy.state_dict())
@@ -171,12 +171,12 @@ def dump_fixed(actors: Sequence[FixedActor]) -> tuple[dict[str, Entry | str | No
 def load_fixed(stored: Checkpoint) -> list[FixedActor]:
     actors, env_schema = [], stored.env_schema
     for name, player in stored.header["fixed"].items():
-        group, policy = env_schema.group(name), None
+        (group, seats), policy = seats_named(name, env_schema), None
         if player == RANDOM:
             policy = RandomPolicy(replace(env_schema, groups=(group,)))
         elif player is not None:
             with warnings.catch_warnings(action="ignore"):  # its own run gave them
                 (policy,) = build_actors([player], NetworkOptions())
             load_actor(policy, stored, player, f"fixed.{name}")
-        actors.append(FixedActor(env_schema, group, policy))
+        actors.append(FixedActor(env_schema, group, policy, seats))
     return actors

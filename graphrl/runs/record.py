@@ -55,11 +55,11 @@ def record_of(
     config, fingerprints = _describe_training(settings)
     players, fixed_weights = dump_fixed(fixed)
     for actor in fixed:
-        if players[str(actor.group.name)] is None:
+        if players[actor.name] is None:
             code: object = actor.policy
             if isinstance(code, nn.Module):
                 code = [type(code), list(code.state_dict().values())]
-            fingerprints |= _fingerprints(f"fixed.{actor.group.name}", code)
+            fingerprints |= _fingerprints(f"fixed.{actor.name}", code)
 
     header, options = describe_policy(policy, actors, env_schema), settings.network_options
     if config["encoder"] != CUSTOM:

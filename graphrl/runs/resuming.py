@@ -49,6 +49,7 @@ _MUST_AGREE = (
     "validation_episodes",
     "held_out",
     "normalize",
+    "self_play",
 )
 _BUDGET = {"frames", "seconds"}
 
@@ -142,7 +143,7 @@ def _merged(stored: Mapping[str, Any], passed: Mapping[str, Any]) -> dict[str, A
 def _stored_players(stored: Checkpoint) -> dict[str, object]:
     players: dict[str, object] = {}
     for actor in load_fixed(stored):
-        name = str(actor.group.name)
+        name = actor.name
         if actor.policy is None:
             raise InputError(
                 f"The run had the fixed groups {sorted(stored.header['fixed'])}, and {name!r} was "
@@ -228,7 +229,7 @@ def _defaults(settings: TrainConfig) -> dict[str, Any]:
 def _require_same_opponents(stored: Checkpoint, record: Checkpoint) -> None:
     """A network that the run holds is compared by its weights, and code by its fingerprint."""
     for actor in load_fixed(stored):
-        name = str(actor.group.name)
+        name = actor.name
         before, now = stored.header["fixed"][name], record.header["fixed"][name]
         same = before == now
         if isinstance(before, dict) and isinstance(now, dict):

@@ -95,6 +95,9 @@ class Settings:
     gradients. Under ``torchrun``, give the number of its processes."""
     checks: bool = True
     """as in :func:`vectorize`, for the envs that collect. Validation always checks."""
+    self_play: bool = False
+    """the agents are rivals. In half of the envs, one seat plays against earlier versions of the
+    policy. Validation plays each seat against those, and against random play."""
 
     def __post_init__(self) -> None:
         if self.frames is None and self.seconds is None:
@@ -113,8 +116,9 @@ class Settings:
         if self.best != Settings.best and not self.validates:
             raise InputError(f"best={self.best!r} is a metric of validation, and there is none.")
         require_flag_or_none(self.normalize, "normalize")
-        if not isinstance(self.checks, bool):
-            raise TypeError(f"checks must be True or False, got {self.checks!r}.")
+        for name in ("checks", "self_play"):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False, got {getattr(self, name)!r}.")
         self._check_processes()
         require_known(self.logger, get_args(Logger), "logger")
         if self.logger != "csv" and importlib.util.find_spec(self.logger) is None:
@@ -139,6 +143,8 @@ class Settings:
             raise InputError(
                 "learners does not go with backend='ray'. Across machines, use torchrun."
             )
+        if self.learners > 1 and self.self_play:
+            raise InputError("self_play keeps its earlier policies in one learner. Use workers.")
         if self.address is not None and self.backend != "ray":
             raise InputError("address needs backend='ray'.")
 
@@ -177,8 +183,9 @@ class TrainConfig(Settings):
     readout: ReadoutFactory | None = None
     """your own pooling, as in :class:`GraphActor`, for each network that pools a graph."""
     fixed: Mapping[str, object] | None = None
-    """the groups that do not learn, each with its policy: ``"random"``, a run, its folder, a
-    policy, or a function that writes the group's action into a step and returns that."""
+    """the groups or the ids of the agents that do not learn, each with its policy: ``"random"``, a
+    run, its folder, a policy, or a function that writes the group's action into a step and returns
+    that."""
     instances: object = None
     """what the env's episodes start from. A list or a dataset is shuffled for each pass. A
     function returns one instance or yields several, and gets a NumPy generator if it has a
@@ -216,6 +223,11 @@ class TrainConfig(Settings):
         if self.validation is not None or self.validation_instances is not None:
             return False
         return self.instances is not None and self.validates and self.held_out > 0
+
+    @property
+    def limits(self) -> Mapping[str, float]:
+        """Those on the mean costs of an episode."""
+        return (self.algorithm.limits if isinstance(self.algorithm, PPO) else None) or {}
 
     @property
     def network_options(self) -> NetworkOptions:

@@ -19,7 +19,7 @@ from graphrl.policy.gnn.encoder import GraphEncoder
 from graphrl.policy.networks import EncoderChoice, NetworkOptions, Networks, normalization_of
 from graphrl.policy.policy import policies_in
 from graphrl.policy.scaling import MODE, is_statistics
-from graphrl.policy.values import GraphContinuousQ, GraphCritic, GraphQ, MonotonicMixer
+from graphrl.policy.values import GraphContinuousQ, GraphCritic, GraphQ, MonotonicMixer, SumMixer
 from graphrl.runs.checkpoint import (
     Checkpoint,
     Tensors,
@@ -46,7 +46,7 @@ from graphrl.runs.record import has_code, require_same_code
 from graphrl.runs.train_config import TrainConfig
 
 _SAME_NETWORKS = "The encoder, the heads, the readout and critic_only must be the same."
-_NETWORKS = (GraphCritic, GraphQ, GraphContinuousQ, MonotonicMixer, TensorDictParams)
+_NETWORKS = (GraphCritic, GraphQ, GraphContinuousQ, MonotonicMixer, SumMixer, TensorDictParams)
 
 
 @dataclass(frozen=True)
@@ -112,6 +112,9 @@ class WarmStart:
             if algorithm_identity(theirs) == algorithm_identity(ours):
                 built, learned = weights_of(learner), _learned(learner)
                 stored = strip_prefix("learner", self.last.learner_state(learner))
+                for weights in (built, stored):  # the limits on costs may have changed
+                    for name in [name for name in weights if name.startswith("limits.")]:
+                        del weights[name]
                 _require_fitting(stored, built, "For a new critic, pass the run's policy as init.")
                 for name, tensor in built.items():
                     if id(tensor) in learned:

@@ -18,11 +18,12 @@ from torchrl.collectors import Collector
 from torchrl.envs import EnvBase
 
 from graphrl.algorithms.imitation import Imitation, imitates_solutions
+from graphrl.envs.accounts import along_time, take_entries, with_same_entries
 from graphrl.envs.base import close
 from graphrl.envs.instances import InstanceSource, give_in_turn
 from graphrl.envs.seeding import spawn_seeds
 from graphrl.envs.vectorize import vectorize
-from graphrl.envs.vectors import bare_envs
+from graphrl.envs.vectors import accounts_of, bare_envs
 from graphrl.inference.evaluation import with_init
 from graphrl.runs.checkpoint import Tensors
 from graphrl.runs.train_config import TrainConfig
@@ -88,19 +89,43 @@ def local_collector(
             yield partial(collect_episodes, env, policy, plan.frames, plan.copies, stream)
             return
         devices = {"policy_device": device, "env_device": home, "storing_device": home}
+        accounts, earlier_steps = accounts_of(env), []
         collector = Collector(
             env,
-            policy,
+            _Noting(policy, lambda: earlier_steps.append(take_entries(accounts))),
             frames_per_batch=math.ceil(plan.frames / env.numel()) * env.numel(),
             track_traj_ids=False,
             auto_register_policy_transforms=False,
             trust_policy=True,
             **({} if device == home else devices),
         )
+        batches = iter(collector)
+
+        def collect() -> TensorDictBase:
+            batch = next(batches)
+            steps = [*earlier_steps, take_entries(accounts)][-batch.shape[1] :]
+            earlier_steps.clear()
+            for key, value in along_time(steps, len(batch)).items():
+                batch.set(key, value.to(home))
+            return batch
+
         try:
-            yield iter(collector).__next__
+            yield collect
         finally:
             collector.shutdown(close_env=False)
+
+
+class _Noting(TensorDictModuleBase):
+    """Calls ``note`` before the policy acts, which is a collector's one call for each step."""
+
+    def __init__(self, policy: TensorDictModuleBase, note: Callable[[], None]) -> None:
+        super().__init__()
+        self.policy, self._note = policy, note
+        self.in_keys, self.out_keys = policy.in_keys, policy.out_keys
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        self._note()
+        return self.policy(tensordict)
 
 
 @contextmanager
@@ -135,7 +160,11 @@ def worker_collector(
             batches, drawn, seconds = zip(*pool.receive(), strict=True)
             plan.share.advance(max(drawn))
             policy.seconds += fmean(seconds)
-            return join_episodes(batches) if plan.copies else concatenate(batches, 0)
+            return (
+                join_episodes(batches)
+                if plan.copies
+                else concatenate(with_same_entries(batches), 0)
+            )
 
         yield collect
 

@@ -12,6 +12,7 @@ from torchrl.envs import EnvBase
 
 from graphrl.agents.core import NOT_PADDING
 from graphrl.agents.schema import EnvSchema
+from graphrl.envs.accounts import with_same_entries
 from graphrl.envs.base import SchemaEnv, base_of, seed_next_episodes
 from graphrl.envs.batched_env import differ
 from graphrl.envs.instances import give
@@ -71,7 +72,7 @@ def _play_once(env: EnvBase, policy: PolicyLike, state: TensorDictBase) -> Tenso
                     f"This algorithm needs whole episodes, and one had not ended after {limit:,} "
                     "steps. Give the env a step limit."
                 )
-    return concatenate([step.unsqueeze(1) for step in steps], 1)
+    return concatenate([step.unsqueeze(1) for step in with_same_entries(steps)], 1)
 
 
 def join_episodes(batches: Sequence[TensorDictBase]) -> TensorDictBase:
@@ -80,7 +81,7 @@ def join_episodes(batches: Sequence[TensorDictBase]) -> TensorDictBase:
         return batches[0]
     longest = max(batch.shape[1] for batch in batches)
     padded = []
-    for batch in batches:
+    for batch in with_same_entries(batches):
         places = torch.arange(batch.numel()).view(batch.shape)
         index = places[:, torch.arange(longest).clamp(max=batch.shape[1] - 1)]
         padded.append(StepTable.of(batch).rows(index.view(-1)).steps(tuple(index.shape)))

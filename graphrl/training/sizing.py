@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection
 from dataclasses import replace
 from itertools import islice
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torchrl.envs import EnvBase
 
 from graphrl.agents.schema import EnvSchema
 from graphrl.algorithms.base import EnvTraits, settings_left_out
+from graphrl.envs.accounts import duration_of
 from graphrl.envs.base import RandomPolicy
 from graphrl.envs.instances import give_in_turn
 from graphrl.envs.seeding import seeded
@@ -33,9 +35,10 @@ def with_chosen_sizes(config: TrainConfig, passed: Collection[str]) -> TrainConf
         return config
     with seeded(0), vectorized(config.env, 1) as env:
         traits = _glance(env, config)
-    suited = {
-        name: value for name, value in algorithm.suited_to(traits).items() if name in left_out
-    }
+    suited = algorithm.suited_to(traits)
+    if traits.step_duration not in (0, 1):  # the discounts are meant for a step
+        suited["gamma"] = suited.get("gamma", algorithm.gamma) ** (1 / traits.step_duration)
+    suited = {name: value for name, value in suited.items() if name in left_out}
     config = replace(config, algorithm=replace(algorithm, **suited) if suited else algorithm)
     sizes: dict[str, Any] = {
         "num_envs": max(_env_count(config, traits), config.learners * max(config.workers, 1)),
@@ -66,10 +69,12 @@ def _glance(env: EnvBase, config: TrainConfig) -> EnvTraits:
         count = min(count, config.frames // _FRAMES_PER_STEP)
     episodes, is_cut_off, paid_on_the_way, paid_at_end = 0, False, False, False
     rewards: set[float] = set()
+    durations = []
     played = play(env, RandomPolicy(env), torch.tensor([count]), greedy=False, start=start)
     for step, _ in islice(played, count if count >= _FEWEST_STEPS else 0):
         paid = torch.cat([step["next"][key].flatten() for key in env.reward_keys])
         rewards.update(paid.tolist())
+        durations.append(float(duration_of(step)))
         is_paid = bool(paid.any())
         if step["next", "done"].any():
             episodes, paid_at_end = episodes + 1, paid_at_end or is_paid
@@ -86,6 +91,8 @@ def _glance(env: EnvBase, config: TrainConfig) -> EnvTraits:
         pays_on_the_way=paid_on_the_way,
         pays_at_the_end=paid_at_end,
         pays_for_lasting=paid_on_the_way and paid_at_end and pays_alike and not is_cut_off,
+        step_duration=fmean(durations or [1]),
+        is_self_play=config.self_play,
     )
 
 

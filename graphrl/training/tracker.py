@@ -103,6 +103,8 @@ class RunTracker:
         require_same_outputs(self._trainer.actors.values(), stored.tensors, self._config.folder)
         with malformed(self._config.folder):
             restore(self.learner, header["extra_state"], state)
+            if self._trainer.self_play is not None:
+                self._trainer.self_play.load_state(strip_prefix("pool", stored.tensors))
             self.progress = Progress(**{name: header[name] for name in vars(self.progress)})
             self._best_weights = copy.deepcopy(stored.weights("best", self.learner.policy))
         for key in ("init", "fixed"):  # a config names where they first came from
@@ -174,7 +176,7 @@ class RunTracker:
 
     def validate(self) -> dict[str, float]:
         """Validate, choose the best weights anew, and return the metrics."""
-        means = self._judge(self.progress.frames).means()
+        means = self._judge(self.progress.frames).means() | self._validator.standings
         self.progress.seconds = time.monotonic() - self._started
         return {f"validation/{name}": value for name, value in means.items()}
 
@@ -203,14 +205,37 @@ class RunTracker:
         patience = self._config.patience
         if not (self.validation_is_due and patience and self._without_gain >= patience):
             return False
-        return not is_rising(self._log.metrics) and self._has_learned
+        return not (is_rising(self._log.metrics) or self._costs_over_limits) and self._has_learned
 
     @property
     def _has_learned(self) -> bool:
         highest, validator = self._highest, self._validator
         return highest is not None and validator.beats(highest.result, validator.random)
 
+    @property
+    def _costs_over_limits(self) -> dict[str, float]:
+        """Those of the best weights in validation or, without any, of the latest episodes."""
+        if self._highest is not None:
+            return self._validator.costs_over_limits(self._highest.result)
+        logged = {
+            name: self._log.metrics.get(f"train/costs/{name}", []) for name in self._config.limits
+        }
+        latest = {name: [cost for _, cost in rows[-3:]] for name, rows in logged.items()}
+        return self._validator.costs_over_limits(Evaluation(costs=latest))
+
     def warn_if_nothing_learned(self) -> None:
+        if over := self._costs_over_limits:
+            limits = self._config.limits
+            costs = (
+                f"{name} is {cost:.4g}, against {limits[name]:g}" for name, cost in over.items()
+            )
+            warnings.warn(
+                "No weights kept within the limits, and the run returns those that came nearest: "
+                f"{'; '.join(costs)}. Train for longer, or check that the limits can be met.",
+                NotLearnedWarning,
+                stacklevel=4,
+            )
+            return
         if self._highest is None or self.progress.best_score is None:
             return
         if not self._validator.can_judge(self._highest.result) or self._has_learned:
@@ -271,6 +296,8 @@ class RunTracker:
         tensors |= add_prefix("policy", self.learner.policy.state_dict())
         tensors |= add_prefix("learner", weights_of(self.learner))
         tensors |= add_prefix("best", self._best_weights)
+        if self._trainer.self_play is not None:
+            tensors |= add_prefix("pool", self._trainer.self_play.state())
         header = {"extra_state": extra_state, **vars(self.progress)}
         self.record.write(folder / "last.safetensors", tensors | self._probe(), **header)
 

@@ -37,6 +37,7 @@ from graphrl.training.learners import (
     join_launched,
     local_learners,
 )
+from graphrl.training.naming import with_checked_names
 from graphrl.training.processes import deferred_signals
 from graphrl.training.sizing import with_chosen_sizes
 from graphrl.training.tracker import Progress, ProgressBar, RunTracker
@@ -77,7 +78,7 @@ def train(env: Callable[..., EnvBase], algorithm: Algorithm | None = None, **pas
             if launched.rank:
                 return _follow_launched(config, arguments, launched, cleanup)
         config = with_instances(with_warm_start(config))
-        config = with_held_out(with_chosen_sizes(config, arguments))
+        config = with_held_out(with_chosen_sizes(with_checked_names(config), arguments))
         connect = None
         if launched is None and config.learners > 1:
             connect = cleanup.enter_context(local_learners(config, devices))
@@ -197,7 +198,7 @@ def _follow_launched(
 ) -> Run:
     held_out = config.held_out if config.holds_out else 0  # only learner 0 reads validation's own
     config = with_instances(replace(config, validation_instances=None, held_out=held_out))
-    config = with_held_out(with_chosen_sizes(config, passed))
+    config = with_held_out(with_chosen_sizes(with_checked_names(config), passed))
     if (run := follow(config, peers, cleanup)) is None:
         raise LearnerLostError("Learner 0 ended the run early, and says why.")
     return run

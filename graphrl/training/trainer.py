@@ -23,6 +23,7 @@ from graphrl.envs.vectors import StackedEnv, bare_envs
 from graphrl.errors import InputError
 from graphrl.inference.episode_stats import EpisodeStats
 from graphrl.inference.fixed import fixed_groups, with_fixed
+from graphrl.inference.seats import without_seats
 from graphrl.policy.gnn.encoder import encoder_defaults
 from graphrl.policy.inputs import while_training
 from graphrl.policy.networks import Networks
@@ -36,6 +37,7 @@ from graphrl.training.collectors import BatchPlan, Collect, local_collector, wor
 from graphrl.training.episodes import start_alike
 from graphrl.training.following import require_can_follow
 from graphrl.training.normalizer import Normalizer
+from graphrl.training.self_play import SelfPlay
 from graphrl.training.sharing import InstanceShare
 
 
@@ -47,7 +49,7 @@ class Trainer:
         learning: the groups that learn.
         actors: theirs, by name.
         form: that of their networks, which stored weights decide.
-        fixed: the actors of the groups that do not learn.
+        fixed: the actors of the groups and agents that do not learn.
         share: its part of the instances. Set another before :meth:`start`.
         clock: times collecting and learning.
         episode_stats: the episodes that have ended in the batches so far.
@@ -103,6 +105,11 @@ class Trainer:
         if init is not None:
             init.load_learner(self.learner, self.actors)
             self.normalizer.update()  # gives the other networks the policy's statistics
+        self.self_play = (
+            SelfPlay(config, self._env, self.learning, actors) if config.self_play else None
+        )
+        rivals = [] if self.self_play is None else self.self_play.rivals_in_training()
+        self._not_learning = [*self.fixed, *rivals]
 
     def _envs_of_one_learner(self, config: TrainConfig) -> int:
         """The episodes of one instance run side by side, in one process."""
@@ -120,7 +127,9 @@ class Trainer:
         if self._config.algorithm.is_offline:
             return
         config, frames = self._config, self._frames_per_batch
-        explorer = self._explorer = TimedPolicy(with_fixed(self.learner.explorer, self.fixed))
+        explorer = self._explorer = TimedPolicy(
+            with_fixed(self.learner.explorer, self._not_learning)
+        )
         if self._workers:
             collector = worker_collector(config, explorer, frames, seed, self._workers, self.share)
         else:
@@ -133,12 +142,17 @@ class Trainer:
         batch = self.learner.stored_batch(self._frames_per_batch)
         if batch is None:
             assert self._collect is not None, "start comes first"
+            if self.self_play is not None:
+                self.self_play.draw_rival()
             with self.clock.timing("env"):
                 batch = self._collect()
             acting = self._explorer.take_seconds()
             self.clock.seconds["env"] -= acting
             self.clock.seconds["acting"] += acting
             self.episode_stats.add_batch(batch, batch.get(NOT_PADDING, None))
+            batch = without_seats(
+                batch, [(a.group, a.seats) for a in self._not_learning if a.seats]
+            )
         steps = batch[batch[NOT_PADDING]] if NOT_PADDING in batch.keys(True) else batch
         if not self._config.algorithm.takes_turns:
             require_no_waiting(self._config.algorithm, self.learning, steps)
@@ -148,6 +162,8 @@ class Trainer:
 
     def learn(self, batch: TensorDictBase, progress: float) -> dict[str, float]:
         """Returns the learner's metrics. ``progress`` is the share of the run that is over."""
+        if self.self_play is not None:
+            self.self_play.remember(progress)
         with self.clock.timing("learning"):
             return self.learner.learn(batch.to(self._config.device), progress)
 

@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 import graphrl as gr
+from graphrl.cli.main import main
 from graphrl.runs.config import env_maker, override, read_config, shipped, train_arguments
 from graphrl.runs.folder import CONFIG_VERSION, MARK
 
@@ -216,3 +217,21 @@ def test_a_tuple_reaches_the_env_as_a_tuple_or_the_run_does_not_name_it(cli, tmp
             gr.train(env, gr.PPO(frames_per_batch=16), frames=16, validations=0).config["env"]
             == name
         )
+
+
+def test_several_seeds_train_into_one_folder_and_are_drawn_as_a_band(tmp_path, monkeypatch):
+    quick = ["frames=16", "num_envs=2", "algorithm.frames_per_batch=16", "validations=1"]
+    line = ["train", "vertex_cover", *quick, "validation_episodes=2", f"--out={tmp_path}"]
+    assert main([*line, "--seeds=3,5"]) == 0
+    assert [gr.load_run(tmp_path / f"seed_{n}").config["seed"] for n in (3, 5)] == [3, 5]
+    assert main([*line, "--seeds=4,5"]) == 1
+    assert not (tmp_path / "seed_4").exists()
+    bands = []
+    monkeypatch.setattr(
+        "graphrl.plots.charts._draw_band", lambda axes, runs, *_: bands.append(len(runs))
+    )
+    assert (
+        main(["plot", str(tmp_path), "--metric=validation/return", f"--out={tmp_path / 'a.png'}"])
+        == 0
+    )
+    assert bands == [2]

@@ -41,6 +41,10 @@ def require_federable(settings: Mapping[str, object]) -> None:
         )
     if settings.get("patience") is not None:
         raise InputError("A federated run plays all its rounds, so leave patience out.")
+    if settings.get("self_play") or getattr(settings.get("algorithm"), "limits", None):
+        raise InputError(
+            "Federated clients keep no pool or multipliers, so leave self_play and limits out."
+        )
     if settings.get("learners", 1) != 1:
         raise InputError("Each federated client is one learner, so leave learners out.")
 

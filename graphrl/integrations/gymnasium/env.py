@@ -60,6 +60,8 @@ def from_gymnasium(
     spec: BaseGraphSpec | None = None,
     action: object = None,
     extras: Sequence[str] = (),
+    costs: Sequence[str] = (),
+    edges: object = None,
     graph: Callable[[Any], object] | None = None,
     mask: Callable[[Any, Info], object] | None = None,
     env_action: Callable[[Any, Any], object] | None = None,
@@ -83,6 +85,10 @@ def from_gymnasium(
             with the last allowed action that selects nothing, or with -1 if the space starts there.
         extras: keys of ``info`` to log and evaluate. Each is one number, and its last value in an
             episode counts. An episode without any has NaN.
+        costs: keys of ``info`` that hold a step's cost, as in :class:`Outcome`.
+        edges: for an env with a tuple of agents, such as lbforaging and rware: ``"all"``, or the
+            edges between their numbers as :func:`from_pettingzoo` takes them. ``mask`` is then as
+            there too.
         graph: a function from the env's observation, such as an adjacency matrix, to a graph that
             fits ``spec``: a dict of arrays, a PyG graph or a NetworkX graph.
         mask: for a mask in another place or form, a function from the observation and ``info`` to
@@ -95,7 +101,7 @@ def from_gymnasium(
             or the parts of these names. One that names a field with its own ``mask=`` uses that.
 
     Returns:
-        A :class:`GraphEnv` with a single agent, which steps ``env``.
+        A :class:`GraphEnv` that steps ``env``. It has a single agent, or with ``edges`` groups.
 
     Examples:
         >>> import gymnasium
@@ -111,6 +117,14 @@ def from_gymnasium(
     if isinstance(env, gymnasium.vector.VectorEnv):
         raise TypeError("Expected one env, got a vector env. gr.train and gr.vectorize batch it.")
     _refuse_running_statistics(env)
+    if edges is not None:
+        if any(given is not None for given in (spec, action, graph, env_action)):
+            raise ValueError(
+                "edges= makes each agent a node, so leave spec, action, graph and env_action out."
+            )
+        from graphrl.integrations.pettingzoo.tuples import from_tuples  # PettingZoo is optional
+
+        return from_tuples(env, edges, extras, costs, mask)
     if graph is not None and spec is None:
         raise ValueError("graph= is a function of the observation, and needs spec= beside it.")
     if env_action is not None and action is None:
@@ -118,7 +132,7 @@ def from_gymnasium(
     reader = SpaceReader(env.observation_space) if spec is None else SpecReader(spec, graph)
     if action is None:
         action = to_spec(env.action_space, action=True)
-    return GymnasiumAdapter(env, reader, action, extras, mask, env_action, legal)
+    return GymnasiumAdapter(env, reader, action, extras, costs, mask, env_action, legal)
 
 
 def _refuse_running_statistics(env: gymnasium.Env[Any, Any]) -> None:
@@ -236,6 +250,7 @@ class GymnasiumAdapter(Wrapper):
         reader: SpaceReader | SpecReader,
         action: object,
         extras: Sequence[str],
+        costs: Sequence[str],
         mask: Callable[[Any, Info], object] | None,
         env_action: Callable[[Any, Any], object] | None,
         legal: bool | Collection[str],
@@ -248,7 +263,7 @@ class GymnasiumAdapter(Wrapper):
                     "For an env that returns PyG or NetworkX graphs, pass spec=GraphSpec(...)."
                 )
         spec, parts = actions.with_legal_fields(reader.spec, parts, legal)
-        super().__init__(env, spec, extras, texts=reader.texts, action=nest(parts))
+        super().__init__(env, spec, extras, costs, texts=reader.texts, action=nest(parts))
         self._reader, self._observed_schema = reader, schema_of(reader.spec)
         self._users_action, self._users_mask, self._env_action = action, mask, env_action
         (group,) = self.env_schema.groups
@@ -275,14 +290,14 @@ class GymnasiumAdapter(Wrapper):
         seen, reward, terminated, truncated, info = self._step_inner(self.bare_action(action))
         if isinstance(reward, list | tuple) and len(reward) > 1:
             raise ValueError(
-                f"The env gave {len(reward)} rewards, and from_gymnasium takes one agent. Wrap an "
-                "env with several as a PettingZoo ParallelEnv, and use from_pettingzoo."
+                f"The env gave {len(reward)} rewards, so it has several agents. Pass edges='all' "
+                "to from_gymnasium, or the edges between their numbers."
             )
         self._latest = BareStep(seen, info, terminated, truncated, first=False)
         self._note_extras(info)
         if terminated or truncated:
             self._warn_of_missing_extras()
-        return Outcome(reward, bool(terminated), bool(truncated))
+        return Outcome(reward, bool(terminated), bool(truncated), costs=self._costs_in(info))
 
     def read_bare(self, step: BareStep, hidden: Collection[str]) -> Observation:
         self._latest = step._replace(terminated=False, truncated=False)

@@ -47,6 +47,7 @@ def from_pettingzoo(
     undirected: bool = False,
     node: NodeOf | None = None,
     extras: Sequence[str] = (),
+    costs: Sequence[str] = (),
     groups: Mapping[str, Collection[AgentId]] | None = None,
     state: bool = False,
     spec: BaseGraphSpec | None = None,
@@ -72,6 +73,8 @@ def from_pettingzoo(
             space, is a ``spaces.Graph``: a function from an agent and its observation to its row.
         extras: keys of the agents' ``info`` to log and evaluate. Each is one number. An episode's
             value is the mean over the agents of the last that each reported, or else NaN.
+        costs: keys of ``info`` that hold a step's cost, as in :class:`Outcome`. It is the sum over
+            the agents, or in a turn-based env that of the agent that has just acted.
         groups: the agents of each group, which share a policy. By default, agents with equal spaces
             form a group: ``"agents"`` if there is one, else named after the agents
             (``"adversary"`` for ``adversary_0``).
@@ -117,14 +120,13 @@ def from_pettingzoo(
             "For any other graph, pass spec=, graph= and node=."
         )
     adapter = TurnsAdapter if isinstance(env, AECEnv) else ParallelAdapter
-    return adapter(env, members, source, extras, state, mask)
+    return adapter(env, members, source, extras, costs, state, mask)
 
 
 def _require_pettingzoo_env(env: PettingZooEnv) -> None:
     if isinstance(env, gymnasium.Env) and not hasattr(env, "possible_agents"):
         raise TypeError(
-            "This is a Gymnasium env. Use from_gymnasium if it has one agent. If it has several, "
-            "first wrap it as a PettingZoo ParallelEnv, as the manual's page on adapters shows."
+            "This is a Gymnasium env. Use from_gymnasium, with edges= if it has several agents."
         )
     if isinstance(env, type) or not hasattr(env, "step"):
         raise TypeError(f"Expected an instance of a PettingZoo env, got {env!r}.")
@@ -158,6 +160,7 @@ class PettingZooAdapter(Wrapper):
         members: Members,
         graph: GraphSource,
         extras: Sequence[str],
+        costs: Sequence[str],
         state: bool,
         mask: MaskOf | None,
     ) -> None:
@@ -172,7 +175,7 @@ class PettingZooAdapter(Wrapper):
             )
             for name, ids in members.agents.items()
         }
-        super().__init__(env, graph.spec, extras, agents=agents)
+        super().__init__(env, graph.spec, extras, costs, agents=agents)
         self.members, self._graph, self._has_state, self._users_mask = members, graph, state, mask
         self._has_mask_method = mask_method(env) is not None
 
@@ -266,7 +269,11 @@ class PettingZooAdapter(Wrapper):
         }
 
     def _outcome(
-        self, rewards: Mapping[AgentId, float], alive: list[AgentId], cut: list[AgentId]
+        self,
+        rewards: Mapping[AgentId, float],
+        alive: list[AgentId],
+        cut: list[AgentId],
+        costs: dict[str, float] | None,
     ) -> Outcome:
         """``alive`` go on after this step, and ``cut`` were truncated by it."""
         owed = self._owed
@@ -279,14 +286,14 @@ class PettingZooAdapter(Wrapper):
         self._alive = alive
         self._note_infos()
         if alive:
-            return Outcome(earned, truncated=self._by_group(cut))
+            return Outcome(earned, truncated=self._by_group(cut), costs=costs)
         self._warn_of_missing_extras()
         if unpaid := [agent for agent in owed if owed[agent]]:
             raise ValueError(
                 f"{unpaid[:5]} got rewards while they were not in the env, and did not act again, "
                 "so no action earned those. Reward an agent at the latest on the step that ends it."
             )
-        return Outcome(earned, terminated=not cut, truncated=bool(cut))
+        return Outcome(earned, terminated=not cut, truncated=bool(cut), costs=costs)
 
 
 class ParallelAdapter(PettingZooAdapter):
@@ -314,7 +321,9 @@ class ParallelAdapter(PettingZooAdapter):
         cut = [a for a in self._alive if truncated.get(a) and not terminated.get(a)]
         alive = [a for a in self.env.agents if not (terminated.get(a) or truncated.get(a))]
         self._keep(seen, alive + cut)
-        return self._outcome(rewards, alive, cut)
+        return self._outcome(
+            rewards, alive, cut, self._costs_in(self._infos, *self._infos.values())
+        )
 
     def read_bare(self, step: BareStep, hidden: Collection[str]) -> Observation:
         seen, terminated, truncated = step.seen, step.terminated or {}, step.truncated or {}
@@ -366,9 +375,10 @@ class TurnsAdapter(PettingZooAdapter):
 
     def act(self, action: GroupActions) -> Outcome:
         env = self.env
-        self._earned.pop(env.agent_selection, None)
+        self._earned.pop(mover := env.agent_selection, None)
         env.step(self.bare_action(action))
         rewards, self._infos = dict(env.rewards), dict(env.infos)
+        costs = self._costs_in(self._infos.get(mover))  # the others' are from their own turns
         for agent, reward in rewards.items():
             self._earned[agent] = self._earned.get(agent, 0.0) + read_reward(reward)
         cut = [a for a in self._alive if env.truncations.get(a) and not env.terminations.get(a)]
@@ -379,7 +389,7 @@ class TurnsAdapter(PettingZooAdapter):
         self._turn = [env.agent_selection] if env.agent_selection in alive + cut else []
         self._infos = {**self._infos, **env.infos}
         self._keep(last_seen | self._look(alive), alive + cut)
-        return self._outcome(rewards, alive, cut)
+        return self._outcome(rewards, alive, cut, costs)
 
     def _settle(self) -> None:
         """Pay what only ``last()`` has, to the agent whose turn it is and those that have ended."""

@@ -16,6 +16,7 @@ from graphrl.runs.checkpoint import Checkpoint
 from graphrl.runs.migrations.headers import upgrade_config_file, upgrade_header
 from graphrl.runs.migrations.weights import (
     NORMALS,
+    CheckpointOfVersion6,
     ClampedNormal,
     OldCheckpoint,
     upgrade_state_dict,
@@ -36,4 +37,5 @@ def read_checkpoint(path: Path, *, mapped: bool = False) -> Checkpoint:
     version = version_of(path)
     with malformed(path):
         upgrade_header(header, tensors, version)
-    return (OldCheckpoint if version < 6 else Checkpoint)(header, tensors)
+    kind = OldCheckpoint if version < 6 else CheckpointOfVersion6 if version == 6 else Checkpoint
+    return kind(header, tensors)

@@ -59,7 +59,7 @@ _MOVED = {
 }
 
 
-def upgrade_header(header: Header, tensors: Mapping[str, Tensor], version: int) -> None:
+def upgrade_header(header: Header, tensors: dict[str, Tensor], version: int) -> None:
     if version < 2:
         header["fingerprints"] = None
     if version < 4:
@@ -69,10 +69,16 @@ def upgrade_header(header: Header, tensors: Mapping[str, Tensor], version: int) 
     if version < 6:
         _from_version_5(header)
     if version < 7:
-        _from_version_6(header)
+        _from_version_6(header, tensors)
 
 
-def _from_version_6(header: Header) -> None:
+def _from_version_6(header: Header, tensors: dict[str, Tensor]) -> None:
+    if {"storage", "writer"} <= header.get("extra_state", {}).keys():  # a replay buffer of ours
+        for number, leaf in enumerate(
+            (header["extra_state"]["storage"]["columns"] or {}).get("leaves", ())
+        ):
+            if leaf["key"][-1] == "steps_to_next_obs":  # which has become a time
+                tensors[f"extra.leaf.{number}"] = tensors[f"extra.leaf.{number}"].float()
     if _followed_tours(header["config"]) and (known := header["fingerprints"]) is not None:
         for name in [name for name in known if name.startswith(("instances", "algorithm.expert"))]:
             del known[name]
@@ -215,6 +221,9 @@ def _from_config_3(config: dict[str, Any]) -> dict[str, Any]:
     config, algorithm = dict(config), config.get("algorithm")
     if not isinstance(algorithm, Mapping) or algorithm.get("name") == "own_loop":
         return config
+    config = _filled(config, {"self_play": False})
+    if _is_ppo(algorithm):
+        config["algorithm"] = _filled(algorithm, {"limits": None})
     if {"expert", "dagger", "rollout"} <= algorithm.keys():
         config["algorithm"] = _filled(algorithm, {"solutions": None, "episodes_per_solution": 16})
     if _followed_tours(config):

@@ -23,6 +23,7 @@ from graphrl.policy.actor import GraphActor
 from graphrl.policy.distributions import Squash, SquashedNormal, open_side
 from graphrl.policy.heads import DefaultHead
 from graphrl.policy.scaling import MODE, ROWS, WITH_OUTLIERS, is_statistics
+from graphrl.policy.values import SumMixer
 from graphrl.runs.checkpoint import (
     Checkpoint,
     Tensors,
@@ -196,6 +197,19 @@ def _with_all_rows(statistics: Tensor, blank: Tensor) -> Tensor:
     return statistics
 
 
+class CheckpointOfVersion6(Checkpoint):
+    def learner_state(self, learner: Learner) -> Tensors:
+        return _with_idle_value(self.tensors, learner)
+
+
+def _with_idle_value(state: Tensors, learner: Learner) -> Tensors:
+    """Up to version 6, VDN gave a step without agents the value 0. So does its new network."""
+    if not isinstance(getattr(learner, "mixer", None), SumMixer):
+        return state
+    of_mixers = {n: w for n, w in weights_of(learner).items() if re.match(r"(target_)?mixer\.", n)}
+    return add_prefix("learner", of_mixers) | state
+
+
 class OldCheckpoint(Checkpoint):
     """Its header is today's already. Its tensors get their names when a module asks for them."""
 
@@ -223,7 +237,7 @@ class OldCheckpoint(Checkpoint):
                 for key, value in strip_prefix(f"{optimizer}.{old_name}", self.tensors).items():
                     is_stacked = twin is not None and value.ndim  # the count of steps is shared
                     state[f"{prefix}.{key}"] = value[twin] if is_stacked else value
-        return state
+        return _with_idle_value(state, learner)
 
 
 def upgrade_state_dict(module: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
