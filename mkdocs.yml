@@ -19,6 +19,8 @@ nav:
   - Training:
       - training.md
       - solving.md
+      - search.md
+      - routing.md
       - commands.md
       - scaling.md
   - Other tools:

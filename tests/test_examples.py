@@ -2,12 +2,16 @@ import re
 
 import networkx as nx
 import numpy as np
+import pytest
 
 import graphrl as gr
 from examples import (
     behaviour_cloning,
     custom_parts,
+    cvrp,
+    deliveries,
     demo,
+    fuel,
     offline_logs,
     plain_torchrl,
     plain_torchrl_agents,
@@ -65,3 +69,29 @@ def test_optuna_prunes_trials_through_the_callback():
     trials = tune.main(trials=5, frames=1024).trials
     assert {trial.state.name for trial in trials} == {"COMPLETE", "PRUNED"}
     assert min(len(trial.intermediate_values) for trial in trials) < 4
+
+
+def test_the_routing_example_follows_its_solver_trains_and_searches_from_savings():
+    task = deliveries.random_deliveries(np.random.default_rng(1))
+    gr.check_env(cvrp.CVRP, instances=[task], episodes=1)
+    env, routes = cvrp.CVRP(), deliveries.with_pyvrp(task)
+    env.new_episode(task)
+    earned = 0
+    while len(env.left):
+        env.observe()
+        earned += env.act(env.action_towards(0, routes)).reward
+    assert -1000 * earned == pytest.approx(env.check_solution(task, routes), rel=0.01)
+    policy = cvrp.train(1, frames=1, num_envs=8).policy
+    found = gr.solve(policy, cvrp.CVRP, task, seconds=1)
+    assert found.objective <= found.baseline == env.check_solution(task, deliveries.savings(task))
+
+
+def test_savings_and_fuel_are_those_on_paper():
+    xy, demand = np.array([[0, 0], [3, 0], [3, 4], [-5, 0]]), np.array([0, 1, 3, 2])
+    task = deliveries.Deliveries(xy, demand, 4, [1, 2, 3])
+    assert sorted(map(sorted, deliveries.savings(task))) == [[1, 2], [3]]
+    # The legs are 3, 4 and 5, with the loads 4, 3 and 0 of 4. The other way they are 4, 1 and 0.
+    assert fuel.Fuel().cost(task, [[1, 2], [2, 1]]).tolist() == [
+        3 * 2 + 4 * 1.75 + 5,
+        5 * 2 + 4 * 1.25 + 3,
+    ]
