@@ -16,7 +16,7 @@ from torchrl.data import Binary, Categorical
 import graphrl as gr
 from examples.deliveries import Deliveries, Routes, random_deliveries, savings, with_pyvrp
 
-SHOWN = 24  # only the nearest customers, so that a step costs the same on any map
+SHOWN = 24  # only the nearest customers, so that the network's work is the same on any map
 
 
 class CVRP(gr.GraphEnv, gr.Problem):

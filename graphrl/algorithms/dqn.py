@@ -27,6 +27,7 @@ from graphrl.algorithms.off_policy import (
     taken_value,
     weighted_mean,
 )
+from graphrl.envs.accounts import discount
 from graphrl.policy.actor import join_actors
 from graphrl.policy.networks import Networks
 from graphrl.policy.policy import require_one_choice
@@ -236,8 +237,8 @@ class TeamLearner(QLearner):
             next_agents, next_options, next_values = self.targets[0].values(following)
             best = next_options.choices.max(next_values)
             next_value = self.target_mixer(following, next_agents, best)
-            discount = self.algorithm.gamma ** steps[STEPS] * ~steps["next", "terminated"]
-            target = steps["next", "reward"].reshape(-1) + discount.reshape(-1) * next_value
+            weight = discount(self.algorithm.gamma, steps[STEPS]) * ~steps["next", "terminated"]
+            target = steps["next", "reward"].reshape(-1) + weight.reshape(-1) * next_value
 
         distance = smooth_l1_loss(value, target.to(value.dtype), reduction="none")
         weights = steps.get("priority_weight", torch.ones_like(distance)).to(distance)

@@ -64,6 +64,7 @@ class Multiplier(nn.Module):
         return torch.cat(totals)
 
     def follow(self, mean_cost: float) -> None:
-        excess = relative_excess(mean_cost, self._limit)
+        # A cost of 0 cannot fall below a limit of 0, and the weight must still be able to.
+        excess = relative_excess(mean_cost, self._limit) or -0.1
         self.integral.add_(_INTEGRAL_GAIN * excess).clamp_(0, _LARGEST)
         self.value.copy_((self.integral + _PROPORTIONAL_GAIN * excess).clamp(min=0))

@@ -21,7 +21,7 @@ from graphrl.agents.core import AgentGroup, AgentRows
 from graphrl.agents.legal import PASS, LegalActions
 from graphrl.agents.schema import SIGNALS, SlotGroup
 from graphrl.algorithms.base import Algorithm, Learner
-from graphrl.envs.accounts import DURATION, duration_of
+from graphrl.envs.accounts import DURATION, discount, duration_of
 from graphrl.policy.networks import Networks
 from graphrl.policy.steps import FlatSteps
 from graphrl.settings import require_range
@@ -89,8 +89,8 @@ class OffPolicyLearner(Learner):
     def td_target(self, agents: AgentRows, steps: TensorDictBase, next_values: Tensor) -> Tensor:
         """``reward + gamma ** n * next value`` for each agent. ``next_values`` is in slots."""
         reward, terminated = (agents.read(steps["next"], name) for name in ("reward", "terminated"))
-        discount = self.algorithm.gamma ** agents.read(steps, STEPS) * ~terminated
-        return reward.reshape(-1) + discount.reshape(-1) * agents.take(next_values)
+        weight = discount(self.algorithm.gamma, agents.read(steps, STEPS)) * ~terminated
+        return reward.reshape(-1) + weight.reshape(-1) * agents.take(next_values)
 
     def reward_key(self, group: AgentGroup) -> NestedKey:
         """The reward that the group's loss reads."""
@@ -241,8 +241,8 @@ def n_step(
         last = last + moving
         for reward, done, terminated in signals:
             going = expand_as_right(moving, sums[done]) & ~sums[done]
-            discount = expand_as_right(gamma**elapsed, going)
-            sums[reward] += discount * following[reward][env, last].where(going, 0)
+            weight = expand_as_right(discount(gamma, elapsed), going)
+            sums[reward] += weight * following[reward][env, last].where(going, 0)
             for flag in (done, terminated):
                 sums[flag] |= going & following[flag][env, last]
         elapsed = elapsed + duration[env, last] * moving

@@ -20,7 +20,7 @@ from graphrl.agents.core import AgentGroup
 from graphrl.agents.schema import SlotGroup
 from graphrl.algorithms.base import ACTION_KINDS, Algorithm, EnvTraits, Learner, metric_names
 from graphrl.algorithms.limits import Multiplier, checked_limits
-from graphrl.envs.accounts import cost_of, duration_of
+from graphrl.envs.accounts import cost_of, discount, duration_of
 from graphrl.inference.seats import fixed_seats
 from graphrl.policy.actor import Actors, distribution_of
 from graphrl.policy.networks import Networks
@@ -259,7 +259,7 @@ class PPOLearner(Learner):
         next_values[cut] = self._values(critic, following[cut])
 
         done, terminated = (following[group.key(name)] for name in ("done", "terminated"))
-        gamma = expand_as_right(ppo.gamma ** duration_of(batch), reward)
+        gamma = expand_as_right(discount(ppo.gamma, duration_of(batch)), reward)
         decay = torch.where(group.acts(following).unsqueeze(-1), ppo.lmbda, 1.0)
         return generalized_advantage_estimate(
             gamma, decay, values, next_values, reward, done, terminated, time_dim=1

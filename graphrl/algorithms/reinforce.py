@@ -16,6 +16,7 @@ from graphrl.agents.core import NOT_PADDING, AgentGroup
 from graphrl.agents.schema import SlotGroup
 from graphrl.algorithms.base import ACTION_KINDS, Algorithm, Learner, metric_names
 from graphrl.envs.accounts import duration_of
+from graphrl.inference.seats import FIXED, RIVALS
 from graphrl.policy.actor import distribution_of
 from graphrl.policy.networks import Networks
 from graphrl.policy.policy import policies_in
@@ -62,11 +63,15 @@ class LikelihoodLearner(Learner):
         """What a group earned in each whole episode, on the CPU. A team's reward counts once."""
         if not isinstance(group, SlotGroup) or (group.team and self._is_only_group):
             return self._discounted(batch, group, batch["next", "reward"]).squeeze(-1)
+        return self.returns_by_slot(batch, group).sum(-1)
+
+    def returns_by_slot(self, batch: TensorDictBase, group: AgentGroup) -> Tensor:
+        """``[episodes, capacity]``. The agents of a team share its reward out."""
         alive = group.takes_part(batch)
         earned = group.signals(batch["next"])["reward"].squeeze(-1).where(alive, 0)
         if group.team:
             earned = earned / alive.sum(-1, keepdim=True).clamp(min=1)
-        return self._discounted(batch, group, earned).sum(-1)
+        return self._discounted(batch, group, earned)
 
     def _discounted(self, batch: TensorDictBase, group: AgentGroup, earned: Tensor) -> Tensor:
         """From ``[episodes, time, columns]`` rewards to their sums, as seen from the start."""
@@ -208,16 +213,13 @@ class REINFORCELearner(LikelihoodLearner):
         self.fit(batch, [self.advantages(self._own_returns(batch, group)) for group in self.groups])
 
     def _own_returns(self, batch: TensorDictBase, group: AgentGroup) -> Tensor:
-        """In a zero-sum game within the group, each slot's. Their sum would teach nothing."""
-        returns = self.returns(batch, group)
-        if isinstance(group, SlotGroup) and not group.team:
-            earned = (
-                group.signals(batch["next"])["reward"].squeeze(-1).where(group.takes_part(batch), 0)
-            )
-            by_slot = self._discounted(batch, group, earned)
-            if (returns.abs() <= 1e-6 * by_slot.abs().sum(1)).all():
-                return by_slot
-        return returns
+        """Each slot's, if they are rivals: in self-play, or where their sum is always 0."""
+        if not isinstance(group, SlotGroup) or group.team:
+            return self.returns(batch, group)
+        by_slot = self.returns_by_slot(batch, group)
+        are_seats = len(self.groups) == 1 and group.key(FIXED, RIVALS) in batch.keys(True)
+        is_zero_sum = (by_slot.sum(1).abs() <= 1e-6 * by_slot.abs().sum(1)).all()
+        return by_slot if are_seats or is_zero_sum else by_slot.sum(1)
 
     def advantages(self, returns: Tensor) -> Tensor:
         by_instance = returns.unflatten(0, (-1, self.algorithm.samples))

@@ -6,6 +6,7 @@ loops move them from there into their steps, under ``"collector"``.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -95,6 +96,11 @@ def _entry(steps: TensorDictBase, key: Key) -> Tensor:
 def duration_of(steps: TensorDictBase) -> Tensor:
     """``[*batch, 1]``."""
     return _entry(steps, DURATION)
+
+
+def discount(gamma: float, duration: Tensor) -> Tensor:
+    """``gamma ** duration``. For a fine unit of time, float32 could not tell ``gamma`` from 1."""
+    return (duration * math.log2(gamma)).exp2() if gamma else (duration == 0).to(duration)
 
 
 def cost_of(steps: TensorDictBase, name: str) -> Tensor:

@@ -94,8 +94,8 @@ def _check(
             solutions = CheckedSolutions(env, lambda place: drawn[seed]) if drawn else None  # noqa: B023
             first = _episode(env, seed, max_steps)
             if solutions is not None:
-                solutions.check(first[-1]["done"].reshape(-1).cpu())
-                faults.append(solutions.faults)
+                solutions.check(first[-1])
+                faults.append(solutions.faults if solutions.all_failed else [])
             if seed == 0 and (where := _difference(first, _episode(env, seed, max_steps))):
                 raise ValueError(
                     f"Two episodes with the same seed differ {where}. {_OBEY_THE_SEED}"
@@ -110,7 +110,7 @@ def _check(
 
 
 def _require_feasible(env: EnvBase, instances: list[Instance], faults: list[list[str]]) -> None:
-    """``faults`` has those of each round of episodes."""
+    """``faults`` has those of each round of episodes, or none if one of them was feasible."""
     if all(faults):
         raise ValueError(
             f"None of {len(faults)} random episodes gave a feasible solution. {faults[0][0]} Mask "

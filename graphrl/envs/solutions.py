@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase
 
@@ -30,8 +31,9 @@ class CheckedSolutions:
         self._objectives: dict[int, float] = {}
         self.faults: list[str] = []
 
-    def check(self, ended: Tensor) -> None:
-        """Call it before the envs with a true flag are reset."""
+    def check(self, following: TensorDictBase, counted: Tensor | bool = True) -> None:
+        """Those of the episodes that are done in a step's ``"next"``, before their reset."""
+        ended = following["done"].reshape(-1).cpu() & counted
         for place in ended.nonzero()[:, 0].tolist():
             env, index = self._places[place]
             if has_solutions(env):
@@ -40,8 +42,16 @@ class CheckedSolutions:
                         env, self._instance_at(place), env.current_solution(index)
                     )
                     self._objectives[place] = float(objective)
-                except ValueError as error:
+                except Exception as error:  # the hooks need not expect an unfinished episode
+                    if following["terminated"].reshape(-1)[place] and not isinstance(
+                        error, ValueError
+                    ):
+                        raise
                     self.faults.append(f"{type(env).__name__}.check_solution said: {error}")
+
+    @property
+    def all_failed(self) -> bool:
+        return bool(self.faults) and not self._objectives
 
     def as_extras(self, count: int) -> dict[str, list[float]]:
         """The ``SOLUTION_METRICS`` of the first ``count`` places."""

@@ -8,6 +8,7 @@ whole batch. A controller uses the same checks.
 from __future__ import annotations
 
 import abc
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -115,9 +116,9 @@ class Observed:
     def _graph(self, device: torch.device | None) -> TensorDict:
         batch_size, fields = self.graphs.batch_size, {}
         for spec in self.graphs.schema.fields:
-            fields[spec.key] = copy = self.fields[spec.key].clone()
+            fields[spec.key] = rows = self.fields[spec.key].clone()
             if not batch_size and spec.role != "context":
-                fields[spec.key] = unpacked(copy, spec.dim)
+                fields[spec.key] = unpacked(rows, spec.dim)
         build = GraphFields._new_unsafe if device is None else GraphFields
         return build(nest(fields), batch_size, device)
 
@@ -261,7 +262,7 @@ class InstanceFeed:
 
     def draw(self, place: int) -> Instance:
         if isinstance(picked := self.pick(place), Solved):
-            self.solutions[place] = picked.solution
+            self.solutions[place] = copy.deepcopy(picked.solution)  # the env may use it up
             return picked.instance
         return picked
 

@@ -194,7 +194,7 @@ def _play_once(
             watch.check(step)
             done = step["next", "done"]
             if solutions is not None:
-                solutions.check(done.reshape(-1).cpu() & counted)
+                solutions.check(step["next"], counted)
             if number == limit and (counted & ~done.reshape(-1).cpu()).any():
                 if max_steps is None:
                     raise EndlessEpisodeError(
@@ -262,7 +262,10 @@ def random_steps(single: EnvBase, instances: InstanceSource | None) -> Iterator[
 def with_full_names(
     fixed: Mapping[str, object], single: EnvBase, instances: InstanceSource | None
 ) -> dict[str, object]:
-    """``fixed`` with ``group/id`` for each agent. One that does not turn up is refused."""
+    """``fixed`` with ``group/id`` for each agent, or the group if it is alone in that.
+
+    An agent that does not turn up is refused.
+    """
     env_schema = EnvSchema.of(single)
     require_groups_to_fix(fixed, env_schema)
     groups, named = env_schema.slot_groups, {}
@@ -275,7 +278,8 @@ def with_full_names(
             for group in groups:
                 agent = OneAgent(str(name).removeprefix(f"{group.name}/"))
                 if agent(step[group.key("id")]).any():
-                    found.append(f"{group.name}/{agent.id}")
+                    is_alone = step[group.key("id")].shape[-1] == 1
+                    found.append(group.name if is_alone else f"{group.name}/{agent.id}")
             if found:
                 break
         if not found:

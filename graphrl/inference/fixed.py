@@ -22,7 +22,6 @@ from graphrl.inference.seats import FIXED, OneAgent, Seats, flag_name
 from graphrl.policy.actor import Actors, join_actors, members_of
 from graphrl.policy.policy import policies_in
 from graphrl.policy.steps import FlatSteps, GraphModule, PolicyLike, call, in_keys_of
-from graphrl.settings import require_known
 from graphrl.specs.fields import as_key
 
 RANDOM = "random"
@@ -99,7 +98,7 @@ class FixedActor(GraphModule):
 
 
 def seats_named(name: object, env_schema: EnvSchema) -> tuple[AgentGroup, OneAgent | None]:
-    """For a key of ``fixed``: a group, ``group/id``, or the id alone if there is one group."""
+    """For a key of ``fixed``: a group, or ``group/id``."""
     groups = env_schema.slot_groups
     for group in groups:
         if name == group.name:
@@ -107,9 +106,10 @@ def seats_named(name: object, env_schema: EnvSchema) -> tuple[AgentGroup, OneAge
     for group in groups:
         if str(name).startswith(f"{group.name}/"):
             return group, OneAgent(str(name).removeprefix(f"{group.name}/"))
-    if len(groups) > 1:
-        require_known(name, [*(group.name for group in groups), "GROUP/ID"], "group in fixed:")
-    return groups[0], OneAgent(str(name))
+    raise InputError(
+        f"Unknown group in fixed: {name!r}. Name one of {[group.name for group in groups]}, or an "
+        "agent as GROUP/ID."
+    )
 
 
 def require_groups_to_fix(fixed: object, env_schema: EnvSchema) -> None:

@@ -14,6 +14,7 @@ from graphrl.specs.leaves import EMPTY, encode_id
 
 FIXED = "fixed"
 """Under a group, the entry with a flag for each slot, by the fixed policy that plays it."""
+RIVALS = "rivals"
 
 
 @dataclass(frozen=True)
@@ -74,4 +75,4 @@ def without_seats(
 
 
 def flag_name(seats: Seats) -> str:
-    return f"agent {seats.id}" if isinstance(seats, OneAgent) else "rivals"
+    return f"agent {seats.id}" if isinstance(seats, OneAgent) else RIVALS

@@ -73,6 +73,7 @@ class Wrapper(Adapter):
         self.env = env
         self._reported: dict[str, dict[object, float]] = {name: {} for name in widths}
         self._cost_names = {*costs, *widths.keys() & {"cost"}}
+        self._unseen_costs = set(costs)
         self._next_seed: int | None = None
         self._has_ended_an_episode = False
 
@@ -123,6 +124,7 @@ class Wrapper(Adapter):
         for name, info in product(self._cost_names, infos):
             if not math.isnan(number := _number_in(info, name)):
                 costs[name] = costs.get(name, 0) + number
+        self._unseen_costs -= costs.keys()
         return costs or None
 
     def _latest_extras(self) -> dict[str, float]:
@@ -133,6 +135,7 @@ class Wrapper(Adapter):
 
     def _warn_of_missing_extras(self) -> None:
         missing = [name for name, by_agent in self._reported.items() if not by_agent]
+        missing += sorted(self._unseen_costs)
         if missing and not self._has_ended_an_episode:
             warnings.warn(
                 f"No info of the first episode had {missing}, so it has no value for them. Are "

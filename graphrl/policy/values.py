@@ -342,6 +342,8 @@ class SumMixer(nn.Module):
     def forward(self, flat: FlatSteps, agents: AgentRows, values: Tensor) -> Tensor:
         total = add_rows(values.where(agents.acts, 0), agents.graph, agents.graphs.count)
         is_idle = add_rows(agents.acts.long(), agents.graph, agents.graphs.count) == 0
+        if (ended := flat.steps.get("terminated", None)) is not None:  # that value is not used
+            is_idle &= ~ended.reshape(-1).to(is_idle.device)
         if not is_idle.any():
             return total
         state = self.trunk(flat.agents(self.trunk), flat.encoded(self.trunk)).hidden

@@ -124,6 +124,9 @@ def load_run(
     require_same_outputs(actors, stored.tensors, path)
     policy = with_fixed(join_actors(actors), fixed_actors)
     if fixed is not None:
+        require_groups_to_fix(fixed, stored.env_schema)
+        full_names = {name.partition("/")[2]: name for name in stored.header["fixed"]}
+        fixed = {full_names.get(str(name), name): player for name, player in fixed.items()}
         policy = with_fixed(policy, open_fixed(fixed, stored.env_schema))
     return Run(
         policy.to(device).eval(),

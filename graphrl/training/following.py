@@ -12,6 +12,7 @@ from torchrl.envs import EnvBase
 
 from graphrl.agents.as_json import require_fit
 from graphrl.agents.schema import EnvSchema
+from graphrl.envs.digest import digest_of_state
 from graphrl.envs.episode import EpisodeReader
 from graphrl.envs.graph_env import GraphEnv, gather
 from graphrl.envs.instances import solution_followed
@@ -66,13 +67,13 @@ def with_solutions(
     Half of those are cut down to a part, where the env can do that.
     """
     rng = np.random.default_rng([seed, 2])
-    known: dict[int, Solved] = {}  # by id, so that a list's instances are solved once
+    known: dict[object, Solved] = {}
     for instance in instances:
-        if id(instance) not in known:
-            known[id(instance)] = Solved(instance, _checked_solution(problem, instance, solve))
+        if (key := digest_of_state(instance) or id(instance)) not in known:
+            known[key] = Solved(instance, _checked_solution(problem, instance, solve))
+        yield known[key]
         if len(known) > _REMEMBERED:
             del known[next(iter(known))]
-        yield known[id(instance)]
         pool = list(known.values())
         for place in rng.integers(len(pool), size=episodes_each - 1).tolist():
             solved = pool[place]

@@ -25,6 +25,19 @@ from graphrl.runs.train_config import TrainConfig
 _POOL_SIZE, _SNAPSHOTS, _MOST_SEATS = 8, 20, 8
 
 
+def seats_of(env: EnvBase, groups: Sequence[AgentGroup]) -> list[str]:
+    """Each of the ``groups`` that learn is a seat or, if there is only one, each of its slots."""
+    if len(groups) == 1 and groups[0].name is not None and not groups[0].team:
+        capacity = env.full_observation_spec[groups[0].key("id")].shape[-1]
+        return [f"seat_{slot}" for slot in range(capacity)]
+    return [str(group.name) for group in groups]
+
+
+def fewest_envs(config: TrainConfig, seats: int) -> int:
+    """Each process needs envs for each seat against the pool, and as many without the pool."""
+    return 2 * seats * max(config.algorithm.episodes_per_instance, 1) * max(config.workers, 1)
+
+
 class SelfPlay:
     """Keeps the pool, and plays one of its members in the rivals' seats.
 
@@ -32,7 +45,7 @@ class SelfPlay:
         actors: those of the ``groups``, which learn.
 
     Attributes:
-        seats: their names. Each group is one or, if there is a single group, each of its slots.
+        seats: their names.
     """
 
     def __init__(
@@ -43,10 +56,7 @@ class SelfPlay:
         actors: Sequence[nn.Module],
     ) -> None:
         self._env_schema, self._groups = EnvSchema.of(env), groups
-        self.seats = [str(group.name) for group in groups]
-        if len(groups) == 1 and groups[0].name is not None and not groups[0].team:
-            capacity = env.full_observation_spec[groups[0].key("id")].shape[-1]
-            self.seats = [f"seat_{slot}" for slot in range(capacity)]
+        self.seats = seats_of(env, groups)
         _require_game(config, self.seats, [group.name for group in self._env_schema.groups])
         self._envs_each = max(config.algorithm.episodes_per_instance, 1)
         self._learning = nn.ModuleList(actors)
@@ -74,7 +84,7 @@ class SelfPlay:
         return self._rivals([RandomPolicy(self._env_schema)] * len(self._groups), [seat])
 
     def earlier_rivals(self, seat: int, most: int) -> Iterator[list[FixedActor]]:
-        """Members from all over the pool. They sample, as greedy play would repeat one game."""
+        """Members from all over the pool. They sample if they can, so that their games differ."""
         for place in np.unique(np.linspace(len(self._pool) - 1, 0, most).round().astype(int)):
             self._earlier.load_state_dict(self._pool[place])
             for network in policies_in(self._earlier):
@@ -121,6 +131,10 @@ def _require_game(config: TrainConfig, seats: Sequence[str], groups: Sequence[st
             f"self_play needs from 2 to {_MOST_SEATS} seats, and this env has {len(seats)}. Each "
             "group that learns is a seat. In a single group with a reward for each agent, each "
             "slot is."
+        )
+    if config.num_envs < (needed := fewest_envs(config, len(seats))):
+        raise InputError(
+            f"For each seat to meet the pool and itself, self_play needs num_envs={needed} or more."
         )
     if any(name not in groups for name in config.fixed or ()):
         raise InputError("In self_play each seat learns, so a single agent cannot be fixed.")

@@ -20,8 +20,10 @@ from graphrl.envs.base import RandomPolicy
 from graphrl.envs.instances import give_in_turn
 from graphrl.envs.seeding import seeded
 from graphrl.envs.vectors import vectorized
+from graphrl.errors import InputError
 from graphrl.inference.evaluation import play
 from graphrl.runs.train_config import TrainConfig
+from graphrl.training.self_play import fewest_envs, seats_of
 
 _FEWEST_STEPS, _MOST_STEPS, _MOST_ROWS_PLAYED = 8, 256, 2**20
 _FRAMES_PER_STEP = 128
@@ -34,14 +36,23 @@ def with_chosen_sizes(config: TrainConfig, passed: Collection[str]) -> TrainConf
     if algorithm.is_offline or (not left_out and {"num_envs", "validation_episodes"} <= {*passed}):
         return config
     with seeded(0), vectorized(config.env, 1) as env:
-        traits = _glance(env, config)
+        traits, fewest = _glance(env, config), config.learners * max(config.workers, 1)
+        if config.self_play:
+            groups = [g for g in EnvSchema.of(env).groups if g.name not in (config.fixed or ())]
+            fewest = fewest_envs(config, len(seats_of(env, groups)))
     suited = algorithm.suited_to(traits)
-    if traits.step_duration not in (0, 1):  # the discounts are meant for a step
-        suited["gamma"] = suited.get("gamma", algorithm.gamma) ** (1 / traits.step_duration)
+    if "gamma" in left_out and traits.step_duration not in (0, 1):  # the default is for a step
+        per_step = suited.get("gamma", algorithm.gamma)
+        suited["gamma"] = per_step ** (1 / traits.step_duration)
+        if not math.isclose(suited["gamma"] ** traits.step_duration, per_step, rel_tol=1e-3):
+            raise InputError(
+                f"No gamma suits steps of a duration of {traits.step_duration:.3g}. Give durations "
+                "in a unit in which they are nearer to 1."
+            )
     suited = {name: value for name, value in suited.items() if name in left_out}
     config = replace(config, algorithm=replace(algorithm, **suited) if suited else algorithm)
     sizes: dict[str, Any] = {
-        "num_envs": max(_env_count(config, traits), config.learners * max(config.workers, 1)),
+        "num_envs": max(_env_count(config, traits), fewest),
         "validation_episodes": min(config.validation_episodes, max(traits.most_graphs, 2)),
     }
     return replace(config, **{name: sizes[name] for name in sizes.keys() - passed})

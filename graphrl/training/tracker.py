@@ -230,7 +230,7 @@ class RunTracker:
                 f"{name} is {cost:.4g}, against {limits[name]:g}" for name, cost in over.items()
             )
             warnings.warn(
-                "No weights kept within the limits, and the run returns those that came nearest: "
+                "No weights kept within the limits. Of those that the run returns, the cost "
                 f"{'; '.join(costs)}. Train for longer, or check that the limits can be met.",
                 NotLearnedWarning,
                 stacklevel=4,

@@ -9,6 +9,7 @@ from torchrl.data import Categorical
 
 import graphrl as gr
 from graphrl.algorithms.off_policy import STEPS
+from graphrl.envs.accounts import discount
 from graphrl.training.collectors import BatchPlan, local_collector
 from graphrl.training.sharing import InstanceShare
 from tests.support import PLAIN, Scripted, cast, learner_of, seen, zero
@@ -132,3 +133,8 @@ def test_a_default_gamma_is_for_a_step_of_the_mean_duration():
 def test_a_bad_value_is_refused_at_its_step(options, message):
     with pytest.raises(ValueError, match=message):
         gr.check_env(alone(gr.Outcome(1, True, **options)))
+
+
+def test_a_fine_unit_of_time_loses_nothing_to_float32():
+    assert discount(0.5 ** (1 / 1e9), torch.tensor([2e9])).item() == pytest.approx(0.25, rel=1e-5)
+    assert discount(0, torch.tensor([0.0, 2.0])).tolist() == [1, 0]

@@ -12,7 +12,6 @@ from torchrl.objectives import DQNLoss, SoftUpdate
 
 import graphrl as gr
 from graphrl.agents.schema import EnvSchema
-from graphrl.algorithms.dqn import SumMixer
 from graphrl.algorithms.off_policy import n_step
 from graphrl.policy.networks import NetworkOptions, Networks
 from graphrl.runs.checkpoint import weights_of
@@ -115,9 +114,8 @@ def test_a_groups_loss_discounts_by_its_steps_and_skips_empty_slots():
 def test_a_mixer_is_monotonic_and_blind_to_capacity_and_empty_slots(kind):
     small, large = (cast([seen({"a": 1, "b": 2})] * 2, capacity=size) for size in (2, 5))
     env_schema = EnvSchema.of(small)
-    mixer = SumMixer()
-    if kind == "monotonic":
-        mixer = randomize(Networks(env_schema, NetworkOptions(), True).mixer(env_schema.groups[0]))
+    networks = Networks(env_schema, NetworkOptions(), True)
+    mixer = randomize((networks.sum_mixer if kind == "sum" else networks.mixer)(networks.groups[0]))
     values = torch.tensor([1.0, 3, 7, math.nan, 9], requires_grad=True)
 
     def team_value(env, in_slots):

@@ -116,3 +116,16 @@ class Locked(Take):
 def test_an_env_that_cannot_be_copied_is_refused(env, instance, message):
     with pytest.raises(TypeError, match=message):
         gr.solve(gr.RandomPolicy(env()), env, instance, beam=2)
+
+
+def test_a_beam_ends_though_it_could_always_go_on():
+    class Dawdling(Parts, gr.Problem):
+        read_instance, current_solution = None, lambda self, index: self.time
+        check_solution, minimize = lambda self, instance, time: time, True
+
+        def act(self, stops):
+            self.time += 1
+            return gr.Outcome(terminated=bool(stops))
+
+    env = partial(Dawdling, Categorical(2))
+    assert gr.solve(gr.RandomPolicy(env()), env, ["any"], beam=2).objective == 1

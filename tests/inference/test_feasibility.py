@@ -98,12 +98,13 @@ def test_a_start_that_cannot_be_used_is_refused():
         gr.solve(first, Visit, "any", start=[1])
 
 
+@pytest.mark.filterwarnings("ignore:The baseline's solution is not feasible")
 @pytest.mark.parametrize("budget", BUDGETS)
 def test_an_infeasible_episode_or_baseline_neither_wins_nor_hides_the_others(budget):
     found = gr.solve(
         RANDOM, WithRule, [-1, 3, 2, -5], **budget | {"beam": 4} if "beam" in budget else budget
     )
-    assert (found.objective, found.used_baseline) == (2, False)
+    assert (found.objective, found.used_baseline, found.baseline) == (2, False, None)
     with pytest.raises(ValueError, match=r"None of .* was feasible.* Too many trucks"):
         gr.solve(RANDOM, Plans, [-1, -2], **budget)
 
@@ -187,3 +188,11 @@ def test_check_env_checks_solutions_and_the_baseline():
         gr.check_env(Plans, instances=[[-1, -2]])
     with pytest.raises(ValueError, match="baseline_solution is not feasible"):
         gr.check_env(WithRule, instances=[[1] * 20 + [-1]])
+
+
+def test_hooks_that_fail_on_an_unfinished_episode_make_it_infeasible():
+    class Unfinished(Plans):
+        def act(self, row):
+            return super().act(row) if self.costs[0] else gr.Outcome(truncated=True)
+
+    assert gr.evaluate(first, Unfinished, instances=[[0], [4]]).extras["feasible"] == [0, 1]

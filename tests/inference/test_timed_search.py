@@ -230,3 +230,15 @@ def test_a_faulty_hook_is_named(policy, hook, replacement, message):
         gr.solve(
             policy, type("Faulty", (Mend,), {hook: replacement}), {"bits": [1] * 30}, seconds=50
         )
+
+
+def test_parts_are_rebuilt_from_a_start_though_each_episode_ends_by_its_limit(policy):
+    class Limited(Bits):
+        def act(self, action):
+            return gr.Outcome(truncated=super().act(action).terminated)
+
+    start = [1] * 50 + [0] * 50
+    assert (
+        gr.solve(policy, Limited, list(enumerate([1] * 100)), seconds=160, start=start).objective
+        == 0
+    )

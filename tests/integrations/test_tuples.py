@@ -67,3 +67,21 @@ def test_edges_go_by_the_agents_numbers():
 def test_what_does_not_fit_is_refused(make, options, message):
     with pytest.raises(ValueError, match=message):
         gr.from_gymnasium(make(), **options).rollout(1)
+
+
+def test_a_mask_reads_the_envs_info_and_a_single_reward_counts_once():
+    class Team(Copy):
+        def reset(self, seed=None, options=None):
+            return super().reset(seed=seed)[0], {"allowed": [1, 0]}
+
+        def step(self, actions):
+            assert actions == (5, 5, 5)
+            seen, _, ended, cut, _ = super().step(actions)
+            return seen, 6.0, ended, cut, {"allowed": [1, 0]}
+
+    def make():
+        return gr.from_gymnasium(
+            Team(), edges="all", mask=lambda agent, seen, info: info["allowed"]
+        )
+
+    assert gr.evaluate(gr.RandomPolicy(make()), make, episodes=2).returns == [12, 12]

@@ -46,7 +46,7 @@ class Sorting(gr.GraphEnv, gr.Problem):
         return sum(a != b for a, b in zip(solution, sorted(solution), strict=True))
 
     def action_towards(self, index, solution):
-        number = solution[len(self.taken)]
+        number = solution.pop(0)  # it may use its solution up
         return {"ada": number} if self.grouped else number
 
 

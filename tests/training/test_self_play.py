@@ -157,6 +157,8 @@ def test_the_pool_is_bounded_and_a_resumed_run_goes_on_with_it(algorithm, tmp_pa
             "this env has 1",
         ),
         (Counters, {"self_play": True, "learners": 2}, "one learner"),
+        (Counters, {"self_play": True, "num_envs": 6, "workers": 2}, "num_envs=8 or more"),
+        (partial(Counters, True), {"fixed": {"ada": "random", "bo": "random"}}, "Every group"),
         (Counters, {"self_play": True, "fixed": {"bo": "random"}}, "cannot be fixed"),
     ],
 )

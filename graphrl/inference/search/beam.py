@@ -43,13 +43,14 @@ def require_branches(single: EnvBase) -> None:
 
 
 def beam_search(episodes: Episodes) -> Iterator[Ended]:
-    """The beam is as wide as the vector. It narrows only for want of actions."""
+    """The beam is as wide as the vector. It ends once that many sequences are likelier than it."""
     env, vector = episodes.env, episodes.vector
     assert isinstance(vector, VectorEnv)
     state, width = env.reset(), env.numel()
     scores = torch.full((width,), -math.inf, dtype=torch.float64)
     scores[0] = 0
-    while scores.isfinite().any():
+    finished = torch.full_like(scores, -math.inf)
+    while scores.max() > finished.min():
         state, options = _options(episodes, state)
         totals = scores[options.parent] + options.log_prob
         scores, chosen = totals.sort(descending=True, stable=True)
@@ -60,7 +61,9 @@ def beam_search(episodes: Episodes) -> Iterator[Ended]:
         episodes.stats.branch(parents)
         step = env.step(state[parents].update(options.action[chosen]))
         yield episodes.ended_by(step, is_live)
-        scores = scores.masked_fill(step["next", "done"].reshape(-1), -math.inf)
+        done = step["next", "done"].reshape(-1)
+        finished = torch.cat([finished, scores[done]]).topk(width).values
+        scores = scores.masked_fill(done, -math.inf)
         state = env.maybe_reset(following_state(env, step))
 
 

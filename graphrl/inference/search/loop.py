@@ -6,9 +6,10 @@ import copy
 import math
 import time
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -110,13 +111,19 @@ class Search:
 
     def follow_beam(self, width: int) -> None:
         with vectorized(self._make_env, width) as vector:
-            for steps, ended in enumerate(beam_search(self._episodes(vector, "beam", self._seed))):
-                self._offer(ended, steps / self._greedy_steps)
+            steps = beam_search(self._episodes(vector, "beam", self._seed))
+            for number, ended in enumerate(islice(steps, self._max_steps or self._far_too_long)):
+                self._offer(ended, number / self._greedy_steps)
+
+    @property
+    def _far_too_long(self) -> int:
+        """For episodes that may never end, though the greedy one did."""
+        return max(10 * self._greedy_steps, 100)
 
     def _play_at_random(self) -> None:
         """These episodes only show how the objective goes with the cost. None can win."""
         with vectorized(self._make_env, min(_RANDOM_EPISODES, self._at_once)) as vector:
-            arguments = self.ranking, "sample", self._seed, max(10 * self._greedy_steps, 100)
+            arguments = self.ranking, "sample", self._seed, self._far_too_long
             episodes = Episodes(RandomPolicy(vector), vector, lambda _: self._instance, *arguments)
             for ended in episodes.play(_RANDOM_EPISODES, greedy=False):
                 for candidate in ended.values():
@@ -128,11 +135,9 @@ class Search:
     def _seconds_left(self) -> float:
         return self._started + self._seconds - time.monotonic()
 
-    def go_on_from(self, given: Iterable[Candidate], started: float, seconds: float) -> None:
-        """Each turn goes to the way that has gone without a gain for the shortest time."""
+    def go_on_until(self, started: float, seconds: float) -> None:
+        """A way that gains goes on. While none does, they share the time by their patience."""
         self._started, self._seconds = started, seconds
-        for candidate in given:
-            self.ranking.offer(candidate)
         rebuilds = overrides(self._problem, "partial_instance", "cut_part")
         sampling = _Way(self._sample_rounds(0.25 if rebuilds else 0.8), 0.1, self._greedy_seconds)
         ways = [sampling]

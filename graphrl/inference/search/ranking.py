@@ -61,7 +61,7 @@ class BestEpisode:
 
     @property
     def baseline(self) -> float | None:
-        """The objective of ``Problem.baseline_solution``, or None if the env has none.
+        """The objective of ``Problem.baseline_solution``, or None if there is no feasible one.
 
         Unless it went into the search, it is computed when it is first read.
         """

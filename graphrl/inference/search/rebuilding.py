@@ -76,8 +76,6 @@ class Rebuilder:
     def take(self, place: int, rebuilt: Candidate, share_left: float) -> None:
         """``share_left`` is that of the search's time."""
         (current, best), ranking, part = self._current_and_best(), self._ranking, self._parts[place]
-        if rebuilt.is_cut_off and not best.is_cut_off:
-            return
         allowance = _ALLOWANCE * share_left * median(self._losses or [0])
         if part.solution is None:
             rebuilt = self._polish(self._instance, rebuilt)
@@ -112,4 +110,6 @@ class Rebuilder:
         solution, new = copy.deepcopy(self._current.found.solution), rebuilt.found.solution
         whole = self._problem.paste_part(self._instance, solution, part.instance, new)
         rebuilt.found.solution, rebuilt.cost = whole, None
+        if not rebuilt.found.actions:  # no episode of the part gave it
+            rebuilt.found.instance = self._instance
         return whole is not None

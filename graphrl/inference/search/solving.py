@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import time
+import warnings
 from contextlib import ExitStack
 from functools import partial
 from numbers import Integral
@@ -97,12 +98,13 @@ def solve(
                 is_trivial or (baseline and (samples or seconds or beam or given))
             ):
                 rule = _baseline(bare, instance, samples, seed)
-                if rule is not None and ranking.check(rule):
-                    given.append(rule)
+                given += [] if rule is None else [rule]
             if not is_trivial:
                 search.play_greedily()
+                for candidate in given:
+                    ranking.offer(candidate)
                 if seconds is not None:
-                    search.go_on_from(given, started, seconds)
+                    search.go_on_until(started, seconds)
                 elif samples is not None:
                     search.sample(samples)
                 elif beam is not None:
@@ -111,12 +113,11 @@ def solve(
             if ranking.best is None and not given:
                 raise
             interrupted = True
-        for candidate in given:
+        for candidate in given:  # again, as episode_cost may have preferred a worse objective
             ranking.offer(candidate)
         found = ranking.result()
-    found.used_baseline = rule is not None and rule.found.objective is not None
-    if rule is not None and found.used_baseline:
-        found._baseline = rule.objective
+    if rule is not None:
+        found.used_baseline, found._baseline = True, rule.objective
     elif has_solutions(bare):
         found._baseline = partial(_baseline_objective, env, instance, samples, seed)
     found.interrupted, found.seconds = interrupted, time.monotonic() - started
@@ -158,18 +159,22 @@ def _baseline(
     except Exception as error:
         error.add_note("This is about baseline_solution(instance, samples, seed).")
         raise
-    return None if solution is None else Candidate.without_episode(instance, solution, "baseline")
+    if solution is None:
+        return None
+    rule = Candidate.without_episode(instance, solution, "baseline")
+    try:
+        rule.found.objective = objective_of(problem, instance, solution)
+    except ValueError as error:
+        warnings.warn(
+            f"The baseline's solution is not feasible, and is left out: {error}", stacklevel=3
+        )
+        return None
+    return rule
 
 
 def _baseline_objective(
     env: MakeEnv, instance: object, samples: int | None, seed: int
 ) -> float | None:
     with seeded(seed), vectorized(env, 1) as single:
-        problem = bare_envs(single)[0]
-        if (rule := _baseline(problem, instance, samples, seed)) is None:
-            return None
-        try:
-            return objective_of(problem, instance, rule.found.solution)
-        except ValueError as error:
-            error.add_note("This is about what baseline_solution returned.")
-            raise
+        rule = _baseline(bare_envs(single)[0], instance, samples, seed)
+    return None if rule is None else rule.objective

@@ -295,9 +295,10 @@ class GymnasiumAdapter(Wrapper):
             )
         self._latest = BareStep(seen, info, terminated, truncated, first=False)
         self._note_extras(info)
+        costs = self._costs_in(info)
         if terminated or truncated:
             self._warn_of_missing_extras()
-        return Outcome(reward, bool(terminated), bool(truncated), costs=self._costs_in(info))
+        return Outcome(reward, bool(terminated), bool(truncated), costs=costs)
 
     def read_bare(self, step: BareStep, hidden: Collection[str]) -> Observation:
         self._latest = step._replace(terminated=False, truncated=False)

@@ -222,8 +222,11 @@ class PettingZooAdapter(Wrapper):
         if self._users_mask is None:
             masks = self._standard_masks(agents)
         else:
-            masks = {a: self._users_mask(a, self._seen[a], self._infos.get(a, {})) for a in agents}
+            masks = {a: self._users_mask(a, self._seen[a], self._info_of(a)) for a in agents}
         return {a: read_mask(self.members.spaces[a].action, masks[a]) for a in agents}
+
+    def _info_of(self, agent: AgentId) -> Info:
+        return self._infos.get(agent, {})
 
     def _standard_masks(self, agents: Collection[AgentId]) -> dict[AgentId, object]:
         """Those in each agent's observation or ``info``. One in another place is refused."""

@@ -16,6 +16,8 @@ from graphrl.envs.protocol import Observation
 from graphrl.integrations.pettingzoo.env import GroupActions, ParallelAdapter
 from graphrl.integrations.pettingzoo.observations import AgentGraph, Members
 from graphrl.integrations.spaces import Space, filler
+from graphrl.integrations.wrapper import Info
+from graphrl.specs.leaves import AgentId
 
 
 def from_tuples(
@@ -48,7 +50,7 @@ class _Numbered(ParallelEnv):
         return self.env.action_space[agent]
 
     def by_agent(self, values: Any, name: str) -> dict[int, Any]:
-        """A single reward or flag is everyone's."""
+        """A single value is everyone's."""
         count = len(self.possible_agents)
         if not isinstance(values, Sequence) and np.ndim(values) == 0:
             values = [values] * count
@@ -70,6 +72,10 @@ class _Numbered(ParallelEnv):
 
     def step(self, actions: tuple[Any, ...]) -> tuple[Any, ...]:
         *values, info = self.env.step(actions)
+        if np.ndim(values[1]) == 0:  # a team's reward, which its agents share out
+            values[1] = [
+                values[1] / len(self.agents) * (a in self.agents) for a in self.possible_agents
+            ]
         names = ("observations", "rewards", "terminations", "truncations")
         seen, rewards, terminated, truncated = map(self.by_agent, values, names)
         rewards = {
@@ -87,6 +93,9 @@ class TuplesAdapter(ParallelAdapter):
 
     def inner_env(self) -> object:
         return self.env.env
+
+    def _info_of(self, agent: AgentId) -> Info:
+        return self._infos
 
     def read_bare(self, step: BareStep, hidden: Collection[str]) -> Observation:
         self.env.agents, by_agent = None, self.env.by_agent  # the caller steps the env itself

@@ -74,11 +74,11 @@ def upgrade_header(header: Header, tensors: dict[str, Tensor], version: int) -> 
 
 def _from_version_6(header: Header, tensors: dict[str, Tensor]) -> None:
     if {"storage", "writer"} <= header.get("extra_state", {}).keys():  # a replay buffer of ours
-        for number, leaf in enumerate(
-            (header["extra_state"]["storage"]["columns"] or {}).get("leaves", ())
-        ):
+        columns = header["extra_state"]["storage"]["columns"] or {"leaves": []}
+        for number, leaf in enumerate(columns["leaves"]):
+            names = tensors.keys() & {f"{prefix}.leaf.{number}" for prefix in ("replay", "extra")}
             if leaf["key"][-1] == "steps_to_next_obs":  # which has become a time
-                tensors[f"extra.leaf.{number}"] = tensors[f"extra.leaf.{number}"].float()
+                tensors |= {name: tensors[name].float() for name in names}
     if _followed_tours(header["config"]) and (known := header["fingerprints"]) is not None:
         for name in [name for name in known if name.startswith(("instances", "algorithm.expert"))]:
             del known[name]
