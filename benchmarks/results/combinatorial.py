@@ -153,7 +153,7 @@ def tour_gaps(method: Method, data: Path) -> dict[str, float]:
 
 
 def tour_policy(trial: Trial) -> Table:
-    run = trial.train("tsp", "learners=2")
+    run = trial.train("tsp")
     return {
         "policy, greedy": tour_gaps(with_policy(TSP, run), trial.data),
         "policy, 10 s": tour_gaps(with_policy(TSP, run, seconds=10), trial.data),
