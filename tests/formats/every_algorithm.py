@@ -8,7 +8,7 @@ Each folder of ``algorithms`` is a run of 16 frames, with these beside it:
   outputs after them.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from unittest.mock import patch
 
@@ -64,6 +64,11 @@ class Teams(gr.GraphEnv):
         truncated = {"foxes": {1}} if self.time == 1 else False
         terminated = {"hens": {1}} if self.time == 2 else False
         return gr.Outcome(rewards, terminated, truncated)
+
+
+class SlowAndWorn(Everything):
+    def act(self, action):
+        return replace(super().act(action), costs={"wear": 1.0}, duration=0.5)
 
 
 def field_module(spec):
@@ -183,6 +188,11 @@ RUNS = {
     "swarm": (partial(tasks.Swarm, robots=3, egocentric=False), PPO(), {}),
     "routing": (partial(tasks.Routing, routers=6, ticks=3, link_state=False), PPO(), {}),
     "simple_spread": (partial(simple_spread, landmarks=False), PPO(), {}),
+}
+RUNS_OF_VERSION_7 = {
+    "self_play": (partial(Duel, dependent=False), PPO(), {"self_play": True, "num_envs": 4}),
+    "limits": (SlowAndWorn, PPO(limits={"wear": 100}), {}),
+    "vdn_idle": (Fleet, gr.VDN(**REPLAY), {}),
 }
 COMMON = {"encoder": SMALL, "num_envs": 2, "validations": 0}
 

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import shutil
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -22,13 +23,14 @@ from tests.formats.cases import PLAIN, SMALL
 from tests.formats.test_frozen_networks import assert_plays_as_recorded
 
 V4 = Path(__file__).with_name("v4")
+RUNS = every_algorithm.RUNS | every_algorithm.RUNS_OF_VERSION_7
 DRAWN = {"ppo_fixed": [("hens", "action")]}  # by the random policy
 DRAWN["actor_dependent"] = [("blue", "action", "from"), ("blue", "action", "to")]
 
 
 def code_of(name):
     """The arguments that load_run needs, as a run holds no code."""
-    _, algorithm, arguments = every_algorithm.RUNS[name]
+    _, algorithm, arguments = RUNS[name]
     if name in ("stock_loss", "own_actors"):
         return {"algorithm": type(algorithm)}
     if name in ("ppo_code", "ppo_encoder"):
@@ -60,13 +62,16 @@ def test_a_resumed_run_has_the_losses_gradients_and_outputs_that_it_had(name, tm
     torch.testing.assert_close(loaded.state_dict(), run.policy.state_dict())
 
 
+LATER = ["ppo_turns", "ppo_fixed", "ppo_code", "qmix", "sac_teams", "own_actors"]
+
+
 @pytest.mark.parametrize(
-    "name", ["ppo_turns", "ppo_fixed", "ppo_code", "qmix", "sac_teams", "own_actors"]
+    ("version", "name"),
+    [*product(["v5", "v6", "v7"], LATER), *product(["v7"], every_algorithm.RUNS_OF_VERSION_7)],
 )
-@pytest.mark.parametrize("version", ["v5", "v6"])
 def test_a_later_run_acts_as_it_did_and_resumes(version, name, tmp_path):
     folder = shutil.copytree(V4.parent / version / "algorithms" / name, tmp_path / name)
-    env, algorithm, arguments = every_algorithm.RUNS[name]
+    env, algorithm, arguments = RUNS[name]
     policy = gr.load_run(folder, **code_of(name)).policy
     assert_plays_as_recorded(policy, env, folder / "greedy.safetensors", DRAWN.get(name, ()))
     run = gr.train(env, algorithm, frames=24, out=folder, resume=True, **arguments)
