@@ -54,6 +54,8 @@ def run(arguments: Namespace) -> None:
     if arguments.render is not None and not arguments.render.parent.is_dir():
         raise FileNotFoundError(f"There is no folder {arguments.render.parent} for --render.")
     result, env = open_run(arguments, overrides)
+    if result.config.get("self_play") and not any(o.startswith("fixed.") for o in overrides):
+        print("The policy plays itself. For a rival, add fixed.AGENT=random.", file=sys.stderr)
     if not files:
         _play_new_episodes(result.policy, env, arguments)
         return

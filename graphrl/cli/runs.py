@@ -154,6 +154,8 @@ def plot(arguments: Namespace) -> None:
         raise InputError(f"No episode has ended yet. Choose a --metric from {known}.")
     for name in names:
         require_known(name, known, "metric")
+        if lacking := [run for run, metrics in runs.items() if name not in metrics]:
+            print(f"There is no {name} to draw for {', '.join(lacking)}.")
     curves(_seeds_together(runs), names).savefig(out)
     print(f"Wrote {out}.")
 

@@ -27,6 +27,8 @@ from graphrl.runs.record import has_code
 from graphrl.text import read_text
 from graphrl.training.train import train
 
+_MOST_COLUMNS = 5
+
 
 def run(arguments: Namespace) -> None:
     inputs, out = arguments.inputs, arguments.resume
@@ -101,12 +103,16 @@ def _config_of_run(file: str, overrides: list[str], trust: bool) -> dict[str, An
 def _summarize(result: Run) -> None:
     names = sorted(name for name in result.metrics if name.startswith("validation/"))
     names.sort(key=lambda name: name != "validation/return")
+    names, others = (names, []) if len(names) <= _MOST_COLUMNS else (names[:1], names[1:])
     values = [dict(result.metrics[name]) for name in (*names, "seconds")]
     rows = [[frames, *(column.get(frames, "") for column in values)] for frames in values[0]]
     titles = ["frames", *(name.removeprefix("validation/") for name in names), "seconds"]
     if names:
         print("Validation:")
     print_table(titles, rows if names else rows[-1:])
+    if others:
+        best = [[name, dict(result.metrics[name]).get(result.frames)] for name in others]
+        print_table(["with the best weights", "mean"], best)
     print(f"Saved in {result.path}. The best weights are from frame {result.frames}.")
 
 

@@ -10,7 +10,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeGuard
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, SupportsFloat, TypeGuard
 
 import numpy as np
 from tensordict import TensorDictBase
@@ -82,7 +82,10 @@ class Problem(abc.ABC):
         raise NotImplementedError(f"{type(self).__name__} has no check_solution.")
 
     def baseline_solution(self, instance: Instance, samples: int | None, seed: int) -> Solution:
-        """The solution of a method that does not learn, or None if there is none."""
+        """The solution of a method that does not learn, or None if there is none.
+
+        ``samples`` and ``seed`` are those of :func:`solve`, for a method that makes random tries.
+        """
         return None
 
     def draw_solution(self, instance: Instance, solution: Solution, axes: Axes) -> None:
@@ -164,14 +167,27 @@ def has_solutions(env: object) -> TypeGuard[Problem]:
 def objective_of(problem: Problem, instance: Instance, solution: Solution) -> float:
     """What ``check_solution`` gives, whose name could suggest that it only says yes or no."""
     objective = problem.check_solution(instance, solution)
-    if objective is None or isinstance(objective, bool | np.bool_):
+    if isinstance(objective, bool | np.bool_) or not isinstance(objective, SupportsFloat):
         raise TypeError(
             f"{type(problem).__name__}.check_solution must return the solution's objective, and "
-            f"raise a ValueError if it is not feasible. It returned {objective}."
+            f"raise a ValueError if it is not feasible. It returned {objective!r:.60}."
         )
     if math.isnan(objective):
         raise ValueError("The objective is NaN.")
     return objective
+
+
+def part_of(
+    problem: Problem, instance: Instance, solution: Solution, rng: np.random.Generator
+) -> tuple[Instance, Solution]:
+    """What ``cut_part`` gives."""
+    pair = problem.cut_part(instance, solution, rng)
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise TypeError(
+            f"{type(problem).__name__}.cut_part must return a part and its solution, got "
+            f"{pair!r:.60}."
+        )
+    return pair[0], pair[1]
 
 
 class HasBaseline(abc.ABC):

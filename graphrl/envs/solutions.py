@@ -47,7 +47,8 @@ class CheckedSolutions:
                         error, ValueError
                     ):
                         raise
-                    self.faults.append(f"{type(env).__name__}.check_solution said: {error}")
+                    said = str(error).removesuffix(".")
+                    self.faults.append(f"{type(env).__name__}.check_solution said: {said}.")
 
     @property
     def all_failed(self) -> bool:

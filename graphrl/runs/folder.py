@@ -91,7 +91,9 @@ def _remove(*entries: Path) -> None:
 
 def require_run(path: Path) -> None:
     if not (path / CONFIG).is_file():
-        raise FileNotFoundError(f"{path} is not a run folder: it has no {CONFIG}.")
+        inside = min(path.glob(f"*/{CONFIG}"), default=None)
+        hint = "" if inside is None else f" Name one of the runs in it, such as {inside.parent}."
+        raise FileNotFoundError(f"{path} is not a run folder: it has no {CONFIG}.{hint}")
 
 
 def _file_stem(name: str) -> str:

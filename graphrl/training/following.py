@@ -24,6 +24,7 @@ from graphrl.envs.protocol import (
     has_solutions,
     objective_of,
     overrides,
+    part_of,
 )
 from graphrl.envs.stepper import Solved
 from graphrl.envs.vectors import bare_envs, episode_places
@@ -78,7 +79,7 @@ def with_solutions(
         for place in rng.integers(len(pool), size=episodes_each - 1).tolist():
             solved = pool[place]
             if overrides(problem, "cut_part") and rng.random() < 0.5:
-                solved = Solved(*problem.cut_part(solved.instance, solved.solution, rng))
+                solved = Solved(*part_of(problem, solved.instance, solved.solution, rng))
             yield solved
 
 

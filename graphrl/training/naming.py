@@ -4,11 +4,18 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from graphrl.agents.core import AgentGroup
+from graphrl.agents.schema import EnvSchema
 from graphrl.envs.accounts import costs_in
 from graphrl.envs.seeding import seeded
 from graphrl.envs.vectors import vectorized
 from graphrl.errors import InputError
 from graphrl.inference.evaluation import STEPS_LOOKED_AT, random_steps, with_full_names
+from graphrl.inference.fixed import seats_named
+from graphrl.inference.seats import OneAgent
 from graphrl.runs.train_config import TrainConfig
 
 
@@ -33,4 +40,22 @@ def with_checked_names(config: TrainConfig) -> TrainConfig:
             )
         if config.fixed is None:
             return config
-        return replace(config, fixed=with_full_names(config.fixed, single, instances))
+        fixed, env_schema = with_full_names(config.fixed, single, instances), EnvSchema.of(single)
+        seats = [seats_named(name, env_schema) for name in fixed]
+        if any(agent for _, agent in seats) and not any(
+            _has_learner(step, env_schema, seats) for step in random_steps(single, instances)
+        ):
+            raise InputError("Every agent is fixed, so there is nothing to train.")
+        return replace(config, fixed=fixed)
+
+
+def _has_learner(
+    step: TensorDictBase, env_schema: EnvSchema, seats: list[tuple[AgentGroup, OneAgent | None]]
+) -> bool:
+    learns: dict[str | None, Tensor] = {
+        group.name: group.is_present(step) for group in env_schema.slot_groups
+    }
+    for group, agent in seats:
+        is_other = agent is not None and ~agent(step[group.key("id")])
+        learns[group.name] = learns[group.name] & is_other
+    return any(slots.any() for slots in learns.values())

@@ -59,7 +59,7 @@ class Validator:
         if self._instances is not None and has_solutions(trainer.bare_env):
             names += SOLUTION_METRICS
         if not self._metric.startswith("costs/"):  # with_checked_names knows those
-            require_known(self._metric, names, "metric for best:")
+            require_known(self._metric, [*names, "costs/NAME"], "metric for best:")
 
     def play(self, logged: Metrics) -> Evaluation:
         """Play greedily and by sampling. The policy samples from now on if that is clearly better.

@@ -242,3 +242,61 @@ def test_parts_are_rebuilt_from_a_start_though_each_episode_ends_by_its_limit(po
         gr.solve(policy, Limited, list(enumerate([1] * 100)), seconds=160, start=start).objective
         == 0
     )
+
+
+def sorting_check(self, instance, solution):
+    objective = Bits.check_solution(self, instance, solution)
+    solution.sort(reverse=True)
+    return objective
+
+
+def sorting_baseline(self, instance, samples, seed):
+    instance.sort(key=lambda pair: -pair[1])
+    return [bit for _, bit in instance]
+
+
+@pytest.mark.parametrize(
+    ("hooks", "message"),
+    [
+        ({"check_solution": sorting_check}, "checked again it has 2"),
+        ({"baseline_solution": sorting_baseline}, "may change the instance"),
+        ({"check_solution": lambda *_: (True, 3)}, r"It returned \(True, 3\)"),
+        ({"cut_part": lambda *_: None}, "must return a part and its solution"),
+        ({"cut_part": gr.Problem.cut_part}, "paste_part, but no cut_part"),
+        ({"minimize": "max"}, "minimize must be True or False"),
+    ],
+)
+def test_a_slip_in_a_hook_gives_no_wrong_result(policy, hooks, message):
+    with pytest.raises(TypeError, match=message):
+        gr.solve(
+            policy,
+            type("Slip", (Bits,), hooks),
+            [(0, 0), (1, 1)],
+            seconds=9,
+            start=[0, 1] if "check_solution" in hooks else None,
+        )
+
+
+def test_a_solution_is_not_taken_for_the_baseline_flag(policy):
+    with pytest.raises(TypeError, match="Pass a solution as start"):
+        gr.solve(policy, Bits, [(0, 1)], baseline=[1])
+
+
+def test_parts_that_never_fit_are_reported(policy):
+    env = type("Misfit", (Bits,), {"paste_part": lambda *_: None})
+    with pytest.warns(UserWarning, match="paste_part has given no feasible solution"):
+        gr.solve(policy, env, list(enumerate([1] * 20)), seconds=60)
+
+
+def test_ctrl_c_counts_while_something_is_deleted(policy, clock):
+    class Doomed:
+        def __del__(self):
+            raise KeyboardInterrupt
+
+    def dropping(steps):
+        if clock.now == 6:
+            Doomed()
+        return policy(steps)
+
+    assert gr.solve(dropping, Guess, [1] * 4, seconds=1000).interrupted
+    assert clock.now == 7

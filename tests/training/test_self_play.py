@@ -165,3 +165,19 @@ def test_the_pool_is_bounded_and_a_resumed_run_goes_on_with_it(algorithm, tmp_pa
 def test_what_cannot_be_played_is_refused(env, options, message):
     with pytest.raises(ValueError, match=message):
         train(env, PPO, frames=1, **options)
+
+
+def test_with_each_agent_fixed_by_its_id_there_is_nothing_to_train():
+    with pytest.raises(ValueError, match="Every agent is fixed"):
+        train(Counters, PPO, frames=1, fixed={"ada": "random", "bo": "random"})
+
+
+def test_the_commands_show_standings_in_rows_and_say_how_to_meet_a_rival(tmp_path, capsys):
+    config, out = tmp_path / "game.yaml", str(tmp_path / "runs")
+    config.write_text(f"env: {__name__}:Counters\nself_play: true\nframes: 64\nvalidations: 1\n")
+    assert main(["train", str(config), "--seeds=0", "--out", out]) == 0
+    assert "validation/random/seat_0/wins" in capsys.readouterr().out
+    assert main(["eval", out, "--trust"]) == 1
+    assert "Name one of the runs in it" in capsys.readouterr().err
+    assert main(["eval", f"{out}/seed_0", "--trust", "--episodes=2"]) == 0
+    assert "add fixed.AGENT=random" in capsys.readouterr().err

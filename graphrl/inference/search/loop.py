@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+import sys
 import time
 import warnings
 from collections.abc import Iterator
@@ -77,6 +78,16 @@ class Search:
         self._greedy_steps, self._greedy_seconds = 0, 0.0
         self._started, self._seconds = 0.0, math.inf
         self._polishing_seconds = self._fruitless_polishing = 0.0
+        self._missed_ctrl_c, self._report_unraisable = False, sys.unraisablehook
+        sys.unraisablehook = self._note_unraisable
+        cleanup.callback(setattr, sys, "unraisablehook", self._report_unraisable)
+
+    def _note_unraisable(self, unraisable: sys.UnraisableHookArgs) -> None:
+        """Python drops a Ctrl-C that arrives in a ``__del__``, and a beam deletes many envs."""
+        if unraisable.exc_type is KeyboardInterrupt:
+            self._missed_ctrl_c = True
+        else:
+            self._report_unraisable(unraisable)
 
     def _episodes(self, vector: EnvBase, source: str, seed: int | None = None) -> Episodes:
         """Of the whole instance."""
@@ -90,6 +101,8 @@ class Search:
         self._show(share_done)
 
     def _show(self, share_done: float) -> None:
+        if self._missed_ctrl_c:
+            raise KeyboardInterrupt
         if (best := self.ranking.best) is not None and not self._bar.disable:
             value = best.found.episode_return if self._problem is None else best.objective
             self._bar.set_postfix_str(f"best {float(value or 0):.6g}", refresh=False)

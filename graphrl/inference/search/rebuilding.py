@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+import warnings
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,10 +12,11 @@ from statistics import median
 
 import numpy as np
 
-from graphrl.envs.protocol import Instance, Problem, Solution, objective_of, overrides
+from graphrl.envs.protocol import Instance, Problem, Solution, objective_of, overrides, part_of
 from graphrl.inference.search.ranking import Candidate, Ranking
 
 _ALLOWANCE = 0.25  # of the median loss of a part that came out worse
+_MISFITS_TO_WARN = 100
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Rebuilder:
         self._best: Candidate | None = None
         self._parts: dict[int, _Part] = {}
         self._losses: deque[float] = deque(maxlen=100)
+        self._misfits, self._has_pasted = 0, False
 
     def _current_and_best(self) -> tuple[Candidate, Candidate]:
         """It goes on from any new best, whatever found that."""
@@ -69,7 +72,7 @@ class Rebuilder:
             if part.instance is None:
                 raise TypeError(f"{type(problem).__name__}.partial_instance returned None.")
         else:
-            part = _Part(*problem.cut_part(self._instance, solution, self._rng))
+            part = _Part(*part_of(problem, self._instance, solution, self._rng))
         self._parts[place] = part
         return part.instance
 
@@ -82,8 +85,12 @@ class Rebuilder:
         else:
             rebuilt = self._polish(part.instance, rebuilt)
             left = max(allowance - abs(current.objective - best.objective), 0)
-            if not (self._is_worth_pasting(part, rebuilt, left) and self._paste(part, rebuilt)):
+            if not self._is_worth_pasting(part, rebuilt, left):
                 return
+            if not (self._paste(part, rebuilt) and ranking.check(rebuilt)):
+                self._count_misfit()
+                return
+            self._has_pasted = True
         if not ranking.check(rebuilt) or ranking.offer(rebuilt):
             return
         behind = abs(rebuilt.objective - best.objective)
@@ -94,7 +101,11 @@ class Rebuilder:
 
     def _is_worth_pasting(self, part: _Part, rebuilt: Candidate, allowance: float) -> bool:
         """Most parts are judged here, at a cost that follows their own size."""
-        before = objective_of(self._problem, part.instance, part.solution)
+        try:
+            before = objective_of(self._problem, part.instance, part.solution)
+        except Exception as error:
+            error.add_note("This is about a part and its solution, as cut_part gave them.")
+            raise
         try:
             after = objective_of(self._problem, part.instance, rebuilt.found.solution)
         except ValueError:
@@ -104,6 +115,15 @@ class Rebuilder:
         if (loss := self._ranking.loss(after, before)) > 0:
             self._losses.append(loss)
         return loss <= allowance
+
+    def _count_misfit(self) -> None:
+        self._misfits += 1
+        if self._misfits == _MISFITS_TO_WARN and not self._has_pasted:
+            warnings.warn(
+                f"{type(self._problem).__name__}.paste_part has given no feasible solution in "
+                f"{self._misfits} tries, so rebuilding parts gains nothing.",
+                stacklevel=2,
+            )
 
     def _paste(self, part: _Part, rebuilt: Candidate) -> bool:
         """Make it a candidate for the whole instance, unless its place has changed meanwhile."""

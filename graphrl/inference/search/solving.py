@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import os
 import time
 import warnings
@@ -12,8 +13,9 @@ from numbers import Integral
 from pathlib import Path
 
 from graphrl.agents.schema import EnvSchema
+from graphrl.envs.graph_env import GraphEnv
 from graphrl.envs.instances import require_takes_instances
-from graphrl.envs.protocol import Problem, Solution, has_solutions, objective_of
+from graphrl.envs.protocol import Problem, Solution, has_solutions, objective_of, overrides
 from graphrl.envs.seeding import seeded
 from graphrl.envs.vectors import bare_envs, vectorized
 from graphrl.errors import InputError
@@ -80,6 +82,10 @@ def solve(
     require_playable(policy, samples=samples, beam=beam, max_steps=max_steps)
     if instance is None:
         raise ValueError("solve needs an instance, got None. gr.evaluate plays generated ones.")
+    if not isinstance(baseline, bool):
+        raise TypeError(
+            f"baseline is True or False, got {baseline!r:.60}. Pass a solution as start."
+        )
     with seeded(seed, device_of(policy)), ExitStack() as cleanup:
         single = cleanup.enter_context(vectorized(env, 1))
         require_policy_fits(policy, EnvSchema.of(single))
@@ -88,6 +94,8 @@ def solve(
             require_branches(single)
         if isinstance(bare, Problem) and isinstance(instance, str | os.PathLike):
             instance = bare.read_instance(Path(instance).expanduser())
+        _require_fitting_hooks(bare)
+        original = copy.deepcopy(instance) if isinstance(bare, GraphEnv) else instance
         is_trivial = has_solutions(bare) and bare.instance_size(instance) == 0
         given = [] if start is None else [_checked_start(bare, instance, start)]
         bar = cleanup.enter_context(progress_bar(progress, delay=1, leave=False))
@@ -116,6 +124,8 @@ def solve(
         for candidate in given:  # again, as episode_cost may have preferred a worse objective
             ranking.offer(candidate)
         found = ranking.result()
+        if has_solutions(bare):
+            _require_objective_holds(bare, original, found)
     if rule is not None:
         found.used_baseline, found._baseline = True, rule.objective
     elif has_solutions(bare):
@@ -133,6 +143,28 @@ def _require_one_budget(samples: object, seconds: float | None, beam: object) ->
             raise InputError(f"{name} must be an int, got {budgets[name]!r}.")
     if seconds is not None:
         require_seconds(seconds)
+
+
+def _require_fitting_hooks(env: object) -> None:
+    name = type(env).__name__
+    if isinstance(env, Problem) and env.minimize not in (True, False, None):
+        raise TypeError(f"{name}.minimize must be True or False, got {env.minimize!r:.60}.")
+    if overrides(env, "paste_part") and not overrides(env, "cut_part"):
+        raise TypeError(f"{name} has paste_part, but no cut_part.")
+
+
+def _require_objective_holds(problem: Problem, original: object, found: BestEpisode) -> None:
+    """A copy for each call of a hook would slow the search, so it looks once, at the end."""
+    try:
+        objective = objective_of(problem, original, copy.deepcopy(found.solution))
+    except ValueError:
+        objective = math.nan
+    if found.objective is None or not math.isclose(objective, found.objective, rel_tol=1e-6):
+        raise TypeError(
+            f"The best solution had the objective {found.objective}, and checked again it has "
+            f"{objective}. No method of {type(problem).__name__} may change the instance that it "
+            "is passed, and check_solution may not change the solution."
+        )
 
 
 def _checked_start(env: object, instance: object, start: Solution) -> Candidate:
