@@ -29,6 +29,18 @@ def simple_spread(agents: int = 3, edges: bool = True, *, landmarks: bool = True
     An agent observes its three nearest landmarks and its nearest neighbour, so that the
     observation has one width for any number of agents.
 
+    The action is a push in one of four directions, or none. An agent has edges to and from the
+    landmarks that it observes. Distances to landmarks count from where an agent would coast to a
+    stop, and ``gap`` and ``lead`` use the positions of all agents. The fields have these columns:
+
+    - ``agents.velocity``: the agent's velocity.
+    - ``landmark.gap``: its distance to the nearest agent.
+    - edge ``offset``: the vector from the agent to the landmark or to the other agent; its length.
+    - edge ``lead``, at a landmark: how much nearer this agent is than the nearest other one.
+    - edge ``closing``, between agents: the other's velocity less its own.
+
+    With ``landmarks=False``, each agent is a node whose ``x`` is its raw observation.
+
     Args:
         agents: the number of agents, and of landmarks.
         edges: each agent receives messages from all the others. Without edges, it has only its

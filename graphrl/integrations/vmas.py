@@ -19,6 +19,11 @@ def navigation(agents: int = 4, edges: bool = True, *, num_envs: int = 1) -> Env
     """Agents reach their goals without colliding.
 
     With ``edges``, each receives messages from those within 0.6.
+
+    The action is a force. The fields have these columns:
+
+    - node ``x``: the agent's position; its velocity; its offset from its goal; 12 lidar readings.
+    - edge ``edge_attr``: the vector between two agents; its length.
     """
     env = VmasEnv("navigation", num_envs=num_envs, n_agents=agents, shared_rew=False)
     # VMAS reports its own step limit as a termination.

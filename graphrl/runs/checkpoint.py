@@ -40,7 +40,7 @@ class NetworkForm(NamedTuple):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A header and tensors, as ``docs/formats.md`` describes them."""
+    """A header and tensors, as "Stored files" in ``docs/architecture.md`` describes them."""
 
     header: dict[str, Any]
     tensors: Tensors

@@ -61,6 +61,34 @@ class Traffic(GraphEnv, HasBaseline, HasPositions):
     The extras ``delay`` (seconds per vehicle or pedestrian, with vehicles that never got in) and
     ``arrived`` are zero until the last step.
 
+    An edge joins two lights if a route of up to six roads beyond the first light's exit road leads
+    from one to the other without passing a third. A light still sees approaching vehicles that have
+    a rail junction in front of them. Its reward is in units of 100 s.
+
+    A movement is a turn that a light signals. It has six counts: the vehicles that are halted, that
+    arrive within 5 s, that arrive within 12 s, that are moving and that are within 15 m, and the
+    time that they have waited. Each is given as ``log(1 + count)``. The fields have these columns:
+
+    - ``junction.x``: how long its phase has lasted; its halted vehicles.
+    - ``phase.x``: the pressure, which is the vehicles within 75 m less those halted beyond, over
+      10; whether it is the current phase; how long it has been; the six counts over its green
+      movements; the same over those with priority.
+    - ``movement.x``, all as ``log(1 + value)``: the first five counts; the vehicles halted on its
+      exit; whether it has green.
+    - ``legal``, on the edge from a junction to a phase: whether the light may choose it now.
+
+    SUMO picks a person's crossing only once the person reaches the corner. So people who queue on
+    the pavement are counted for the crossing that most people on that corner want.
+
+    A clearance phase follows a green phase, turns a crossing red and turns nothing green. An agent
+    cannot choose it. Instead, a change that closes a crossing turns the crossing red first. The new
+    phase turns green after the longest time that the plan allows for clearing a crossing, and the
+    light cannot choose again until the change is over. With ``netconvert``'s default plan, vehicles
+    keep their green for 5 s and get 3 s of yellow, and the new phase then has its 7 s.
+
+    The first env runs SUMO in-process, through libsumo. That holds one simulation at a time, so
+    each further env gets a helper process.
+
     Args:
         scenario: a RESCO scenario from the installed ``sumo-rl`` package, or several, of which
             each episode draws one.

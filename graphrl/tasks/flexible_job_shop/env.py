@@ -47,6 +47,24 @@ class FlexibleJobShop(BatchedGraphEnv, ShopProblem[FlexibleJobs], HasBaseline):
     An instance has a list of operations for each job. Each is a dict ``{machine: duration}``, with
     machines from 0.
 
+    An option is an operation with one of its machines, and is an edge each way. Another edge leads
+    from an operation to the one before it. Times, the bound and slack are as in :class:`JobShop`.
+    The fields have these columns:
+
+    - ``op.x``: the shortest duration; one over its number of machines; the earliest start; the
+      earliest end; whether it is its job's next. Of its job: the work left; the slack, in two
+      units; the operations left; their mean length; the time that it has waited.
+    - ``op.legal``: whether it can be chosen.
+    - ``machine.x``: when it is free; its expected load; the load that no other machine can take;
+      its slack, in two units; its lead over the mean machine; its number of options.
+    - edge ``option``: the duration; its excess over the shortest; the start; how much later it ends
+      than the earliest option; the idle time before it; the machine's slack after it; whether it is
+      the fastest.
+    - context ``outlook``: the ends of the longest job, of the busiest machine and of the mean
+      machine, over the bound; the bound.
+
+    ``baseline`` takes the job with the most work remaining, and the machine on which it ends first.
+
     Args:
         jobs: the number of jobs in the random shops, or an inclusive range.
         machines: the same for machines.

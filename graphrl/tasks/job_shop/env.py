@@ -48,6 +48,30 @@ class JobShop(BatchedGraphEnv, ShopProblem[Jobs], HasBaseline):
 
     An instance has a list of ``(machine, duration)`` for each job, with machines from 0.
 
+    Edges join each operation to its machine, both ways, and to the operation before it. Times count
+    from now, in mean operation lengths. The bound is the earliest possible end of the longest job
+    or the busiest machine. A job's or machine's slack is how much sooner than that it could end.
+    The fields have these columns:
+
+    - ``op.x``: the duration; the earliest start; the earliest end; whether it is its job's next. Of
+      its job: the work left over the bound; the slack; the operations left; their mean length. Of
+      its machine: the work left over the bound; the slack.
+    - ``op.legal``: whether it can be chosen, as a rival for the machine that can start soonest.
+    - ``machine.x``: when it is free; its work left over the bound; its slack; its operations left.
+    - context ``outlook``: the ends of the longest job and of the busiest machine, over the bound;
+      the bound; the mean slack of the machines.
+    - ``op.slack``, with ``bounds``: the tightness of its head bound and of its tail bound; the
+      highest of each in its job; the sum for the head bounds in its job.
+    - ``machine.slack``, with ``bounds``: the highest tightness of each bound on this machine; the
+      work that arrives very soon and fairly soon.
+
+    An operation's head is its earliest start, and its tail is its job's work after it. Its machine
+    must still run every operation with that head or a later one, which gives a lower bound on the
+    makespan. The operations with that tail or a longer one give another. Tightness is 1 for the
+    shop's highest bound, and falls towards 0 below it.
+
+    The extra ``makespan`` is in the instance's own units.
+
     Args:
         jobs: the number of jobs in the random shops, or an inclusive range.
         machines: the same for machines.
@@ -269,7 +293,7 @@ class Shops:
 def _look(shops: Shops, unit: Tensor, with_slack: bool) -> tuple[dict, Tensor, Tensor]:
     """The mega-graph, and the shop and the job of each of its operations.
 
-    ``unit`` is each shop's mean operation length. docs/tasks/job_shop.md lists the columns.
+    ``unit`` is each shop's mean operation length. :class:`JobShop` lists the columns.
     """
     legal, now = shops.conflict()
     places = torch.arange(_WINDOW, device=now.device)

@@ -34,6 +34,24 @@ class Routing(GraphEnv, GraphProblem, HasBaseline, HasPositions):
     An instance is a network, as a NetworkX graph or a PyG ``Data``. The env draws its traffic.
     A directed link is one-way, and parallel links each carry a packet.
 
+    The network must be connected, and its links must not have unequal weights. A ``Data`` lists a
+    two-way link in both directions.
+
+    The graph has ``router`` nodes joined by ``link`` edges, and a ``hop`` edge from each ``packet``
+    to each router that it can reach next. A link's demand is the number of packets that would take
+    it if all kept to shortest paths. An elder is an older packet at the same router. Counts are
+    given as ``log(1 + count)``, except in ``link_state``. The fields have these columns:
+
+    - ``packet.x``: the hops left, over 4; its elders.
+    - ``router.x``: the demand for all its links; the demand for its busiest link.
+    - hop ``edge_attr``: the hops saved, which is 1, 0 or -1, or less among one-way links; the
+      elders' demand for this link; all demand for it; the least demand on a shortest way onward;
+      the number of such ways.
+    - hop ``link_state``: the ticks that this link loses against the best one, where busy links cost
+      more; the elders that take it if each avoids those before it; its recent use.
+
+    The extra ``delay`` is the mean ticks of a packet, and ``delivered`` is the share that arrived.
+
     Args:
         routers: the size of the random networks, or an inclusive range. An instance may have as
             many routers as its upper end.

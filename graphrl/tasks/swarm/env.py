@@ -26,6 +26,20 @@ class Swarm(GraphEnv, HasBaseline, HasPositions):
     used twice the time of a straight trip, plus 20 steps, is truncated. A step earns the
     progress made, less a charge for time and for touching another robot.
 
+    The sensing radius is the unit of length. A velocity has at most length 1, which moves a robot
+    by 0.12. A step costs 0.02 for time and 1 for each robot within 0.3, and arriving earns 1.
+
+    Each robot is a node, with edges from the robots that it senses. The fields have these columns:
+
+    - node ``x``: the vector to its goal, cut to length 1; its last velocity.
+    - edge ``edge_attr``: twice the vector to the neighbour; the neighbour's velocity less its own;
+      the nearness, from 0 at the radius to 2.
+    - edge ``heading``, with ``egocentric``: the neighbour's vector to its goal.
+    - a robot's own ``observation``: the vector to its goal.
+
+    The extra ``arrived`` is the share of trips that reached the goal, and ``collisions`` is the
+    number of new contacts for each trip.
+
     Args:
         robots: the most robots in the arena at once, or an inclusive range. Twice as many
             make a trip in an episode.

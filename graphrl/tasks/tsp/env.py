@@ -43,6 +43,29 @@ class TSP(BatchedGraphEnv, Problem, HasBaseline):
     length of the finished tour in the instance's own units. An instance is ``[cities, 2]``
     coordinates.
 
+    With a file that holds a matrix of distances, the longest distance is 1.
+
+    The action is one of the 20 cities, and ``baseline`` takes the nearest. Each node has edges from
+    its six nearest, and the frame is mirrored so that most cities lie on one side. The goal is the
+    first city, and the unvisited cities outside the graph are hidden. The tree is the minimum
+    spanning tree of the goal, the current city and up to 150 unvisited cities. The fields have
+    these columns:
+
+    - node ``x``, 12 columns on its place: two coordinates; the distance from the current city, and
+      its logarithm; how much further it is from the goal than the current city; its distance to the
+      goal; its distance to the nearest hidden city; the number of hidden cities in its direction;
+      its rank by distance; whether it is the current city; whether it is the goal; its distance to
+      the nearest shown city.
+    - node ``x``, 8 more on the tree: the length of the edge to its parent; its degree; the size and
+      the length of its subtree; whether it is on the way from the current city to the goal; where
+      its branch leaves that way; how far out on the branch it is; the size of the branch.
+    - node ``on_offer``: whether it can be chosen.
+    - edge ``step``: the vector; its length, and the logarithm of that; whether the tree has the
+      edge, in each direction.
+    - context ``outlook``: the number and the mean place of the hidden cities in each of eight
+      directions; the distance to the goal; the number of cities left, in three forms; the distances
+      from the goal and from the current city to a hidden city.
+
     Args:
         cities: the size of the random maps, or an inclusive range of sizes.
         num_envs: the number of instances.

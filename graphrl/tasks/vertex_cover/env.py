@@ -33,6 +33,13 @@ class VertexCover(BatchedGraphEnv, GraphProblem, HasBaseline, HasPositions):
     return is its number of nodes less the size of its cover. An instance is a NetworkX graph or a
     PyG ``Data``.
 
+    The graph has each uncovered edge in both directions, and a node's ``x`` is one over its degree.
+    The extra ``cover`` is the size of the cover.
+
+    ``baseline`` first takes the neighbour of a leaf, which is always safe. Otherwise it takes a
+    node of the highest degree. With ``scored``, it instead leaves out a node of the lowest degree,
+    and takes all its neighbours.
+
     Args:
         nodes: the size of the random graphs, or an inclusive range of sizes.
         family: ``"ba"`` for Barabasi-Albert graphs, ``"er"`` for Erdos-Renyi graphs, or ``"both"``.
