@@ -8,6 +8,7 @@ import matplotlib.pyplot as plt
 import pytest
 
 import graphrl as gr
+from docs import write_api
 from graphrl.cli.main import _parsers
 from graphrl.runs.config import override, read_config, train_arguments
 
@@ -66,5 +67,9 @@ def test_the_reference_has_every_public_name():
 
 def test_every_name_in_the_reference_has_an_example():
     paths = re.findall(r"^::: (.*)$", PAGES["api.md"], re.M)
-    paths.remove("graphrl.integrations.rllib.GraphRLModule")  # it needs another environment
+    paths.remove(write_api.NEEDS_RLLIB)
     assert [path for path in paths if ">>>" not in pkgutil.resolve_name(path).__doc__] == []
+
+
+def test_the_reference_has_todays_signatures():
+    assert PAGES["api.md"] == write_api.current_page(), "Run python -m docs.write_api."

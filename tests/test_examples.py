@@ -1,6 +1,5 @@
 import re
 
-import networkx as nx
 import numpy as np
 import pytest
 
@@ -37,21 +36,12 @@ def test_iql_beats_the_rangers_whose_logs_it_learns_from():
     assert learned > 1.15 * logged
 
 
-def test_the_demo_reports_both_methods_and_saves_its_picture(capsys, tmp_path, monkeypatch):
-    monkeypatch.setattr(demo, "TRIES", 1)
-    monkeypatch.setattr(demo, "CROWDS", 1)
-    demo.main(frames=2048, picture=tmp_path / "demo.png")
-    assert re.search(r"local search +\d+.*\n +policy +\d+", capsys.readouterr().out)
+def test_the_demo_reports_each_method_and_saves_its_picture(capsys, tmp_path):
+    demo.main(tmp_path / "demo.png", towns=3, frames=256, validations=0)
+    rule, policy, optimum = map(float, re.findall(r" (\d+\.\d)\n", capsys.readouterr().out))
+    assert optimum / 2 <= rule < optimum  # the bound of a greedy matching
+    assert 0 < policy <= optimum
     assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_the_demos_unhappy_ties_are_the_rivalries_less_the_cut():
-    crowd = demo.random_crowd(np.random.default_rng(0), 5)
-    team = set(list(crowd)[::3])
-    rivalries = sum(weight > 0 for _, _, weight in crowd.edges(data="weight"))
-    assert len(demo.unhappy_ties(crowd, team)) == rivalries - nx.cut_size(
-        crowd, team, weight="weight"
-    )
 
 
 def test_a_custom_head_on_an_image_learns_resumes_with_a_worker_and_loads(tmp_path):
