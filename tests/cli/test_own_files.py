@@ -41,7 +41,7 @@ def test_train_fine_tune_and_evaluate_on_folders(cli, tmp_path):
     lines = list(map(json.loads, cli("eval", "second", "large", "--json").splitlines()))
     assert [own["instance"] for own in lines] == ["star12", "star21", "star30"]
     assert [own["baseline"] for own in lines] == [1, 1, 1]
-    assert "1 ± 0" in cli("eval", "second", "large")
+    assert "gap to baseline" in cli("eval", "second", "large")
     cli("train", "--resume=second", "frames=64")
     assert "no file gone" in train("instances=gone", "--out=third", code=1)
     assert "encoder.hidden is 8" in train("init=first", "encoder.hidden=9", "--out=third", code=1)
@@ -71,7 +71,14 @@ def test_eval_solves_a_file_in_the_form_that_the_run_was_trained_on(cli, tmp_pat
     cli("train", "job_shop", *SMALL, f"env_args.bounds={bounds}", "--out=run")
     (tmp_path / "shop.txt").write_text("2 2\n0 3 1 2\n1 4 0 1\n")
     found = json.loads(cli("eval", "run", "shop.txt", "--samples=16", "--json"))
-    assert list(found) == ["instance", "objective", "solution", "seconds", "baseline"]
+    assert list(found) == [
+        "instance",
+        "objective",
+        "solution",
+        "seconds",
+        "baseline",
+        "used_baseline",
+    ]
     assert found["objective"] == found["baseline"] == 6
 
 

@@ -1,13 +1,10 @@
-"""Slips in a hand-written PettingZoo wrapper, and the manual's own wrapper."""
+"""Slips in a hand-written PettingZoo wrapper."""
 
-import re
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from pettingzoo import ParallelEnv
 
 import graphrl as gr
 from tests.integrations.scripted import Team
@@ -72,13 +69,10 @@ class Pair(gym.Env):
         return self.seen, [float(own) for own in action], True, False, {}
 
 
-def test_a_gymnasium_env_with_two_agents_is_sent_to_the_manuals_wrapper():
-    with pytest.raises(ValueError, match="PettingZoo ParallelEnv"):
+def test_a_gymnasium_env_with_two_agents_is_told_to_give_edges():
+    with pytest.raises(ValueError, match="Pass edges='all'"):
         gr.check_env(gr.from_gymnasium(Pair()))
-    page = (Path(__file__).parents[2] / "docs" / "adapters.md").read_text()
-    names = {"ParallelEnv": ParallelEnv}
-    exec(re.search(r"^class ByName.*?(?=^```)", page, re.S | re.M)[0], names)
-    steps = gr.from_pettingzoo(names["ByName"](Pair()), edges=[(0, 1)]).rollout(5)
+    steps = gr.from_gymnasium(Pair(), edges="all").rollout(5)
     assert (
         steps["next", "agents", "reward"].view(1, 2).tolist() == steps["agents", "action"].tolist()
     )

@@ -47,7 +47,8 @@ def test_the_baseline_runs_when_it_is_first_read(monkeypatch):
     monkeypatch.setattr(
         VertexCover, "baseline_solution", lambda _, graph, *rest: calls.append(rest) or [0, 1]
     )
-    found = gr.solve(VertexCover.baseline, VertexCover, nx.star_graph(4), samples=2, seed=5)
+    star = nx.star_graph(4)
+    found = gr.solve(VertexCover.baseline, VertexCover, star, samples=2, seed=5, baseline=False)
     assert (found.objective, calls) == (1, [])
     assert (found.baseline, found.baseline, calls) == (2, 2, [(2, 5)])
 

@@ -7,6 +7,7 @@ import torch
 
 import graphrl as gr
 from graphrl.envs.instances import give
+from graphrl.inference.search.rebuilding import Rebuilder
 from graphrl.tasks import JobShop
 from graphrl.tasks.job_shop import reference
 from graphrl.tasks.shops import PartlyScheduled, generate, keep_a_part, mirrored
@@ -53,27 +54,38 @@ def test_a_shop_of_each_form_passes_the_checker_and_is_solved(bounds):
     assert gr.solve(gr.GraphActor(env()), env, UNEVEN, samples=32).objective == 7
 
 
-def test_a_timed_search_rebuilds_the_best_schedule(monkeypatch):
+@pytest.fixture
+def rebuilt(monkeypatch):
+    """The instances that timed searches have rebuilt, on a clock that ticks when it is read."""
     monkeypatch.setattr("time.monotonic", itertools.count(0, 0.05).__next__)
+    instances, take = [], Rebuilder.take
+
+    def note(self, place, candidate, share_left):
+        instances.append(candidate.found.instance)
+        take(self, place, candidate, share_left)
+
+    monkeypatch.setattr(Rebuilder, "take", note)
+    return instances
+
+
+def test_a_timed_search_rebuilds_the_best_schedule(rebuilt):
     jobs = generate(np.random.default_rng(0), 3, 3)
-    found = gr.solve(JobShop.baseline, JobShop, jobs, seconds=3)
-    assert isinstance(found.instance, PartlyScheduled)
+    found = gr.solve(JobShop.baseline, JobShop, jobs, seconds=6)
+    assert set(map(type, rebuilt)) == {PartlyScheduled}
     assert found.objective <= reference.check(jobs, reference.most_work_remaining(jobs))
 
 
-def test_a_subclass_rebuilds_only_if_it_says_so(monkeypatch):
+def test_a_subclass_rebuilds_only_if_it_says_so(rebuilt):
     class Plain(JobShop):
         pass
 
     class Rebuilding(JobShop):
         partial_instance = JobShop().partial_instance
 
-    monkeypatch.setattr("time.monotonic", itertools.count(0, 0.05).__next__)
-    plain, rebuilt = (
-        gr.solve(JobShop.baseline, env, JOBS, seconds=2) for env in (Plain, Rebuilding)
-    )
-    assert plain.instance is JOBS
-    assert isinstance(rebuilt.instance, PartlyScheduled)
+    gr.solve(JobShop.baseline, Plain, JOBS, seconds=4)
+    assert rebuilt == []
+    gr.solve(JobShop.baseline, Rebuilding, JOBS, seconds=4)
+    assert set(map(type, rebuilt)) == {PartlyScheduled}
 
 
 @pytest.mark.parametrize("container", [list, tuple, np.array])

@@ -132,7 +132,7 @@ def test_each_layout_gives_the_same_matrix(tmp_path, layouts, numbers):
 
 def test_a_matrix_gives_the_lengths_and_the_rewards(tmp_path):
     text = with_matrix("UPPER_ROW", "20 1 2 3 4.5 20")  # the best tour crosses the square
-    found = gr.solve(gr.RandomPolicy(TSP()), TSP, write(tmp_path, text), samples=30)
+    found = gr.solve(gr.RandomPolicy(TSP()), TSP, write(tmp_path, text), samples=30, baseline=False)
     assert found.objective == found.baseline == 1 + 3 + 4.5 + 2
     assert found.episode_return == pytest.approx(-10.5 / 20)
     with pytest.raises(ValueError, match="need a DISPLAY_DATA_SECTION"):

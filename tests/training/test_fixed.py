@@ -120,7 +120,7 @@ def test_one_side_of_a_run_goes_on_against_its_other_side(as_folder, tmp_path):
 @pytest.mark.parametrize(
     ("env", "fixed", "message"),
     [
-        (Duel, {"bleu": "random"}, "Did you mean 'blue'"),
+        (Duel, {"bleu": "random"}, "'bleu'. The groups are .'red', 'blue'."),
         (Duel, "blue", "dict by group"),
         (Duel, {"red": "random", "blue": "random"}, "nothing to train"),
         (Duel, {"blue": "randon"}, "randon"),
