@@ -1,6 +1,5 @@
 """Slips in a hand-written PettingZoo wrapper."""
 
-
 import gymnasium as gym
 import numpy as np
 import pytest
