@@ -178,7 +178,7 @@ def test_the_time_goes_to_the_way_that_gains(policy, clock):
 def test_an_infeasible_improvement_is_dropped_with_a_warning(policy):
     broken = type("Broken", (Bits,), {"improve_solution": lambda *_: []})
     with pytest.warns(UserWarning, match="improve_solution gave an infeasible solution"):
-        assert gr.solve(policy, broken, list(enumerate([1] * 4)), seconds=30).objective == 0
+        assert gr.solve(policy, broken, list(enumerate([1] * 4)), seconds=12).objective == 0
 
 
 def test_ctrl_c_returns_the_best_so_far(policy, clock):
