@@ -1,10 +1,16 @@
 """The defaults learn the plain problems. ``benchmarks.plain`` trains them for longer."""
 
+import itertools
+from functools import partial
+from unittest.mock import patch
+
+import numpy as np
 import pytest
 
 import graphrl as gr
-from benchmarks.plain import held_out, tuned_on
+from benchmarks.plain import held_out, sb3, tuned_on
 from benchmarks.plain.base import rule_return, score
+from benchmarks.plain.flat import Flat
 
 
 @pytest.mark.parametrize("problem", tuned_on.PROBLEMS + held_out.PROBLEMS)
@@ -29,3 +35,31 @@ def test_a_problem_is_a_valid_env_whose_rule_beats_random_play(problem):
 def test_a_short_run_gets_most_of_the_way_to_the_rule(problem, frames):
     run = gr.train(problem, gr.PPO(frames_per_batch=256), frames=frames, validations=0)
     assert score(problem, run.policy, episodes=30) > 0.7
+
+
+@pytest.mark.parametrize("problem", tuned_on.PROBLEMS + held_out.PROBLEMS)
+def test_the_flat_form_for_sb3_gives_the_rule_its_return_and_allows_its_actions(problem):
+    team = Flat(problem)
+
+    def rule(seen):
+        env, action = team.env, team.env.rule()
+        if problem is held_out.Couriers:
+            action = {agent: env.streets[1, street] for agent, street in action.items()}
+        elif problem is held_out.Tolls:
+            action = env.roads[1, action]
+        elif problem is held_out.Taxis:
+            action = 9 * action["rider"] + action["taxi"]
+        elif problem is held_out.Homing:
+            action = {drone: move / 20 for drone, move in action.items()}
+        by_agent, masks = action if isinstance(action, dict) else {0: action}, team.masks()
+        assert masks is None or all(masks[agent, chosen] for agent, chosen in by_agent.items())
+        return np.array([by_agent.get(agent, 0) for agent in team.agents])
+
+    assert sb3.mean_return(team, rule, 5) == pytest.approx(rule_return(problem, 5))
+
+
+def test_sb3_learns_to_share_out_channels_through_our_vector_of_agents():
+    random = gr.evaluate(gr.RandomPolicy(tuned_on.Channels()), tuned_on.Channels, episodes=20)
+    team = partial(Flat, tuned_on.Channels)
+    with patch("time.monotonic", itertools.count().__next__):  # a tick for each step
+        assert sb3.trained_return(team, 0, 90, 20) > 0.8 * random.mean_return
