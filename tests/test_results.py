@@ -77,7 +77,7 @@ def test_a_table_has_the_mean_and_deviation_of_the_seeds_and_is_measured_once(tm
     experiment = Experiment(learned, lambda data: {"rule": {"score": 5}})
     for _ in range(2):
         table = run_experiment("name", experiment, tmp_path, tmp_path, 3)
-    assert "| policy | 2.0 ± 2.0 |\n| rule | 5.0 |" in table
+    assert "| policy | 2.0 ± 2.0 |\n| rule | 5 |" in table
     assert seeds == [0, 1, 2]
 
 

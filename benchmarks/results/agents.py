@@ -82,7 +82,8 @@ def with_and_without_edges(
     raw_settings: Sequence[str] = (),
 ) -> Table:
     """``raw_settings`` override the config for the network without edges."""
-    alone = trial.train(config, "env_args.edges=false", *raw_settings).policy
+    name = "the network on raw observations"
+    alone = trial.train(config, "env_args.edges=false", *raw_settings, name=name).policy
     return {
         "policy": returns(trial.train(config).policy, env, agents),
         "raw observations, no edges": returns(alone, partial(env, edges=False), agents),
@@ -98,9 +99,10 @@ def traffic(policy: Policy, **options: bool) -> Figures:
 
 def traffic_policies(trial: Trial) -> Table:
     several = "env_args.scenario=[cologne1,cologne3,cologne8,arterial4x4,grid4x4]"
+    on_five = trial.train("traffic", several, "frames=90000", name="five networks")
     return {
         "trained on cologne8": traffic(trial.train("traffic").policy),
-        "trained on five networks": traffic(trial.train("traffic", several, "frames=90000").policy),
+        "trained on five networks": traffic(on_five.policy),
     }
 
 
@@ -115,8 +117,10 @@ def federated(trial: Trial) -> Table:
     settings = ["vertex_cover", "frames=122880", "validations=6"]
     clients = ["--rounds=6", "--client=env_args.family=ba", "--client=env_args.family=er"]
     runs = {
-        "central": trial.train(*settings),
-        "federated": trial.train(*settings, *clients, command="federate"),
+        "central": trial.train(*settings, name="central training"),
+        "federated": trial.train(
+            *settings, *clients, command="federate", name="federated training"
+        ),
     }
     families = {"Barabási-Albert": "ba", "Erdős-Rényi": "er"}
     return {

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import subprocess
 import sys
 from collections.abc import Callable
@@ -29,8 +28,8 @@ class Trial:
     minutes: dict[str, float] = field(default_factory=dict)
     """The training time of each run that it has asked for."""
 
-    def train(self, config: str, *overrides: str, command: str = "train") -> gr.Run:
-        """The run of ``graphrl train``, which is trained only once."""
+    def train(self, config: str, *overrides: str, command: str = "train", name: str = "") -> gr.Run:
+        """The run of ``graphrl train``, which is trained only once. The page shows its ``name``."""
         out = self.runs / f"{'_'.join([config, *overrides])}-{self.seed}"
         if not (out / "finished").exists():
             line = [sys.executable, "-m", "graphrl", command, config, f"seed={self.seed}"]
@@ -38,7 +37,7 @@ class Trial:
             subprocess.run(line, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
             (out / "finished").touch()
         run = gr.load_run(out)
-        self.note_time(f"`{shlex.join(['graphrl', command, config, *overrides])}`", run)
+        self.note_time(name or f"`{config}`", run)
         return run
 
     def note_time(self, name: str, run: gr.Run) -> None:
@@ -88,6 +87,8 @@ def _kept(path: Path, measure: Callable[..., dict], argument: object) -> dict:
 
 
 def _cell(values: list[float], digits: int) -> str:
+    if len(values) == 1 and isinstance(values[0], int):
+        digits = 0
     mean = f"{fmean(values):,.{digits}f}"
     return mean if len(values) == 1 else f"{mean} ± {stdev(values):,.{digits}f}"
 
