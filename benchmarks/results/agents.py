@@ -118,9 +118,7 @@ def federated(trial: Trial) -> Table:
     clients = ["--rounds=6", "--client=env_args.family=ba", "--client=env_args.family=er"]
     runs = {
         "central": trial.train(*settings, name="central training"),
-        "federated": trial.train(
-            *settings, *clients, command="federate", name="federated training"
-        ),
+        "federated": trial.train(*settings, *clients, command="federate", name="Flower"),
     }
     families = {"Barabási-Albert": "ba", "Erdős-Rényi": "er"}
     return {
