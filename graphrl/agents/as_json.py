@@ -6,17 +6,15 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from torchrl.data import TensorSpec
-
-from graphrl.agents.core import ActionPart, AgentGroup, SavedSpec
-from graphrl.agents.kinds import KINDS
+from graphrl.agents.core import AgentGroup
 from graphrl.agents.schema import EnvSchema, make_group
 from graphrl.errors import InputError
-from graphrl.specs.actions import After
 from graphrl.specs.as_json import (
+    SavedSpec,
+    dump_action_spec,
     dump_graph_spec,
     dump_leaf,
-    load_edge_type,
+    load_action_spec,
     load_graph_spec,
     load_leaf,
 )
@@ -27,24 +25,9 @@ SCHEMA_KEY = "schema"
 """The entry in which steps that no env made describe theirs, as JSON text."""
 
 
-def dump_action_spec(part: ActionPart) -> SavedSpec:
-    if part.dependence is None:
-        return part.dump_spec()
-    after = part.dependence.spec
-    settings = {"earlier": after.earlier, "among": after.among, "type": after.edge_type}
-    return {"kind": "After", "spec": part.dump_spec(), **settings}
-
-
-def load_action_spec(saved: SavedSpec) -> TensorSpec:
-    if saved["kind"] == "After":
-        spec, edge_type = load_action_spec(saved["spec"]), load_edge_type(saved["type"])
-        return After(saved["earlier"], spec, among=saved["among"], edge_type=edge_type)
-    return next(spec for kind in KINDS if (spec := kind.load_spec(saved)) is not None)
-
-
 def dump_action(group: AgentGroup) -> list[SavedSpec]:
     return [
-        {"path": list(part.path), "spec": dump_action_spec(part), "masked": part.masked}
+        {"path": list(part.path), "spec": dump_action_spec(part.declared), "masked": part.masked}
         for part in group.parts
     ]
 

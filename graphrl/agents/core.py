@@ -10,7 +10,7 @@ import abc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -23,14 +23,11 @@ from graphrl.agents.legal import PASS, LegalActions
 from graphrl.batching.graphs import Graphs
 from graphrl.ragged.stacks import graph_name
 from graphrl.specs.actions import After
-from graphrl.specs.as_json import dump_leaf, load_leaf
 from graphrl.specs.fields import Field, GraphSchema, Key, RowFormat, RowType, as_array, out_of_range
 from graphrl.specs.leaves import EMPTY
 
 NOT_PADDING = ("collector", "mask")
 """In a batch of whole episodes, the key that flags the steps which were played."""
-SavedSpec = dict[str, Any]
-"""A spec as JSON values."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -349,8 +346,6 @@ class ActionPart(abc.ABC):
         """What a user calls it: its key in a dict action, and else ``"action"``."""
         return ".".join(self.path) or "action"
 
-    # Specs
-
     @property
     def declared(self) -> TensorSpec:
         """Its spec as the env has it, which may be an ``After`` around ``spec``."""
@@ -360,14 +355,6 @@ class ActionPart(abc.ABC):
     @abc.abstractmethod
     def fits(spec: object) -> bool:
         """Whether ``spec`` declares an action of this kind."""
-
-    def dump_spec(self) -> SavedSpec:
-        return dump_leaf(self.spec)
-
-    @staticmethod
-    def load_spec(saved: SavedSpec) -> TensorSpec | None:
-        """Undo :meth:`dump_spec`, or give None for the spec of another kind."""
-        return load_leaf(saved)
 
     # Values, for all agents at once
 

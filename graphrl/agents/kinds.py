@@ -11,21 +11,13 @@ import torch
 from torch import Tensor
 from torchrl.data import Bounded, Categorical, OneHot, TensorSpec, Unbounded
 
-from graphrl.agents.core import (
-    ActionPart,
-    AgentRows,
-    DiscretePart,
-    PartContext,
-    SavedSpec,
-    first_true,
-)
+from graphrl.agents.core import ActionPart, AgentRows, DiscretePart, PartContext, first_true
 from graphrl.agents.dependence import Dependence
 from graphrl.agents.legal import LegalActions
 from graphrl.agents.selection import SelectionPart
 from graphrl.ragged.store import Store
 from graphrl.ragged.tensor import Ragged, store_and_index, wrap
-from graphrl.specs.actions import After, PerEdge, PerNode, PerRow, placeholder
-from graphrl.specs.as_json import load_edge_type, load_leaf
+from graphrl.specs.actions import After, PerRow, placeholder
 from graphrl.specs.fields import Key, RowType, as_array, reshaped
 from graphrl.specs.validation import GraphError
 
@@ -150,18 +142,6 @@ class PerRowPart(ActionPart):
             return False
         return CategoricalPart.fits(spec.row) or ContinuousPart.fits(spec.row)
 
-    def dump_spec(self) -> SavedSpec:
-        name = "PerEdge" if isinstance(self.spec, PerEdge) else "PerNode"
-        return {"kind": name, "row": self.each.dump_spec(), "type": self.spec.row_type}
-
-    @staticmethod
-    def load_spec(saved: SavedSpec) -> PerRow | None:
-        if saved["kind"] == "PerNode":
-            return PerNode(load_leaf(saved["row"]), node_type=saved["type"])
-        if saved["kind"] == "PerEdge":
-            return PerEdge(load_leaf(saved["row"]), edge_type=load_edge_type(saved["type"]))
-        return None
-
     def units(self, agents: AgentRows) -> int:
         return agents.graphs.segments[self.row_type].total
 
@@ -224,7 +204,6 @@ class PerRowPart(ActionPart):
 
 # To add a kind, subclass ActionPart or DiscretePart and list it here. Unless it is discrete, it
 # also needs a head and a distribution in policy/. docs/architecture.md lists all the steps.
-# Kinds that override load_spec come first, as the default raises on a spec that it does not know.
 KINDS: list[type[ActionPart]] = [SelectionPart, PerRowPart, CategoricalPart, ContinuousPart]
 
 

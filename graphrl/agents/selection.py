@@ -8,17 +8,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from graphrl.agents.core import (
-    ActionPart,
-    AgentRows,
-    DiscretePart,
-    PartContext,
-    SavedSpec,
-    all_true,
-)
+from graphrl.agents.core import ActionPart, AgentRows, DiscretePart, PartContext, all_true
 from graphrl.agents.legal import PASS, LegalActions
-from graphrl.specs.actions import SelectEdge, Selection, SelectNode, placeholder
-from graphrl.specs.as_json import load_edge_type
+from graphrl.specs.actions import SelectEdge, Selection, placeholder
 from graphrl.specs.fields import Field, Key, RowType
 
 
@@ -74,20 +66,6 @@ class SelectionPart(DiscretePart):
     @staticmethod
     def fits(spec: object) -> bool:
         return isinstance(spec, Selection)
-
-    def dump_spec(self) -> SavedSpec:
-        name = "SelectEdge" if self.noun == "edge" else "SelectNode"
-        saved = {"kind": name, "mask": self.spec.mask_field, "type": self.spec.row_type}
-        return saved | {"optional": True} if self.optional else saved
-
-    @staticmethod
-    def load_spec(saved: SavedSpec) -> Selection | None:
-        if saved["kind"] not in ("SelectNode", "SelectEdge"):
-            return None
-        common = {"mask": saved["mask"], "optional": saved.get("optional", False)}
-        if saved["kind"] == "SelectNode":
-            return SelectNode(node_type=saved["type"], **common)
-        return SelectEdge(edge_type=load_edge_type(saved["type"]), **common)
 
     def options(self, agents: AgentRows) -> LegalActions:
         options = self._listed(agents)

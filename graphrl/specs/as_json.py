@@ -15,26 +15,24 @@ from torchrl.data import (
     Unbounded,
 )
 
+from graphrl.specs.actions import After, PerEdge, PerNode, PerRow, SelectEdge, Selection, SelectNode
 from graphrl.specs.fields import EDGE, NODE, EdgeType, Field
 from graphrl.specs.graph import BaseGraphSpec, GraphSpec, HeteroGraphSpec, schema_of
 from graphrl.specs.leaves import NodeIndex
 
+SavedSpec = dict[str, Any]
+
 _PLAIN = (Binary, MultiCategorical, Categorical, OneHot, Bounded, Unbounded)  # subclasses first
 
 
-def load_edge_type(saved: list[str] | None) -> EdgeType | None:
-    """JSON holds an edge type as a list, and one that was left out as None."""
-    return None if saved is None else cast(EdgeType, tuple(saved))
-
-
-def dump_leaf(spec: TensorSpec) -> dict[str, Any]:
+def dump_leaf(spec: TensorSpec) -> SavedSpec:
     if isinstance(spec, NodeIndex):
         return {"kind": "NodeIndex", "type": spec.node_type, "shape": list(spec.shape)}
     name = next((kind.__name__ for kind in _PLAIN if isinstance(spec, kind)), None)
     if name is None:
         raise ValueError(f"A {type(spec).__name__} spec cannot be saved.")
     dtype = str(spec.dtype).removeprefix("torch.")
-    out: dict[str, Any] = {"kind": name, "shape": list(spec.shape), "dtype": dtype}
+    out: SavedSpec = {"kind": name, "shape": list(spec.shape), "dtype": dtype}
     if name == "Bounded":
         out |= {"low": spec.low.tolist(), "high": spec.high.tolist()}
     elif name == "MultiCategorical":
@@ -44,7 +42,7 @@ def dump_leaf(spec: TensorSpec) -> dict[str, Any]:
     return out
 
 
-def load_leaf(saved: dict[str, Any]) -> TensorSpec:
+def load_leaf(saved: SavedSpec) -> TensorSpec:
     name = saved["kind"]
     if name == "NodeIndex":
         return NodeIndex(saved["type"]).expand(saved["shape"])
@@ -56,7 +54,41 @@ def load_leaf(saved: dict[str, Any]) -> TensorSpec:
     return kind(**arguments, shape=torch.Size(saved["shape"]), dtype=dtype)
 
 
-def dump_graph_spec(spec: BaseGraphSpec) -> dict[str, Any]:
+def dump_action_spec(spec: TensorSpec) -> SavedSpec:
+    if isinstance(spec, After):
+        settings = {"earlier": spec.earlier, "among": spec.among, "type": spec.edge_type}
+        return {"kind": "After", "spec": dump_action_spec(spec.spec), **settings}
+    if isinstance(spec, PerRow):
+        name = "PerEdge" if isinstance(spec, PerEdge) else "PerNode"
+        return {"kind": name, "row": dump_leaf(spec.row), "type": spec.row_type}
+    if isinstance(spec, Selection):
+        name = "SelectEdge" if isinstance(spec, SelectEdge) else "SelectNode"
+        saved = {"kind": name, "mask": spec.mask_field, "type": spec.row_type}
+        return saved | {"optional": True} if spec.optional else saved
+    return dump_leaf(spec)
+
+
+def load_action_spec(saved: SavedSpec) -> TensorSpec:
+    optional = saved.get("optional", False)
+    row_type: Any = saved.get("type")
+    if isinstance(row_type, list):  # as JSON holds an edge type
+        row_type = tuple(row_type)
+    match saved["kind"]:
+        case "After":
+            spec = load_action_spec(saved["spec"])
+            return After(saved["earlier"], spec, among=saved["among"], edge_type=row_type)
+        case "PerNode":
+            return PerNode(load_leaf(saved["row"]), node_type=row_type)
+        case "PerEdge":
+            return PerEdge(load_leaf(saved["row"]), edge_type=row_type)
+        case "SelectNode":
+            return SelectNode(mask=saved["mask"], node_type=row_type, optional=optional)
+        case "SelectEdge":
+            return SelectEdge(mask=saved["mask"], edge_type=row_type, optional=optional)
+    return load_leaf(saved)
+
+
+def dump_graph_spec(spec: BaseGraphSpec) -> SavedSpec:
     def dump(fields: list[Field]) -> dict[str, Any]:
         return {field.key[-1]: dump_leaf(field.row) for field in fields}
 
@@ -69,7 +101,7 @@ def dump_graph_spec(spec: BaseGraphSpec) -> dict[str, Any]:
     }
 
 
-def load_graph_spec(saved: dict[str, Any]) -> BaseGraphSpec:
+def load_graph_spec(saved: SavedSpec) -> BaseGraphSpec:
     def load(fields: dict[str, Any]) -> dict[str, TensorSpec]:
         return {name: load_leaf(leaf) for name, leaf in fields.items()}
 
