@@ -89,6 +89,13 @@ def to_arrays(schema: GraphSchema, graph: object) -> dict[Key, np.ndarray]:
     return arrays
 
 
+def to_tensordict(schema: GraphSchema, graph: object) -> TensorDict:
+    arrays = to_arrays(schema, graph)
+    return TensorDict(
+        {f.key: torch.from_numpy(arrays[f.key]).to(f.row.dtype) for f in schema.fields}
+    )
+
+
 def empty_graph(schema: GraphSchema) -> dict[str, Any]:
     """A graph without nodes, as an env would give it."""
     graph: dict[str, Any] = {field.key[0]: field.blank() for field in schema.context}
@@ -198,10 +205,9 @@ def _without_objects(steps: TensorDictBase, schema: GraphSchema, key: Key) -> Te
     step = steps.copy()
     for path in (key, ("next", *key)):
         if is_non_tensor(step.get(path, None)):
-            arrays = to_arrays(schema, step[path])
-            graph = {f.key: torch.from_numpy(arrays[f.key]).to(f.row.dtype) for f in schema.fields}
+            graph = to_tensordict(schema, step[path])
             del step[path]
-            step[path] = TensorDict(graph)
+            step[path] = graph
     return step
 
 

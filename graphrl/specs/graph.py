@@ -12,10 +12,10 @@ from torchrl.data import Categorical, Composite, TensorSpec, Unbounded
 
 from graphrl.ragged.stacks import FlatStack
 from graphrl.ragged.tensor import Ragged
-from graphrl.specs.convert import graphs_under, read_columns, to_arrays
+from graphrl.specs.convert import graphs_under, read_columns, to_tensordict
 from graphrl.specs.fields import EDGE, NODE, EdgeType, Field, GraphSchema, Key, Owner, Role, as_key
 from graphrl.specs.leaves import NodeIndex, RowsSpec, row_spec
-from graphrl.specs.validation import check_each, check_graph
+from graphrl.specs.validation import check_each
 
 Fields = Mapping[str, "int | TensorSpec"]
 
@@ -88,11 +88,10 @@ class BaseGraphSpec(Composite):
                 env may give it: a dict, a PyG ``Data`` or ``HeteroData``, or a NetworkX graph.
         """
         schema = schema_of(self)
-        if isinstance(graph, TensorDictBase):
-            graphs = graphs_under(FlatStack.of(graph), schema, ())
-            check_each(schema, read_columns(schema, graphs), graphs.batch_size)
-        else:
-            check_graph(schema, to_arrays(schema, graph))
+        if not isinstance(graph, TensorDictBase):
+            graph = to_tensordict(schema, graph)
+        graphs = graphs_under(FlatStack.of(graph), schema, ())
+        check_each(schema, read_columns(schema, graphs), graphs.batch_size)
 
     def is_in(self, val: object) -> bool:
         """Whether :meth:`validate` passes."""

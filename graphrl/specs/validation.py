@@ -32,23 +32,6 @@ class GraphError(ValueError):
         self.fault, self.graph = message, graph
 
 
-def check_graph(schema: GraphSchema, graph: Mapping[Key, np.ndarray]) -> dict[Owner, int]:
-    """Check all of one graph, and return the number of rows of each type."""
-    counts = count_rows(schema, graph)
-    segments = {
-        owner: Segments(torch.from_numpy(np.array([count])), count)
-        for owner, count in counts.items()
-    }
-    values = {}
-    for field in schema.fields:
-        field.check(graph[field.key], field.label)
-        if names_nodes(field):
-            rows = graph[field.key]
-            values[field.key] = torch.from_numpy(rows[None] if field.role == "context" else rows)
-    check_references(schema, values, segments, ())
-    return counts
-
-
 def check_each(schema: GraphSchema, columns: Mapping[Key, Tensor], batch_size: torch.Size) -> None:
     """Check all of the graphs in some columns, as ``read_columns`` gives them."""
     segments, values = split_rows(schema, columns, batch_size), {}
