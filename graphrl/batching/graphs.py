@@ -144,20 +144,24 @@ class Graphs:
         """The same graphs, with other values in some fields."""
         return replace(self, values={**self.values, **values})
 
+    def _local_rows(self, field: Field) -> Tensor:
+        """A field's values, with nodes that count from each graph's first again."""
+        rows = self.values[field.key]
+        if names_nodes(field) and self.count > 1:
+            rows = rows.clone()
+            shift_references(field, rows, self.segments, back=True)
+        return rows
+
     def split(self) -> list[Graphs]:
         """Each graph by itself. Their rows must come graph by graph."""
         pieces = {}
         for field in self.schema.fields:
-            rows = self.values[field.key]
-            if names_nodes(field):
-                rows = rows.clone()
-                shift_references(field, rows, self.segments, back=True)
+            rows = self._local_rows(field)
             if field.role == "context":
                 pieces[field.key] = rows.unbind()
             else:
-                pieces[field.key] = rows.split(
-                    self.segments[field.owner].lengths.tolist(), field.dim
-                )
+                lengths = self.segments[field.owner].lengths.tolist()
+                pieces[field.key] = rows.split(lengths, field.dim)
         by_graph = ({key: rows[n] for key, rows in pieces.items()} for n in range(self.count))
         return [Graphs.from_tensors(tensors, self.schema) for tensors in by_graph]
 
@@ -174,15 +178,12 @@ class Graphs:
     def to_ragged(self, previous: Mapping[Key, Tensor] | None = None) -> dict[Key, Tensor]:
         """Each field as steps hold it: ``Ragged``, or dense for context. It may share the tensors.
 
-        Nodes count from each graph's first again. A field that equals the one in ``previous``
-        shares its store, so that a rollout holds an unchanging field once.
+        A field that equals the one in ``previous`` shares its store, so that a rollout holds an
+        unchanging field once.
         """
         fields: dict[Key, Tensor] = {}
         for field in self.schema.fields:
-            rows = self.values[field.key]
-            if names_nodes(field) and self.count > 1:
-                rows = rows.clone()
-                shift_references(field, rows, self.segments, back=True)
+            rows = self._local_rows(field)
             if field.role == "context":
                 fields[field.key] = rows.reshape((*self.batch_size, *field.shape))
                 continue
@@ -240,25 +241,16 @@ def shift_references(
     field: Field, rows: Tensor, segments: Mapping[Owner, Segments], back: bool = False
 ) -> None:
     """Make a field that names nodes of its own graph name rows of the batch, or undo that."""
-
-    def starts(node_type: str) -> Tensor:
-        return -segments[node_type].ptr if back else segments[node_type].ptr
-
     if not rows.numel():
         return
-    if field.role == "edge_index":
-        edges, (source, target) = segments[field.owner], field.ends
-        if source == target:
-            edges.add_to(rows, starts(source))
+    for nodes, node_type in field.references(rows):
+        starts = -segments[node_type].ptr if back else segments[node_type].ptr
+        if field.role == "edge_index":
+            segments[field.owner].add_to(nodes, starts)
+        elif field.role == "context":
+            nodes += starts[:-1] * (nodes >= 0)
         else:
-            edges.add_to(rows[0], starts(source))
-            edges.add_to(rows[1], starts(target))
-    elif field.target is not None:
-        start = starts(field.target)[:-1]
-        if field.role != "context":
-            start = segments[field.owner].spread(start)
-        rows = rows.movedim(0, -1)
-        rows += start * (rows >= 0)
+            nodes += segments[field.owner].spread(starts) * (nodes >= 0)
 
 
 def reuse_store(store: Store, previous: Tensor | None) -> Store:

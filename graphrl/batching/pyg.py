@@ -154,12 +154,8 @@ def read_pyg(
 def _require_known_nodes(schema: GraphSchema, values: Mapping[Key, Tensor]) -> None:
     """Before anything is counted by node: a raw id would size the memory for that."""
     for field in schema.fields:
-        rows = values[field.key]
-        if field.role == "edge_index":
-            references, lowest = list(zip(rows, field.ends, strict=True)), 0
-        else:
-            references, lowest = [(rows, field.target)] if field.target else [], -1
-        for nodes, node_type in references if rows.numel() else ():
+        rows, lowest = values[field.key], 0 if field.role == "edge_index" else -1
+        for nodes, node_type in field.references(rows) if rows.numel() else ():
             count = values[schema.nodes[node_type][0].key].shape[0]
             least, most = map(int, nodes.aminmax())
             if least < lowest or most >= count:

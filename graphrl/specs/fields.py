@@ -221,6 +221,13 @@ class Field(RowFormat):
         """The node type that a ``NodeIndex`` field points at."""
         return (self.row.node_type or NODE) if isinstance(self.row, NodeIndex) else None
 
+    def references(self, rows: torch.Tensor) -> list[tuple[torch.Tensor, str]]:
+        """The nodes that ``rows`` name, as views of shape ``[..., rows]``, each with their type."""
+        if self.role != "edge_index":
+            return [] if self.target is None else [(rows.movedim(0, -1), self.target)]
+        source, target = self.ends
+        return [(rows, source)] if source == target else [(rows[0], source), (rows[1], target)]
+
     def as_rows(self, array: Array) -> Array:
         """Give ``[]``, or a flat list of single values, the axes of this node or edge field."""
         if self.role == "edge_index" and array.shape in ((0,), (0, 2)):

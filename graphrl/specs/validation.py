@@ -5,7 +5,7 @@ A batch is given as ``values``, each field's rows end to end, and the ``segments
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -150,13 +150,16 @@ def check_references(
     """
     for field in filter(names_nodes, schema.fields):
         owners, may_be_none = _owners(field, segments), field.target is not None
-        for nodes, node_type, noun in _node_numbers(field, values[field.key]):
+        for nodes, node_type in field.references(values[field.key]):
             targets = segments[node_type]
             if _in_own_graph(nodes, owners, targets, joined, may_be_none):
                 continue
             place = tuple(_outside(nodes, owners, targets, joined, may_be_none).nonzero()[0])
             graph = int(owners.segment_ids[place[-1]])
             count, first = int(targets.lengths[graph]), int(targets.ptr[graph]) if joined else 0
+            noun = "nodes"
+            if field.role == "edge_index" and field.ends[0] != field.ends[1]:
+                noun = f"{'source' if node_type == field.ends[0] else 'target'} {node_type!r} nodes"
             raise GraphError(
                 f"{field.label}: this graph has {count} {noun}, so expected {first} to "
                 f"{first + count - 1}{', or -1' if may_be_none else ''}, got {int(nodes[place])}.",
@@ -171,19 +174,6 @@ def _owners(field: Field, segments: Mapping[Owner, Segments]) -> Segments:
         return segments[field.owner]
     any_type = next(iter(segments.values()))
     return Segments(torch.ones_like(any_type.lengths), any_type.count)
-
-
-def _node_numbers(field: Field, rows: Tensor) -> Iterator[tuple[Tensor, str, str]]:
-    """A field's nodes as ``[..., rows]``, with their type and what a message calls them."""
-    if field.target is not None:
-        yield rows.movedim(0, -1), field.target, "nodes"
-        return
-    source, target = field.ends
-    if source == target:
-        yield rows, source, "nodes"
-    else:
-        yield rows[0], source, f"source {source!r} nodes"
-        yield rows[1], target, f"target {target!r} nodes"
 
 
 def _in_own_graph(
