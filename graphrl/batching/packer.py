@@ -15,7 +15,7 @@ from graphrl.ragged.graph_fields import tensordict_class
 from graphrl.ragged.segments import Segments
 from graphrl.ragged.stacks import FlatStack
 from graphrl.ragged.store import BYTES_AT_ONCE
-from graphrl.ragged.tensor import Ragged, as_ragged, chunks, deduplicate, store_and_index
+from graphrl.ragged.tensor import Ragged, as_ragged, deduplicate, store_and_index
 from graphrl.specs.convert import graphs_under, read_column, read_columns, read_steps
 from graphrl.specs.fields import GraphSchema, Key
 from graphrl.specs.validation import check_each
@@ -63,8 +63,10 @@ class Packer:
                     columns[field.key] = pack_distinct(graphs, field.key, field.dim)
             flat = TensorDict(columns, graphs.batch_size).reshape(graphs.batch_size.numel())
             ragged = [leaf for leaf in flat.values(True, True) if isinstance(leaf, Ragged)]
+            sizes = [leaf.lengths() * store_and_index(leaf)[0].bytes_per_row for leaf in ragged]
             unchecked = not graphs.is_packed(schema.fields[0].key)
-            for chunk in chunks(ragged):  # collating checks, and all at once could be huge
+            # Collating checks the graphs, and all at once could be huge.
+            for chunk in Segments(torch.stack(sizes).sum(0)).chunks(BYTES_AT_ONCE):
                 Graphs.from_stack(FlatStack.of(flat[chunk]), schema, values=unchecked)
         except Exception:
             # This names the field, and the graph by its place among all.

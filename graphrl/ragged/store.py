@@ -98,6 +98,15 @@ class Store:
         segments = Segments(self.lengths(index))
         return Store(self.gather(index, segments), segments.ptr, self.dim)
 
+    def chunks(self, index: Tensor) -> list[slice]:
+        """Split a flat index into ranges whose elements are small enough to copy."""
+        return Segments(self.lengths(index) * self.bytes_per_row).chunks(BYTES_AT_ONCE)
+
+    def any_per_element(self, flags: Tensor) -> Tensor:
+        """For ``flags`` in the shape of the values."""
+        per_row = flags.movedim(self.dim, 0).unsqueeze(-1).flatten(1).any(1)
+        return Segments(self.offsets.diff()).any(per_row)
+
     def equals_at(self, index: Tensor, other: Store, other_index: Tensor) -> bool:
         """Whether the two have the same elements, each at its flat index."""
         if self is other and torch.equal(index, other_index):
@@ -197,7 +206,7 @@ class Cell:
         used, renumbered = torch.unique(self.root, return_inverse=True)
         if len(used) < old.count:
             self.store, self._buffers = old.select(used[:0]), None
-            for chunk in Segments(old.lengths(used) * old.bytes_per_row).chunks(BYTES_AT_ONCE):
+            for chunk in old.chunks(used):
                 self._append(old.select(used[chunk]))
             self.root.copy_(renumbered)
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,49 +15,12 @@ from torch import Tensor
 from torch.nested import nested_tensor_from_jagged
 from torch.types import Device
 
+from graphrl.ragged.operations import POINTWISE, Elements, equal, merge, pointwise, refuse
 from graphrl.ragged.segments import Segments
-from graphrl.ragged.store import BYTES_AT_ONCE, ONE_PROCESS, Allocator, Cell, Store
+from graphrl.ragged.store import ONE_PROCESS, Allocator, Cell, Store
 
 Axes = int | Sequence[int] | None
 DType = torch.dtype | None
-
-POINTWISE = {
-    *("add", "sub", "mul", "div", "pow", "__rsub__", "__rdiv__", "__rtruediv__", "__pow__"),
-    *("neg", "abs", "sign", "sqrt", "square", "reciprocal", "exp", "log", "log1p", "tanh"),
-    *("clamp", "clamp_min", "clamp_max", "clip"),
-}
-"""The operations that treat each value alone, by the names that torch reports."""
-NO_RUNNING_MEAN = (
-    "VecNormV2 keeps a mean for each row, and the rows vary. Use ObservationNorm with init_stats "
-    "or, on a vectorized env, pass reduce_batch_dims=True."
-)
-
-# What to use in place of an operation that a Ragged cannot do, by the names that torch reports.
-_ADVICE = {
-    ("copy_", "__setitem__"): (
-        "Its elements do not fit into a dense tensor. Tensordict can save a Ragged only inside a "
-        "graph. For a PerNode or PerEdge action or an action_value, use GraphStorage or "
-        "save_rollout, or exclude() it. To write packed steps into other steps, pack those too."
-    ),
-    ("element_size", "data_ptr", "untyped_storage", "stride", "view(dtype)"): (
-        "It is not one block of memory, as the result of concat() is. For a Ragged outside the "
-        "graph, such as a PerNode action, pass consolidate=False to ParallelEnv."
-    ),
-    ("lerp_",): NO_RUNNING_MEAN,
-    ("_nested_view_from_buffer",): "Call split_trajectories without as_nested.",
-    ("numpy", "tolist", "item", "__array__", "__bool__", "__float__", "__int__"): (
-        "Its elements differ in length. Convert the result of concat() or to_list()."
-    ),
-    ("requires_grad_", "backward", "register_hook", "retain_grad"): (
-        "It has no gradients. Take them on the result of concat(), or of a GraphBatcher."
-    ),
-}
-_GENERAL_ADVICE = "Compute on the result of concat(), or of a GraphBatcher."
-
-
-def _refuse(operation: str) -> NoReturn:
-    advice = next((text for names, text in _ADVICE.items() if operation in names), _GENERAL_ADVICE)
-    raise NotImplementedError(f"A Ragged tensor does not support {operation}. {advice}")
 
 
 def _on_index(name: str) -> Callable[..., Any]:
@@ -65,7 +28,7 @@ def _on_index(name: str) -> Callable[..., Any]:
 
     def method(self: Ragged, *args: Any, **kwargs: Any) -> Any:
         if name == "view" and args and isinstance(args[0], torch.dtype):
-            _refuse("view(dtype)")
+            refuse("view(dtype)")
         out = getattr(self._index, name)(*args, **kwargs)
         return self._derive(out) if isinstance(out, Tensor) else tuple(map(self._derive, out))
 
@@ -140,7 +103,7 @@ class Ragged(Tensor):
 
     def to_nested(self) -> Tensor:
         """A jagged nested tensor with copies of the elements, in row-major order."""
-        store = self._cell.store.select(self._index.reshape(-1))
+        store = self._elements().copied()
         return nested_tensor_from_jagged(store.values, store.offsets, jagged_dim=store.dim + 1)
 
     def lengths(self) -> Tensor:
@@ -149,7 +112,7 @@ class Ragged(Tensor):
 
     def concat(self) -> Tensor:
         """The elements in row-major order, concatenated along their ragged axis."""
-        return self._cell.store.select(self._index.reshape(-1)).values
+        return self._elements().copied().values
 
     # These skip the round trip through __torch_function__; TensorDict reads them constantly.
     shape = property(lambda self: self._index.shape)
@@ -163,6 +126,9 @@ class Ragged(Tensor):
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
         return ["_index", "_used_values"], None
+
+    def _elements(self) -> Elements:
+        return Elements(self._cell.store, self._index)
 
     def _derive(self, index: Tensor) -> Ragged:
         """The elements at a new ``index``: a view if that is a view of ours, and else a copy."""
@@ -234,7 +200,7 @@ class Ragged(Tensor):
             return function(rows)
         axes = {axis + self.ndim if axis < 0 else axis for axis in np.atleast_1d(dim).tolist()}
         if axes != set(range(self.ndim)):
-            _refuse(f"{function.__name__} over other axes than all of its batch")
+            refuse(f"{function.__name__} over other axes than all of its batch")
         return function(rows, 0)[(None,) * self.ndim * keepdim]
 
     def is_contiguous(self, *args: Any, **kwargs: Any) -> bool:
@@ -321,20 +287,11 @@ class Ragged(Tensor):
     def isnan(self) -> Tensor:
         """Whether each element holds a NaN."""
         store, index = self._cell.store.trim(self._index)
-        return _any_per_element(store, store.values.isnan())[index]
+        return store.any_per_element(store.values.isnan())[index]
 
     def eq(self, other: object) -> Tensor:
         """Whether each pair of elements has the same length and values."""
-        other = self._as_ragged(other)
-        shape = torch.broadcast_shapes(self.shape, other.shape)
-        left, right = self.expand(shape).reshape(-1), other.expand(shape).reshape(-1)
-        # Each distinct pair of elements is compared once, as many steps may share one graph.
-        pair = left._index * right._cell.store.count + right._index
-        pairs, places = torch.unique(pair, return_inverse=True)
-        count = max(right._cell.store.count, 1)
-        left, right = wrap(left._cell.store, pairs // count), wrap(right._cell.store, pairs % count)
-        same = [_equal(left[chunk], right[chunk]) for chunk in chunks([left])]
-        return torch.cat(same)[places].reshape(shape)
+        return equal(self._elements(), self._as_ragged(other)._elements())
 
     def ne(self, other: object) -> Tensor:
         return ~self.eq(other)
@@ -380,13 +337,14 @@ class Ragged(Tensor):
         if func in _FUNCTIONS:
             return _FUNCTIONS[func](*args, **kwargs)
         if name in POINTWISE:
-            return _pointwise(func, args, kwargs)
+            keywords = {key: _operand(item) for key, item in kwargs.items()}
+            return wrap(*pointwise(func, [*map(_operand, args)], keywords))
         if name.startswith("_foreach_"):
             return _for_each(name.removeprefix("_foreach_"), *args, **kwargs)
         is_method = callable(vars(Ragged).get(name)) and func is getattr(torch, name, None)
         if is_method and args and isinstance(args[0], Ragged):
             return getattr(args[0], name)(*args[1:], **kwargs)
-        _refuse(name)
+        refuse(name)
 
     @classmethod
     def __torch_dispatch__(
@@ -394,7 +352,7 @@ class Ragged(Tensor):
     ) -> Ragged:
         """``vmap`` moves and adds batch axes at this level."""
         if not func.is_view:
-            _refuse(str(func))
+            refuse(str(func))
         return args[0]._derive(func(args[0]._index, *args[1:], **kwargs or {}))
 
 
@@ -438,12 +396,6 @@ def deduplicate(ragged: Ragged) -> Ragged:
     return wrap(*store.trim(store.first_copies()[index]))
 
 
-def chunks(columns: Sequence[Ragged]) -> list[slice]:
-    """Split flat columns of one length into ranges whose values are small enough to copy."""
-    sizes = [column.lengths() * column._cell.store.bytes_per_row for column in columns]
-    return Segments(torch.stack(sizes).sum(0)).chunks(BYTES_AT_ONCE)
-
-
 def _make(cell: Cell, index: Tensor) -> Ragged:
     dtype = cell.store.values.dtype
     out = Tensor._make_wrapper_subclass(Ragged, index.shape, dtype=dtype, device=index.device)
@@ -470,43 +422,9 @@ torch.serialization.add_safe_globals([_unpickle])
 ForkingPickler.register(Ragged, _send)
 
 
-def _any_per_element(store: Store, flags: Tensor) -> Tensor:
-    per_row = flags.movedim(store.dim, 0).unsqueeze(-1).flatten(1).any(1)
-    return Segments(store.offsets.diff()).any(per_row)
-
-
-def _equal(left: Ragged, right: Ragged) -> Tensor:
-    same = left.lengths() == right.lengths()
-    if left._cell.store.element_shape != right._cell.store.element_shape:
-        return torch.zeros_like(same)
-    store = left._cell.store.select(left._index[same])
-    same[same.clone()] = ~_any_per_element(store, store.values != right[same].concat())
-    return same
-
-
 def _merge(items: Sequence[object]) -> tuple[Store, list[Tensor]]:
-    """One store for all ``items``, and the index of each into it."""
     like = next(item for item in items if isinstance(item, Ragged))
-    raggeds = [like._as_ragged(item) for item in items]
-    stores = [ragged._cell.store for ragged in raggeds]
-    indices = [ragged._index for ragged in raggeds]
-    users: dict[Store, list[int]] = {}
-    for place, store in enumerate(stores):
-        users.setdefault(store, []).append(place)
-    if len(users) == 1:
-        return stores[0], indices
-    kept, offset = [], 0
-    for store, places in users.items():
-        sizes = [indices[place].numel() for place in places]
-        if sum(sizes) < store.count:  # do not copy a whole replay buffer for a few samples
-            store, flat = store.trim(torch.cat([indices[place].reshape(-1) for place in places]))
-            for place, piece in zip(places, flat.split(sizes), strict=True):
-                indices[place] = piece.view(indices[place].shape)
-        for place in places:
-            indices[place] = indices[place] + offset
-        kept.append(store)
-        offset += store.count
-    return Store.join(kept), indices
+    return merge([like._as_ragged(item)._elements() for item in items])
 
 
 def _joining(func: Callable[..., Tensor]) -> Callable[..., Ragged]:
@@ -531,36 +449,8 @@ def _pad(input: Ragged, pad: Sequence[int], mode: str = "constant", value: objec
     return wrap(store, torch.nn.functional.pad(index, pad, mode, int(blank)))
 
 
-def _pointwise(func: Callable[..., Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> Ragged:
-    """A plain operand has a value for each column, or one for all."""
-    first, *others = (item for item in (*args, *kwargs.values()) if isinstance(item, Ragged))
-    if others:
-        store = first._cell.store.select(first._index.reshape(-1))
-        index = torch.arange(store.count, device=first.device).view(first.shape)
-    else:  # an element that many steps share stays shared
-        store, index = first._cell.store.trim(first._index)
-
-    def per_row(operand: object) -> object:
-        if operand is first:
-            return store.values
-        if isinstance(operand, Ragged):
-            if operand.shape != first.shape or not operand.lengths().equal(first.lengths()):
-                raise ValueError("The elements of two Ragged tensors differ in length.")
-            return operand.concat()
-        if isinstance(operand, Tensor):
-            columns = store.values.ndim - store.dim - 1
-            if operand.shape[: max(operand.ndim - columns, 0)].numel() != 1:
-                raise ValueError(
-                    f"A tensor of shape {list(operand.shape)} does not fit elements of shape "
-                    f"{list(store.element_shape)}. Give a value for each column, or one for all."
-                )
-        return operand
-
-    values = func(*map(per_row, args), **{name: per_row(item) for name, item in kwargs.items()})
-    if values.requires_grad:
-        _refuse("backward")
-    values = values.reshape(values.shape[values.ndim - store.values.ndim :])
-    return wrap(Store(values, store.offsets, store.dim), index.clone())
+def _operand(item: object) -> object:
+    return item._elements() if isinstance(item, Ragged) else item
 
 
 def _for_each(

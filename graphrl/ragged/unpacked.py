@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from graphrl.ragged.marked import Marked
-from graphrl.ragged.tensor import NO_RUNNING_MEAN, POINTWISE, Ragged, as_ragged
+from graphrl.ragged.operations import NO_RUNNING_MEAN, POINTWISE
+from graphrl.ragged.tensor import Ragged, as_ragged
 
 _KEEP_MARK = {*POINTWISE, "stack", "cat", "where", *vars(Ragged)} - {"new_zeros", "new_empty"}
 
