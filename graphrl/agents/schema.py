@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -143,8 +143,8 @@ class EnvSchema:
         schema = schema_of(spec)
         groups = tuple(_group_of(observed, actions, rewards, schema, n) for n in actions.keys())
         if isinstance(env, EnvBase):
-            _require_sums_follow_agents(env, groups)
-            _require_no_statistics_of_slots(env, groups)
+            for module in env.modules():
+                _check_transform(module, {group.name for group in groups if group.may_wait})
         return cls(spec, key, groups)
 
     def read_graphs(self, steps: TensorDictBase, *, check: bool = True) -> Graphs:
@@ -186,26 +186,19 @@ def _specs_of(env: EnvBase | Composite) -> tuple[Composite, Composite, Composite
     return env.full_observation_spec, env.full_action_spec, env.full_reward_spec
 
 
-def _require_sums_follow_agents(env: EnvBase, groups: Collection[AgentGroup]) -> None:
-    """Our envs clear a slot's sum when its agent leaves, but know it only by its usual name."""
-    changing = {group.name for group in groups if group.may_wait}
-    for module in env.modules():
-        for *path, name in map(as_key, module.out_keys) if isinstance(module, RewardSum) else ():
-            if changing.intersection(path) and name != AGENT_RETURN:
+def _check_transform(module: Any, changing: set[str | None]) -> None:
+    """Refuse one that would go wrong on the ``changing`` groups, whose agents come and go."""
+    # Our envs clear a slot's sum when its agent leaves, but know it only by its usual name.
+    if isinstance(module, RewardSum):
+        for key in map(as_key, module.out_keys):
+            if changing.intersection(key[:-1]) and key[-1] != AGENT_RETURN:
                 raise ValueError(
-                    f"RewardSum would hand {(*path, name)} on to the next agent in a slot. Use "
+                    f"RewardSum would hand {key} on to the next agent in a slot. Use "
                     "gr.AgentRewardSum."
                 )
-
-
-def _require_no_statistics_of_slots(env: EnvBase, groups: Collection[AgentGroup]) -> None:
-    """TorchRL's normalisers take no mask, so they would measure the zeros in empty slots."""
-    changing = {group.name for group in groups if group.may_wait}
-    for module in env.modules():
-        # Only a buffer that init_stats fills is made with this attribute.
-        measures = isinstance(module, ObservationNorm) and hasattr(module.loc, "persistent")
-        if not (measures or isinstance(module, VecNorm | VecNormV2)):
-            continue
+    # Normalisers take no mask. Only a buffer that init_stats fills is made with this attribute.
+    measures = isinstance(module, ObservationNorm) and hasattr(module.loc, "persistent")
+    if measures or isinstance(module, VecNorm | VecNormV2):
         for key in map(as_key, module.in_keys):
             if key[0] in changing:
                 raise ValueError(

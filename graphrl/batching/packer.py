@@ -111,14 +111,13 @@ def pack_distinct(steps: FlatStack, key: Key, dim: int) -> Ragged:
     held: list[Tensor] = []
     size, limit = 0, BYTES_AT_ONCE
     for piece in _all_pieces(values, stack.ndims, dim):
-        held.append(piece)
-        size += store_and_index(piece)[0].values.nbytes
         if size > limit:  # the limit doubles, so the work stays linear if nothing repeats
             joined = _join_distinct(held)
             held, size = [joined], store_and_index(joined)[0].values.nbytes
             limit = 2 * size + BYTES_AT_ONCE
-    just_joined = len(held) == 1 and limit > BYTES_AT_ONCE
-    return cast(Ragged, stack.arrange(held[0] if just_joined else _join_distinct(held)))
+        held.append(piece)
+        size += store_and_index(piece)[0].values.nbytes
+    return cast(Ragged, stack.arrange(_join_distinct(held)))
 
 
 def _all_pieces(values: list[Tensor], ndims: list[int], dim: int) -> Iterator[Ragged]:

@@ -63,19 +63,11 @@ def arange(end: int, device: torch.device) -> Tensor:
 
 def offsets(lengths: Tensor) -> Tensor:
     """The running sum of ``lengths``, after a zero."""
-    if lengths.is_cpu and not torch.compiler.is_exporting():
-        return offsets_and_total(lengths)[0]
-    return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
-
-
-def offsets_and_total(lengths: Tensor) -> tuple[Tensor, int]:
-    """:func:`offsets`, and their last value. Reading that waits for a GPU."""
-    if not lengths.is_cpu:
-        ptr = offsets(lengths)
-        return ptr, int(ptr[-1])
+    if not lengths.is_cpu or torch.compiler.is_exporting():
+        return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
     ends = np.zeros(lengths.shape[0] + 1, np.int64)
     lengths.numpy().cumsum(out=ends[1:])
-    return torch.from_numpy(ends), int(ends[-1])
+    return torch.from_numpy(ends)
 
 
 def count_each(numbers: Tensor, limit: int) -> Tensor:

@@ -34,7 +34,8 @@ class Segments:
         self.lengths = lengths
         self.count = lengths.shape[0]
         if total is None:
-            self.ptr, total = kernels.offsets_and_total(lengths)
+            self.ptr = kernels.offsets(lengths)
+            total = int(self.ptr.numpy()[-1] if lengths.is_cpu else self.ptr[-1])
         self.total = total
 
     @cached_property

@@ -17,7 +17,6 @@ from graphrl.ragged.tensor import Ragged, store_and_index, wrap
 # New memory is 1.15 times the live rows, so a row is moved about seven times before it is replaced.
 # Memory is used again while its size stays between the other two factors.
 _SLACK, _LEAST_SLACK, _MOST_SLACK = 1.15, 1.08, 1.2
-_ELEMENTS_AT_ONCE = 2048
 
 
 class Pool:
@@ -94,9 +93,9 @@ class Pool:
         growth = min(len(self.refs) / max(length, 1), 4)  # a filling buffer grows in big steps
         values = self._sized(self._values, self._dim, kept.total + new.rows, growth)
         offsets = self._sized(self._offsets, 0, kept.count + new.count + 1, growth)
-        for start in range(0, len(live), _ELEMENTS_AT_ONCE):
-            rows = old.select(live[start : start + _ELEMENTS_AT_ONCE]).values
-            values.narrow(self._dim, int(kept.ptr[start]), rows.shape[self._dim]).copy_(rows)
+        for chunk in old.chunks(live):
+            piece = old.select(live[chunk])
+            values.narrow(self._dim, int(kept.ptr[chunk.start]), piece.rows).copy_(piece.values)
         offsets[: kept.count + 1] = kept.ptr
         refs.copy_((used.cumsum(0) - 1)[refs])
         self._values, self._offsets = values, offsets
