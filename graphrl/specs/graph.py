@@ -168,6 +168,11 @@ class HeteroGraphSpec(BaseGraphSpec):
         edges: Mapping[EdgeType, Fields] | None = None,
         context: Fields | None = None,
     ) -> None:
+        if not (isinstance(nodes, Mapping) and isinstance(edges or {}, Mapping)):
+            raise ValueError(
+                "The nodes and edges of a HeteroGraphSpec are dicts from each type to its fields, "
+                "such as {'op': {'x': 4}} and {('op', 'before', 'op'): {}}."
+            )
         if not nodes:
             raise ValueError("A HeteroGraphSpec needs at least one node type.")
         leaves = _LeafBuilder(list(nodes), heterogeneous=True)

@@ -77,11 +77,11 @@ class RolloutDataset(Dataset):
             transform = partial(_each, transform)
         super().__init__(transform=transform)
         self._source: tuple[Path, os.stat_result] | None = None
-        if isinstance(rollout, TensorDictBase):
-            rollout = Rollout.of(rollout, env)
-        elif not isinstance(rollout, Rollout):
+        if isinstance(rollout, str | os.PathLike):
             path = Path(rollout).expanduser()
             rollout, self._source = load_rollout(path), (path.resolve(), path.stat())
+        elif not isinstance(rollout, Rollout):
+            rollout = Rollout.of(rollout, env)
         if "next" not in rollout.steps:
             raise ValueError("Expected steps with a time axis and 'next'.")
         self._count, self._gamma, self._next_graph = rollout.steps.shape.numel(), gamma, next_graph

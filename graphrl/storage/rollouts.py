@@ -60,6 +60,11 @@ class Rollout:
     @classmethod
     def of(cls, steps: TensorDictBase, env: EnvLike | None = None) -> Rollout:
         """A checked and packed copy, on the CPU. Steps from ``from_transitions`` need no env."""
+        if not isinstance(steps, TensorDictBase):
+            raise TypeError(
+                f"Expected steps as a TensorDict, got {type(steps).__name__}. Join a list of steps "
+                "with tensordict.lazy_stack, and of a Rollout pass its steps and its env_schema."
+            )
         if env is not None:
             env_schema = EnvSchema.of(env)
         elif SCHEMA_KEY in steps.keys() and steps.batch_size.numel():

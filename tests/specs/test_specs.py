@@ -93,6 +93,8 @@ def test_typed_references_are_checked_against_their_own_type():
         (lambda: gr.GraphSpec({"x": 0}), "positive width"),
         (lambda: gr.HeteroGraphSpec({"a__b": {"x": 1}}), "without '__'"),
         (lambda: gr.HeteroGraphSpec({"a": {"x": 1}}, {("a", "to", "b"): {}}), "must join"),
+        (lambda: gr.HeteroGraphSpec({"a": {"x": 1}}, [("a", "to", "a")]), "are dicts"),
+        (lambda: gr.HeteroGraphSpec(["a"]), "are dicts"),
     ],
 )
 def test_a_bad_declaration_is_refused(make, message):

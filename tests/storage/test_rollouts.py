@@ -72,6 +72,14 @@ def test_steps_that_do_not_fit_leave_the_file_alone(tmp_path):
     assert path.read_bytes() == content
 
 
+def test_steps_that_are_no_tensordict_are_refused_by_their_type(tmp_path):
+    env, steps = recorded(Drift, steps=2)
+    with pytest.raises(TypeError, match="got Rollout"):
+        gr.save_rollout(tmp_path / "f", gr.Rollout.of(steps, env))
+    with pytest.raises(TypeError, match=r"got list.*lazy_stack"):
+        gr.RolloutDataset(list(steps), env)
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
