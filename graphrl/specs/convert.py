@@ -91,9 +91,8 @@ def to_arrays(schema: GraphSchema, graph: object) -> dict[Key, np.ndarray]:
 
 def to_tensordict(schema: GraphSchema, graph: object) -> TensorDict:
     arrays = to_arrays(schema, graph)
-    return TensorDict(
-        {f.key: torch.from_numpy(arrays[f.key]).to(f.row.dtype) for f in schema.fields}
-    )
+    fields = {f.key: torch.from_numpy(arrays[f.key]).to(f.row.dtype) for f in schema.fields}
+    return TensorDict(fields)
 
 
 def empty_graph(schema: GraphSchema) -> dict[str, Any]:
