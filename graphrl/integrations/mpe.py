@@ -35,11 +35,13 @@ def simple_spread(agents: int = 3, edges: bool = True, *, landmarks: bool = True
 
     - ``agents.velocity``: the agent's velocity.
     - ``landmark.gap``: its distance to the nearest agent.
-    - edge ``offset``: the vector from the agent to the landmark or to the other agent; its length.
-    - edge ``lead``, at a landmark: how much nearer this agent is than the nearest other one.
-    - edge ``closing``, between agents: the other's velocity less its own.
+    - edge ``offset``: the vector from the agent to the landmark, or from the receiving agent to the
+      sender; its length.
+    - edge ``lead``, at a landmark: how much nearer this agent is than the nearest other, up to ±1.
+    - edge ``closing``, between agents: the sender's velocity less the receiver's.
 
-    With ``landmarks=False``, each agent is a node whose ``x`` is its raw observation.
+    With ``landmarks=False`` or without edges, each agent is a node whose ``x`` is its raw
+    observation, and ``edge_attr`` is the ``offset`` between two agents.
 
     Args:
         agents: the number of agents, and of landmarks.

@@ -51,40 +51,37 @@ class Traffic(GraphEnv, HasBaseline, HasPositions):
     """Every five seconds, each traffic light picks one of the green phases of its own plan.
 
     Phases and movements are nodes, so junctions of any shape share one policy. A change shows
-    three seconds of yellow, and the new phase then stays for at least seven. A light sees the
-    vehicles within 200 m, and pays for the time lost by all that are on their way to it.
-
-    A pedestrian crossing is a movement, and a person who waits for it counts like a halted
-    vehicle. A change that closes a crossing begins with the clearance time of the light's plan.
-    Rail crossings and rail signals are not agents.
-
-    The extras ``delay`` (seconds per vehicle or pedestrian, with vehicles that never got in) and
-    ``arrived`` are zero until the last step.
+    three seconds of yellow, and the new phase then stays for at least seven. A light pays for the
+    time lost by all vehicles that are on their way to it, in units of 100 s. The extras ``delay``
+    (seconds per vehicle or pedestrian, with vehicles that never got in) and ``arrived`` are zero
+    until the last step.
 
     An edge joins two lights if a route of up to six roads beyond the first light's exit road leads
-    from one to the other without passing a third. A light still sees approaching vehicles that have
-    a rail junction in front of them. Its reward is in units of 100 s.
+    from one to the other without passing a third. Rail crossings and rail signals are not agents,
+    and a light sees the vehicles behind them.
 
-    A movement is a turn that a light signals. It has six counts: the vehicles that are halted, that
-    arrive within 5 s, that arrive within 12 s, that are moving and that are within 15 m, and the
-    time that they have waited. Each is given as ``log(1 + count)``. The fields have these columns:
+    A movement is a turn that a light signals. It has six counts of the vehicles within 200 m: those
+    that are halted, that arrive within 5 s, that arrive within 12 s, that are moving and that are
+    within 15 m, and the time that they have waited, over 30 s. Each is given as ``log(1 + count)``.
+    A phase's age is ``tanh(seconds / 30)``. The fields have these columns:
 
-    - ``junction.x``: how long its phase has lasted; its halted vehicles.
-    - ``phase.x``: the pressure, which is the vehicles within 75 m less those halted beyond, over
-      10; whether it is the current phase; how long it has been; the six counts over its green
-      movements; the same over those with priority.
+    - ``junction.x``: the age of its phase; its halted vehicles, as such a count.
+    - ``phase.x``: the pressure on its green movements, which is the vehicles within 75 m less those
+      halted beyond, over 10; whether it is the current phase; its age if so, and else 0; the six
+      counts over its green movements; the same over those with priority.
     - ``movement.x``, all as ``log(1 + value)``: the first five counts; the vehicles halted on its
-      exit; whether it has green.
+      exit; whether the current phase gives it green.
     - ``legal``, on the edge from a junction to a phase: whether the light may choose it now.
 
-    SUMO picks a person's crossing only once the person reaches the corner. So people who queue on
-    the pavement are counted for the crossing that most people on that corner want.
+    A pedestrian crossing is a movement too, and a person who waits for it counts like a halted
+    vehicle. SUMO picks a person's crossing only once the person reaches the corner, so those who
+    queue on the pavement count for the crossing that most people on that corner want.
 
-    A clearance phase follows a green phase, turns a crossing red and turns nothing green. An agent
-    cannot choose it. Instead, a change that closes a crossing turns the crossing red first. The new
-    phase turns green after the longest time that the plan allows for clearing a crossing, and the
-    light cannot choose again until the change is over. With ``netconvert``'s default plan, vehicles
-    keep their green for 5 s and get 3 s of yellow, and the new phase then has its 7 s.
+    An agent cannot choose a clearance phase, which follows a green phase, turns a crossing red and
+    turns nothing green. Instead, a change that closes a crossing turns the crossing red first. The
+    new phase turns green after the longest time that the plan allows for clearing a crossing, and
+    the light cannot choose again until the change is over. With ``netconvert``'s default plan,
+    vehicles keep their green for 5 s and get 3 s of yellow, and the new phase then has its 7 s.
 
     The first env runs SUMO in-process, through libsumo. That holds one simulation at a time, so
     each further env gets a helper process.

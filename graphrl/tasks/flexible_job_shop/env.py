@@ -48,22 +48,25 @@ class FlexibleJobShop(BatchedGraphEnv, ShopProblem[FlexibleJobs], HasBaseline):
     machines from 0.
 
     An option is an operation with one of its machines, and is an edge each way. Another edge leads
-    from an operation to the one before it. Times, the bound and slack are as in :class:`JobShop`.
-    The fields have these columns:
+    from an operation to the one before it. Times, the bound and slack are as in :class:`JobShop`,
+    but work is expected time, where a faster machine is likelier to get an operation. The fields
+    have these columns, some on a compressed scale:
 
     - ``op.x``: the shortest duration; one over its number of machines; the earliest start; the
-      earliest end; whether it is its job's next. Of its job: the work left; the slack, in two
-      units; the operations left; their mean length; the time that it has waited.
+      earliest end; whether it is its job's next. Of its job: the work left over the bound; the
+      slack; the slack over the bound; the operations left; their mean length; the time that it has
+      waited.
     - ``op.legal``: whether it can be chosen.
-    - ``machine.x``: when it is free; its expected load; the load that no other machine can take;
-      its slack, in two units; its lead over the mean machine; its number of options.
+    - ``machine.x``: when it is free; its work left over the bound; the part of that which no other
+      machine can take; its slack; its slack over the bound; how much later it ends than the mean
+      machine, over the bound; its number of options.
     - edge ``option``: the duration; its excess over the shortest; the start; how much later it ends
-      than the earliest option; the idle time before it; the machine's slack after it; whether it is
-      the fastest.
+      than the operation's earliest option; the machine's idle time before it; the machine's slack
+      less the excess; whether it is the fastest.
     - context ``outlook``: the ends of the longest job, of the busiest machine and of the mean
       machine, over the bound; the bound.
 
-    ``baseline`` takes the job with the most work remaining, and the machine on which it ends first.
+    ``baseline`` takes the legal job with the most work left, on the machine that ends it first.
 
     Args:
         jobs: the number of jobs in the random shops, or an inclusive range.
@@ -231,7 +234,7 @@ class _Window:
     """The next operations of each job, as ``[shops, jobs, _WINDOW]``, and when each can run.
 
     ``duration`` and ``start`` have one more axis, for the machines. The features count time from
-    the earliest possible start, in mean operation lengths.
+    the earliest possible start. :class:`FlexibleJobShop` lists their columns.
     """
 
     def __init__(self, shops: Shops) -> None:
@@ -291,11 +294,6 @@ class _Window:
         return graph, job, busy.nonzero()[1]
 
     def _of_operations(self) -> np.ndarray:
-        """Its least duration, one over its machines, its soonest start and end, and if it is next.
-
-        Then of its job: the work left, the slack in two units, the operations left, their mean
-        length, and the time that it has waited.
-        """
         shown = self.shown
         shop, job, place = shown.nonzero()
         unit, now, bound = self.shops.unit[shop], self.now[shop, 0], self.bound[shop, 0]
@@ -316,10 +314,6 @@ class _Window:
         return np.stack(columns, -1)
 
     def _of_options(self, *cell: np.ndarray) -> np.ndarray:
-        """Its duration, what that adds to the least, its start, and its delay to the soonest end.
-
-        Then the idle time before it, the machine's slack after it, and whether it is the fastest.
-        """
         shop, job, place, machine = cell
         unit, now = self.shops.unit[shop], self.now[shop, 0]
         duration, start = self.duration[cell], self.start[cell]
@@ -336,10 +330,6 @@ class _Window:
         return np.stack(columns, -1)
 
     def _of_machines(self, wanted: np.ndarray) -> np.ndarray:
-        """Its queue, its expected and its forced load, and its slack in two units.
-
-        Then its lead over the mean machine, and its number of options.
-        """
         columns = [
             _soft(self.free),
             self.load / self.bound,

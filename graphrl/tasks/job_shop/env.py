@@ -46,12 +46,13 @@ class JobShop(BatchedGraphEnv, ShopProblem[Jobs], HasBaseline):
     Operations without a rival start by themselves. A step costs the idle time that it adds, so
     an episode's return is a constant less its makespan, in mean operation lengths.
 
-    An instance has a list of ``(machine, duration)`` for each job, with machines from 0.
+    An instance has a list of ``(machine, duration)`` for each job, with machines from 0. The extra
+    ``makespan`` is in its own units.
 
     Edges join each operation to its machine, both ways, and to the operation before it. Times count
     from now, in mean operation lengths. The bound is the earliest possible end of the longest job
     or the busiest machine. A job's or machine's slack is how much sooner than that it could end.
-    The fields have these columns:
+    The fields have these columns, some divided by a constant:
 
     - ``op.x``: the duration; the earliest start; the earliest end; whether it is its job's next. Of
       its job: the work left over the bound; the slack; the operations left; their mean length. Of
@@ -59,7 +60,7 @@ class JobShop(BatchedGraphEnv, ShopProblem[Jobs], HasBaseline):
     - ``op.legal``: whether it can be chosen, as a rival for the machine that can start soonest.
     - ``machine.x``: when it is free; its work left over the bound; its slack; its operations left.
     - context ``outlook``: the ends of the longest job and of the busiest machine, over the bound;
-      the bound; the mean slack of the machines.
+      the bound; the bound less the mean end of the machines, were they never idle again.
     - ``op.slack``, with ``bounds``: the tightness of its head bound and of its tail bound; the
       highest of each in its job; the sum for the head bounds in its job.
     - ``machine.slack``, with ``bounds``: the highest tightness of each bound on this machine; the
@@ -67,10 +68,8 @@ class JobShop(BatchedGraphEnv, ShopProblem[Jobs], HasBaseline):
 
     An operation's head is its earliest start, and its tail is its job's work after it. Its machine
     must still run every operation with that head or a later one, which gives a lower bound on the
-    makespan. The operations with that tail or a longer one give another. Tightness is 1 for the
-    shop's highest bound, and falls towards 0 below it.
-
-    The extra ``makespan`` is in the instance's own units.
+    makespan. The operations with that tail or a longer one give another. A bound that is ``d``
+    below the shop's highest has the tightness ``exp(-d / 2)``.
 
     Args:
         jobs: the number of jobs in the random shops, or an inclusive range.
@@ -350,16 +349,7 @@ def _look(shops: Shops, unit: Tensor, with_slack: bool) -> tuple[dict, Tensor, T
 
 
 def _slacks(shops: Shops, now: Tensor, unit: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
-    """Columns for the operations at ``[shops, jobs, window]`` steps, and for the machines.
-
-    An operation's head is its earliest start, and its tail is the work of its job after it. Its
-    machine must run all that have a later head after that head, and all that have a longer tail
-    before that tail. These are two bounds, and a slack is how far one is below the highest. It is
-    shown as ``exp(-slack / 2)``, in mean operation lengths.
-
-    An operation has these two, the highest of each in its job, and the sum of the first there. A
-    machine has the highest of each, and the work that arrives very soon and fairly soon.
-    """
+    """Columns for the operations at ``[shops, jobs, window]`` steps, and for the machines."""
     steps = torch.arange(shops.machine.shape[2], device=now.device)
     left = (shops.next[..., None] <= steps) & (steps < shops.length[..., None])
     duration, machine = shops.duration * left / unit[..., None], shops.machine.flatten(1)

@@ -92,20 +92,20 @@ class _CutProblem(BatchedGraphEnv, GraphProblem, HasBaseline):
 class MaxCut(_CutProblem):
     """From a random cut, move one node a step to the other side, for two steps per node.
 
-    A step earns what it adds to the best cut seen, in units of a typical node's gain. An
-    instance is a NetworkX graph, or a PyG ``Data`` with an ``edge_weight`` or none.
+    A step earns what it adds to the best cut seen, and the extra ``cut`` is that cut's weight.
 
-    An edge without a weight weighs 1, and parallel edges add up. A directed graph must be
-    symmetric. A ``Data`` lists all its edges once, or all both ways. The extra ``cut`` is the
-    weight of the best cut.
+    An instance is a NetworkX graph, or a PyG ``Data`` with an ``edge_weight`` or none. An edge
+    without a weight weighs 1, and parallel edges add up. A directed graph must be symmetric. A
+    ``Data`` lists all its edges once, or all both ways.
 
-    A node's gain is what the cut would grow by if it moved, in units of a typical gain in that
-    graph. ``baseline`` moves the node with the largest gain. The fields have these columns:
+    A node's gain is what the cut would grow by if it moved. Gains and rewards are in units of a
+    typical gain in that graph. ``baseline`` moves the node with the largest gain. The fields have
+    these columns, some on a compressed scale:
 
-    - node ``x``: the gain; its sign; how far a move would beat the best cut so far; how far the
-      gain is below the highest; how recently the node moved, on two time scales; whether it is on
-      another side than in the best cut.
-    - edge ``pull``: the weight, negated if the edge is cut.
+    - node ``x``: the gain; its sign; how far a move would beat the best cut so far; the gain less
+      the highest; how recently the node moved, on two time scales; whether it is on another side
+      than in the best cut.
+    - edge ``pull``: the weight over the graph's typical weight, negated if the edge is cut.
     - context ``outlook``: how far the cut is below the best; the share of nodes that would gain;
       the time left.
 
@@ -189,20 +189,18 @@ class ParallelMaxCut(_CutProblem):
     The graph holds those nodes and the edges between them. A node is shown with the probability
     ``1 / sqrt(mean degree)``, and at most 1/2. If more moved at once, they would undo each other.
 
-    The fields have these columns:
+    The fields have these columns, some on a compressed scale:
 
     - node ``x``: the gain, on two scales; the gain over the size of the node's own weights; how
       recently it moved, on two time scales.
-    - edge ``pull``: the weight, negated if the edge is cut.
+    - edge ``pull``: the weight over a typical gain, negated if the edge is cut.
     - context ``outlook``: the time left, on two scales; how far the cut is below the best.
 
     A step earns what it adds to the current cut, with a weight that grows elevenfold over the
     episode. Against an entropy bonus, a policy so learns to anneal: to explore early and to settle
     late. It explores by sampling, so solve with ``samples`` or ``seconds``. The solution is the
-    best cut seen.
-
-    In training, ``entropy_coeff`` acts as the temperature, and needs tuning if other settings
-    change. ``baseline`` moves all nodes that gain.
+    best cut seen. In training, ``entropy_coeff`` acts as the temperature, and needs tuning if other
+    settings change. ``baseline`` moves all nodes that gain.
 
     Args:
         nodes: the size of the random graphs, or an inclusive range of sizes.

@@ -31,24 +31,24 @@ class Routing(GraphEnv, GraphProblem, HasBaseline, HasPositions):
     a node with an edge for each link that it can take, since what a link is worth depends on
     the packet's destination.
 
-    An instance is a network, as a NetworkX graph or a PyG ``Data``. The env draws its traffic.
-    A directed link is one-way, and parallel links each carry a packet.
+    An instance is a connected network without unequal weights, as a NetworkX graph or a PyG
+    ``Data``. The env draws its traffic. Parallel links each carry a packet. A directed link is
+    one-way, so a ``Data`` lists a two-way link in both directions.
 
-    The network must be connected, and its links must not have unequal weights. A ``Data`` lists a
-    two-way link in both directions.
-
-    The graph has ``router`` nodes joined by ``link`` edges, and a ``hop`` edge from each ``packet``
-    to each router that it can reach next. A link's demand is the number of packets that would take
-    it if all kept to shortest paths. An elder is an older packet at the same router. Counts are
-    given as ``log(1 + count)``, except in ``link_state``. The fields have these columns:
+    The graph has a ``hop`` edge from each ``packet`` to each ``router`` that it can reach next, and
+    a ``link`` edge to each router from those that it can send to. Each packet spreads a demand of 1
+    evenly over the first links of its shortest paths. An elder is an older packet at the same
+    router. Demands and counts are ``log(1 + value)``, except in ``link_state``. The fields have
+    these columns:
 
     - ``packet.x``: the hops left, over 4; its elders.
     - ``router.x``: the demand for all its links; the demand for its busiest link.
     - hop ``edge_attr``: the hops saved, which is 1, 0 or -1, or less among one-way links; the
-      elders' demand for this link; all demand for it; the least demand on a shortest way onward;
-      the number of such ways.
-    - hop ``link_state``: the ticks that this link loses against the best one, where busy links cost
-      more; the elders that take it if each avoids those before it; its recent use.
+      elders' demand for this link; all demand for it; the least demand for a link that leads from
+      its end nearer to the destination; the number of such links.
+    - hop ``link_state``: the ticks from its end to the destination, where busy links cost more,
+      less those of the packet's best hop; the elders that take it if each avoids those before it;
+      the packets a tick that have lately asked for it.
 
     The extra ``delay`` is the mean ticks of a packet, and ``delivered`` is the share that arrived.
 

@@ -39,32 +39,32 @@ class TSP(BatchedGraphEnv, Problem, HasBaseline):
     centred on the current city, scaled to those 20 and turned to the first, so that maps of any
     size and unit look alike. The context sums up the other cities, in eight directions.
 
-    A step costs its length, where the longer side of the map is 1. The extra ``tour`` is the
-    length of the finished tour in the instance's own units. An instance is ``[cities, 2]``
-    coordinates.
-
-    With a file that holds a matrix of distances, the longest distance is 1.
+    An instance is ``[cities, 2]`` coordinates. A step costs its length, where the longer side of
+    the map is 1, or the longest distance of a file's matrix. The extra ``tour`` is the length of
+    the finished tour in the instance's own units.
 
     The action is one of the 20 cities, and ``baseline`` takes the nearest. Each node has edges from
     its six nearest, and the frame is mirrored so that most cities lie on one side. The goal is the
     first city, and the unvisited cities outside the graph are hidden. The tree is the minimum
-    spanning tree of the goal, the current city and up to 150 unvisited cities. The fields have
-    these columns:
+    spanning tree of the goal, which is its root, the current city and the 150 nearest unvisited
+    ones. The fields have these columns, most on a compressed scale:
 
     - node ``x``, 12 columns on its place: two coordinates; the distance from the current city, and
       its logarithm; how much further it is from the goal than the current city; its distance to the
-      goal; its distance to the nearest hidden city; the number of hidden cities in its direction;
-      its rank by distance; whether it is the current city; whether it is the goal; its distance to
-      the nearest shown city.
+      goal; its distance to the nearest of the next 20 hidden cities; the number of hidden cities in
+      its direction; one over its row, from 1; whether it is the current city; whether it is the
+      goal; its distance to the nearest shown city. The rows are the cities on offer, nearest first,
+      and then the current city and the goal, which count as rows 21 and 22.
     - node ``x``, 8 more on the tree: the length of the edge to its parent; its degree; the size and
       the length of its subtree; whether it is on the way from the current city to the goal; where
       its branch leaves that way; how far out on the branch it is; the size of the branch.
     - node ``on_offer``: whether it can be chosen.
-    - edge ``step``: the vector; its length, and the logarithm of that; whether the tree has the
-      edge, in each direction.
-    - context ``outlook``: the number and the mean place of the hidden cities in each of eight
-      directions; the distance to the goal; the number of cities left, in three forms; the distances
-      from the goal and from the current city to a hidden city.
+    - edge ``step``: the vector from the target to the source; its length, and the logarithm of
+      that; whether the target is the source's parent in the tree; whether it is its child.
+    - context ``outlook``: the number of hidden cities in each of eight directions; the eight first
+      and then the eight second coordinates of their mean places; the distance to the goal; the
+      number ``n`` of cities left; whether ``n <= 20``; ``1 / (1 + n)``; the distance to a hidden
+      city, as in ``x``, from the goal and from the current city.
 
     Args:
         cities: the size of the random maps, or an inclusive range of sizes.
@@ -234,13 +234,7 @@ class Tours:
 
 
 def _look(batch: Tours) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """The mega-graph of some tours, and for each the cities on offer, with -1 for none.
-
-    ``x`` has a city's place and distance in the frame, the logarithm of that distance, its detour
-    and its distance to the goal, its distance to a hidden city, the hidden cities in its direction,
-    its rank, whether it is the current city or the goal, its distance to the nearest shown city,
-    and the columns of :func:`_describe_trees`.
-    """
+    """The mega-graph of some tours, and for each the cities on offer, with -1 for none."""
     plane, left, here, goal = batch.plane, batch.left, batch.here(), batch.goal()
     tours = np.arange(len(plane))
     offset = plane - plane[tours, here, None]
@@ -354,9 +348,6 @@ def _describe_trees(places: Array, real: Array, here: int, goal: int) -> tuple[A
 
     The tree shows pockets and dead ends among the cities that are left.
     ``places`` is ``[tours, cities]`` and complex. The trunk is the way from ``here`` to ``goal``.
-
-    The features are the edge to the parent, the degree, the size and the length of the subtree,
-    whether the city is on the trunk, where and how far out its branch is, and that branch's size.
     """
     parents = np.full(places.shape, -1)
     features = np.zeros((*places.shape, _TREE_WIDTH))
