@@ -34,6 +34,19 @@ def test_link_state_counts_elders_and_charges_for_recent_use(monkeypatch):
     np.testing.assert_allclose(hop["link_state"], expected)
 
 
+def test_the_links_onward_lead_towards_the_destination_on_a_one_way_ring(monkeypatch):
+    hops = nx.floyd_warshall_numpy(nx.cycle_graph(6, nx.DiGraph)).astype(int)
+    packets = np.array([[0, 0, 3], [0, 1, 3]])  # tick, source, destination
+    network = Network(hops == 1, hops, packets)
+    monkeypatch.setattr("graphrl.tasks.routing.env.generate", lambda *_: network)
+    env = Routing()
+    env.reset()
+    # Each has one link onward, and the second packet wants that of the first.
+    np.testing.assert_allclose(
+        env.observe().graph[HOP]["edge_attr"][:, 3:], np.log1p([[1, 1], [0, 1]])
+    )
+
+
 def test_an_egocentric_robot_sees_and_moves_in_its_own_frame(monkeypatch):
     starts = np.array([[0.0, 0], [0.6, 0], [9, 9], [7, 7]])
     goals = np.array([[0.0, 5], [-5, 0], [1, 9], [8, 9]])  # robot 0 goes north, and 1 west

@@ -167,7 +167,7 @@ class Routing(GraphEnv, GraphProblem, HasBaseline, HasPositions):
 
 class Network(NamedTuple):
     linked: np.ndarray  # [routers, routers] booleans
-    hops: np.ndarray  # the length of the shortest path between each two routers
+    hops: np.ndarray  # the length of the shortest path from each router to each other
     packets: np.ndarray  # the tick, source and destination of each packet, oldest first
 
 
@@ -211,7 +211,7 @@ def _queue_features(network: Network, hops: _Hops) -> tuple[np.ndarray, np.ndarr
     votes /= np.maximum(votes.sum(1, keepdims=True), 1)
     demand = np.zeros(network.linked.shape)
     np.add.at(demand, at, votes)
-    onward = network.linked[ahead] & (network.hops[to[packet]] < left[:, None])
+    onward = network.linked[ahead] & (network.hops.T[to[packet]] < left[:, None])
     next_wait = np.where(onward, demand[ahead], np.inf).min(1)
     counts = [
         (elders @ votes)[packet, ahead],
