@@ -47,6 +47,10 @@ def test_a_list_in_place_of_a_dict_is_named(place, name):
         ({"edges": "full"}, "permutations"),
         ({"spec": PLAIN, "graph": dict}, "needs spec= and node="),
         ({"spec": PLAIN, "graph": dict, "node": max, "state": True}, "does not go with .* state="),
+        ({"edges": [], "mask": lambda seen, info: None}, r"mask=.*\(agent, observation, info\)"),
+        ({"edges": lambda: []}, r"edges=.*\(observations\)"),
+        ({"spec": PLAIN, "graph": dict, "node": lambda agent: 0}, r"node=.*\(agent, observation\)"),
+        ({"spec": PLAIN, "graph": {}, "node": max}, "graph=.* not a callable"),
     ],
 )
 def test_the_wrong_argument_is_named(options, message):
@@ -66,6 +70,21 @@ class Pair(gym.Env):
 
     def step(self, action):
         return self.seen, [float(own) for own in action], True, False, {}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"mask": lambda seen: None}, r"mask=.*\(observation, info\)"),
+        ({"mask": [1, 0, 1]}, "mask=.* not a callable"),
+        ({"edges": "all", "mask": lambda seen, info: None}, r"\(agent, observation, info\)"),
+        ({"spec": PLAIN, "graph": lambda seen, info: {}}, r"graph=.*\(observation\)"),
+        ({"action": gr.SelectNode(), "env_action": lambda node: 0}, r"\(action, observation\)"),
+    ],
+)
+def test_a_function_with_the_wrong_parameters_is_told_the_right_ones(options, message):
+    with pytest.raises(TypeError, match=message):
+        gr.from_gymnasium(Pair(), **options)
 
 
 def test_a_gymnasium_env_with_two_agents_is_told_to_give_edges():

@@ -40,7 +40,7 @@ from graphrl.integrations.spaces import (
     to_space,
     to_spec,
 )
-from graphrl.integrations.wrapper import Info, MissingInfo, Wrapper
+from graphrl.integrations.wrapper import Info, MissingInfo, Wrapper, require_function
 from graphrl.specs.actions import PerRow, Selection
 from graphrl.specs.convert import Labels, flatten_graph, read_networkx, to_arrays
 from graphrl.specs.fields import Key, RowType, leaves, nest
@@ -125,6 +125,9 @@ def from_gymnasium(
         from graphrl.integrations.pettingzoo.tuples import from_tuples  # PettingZoo is optional
 
         return from_tuples(env, edges, extras, costs, mask)
+    require_function("graph", graph, "observation")
+    require_function("mask", mask, "observation", "info")
+    require_function("env_action", env_action, "action", "observation")
     if graph is not None and spec is None:
         raise ValueError("graph= is a function of the observation, and needs spec= beside it.")
     if env_action is not None and action is None:

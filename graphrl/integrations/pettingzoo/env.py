@@ -28,7 +28,7 @@ from graphrl.integrations.pettingzoo.observations import (
     SpaceGraph,
 )
 from graphrl.integrations.spaces import categories, filler, leaf_spaces, to_env, to_spec
-from graphrl.integrations.wrapper import Info, MissingInfo, Wrapper
+from graphrl.integrations.wrapper import Info, MissingInfo, Wrapper, require_function
 from graphrl.specs.graph import BaseGraphSpec, HeteroGraphSpec
 from graphrl.specs.leaves import AgentId
 
@@ -98,6 +98,8 @@ def from_pettingzoo(
         torch.Size([2, 4])
     """
     _require_pettingzoo_env(env)
+    require_function("graph", graph, "observations")
+    require_function("node", node, "agent", "observation")
     members = Members(env, groups)
     context = {STATE: _state_width(env)} if state and graph is None else {}
     source: GraphSource
@@ -164,6 +166,7 @@ class PettingZooAdapter(Wrapper):
         state: bool,
         mask: MaskOf | None,
     ) -> None:
+        require_function("mask", mask, "agent", "observation", "info")
         heterogeneous = isinstance(graph.spec, HeteroGraphSpec)
         agents = {
             name: Agents(

@@ -16,6 +16,7 @@ from pettingzoo import AECEnv, ParallelEnv
 
 from graphrl.batching.graphs import Graphs
 from graphrl.integrations.spaces import MASK, GraphSpace, Space, leaf_spaces, pick, refuse_old_gym
+from graphrl.integrations.wrapper import require_function
 from graphrl.specs.convert import empty_graph, to_arrays
 from graphrl.specs.fields import NODE, EdgeType, RowType
 from graphrl.specs.graph import BaseGraphSpec, GraphSpec, HeteroGraphSpec, schema_of
@@ -206,6 +207,8 @@ class AgentGraph:
         self.members, self.read = members, EdgeReader(list(members.spaces), width, undirected)
         # NetworkX's edge views can be called too, but not with observations.
         self.edges = self.read(edges) if isinstance(edges, Iterable) else edges
+        if not isinstance(edges, Iterable):
+            require_function("edges", edges, "observations")
         nodes = {name: {"x": members.width(name)} for name in members.agents}
         self.fields = {"edge_attr": width} if width else {}
         self.pairs = [(a, "to", b) for a in nodes for b in nodes]
