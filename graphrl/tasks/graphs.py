@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
+from torch.nn.functional import pad
 from torch_geometric.data import Batch, Data
 
 from graphrl.errors import InputError
@@ -132,22 +133,23 @@ class PaddedEdges:
     def graph_of(self, nodes: Tensor) -> Tensor:
         return nodes // self.width
 
-    def make_room(self, nodes: int) -> int:
-        """Widen for a graph of this size, and return the columns that tensors of nodes now lack."""
-        more = max(nodes - self.width, 0)
-        if more:
-            self.index = self.index + self.graph_of(self.index) * more
-            self.width += more
-        return more
+    def widened(self, table: Tensor) -> Tensor:
+        """A ``[graphs, width]`` tensor from before :meth:`replace`, with zeros for new columns."""
+        return pad(table, (0, more)) if (more := self.width - table.shape[1]) else table
 
-    def replace(self, which: Tensor, graphs: Sequence[np.ndarray]) -> Tensor:
-        """Put in a new graph for each true entry of ``which``, as ``[2, E]`` with each edge once.
+    def replace(self, which: Tensor, graphs: Sequence[tuple[np.ndarray, int]]) -> Tensor:
+        """Put in a new graph for each true entry of ``which``, and widen if one is larger.
+
+        A graph is its ``[2, E]`` edges, each once, and its number of nodes.
 
         Returns:
             Each edge's place in this sequence: the old edges, then each new graph's edges twice.
         """
+        if (more := max((nodes for _, nodes in graphs), default=0) - self.width) > 0:
+            self.index = self.index + self.graph_of(self.index) * more
+            self.width += more
         parts = [self.index]
-        for number, edges in zip(which.nonzero()[:, 0].tolist(), graphs, strict=True):
+        for number, (edges, _) in zip(which.nonzero()[:, 0].tolist(), graphs, strict=True):
             both_ways = np.hstack([edges, edges[::-1]]) + number * self.width
             parts.append(torch.from_numpy(both_ways).to(self.index.device))
         edges_so_far = torch.cat(parts, 1)

@@ -10,7 +10,6 @@ import networkx as nx
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 from torch_geometric.data import Data
 from torchrl.data import Categorical
 
@@ -143,9 +142,8 @@ class MaxCut(_CutProblem):
         cuts, edges = self._cuts, self._cuts.edges
         self._shown = cuts.is_node.view(-1).nonzero()[:, 0]
         self._edge_rows = rows_among(cuts.is_node, edges.index)
-        squares = cuts.sum_at_nodes(cuts.weights**2).sum(1)
         edge_count = cuts.sum_at_nodes(torch.ones_like(cuts.weights)).sum(1)
-        typical_weight = (squares / edge_count).sqrt().clamp(min=1e-30)
+        typical_weight = (cuts.squares.sum(1) / edge_count).sqrt().clamp(min=1e-30)
         self._edge_unit = typical_weight[edges.graph_of(edges.index[0])]
 
     def observe(self) -> Observation:
@@ -229,11 +227,9 @@ class ParallelMaxCut(_CutProblem):
         self._links = Segments.from_segment_ids(cuts.edges.index[1], cuts.side.numel())
         degree = self._links.lengths.view_as(cuts.side).sum(1) / cuts.node_count
         self._share = degree.clamp(min=4).rsqrt()
-        self._node_unit = cuts.sum_at_nodes(cuts.weights**2).sqrt().clamp(min=1e-30)
+        self._node_unit = cuts.squares.sqrt().clamp(min=1e-30)
         # The episodes that go on keep the nodes that they show.
-        kept = torch.zeros_like(cuts.is_node)
-        kept[:, : self._offered.shape[1]] = self._offered
-        self._offered = self._draw_nodes().where(which[:, None], kept)
+        self._offered = self._draw_nodes().where(which[:, None], cuts.edges.widened(self._offered))
 
     def partial_instance(
         self, instance: Graph, solution: list[Hashable], rng: np.random.Generator
@@ -289,6 +285,7 @@ class Cuts:
     Attributes:
         side: ``[graphs, width]``: 1 or -1 for a node, and 0 for padding. So is ``best_side``.
         age: the same shape: the steps since a node moved.
+        squares: the same shape: the sum of the squared weights of its edges.
         behind: how far a cut is below the best. This is small, so float32 holds it more exactly
             than it would hold the cut.
         unit: the size of a typical node's gain in each graph.
@@ -296,7 +293,9 @@ class Cuts:
 
     def __init__(self, count: int, width: int, device: torch.device | str | None) -> None:
         self.edges, self.weights = PaddedEdges(width, device), torch.zeros(0, device=device)
-        self.side, self.best_side, self.age = torch.zeros(3, count, width, device=device)
+        self.side, self.best_side, self.age, self.squares = torch.zeros(
+            4, count, width, device=device
+        )
         self.behind, self.best, self.steps_left = torch.zeros(3, count, device=device)
         self.node_count, self.unit, self._scale = torch.zeros(3, count, device=device)
         self.is_node = self.side != 0
@@ -304,10 +303,9 @@ class Cuts:
 
     def load(self, which: Tensor, starts: Sequence[tuple[Instance, np.ndarray, float]]) -> None:
         """For each true entry of ``which``: a graph, its nodes' sides, and the time left."""
-        if more := self.edges.make_room(max((len(side) for _, side, _ in starts), default=0)):
-            self.side, self.best_side, self.age = (
-                pad(table, (0, more)) for table in (self.side, self.best_side, self.age)
-            )
+        places = self.edges.replace(which, [(new.edges, len(new.labels)) for new, *_ in starts])
+        tables = self.side, self.best_side, self.age
+        self.side, self.best_side, self.age = map(self.edges.widened, tables)
         self.side[which] = 0
         weights = [self.weights]
         numbers = which.nonzero()[:, 0].tolist()
@@ -319,14 +317,13 @@ class Cuts:
             self.side[number, : len(side)], self.best[number] = side, weight[is_cut].sum()
             self.steps_left[number] = math.ceil(time_left * STEPS_PER_NODE * len(side))
             weights += [weight, weight]
-        places = self.edges.replace(which, [instance.edges for instance, *_ in starts])
         self.weights = torch.cat(weights)[places]
         self.behind[which] = 0
         self.best_side[which], self.age[which] = self.side[which], torch.inf
         self.is_node = self.side != 0
         self.node_count = self.is_node.sum(1)
-        squares = self.sum_at_nodes(self.weights**2).sum(1)
-        self.unit = (squares / self.node_count).sqrt().clamp(min=1e-30)
+        self.squares = self.sum_at_nodes(self.weights**2)
+        self.unit = (self.squares.sum(1) / self.node_count).sqrt().clamp(min=1e-30)
 
     def move(self, nodes: Tensor, change: Tensor) -> Tensor:
         """Move nodes, which adds ``change`` to each cut. Returns what each best cut gains."""

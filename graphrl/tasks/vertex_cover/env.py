@@ -10,7 +10,6 @@ import networkx as nx
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 from torchrl.data import Unbounded
 
 from graphrl.envs.batched_env import BatchedGraphEnv
@@ -93,14 +92,13 @@ class VertexCover(BatchedGraphEnv, GraphProblem, HasBaseline, HasPositions):
             new = [self._draw() for _ in numbers]
         else:
             new = list(map(from_graph, instances))
-        if more := self._edges.make_room(max((len(graph.labels) for graph in new), default=0)):
-            self._cover = pad(self._cover, (0, more))
+        self._edges.replace(which, [(instance.edges, len(instance.labels)) for instance in new])
+        self._cover = self._edges.widened(self._cover)
         self._cover[which] = False
         for number, instance in zip(numbers, new, strict=True):
             self._instances_in_play[number] = instance
             if instance.looped:
                 self._cover[number, instance.looped] = True
-        self._edges.replace(which, [instance.edges for instance in new])
         self._count_edges()
 
     def _count_edges(self) -> None:
@@ -150,11 +148,8 @@ class VertexCover(BatchedGraphEnv, GraphProblem, HasBaseline, HasPositions):
         return max(graph.edges.shape[1], len(graph.labels)) if graph.edges.size else 0
 
     def current_solution(self, index: int) -> list[Hashable]:
-        instance = self._instances_in_play[index]
-        picks = self._cover[index].nonzero()[:, 0].tolist()
-        looped = set(instance.looped)
-        rows = instance.looped + [pick for pick in picks if pick not in looped]
-        return [instance.labels[row] for row in rows]
+        labels = self._instances_in_play[index].labels
+        return [labels[row] for row in self._cover[index].nonzero()[:, 0].tolist()]
 
     def check_solution(self, instance: Graph, solution: list[Hashable]) -> int:
         return reference.check(as_networkx(instance, weighted=False), solution)
