@@ -17,7 +17,7 @@ from graphrl.envs.protocol import Problem
 from graphrl.errors import InputError
 from graphrl.storage.files import StrPath
 from graphrl.tasks.edge_tables import Columns, declared_format, read_table
-from graphrl.tasks.graphs import Edges
+from graphrl.tasks.graphs import Edges, as_networkx
 from graphrl.tasks.lines import MAX_COUNT, Line, as_number, split_words
 from graphrl.text import read_bytes, read_text, suffix_of
 
@@ -71,8 +71,7 @@ class GraphProblem(Problem):
         """Set the ``weight`` among the attributes of an edge, if the task needs one."""
 
     def _as_instance(self, graph: nx.Graph) -> nx.Graph:
-        is_plain = not (graph.is_directed() or graph.is_multigraph())
-        return graph if self._weighted or is_plain else nx.Graph(graph)
+        return as_networkx(graph, weighted=self._weighted)
 
 
 def _format_of(path: Path, columns: Columns | None) -> str:

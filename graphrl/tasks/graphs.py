@@ -79,12 +79,13 @@ class Edges:
 
 
 def as_networkx(instance: object, *, weighted: bool) -> nx.Graph:
-    """A NetworkX graph as it is, and a PyG ``Data`` as a graph on its rows.
+    """A PyG ``Data`` becomes a graph on its rows, which is directed as ``edge_index`` is.
 
-    If ``weighted``, that is directed as ``edge_index`` is.
+    Unless ``weighted``, the result has neither direction nor parallel edges.
     """
     if isinstance(instance, nx.Graph):
-        return instance
+        is_plain = not (instance.is_directed() or instance.is_multigraph())
+        return instance if weighted or is_plain else nx.Graph(instance)
     if not isinstance(instance, Data) or isinstance(instance, Batch):
         raise TypeError(
             "An instance must be a NetworkX graph or one PyG Data, got a "
@@ -182,3 +183,14 @@ def pick_nodes(
         if len(values[0]):  # a final graph may be empty
             action[number] = choose(*values)
     return steps.set("action", action.reshape(steps.batch_size))
+
+
+def pick_edges(steps: TensorDictBase, graphs: Iterable[tuple[Tensor, Tensor]]) -> TensorDictBase:
+    """Write each agent's best edge as its action, from each graph's ``edge_index`` and scores."""
+    nodes = steps["agents", "node"].reshape(steps.numel(), -1)
+    action = torch.zeros_like(nodes)
+    for number, (edge_index, scores) in enumerate(graphs):
+        if len(scores):
+            leaves_agent = edge_index[0] == nodes[number, :, None]
+            action[number] = scores.where(leaves_agent, -torch.inf).argmax(1)
+    return steps.set(("agents", "action"), action.view_as(steps["agents", "node"]))

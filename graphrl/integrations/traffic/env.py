@@ -18,9 +18,9 @@ from graphrl.envs.graph_env import GraphEnv
 from graphrl.envs.protocol import Agents, HasBaseline, HasPositions, Observation, Outcome
 from graphrl.errors import InputError, needs
 from graphrl.integrations.traffic.simulation import SIGHT, STEP, Detectors, Simulator
-from graphrl.ragged.stacks import FlatStack
 from graphrl.specs.actions import SelectEdge
 from graphrl.specs.graph import HeteroGraphSpec
+from graphrl.tasks.graphs import each_graph, pick_edges
 
 with needs("sumo"):
     import sumolib
@@ -36,15 +36,12 @@ def max_pressure(tensordict: TensorDictBase) -> TensorDictBase:
 
     A pedestrian at a crossing counts as a vehicle. The current phase wins a tie.
     """
-    graph = FlatStack.of(tensordict).child(["graph"])
-    nodes = tensordict["agents", "node"].reshape(tensordict.batch_size.numel(), -1)
-    action, offers = torch.zeros_like(nodes), graph.child(["junction__offers__phase"])
-    columns = graph.read(["phase", "x"]), offers.read(["edge_index"], 1), offers.read(["legal"])
-    for number, (x, edges, legal) in enumerate(zip(*(c.to_list() for c in columns), strict=True)):
+    offers, graphs = "__".join(_OFFERS), []
+    keys = ("phase", "x"), (offers, "edge_index"), (offers, "legal")
+    for x, edges, legal in each_graph(tensordict, *keys):
         score = x[:, 0] + 1e-3 * x[:, 1]
-        offered = (edges[0] == nodes[number, :, None]) & legal[:, 0]
-        action[number] = score[edges[1]].where(offered, -torch.inf).argmax(1)
-    return tensordict.set(("agents", "action"), action.view_as(tensordict["agents", "node"]))
+        graphs.append((edges, score[edges[1]].where(legal[:, 0], -torch.inf)))
+    return pick_edges(tensordict, graphs)
 
 
 class Traffic(GraphEnv, HasBaseline, HasPositions):

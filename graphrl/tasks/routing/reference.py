@@ -8,6 +8,7 @@ import torch
 from tensordict import TensorDictBase
 
 from graphrl.ragged.stacks import FlatStack
+from graphrl.tasks.graphs import pick_edges
 
 _HOPS = ("graph", "packet__hop__router")
 
@@ -30,11 +31,4 @@ def best_links(tensordict: TensorDictBase, weights: Sequence[float]) -> TensorDi
     if len(weights) > len(WEIGHTS):
         columns = torch.cat([columns, hops.read(["link_state"]).concat()], 1)
     scores = (columns @ columns.new_tensor(weights)).split(features.lengths().view(-1).tolist())
-
-    nodes = tensordict["agents", "node"].reshape(tensordict.batch_size.numel(), -1)
-    action = torch.zeros_like(nodes)
-    for number, edges in enumerate(hops.read(["edge_index"], dim=1).to_list()):
-        if edges.numel():
-            is_packets_hop = edges[0] == nodes[number, :, None]
-            action[number] = scores[number].where(is_packets_hop, -torch.inf).argmax(1)
-    return tensordict.set(("agents", "action"), action.view_as(tensordict["agents", "node"]))
+    return pick_edges(tensordict, zip(hops.read(["edge_index"], 1).to_list(), scores, strict=True))

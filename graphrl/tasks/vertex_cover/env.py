@@ -155,7 +155,7 @@ class VertexCover(BatchedGraphEnv, GraphProblem, HasBaseline, HasPositions):
         return reference.check(as_networkx(instance, weighted=False), solution)
 
     def baseline_solution(self, instance: Graph, samples: int | None, seed: int) -> list[Hashable]:
-        graph = nx.Graph(as_networkx(instance, weighted=False))
+        graph = as_networkx(instance, weighted=False)
         return min(reference.greedy(graph), reference.lowest_degree(graph), key=len)
 
 
@@ -172,8 +172,6 @@ def from_graph(instance: Graph) -> Instance:
             "The nodes of this graph have unequal weights, and vertex cover counts each as 1. To "
             "find the fewest nodes, remove the weights, which in DIMACS are the lines with n."
         )
-    if graph.is_directed() or graph.is_multigraph():
-        graph = nx.Graph(graph)
     row = {label: place for place, label in enumerate(graph)}
     looped = [row.pop(label) for label in nx.nodes_with_selfloops(graph)]
     edges = [(row[u], row[v]) for u, v in graph.edges if u in row and v in row]
