@@ -81,8 +81,8 @@ def _is_data(line: Line) -> bool:
 
 def take_plain_shop(header: Line, lines: deque[Line]) -> Jobs:
     taillard = _take_title(lines, "times")
-    is_flexible = suffix_of(header.path) == ".fjs"
-    if is_flexible or len(header.fields) not in (range(2, 7) if taillard else [2]):
+    header_widths = range(2, 7) if taillard else range(2, 3)
+    if suffix_of(header.path) == ".fjs" or len(header.fields) not in header_widths:
         raise header.unlike("'JOBS MACHINES'", "Tables and flexible job shops are not read.")
     jobs = header.integer(0, "the number of jobs", 1)
     machines = header.integer(1, "the number of machines", 1, LONGEST)
@@ -102,7 +102,7 @@ def take_plain_shop(header: Line, lines: deque[Line]) -> Jobs:
                 raise row.unlike("pairs of machine and duration")
         places = [replace(row, fields=row.fields[0::2]) for row in rows]
         times = [replace(row, fields=row.fields[1::2]) for row in rows]
-    _require_no_further_job(header, lines, jobs, range(2, 7) if taillard else range(2, 3))
+    _require_no_further_job(header, lines, jobs, header_widths)
     used = {
         place.integer(step, "a machine", 0, machines)
         for place in places

@@ -293,9 +293,8 @@ class Cuts:
 
     def __init__(self, count: int, width: int, device: torch.device | str | None) -> None:
         self.edges, self.weights = PaddedEdges(width, device), torch.zeros(0, device=device)
-        self.side, self.best_side, self.age, self.squares = torch.zeros(
-            4, count, width, device=device
-        )
+        self.side, self.best_side, self.age = torch.zeros(3, count, width, device=device)
+        self.squares = torch.zeros_like(self.side)
         self.behind, self.best, self.steps_left = torch.zeros(3, count, device=device)
         self.node_count, self.unit, self._scale = torch.zeros(3, count, device=device)
         self.is_node = self.side != 0

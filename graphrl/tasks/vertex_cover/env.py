@@ -178,7 +178,7 @@ def from_graph(instance: Graph) -> Instance:
     return Instance(np.array(edges, np.int64).reshape(-1, 2).T, list(graph), looped)
 
 
-def generate(rng: np.random.Generator, nodes: int, family: GraphFamily = "both") -> np.ndarray:
+def generate(rng: np.random.Generator, nodes: int, family: GraphFamily) -> np.ndarray:
     """The ``[2, E]`` edges of a random graph of mean degree 2 to 12, or of a dense one."""
     if family == "wide" and rng.random() < 1 / 3:
         edges = math.ceil(rng.uniform(0.08, 0.25) * nodes * (nodes - 1) / 2)
