@@ -15,6 +15,7 @@ from collections.abc import Collection, Sequence
 from statistics import mean
 from typing import Any, ClassVar, Self, TypeVar
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
@@ -378,6 +379,27 @@ def require_no_waiting(
                 f"{type(algorithm).__name__} does not take. Use PPO or DQN. An algorithm of your "
                 "own that does sets takes_turns = True."
             )
+
+
+def draw_minibatches(
+    learner: Learner, agents: Tensor, frames: int, size: int, epochs: int
+) -> list[tuple[Tensor, np.ndarray, np.ndarray]]:
+    """Shuffle items into minibatches of about ``size`` frames, equally many for each learner.
+
+    ``agents`` has a row of counts for each item. A minibatch is its items' numbers, their summed
+    counts, and the mean of those over the learners. So no step waits for a device or a learner.
+    """
+    all_frames, lengths = zip(*learner.from_each_learner((frames, len(agents))), strict=True)
+    count = min(math.ceil(sum(all_frames) / size), max(lengths))
+    if not count:
+        return []
+    orders = (torch.randperm(len(agents)) for _ in range(epochs))
+    indices = [index for order in orders for index in order.tensor_split(count)]
+    on_host = agents.cpu().numpy()
+    counts = np.array([on_host[index.numpy()].sum(0) for index in indices])
+    means = np.mean(learner.from_each_learner(counts), 0)
+    on_device = torch.cat(indices).to(agents.device).split(list(map(len, indices)))
+    return list(zip(on_device, counts, means, strict=True))
 
 
 def metric_names(groups: Sequence[AgentGroup], *per_group: str) -> set[str]:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any, Literal, cast
 
-import numpy as np
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
@@ -18,7 +17,14 @@ from torchrl.objectives.value.functional import generalized_advantage_estimate
 
 from graphrl.agents.core import AgentGroup
 from graphrl.agents.schema import SlotGroup
-from graphrl.algorithms.base import ACTION_KINDS, Algorithm, EnvTraits, Learner, metric_names
+from graphrl.algorithms.base import (
+    ACTION_KINDS,
+    Algorithm,
+    EnvTraits,
+    Learner,
+    draw_minibatches,
+    metric_names,
+)
 from graphrl.algorithms.limits import Multiplier, checked_limits
 from graphrl.envs.accounts import cost_of, discount, duration_of
 from graphrl.inference.seats import fixed_seats
@@ -163,13 +169,10 @@ class PPOLearner(Learner):
         items = batch.exclude("next", "collector")
         if not self.algorithm.memory:  # which needs whole sequences
             items = items.reshape(-1)
-        minibatches = self._draw_minibatches(len(items), batch.numel())
-        # Counted ahead, so that a step waits neither for the device nor for the other learners.
-        counts = np.stack([_count_agents(group, items, minibatches) for group in self.groups], 1)
-        mean_counts = np.mean(self.from_each_learner(counts), 0).tolist()
-        order = torch.cat(minibatches).to(batch["done"].device).split(list(map(len, minibatches)))
-        for index, by_group in zip(order, mean_counts, strict=True):
-            self._step(FlatSteps(items[index], check=False), by_group)
+        agents = torch.stack([_count_agents(group, items) for group in self.groups], 1)
+        size, epochs = self.algorithm.minibatch_size, self.algorithm.epochs
+        for index, _, counts in draw_minibatches(self, agents, batch.numel(), size, epochs):
+            self._step(FlatSteps(items[index], check=False), counts.tolist())
 
     def _adjust(self, multiplier: Multiplier, batch: TensorDictBase) -> None:
         episodes, mean_cost, _ = self._moments(multiplier.totals(batch))
@@ -311,19 +314,11 @@ class PPOLearner(Learner):
         """The count, mean and deviation over all learners."""
         return reduce(pooled, self.from_each_learner(moments_of(values.reshape(-1)))).tolist()
 
-    def _draw_minibatches(self, items: int, frames: int) -> list[Tensor]:
-        count = math.ceil(sum(self.from_each_learner(frames)) / self.algorithm.minibatch_size)
-        epochs = (torch.randperm(items) for _ in range(self.algorithm.epochs))
-        return [index for order in epochs for index in order.tensor_split(min(count, items))]
 
-
-def _count_agents(
-    group: AgentGroup, items: TensorDictBase, minibatches: list[Tensor]
-) -> np.ndarray:
-    """For each minibatch, how many act and how many are present."""
+def _count_agents(group: AgentGroup, items: TensorDictBase) -> Tensor:
+    """``[items, 2]``: how many act and how many are present."""
     flags = torch.stack([group.counts_in_loss(items), group.is_present(items)], -1)
-    per_item = flags.reshape(len(items), -1, 2).sum(1).cpu().numpy()
-    return np.array([per_item[index.numpy()].sum(0) for index in minibatches])
+    return flags.reshape(len(items), -1, 2).sum(1)
 
 
 class Limit(nn.Module):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from graphrl.agents.core import NOT_PADDING, AgentGroup
 from graphrl.agents.schema import SlotGroup
-from graphrl.algorithms.base import ACTION_KINDS, Algorithm, Learner, metric_names
+from graphrl.algorithms.base import ACTION_KINDS, Algorithm, Learner, draw_minibatches, metric_names
 from graphrl.envs.accounts import duration_of
 from graphrl.inference.seats import FIXED, RIVALS
 from graphrl.policy.actor import distribution_of
@@ -88,28 +88,18 @@ class LikelihoodLearner(Learner):
         real = batch.get(NOT_PADDING, torch.ones(batch.shape, dtype=torch.bool, device=device))
         used = torch.zeros_like(real)
         for group, weight in zip(self.groups, weights, strict=True):
-            weight = (
-                weight.float()
-                .to(device)
-                .view(len(batch), 1, -1)
-                .where(real.unsqueeze(-1), torch.nan)
-            )
+            weight = weight.float().to(device).view(len(batch), 1, -1)
+            weight = weight.where(real.unsqueeze(-1), torch.nan)
             used |= ~weight.isnan().all(-1)
             counted = group.counts_in_loss(batch)
             weight = weight.where(counted.reshape(*batch.shape, -1), torch.nan)
             items[group.key("weight")] = weight.view(counted.shape)
         items = self._with_new_memory(items[used.any(1)]) if self.algorithm.memory else items[used]
-        agents = self._count_agents(items)
-        frames, lengths = zip(*self.from_each_learner((int(used.sum()), len(items))), strict=True)
-        count = min(math.ceil(sum(frames) / self.algorithm.minibatch_size), max(lengths))
-        if not count:
-            return
-        for _ in range(epochs):
-            minibatches = torch.randperm(len(items)).tensor_split(count)
-            counts = np.array([agents[index.numpy()].sum(0) for index in minibatches])
-            means = np.mean(self.from_each_learner(counts), 0)
-            for index, local_counts, mean_counts in zip(minibatches, counts, means, strict=True):
-                self._step(items[index.to(device)], local_counts, mean_counts)
+        is_counted = [~items[group.key("weight")].isnan() for group in self.groups]
+        agents = torch.stack([flags.unsqueeze(-1).flatten(1).sum(1) for flags in is_counted], 1)
+        frames, size = int(used.sum()), self.algorithm.minibatch_size
+        for index, counts, means in draw_minibatches(self, agents, frames, size, epochs):
+            self._step(items[index], counts, means)
 
     def _with_new_memory(self, episodes: TensorDictBase) -> TensorDictBase:
         """Equal stored states make an actor run its memory along each row, from its start."""
@@ -121,12 +111,6 @@ class LikelihoodLearner(Learner):
             if not isinstance(group, SlotGroup):
                 episodes.set("is_init", torch.zeros_like(episodes["done"]))
         return episodes
-
-    def _count_agents(self, items: TensorDictBase) -> np.ndarray:
-        """``[items, groups]``."""
-        counted = [~items[group.key("weight")].isnan() for group in self.groups]
-        sums = [flags.unsqueeze(-1).flatten(1).sum(1) for flags in counted]
-        return torch.stack(sums, 1).cpu().numpy()
 
     def _step(self, minibatch: TensorDictBase, counts: np.ndarray, means: np.ndarray) -> None:
         """``counts`` has the agents of each group here, and ``means`` those of a mean learner."""
