@@ -172,13 +172,9 @@ class QLearner(OffPolicyLearner):
 
 
 class DQNLearner(QLearner):
-    def __init__(
-        self, algorithm: DQN, networks: Networks, actors: list[TensorDictModuleBase]
-    ) -> None:
-        super().__init__(algorithm, networks, actors)
-        # In a group that was seen to wait, waiting is an action with a value of its own. In the
-        # others, an agent that does not act is truncated, and is worth its best action.
-        self._taking_turns: set[str | None] = set()
+    # In a group that was seen to wait, waiting is an action with a value of its own. In the
+    # others, an agent that does not act is truncated, and is worth its best action.
+    _taking_turns: frozenset[str | None] = frozenset()
 
     def loss(self, number: int, flat: FlatSteps, following: FlatSteps) -> tuple[Tensor, Tensor]:
         group, q, target_q = self.groups[number], self.qs[number], self.targets[number]
@@ -213,7 +209,7 @@ class DQNLearner(QLearner):
 
     def load_extra_state(self, values: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         super().load_extra_state(values, tensors)
-        self._taking_turns = set(values["turns"])
+        self._taking_turns = frozenset(values["turns"])
 
 
 class TeamLearner(QLearner):

@@ -325,7 +325,7 @@ class Recording:
 
     def _fault_in(self, places: Tensor, networks: Networks) -> ValueError | None:
         """What the env would say to the steps at these flat places."""
-        steps = self._table.rows(places.reshape(-1)).steps(tuple(places.shape))
+        steps = self._steps_at(places)
         try:
             _check_actions(steps, networks.env_schema, networks.groups, "the recording")
         except ValueError as error:
@@ -338,12 +338,10 @@ class Recording:
         index = self._rows[torch.randint(len(self._rows), (count,))]
         longest = int((index >= 0).sum(1).max())
         index = index[:, :longest]
-        filled = index.where(index >= 0, index[:, :1])
-        return (
-            self._table.rows(filled.reshape(-1))
-            .steps(tuple(index.shape))
-            .set(NOT_PADDING, index >= 0)
-        )
+        return self._steps_at(index.where(index >= 0, index[:, :1])).set(NOT_PADDING, index >= 0)
+
+    def _steps_at(self, places: Tensor) -> TensorDictBase:
+        return self._table.rows(places.reshape(-1)).steps(tuple(places.shape))
 
 
 def _real_steps(steps: TensorDictBase) -> Tensor:

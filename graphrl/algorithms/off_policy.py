@@ -117,9 +117,8 @@ class OffPolicyLearner(Learner):
                     key = group.key("action", *part.path)
                     batch[key] = batch[key].long()
         following = batch["next"].select(*dict.fromkeys(seen + signals), strict=False)
-        batch = batch.select(*dict.fromkeys(seen), *actions, DURATION, strict=False).set(
-            "next", following
-        )
+        batch = batch.select(*dict.fromkeys(seen), *actions, DURATION, strict=False)
+        batch.set("next", following)
         return n_step(batch, groups, self.algorithm.n_steps, self.algorithm.gamma).reshape(-1)
 
     def update(self, batch: TensorDictBase, progress: float) -> None:

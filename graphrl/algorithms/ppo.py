@@ -138,12 +138,12 @@ class PPOLearner(Learner):
         super().__init__(algorithm, actors)
         self.groups, self.actors = networks.groups, actors
         share = "policy" if algorithm.shared_critic else "critic"
-        options: dict[str, Any] = {
-            "share": share,
-            "centralized": algorithm.centralized,
-            "pooling": algorithm.pooling,
-        }
-        make_critic = partial(networks.critic, **options)
+        make_critic = partial(
+            networks.critic,
+            share=share,
+            centralized=algorithm.centralized,
+            pooling=algorithm.pooling,
+        )
         critics = list(map(make_critic, self.groups))
         self.critics = cast(list[GraphCritic], nn.ModuleList(critics))
         self.value_scales = nn.ModuleList(ValueScale() for _ in critics)
@@ -209,16 +209,10 @@ class PPOLearner(Learner):
         clipped = ratio.clamp(1 - ppo.clip_epsilon, 1 + ppo.clip_epsilon)
         policy_loss = -torch.minimum(ratio * advantage, clipped * advantage).sum() / acting
         entropy = distribution.entropy().where(agents.acts, 0).sum() / acting
-        value_loss = ((critic.values(flat) - value_target) / critic.scale).square().sum() / present
+        value_loss = _squared_errors(critic, flat, value_target) / present
         for place, limit in enumerate(self.limits):
-            of_cost, target = (
-                limit.critics[number],
-                agents.read(flat.steps, "cost_targets")[:, place],
-            )
-            value_loss = (
-                value_loss
-                + ((of_cost.values(flat) - target) / of_cost.scale).square().sum() / present
-            )
+            target = agents.read(flat.steps, "cost_targets")[:, place]
+            value_loss = value_loss + _squared_errors(limit.critics[number], flat, target) / present
 
         self.report(
             group,
@@ -271,11 +265,9 @@ class PPOLearner(Learner):
     @torch.no_grad()
     def _prepare_targets(self, batch: TensorDictBase, number: int) -> None:
         """Scale the advantages and the critics, and empty the slots that have nothing to teach."""
-        group = self.groups[number]
+        group, critic = self.groups[number], self.critics[number]
         estimates = batch[group.key("advantage")], batch[group.key("value_target")]
-        advantage = self._fit_scale(
-            batch, self.critics[number], self.value_scales[number], *estimates
-        )
+        advantage = self._fit_scale(batch, critic, self.value_scales[number], *estimates)
         cost_targets = []
         for limit in self.limits:
             critic = limit.critics[number]
@@ -313,6 +305,11 @@ class PPOLearner(Learner):
     def _moments(self, values: Tensor) -> list[float]:
         """The count, mean and deviation over all learners."""
         return reduce(pooled, self.from_each_learner(moments_of(values.reshape(-1)))).tolist()
+
+
+def _squared_errors(critic: GraphCritic, flat: FlatSteps, target: Tensor) -> Tensor:
+    """Their sum, in the units in which the critic works."""
+    return ((critic.values(flat) - target) / critic.scale).square().sum()
 
 
 def _count_agents(group: AgentGroup, items: TensorDictBase) -> Tensor:
