@@ -76,7 +76,7 @@ class Algorithm(abc.ABC):
 
     Args:
         frames_per_batch: env steps collected between updates, over all envs.
-        lr: the learning rate of the default optimiser.
+        lr: the learning rate of the default optimiser, Adam.
         anneal_lr: lower the learning rate of every optimiser linearly to zero.
         gamma: the discount.
         max_grad_norm: :meth:`Learner.descend` clips gradients to this norm; 0 turns that off.

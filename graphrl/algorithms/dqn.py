@@ -64,15 +64,10 @@ class QLearning(OffPolicy):
 class DQN(QLearning):
     """Double DQN with n-step returns, for one discrete choice per agent.
 
-    The agents of a group share their weights and learn from their own rewards.
+    The agents of a group share their weights and learn from their own rewards. The arguments up
+    to ``shared_groups`` are those of :class:`Algorithm`.
 
     Args:
-        frames_per_batch: env steps collected between updates, over all envs.
-        lr: Adam's learning rate.
-        anneal_lr: lower the learning rate linearly to zero.
-        gamma: the discount.
-        max_grad_norm: gradients are clipped to this norm; 0 turns clipping off.
-        shared_groups: all groups use one encoder.
         minibatch_size: env steps per gradient step.
         updates: gradient steps per batch.
         buffer_size: env steps kept for replay.

@@ -54,15 +54,12 @@ _STEPS_CHECKED_AT_ONCE = 1024
 class Imitation(LikelihoodAlgorithm):
     """Maximise the likelihood of good actions, of every kind.
 
-    Give one of ``rollout``, ``expert``, ``solutions`` and ``samples``.
+    Give one of ``rollout``, ``expert``, ``solutions`` and ``samples``. :class:`Algorithm` explains
+    the arguments that are not listed here.
 
     Args:
         frames_per_batch: env steps between updates, collected or drawn from the file.
-        lr: Adam's learning rate.
         gamma: with ``samples``, discounts each reward from the start of its episode.
-        max_grad_norm: gradients are clipped to this norm; 0 turns clipping off.
-        shared_groups: all groups use one encoder.
-        anneal_lr: lower the learning rate linearly to zero.
         rollout: a file from :func:`save_rollout`, a :class:`Rollout`, or steps from
             :func:`from_transitions`. The env is then used only to validate.
         expert: a policy without memory, or a function that writes the actions into a batch of

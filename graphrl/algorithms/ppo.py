@@ -45,21 +45,15 @@ class PPO(Algorithm):
 
     The agents of a group share their weights. Advantages and value targets are normalised over
     the agents that are present. If they are left out, ``train`` fits the sizes, ``gamma`` and
-    ``lmbda`` to the env.
+    ``lmbda`` to the env. The arguments up to ``shared_groups`` are those of :class:`Algorithm`.
 
     Args:
-        frames_per_batch: env steps collected between updates, over all envs.
-        lr: Adam's learning rate.
-        gamma: the discount.
-        max_grad_norm: gradients are clipped to this norm; 0 turns clipping off.
-        shared_groups: all groups use one encoder.
         minibatch_size: env steps per gradient step.
         epochs: passes over each batch.
         lmbda: GAE's trace decay.
         clip_epsilon: the clip range of an agent's joint probability ratio.
         entropy_coeff: the weight of the entropy bonus.
         critic_coeff: the weight of the value loss.
-        anneal_lr: lower the learning rate linearly to zero.
         centralized: an agent's value sees the pooled graph (MAPPO), not only its node (IPPO).
         pooling: the critic's ``pooling``.
         shared_critic: the critic uses the actor's encoder, which halves the cost of an update.

@@ -148,14 +148,11 @@ class REINFORCE(LikelihoodAlgorithm):
     Each instance is played several times. An episode's advantage is its return less the mean of
     its instance, over the deviation of these differences in the batch. The agents of a group
     share the sum of their rewards, unless that is always 0: each then learns from its own.
+    :class:`Algorithm` explains the arguments that are not listed here.
 
     Args:
         frames_per_batch: the least env steps between updates. Each env plays whole episodes.
-        lr: Adam's learning rate.
         gamma: discounts each reward from the start of its episode.
-        max_grad_norm: gradients are clipped to this norm; 0 turns clipping off.
-        shared_groups: all groups use one encoder.
-        anneal_lr: lower the learning rate linearly to zero.
         samples: the episodes of each instance.
         minibatch_size: env steps per gradient step. Each step is learned from once.
         entropy_coeff: the weight of the entropy bonus.
