@@ -91,10 +91,9 @@ def weight_of(layer: nn.Module) -> Tensor:
     return hooked.weight
 
 
-def pointed_at(embeddings: Tensor, rows: Tensor) -> Tensor:
-    """The embeddings of the nodes in a ``NodeIndex`` field side by side, with zeros for -1."""
-    padded = torch.cat([embeddings, embeddings.new_zeros(1, embeddings.shape[1])])
-    return padded[rows].flatten(1)
+def pointed_at(values: Tensor, rows: Tensor) -> Tensor:
+    """The ``values`` of the nodes in a ``NodeIndex`` field side by side, with zeros for -1."""
+    return torch.cat([values, values.new_zeros(1, values.shape[1])])[rows].flatten(1)
 
 
 def linear(inputs: int, outputs: int, bias: bool = True, gain: float = 1) -> nn.Linear:

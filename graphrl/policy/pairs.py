@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from graphrl.agents.core import AgentGroup, AgentRows
 from graphrl.agents.selection import SelectionPart
 from graphrl.batching.graphs import Graphs
-from graphrl.policy.fields import linear
+from graphrl.policy.fields import linear, pointed_at
 from graphrl.policy.gnn.derived import edge_lengths
 from graphrl.policy.gnn.distances import LengthField, Paths
 from graphrl.policy.gnn.offsets import (
@@ -27,7 +27,6 @@ from graphrl.policy.gnn.offsets import (
     is_point,
     length_of,
     less_means,
-    rows_or_zeros,
     side_by_side,
 )
 from graphrl.policy.scaling import is_amount
@@ -175,7 +174,7 @@ class Relation:
             columns += self._ways(agents, anchors, agent, nodes)
         for field, other in self._fields:
             ours, theirs = (as_columns(graphs.values[one.key]) for one in (field, other))
-            offset = ours.index_select(0, nodes) - rows_or_zeros(theirs, anchor)
+            offset = ours.index_select(0, nodes) - pointed_at(theirs, anchor)
             spread = spread_of(ours, graphs.segments[field.owner]).index_select(0, graph)
             columns.append(in_units(offset, spread))
         return side_by_side(columns) * has_anchor

@@ -1,6 +1,6 @@
-"""The layers of the default GNN. To add a named one, write its class and list it in ``_NAMED``.
+"""The layers of the default GNN. To add a named conv, write its class and list it in ``_NAMED``.
 
-A layer is built from ``(width, edge_width, bipartite)``, and called with ``(source, target,
+A conv is built from ``(width, edge_width, bipartite)``, and called with ``(source, target,
 adjacency, edges)``. It has its PyG layer as ``conv``. ``sends_edges`` says whether the edge fields
 reach the target in full, so that the encoder need not embed them as well.
 """
@@ -13,11 +13,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 from torch_geometric import nn as pyg
+from torch_geometric.utils import to_dense_batch
 
+from graphrl.batching.graphs import Graphs
 from graphrl.policy.fields import linear, weight_of
+from graphrl.policy.gnn.embedding import States
 from graphrl.policy.gnn.messages import Adjacency, Attention, EdgeColumns, MessageSum
+from graphrl.policy.gnn.offsets import at_rows
 from graphrl.policy.modes import evaluating
-from graphrl.policy.probing import is_batch_norm, is_transformed
+from graphrl.policy.probing import is_batch_norm, is_transformed, trial_rows
 from graphrl.ragged.segments import Segments, add_rows
 
 ConvFactory = Callable[..., nn.Module]
@@ -233,19 +237,13 @@ class CustomConv(nn.Module):
     def _run(self, count: int, width: int, edge_width: int) -> Tensor:
         """The output for the first ``count`` of two small graphs, the second with larger values."""
         weight = next(self.conv.parameters(), torch.empty(0))
-        generator = torch.Generator().manual_seed(0)
-
-        def draw(rows: int, columns: int) -> Tensor:
-            both = torch.rand(2, rows, columns, generator=generator)
-            both[1] += 2
-            return both[:count].flatten(0, 1).to(weight.device, weight.dtype)
-
         edge_index = torch.tensor([[0, 1, 2, 2, 3, 4, 5, 6, 7, 7], [1, 2, 0, 3, 1, 5, 5, 5, 5, 4]])
         graphs = Segments(torch.full((count,), 4, device=weight.device), 4 * count)
         edge_index = edge_index[:, : 5 * count].to(weight.device)
         adjacency = Adjacency(edge_index, graphs.total, graphs.total, graphs)
-        source, target, edges = draw(4, width), draw(4, width), draw(5, edge_width)
-        return self(source, target, adjacency, EdgeColumns([edges], len(edges), edges))
+        nodes = trial_rows(8, width)[: 4 * count].to(weight)
+        edges = trial_rows(10, edge_width)[: 5 * count].to(weight)
+        return self(nodes, nodes, adjacency, EdgeColumns([edges], len(edges), edges))
 
 
 def _build(factory: ConvFactory, width: int, options: dict[str, int]) -> nn.Module:
@@ -267,3 +265,53 @@ def _build(factory: ConvFactory, width: int, options: dict[str, int]) -> nn.Modu
     if "norm" not in getattr(factory, "keywords", ()) and any(map(is_batch_norm, layer.modules())):
         raise refusal("normalises over the batch unless it gets norm=None")
     return layer
+
+
+class GraphMean(nn.ModuleList):
+    """The mean of each type of node."""
+
+    def __init__(self, types: int, hidden: int) -> None:
+        super().__init__(linear(types * hidden, hidden, bias=False) for _ in range(types))
+
+    def forward(self, graphs: Graphs, states: States) -> States:
+        means = torch.cat([graphs.segments[name].mean(x) for name, x in states.items()], 1)
+        layers = zip(states, self, strict=True)
+        return {name: at_rows(layer(means), graphs.segments[name]) for name, layer in layers}
+
+
+class GraphAttention(nn.Module):
+    """Each node attends to all nodes of its graph, which costs the square of their number."""
+
+    def __init__(self, types: int, hidden: int) -> None:
+        super().__init__()
+        self.heads = 4 if hidden % 4 == 0 else 1
+        self.inputs = nn.ModuleList(linear(hidden, 3 * hidden) for _ in range(types))
+        self.out = linear(hidden, hidden, bias=False)
+
+    def forward(self, graphs: Graphs, states: States) -> States:
+        rows = torch.cat([layer(x) for layer, x in zip(self.inputs, states.values(), strict=True)])
+        if graphs.count == 1:
+            attended = self._attend(rows.unsqueeze(0), None)[0]
+        else:
+            graph = torch.cat([graphs.segments[name].segment_ids for name in states])
+            graph, order = graph.sort(stable=True)
+            padded, is_node = to_dense_batch(rows[order], graph, batch_size=graphs.count)
+            attended = self._attend(padded, is_node[:, None, None])[is_node][order.argsort()]
+        pieces = self.out(attended).split([x.shape[0] for x in states.values()])
+        return dict(zip(states, pieces, strict=True))
+
+    def _attend(self, rows: Tensor, is_node: Tensor | None) -> Tensor:
+        """From ``[graphs, nodes, 3 * hidden]`` to ``[graphs, nodes, hidden]``."""
+        width = rows.shape[2] // (3 * self.heads)
+        queries, keys, values = rows.unflatten(2, (3, self.heads, width)).permute(2, 0, 3, 1, 4)
+        if not is_transformed():  # this kernel never holds all the scores at once
+            attended = nn.functional.scaled_dot_product_attention(queries, keys, values, is_node)
+            return attended.transpose(1, 2).flatten(2)
+        scores = queries @ keys.mT / width**0.5
+        if is_node is not None:  # not -inf, which gives NaN for a graph without nodes
+            scores = scores.masked_fill(~is_node, torch.finfo(scores.dtype).min)
+        return (scores.softmax(3) @ values).transpose(1, 2).flatten(2)
+
+
+WHOLES = {"mean": GraphMean, "attention": GraphAttention}
+"""What a layer can tell each node of its graph as a whole."""

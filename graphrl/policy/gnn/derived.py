@@ -16,6 +16,7 @@ from torch import Tensor
 from torchrl.data import Binary, Categorical, Unbounded
 
 from graphrl.batching.graphs import Graphs
+from graphrl.policy.fields import pointed_at
 from graphrl.policy.gnn.distances import LengthField, Paths
 from graphrl.policy.gnn.offsets import (
     along_edges,
@@ -28,7 +29,6 @@ from graphrl.policy.gnn.offsets import (
     length_of,
     less_means,
     may_list_points,
-    rows_or_zeros,
     side_by_side,
     with_length,
 )
@@ -125,10 +125,8 @@ class DerivedFields:
             return {}
         if is_transformed() or any(values.requires_grad for values in graphs.values.values()):
             return self._values(graphs)
-        known, name = (
-            _shared.setdefault(graphs, {}),
-            (self._name, torch.is_inference_mode_enabled()),
-        )
+        known = _shared.setdefault(graphs, {})
+        name = self._name, torch.is_inference_mode_enabled()
         if name not in known:
             known[name] = self._values(graphs)
         return dict(known[name])
@@ -185,7 +183,7 @@ class DerivedFields:
                 continue
             pointed = graphs.values[pointer.key].flatten().clone()  # as in along_edges
             for field, other in comparable(fields, amounts(self._nodes[pointer.target])):
-                offset = read(field) - rows_or_zeros(read(other), pointed)
+                offset = read(field) - pointed_at(read(other), pointed)
                 yield offset * (pointed >= 0).unsqueeze(1)
 
     def _differences(

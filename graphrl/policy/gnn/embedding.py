@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from graphrl.batching.graphs import Graphs
 from graphrl.policy.fields import Columns, FieldReader, join, linear, pointed_at, project, weight_of
 from graphrl.policy.gnn.messages import Adjacency, EdgeColumns, MessageSum
+from graphrl.policy.gnn.offsets import at_rows
 from graphrl.ragged.segments import add_rows
 from graphrl.specs.fields import EdgeType, Field, GraphSchema, Key
 
@@ -56,12 +57,6 @@ class GraphInputs:
                     raise ValueError(f"{field.label} has {rows} rows, for {count} edges.")
             self._edges[key] = EdgeColumns(self.columns(fields), count, self.like)
         return self._edges[key]
-
-    def at_nodes(self, per_graph: Tensor, node_type: str) -> Tensor:
-        """Each graph's row, in a form that can be added to its nodes."""
-        if self.graphs.count == 1:
-            return per_graph
-        return per_graph.index_select(0, self.graphs.segments[node_type].segment_ids)
 
 
 def _adjacency(graphs: Graphs, route: Route) -> Adjacency:
@@ -141,9 +136,9 @@ class NodeEmbedding(nn.Module):
         alone = self._embed_nodes(inputs)
         if base is not None:
             alone = {name: alone[name] + base[name] for name in alone}
-        state, values = dict(alone), inputs.graphs.values
+        state, graphs = dict(alone), inputs.graphs
         for field, layer in zip(self._node_pointers, self.pointers, strict=True):
-            pointed = pointed_at(alone[str(field.target)], values[field.key])
+            pointed = pointed_at(alone[str(field.target)], graphs.values[field.key])
             state[str(field.owner)] = state[str(field.owner)] + layer(pointed)
         for number in map(int, self.edge_inputs):
             name = self.routes[number].target
@@ -153,9 +148,9 @@ class NodeEmbedding(nn.Module):
         context = project(self.context, join(inputs.columns(self._context_fields)))
         for field, reference in zip(self._context_pointers, self.references, strict=True):
             name = str(field.target)
-            marks, description = reference(values[field.key], alone[name])
+            marks, description = reference(graphs.values[field.key], alone[name])
             state[name], context = state[name] + marks, context + description
-        return {name: state[name] + inputs.at_nodes(context, name) for name in state}
+        return {name: state[name] + at_rows(context, graphs.segments[name]) for name in state}
 
     def _embed_nodes(self, inputs: GraphInputs) -> States:
         columns = {name: inputs.columns(fields) for name, fields in self._node_fields.items()}

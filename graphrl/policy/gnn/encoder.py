@@ -14,11 +14,10 @@ from torch_geometric.data import Data, HeteroData
 
 from graphrl.batching.graphs import Graphs
 from graphrl.policy.fields import FieldFactory, FieldReader, linear
-from graphrl.policy.gnn.convs import ConvFactory, CustomConv, explanation_mask, make_conv
+from graphrl.policy.gnn.convs import WHOLES, ConvFactory, CustomConv, explanation_mask, make_conv
 from graphrl.policy.gnn.derived import DERIVED, DerivedFields
 from graphrl.policy.gnn.embedding import GraphInputs, NodeEmbedding, Route, States, by_type
 from graphrl.policy.gnn.static import DynamicNetwork, EncodeOnce, Snapshot
-from graphrl.policy.gnn.whole import WHOLES
 from graphrl.policy.probing import descendants, is_batch_norm
 from graphrl.settings import as_names, parameters_of, require_known
 from graphrl.specs.fields import NODE, EdgeType, GraphSchema, Key
@@ -187,10 +186,8 @@ class GraphEncoder(nn.Module):
 
         unsent = []  # the routes whose layers may not pass on all that their edges hold
         for number, layer in enumerate(self.convs[0].values() if depth else ()):
-            on_edges = self._edge_fields[number]
-            is_cut = any(
-                f.key in passed - sent for f in schema.edges[self._routes[number].edge_type]
-            )
+            on_edges, edge_type = self._edge_fields[number], self._routes[number].edge_type
+            is_cut = any(field.key in passed - sent for field in schema.edges[edge_type])
             if is_cut or any(field.target or not layer.sends_edges for field in on_edges):
                 unsent.append(number)
             if isinstance(layer, CustomConv) and layer.takes_edges:  # perhaps for weights
@@ -229,9 +226,8 @@ class GraphEncoder(nn.Module):
         if any(map(self._tells_equal_graphs_apart, modules)):
             static = self._pass_messages(graphs)
         else:
-            is_acting = not (
-                torch.is_grad_enabled() or torch.is_autocast_enabled(graphs.device.type)
-            )
+            is_cast = torch.is_autocast_enabled(graphs.device.type)
+            is_acting = not (torch.is_grad_enabled() or is_cast)
             snapshot = Snapshot.of(modules) if is_acting and self.settings is not None else None
             static = self._encode_once(graphs, self._pass_messages, snapshot)
         graphs = graphs.with_values(self.derivations[1](graphs))
@@ -269,7 +265,7 @@ class GraphEncoder(nn.Module):
                 received[route.target] = message
             received = normed | received
             if self.wholes:
-                of_graph = self.wholes[depth](inputs, normed)
+                of_graph = self.wholes[depth](graphs, normed)
                 received = {name: x + of_graph[name] for name, x in received.items()}
             changes = by_type(self.updates[depth], {name: x.relu() for name, x in received.items()})
             state = {name: state[name] + changes[name] for name in state}

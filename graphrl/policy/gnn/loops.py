@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 
 import numpy as np
+from torch import Tensor
 
 from graphrl.ragged.kernels import Array, compiled, inlined
 
@@ -21,6 +22,11 @@ _ZERO, _LEAK, _HALF, _ONE = np.array([0, LEAK, 0.5, 1], np.float32)
 _ERF = [0.0705230784, 0.0422820123, 0.0092705272, 0.0001520143, 0.0002765672, 0.0000430638]
 _P = tuple(np.float32(a / math.sqrt(2) ** (n + 1)) for n, a in enumerate(_ERF))
 _DP = tuple(np.float32(8 * (n + 1) * a) for n, a in enumerate(_P))
+
+
+def to_array(tensor: Tensor) -> Array:
+    """What a loop takes: a view if possible. Call it only while no gradients are recorded."""
+    return np.ascontiguousarray(tensor.cpu().numpy())
 
 
 @inlined

@@ -20,6 +20,7 @@ from torch_geometric.utils import softmax
 
 from graphrl.policy.fields import Columns, Lookup, as_tensor
 from graphrl.policy.gnn import loops
+from graphrl.policy.gnn.loops import to_array
 from graphrl.policy.probing import is_transformed
 from graphrl.ragged.kernels import count_each, stable_argsort
 from graphrl.ragged.segments import Segments, add_rows
@@ -35,11 +36,6 @@ def _fits_loops(*tensors: Tensor) -> bool:
         if tensor.dtype != torch.float32 or not tensor.is_cpu or _is_batched(tensor):
             return False
     return True
-
-
-def _array(tensor: Tensor) -> np.ndarray:
-    """A view for the loops. Call it only while no gradients are recorded."""
-    return np.ascontiguousarray(tensor.numpy())
 
 
 class Adjacency:
@@ -61,7 +57,7 @@ class Adjacency:
     @cached_property
     def checked(self) -> np.ndarray:
         """The edges for the compiled loops, which would follow a wrong index into any memory."""
-        edges = _array(self.edge_index.long())
+        edges = to_array(self.edge_index.long())
         highest = edges.view(np.uint64).max(1).tolist() if edges.size else (-1, -1)
         if highest[0] >= self.size[0] or highest[1] >= self.size[1]:
             raise IndexError(f"edge_index points outside its {self.size} sources and targets.")
@@ -95,7 +91,8 @@ class Adjacency:
         """:meth:`sum` without gradients: into the targets for ``end`` 1, and the sources for 0."""
         if _fits_loops(x):
             edges, out = self.checked, x.new_zeros(self.size[end], x.shape[1])
-            self.run(loops.sum_neighbours, out, edges[1 - end], edges[end], _array(x), _array(out))
+            arrays = edges[1 - end], edges[end], to_array(x), to_array(out)
+            self.run(loops.sum_neighbours, out, *arrays)
             return out
         if not self.edge_index.numel():
             return x.new_zeros(self.size[end], x.shape[1])
@@ -114,7 +111,7 @@ class Adjacency:
         nodes, work = out.shape[0], self.edge_index.shape[1] * out.shape[1]
         threads = min(torch.get_num_threads(), work // _WORK_PER_THREAD)
         if threads < 2:
-            loop(0, nodes, *arrays, *map(_array, sums))
+            loop(0, nodes, *arrays, *map(to_array, sums))
             return
         by_thread = [sums, *(list(map(torch.zeros_like, sums)) for _ in range(threads - 1))]
         errors: list[Exception] = []
@@ -122,7 +119,7 @@ class Adjacency:
         def run_share(share: int) -> None:
             first, last = nodes * share // threads, nodes * (share + 1) // threads
             try:
-                loop(first, last, *arrays, *map(_array, by_thread[share]))
+                loop(first, last, *arrays, *map(to_array, by_thread[share]))
             except Exception as error:
                 errors.append(error)
 
@@ -252,7 +249,7 @@ class _Fused(abc.ABC):
         return self.adjacency.collect(messages if self.mask is None else messages * self.mask)
 
     def _checked_terms(self) -> tuple[np.ndarray, ...]:
-        values, codes, table = arrays = tuple(map(_array, self.terms))
+        values, codes, table = arrays = tuple(map(to_array, self.terms))
         edges = self.adjacency.edge_index.shape[1]
         fits = len(values) == len(codes) == edges and values.shape[1] <= len(table)
         if not fits or (codes.size and codes.view(np.uint64).max() >= len(table)):
@@ -299,17 +296,17 @@ class MessageSum(_Fused):
         return self._collect(functional.gelu(messages) if self.gelu else messages.relu_())
 
     def _arrays(self, x: Tensor) -> tuple[object, ...]:
-        return self.adjacency.checked, _array(x), self._checked_terms(), self.gelu
+        return self.adjacency.checked, to_array(x), self._checked_terms(), self.gelu
 
     def forward(self, *inputs: Tensor) -> Tensor:
         x = inputs[0]
         out = x.new_zeros(self.adjacency.size[1], x.shape[1])
-        self.adjacency.run(loops.sum_messages, out, *self._arrays(x), _array(out))
+        self.adjacency.run(loops.sum_messages, out, *self._arrays(x), to_array(out))
         return out
 
     def backward(self, grad: Tensor, *inputs: Tensor) -> list[Tensor]:
         d_x, d_values, d_table = _room_for_gradients(*inputs)
-        arrays = *self._arrays(inputs[0]), *map(_array, (grad, d_x, d_values))
+        arrays = *self._arrays(inputs[0]), *map(to_array, (grad, d_x, d_values))
         self.adjacency.run(loops.sum_messages_backward, d_x, *arrays, sums=[d_table])
         return [d_x, d_values, d_table]
 
@@ -335,20 +332,20 @@ class Attention(_Fused):
 
     def _arrays(self, x: Tensor, queries: Tensor, scorer: Tensor) -> tuple[object, ...]:
         terms, edges = self._checked_terms(), self.adjacency.checked
-        inputs = edges, _array(x), _array(queries), terms, _array(scorer).ravel()
+        inputs = edges, to_array(x), to_array(queries), terms, to_array(scorer).ravel()
         return *inputs, *self._shares_and_out
 
     def forward(self, *inputs: Tensor) -> Tensor:
         x, values, _, queries, scorer = inputs
         shares, out = x.new_empty(len(values), len(scorer)), x.new_zeros(queries.shape)
-        self._shares_and_out = _array(shares), _array(out)
+        self._shares_and_out = to_array(shares), to_array(out)
         self.adjacency.run(loops.attend, out, *self._arrays(x, queries, scorer))
         return out
 
     def backward(self, grad: Tensor, *inputs: Tensor) -> list[Tensor]:
         x, _, _, queries, scorer = inputs
         d_x, d_values, d_table, d_queries, d_scorer = grads = _room_for_gradients(*inputs)
-        arrays = *self._arrays(x, queries, scorer), *map(_array, (grad, d_x, d_values))
+        arrays = *self._arrays(x, queries, scorer), *map(to_array, (grad, d_x, d_values))
         sums = [d_table, d_queries, d_scorer.view(-1)]
         self.adjacency.run(loops.attend_backward, d_x, *arrays, sums=sums)
         return grads

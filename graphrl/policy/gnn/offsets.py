@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphrl.policy.gnn.loops import to_array
 from graphrl.policy.probing import is_transformed
 from graphrl.policy.scaling import is_amount
 from graphrl.ragged.kernels import Array, compiled
@@ -89,22 +90,18 @@ def with_length(offsets: Tensor) -> Tensor:
         return offsets.flatten(1)
     if not _fits_loops(offsets):
         return torch.cat([offsets, length_of(offsets)], -1).flatten(1)
-    points = _with_length(_array(offsets).reshape(-1, offsets.shape[-1]))
+    points = _with_length(to_array(offsets).reshape(-1, offsets.shape[-1]))
     return torch.from_numpy(points.reshape(*offsets.shape[:-1], points.shape[1])).flatten(1)
 
 
 def along_edges(at_sources: Tensor, at_targets: Tensor, edges: Tensor) -> Tensor:
     """The values at each edge's source less those at its target."""
     if _fits_loops(at_sources, at_targets):
-        return torch.from_numpy(_along_edges(*map(_array, (at_sources, at_targets, edges.long()))))
+        arrays = map(to_array, (at_sources, at_targets, edges.long()))
+        return torch.from_numpy(_along_edges(*arrays))
     if at_sources.requires_grad or at_targets.requires_grad:
         edges = edges.clone()  # the caller may change its own before the backward pass
     return at_sources.index_select(0, edges[0]) - at_targets.index_select(0, edges[1])
-
-
-def rows_or_zeros(values: Tensor, rows: Tensor) -> Tensor:
-    """Zeros for the row -1."""
-    return torch.cat([values, values.new_zeros(1, values.shape[1])])[rows]
 
 
 def at_rows(per_graph: Tensor, rows: Segments) -> Tensor:
@@ -121,7 +118,7 @@ def less_means(
     steps. With one, equal values would leave a rounding error, which scaling would then blow up.
     """
     if _fits_loops(values, others):
-        arrays = map(_array, (values, rows.segment_ids, others, members.segment_ids, sets))
+        arrays = map(to_array, (values, rows.segment_ids, others, members.segment_ids, sets))
         return torch.from_numpy(_less_means(rows.count, *arrays))
     weights, values, others = sets.float().unsqueeze(2), values.unsqueeze(1), others.unsqueeze(1)
     counts = members.sum(weights)
@@ -143,10 +140,6 @@ def _fits_loops(*tensors: Tensor) -> bool:
         tensor.dtype == torch.float32 and tensor.is_cpu and not tensor.requires_grad
         for tensor in tensors
     )
-
-
-def _array(tensor: Tensor) -> Array:
-    return np.ascontiguousarray(tensor.numpy())
 
 
 @compiled

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphrl.policy.gnn.loops import to_array
 from graphrl.policy.probing import is_transformed
 from graphrl.ragged.kernels import Array, compiled
 
@@ -31,7 +32,7 @@ def between(
 
 def _spread(edge_index: Tensor, lengths: Tensor, marked: Tensor) -> Tensor:
     edges = _node_numbers(edge_index, marked.shape[0])
-    distances = _from_sets(edges, _array(lengths), _array(marked.T))
+    distances = _from_sets(edges, to_array(lengths), to_array(marked.T))
     return torch.from_numpy(distances.T.copy()).to(marked.device)
 
 
@@ -41,7 +42,7 @@ def _between(
     edges, last = _node_numbers(edge_index, nodes), _node_numbers(ends, nodes)
     first = _node_numbers(starts + 1, nodes + 1) - 1
     order = first.argsort(kind="stable")
-    distances = _of_pairs(edges, _array(lengths), first, last, order, nodes)
+    distances = _of_pairs(edges, to_array(lengths), first, last, order, nodes)
     return torch.from_numpy(distances).to(ends.device)
 
 
@@ -51,12 +52,8 @@ _between_operator = torch.library.custom_op("graphrl::between", _between, mutate
 _between_operator.register_fake(lambda _, lengths, starts, *rest: lengths.new_empty(starts.shape))
 
 
-def _array(values: Tensor) -> Array:
-    return np.ascontiguousarray(values.cpu().numpy())
-
-
 def _node_numbers(numbers: Tensor, nodes: int) -> Array:
-    array = _array(numbers.long())
+    array = to_array(numbers.long())
     if array.size and array.view(np.uint64).max() >= nodes:  # the loops check nothing
         raise IndexError(f"An edge or a pointer points outside the graph's {nodes} nodes.")
     return array

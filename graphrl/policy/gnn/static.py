@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from graphrl.batching.graphs import Graphs, shift_references
 from graphrl.policy.fields import linear
 from graphrl.policy.gnn.embedding import GraphInputs, NodeEmbedding, Route, States, by_type
+from graphrl.policy.gnn.offsets import at_rows
 from graphrl.policy.probing import has_hooks, is_transformed
 from graphrl.ragged.segments import Segments
 from graphrl.ragged.store import Store
@@ -35,12 +36,12 @@ class DynamicNetwork(nn.Module):
         self.norms = nn.ModuleList(nn.LayerNorm(hidden) for _ in schema.nodes)
 
     def forward(self, inputs: GraphInputs, static: States) -> States:
-        state = self.embedding(inputs, static)
+        state, rows = self.embedding(inputs, static), inputs.graphs.segments
         activated = {name: nodes.relu() for name, nodes in state.items()}
-        means = [inputs.graphs.segments[name].mean(nodes) for name, nodes in activated.items()]
+        means = [rows[name].mean(nodes) for name, nodes in activated.items()]
         summary, updates = self.summary(torch.cat(means, 1)), by_type(self.updates, activated)
         for name in state:
-            state[name] = state[name] + updates[name] + inputs.at_nodes(summary, name)
+            state[name] = state[name] + updates[name] + at_rows(summary, rows[name])
         return by_type(self.norms, state)
 
 
