@@ -35,7 +35,7 @@ from graphrl.policy.fields import (
     project,
 )
 from graphrl.policy.modes import evaluating
-from graphrl.policy.pairs import OptionRelations
+from graphrl.policy.pairs import OptionRelations, anchors_of
 from graphrl.policy.probing import build, require_rows_apart, trial_rows
 from graphrl.policy.trunk import Embedded, Trunk
 from graphrl.ragged.kernels import count_each
@@ -67,11 +67,9 @@ class Head(nn.Module, abc.ABC):
             self.passing = nn.Sequential(hidden, nn.ReLU(), output_layer(trunk.width, 1))
         self.relations: OptionRelations | None = None
         if isinstance(part, SelectionPart) and trunk.has_pairs:
-            if OptionRelations.are_any(trunk.group, part, trunk.pointers):
-                graph = trunk.env_schema.graph
-                self.relations = OptionRelations(
-                    graph, trunk.group, part, trunk.pointers, trunk.width
-                )
+            if anchors := anchors_of(trunk.group, part, trunk.pointers):
+                graph, home = trunk.env_schema.graph, trunk.group.node_type
+                self.relations = OptionRelations(graph, part.row_type, anchors, home, trunk.width)
         self.value = part.each if isinstance(part, PerRowPart) else part
         self.logits = self.value.offered.size if isinstance(self.value, CategoricalPart) else 1
 

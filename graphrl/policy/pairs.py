@@ -6,13 +6,16 @@ have no running statistics, so each is measured in a unit that its own graph giv
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from graphrl.agents.core import AgentGroup, AgentRows
+from graphrl.agents.dependence import Dependence
 from graphrl.agents.selection import SelectionPart
 from graphrl.batching.graphs import Graphs
 from graphrl.policy.fields import linear, pointed_at
@@ -33,19 +36,49 @@ from graphrl.policy.scaling import is_amount
 from graphrl.ragged.segments import Segments
 from graphrl.specs.fields import GraphSchema, Key, RowType
 
-MOST_POINTERS = 4
+_MOST_POINTERS = 4
 _TINY = 1e-12
 
 
-class Pointer(NamedTuple):
-    """One value of a ``NodeIndex`` among the agents' own features."""
+class Anchor(NamedTuple):
+    """A node that matters to each agent.
 
-    path: Key
-    column: int
+    Attributes:
+        nodes: gives that node for each agent, or -1.
+        outward: paths along the edges start at the anchor, and do not end there.
+    """
+
     node_type: str
+    nodes: Callable[[AgentRows], Tensor]
+    outward: bool = False
 
-    def rows(self, agents: AgentRows) -> Tensor:
-        return agents.batch_rows(agents.features[self.path], self.node_type)[:, self.column]
+
+def pointers_of(group: AgentGroup, node_types: dict[Key, str]) -> list[Anchor]:
+    """The first nodes that the agents' own features point at, in the fields of ``node_types``."""
+    return [
+        Anchor(node_type, partial(_pointed_nodes, path, column, node_type))
+        for path, node_type in node_types.items()
+        for column in range(group.observation[path].shape.numel())
+    ][:_MOST_POINTERS]
+
+
+def anchors_of(group: AgentGroup, part: SelectionPart, pointers: list[Anchor]) -> list[Anchor]:
+    """What a selection's options relate to: the pointers, the agent's node, its earlier choice."""
+    anchors = list(pointers)
+    if group.node_type is not None and part.own_edges is None:
+        anchors.append(Anchor(group.node_type, attrgetter("node"), outward=True))
+    if (dependence := part.dependence) is not None:
+        chosen = partial(_chosen_nodes, dependence)
+        anchors.append(Anchor(_node_type(dependence.earlier.row_type), chosen, outward=True))
+    return anchors
+
+
+def _pointed_nodes(path: Key, column: int, node_type: str, agents: AgentRows) -> Tensor:
+    return agents.batch_rows(agents.features[path], node_type)[:, column]
+
+
+def _chosen_nodes(dependence: Dependence, agents: AgentRows) -> Tensor:
+    return _nodes_of(agents.graphs, dependence.earlier.row_type, dependence.chosen_rows(agents))
 
 
 class Surroundings:
@@ -55,25 +88,22 @@ class Surroundings:
         width: the number of columns, which is 0 if there is nothing to relate.
     """
 
-    def __init__(self, schema: GraphSchema, group: AgentGroup, pointers: list[Pointer]) -> None:
+    def __init__(self, schema: GraphSchema, group: AgentGroup, pointers: list[Anchor]) -> None:
         home = group.node_type or ""
-        self._relations = {one: Relation(schema, home, one.node_type) for one in pointers}
+        self._relations = [Relation(schema, home, pointer) for pointer in pointers]
         self._points = [
             (path, field)
             for path, row in group.observation.items()
             for field in amounts(schema.nodes[home])
             if is_amount(row) and is_point(row.shape) and field.shape == row.shape
         ]
-        self.width = sum(relation.width for relation in self._relations.values())
+        self.width = sum(relation.width for relation in self._relations)
         self.width += sum(offset_width(field.shape) for _, field in self._points)
 
     def __call__(self, agents: AgentRows) -> Tensor:
         assert agents.node is not None
         each = torch.arange(agents.node.shape[0], device=agents.node.device)
-        columns = [
-            relation(agents, pointer.rows(agents), each, agents.node)
-            for pointer, relation in self._relations.items()
-        ]
+        columns = [relation(agents, each, agents.node) for relation in self._relations]
         for path, field in self._points:
             places = as_columns(agents.graphs.values[field.key])
             spread = spread_of(places, agents.graphs.segments[field.owner])
@@ -83,47 +113,30 @@ class Surroundings:
 
 
 class OptionRelations(nn.Module):
-    """Embeds how each option of a selection relates to the nodes that matter to its agent.
+    """Embeds how each option of a selection relates to its agent's ``anchors``.
 
-    Those are the agent's own, the ones that it points at, and the one that it has just chosen. An
-    edge stands for its target.
+    An edge stands for its target. ``home`` is the type of the agents' own nodes.
     """
 
     def __init__(
         self,
         schema: GraphSchema,
-        group: AgentGroup,
-        part: SelectionPart,
-        pointers: list[Pointer],
+        row_type: RowType,
+        anchors: list[Anchor],
+        home: str | None,
         width: int,
     ) -> None:
         super().__init__()
-        self._part, self._pointers, home = part, pointers, group.node_type
-        self._is_from_home = home is not None and part.own_edges is None
-        relation = partial(Relation, schema, _node_type(part.row_type))
-        self._relations = [relation(pointer.node_type, own_type=home) for pointer in pointers]
-        if home is not None and self._is_from_home:
-            self._relations.append(relation(home, outward=True))
-        if part.dependence is not None:
-            earlier = _node_type(part.dependence.earlier.row_type)
-            self._relations.append(relation(earlier, outward=True))
+        self._row_type = row_type
+        self._relations = [
+            Relation(schema, _node_type(row_type), anchor, None if anchor.outward else home)
+            for anchor in anchors
+        ]
         self.layer = linear(sum(one.width for one in self._relations), width, bias=False)
 
-    @staticmethod
-    def are_any(group: AgentGroup, part: SelectionPart, pointers: list[Pointer]) -> bool:
-        is_from_home = group.node_type is not None and part.own_edges is None
-        return bool(pointers) or is_from_home or part.dependence is not None
-
     def forward(self, agents: AgentRows, agent: Tensor, rows: Tensor) -> Tensor:
-        anchors = [pointer.rows(agents) for pointer in self._pointers]
-        if agents.node is not None and self._is_from_home:
-            anchors.append(agents.node)
-        if (dependence := self._part.dependence) is not None:
-            chosen = dependence.chosen_rows(agents)
-            anchors.append(_nodes_of(agents.graphs, dependence.earlier.row_type, chosen))
-        nodes = _nodes_of(agents.graphs, self._part.row_type, rows)
-        pairs = zip(self._relations, anchors, strict=True)
-        columns = [relation(agents, anchor, agent, nodes) for relation, anchor in pairs]
+        nodes = _nodes_of(agents.graphs, self._row_type, rows)
+        columns = [relation(agents, agent, nodes) for relation in self._relations]
         return self.layer(side_by_side(columns).to(self.layer.weight.dtype))
 
 
@@ -139,35 +152,27 @@ def _nodes_of(graphs: Graphs, row_type: RowType, rows: Tensor) -> Tensor:
 
 
 class Relation:
-    """From nodes of one type to each agent's *anchor*, which is a node of the same or another.
+    """From nodes of one type to each agent's anchor, in ``width`` columns.
 
-    Args:
-        own_type: the type of the agents' own nodes, if progress from there is to be measured.
-        outward: paths along the edges start at the anchor, and do not end there.
-
-    Attributes:
-        width: the number of its columns.
+    With ``own_type``, that of the agents' own nodes, it also measures the progress from there.
     """
 
     def __init__(
-        self,
-        schema: GraphSchema,
-        node_type: str,
-        anchor_type: str,
-        own_type: str | None = None,
-        outward: bool = False,
+        self, schema: GraphSchema, node_type: str, anchor: Anchor, own_type: str | None = None
     ) -> None:
-        self._schema, self._node_type, self._anchor_type = schema, node_type, anchor_type
-        self._own_type, self._outward = own_type, outward
-        self._fields = comparable(*(amounts(schema.nodes[n]) for n in (node_type, anchor_type)))
+        self._schema, self._node_type = schema, node_type
+        self._anchor, self._own_type = anchor, own_type
+        ours, theirs = (amounts(schema.nodes[name]) for name in (node_type, anchor.node_type))
+        self._fields = comparable(ours, theirs)
         self._lengths = edge_lengths(schema, schema.keys)
         ways = 2 + len(self._lengths) if schema.edges else 0
         self.width = 1 + ways * (2 + (own_type is not None))
         self.width += sum(offset_width(field.shape) for field, _ in self._fields)
 
-    def __call__(self, agents: AgentRows, anchors: Tensor, agent: Tensor, nodes: Tensor) -> Tensor:
+    def __call__(self, agents: AgentRows, agent: Tensor, nodes: Tensor) -> Tensor:
         """A row for each of the ``nodes``, as its ``agent`` sees it; zeros for the anchor -1."""
         graphs, graph = agents.graphs, agents.graph.index_select(0, agent)
+        anchors = self._anchor.nodes(agents)
         anchor = anchors.index_select(0, agent)
         columns = [has_anchor := (anchor >= 0).unsqueeze(1)]
         if self._schema.edges:
@@ -184,12 +189,12 @@ class Relation:
     ) -> list[Tensor]:
         """How near the nodes are in each way, and how much nearer than the agent's own."""
         paths, count = Paths(agents.graphs, self._schema, self._lengths), nodes.shape[0]
-        anchors = anchors.where(anchors < 0, anchors + paths.first[self._anchor_type])
+        anchors = anchors.where(anchors < 0, anchors + paths.first[self._anchor.node_type])
         nodes = nodes + paths.first[self._node_type]
         if self._own_type is not None and agents.node is not None:
             own = agents.node.index_select(0, agent) + paths.first[self._own_type]
             agent, nodes = torch.cat([agent, agent]), torch.cat([nodes, own])
-        steps = paths.to_anchors(anchors, agent, nodes, self._outward)
+        steps = paths.to_anchors(anchors, agent, nodes, self._anchor.outward)
         if self._lengths:
             means = [_mean_length(agents.graphs, keys) for keys in self._lengths]
             units = torch.cat([means[0].new_ones(agents.graphs.count, 2), *means], 1)

@@ -17,7 +17,7 @@ from graphrl.policy.encoding import Encoded, EncoderCall
 from graphrl.policy.fields import Columns, FieldReader, join, linear, mix_rows, pointed_at, project
 from graphrl.policy.gnn.encoder import GraphEncoder, current_defaults, types_behind
 from graphrl.policy.modes import Repeatable, evaluating
-from graphrl.policy.pairs import MOST_POINTERS, Pointer, Surroundings
+from graphrl.policy.pairs import Surroundings, pointers_of
 from graphrl.policy.probing import build, require_rows_apart, trial_rows
 from graphrl.policy.scaling import FeatureScaler
 from graphrl.ragged.segments import add_rows
@@ -72,9 +72,8 @@ class Trunk(Repeatable):
         graph = env_schema.graph
         self.env_schema, self.group = env_schema, group
         if encoder is None:
-            encoder = GraphEncoder(
-                env_schema.spec, **current_defaults(env_schema.has_private_nodes)
-            )
+            settings = current_defaults(env_schema.has_private_nodes)
+            encoder = GraphEncoder(env_schema.spec, **settings)
         self.encoder = encoder
         pooled = pooled or group.node_type is None
         in_view = graph.context if pooled else []
@@ -105,25 +104,17 @@ class Trunk(Repeatable):
             for path, row in group.observation.items()
             if isinstance(row, NodeIndex)
         }
-        pointers = [(field.target, field.row) for field in self._context if field.target]
-        pointers += [(name, group.observation[path]) for path, name in self.observed_types.items()]
-        pointed = sum(self.widths[name] * row.shape.numel() for name, row in pointers)
+        targets = [(field.target, field.row) for field in self._context if field.target]
+        targets += [(name, group.observation[path]) for path, name in self.observed_types.items()]
+        pointed = sum(self.widths[name] * row.shape.numel() for name, row in targets)
         self.references = linear(pointed, self.width, bias=False) if pointed else None
+        self.pointers = pointers_of(group, self.observed_types)
         self.has_pairs = isinstance(self.encoder, GraphEncoder) and "pairs" in self.encoder.derived
         self.surroundings = None
         if self.has_pairs and (surroundings := Surroundings(graph, group, self.pointers)).width:
             self._surroundings = surroundings
             self.surroundings = linear(surroundings.width, self.width, bias=False)
         self.eval()
-
-    @property
-    def pointers(self) -> list[Pointer]:
-        """Those in the agents' own features."""
-        return [
-            Pointer(path, column, name)
-            for path, name in self.observed_types.items()
-            for column in range(self.group.observation[path].shape.numel())
-        ][:MOST_POINTERS]
 
     def encode(self, graphs: Graphs) -> Encoded:
         scaler = self.encoder_scaler
