@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import cast
+from typing import Any, cast
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
@@ -22,9 +22,9 @@ from graphrl.policy.distributions import Choices, SquashedNormal
 from graphrl.policy.heads import HeadFactory
 from graphrl.policy.policy import MemoryState, Policy
 from graphrl.policy.scaling import attribute_name
-from graphrl.policy.stand_ins import RecordedDraw, ScoredAction
 from graphrl.policy.steps import FlatSteps, GraphModule, PolicyLike, call, device_of
 from graphrl.policy.trunk import ReadoutFactory, Trunk
+from graphrl.ragged.marked import Marked
 from graphrl.specs.fields import as_key
 
 ILLEGAL = -1e9
@@ -248,7 +248,41 @@ def _kl(p: ActionDistribution, q: ActionDistribution) -> Tensor:
     return p.flat.agents.place(p.flat.kl(q.flat))
 
 
-register_kl(RecordedDraw, ActionDistribution)(RecordedDraw.kl_to)
+class RecordedDraw(Distribution):
+    """For ``KLPENPPOLoss``: the policy that collected, as far as a step has recorded it."""
+
+    arg_constraints: dict[str, Constraint] = {}  # noqa: RUF012
+
+    def __init__(self, action: StoredAction, log_prob: Tensor) -> None:
+        super().__init__(log_prob.shape, validate_args=False)
+        self.action, self.recorded_log_prob = action, log_prob
+
+
+@register_kl(RecordedDraw, ActionDistribution)
+def _kl_from_one_draw(p: RecordedDraw, q: ActionDistribution) -> Tensor:
+    """An estimate that is right on average, and never negative."""
+    log_ratio = q.log_prob(p.action) - p.recorded_log_prob
+    return log_ratio.expm1() - log_ratio
+
+
+class ScoredAction(Marked):
+    """For ``BCLoss``, which takes the cross-entropy of what an actor wrote as its action."""
+
+    log_prob_of: Callable[[Tensor], Tensor]
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            if func is torch.nn.functional.cross_entropy and isinstance(args[0], cls):
+                if kwargs and kwargs["reduction"] == "none":
+                    return -args[0].log_prob_of(args[1].reshape(args[0].shape))
+            return func(*args, **kwargs or {})
 
 
 def padded(agents: AgentRows, part: ActionPart, options: LegalActions, values: Tensor) -> Tensor:
