@@ -18,7 +18,7 @@ from graphrl.policy.fields import FieldReader
 from graphrl.policy.gnn.encoder import GraphEncoder, current_defaults
 from graphrl.policy.heads import HeadFactory
 from graphrl.policy.policy import PolicyConfig
-from graphrl.policy.probing import modules_in, opening_stored
+from graphrl.policy.probing import modules_in, opening_stored, require_by_name
 from graphrl.policy.scaling import FeatureScaler
 from graphrl.policy.trunk import ReadoutFactory, Trunk
 from graphrl.policy.values import GraphContinuousQ, GraphCritic, GraphQ, MonotonicMixer, SumMixer
@@ -43,8 +43,7 @@ class NetworkOptions:
                 "encoder must be a dict of GraphEncoder's arguments, or a function from the graph "
                 "spec to a new module, such as lambda spec: MyGNN(); got a module."
             )
-        if not isinstance(self.heads, Mapping | None):
-            raise TypeError(f"heads must be a dict such as {{'action': MyHead}}: {self.heads!r}.")
+        require_by_name(self.heads, "heads", "{'action': MyHead}")
         object.__setattr__(self, "encoder", _with_sorted_names(self.encoder))
 
 

@@ -21,7 +21,7 @@ from graphrl.policy.fields import output_layer
 from graphrl.policy.gnn.encoder import GraphEncoder
 from graphrl.policy.heads import Head, HeadFactory, Kind, make_heads
 from graphrl.policy.modes import Repeatable
-from graphrl.policy.probing import modules_in
+from graphrl.policy.probing import modules_in, require_by_name
 from graphrl.policy.scaling import attribute_name
 from graphrl.policy.trunk import Trunk
 
@@ -78,6 +78,7 @@ class Policy(Repeatable):
         normal: type[SquashedNormal] = SquashedNormal,
     ) -> None:
         super().__init__()
+        require_by_name(heads, "heads", "{'action': MyHead}")
         env_schema, group = self.env_schema, self.group = trunk.env_schema, trunk.group
         self.trunk = trunk
         trunk.warn_of_unseen_types()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
@@ -27,6 +27,12 @@ def build(factory: Callable[..., nn.Module], name: str, **arguments: object) -> 
             f"network needs its own; got {type(module).__name__}."
         )
     return module
+
+
+def require_by_name(factories: object, name: str, example: str) -> None:
+    """A likely slip is to pass one factory bare."""
+    if not isinstance(factories, Mapping | None):
+        raise TypeError(f"{name} must be a dict such as {example}: {factories!r}.")
 
 
 def modules_in(network: object, kind: type[M]) -> list[M]:

@@ -288,3 +288,11 @@ def test_a_readout_with_another_setting_is_refused_when_saving(tmp_path):
     actor = randomize(gr.GraphActor(Drift(), readout=lambda width: SoftmaxAggregation(t=5)))
     with pytest.raises(ValueError, match="other outputs"):
         gr.save_run(tmp_path, actor, Drift, readout=lambda width: SoftmaxAggregation(t=1))
+
+
+def test_a_factory_without_the_name_of_its_part_is_refused():
+    env = Drift()
+    with pytest.raises(TypeError, match="heads must be a dict such as"):
+        gr.GraphActor(env, heads=torch.nn.Linear)
+    with pytest.raises(TypeError, match="fields must be a dict such as"):
+        gr.GraphEncoder(env.observation_spec["graph"], fields=torch.nn.Linear)

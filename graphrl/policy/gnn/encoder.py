@@ -18,7 +18,7 @@ from graphrl.policy.gnn.convs import WHOLES, ConvFactory, CustomConv, explanatio
 from graphrl.policy.gnn.derived import DERIVED, DerivedFields
 from graphrl.policy.gnn.embedding import GraphInputs, NodeEmbedding, Route, States, by_type
 from graphrl.policy.gnn.static import DynamicNetwork, EncodeOnce, Snapshot
-from graphrl.policy.probing import descendants, is_batch_norm
+from graphrl.policy.probing import descendants, is_batch_norm, require_by_name
 from graphrl.settings import as_names, parameters_of, require_known
 from graphrl.specs.fields import NODE, EdgeType, GraphSchema, Key
 from graphrl.specs.graph import BaseGraphSpec, schema_of
@@ -146,6 +146,7 @@ class GraphEncoder(nn.Module):
             raise ValueError(f"hidden must be positive and depth not negative: {hidden}, {depth}.")
         if whole is not None:
             require_known(whole, WHOLES, "whole")
+        require_by_name(fields, "fields", "{'image': MyCNN}")
         static, self.derived = as_names(static or (), "static"), as_names(derived, "derived")
         for kind in self.derived:
             require_known(kind, DERIVED, "kind in derived:")
