@@ -64,15 +64,10 @@ class QLearning(OffPolicy):
 class DQN(QLearning):
     """Double DQN with n-step returns, for one discrete choice per agent.
 
-    The agents of a group share their weights and learn from their own rewards.
+    The agents of a group share their weights and learn from their own rewards. The arguments up
+    to ``shared_groups`` are those of :class:`Algorithm`.
 
     Args:
-        frames_per_batch: env steps collected between updates, over all envs.
-        lr: Adam's learning rate.
-        anneal_lr: lower the learning rate linearly to zero.
-        gamma: the discount.
-        max_grad_norm: gradients are clipped to this norm; 0 turns clipping off.
-        shared_groups: all groups use one encoder.
         minibatch_size: env steps per gradient step.
         updates: gradient steps per batch.
         buffer_size: env steps kept for replay.
@@ -172,13 +167,9 @@ class QLearner(OffPolicyLearner):
 
 
 class DQNLearner(QLearner):
-    def __init__(
-        self, algorithm: DQN, networks: Networks, actors: list[TensorDictModuleBase]
-    ) -> None:
-        super().__init__(algorithm, networks, actors)
-        # In a group that was seen to wait, waiting is an action with a value of its own. In the
-        # others, an agent that does not act is truncated, and is worth its best action.
-        self._taking_turns: set[str | None] = set()
+    # In a group that was seen to wait, waiting is an action with a value of its own. In the
+    # others, an agent that does not act is truncated, and is worth its best action.
+    _taking_turns: frozenset[str | None] = frozenset()
 
     def loss(self, number: int, flat: FlatSteps, following: FlatSteps) -> tuple[Tensor, Tensor]:
         group, q, target_q = self.groups[number], self.qs[number], self.targets[number]
@@ -213,7 +204,7 @@ class DQNLearner(QLearner):
 
     def load_extra_state(self, values: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         super().load_extra_state(values, tensors)
-        self._taking_turns = set(values["turns"])
+        self._taking_turns = frozenset(values["turns"])
 
 
 class TeamLearner(QLearner):

@@ -54,15 +54,12 @@ _STEPS_CHECKED_AT_ONCE = 1024
 class Imitation(LikelihoodAlgorithm):
     """Maximise the likelihood of good actions, of every kind.
 
-    Give one of ``rollout``, ``expert``, ``solutions`` and ``samples``.
+    Give one of ``rollout``, ``expert``, ``solutions`` and ``samples``. :class:`Algorithm` explains
+    the arguments that are not listed here.
 
     Args:
         frames_per_batch: env steps between updates, collected or drawn from the file.
-        lr: Adam's learning rate.
         gamma: with ``samples``, discounts each reward from the start of its episode.
-        max_grad_norm: gradients are clipped to this norm; 0 turns clipping off.
-        shared_groups: all groups use one encoder.
-        anneal_lr: lower the learning rate linearly to zero.
         rollout: a file from :func:`save_rollout`, a :class:`Rollout`, or steps from
             :func:`from_transitions`. The env is then used only to validate.
         expert: a policy without memory, or a function that writes the actions into a batch of
@@ -325,7 +322,7 @@ class Recording:
 
     def _fault_in(self, places: Tensor, networks: Networks) -> ValueError | None:
         """What the env would say to the steps at these flat places."""
-        steps = self._table.rows(places.reshape(-1)).steps(tuple(places.shape))
+        steps = self._steps_at(places)
         try:
             _check_actions(steps, networks.env_schema, networks.groups, "the recording")
         except ValueError as error:
@@ -338,12 +335,10 @@ class Recording:
         index = self._rows[torch.randint(len(self._rows), (count,))]
         longest = int((index >= 0).sum(1).max())
         index = index[:, :longest]
-        filled = index.where(index >= 0, index[:, :1])
-        return (
-            self._table.rows(filled.reshape(-1))
-            .steps(tuple(index.shape))
-            .set(NOT_PADDING, index >= 0)
-        )
+        return self._steps_at(index.where(index >= 0, index[:, :1])).set(NOT_PADDING, index >= 0)
+
+    def _steps_at(self, places: Tensor) -> TensorDictBase:
+        return self._table.rows(places.reshape(-1)).steps(tuple(places.shape))
 
 
 def _real_steps(steps: TensorDictBase) -> Tensor:

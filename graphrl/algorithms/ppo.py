@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any, Literal, cast
 
-import numpy as np
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
@@ -18,7 +17,14 @@ from torchrl.objectives.value.functional import generalized_advantage_estimate
 
 from graphrl.agents.core import AgentGroup
 from graphrl.agents.schema import SlotGroup
-from graphrl.algorithms.base import ACTION_KINDS, Algorithm, EnvTraits, Learner, metric_names
+from graphrl.algorithms.base import (
+    ACTION_KINDS,
+    Algorithm,
+    EnvTraits,
+    Learner,
+    draw_minibatches,
+    metric_names,
+)
 from graphrl.algorithms.limits import Multiplier, checked_limits
 from graphrl.envs.accounts import cost_of, discount, duration_of
 from graphrl.inference.seats import fixed_seats
@@ -39,21 +45,15 @@ class PPO(Algorithm):
 
     The agents of a group share their weights. Advantages and value targets are normalised over
     the agents that are present. If they are left out, ``train`` fits the sizes, ``gamma`` and
-    ``lmbda`` to the env.
+    ``lmbda`` to the env. The arguments up to ``shared_groups`` are those of :class:`Algorithm`.
 
     Args:
-        frames_per_batch: env steps collected between updates, over all envs.
-        lr: Adam's learning rate.
-        gamma: the discount.
-        max_grad_norm: gradients are clipped to this norm; 0 turns clipping off.
-        shared_groups: all groups use one encoder.
         minibatch_size: env steps per gradient step.
         epochs: passes over each batch.
         lmbda: GAE's trace decay.
         clip_epsilon: the clip range of an agent's joint probability ratio.
         entropy_coeff: the weight of the entropy bonus.
         critic_coeff: the weight of the value loss.
-        anneal_lr: lower the learning rate linearly to zero.
         centralized: an agent's value sees the pooled graph (MAPPO), not only its node (IPPO).
         pooling: the critic's ``pooling``.
         shared_critic: the critic uses the actor's encoder, which halves the cost of an update.
@@ -132,12 +132,12 @@ class PPOLearner(Learner):
         super().__init__(algorithm, actors)
         self.groups, self.actors = networks.groups, actors
         share = "policy" if algorithm.shared_critic else "critic"
-        options: dict[str, Any] = {
-            "share": share,
-            "centralized": algorithm.centralized,
-            "pooling": algorithm.pooling,
-        }
-        make_critic = partial(networks.critic, **options)
+        make_critic = partial(
+            networks.critic,
+            share=share,
+            centralized=algorithm.centralized,
+            pooling=algorithm.pooling,
+        )
         critics = list(map(make_critic, self.groups))
         self.critics = cast(list[GraphCritic], nn.ModuleList(critics))
         self.value_scales = nn.ModuleList(ValueScale() for _ in critics)
@@ -163,13 +163,10 @@ class PPOLearner(Learner):
         items = batch.exclude("next", "collector")
         if not self.algorithm.memory:  # which needs whole sequences
             items = items.reshape(-1)
-        minibatches = self._draw_minibatches(len(items), batch.numel())
-        # Counted ahead, so that a step waits neither for the device nor for the other learners.
-        counts = np.stack([_count_agents(group, items, minibatches) for group in self.groups], 1)
-        mean_counts = np.mean(self.from_each_learner(counts), 0).tolist()
-        order = torch.cat(minibatches).to(batch["done"].device).split(list(map(len, minibatches)))
-        for index, by_group in zip(order, mean_counts, strict=True):
-            self._step(FlatSteps(items[index], check=False), by_group)
+        agents = torch.stack([_count_agents(group, items) for group in self.groups], 1)
+        size, epochs = self.algorithm.minibatch_size, self.algorithm.epochs
+        for index, _, counts in draw_minibatches(self, agents, batch.numel(), size, epochs):
+            self._step(FlatSteps(items[index], check=False), counts.tolist())
 
     def _adjust(self, multiplier: Multiplier, batch: TensorDictBase) -> None:
         episodes, mean_cost, _ = self._moments(multiplier.totals(batch))
@@ -206,16 +203,10 @@ class PPOLearner(Learner):
         clipped = ratio.clamp(1 - ppo.clip_epsilon, 1 + ppo.clip_epsilon)
         policy_loss = -torch.minimum(ratio * advantage, clipped * advantage).sum() / acting
         entropy = distribution.entropy().where(agents.acts, 0).sum() / acting
-        value_loss = ((critic.values(flat) - value_target) / critic.scale).square().sum() / present
+        value_loss = _squared_errors(critic, flat, value_target) / present
         for place, limit in enumerate(self.limits):
-            of_cost, target = (
-                limit.critics[number],
-                agents.read(flat.steps, "cost_targets")[:, place],
-            )
-            value_loss = (
-                value_loss
-                + ((of_cost.values(flat) - target) / of_cost.scale).square().sum() / present
-            )
+            target = agents.read(flat.steps, "cost_targets")[:, place]
+            value_loss = value_loss + _squared_errors(limit.critics[number], flat, target) / present
 
         self.report(
             group,
@@ -268,11 +259,9 @@ class PPOLearner(Learner):
     @torch.no_grad()
     def _prepare_targets(self, batch: TensorDictBase, number: int) -> None:
         """Scale the advantages and the critics, and empty the slots that have nothing to teach."""
-        group = self.groups[number]
+        group, critic = self.groups[number], self.critics[number]
         estimates = batch[group.key("advantage")], batch[group.key("value_target")]
-        advantage = self._fit_scale(
-            batch, self.critics[number], self.value_scales[number], *estimates
-        )
+        advantage = self._fit_scale(batch, critic, self.value_scales[number], *estimates)
         cost_targets = []
         for limit in self.limits:
             critic = limit.critics[number]
@@ -311,19 +300,16 @@ class PPOLearner(Learner):
         """The count, mean and deviation over all learners."""
         return reduce(pooled, self.from_each_learner(moments_of(values.reshape(-1)))).tolist()
 
-    def _draw_minibatches(self, items: int, frames: int) -> list[Tensor]:
-        count = math.ceil(sum(self.from_each_learner(frames)) / self.algorithm.minibatch_size)
-        epochs = (torch.randperm(items) for _ in range(self.algorithm.epochs))
-        return [index for order in epochs for index in order.tensor_split(min(count, items))]
+
+def _squared_errors(critic: GraphCritic, flat: FlatSteps, target: Tensor) -> Tensor:
+    """Their sum, in the units in which the critic works."""
+    return ((critic.values(flat) - target) / critic.scale).square().sum()
 
 
-def _count_agents(
-    group: AgentGroup, items: TensorDictBase, minibatches: list[Tensor]
-) -> np.ndarray:
-    """For each minibatch, how many act and how many are present."""
+def _count_agents(group: AgentGroup, items: TensorDictBase) -> Tensor:
+    """``[items, 2]``: how many act and how many are present."""
     flags = torch.stack([group.counts_in_loss(items), group.is_present(items)], -1)
-    per_item = flags.reshape(len(items), -1, 2).sum(1).cpu().numpy()
-    return np.array([per_item[index.numpy()].sum(0) for index in minibatches])
+    return flags.reshape(len(items), -1, 2).sum(1)
 
 
 class Limit(nn.Module):

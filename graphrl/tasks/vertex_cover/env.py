@@ -10,7 +10,6 @@ import networkx as nx
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 from torchrl.data import Unbounded
 
 from graphrl.envs.batched_env import BatchedGraphEnv
@@ -93,14 +92,13 @@ class VertexCover(BatchedGraphEnv, GraphProblem, HasBaseline, HasPositions):
             new = [self._draw() for _ in numbers]
         else:
             new = list(map(from_graph, instances))
-        if more := self._edges.make_room(max((len(graph.labels) for graph in new), default=0)):
-            self._cover = pad(self._cover, (0, more))
+        self._edges.replace(which, [(instance.edges, len(instance.labels)) for instance in new])
+        self._cover = self._edges.widened(self._cover)
         self._cover[which] = False
         for number, instance in zip(numbers, new, strict=True):
             self._instances_in_play[number] = instance
             if instance.looped:
                 self._cover[number, instance.looped] = True
-        self._edges.replace(which, [instance.edges for instance in new])
         self._count_edges()
 
     def _count_edges(self) -> None:
@@ -150,17 +148,14 @@ class VertexCover(BatchedGraphEnv, GraphProblem, HasBaseline, HasPositions):
         return max(graph.edges.shape[1], len(graph.labels)) if graph.edges.size else 0
 
     def current_solution(self, index: int) -> list[Hashable]:
-        instance = self._instances_in_play[index]
-        picks = self._cover[index].nonzero()[:, 0].tolist()
-        looped = set(instance.looped)
-        rows = instance.looped + [pick for pick in picks if pick not in looped]
-        return [instance.labels[row] for row in rows]
+        labels = self._instances_in_play[index].labels
+        return [labels[row] for row in self._cover[index].nonzero()[:, 0].tolist()]
 
     def check_solution(self, instance: Graph, solution: list[Hashable]) -> int:
         return reference.check(as_networkx(instance, weighted=False), solution)
 
     def baseline_solution(self, instance: Graph, samples: int | None, seed: int) -> list[Hashable]:
-        graph = nx.Graph(as_networkx(instance, weighted=False))
+        graph = as_networkx(instance, weighted=False)
         return min(reference.greedy(graph), reference.lowest_degree(graph), key=len)
 
 
@@ -177,15 +172,13 @@ def from_graph(instance: Graph) -> Instance:
             "The nodes of this graph have unequal weights, and vertex cover counts each as 1. To "
             "find the fewest nodes, remove the weights, which in DIMACS are the lines with n."
         )
-    if graph.is_directed() or graph.is_multigraph():
-        graph = nx.Graph(graph)
     row = {label: place for place, label in enumerate(graph)}
     looped = [row.pop(label) for label in nx.nodes_with_selfloops(graph)]
     edges = [(row[u], row[v]) for u, v in graph.edges if u in row and v in row]
     return Instance(np.array(edges, np.int64).reshape(-1, 2).T, list(graph), looped)
 
 
-def generate(rng: np.random.Generator, nodes: int, family: GraphFamily = "both") -> np.ndarray:
+def generate(rng: np.random.Generator, nodes: int, family: GraphFamily) -> np.ndarray:
     """The ``[2, E]`` edges of a random graph of mean degree 2 to 12, or of a dense one."""
     if family == "wide" and rng.random() < 1 / 3:
         edges = math.ceil(rng.uniform(0.08, 0.25) * nodes * (nodes - 1) / 2)
