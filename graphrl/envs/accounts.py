@@ -29,6 +29,9 @@ class Account:
         self.sums: dict[Key, np.ndarray] = {}
 
     def add(self, outcome: Outcome) -> None:
+        """All that ``act`` returns comes here first."""
+        if not isinstance(outcome, Outcome):
+            raise TypeError(f"act() must return an Outcome, got {type(outcome).__name__}.")
         if outcome.duration is not None:
             if ((duration := self._read(outcome.duration, "duration")) < 0).any():
                 raise ValueError(f"Outcome.duration must not be negative, got {duration.min():g}.")

@@ -6,6 +6,7 @@ import abc
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, ClassVar, Self, cast
 
 import numpy as np
@@ -15,14 +16,7 @@ from torch import Tensor
 
 from graphrl.agents.core import AgentGroup
 from graphrl.batching.graphs import Graphs
-from graphrl.envs.declaration import (
-    FLAGS,
-    Declaration,
-    read_end,
-    read_mask,
-    read_reward,
-    require_outcome,
-)
+from graphrl.envs.declaration import FLAGS, Declaration, read_end, read_reward
 from graphrl.envs.mega_graph import in_mega_graph, read_mega_graph, to_tensor
 from graphrl.envs.protocol import Observation, Outcome
 from graphrl.envs.stepper import Actions, DeclaredEnv, Entry, Observed, Rewards, python_values
@@ -160,11 +154,11 @@ class BatchedGraphEnv(DeclaredEnv):
         by_path = in_mega_graph(agents, actions[None], self._edge_order)
         with self._at_home():
             outcome = self.act(self._declared.as_declared(agents.group, by_path))
-            require_outcome(outcome)
             self._account_of_steps.add(outcome)
-            rewards = _read_rewards(outcome.reward, count, device)
-            terminated = _read_ends(outcome.terminated, "terminated", count, device)
-            truncated = _read_ends(outcome.truncated, "truncated", count, device)
+            reward = 0 if outcome.reward is None else outcome.reward
+            rewards = _read_each(reward, "reward", count, device)
+            terminated = _read_each(outcome.terminated, "terminated", count, device)
+            truncated = _read_each(outcome.truncated, "truncated", count, device)
             at_limit = self._steps_in_episodes + 1 >= (self._declared.max_steps or np.inf)
             if at_limit.any():
                 truncated = truncated | (self._flags_at_home(at_limit) & ~terminated)
@@ -181,10 +175,12 @@ class BatchedGraphEnv(DeclaredEnv):
         flags = zip(FLAGS, (terminated | truncated, terminated, truncated), strict=True)
         entries: dict[Key, Entry] = {(name,): flag.unsqueeze(-1) for name, flag in flags}
         entries |= _read_extras(declared, seen.extras or {}, count, device)
-        masks = _read_masks(declared, seen.action_mask, count, device)
-        entries |= {("action_mask", *path): mask for path, mask in masks.items()}
         (group,) = declared.env_schema.groups
-        return Observed.by_single_agent(group, graphs, fields, entries, masks, before)
+        for path, shape in group.mask_shapes.items():
+            entries["action_mask", *path] = terminated.new_ones((count, *shape))
+        for path, mask in declared.read_masks(group, seen.action_mask, None, (count,)).items():
+            entries["action_mask", *path] = torch.as_tensor(mask).to(device, copy=True).contiguous()
+        return Observed.by_single_agent(group, graphs, fields, entries, before)
 
     def _flags_at_home(self, flags: np.ndarray) -> Tensor:
         return torch.from_numpy(flags.copy()).to(self._tensor_device)
@@ -210,40 +206,31 @@ class BatchedGraphEnv(DeclaredEnv):
         return stepped.where(~paused, tensordict.select(*stepped.keys(), strict=False), pad=0)
 
 
-def _read_rewards(reward: object, count: int, device: torch.device) -> Tensor:
-    rewards = _for_each(0 if reward is None else reward, "reward", count)
-    converted = rewards.to(torch.float32, copy=True).to(device)
-    if not math.isfinite(converted.sum()):
-        _raise_first_fault(rewards, read_reward)
-    return converted
+def _read_each(value: object, name: str, count: int, device: torch.device) -> Tensor:
+    """An ``Outcome``'s reward or flag as ``[count]``. A single value stands for all.
 
-
-def _read_ends(ends: object, name: str, count: int, device: torch.device) -> Tensor:
-    flags = _for_each(ends, name, count)
-    if flags.dtype != torch.bool and (flags != flags.bool()).any():
-        _raise_first_fault(flags, lambda flag: read_end(flag, name))
-    return flags.to(torch.bool, copy=True).to(device)
-
-
-def _for_each(value: object, name: str, count: int) -> Tensor:
-    """One of an ``Outcome``'s values as ``[count]``. A single number stands for all."""
+    What is in doubt goes to the reader of a ``GraphEnv``, so that both kinds of env say the same.
+    """
+    is_reward = name == "reward"
+    read_one = read_reward if is_reward else partial(read_end, name=name)
     try:
-        tensor = torch.as_tensor(value).detach()
+        found = torch.as_tensor(value).detach()
     except (TypeError, ValueError, RuntimeError):
-        expected = ": a reward must be one finite number" if name == "reward" else " must be a bool"
-        raise ValueError(f"Outcome.{name}{expected}, got {value!r:.100}.") from None
-    if tensor.shape not in ((), (count,), (count, 1)):
-        raise ValueError(f"Outcome.{name} must have shape [{count}], got {list(tensor.shape)}.")
-    return tensor.reshape(-1).expand(count)
-
-
-def _raise_first_fault(values: Tensor, read_one: Callable[[object], object]) -> None:
-    """The reader of a ``GraphEnv``'s value words it, so that both kinds of env say the same."""
-    for number, value in enumerate(values.tolist()):
+        found = torch.tensor(read_one(value))
+    if found.shape not in ((), (count,), (count, 1)):
+        raise ValueError(f"Outcome.{name} must have shape [{count}], got {list(found.shape)}.")
+    found = found.reshape(-1).expand(count)
+    converted = found.to(torch.float32 if is_reward else torch.bool, copy=True)
+    if is_reward:
+        is_sound = math.isfinite(converted.sum())
+    else:
+        is_sound = found.dtype == torch.bool or bool((found == converted).all())
+    for number, each in enumerate([] if is_sound else found.tolist()):
         try:
-            read_one(value)
+            read_one(each)
         except ValueError as error:
             raise GraphError(str(error), number) from None
+    return converted.to(device)
 
 
 def _read_extras(
@@ -265,22 +252,6 @@ def _read_extras(
     return entries
 
 
-def _read_masks(
-    declared: Declaration, action_mask: object, count: int, device: torch.device
-) -> dict[Key, Tensor]:
-    (group,) = declared.env_schema.groups
-    shapes = {part.path: (count, *part.mask_shape) for part in group.parts if part.masked}
-    masks = {
-        path: torch.ones(shape, dtype=torch.bool, device=device) for path, shape in shapes.items()
-    }
-    for path, mask in declared.masks_by_path(group, action_mask).items():
-        shape = shapes.get(path)
-        if not (isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.shape == shape):
-            mask = torch.from_numpy(read_mask(mask, path, shape, "The agent"))
-        masks[path].copy_(mask)
-    return masks
-
-
 def _keep_others(old: Observed, new: Observed, kept: Tensor) -> Observed:
     """After a partial reset, the ``kept`` instances show what they did before, noise included."""
     group, graphs, fields = new.agents[None].group, new.graphs, new.fields
@@ -298,8 +269,7 @@ def _keep_others(old: Observed, new: Observed, kept: Tensor) -> Observed:
             entries[key] = [before if keep else now for keep, before, now in pairs]
         else:
             entries[key] = _where(kept, cast(Tensor, old.entries[key]), cast(Tensor, value))
-    masks = {path: cast(Tensor, entries["action_mask", *path]) for path in new.agents[None].masks}
-    return Observed.by_single_agent(group, graphs, fields, entries, masks, old)
+    return Observed.by_single_agent(group, graphs, fields, entries, old)
 
 
 def _require_same_choices(

@@ -14,7 +14,7 @@ from torchrl.data import Categorical, Composite, NonTensor, TensorSpec, Unbounde
 from graphrl.agents.core import AgentGroup
 from graphrl.agents.kinds import CategoricalPart
 from graphrl.agents.schema import EnvSchema, SlotGroup, make_group
-from graphrl.envs.protocol import Agents, Observation, Outcome
+from graphrl.envs.protocol import Agents, Observation
 from graphrl.specs.actions import Selection, without_after
 from graphrl.specs.fields import GraphSchema, Key, RowFormat, as_array, leaves, nest
 from graphrl.specs.graph import BaseGraphSpec, schema_of
@@ -134,9 +134,31 @@ class Declaration:
         """The parts of an action in the dicts, lists and tuples that the author declared."""
         return _with_sequences(nest(by_path), self.sequences[group.name])
 
-    def masks_by_path(self, group: AgentGroup, masks: object) -> dict[Key, object]:
-        """The author's action mask for each part that has one."""
-        return _masks_by_path(masks, self.sequences[group.name])
+    def read_masks(
+        self, group: AgentGroup, masks: object, agent: AgentId | None, envs: tuple[int, ...] = ()
+    ) -> dict[Key, np.ndarray | Tensor]:
+        """Those that the author gave for one agent, or for that of so many ``envs``, by path."""
+        by_path: dict[Key, np.ndarray | Tensor] = {}
+        who = agent_label(agent, group.name)
+        for path, mask in _masks_by_path(masks, self.sequences[group.name]).items():
+            if path not in group.mask_shapes:
+                raise ValueError(
+                    f"{who}: action_mask is for categorical actions and optional selections, and "
+                    f"{'.'.join(('action', *path))!r} is not one. A selection names a field of "
+                    "the graph instead, as in SelectNode(mask='free'). For an action with parts, "
+                    "give a dict with a mask by part."
+                )
+            shape = (*envs, *group.mask_shapes[path])
+            if (
+                envs
+                and isinstance(mask, Tensor)
+                and mask.dtype == torch.bool
+                and mask.shape == shape
+            ):
+                by_path[path] = mask  # it stays on its device
+            else:
+                by_path[path] = _as_flags(mask, shape, who)
+        return by_path
 
     def _add_slots(self, schema: GraphSchema, name: str, members: Agents) -> AgentGroup:
         features = _feature_specs(members.observation, f"The observation of group {name!r}")
@@ -274,11 +296,6 @@ def agent_label(agent: AgentId | None, group: str | None) -> str:
     return "The agent" if group is None else f"Agent {name} of group {group!r}"
 
 
-def require_outcome(outcome: object) -> None:
-    if not isinstance(outcome, Outcome):
-        raise TypeError(f"act() must return an Outcome, got {type(outcome).__name__}.")
-
-
 def as_reward(reward: Any) -> float:
     """One reward as a float. The caller starts an error's text with the receiver's name."""
     try:
@@ -287,7 +304,7 @@ def as_reward(reward: Any) -> float:
     except (TypeError, ValueError, RuntimeError):
         number = math.nan
     if not abs(number) < 3e38:  # beyond float32
-        raise ValueError(f"a reward must be one finite number, got {reward!r}.")
+        raise ValueError(f"a reward must be one finite number, got {reward!r:.100}.")
     return number
 
 
@@ -308,15 +325,7 @@ def read_end(flag: object, name: str, advice: str = "") -> bool:
     raise ValueError(f"Outcome.{name} must be a bool, got {flag!r:.100}.{advice}")
 
 
-def read_mask(mask: object, path: Key, shape: tuple[int, ...] | None, who: str) -> np.ndarray:
-    """An author's mask as booleans. ``shape`` is None if that part of the action takes none."""
-    if shape is None:
-        raise ValueError(
-            f"{who}: action_mask is for categorical actions and optional selections, and "
-            f"{'.'.join(('action', *path))!r} is not one. A selection names a field of "
-            "the graph instead, as in SelectNode(mask='free'). For an action with parts, give a "
-            "dict with a mask by part."
-        )
+def _as_flags(mask: object, shape: tuple[int, ...], who: str) -> np.ndarray:
     array = as_array(mask) if isinstance(mask, Tensor) else np.asarray(mask)
     flags = array.dtype == bool or np.isin(array, (0, 1)).all()
     if not flags or array.squeeze().shape != tuple(size for size in shape if size != 1):

@@ -18,15 +18,7 @@ import torch
 
 from graphrl.agents.core import AgentGroup
 from graphrl.agents.schema import SlotGroup, feature_name
-from graphrl.envs.declaration import (
-    Declaration,
-    agent_label,
-    as_reward,
-    read_end,
-    read_mask,
-    read_reward,
-    require_outcome,
-)
+from graphrl.envs.declaration import Declaration, agent_label, as_reward, read_end, read_reward
 from graphrl.envs.protocol import Observation, Outcome
 from graphrl.specs.convert import Labels, empty_graph, read_networkx, to_arrays
 from graphrl.specs.fields import NODE, Key, RowFormat, RowType, leaves, nest
@@ -213,7 +205,6 @@ class EpisodeReader:
     def read_step(
         self, outcome: Outcome, observe: Callable[[], Observation], at_limit: bool
     ) -> None:
-        require_outcome(outcome)
         self._read_rewards(outcome.reward)
         over, terminated = self._ends(outcome.terminated, "terminated")
         cut, truncated = self._ends(outcome.truncated, "truncated")
@@ -337,9 +328,8 @@ class EpisodeReader:
         shapes = group.mask_shapes
         masks = {path: np.ones((len(agents), *shape), bool) for path, shape in shapes.items()}
         for row, agent in enumerate(agents if by_id else ()):
-            for path, flags in self.declared.masks_by_path(group, by_id.get(agent)).items():
-                who = agent_label(agent, group.name)
-                masks[path][row] = read_mask(flags, path, shapes.get(path), who)
+            for path, flags in self.declared.read_masks(group, by_id.get(agent), agent).items():
+                masks[path][row] = flags
         return masks
 
     def _read_features(

@@ -135,10 +135,9 @@ class GraphEnv(DeclaredEnv):
         """``step`` counts the earlier steps of the episode."""
         if (feed := self._instance_feed) is not None and feed.keeps_actions:
             feed.actions.append(copy.deepcopy(action))
-        at_limit = step + 1 == self._declared.max_steps
         outcome = self.act(action)
-        self._episode_reader.read_step(outcome, self.observe, at_limit)
         self._account_of_steps.add(outcome)
+        self._episode_reader.read_step(outcome, self.observe, step + 1 == self._declared.max_steps)
 
     def _actions_taken(self, index: int) -> list[object]:
         return [] if self._instance_feed is None else list(self._instance_feed.actions)
@@ -164,11 +163,9 @@ def gather(
         for name in declared.agents:
             _add_group(observed, [reader.slots[name] for reader in readers])
     else:
-        (group,), masks = env_schema.groups, {}
         for path, rows in _concatenate([reader.masks for reader in readers]).items():
             entries["action_mask", *path] = rows if batch_size else rows[0]
-            masks[path] = torch.from_numpy(rows)
-        observed = Observed.by_single_agent(group, graphs, fields, entries, masks, previous)
+        observed = Observed.by_single_agent(env_schema.groups[0], graphs, fields, entries, previous)
     for key in entries.keys() & declared.bfloat16_keys:
         entries[key] = torch.from_numpy(entries[key]).bfloat16()
     return observed

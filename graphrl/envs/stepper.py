@@ -77,18 +77,18 @@ class Observed:
         graphs: Graphs,
         fields: dict[Key, Tensor],
         entries: dict[Key, Entry],
-        masks: Mapping[Key, Tensor],
         previous: Observed | None,
     ) -> Observed:
-        """``masks`` have a row for each graph."""
-        device, done = graphs.device, entries["done",]
+        device, masks = graphs.device, {}
+        for path in group.mask_shapes:
+            mask = _as_tensor(entries["action_mask", *path])
+            masks[path] = mask if graphs.batch_size else mask.unsqueeze(0)
         if previous is None:
             graph = torch.arange(graphs.count, device=device)
             acts = torch.ones_like(graph, dtype=torch.bool)
         else:
             graph, acts = previous.agents[None].graph, previous.agents[None].acts
-        done = done if isinstance(done, Tensor) else torch.from_numpy(done)
-        seats = Seats(graphs.batch_size, device, done=done)
+        seats = Seats(graphs.batch_size, device, done=_as_tensor(entries["done",]))
         agents = AgentRows(graphs, group, graph, None, acts, {}, masks, seats, check=True)
         return cls(graphs, fields, entries, {None: agents})
 
@@ -187,6 +187,10 @@ class Observed:
         name = agents.group.name
         who = agent_label(None if name is None else self.agent_ids[name][agent], name)
         return GraphError(f"{who} {fault}", int(agents.graph[agent]))
+
+
+def _as_tensor(entry: Entry) -> Tensor:
+    return entry if isinstance(entry, Tensor) else torch.from_numpy(entry)
 
 
 def _reuse_options(before: AgentRows, agents: AgentRows) -> None:
