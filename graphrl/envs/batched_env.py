@@ -21,7 +21,6 @@ from graphrl.envs.mega_graph import in_mega_graph, read_mega_graph, to_tensor
 from graphrl.envs.protocol import Observation, Outcome
 from graphrl.envs.stepper import Actions, DeclaredEnv, Entry, Observed, Rewards, python_values
 from graphrl.ragged.tensor import Ragged, store_and_index
-from graphrl.settings import parameters_of
 from graphrl.specs.fields import Key, Owner, as_array, reshaped
 from graphrl.specs.graph import BaseGraphSpec
 from graphrl.specs.validation import GraphError
@@ -86,7 +85,6 @@ class BatchedGraphEnv(DeclaredEnv):
         self._home_device = self.device
         self._tensor_device = torch.empty(0, device=device).device
         self._edge_order: dict[Owner, Tensor] = {}
-        self._takes_instances = "instances" in parameters_of(self.new_episodes)
 
     @abc.abstractmethod
     def new_episodes(self, which: Tensor) -> None:
@@ -184,14 +182,6 @@ class BatchedGraphEnv(DeclaredEnv):
 
     def _flags_at_home(self, flags: np.ndarray) -> Tensor:
         return torch.from_numpy(flags.copy()).to(self._tensor_device)
-
-    def _actions_taken(self, index: int) -> list[object]:
-        (group,) = self._declared.env_schema.groups
-        steps = [] if self._instance_feed is None else self._instance_feed.actions
-        return [
-            self._declared.as_declared(group, {path: step[path][index] for path in step})
-            for step in steps[-int(self._steps_in_episodes[index]) :]
-        ]
 
     def _step_flagged(self, tensordict: TensorDictBase, stepping: np.ndarray) -> TensorDict:
         """Finished instances cannot pause, so they play a spare episode that nobody sees."""

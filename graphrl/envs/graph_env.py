@@ -26,7 +26,6 @@ from graphrl.envs.stepper import (
     Rewards,
     python_values,
 )
-from graphrl.settings import parameters_of
 from graphrl.specs.convert import Labels
 from graphrl.specs.fields import Key, RowType
 from graphrl.specs.graph import BaseGraphSpec
@@ -74,10 +73,6 @@ class GraphEnv(DeclaredEnv):
     ) -> None:
         super().__init__(Declaration(spec, action, agents, extras, max_steps), None)
         self._episode_reader = EpisodeReader(self._declared)
-
-    @property
-    def _takes_instances(self) -> bool:
-        return "instance" in parameters_of(self.new_episode)
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in _METHODS and not callable(value):
@@ -138,9 +133,6 @@ class GraphEnv(DeclaredEnv):
         outcome = self.act(action)
         self._account_of_steps.add(outcome)
         self._episode_reader.read_step(outcome, self.observe, step + 1 == self._declared.max_steps)
-
-    def _actions_taken(self, index: int) -> list[object]:
-        return [] if self._instance_feed is None else list(self._instance_feed.actions)
 
 
 def gather(

@@ -171,12 +171,12 @@ def require_takes_instances(env: EnvBase) -> None:
         )
     if not isinstance(env, GraphEnv | BatchedGraphEnv):
         raise TypeError(f"Only a GraphEnv or a BatchedGraphEnv takes instances, not a {name}.")
-    if isinstance(env, GraphEnv) and not env._takes_instances:
+    if isinstance(env, GraphEnv) and "instance" not in parameters_of(env.new_episode):
         raise TypeError(
             f"{name} takes no instances. Define new_episode(self, instance=None), and start "
             "from the instance when there is one."
         )
-    if not env._takes_instances:
+    if isinstance(env, BatchedGraphEnv) and "instances" not in parameters_of(env.new_episodes):
         raise TypeError(
             f"{name} takes no instances. Define new_episodes(self, which, instances=None), "
             "which then gets one for each true entry of which."
@@ -206,11 +206,15 @@ def solution_followed(env: GraphEnv | BatchedGraphEnv, index: int) -> Solution:
 
 
 def actions_taken(env: GraphEnv | BatchedGraphEnv, index: int) -> list[object]:
-    """The actions of a bare env's latest episode, as a ``GraphEnv`` gets them.
-
-    The env must have got its instances from :func:`give` with ``keep_actions``.
-    """
-    return env._actions_taken(index)
+    """Those of a bare env's latest episode, as a ``GraphEnv`` gets them. Needs ``keep_actions``."""
+    assert env._instance_feed is not None
+    steps, declared = env._instance_feed.actions, env._declared
+    if isinstance(env, GraphEnv):
+        return list(steps)
+    return [
+        declared.as_declared(declared.env_schema.groups[0], {key: step[key][index] for key in step})
+        for step in steps[-int(env._steps_in_episodes[index]) :]
+    ]
 
 
 def is_function(argument: object) -> TypeGuard[Callable[..., object]]:
@@ -250,11 +254,9 @@ def try_out(instances: InstanceList, single: EnvBase, name: str) -> None:
 def _listed(argument: Any, env: EnvBase, name: str) -> InstanceList:
     is_path = isinstance(argument, str | os.PathLike)
     is_dataset = isinstance(argument, Dataset) and not isinstance(argument, IterableDataset)
+    is_list = isinstance(argument, Sequence | np.ndarray | Tensor)
     # A PyG graph counts as a sequence of its fields.
-    is_list = isinstance(argument, Sequence | np.ndarray | Tensor) and not isinstance(
-        argument, BaseData
-    )
-    if not (is_path or is_dataset or is_list):
+    if isinstance(argument, BaseData) or not (is_path or is_dataset or is_list):
         raise TypeError(
             f"{name} must be a list, a dataset, a function, or the path of a file or folder; got "
             f"{argument!r:.60}. Put a single instance in a list. For an iterator, pass list(...) "

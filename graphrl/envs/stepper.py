@@ -254,7 +254,7 @@ class InstanceFeed:
         pick: gives the instance of a new episode, from its place in the vectorized env.
         place: that of a ``GraphEnv``. A ``BatchedGraphEnv`` has all the places.
         keeps_actions: whether to fill ``actions``.
-        actions: one item for each step so far, from which the env's ``_actions_taken`` answers.
+        actions: for each step so far, a ``GraphEnv``'s action, or a batch's ``python_values``.
         solutions: by place, that of the latest instance which was ``Solved``.
     """
 
