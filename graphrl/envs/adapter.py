@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import abc
 import copy
-import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import networkx as nx
@@ -14,12 +13,11 @@ from torch_geometric.data.data import BaseData
 from torchrl.envs import EnvBase
 
 from graphrl.agents.schema import EnvSchema, hide
-from graphrl.envs.declaration import Declaration
+from graphrl.envs.declaration import Declaration, arguments_of
 from graphrl.envs.episode import EpisodeReader
 from graphrl.envs.graph_env import GraphEnv, gather, scatter_actions
 from graphrl.envs.protocol import HasInnerEnv, Observation
-from graphrl.envs.stepper import Actions, DeclaredEnv, Observed
-from graphrl.specs.leaves import AgentId
+from graphrl.envs.stepper import Actions, Observed
 
 
 class BareStep(NamedTuple):
@@ -51,26 +49,11 @@ class Adapter(GraphEnv, HasInnerEnv):
         """What ``act`` would get for the latest observation, as the wrapped env takes it."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Situation:
-    """One checked observation, which knows how to answer it.
-
-    Attributes:
-        observed: its ``graphs``, the ``agents`` of each group, and ``as_step`` for a TensorDict.
-    """
+class Situation(NamedTuple):
+    """One checked observation, and the reader that knows its labels and slots."""
 
     observed: Observed
-    _reader: EpisodeReader
-    _adapter: Adapter | None
-
-    def agent_ids(self, group: str | None) -> Sequence[AgentId | None]:
-        """The id of each of a group's rows. The single agent's is None."""
-        return [None] if group is None else self.observed.agent_ids[group]
-
-    def answer(self, actions: Actions) -> Any:
-        """Legal actions of some or all groups, as ``act`` or the wrapped env would get them."""
-        (action,) = scatter_actions([self._reader], self.observed, actions)
-        return action if self._adapter is None else self._adapter.bare_action(action)
+    reader: EpisodeReader
 
 
 class SituationReader:
@@ -83,7 +66,8 @@ class SituationReader:
 
     def __init__(self, source: EnvBase | EnvSchema, hidden: Collection[str]) -> None:
         if isinstance(source, EnvSchema):
-            self._declared = Declaration.from_schema(source)
+            arguments = arguments_of(source)
+            self._declared = Declaration(source.spec, **arguments, extras=None, max_steps=None)
         else:
             self._declared = copy.copy(source._declared)
         self._declared.env_schema = hide(self._declared.env_schema, hidden)
@@ -102,7 +86,12 @@ class SituationReader:
         observed = gather([reader], torch.Size())
         if self._declared.checks:
             observed.require_options()
-        return Situation(observed, reader, self._adapter)
+        return Situation(observed, reader)
+
+    def answer(self, situation: Situation, actions: Actions) -> Any:
+        """Legal actions of some or all groups, as ``act`` or the wrapped env would get them."""
+        (action,) = scatter_actions([situation.reader], situation.observed, actions)
+        return action if self._adapter is None else self._adapter.bare_action(action)
 
     def _as_observation(self, step: BareStep) -> Observation:
         if step.info is not None:
@@ -116,14 +105,3 @@ class SituationReader:
                 "observations, pass the adapted env to Controller."
             )
         return Observation(step.seen)
-
-
-def schema_of_bare_env(env: object) -> EnvSchema:
-    """The schema of an env that a :class:`SituationReader` can take."""
-    if not isinstance(env, DeclaredEnv):
-        raise TypeError(
-            "env must be an instance of a GraphEnv, or what from_gymnasium or from_pettingzoo "
-            f"returns; got {env!r:.60}. It must be without transforms, which a controller would "
-            "not apply. For any other env, leave it out and pass gr.Observation objects."
-        )
-    return env._declared.env_schema

@@ -106,11 +106,6 @@ class Declaration:
             if spec.dtype == torch.bfloat16 and key[0] != "graph"
         ]
 
-    @classmethod
-    def from_schema(cls, env_schema: EnvSchema) -> Declaration:
-        """What an env with this schema declared, but for capacities, extras and rewards."""
-        return cls(env_schema.spec, **arguments_of(env_schema), extras=None, max_steps=None)
-
     def require_observation(self, seen: object) -> None:
         if not isinstance(seen, Observation):
             raise TypeError(
@@ -187,7 +182,7 @@ class Declaration:
 
 
 def arguments_of(env_schema: EnvSchema) -> dict[str, Any]:
-    """The ``action`` and the ``agents`` that an env with this schema declared."""
+    """The ``action`` and the ``agents`` that an env with this schema declared, less capacities."""
     action, agents = None, {}
     for group in env_schema.groups:
         parts = _as_tuples(nest({part.path: part.declared for part in group.parts}))

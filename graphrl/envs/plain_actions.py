@@ -93,10 +93,9 @@ def _column(
 ) -> Tensor:
     """One part of the action in all the steps. Those who wait get a blank."""
     agents = observed.agents[group]
-    ids = observed.agent_ids.get(group, [None] * len(agents))
     values = [
         actions[step].get(agent, {}).get(part.path)
-        for step, agent in zip(agents.graph.tolist(), ids, strict=True)
+        for step, agent in zip(agents.graph.tolist(), observed.ids_of(group), strict=True)
     ]
     if part.kind == "per_row":
         rows = [torch.as_tensor(value).reshape(-1, *part.format.shape) for value in values]

@@ -122,6 +122,10 @@ class Observed:
         build = GraphFields._new_unsafe if device is None else GraphFields
         return build(nest(fields), batch_size, device)
 
+    def ids_of(self, group: str | None) -> Sequence[AgentId | None]:
+        """The id of each of a group's rows. The single agent's is None."""
+        return [None] * self.graphs.count if group is None else self.agent_ids[group]
+
     def input(self, key: Key) -> Tensor:
         """The rows of a field or a feature. The key starts with ``"graph"`` or with a group."""
         if key[0] == "graph":
@@ -185,7 +189,7 @@ class Observed:
 
     def _error(self, agents: AgentRows, agent: int, fault: str) -> GraphError:
         name = agents.group.name
-        who = agent_label(None if name is None else self.agent_ids[name][agent], name)
+        who = agent_label(self.ids_of(name)[agent], name)
         return GraphError(f"{who} {fault}", int(agents.graph[agent]))
 
 

@@ -9,8 +9,8 @@ from torchrl.envs import EnvBase
 
 from graphrl.agents.as_json import require_fit
 from graphrl.agents.schema import EnvSchema, field_keys, hide
-from graphrl.envs.adapter import BareStep, SituationReader, schema_of_bare_env
-from graphrl.envs.stepper import Observed
+from graphrl.envs.adapter import BareStep, SituationReader
+from graphrl.envs.stepper import DeclaredEnv, Observed
 from graphrl.inference.evaluation import require_playable
 from graphrl.inference.fixed import groups_of, without_fixed
 from graphrl.inference.runtimes import RUNTIMES
@@ -112,14 +112,14 @@ class Controller:
         self._require_masks_obeyed(observed)
         self._watch.check_rows(observed.input)
         before = {
-            name: [known.get(agent) for agent in situation.agent_ids(name)]
+            name: [known.get(agent) for agent in observed.ids_of(name)]
             for name, known in self._memories.items()
         }
         actions, after = self._runtime(observed, before)
-        action = situation.answer(actions)
+        action = self._reader.answer(situation, actions)
         # Last, so that a call that fails changes nothing.
         for name, states in after.items():
-            self._memories[name] = dict(zip(situation.agent_ids(name), states, strict=True))
+            self._memories[name] = dict(zip(observed.ids_of(name), states, strict=True))
         self._first = False
         return action
 
@@ -131,12 +131,16 @@ class Controller:
 
 
 def _schema_for(policy: PolicyLike, env: EnvBase | None) -> EnvSchema:
-    networks = policies_in(policy)
-    env_schema = None if env is None else schema_of_bare_env(env)
-    if not networks:
-        if env_schema is None:
-            raise TypeError("This policy has no graphrl network to say what it reads. Pass env.")
-        return env_schema
-    if env_schema is not None:
-        require_fit(networks[0].env_schema, env_schema, "The policy")
-    return networks[0].env_schema.whole
+    if env is not None and not isinstance(env, DeclaredEnv):
+        raise TypeError(
+            "env must be an instance of a GraphEnv, or what from_gymnasium or from_pettingzoo "
+            f"returns; got {env!r:.60}. It must be without transforms, which a controller would "
+            "not apply. For any other env, leave it out and pass gr.Observation objects."
+        )
+    if networks := policies_in(policy):
+        if env is not None:
+            require_fit(networks[0].env_schema, env._declared.env_schema, "The policy")
+        return networks[0].env_schema.whole
+    if env is None:
+        raise TypeError("This policy has no graphrl network to say what it reads. Pass env.")
+    return env._declared.env_schema
