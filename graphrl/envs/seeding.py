@@ -13,8 +13,6 @@ from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 SEED_LIMIT = 2**31
 """Simulators such as SUMO take a seed as a signed 32-bit number."""
-HostStates = tuple[tuple[Any, ...], Any, torch.Tensor]
-"""Those of Python's, NumPy's and torch's global generators."""
 
 
 def evaluation_seed(seed: int, episode: int) -> int:
@@ -23,8 +21,8 @@ def evaluation_seed(seed: int, episode: int) -> int:
     return int(sequence.generate_state(1)[0]) % SEED_LIMIT
 
 
-def spawn_seeds(seed: int, count: int) -> list[int]:
-    """Seeds for several processes of one training."""
+def spawn_seeds(seed: int | None, count: int) -> list[int]:
+    """Seeds for several envs, or for several processes of one training."""
     return (np.random.SeedSequence(seed).generate_state(count) % SEED_LIMIT).tolist()
 
 
@@ -35,21 +33,12 @@ def seed_host(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
-def _host_states() -> HostStates:
-    return random.getstate(), np.random.get_state(), torch.get_rng_state()
-
-
-def _set_host_states(states: HostStates) -> None:
-    random.setstate(states[0])
-    np.random.set_state(states[1])
-    torch.set_rng_state(states[2])
-
-
 class OwnGenerators:
     """A private state of the host's global generators, which is in use within a ``with`` block."""
 
     def __init__(self) -> None:
-        self._states: HostStates = random.getstate(), np.random.MT19937(0), torch.get_rng_state()
+        self._states: tuple[Any, Any, torch.Tensor]
+        self._states = random.getstate(), np.random.MT19937(0), torch.get_rng_state()
 
     def _swap(self, *error: object) -> None:
         """NumPy's generator is swapped whole, as copying its state would take 0.1 ms."""
@@ -66,7 +55,9 @@ class OwnGenerators:
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed the global generators of the host and of ``device``, and put them back afterwards."""
     with ExitStack() as restore:
-        restore.callback(_set_host_states, _host_states())
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())
+        restore.callback(torch.set_rng_state, torch.get_rng_state())
         if device is not None and device.type != "cpu":
             count = torch.get_device_module(device).device_count()
             restore.enter_context(torch.random.fork_rng(range(count), device_type=device.type))

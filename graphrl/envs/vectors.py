@@ -18,7 +18,7 @@ from graphrl.envs.base import SchemaEnv, base_of, close, following_state
 from graphrl.envs.episode import name_of
 from graphrl.envs.graph_env import GraphEnv, gather, gather_rewards, scatter_actions
 from graphrl.envs.protocol import HasInnerEnv
-from graphrl.envs.seeding import SEED_LIMIT
+from graphrl.envs.seeding import SEED_LIMIT, spawn_seeds
 from graphrl.envs.stepper import Actions, DeclaredEnv, Observed, Rewards
 from graphrl.envs.transforms.pack import PackGraphs
 from graphrl.envs.transforms.returns import with_team_reward_copied
@@ -272,7 +272,7 @@ class StackedEnv(EnvList):
         first, batch_size = envs[0], (len(envs),)
         env_schema = EnvSchema.of(first)
         super().__init__(env_schema, len(envs), first.device)
-        self.envs, self._env_schema = list(envs), env_schema
+        self.envs = list(envs)
         self._packer = PackGraphs(env_schema.spec, env_schema.key)
         observed = self._packer.transform_observation_spec(first.full_observation_spec.clone())
         self.full_observation_spec = observed.expand(batch_size)
@@ -285,8 +285,7 @@ class StackedEnv(EnvList):
         self._shown: dict[int, TensorDictBase] = {}
 
     def _set_seed(self, seed: int | None) -> None:
-        seeds = np.random.SeedSequence(seed).generate_state(len(self.envs)) % SEED_LIMIT
-        for env, env_seed in zip(self.envs, seeds.tolist(), strict=True):
+        for env, env_seed in zip(self.envs, spawn_seeds(seed, len(self.envs)), strict=True):
             env.set_seed(env_seed)
 
     def _reset(self, tensordict: TensorDictBase | None, **kwargs: object) -> TensorDictBase:
@@ -294,7 +293,7 @@ class StackedEnv(EnvList):
             self._seed_episode(number, self.envs[number])
             self._states[number] = state = self.envs[number].reset()
             self._shown[number] = state.select(*self._shown_keys)
-            require_observed_masks(self.envs[number], self._env_schema)
+            require_observed_masks(self.envs[number], self._schema_of_env)
 
         is_new = [number not in self._states for number in range(len(self.envs))]
         which = self._chosen(tensordict, "_reset") | is_new
@@ -308,22 +307,17 @@ class StackedEnv(EnvList):
         rewards = {key: zeros.clone() for key, zeros in self._no_rewards.items()}
 
         def play(number: int) -> None:
-            outcome = self._step_one(number, actions[number])
+            env = self.envs[number]
+            action = actions[number] if env.device is None else actions[number].to(env.device)
+            step = env.step(self._states[number].update(action))
+            outcome = step.get("next")
+            self._shown[number] = outcome.select(*self._shown_keys)
+            self._states[number] = following_state(env, step)
             for key, column in rewards.items():
                 column[number] = outcome.get(key)
 
         self._for_each(self._chosen(tensordict, "_step"), play, lambda number: "on a step")
         return self._current().update(rewards)
-
-    def _step_one(self, number: int, action: TensorDictBase) -> TensorDictBase:
-        env = self.envs[number]
-        if env.device is not None:
-            action = action.to(env.device)
-        step = env.step(self._states[number].update(action))
-        outcome = step.get("next")
-        self._shown[number] = outcome.select(*self._shown_keys)
-        self._states[number] = following_state(env, step)
-        return outcome
 
     def _current(self) -> TensorDict:
         if not self._shown:

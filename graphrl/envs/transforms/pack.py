@@ -57,10 +57,9 @@ class PackGraphs(Transform):
         graph_spec = observation_spec.get(self._key, None)
         if not isinstance(graph_spec, Composite | NonTensor):
             raise ValueError(f"PackGraphs found no graph under {self._key} in observation_spec.")
-        declared = [field.key for field in self._schema.fields]
         if isinstance(graph_spec, Composite):
             for key, _ in leaves(graph_spec):
-                if key not in declared:
+                if key not in self._schema.keys:
                     raise ValueError(f"The env's graph has the field {key}, which the spec lacks.")
         batch = observation_spec.shape
         if not isinstance(graph_spec, BaseGraphSpec):  # else keep what earlier transforms did to it
@@ -91,15 +90,12 @@ class PackGraphs(Transform):
         return RowsSpec(row, dim, packed=True).expand(spec.shape).to(spec.device)
 
     def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
+        """A field that did not change shares its store with the step before."""
         if self._others is None:
             self.transform_observation_spec(self.parent.full_observation_spec.clone())
         graph = next_tensordict.get(self._key, None)
         self._object = graph.data if isinstance(graph, NonTensorData) else None
-        return self._pack(next_tensordict, self._others or {})
-
-    def _pack(self, output: TensorDictBase, others: dict[Key, int]) -> TensorDictBase:
-        """A field that did not change shares its store with the step before."""
-        stack = read_steps(output, self._schema, self._key)
+        stack, others = read_steps(next_tensordict, self._schema, self._key), self._others or {}
         columns = read_columns(self._schema, graphs_under(stack, self._schema, self._key))
         check_each(self._schema, columns, stack.batch_size)
         packed: dict[Key, Tensor] = {key: stack.read(key, dim) for key, dim in others.items()}
