@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from itertools import cycle, islice
 
 import numpy as np
@@ -64,58 +65,43 @@ def check_env(
         >>> from graphrl.tasks import Swarm
         >>> gr.check_env(Swarm(robots=2), episodes=1)  # silent if all is well
     """
-    if isinstance(env, EnvBase) or not callable(env):
-        _check(env, None, episodes, max_steps, instances)
-        return
-    made, make_batch = (env(num_envs=2), env) if batches_itself(env) else (env(), None)
-    try:
-        _check(made, make_batch, episodes, max_steps, instances)
-    finally:
-        if isinstance(made, EnvBase):
-            close(made)
-
-
-def _check(
-    env: EnvBase,
-    make_batch: Callable[..., EnvBase] | None,
-    episodes: int,
-    max_steps: int,
-    instances: object,
-) -> None:
-    drawn = []
-    if instances is not None:
+    with ExitStack() as cleanup:
+        make_batch, drawn = None, []
+        if callable(env) and not isinstance(env, EnvBase):
+            make_batch = env if batches_itself(env) else None
+            env = env() if make_batch is None else env(num_envs=2)
+            if isinstance(env, EnvBase):
+                cleanup.callback(close, env)
         require_usable(env)
-        drawn = list(
-            islice(source_of(instances, bare_envs(env)[0], "instances").stream(0), episodes)
-        )
-    faults = []
-    try:
-        for seed in range(episodes):
-            solutions = CheckedSolutions(env, lambda place: drawn[seed]) if drawn else None  # noqa: B023
-            first = _episode(env, seed, max_steps)
-            if solutions is not None:
-                solutions.check(first[-1])
-                faults.append(solutions.faults if solutions.all_failed else [])
-            if seed == 0 and (where := _difference(first, _episode(env, seed, max_steps))):
-                raise ValueError(
-                    f"Two episodes with the same seed differ {where}. {_OBEY_THE_SEED}"
-                )
-            _require_fresh_reset(env, seed)
-        if drawn:
-            _require_feasible(bare_envs(env)[0], drawn, faults)
+        if instances is not None:
+            source = source_of(instances, bare_envs(env)[0], "instances")
+            drawn = list(islice(source.stream(0), episodes))
+            cleanup.callback(stop_giving, env)
+        _check_episodes(env, episodes, max_steps, drawn)
+        _require_feasible_baseline(bare_envs(env)[0], drawn)
         _check_batch(env, make_batch, drawn[:1])
-    finally:
-        if drawn:
-            stop_giving(env)
 
 
-def _require_feasible(env: EnvBase, instances: list[Instance], faults: list[list[str]]) -> None:
-    """``faults`` has those of each round of episodes, or none if one of them was feasible."""
-    if all(faults):
+def _check_episodes(env: EnvBase, episodes: int, max_steps: int, instances: list[Instance]) -> None:
+    faults = []  # one for each round without a feasible solution
+    for seed in range(episodes):
+        solutions = CheckedSolutions(env, [instances[seed]]) if instances else None
+        first = _episode(env, seed, max_steps)
+        if solutions is not None:
+            solutions.check(first[-1])
+            if not solutions.objectives:
+                faults += solutions.faults[:1]
+        if seed == 0 and (where := _difference(first, _episode(env, seed, max_steps))):
+            raise ValueError(f"Two episodes with the same seed differ {where}. {_OBEY_THE_SEED}")
+        _require_fresh_reset(env, seed)
+    if faults and len(faults) == episodes:
         raise ValueError(
-            f"None of {len(faults)} random episodes gave a feasible solution. {faults[0][0]} Mask "
-            "the actions that lead there or, if feasible episodes are rare, raise episodes."
+            f"None of {episodes} random episodes gave a feasible solution. {faults[0]} Mask the "
+            "actions that lead there or, if feasible episodes are rare, raise episodes."
         )
+
+
+def _require_feasible_baseline(env: EnvBase, instances: list[Instance]) -> None:
     for instance in instances if has_solutions(env) else ():
         if (solution := env.baseline_solution(instance, None, 0)) is not None:
             try:
@@ -208,7 +194,7 @@ def _require_fresh_reset(env: EnvBase, seed: int) -> None:
 
 
 def _episode(env: EnvBase, seed: int, max_steps: int) -> list[TensorDictBase]:
-    env_schema, policy = require_usable(env), RandomPolicy(env)
+    env_schema, policy = EnvSchema.of(env), RandomPolicy(env)
     batcher = GraphBatcher(env.full_observation_spec, env_schema.key)
     seen: list[TensorDictBase] = []
     expected_long = max_steps != _MAX_STEPS or step_limit(env) is not None

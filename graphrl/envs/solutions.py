@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -19,46 +19,43 @@ SOLUTION_METRICS = ("objective", "feasible")
 class CheckedSolutions:
     """Gives each place of a vectorized env its instance, and checks one solution there.
 
-    For an env without solutions, it only gives the instances.
+    Spare places repeat the last instance. For an env without solutions, it only gives them.
 
     Attributes:
-        faults: what ``check_solution`` said of each that is not feasible.
+        objectives: by place, those of the feasible solutions.
+        faults: what ``check_solution`` said of each of the others.
     """
 
-    def __init__(self, vector: EnvBase, instance_at: Callable[[int], Instance]) -> None:
-        give(vector, instance_at)
-        self._places, self._instance_at = episode_places(vector), instance_at
-        self._objectives: dict[int, float] = {}
+    def __init__(self, vector: EnvBase, instances: Sequence[Instance], first: int = 0) -> None:
+        self._places, self._instances, self._first = episode_places(vector), instances, first
+        self.objectives: dict[int, float] = {}
         self.faults: list[str] = []
+        give(vector, self._instance_at)
+
+    def _instance_at(self, place: int) -> Instance:
+        return self._instances[min(self._first + place, len(self._instances) - 1)]
 
     def check(self, following: TensorDictBase, counted: Tensor | bool = True) -> None:
         """Those of the episodes that are done in a step's ``"next"``, before their reset."""
         ended = following["done"].reshape(-1).cpu() & counted
         for place in ended.nonzero()[:, 0].tolist():
             env, index = self._places[place]
-            if has_solutions(env):
-                try:
-                    objective = objective_of(
-                        env, self._instance_at(place), env.current_solution(index)
-                    )
-                    self._objectives[place] = float(objective)
-                except Exception as error:  # the hooks need not expect an unfinished episode
-                    if following["terminated"].reshape(-1)[place] and not isinstance(
-                        error, ValueError
-                    ):
-                        raise
-                    said = str(error).removesuffix(".")
-                    self.faults.append(f"{type(env).__name__}.check_solution said: {said}.")
-
-    @property
-    def all_failed(self) -> bool:
-        return bool(self.faults) and not self._objectives
+            if not has_solutions(env):
+                continue
+            try:
+                objective = objective_of(env, self._instance_at(place), env.current_solution(index))
+                self.objectives[place] = float(objective)
+            except Exception as error:  # the hooks need not expect an unfinished episode
+                if following["terminated"].reshape(-1)[place] and not isinstance(error, ValueError):
+                    raise
+                said = str(error).removesuffix(".")
+                self.faults.append(f"{type(env).__name__}.check_solution said: {said}.")
 
     def as_extras(self, count: int) -> dict[str, list[float]]:
         """The ``SOLUTION_METRICS`` of the first ``count`` places."""
         if not has_solutions(self._places[0][0]):
             return {}
         return {
-            "objective": [self._objectives.get(place, math.nan) for place in range(count)],
-            "feasible": [float(place in self._objectives) for place in range(count)],
+            "objective": [self.objectives.get(place, math.nan) for place in range(count)],
+            "feasible": [float(place in self.objectives) for place in range(count)],
         }

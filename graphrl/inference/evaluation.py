@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
-from functools import partial
 from itertools import islice
 
 import torch
@@ -25,7 +24,6 @@ from graphrl.envs.instances import (
     is_function,
     open_instances,
 )
-from graphrl.envs.protocol import Instance
 from graphrl.envs.seeding import evaluation_seed, seeded
 from graphrl.envs.solutions import CheckedSolutions
 from graphrl.envs.vectors import accounts_of, step_limit, vectorized
@@ -139,9 +137,7 @@ def play_episodes(
         count, watch = vector.numel(), InputWatch(policy)
         for first in range(0, episodes, count):
             seeds = [evaluation_seed(seed, first + number) for number in range(count)]
-            solutions = None
-            if listed is not None:
-                solutions = CheckedSolutions(vector, partial(_instance_at, listed, first))
+            solutions = None if listed is None else CheckedSolutions(vector, listed, first)
             with seeded(seeds[0], vector.device):
                 vector.set_seed(seeds[0])
                 if _is_independent(vector):
@@ -169,11 +165,6 @@ def _envs(env: MakeEnv, wanted: int, block: int) -> Iterator[EnvBase]:
 def _is_independent(vector: EnvBase) -> bool:
     base = base_of(vector)
     return isinstance(base, SchemaEnv) and base.independent_instances
-
-
-def _instance_at(instances: Sequence[Instance], first: int, place: int) -> Instance:
-    """The spare places of the last batch repeat its last instance, and do not count."""
-    return instances[min(first + place, len(instances) - 1)]
 
 
 def _play_once(
