@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from itertools import islice
 
 import torch
@@ -180,27 +180,26 @@ def _play_once(
     episode_stats = EpisodeStats(env, fixed_groups(members_of(policy)))
     limit = max_steps or step_limit(env) or DEFAULT_MAX_STEPS
     shares = (torch.arange(env.numel()) < wanted).long()
-    with closing(play(env, policy, shares, greedy=greedy)) as steps:
-        for number, (step, counted) in enumerate(steps, 1):
-            watch.check(step)
-            done = step["next", "done"]
-            if solutions is not None:
-                solutions.check(step["next"], counted)
-            if number == limit and (counted & ~done.reshape(-1).cpu()).any():
-                if max_steps is None:
-                    raise EndlessEpisodeError(
-                        f"An episode had not ended after {limit:,} steps, so its return is not "
-                        "known. A greedy policy may loop for ever, so give the env a step limit. "
-                        "For longer episodes, or to count their first steps alone, pass max_steps."
-                    )
-                warnings.warn(
-                    f"Episodes had not ended after {limit:,} steps, and count with what they had "
-                    "earned. For longer ones, raise max_steps, or train's validation_steps.",
-                    stacklevel=4,
+    for number, (step, counted) in enumerate(play(env, policy, shares, greedy=greedy), 1):
+        watch.check(step)
+        done = step["next", "done"]
+        if solutions is not None:
+            solutions.check(step["next"], counted)
+        if number == limit and (counted & ~done.reshape(-1).cpu()).any():
+            if max_steps is None:
+                raise EndlessEpisodeError(
+                    f"An episode had not ended after {limit:,} steps, so its return is not "
+                    "known. A greedy policy may loop for ever, so give the env a step limit. "
+                    "For longer episodes, or to count their first steps alone, pass max_steps."
                 )
-                episode_stats.add(step.copy().set(("next", "done"), torch.ones_like(done)), counted)
-                break
-            episode_stats.add(step, counted)
+            warnings.warn(
+                f"Episodes had not ended after {limit:,} steps, and count with what they had "
+                "earned. For longer ones, raise max_steps, or train's validation_steps.",
+                stacklevel=4,
+            )
+            episode_stats.add(step.copy().set(("next", "done"), torch.ones_like(done)), counted)
+            break
+        episode_stats.add(step, counted)
     return episode_stats.take()
 
 

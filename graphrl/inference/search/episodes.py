@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Generator, Iterable
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -61,18 +60,15 @@ class Episodes:
 
         give(vector, pick_and_note, keep_actions=True)
 
-    def play(
-        self, count: int, greedy: bool, watch: InputWatch | None = None
-    ) -> Generator[Ended, None, None]:
+    def play(self, count: int, greedy: bool, watch: InputWatch | None = None) -> Iterator[Ended]:
         """Share out so many episodes among the envs, and yield after each step."""
         each, spare = divmod(count, self.env.numel())
         shares = torch.full((self.env.numel(),), each, dtype=torch.int64)
         shares[:spare] += 1
-        with closing(play(self.env, self.policy, shares, greedy=greedy)) as steps:
-            for step, counted in steps:
-                if watch is not None:
-                    watch.check(step)
-                yield self.ended_by(step, counted)
+        for step, counted in play(self.env, self.policy, shares, greedy=greedy):
+            if watch is not None:
+                watch.check(step)
+            yield self.ended_by(step, counted)
 
     def ended_by(self, step: TensorDictBase, counted: Tensor) -> Ended:
         """An episode that is given up is marked as done in ``step``, so that its env is reset."""
@@ -102,8 +98,8 @@ class Episodes:
             try:
                 if has_solutions(env):
                     found.solution = copy.deepcopy(env.current_solution(index))
-                if has_solutions(env) and not terminated[place]:
-                    env.check_solution(found.instance, found.solution)
+                    if not terminated[place]:
+                        env.check_solution(found.instance, found.solution)
                 cost = self._cost(env, index, episode_return)
             except Exception:
                 if terminated[place]:

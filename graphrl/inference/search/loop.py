@@ -8,7 +8,7 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -205,7 +205,7 @@ class Search:
         episodes = Episodes(
             self._policy, vector, parts.cut, self.ranking, "rebuild", seed, self._max_steps
         )
-        steps = self._cleanup.enter_context(closing(episodes.play(2**62, self._samples_greedily)))
+        steps = episodes.play(2**62, self._samples_greedily)
         while True:
             try:
                 ended = next(steps)
