@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
+from numbers import Integral
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -297,6 +298,8 @@ def require_playable(policy: PolicyLike, **counts: int | None) -> None:
         found = f"the class {policy.__name__}" if callable(policy) else f"a {type(policy).__name__}"
         raise TypeError(f"Expected a policy, such as run.policy; got {found}.")
     for name, count in counts.items():
+        if not isinstance(count, Integral | None):
+            raise InputError(f"{name} must be an int, got {count!r}.")
         if count is not None and count < 1:
             raise ValueError(f"{name} must be positive, got {count}.")
 

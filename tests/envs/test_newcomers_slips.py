@@ -74,3 +74,11 @@ def test_a_class_in_the_wrong_place_is_named():
         gr.solve(OneStep, gr.RandomPolicy(OneStep()), [])
     with pytest.raises(ValueError, match="YAML file with 'env: place:Place'"):
         read_config("place:Place")
+
+
+def test_a_count_that_is_no_int_is_named():
+    policy = gr.RandomPolicy(OneStep())
+    with pytest.raises(ValueError, match=r"episodes must be an int, got 100\.0"):
+        gr.evaluate(policy, OneStep, episodes=1e2)
+    with pytest.raises(ValueError, match=r"max_steps must be an int, got 100\.0"):
+        gr.solve(policy, OneStep, [], beam=2, max_steps=1e2)

@@ -9,7 +9,6 @@ import time
 import warnings
 from contextlib import ExitStack
 from functools import partial
-from numbers import Integral
 from pathlib import Path
 
 from graphrl.agents.schema import EnvSchema
@@ -78,7 +77,11 @@ def solve(
         ['b']
     """
     started = time.monotonic()
-    _require_one_budget(samples, seconds, beam)
+    budgets = {"samples": samples, "seconds": seconds, "beam": beam}
+    if len(passed := [name for name, budget in budgets.items() if budget is not None]) > 1:
+        raise InputError(f"Give {passed[0]} or {passed[1]}, and not both.")
+    if seconds is not None:
+        require_seconds(seconds)
     require_playable(policy, samples=samples, beam=beam, max_steps=max_steps)
     if instance is None:
         raise ValueError("solve needs an instance, got None. gr.evaluate plays generated ones.")
@@ -102,9 +105,7 @@ def solve(
         search = Search(policy, env, single, instance, seed, max_steps, bar, cleanup)
         ranking, interrupted, rule = search.ranking, False, None
         try:
-            if has_solutions(bare) and (
-                is_trivial or (baseline and (samples or seconds or beam or given))
-            ):
+            if has_solutions(bare) and (is_trivial or (baseline and (passed or given))):
                 rule = _baseline(bare, instance, samples, seed)
                 given += [] if rule is None else [rule]
             if not is_trivial:
@@ -132,17 +133,6 @@ def solve(
         found._baseline = partial(_baseline_objective, env, instance, samples, seed)
     found.interrupted, found.seconds = interrupted, time.monotonic() - started
     return found
-
-
-def _require_one_budget(samples: object, seconds: float | None, beam: object) -> None:
-    budgets = {"samples": samples, "seconds": seconds, "beam": beam}
-    if len(passed := [name for name, budget in budgets.items() if budget is not None]) > 1:
-        raise InputError(f"Give {passed[0]} or {passed[1]}, and not both.")
-    for name in ("samples", "beam"):
-        if not isinstance(budgets[name], Integral | None):
-            raise InputError(f"{name} must be an int, got {budgets[name]!r}.")
-    if seconds is not None:
-        require_seconds(seconds)
 
 
 def _require_fitting_hooks(env: object) -> None:
