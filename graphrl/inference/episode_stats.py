@@ -178,11 +178,10 @@ class EpisodeStats:
             if not isinstance(spec, NonTensor) and spec.shape[env.ndim :] in ((), (1,))
         ]
         self._begin_episodes()
-        teams = [group for group in self._groups if group.team]
+        self._teams = teams = [group for group in self._groups if group.team]
         ours = len(teams) == 1 and isinstance(env.observation_spec[teams[0].key("node")], AgentNode)
         self._copies_root_reward = teams[0] if ours else None
         self._scored = [group for group in self._groups if group.name not in fixed] or self._groups
-        self._teams = teams
         self._finished: dict[int, Evaluation] = defaultdict(Evaluation)
 
     def _begin_episodes(self) -> None:

@@ -79,19 +79,14 @@ class FixedActor(GraphModule):
         if self.seats is not None:
             steps.set(self.out_keys[-1], is_ours := self.seats(steps[group.key("id")]))
         for key in self._action_keys:
-            if (
-                not isinstance(written, TensorDictBase)
-                or (action := written.get(key, None)) is None
-            ):
+            action = written.get(key, None) if isinstance(written, TensorDictBase) else None
+            if action is None:
                 raise InputError(
                     f"The fixed policy of {self.name!r} must set step[{key}] and return the step."
                 )
             if self.seats is not None and (others := steps.get(key, None)) is not None:
-                action = (
-                    action.reshape(others.shape)
-                    .to(others)
-                    .where(expand_as_right(is_ours, others), others)
-                )
+                action = action.reshape(others.shape).to(others)
+                action = action.where(expand_as_right(is_ours, others), others)
             steps.set(key, action)
         steps.update({at: written[key] for key, at in self._memory_keys.items()})
         return flat

@@ -233,9 +233,9 @@ class Search:
             return candidate
         improved = self._improved(instance, candidate)
         self._polishing_seconds += (spent := time.monotonic() - before)
-        self._fruitless_polishing = (
-            self._fruitless_polishing + spent if improved is candidate else 0
-        )
+        self._fruitless_polishing += spent
+        if improved is not candidate:
+            self._fruitless_polishing = 0
         return improved
 
     def _improved(self, instance: Instance, candidate: Candidate) -> Candidate:

@@ -7,11 +7,17 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import product
 from numbers import Real
 from typing import Any
 
 from graphrl.envs.protocol import Instance, Problem, Solution, objective_of
 from graphrl.errors import InfeasibleError
+
+CUT_OFF = (
+    "a step limit cut the episode off. If the problem is over at that limit, return "
+    "Outcome(terminated=True) there"
+)
 
 
 @dataclass
@@ -166,7 +172,7 @@ class Ranking:
             self._probe()
         if self._extremes_differ():
             return 1 if self._extremes[0].objective < self._extremes[1].objective else -1
-        for sign, only in ((sign, each) for each in self._extremes for sign in (1, -1)):
+        for only, sign in product(self._extremes, (1, -1)):
             is_number = isinstance(only.cost, Real) and only.objective != 0
             if is_number and math.isclose(only.cost, sign * only.objective, rel_tol=1e-5):
                 return sign
@@ -187,9 +193,3 @@ class Ranking:
             tried = sum(self.faults.values())
             raise InfeasibleError(f"None of {tried:,} tries was feasible. {' '.join(reasons)}")
         return self.best.found
-
-
-CUT_OFF = (
-    "a step limit cut the episode off. If the problem is over at that limit, return "
-    "Outcome(terminated=True) there"
-)

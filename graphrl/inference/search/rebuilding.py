@@ -66,15 +66,13 @@ class Rebuilder:
         """The instance for a new episode at this place of the batch."""
         problem, solution = self._problem, self._current_and_best()[0].found.solution
         if overrides(problem, "partial_instance"):
-            part = _Part(
-                problem.partial_instance(self._instance, copy.deepcopy(solution), self._rng)
-            )
-            if part.instance is None:
+            instance = problem.partial_instance(self._instance, copy.deepcopy(solution), self._rng)
+            if instance is None:
                 raise TypeError(f"{type(problem).__name__}.partial_instance returned None.")
+            self._parts[place] = _Part(instance)
         else:
-            part = _Part(*part_of(problem, self._instance, solution, self._rng))
-        self._parts[place] = part
-        return part.instance
+            self._parts[place] = _Part(*part_of(problem, self._instance, solution, self._rng))
+        return self._parts[place].instance
 
     def take(self, place: int, rebuilt: Candidate, share_left: float) -> None:
         """``share_left`` is that of the search's time."""
