@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -144,13 +144,9 @@ class Declaration:
                     "give a dict with a mask by part."
                 )
             shape = (*envs, *group.mask_shapes[path])
-            if (
-                envs
-                and isinstance(mask, Tensor)
-                and mask.dtype == torch.bool
-                and mask.shape == shape
-            ):
-                by_path[path] = mask  # it stays on its device
+            is_ready = isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.shape == shape
+            if envs and is_ready:
+                by_path[path] = cast(Tensor, mask)  # it stays on its device
             else:
                 by_path[path] = _as_flags(mask, shape, who)
         return by_path

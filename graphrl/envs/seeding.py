@@ -5,7 +5,6 @@ from __future__ import annotations
 import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -37,16 +36,16 @@ class OwnGenerators:
     """A private state of the host's global generators, which is in use within a ``with`` block."""
 
     def __init__(self) -> None:
-        self._states: tuple[Any, Any, torch.Tensor]
-        self._states = random.getstate(), np.random.MT19937(0), torch.get_rng_state()
+        self._python, self._torch = random.getstate(), torch.get_rng_state()
+        self._numpy: np.random.BitGenerator = np.random.MT19937(0)
 
     def _swap(self, *error: object) -> None:
         """NumPy's generator is swapped whole, as copying its state would take 0.1 ms."""
-        python, numpy, of_torch = self._states
-        self._states = random.getstate(), get_bit_generator(), torch.get_rng_state()
-        random.setstate(python)
-        set_bit_generator(numpy)
-        torch.set_rng_state(of_torch)
+        outer = random.getstate(), get_bit_generator(), torch.get_rng_state()
+        random.setstate(self._python)
+        set_bit_generator(self._numpy)
+        torch.set_rng_state(self._torch)
+        self._python, self._numpy, self._torch = outer
 
     __enter__ = __exit__ = _swap
 

@@ -46,7 +46,7 @@ def join_envs(env: Callable[..., EnvBase], num_envs: int) -> EnvBase:
         )
     envs = [first, *(env() for _ in range(num_envs - 1))]
     _require_alike_and_separate(envs)
-    if all(map(_has_own_steps, envs)):
+    if all(map(_is_plain_graph_env, envs)):
         return VectorEnv(envs)
     return StackedEnv(list(map(with_team_reward_copied, envs)))
 
@@ -109,7 +109,7 @@ def batches_itself(env: Callable[..., EnvBase]) -> bool:
     return "num_envs" in parameters_of(env)
 
 
-def _has_own_steps(env: EnvBase) -> bool:
+def _is_plain_graph_env(env: EnvBase) -> bool:
     """Whether ``new_episode``, ``observe`` and ``act`` are all that happens in this env."""
     methods = ("step", "_step", "reset", "_reset")
     return isinstance(env, GraphEnv) and all(

@@ -131,8 +131,9 @@ def play_episodes(
         with seeded(seed), vectorized(env, 1) as single:
             actors = make_fixed_actors(with_full_names(fixed, single, source), EnvSchema.of(single))
         policy = with_fixed(policy, [actor.to(device_of(policy)) for actor in actors])
+    at_once = min(episodes, num_envs)
     block = _BLOCK if listed is None else min(episodes, _BLOCK)
-    with seeded(seed, device_of(policy)), _envs(env, min(episodes, num_envs), block) as vector:
+    with seeded(seed, device_of(policy)), _vector_for_evaluation(env, at_once, block) as vector:
         vector = with_init(vector, in_keys_of(policy))
         require_policy_fits(policy, EnvSchema.of(vector))
         count, watch = vector.numel(), InputWatch(policy)
@@ -153,7 +154,7 @@ def play_episodes(
 
 
 @contextmanager
-def _envs(env: MakeEnv, wanted: int, block: int) -> Iterator[EnvBase]:
+def _vector_for_evaluation(env: MakeEnv, wanted: int, block: int) -> Iterator[EnvBase]:
     """``wanted`` envs, or a fixed ``block`` if their number could change their episodes."""
     with vectorized(env, wanted) as vector:
         if wanted == block or _is_independent(vector):

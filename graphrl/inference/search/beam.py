@@ -72,7 +72,7 @@ def _options(episodes: Episodes, state: TensorDictBase) -> tuple[TensorDictBase,
     """``state`` with what the policy remembers, and at least one option for each place."""
     policy, flat = episodes.policy, FlatSteps(state.copy(), wants_log_prob=False)
     written = call(policy, flat, explore=False).steps
-    if (options := _listed(episodes, flat)) is not None:
+    if (options := _by_probability(episodes, flat)) is not None:
         return written, options
     draws = [written.select(*episodes.env.action_keys)]
     for _ in range(min(max(4 * len(state), _FEWEST_DRAWS), _MOST_DRAWS)):
@@ -81,7 +81,7 @@ def _options(episodes: Episodes, state: TensorDictBase) -> tuple[TensorDictBase,
     return written, _by_frequency(torch.stack(draws))
 
 
-def _listed(episodes: Episodes, flat: FlatSteps) -> _Options | None:
+def _by_probability(episodes: Episodes, flat: FlatSteps) -> _Options | None:
     """All options with their probabilities, if one of our networks makes one discrete choice."""
     policy = episodes.policy
     if not isinstance(policy, GraphActor | QActor) or episodes.env.action_keys != ["action"]:
