@@ -3,7 +3,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from torchrl.data import Bounded
+from torchrl.data import Bounded, Categorical
 
 import graphrl as gr
 from tests.support import as_lists
@@ -155,3 +155,18 @@ def test_check_env_tests_the_claim_of_independent_instances(sized):
         check("draws for all")
     with pytest.raises(ValueError, match=r"independent_instances, but act\(\) or observe"):
         check("luck")
+
+
+@pytest.mark.parametrize("form", [torch.tensor, np.array, list])
+def test_a_mask_is_copied_and_obeyed_in_any_form(form):
+    flags = [[True, False], [False, True]]
+    mask = form(flags)
+
+    class Masked(Pairs):
+        def observe(self):
+            return gr.Observation(super().observe().graph, action_mask=mask)
+
+    env = Masked(action=Categorical(2))
+    assert env.rollout(4, break_when_any_done=False)["action"].tolist() == [[0] * 4, [1] * 4]
+    mask[0] = mask[1]
+    assert env.rand_action()["action"].tolist() == [0, 1]

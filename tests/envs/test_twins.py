@@ -170,7 +170,13 @@ def test_a_faulty_graph_gives_the_same_error(change, cause):
 
 
 @pytest.mark.parametrize(
-    ("outcome", "cause"), [({"reward": np.inf}, "finite"), ({"terminated": 0.5}, "must be a bool")]
+    ("outcome", "cause"),
+    [
+        ({"reward": np.inf}, "finite"),
+        ({"reward": {"ada": 1}}, "finite"),
+        ({"terminated": 0.5}, "must be a bool"),
+        ({"truncated": None}, "must be a bool"),
+    ],
 )
 def test_a_faulty_outcome_gives_the_same_error(outcome, cause):
     one, many = errors(ACTIONS["node"], outcome=outcome)
