@@ -77,18 +77,18 @@ class Observed:
         graphs: Graphs,
         fields: dict[Key, Tensor],
         entries: dict[Key, Entry],
-        masks: Mapping[Key, Tensor],
         previous: Observed | None,
     ) -> Observed:
-        """``masks`` have a row for each graph."""
-        device, done = graphs.device, entries["done",]
+        device, masks = graphs.device, {}
+        for path in group.mask_shapes:
+            mask = _as_tensor(entries["action_mask", *path])
+            masks[path] = mask if graphs.batch_size else mask.unsqueeze(0)
         if previous is None:
             graph = torch.arange(graphs.count, device=device)
             acts = torch.ones_like(graph, dtype=torch.bool)
         else:
             graph, acts = previous.agents[None].graph, previous.agents[None].acts
-        done = done if isinstance(done, Tensor) else torch.from_numpy(done)
-        seats = Seats(graphs.batch_size, device, done=done)
+        seats = Seats(graphs.batch_size, device, done=_as_tensor(entries["done",]))
         agents = AgentRows(graphs, group, graph, None, acts, {}, masks, seats, check=True)
         return cls(graphs, fields, entries, {None: agents})
 
@@ -121,6 +121,10 @@ class Observed:
                 fields[spec.key] = unpacked(rows, spec.dim)
         build = GraphFields._new_unsafe if device is None else GraphFields
         return build(nest(fields), batch_size, device)
+
+    def ids_of(self, group: str | None) -> Sequence[AgentId | None]:
+        """The id of each of a group's rows. The single agent's is None."""
+        return [None] * self.graphs.count if group is None else self.agent_ids[group]
 
     def input(self, key: Key) -> Tensor:
         """The rows of a field or a feature. The key starts with ``"graph"`` or with a group."""
@@ -185,8 +189,12 @@ class Observed:
 
     def _error(self, agents: AgentRows, agent: int, fault: str) -> GraphError:
         name = agents.group.name
-        who = agent_label(None if name is None else self.agent_ids[name][agent], name)
+        who = agent_label(self.ids_of(name)[agent], name)
         return GraphError(f"{who} {fault}", int(agents.graph[agent]))
+
+
+def _as_tensor(entry: Entry) -> Tensor:
+    return entry if isinstance(entry, Tensor) else torch.from_numpy(entry)
 
 
 def _reuse_options(before: AgentRows, agents: AgentRows) -> None:
@@ -250,7 +258,7 @@ class InstanceFeed:
         pick: gives the instance of a new episode, from its place in the vectorized env.
         place: that of a ``GraphEnv``. A ``BatchedGraphEnv`` has all the places.
         keeps_actions: whether to fill ``actions``.
-        actions: one item for each step so far, from which the env's ``_actions_taken`` answers.
+        actions: for each step so far, a ``GraphEnv``'s action, or a batch's ``python_values``.
         solutions: by place, that of the latest instance which was ``Solved``.
     """
 

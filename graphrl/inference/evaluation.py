@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
-from functools import partial
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import islice
+from numbers import Integral
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -25,7 +25,6 @@ from graphrl.envs.instances import (
     is_function,
     open_instances,
 )
-from graphrl.envs.protocol import Instance
 from graphrl.envs.seeding import evaluation_seed, seeded
 from graphrl.envs.solutions import CheckedSolutions
 from graphrl.envs.vectors import accounts_of, step_limit, vectorized
@@ -132,16 +131,15 @@ def play_episodes(
         with seeded(seed), vectorized(env, 1) as single:
             actors = make_fixed_actors(with_full_names(fixed, single, source), EnvSchema.of(single))
         policy = with_fixed(policy, [actor.to(device_of(policy)) for actor in actors])
+    at_once = min(episodes, num_envs)
     block = _BLOCK if listed is None else min(episodes, _BLOCK)
-    with seeded(seed, device_of(policy)), _envs(env, min(episodes, num_envs), block) as vector:
+    with seeded(seed, device_of(policy)), _vector_for_evaluation(env, at_once, block) as vector:
         vector = with_init(vector, in_keys_of(policy))
         require_policy_fits(policy, EnvSchema.of(vector))
         count, watch = vector.numel(), InputWatch(policy)
         for first in range(0, episodes, count):
             seeds = [evaluation_seed(seed, first + number) for number in range(count)]
-            solutions = None
-            if listed is not None:
-                solutions = CheckedSolutions(vector, partial(_instance_at, listed, first))
+            solutions = None if listed is None else CheckedSolutions(vector, listed, first)
             with seeded(seeds[0], vector.device):
                 vector.set_seed(seeds[0])
                 if _is_independent(vector):
@@ -156,7 +154,7 @@ def play_episodes(
 
 
 @contextmanager
-def _envs(env: MakeEnv, wanted: int, block: int) -> Iterator[EnvBase]:
+def _vector_for_evaluation(env: MakeEnv, wanted: int, block: int) -> Iterator[EnvBase]:
     """``wanted`` envs, or a fixed ``block`` if their number could change their episodes."""
     with vectorized(env, wanted) as vector:
         if wanted == block or _is_independent(vector):
@@ -169,11 +167,6 @@ def _envs(env: MakeEnv, wanted: int, block: int) -> Iterator[EnvBase]:
 def _is_independent(vector: EnvBase) -> bool:
     base = base_of(vector)
     return isinstance(base, SchemaEnv) and base.independent_instances
-
-
-def _instance_at(instances: Sequence[Instance], first: int, place: int) -> Instance:
-    """The spare places of the last batch repeat its last instance, and do not count."""
-    return instances[min(first + place, len(instances) - 1)]
 
 
 def _play_once(
@@ -189,27 +182,26 @@ def _play_once(
     episode_stats = EpisodeStats(env, fixed_groups(members_of(policy)))
     limit = max_steps or step_limit(env) or DEFAULT_MAX_STEPS
     shares = (torch.arange(env.numel()) < wanted).long()
-    with closing(play(env, policy, shares, greedy=greedy)) as steps:
-        for number, (step, counted) in enumerate(steps, 1):
-            watch.check(step)
-            done = step["next", "done"]
-            if solutions is not None:
-                solutions.check(step["next"], counted)
-            if number == limit and (counted & ~done.reshape(-1).cpu()).any():
-                if max_steps is None:
-                    raise EndlessEpisodeError(
-                        f"An episode had not ended after {limit:,} steps, so its return is not "
-                        "known. A greedy policy may loop for ever, so give the env a step limit. "
-                        "For longer episodes, or to count their first steps alone, pass max_steps."
-                    )
-                warnings.warn(
-                    f"Episodes had not ended after {limit:,} steps, and count with what they had "
-                    "earned. For longer ones, raise max_steps, or train's validation_steps.",
-                    stacklevel=4,
+    for number, (step, counted) in enumerate(play(env, policy, shares, greedy=greedy), 1):
+        watch.check(step)
+        done = step["next", "done"]
+        if solutions is not None:
+            solutions.check(step["next"], counted)
+        if number == limit and (counted & ~done.reshape(-1).cpu()).any():
+            if max_steps is None:
+                raise EndlessEpisodeError(
+                    f"An episode had not ended after {limit:,} steps, so its return is not "
+                    "known. A greedy policy may loop for ever, so give the env a step limit. "
+                    "For longer episodes, or to count their first steps alone, pass max_steps."
                 )
-                episode_stats.add(step.copy().set(("next", "done"), torch.ones_like(done)), counted)
-                break
-            episode_stats.add(step, counted)
+            warnings.warn(
+                f"Episodes had not ended after {limit:,} steps, and count with what they had "
+                "earned. For longer ones, raise max_steps, or train's validation_steps.",
+                stacklevel=4,
+            )
+            episode_stats.add(step.copy().set(("next", "done"), torch.ones_like(done)), counted)
+            break
+        episode_stats.add(step, counted)
     return episode_stats.take()
 
 
@@ -307,6 +299,8 @@ def require_playable(policy: PolicyLike, **counts: int | None) -> None:
         found = f"the class {policy.__name__}" if callable(policy) else f"a {type(policy).__name__}"
         raise TypeError(f"Expected a policy, such as run.policy; got {found}.")
     for name, count in counts.items():
+        if not isinstance(count, Integral | None):
+            raise InputError(f"{name} must be an int, got {count!r}.")
         if count is not None and count < 1:
             raise ValueError(f"{name} must be positive, got {count}.")
 

@@ -8,7 +8,7 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -205,7 +205,7 @@ class Search:
         episodes = Episodes(
             self._policy, vector, parts.cut, self.ranking, "rebuild", seed, self._max_steps
         )
-        steps = self._cleanup.enter_context(closing(episodes.play(2**62, self._samples_greedily)))
+        steps = episodes.play(2**62, self._samples_greedily)
         while True:
             try:
                 ended = next(steps)
@@ -233,9 +233,9 @@ class Search:
             return candidate
         improved = self._improved(instance, candidate)
         self._polishing_seconds += (spent := time.monotonic() - before)
-        self._fruitless_polishing = (
-            self._fruitless_polishing + spent if improved is candidate else 0
-        )
+        self._fruitless_polishing += spent
+        if improved is not candidate:
+            self._fruitless_polishing = 0
         return improved
 
     def _improved(self, instance: Instance, candidate: Candidate) -> Candidate:
