@@ -1,5 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Compiling every module takes most of an install, so Python compiles and keeps those that it imports.
+INSTALL := pip install -q --no-compile
+export PYTHONDONTWRITEBYTECODE :=
 
 .PHONY: demo test test-main test-devices test-rllib lint docs bench
 
@@ -11,8 +14,8 @@ demo: .venv/core
 test: .venv/rllib/ready
 	$(MAKE) --no-print-directory -j 2 test-main lint docs test-devices test-rllib
 
-# The tests start many interpreters, so compiled modules and Numba's loops are kept between them.
-TESTING := PYTHONDONTWRITEBYTECODE= NUMBA_CACHE_DIR="$(CURDIR)/.venv/numba" OMP_NUM_THREADS=1
+# The tests start many interpreters, so Numba's loops are kept between them.
+TESTING := NUMBA_CACHE_DIR="$(CURDIR)/.venv/numba" OMP_NUM_THREADS=1
 
 test-main: .venv/dev
 	$(TESTING) $(BIN)/pytest -q -n 2 --dist worksteal
@@ -38,11 +41,11 @@ lint: .venv/dev
 .venv/core: pyproject.toml constraints.txt
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "graphrl needs Python 3.11+: make PYTHON=python3.11")'
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c constraints.txt -e '.[demo]'
+	$(BIN)/$(INSTALL) -c constraints.txt -e '.[demo]'
 	touch $@
 
 .venv/dev: .venv/core
-	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	$(BIN)/$(INSTALL) -c constraints.txt -e '.[dev]'
 	touch $@
 
 # RLlib pins an older Gymnasium. This environment adds both to the packages of the main one.
@@ -50,5 +53,5 @@ PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 .venv/rllib/ready: .venv/dev
 	$(BIN)/python -m venv .venv/rllib
 	$(BIN)/python $(PACKAGES) > "$$(.venv/rllib/bin/python $(PACKAGES))/shared.pth"
-	.venv/rllib/bin/pip install -q 'ray[rllib]' "$$(grep '^ray==' constraints.txt)"
+	.venv/rllib/bin/$(INSTALL) 'ray[rllib]' "$$(grep '^ray==' constraints.txt)"
 	touch $@

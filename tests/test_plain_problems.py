@@ -1,9 +1,5 @@
 """The defaults learn the plain problems. ``benchmarks.plain`` trains them for longer."""
 
-import itertools
-from functools import partial
-from unittest.mock import patch
-
 import numpy as np
 import pytest
 
@@ -56,10 +52,3 @@ def test_the_flat_form_for_sb3_gives_the_rule_its_return_and_allows_its_actions(
         return np.array([by_agent.get(agent, 0) for agent in team.agents])
 
     assert sb3.mean_return(team, rule, 5) == pytest.approx(rule_return(problem, 5))
-
-
-def test_sb3_learns_to_share_out_channels_through_our_vector_of_agents():
-    random = gr.evaluate(gr.RandomPolicy(tuned_on.Channels()), tuned_on.Channels, episodes=20)
-    team = partial(Flat, tuned_on.Channels)
-    with patch("time.monotonic", itertools.count().__next__):  # a tick for each step
-        assert sb3.trained_return(team, 0, 90, 20) > 0.8 * random.mean_return

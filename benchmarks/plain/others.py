@@ -6,6 +6,7 @@ from itertools import permutations
 from typing import Any
 
 import gymnasium
+import networkx as nx
 import numpy as np
 from mpe2 import simple_spread_v4
 from scipy.optimize import linear_sum_assignment
@@ -14,6 +15,7 @@ import graphrl as gr
 from benchmarks.plain.flat import Team
 
 FORAGING, WAREHOUSE = "lbforaging:Foraging-8x8-2p-2f-v3", "rware:rware-tiny-4ag-easy-v2"
+WALKS, LOAD = {(-1, 0): 1, (1, 0): 2, (0, -1): 3, (0, 1): 4}, 5
 
 
 def foraging() -> gr.GraphEnv:
@@ -67,20 +69,17 @@ class SpreadTeam(Team):
 
 
 def forage_together(seen: np.ndarray) -> list[int]:
-    """Both walk to the first food, and load it. A step that is blocked is not taken."""
-    foods, players = seen[0, :6].reshape(2, 3)[:, :2], seen[:, 6:8]
-    moves = np.array([[0, 0], [-1, 0], [1, 0], [0, -1], [0, 1]])
-    taken, actions = [*map(tuple, foods), *map(tuple, players)], []
-    for place in players:
-        gaps = [
-            np.inf if tuple(cell) in taken else np.abs(cell - foods[0]).sum()
-            for cell in place + moves
-        ]
-        if np.abs(place - foods[0]).sum() == 1:
-            actions.append(5)
-        else:
-            actions.append(int(np.argmin(gaps)))
-            taken.append(tuple(place + moves[actions[-1]]))
+    """Both take the shortest free way to the food that is nearest to them, and load it."""
+    places = [tuple(player) for player in seen[:, 6:8].astype(int)]
+    foods = [tuple(food) for food in seen[0, :6].reshape(2, 3)[:, :2].astype(int) if food[0] >= 0]
+    goal = min(foods, key=lambda food: np.abs(np.subtract(places, food)).sum())
+    field, taken, actions = nx.grid_2d_graph(8, 8), {*foods, *places} - {goal}, []
+    for place in places:
+        _, step, *rest = nx.shortest_path(
+            nx.restricted_view(field, taken - {place}, []), place, goal
+        )
+        actions.append(WALKS[step[0] - place[0], step[1] - place[1]] if rest else LOAD)
+        taken |= {step} - {goal}
     return actions
 
 
