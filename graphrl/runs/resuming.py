@@ -79,12 +79,11 @@ def stored_settings(passed: Mapping[str, Any]) -> Checkpoint | None:
 
 
 def with_stored_settings(passed: Mapping[str, Any], stored: Checkpoint) -> dict[str, Any]:
-    """The arguments of ``train``, with the run's value for each that is left out or None.
+    """The arguments of ``train``, with the run's value for each that is left out.
 
     That includes those of the env, the algorithm and the encoder. Code never comes from the run.
     """
     config = stored.config
-    passed = {key: value for key, value in passed.items() if value is not None}
     # A new limit replaces both old ones, as the other may be used up.
     replaced = {*_BUDGET, "patience"} if _BUDGET & passed.keys() else set()
     settings = {key: config[key] for key in SETTINGS if key in config and key not in replaced}

@@ -12,8 +12,9 @@ from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal, ParamSpec, TypeVar, get_args
+from typing import Any, Literal, ParamSpec, TypeVar
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
@@ -29,7 +30,7 @@ from graphrl.errors import InputError
 from graphrl.policy.heads import HeadFactory
 from graphrl.policy.networks import EncoderChoice, NetworkOptions
 from graphrl.policy.trunk import ReadoutFactory
-from graphrl.settings import require_flag_or_none, require_known, require_range, require_seconds
+from graphrl.settings import checked, require_known, require_range, require_seconds
 from graphrl.storage.files import StrPath
 from graphrl.storage.rollouts import Rollout
 
@@ -115,12 +116,7 @@ class Settings:
         require_range(self, 0, 0.5, "held_out")
         if self.best != Settings.best and not self.validates:
             raise InputError(f"best={self.best!r} is a metric of validation, and there is none.")
-        require_flag_or_none(self.normalize, "normalize")
-        for name in ("checks", "self_play"):
-            if not isinstance(getattr(self, name), bool):
-                raise TypeError(f"{name} must be True or False, got {getattr(self, name)!r}.")
         self._check_processes()
-        require_known(self.logger, get_args(Logger), "logger")
         if self.logger != "csv" and importlib.util.find_spec(self.logger) is None:
             raise ModuleNotFoundError(
                 f"logger={self.logger!r} needs a package: pip install {self.logger}"
@@ -132,7 +128,6 @@ class Settings:
         return self.validations != 0
 
     def _check_processes(self) -> None:
-        require_known(self.backend, get_args(Backend), "backend")
         if not 0 <= self.workers <= self.num_envs:
             raise InputError(f"workers must be from 0 to num_envs, got {self.workers}.")
         if not 1 <= self.learners <= self.num_envs:
@@ -242,6 +237,16 @@ class TrainConfig(Settings):
 SETTINGS = tuple(field.name for field in fields(Settings))
 KEYWORDS = tuple(field.name for field in fields(TrainConfig) if field.kw_only)
 INSTANCE_KEYS = ("instances", "validation_instances")
+
+
+def checked_keywords(passed: Mapping[str, object]) -> dict[str, Any]:
+    """Those of ``train``, each of its annotated type. On resuming, None leaves a setting out."""
+    keywords = {}
+    for name, value in passed.items():
+        require_known(name, KEYWORDS, "setting")
+        if value is not None or not passed.get("resume"):
+            keywords[name] = value.item() if isinstance(value, np.generic) else value
+    return checked(TrainConfig, keywords, "")
 
 
 def with_logged_steps(arguments: Mapping[str, Any]) -> dict[str, Any]:

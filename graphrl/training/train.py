@@ -21,15 +21,14 @@ from graphrl.runs.folder import Log, lock_run
 from graphrl.runs.loading import Run
 from graphrl.runs.resuming import last_checkpoint, stored_settings, with_stored_settings
 from graphrl.runs.train_config import (
-    KEYWORDS,
     TrainConfig,
+    checked_keywords,
     takes_fields_of,
     with_held_out,
     with_instances,
     with_logged_steps,
 )
 from graphrl.runs.warm_start import with_warm_start
-from graphrl.settings import require_known
 from graphrl.training.learners import (
     Followers,
     device_of_learner,
@@ -58,14 +57,12 @@ def train(env: Callable[..., EnvBase], algorithm: Algorithm | None = None, **pas
         >>> run = gr.train(env, gr.PPO(frames_per_batch=64), frames=64, validations=1)
         >>> frames, cover = run.metrics["validation/cover"][-1]
     """
-    for name in passed:
-        require_known(name, KEYWORDS, "setting")
-    arguments: dict[str, Any] = passed | {"env": env}
+    arguments = checked_keywords(passed) | {"env": env}
     if algorithm is not None:
         arguments["algorithm"] = algorithm
     with ExitStack() as cleanup:
         stored = stored_settings(arguments)
-        learners = passed.get("learners", stored.config["learners"] if stored else 1)
+        learners = arguments.get("learners", stored.config["learners"] if stored else 1)
         if (launched := join_launched(learners, cleanup)) is not None:
             stored = launched.gather(stored)[0]  # the others need not see the run folder
         if stored is not None:

@@ -8,6 +8,7 @@ import sys
 from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -124,6 +125,31 @@ def test_a_callback_of_two_parameters_is_refused_before_any_work():
 def test_a_misspelt_setting_is_refused_with_the_right_name():
     with pytest.raises(ValueError, match=r"Unknown setting 'worker'\. Did you mean 'workers'"):
         train(never_made, PPO, frames=8, worker=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("patience", "3"),
+        ("seed", None),
+        ("learners", "2"),
+        ("best", 1),
+        ("checks", "no"),
+        ("normalize", "no"),
+        ("overwrite", "no"),
+        ("logger", "tb"),
+        ("backend", "dask"),
+    ],
+)
+def test_a_setting_of_another_type_is_refused_by_name(name, value):
+    with pytest.raises(ValueError, match=f"^{name} must be"):
+        train(never_made, PPO, frames=8, **{name: value})
+
+
+def test_numpy_numbers_and_whole_floats_are_stored_as_plain_settings(tmp_path):
+    train(Scored, PPO, frames=8.0, seed=np.int64(3), validations=0, out=tmp_path)
+    config = gr.load_run(tmp_path).config
+    assert repr([config["frames"], config["seed"]]) == "[8, 3]"
 
 
 def test_help_shows_each_setting_with_its_type_default_and_description():
