@@ -17,6 +17,7 @@ from graphrl.algorithms.imitation import CODE_SETTINGS
 from graphrl.algorithms.ppo import PPO
 from graphrl.errors import InputError
 from graphrl.runs.checkpoint import Checkpoint, add_prefix, has_weights, strip_prefix
+from graphrl.runs.folder import has_checkpoint
 from graphrl.runs.migrations import read_checkpoint
 from graphrl.runs.names import (
     BUILT_IN,
@@ -54,28 +55,41 @@ _MUST_AGREE = (
 _BUDGET = {"frames", "seconds"}
 
 
-def last_checkpoint(out: StrPath, *, mapped: bool = False) -> Checkpoint | None:
-    """None if there is no run, or if it did not get that far."""
-    path = Path(out, "last.safetensors").expanduser()
-    if path.exists():
-        return read_checkpoint(path, mapped=mapped)
-    if path.with_name("best.safetensors").exists():
-        raise FileNotFoundError(f"{path} is missing, and resuming needs it.")
-    return None
+class LastCheckpoint:
+    """Reads that of the run in ``out``. The settings are needed before the folder can be locked.
+
+    Attributes:
+        settings: the checkpoint with only its fixed weights; None if there is nothing to resume.
+    """
+
+    def __init__(self, out: StrPath | None) -> None:
+        self._path = None if out is None else Path(out, "last.safetensors").expanduser()
+        self._read_version, self._whole = self._version(), _read_last(self._path)
+        self.settings = None if self._whole is None else self._whole.only("fixed")
+
+    def _version(self) -> int | None:
+        return self._path.stat().st_mtime_ns if self._path and self._path.exists() else None
+
+    def take(self) -> Checkpoint | None:
+        """All of it, once the folder is locked. It is not kept, as it may hold a replay buffer."""
+        whole, self._whole = self._whole, None
+        # Another trainer may have saved before it gave up the lock.
+        return whole if self._version() == self._read_version else _read_last(self._path)
 
 
-def stored_settings(passed: Mapping[str, Any]) -> Checkpoint | None:
-    """If the arguments of ``train`` resume a run: its checkpoint, with only the fixed weights."""
-    out = passed.get("out") if passed.get("resume") else None
-    if out is None or (last := last_checkpoint(out, mapped=True)) is None:
+def _read_last(path: Path | None) -> Checkpoint | None:
+    if path is None or not has_checkpoint(path.parent):
         return None
+    if not path.exists():
+        raise FileNotFoundError(f"{path} is missing, and resuming needs it.")
+    last = read_checkpoint(path)
     refuse_own_loop(last.config["algorithm"])
     if "num_envs" not in last.config:  # a Flower server records no settings of collection
         raise InputError(
-            f"{out} is a federated run, and holds neither its clients' data nor their optimisers. "
-            f"To go on from its weights, start a new run with init={out}."
+            f"{path.parent} is a federated run, and holds neither its clients' data nor their "
+            f"optimisers. To go on from its weights, start a new run with init={path.parent}."
         )
-    return last.only("fixed")
+    return last
 
 
 def with_stored_settings(passed: Mapping[str, Any], stored: Checkpoint) -> dict[str, Any]:

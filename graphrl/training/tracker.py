@@ -95,8 +95,10 @@ class RunTracker:
         self._log = Log("csv", None, {}, 0)
         self._started, self._next_save = time.monotonic(), -math.inf
 
-    def resume(self, stored: Checkpoint) -> None:
-        """Load the last checkpoint."""
+    def resume(self, stored: Checkpoint | None) -> None:
+        """Load the last checkpoint, if there is one."""
+        if stored is None:
+            return
         require_same_training(stored, self.record, self._config)
         header, state = stored.header, stored.learner_state(self.learner)
         load_weights(self.learner, strip_prefix("learner", state))

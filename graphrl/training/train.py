@@ -19,7 +19,7 @@ from graphrl.inference.episode_stats import Evaluation, means_of
 from graphrl.policy.policy import policies_in
 from graphrl.runs.folder import Log, lock_run
 from graphrl.runs.loading import Run
-from graphrl.runs.resuming import last_checkpoint, stored_settings, with_stored_settings
+from graphrl.runs.resuming import LastCheckpoint, with_stored_settings
 from graphrl.runs.train_config import (
     TrainConfig,
     checked_keywords,
@@ -61,7 +61,8 @@ def train(env: Callable[..., EnvBase], algorithm: Algorithm | None = None, **pas
     if algorithm is not None:
         arguments["algorithm"] = algorithm
     with ExitStack() as cleanup:
-        stored = stored_settings(arguments)
+        last = LastCheckpoint(arguments.get("out") if arguments.get("resume") else None)
+        stored = last.settings
         learners = arguments.get("learners", stored.config["learners"] if stored else 1)
         if (launched := join_launched(learners, cleanup)) is not None:
             stored = launched.gather(stored)[0]  # the others need not see the run folder
@@ -73,6 +74,7 @@ def train(env: Callable[..., EnvBase], algorithm: Algorithm | None = None, **pas
             local_rank = int(os.environ.get("LOCAL_RANK", launched.rank))
             config = replace(config, device=device_of_learner(devices, local_rank))
             if launched.rank:
+                del last  # learner 0 sends what the others need of it
                 return _follow_launched(config, arguments, launched, cleanup)
         config = with_instances(with_warm_start(config))
         config = with_held_out(with_chosen_sizes(with_checked_names(config), arguments))
@@ -84,8 +86,7 @@ def train(env: Callable[..., EnvBase], algorithm: Algorithm | None = None, **pas
         if config.folder is not None:
             lock = lock_run(config.folder, overwrite=config.overwrite, resume=config.resume)
             cleanup.enter_context(lock)
-            if config.resume and (last := last_checkpoint(config.folder)) is not None:
-                tracker.resume(last)
+            tracker.resume(last.take())
         followers = Followers(connect() if connect else launched or Peers(), trainer)
         # An env's state cannot be saved, so a resumed run starts new episodes from a new seed.
         seed = _env_seed(config.seed, tracker.progress.frames)

@@ -1,10 +1,12 @@
 import dataclasses
 import errno
+import gc
 import itertools
 import math
 import multiprocessing
 import os
 import signal
+import weakref
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from torchrl.data import Bounded
 
 import graphrl as gr
 from graphrl.cli.main import main
+from graphrl.runs import resuming
 from graphrl.runs.checkpoint import capture, weights_of
 from graphrl.runs.names import load_algorithm
 from graphrl.storage import files
@@ -240,3 +243,32 @@ def test_settings_that_a_subclass_would_lose_are_refused():
 
     with pytest.raises(TypeError, match=r"sets \['lr'\].*@dataclass"):
         Fast()
+
+
+def train_briefly(out, frames, **options):
+    options |= {"num_envs": 2, "validations": 0, "out": out, "resume": True}
+    return gr.train(PickNode, gr.PPO(frames_per_batch=8), frames=frames, **options)
+
+
+def test_resuming_reads_the_checkpoint_once_and_does_not_keep_it(tmp_path, monkeypatch):
+    train_briefly(tmp_path, 8)
+    read, checkpoints, kept = resuming.read_checkpoint, [], []
+
+    def noted(path):
+        checkpoints.append(weakref.ref(checkpoint := read(path)))
+        return checkpoint
+
+    def look(frames, metrics, policy):
+        gc.collect()
+        kept.extend(checkpoint() for checkpoint in checkpoints)
+
+    monkeypatch.setattr(resuming, "read_checkpoint", noted)
+    train_briefly(tmp_path, 16, callback=look)
+    assert kept == [None]
+
+
+def test_what_another_trainer_saved_before_the_lock_is_resumed(tmp_path):
+    train_briefly(tmp_path, 8)
+    last = resuming.LastCheckpoint(tmp_path)
+    train_briefly(tmp_path, 16)
+    assert last.take().header["frames"] == 16
