@@ -127,6 +127,11 @@ class Settings:
     def validates(self) -> bool:
         return self.validations != 0
 
+    @property
+    def metric(self) -> str:
+        """The name of the metric in ``best``."""
+        return self.best.removeprefix("-").removeprefix("validation/")
+
     def _check_processes(self) -> None:
         if not 0 <= self.workers <= self.num_envs:
             raise InputError(f"workers must be from 0 to num_envs, got {self.workers}.")

@@ -21,9 +21,9 @@ from graphrl.runs.train_config import TrainConfig
 
 def with_checked_names(config: TrainConfig) -> TrainConfig:
     """``config``, where each agent in ``fixed`` goes by ``group/id``."""
-    wanted, best = set(config.limits), config.best.removeprefix("-").removeprefix("validation/")
-    if best.startswith("costs/"):
-        wanted.add(best.removeprefix("costs/"))
+    wanted = set(config.limits)
+    if config.metric.startswith("costs/"):
+        wanted.add(config.metric.removeprefix("costs/"))
     if not (wanted or config.fixed):
         return config
     with seeded(0), vectorized(config.env, 1) as single:

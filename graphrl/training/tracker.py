@@ -226,35 +226,34 @@ class RunTracker:
         return self._validator.costs_over_limits(Evaluation(costs=latest))
 
     def warn_if_nothing_learned(self) -> None:
-        if over := self._costs_over_limits:
-            limits = self._config.limits
-            costs = (
-                f"{name} is {cost:.4g}, against {limits[name]:g}" for name, cost in over.items()
-            )
-            warnings.warn(
-                "No weights kept within the limits. Of those that the run returns, the cost "
-                f"{'; '.join(costs)}. Train for longer, or check that the limits can be met.",
-                NotLearnedWarning,
-                stacklevel=4,
-            )
-            return
+        if fault := self._limits_fault() or self._learning_fault():
+            warnings.warn(fault, NotLearnedWarning, stacklevel=3)
+
+    def _limits_fault(self) -> str | None:
+        limits, over = self._config.limits, self._costs_over_limits
+        if not over:
+            return None
+        costs = (f"{name} is {cost:.4g}, against {limits[name]:g}" for name, cost in over.items())
+        return (
+            "No weights kept within the limits. Of those that the run returns, the cost "
+            f"{'; '.join(costs)}. Train for longer, or check that the limits can be met."
+        )
+
+    def _learning_fault(self) -> str | None:
         if self._highest is None or self.progress.best_score is None:
-            return
+            return None
         if not self._validator.can_judge(self._highest.result) or self._has_learned:
-            return
-        ours, random = self._highest.result, self._validator.random
+            return None
+        ours, random, metric = self._highest.result, self._validator.random, self._config.metric
         if any(map(np.any, ours.agent_returns.values())) and not any(ours.returns + random.returns):
-            return  # in a zero-sum game against itself, the return cannot show learning
-        metric = self._config.best.removeprefix("-").removeprefix("validation/")
+            return None  # in a zero-sum game against itself, the return cannot show learning
         scores = [result.means().get(metric, math.nan) for result in (ours, random)]
         cause = likeliest_cause(self._log.metrics)
         if self._validator.lead(ours, random) > 0:
             cause = f"In {len(ours.returns)} validation_episodes, that may be luck. {cause}"
-        warnings.warn(
+        return (
             f"The policy is not clearly better than random play: its {metric} in validation is "
-            f"{scores[0]:.4g}, against {scores[1]:.4g}. {cause}",
-            NotLearnedWarning,
-            stacklevel=4,
+            f"{scores[0]:.4g}, against {scores[1]:.4g}. {cause}"
         )
 
     def _copy_weights(self) -> Tensors:

@@ -50,7 +50,7 @@ class Validator:
         self._config, self._trainer, self.frames = config, trainer, 0
         self.standings: dict[str, float] = {}
         self._sign = -1 if config.best.startswith("-") else 1
-        self._metric = config.best.removeprefix("-").removeprefix("validation/")
+        self._metric = config.metric
         stats = trainer.episode_stats
         if config.validation is not None:
             stats = _check_validation_env(config, config.validation, trainer.env_schema)

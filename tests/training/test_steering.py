@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import graphrl as gr
+from graphrl.errors import NotLearnedWarning
 from graphrl.runs.train_config import KEYWORDS
 from graphrl.training import tracker
 from tests import puzzles
@@ -181,3 +182,9 @@ def test_a_terminal_gets_a_bar_with_return_speed_and_time_left(terminal, wanted,
     train(Scored, PPO, frames=16, validations=1, progress=wanted)
     bar = r"100%.*\d\d:\d\d left, [\d,]+ frames/s, return 7, validation 7"
     assert re.search(bar, screen.getvalue()) if terminal and wanted else not screen.getvalue()
+
+
+def test_the_warning_that_nothing_was_learned_points_at_the_call():
+    with pytest.warns(NotLearnedWarning) as caught:
+        train(Scored, PPO, frames=8)
+    assert caught.pop(NotLearnedWarning).filename == __file__
