@@ -25,7 +25,6 @@ from graphrl.envs.seeding import spawn_seeds
 from graphrl.errors import InputError, LearnerLostError
 from graphrl.inference.episode_stats import Evaluation, join_results
 from graphrl.runs.checkpoint import NetworkForm, Tensors, capture, load_weights, restore, weights_of
-from graphrl.runs.folder import Metrics
 from graphrl.runs.loading import Run
 from graphrl.runs.names import dump_algorithm
 from graphrl.runs.train_config import TrainConfig
@@ -65,10 +64,10 @@ class _Batch(NamedTuple):
 
 
 class _End(NamedTuple):
-    """``run`` has the fields of the run after its policy, unless it ended with an error."""
+    """``run`` has the fields of the run that hold no weights, unless it ended with an error."""
 
     weights: Tensors
-    run: tuple[dict[str, Any], Metrics, int, Path | None] | None
+    run: dict[str, Any] | None
 
 
 class _Report(NamedTuple):
@@ -131,7 +130,8 @@ class Followers:
         """Hand them the result, unless they have one or are in the middle of a batch."""
         if self._are_waiting:
             self._are_waiting = False
-            record = None if run is None else (run.config, run.metrics, run.frames, run.path)
+            names = ("config", "metrics", "frames", "path", "ended_by")
+            record = None if run is None else {name: getattr(run, name) for name in names}
             with suppress(LearnerLostError):  # the run is saved, or another error is under way
                 self._peers.gather(_End(self._weights(), record))
                 self._peers.ended = True
@@ -169,7 +169,7 @@ def follow(config: TrainConfig, peers: Peers, cleanup: ExitStack) -> Run | None:
     if order.run is None:
         return None
     load_weights(learner, order.weights)
-    return Run(trainer.policy.eval(), *order.run, order.weights)
+    return Run(trainer.policy.eval(), learner_weights=order.weights, **order.run)
 
 
 def _from_learner_0(peers: Peers) -> object:

@@ -50,6 +50,7 @@ def main(folder, port):
     for frames in (64, 128):  # the nodes share no disk
         out = folder / f"run{rank}"
         run = gr.train(Churn, gr.PPO(**SETTINGS), frames=frames, out=out, resume=True, **options)
+    assert run.ended_by == "frames"
     torch.save((run.frames, run.policy.state_dict()), folder / f"result{rank}.pt")
 
 
