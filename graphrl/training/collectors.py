@@ -90,9 +90,13 @@ def local_collector(
             return
         devices = {"policy_device": device, "env_device": home, "storing_device": home}
         accounts, earlier_steps = accounts_of(env), []
+        # A collector has no hook for each step, but it calls the policy once before each.
+        hook = policy.register_forward_pre_hook(
+            lambda *_: earlier_steps.append(take_entries(accounts))
+        )
         collector = Collector(
             env,
-            _Noting(policy, lambda: earlier_steps.append(take_entries(accounts))),
+            policy,
             frames_per_batch=math.ceil(plan.frames / env.numel()) * env.numel(),
             track_traj_ids=False,
             auto_register_policy_transforms=False,
@@ -112,20 +116,8 @@ def local_collector(
         try:
             yield collect
         finally:
+            hook.remove()
             collector.shutdown(close_env=False)
-
-
-class _Noting(TensorDictModuleBase):
-    """Calls ``note`` before the policy acts, which is a collector's one call for each step."""
-
-    def __init__(self, policy: TensorDictModuleBase, note: Callable[[], None]) -> None:
-        super().__init__()
-        self.policy, self._note = policy, note
-        self.in_keys, self.out_keys = policy.in_keys, policy.out_keys
-
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        self._note()
-        return self.policy(tensordict)
 
 
 @contextmanager
@@ -160,11 +152,9 @@ def worker_collector(
             batches, drawn, seconds = zip(*pool.receive(), strict=True)
             plan.share.advance(max(drawn))
             policy.seconds += fmean(seconds)
-            return (
-                join_episodes(batches)
-                if plan.copies
-                else concatenate(with_same_entries(batches), 0)
-            )
+            if plan.copies:
+                return join_episodes(batches)
+            return concatenate(with_same_entries(batches), 0)
 
         yield collect
 
