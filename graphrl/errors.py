@@ -20,6 +20,18 @@ class LearnerLostError(ChildProcessError):
     """The connection to another learner of a data-parallel run has broken."""
 
 
+class EndlessEpisodeError(InputError):
+    """An episode of an env without a step limit did not end."""
+
+
+class InfeasibleError(InputError):
+    """No episode gave a feasible solution."""
+
+
+class NotLearnedWarning(UserWarning):
+    """A run has ended with a policy that is no better than random play, or exceeds its limits."""
+
+
 @contextmanager
 def needs(extra: str) -> Iterator[None]:
     """Around the import of an optional package, to say how to install it."""
@@ -36,15 +48,3 @@ def needs(extra: str) -> Iterator[None]:
 def printable(label: object) -> str:
     """A name from a user's file, with its control characters spelled out."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(label))
-
-
-class EndlessEpisodeError(InputError):
-    """An episode of an env without a step limit did not end."""
-
-
-class InfeasibleError(InputError):
-    """No episode gave a feasible solution."""
-
-
-class NotLearnedWarning(UserWarning):
-    """A run has ended with a policy that is no better than random play, or exceeds its limits."""

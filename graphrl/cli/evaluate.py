@@ -46,9 +46,9 @@ def run(arguments: Namespace) -> None:
     inputs = arguments.inputs
     overrides = [i for i in inputs if re.match(r"[\w.]+=", i) and not Path(i).exists()]
     files = list_files(name for name in inputs if name not in overrides)
-    for flag in () if files else _flags_set(arguments, *_SOLVING, *_READING, "name"):
+    if not files and (flag := _first_flag(arguments, *_SOLVING, *_READING, "name")):
         advice = " Use --episodes to play more episodes." if flag in _BUDGETS else ""
-        raise InputError(f"--{flag.replace('_', '-')} is for files.{advice}")
+        raise InputError(f"--{flag} is for files.{advice}")
     if arguments.render is not None and len(files) > 1:
         raise InputError("--render takes one file, or no file to film an episode.")
     if arguments.render is not None and not arguments.render.parent.is_dir():
@@ -91,6 +91,11 @@ def _flags_set(arguments: Namespace, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(arguments, name)) is not None}
 
 
+def _first_flag(arguments: Namespace, *names: str) -> str:
+    """The first of them that is set, as the user spells it."""
+    return next(iter(_flags_set(arguments, *names)), "").replace("_", "-")
+
+
 def _as_problem(env: EnvBase, arguments: Namespace) -> Problem:
     name = type(env).__name__
     if not isinstance(env, Problem):
@@ -106,8 +111,7 @@ def _as_problem(env: EnvBase, arguments: Namespace) -> Problem:
             f"{name} draws no solutions, as it has no draw_solution. To film an episode, leave out "
             "the file."
         )
-    for flag in () if has_solutions(env) else _flags_set(arguments, *_SOLVING):
-        flag = flag.replace("_", "-")
+    if not has_solutions(env) and (flag := _first_flag(arguments, *_SOLVING)):
         raise InputError(f"{name} has no solutions to keep the best of, so it takes no --{flag}.")
     return env
 

@@ -26,11 +26,10 @@ def read_best(path: Path) -> dict[str, float]:
     """Rows of a name and a value. With more columns, the header must say which is the value."""
     lines = read_text(path).splitlines()
     separator = next((mark for mark in "\t;" if any(mark in line for line in lines)), ",")
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     rows = {
         number: [cell.strip() for cell in row]
-        for number, row in enumerate(
-            csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
-        )
+        for number, row in enumerate(reader, 1)
         if "".join(row).strip() and not row[0].startswith("#")
     }
     first_line, first = next(iter(rows.items()), (0, []))

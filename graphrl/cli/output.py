@@ -1,4 +1,4 @@
-"""Tables for the terminal, and ``graphrl list``, which prints one without loading torch."""
+"""Tables for the terminal, and ``graphrl list``."""
 
 from __future__ import annotations
 

@@ -46,7 +46,7 @@ def run(arguments: Namespace) -> None:
                 "This run has a custom encoder, head, readout or validation env. Resume it in "
                 "Python, with train(resume=True)."
             )
-        config = _config_of_run(str(out / CONFIG), inputs, arguments.trust)
+        config = _config_of_run(stored, inputs, arguments.trust)
     elif inputs and ("=" not in inputs[0] or Path(inputs[0]).exists()):
         config, out = _config_and_folder(arguments)
     else:
@@ -80,7 +80,7 @@ def _config_and_folder(arguments: Namespace) -> tuple[dict[str, Any], Path]:
     name, *overrides = arguments.inputs
     out = arguments.out or Path("runs", Path(name).stem)
     if _is_from_run(Path(name).expanduser()):
-        return _config_of_run(name, overrides, arguments.trust), out
+        return _config_of_run(read_config(name), overrides, arguments.trust), out
     return override(read_config(name), overrides), out
 
 
@@ -92,8 +92,7 @@ def _is_from_run(file: Path) -> bool:
     return is_in_run or read_text(file).startswith(MARK)
 
 
-def _config_of_run(file: str, overrides: list[str], trust: bool) -> dict[str, Any]:
-    saved = read_config(file)
+def _config_of_run(saved: dict[str, Any], overrides: list[str], trust: bool) -> dict[str, Any]:
     saved.pop("address", None)  # a cluster can run code here, so only the user names one
     config = override(saved, overrides)
     require_trust(config, trust)

@@ -67,10 +67,8 @@ class Checkpoint:
 
     def only(self, prefix: str) -> Checkpoint:
         """A copy with just the tensors under ``prefix``, which keeps no file mapped."""
-        tensors = {
-            name: value.clone() for name, value in strip_prefix(prefix, self.tensors).items()
-        }
-        return replace(self, tensors=add_prefix(prefix, tensors))
+        names = [name for name in self.tensors if name.startswith(f"{prefix}.")]
+        return replace(self, tensors={name: self.tensors[name].clone() for name in names})
 
     def write(self, path: Path, tensors: Tensors, **header: object) -> None:
         """Write it with these tensors and header entries beside its own."""

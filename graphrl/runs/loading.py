@@ -128,14 +128,8 @@ def load_run(
         full_names = {name.partition("/")[2]: name for name in stored.header["fixed"]}
         fixed = {full_names.get(str(name), name): player for name, player in fixed.items()}
         policy = with_fixed(policy, open_fixed(fixed, stored.env_schema))
-    return Run(
-        policy.to(device).eval(),
-        config,
-        read_metrics(path),
-        frames,
-        path,
-        ended_by=stored.header.get("ended_by"),
-    )
+    metrics, ended_by = read_metrics(path), stored.header.get("ended_by")
+    return Run(policy.to(device).eval(), config, metrics, frames, path, ended_by=ended_by)
 
 
 def _users_actors(

@@ -150,16 +150,13 @@ def _algorithm_fingerprints(algorithm: Algorithm) -> Fingerprints:
 
 def describe_networks(options: NetworkOptions) -> tuple[dict[str, object], Fingerprints]:
     """Their keys in a config, and the fingerprints of those that are "custom" there."""
-    encoder = options.encoder
-    settings = None if callable(encoder) else _encoder_settings(encoder or {})
+    settings = None
+    if not callable(options.encoder):
+        settings = with_defaults(GraphEncoder, {**current_defaults(), **(options.encoder or {})})
     if settings is not None:
         options = replace(options, encoder=None)
     custom = {name: CUSTOM for name in CODE_OPTIONS if getattr(options, name) not in (None, {})}
     return {"encoder": settings, **custom}, _network_fingerprints(options)
-
-
-def _encoder_settings(passed: Mapping[str, object]) -> dict[str, object] | None:
-    return with_defaults(GraphEncoder, {**current_defaults(), **passed})
 
 
 def _network_fingerprints(options: NetworkOptions) -> Fingerprints:

@@ -53,6 +53,7 @@ _MUST_AGREE = (
     "self_play",
 )
 _BUDGET = {"frames", "seconds"}
+_START_ANEW = "To change that, start a new run with this one as init."
 
 
 class LastCheckpoint:
@@ -64,17 +65,17 @@ class LastCheckpoint:
 
     def __init__(self, out: StrPath | None) -> None:
         self._path = None if out is None else Path(out, "last.safetensors").expanduser()
-        self._read_version, self._whole = self._version(), _read_last(self._path)
+        self._read_at, self._whole = self._saved_at(), _read_last(self._path)
         self.settings = None if self._whole is None else self._whole.only("fixed")
 
-    def _version(self) -> int | None:
+    def _saved_at(self) -> int | None:
         return self._path.stat().st_mtime_ns if self._path and self._path.exists() else None
 
     def take(self) -> Checkpoint | None:
         """All of it, once the folder is locked. It is not kept, as it may hold a replay buffer."""
         whole, self._whole = self._whole, None
         # Another trainer may have saved before it gave up the lock.
-        return whole if self._version() == self._read_version else _read_last(self._path)
+        return whole if self._saved_at() == self._read_at else _read_last(self._path)
 
 
 def _read_last(path: Path | None) -> Checkpoint | None:
@@ -156,26 +157,23 @@ def _merged(stored: Mapping[str, Any], passed: Mapping[str, Any]) -> dict[str, A
 def _stored_players(stored: Checkpoint) -> dict[str, object]:
     players: dict[str, object] = {}
     for actor in load_fixed(stored):
-        name = actor.name
         if actor.policy is None:
             raise InputError(
-                f"The run had the fixed groups {sorted(stored.header['fixed'])}, and {name!r} was "
-                "played by code, which it does not hold. Pass the same fixed= again."
+                f"The run had the fixed groups {sorted(stored.header['fixed'])}, and "
+                f"{actor.name!r} was played by code, which it does not hold. Pass the same fixed= "
+                "again."
             )
-        players[name] = actor.policy
+        players[actor.name] = actor.policy
     return players
 
 
 def require_same_training(stored: Checkpoint, record: Checkpoint, settings: TrainConfig) -> None:
     _require_same_inputs(stored.config, record.config)
-    validations = stored.config["validations"]
-    if (
-        settings.holds_out
-        != dataclasses.replace(settings, validations=validations, best="return").holds_out
-    ):
+    before = dataclasses.replace(settings, validations=stored.config["validations"], best="return")
+    if settings.holds_out != before.holds_out:
         raise InputError(
-            f"The run has validations={validations}, which decides whether instances are held out "
-            "of training. To change that, start a new run with this one as init."
+            f"The run has validations={before.validations}, which decides whether instances are "
+            f"held out of training. {_START_ANEW}"
         )
     _require_same_settings(stored.config, record.config, _defaults(settings))
     _require_same_opponents(stored, record)
@@ -184,12 +182,11 @@ def require_same_training(stored: Checkpoint, record: Checkpoint, settings: Trai
 
 
 def _require_same_inputs(stored: Mapping[str, Any], current: Mapping[str, Any]) -> None:
-    advice = "To change that, start a new run with this one as init."
     for name in INSTANCE_KEYS:
         if (stored[name] is None) != (current[name] is None):
             had = "without" if stored[name] is None else "with"
             raise InputError(
-                f"The run was trained {had} {name}, so it must go on {had} them. {advice}"
+                f"The run was trained {had} {name}, so it must go on {had} them. {_START_ANEW}"
             )
     if (stored["env"] is None) != (current["env"] is None):
         raise InputError(
@@ -201,7 +198,7 @@ def _require_same_inputs(stored: Mapping[str, Any], current: Mapping[str, Any]) 
     if were_fixed != are_fixed:
         raise InputError(
             f"The run had the fixed groups {were_fixed}, so it cannot go on with {are_fixed}. "
-            + advice
+            + _START_ANEW
         )
 
 

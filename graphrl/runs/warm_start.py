@@ -101,24 +101,12 @@ class WarmStart:
         if not all(map(has_weights, actors, loaded)):
             raise InputError("The groups of init have an encoder each: set shared_groups off.")
 
-    @torch.no_grad()
     def load_learner(self, learner: Learner, actors: Mapping[str | None, nn.Module]) -> None:
         """The critics of the same algorithm and groups, and then the actors with their scaling."""
         if self.last is not None and list(actors) == list(self._entries):
-            theirs, ours = (
-                self.best.config["algorithm"],
-                dump_algorithm(learner.algorithm),
-            )
+            theirs, ours = self.best.config["algorithm"], dump_algorithm(learner.algorithm)
             if algorithm_identity(theirs) == algorithm_identity(ours):
-                built, learned = weights_of(learner), _learned(learner)
-                stored = strip_prefix("learner", self.last.learner_state(learner))
-                for weights in (built, stored):  # the limits on costs may have changed
-                    for name in [name for name in weights if name.startswith("limits.")]:
-                        del weights[name]
-                _require_fitting(stored, built, "For a new critic, pass the run's policy as init.")
-                for name, tensor in built.items():
-                    if id(tensor) in learned:
-                        tensor.copy_(stored[name])
+                _load_networks(learner, strip_prefix("learner", self.last.learner_state(learner)))
         for group, actor in actors.items():
             actor.load_state_dict(self._weights_for(group, actor))
         # Not the heads, as the bounds of an action may differ.
@@ -188,7 +176,8 @@ def _from_policy(policy: object) -> WarmStart:
         )
     actors = {policies_in(actor)[0].group.name: actor for actor in learned}
     holder = nn.ModuleList(learned)
-    header = describe_policy(holder, actors, policies_in(holder)[0].config.schema)
+    env_schema = policies_in(holder)[0].config.schema
+    header = describe_policy(holder, actors, env_schema)
     config = {
         "encoder": encoder_settings(header["actors"]) or CUSTOM,
         "normalize": normalization_of(holder),
@@ -198,17 +187,25 @@ def _from_policy(policy: object) -> WarmStart:
     header |= {"config": config, "fingerprints": None}
     best = Checkpoint(header, holder.state_dict(prefix="policy.")).only("policy")
     if has_code(config):
-        best.tensors.update(make_probe(learned, policies_in(holder)[0].config.schema))
+        best.tensors.update(make_probe(learned, env_schema))
     return WarmStart(None, best, forms={name: form_of(actor) for name, actor in actors.items()})
 
 
-def _learned(learner: Learner) -> set[int]:
-    """The ids of its networks' tensors. Its other buffers are settings and schedules."""
-    tensors: list[Tensor] = [weight for weight in learner.parameters() if weight.requires_grad]
+@torch.no_grad()
+def _load_networks(learner: Learner, stored: Tensors) -> None:
+    """Not its other buffers, which are settings and schedules, nor the limits, which may change."""
+    built, stored = (
+        {name: weight for name, weight in side.items() if not name.startswith("limits.")}
+        for side in (weights_of(learner), stored)
+    )
+    _require_fitting(stored, built, "For a new critic, pass the run's policy as init.")
+    learned: set[Tensor] = {weight for weight in learner.parameters() if weight.requires_grad}
     for module in learner.modules():
         if isinstance(module, _NETWORKS):
-            tensors += [*module.parameters(), *module.buffers()]
-    return set(map(id, tensors))
+            learned.update(module.parameters(), module.buffers())
+    for name, tensor in built.items():
+        if tensor in learned:
+            tensor.copy_(stored[name])
 
 
 def _require_same_kind(stored: Mapping[str, object], built: Mapping[str, object]) -> None:

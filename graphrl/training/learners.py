@@ -145,7 +145,7 @@ def follow(config: TrainConfig, peers: Peers, cleanup: ExitStack) -> Run | None:
     start = _from_learner_0(peers)
     assert isinstance(start, _Start)
     config = replace(config, init=None, **start.resolved)  # the weights come with each batch
-    trainer = Trainer(config, cleanup, warns=False, form=start.form)
+    trainer = Trainer(config, cleanup, form=start.form)
     for name, value in _shared(config, trainer).items():
         if value != start.shared[name]:
             raise InputError(f"Learners 0 and {peers.rank} differ in their {name}.")

@@ -57,11 +57,7 @@ class Trainer:
     """
 
     def __init__(
-        self,
-        config: TrainConfig,
-        cleanup: ExitStack,
-        warns: bool = True,
-        form: NetworkForm | None = None,
+        self, config: TrainConfig, cleanup: ExitStack, form: NetworkForm | None = None
     ) -> None:
         self._frames_per_batch = math.ceil(config.algorithm.frames_per_batch / config.learners)
         self._workers = max(config.workers, 1) if config.backend == "ray" else config.workers
@@ -127,9 +123,8 @@ class Trainer:
         if self._config.algorithm.is_offline:
             return
         config, frames = self._config, self._frames_per_batch
-        explorer = self._explorer = TimedPolicy(
-            with_fixed(self.learner.explorer, self._not_learning)
-        )
+        explorer = TimedPolicy(with_fixed(self.learner.explorer, self._not_learning))
+        self._explorer = explorer
         if self._workers:
             collector = worker_collector(config, explorer, frames, seed, self._workers, self.share)
         else:
@@ -150,9 +145,8 @@ class Trainer:
             self.clock.seconds["env"] -= acting
             self.clock.seconds["acting"] += acting
             self.episode_stats.add_batch(batch, batch.get(NOT_PADDING, None))
-            batch = without_seats(
-                batch, [(a.group, a.seats) for a in self._not_learning if a.seats]
-            )
+            seats = [(actor.group, actor.seats) for actor in self._not_learning if actor.seats]
+            batch = without_seats(batch, seats)
         steps = batch[batch[NOT_PADDING]] if NOT_PADDING in batch.keys(True) else batch
         if not self._config.algorithm.takes_turns:
             require_no_waiting(self._config.algorithm, self.learning, steps)

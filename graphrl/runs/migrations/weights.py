@@ -267,9 +267,8 @@ def upgrade_state_dict(module: nn.Module, state: Mapping[str, Tensor]) -> dict[s
             f"The state_dict does not fit: {difference}. Build the module for the same env, and "
             "with the same encoder, memory, heads and readout. The default encoder used to be "
             "GraphEncoder(spec, hidden=64, depth=3, conv='sage', reverse=False, whole=None, "
-            "derived=()). A task may need its old form, such "
-            "as JobShop(bounds=False), Swarm(egocentric=False), Routing(link_state=False) or "
-            "simple_spread(landmarks=False)."
+            "derived=()). A task may need its old form, such as JobShop(bounds=False), "
+            "Swarm(egocentric=False), Routing(link_state=False) or simple_spread(landmarks=False)."
         )
     _require_same_bounds(module, old, stored)
     upgraded = weights | {name: state.get(name, value) for name, value in others.items()}
