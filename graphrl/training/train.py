@@ -57,7 +57,7 @@ def train(env: Callable[..., EnvBase], algorithm: Algorithm | None = None, **pas
         >>> run = gr.train(env, gr.PPO(frames_per_batch=64), frames=64, validations=1)
         >>> frames, cover = run.metrics["validation/cover"][-1]
     """
-    arguments = checked_keywords(passed) | {"env": env}
+    arguments: dict[str, Any] = checked_keywords(passed) | {"env": env}
     if algorithm is not None:
         arguments["algorithm"] = algorithm
     with ExitStack() as cleanup:
