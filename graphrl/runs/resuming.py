@@ -17,6 +17,7 @@ from graphrl.algorithms.imitation import CODE_SETTINGS
 from graphrl.algorithms.ppo import PPO
 from graphrl.errors import InputError
 from graphrl.runs.checkpoint import Checkpoint, add_prefix, has_weights, strip_prefix
+from graphrl.runs.folder import has_checkpoint
 from graphrl.runs.migrations import read_checkpoint
 from graphrl.runs.names import (
     BUILT_IN,
@@ -52,39 +53,52 @@ _MUST_AGREE = (
     "self_play",
 )
 _BUDGET = {"frames", "seconds"}
+_START_ANEW = "To change that, start a new run with this one as init."
 
 
-def last_checkpoint(out: StrPath, *, mapped: bool = False) -> Checkpoint | None:
-    """None if there is no run, or if it did not get that far."""
-    path = Path(out, "last.safetensors").expanduser()
-    if path.exists():
-        return read_checkpoint(path, mapped=mapped)
-    if path.with_name("best.safetensors").exists():
-        raise FileNotFoundError(f"{path} is missing, and resuming needs it.")
-    return None
+class LastCheckpoint:
+    """Reads that of the run in ``out``. The settings are needed before the folder can be locked.
+
+    Attributes:
+        settings: the checkpoint with only its fixed weights; None if there is nothing to resume.
+    """
+
+    def __init__(self, out: StrPath | None) -> None:
+        self._path = None if out is None else Path(out, "last.safetensors").expanduser()
+        self._read_at, self._whole = self._saved_at(), _read_last(self._path)
+        self.settings = None if self._whole is None else self._whole.only("fixed")
+
+    def _saved_at(self) -> int | None:
+        return self._path.stat().st_mtime_ns if self._path and self._path.exists() else None
+
+    def take(self) -> Checkpoint | None:
+        """All of it, once the folder is locked. It is not kept, as it may hold a replay buffer."""
+        whole, self._whole = self._whole, None
+        # Another trainer may have saved before it gave up the lock.
+        return whole if self._saved_at() == self._read_at else _read_last(self._path)
 
 
-def stored_settings(passed: Mapping[str, Any]) -> Checkpoint | None:
-    """If the arguments of ``train`` resume a run: its checkpoint, with only the fixed weights."""
-    out = passed.get("out") if passed.get("resume") else None
-    if out is None or (last := last_checkpoint(out, mapped=True)) is None:
+def _read_last(path: Path | None) -> Checkpoint | None:
+    if path is None or not has_checkpoint(path.parent):
         return None
+    if not path.exists():
+        raise FileNotFoundError(f"{path} is missing, and resuming needs it.")
+    last = read_checkpoint(path)
     refuse_own_loop(last.config["algorithm"])
     if "num_envs" not in last.config:  # a Flower server records no settings of collection
         raise InputError(
-            f"{out} is a federated run, and holds neither its clients' data nor their optimisers. "
-            f"To go on from its weights, start a new run with init={out}."
+            f"{path.parent} is a federated run, and holds neither its clients' data nor their "
+            f"optimisers. To go on from its weights, start a new run with init={path.parent}."
         )
-    return last.only("fixed")
+    return last
 
 
 def with_stored_settings(passed: Mapping[str, Any], stored: Checkpoint) -> dict[str, Any]:
-    """The arguments of ``train``, with the run's value for each that is left out or None.
+    """The arguments of ``train``, with the run's value for each that is left out.
 
     That includes those of the env, the algorithm and the encoder. Code never comes from the run.
     """
     config = stored.config
-    passed = {key: value for key, value in passed.items() if value is not None}
     # A new limit replaces both old ones, as the other may be used up.
     replaced = {*_BUDGET, "patience"} if _BUDGET & passed.keys() else set()
     settings = {key: config[key] for key in SETTINGS if key in config and key not in replaced}
@@ -143,26 +157,23 @@ def _merged(stored: Mapping[str, Any], passed: Mapping[str, Any]) -> dict[str, A
 def _stored_players(stored: Checkpoint) -> dict[str, object]:
     players: dict[str, object] = {}
     for actor in load_fixed(stored):
-        name = actor.name
         if actor.policy is None:
             raise InputError(
-                f"The run had the fixed groups {sorted(stored.header['fixed'])}, and {name!r} was "
-                "played by code, which it does not hold. Pass the same fixed= again."
+                f"The run had the fixed groups {sorted(stored.header['fixed'])}, and "
+                f"{actor.name!r} was played by code, which it does not hold. Pass the same fixed= "
+                "again."
             )
-        players[name] = actor.policy
+        players[actor.name] = actor.policy
     return players
 
 
 def require_same_training(stored: Checkpoint, record: Checkpoint, settings: TrainConfig) -> None:
     _require_same_inputs(stored.config, record.config)
-    validations = stored.config["validations"]
-    if (
-        settings.holds_out
-        != dataclasses.replace(settings, validations=validations, best="return").holds_out
-    ):
+    before = dataclasses.replace(settings, validations=stored.config["validations"], best="return")
+    if settings.holds_out != before.holds_out:
         raise InputError(
-            f"The run has validations={validations}, which decides whether instances are held out "
-            "of training. To change that, start a new run with this one as init."
+            f"The run has validations={before.validations}, which decides whether instances are "
+            f"held out of training. {_START_ANEW}"
         )
     _require_same_settings(stored.config, record.config, _defaults(settings))
     _require_same_opponents(stored, record)
@@ -171,12 +182,11 @@ def require_same_training(stored: Checkpoint, record: Checkpoint, settings: Trai
 
 
 def _require_same_inputs(stored: Mapping[str, Any], current: Mapping[str, Any]) -> None:
-    advice = "To change that, start a new run with this one as init."
     for name in INSTANCE_KEYS:
         if (stored[name] is None) != (current[name] is None):
             had = "without" if stored[name] is None else "with"
             raise InputError(
-                f"The run was trained {had} {name}, so it must go on {had} them. {advice}"
+                f"The run was trained {had} {name}, so it must go on {had} them. {_START_ANEW}"
             )
     if (stored["env"] is None) != (current["env"] is None):
         raise InputError(
@@ -188,7 +198,7 @@ def _require_same_inputs(stored: Mapping[str, Any], current: Mapping[str, Any]) 
     if were_fixed != are_fixed:
         raise InputError(
             f"The run had the fixed groups {were_fixed}, so it cannot go on with {are_fixed}. "
-            + advice
+            + _START_ANEW
         )
 
 

@@ -8,10 +8,12 @@ import sys
 from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 import graphrl as gr
+from graphrl.errors import NotLearnedWarning
 from graphrl.runs.train_config import KEYWORDS
 from graphrl.training import tracker
 from tests import puzzles
@@ -126,6 +128,31 @@ def test_a_misspelt_setting_is_refused_with_the_right_name():
         train(never_made, PPO, frames=8, worker=2)
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("patience", "3"),
+        ("seed", None),
+        ("learners", "2"),
+        ("best", 1),
+        ("checks", "no"),
+        ("normalize", "no"),
+        ("overwrite", "no"),
+        ("logger", "tb"),
+        ("backend", "dask"),
+    ],
+)
+def test_a_setting_of_another_type_is_refused_by_name(name, value):
+    with pytest.raises(ValueError, match=f"^{name} must be"):
+        train(never_made, PPO, frames=8, **{name: value})
+
+
+def test_numpy_numbers_and_whole_floats_are_stored_as_plain_settings(tmp_path):
+    train(Scored, PPO, frames=8.0, seed=np.int64(3), validations=0, out=tmp_path)
+    config = gr.load_run(tmp_path).config
+    assert repr([config["frames"], config["seed"]]) == "[8, 3]"
+
+
 def test_help_shows_each_setting_with_its_type_default_and_description():
     shown = pydoc.render_doc(gr.train, renderer=pydoc.plaintext)
     assert "num_envs: 'int' = 16" in shown
@@ -155,3 +182,9 @@ def test_a_terminal_gets_a_bar_with_return_speed_and_time_left(terminal, wanted,
     train(Scored, PPO, frames=16, validations=1, progress=wanted)
     bar = r"100%.*\d\d:\d\d left, [\d,]+ frames/s, return 7, validation 7"
     assert re.search(bar, screen.getvalue()) if terminal and wanted else not screen.getvalue()
+
+
+def test_the_warning_that_nothing_was_learned_points_at_the_call():
+    with pytest.warns(NotLearnedWarning) as caught:
+        train(Scored, PPO, frames=8)
+    assert caught.pop(NotLearnedWarning).filename == __file__
