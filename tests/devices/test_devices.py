@@ -233,7 +233,7 @@ def test_evaluating_and_solving_leave_the_devices_generator_alone(device, task):
         TSP: [[0, 0], [0, 1], [1, 0]],
     }.get(task.func, nx.cycle_graph(5))
     gr.solve(actor, task, instance, samples=2)
-    found = gr.solve(actor, partial(task, device=device), instance, samples=2)
+    found = gr.solve(actor, partial(task, device=device), instance, samples=2, baseline=False)
     numbers = [own for own in found.extras.values() if isinstance(own, float)]
     assert numbers == [pytest.approx(found.objective)]
     assert torch.equal(generator.get_rng_state(device), before)

@@ -214,7 +214,8 @@ def test_a_task_makes_room_for_a_larger_instance_beside_one_under_way(task, smal
 
 def test_loops_count_in_a_cover():
     found = gr.solve(gr.RandomPolicy(VertexCover()), VertexCover, nx.Graph(["ab", "cc", "cd"]))
-    assert (found.solution[0], found.objective, found.extras["cover"]) == ("c", 2, 2)
+    assert found.solution in (["a", "c"], ["b", "c"])
+    assert found.objective == found.extras["cover"] == 2
 
 
 def test_a_users_problem_solves_files_with_the_runs_arguments(tmp_path, monkeypatch, capsys):
