@@ -24,7 +24,12 @@ def environment_for(folder):
     # Ray's API server asks the cloud providers' metadata addresses where it runs. No test starts
     # that server, and this file would keep it from asking if a fault did.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    return {"HOME": str(folder), "RAY_USAGE_STATS_ENABLED": "0", "PYTHONPATH": ROOT}
+    return {
+        "HOME": str(folder),
+        "PYTHONPATH": ROOT,
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_worker_niceness": "0",  # at Ray's 15, the other tests starve a worker for minutes
+    }
 
 
 def is_loopback(text):
