@@ -62,8 +62,9 @@ class Validator:
             require_known(self._metric, [*names, "costs/NAME"], "metric for best:")
 
     def play(self, logged: Metrics) -> Evaluation:
-        """Play greedily and by sampling. The policy samples from now on if that is clearly better.
+        """Play greedily and by sampling, and let the policy play the better way from now on.
 
+        It starts to sample if that is clearly better, and goes on while that is ahead at all.
         The result has no episodes if one did not end, as that one's return is not known.
         """
         networks = policies_in(self._trainer.learner.policy)
@@ -76,10 +77,12 @@ class Validator:
             self.frames += sum(result.lengths) or DEFAULT_MAX_STEPS
             return result
 
+        was_sampling = any(flags)
         result = play_as(samples=False)
         if flags and not self._outdoes_training(result, logged):
             sampled = play_as(samples=True)
-            samples = self.beats(sampled, result)
+            is_ahead = self.lead(sampled, result) > 0
+            samples = is_ahead and (was_sampling or self.beats(sampled, result))
             result = sampled if samples else result
             for flag in flags:
                 flag.fill_(samples)

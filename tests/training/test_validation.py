@@ -219,3 +219,16 @@ def test_sampling_is_tried_unless_greedy_play_matches_the_best_batch(monkeypatch
     )
     train(Noted, PPO, frames=8 * 11, validations=1)  # each batch has the return 0
     assert tried == ways
+
+
+def test_sampling_needs_a_clear_lead_to_start_and_any_lead_to_go_on(monkeypatch):
+    slight, clear, behind = [3, -1], [2, 2], [-1, -1]
+    sampled = iter([slight, clear, slight, behind, slight])
+
+    def play(policy, *_, **__):
+        samples = any(network.samples for network in policies_in(policy))
+        return gr.Evaluation(next(sampled) if samples else [0, 0], [1, 1]), []
+
+    monkeypatch.setattr("graphrl.training.validation.play_episodes", play)
+    run = train(Noted, PPO, frames=8 * 5, validations=5)
+    assert [mean for _, mean in run.metrics["validation/return"]] == [0, 2, 1, 0, 0]
