@@ -34,3 +34,4 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # else each full collection walks all that torch and the tests have imported
+    gc.set_threshold(20_000)

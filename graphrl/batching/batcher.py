@@ -25,7 +25,7 @@ from graphrl.specs.leaves import EMPTY, AgentId, NodeIndex, encode_id
 
 
 class AgentMap(NamedTuple):
-    """The present agents of one group: one entry per agent and graph."""
+    """The agents of one group that act or were just truncated: an entry per agent and graph."""
 
     id: Tensor
     node: Tensor
@@ -40,7 +40,8 @@ class GraphBatch:
     Attributes:
         data: a ``torch_geometric.data.Batch``, with the graphs in row-major order.
         batch_size: the leading dims of the input.
-        agents: for each agent group, the ``id``, ``node`` and ``graph`` of its present agents.
+        agents: for each agent group, the ``id``, ``node`` and ``graph`` of its agents, less
+            those that wait.
 
     Examples:
         >>> from graphrl.tasks import Swarm

@@ -90,7 +90,7 @@ class Declaration:
         self.team = [name for name, members in self.agents.items() if members.reward == "team"]
         if action is not None or self.team:
             self.rewards["reward"] = Unbounded((1,))
-        self.env_schema = EnvSchema(spec.clone(), ("graph",), tuple(groups))
+        self.env_schema = EnvSchema(self.observed["graph"], ("graph",), tuple(groups))
 
         self.extras: dict[str, RowFormat | None] = {}
         for name, extra in (extras or {}).items():

@@ -286,8 +286,9 @@ class DeclaredEnv(SchemaEnv):
     ) -> None:
         super().__init__(declared.env_schema, num_envs, device)
         self._declared, batch_size = declared, self.batch_size
-        observed = declared.observed.clone()
+        observed = declared.observed
         if batch_size:
+            observed = observed.clone()
             observed["graph"] = packed_spec(observed["graph"])
 
         def batched(spec: Composite) -> Composite:
