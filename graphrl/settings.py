@@ -47,6 +47,19 @@ def parameters_of(factory: Callable[..., object]) -> dict[str, inspect.Parameter
     return dict(inspect.signature(factory).parameters)
 
 
+def require_function(name: str, function: Callable[..., object] | None, *parameters: str) -> None:
+    """The argument ``name`` is None, or can be called with these."""
+    try:
+        if function is not None:
+            inspect.signature(function).bind(*parameters)
+    except ValueError:  # a built-in function may have no signature to check
+        pass
+    except TypeError as error:
+        raise TypeError(
+            f"{name}= must be a function of ({', '.join(parameters)}): {error}."
+        ) from None
+
+
 def require_known(name: object, known: Collection[str], what: str) -> None:
     if name not in list(known):
         close = difflib.get_close_matches(str(name), list(known), n=1)

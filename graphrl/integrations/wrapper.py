@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,19 +17,6 @@ from graphrl.envs.seeding import SEED_LIMIT
 from graphrl.specs.graph import BaseGraphSpec
 
 Info = Mapping[Any, Any]
-
-
-def require_function(name: str, function: Any, *parameters: str) -> None:
-    """The argument ``name`` is None, or can be called with these."""
-    try:
-        if function is not None:
-            inspect.signature(function).bind(*parameters)
-    except ValueError:  # a built-in function may have no signature to check
-        pass
-    except TypeError as error:
-        raise TypeError(
-            f"{name}= must be a function of ({', '.join(parameters)}): {error}."
-        ) from None
 
 
 class MissingInfo(Mapping[Any, Any]):

@@ -30,7 +30,13 @@ from graphrl.errors import InputError
 from graphrl.policy.heads import HeadFactory
 from graphrl.policy.networks import EncoderChoice, NetworkOptions
 from graphrl.policy.trunk import ReadoutFactory
-from graphrl.settings import checked, require_known, require_range, require_seconds
+from graphrl.settings import (
+    checked,
+    require_function,
+    require_known,
+    require_range,
+    require_seconds,
+)
 from graphrl.storage.files import StrPath
 from graphrl.storage.rollouts import Rollout
 
@@ -210,8 +216,7 @@ class TrainConfig(Settings):
             raise InputError("resume needs the run folder as out=, and does not go with overwrite.")
         if self.logger != "csv" and self.out is None:
             raise InputError(f"logger={self.logger!r} needs a run folder: pass out=.")
-        if self.callback is not None:
-            _require_three_parameters(self.callback)
+        require_function("callback", self.callback, "frames", "metrics", "policy")
 
     @property
     def folder(self) -> Path | None:
@@ -305,18 +310,6 @@ def _available(device: torch.device | str) -> torch.device:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError) as error:
         raise InputError(f"device={str(device)!r} cannot be used: {error}") from None
-
-
-def _require_three_parameters(callback: Callback) -> None:
-    try:
-        inspect.signature(callback).bind("frames", "metrics", "policy")
-    except ValueError:  # a built-in function, such as print, has no signature to check
-        pass
-    except TypeError:
-        raise TypeError(
-            "callback must take (frames, metrics, policy). If it takes (frames, metrics), add the "
-            "third parameter, and return True only to stop the run."
-        ) from None
 
 
 def takes_fields_of(model: Callable[P, object]) -> Callable[[Callable[..., T]], Callable[P, T]]:

@@ -119,7 +119,7 @@ def never_made():
 
 
 def test_a_callback_of_two_parameters_is_refused_before_any_work():
-    with pytest.raises(TypeError, match=r"\(frames, metrics, policy\).* add the third"):
+    with pytest.raises(TypeError, match=r"\(frames, metrics, policy\): too many"):
         train(never_made, PPO, frames=8, callback=lambda frames, metrics: None)
 
 

@@ -40,7 +40,8 @@ from graphrl.integrations.spaces import (
     to_space,
     to_spec,
 )
-from graphrl.integrations.wrapper import Info, MissingInfo, Wrapper, require_function
+from graphrl.integrations.wrapper import Info, MissingInfo, Wrapper
+from graphrl.settings import require_function
 from graphrl.specs.actions import PerRow, Selection
 from graphrl.specs.convert import Labels, flatten_graph, read_networkx, to_arrays
 from graphrl.specs.fields import Key, RowType, leaves, nest

@@ -28,7 +28,8 @@ from graphrl.integrations.pettingzoo.observations import (
     SpaceGraph,
 )
 from graphrl.integrations.spaces import categories, filler, leaf_spaces, to_env, to_spec
-from graphrl.integrations.wrapper import Info, MissingInfo, Wrapper, require_function
+from graphrl.integrations.wrapper import Info, MissingInfo, Wrapper
+from graphrl.settings import require_function
 from graphrl.specs.graph import BaseGraphSpec, HeteroGraphSpec
 from graphrl.specs.leaves import AgentId
 

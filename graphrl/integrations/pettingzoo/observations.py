@@ -16,7 +16,7 @@ from pettingzoo import AECEnv, ParallelEnv
 
 from graphrl.batching.graphs import Graphs
 from graphrl.integrations.spaces import MASK, GraphSpace, Space, leaf_spaces, pick, refuse_old_gym
-from graphrl.integrations.wrapper import require_function
+from graphrl.settings import require_function
 from graphrl.specs.convert import empty_graph, to_arrays
 from graphrl.specs.fields import NODE, EdgeType, RowType
 from graphrl.specs.graph import BaseGraphSpec, GraphSpec, HeteroGraphSpec, schema_of
