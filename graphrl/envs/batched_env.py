@@ -206,7 +206,8 @@ def _read_each(value: object, name: str, count: int, device: torch.device) -> Te
     try:
         found = torch.as_tensor(value).detach()
     except (TypeError, ValueError, RuntimeError):
-        found = torch.tensor(read_one(value))
+        expected = ": a reward must be one finite number" if is_reward else " must be a bool"
+        raise ValueError(f"Outcome.{name}{expected}, got {value!r:.100}.") from None
     if found.shape not in ((), (count,), (count, 1)):
         raise ValueError(f"Outcome.{name} must have shape [{count}], got {list(found.shape)}.")
     found = found.reshape(-1).expand(count)
@@ -215,11 +216,12 @@ def _read_each(value: object, name: str, count: int, device: torch.device) -> Te
         is_sound = math.isfinite(converted.sum())
     else:
         is_sound = found.dtype == torch.bool or bool((found == converted).all())
-    for number, each in enumerate([] if is_sound else found.tolist()):
-        try:
-            read_one(each)
-        except ValueError as error:
-            raise GraphError(str(error), number) from None
+    if not is_sound:
+        for number, each in enumerate(found.tolist()):
+            try:
+                read_one(each)
+            except ValueError as error:
+                raise GraphError(str(error), number) from None
     return converted.to(device)
 
 

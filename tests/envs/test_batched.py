@@ -6,6 +6,7 @@ import torch
 from torchrl.data import Bounded, Categorical
 
 import graphrl as gr
+from graphrl.tasks import VertexCover
 from tests.support import as_lists
 
 
@@ -170,3 +171,12 @@ def test_a_mask_is_copied_and_obeyed_in_any_form(form):
     assert env.rollout(4, break_when_any_done=False)["action"].tolist() == [[0] * 4, [1] * 4]
     mask[0] = mask[1]
     assert env.rand_action()["action"].tolist() == [0, 1]
+
+
+def test_a_reward_that_is_text_is_refused():
+    class Wordy(VertexCover):
+        def act(self, action):
+            return gr.Outcome("1.5")
+
+    with pytest.raises(ValueError, match="a reward must be one finite number, got '1"):
+        Wordy(num_envs=2).rollout(1)
