@@ -18,7 +18,7 @@ from graphrl.agents.core import AgentGroup
 from graphrl.agents.schema import EnvSchema
 from graphrl.envs.base import RandomPolicy
 from graphrl.errors import InputError
-from graphrl.inference.seats import FIXED, OneAgent, Seats, flag_name
+from graphrl.inference.seats import FIXED, FixedSeats, OneAgent, flag_name
 from graphrl.policy.actor import Actors, join_actors, members_of
 from graphrl.policy.policy import policies_in
 from graphrl.policy.steps import FlatSteps, GraphModule, PolicyLike, call, in_keys_of
@@ -41,7 +41,7 @@ class FixedActor(GraphModule):
         env_schema: EnvSchema,
         group: AgentGroup,
         policy: PolicyLike | None,
-        seats: Seats | None = None,
+        seats: FixedSeats | None = None,
     ) -> None:
         super().__init__()
         self.group, self.policy, self.seats = group, policy, seats

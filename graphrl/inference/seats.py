@@ -49,7 +49,7 @@ class Rivals:
         return ((learner >= 0) & (seats != learner)).expand(ids.shape).to(ids.device, copy=True)
 
 
-Seats = OneAgent | Rivals
+FixedSeats = OneAgent | Rivals
 
 
 def fixed_seats(steps: TensorDictBase, group: AgentGroup) -> Tensor | None:
@@ -59,7 +59,7 @@ def fixed_seats(steps: TensorDictBase, group: AgentGroup) -> Tensor | None:
 
 
 def without_seats(
-    batch: TensorDictBase, taken: Iterable[tuple[AgentGroup, Seats]]
+    batch: TensorDictBase, taken: Iterable[tuple[AgentGroup, FixedSeats]]
 ) -> TensorDictBase:
     """``batch`` with these slots empty, so that no algorithm learns from a fixed agent."""
     for group, seats in taken:
@@ -74,5 +74,5 @@ def without_seats(
     return batch
 
 
-def flag_name(seats: Seats) -> str:
+def flag_name(seats: FixedSeats) -> str:
     return f"agent {seats.id}" if isinstance(seats, OneAgent) else RIVALS

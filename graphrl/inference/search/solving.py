@@ -107,7 +107,8 @@ def solve(
         try:
             if has_solutions(bare) and (is_trivial or (baseline and (passed or given))):
                 rule = _baseline(bare, instance, samples, seed)
-                given += [] if rule is None else [rule]
+                if rule is not None:
+                    given.append(rule)
             if not is_trivial:
                 search.play_greedily()
                 for candidate in given:

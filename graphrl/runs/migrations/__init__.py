@@ -37,5 +37,8 @@ def read_checkpoint(path: Path, *, mapped: bool = False) -> Checkpoint:
     version = version_of(path)
     with malformed(path):
         upgrade_header(header, tensors, version)
-    kind = OldCheckpoint if version < 6 else CheckpointOfVersion6 if version == 6 else Checkpoint
-    return kind(header, tensors)
+    if version < 6:
+        return OldCheckpoint(header, tensors)
+    if version == 6:
+        return CheckpointOfVersion6(header, tensors)
+    return Checkpoint(header, tensors)
