@@ -14,7 +14,6 @@ nav:
   - training.md
   - scaling.md
   - search.md
-  - routing.md
   - deploying.md
   - torchrl.md
   - tasks.md
