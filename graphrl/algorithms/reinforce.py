@@ -15,7 +15,7 @@ from torch import Tensor
 from graphrl.agents.core import NOT_PADDING, AgentGroup
 from graphrl.agents.schema import SlotGroup
 from graphrl.algorithms.base import ACTION_KINDS, Algorithm, Learner, draw_minibatches, metric_names
-from graphrl.envs.accounts import duration_of
+from graphrl.envs.accounts import discount, duration_of
 from graphrl.inference.seats import FIXED, RIVALS
 from graphrl.policy.actor import distribution_of
 from graphrl.policy.networks import Networks
@@ -76,8 +76,8 @@ class LikelihoodLearner(Learner):
     def _discounted(self, batch: TensorDictBase, group: AgentGroup, earned: Tensor) -> Tensor:
         """From ``[episodes, time, columns]`` rewards to their sums, as seen from the start."""
         duration = duration_of(batch).cpu().double()
-        discount = self.algorithm.gamma ** (duration.cumsum(1) - duration)
-        returns = (earned.where(batch[NOT_PADDING].unsqueeze(-1), 0).cpu() * discount).sum(1)
+        weights = discount(self.algorithm.gamma, duration.cumsum(1) - duration)
+        returns = (earned.where(batch[NOT_PADDING].unsqueeze(-1), 0).cpu() * weights).sum(1)
         if not returns.isfinite().all():  # fit would take a NaN for an episode to leave out
             raise FloatingPointError(f"{group.label} got a reward that is NaN or infinite.")
         return returns
