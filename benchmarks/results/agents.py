@@ -67,7 +67,7 @@ def routing_others(data: Path) -> Table:
 
 
 def returns(policy: Policy, env: MakeEnv, agents: int) -> Figures:
-    """With as many agents as in training, and with twice as many."""
+    """With that many agents, and with twice as many."""
     return {
         f"{count} agents": means(policy, partial(env, count), 100)["agents/return"]
         for count in (agents, 2 * agents)
@@ -133,7 +133,7 @@ def federated(trial: Trial) -> Table:
 spread = partial(simple_spread, landmarks=True)
 # On raw observations, these do better than the settings that suit the graph.
 RAW_SPREAD = [
-    *("frames=250000", "num_envs=64", "validations=5", "encoder.hidden=64"),
+    *("num_envs=64", "validations=5", "encoder.hidden=64"),
     *("algorithm.frames_per_batch=1600", "algorithm.minibatch_size=200", "algorithm.epochs=5"),
     *("algorithm.lr=0.002", "algorithm.gamma=0.95", "algorithm.lmbda=0.8"),
 ]

@@ -47,6 +47,22 @@ def test_the_links_onward_lead_towards_the_destination_on_a_one_way_ring(monkeyp
     )
 
 
+@pytest.mark.parametrize(
+    ("links", "toll", "costs"),
+    [(1, False, [1, 1, 1, 1]), (1, True, [3, 1, 1, 1]), (2, True, [1.5, 1.5, 1, 1])],
+)
+def test_a_toll_charges_those_who_move_for_those_who_wait(monkeypatch, links, toll, costs):
+    graph = nx.MultiGraph([(0, 1)] * links + [(1, 2)])
+    hops = nx.floyd_warshall_numpy(graph).astype(int)
+    packets = np.array([[0, 0, 1]] * 3 + [[0, 2, 1]])  # tick, source, destination
+    network = Network(hops == 1, hops, packets)
+    monkeypatch.setattr("graphrl.tasks.routing.env.with_traffic", lambda *_: network)
+    env = Routing(toll=toll)
+    env.new_episode(graph)
+    only_links = env.observe().agents  # a packet's row is also that of its one link
+    assert [-reward for reward in env.act(only_links).reward.values()] == costs
+
+
 def test_an_egocentric_robot_sees_and_moves_in_its_own_frame(monkeypatch):
     starts = np.array([[0.0, 0], [0.6, 0], [9, 9], [7, 7]])
     goals = np.array([[0.0, 5], [-5, 0], [1, 9], [8, 9]])  # robot 0 goes north, and 1 west

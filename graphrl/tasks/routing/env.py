@@ -58,6 +58,8 @@ class Routing(GraphEnv, GraphProblem, HasBaseline, HasPositions):
         load: the chance that a flow sends a packet on a tick. At 1, one flow fills a link.
         ticks: how long the flows send. The episode is truncated after ``4 * ticks + 20`` steps.
         link_state: add features from the recent use of all links in the network.
+        toll: a packet that takes a link also pays for the tick of each packet that it keeps
+            waiting. Parallel links share that. Packets then learn to give way.
 
     Examples:
         >>> from functools import partial
@@ -75,6 +77,7 @@ class Routing(GraphEnv, GraphProblem, HasBaseline, HasPositions):
         ticks: int = 20,
         *,
         link_state: bool = True,
+        toll: bool = False,
     ) -> None:
         self._sizes = Sizes(routers, "routers", 5)
         if not 0 <= load <= 1 or ticks < 1:
@@ -89,7 +92,7 @@ class Routing(GraphEnv, GraphProblem, HasBaseline, HasPositions):
         )
         extras = {"delay": 1, "delivered": 1}
         super().__init__(spec, agents=agents, extras=extras, max_steps=4 * ticks + 20)
-        self._load, self._ticks, self._link_state = load, ticks, link_state
+        self._load, self._ticks, self._link_state, self._toll = load, ticks, link_state, toll
 
     def new_episode(self, instance: Graph | None = None) -> None:
         if instance is None:
@@ -154,15 +157,20 @@ class Routing(GraphEnv, GraphProblem, HasBaseline, HasPositions):
         packets = self._packets
         ahead = self._ahead[[action[number] for number in packets.tolist()]]
         links = self._at[packets] * len(self._network.linked) + ahead
-        asked, askers = np.unique(links, return_counts=True)
+        asked, link_of, askers = np.unique(links, return_inverse=True, return_counts=True)
         elders = np.tril(links[:, None] == links, -1).sum(1)
-        moves = elders < self._links_between.take(links)
+        room = self._links_between.take(links)
+        moves = elders < room
+        costs = np.ones(len(packets))
+        if self._toll:
+            costs += moves * (askers[link_of] - room).clip(0) / room
         self._use *= _USE_KEPT
         self._use.flat[asked] += (1 - _USE_KEPT) * askers
         self._at[packets[moves]] = ahead[moves]
         self._tick += 1
         self._waited += len(packets)
-        return Outcome(dict.fromkeys(action, -1.0), terminated=(self._at == self._to).all())
+        rewards = dict(zip(packets.tolist(), -costs, strict=True))
+        return Outcome(rewards, terminated=(self._at == self._to).all())
 
 
 class Network(NamedTuple):
