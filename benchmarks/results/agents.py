@@ -98,11 +98,11 @@ def traffic(policy: Policy, **options: bool) -> Figures:
 
 
 def traffic_policies(trial: Trial) -> Table:
-    several = "env_args.scenario=[cologne1,cologne3,cologne8,arterial4x4,grid4x4]"
-    on_five = trial.train("traffic", several, "frames=90000", name="five networks")
+    varied = ["env_args.scenario=[cologne1,cologne3,cologne8]", "env_args.demand=[0.8,1.6]"]
+    on_three = trial.train("traffic", *varied, "frames=90000", name="three networks")
     return {
         "trained on cologne8": traffic(trial.train("traffic").policy),
-        "trained on five networks": traffic(on_five.policy),
+        "trained on three networks, with varied demand": traffic(on_three.policy),
     }
 
 

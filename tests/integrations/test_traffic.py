@@ -64,6 +64,27 @@ def test_vehicles_that_never_got_in_count(jam):
     assert 50 < delay(**jam) <= 60
 
 
+def trips_counted(jam, demand, episodes=1):
+    """From the share that arrived, as the road lets about as many through in any jam."""
+    env = partial(Traffic, **jam, demand=demand)
+    shares = gr.evaluate(Traffic.baseline, env, episodes=episodes, num_envs=1).extras["arrived"]
+    return [1 / share for share in shares]
+
+
+def test_demand_multiplies_the_trips_and_each_episode_draws_from_a_range(jam):
+    (usual,) = trips_counted(jam, 1)
+    for demand in (0.5, 2):
+        assert trips_counted(jam, demand) == [pytest.approx(demand * usual, rel=0.15)]
+    drawn = trips_counted(jam, [2, 8], episodes=4)
+    assert 1.7 * usual < min(drawn) < 0.8 * max(drawn) < 8 * usual
+
+
+@pytest.mark.parametrize("demand", [0, 120, [2, 1], [1, 2, 3], "high", None, float("nan")])
+def test_a_demand_that_is_no_factor_is_refused(demand):
+    with pytest.raises(ValueError, match="demand must be above 0"):
+        Traffic(demand=demand)
+
+
 def test_lights_receive_messages_from_their_neighbours_on_the_road(jam):
     with closing(Traffic(**jam)) as env:
         gr.check_env(env)

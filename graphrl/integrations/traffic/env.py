@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 from collections.abc import Sequence
 from functools import cache
+from numbers import Real
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -29,6 +30,7 @@ _SERVES, _OFFERS = ("movement", "in", "phase"), ("junction", "offers", "phase")
 _OF, _ROAD = ("phase", "of", "junction"), ("junction", "road", "junction")
 _PRESSURE_SIGHT = 75  # metres; of 30 to 200, max-pressure control does best with this
 _MOST_ROADS = 6
+_MOST_DEMAND = 10  # more is likely a count or a percentage, with which SUMO would never end
 
 
 def max_pressure(tensordict: TensorDictBase) -> TensorDictBase:
@@ -90,6 +92,8 @@ class Traffic(GraphEnv, HasBaseline, HasPositions):
         routes: its route files, separated by commas.
         begin: the first second; by default the scenario's, or 0.
         seconds: the length of an episode.
+        demand: a factor of up to 10 on the number of trips, or a range from which each episode
+            draws one.
         fixed_time: ignore the actions, and run the network's own plans.
 
     Examples:
@@ -109,10 +113,19 @@ class Traffic(GraphEnv, HasBaseline, HasPositions):
         routes: str | None = None,
         begin: int | None = None,
         seconds: int = 3600,
+        demand: float | tuple[float, float] = 1.0,
         fixed_time: bool = False,
     ) -> None:
         if (net is None) != (routes is None) or seconds < STEP:
             raise InputError(f"Pass net and routes together, and at least {STEP} seconds.")
+        ends = tuple(demand) if isinstance(demand, tuple | list) else (demand, demand)
+        are_numbers = len(ends) == 2 and all(isinstance(end, Real) for end in ends)
+        if not (are_numbers and 0 < ends[0] <= ends[1] <= _MOST_DEMAND):
+            raise InputError(
+                f"demand must be above 0 and at most {_MOST_DEMAND}, or a range of such numbers "
+                f"with the low end first; got {demand!r}."
+            )
+        self._demand = ends
         if net is None:
             names = [scenario] if isinstance(scenario, str) else scenario
             self._scenarios = [resco(name) for name in names]
@@ -146,7 +159,9 @@ class Traffic(GraphEnv, HasBaseline, HasPositions):
     def _start(self, net: str, routes: str, begin: int, seed: int) -> int:
         """Start a simulation, lay out its graph, and return its number of lights."""
         begin = begin if self._begin is None else self._begin
-        junctions = self._simulator("start", net, routes, begin, begin + self._length * STEP, seed)
+        end = begin + self._length * STEP
+        demand = np.random.default_rng(seed).uniform(*self._demand)
+        junctions = self._simulator("start", net, routes, begin, end, seed, demand)
         if not junctions:
             raise InputError(f"{net} has no traffic lights.")
         self._rows = {junction.name: row for row, junction in enumerate(junctions)}

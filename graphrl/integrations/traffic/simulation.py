@@ -118,11 +118,13 @@ class Simulation:
         self._crossings: dict[str | tuple[str, str], int] = {}
         self._to_show: dict[str, deque[str]] = {}
 
-    def start(self, net: str, routes: str, begin: int, end: int, seed: int) -> list[Junction]:
+    def start(
+        self, net: str, routes: str, begin: int, end: int, seed: int, demand: float
+    ) -> list[Junction]:
         self.stop()
         options = {
             "net-file": net, "route-files": routes, "begin": begin, "end": end, "seed": seed,
-            "time-to-teleport": -1, "no-warnings": True, "no-step-log": True,
+            "scale": demand, "time-to-teleport": -1, "no-warnings": True, "no-step-log": True,
             "pedestrian.striping.jamtime": end - begin,  # else those who wait long walk on red
             "xml-validation": "never", "tripinfo-output": self._trips,
             "tripinfo-output.write-unfinished": True, "tripinfo-output.write-undeparted": True,
