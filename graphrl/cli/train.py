@@ -24,6 +24,7 @@ from graphrl.runs.folder import CONFIG, MARK, has_checkpoint, lock_run, require_
 from graphrl.runs.loading import Run, load_run
 from graphrl.runs.names import CUSTOM
 from graphrl.runs.record import has_code
+from graphrl.runs.resuming import without_replaced_limits
 from graphrl.text import read_text
 from graphrl.training.train import train
 
@@ -46,6 +47,7 @@ def run(arguments: Namespace) -> None:
                 "This run has a custom encoder, head, readout or validation env. Resume it in "
                 "Python, with train(resume=True)."
             )
+        stored = without_replaced_limits(stored, override({}, inputs))
         config = _config_of_run(stored, inputs, arguments.trust)
     elif inputs and ("=" not in inputs[0] or Path(inputs[0]).exists()):
         config, out = _config_and_folder(arguments)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -93,15 +93,20 @@ def _read_last(path: Path | None) -> Checkpoint | None:
     return last
 
 
+def without_replaced_limits(config: Mapping[str, Any], given: Iterable[str]) -> dict[str, Any]:
+    """A new limit among the ``given`` settings replaces all old ones, as they may be used up."""
+    replaced = set() if _BUDGET.isdisjoint(given) else {*_BUDGET, "patience"}
+    return {key: value for key, value in config.items() if key not in replaced}
+
+
 def with_stored_settings(passed: Mapping[str, Any], stored: Checkpoint) -> dict[str, Any]:
     """The arguments of ``train``, with the run's value for each that is left out.
 
     That includes those of the env, the algorithm and the encoder. Code never comes from the run.
     """
     config = stored.config
-    # A new limit replaces both old ones, as the other may be used up.
-    replaced = {*_BUDGET, "patience"} if _BUDGET & passed.keys() else set()
-    settings = {key: config[key] for key in SETTINGS if key in config and key not in replaced}
+    kept = without_replaced_limits(config, passed)
+    settings = {key: kept[key] for key in SETTINGS if key in kept}
     for key in INSTANCE_KEYS:
         if config[key] != CUSTOM and not is_import_path(config[key]):
             settings[key] = config[key]
@@ -225,7 +230,7 @@ def _require_same_settings(
 def _defaults(settings: TrainConfig) -> dict[str, Any]:
     """A user's env or algorithm may have gained a setting, which must then keep its default.
 
-    Migrations write out those that our own classes gain.
+    Migrations write out those that our own algorithms gain.
     """
     algorithm = {
         field.name: as_setting(field.default)

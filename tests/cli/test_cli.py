@@ -169,6 +169,21 @@ def test_a_schedule_is_drawn(cli, tmp_path):
     assert "no --columns" in cli("eval", "runs/job_shop", "shop.txt", "--columns=1,2", code=1)
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "limits"),
+    [
+        (["frames=32"], "seconds=0.5", [None, 0.5, None]),
+        (["frames=null", "seconds=0.01", "patience=2"], "frames=96", [96, None, None]),
+        (["frames=32", "seconds=99", "patience=2"], "checks=false", [32, 99, 2]),
+    ],
+)
+def test_a_new_limit_replaces_those_of_a_resumed_run(cli, old, new, limits):
+    cli("train", "vertex_cover", *QUICK, *old)
+    cli("train", "--resume", "runs/vertex_cover", new)
+    config = gr.load_run("runs/vertex_cover").config
+    assert [config[name] for name in ("frames", "seconds", "patience")] == limits
+
+
 def test_resuming_imports_nothing_without_consent(cli, tmp_path):
     (tmp_path / "run").mkdir()
     (tmp_path / "run" / "config.yaml").write_text("env: absent:Env\nframes: 1")
