@@ -64,19 +64,23 @@ def test_vehicles_that_never_got_in_count(jam):
     assert 50 < delay(**jam) <= 60
 
 
-def trips_counted(jam, demand, episodes=1):
-    """From the share that arrived, as the road lets about as many through in any jam."""
-    env = partial(Traffic, **jam, demand=demand)
-    shares = gr.evaluate(Traffic.baseline, env, episodes=episodes, num_envs=1).extras["arrived"]
-    return [1 / share for share in shares]
+@pytest.mark.parametrize("demand", [0.5, 2])
+def test_demand_multiplies_the_trips_that_count(jam, demand, each_second):
+    arrivals = each_second(libsumo.simulation.getArrivedNumber)
+    share = play(**jam, demand=demand)[-1]["next", "arrived"].item()
+    assert sum(arrivals) / share == pytest.approx(300 * demand)
 
 
-def test_demand_multiplies_the_trips_and_each_episode_draws_from_a_range(jam):
-    (usual,) = trips_counted(jam, 1)
-    for demand in (0.5, 2):
-        assert trips_counted(jam, demand) == [pytest.approx(demand * usual, rel=0.15)]
-    drawn = trips_counted(jam, [2, 8], episodes=4)
-    assert 1.7 * usual < min(drawn) < 0.8 * max(drawn) < 8 * usual
+def test_each_episode_draws_its_demand_from_the_range(jam):
+    def draw(env, seed):
+        env.set_seed(seed)
+        env.reset()
+        return libsumo.simulation.getScale()
+
+    with closing(Traffic(**jam, demand=[2, 3])) as env:
+        drawn = [draw(env, seed) for seed in (0, 1, 2, 0)]
+    assert 2 <= min(drawn) < max(drawn) <= 3
+    assert drawn[0] == drawn[-1]
 
 
 @pytest.mark.parametrize("demand", [0, 120, [2, 1], [1, 2, 3], "high", None, float("nan")])
@@ -250,6 +254,12 @@ def stay(tensordict):
 
 def standing():
     return sum(libsumo.person.getWaitingTime(own) > 0 for own in libsumo.person.getIDList())
+
+
+def test_demand_multiplies_pedestrians(crowd):
+    with closing(Traffic(**crowd, demand=2)) as env:
+        env.rollout(30, stay)
+        assert standing() == 40
 
 
 # 60 do not fit on the corner.

@@ -49,7 +49,12 @@ def test_the_links_onward_lead_towards_the_destination_on_a_one_way_ring(monkeyp
 
 @pytest.mark.parametrize(
     ("links", "toll", "costs"),
-    [(1, False, [1, 1, 1, 1]), (1, True, [3, 1, 1, 1]), (2, True, [1.5, 1.5, 1, 1])],
+    [
+        (1, False, [1, 1, 1, 1]),
+        (1, True, [3, 1, 1, 1]),
+        (2, True, [1.5, 1.5, 1, 1]),
+        (4, True, [1, 1, 1, 1]),
+    ],
 )
 def test_a_toll_charges_those_who_move_for_those_who_wait(monkeypatch, links, toll, costs):
     graph = nx.MultiGraph([(0, 1)] * links + [(1, 2)])
@@ -61,6 +66,7 @@ def test_a_toll_charges_those_who_move_for_those_who_wait(monkeypatch, links, to
     env.new_episode(graph)
     only_links = env.observe().agents  # a packet's row is also that of its one link
     assert [-reward for reward in env.act(only_links).reward.values()] == costs
+    assert env.observe().extras["delay"] == 1
 
 
 def test_an_egocentric_robot_sees_and_moves_in_its_own_frame(monkeypatch):

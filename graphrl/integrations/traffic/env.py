@@ -160,6 +160,7 @@ class Traffic(GraphEnv, HasBaseline, HasPositions):
         """Start a simulation, lay out its graph, and return its number of lights."""
         begin = begin if self._begin is None else self._begin
         end = begin + self._length * STEP
+        # Not from self.rng, so that a seed gives the same scenarios and drivers at any demand.
         demand = np.random.default_rng(seed).uniform(*self._demand)
         junctions = self._simulator("start", net, routes, begin, end, seed, demand)
         if not junctions:

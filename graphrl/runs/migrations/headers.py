@@ -2,7 +2,8 @@
 
 A run writes every setting that exists at the time. Those that came later are written out here with
 the values that the run had, so that any default is free to change. A new setting needs a new
-version of the config and of the checkpoint, and a step of its own.
+version of the config and of the checkpoint, and a step of its own. A task's new argument needs one
+only once its default differs from what the task did before.
 """
 
 from __future__ import annotations

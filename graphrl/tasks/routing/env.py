@@ -59,7 +59,7 @@ class Routing(GraphEnv, GraphProblem, HasBaseline, HasPositions):
         ticks: how long the flows send. The episode is truncated after ``4 * ticks + 20`` steps.
         link_state: add features from the recent use of all links in the network.
         toll: a packet that takes a link also pays for the tick of each packet that it keeps
-            waiting. Parallel links share that. Packets then learn to give way.
+            waiting. Parallel links share that. The extras leave tolls out.
 
     Examples:
         >>> from functools import partial
@@ -157,13 +157,11 @@ class Routing(GraphEnv, GraphProblem, HasBaseline, HasPositions):
         packets = self._packets
         ahead = self._ahead[[action[number] for number in packets.tolist()]]
         links = self._at[packets] * len(self._network.linked) + ahead
-        asked, link_of, askers = np.unique(links, return_inverse=True, return_counts=True)
-        elders = np.tril(links[:, None] == links, -1).sum(1)
-        room = self._links_between.take(links)
-        moves = elders < room
-        costs = np.ones(len(packets))
-        if self._toll:
-            costs += moves * (askers[link_of] - room).clip(0) / room
+        asked, askers = np.unique(links, return_counts=True)
+        same_link, room = links[:, None] == links, self._links_between.take(links)
+        moves = np.tril(same_link, -1).sum(1) < room
+        kept_waiting = moves * (same_link & ~moves).sum(1) / room
+        costs = 1 + self._toll * kept_waiting
         self._use *= _USE_KEPT
         self._use.flat[asked] += (1 - _USE_KEPT) * askers
         self._at[packets[moves]] = ahead[moves]
