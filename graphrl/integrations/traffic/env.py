@@ -125,7 +125,7 @@ class Traffic(GraphEnv, HasBaseline, HasPositions):
                 f"demand must be above 0 and at most {_MOST_DEMAND}, or a range of such numbers "
                 f"with the low end first; got {demand!r}."
             )
-        self._demand = ends
+        self._demand = ends[0], ends[1]
         if net is None:
             names = [scenario] if isinstance(scenario, str) else scenario
             self._scenarios = [resco(name) for name in names]
