@@ -88,12 +88,12 @@ def host_syncs():
     A copy to the device counts too, as it does for CUDA unless its source is pinned.
     """
     if torch.cuda.is_available():
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            torch.cuda.set_sync_debug_mode("warn")
-            try:
+        torch.cuda.set_sync_debug_mode("warn")  # which warns that it is a prototype
+        try:
+            with warnings.catch_warnings(record=True, action="always") as caught:
                 yield caught
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
         return
     _sync_logs.append([])
     try:

@@ -214,7 +214,9 @@ def test_training_resuming_and_a_rollout_afterwards(device, env, algorithm, opti
     assert [frames for frames, _ in run.metrics["train/grad_norm"]] == [16, 32]
     code = {name: settings.get(name) for name in ("encoder", "heads", "readout")}
     on_cpu = gr.load_run(tmp_path, **code).policy
-    returns = (gr.evaluate(own, env, episodes=2).returns for own in (run.policy, on_cpu))
+    # Greedy, since each device samples from a generator of its own.
+    play = partial(gr.evaluate, env=env, episodes=2, greedy=True)
+    returns = (play(own).returns for own in (run.policy, on_cpu))
     torch.testing.assert_close(*returns, atol=1e-2, rtol=1e-2)
     steps = gr.vectorize(env, 2).append_transform(InitTracker()).rollout(1, run.policy)
     assert steps[run.policy.out_keys[0]].device.type == "cpu"
