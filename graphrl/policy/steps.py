@@ -123,7 +123,21 @@ def call(module: PolicyLike, flat: FlatSteps, explore: bool | None) -> FlatSteps
             return view.write(flat, explore)
         mode = InteractionType.RANDOM if explore else InteractionType.DETERMINISTIC
         with set_interaction_type(mode, thread_local=True):
-            return FlatSteps(view(flat.steps))
+            return FlatSteps(_written_by(view, flat.steps))
+
+
+def _written_by(policy: PolicyLike, steps: TensorDictBase) -> TensorDictBase:
+    """A first rule is often written for one plain graph, so its errors say what a policy is."""
+    contract = "A policy takes a batch of steps as a TensorDict, sets the actions, and returns it."
+    try:
+        written = policy(steps)
+    except Exception as error:
+        if not isinstance(policy, nn.Module):
+            error.add_note(contract)
+        raise
+    if not isinstance(written, TensorDictBase):
+        raise TypeError(f"The policy returned a {type(written).__name__}. {contract}")
+    return written
 
 
 def in_keys_of(policy: PolicyLike) -> Collection[NestedKey]:

@@ -94,6 +94,7 @@ def train(env: Callable[..., EnvBase], algorithm: Algorithm | None = None, **pas
         cleanup.callback(followers.finish, None)
         trainer.start(seed)
         log = cleanup.enter_context(closing(tracker.start()))
+        had_ended = tracker.finished or tracker.had_settled
         try:
             _loop(config, trainer, followers, tracker, log)
         except (ValueError, IndexError, FloatingPointError) as error:
@@ -102,10 +103,19 @@ def train(env: Callable[..., EnvBase], algorithm: Algorithm | None = None, **pas
             raise
         run = tracker.result()
         followers.finish(run)
-        if config.progress and (config.seconds or config.patience):
+        if config.progress and had_ended:
+            print(_how_to_go_on(tracker.progress), file=sys.stderr)
+        elif config.progress and (config.seconds or config.patience):
             print(_how_it_ended(config, tracker.progress, run), file=sys.stderr)
         tracker.warn_if_nothing_learned()
     return run
+
+
+def _how_to_go_on(progress: Progress) -> str:
+    return (
+        f"Nothing was trained, as the run has ended after {progress.seconds:.0f} s and "
+        f"{progress.frames:,} frames. To go on, pass a higher total of seconds or frames."
+    )
 
 
 def _how_it_ended(config: TrainConfig, progress: Progress, run: Run) -> str:

@@ -116,6 +116,19 @@ def test_evaluating_leaves_the_global_generator_as_it_was():
     assert torch.equal(before, torch.get_rng_state())
 
 
+@pytest.mark.parametrize(
+    ("rule", "error"),
+    [
+        (lambda graph: max(graph.nodes), AttributeError),
+        (lambda steps: torch.zeros(steps.shape, dtype=torch.int64), TypeError),
+        (lambda steps: None, TypeError),
+    ],
+)
+def test_a_rule_of_another_form_is_told_what_a_policy_is(rule, error):
+    with pytest.raises(error, match="takes a batch of steps as a TensorDict, sets the actions"):
+        gr.evaluate(rule, Lottery)
+
+
 def test_an_episode_that_does_not_end_is_an_error_unless_a_limit_is_set(monkeypatch):
     monkeypatch.setattr("graphrl.inference.evaluation.DEFAULT_MAX_STEPS", 5)
     with pytest.raises(ValueError, match="had not ended after 5 steps, so its return is not known"):

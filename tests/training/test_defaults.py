@@ -174,6 +174,9 @@ def test_a_run_without_settings_ends_once_it_has_settled_and_stores_its_choices(
     assert settings == [60, 3, 64]
     assert stored.config["algorithm"]["name"] == "ppo"
     assert gr.train(puzzles.PickNode, out=tmp_path, resume=True).metrics == stored.metrics
+    assert "Nothing was trained" in capsys.readouterr().err
+    assert gr.train(puzzles.PickNode, out=tmp_path, resume=True, frames=8).frames == stored.frames
+    assert "pass a higher total of seconds or frames" in capsys.readouterr().err
 
 
 def test_a_run_that_learns_nothing_uses_its_time_and_says_why(clock, capsys):
