@@ -33,6 +33,7 @@ def swarm(policy: Policy) -> Figures:
         "arrived, %": 100 * found["arrived"],
         "collisions in 100 trips": 100 * found["collisions"],
         "steps": found["length"],
+        "return": found["return"],
     }
 
 
