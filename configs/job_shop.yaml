@@ -13,7 +13,7 @@ algorithm:
   entropy_coeff: 0.04  # with much less, sampled schedules are too alike
 encoder: {hidden: 32, depth: 2, conv: sage, reverse: false, whole: null, derived: []}
 normalize: false  # the env scales its own features
-frames: 2_600_000
+frames: 4_000_000
 num_envs: 256
 validations: 6
 validation_episodes: 64
