@@ -224,7 +224,7 @@ class Expert(TensorDictModuleBase):
         flat = FlatSteps(steps.to(device_of(self.policy) or "cpu").copy(), wants_log_prob=False)
         written = call(self.policy, flat, explore=False).steps
         for key in self.out_keys:
-            if not isinstance(written, TensorDictBase) or written.get(key, None) is None:
+            if written.get(key, None) is None:
                 raise InputError(f"The expert must set steps[{key!r}] and return the steps.")
             tensordict.set(key, written.get(key).to(tensordict["done"].device))
         return tensordict

@@ -13,7 +13,7 @@ from torch import nn
 
 from graphrl.agents.core import AgentGroup, AgentRows
 from graphrl.batching.graphs import Graphs
-from graphrl.errors import MissingFieldError
+from graphrl.errors import InputError, MissingFieldError
 from graphrl.policy.encoding import Encoded
 from graphrl.policy.modes import eval_view
 from graphrl.policy.probing import has_hooks
@@ -136,7 +136,7 @@ def _written_by(policy: PolicyLike, steps: TensorDictBase) -> TensorDictBase:
             error.add_note(contract)
         raise
     if not isinstance(written, TensorDictBase):
-        raise TypeError(f"The policy returned a {type(written).__name__}. {contract}")
+        raise InputError(f"The policy returned a {type(written).__name__}. {contract}")
     return written
 
 

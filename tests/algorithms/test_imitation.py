@@ -199,7 +199,8 @@ def test_the_padding_of_a_rollout_is_not_imitated(tmp_path):
         ({"rollout": [1]}, "rollout must be steps, or the path"),
         ({"expert": lambda s: s.set("action", torch.zeros(s.shape)), "dagger": True}, "dtype"),
         ({"expert": gr.GraphActor(puzzles.Paint())}, "The expert is for another env"),
-        ({"expert": lambda steps: None}, r"must set steps\['action'\]"),
+        ({"expert": lambda steps: None}, "returned a NoneType. A policy takes a batch"),
+        ({"expert": lambda steps: steps}, r"must set steps\['action'\]"),
         (
             {"expert": lambda s: s.set("action", torch.full(s.shape, 99)), "dagger": True},
             "from the expert",

@@ -120,8 +120,8 @@ def test_evaluating_leaves_the_global_generator_as_it_was():
     ("rule", "error"),
     [
         (lambda graph: max(graph.nodes), AttributeError),
-        (lambda steps: torch.zeros(steps.shape, dtype=torch.int64), TypeError),
-        (lambda steps: None, TypeError),
+        (lambda steps: torch.zeros(steps.shape, dtype=torch.int64), ValueError),
+        (lambda steps: None, ValueError),
     ],
 )
 def test_a_rule_of_another_form_is_told_what_a_policy_is(rule, error):
