@@ -12,6 +12,7 @@ from torchrl.data import Binary, Bounded, Categorical, Composite
 from torchrl.envs import StepCounter
 
 import graphrl as gr
+from graphrl.errors import InputError
 from graphrl.tasks import JobShop, MaxCut, VertexCover
 from tests import users_envs
 from tests.support import PLAIN, Drift, cast, randomize, seen
@@ -120,8 +121,8 @@ def test_evaluating_leaves_the_global_generator_as_it_was():
     ("rule", "error"),
     [
         (lambda graph: max(graph.nodes), AttributeError),
-        (lambda steps: torch.zeros(steps.shape, dtype=torch.int64), ValueError),
-        (lambda steps: None, ValueError),
+        (lambda steps: torch.zeros(steps.shape, dtype=torch.int64), InputError),
+        (lambda steps: None, InputError),
     ],
 )
 def test_a_rule_of_another_form_is_told_what_a_policy_is(rule, error):
