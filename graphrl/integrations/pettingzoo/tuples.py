@@ -13,7 +13,7 @@ from pettingzoo import ParallelEnv
 
 from graphrl.envs.adapter import BareStep
 from graphrl.envs.protocol import Observation
-from graphrl.integrations.pettingzoo.env import GroupActions, ParallelAdapter
+from graphrl.integrations.pettingzoo.adapter import GroupActions, ParallelAdapter
 from graphrl.integrations.pettingzoo.observations import AgentGraph, Members
 from graphrl.integrations.spaces import Space, filler
 from graphrl.integrations.wrapper import Info

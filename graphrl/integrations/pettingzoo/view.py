@@ -17,7 +17,7 @@ from graphrl.envs.base import base_of, close
 from graphrl.envs.transforms.returns import with_team_reward_copied
 from graphrl.envs.vectors import require_observed_masks, require_usable
 from graphrl.integrations.padded import Arrays, Masks, PaddedFormat
-from graphrl.integrations.pettingzoo.env import PettingZooAdapter
+from graphrl.integrations.pettingzoo.adapter import PettingZooAdapter
 from graphrl.integrations.spaces import Space
 from graphrl.specs.leaves import AgentId
 
