@@ -9,10 +9,9 @@ export PYTHONDONTWRITEBYTECODE :=
 demo: .venv/core
 	$(BIN)/python examples/demo.py
 
-# The main tests take one of the two jobs, and the short stages take the other in turn. All is
-# installed before they start, so that no two of them run pip at once.
-test: .venv/rllib/ready
-	$(MAKE) --no-print-directory -j 2 test-main lint docs test-devices test-rllib
+# The main tests take one of the two jobs, and the short stages take the other in turn.
+test: .venv/dev
+	$(MAKE) --no-print-directory -j 2 test-main test-devices test-rllib lint docs
 
 # The tests start many interpreters, so Numba's loops are kept between them.
 TESTING := NUMBA_CACHE_DIR="$(CURDIR)/.venv/numba" OMP_NUM_THREADS=1
@@ -44,8 +43,10 @@ lint: .venv/dev
 	$(BIN)/$(INSTALL) -c constraints.txt -e '.[demo]'
 	touch $@
 
+# uv unpacks the many extras side by side, where pip takes a minute.
 .venv/dev: .venv/core
-	$(BIN)/$(INSTALL) -c constraints.txt -e '.[dev]'
+	$(BIN)/$(INSTALL) -c constraints.txt uv
+	$(BIN)/uv pip install -q --python $(BIN)/python -c constraints.txt -e '.[dev]'
 	touch $@
 
 # RLlib pins an older Gymnasium. This environment adds both to the packages of the main one.
