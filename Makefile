@@ -9,7 +9,8 @@ export PYTHONDONTWRITEBYTECODE :=
 demo: .venv/core
 	$(BIN)/python examples/demo.py
 
-# The main tests take one of the two jobs, and the short stages take the other in turn.
+# The main tests take one of the two jobs, and the short stages take the other in turn. The
+# only install among them is into RLlib's own environment.
 test: .venv/dev
 	$(MAKE) --no-print-directory -j 2 test-main test-devices test-rllib lint docs
 

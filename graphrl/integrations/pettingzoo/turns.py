@@ -10,9 +10,7 @@ from graphrl.envs.adapter import BareStep
 from graphrl.envs.declaration import read_reward
 from graphrl.envs.protocol import Observation, Outcome
 from graphrl.integrations.pettingzoo.adapter import GroupActions, PettingZooAdapter
-from graphrl.integrations.pettingzoo.observations import (
-    Observations,
-)
+from graphrl.integrations.pettingzoo.observations import Observations
 from graphrl.integrations.spaces import filler
 from graphrl.specs.leaves import AgentId
 
